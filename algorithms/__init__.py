@@ -1,0 +1,1 @@
+"""Federated algorithms, and the pieces that combine with them."""

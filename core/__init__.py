@@ -1,0 +1,27 @@
+"""Federated learning for PyTorch. Names load on first use, so that the command line starts without torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedloom.algorithm import Algorithm, Upload
+    from fedloom.errors import FedloomError, InputError
+    from fedloom.launch.api import run
+    from fedloom.task import Task
+
+__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Upload", "run"]
+
+_HOMES = {
+    "Algorithm": "algorithm",
+    "FedloomError": "errors",
+    "InputError": "errors",
+    "Task": "task",
+    "Upload": "algorithm",
+    "run": "launch.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
+    return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)

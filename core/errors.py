@@ -1,0 +1,75 @@
+"""The errors that a user sees as one message, each with its exit code."""
+
+import difflib
+import importlib
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+
+class FedloomError(Exception):
+    """The run failed."""
+
+    exit_code = 1
+
+
+class InputError(FedloomError, ValueError):
+    """A bad job, file or argument. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class StoppedError(FedloomError):
+    """A signal stopped the run, and it can be resumed."""
+
+    exit_code = 75
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to `word`, or else all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.6)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "None is accepted here."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{error.name} is not installed. It comes with the '{extra}' extra: "
+            f"in a clone of fedloom, run pip install '.[{extra}]'"
+        ) from None
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not fedloom's own."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(("fedloom.", "contextlib")):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__)).rstrip()
+
+
+def explain(error: Exception, doing: str) -> FedloomError:
+    """What to tell the user about an exception from their task or algorithm."""
+    if isinstance(error, FedloomError):
+        return error
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return InputError(f"{doing}: {Path(error.filename)} does not exist. Check the paths under 'task'.")
+    return FedloomError(f"{doing} failed:\n{user_traceback(error)}")
+
+
+@contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    """Turn whatever the block raises into a `FedloomError`."""
+    try:
+        yield
+    except FedloomError:
+        raise
+    except Exception as error:
+        raise explain(error, doing) from error

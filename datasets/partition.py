@@ -1,0 +1,151 @@
+"""Cut one data set into clients."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from torch.utils.data import Dataset, TensorDataset
+
+from fedloom.datasets.subsets import Subsets
+from fedloom.errors import InputError
+
+_OWN_KEYS = {"alpha": ("dirichlet", "quantity"), "shards_per_client": ("shards",)}
+
+
+class Partition(BaseModel):
+    """A rule that gives every example to exactly one client, and every client at least one example.
+
+    - `iid`: equal sizes, at random.
+    - `dirichlet`: equal sizes; a client's mix of labels is drawn from Dir(alpha).
+    - `shards`: examples are sorted by label and cut into shards; a client gets `shards_per_client`.
+    - `quantity`: sizes are drawn from Dir(alpha); labels are at random.
+    - `column`: a client for each distinct label, named after it.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Literal["iid", "dirichlet", "shards", "quantity", "column"] = "iid"
+    clients: PositiveInt = 10
+    alpha: float = Field(0.5, ge=1e-12, le=1e12)
+    shards_per_client: PositiveInt = 2
+    #: In a task that reads records or a table: the column that the labels come from.
+    column: str | None = None
+    #: By default torch's seed, which in a task is derived from the job's.
+    seed: NonNegativeInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _refuse_unused_keys(self) -> Self:
+        for key, names in _OWN_KEYS.items():
+            if self.name not in names and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' has no meaning for '{self.name}'. Set name: {' or '.join(names)}")
+        return self
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.name in ("dirichlet", "shards", "column")
+
+    def split(self, dataset: Dataset, labels: Any = None) -> Mapping[str, Dataset]:
+        """Each client's part of `dataset`, made on demand. A `TensorDataset` gives `TensorDataset`s.
+
+        `labels` has a number or a string for each example. By default they are `dataset.targets`,
+        or else the second item of each example.
+        """
+        size = len(dataset)  # type: ignore[arg-type]
+        if labels is None and self.needs_labels:
+            labels = _labels_of(dataset, size)
+        return Subsets(dataset, self.indices(size, labels))
+
+    def indices(self, size: int, labels: Any = None) -> dict[str, np.ndarray]:
+        """Each client's rows, in rising order, among `size` examples."""
+        if self.needs_labels:
+            names, classes = _classes(labels, size)
+        if self.name == "column":
+            return dict(zip(names, _rows_by_class(classes, np.arange(size)), strict=True)) if size else {}
+        pieces = self.clients * (self.shards_per_client if self.name == "shards" else 1)
+        if pieces > size:
+            what = "shards" if self.name == "shards" else "clients"
+            raise InputError(f"{size} examples cannot fill {pieces} {what}. Lower partition.clients.")
+
+        random = np.random.default_rng(torch.initial_seed() if self.seed is None else self.seed)
+        order = random.permutation(size)
+        if self.name == "iid":
+            parts = np.array_split(order, self.clients)
+        elif self.name == "quantity":
+            shares = _softmax(_log_gamma(random, self.alpha, self.clients))
+            sizes = 1 + random.multinomial(size - self.clients, shares)
+            parts = np.split(order, sizes.cumsum()[:-1])
+        elif self.name == "shards":
+            shards = np.array_split(np.concatenate(_rows_by_class(classes, order)), pieces)
+            hands = random.permutation(pieces).reshape(self.clients, -1)
+            parts = [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+        else:
+            parts = _dirichlet(_rows_by_class(classes, order), self.clients, self.alpha, random)
+        return {str(client): np.sort(rows) for client, rows in enumerate(parts)}
+
+
+def _dirichlet(
+    pools: list[np.ndarray], clients: int, alpha: float, random: np.random.Generator
+) -> list[np.ndarray]:
+    """Clients draw without replacement. When a class runs out, a client goes on with its other ones."""
+    left = np.array([len(pool) for pool in pools])
+    quota, larger = divmod(int(left.sum()), clients)
+    parts = []
+    for client in range(clients):
+        liking = _log_gamma(random, alpha, len(pools))
+        taken = np.zeros_like(left)
+        while missing := quota + (client < larger) - taken.sum():
+            (open_,) = np.nonzero(taken < left)
+            taken[open_] += random.multinomial(missing, _softmax(liking[open_]))
+            taken = np.minimum(taken, left)
+        left -= taken
+        parts.append(np.concatenate([pools[c][left[c] : left[c] + taken[c]] for c in np.flatnonzero(taken)]))
+    # The last clients got what was left over, which their ids should not tell.
+    return [parts[client] for client in random.permutation(clients)]
+
+
+def _log_gamma(random: np.random.Generator, alpha: float, size: int) -> np.ndarray:
+    """Logs of Gamma(alpha) draws, as Gamma(alpha + 1)·U^(1/alpha). The draws themselves underflow."""
+    return np.log(random.gamma(alpha + 1, size=size)) - random.exponential(size=size) / alpha
+
+
+def _softmax(logs: np.ndarray) -> np.ndarray:
+    weights = np.exp(logs - logs.max())
+    return weights / weights.sum()
+
+
+def _rows_by_class(classes: np.ndarray, order: np.ndarray) -> list[np.ndarray]:
+    by_class = order[np.argsort(classes[order], kind="stable")]
+    return np.split(by_class, np.bincount(classes).cumsum()[:-1])
+
+
+def _classes(labels: Any, size: int) -> tuple[list[str], np.ndarray]:
+    """The distinct labels, and each example's index among them."""
+    values = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+    if values.shape not in ((size,), (size, 1)):
+        raise InputError(
+            f"this partition needs one label for each of {size} examples, and got shape {values.shape}. "
+            "Pass labels= with a number or a string for each."
+        )
+    names, classes = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
+    return [str(name) for name in names], classes.reshape(size)
+
+
+def _labels_of(dataset: Dataset, size: int) -> Any:
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return dataset.tensors[1]
+    if hasattr(dataset, "targets") and getattr(dataset, "target_transform", None) is None:
+        return dataset.targets
+    labels = []
+    for row in range(size):
+        example = dataset[row]
+        if not isinstance(example, tuple | list) or len(example) < 2:
+            raise InputError("the examples are not (input, label) pairs. Pass labels= to the partition.")
+        labels.append(example[1].tolist() if isinstance(example[1], torch.Tensor) else example[1])
+    return labels

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+from torch.utils.data import TensorDataset
+
+from fedloom.datasets.partition import Partition
+from fedloom.errors import InputError
+
+LABELS = np.arange(6000) % 10
+
+
+def label_counts(**keys):
+    rows = Partition(seed=0, **keys).indices(len(LABELS), LABELS)
+    return np.array([np.bincount(LABELS[part], minlength=10) for part in rows.values()])
+
+
+@given(
+    labels=st.lists(st.integers(0, 6), min_size=2, max_size=200),
+    alpha=st.sampled_from([1e-9, 0.001, 0.5, 1e6]),
+    data=st.data(),
+)
+@pytest.mark.parametrize("name", ["iid", "dirichlet", "shards", "quantity", "column"])
+def test_every_example_is_used_once_and_no_client_is_empty(name, labels, alpha, data):
+    clients = data.draw(st.integers(1, len(labels) // (2 if name == "shards" else 1)))
+    keys = {"alpha": alpha} if name in ("dirichlet", "quantity") else {}
+    parts = Partition(name=name, clients=clients, seed=1, **keys).indices(len(labels), labels)
+    assert sorted(np.concatenate(list(parts.values()))) == list(range(len(labels)))
+    assert min(map(len, parts.values())) > 0
+    assert len(parts) == (len(set(labels)) if name == "column" else clients)
+
+
+@pytest.mark.parametrize("name", ["iid", "dirichlet", "shards", "quantity"])
+def test_the_seed_decides_and_defaults_to_torchs(name):
+    def first(seed, torch_seed):
+        torch.manual_seed(torch_seed)
+        return Partition(name=name, seed=seed).indices(len(LABELS), LABELS)["0"].tolist()
+
+    assert first(1, 5) == first(1, 6) != first(2, 5)
+    assert first(None, 5) == first(None, 5) != first(None, 6)
+
+
+@pytest.mark.parametrize("alpha", [0.001, 0.1, 1.0, 100.0])
+def test_dirichlet_skew_matches_theory(alpha):
+    counts = label_counts(name="dirichlet", clients=200, alpha=alpha)
+    assert set(counts.sum(1)) == {30}
+    # Two of a client's examples share a label with probability (α + 1) / (Kα + 1).
+    same_label = (counts * (counts - 1)).sum(1).mean() / (30 * 29)
+    assert same_label == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.12)
+
+
+def test_shards_bound_the_labels_and_quantity_skews_the_sizes():
+    assert (label_counts(name="shards", clients=50) > 0).sum(1).max() == 2
+    sizes = label_counts(name="quantity", clients=200, alpha=1.0).sum(1)
+    assert sizes.std() / sizes.mean() == pytest.approx(1, abs=0.2)
+
+
+def test_tensor_datasets_stay_sliceable_and_others_keep_their_getitem():
+    class Doubled(TensorDataset):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return 2 * x, y
+
+    x, y = torch.arange(4.0), torch.tensor([7, 3, 7, 3])
+    by_label = Partition(name="column")
+    plain = by_label.split(TensorDataset(x, y))["7"]
+    assert type(plain) is TensorDataset
+    assert plain.tensors[0].tolist() == [0, 2]
+    assert [float(x) for x, _ in by_label.split(Doubled(x, y))["3"]] == [2, 6]
+    assert list(by_label.split(["a", "b", "c"], labels=["x", None, "x"])["x"]) == ["a", "c"]
+
+
+def test_refusals():
+    with pytest.raises(InputError, match="3 examples cannot fill 10 clients"):
+        Partition().indices(3)
+    with pytest.raises(InputError, match="Pass labels="):
+        Partition(name="shards").split([{"x": 1}] * 30)
+    with pytest.raises(InputError, match=r"shape \(30, 2\)"):
+        Partition(name="dirichlet").split(TensorDataset(torch.zeros(30), torch.zeros(30, 2)))
+    with pytest.raises(ValidationError, match="'alpha' has no meaning for 'iid'"):
+        Partition(alpha=0.1)
+    assert Partition.model_validate("shards").name == "shards"

@@ -1,0 +1,42 @@
+import pytest
+
+from fedloom.datasets.records import read_records
+from fedloom.errors import InputError
+
+
+def read(tmp_path, content):
+    (tmp_path / "data.json").write_text(content, encoding="utf-8")
+    return [(record.line, record.fields) for record in read_records(tmp_path / "data.json")]
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ('{"a": 1}\n\n{"a": 2}', (1, 3)),
+        ('[{"a": 1}, {"a": 2}]', (1, 1)),
+        ('[\n {\n "a": 1\n },\n {"a": 2},\n]\n', (2, 5)),
+        ('{"a": 1}\n\ufeff{"a": 2}\n', (1, 2)),
+    ],
+)
+def test_records_know_their_line(tmp_path, content, lines):
+    assert read(tmp_path, content) == [(lines[0], {"a": 1}), (lines[1], {"a": 2})]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "is empty"),
+        ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: this record is not valid JSON"),
+        ('{"a": 1}\n{"a": "b', "line 2: .* cut off"),
+        ('{"a": [0.5, 1.', "line 1: .* cut off"),
+        ('[{"a": 1},\n{"a": 2}', "line 2: .* cut off"),
+        ('[{"a": 1}\n{"a": 2}]', "line 2: .* ',' is missing"),
+        ('{"a": 1}\n"text"', "line 2: a record must be a JSON object"),
+        ('{"a":' * 100_000, "nested too deeply"),
+        ('{"a": ' + "9" * 5000 + "}", "thousands of digits"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_broken_record_names_file_and_line(tmp_path, content, message):
+    with pytest.raises(InputError, match=rf"data\.json.*{message}"):
+        read(tmp_path, content)

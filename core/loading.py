@@ -1,0 +1,75 @@
+"""Batches from a data set, each under its own seed, so that loader processes change nothing."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from fedloom.errors import InputError
+from fedloom.lifeline import die_with_parent
+from fedloom.nested import to_device
+from fedloom.seeding import seed_all
+from fedloom.task import Task, overrides
+
+#: The indices of a batch's examples, and the seed to load them under.
+Draw = tuple[Tensor, int]
+
+
+def size_of(dataset: Any, what: str) -> int:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__.")
+    return len(dataset)
+
+
+class _Batches(Dataset):
+    def __init__(self, task: Task, dataset: Dataset) -> None:
+        self._task, self._dataset = task, dataset
+
+    def __getitem__(self, draw: Draw) -> Any:
+        indices, seed = draw
+        seed_all(seed)
+        return self._task.collate([self._dataset[index] for index in indices.tolist()])
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_loader(parent: int, _index: int) -> None:
+    # A loader that outlived its worker would keep the worker's sockets open, and hide its death.
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+class Loader:
+    def __init__(self, task: Task, device: torch.device, processes: int = 0) -> None:
+        self._task, self._device, self._processes = task, device, processes
+        self._may_slice = not overrides(task, "collate")
+
+    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Iterator[Any]:
+        batches: Iterable[Any]
+        if self._may_slice and type(dataset) is TensorDataset:
+            batches = (
+                [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
+                for indices, _ in draws
+            )
+        elif self._processes:
+            batches = DataLoader(
+                _Batches(self._task, dataset),
+                batch_size=None,
+                sampler=((indices.numpy(), seed) for indices, seed in draws),
+                collate_fn=_unchanged,
+                num_workers=self._processes,
+                worker_init_fn=partial(_start_loader, os.getpid()),
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                pin_memory=self._device.type == "cuda",
+            )
+        else:
+            batches = map(_Batches(self._task, dataset).__getitem__, draws)
+        return (to_device(batch, self._device) for batch in batches)

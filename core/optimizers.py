@@ -1,0 +1,91 @@
+"""Optimizers by name, and their state as named tensors."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedloom.adaptive import FedAdagrad, FedAdam, FedYogi
+from fedloom.errors import InputError, suggest
+from fedloom.job import ClientOptimizer, ServerOptimizer
+from fedloom.tensors import Tensors
+
+_TORCH = {
+    name.lower(): cls
+    for name, cls in vars(torch.optim).items()
+    if inspect.isclass(cls) and issubclass(cls, Optimizer) and cls is not Optimizer
+}
+_ALL = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
+_NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
+
+
+@cache
+def arguments_of(name: str) -> dict[str, Any]:
+    """The optimizer's arguments, with their defaults."""
+    parameters = inspect.signature(_ALL[name]).parameters
+    return {key: parameter.default for key, parameter in parameters.items() if key != "params"}
+
+
+def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in spec.options.items()}
+    try:
+        return _ALL[spec.name](parameters, **options)
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise InputError(f"the optimizer {spec.name} refuses its settings or the model: {error}") from None
+
+
+def check(spec: ClientOptimizer, key: str) -> None:
+    """Refuse an unknown optimizer, argument or value. `key` is its place in the job."""
+    on_server = isinstance(spec, ServerOptimizer)
+    if spec.name in _ALL.keys() - _TORCH.keys() and not on_server:
+        raise InputError(f"{key}: {spec.name} is a server optimizer. Put it under server.optimizer.")
+    if spec.name not in _ALL:
+        raise InputError(f"{key}: unknown optimizer '{spec.name}'. {suggest(spec.name, _ALL if on_server else _TORCH)}")
+    if on_server and spec.name in _NOT_ON_SERVER:
+        raise InputError(f"{key}: {spec.name} cannot run on the server, since {_NOT_ON_SERVER[spec.name]}")
+    defaults = arguments_of(spec.name)
+    for argument, value in spec.options.items():
+        if argument not in defaults:
+            hint = "Did you mean 'lr'?" if "rate" in argument else suggest(argument, defaults)
+            raise InputError(f"unknown key '{key}.{argument}': {spec.name} has no such argument. {hint}")
+        if isinstance(defaults[argument], int | float) and not isinstance(value, int | float):
+            wanted = "true or false" if isinstance(defaults[argument], bool) else "a number"
+            raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r}")
+    try:
+        build(spec, [nn.Parameter(torch.zeros(1, 1))])
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def export_state(optimizer: Optimizer, names: Sequence[str]) -> Tensors:
+    """The state as "parameter name/key". Not a copy."""
+    exported = {}
+    for name, parameter in zip(names, optimizer.param_groups[0]["params"], strict=True):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                exported[f"{name}/{key}"] = value if isinstance(value, Tensor) else torch.tensor(value)
+    return exported
+
+
+def import_state(optimizer: Optimizer, names: Sequence[str], exported: Mapping[str, Tensor]) -> None:
+    """Give a new optimizer a copy of this state. `load_state_dict` would round scalars to a bf16 model's dtype."""
+    group = optimizer.param_groups[0]
+    parameters = dict(zip(names, group["params"], strict=True))
+    scalars_on_device = group.get("fused") or group.get("capturable")
+    for path, tensor in exported.items():
+        name, _, key = path.rpartition("/")
+        parameter = parameters[name]
+        value: Tensor | int
+        if not tensor.is_floating_point():  # SparseAdam counts in Python
+            value = int(tensor)
+        elif key in ("step", "mu_product") and not scalars_on_device:
+            value = tensor.to("cpu", copy=True)
+        elif tensor.shape == parameter.shape:
+            value = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+        else:
+            value = tensor.to(parameter.device, copy=True)
+        optimizer.state[parameter][key] = value

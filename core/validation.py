@@ -1,0 +1,45 @@
+"""Pydantic's findings as one message that names the key and the fix."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from fedloom.errors import InputError, suggest
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    return {key: field.annotation for model in _models_in(annotation) for key, field in model.model_fields.items()}
+
+
+def _unknown_key_hint(annotation: Any, location: Sequence[str]) -> str:
+    *parents, key = location
+    for parent in parents:
+        annotation = _fields(annotation).get(parent, annotation)
+    fields = _fields(annotation)
+    # A lost indent is likelier than a misspelling that happens to be another section's key.
+    homes = [f"'{section}.{key}'" for section, inner in fields.items() if key in _fields(inner)]
+    return f"Did you mean {' or '.join(homes)}?" if homes else suggest(key, fields)
+
+
+def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> InputError:
+    """The most telling of the errors from validating against `annotation`, found under the key `prefix`."""
+    # A misspelt key also shows as a missing one.
+    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    location = [str(part) for part in first["loc"] if "[" not in str(part)]
+    key = ".".join(filter(None, [prefix, *location])) or "the job"
+    if first["type"] == "extra_forbidden":
+        return InputError(f"unknown key '{key}'. {_unknown_key_hint(annotation, location)}")
+    if first["type"] == "missing":
+        return InputError(f"the key '{key}' is missing. Add it to the job.")
+    if first["type"] == "value_error":
+        return InputError(f"{key}: {first['msg'].removeprefix('Value error, ')}")
+    wanted = "should hold keys and values" if first["type"] == "model_type" else first["msg"]
+    return InputError(f"{key}: {wanted.removeprefix('Input ')}, not {first['input']!r:.80}")

@@ -1,0 +1,51 @@
+"""One model's moves along the directions: the rebuild from K scalars, and the local step's parts."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.algorithms.kseed.directions import Directions
+from fedloom.algorithms.kseed.probe import perturbed
+from fedloom.algorithms.kseed.weights import Snapshot, Weights
+
+
+class Walk:
+    """Takes the model's present weights as the start, x₀."""
+
+    def __init__(self, model: nn.Module, directions: Directions) -> None:
+        self.weights = Weights(model)
+        self._directions = directions
+        self._origin = Snapshot(self.weights)
+        self._origin.save()
+        # The last rebuild, which a worker goes back to between the clients of a round.
+        self._scalars = np.zeros(0, np.float32)
+        self._rebuilt = Snapshot(self.weights)
+        self._rebuilt_is_saved = False
+        self._moved = False
+
+    def rebuild(self, scalars: Tensor) -> None:
+        """Make the weights x₀ − Σ aⱼzⱼ, rounded once."""
+        values = np.trim_zeros(scalars.cpu().numpy().copy(), "b")
+        if not np.array_equal(values, self._scalars):
+            self._origin.restore()
+            if values.size:
+                self.weights.add(self._directions.combine(np.arange(values.size), -values))
+            self._scalars, self._rebuilt_is_saved = values, False
+        elif self._moved:
+            (self._rebuilt if values.size else self._origin).restore()
+        self._moved = False
+
+    def probe(self, seed: int, distance: float, loss: Callable[[], Tensor]) -> Tensor:
+        """The loss at y + distance·zⱼ."""
+        with perturbed(self.weights, self._directions.combine([seed], [distance])), torch.inference_mode():
+            return loss()
+
+    def descend(self, seed: int, amount: float, dither: int) -> None:
+        """y ← y − amount·zⱼ. 16-bit weights are rounded stochastically, with noise keyed by `dither`."""
+        if self._scalars.size and not self._rebuilt_is_saved:
+            self._rebuilt.save()
+            self._rebuilt_is_saved = True
+        self._moved = True
+        self.weights.add(self._directions.combine([seed], [-amount], dither))

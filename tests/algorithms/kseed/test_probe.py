@@ -1,0 +1,149 @@
+import copy
+import ctypes
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from fedloom.algorithms.kseed import probe
+from fedloom.algorithms.kseed.directions import Directions
+from fedloom.algorithms.kseed.probe import perturbed
+from fedloom.algorithms.kseed.weights import Weights
+
+CHANGE = Directions(0, "gaussian").combine([3], [0.05])
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Tied(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.embedding = nn.Embedding(300, 8, **options)
+        self.head = nn.Linear(8, 300)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, x):
+        return self.head(self.embedding((x[..., 0].abs() * 100).int().clamp(max=299)))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.cell = nn.LSTM(8, 8, 2, bidirectional=True), nn.GRUCell(16, 4)
+
+    def forward(self, x):
+        return self.cell(self.lstm(x)[0][-1])
+
+
+class Unusual(nn.Module):
+    """Reads its weights in ways that no hook on a module would see."""
+
+    def __init__(self):
+        super().__init__()
+        self.never_called = nn.Linear(8, 8)
+        self.scale = nn.Parameter(torch.tensor(2.0))
+        self.empty = nn.Parameter(torch.zeros(0, 8))
+        self.aliases = [self.never_called.bias]
+
+    def forward(self, x):
+        weight = self.never_called.weight
+        x = nn.functional.linear(input=x.to(weight.dtype), weight=weight) @ weight.data.T
+        return self.scale * x + torch.cat([self.empty, weight[:1]]) + self.aliases[0]
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.Linear(8, 2))
+
+
+def convolution():
+    layers = nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Conv2d(5, 3, 2), nn.BatchNorm2d(3))
+    return layers.to(memory_format=torch.channels_last)
+
+
+MODELS = {
+    "tied": Tied,
+    "padded": lambda: Tied(padding_idx=0),
+    "attention": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+    "recurrent": Recurrent,
+    "unusual": Unusual,
+    "scripted": scripted,
+    "convolution": convolution,
+    "parametrized": lambda: parametrizations.weight_norm(nn.Linear(8, 8)),
+    "partly frozen": lambda: nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)),
+    "compiled": lambda: torch.compile(Tied(), backend="eager"),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(probe, "SLICE", 512)
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_probe_computes_as_moved_weights_would(name, device):
+    model, x = MODELS[name]().to(device).eval(), torch.randn(2, 5, 8, device=device)
+    weights = Weights(model)
+    with torch.inference_mode():
+        before = model(x)
+        with perturbed(weights, CHANGE):
+            probed = model(x)
+        assert torch.equal(model(x), before)
+    weights.add(CHANGE)
+    with torch.inference_mode():
+        torch.testing.assert_close(probed, model(x))
+    assert (probed - before).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"max_norm": 1.0}])
+def test_probing_leaves_every_bit(dtype, options, device):
+    model, x = Tied(**options).to(device, dtype), torch.randn(2, 5, 8, device=device)
+    before, weights = copy.deepcopy(model.state_dict()), Weights(model)
+    for step in range(50):
+        with perturbed(weights, Directions(0, "sign").combine([step], [5e-4])), torch.inference_mode():
+            model(x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_error_in_the_model_leaves_ordinary_parameters():
+    model = scripted()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError), perturbed(Weights(model), CHANGE), torch.inference_mode():
+        model(torch.zeros(3))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert type(model[1].weight) is nn.Parameter
+    model(torch.zeros(8)).sum().backward()
+    assert all(p.grad is not None for p in model.parameters())
+
+
+def test_a_tied_embedding_is_never_copied_whole(monkeypatch):
+    sizes, add = [], probe.kernels.add
+    monkeypatch.setattr(probe.kernels, "add", lambda out, *rest: (sizes.append(out.numel()), add(out, *rest)))
+    model = Tied()
+    with perturbed(Weights(model), CHANGE), torch.inference_mode():
+        model(torch.randn(2, 5, 8))
+    assert sizes == [10 * 8, 300, 512, 512, 512, 512, 352]
+
+
+def test_a_sliced_head_follows_autocast():
+    model, x = Tied(), torch.randn(2, 5, 8)
+    weights = Weights(model)
+    with perturbed(weights, CHANGE), torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        probed = model(x)
+    weights.add(CHANGE)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(probed, model(x))
+
+
+def test_a_kernel_outside_torch_reads_perturbed_memory():
+    model = nn.Linear(1, 1, bias=False)
+    weights = Weights(model)
+    with perturbed(weights, CHANGE), torch.inference_mode():
+        read = ctypes.c_float.from_address(model.weight.data_ptr()).value
+    weights.add(CHANGE)
+    assert read == model.weight.item()

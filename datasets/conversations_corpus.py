@@ -1,0 +1,98 @@
+"""Conversations dealt out to clients, to their validation sets and to the test set."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fedloom.datasets.conversations import Conversation
+from fedloom.datasets.conversations_files import files_at
+from fedloom.datasets.partition import Partition
+from fedloom.datasets.records import Record, read_records
+from fedloom.errors import InputError, suggest
+
+Groups = dict[str, list[Conversation]]
+
+
+class Corpus:
+    """Where a task's conversations are. Flawed ones are dealt out too, so that they can be counted."""
+
+    def __init__(
+        self,
+        read: Callable[[Record], Iterable[Conversation]],
+        data: Path,
+        test: Path | None = None,
+        partition: Partition | None = None,
+        holdout: str | int | list[str | int] | None = None,
+    ):
+        names = holdout if isinstance(holdout, list) else [] if holdout is None else [holdout]
+        if test and names:
+            raise InputError("task.test and task.holdout both name the test set. Remove one.")
+        self.read, self.data, self.test, self.partition = read, data, test, partition
+        self.holdout = [str(name) for name in names]
+        self._column = ((partition and partition.column) or "category").strip().lower()
+
+    def clients(self) -> Groups:
+        files = files_at(self.data)
+        if self.test and self.data.is_dir():  # A test file may lie among the clients' files.
+            files = {name: file for name, file in files.items() if file.resolve() != self.test.resolve()}
+        groups = self._read(files)
+        if self.holdout:
+            groups = {
+                name: kept
+                for name, group in groups.items()
+                if (kept := [example for example in group if self._label(example) not in self.holdout])
+            }
+        if not groups:
+            raise InputError(f"{self.data} holds nothing but the test set. Check task.test and task.holdout.")
+        if not self.partition:
+            return groups
+        pooled = [example for group in groups.values() for example in group]
+        labels = [self._label(example) for example in pooled] if self.partition.needs_labels else None
+        parts = self.partition.indices(len(pooled), labels)
+        return {client: [pooled[row] for row in rows] for client, rows in parts.items()}
+
+    def tests(self) -> Groups:
+        """By file, or by held-out category."""
+        if not self.holdout:
+            return self._read(files_at(self.test)) if self.test else {}
+        categories: Groups = {}
+        for group in self._read(files_at(self.data)).values():
+            for example in group:
+                categories.setdefault(self._label(example), []).append(example)
+        for name in self.holdout:
+            if name not in categories:
+                raise InputError(
+                    f"task.holdout: no example in {self.data} has the {self._column} '{name}'. "
+                    + suggest(name, categories)
+                )
+        return {name: categories[name] for name in self.holdout}
+
+    def _read(self, files: dict[str, Path]) -> Groups:
+        return {
+            name: [example for record in read_records(file) for example in self.read(record)]
+            for name, file in files.items()
+        }
+
+    def _label(self, example: Conversation) -> str:
+        value = example.fields.get(self._column)
+        if isinstance(value, list) and value:
+            value = value[0]
+        if value is None or not str(value).strip():
+            raise InputError(
+                f"{example.where}: this record has no '{self._column}' to be grouped by. Its fields are "
+                f"{json.dumps(list(example.fields))[:200]}. Fill it in, or set task.partition.column."
+            )
+        return str(value).strip()
+
+
+def draw(examples: list[Conversation], size: int | None) -> tuple[list[Conversation], list[Conversation]]:
+    """`size` examples at random, and the rest, both in their old order.
+
+    The draw ignores the job's seed, so that runs with different seeds are tested alike.
+    """
+    if size is None:
+        return examples, []
+    order = np.random.default_rng(0).permutation(len(examples))
+    return [examples[row] for row in np.sort(order[:size])], [examples[row] for row in np.sort(order[size:])]

@@ -1,0 +1,180 @@
+"""A Hugging Face causal language model and its tokenizer, with or without LoRA."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from torch import nn
+
+from fedloom.errors import InputError, require
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+_NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
+
+
+class Lora(BaseModel):
+    """Low-rank adapters (Hu et al. 2021). All other weights are frozen."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    r: PositiveInt = 8
+    alpha: float = Field(16, gt=0)
+    dropout: float = Field(0, ge=0, lt=1)
+    #: Ends of layers' names. By default, every linear layer but the head.
+    targets: list[str] | None = Field(None, min_length=1)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    source: str
+    lora: Lora | None
+    dtype: Dtype
+    gradient_checkpointing: bool
+    dropout: bool
+
+    def stored_config(self) -> Any:
+        with self._loading() as transformers:
+            return transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
+
+    def config(self) -> Any:
+        config = self.stored_config()
+        if not self.dropout:
+            # Attention reads its rate from the config, and eval() would also turn checkpointing off.
+            config.get_text_config().update(dict.fromkeys(noise_rates(config), 0.0))
+        return config
+
+    def tokenizer(self) -> Any:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a fork.
+        with self._loading() as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(
+                f"task.model: {self.source} has no tokenizer. Save one there, with save_pretrained."
+            )
+        return tokenizer
+
+    def model(self) -> nn.Module:
+        seed, config = _next_seed(), self.config()
+        with self._loading() as transformers:
+            base, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.source,
+                config=config,
+                dtype=getattr(torch, self.dtype),
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        if report["missing_keys"]:
+            raise InputError(
+                f"task.model: {self.source} has no weights for {min(report['missing_keys'])}. "
+                "Name a whole causal language model."
+            )
+        return self._prepared(base, seed)
+
+    def outline(self) -> nn.Module:
+        """`model()` with the frozen weights on the meta device. Only the config is fetched."""
+        if self.lora:
+            with (
+                torch.random.fork_rng(devices=[]),
+                self._loading() as transformers,
+                require("accelerate", "llm").init_empty_weights(include_buffers=False),
+            ):
+                base = transformers.AutoModelForCausalLM.from_config(
+                    self.config(), dtype=getattr(torch, self.dtype), trust_remote_code=False
+                )
+            base.tie_weights()
+            # Stored buffers, such as a router's bias, can only come from the weights' files.
+            if not base.state_dict().keys() & dict(base.named_buffers()).keys():
+                return self._prepared(base, _next_seed())
+        return self.model()
+
+    def _prepared(self, model: Any, seed: int) -> nn.Module:
+        if self.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise InputError(f"{self.source} cannot checkpoint. Remove task.gradient_checkpointing.")
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if self.lora:
+            model = _adapted(model, self.lora, seed)
+        if not self.dropout:
+            for module in model.modules():
+                if isinstance(module, nn.Dropout):
+                    module.p = 0.0
+        return model
+
+    @contextmanager
+    def _loading(self) -> Iterator[Any]:
+        transformers = require("transformers", "llm")
+        transformers.logging.disable_progress_bar()
+        if Path(self.source).is_file():
+            raise InputError(f"task.model: {self.source} is a file. Name the folder that holds config.json.")
+        if (Path(self.source) / "adapter_config.json").exists():
+            raise InputError(
+                f"task.model: {self.source} is an adapter. Name its base model and set init to the run, "
+                "or export the run with --merge."
+            )
+        try:
+            yield transformers
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # The hub, safetensors and tokenizers each raise types of their own.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            fix = (
+                "It needs config.json, a tokenizer and .safetensors weights, as save_pretrained writes them."
+                if Path(self.source).is_dir()
+                else "There is no such folder. For a hub model, check the name, the network and HF_TOKEN."
+            )
+            raise InputError(
+                f"task.model: {self.source} cannot be loaded. {fix} The cause: {cause}"
+            ) from error
+
+
+def noise_rates(config: Any) -> dict[str, float]:
+    """The settings that make a model random in training."""
+    settings = config.get_text_config().to_dict()
+    return {name: rate for name, rate in settings.items() if _NOISE.search(name) and isinstance(rate, float)}
+
+
+def _next_seed() -> int:
+    return int(torch.randint(2**31, ()))
+
+
+def _adapted(base: Any, lora: Lora, seed: int) -> nn.Module:
+    peft = require("peft", "llm")
+    layers = {
+        name: type(module).__name__
+        for name, module in base.named_modules()
+        if getattr(module, "weight", None) is not None and module.weight.ndim == 2
+    }
+    for target in lora.targets or []:  # peft passes over a misspelt name if another one matches.
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise InputError(f"task.lora.targets: the model has no layer '{target}'. Choose from: {known}.")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+        fan_in_fan_out="Conv1D" in layers.values(),
+    )
+    try:
+        model = peft.get_peft_model(base, config)
+    except ValueError as error:
+        raise InputError(f"task.lora does not fit this model. Set task.lora.targets. {error}") from error
+
+    # An outline and a loaded model have drawn different random numbers by now, so both start over.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for module in model.modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                for name in module.adapter_layer_names:
+                    getattr(module, name).to_empty(device="cpu")
+                module.reset_lora_parameters("default", True)
+    return model

@@ -1,0 +1,67 @@
+"""The model that preference tuning started from, and its log-probabilities."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.tasks.llm.chat import Tokens
+from fedloom.tasks.llm.scoring import answer_log_probs, padded
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A batch. Each pair has two rows in turn: chosen, then rejected."""
+
+    ids: Tensor
+    counted: Tensor
+    lengths: list[int]
+    digests: list[bytes]
+
+    @classmethod
+    def of(cls, pairs: Sequence[Sequence[Tokens]]) -> "Pairs":
+        ids, counted = padded([row for pair in pairs for row in pair])
+        return cls(
+            ids, counted, [max(len(row.ids) for row in pair) for pair in pairs], [*map(_digest, pairs)]
+        )
+
+    def together(self, model: nn.Module) -> Tensor:
+        """log π(chosen) and log π(rejected) of every pair."""
+        return answer_log_probs(model, self.ids, self.counted).view(-1, 2)
+
+    def alone(self, model: nn.Module, pair: int) -> Tensor:
+        """The same for one pair, with bits that do not depend on its batch."""
+        part = slice(2 * pair, 2 * pair + 2), slice(self.lengths[pair])
+        return answer_log_probs(model, self.ids[part], self.counted[part])
+
+
+class Reference:
+    """A copy that shares the frozen weights, so with LoRA it costs one more adapter.
+
+    It is a module of its own, since an algorithm may hook the policy's layers while it runs.
+    """
+
+    def __init__(self, model: nn.Module):
+        shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+        self.model = copy.deepcopy(model, shared).requires_grad_(False).eval()
+        self._known: dict[tuple[bytes, torch.dtype | None], list[float]] = {}
+
+    @torch.no_grad()
+    def log_probs(self, pairs: Pairs) -> Tensor:
+        device = pairs.ids.device
+        # Training may run under autocast and evaluation not, and neither may get the other's value.
+        precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        for pair, digest in enumerate(pairs.digests):
+            if (digest, precision) not in self._known:
+                self._known[digest, precision] = pairs.alone(self.model, pair).tolist()
+        return torch.tensor([self._known[digest, precision] for digest in pairs.digests], device=device)
+
+
+def _digest(pair: Sequence[Tokens]) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for row in pair:
+        digest.update(len(row.ids).to_bytes(8) + row.ids.tobytes() + row.counted.tobytes())
+    return digest.digest()

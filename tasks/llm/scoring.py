@@ -1,0 +1,45 @@
+"""Batches of tokens, and the log-probabilities of their answers."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.tasks.llm.chat import Tokens
+
+
+def padded(rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+    """Ids, and which of them count. Padding goes on the right, where no causal model looks:
+    so it needs no pad token and no mask, and attention can use its fastest kernel."""
+    shape = len(rows), max(len(row.ids) for row in rows)
+    ids, counted = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=bool)
+    for at, row in enumerate(rows):
+        ids[at, : len(row.ids)], counted[at, : len(row.ids)] = row.ids, row.counted
+    return torch.from_numpy(ids), torch.from_numpy(counted)
+
+
+def token_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
+    """log p of each counted token, row after row, from a softmax in fp32."""
+    inputs, wanted = ids[:, :-1], counted[:, 1:]
+    options = {"logits_to_keep": wanted} if _selects_logits(model) else {}
+    # A mask of ones costs nothing, and stops the warning about padding without one.
+    logits = model(
+        input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options
+    ).logits
+    if logits.ndim == 3:
+        logits = logits[wanted]
+    return -nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted], reduction="none")
+
+
+def answer_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
+    """The sum of `token_log_probs` for each row."""
+    values, wanted = token_log_probs(model, ids, counted), counted[:, 1:]
+    return values.new_zeros(wanted.shape).masked_scatter(wanted, values).sum(dim=1)
+
+
+def _selects_logits(model: nn.Module) -> bool:
+    """Whether the model takes a mask of the positions that need logits. Older transformers do not."""
+    inner = next((part for part in model.modules() if "lm_head" in dict(part.named_children())), None)
+    return inner is not None and hasattr(sys.modules[inner.forward.__module__], "slice_logits_to_keep")

@@ -11,7 +11,11 @@ from torch.utils.data import Dataset, TensorDataset
 from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError
 
-_OWN_KEYS = {"alpha": ("dirichlet", "quantity"), "shards_per_client": ("shards",)}
+_OWN_KEYS = {
+    "clients": ("iid", "dirichlet", "shards", "quantity"),
+    "alpha": ("dirichlet", "quantity"),
+    "shards_per_client": ("shards",),
+}
 
 
 class Partition(BaseModel):
@@ -88,6 +92,9 @@ class Partition(BaseModel):
         else:
             parts = _dirichlet(_rows_by_class(classes, order), self.clients, self.alpha, random)
         return {str(client): np.sort(rows) for client, rows in enumerate(parts)}
+
+
+IID = Partition()
 
 
 def _dirichlet(

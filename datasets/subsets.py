@@ -1,10 +1,12 @@
 """Clients as rows of one data set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
+
+from fedloom.seeding import derive, permutation
 
 
 class Subsets(Mapping[str, Dataset]):
@@ -29,3 +31,21 @@ class Subsets(Mapping[str, Dataset]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+
+def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
+    """The rows of clients that lie one after another."""
+    stops = ends.tolist()
+    return dict(zip(clients, map(range, [0, *stops], stops), strict=False))
+
+
+def holdout(
+    dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float
+) -> tuple[Subsets, Subsets]:
+    """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
+    kept, held = dict(rows), {}
+    for client, own in rows.items():
+        if count := min(round(share * len(own)), len(own) - 1):
+            shuffled = np.asarray(own)[permutation(len(own), derive("holdout", client)).numpy()]
+            held[client], kept[client] = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+    return Subsets(dataset, kept), Subsets(dataset, held)

@@ -1,5 +1,14 @@
 """Built-in tasks, imported only when a job names them."""
 
 BUILT_IN = {
+    "cifar10": "fedloom.tasks.cifar:Cifar10",
+    "cifar100": "fedloom.tasks.cifar:Cifar100",
+    "csv": "fedloom.tasks.tabular:Csv",
+    "digits": "fedloom.tasks.digits:Digits",
+    "emnist": "fedloom.tasks.mnist:Emnist",
+    "fashion-mnist": "fedloom.tasks.mnist:FashionMnist",
     "femnist": "fedloom.tasks.femnist:Femnist",
+    "image-folder": "fedloom.tasks.image_folder:ImageFolder",
+    "mnist": "fedloom.tasks.mnist:Mnist",
+    "shakespeare": "fedloom.tasks.shakespeare:Shakespeare",
 }

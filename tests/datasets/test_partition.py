@@ -26,7 +26,8 @@ def label_counts(**keys):
 def test_every_example_is_used_once_and_no_client_is_empty(name, labels, alpha, data):
     clients = data.draw(st.integers(1, len(labels) // (2 if name == "shards" else 1)))
     keys = {"alpha": alpha} if name in ("dirichlet", "quantity") else {}
-    parts = Partition(name=name, clients=clients, seed=1, **keys).indices(len(labels), labels)
+    keys |= {} if name == "column" else {"clients": clients}
+    parts = Partition(name=name, seed=1, **keys).indices(len(labels), labels)
     assert sorted(np.concatenate(list(parts.values()))) == list(range(len(labels)))
     assert min(map(len, parts.values())) > 0
     assert len(parts) == (len(set(labels)) if name == "column" else clients)

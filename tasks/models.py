@@ -1,0 +1,67 @@
+"""The usual networks of federated experiments."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import nn
+
+ImageModel = Literal["mlp", "lenet", "cnn", "resnet18", "resnet18-gn"]
+
+
+def image_model(name: ImageModel, channels: int, side: int, classes: int) -> nn.Module:
+    """A classifier of square images."""
+    if name == "mlp":
+        return nn.Sequential(nn.Flatten(), *dense([channels * side * side, 200, 200, classes]))
+    if name in ("resnet18", "resnet18-gn"):
+        return _resnet18(channels, side, classes, group_norm=name == "resnet18-gn")
+    model = {"lenet": _lenet, "cnn": _cnn}[name](channels, side, classes)
+    # A step of these two is quicker in this layout on a CPU. ResNet's is not.
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def dense(widths: Sequence[int]) -> list[nn.Module]:
+    """Linear layers with ReLUs between them."""
+    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
+
+
+def _lenet(channels: int, side: int, classes: int) -> nn.Module:
+    """LeNet-5 (LeCun et al. 1998), with ReLU and max pooling. It pads 28 pixels to its 32."""
+    padding = 2 if side < 32 else 0
+    side = ((side + 2 * padding - 4) // 2 - 4) // 2
+    return nn.Sequential(
+        *_block(channels, 6, padding),
+        *_block(6, 16, 0),
+        nn.Flatten(),
+        *dense([16 * side**2, 120, 84, classes]),
+    )
+
+
+def _cnn(channels: int, side: int, classes: int) -> nn.Module:
+    """The CNN of the FedAvg paper (McMahan et al. 2017)."""
+    return nn.Sequential(
+        *_block(channels, 32, 2),
+        *_block(32, 64, 2),
+        nn.Flatten(),
+        *dense([64 * (side // 4) ** 2, 512, classes]),
+    )
+
+
+def _block(inputs: int, outputs: int, padding: int) -> list[nn.Module]:
+    # Pooling first gives the same values, and leaves the ReLU a quarter of the work.
+    return [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
+
+
+def _resnet18(channels: int, side: int, classes: int, *, group_norm: bool) -> nn.Module:
+    from torchvision.models import resnet18  # Takes seconds, which other models need not wait.
+
+    model = resnet18(num_classes=classes, norm_layer=partial(nn.GroupNorm, 2) if group_norm else None)
+    if side <= 64:
+        # The ImageNet stem would leave a sixteenth of the pixels of an image that is small already.
+        model.conv1, model.maxpool = nn.Conv2d(channels, 64, 3, padding=1, bias=False), nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model

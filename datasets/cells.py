@@ -2,13 +2,14 @@
 
 import math
 import re
+import unicodedata
 from functools import lru_cache
 
 GAPS = frozenset(["", "?", "-", ".", "na", "n/a", "#n/a", "nan", "none", "null"])
 
 _TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 _LARGEST = 3.4e38  # of float32
-_SIGNS = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "'": " ", "’": " "})
+_SIGNS = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "'": " ", "’": " ", "\uff0e": "."})
 _STYLES = {
     mark: re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([ {group}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, group in (".,", ",.")
@@ -30,11 +31,13 @@ def readings(cell: str) -> dict[str, float]:
     return found
 
 
+@lru_cache(maxsize=2**16)
 def category(value: str | float) -> str | float:
     """One form for a value, be it in a cell or in the job: 1, "1.0" and "yes" are equal, and "A" and "a"."""
     if not isinstance(value, str):
         return float(value)
-    return next(iter(readings(value.strip()).values()), " ".join(value.casefold().split()))
+    text = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    return next(iter(readings(value.strip()).values()), text)
 
 
 class Numbers:

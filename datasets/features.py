@@ -1,6 +1,7 @@
 """Rows of tables as a model's inputs and targets."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ class Schema:
                 if group_by:
                     if not 0 < len(cells[-1]) <= MAX_ID:
                         raise table.error(line, f"'{group_by}' must have from 1 to {MAX_ID} characters.")
-                    groups.append(cells[-1])
+                    groups.append(unicodedata.normalize("NFC", cells[-1]))
             for index, line, column, cell in waiting:  # noqa: B007
                 values[index] = numbers.settle(cell, table.separator)
         except InputError:

@@ -1,17 +1,23 @@
 """Delimited tables as people save them: any usual separator, titles above the header, empty rows."""
 
 import csv
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
+from fedloom.datasets.cells import readings
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError, suggest
 
 #: The table must start within this many lines.
 MAX_TITLE_LINES = 100
 
-_SEPARATORS = ",;\t| "
+_SEPARATORS = ";\t|, "  # Decimal commas can pass for separators, so the comma is tried late.
+_COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
+#: Where a table starts: the line's index, the separator and the columns' keys.
+_Start = tuple[int, str, list[str]]
 
 
 class Table:
@@ -26,6 +32,7 @@ class Table:
         if not found:
             raise self._no_header(head, wanted)
         self._start, self.separator, self._names = found
+        self._refuse_rows_above(head[: self._start])
         self._lines = chain(head[self._start :], lines)
         for key, name in zip(keys, wanted, strict=True):
             if self._names.count(key) > 1:
@@ -43,7 +50,7 @@ class Table:
                 # The header comes again where files were joined.
                 is_header = len(cells) > first and column_key(cells[first]) == self._names[first]
                 if not (_is_filler(cells, width) or (is_header and _names(cells) == self._names)):
-                    if len(cells) < width or any(cells[width:]):
+                    if not _fits(cells, width):
                         raise self.error(line, _wrong_width(cells, width))
                     yield line, [cells[pick] for pick in self._picks]
                 line = self._start + reader.line_num + 1
@@ -53,27 +60,31 @@ class Table:
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {cause}")
 
-    def _find_first_row(self, head: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    def _find_first_row(self, head: list[str], columns: Sequence[str]) -> _Start | None:
+        width = len(columns)
         for index, line in enumerate(head):
-            splits = {separator: _split(line, separator) for separator in _SEPARATORS}
-            separator = max(
-                _SEPARATORS[:-1], key=lambda mark: (len(splits[mark]) == len(columns), len(splits[mark]))
-            )
-            for mark in (
-                ";",
-                "\t",
-                "|",
-                ",",
-                " ",
-            ):  # Decimal commas can pass for separators, so they come late.
-                cells = splits[mark]
-                fits = len(cells) >= len(columns) and not any(cells[len(columns) :])
-                is_data = sum(map(bool, cells)) > 1 and not line.startswith("#")
-                if fits and is_data and (mark != " " or line.lstrip()[0] in "0123456789+-.?"):
+            # Spaces part the cells of a row of numbers, but not the words of a title.
+            marks = _SEPARATORS if re.match(r"\s*[-+.?\d]", line) else _SEPARATORS[:-1]
+            splits = {mark: cells for mark in marks if sum(map(bool, cells := _split(line, mark))) > 1}
+            if _COMMENT.match(line):
+                continue
+            for mark, cells in splits.items():
+                if _fits(cells, width):
                     return index, mark, [column_key(name) for name in columns]
-            if sum(map(bool, splits[separator])) > 1 and not line.startswith("#"):
-                raise self.error(index + 1, _wrong_width(splits[separator], len(columns), "task.columns"))
+            if splits:
+                raise self.error(
+                    index + 1, _wrong_width(max(splits.values(), key=len), width, "task.columns")
+                )
         return None
+
+    def _refuse_rows_above(self, titles: list[str]) -> None:
+        for index, line in enumerate(titles):
+            cells = _split(line, self.separator)
+            is_full = _fits(cells, len(self._names)) and sum(map(bool, cells)) > len(self._names) / 2
+            if is_full and any(map(readings, cells)) and not _COMMENT.match(line):
+                raise self.error(
+                    index + 1, f"this row is above the header, on line {len(titles) + 1}. Move it."
+                )
 
     def _no_header(self, head: list[str], wanted: Sequence[str]) -> InputError:
         if not "".join(head).strip():
@@ -94,11 +105,18 @@ class Table:
 
 def column_key(name: str) -> str:
     """Letter case, and spaces for underscores or hyphens, do not make another column."""
-    words = name.casefold().replace("_", " ").replace("-", " ").strip("\ufeff# ").split()
+    words = (
+        unicodedata.normalize("NFKC", name)
+        .casefold()
+        .replace("_", " ")
+        .replace("-", " ")
+        .strip("\ufeff# ")
+        .split()
+    )
     return "_".join(words)
 
 
-def _find_header(head: list[str], keys: list[str]) -> tuple[int, str, list[str]] | None:
+def _find_header(head: list[str], keys: list[str]) -> _Start | None:
     for separator in _SEPARATORS:
         for index, line in enumerate(head):
             names = _names(_split(line, separator))
@@ -127,10 +145,16 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
+def _fits(cells: list[str], width: int) -> bool:
+    return len(cells) >= width and not any(cells[width:])
+
+
 def _is_filler(cells: list[str], width: int) -> bool:
     """An empty row, a comment, or the end-of-file mark of DOS."""
-    return not any(cells) or cells == ["\x1a"] or (cells[0].startswith("#") and len(cells) != width)
+    if not any(cells) or cells == ["\x1a"]:
+        return True
+    return bool(_COMMENT.match(" ".join(cells))) and not (_fits(cells, width) and any(cells[1:]))
 
 
 def _wrong_width(cells: list[str], width: int, source: str = "the table") -> str:
-    return f"this row has {len(cells)} cells, and {source} has {width} columns. Mend or remove the row."
+    return f"{source} has {width} columns, and this row has {len(cells)}. Mend or remove the row."

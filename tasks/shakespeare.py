@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from pydantic import PositiveInt
@@ -58,12 +59,18 @@ class CharLstm(nn.Module):
 
 
 def _encode(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    x, y = _composed(x), _composed(y)
     for number, (text, following) in enumerate(zip(x, y, strict=True), 1):
         if not isinstance(text, str) or not text or len(text) != len(x[0]):
             raise ValueError(f"example {number} of 'x' must be a text, not empty and as long as the first")
         if not isinstance(following, str) or len(following) != 1:
             raise ValueError(f"example {number} of 'y' must be one character, and is {following!r:.40}")
     return _codes(x).reshape(len(x), -1), _codes(y).astype(np.int64)
+
+
+def _composed(texts: list[Any]) -> list[Any]:
+    """A letter with its accent is one character, and a no-break space is a space."""
+    return [normalize("NFC", text).replace("\xa0", " ") if isinstance(text, str) else text for text in texts]
 
 
 def _codes(texts: list[str]) -> np.ndarray:

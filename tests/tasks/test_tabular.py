@@ -1,0 +1,97 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from fedloom.datasets import mapped
+from fedloom.datasets.partition import Partition
+from fedloom.errors import InputError
+from fedloom.tasks.standardize import Standardize
+from fedloom.tasks.tabular import Csv
+
+TABLE = "site,kind,a,y\nn,u,1,0.5\ns,v,0,1.5\nn,?,3,2.5\n"
+
+
+def targets(clients):
+    return {name: data.tensors[1].tolist() for name, data in clients.items()}
+
+
+@pytest.mark.parametrize("cached_from", [0, mapped.MIN_BYTES])
+def test_a_client_column_and_a_numeric_target(tmp_path, monkeypatch, cached_from):
+    monkeypatch.setattr(mapped, "MIN_BYTES", cached_from)
+    (path := tmp_path / "all.csv").write_text(TABLE)
+    by_site = Partition(name="column", column="site")
+    keys = {"categories": {"kind": ["u", "v"]}, "missing": {"a": [0]}}
+    task = Csv(path, "y", ["kind", "a"], partition=by_site, test=path, hidden=[4], **keys)
+    assert targets(task.clients()) == {"n": [0.5, 2.5], "s": [1.5]}
+    x, y = task.test_data()["all"].tensors
+    np.testing.assert_array_equal(x, [[1, 1, 0], [math.nan, 0, 1], [3, 0, 0]])
+    assert task.model()(x).shape == y.shape
+    assert task.loss(y + 2, y) == 4
+    assert task.metrics()["mae"](y + 2, y, None) == 2
+
+
+def test_a_file_for_each_site_with_held_out_rows(tmp_path):
+    paths = [tmp_path / site / "train.csv" for site in "ab"]
+    for path, size in zip(paths, (10, 1), strict=True):
+        path.parent.mkdir()
+        path.write_text("x,y\n" + "".join(f"0,{row}\n" for row in range(size)))
+    task = Csv(paths, "y", ["x"], validation=0.7)
+    kept, held = targets(task.clients()), task.validation_data("a/train").tensors[1].tolist()
+    assert (len(held), sorted(kept["a/train"] + held)) == (7, list(range(10)))
+    assert (kept["b/train"], task.validation_data("b/train")) == ([0], None)
+    assert list(Csv(paths[0].parent, "y", ["x"]).clients()) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"features": None}, r"task\.features must list"),
+        ({"features": ["a", "Y"]}, "has the target"),
+        ({"categories": {"aa": [1]}}, "Did you mean 'a'"),
+        ({"columns": ["a", "b"]}, "'y' is not among"),
+        ({"classes": [1, [2, "1.0"]]}, "twice"),
+        ({"partition": Partition(name="column")}, r"task\.partition\.column"),
+    ],
+)
+def test_keys_that_do_not_fit(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        Csv(tmp_path, "y", **{"features": ["a"]} | keys)
+
+
+def test_averaged_sums_standardise_like_the_pooled_data():
+    torch.manual_seed(0)
+    sites = [torch.randn(50, 4) * 3 + 1000, torch.randn(50, 4) + 990]
+    sites[0][::2, 0] = math.nan
+    for site in sites:
+        site[:, 1], site[:, 2] = 0.1, math.nan
+    layers = [Standardize(3) for _ in sites]
+    for layer, site in zip(layers, sites, strict=True):
+        assert all(layer(batch).isfinite().all() for batch in site.split(7))
+    merged = Standardize(3).eval()
+    pooled = torch.cat(sites)
+    assert not merged(pooled)[:, :3].any()
+    merged.sums = (layers[0].sums + layers[1].sums) / 2
+    first = pooled[:, 0].double().numpy()
+    scaled = merged(pooled)
+    np.testing.assert_allclose(
+        scaled[:, 0], np.nan_to_num((first - np.nanmean(first)) / np.nanstd(first)), atol=1e-5
+    )
+    assert not scaled[:, 1:3].any()
+    assert torch.equal(scaled[:, 3], pooled[:, 3])
+
+
+def test_the_four_hospitals(real_data):
+    keys = yaml.safe_load((Path(__file__).parents[2] / "examples/heart-disease.yaml").read_text())["task"]
+    del keys["name"]
+    clients = Csv(**keys | {"data": real_data / "heart-disease", "validation": 0}).clients()
+    assert {name: data.tensors[1].bincount().tolist() for name, data in clients.items()} == {
+        "processed.cleveland": [164, 139],
+        "processed.hungarian": [188, 106],
+        "processed.switzerland": [8, 115],
+        "processed.va": [51, 149],
+    }
+    assert clients["processed.switzerland"].tensors[0][:, 3].isnan().all()

@@ -42,7 +42,7 @@ def examples_in(record: Record) -> Iterator[Conversation]:
         yield from _instances(fields, record.where)
         return
     answer, chat = _first(fields, (*_ANSWERS, "chosen")), _first(fields, _CHATS)
-    if chat and not answer:
+    if chat and (not answer or fields[answer] is None):
         messages = _with_system(_messages(fields[chat], chat, record.where), fields, record.where)
     elif answer:
         messages = _dialogue(fields, answer, record.where)
@@ -97,7 +97,9 @@ def _dialogue(fields: dict[str, Any], name: str, where: str) -> list[Message]:
         reply = _messages(value, name, where)
     else:
         text = _text(value, name, where)
-        reply = (None if asked else _transcript(text)) or [_message("assistant", text)]
+        # Beside a prompt, only hh-rlhf's own opening tells a transcript from an answer that is a dialogue.
+        whole = not asked or text.startswith("\n\nHuman:")
+        reply = (_transcript(text) if whole else None) or [_message("assistant", text)]
     if any(message["role"] == "user" for message in reply):
         return _with_system(reply, fields, where)
     if not asked:

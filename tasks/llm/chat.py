@@ -41,29 +41,31 @@ class Chat:
         self.end_id: int = tokenizer.convert_tokens_to_ids(self.end)
 
     def example(self, conversation: Conversation) -> Tokens | None:
-        """Every answer in the conversation counts. None if the last one has no tokens."""
+        """Every answer in the conversation counts. None if the last one is empty."""
         messages = self._messages(conversation, conversation.answers[0])
+        turns = [turn for turn, message in enumerate(messages) if turn and _is_answer(message)]
+        if not _is_answer(messages[-1]):
+            return None
         text = self._render(messages, conversation.where)
-        turns = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
-        spans = [self._span(text, messages, turn, conversation.where) for turn in turns]
-        ids = self._closed(text[: spans[-1][1]])
-        counted = np.zeros(len(ids), dtype=bool)
-        for turn, (start, end) in zip(turns, spans, strict=True):
-            first = self._boundary(ids, text[:start])
-            counted[first : None if turn == turns[-1] else self._boundary(ids, text[:end])] = True
-        return self._cut(ids, counted, first, len(ids)) if first < len(ids) - 1 else None
+        *earlier, (start, end) = (self._span(text, messages, turn, conversation.where) for turn in turns)
+        ids = self._closed(text[:end])
+        first = self._boundary(ids, text[:start])
+        counted = np.arange(len(ids)) >= first
+        for start, end in earlier:
+            counted[self._boundary(ids, text[:start]) : self._boundary(ids, text[:end])] = True
+        return self._cut(ids, counted, first, len(ids))
 
     def pair(self, conversation: Conversation) -> tuple[Tokens, Tokens] | None:
-        """The last answers count, after one prompt. None if one has no tokens."""
+        """The last answers count, after one prompt. None if one is empty."""
         sides, firsts = [], []
         for answer in conversation.answers:
             messages = self._messages(conversation, answer)
+            if not _is_answer(messages[-1]):
+                return None
             text = self._render(messages, conversation.where)
             start, end = self._span(text, messages, len(messages) - 1, conversation.where)
             sides.append(self._closed(text[:end]))
             firsts.append(self._boundary(sides[-1], text[:start]))
-        if any(first >= len(ids) - 1 for first, ids in zip(firsts, sides, strict=True)):
-            return None
         first, longest = min(firsts), max(map(len, sides))
         chosen, rejected = (self._cut(ids, np.arange(len(ids)) >= first, first, longest) for ids in sides)
         return chosen, rejected
@@ -103,7 +105,7 @@ class Chat:
 
     def _boundary(self, ids: np.ndarray, before: str) -> int:
         """How many of `ids` spell `before`. A token that straddles its end belongs to what follows."""
-        own = self._encode(before)[: len(ids)]
+        own = self._encode(before)[: len(ids) - 1]
         differing = np.flatnonzero(own != ids[: len(own)])
         return int(differing[0]) if len(differing) else len(own)
 
@@ -133,17 +135,16 @@ class Chat:
         _, found, closing = self._render(probe, "task.model").rpartition("Quite so")
         if not found:
             raise InputError("the chat template leaves out the assistant's answers. Set task.chat_template.")
-        special = {
-            at: token.content for at, token in self.tokenizer.added_tokens_decoder.items() if token.special
-        }
-        ends = [
-            special[at]
-            for at in self._encode(closing).tolist()
-            if at != self.tokenizer.unk_token_id and at in special
-        ]
+        added = self.tokenizer.added_tokens_decoder
+        ids = [at for at in self._encode(closing).tolist() if at != self.tokenizer.unk_token_id]
+        ends = [added[at].content for at in ids if at in added and added[at].special]
         if self.tokenizer.eos_token and self.tokenizer.eos_token in closing:
             ends.append(self.tokenizer.eos_token)
         self._template_ends = bool(ends)
         if not ends and not self.tokenizer.eos_token:
             raise InputError("task.model: the tokenizer has no end token. Set eos_token, and save it again.")
         return ends[0] if ends else self.tokenizer.eos_token
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message["content"].strip())

@@ -16,7 +16,7 @@ from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
 from fedloom.task import Metric
 from fedloom.tasks.llm.base import Fraction, LanguageTask, Length, Rows
-from fedloom.tasks.llm.pretrained import Dtype, Lora, Pretrained
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained
 from fedloom.tasks.llm.reference import Pairs, Reference
 
 
@@ -38,6 +38,7 @@ class Dpo(LanguageTask):
         chat_template: str | None = None,
         lora: Lora | None = None,
         dtype: Dtype = "float32",
+        attention: Attention | None = None,
         gradient_checkpointing: bool = False,
         loss: Literal["dpo", "ipo"] = "dpo",
         beta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.1,
@@ -47,7 +48,7 @@ class Dpo(LanguageTask):
         if loss == "ipo" and label_smoothing:
             raise InputError("task.label_smoothing has no meaning for ipo. Remove it, or set task.loss=dpo.")
         super().__init__(
-            Pretrained(str(model), lora, dtype, gradient_checkpointing, dropout=False),
+            Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, dropout=False),
             Corpus(pairs_in, data, test, partition, holdout),
             validation=validation,
             max_examples=max_examples,

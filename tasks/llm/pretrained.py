@@ -15,6 +15,7 @@ from torch import nn
 from fedloom.errors import InputError, require
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+Attention = Literal["sdpa", "eager"]
 
 _NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
 
@@ -36,6 +37,7 @@ class Pretrained:
     source: str
     lora: Lora | None
     dtype: Dtype
+    attention: Attention | None
     gradient_checkpointing: bool
     dropout: bool
 
@@ -67,6 +69,7 @@ class Pretrained:
                 self.source,
                 config=config,
                 dtype=getattr(torch, self.dtype),
+                attn_implementation=self.attention,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -99,7 +102,10 @@ class Pretrained:
         if self.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{self.source} cannot checkpoint. Remove task.gradient_checkpointing.")
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            if hasattr(model, "activation_checkpointing_enable"):
+                model.activation_checkpointing_enable()
+            else:  # its name in older transformers
+                model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.lora:
             model = _adapted(model, self.lora, seed)
         if not self.dropout:

@@ -1,13 +1,16 @@
 """Batches of tokens, and the log-probabilities of their answers."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedloom.tasks.llm.chat import Tokens
+
+#: The most tokens, padding included, that an evaluation puts through the model at once.
+MAX_TOKENS = 4096
 
 
 def padded(rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
@@ -18,6 +21,14 @@ def padded(rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
     for at, row in enumerate(rows):
         ids[at, : len(row.ids)], counted[at, : len(row.ids)] = row.ids, row.counted
     return torch.from_numpy(ids), torch.from_numpy(counted)
+
+
+def in_parts(ids: Tensor, counted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few rows at a time. The logits of a batch of the default size would take tens of gigabytes."""
+    rows = max(1, MAX_TOKENS // ids.shape[1])
+    for some_ids, some_counted in zip(ids.split(rows), counted.split(rows), strict=True):
+        width = int(some_counted.any(dim=0).nonzero().max()) + 1
+        yield some_ids[:, :width], some_counted[:, :width]
 
 
 def token_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from fedloom.datasets.partition import Partition
 from fedloom.task import Metric
 from fedloom.tasks.llm.base import Fraction, LanguageTask, Length, Rows
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
-from fedloom.tasks.llm.pretrained import Dtype, Lora, Pretrained
-from fedloom.tasks.llm.scoring import padded, token_log_probs
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained
+from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 
 
 class Sft(LanguageTask):
@@ -34,11 +34,12 @@ class Sft(LanguageTask):
         chat_template: str | None = None,
         lora: Lora | None = None,
         dtype: Dtype = "float32",
+        attention: Attention | None = None,
         gradient_checkpointing: bool = False,
         max_new_tokens: PositiveInt = 128,
     ):
         super().__init__(
-            Pretrained(str(model), lora, dtype, gradient_checkpointing, dropout=True),
+            Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, dropout=True),
             Corpus(examples_in, data, test, partition, holdout),
             validation=validation,
             max_examples=max_examples,
@@ -58,7 +59,8 @@ class Sft(LanguageTask):
     def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         """For each token that counts: its log-probability, and whether it is an end token."""
         ids, counted = batch
-        return token_log_probs(model, ids, counted), ids[counted] == self.chat.end_id
+        parts = [batch] if torch.is_grad_enabled() else in_parts(ids, counted)
+        return torch.cat([token_log_probs(model, *part) for part in parts]), ids[counted] == self.chat.end_id
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return -output.mean()

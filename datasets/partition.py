@@ -32,7 +32,7 @@ class Partition(BaseModel):
 
     name: Literal["iid", "dirichlet", "shards", "quantity", "column"] = "iid"
     clients: PositiveInt = 10
-    alpha: float = Field(0.5, ge=1e-12, le=1e12)
+    alpha: float = Field(default=0.5, ge=1e-12, le=1e12)
     shards_per_client: PositiveInt = 2
     #: In a task that reads records or a table: the column that the labels come from.
     column: str | None = None

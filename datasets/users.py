@@ -28,19 +28,21 @@ def stack_users(
     parts: Iterable[UserData], encode: Callable[[Any, Any], tuple[np.ndarray, np.ndarray]]
 ) -> Arrays:
     """All examples, ordered by user. `encode` makes arrays of x and y, or says why not in a `ValueError`."""
-    by_user = defaultdict(list)
-    first = None
+    by_user: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+    shape = None
     for part in parts:
         try:
             if len(part.user) > MAX_ID:
                 raise ValueError(f"an id may have at most {MAX_ID} characters")
             if len(part.x) != len(part.y):
                 raise ValueError(f"'x' has {len(part.x)} examples and 'y' has {len(part.y)}")
-            by_user[part.user] += [encode(part.x, part.y)] if len(part.y) else []
-            for x, _ in by_user[part.user][-1:]:
-                first = first or x.shape[1:]
-                if x.shape[1:] != first:
-                    raise ValueError(f"its examples have shape {x.shape[1:]}, and earlier ones {first}")
+            own = by_user[part.user]
+            if len(part.y):
+                x, y = encode(part.x, part.y)
+                shape = shape or x.shape[1:]
+                if x.shape[1:] != shape:
+                    raise ValueError(f"its examples have shape {x.shape[1:]}, and earlier ones {shape}")
+                own.append((x, y))
         except ValueError as error:
             raise InputError(f"{part.where}, user {part.user[:MAX_ID]!r}: {error}.") from None
     users = sorted(by_user)

@@ -19,12 +19,13 @@ def image_model(name: ImageModel, channels: int, side: int, classes: int) -> nn.
         return _resnet18(channels, side, classes, group_norm=name == "resnet18-gn")
     model = {"lenet": _lenet, "cnn": _cnn}[name](channels, side, classes)
     # A step of these two is quicker in this layout on a CPU. ResNet's is not.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def dense(widths: Sequence[int]) -> list[nn.Module]:
     """Linear layers with ReLUs between them."""
-    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
+    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return layers[:-1]
 
 
 def _lenet(channels: int, side: int, classes: int) -> nn.Module:

@@ -47,17 +47,14 @@ class Reference:
     def __init__(self, model: nn.Module):
         shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
         self.model = copy.deepcopy(model, shared).requires_grad_(False).eval()
-        self._known: dict[tuple[bytes, torch.dtype | None], list[float]] = {}
+        self._known: dict[bytes, list[float]] = {}
 
     @torch.no_grad()
     def log_probs(self, pairs: Pairs) -> Tensor:
-        device = pairs.ids.device
-        # Training may run under autocast and evaluation not, and neither may get the other's value.
-        precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         for pair, digest in enumerate(pairs.digests):
-            if (digest, precision) not in self._known:
-                self._known[digest, precision] = pairs.alone(self.model, pair).tolist()
-        return torch.tensor([self._known[digest, precision] for digest in pairs.digests], device=device)
+            if digest not in self._known:
+                self._known[digest] = pairs.alone(self.model, pair).tolist()
+        return torch.tensor([self._known[digest] for digest in pairs.digests], device=pairs.ids.device)
 
 
 def _digest(pair: Sequence[Tokens]) -> bytes:

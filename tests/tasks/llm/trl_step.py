@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from datasets import Dataset
+from datasets import Dataset  # isort: skip
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer

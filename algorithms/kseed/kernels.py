@@ -29,15 +29,26 @@ def kernel_for(device: torch.device) -> Kernel:
             from fedloom.algorithms.kseed import triton_kernel
 
             kernel = triton_kernel.add
-        trial = torch.zeros(1, dtype=torch.float32, device=device)
-        kernel(trial, trial, Directions(0, "sign").combine([0], [1.0]).to(device), 0, None)
+        _verify(kernel, device)
     except Exception as error:  # Triton has no one class for a missing compiler or an old GPU
         log.warning(
-            f"fedkseed could not compile its kernel for {device} ({error}). It goes on with the same "
-            "result, but several times slower. Install a C compiler, or name one in CC."
+            f"fedkseed cannot use its kernel for {device} ({error}). It goes on with the same "
+            "result, but more slowly. Install a C compiler, or name one in CC."
         )
         return eager_kernel.add
     return kernel
+
+
+def _verify(kernel: Kernel, device: torch.device) -> None:
+    """A worker with other directions would spoil the model and show no error, so trust no compiler."""
+    combination = Directions(0, "sign").combine(range(40), [1 / (j + 3) for j in range(40)], dither=1)
+    for dtype in (torch.float32, torch.bfloat16):
+        expected = torch.arange(256, dtype=dtype, device="cpu")
+        found = expected.to(device, copy=True)
+        eager_kernel.add(expected, expected, combination, 0, None)
+        kernel(found, found, combination.to(device), 0, None)
+        if not torch.equal(found.cpu(), expected):
+            raise ArithmeticError("it gave wrong numbers")
 
 
 def add(

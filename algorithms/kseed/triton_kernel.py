@@ -12,7 +12,7 @@ BLOCK = 1024
 
 def add(out: Tensor, source: Tensor, combination: Combination, start: int, rows: Tensor | None) -> None:
     size = source.numel()
-    with torch.cuda.device(source.device):
+    with torch.cuda.device_of(source):
         _add[(-(-size // BLOCK),)](
             out,
             source,
@@ -51,7 +51,7 @@ def _add(  # type: ignore[no-untyped-def]
     points = index.to(tl.uint32) * 0x9E3779B1
     odd = (index >> 32).to(tl.uint32) * 2 + 1
 
-    total = tl.zeros([block], tl.int32)
+    total = tl.full([block], 0, tl.int32)
     for w in range(words):
         word = _mix(points ^ tl.load(keys + w).to(tl.uint32) * odd)
         for n in tl.static_range(8):

@@ -1,4 +1,6 @@
 import functools
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,9 +29,10 @@ def added(source, change, start=0):
     return out
 
 
-@pytest.fixture(
-    params=[*INSTRUCTIONS, *(pytest.param(n, marks=pytest.mark.gpu) for n in ("triton", "eager"))]
-)
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "eager")]
+
+
+@pytest.fixture(params=[*INSTRUCTIONS, *ON_GPU])
 def kernel_and_device(request):
     if request.param == "triton":
         from fedloom.algorithms.kseed import triton_kernel
@@ -57,6 +60,22 @@ def test_every_kernel_gives_the_bits_of_eager_torch_on_a_cpu(kernel_and_device, 
             )
             assert torch.equal(out.cpu(), expected)
             assert not torch.equal(expected, source)
+
+
+# The interpreter truncates to bf16 where a GPU rounds, so bf16 is checked with stochastic rounding alone.
+@pytest.mark.parametrize(
+    ("dtype", "dither"), [(torch.float32, 1), (torch.float16, None), (torch.bfloat16, 2**31)]
+)
+def test_the_triton_kernel_gives_the_same_bits_in_its_interpreter(dtype, dither, monkeypatch):
+    pytest.importorskip("triton.language")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    kernel = runpy.run_path(Path(kernels.__file__).with_name("triton_kernel.py"))["add"]
+    source, change = noise(3, 401, dtype=dtype), combination(dither=dither)
+    for start, rows in [(2**32 - 77, None), (5, torch.tensor([10**8, 2, 0]))]:
+        expected, out = torch.empty_like(source), torch.empty_like(source)
+        eager_kernel.add(expected, source, change, start, rows)
+        kernel(out, source, change, start, rows)
+        assert torch.equal(out, expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -119,6 +138,14 @@ def test_a_host_with_no_compiler_is_warned_and_gets_the_same_bits(compiler, requ
     assert torch.equal(added(noise(70_000), combination()), expected)
     assert kernels.kernel_for(CPU) is eager_kernel.add
     assert "Install a C compiler" in caplog.text
+
+
+def test_a_kernel_that_gives_other_numbers_is_not_used(uncompiled, tmp_path, monkeypatch, caplog):
+    faulty = tmp_path / "kernel.c"
+    faulty.write_text(c_kernel.SOURCE.read_text().replace("x >> 15", "x >> 14"))
+    monkeypatch.setattr(c_kernel, "SOURCE", faulty)
+    assert kernels.kernel_for(CPU) is eager_kernel.add
+    assert "wrong numbers" in caplog.text
 
 
 def test_a_cache_that_cannot_be_written_still_gives_the_compiled_kernel(uncompiled):

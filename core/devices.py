@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import random
 import resource
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedloom.errors import InputError
@@ -48,6 +51,24 @@ def configure_torch(job: Job) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not job.client.deterministic
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.client.tf32
+
+
+@contextlib.contextmanager
+def torch_settings_restored() -> Iterator[None]:
+    """Give a program that calls fedloom its own threads, kernels and random streams back."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
+    flags = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    streams = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = flags
+        torch.set_rng_state(streams[0])
+        np.random.set_state(streams[1])
+        random.setstate(streams[2])
 
 
 def autocast(job: Job, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -27,6 +27,10 @@ class StoppedError(FedloomError):
     exit_code = 75
 
 
+class Finished(Exception):
+    """Raised on the master, before a round changes anything, to end the run with the model as it is."""
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to `word`, or else all of them."""
     choices = sorted(known)
@@ -69,7 +73,7 @@ def user_code(doing: str) -> Iterator[None]:
     """Turn whatever the block raises into a `FedloomError`."""
     try:
         yield
-    except FedloomError:
+    except (FedloomError, Finished):
         raise
     except Exception as error:
         raise explain(error, doing) from error

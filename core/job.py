@@ -130,16 +130,45 @@ class Weighting(Section):
         return self
 
 
+class Aggregate(Section):
+    name: Literal["mean", "median", "trimmed_mean"] = "mean"
+    fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+
+    @model_validator(mode="after")
+    def _fraction_is_for_trimming(self) -> Self:
+        if self.name != "trimmed_mean" and self.fraction is not None:
+            raise ValueError("only trimmed_mean takes a fraction")
+        if self.name == "trimmed_mean" and self.fraction is None:
+            self.__dict__["fraction"] = 0.1
+        return self
+
+
 class ServerSettings(Section):
     optimizer: ServerOptimizer = ServerOptimizer()
     schedule: Schedule = Schedule()
     weighting: Weighting | None = None
+    aggregate: Aggregate = Aggregate()
+    clip: Positive | None = None
+
+
+class Privacy(Section):
+    clip: Positive
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    noise: Positive | None = None
+    epsilon: Positive | None = None
+    rounds: Count | None = None
+
+    @model_validator(mode="after")
+    def _noise_or_epsilon(self) -> Self:
+        if self.noise is None and self.epsilon is None:
+            raise ValueError("give noise, or the epsilon to derive it from")
+        return self
 
 
 class EvalSettings(Section):
     every: Index = 10
     batch_size: Count = 256
-    where: Literal["master", "workers"] = "master"
+    where: Literal["auto", "master", "workers"] = "auto"
     clients: Count | None = None
     per_client: bool = False
 
@@ -195,6 +224,8 @@ class ClusterSettings(Section):
     transport: Literal["gloo", "nccl", "rpc", "grpc"] = "gloo"
     group_size: Count | None = None
     loader_workers: Index = 0
+    parallel: Literal["fsdp", "tensor"] | None = None
+    ranks: Count | None = None
     heartbeat_timeout: Seconds = 30.0
     reconnect_timeout: Seconds = 600.0
     tls: Tls | None = None
@@ -216,6 +247,8 @@ class Job(Section):
     algorithm: Named = Named(name="fedavg")
     client: ClientSettings = ClientSettings()
     server: ServerSettings = ServerSettings()
+    privacy: Privacy | None = None
+    compression: Literal["int8"] | None = None
     eval: EvalSettings = EvalSettings()
     stop: StopSettings = StopSettings()
     round: RoundSettings = RoundSettings()
@@ -239,6 +272,12 @@ class Job(Section):
             section[last] = value
         return Job.model_validate(data)
 
+    def tests_on_workers(self, sharded: bool = False) -> bool:
+        """By default the master tests, unless the model is so large that workers are `sharded`."""
+        return self.eval.where == "workers" or (
+            self.eval.where == "auto" and bool(sharded or self.cluster.parallel)
+        )
+
     def cohort_size(self, roster_size: int) -> int:
         if isinstance(self.clients_per_round, int):
             return self.clients_per_round
@@ -252,4 +291,4 @@ FREE_KEYS = (
 )
 
 #: Keys that a worker takes from its own job file. The master never sends them.
-WORKER_KEYS = ("device", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy")
+WORKER_KEYS = ("device", "parallel", "ranks", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy")

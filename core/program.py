@@ -1,6 +1,8 @@
 """A job together with the code that it names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fedloom.algorithm import Algorithm
 from fedloom.components import Component
@@ -18,3 +20,12 @@ class Program:
     def build_task(self, worker: int = 0) -> Task:
         seed_all(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
         return self.task.build(worker)
+
+
+def differing_keys(master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
+    """How a worker's portable task settings differ from the master's, in words. Empty if they agree."""
+    return "; ".join(
+        f"task.{key} is {worker.get(key)!r} on the worker and {master.get(key)!r} on the master"
+        for key in {**master, **worker}
+        if master.get(key) != worker.get(key)
+    )

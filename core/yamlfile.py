@@ -65,7 +65,9 @@ def _check(root: yaml.Node) -> None:
                 if not isinstance(key, yaml.ScalarNode):
                     raise yaml.MarkedYAMLError(problem="a key must be a word", problem_mark=key.start_mark)
                 if key.value in lines:
-                    problem = f"the key '{key.value}' is given twice (first on line {lines[key.value]}); keep one"
+                    problem = (
+                        f"the key '{key.value}' is given twice (first on line {lines[key.value]}); keep one"
+                    )
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
                 pending.append((value, depth + 1))

@@ -1,8 +1,13 @@
+import itertools
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import fedloom
+from support.jobs import merged
+from support.processes import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -20,6 +25,21 @@ def real_data():
 def private_cache(tmp_path_factory):
     """Keep parsed data and compiled kernels out of the user's own cache."""
     os.environ["FEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """`cli("run", job)` runs the command in `tmp_path` and gives its output; `cli.start(...)` does not wait."""
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`train(job, **sections)` runs a job through `fedloom.run`, each call in a new run folder."""
+    runs = itertools.count()
+    return lambda job, **changes: fedloom.run(merged({"out": tmp_path / f"run{next(runs)}"} | job, changes))
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,65 @@
+"""Running a job from Python."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedloom.building import build_module, read_model
+from fedloom.devices import torch_settings_restored
+from fedloom.flat import FlatModel
+from fedloom.jobfile import Overrides
+from fedloom.launch.local import run_locally
+from fedloom.launch.prepare import load_program
+from fedloom.launch.roles import run_in_process
+from fedloom.master.history import Line, read_history
+from fedloom.program import Program
+from fedloom.report.logs import show_messages
+from fedloom.transport.access import token_from_environment
+
+
+@dataclass(repr=False)
+class Result:
+    """A finished run."""
+
+    _program: Program
+    #: What `summary.json` holds.
+    summary: dict[str, Any]
+    #: The lines of `metrics.jsonl`.
+    history: list[Line]
+
+    @property
+    def out(self) -> Path:
+        return self._program.job.out
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The final model, on the CPU and in eval mode."""
+        with torch_settings_restored():
+            module = build_module(self._program.build_task(), self._program.job.seed)
+        FlatModel(module, torch.device("cpu")).load_named(read_model(self.out), str(self.out))
+        for parameter in module.parameters():
+            parameter.data = parameter.data.clone()  # views of one buffer would trouble whoever saves it
+        return module.eval()
+
+
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), *, overwrite: bool = False
+) -> Result:
+    """Run a job file, or a job as a dict, on this host. Overrides are "key=value" strings or a dict of dotted keys.
+
+    Raises `InputError` for a bad job or input, and `FedloomError` when the run fails or is stopped.
+    """
+    show_messages()
+    with torch_settings_restored():
+        program = load_program(job, overrides)
+        if program.job.cluster.workers:
+            summary = run_locally(program, overwrite, token_from_environment())
+        else:
+            summary = run_in_process(program, overwrite)
+    return Result(program, summary, list(read_history(program.job.out / "metrics.jsonl")))

@@ -1,0 +1,145 @@
+"""`fedloom run` on one host: the master in this process, and its workers under a supervisor process."""
+
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.launch.prepare import load_program
+from fedloom.launch.roles import Summary, run_master
+from fedloom.launch.supervisor import Supervisor
+from fedloom.launch.working import Placement, run_worker
+from fedloom.master.master import Master
+from fedloom.master.service import Service
+from fedloom.program import Program
+from fedloom.report.logs import show_messages
+
+_MAX_RESPAWNS = 20
+
+
+def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> bool:
+    sys.path[:] = brief["path"]
+    show_messages(logging.WARNING)
+    program = load_program(brief["job"], {"cluster.proxy": None})
+    return run_worker(
+        program, Placement(index, index, str(index)), lambda: (brief["address"], brief["token"]), on_join
+    )
+
+
+def _supervise(master: Connection) -> None:
+    """The supervisor process. It ends with its workers when the master's end of the pipe closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with contextlib.suppress(EOFError, OSError, json.JSONDecodeError):
+        brief = json.loads(master.recv_bytes())
+        try:
+            finished = Supervisor(partial(_work, brief)).run(
+                range(brief["job"]["cluster"]["workers"]), master
+            )
+            master.send_bytes(b"0" if finished else b"")
+        except FedloomError as error:
+            master.send_bytes(f"{error.exit_code}{error}".encode(errors="replace"))
+
+
+def _has_gpu_driver() -> bool:
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+class LocalWorkers:
+    def __init__(self, program: Program, token: str, fresh: bool) -> None:
+        """`fresh` says that this process has done nothing but load the program. A fork then saves importing
+        torch again. With a GPU it is not worth the risk, since importing a task may have started CUDA."""
+        self._brief = {"job": program.job.plain(), "token": token, "path": sys.path}
+        self._stopping, self._lock = False, threading.Lock()
+        self._watcher: threading.Thread | None = None
+        self._spawn(fork=fresh and sys.platform == "linux" and not _has_gpu_driver())
+
+    def _spawn(self, fork: bool) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._wait: Callable[[], object]
+        if not fork:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            self._wait = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL).wait
+        elif pid := _flush_and_fork():
+            self._wait = partial(os.waitpid, pid, 0)
+        else:
+            try:
+                self._pipe.close()
+                _supervise(theirs)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def start(self, service: Service, master: Master) -> None:
+        self._brief["address"] = service.address
+        master.reception.on_lost = lambda pid: self._tell(str(pid))
+        self._watcher = threading.Thread(
+            target=self._watch, args=(master,), name="fedloom-local", daemon=True
+        )
+        self._watcher.start()
+
+    def _tell(self, text: str) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._pipe.send_bytes(text.encode())
+
+    def _watch(self, master: Master) -> None:
+        for _ in range(_MAX_RESPAWNS):
+            self._tell(json.dumps(self._brief))
+            verdict = b""
+            with contextlib.suppress(EOFError, OSError):
+                verdict = self._pipe.recv_bytes()
+            self._wait()
+            if verdict not in (b"", b"0"):
+                master.pool.abort((InputError if verdict[:1] == b"2" else FedloomError)(verdict[1:].decode()))
+            with self._lock:
+                self._pipe.close()
+                if verdict or self._stopping or master.pool.aborted:
+                    return
+                self._spawn(fork=False)  # the supervisor itself was killed
+        master.pool.abort(
+            FedloomError("the process that starts the workers keeps dying; see its messages above")
+        )
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._tell("")  # an empty order means the same as a closed pipe
+        if self._watcher is None:
+            self._pipe.close()
+            self._wait()
+        else:
+            self._watcher.join()
+
+
+def _flush_and_fork() -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return os.fork()
+
+
+def run_locally(program: Program, overwrite: bool, token: str = "", fresh: bool = False) -> Summary:
+    token = token or secrets.token_hex(32)
+    workers = LocalWorkers(program, token, fresh)
+    try:
+        return run_master(program, "127.0.0.1:0", token, overwrite, True, workers.start, linger=False)
+    finally:
+        workers.stop()
+
+
+if __name__ == "__main__":
+    from fedloom.launch import local  # by its real name, which a spawned worker can import
+
+    local._supervise(Connection(int(sys.argv[1])))

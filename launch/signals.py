@@ -1,0 +1,23 @@
+"""Signal handlers that last for one block."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+@contextmanager
+def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Does nothing outside the main thread, where Python takes no signals."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {
+            number: signal.signal(number, lambda got, _: handler(signal.Signals(got))) for number in signals
+        }
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)

@@ -1,0 +1,141 @@
+"""Keeping worker processes alive: each is a child, forked again when it dies."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.launch.signals import handling
+from fedloom.lifeline import die_with_parent
+
+#: Runs a worker, given its index and a function to call once it has joined. True if the job finished.
+Body = Callable[[int, Callable[[], None]], bool]
+
+_MAX_FALSE_STARTS = 5
+_GRACE_SECONDS = 2.0
+_JOINED = b"joined"
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _child(body: Body, index: int, parent: int, report: Connection) -> None:
+    die_with_parent(parent)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Any exit without a report is a death, whatever its code: user code can exit too.
+    try:
+        if body(index, lambda: report.send_bytes(_JOINED)):
+            report.send_bytes(b"0")
+    except FedloomError as error:
+        report.send_bytes(f"{error.exit_code}{error}".encode(errors="replace"))
+
+
+@dataclass
+class _Slot:
+    index: int
+    process: BaseProcess
+    reports: Connection
+    false_starts: int
+    verdict: bytes = b""
+
+
+class Supervisor:
+    def __init__(self, body: Body) -> None:
+        """Its own process must not have used CUDA, gRPC or several torch threads: none survives a fork."""
+        self._body = body
+        self._context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self._slots: list[_Slot] = []
+
+    def _start(self, index: int, false_starts: int) -> None:
+        reports, report = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_child, args=(self._body, index, os.getpid(), report))
+        process.start()
+        report.close()
+        self._slots.append(_Slot(index, process, reports, false_starts + 1))
+
+    def run(self, indices: Sequence[int], orders: Connection | None = None) -> bool:
+        """True once every worker has seen the job finish; False after SIGTERM, or when `orders` closes.
+
+        `orders` brings the process ids of workers that the master has lost. A frozen one is killed.
+        """
+
+        def terminate(_: signal.Signals) -> None:
+            raise _Terminated
+
+        # These are for the master, although a terminal or Slurm sends them to every process.
+        for number in (signal.SIGINT, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            with handling([signal.SIGTERM], terminate):
+                for index in indices:
+                    self._start(index, 0)
+                while self._slots:
+                    self._watch(orders)
+        except _Terminated:
+            return False
+        finally:
+            self._stop_all()
+        return True
+
+    def _watch(self, orders: Connection | None) -> None:
+        sources: list[Any] = [
+            source for slot in self._slots for source in (slot.reports, slot.process.sentinel)
+        ]
+        ready = wait([*sources, *filter(None, [orders])])
+        if orders in ready:
+            try:
+                lost = int(orders.recv_bytes())  # type: ignore[union-attr]
+            except (EOFError, OSError, ValueError):
+                raise _Terminated from None
+            for slot in self._slots:
+                if slot.process.pid == lost:
+                    slot.process.kill()
+        for slot in list(self._slots):
+            ended = slot.process.sentinel in ready
+            try:
+                while slot.reports.poll():
+                    if (report := slot.reports.recv_bytes()) == _JOINED:
+                        slot.false_starts = 0
+                    else:
+                        slot.verdict = report
+            except (EOFError, OSError):
+                ended = True
+            if ended:
+                self._reap(slot)
+
+    def _reap(self, slot: _Slot) -> None:
+        slot.process.join()
+        code = slot.process.exitcode or 0
+        self._slots.remove(slot)
+        slot.process.close()
+        slot.reports.close()
+        if slot.verdict == b"0":
+            return
+        if slot.verdict:
+            raise (InputError if slot.verdict[:1] == b"2" else FedloomError)(slot.verdict[1:].decode())
+        if slot.false_starts >= _MAX_FALSE_STARTS:
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise FedloomError(
+                f"worker {slot.index} {how} before it could join, {_MAX_FALSE_STARTS} times in a row. "
+                "It may lack the memory for its model or data. Look for a crash with cluster.workers=0."
+            )
+        self._start(slot.index, slot.false_starts)
+
+    def _stop_all(self) -> None:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for slot in self._slots:
+            slot.process.terminate()
+        for slot in self._slots:
+            slot.process.join(max(0, deadline - time.monotonic()))
+            with contextlib.suppress(OSError):
+                slot.process.kill()
+            slot.process.join()

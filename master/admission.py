@@ -1,0 +1,122 @@
+"""Letting a worker in: its protocol, its model, its clients, and then its link."""
+
+import itertools
+import json
+import logging
+from operator import lt
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.job import WORKER_KEYS
+from fedloom.master.global_model import GlobalModel
+from fedloom.master.pool import Member, Pool
+from fedloom.master.roster import Roster
+from fedloom.program import Program, differing_keys
+from fedloom.protos import control_pb2 as pb
+from fedloom.text import printable
+from fedloom.transport.channel import PROTOCOL, Channel, Faulty
+from fedloom.transport.link import Link
+from fedloom.transport.linking import choose_transport, gpu_id, open_link
+from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, describe, probed
+
+log = logging.getLogger("fedloom")
+
+
+def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
+    return (InputError if failure.bad_input else FedloomError)(prefix + failure.text)
+
+
+class Admission:
+    def __init__(self, program: Program, model: GlobalModel, roster: Roster, pool: Pool) -> None:
+        self._cluster, self._model, self._roster, self._pool = program.job.cluster, model, roster, pool
+        self._task = program.task.portable()
+        settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
+        settings["cluster"] = {
+            key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS
+        }
+        self._settings = json.dumps(
+            {key: value for key, value in settings.items() if key not in ("out", "init")}
+        )
+        self._sessions = itertools.count(1)
+        self._gpu = gpu_id(model.device)
+        self._platform = ""
+        self._said: set[str] = set()
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.warning("%s", text)
+
+    def admit(self, member: Member) -> Link:
+        """Raises `Faulty` or `FedloomError` for a worker that may not take part."""
+        channel = member.channel
+        hello = channel.expect("hello")
+        member.name, member.pid = printable(hello.name[:80]).replace("\n", " "), hello.pid
+        if hello.protocol != PROTOCOL:
+            raise Faulty(
+                f"it speaks protocol {hello.protocol}, the master {PROTOCOL}. Install the same fedloom on both."
+            )
+        channel.send(
+            pb.Message(welcome=pb.Welcome(settings=self._settings, start_digest=self._model.start_digest))
+        )
+
+        ids, ready = _read_announcement(channel)
+        self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
+        self._compare(member, ready)
+        member.sharded = ready.sharded
+        member.site, member.validates = (
+            self._roster.announce(ids, ready.sizes, self._pool.serves),
+            ready.validates,
+        )
+
+        transport, why = choose_transport(
+            self._cluster.transport if channel.peer_host else "grpc", self._gpu, ready.gpu
+        )
+        if why:
+            self._warn_once(f"using gloo in place of nccl, since {why}")
+        start = {} if ready.started else self._model.start
+        admit = pb.Admit(transport=transport, session=next(self._sessions), start=describe(start))
+        channel.send(pb.Message(admit=admit))
+        link = open_link(admit, channel, 0, self._model.device, self._cluster)
+        try:
+            link.send(start)
+            answer = channel.receive()
+            if answer.HasField("failure"):
+                raise reported_error(answer.failure)
+            if not answer.HasField("started"):
+                raise Faulty(f"it sent '{answer.WhichOneof('kind')}' where 'started' was due")
+        except BaseException:
+            link.release()
+            raise
+        return link
+
+    def _compare(self, member: Member, ready: pb.Ready) -> None:
+        try:
+            differences = differing_keys(self._task, dict(json.loads(ready.task)))
+        except (ValueError, TypeError, RecursionError):
+            raise Faulty("its task settings are not JSON") from None
+        if differences:
+            log.warning("worker %s has other task settings than the master: %.500s", member.name, differences)
+        self._platform = self._platform or ready.platform
+        if ready.platform != self._platform:
+            self._warn_once(
+                f"a worker runs {ready.platform:.100}, and an earlier one {self._platform:.100}: "
+                "the model's last bits will depend on which worker trains which client"
+            )
+
+
+def _read_announcement(channel: Channel) -> tuple[list[str], pb.Ready]:
+    ids: list[str] = []
+    while (message := channel.receive()).HasField("client_ids"):
+        ids += message.client_ids.ids
+        if len(ids) > MAX_CLIENTS or any(len(client) > MAX_ID_LENGTH for client in message.client_ids.ids):
+            raise Faulty(
+                f"it announces over {MAX_CLIENTS:,} clients, or an id of over {MAX_ID_LENGTH} characters"
+            )
+    if message.HasField("failure"):
+        raise reported_error(message.failure)
+    if not message.HasField("ready"):
+        raise Faulty(f"it sent '{message.WhichOneof('kind')}' where 'ready' was due")
+    in_order = all(map(lt, ids, itertools.islice(ids, 1, None)))
+    if not (ids and in_order and len(message.ready.sizes) == len(probed(len(ids)))):
+        raise Faulty("its list of clients is empty, out of order, or lacks their sizes")
+    return ids, message.ready

@@ -1,0 +1,193 @@
+"""The workers that are connected, and the work that waits for them."""
+
+import contextlib
+import heapq
+import logging
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fedloom.errors import FedloomError
+from fedloom.master.roster import Site
+from fedloom.master.work import Assignment, Delivery
+from fedloom.transport.channel import Channel, Ending
+
+#: A client that was at work at this many deaths of a worker, in one round, ends the run.
+MAX_DEATHS = 3
+
+log = logging.getLogger("fedloom")
+
+
+@dataclass(eq=False)
+class Member:
+    channel: Channel
+    name: str = "(unnamed)"
+    pid: int = 0
+    site: Site | None = None
+    validates: bool = False
+    sharded: bool = False
+    assignment: Assignment | None = None
+    phase: str = "joining"
+    client: str = ""
+    step: int = 0
+    loss: float | None = None
+    #: Whether its end was asked for, by itself or by the master.
+    excused: bool = False
+
+    def dismiss(self, ending: Ending, text: str = "") -> None:
+        self.excused = True
+        self.channel.close(ending, text)
+
+
+class Pool:
+    """Workers' threads call the first half of the methods, and the master's main thread the second."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._connected: list[Member] = []
+        self._waiting: dict[Site, list[tuple[int, int, Assignment]]] = defaultdict(list)
+        self._news: queue.SimpleQueue[tuple[Member, Delivery] | None] = queue.SimpleQueue()
+        self._error: FedloomError | None = None
+        self._farewell: tuple[Ending, str] | None = None
+        self._told = 0
+        #: Sites that missed a round's timeout, and have sent no worker since.
+        self._gone: set[Site] = set()
+
+    def connect(self, member: Member) -> None:
+        with self._changed:
+            self._connected.append(member)
+            farewell = self._farewell
+        member.channel.on_close(lambda: self._disconnect(member))
+        if farewell:
+            member.dismiss(*farewell)
+
+    def admit(self, member: Member) -> None:
+        with self._changed:
+            member.phase = "idle"
+            self._gone.discard(member.site)
+        self._news.put(None)
+
+    def _disconnect(self, member: Member) -> None:
+        with self._changed:
+            self._connected.remove(member)
+            self._told += self._farewell is not None
+            assignment, member.assignment = member.assignment, None
+            if member.channel.left:
+                member.excused = True
+                log.info("worker %s left", member.name)
+            if not member.excused:
+                at = f" in round {assignment.round}" if assignment else ""
+                log.warning("lost worker %s while %s%s", member.name, member.phase, at)
+            if assignment is not None:
+                if not member.excused and member.phase in ("training", "evaluating"):
+                    self._blame(assignment, member.client if assignment.suspect else None)
+                self._push(assignment)
+            self._changed.notify_all()
+        self._news.put(None)
+
+    def _blame(self, assignment: Assignment, client: str | None) -> None:
+        """The first death makes the work suspect. From then on, workers say which client they begin."""
+        assignment.suspect = True
+        if client is not None and (client or not assignment.clients):
+            assignment.deaths[client] += 1
+            if assignment.deaths[client] >= MAX_DEATHS:
+                culprit = f"the client {client!r}" if client else "the test data"
+                self.abort(
+                    FedloomError(
+                        f"{culprit} killed its worker {MAX_DEATHS} times in round {assignment.round}. If it ran out "
+                        "of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
+                    )
+                )
+
+    def _push(self, assignment: Assignment) -> None:
+        heapq.heappush(self._waiting[assignment.site], (assignment.index, id(assignment), assignment))
+
+    def take(self, member: Member) -> Assignment | None:
+        """Wait for the earliest work at the member's site. None once it is disconnected."""
+        assert member.site is not None
+        with self._changed:
+            self._changed.wait_for(lambda: member.channel.closed or self._waiting[member.site])  # type: ignore[index]
+            if member.channel.closed:
+                return None
+            member.assignment = heapq.heappop(self._waiting[member.site])[2]
+            member.phase = "downloading"
+            return member.assignment
+
+    def deliver(self, member: Member, delivery: Delivery) -> None:
+        """Hand in a result, unless its work has been taken back: then it can never count twice."""
+        with self._changed:
+            if member.assignment is delivery.assignment:
+                member.assignment, member.phase, member.client = None, "idle", ""
+                self._news.put((member, delivery))
+                return
+        delivery.release()
+
+    def abort(self, error: FedloomError) -> None:
+        """End the run. Safe in a signal handler."""
+        self._error = self._error or error
+        self._news.put(None)
+
+    @property
+    def aborted(self) -> bool:
+        return self._error is not None
+
+    def raise_if_aborted(self) -> None:
+        if self._error:
+            raise self._error
+
+    def wait(self, timeout: float | None) -> tuple[Member, Delivery] | None:
+        """The next result, or None after a change of members or the timeout."""
+        self.raise_if_aborted()
+        with contextlib.suppress(queue.Empty):
+            return self._news.get(timeout=timeout)
+        return None
+
+    def post(self, assignments: Iterable[Assignment]) -> None:
+        with self._changed:
+            for assignment in assignments:
+                self._push(assignment)
+            self._changed.notify_all()
+
+    def withdraw(self) -> list[Assignment]:
+        """Take back all work that has not been delivered. Workers that are still at it must reconnect."""
+        with self._changed:
+            withdrawn = [entry[2] for waiting in self._waiting.values() for entry in waiting]
+            self._waiting.clear()
+            busy = [member for member in self._connected if member.assignment]
+            for member in busy:
+                withdrawn.append(member.assignment)  # type: ignore[arg-type]
+                member.assignment = None
+            self._gone.update(assignment.site for assignment in withdrawn)
+        for member in busy:
+            member.dismiss(Ending.LOST, "the round closed without this worker")
+        return withdrawn
+
+    def connected(self) -> list[Member]:
+        with self._changed:
+            return list(self._connected)
+
+    def members(self) -> list[Member]:
+        return [member for member in self.connected() if member.phase != "joining"]
+
+    def serves(self, site: Site) -> bool:
+        return any(member.site is site for member in self.connected())
+
+    def is_gone(self, site: Site) -> bool:
+        return site in self._gone and not any(member.site is site for member in self.members())
+
+    def close(self, ending: Ending, text: str) -> None:
+        """Dismiss every worker, and those that come later."""
+        with self._changed:
+            self._farewell = (ending, text)
+        for member in self.connected():
+            member.dismiss(ending, text)
+        while not self._news.empty():
+            if news := self._news.get():
+                news[1].release()
+
+    def await_farewells(self, workers: int, timeout: float) -> None:
+        """After `close`, wait until this many workers have been told."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._told >= workers, timeout)

@@ -1,0 +1,64 @@
+"""The run folder: its files, and the lock that keeps a second master out."""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+from fedloom.building import MODEL_FILE
+from fedloom.durable import writing
+from fedloom.errors import InputError
+
+
+class RunFolder:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.job = path / "job.yaml"
+        self.model = path / MODEL_FILE
+        self.best = path / "best.safetensors"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.checkpoints = path / "checkpoints"
+        self.scratch = path / ".scratch"
+        self._results = (self.metrics, self.model, self.best, self.summary, path / "privacy")
+
+        foreign = [found for found in (self.job, *self._results) if found.exists()]
+        if foreign and not self.checkpoints.is_dir() and not overwrite:
+            raise InputError(
+                f"{path} holds {foreign[0].name} but no run to resume. Choose another 'out', or pass --overwrite."
+            )
+        try:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+        except OSError as error:
+            raise InputError(f"out: cannot use {path} as a run folder: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InputError(
+                f"another master is running in {path}. Stop it, or choose another 'out'."
+            ) from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        with writing(path):
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
+
+    def clear(self, keep_privacy: bool) -> None:
+        """Remove an earlier run's files, and nothing else."""
+        with writing(self.path):
+            # Checkpoints go first, so that a crash here cannot leave one without its roster.
+            for path in [
+                *sorted(self.checkpoints.glob("round-*")),
+                *self.checkpoints.iterdir(),
+                *self._results,
+            ]:
+                if path.is_dir() and not (keep_privacy and path.name == "privacy"):
+                    shutil.rmtree(path)
+                elif path.is_file():
+                    path.unlink()
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._lock)

@@ -1,0 +1,71 @@
+"""The master's gRPC server."""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from fedloom.errors import InputError
+from fedloom.job import ClusterSettings
+from fedloom.protos import control_pb2 as pb
+from fedloom.protos import control_pb2_grpc
+from fedloom.text import strict
+from fedloom.transport import control
+from fedloom.transport.access import TOKEN_VARIABLE, TokenGate, server_credentials
+from fedloom.transport.addresses import is_loopback, join_address, split_address
+from fedloom.transport.channel import Channel
+
+_MAX_CALLS = 2048
+
+
+class Service(control_pb2_grpc.MasterServicer):
+    """Takes its port when it is made, and answers once it is started."""
+
+    def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
+        host, port = split_address(address)
+        if not token and not is_loopback(host):
+            raise InputError(
+                f"anyone who can reach {address} could join and read the model. Set the same secret on the master "
+                f"and its workers, as in: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
+            )
+        self._threads = ThreadPoolExecutor(_MAX_CALLS, "fedloom-grpc")
+        self._server = grpc.server(
+            self._threads,
+            interceptors=[TokenGate(token)],
+            # By default gRPC would share a port that is in use, and take half of its connections.
+            options=[*control.options(cluster), ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=_MAX_CALLS,
+        )
+        control_pb2_grpc.add_MasterServicer_to_server(self, self._server)
+        target = join_address(host, port)
+        try:
+            if cluster.tls:
+                self.port = self._server.add_secure_port(target, server_credentials(cluster.tls))
+            else:
+                self.port = self._server.add_insecure_port(target)
+        except RuntimeError:
+            raise InputError(
+                f"cannot listen on {address}: the port is in use, or the address is not this host's. Choose another."
+            ) from None
+        self.address = join_address(host, self.port)
+        self._started = False
+
+    def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
+        self._accept, self._status, self._started = accept, status, True
+        self._server.start()
+
+    def Join(self, requests: Iterator[pb.Message], context: grpc.ServicerContext) -> Iterator[pb.Message]:
+        channel = control.ServedChannel(requests, context)
+        self._accept(channel)
+        return channel.responses()
+
+    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+        return pb.StatusReply(json=json.dumps(strict(self._status())))
+
+    def stop(self) -> None:
+        if not self._started:
+            self._server.start()  # gRPC frees the port of a running server alone
+        self._server.stop(grace=1).wait()
+        self._threads.shutdown(wait=False)

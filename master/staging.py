@@ -1,0 +1,101 @@
+"""Where an upload waits, whole, for its turn: in one of a few buffers, or past that on disk."""
+
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from fedloom.durable import writing
+from fedloom.tensors import Tensors, memory_of
+from fedloom.transport.link import Link
+from fedloom.transport.wire import Spec
+
+_ALIGNMENT = 64
+_SMALL_BYTES = 32 << 20  # small models may have as many buffers as fit in this
+
+
+def _padded(spec: Spec) -> int:
+    return spec.nbytes + -spec.nbytes % _ALIGNMENT
+
+
+class Staging:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._lock = threading.Lock()
+        self._free: list[Tensor] = []
+        self._early = 0
+
+    def take(self, size: int, due: bool) -> Tensor | None:
+        """A buffer for the upload whose turn it is, or for an early one if that leaves one over."""
+        with self._lock:
+            if not due:
+                if self._early >= max(1, _SMALL_BYTES // max(size, 1)):
+                    return None
+                self._early += 1
+            while self._free:
+                if len(buffer := self._free.pop()) >= size:
+                    return buffer
+        return torch.empty(size, dtype=torch.uint8)
+
+    def give_back(self, buffer: Tensor | None, due: bool) -> None:
+        with self._lock:
+            self._early -= not due
+            if buffer is not None:
+                self._free.append(buffer)
+
+    def release_memory(self) -> None:
+        with self._lock:
+            self._free.clear()
+
+
+class Staged:
+    """One upload. Call `release` when it has been counted or given up."""
+
+    def __init__(self, staging: Staging, specs: Mapping[str, Spec], link: Link, due: bool) -> None:
+        self._staging, self._specs, self._due = staging, specs, due
+        self._size = sum(map(_padded, specs.values()))
+        self._buffer = staging.take(self._size, due)
+        self._file: BinaryIO | None = None
+        try:
+            if self._buffer is not None:
+                link.receive(self._views(self._buffer))
+                return
+            with writing(staging.scratch):
+                self._file = tempfile.TemporaryFile(dir=staging.scratch)  # noqa: SIM115
+                for spec in specs.values():
+                    link.receive_file(self._file, spec.nbytes)
+                self._file.flush()
+        except BaseException:
+            if self._buffer is not None:  # an abandoned transfer may still write to it
+                self._buffer = staging.give_back(None, due)  # type: ignore[func-returns-value]
+            self.release()
+            raise
+
+    def _views(self, buffer: Tensor) -> Tensors:
+        views, offset = {}, 0
+        for name, spec in self._specs.items():
+            views[name] = buffer[offset : offset + spec.nbytes].view(spec.dtype).view(spec.shape)
+            offset += _padded(spec)
+        return views
+
+    def tensors(self) -> Tensors:
+        if self._buffer is None:
+            self._buffer, self._due = self._staging.take(self._size, due=True), True
+        assert self._buffer is not None
+        views = self._views(self._buffer)
+        if self._file is not None:
+            self._file.seek(0)
+            for view in views.values():
+                self._file.readinto(memory_of(view))  # type: ignore[attr-defined]
+        return views
+
+    def release(self) -> None:
+        if self._buffer is not None:
+            self._staging.give_back(self._buffer, self._due)
+        if self._file is not None:
+            self._file.close()
+        self._buffer = self._file = None

@@ -1,0 +1,128 @@
+"""Real `fedloom` processes for tests.
+
+They are forked from a server that has imported torch, which saves seconds each. With `prefix` (a
+launcher, or a lab host) or `cold=True`, the installed command itself runs.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+PATIENCE = 180  # seconds; only a hang takes this long
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["fedloom.launch.cli", "fedloom.launch.commands", "torch._dynamo", __name__])
+
+
+def _main(arguments, folder, environment, log):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.argv = ["fedloom", *arguments]
+    from fedloom.launch.cli import main
+
+    main()
+
+
+def wait_until(condition, what="a condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.01)
+    return value
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Process:
+    """One command, in a session of its own, with both output streams in `output`."""
+
+    def __init__(self, arguments, folder, log, env=None, prefix=(), cold=False):
+        self._log = Path(log)
+        self._log.touch()
+        arguments = [str(argument) for argument in arguments]
+        environment = {key: value for key, value in (os.environ | (env or {})).items() if value is not None}
+        if prefix or cold:
+            command = [*map(str, prefix), str(Path(sys.executable).with_name("fedloom")), *arguments]
+            with self._log.open("ab") as file:
+                child = subprocess.Popen(
+                    command, cwd=folder, env=environment, stdout=file, stderr=file, start_new_session=True
+                )
+            self.poll = child.poll
+        else:
+            child = _forks.Process(target=_main, args=(arguments, str(folder), environment, str(log)))
+            child.start()
+            self.poll = lambda: child.exitcode
+        self.pid = child.pid
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait(self, code=0):
+        """Wait for the exit, and check its code. Gives the output."""
+        wait_until(lambda: self.poll() is not None, lambda: f"an exit:\n{self.output}")
+        assert code is None or self.poll() == code, f"exit code {self.poll()}, not {code}:\n{self.output}"
+        return self.output
+
+    def until(self, condition):
+        """Wait for a condition, or for a text in the output, while the process lives."""
+        check = (lambda: condition in self.output) if isinstance(condition, str) else condition
+        wait_until(lambda: self.poll() is not None or check(), lambda: f"{condition}:\n{self.output}")
+        assert (value := check()), f"it exited with {self.poll()} before {condition}:\n{self.output}"
+        return value
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def kill(self):
+        if self.poll() is None:
+            try:
+                os.killpg(self.pid, signal.SIGKILL)
+            except ProcessLookupError:  # it has no session yet
+                self.signal(signal.SIGKILL)
+            self.wait(None)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Launcher:
+    """What the `cli` fixture gives. Ends every process that it started."""
+
+    def __init__(self, folder):
+        self.folder, self.started = Path(folder), []
+
+    def start(self, *arguments, **options):
+        log = self.folder / f"process-{len(self.started)}.log"
+        self.started.append(Process(arguments, options.pop("folder", self.folder), log, **options))
+        return self.started[-1]
+
+    def __call__(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).wait(code)
+
+    def close(self):
+        for process in self.started:
+            process.kill()

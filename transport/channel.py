@@ -1,0 +1,149 @@
+"""One worker's stream of control messages, seen from either end."""
+
+import enum
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from fedloom.protos.control_pb2 import Message
+
+PROTOCOL = 1
+
+
+class Ending(enum.Enum):
+    """Why a stream ended, and so what its worker does next."""
+
+    LOST = "reconnect"
+    FINISHED = "exit 0"
+    FAILED = "exit 1"
+    REFUSED = "exit 2"
+
+
+class Disconnected(Exception):
+    def __init__(self, text: str = "", ending: Ending = Ending.LOST) -> None:
+        super().__init__(text or "the connection closed")
+        self.ending = ending
+
+
+class Faulty(Exception):
+    """The other end broke the protocol."""
+
+
+class Channel(ABC):
+    """One thread sends and receives. Any thread may close."""
+
+    #: The other end's host, or "" in the same process.
+    peer_host = ""
+    #: Whether the worker said that it was leaving.
+    left = False
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks_lock = threading.Lock()
+
+    @abstractmethod
+    def send(self, message: Message) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Message:
+        """The next message. Raises `Disconnected` when there are no more."""
+
+    @abstractmethod
+    def close(self, ending: Ending = Ending.LOST, text: str = "") -> None: ...
+
+    def hang_up(self, last: Message) -> None:
+        """Close after one last message, without waiting for room to send it."""
+        self.close()
+
+    def expect(self, kind: str) -> Any:
+        message = self.receive()
+        if message.WhichOneof("kind") != kind:
+            raise Faulty(f"it sent '{message.WhichOneof('kind')}' where '{kind}' was due")
+        return getattr(message, kind)
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        with self._callbacks_lock:
+            if not self.closed:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def _mark_closed(self) -> None:
+        with self._callbacks_lock:
+            self.closed = True
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
+
+
+class Outbox:
+    """Messages on their way to another thread. A sender waits while it is full, so chunks cannot pile up."""
+
+    _WINDOW = 4
+
+    def __init__(self) -> None:
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._shut = False
+        for _ in range(self._WINDOW):
+            self._room.put(None)
+
+    def put(self, message: Message) -> None:
+        self._room.get()
+        if self._shut:
+            self._room.put(None)
+            raise Disconnected
+        self._messages.put(message)
+
+    def shut(self, last: Message | None = None) -> None:
+        if last is not None and not self._shut:
+            self._messages.put(last)
+        self._shut = True
+        self._messages.put(None)
+        self._room.put(None)
+
+    def __iter__(self) -> "Outbox":
+        return self
+
+    def __next__(self) -> Message:
+        message = self._messages.get()
+        if message is None:
+            self._messages.put(None)
+            raise StopIteration
+        self._room.put(None)
+        return message
+
+
+class MemoryChannel(Channel):
+    """One end of a stream inside one process."""
+
+    _other: "MemoryChannel"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outbox = Outbox()
+        self._why = ("", Ending.LOST)
+
+    @classmethod
+    def pair(cls) -> tuple["MemoryChannel", "MemoryChannel"]:
+        one, other = cls(), cls()
+        one._other, other._other = other, one
+        return one, other
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(message)
+
+    def receive(self) -> Message:
+        if (message := next(self._other._outbox, None)) is None:
+            raise Disconnected(*self._why)
+        return message
+
+    def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
+        if not self.closed:
+            self._why = self._other._why = (text, ending)
+            for end in (self, self._other):
+                end._outbox.shut()
+                end._mark_closed()

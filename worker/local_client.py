@@ -1,0 +1,129 @@
+"""One client's local training in one round: what stands behind `fedloom.client.Client`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+from fedloom import optimizers
+from fedloom.devices import autocast
+from fedloom.metrics import Meter, Reading, Totals
+from fedloom.seeding import derive, seed_all
+from fedloom.tensors import Tensors
+from fedloom.worker.batching import Plan
+
+if TYPE_CHECKING:
+    from fedloom.worker.site import Site
+
+_FP16_SCALE = 2.0**16
+
+
+class LocalClient:
+    def __init__(
+        self,
+        site: "Site",
+        id: str,
+        round: int,
+        data: Dataset,
+        plan: Plan,
+        tick: Callable[["LocalClient"], None],
+    ) -> None:
+        """`tick` is called after each step, and may raise to give up."""
+        self.id, self.round, self.examples, self.steps = id, round, len(data), 0  # type: ignore[arg-type]
+        self.model, self.message = site.model, site.message
+        self.state: Tensors = {}
+        self.scratch: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter()
+        self._site, self._settings = site, site.job.client
+        self._data, self._plan, self._tick = data, plan, tick
+        self._meter = Meter(site.metrics)
+        #: The current batch's readings. None until its first pass.
+        self._readings: list[Reading] | None = None
+        self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
+
+    @cached_property
+    def lr(self) -> float:
+        spec = self._settings.optimizer_at(self.round)
+        base = spec.options.get("lr", optimizers.arguments_of(spec.name)["lr"])
+        return base * self._settings.schedule.factor(self.round)
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        optimizer = optimizers.build(self._settings.optimizer_at(self.round), self.model.parameters)
+        optimizer.param_groups[0]["lr"] = self.lr
+        return optimizer
+
+    def batches(self) -> Iterator[Any]:
+        loaded = self._site.loader.load(self._data, self._plan.draws())
+        for size in self._plan.steps:
+            batch = list(islice(loaded, size))
+            seed_all(derive(self._plan.seed, self.steps), self.model.device)
+            self.steps += 1
+            yield batch
+            self._keep_readings()
+            self._tick(self)
+
+    def _keep_readings(self) -> None:
+        for reading in self._readings or ():
+            self._meter.add(reading)
+        self._readings = None
+
+    def discard(self) -> None:
+        self._readings = []
+
+    def totals(self) -> Totals:
+        self._keep_readings()
+        return self._meter.totals()
+
+    def loss(self, batch: Any) -> Tensor:
+        with torch.no_grad():
+            return self._pass(batch, backward=False)
+
+    def backward(self, batch: Any) -> Tensor:
+        first = self._readings is None
+        loss = self._pass(batch, backward=True)
+        # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
+        while self._scale > 1 and loss.isfinite() and not all(g.isfinite().all() for g in self._gradients()):
+            self._scale /= 2
+            self._readings = None if first else self._readings
+            loss = self._pass(batch, backward=True)
+        if self._settings.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters, self._settings.clip)
+        return loss
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.parameters if parameter.grad is not None]
+
+    def _pass(self, batch: list[Any], backward: bool) -> Tensor:
+        """The mean loss over all of a step's batches, each weighted by its count."""
+        task, module, several = self._site.task, self.model.module, len(batch) > 1
+        if backward:
+            for parameter in self.model.parameters:
+                parameter.grad = None
+        readings, weighted, counted = [], 0.0, 0
+        for part in batch:
+            with autocast(self._site.job, self.model.device):
+                output, target = task.forward(module, part)
+                loss = task.loss(output, target)
+                count = task.count(target)
+                if self._readings is None:
+                    readings.append(self._meter.read(module, output, target, loss, count))
+            if several:
+                loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
+                weighted, counted = weighted + loss.detach(), counted + count
+            if backward and loss.requires_grad:
+                (loss if self._scale == 1 else loss * self._scale).backward()
+            del output, target
+        if self._readings is None:
+            self._readings = readings
+        divisor = torch.as_tensor(counted).clamp(min=1) if several else 1
+        if backward and (several or self._scale != 1):
+            for gradient in self._gradients():
+                gradient.div_(divisor * self._scale)
+        return weighted / divisor if several else loss.detach()  # type: ignore[return-value]

@@ -25,9 +25,7 @@ def epsilon(rate: float, noise: float, delta: float, rounds_by_releases: Counter
     """A round that was released k times used one sample each time: one release with 1/√k of the noise."""
     if not rounds_by_releases.total():
         return 0.0
-    rdp = sum(
-        rounds * _rdp(rate, noise / k**0.5) for k, rounds in sorted(rounds_by_releases.items()) if rounds
-    )
+    rdp = sum(rounds * _rdp(rate, noise / k**0.5) for k, rounds in sorted(rounds_by_releases.items()) if rounds)
     accountant = require("dp_accounting.rdp.rdp_privacy_accountant", "dp")
     return float(accountant.compute_epsilon(_ORDERS, rdp, delta)[0])
 
@@ -36,14 +34,10 @@ def noise_for(budget: float, rate: float, delta: float, rounds: int) -> float:
     """Within a thousandth, the least noise at which `rounds` rounds stay inside the budget."""
     low, high = 0.01, 10_000.0
     if epsilon(rate, high, delta, Counter({1: rounds})) > budget:
-        raise InputError(
-            f"privacy.epsilon: no noise keeps {rounds} rounds within {budget}. Raise it, or delta."
-        )
+        raise InputError(f"privacy.epsilon: no noise keeps {rounds} rounds within {budget}. Raise it, or delta.")
     while high / low > 1.001:
         middle = (low * high) ** 0.5
-        low, high = (
-            (middle, high) if epsilon(rate, middle, delta, Counter({1: rounds})) > budget else (low, middle)
-        )
+        low, high = (middle, high) if epsilon(rate, middle, delta, Counter({1: rounds})) > budget else (low, middle)
     return high
 
 

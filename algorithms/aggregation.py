@@ -17,9 +17,7 @@ _SLICE = 1 << 20
 def clip_norm(delta: Tensor, bound: float) -> None:
     """Scale `delta` in place so that its norm is at most `bound`."""
     # In float64, where the square of a hostile value cannot overflow.
-    norm = math.hypot(
-        *(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in delta.split(_SLICE))
-    )
+    norm = math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in delta.split(_SLICE)))
     if norm > bound:
         factor = bound / norm * (1 - 1e-6)  # so that rounding cannot carry it past the bound
         for part in delta.split(_SLICE):

@@ -22,9 +22,7 @@ def _blocks(flat: Tensor) -> Tensor:
 def _stretches(size: int) -> list[tuple[slice, slice]]:
     """Matching slices of the values and of their scales, short enough for cheap temporaries."""
     starts = range(0, math.ceil(size / BLOCK), _BLOCKS_AT_ONCE)
-    return [
-        (slice(at * BLOCK, (at + _BLOCKS_AT_ONCE) * BLOCK), slice(at, at + _BLOCKS_AT_ONCE)) for at in starts
-    ]
+    return [(slice(at * BLOCK, (at + _BLOCKS_AT_ONCE) * BLOCK), slice(at, at + _BLOCKS_AT_ONCE)) for at in starts]
 
 
 def encoded_uploads(delta: Upload) -> dict[str, Upload]:

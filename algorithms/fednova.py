@@ -18,13 +18,9 @@ class FedNova(Algorithm):
             if not 0 <= options.get("momentum", 0) < 1:
                 raise InputError(f"{key}: fednova needs a momentum below 1")
             if options.get("momentum") and job.client.state != "reset":
-                raise InputError(
-                    "fednova's correction assumes that momentum starts at zero: use client.state: reset"
-                )
+                raise InputError("fednova's correction assumes that momentum starts at zero: use client.state: reset")
         if job.server.aggregate.name != "mean" or job.server.clip or job.privacy:
-            raise InputError(
-                "fednova rescales the mean by step counts that no bound or median covers: use fedavg"
-            )
+            raise InputError("fednova rescales the mean by step counts that no bound or median covers: use fedavg")
 
     def _length(self, steps: int, round: int) -> float:
         """The paper's ‖a‖₁: how many gradients' worth the client has moved."""
@@ -37,7 +33,5 @@ class FedNova(Algorithm):
         return changes
 
     def update(self, server: Server, updates: Updates) -> None:
-        updates["parameters"].mul_(
-            sum(c.weight * self._length(c.steps, server.round) for c in updates.clients)
-        )
+        updates["parameters"].mul_(sum(c.weight * self._length(c.steps, server.round) for c in updates.clients))
         super().update(server, updates)

@@ -16,9 +16,7 @@ class FedProx(Algorithm):
 
     def train(self, client: Client) -> None:
         views = self.layout.split(client.message["parameters"])
-        client.scratch["global"] = [
-            x.to(y.dtype) for x, y in zip(views, client.model.parameters, strict=True)
-        ]
+        client.scratch["global"] = [x.to(y.dtype) for x, y in zip(views, client.model.parameters, strict=True)]
         super().train(client)
 
     def gradient(self, client: Client, batch: Any) -> Tensor:

@@ -51,9 +51,7 @@ class Kept(OptimizerState):
         optimizers.import_state(client.optimizer, self._names(), under(self._prefix(client.round), stored))
 
     def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        return prefixed(
-            self._prefix(client.round), optimizers.export_state(client.optimizer, self._names())
-        ), {}
+        return prefixed(self._prefix(client.round), optimizers.export_state(client.optimizer, self._names())), {}
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,7 @@ class Averaged(OptimizerState):
                 optimizer = optimizers.build(self._settings.optimizer_at(round), [parameter])
                 optimizer.step()
                 for path, tensor in sorted(optimizers.export_state(optimizer, [entry.name]).items()):
-                    slots[path] = _Slot(
-                        slice(offset, offset := offset + tensor.numel()), tensor.shape, tensor.dtype
-                    )
+                    slots[path] = _Slot(slice(offset, offset := offset + tensor.numel()), tensor.shape, tensor.dtype)
             self._slots_by_prefix[self._prefix(round)] = slots
         return self._slots_by_prefix[self._prefix(round)]
 
@@ -116,9 +112,7 @@ class Averaged(OptimizerState):
     def after(self, client: Client) -> tuple[Tensors, Tensors]:
         state, device = optimizers.export_state(client.optimizer, self._names()), client.model.device
         declared = self.uploads(client.round)
-        upload = {
-            name: torch.zeros(kind.size, dtype=kind.dtype, device=device) for name, kind in declared.items()
-        }
+        upload = {name: torch.zeros(kind.size, dtype=kind.dtype, device=device) for name, kind in declared.items()}
         for index, (path, slot) in enumerate(self._slots(client.round).items()):
             if path in state:
                 upload[_VALUES][slot.place] = state[path].to_dense().reshape(-1)

@@ -51,9 +51,7 @@ class Mechanism:
             write_file(path, [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
         self._secret = path.read_bytes() if path.exists() else b""
         if len(self._secret) != _SECRET_BYTES or not all(map(self._ledger.covers, range(1, rounds_done + 1))):
-            raise InputError(
-                f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume."
-            )
+            raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
 
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._secret, " ".join(map(str, purpose)).encode(), "sha256")
@@ -80,9 +78,7 @@ class Mechanism:
         if not self.affords(server, server.round):
             raise Finished("privacy budget")
         draws = _uniform(self._key("cohort", server.round), len(server.clients))
-        return [
-            server.clients[index] for index in (draws < self._terms(server)[0]).nonzero().view(-1).tolist()
-        ]
+        return [server.clients[index] for index in (draws < self._terms(server)[0]).nonzero().view(-1).tolist()]
 
     def release(self, server: Server, total: Tensor) -> None:
         """Turn the sum of clipped deltas into the noisy mean, in place."""

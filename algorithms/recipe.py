@@ -29,9 +29,7 @@ class Recipe:
         self.job, self.algorithm = job, algorithm
         self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
         self.group_size = 1 if rules.needs_each_delta(job) else job.cluster.group_size
-        self.keeps_client_state = bool(
-            algorithm.keeps_client_state or job.client.state == "keep" or job.client.steps
-        )
+        self.keeps_client_state = bool(algorithm.keeps_client_state or job.client.state == "keep" or job.client.steps)
         self._optimizer_state = MODES[job.client.state](job.client, layout)
         self._spare: Tensors = {}
 
@@ -65,9 +63,7 @@ class WorkerRecipe(Recipe):
             raise InputError(f"the algorithm's upload() does not fit its uploads(): {problem}")
         if self.job.privacy:
             _refuse_changed_buffers(client, upload)
-        return upload, kept | (
-            prefixed("algorithm", client.state) if self.algorithm.keeps_client_state else {}
-        )
+        return upload, kept | (prefixed("algorithm", client.state) if self.algorithm.keeps_client_state else {})
 
     def group(self, round: int, size: int) -> "GroupUpload":
         return GroupUpload(self, round, None if size == 1 else self._spare)
@@ -79,9 +75,7 @@ def mismatch(declared: Mapping[str, Upload], given: Mapping[str, object]) -> str
         return f"{name!r:.80} is {'missing' if name in declared else 'not declared'}"
     for name, upload in declared.items():
         shape, dtype = tuple(given[name].shape), given[name].dtype  # type: ignore[attr-defined]
-        fits = len(shape) == 1 and (
-            shape[0] <= upload.size if upload.reduce == "each" else shape[0] == upload.size
-        )
+        fits = len(shape) == 1 and (shape[0] <= upload.size if upload.reduce == "each" else shape[0] == upload.size)
         if not fits or dtype != upload.dtype:
             return f"'{name}' is {dtype} {list(shape)}, not {upload.dtype} [{upload.size}]"
     return None
@@ -90,9 +84,7 @@ def mismatch(declared: Mapping[str, Upload], given: Mapping[str, object]) -> str
 def _refuse_changed_buffers(client: Client, upload: Tensors) -> None:
     moved = "buffers" in upload and bool(upload["buffers"].any())
     if moved or ("counters" in upload and not torch.equal(upload["counters"], client.message["counters"])):
-        raise InputError(
-            "privacy does not cover buffers, and training changed one. Make it persistent=False."
-        )
+        raise InputError("privacy does not cover buffers, and training changed one. Make it persistent=False.")
 
 
 class GroupUpload:
@@ -166,9 +158,7 @@ class MasterRecipe(Recipe):
         if not all(map(is_finite, tensors.values())):
             return False
         for index, client in enumerate(clients if any("/" in name for name in tensors) else ()):
-            client.tensors = {
-                name: tensors.pop(f"{index}/{name}").clone() for name in under(str(index), tensors)
-            }
+            client.tensors = {name: tensors.pop(f"{index}/{name}").clone() for name in under(str(index), tensors)}
         if bound := self.job.privacy.clip if self.job.privacy else self.job.server.clip:
             clip_norm(tensors["parameters"], bound)
         self._aggregator.add(tensors, total(map(self.weight, clients)))

@@ -21,18 +21,12 @@ class Scaffold(Algorithm):
     def check(self, job: Job) -> None:
         for key, optimizer in job.client.optimizers().items():
             if optimizer.name in ("lbfgs", "sparseadam"):
-                raise InputError(
-                    f"{key}: scaffold corrects one dense gradient a step, so not {optimizer.name}"
-                )
+                raise InputError(f"{key}: scaffold corrects one dense gradient a step, so not {optimizer.name}")
         if job.server.aggregate.name != "mean" or job.server.clip or job.privacy:
-            raise InputError(
-                "scaffold's variates reach the model past any bound or median: use fedavg or fedprox"
-            )
+            raise InputError("scaffold's variates reach the model past any bound or median: use fedavg or fedprox")
 
     def uploads(self) -> dict[str, Upload]:
-        return super().uploads() | {
-            "variates": Upload(self.layout.sizes["parameters"], "sum", self.layout.dtype())
-        }
+        return super().uploads() | {"variates": Upload(self.layout.sizes["parameters"], "sum", self.layout.dtype())}
 
     def start(self, server: Server) -> None:
         super().start(server)
@@ -57,9 +51,7 @@ class Scaffold(Algorithm):
 
     def gradient(self, client: Client, batch: Any) -> Tensor:
         loss = client.backward(batch)
-        parts = zip(
-            client.model.parameters, client.scratch["sums"], client.scratch["corrections"], strict=True
-        )
+        parts = zip(client.model.parameters, client.scratch["sums"], client.scratch["corrections"], strict=True)
         for parameter, total, correction in parts:
             if parameter.grad is not None:
                 total.add_(parameter.grad)

@@ -12,11 +12,7 @@ from torch import Tensor
 
 class FedAdam(torch.optim.Optimizer):
     def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float = 0.01,
-        betas: tuple[float, float] = (0.9, 0.99),
-        tau: float = 1e-3,
+        self, params: Iterable[Tensor], lr: float = 0.01, betas: tuple[float, float] = (0.9, 0.99), tau: float = 1e-3
     ) -> None:
         if not (lr >= 0 and tau > 0 and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
             raise ValueError(f"needs lr >= 0, tau > 0 and betas in [0, 1), not {lr}, {tau} and {betas}")
@@ -44,9 +40,7 @@ class FedYogi(FedAdam):
 
 
 class FedAdagrad(FedAdam):
-    def __init__(
-        self, params: Iterable[Tensor], lr: float = 0.01, beta1: float = 0.0, tau: float = 1e-3
-    ) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float = 0.01, beta1: float = 0.0, tau: float = 1e-3) -> None:
         super().__init__(params, lr, (beta1, 0.0), tau)
 
     def _advance(self, v: Tensor, square: Tensor, beta2: float) -> None:

@@ -69,6 +69,4 @@ def read_model(path: Path) -> Tensors:
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}). Pickled models are not read."
-        ) from None
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Pickled models are not read.") from None

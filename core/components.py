@@ -55,9 +55,7 @@ class Component(Generic[T]):
     def portable(self) -> dict[str, Any]:
         """What must agree between hosts: no paths, and no place to import from."""
         name = f":{self.cls.__name__}" if ":" in self.name else self.name
-        return {"name": name} | {
-            key: value for key, value in self.options.items() if key not in self.path_keys
-        }
+        return {"name": name} | {key: value for key, value in self.options.items() if key not in self.path_keys}
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -108,9 +106,7 @@ def _find(section: str, name: str, kind: type[T], built_in: Mapping[str, str], b
         raise InputError(f"{problem} {suggest(class_name, classes)}" if classes else problem)
     if missing := sorted(getattr(classes[class_name], "__abstractmethods__", ())):
         raise InputError(f"{section}: {class_name} must define {' and '.join(f'{m}()' for m in missing)}")
-    return Component(
-        section, f"{source}:{class_name}" if source else name, classes[class_name], {}, source=source
-    )
+    return Component(section, f"{source}:{class_name}" if source else name, classes[class_name], {}, source=source)
 
 
 def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -130,8 +126,7 @@ def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
                 inherited = init is not cls.__init__  # type: ignore[misc]
                 default = _INHERITED if inherited else parameter.default
                 found.setdefault(
-                    parameter.name,
-                    parameter.replace(annotation=hints.get(parameter.name, Any), default=default),
+                    parameter.name, parameter.replace(annotation=hints.get(parameter.name, Any), default=default)
                 )
         if not takes_any:
             break

@@ -47,9 +47,7 @@ def load_test_data(job: Job, task: Task) -> Dataset | Mapping[str, Dataset] | No
 
 
 class Evaluator:
-    def __init__(
-        self, job: Job, task: Task, model: FlatModel, tick: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, job: Job, task: Task, model: FlatModel, tick: Callable[[], None] = lambda: None) -> None:
         """`tick` is called before each batch, and may raise to give up."""
         self._job, self._task, self._model, self._tick = job, task, model, tick
         self._metrics = metrics_of(task)
@@ -66,9 +64,7 @@ class Evaluator:
             return Scores()
         if not isinstance(data, Mapping):
             starts = range(0, size_of(data, "test_data()"), self._job.eval.batch_size)
-            return Scores(
-                self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS))
-            )
+            return Scores(self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS)))
         keys = {str(key): key for key in data}
         clients = shard(chosen_clients(self._job, sorted(keys)), index, TEST_SHARDS)
         return self._score("test", clients, lambda client: data[keys[client]])

@@ -62,8 +62,7 @@ class FlatModel:
             for name, buffer in owner._buffers.items():
                 homes.setdefault(id(buffer), []).append((owner, name))
         self._homes = {
-            role: [homes[id(tensors[entry.name])] for entry in self.layout.entries[role]]
-            for role in SEGMENTS[1:]
+            role: [homes[id(tensors[entry.name])] for entry in self.layout.entries[role]] for role in SEGMENTS[1:]
         }
 
     def _bind(self) -> None:
@@ -91,9 +90,7 @@ class FlatModel:
         flat = self.layout.zeros("parameters", self.device)
         for place, buffer in self.runs:
             flat[place] = buffer
-        return {"parameters": flat} | {
-            role: self._gather(role) for role in SEGMENTS[1:] if self.layout.sizes[role]
-        }
+        return {"parameters": flat} | {role: self._gather(role) for role in SEGMENTS[1:] if self.layout.sizes[role]}
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Take the segments that `weights` has, rounded to each tensor's own dtype."""
@@ -152,9 +149,7 @@ class FlatModel:
                 hint = suggest(name, list(tensors)[:200])
                 raise InputError(f"{source} holds '{name}', which the task's model lacks. {hint:.200}")
             if tensor.shape != tensors[name].shape:
-                shapes = (
-                    f"{list(tensor.shape)} in {source}, but {list(tensors[name].shape)} in the task's model"
-                )
+                shapes = f"{list(tensor.shape)} in {source}, but {list(tensors[name].shape)} in the task's model"
                 raise InputError(f"'{name}' has the shape {shapes}")
             given[name] = tensor
         for entry in self.layout:

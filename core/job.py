@@ -274,9 +274,7 @@ class Job(Section):
 
     def tests_on_workers(self, sharded: bool = False) -> bool:
         """By default the master tests, unless the model is so large that workers are `sharded`."""
-        return self.eval.where == "workers" or (
-            self.eval.where == "auto" and bool(sharded or self.cluster.parallel)
-        )
+        return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
 
     def cohort_size(self, roster_size: int) -> int:
         if isinstance(self.clients_per_round, int):

@@ -53,9 +53,7 @@ def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
-            raise InputError(
-                f"'{override}' is not an override. Write key=value, as in client.optimizer.lr=0.1"
-            )
+            raise InputError(f"'{override}' is not an override. Write key=value, as in client.optimizer.lr=0.1")
         # In YAML a leading brace opens a mapping, and " #" opens a comment.
         verbatim = text.startswith("{worker}") or " #" in text
         parsed[key] = text if verbatim else yamlfile.parse(text, f"the override of {key}")

@@ -74,9 +74,7 @@ def _role(name: str, tensor: Tensor) -> Role:
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
         return "frozen"
     if tensor.is_complex():
-        raise InputError(
-            f"{name} is complex. Keep it as real pairs, and use torch.view_as_complex in forward()."
-        )
+        raise InputError(f"{name} is complex. Keep it as real pairs, and use torch.view_as_complex in forward().")
     if isinstance(tensor, nn.Parameter):
         return "parameters"
     return "buffers" if tensor.is_floating_point() else "counters"

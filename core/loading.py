@@ -23,9 +23,7 @@ Draw = tuple[Tensor, int]
 
 def size_of(dataset: Any, what: str) -> int:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise InputError(
-            f"{what} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__."
-        )
+        raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__.")
     return len(dataset)
 
 

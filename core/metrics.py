@@ -111,9 +111,7 @@ class Meter:
             for name, function in self._means.items():
                 value = reading.means[name] = function(output, target, model)
                 if isinstance(value, Tensor) and value.numel() != 1:
-                    raise InputError(
-                        f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean."
-                    )
+                    raise InputError(f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean.")
             for name, metric in self._summed.items():
                 reading.stats[name] = torch.as_tensor(metric.stats(output, target)).detach()
             if self._confusion and (counts := _confusion(output, target)) is not None:
@@ -136,9 +134,7 @@ class Meter:
             totals.sums[name] = totals.sums.get(name, 0.0) + sum(weighted)
         for reading in self._pending:
             for name, stats in reading.stats.items():
-                totals._add_stats(
-                    name, stats.cpu().double() if stats.is_floating_point() else stats.cpu().long()
-                )
+                totals._add_stats(name, stats.cpu().double() if stats.is_floating_point() else stats.cpu().long())
 
     def totals(self) -> Totals:
         """The sums so far. Asking changes nothing, so a progress report cannot change their rounding."""

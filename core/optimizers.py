@@ -44,9 +44,7 @@ def check(spec: ClientOptimizer, key: str) -> None:
     if spec.name in _ALL.keys() - _TORCH.keys() and not on_server:
         raise InputError(f"{key}: {spec.name} is a server optimizer. Put it under server.optimizer.")
     if spec.name not in _ALL:
-        raise InputError(
-            f"{key}: unknown optimizer '{spec.name}'. {suggest(spec.name, _ALL if on_server else _TORCH)}"
-        )
+        raise InputError(f"{key}: unknown optimizer '{spec.name}'. {suggest(spec.name, _ALL if on_server else _TORCH)}")
     if on_server and spec.name in _NOT_ON_SERVER:
         raise InputError(f"{key}: {spec.name} cannot run on the server, since {_NOT_ON_SERVER[spec.name]}")
     defaults = arguments_of(spec.name)

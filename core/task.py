@@ -65,9 +65,7 @@ class Task(ABC):
                 return tensor.shape[0]
         if isinstance(target, list | tuple):
             return len(target)
-        raise InputError(
-            "the target from forward() holds no batch to count. Define count(target) on the task."
-        )
+        raise InputError("the target from forward() holds no batch to count. Define count(target) on the task.")
 
     def metrics(self) -> Mapping[str, Metric]:
         """Metrics by name: functions `f(output, target, model)` that give a mean, or `SummedMetric`s."""

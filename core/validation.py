@@ -16,9 +16,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
-    return {
-        key: field.annotation for model in _models_in(annotation) for key, field in model.model_fields.items()
-    }
+    return {key: field.annotation for model in _models_in(annotation) for key, field in model.model_fields.items()}
 
 
 def _unknown_key_hint(annotation: Any, location: Sequence[str]) -> str:

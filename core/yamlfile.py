@@ -41,9 +41,7 @@ _Loader.yaml_implicit_resolvers = {
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d{1,100}(_\d{3})*$"), list("-+0123456789"))
     _side.add_implicit_resolver(
-        f"{_TAG}float",
-        re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF))$"),
-        list("-+0123456789."),
+        f"{_TAG}float", re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF))$"), list("-+0123456789.")
     )
 _Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
 
@@ -65,9 +63,7 @@ def _check(root: yaml.Node) -> None:
                 if not isinstance(key, yaml.ScalarNode):
                     raise yaml.MarkedYAMLError(problem="a key must be a word", problem_mark=key.start_mark)
                 if key.value in lines:
-                    problem = (
-                        f"the key '{key.value}' is given twice (first on line {lines[key.value]}); keep one"
-                    )
+                    problem = f"the key '{key.value}' is given twice (first on line {lines[key.value]}); keep one"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
                 pending.append((value, depth + 1))

@@ -16,21 +16,14 @@ from fedloom.report.logs import show_messages
 from fedloom.text import printable, strict
 
 app = typer.Typer(
-    help="Federated learning for PyTorch.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
+    help="Federated learning for PyTorch.", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of the job's keys.")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of the job's keys.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, in place of resuming.")]
-MasterAddress = Annotated[
-    str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")
-]
+MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")]
 
 
 @app.command()
@@ -72,9 +65,7 @@ def worker(
 @app.command()
 def status(
     master: MasterAddress,
-    job: Annotated[
-        Path | None, typer.Option(help="A job file with the cluster.tls or cluster.proxy to use.")
-    ] = None,
+    job: Annotated[Path | None, typer.Option(help="A job file with the cluster.tls or cluster.proxy to use.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a master's round and workers, and whom it waits for."""

@@ -34,9 +34,7 @@ def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> boo
     sys.path[:] = brief["path"]
     show_messages(logging.WARNING)
     program = load_program(brief["job"], {"cluster.proxy": None})
-    return run_worker(
-        program, Placement(index, index, str(index)), lambda: (brief["address"], brief["token"]), on_join
-    )
+    return run_worker(program, Placement(index, index, str(index)), lambda: (brief["address"], brief["token"]), on_join)
 
 
 def _supervise(master: Connection) -> None:
@@ -45,9 +43,7 @@ def _supervise(master: Connection) -> None:
     with contextlib.suppress(EOFError, OSError, json.JSONDecodeError):
         brief = json.loads(master.recv_bytes())
         try:
-            finished = Supervisor(partial(_work, brief)).run(
-                range(brief["job"]["cluster"]["workers"]), master
-            )
+            finished = Supervisor(partial(_work, brief)).run(range(brief["job"]["cluster"]["workers"]), master)
             master.send_bytes(b"0" if finished else b"")
         except FedloomError as error:
             master.send_bytes(f"{error.exit_code}{error}".encode(errors="replace"))
@@ -87,9 +83,7 @@ class LocalWorkers:
     def start(self, service: Service, master: Master) -> None:
         self._brief["address"] = service.address
         master.reception.on_lost = lambda pid: self._tell(str(pid))
-        self._watcher = threading.Thread(
-            target=self._watch, args=(master,), name="fedloom-local", daemon=True
-        )
+        self._watcher = threading.Thread(target=self._watch, args=(master,), name="fedloom-local", daemon=True)
         self._watcher.start()
 
     def _tell(self, text: str) -> None:
@@ -110,9 +104,7 @@ class LocalWorkers:
                 if verdict or self._stopping or master.pool.aborted:
                     return
                 self._spawn(fork=False)  # the supervisor itself was killed
-        master.pool.abort(
-            FedloomError("the process that starts the workers keeps dying; see its messages above")
-        )
+        master.pool.abort(FedloomError("the process that starts the workers keeps dying; see its messages above"))
 
     def stop(self) -> None:
         self._stopping = True

@@ -56,9 +56,7 @@ def run_master(
         with open_master(program, overwrite, launched) as master:
             service.start(master.reception.accept, master.status)
             if on_listening is None:
-                log.info(
-                    "listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers)
-                )
+                log.info("listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers))
             else:
                 on_listening(service, master)
             summary = master.run()
@@ -71,10 +69,7 @@ def run_master(
 
 def run_in_process(program: Program, overwrite: bool) -> Summary:
     """The worker has the main thread, where a debugger's breakpoints are."""
-    with (
-        open_master(program, overwrite, launched=True) as master,
-        ThreadPoolExecutor(1, "fedloom-master") as thread,
-    ):
+    with open_master(program, overwrite, launched=True) as master, ThreadPoolExecutor(1, "fedloom-master") as thread:
         running = thread.submit(master.run)
         try:
             worker, ending = Worker(program, name="0"), Ending.LOST

@@ -13,9 +13,7 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
     """Does nothing outside the main thread, where Python takes no signals."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        previous = {
-            number: signal.signal(number, lambda got, _: handler(signal.Signals(got))) for number in signals
-        }
+        previous = {number: signal.signal(number, lambda got, _: handler(signal.Signals(got))) for number in signals}
     try:
         yield
     finally:

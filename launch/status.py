@@ -28,8 +28,5 @@ def ask_master(address: str, cluster: ClusterSettings) -> dict[str, Any]:
 
 
 def status_text(status: dict[str, Any]) -> str:
-    rows = [
-        f"{status['phase']}: {status['round']} of {status['rounds']} rounds done",
-        metrics_text(status["metrics"]),
-    ]
+    rows = [f"{status['phase']}: {status['round']} of {status['rounds']} rounds done", metrics_text(status["metrics"])]
     return "\n".join(filter(None, [*rows, *workers_text(status)]))

@@ -87,9 +87,7 @@ class Supervisor:
         return True
 
     def _watch(self, orders: Connection | None) -> None:
-        sources: list[Any] = [
-            source for slot in self._slots for source in (slot.reports, slot.process.sentinel)
-        ]
+        sources: list[Any] = [source for slot in self._slots for source in (slot.reports, slot.process.sentinel)]
         ready = wait([*sources, *filter(None, [orders])])
         if orders in ready:
             try:

@@ -30,12 +30,8 @@ class Admission:
         self._cluster, self._model, self._roster, self._pool = program.job.cluster, model, roster, pool
         self._task = program.task.portable()
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
-        settings["cluster"] = {
-            key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS
-        }
-        self._settings = json.dumps(
-            {key: value for key, value in settings.items() if key not in ("out", "init")}
-        )
+        settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
+        self._settings = json.dumps({key: value for key, value in settings.items() if key not in ("out", "init")})
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)
         self._platform = ""
@@ -55,18 +51,13 @@ class Admission:
             raise Faulty(
                 f"it speaks protocol {hello.protocol}, the master {PROTOCOL}. Install the same fedloom on both."
             )
-        channel.send(
-            pb.Message(welcome=pb.Welcome(settings=self._settings, start_digest=self._model.start_digest))
-        )
+        channel.send(pb.Message(welcome=pb.Welcome(settings=self._settings, start_digest=self._model.start_digest)))
 
         ids, ready = _read_announcement(channel)
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
         self._compare(member, ready)
         member.sharded = ready.sharded
-        member.site, member.validates = (
-            self._roster.announce(ids, ready.sizes, self._pool.serves),
-            ready.validates,
-        )
+        member.site, member.validates = (self._roster.announce(ids, ready.sizes, self._pool.serves), ready.validates)
 
         transport, why = choose_transport(
             self._cluster.transport if channel.peer_host else "grpc", self._gpu, ready.gpu
@@ -109,9 +100,7 @@ def _read_announcement(channel: Channel) -> tuple[list[str], pb.Ready]:
     while (message := channel.receive()).HasField("client_ids"):
         ids += message.client_ids.ids
         if len(ids) > MAX_CLIENTS or any(len(client) > MAX_ID_LENGTH for client in message.client_ids.ids):
-            raise Faulty(
-                f"it announces over {MAX_CLIENTS:,} clients, or an id of over {MAX_ID_LENGTH} characters"
-            )
+            raise Faulty(f"it announces over {MAX_CLIENTS:,} clients, or an id of over {MAX_ID_LENGTH} characters")
     if message.HasField("failure"):
         raise reported_error(message.failure)
     if not message.HasField("ready"):

@@ -87,10 +87,7 @@ class Checkpoints:
             raise InputError(
                 f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
             )
-        if (
-            manifest["progress"]["round"] != round
-            or crc_of(self._path(round) / _STATE) != manifest["state_crc"]
-        ):
+        if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
             raise ValueError(f"{_STATE} has changed")
         self._states.verify(round, manifest["clients_digest"], manifest["previous"])
         self._digest = manifest["clients_digest"]
@@ -99,10 +96,7 @@ class Checkpoints:
     def roll_back(self, found: Progress) -> Tensors:
         """Drop all that is newer than what `find` gave, and read its tensors."""
         with writing(self._folder):
-            for path in [
-                *self._folder.glob(".round-*"),
-                *(self._path(r) for r in self._on_disk() if r > found.round),
-            ]:
+            for path in [*self._folder.glob(".round-*"), *(self._path(r) for r in self._on_disk() if r > found.round)]:
                 shutil.rmtree(path)
             self._states.roll_back(found.round, self._digest)
         self.rounds = self._on_disk()
@@ -115,9 +109,7 @@ class Checkpoints:
             return round % self._settings.every == 0
         return self._writing is None and time.monotonic() >= self._next_at
 
-    def save(
-        self, progress: Progress, tensors: Tensors, also_sync: Sequence[Path], wait: bool = False
-    ) -> None:
+    def save(self, progress: Progress, tensors: Tensors, also_sync: Sequence[Path], wait: bool = False) -> None:
         """With `wait`, the checkpoint is on disk on return, and the tensors need no copy."""
         self.wait()
         began = time.monotonic()
@@ -149,9 +141,7 @@ class Checkpoints:
                 if not again:
                     partial.mkdir()
                 manifest["state_crc"] = (
-                    crc_of(final / _STATE)
-                    if again
-                    else write_file(partial / _STATE, safetensors_pieces(tensors))
+                    crc_of(final / _STATE) if again else write_file(partial / _STATE, safetensors_pieces(tensors))
                 )
                 text = json.dumps(manifest | {"crc": _seal(manifest)}, indent=1)
                 write_file((final if again else partial) / _MANIFEST, [text.encode()])
@@ -161,9 +151,7 @@ class Checkpoints:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
             for old in self.rounds[: -self._settings.keep]:
-                if self._path(
-                    old
-                ).exists():  # renamed first, so that half a deletion is no damaged checkpoint
+                if self._path(old).exists():  # renamed first, so that half a deletion is no damaged checkpoint
                     shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
         self.rounds = self.rounds[-self._settings.keep :]
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)

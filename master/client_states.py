@@ -58,9 +58,7 @@ class ClientStates:
         if not (versions := _versions(self._home(client))):
             return None
         if not _is_whole(path := versions[-1][1]):
-            raise FedloomError(
-                f"{path}, the state of the client {client!r}, is damaged. Restore it to go on."
-            )
+            raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
         return path
 
     def receive(self, link: Link, size: int) -> Path:

@@ -59,11 +59,7 @@ class Collector:
                             self._pool.post([assignment])
                         else:
                             missing.add(assignment)
-                    elif (
-                        missing is None
-                        and deadline
-                        and self._may_close(deadline, +open_by_site, answered >= minimum)
-                    ):
+                    elif missing is None and deadline and self._may_close(deadline, +open_by_site, answered >= minimum):
                         missing = set(self._pool.withdraw())
                     elif news := self._pool.wait(self._patience(None if missing is not None else deadline)):
                         done = news[1].assignment
@@ -83,15 +79,11 @@ class Collector:
         return time.monotonic() >= deadline or (enough and all(map(self._pool.is_gone, open_sites)))
 
     def _patience(self, deadline: float | None) -> float:
-        return (
-            _REMIND_SECONDS if deadline is None else min(_REMIND_SECONDS, max(0, deadline - time.monotonic()))
-        )
+        return _REMIND_SECONDS if deadline is None else min(_REMIND_SECONDS, max(0, deadline - time.monotonic()))
 
     def _say_who_is_missed(self, unanswered: set[Assignment]) -> None:
         served = {member.site for member in self._pool.members()}
-        orphans = [
-            work for work in unanswered if work.site not in served and not self._pool.is_gone(work.site)
-        ]
+        orphans = [work for work in unanswered if work.site not in served and not self._pool.is_gone(work.site)]
         clients = sorted({client for work in orphans for client in work.clients or work.site.ids[:1]})
         if clients and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
             log.warning("round %d is waiting for a worker that holds %s", orphans[0].round, some_of(clients))

@@ -21,13 +21,7 @@ _SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation"}
 
 
 def evaluate_on_workers(
-    job: Job,
-    collector: Collector,
-    roster: Roster,
-    round: int,
-    broadcast: Broadcast,
-    test: bool,
-    validate: bool,
+    job: Job, collector: Collector, roster: Roster, round: int, broadcast: Broadcast, test: bool, validate: bool
 ) -> dict[str, Scores]:
     """Every site scores its own test data, so sites that hold the same give the same means."""
     entered = max(round, 1)
@@ -44,14 +38,10 @@ def evaluate_on_workers(
         by_client = {}
         for report in delivery.result.clients:
             if report.outcome == pb.ClientReport.RAISED:
-                log.warning(
-                    "round %d does not validate the client %r: %.4000s", round, report.client, report.error
-                )
+                log.warning("round %d does not validate the client %r: %.4000s", round, report.client, report.error)
             else:
                 by_client[report.client] = dict(sorted(report.metrics.items()))
-        scores.setdefault(_SECTIONS[delivery.assignment.kind], Scores()).add(
-            Scores(delivery.totals, by_client)
-        )
+        scores.setdefault(_SECTIONS[delivery.assignment.kind], Scores()).add(Scores(delivery.totals, by_client))
         return True
 
     if missing := collector.collect(work, count):

@@ -65,9 +65,7 @@ class GlobalModel:
         self._write_record()
 
     def _write_record(self) -> None:
-        write_file(
-            self._record, [json.dumps({"start_crc": self._start_crc, "tensors": self._fingerprint}).encode()]
-        )
+        write_file(self._record, [json.dumps({"start_crc": self._start_crc, "tensors": self._fingerprint}).encode()])
         self._recorded = True
 
     def restore(self) -> None:
@@ -87,15 +85,9 @@ class GlobalModel:
     def verify(self, theirs: Mapping[str, str], they: str) -> None:
         """Compare a fingerprint with the run's. What the run does not know yet, the first to come settles."""
         with self._lock:
-            if self._fingerprint and (
-                found := first_difference(self._fingerprint, theirs, "on the master", they)
-            ):
-                raise InputError(
-                    f"the models differ: {found}. Give every process the same task and task keys."
-                )
-            merged = {
-                name: max(text, self._fingerprint.get(name, ""), key=len) for name, text in theirs.items()
-            }
+            if self._fingerprint and (found := first_difference(self._fingerprint, theirs, "on the master", they)):
+                raise InputError(f"the models differ: {found}. Give every process the same task and task keys.")
+            merged = {name: max(text, self._fingerprint.get(name, ""), key=len) for name, text in theirs.items()}
             if merged != self._fingerprint:
                 self._fingerprint = merged
                 if self._recorded:
@@ -107,9 +99,7 @@ class GlobalModel:
             device = self.device if self.evaluates else torch.device("cpu")
             model = FlatModel(build_module(self._task, self._job.seed, outline), device)
             ours = fingerprint(model, self._task, self._sends_weights)
-            if self._fingerprint and (
-                found := first_difference(self._fingerprint, ours, "in the run", "now")
-            ):
+            if self._fingerprint and (found := first_difference(self._fingerprint, ours, "in the run", "now")):
                 raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")
             self.verify(ours, "now")
             from_init = self._job.init and not (self._recorded and self._sends_weights)

@@ -10,9 +10,7 @@ Key = TypeVar("Key")
 GROUPS = 32
 
 
-def cut(
-    by_site: Mapping[Key, Sequence[str]], group_size: int | None = None
-) -> list[tuple[Key, Sequence[str]]]:
+def cut(by_site: Mapping[Key, Sequence[str]], group_size: int | None = None) -> list[tuple[Key, Sequence[str]]]:
     cohort = sum(map(len, by_site.values()))
     groups = []
     for site, clients in by_site.items():

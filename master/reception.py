@@ -33,9 +33,7 @@ class Reception:
     _threads: set[threading.Thread] = field(default_factory=set)
 
     def accept(self, channel: Channel) -> None:
-        thread = threading.Thread(
-            target=self._attend, args=(Member(channel),), name="fedloom-session", daemon=True
-        )
+        thread = threading.Thread(target=self._attend, args=(Member(channel),), name="fedloom-session", daemon=True)
         self._threads.add(thread)
         thread.start()
 

@@ -16,9 +16,7 @@ log = logging.getLogger("fedloom")
 def settle(job: Job, stored: Progress | None) -> Job:
     """Fill in what is derived from `rounds`. It is fixed at the first start."""
     derived = [
-        f"{side}.schedule.rounds"
-        for side in ("client", "server")
-        if getattr(job, side).schedule.name == "cosine"
+        f"{side}.schedule.rounds" for side in ("client", "server") if getattr(job, side).schedule.name == "cosine"
     ]
     if job.privacy and job.privacy.noise is None:
         derived.append("privacy.rounds")
@@ -38,14 +36,10 @@ def _deciding(data: dict[str, Any], program: Program) -> dict[str, Any]:
     for component in (program.task, program.algorithm):
         section = component.defaults | data[component.section]
         section["name"] = section["name"].rpartition(":")[2]
-        data[component.section] = {
-            key: value for key, value in section.items() if key not in component.path_keys
-        }
+        data[component.section] = {key: value for key, value in section.items() if key not in component.path_keys}
     free = (*FREE_KEYS, "init")
     return {
-        key: value
-        for key, value in flatten(data).items()
-        if not f"{key}.".startswith(tuple(f"{k}." for k in free))
+        key: value for key, value in flatten(data).items() if not f"{key}.".startswith(tuple(f"{k}." for k in free))
     }
 
 
@@ -53,9 +47,7 @@ def changes(stored: Progress, program: Program, job: Job, files: dict[str, int])
     """Each change that forbids a resume, in words."""
     old, new = _deciding(stored.job, program), _deciding(job.plain(), program)
     found = [
-        f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-        for key in old | new
-        if old.get(key) != new.get(key)
+        f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in old | new if old.get(key) != new.get(key)
     ]
     # The run has its own copy of what it needs from init, so the file may be gone or moved.
     same_place = stored.job["init"] == job.plain()["init"]

@@ -56,9 +56,7 @@ class Roster:
 
     def announce(self, ids: list[str], sizes: Sequence[int], served: Callable[[Site], bool]) -> Site:
         """The site of a worker that holds these sorted clients."""
-        new = Site(
-            _digest(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)}
-        )
+        new = Site(_digest(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
         with self._lock:
             known = self._sites.get(new.digest)
             if known and known.sizes == new.sizes:
@@ -82,13 +80,9 @@ class Roster:
                 with writing(self._folder):
                     (self._folder / "sites").mkdir(exist_ok=True)
                 for site in waiting:
-                    write_file(
-                        self._folder / "sites" / f"{site.digest}.json", [json.dumps(site.ids).encode()]
-                    )
+                    write_file(self._folder / "sites" / f"{site.digest}.json", [json.dumps(site.ids).encode()])
                     site.since = max([round, *entered])
-                entries = {
-                    site.digest: {"since": site.since, "sizes": site.sizes} for site in self._sites.values()
-                }
+                entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in self._sites.values()}
                 write_file(self._folder / "roster.json", [json.dumps(entries).encode()])
             return [site for site in self._sites.values() if site.since == round]
 

@@ -36,9 +36,7 @@ class RunFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
-            raise InputError(
-                f"another master is running in {path}. Stop it, or choose another 'out'."
-            ) from None
+            raise InputError(f"another master is running in {path}. Stop it, or choose another 'out'.") from None
         except OSError:
             pass  # some cluster file systems have no locks
         with writing(path):
@@ -49,11 +47,7 @@ class RunFolder:
         """Remove an earlier run's files, and nothing else."""
         with writing(self.path):
             # Checkpoints go first, so that a crash here cannot leave one without its roster.
-            for path in [
-                *sorted(self.checkpoints.glob("round-*")),
-                *self.checkpoints.iterdir(),
-                *self._results,
-            ]:
+            for path in [*sorted(self.checkpoints.glob("round-*")), *self.checkpoints.iterdir(), *self._results]:
                 if path.is_dir() and not (keep_privacy and path.name == "privacy"):
                     shutil.rmtree(path)
                 elif path.is_file():

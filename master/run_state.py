@@ -70,9 +70,7 @@ class RunState:
         stored, finished = self.checkpoints.find(), self.folder.model.exists()
         if stored is None:
             if finished:
-                raise InputError(
-                    f"{self.folder.path} holds a model but no checkpoint. Pass --overwrite to replace it."
-                )
+                raise InputError(f"{self.folder.path} holds a model but no checkpoint. Pass --overwrite to replace it.")
             if any(line["round"] for line in history.read_history(self.folder.metrics)):
                 log.warning("the run in %s has no checkpoint, so it starts again", self.folder.path)
             return None
@@ -107,9 +105,7 @@ class RunState:
         if stored.round:
             self.roster.restore()
         self.server.restore(self.checkpoints.roll_back(stored))
-        history.roll_back(
-            self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch
-        )
+        history.roll_back(self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch)
         self.folder.summary.unlink(missing_ok=True)
         log.info("resuming %s after round %d", self.folder.path, stored.round)
 

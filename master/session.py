@@ -46,9 +46,7 @@ class Session:
 
     def _send_work(self, assignment: Assignment) -> None:
         training, broadcast = assignment.kind == pb.Work.TRAIN, assignment.broadcast
-        work = pb.Work(
-            kind=assignment.kind, round=assignment.round, clients=assignment.clients, shard=assignment.shard
-        )
+        work = pb.Work(kind=assignment.kind, round=assignment.round, clients=assignment.clients, shard=assignment.shard)
         work.announce = assignment.suspect or (training and self.recipe.keeps_client_state)
         if self._held == broadcast.number:
             self.member.channel.send(pb.Message(work=work))

@@ -15,12 +15,8 @@ _HOPELESS_ROUNDS = 3
 
 def check_settings(job: Job) -> None:
     watches = job.stop.target is not None or job.stop.patience
-    if not job.eval.every and (
-        job.stop.chance or (watches and not (job.stop.metric or "").startswith("train."))
-    ):
-        raise InputError(
-            "the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them."
-        )
+    if not job.eval.every and (job.stop.chance or (watches and not (job.stop.metric or "").startswith("train."))):
+        raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
 
 
 class Monitor:
@@ -57,9 +53,7 @@ class Monitor:
         improved = math.isfinite(value) and self._follow(line["round"], value)
 
         all_broke = (
-            "train" in self._sections
-            and not line.get("clients")
-            and "not finite" in line.get("left_out", {}).values()
+            "train" in self._sections and not line.get("clients") and "not finite" in line.get("left_out", {}).values()
         )
         self._hopeless = self._hopeless + 1 if all_broke else 0
         broken = any(name.endswith(".loss") and not math.isfinite(loss) for name, loss in values.items())

@@ -61,11 +61,7 @@ class Training:
         result = delivery.result
         clients = [
             ClientResult(
-                report.client,
-                report.examples,
-                report.steps,
-                dict(sorted(report.metrics.items())),
-                report.score,
+                report.client, report.examples, report.steps, dict(sorted(report.metrics.items())), report.score
             )
             for report in result.clients
             if report.outcome == _Report.DONE

@@ -9,14 +9,7 @@ from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
 from fedloom.text import printable, some_of
@@ -85,9 +78,7 @@ class Display:
             columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
             self._bar = Progress(TextColumn("{task.description:10}"), *columns, console=console)
             self._task = self._bar.add_task("", total=self._rounds, completed=self._status()["round"])
-            self._live = Live(
-                console=console, get_renderable=self._render, redirect_stdout=sys.stdout.isatty()
-            )
+            self._live = Live(console=console, get_renderable=self._render, redirect_stdout=sys.stdout.isatty())
             self._live.start()
         return self
 
@@ -95,18 +86,12 @@ class Display:
         status = self._status()
         self._bar.update(self._task, description=status["phase"], completed=status["round"])
         rows = [metrics_text(self._latest), *workers_text(status)]
-        return Group(
-            self._bar, *(Text(printable(row), no_wrap=True, overflow="ellipsis") for row in rows if row)
-        )
+        return Group(self._bar, *(Text(printable(row), no_wrap=True, overflow="ellipsis") for row in rows if row))
 
     def show(self, line: Mapping[str, Any]) -> None:
         self._latest = self._latest | {key: line[key] for key in (*_SECTIONS, "epsilon") if key in line}
         due = time.monotonic() - self._printed_at >= _PLAIN_SECONDS or line["round"] == self._rounds
-        if (
-            self._live is None
-            and (due or "test" in line or "validation" in line)
-            and (text := metrics_text(line))
-        ):
+        if self._live is None and (due or "test" in line or "validation" in line) and (text := metrics_text(line)):
             log.info("round %d/%d: %s", line["round"], self._rounds, text)
             self._printed_at = time.monotonic()
 

@@ -37,9 +37,7 @@ class TokenGate(grpc.ServerInterceptor):
 
         def refuse(_requests: Any, context: grpc.ServicerContext) -> Any:
             problem = "the token is wrong" if offered else "it needs a token"
-            context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Set {TOKEN_VARIABLE} to the master's value."
-            )
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Set {TOKEN_VARIABLE} to the master's value.")
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -53,9 +51,7 @@ def _check_files(tls: Tls) -> None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for key, path in (("ca", tls.ca), ("cert", tls.cert), ("key", tls.key)):
         if path and not (path.is_file() and os.access(path, os.R_OK)):
-            raise InputError(
-                f"cluster.tls.{key}: cannot read {path}. `fedloom certs` makes a set for trials."
-            )
+            raise InputError(f"cluster.tls.{key}: cannot read {path}. `fedloom certs` makes a set for trials.")
     try:
         if tls.ca:
             context.load_verify_locations(tls.ca)
@@ -70,12 +66,8 @@ def _check_files(tls: Tls) -> None:
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
     _check_files(tls)
     if not (tls.cert and tls.key):
-        raise InputError(
-            "cluster.tls: the master needs cert and key. With ca too, it asks workers for theirs."
-        )
-    return grpc.ssl_server_credentials(
-        [(tls.key.read_bytes(), tls.cert.read_bytes())], _read(tls.ca), bool(tls.ca)
-    )
+        raise InputError("cluster.tls: the master needs cert and key. With ca too, it asks workers for theirs.")
+    return grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())], _read(tls.ca), bool(tls.ca))
 
 
 def client_credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -22,8 +22,7 @@ _CODES = {
     Ending.LOST: grpc.StatusCode.UNAVAILABLE,
 }
 _ENDINGS = {code: ending for ending, code in _CODES.items()} | dict.fromkeys(
-    (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.RESOURCE_EXHAUSTED),
-    Ending.REFUSED,
+    (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.RESOURCE_EXHAUSTED), Ending.REFUSED
 )
 
 
@@ -44,9 +43,7 @@ def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
 def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
     settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
     if cluster.proxy:
-        settings.append(
-            ("grpc.http_proxy", cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}")
-        )
+        settings.append(("grpc.http_proxy", cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}"))
     else:
         settings.append(("grpc.enable_http_proxy", 0))
     target = f"dns:///{join_address(*split_address(address))}"

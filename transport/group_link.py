@@ -91,9 +91,7 @@ class GroupLink(Link):
                 continue
             if self._relay is None:
                 pinned = self._wire.type == "cpu" and chunk.is_cuda
-                self._relay = torch.empty(
-                    CHUNK_BYTES, dtype=torch.uint8, device=self._wire, pin_memory=pinned
-                )
+                self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire, pin_memory=pinned)
             relay = self._relay[: len(chunk)]
             post([relay.copy_(chunk) if sending else relay], self._peer, _DATA_TAG).wait(timeout)
             if not sending:

@@ -35,9 +35,7 @@ def _build(transport: str, rendezvous: Rendezvous) -> Link:
     return GroupLink(rendezvous, rendezvous.device if transport == "nccl" else torch.device("cpu"))
 
 
-def open_link(
-    admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings
-) -> Link:
+def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     """Raises `Faulty` when both ends are alive but cannot connect."""
     if admit.transport == "grpc":
         return StreamLink(channel)
@@ -56,9 +54,7 @@ def open_link(
         if link is None or theirs.error:
             master, worker = (ours, theirs) if rank == 0 else (theirs, ours)
             causes = "; ".join(
-                f"{side}: {end.error:.300}"
-                for side, end in (("master", master), ("worker", worker))
-                if end.error
+                f"{side}: {end.error:.300}" for side, end in (("master", master), ("worker", worker)) if end.error
             )
             raise Faulty(
                 f"the {admit.transport} link between the master at {master.address:.64} and the worker at "

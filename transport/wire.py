@@ -56,8 +56,7 @@ def allocate(specs: Mapping[str, Spec], device: torch.device | None = None) -> T
 
 def pack_totals(totals: Totals) -> pb.Totals:
     stats = [
-        pb.Totals.Stats(spec=spec, data=bytes(memory_of(totals.stats[spec.name])))
-        for spec in describe(totals.stats)
+        pb.Totals.Stats(spec=spec, data=bytes(memory_of(totals.stats[spec.name]))) for spec in describe(totals.stats)
     ]
     return pb.Totals(count=totals.count, sums=totals.sums, stats=stats)
 

@@ -21,9 +21,7 @@ class Plan:
         self._shuffle_seed = derive(job.seed, "order", client) if settings.steps else self.seed
         self._first = position if settings.steps else 0
         #: How many batches each step accumulates. A step does not span two passes over the data.
-        self.steps = list(
-            islice(self._step_sizes(), settings.steps or self._epoch_steps(settings.epochs or 1))
-        )
+        self.steps = list(islice(self._step_sizes(), settings.steps or self._epoch_steps(settings.epochs or 1)))
         self.end = self._first + sum(self.steps)
 
     def _epoch_steps(self, epochs: int) -> int:
@@ -37,12 +35,8 @@ class Plan:
 
     def draws(self) -> Iterator[Draw]:
         first_pass, skipped = divmod(self._first, self._per_pass)
-        orders = (
-            permutation(self._examples, derive(self._shuffle_seed, "pass", n)) for n in count(first_pass)
-        )
-        batches = (
-            order[at : at + self._size] for order in orders for at in range(0, self._examples, self._size)
-        )
+        orders = (permutation(self._examples, derive(self._shuffle_seed, "pass", n)) for n in count(first_pass))
+        batches = (order[at : at + self._size] for order in orders for at in range(0, self._examples, self._size))
         for index, indices in enumerate(islice(batches, skipped, skipped + self.end - self._first)):
             yield indices, derive(self.seed, "load", index)
 

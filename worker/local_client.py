@@ -26,13 +26,7 @@ _FP16_SCALE = 2.0**16
 
 class LocalClient:
     def __init__(
-        self,
-        site: "Site",
-        id: str,
-        round: int,
-        data: Dataset,
-        plan: Plan,
-        tick: Callable[["LocalClient"], None],
+        self, site: "Site", id: str, round: int, data: Dataset, plan: Plan, tick: Callable[["LocalClient"], None]
     ) -> None:
         """`tick` is called after each step, and may raise to give up."""
         self.id, self.round, self.examples, self.steps = id, round, len(data), 0  # type: ignore[arg-type]

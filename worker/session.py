@@ -75,7 +75,5 @@ class Session:
         # Reading the loss waits for the device, so it is not done at every step.
         if (every and client.steps % every == 0) or now - self._reported_at >= _PROGRESS_SECONDS:
             loss = client.totals().values({}).get("loss", float("nan"))
-            self._channel.send(
-                pb.Message(progress=pb.Progress(client=client.id, step=client.steps, loss=loss))
-            )
+            self._channel.send(pb.Message(progress=pb.Progress(client=client.id, step=client.steps, loss=loss)))
             self._reported_at = now

@@ -40,9 +40,7 @@ def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]
             f"the master runs the algorithm {wanted.name.lstrip(':')!r}, and a worker imports only what its own job "
             "names. Set 'algorithm' here to the same class."
         )
-    return replace(
-        own, options=own.options | {k: v for k, v in wanted.options.items() if k not in own.path_keys}
-    )
+    return replace(own, options=own.options | {k: v for k, v in wanted.options.items() if k not in own.path_keys})
 
 
 def _merge(own: Program, settings: str) -> Program:
@@ -57,22 +55,16 @@ def _merge(own: Program, settings: str) -> Program:
 def _index_clients(clients: Any) -> tuple[list[str], dict[str, Any]]:
     """The sorted ids, and the keys that are not text under their ids."""
     if not isinstance(clients, Mapping):
-        raise InputError(
-            f"the task's clients() gave a {type(clients).__name__}. Return a mapping of id to Dataset."
-        )
+        raise InputError(f"the task's clients() gave a {type(clients).__name__}. Return a mapping of id to Dataset.")
     if not 0 < len(clients) <= MAX_CLIENTS:
-        raise InputError(
-            f"the task has {len(clients):,} clients. It needs at least one, and at most {MAX_CLIENTS:,}."
-        )
+        raise InputError(f"the task has {len(clients):,} clients. It needs at least one, and at most {MAX_CLIENTS:,}.")
     keys = {str(key): key for key in clients if type(key) is not str}
     ids = sorted(map(str, clients))
     if keys and len(set(ids)) != len(ids):
         raise InputError("two of the task's clients have ids that read the same as text. Use strings.")
     for client in ids:
         if not 0 < len(client) <= MAX_ID_LENGTH or not (client.isascii() or _is_utf8(client)):
-            raise InputError(
-                f"the client id {client!r:.80} must be 1 to {MAX_ID_LENGTH} characters of valid Unicode"
-            )
+            raise InputError(f"the client id {client!r:.80} must be 1 to {MAX_ID_LENGTH} characters of valid Unicode")
     return ids, keys
 
 

@@ -50,9 +50,7 @@ def _failure(error: Exception, doing: str, size_key: str) -> FedloomError:
 
 
 @contextlib.contextmanager
-def _guarded(
-    site: Site, report: pb.ClientReport, doing: str, size_key: str, may_skip: bool = True
-) -> Iterator[None]:
+def _guarded(site: Site, report: pb.ClientReport, doing: str, size_key: str, may_skip: bool = True) -> Iterator[None]:
     """An error ends the run, or with `round.on_error: skip` only leaves the client out."""
     try:
         yield
@@ -108,9 +106,7 @@ def _train_client(
     report.examples, report.steps, report.score = examples, client.steps, score
     totals = client.totals()
     # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
-    wanted = (
-        site.metrics if site.job.eval.per_client else {name: None for name in totals.sums if name != "loss"}
-    )
+    wanted = site.metrics if site.job.eval.per_client else {name: None for name in totals.sums if name != "loss"}
     report.metrics.update(totals.values(wanted))
     if site.recipe.keeps_client_state:
         master.store(client.id, state)
@@ -126,9 +122,7 @@ def _score(site: Site, client: str) -> float:
         raise InputError(f"server.weighting.metric: the task has no metric '{metric}'. {hint}")
     values = site.evaluator.validate(client, site.key(client)).totals.values(site.metrics)
     if not values:
-        raise InputError(
-            "softmax weighting needs validation data for every client. Define validation_data()."
-        )
+        raise InputError("softmax weighting needs validation data for every client. Define validation_data().")
     return values[metric]
 
 
@@ -142,9 +136,7 @@ def evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tens
         if work.announce:
             master.begin(client)
         report = _Report(client=client)
-        with _guarded(
-            site, report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"
-        ):
+        with _guarded(site, report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
             site.load_global()
             scores.add(site.evaluator.validate(client, site.key(client)))
         if report.outcome == _Report.RAISED:

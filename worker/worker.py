@@ -34,9 +34,7 @@ class Leave(BaseException):
 
 
 class Worker:
-    def __init__(
-        self, program: Program, index: int = 0, local_index: int = 0, name: str | None = None
-    ) -> None:
+    def __init__(self, program: Program, index: int = 0, local_index: int = 0, name: str | None = None) -> None:
         """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU."""
         self._program, self._index = program, index
         self._name = name or f"{socket.gethostname()}:{os.getpid()}"
@@ -93,9 +91,7 @@ class Worker:
             failure = explain(error, "the worker")
             text = str(failure)[-20_000:].encode(errors="replace").decode()
             with contextlib.suppress(Disconnected):
-                channel.send(
-                    pb.Message(failure=pb.Failure(text=text, bad_input=isinstance(failure, InputError)))
-                )
+                channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=isinstance(failure, InputError))))
             _final_word(channel, patience=10.0)
             raise failure from failure.__cause__
         finally:
@@ -107,10 +103,7 @@ class Worker:
         self._heard = True
         if self._site is None or welcome != self._welcome:
             self._site = None  # frees the old model first
-            self._site, self._welcome = (
-                Site(self._program, welcome.settings, self._index, self._device),
-                welcome,
-            )
+            self._site, self._welcome = (Site(self._program, welcome.settings, self._index, self._device), welcome)
         site = self._site
         self._announce(site, channel)
 
@@ -133,9 +126,7 @@ class Worker:
         for at in range(0, len(site.ids), _IDS_PER_MESSAGE):
             channel.send(pb.Message(client_ids=pb.ClientIds(ids=site.ids[at : at + _IDS_PER_MESSAGE])))
         ready = pb.Ready(
-            fingerprint=[
-                pb.Ready.Described(name=name, description=text) for name, text in site.fingerprint.items()
-            ],
+            fingerprint=[pb.Ready.Described(name=name, description=text) for name, text in site.fingerprint.items()],
             sizes=site.sizes,
             platform=platform_of(self._device),
             gpu=gpu_id(self._device),

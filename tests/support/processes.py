@@ -84,7 +84,8 @@ class Process:
         """Wait for a condition, or for a text in the output, while the process lives."""
         check = (lambda: condition in self.output) if isinstance(condition, str) else condition
         wait_until(lambda: self.poll() is not None or check(), lambda: f"{condition}:\n{self.output}")
-        assert (value := check()), f"it exited with {self.poll()} before {condition}:\n{self.output}"
+        value = check()
+        assert value, f"it exited with {self.poll()} before {condition}:\n{self.output}"
         return value
 
     def signal(self, number):

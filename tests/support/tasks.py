@@ -31,9 +31,7 @@ class Plain(fedloom.Task):
         return nn.Sequential(nn.Linear(4, self.hidden), nn.Tanh(), nn.Linear(self.hidden, 3))
 
     def clients(self):
-        return {
-            f"c{i:02}": TensorDataset(*make_data(i, size)) for i, size in enumerate(self.sizes, self.first)
-        }
+        return {f"c{i:02}": TensorDataset(*make_data(i, size)) for i, size in enumerate(self.sizes, self.first)}
 
     def test_data(self):
         return TensorDataset(*make_data(777, 50))

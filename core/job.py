@@ -200,8 +200,13 @@ class CheckpointSettings(Section):
     keep: Count = 3
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value] if value else []
+
+
 class LogSettings(Section):
     every: Count | None = None
+    trackers: Annotated[tuple[Named, ...], BeforeValidator(_listed)] = ()
 
 
 class Tls(Section):

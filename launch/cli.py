@@ -97,6 +97,20 @@ def export(
     saved.export(run, folder, merge)
 
 
+@app.command()
+def certs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")],
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="NAME", help="A name or address at which workers reach the master. Repeatable."),
+    ] = None,
+) -> None:
+    """Make TLS certificates for a trial."""
+    from fedloom.launch.certs import make_certs
+
+    print(printable(make_certs(folder, hosts or [])))
+
+
 def _stop(number: signal.Signals) -> NoReturn:
     # Not an Exception, which an import or user code might swallow.
     logging.getLogger("fedloom").error("stopped by %s", number.name)

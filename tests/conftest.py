@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import fedloom
 from support.jobs import merged
+from support.lab import lab  # noqa: F401  (a fixture)
 from support.processes import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -40,6 +41,13 @@ def train(tmp_path):
     """`train(job, **sections)` runs a job through `fedloom.run`, each call in a new run folder."""
     runs = itertools.count()
     return lambda job, **changes: fedloom.run(merged({"out": tmp_path / f"run{next(runs)}"} | job, changes))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in getattr(item, "fixturenames", ()):
+            item.add_marker("lab")
 
 
 def pytest_runtest_setup(item):

@@ -74,9 +74,7 @@ def _instances(task: dict[str, Any], where: str) -> Iterator[Conversation]:
     """A Natural Instructions task: one definition for many instances."""
     instances = task.pop("instances")
     if not isinstance(instances, list) or "definition" not in task:
-        raise InputError(
-            f"{where}: a Natural Instructions task needs a 'Definition' and a list of 'Instances'."
-        )
+        raise InputError(f"{where}: a Natural Instructions task needs a 'Definition' and a list of 'Instances'.")
     definition = "\n".join(_texts(task["definition"], "Definition", where))
     task.setdefault("category", next(iter(_texts(task.get("categories", []), "Categories", where)), None))
     for number, instance in enumerate(instances, 1):
@@ -140,9 +138,7 @@ def _messages(value: Any, name: str, where: str) -> list[Message]:
             )
         speaker = _text(own[role], role, where).strip().lower()
         if speaker not in _ROLES:
-            raise InputError(
-                f"{where}: {_shown(speaker)} is not a role. {suggest(speaker, {*_ROLES.values()})}"
-            )
+            raise InputError(f"{where}: {_shown(speaker)} is not a role. {suggest(speaker, {*_ROLES.values()})}")
         parts = own[content] if isinstance(own[content], list) else [own[content]]
         texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
         messages.append(_message(_ROLES[speaker], "".join(_text(text, content, where) for text in texts)))

@@ -65,7 +65,7 @@ class Corpus:
             if name not in categories:
                 raise InputError(
                     f"task.holdout: no example in {self.data} has the {self._column} '{name}'. "
-                    + suggest(name, categories)
+                    + suggest(name, categories)[:300]
                 )
         return {name: categories[name] for name in self.holdout}
 

@@ -102,9 +102,7 @@ class LanguageTask(Task):
         positions = getattr(config, "max_position_embeddings", None)
         length = self._max_length or min(_DEFAULT_LENGTH, positions or _DEFAULT_LENGTH)
         if positions and length > positions:
-            raise InputError(
-                f"task.max_length is {length}, but the model has {positions} positions. Lower it."
-            )
+            raise InputError(f"task.max_length is {length}, but the model has {positions} positions. Lower it.")
         self._vocabulary = config.vocab_size
         return Chat(self.pretrained.tokenizer(), length, self._chat_template)
 
@@ -117,9 +115,7 @@ class LanguageTask(Task):
         training, held = {}, {}
         for client, group in self.corpus.clients().items():
             group = draw(group, self._max_examples)[0]
-            size = (
-                min(max(round(self._validation * len(group)), 1), len(group) - 1) if self._validation else 0
-            )
+            size = min(max(round(self._validation * len(group)), 1), len(group) - 1) if self._validation else 0
             held[client], training[client] = draw(group, size)
         return self._encoded(training, "training"), self._encoded(held, "validation")
 

@@ -67,9 +67,7 @@ class Dpo(LanguageTask):
         pair = self.chat.pair(conversation)
         if not pair:
             return "an empty answer"
-        return (
-            "answers whose tokens are equal, once cut" if np.array_equal(pair[0].ids, pair[1].ids) else pair
-        )
+        return "answers whose tokens are equal, once cut" if np.array_equal(pair[0].ids, pair[1].ids) else pair
 
     def collate(self, items: list[Rows]) -> Pairs:
         return Pairs.of(items)

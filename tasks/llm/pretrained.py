@@ -57,9 +57,7 @@ class Pretrained:
         with self._loading() as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(
-                f"task.model: {self.source} has no tokenizer. Save one there, with save_pretrained."
-            )
+            raise InputError(f"task.model: {self.source} has no tokenizer. Save one there, with save_pretrained.")
         return tokenizer
 
     def model(self) -> nn.Module:
@@ -136,9 +134,7 @@ class Pretrained:
                 if Path(self.source).is_dir()
                 else "There is no such folder. For a hub model, check the name, the network and HF_TOKEN."
             )
-            raise InputError(
-                f"task.model: {self.source} cannot be loaded. {fix} The cause: {cause}"
-            ) from error
+            raise InputError(f"task.model: {self.source} cannot be loaded. {fix} The cause: {cause}") from error
 
 
 def noise_rates(config: Any) -> dict[str, float]:

@@ -24,9 +24,7 @@ class Pairs:
     @classmethod
     def of(cls, pairs: Sequence[Sequence[Tokens]]) -> "Pairs":
         ids, counted = padded([row for pair in pairs for row in pair])
-        return cls(
-            ids, counted, [max(len(row.ids) for row in pair) for pair in pairs], [*map(_digest, pairs)]
-        )
+        return cls(ids, counted, [max(len(row.ids) for row in pair) for pair in pairs], [*map(_digest, pairs)])
 
     def together(self, model: nn.Module) -> Tensor:
         """log π(chosen) and log π(rejected) of every pair."""

@@ -36,9 +36,7 @@ def token_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
     inputs, wanted = ids[:, :-1], counted[:, 1:]
     options = {"logits_to_keep": wanted} if _selects_logits(model) else {}
     # A mask of ones costs nothing, and stops the warning about padding without one.
-    logits = model(
-        input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options
-    ).logits
+    logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
     if logits.ndim == 3:
         logits = logits[wanted]
     return -nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted], reduction="none")

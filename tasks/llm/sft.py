@@ -77,9 +77,7 @@ class Sft(LanguageTask):
         if not tests:
             return {}
         prompts = [self.chat.prompt(test, self.max_new_tokens) for test in tests]
-        answers = generate_answers(
-            model, self.chat, prompts, self.stop_ids(model), self.max_new_tokens, batch_size
-        )
+        answers = generate_answers(model, self.chat, prompts, self.stop_ids(model), self.max_new_tokens, batch_size)
         return {"rouge_l": rouge_l(answers, [test.answers for test in tests])}
 
 

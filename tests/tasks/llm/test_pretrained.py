@@ -19,9 +19,7 @@ def gpt2(tmp_path_factory):
     """Conv1D layers, dropout everywhere, and neither a chat template nor a start token."""
     folder = tmp_path_factory.mktemp("gpt2")
     tokenizer = tiny_tokenizer(None, start_token=False)
-    config = GPT2Config(
-        vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
-    )
+    config = GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
     GPT2LMHeadModel(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -55,9 +53,7 @@ def test_the_dtype_is_the_jobs_and_not_the_files(llama, tmp_path):
     Sft(llama, tmp_path, dtype="bfloat16").model().save_pretrained(tmp_path)
     assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
     task = Sft(tmp_path, tmp_path)
-    assert {(weight.dtype, weight.requires_grad) for weight in task.model().parameters()} == {
-        (torch.float32, True)
-    }
+    assert {(weight.dtype, weight.requires_grad) for weight in task.model().parameters()} == {(torch.float32, True)}
     assert not task.frozen_base
 
 

@@ -24,9 +24,7 @@ def test_log_probabilities_by_hand():
 
     ids = torch.tensor([[0, 1, 2, 0], [2, 2, 1, 0]])
     counted = torch.tensor([[0, 0, 1, 1], [0, 1, 1, 0]]).bool()
-    assert scoring.token_log_probs(Bigram(), ids, counted).exp().tolist() == pytest.approx(
-        [0.7, 0.6, 0.1, 0.3]
-    )
+    assert scoring.token_log_probs(Bigram(), ids, counted).exp().tolist() == pytest.approx([0.7, 0.6, 0.1, 0.3])
     assert scoring.answer_log_probs(Bigram(), ids, counted).exp().tolist() == pytest.approx([0.42, 0.03])
 
 
@@ -34,9 +32,7 @@ def test_loss_and_metric_by_hand(task):
     output, ends = -torch.tensor([1.0, 2.0, 9.0]), torch.tensor([False, False, True])
     metric = task.metrics()["loss_without_end"]
     assert (task.loss(output, ends), task.count(ends)) == (4, 3)
-    assert metric.compute(metric.stats(output, ends) + metric.stats(output[:1], ends[:1])) == pytest.approx(
-        4 / 3
-    )
+    assert metric.compute(metric.stats(output, ends) + metric.stats(output[:1], ends[:1])) == pytest.approx(4 / 3)
     assert metric.compute(metric.stats(output[2:], ends[2:])) == 0
 
 

@@ -2,6 +2,7 @@
 
 import random
 from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -40,15 +41,14 @@ class FedKSeed(Algorithm):
         directions: Kind = "sign",
     ) -> None:
         self.seeds, self.eps, self.clip, self.pro, self.directions = seeds, eps, clip, pro, directions
-        self._walks: dict[FlatModel, tuple[Walk, Tensors]] = {}
+        # Weak, since a master that does not evaluate lets its model go.
+        self._walks: WeakKeyDictionary[FlatModel, tuple[Walk, Tensors]] = WeakKeyDictionary()
 
     def check(self, job: Job) -> None:
         neutral = optimizers.arguments_of("sgd")
         for key, optimizer in (job.client.optimizers() | {"server.optimizer": job.server.optimizer}).items():
             if optimizer.name != "sgd":
-                raise InputError(
-                    f"{key}: fedkseed takes plain steps, so it cannot use {optimizer.name}. Use sgd."
-                )
+                raise InputError(f"{key}: fedkseed takes plain steps, so it cannot use {optimizer.name}. Use sgd.")
             for option, value in optimizer.options.items():
                 if option != "lr" and value != neutral.get(option):
                     raise InputError(

@@ -51,9 +51,7 @@ def _verify(kernel: Kernel, device: torch.device) -> None:
             raise ArithmeticError("it gave wrong numbers")
 
 
-def add(
-    out: Tensor, source: Tensor, combination: Combination, start: int, rows: Tensor | None = None
-) -> None:
+def add(out: Tensor, source: Tensor, combination: Combination, start: int, rows: Tensor | None = None) -> None:
     """Set `out`, which may be `source`, to `source` plus the combination's entries from `start` on.
 
     Entries are counted in row-major order, whatever the strides. With `rows`, `source` holds just

@@ -55,17 +55,13 @@ def test_every_kernel_gives_the_bits_of_eager_torch_on_a_cpu(kernel_and_device, 
         for start, rows in [(1, None), (2**32 - 77, None), (2**32 - 20_000, torch.tensor([10**6, 2, 0]))]:
             expected, out = torch.empty_like(source), torch.empty_like(source, device=device)
             eager_kernel.add(expected, source, change, start, rows)
-            kernel(
-                out, source.to(device), change.to(device), start, rows if rows is None else rows.to(device)
-            )
+            kernel(out, source.to(device), change.to(device), start, rows if rows is None else rows.to(device))
             assert torch.equal(out.cpu(), expected)
             assert not torch.equal(expected, source)
 
 
 # The interpreter truncates to bf16 where a GPU rounds, so bf16 is checked with stochastic rounding alone.
-@pytest.mark.parametrize(
-    ("dtype", "dither"), [(torch.float32, 1), (torch.float16, None), (torch.bfloat16, 2**31)]
-)
+@pytest.mark.parametrize(("dtype", "dither"), [(torch.float32, 1), (torch.float16, None), (torch.bfloat16, 2**31)])
 def test_the_triton_kernel_gives_the_same_bits_in_its_interpreter(dtype, dither, monkeypatch):
     pytest.importorskip("triton.language")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

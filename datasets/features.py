@@ -77,9 +77,7 @@ class Schema:
 
     def _read_file(self, path: Path, group_by: str | None, values: array, groups: list[str]) -> None:
         columns = [*self.features, self.target]
-        table = Table(
-            path, [column.name for column in columns] + ([group_by] if group_by else []), self.columns
-        )
+        table = Table(path, [column.name for column in columns] + ([group_by] if group_by else []), self.columns)
         numbers, waiting, start = Numbers(self.decimal), [], len(values)
         try:
             for line, cells in table:

@@ -20,9 +20,7 @@ def visible_entries(folder: Path) -> list[Path]:
 
 def subfolder(folder: Path, name: str) -> Path | None:
     """The folder of that name, in any letter case."""
-    return next(
-        (path for path in visible_entries(folder) if path.name.lower() == name and path.is_dir()), None
-    )
+    return next((path for path in visible_entries(folder) if path.name.lower() == name and path.is_dir()), None)
 
 
 def data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
@@ -32,9 +30,7 @@ def data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
         name = unpacked_name(path)
         if name.lower().endswith(tuple(suffixes)) and not path.is_dir():
             if name in found:
-                raise InputError(
-                    f"{found[name]} is also there as {path.name}. Remove one, or it counts twice."
-                )
+                raise InputError(f"{found[name]} is also there as {path.name}. Remove one, or it counts twice.")
             found[name] = path
     return [found[name] for name in sorted(found)]
 

@@ -24,7 +24,5 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
             raise InputError(f"{path} claims {size:,} bytes, and an IDX file may have at most {MAX_BYTES:,}.")
         body = stream.read(size + 1)  # Reading to the end makes gzip check its CRC.
     if len(body) != size:
-        raise InputError(
-            f"{path} is cut off or damaged: its size does not fit its shape {shape}. Copy it again."
-        )
+        raise InputError(f"{path} is cut off or damaged: its size does not fit its shape {shape}. Copy it again.")
     return np.frombuffer(body, np.uint8).reshape(shape)

@@ -15,9 +15,7 @@ def leaf_files(data: Path, part: str) -> list[Path]:
     files = data_files(folder, [".json"]) if folder else []
     if files or (part == "test" and subfolder(data, "train")):
         return files
-    raise InputError(
-        f"{data / part} has no .json(.gz) files. Set task.data to the folder that holds train/ and test/."
-    )
+    raise InputError(f"{data / part} has no .json(.gz) files. Set task.data to the folder that holds train/ and test/.")
 
 
 def read_leaf(files: Iterable[Path]) -> Iterator[UserData]:

@@ -36,7 +36,7 @@ class Partition(BaseModel):
     shards_per_client: PositiveInt = 2
     #: In a task that reads records or a table: the column that the labels come from.
     column: str | None = None
-    #: By default torch's seed, which in a task is derived from the job's.
+    #: By default torch's seed, which in a task is the job's.
     seed: NonNegativeInt | None = None
 
     @model_validator(mode="before")
@@ -62,6 +62,8 @@ class Partition(BaseModel):
         or else the second item of each example.
         """
         size = len(dataset)  # type: ignore[arg-type]
+        if labels is None and self.column:
+            raise InputError(f"partition.column is '{self.column}', but this data has no columns. Remove the key.")
         if labels is None and self.needs_labels:
             labels = _labels_of(dataset, size)
         return Subsets(dataset, self.indices(size, labels))
@@ -97,9 +99,7 @@ class Partition(BaseModel):
 IID = Partition()
 
 
-def _dirichlet(
-    pools: list[np.ndarray], clients: int, alpha: float, random: np.random.Generator
-) -> list[np.ndarray]:
+def _dirichlet(pools: list[np.ndarray], clients: int, alpha: float, random: np.random.Generator) -> list[np.ndarray]:
     """Clients draw without replacement. When a class runs out, a client goes on with its other ones."""
     left = np.array([len(pool) for pool in pools])
     quota, larger = divmod(int(left.sum()), clients)

@@ -82,9 +82,7 @@ class _Cursor:
         return InputError(f"{self.path}, line {self.line}: {cause}")
 
     def _explain(self, error: json.JSONDecodeError) -> str:
-        if error.msg.startswith("Unterminated") or not self.text[error.pos : error.pos + 80].strip(
-            "-+.eE \n"
-        ):
+        if error.msg.startswith("Unterminated") or not self.text[error.pos : error.pos + 80].strip("-+.eE \n"):
             return "the file ends inside this record. It is cut off: copy it again."
         cause = error.msg.removesuffix(" at")
         return f"this record is not valid JSON: {cause} at line {error.lineno}, column {error.colno}."

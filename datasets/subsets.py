@@ -39,9 +39,7 @@ def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
     return dict(zip(clients, map(range, [0, *stops], stops), strict=False))
 
 
-def holdout(
-    dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float
-) -> tuple[Subsets, Subsets]:
+def holdout(dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float) -> tuple[Subsets, Subsets]:
     """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
     kept, held = dict(rows), {}
     for client, own in rows.items():

@@ -73,9 +73,7 @@ class Table:
                 if _fits(cells, width):
                     return index, mark, [column_key(name) for name in columns]
             if splits:
-                raise self.error(
-                    index + 1, _wrong_width(max(splits.values(), key=len), width, "task.columns")
-                )
+                raise self.error(index + 1, _wrong_width(max(splits.values(), key=len), width, "task.columns"))
         return None
 
     def _refuse_rows_above(self, titles: list[str]) -> None:
@@ -83,17 +81,13 @@ class Table:
             cells = _split(line, self.separator)
             is_full = _fits(cells, len(self._names)) and sum(map(bool, cells)) > len(self._names) / 2
             if is_full and any(map(readings, cells)) and not _COMMENT.match(line):
-                raise self.error(
-                    index + 1, f"this row is above the header, on line {len(titles) + 1}. Move it."
-                )
+                raise self.error(index + 1, f"this row is above the header, on line {len(titles) + 1}. Move it.")
 
     def _no_header(self, head: list[str], wanted: Sequence[str]) -> InputError:
         if not "".join(head).strip():
             return InputError(f"{self.path} is empty.")
         keys = set(map(column_key, wanted))
-        lines = [
-            (index, _names(_split(line, mark))) for index, line in enumerate(head) for mark in _SEPARATORS
-        ]
+        lines = [(index, _names(_split(line, mark))) for index, line in enumerate(head) for mark in _SEPARATORS]
         index, names = max(lines, key=lambda found: len(keys.intersection(found[1])))
         if not keys.intersection(names):
             return InputError(
@@ -106,14 +100,7 @@ class Table:
 
 def column_key(name: str) -> str:
     """Letter case, and spaces for underscores or hyphens, do not make another column."""
-    words = (
-        unicodedata.normalize("NFKC", name)
-        .casefold()
-        .replace("_", " ")
-        .replace("-", " ")
-        .strip("\ufeff# ")
-        .split()
-    )
+    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ").strip("\ufeff# ").split()
     return "_".join(words)
 
 

@@ -63,9 +63,7 @@ def read_text(path: Path) -> str:
         while piece := stream.read(2**22):
             size += len(piece)
             if size > MAX_TEXT:
-                raise InputError(
-                    f"{path} has more than {MAX_TEXT:,} characters. Split it into several files."
-                )
+                raise InputError(f"{path} has more than {MAX_TEXT:,} characters. Split it into several files.")
             pieces.append(piece)
             if "\0" in piece:
                 break

@@ -24,9 +24,7 @@ class UserData(NamedTuple):
     where: str
 
 
-def stack_users(
-    parts: Iterable[UserData], encode: Callable[[Any, Any], tuple[np.ndarray, np.ndarray]]
-) -> Arrays:
+def stack_users(parts: Iterable[UserData], encode: Callable[[Any, Any], tuple[np.ndarray, np.ndarray]]) -> Arrays:
     """All examples, ordered by user. `encode` makes arrays of x and y, or says why not in a `ValueError`."""
     by_user: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
     shape = None

@@ -59,9 +59,7 @@ class Cifar10(Classifier):
             images = np.ascontiguousarray(dataset.data.transpose(0, 3, 1, 2))
             return {"x": images, "y": np.array(dataset.targets, np.int64)}
 
-        files = [
-            root / source.base_folder / name for name, _ in (source.train_list if train else source.test_list)
-        ]
+        files = [root / source.base_folder / name for name, _ in (source.train_list if train else source.test_list)]
         return parse_once(files, "cifar", parse)
 
 

@@ -49,9 +49,7 @@ class ImageFolder(Classifier):
             return self.partition.split(self._pictures(train, self.augment))
         clients = _folders(train)
         if all(_class_key(client.name) in self.labels and not _folders(client) for client in clients):
-            raise InputError(
-                f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition."
-            )
+            raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
         return {client.name: self._pictures(client, self.augment) for client in clients}
 
     def test_data(self) -> Dataset | None:
@@ -65,16 +63,12 @@ class ImageFolder(Classifier):
         for class_folder in _folders(folder):
             label = self.labels.get(_class_key(class_folder.name))
             if label is None:
-                raise InputError(
-                    f"{class_folder} is not in task.classes. {suggest(class_folder.name, self.labels)}"
-                )
+                raise InputError(f"{class_folder} is not in task.classes. {suggest(class_folder.name, self.labels)}")
             found = _pictures_under(class_folder)
             paths += found
             targets += [label] * len(found)
         if not paths:
-            raise InputError(
-                f"{folder} has no pictures in class folders. These are read: {' '.join(_SUFFIXES)}"
-            )
+            raise InputError(f"{folder} has no pictures in class folders. These are read: {' '.join(_SUFFIXES)}")
         return _Pictures(paths, targets, self.size, augment)
 
 

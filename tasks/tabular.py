@@ -56,9 +56,7 @@ class Csv(Task):
             others = {column_key(name) for name in (target, self.group_by or target)}
             features = [name for name in columns or [] if column_key(name) not in others]
         if not features:
-            raise InputError(
-                "task.features must list the columns that the model reads, so that all sites agree."
-            )
+            raise InputError("task.features must list the columns that the model reads, so that all sites agree.")
         categories, missing = categories or {}, missing or {}
         _check_names("task.categories", categories, features)
         _check_names("task.missing", missing, features)
@@ -68,9 +66,7 @@ class Csv(Task):
             raise InputError(f"task.features has the target, '{target}'. Remove it there.")
         inputs = [
             Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
-            for name in sorted(
-                features, key=lambda name: name in categories
-            )  # Numbers first, for Standardize.
+            for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
         ]
         self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
 
@@ -94,11 +90,7 @@ class Csv(Task):
         return Subsets(dataset, consecutive(_client_ids(files), arrays["ends"]))
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return (
-            super().loss(output, target)
-            if self.schema.target.codes
-            else nn.functional.mse_loss(output, target)
-        )
+        return super().loss(output, target) if self.schema.target.codes else nn.functional.mse_loss(output, target)
 
     def metrics(self) -> Mapping[str, Metric]:
         if self.schema.target.codes:
@@ -149,6 +141,4 @@ def _client_ids(files: list[Path]) -> list[str]:
     for ids in (stems, [f"{path.parent.name}/{stem}" for path, stem in zip(files, stems, strict=True)]):
         if len(set(ids)) == len(ids):
             return ids
-    raise InputError(
-        f"two files would both be the client '{Counter(stems).most_common(1)[0][0]}'. Rename one."
-    )
+    raise InputError(f"two files would both be the client '{Counter(stems).most_common(1)[0][0]}'. Rename one.")

@@ -80,6 +80,8 @@ def test_refusals():
         Partition(name="shards").split([{"x": 1}] * 30)
     with pytest.raises(InputError, match=r"shape \(30, 2\)"):
         Partition(name="dirichlet").split(TensorDataset(torch.zeros(30), torch.zeros(30, 2)))
+    with pytest.raises(InputError, match="has no columns"):
+        Partition(name="column", column="site").split([(0, 1)])
     with pytest.raises(ValidationError, match="'alpha' has no meaning for 'iid'"):
         Partition(alpha=0.1)
     assert Partition.model_validate("shards").name == "shards"

@@ -33,9 +33,7 @@ def test_only_training_images_are_shifted_and_mirrored(tmp_path, monkeypatch, ki
     torch.manual_seed(0)
     task = kind(tmp_path, Partition(name="column"))
     columns = [*range(4, 13), *range(19, 28)]
-    assert bright_spots(task.clients()["7"]) == {
-        (1, row, column) for row in range(6, 15) for column in columns
-    }
+    assert bright_spots(task.clients()["7"]) == {(1, row, column) for row in range(6, 15) for column in columns}
     assert bright_spots(kind(folder).test_data()) == {(1, 10, 8)}
 
     (folder / "test").write_bytes(b"not what was published")

@@ -17,9 +17,7 @@ def image(label):
 
 def write_leaf(path, labels, **changes):
     users = {user: {"x": [image(label) for label in y], "y": y} | changes for user, y in labels.items()}
-    content = json.dumps(
-        {"users": list(users), "num_samples": [99] * len(users), "user_data": users}
-    ).encode()
+    content = json.dumps({"users": list(users), "num_samples": [99] * len(users), "user_data": users}).encode()
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 

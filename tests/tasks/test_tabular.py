@@ -77,9 +77,7 @@ def test_averaged_sums_standardise_like_the_pooled_data():
     merged.sums = (layers[0].sums + layers[1].sums) / 2
     first = pooled[:, 0].double().numpy()
     scaled = merged(pooled)
-    np.testing.assert_allclose(
-        scaled[:, 0], np.nan_to_num((first - np.nanmean(first)) / np.nanstd(first)), atol=1e-5
-    )
+    np.testing.assert_allclose(scaled[:, 0], np.nan_to_num((first - np.nanmean(first)) / np.nanstd(first)), atol=1e-5)
     assert not scaled[:, 1:3].any()
     assert torch.equal(scaled[:, 3], pooled[:, 3])
 

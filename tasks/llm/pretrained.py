@@ -43,7 +43,11 @@ class Pretrained:
 
     def stored_config(self) -> Any:
         with self._loading() as transformers:
-            return transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
+        # BERT and its kind load as causal models, and then see the very tokens that they predict.
+        if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+            raise InputError(f"task.model: {self.source} is an encoder. Name a causal language model.")
+        return config
 
     def config(self) -> Any:
         config = self.stored_config()

@@ -50,5 +50,6 @@ def answer_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
 
 def _selects_logits(model: nn.Module) -> bool:
     """Whether the model takes a mask of the positions that need logits. Older transformers do not."""
-    inner = next((part for part in model.modules() if "lm_head" in dict(part.named_children())), None)
-    return inner is not None and hasattr(sys.modules[inner.forward.__module__], "slice_logits_to_keep")
+    homes = (type(part).forward.__module__ for part in model.modules())  # Wrappers come first.
+    home = next((name for name in homes if name.startswith("transformers.models.")), None)
+    return home is not None and hasattr(sys.modules[home], "slice_logits_to_keep")

@@ -121,6 +121,7 @@ def without_tokenizer(folder):
         (without_a_layer, r"no weights for model\.norm\.weight"),
         (without_tokenizer, "tokenizer"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot be loaded"),
+        (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "is an encoder"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
         (lambda folder: save_tiny_llama(folder, vocab_size=100), "a token that the model lacks"),
     ],

@@ -1,0 +1,37 @@
+"""The floor for a big model: send it to two workers over gloo, get it back, and take the mean. No training."""
+
+import multiprocessing
+from argparse import Namespace
+
+import common
+import torch
+import torch.distributed as dist
+
+WORKERS = (1, 2)
+
+
+def play(rank: int, options: Namespace) -> None:
+    dist.init_process_group("gloo", (options.out / "store").as_uri(), world_size=1 + len(WORKERS), rank=rank)
+    model = torch.full((options.parameters,), 0.5)
+    if rank:
+        for _ in range(options.rounds):
+            dist.recv(model, 0)
+            dist.send(model, 0)
+    else:
+        uploads, log = [torch.empty_like(model) for _ in WORKERS], common.Log(options.out)
+        for _ in range(options.rounds):
+            transfers = [dist.isend(model, worker) for worker in WORKERS]
+            transfers += [dist.irecv(upload, worker) for worker, upload in zip(WORKERS, uploads, strict=True)]
+            for transfer in transfers:
+                transfer.wait()
+            torch.lerp(*uploads, 0.5, out=model)
+            log.round(len(WORKERS))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    options = common.arguments()
+    for rank in WORKERS:
+        multiprocessing.get_context("fork").Process(target=play, args=(rank, options)).start()
+    play(0, options)

@@ -1,0 +1,102 @@
+"""The targets, and how a set of results stands against them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from results import Results
+from trials import BIG, TRANSPORTS
+
+_BIG_MASTERS = ("memory/2-workers-2-clients", "memory/8-workers-8-clients", "memory/8-workers-200-clients")
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    #: Raises `KeyError` if its trials did not run.
+    figure: Callable[[Results], float]
+    bound: float
+    at_least: bool = False
+
+    def met(self, value: float) -> bool:
+        return value >= self.bound if self.at_least else value <= self.bound
+
+
+def _ratio(above: list[str], below: str, results: Results, figure: str = "round") -> float:
+    """The smallest median of `above`, over that of `below`."""
+    return min(results.median(key, figure) for key in above) / results.median(below, figure)
+
+
+def _speed(workload: str, *peers: str) -> Callable[[Results], float]:
+    return partial(_ratio, [f"{workload}/{peer}" for peer in peers], f"{workload}/fedloom")
+
+
+def _time(workload: str, floor: str) -> Callable[[Results], float]:
+    return partial(_ratio, [f"{workload}/fedloom"], f"{workload}/{floor}")
+
+
+def _start(results: Results) -> float:
+    workload = "start" if "start/pfl" in results.runs else "many"
+    return _ratio([f"{workload}/pfl"], f"{workload}/fedloom", results, "start")
+
+
+def _accuracy_gap(results: Results) -> float:
+    ours = results.median("many/fedloom", "accuracy")
+    peers = [key for key in ("many/pfl", "many/flower") if key in results.runs] or ["many/loop"]
+    return max(abs(results.median(key, "accuracy") - ours) for key in peers)
+
+
+def _loss_gap(workload: str, results: Results) -> float:
+    ours = results.median(f"{workload}/fedloom", "loss")
+    return max(abs(results.median(f"{workload}/{peer}", "loss") - ours) for peer in ("flower", "nvflare"))
+
+
+def _model_sizes(results: Results) -> list[float]:
+    floor = results.median("memory/tiny", "memory")
+    return [(results.median(key, "memory") - floor) / (4 * BIG) for key in _BIG_MASTERS]
+
+
+def _growth(results: Results) -> float:
+    peaks = [results.median(key, "memory") for key in _BIG_MASTERS]
+    return max(peaks) / min(peaks)
+
+
+def _help(results: Results) -> float:
+    if results.help_imports_torch is None:
+        raise KeyError("help")
+    return results.help_imports_torch
+
+
+TARGETS = [
+    Target("Many clients: speed over pfl's", _speed("many", "pfl"), 1.1, at_least=True),
+    Target("Many clients: speed over Flower's", _speed("many", "flower"), 3, at_least=True),
+    Target("Many clients: time over the one-thread loop's", _time("many", "loop"), 0.7),
+    Target("Many clients: largest gap to a peer's accuracy", _accuracy_gap, 0.02),
+    Target("Big model: speed over the faster peer's", _speed("big", "flower", "nvflare"), 8, at_least=True),
+    Target("Big model: time over raw gloo's", _time("big", "gloo"), 2),
+    Target("Big model: largest gap to a peer's loss", partial(_loss_gap, "big"), 1e-4),
+    Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1, at_least=True),
+    Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
+    Target("Master memory: model sizes above a tiny model's", lambda results: max(_model_sizes(results)), 5.5),
+    Target("Master memory: highest peak over lowest", _growth, 1.1),
+    Target("Start: speed over pfl's", _start, 1, at_least=True),
+    Target("Start: imports of torch by `fedloom --help`", _help, 0),
+    *(
+        Target(
+            f"Scale on `{link}`: time at a million clients over ten thousand",
+            partial(_ratio, [f"scale/{link}-1m-clients"], f"scale/{link}-10k-clients"),
+            1.2,
+        )
+        for link in TRANSPORTS
+    ),
+]
+
+
+def verdicts(results: Results) -> Iterator[list[str]]:
+    """A table row for each target whose trials ran."""
+    for target in TARGETS:
+        with contextlib.suppress(KeyError):
+            value = target.figure(results)
+            wanted = f"{'≥' if target.at_least else '≤'} {target.bound:g}"
+            yield [target.what, f"{value:.3g}", wanted, "met" if target.met(value) else "missed"]

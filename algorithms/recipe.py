@@ -130,6 +130,10 @@ class MasterRecipe(Recipe):
         if self.job.privacy:
             self._mechanism = Mechanism(self.job, folder / "privacy", rounds_done)
 
+    def opening_line(self) -> dict[str, float]:
+        """What to add to round 0's metrics line."""
+        return {"epsilon": 0.0} if self.job.privacy else {}
+
     def select(self, server: Server) -> list[str]:
         if self._mechanism:
             return self._mechanism.select(server)

@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from fedloom.errors import FedloomError, InputError
     from fedloom.launch.api import run
     from fedloom.task import Task
+    from fedloom.tracker import Tracker
 
-__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Upload", "run"]
+__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Tracker", "Upload", "run"]
 
 _HOMES = {
     "Algorithm": "algorithm",
     "FedloomError": "errors",
     "InputError": "errors",
     "Task": "task",
+    "Tracker": "tracker",
     "Upload": "algorithm",
     "run": "launch.api",
 }

@@ -1,7 +1,9 @@
 """Building a task's model, and proving that two processes built the same one."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 from safetensors import SafetensorError
@@ -17,6 +19,8 @@ from fedloom.tensors import Tensors, checksums
 
 MODEL_FILE = "model.safetensors"
 
+_given: WeakSet[nn.Module] = WeakSet()
+
 
 def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
     seed_all(seed)
@@ -26,6 +30,10 @@ def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
         module = task.outline() if outline else task.model()
     if not isinstance(module, nn.Module):
         raise InputError(f"the task's model() gave a {type(module).__name__}, not a torch.nn.Module")
+    # A task may give the same module at each call, and a master and a worker in one process must not share it.
+    if module in _given:
+        return copy.deepcopy(module)
+    _given.add(module)
     return module
 
 

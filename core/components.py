@@ -201,10 +201,22 @@ def _plain_defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, An
 
 
 def load_component(
-    section: str, spec: Named, kind: type[T], built_in: Mapping[str, str], base: Callable[[str], Path]
+    section: str,
+    spec: Named,
+    kind: type[T],
+    built_in: Mapping[str, str],
+    base: Callable[[str], Path],
+    cls: type[T] | None = None,
 ) -> Component[T]:
-    """Import what `spec` names and check its arguments. `base(key)` is where a relative path starts."""
-    found = _find(section, spec.name, kind, built_in, base(f"{section}.name"))
+    """Import what `spec` names and check its arguments. `base(key)` is where a relative path starts.
+
+    `cls` is the class itself, when a program gives one in place of a name.
+    """
+    found = (
+        Component(section, spec.name, cls, {})
+        if cls
+        else _find(section, spec.name, kind, built_in, base(f"{section}.name"))
+    )
     parameters, takes_any = _parameters(found.cls)
     for key in spec.options:
         if key not in parameters and not takes_any:

@@ -58,6 +58,8 @@ class GlobalModel:
             roles: tuple[Role, ...] = () if self._task.frozen_base else ("frozen",)
             start = self.get().named(*roles, *(SEGMENTS if overrides(self._task, "start") else ()))
             self.start = {name: tensor.to("cpu", copy=True) for name, tensor in start.items()}
+        elif self.evaluates:
+            self.get()
 
     def store(self) -> None:
         self._start_crc = write_file(self._start_file, safetensors_pieces(self.start))
@@ -79,7 +81,7 @@ class GlobalModel:
                 f"{self._record.parent} is damaged ({error}). Restore it, or start again with --overwrite."
             ) from None
         self.start, self._recorded = load_file(self._start_file), True
-        if self._sends_weights:
+        if self._sends_weights or self.evaluates:
             self.get()
 
     def verify(self, theirs: Mapping[str, str], they: str) -> None:

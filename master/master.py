@@ -12,6 +12,7 @@ from fedloom.errors import FedloomError, Finished, InputError, StoppedError, use
 from fedloom.evaluation import TEST_SHARDS, Scores
 from fedloom.master import history
 from fedloom.master.admission import Admission
+from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
 from fedloom.master.evaluating import add_scores, evaluate_on_workers
 from fedloom.master.history import Line
@@ -19,6 +20,7 @@ from fedloom.master.pool import Pool
 from fedloom.master.reception import Reception
 from fedloom.master.run_state import RunState
 from fedloom.master.staging import Staging
+from fedloom.master.timing import breakdown
 from fedloom.master.training import Training
 from fedloom.master.work import Broadcast
 from fedloom.metrics import CONFUSION
@@ -39,6 +41,7 @@ class Master:
         self._collector = Collector(pool, state.job.round.timeout)
         admission = Admission(state.program, state.model, state.roster, pool)
         self.reception = Reception(admission, pool, state.recipe, self._staging, state.states, launched)
+        self._census = Census(state.folder.path / "clients.json", state.resumed)
         self.summary: dict[str, Any] | None = None
         self._broadcast: Broadcast | None = None
         self._phase = "waiting for workers"
@@ -65,6 +68,7 @@ class Master:
             # After a failure, the first error is the one to report.
             with contextlib.suppress(*() if stopped else (FedloomError,)):
                 self._state.checkpoint(wait=True)
+                self._census.write()
 
     def _train(self) -> None:
         state, progress = self._state, self._state.progress
@@ -135,12 +139,12 @@ class Master:
         if entering and round > 1:
             server.log["new_clients"] = sum(len(site.ids) for site in entering)
             log.info("%d new clients enter at round %d", server.log["new_clients"], round)
-        training = Training(recipe, round, self._global())
+        training = Training(recipe, round, self._global(), self._census)
         seed_all(derive(self._job.seed, "select", round))
         cohort = state.roster.by_site(recipe.select(server), round)
         recipe.begin(server)
         training.run(self._collector, cohort)
-        line = training.line(state.metrics)
+        line, began = training.line(state.metrics), time.monotonic()
         updates = recipe.conclude()
 
         self._consistent = False
@@ -151,15 +155,17 @@ class Master:
             seed_all(derive(self._job.seed, "update", round))
             recipe.update(server, updates)
         state.states.commit(round, training.states, state.checkpoints.rounds)
+        line["time"]["aggregation"] = time.monotonic() - began
         state.progress.round, state.progress.unfinished = round, line | server.log
         self._broadcast, self._consistent = None, True
 
     def _record(self) -> None:
         """Evaluate the newest model if that is due, and write its round's line."""
         state, progress, every = self._state, self._state.progress, self._job.eval.every
-        line = copy.deepcopy(progress.unfinished) or {}
+        line, began = copy.deepcopy(progress.unfinished) or {}, time.monotonic()
         if not progress.round:
             line |= {"seconds": 0.0, "clients": 0, "examples": 0, "bytes_up": 0, "bytes_down": 0}
+            line |= state.recipe.opening_line()
         last = progress.round == self._job.rounds or state.recipe.exhausted(state.server, progress.round + 1)
         if every and (progress.round % every == 0 or last):
             self._evaluate(line)
@@ -167,6 +173,7 @@ class Master:
             self._save(state.folder.best)
         now = time.monotonic()
         line["seconds"], self._clock = round(now - self._clock, 6), now
+        line["time"] = breakdown(line.get("time", {}) | {"evaluation": now - began}, line["seconds"])
         history.append(state.folder.metrics, line)
         progress.unfinished, self._last_line = None, line
         self._on_round(line)
@@ -206,6 +213,7 @@ class Master:
         self._state.recipe.release_memory()
         self._state.checkpoint(wait=True)
         self._save(self._state.folder.model)
+        self._census.write()
         return self._state.write_summary()
 
     def status(self) -> dict[str, Any]:

@@ -37,7 +37,9 @@ class Session:
             delivery = Delivery(assignment)
             try:
                 self._send_work(assignment)
+                delivery.clock.lap("download")
                 self._follow(delivery)
+                delivery.clock.lap("upload")
             except BaseException:
                 delivery.release()
                 raise
@@ -105,6 +107,7 @@ class Session:
 
     def _receive_result(self, result: pb.Result, delivery: Delivery) -> None:
         self.member.phase = "uploading"
+        delivery.clock.lap("training")
         specs = check_result(result, delivery.assignment, self.recipe)
         done = {report.client for report in result.clients if report.outcome == pb.ClientReport.DONE}
         if self._keeps_state(delivery) and delivery.states.keys() != done:

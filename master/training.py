@@ -8,6 +8,7 @@ from typing import Any
 
 from fedloom.algorithms.recipe import MasterRecipe
 from fedloom.errors import FedloomError
+from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
 from fedloom.master.history import Line
@@ -27,8 +28,9 @@ _Report = pb.ClientReport
 class Training:
     """Gathers a round's results. Nothing here changes the model or a client's state."""
 
-    def __init__(self, recipe: MasterRecipe, round: int, broadcast: Broadcast) -> None:
-        self._recipe, self._round, self._broadcast = recipe, round, broadcast
+    def __init__(self, recipe: MasterRecipe, round: int, broadcast: Broadcast, census: Census) -> None:
+        self._recipe, self._round, self._broadcast, self._census = recipe, round, broadcast, census
+        self._busy: Counter[str] = Counter()
         self._totals = Totals()
         self._sums: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
@@ -73,6 +75,8 @@ class Training:
                 self._left_out[report.client] = "raised" if report.outcome == _Report.RAISED else "not finite"
                 why = report.error or "its update is not finite"
                 log.warning("round %d leaves out the client %r: %.4000s", self._round, report.client, why)
+        self._census.add(clients)
+        self._busy.update(delivery.clock.laps)
         self._totals.add(delivery.totals)
         self._counts.update(dict(sorted(result.counts.items())))
         self._sums.update(
@@ -95,6 +99,7 @@ class Training:
         line |= {key: self._sums[key] for key in ("clients", "examples", "bytes_up", "bytes_down")}
         line["bytes_down"] += len(self._broadcast.receivers) * payload(self._broadcast.tensors)
         line["train"] = self._totals.values(metrics)
+        line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
         extras = {"left_out": self._left_out, "counts": dict(self._counts), "memory": self._memory}
         line |= {key: value for key, value in extras.items() if value}
         return line | ({"per_client": {"train": self._by_client}} if self._by_client else {})

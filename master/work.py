@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedloom.master.roster import Site
 from fedloom.master.staging import Staged
+from fedloom.master.timing import Stopwatch
 from fedloom.metrics import Totals
 from fedloom.protos import control_pb2 as pb
 from fedloom.tensors import Tensors
@@ -50,6 +51,7 @@ class Delivery:
     states: dict[str, Path] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
+    clock: Stopwatch = field(default_factory=Stopwatch)
 
     def release(self) -> None:
         if self.upload is not None:

@@ -46,7 +46,7 @@ class Session:
         for name, spec in specs.items():
             tensor = old.pop(name, None)
             if tensor is None or Spec(tensor.dtype, tuple(tensor.shape)) != spec:
-                tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._site.model.device)
+                tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._site.inbox)
             message[name] = tensor
         self._link.receive(message)
         self._site.message = message
@@ -62,7 +62,7 @@ class Session:
         file = torch.empty(size, dtype=torch.uint8)
         self._link.receive({"state": file})
         state = safetensors.torch.load(bytes(memory_of(file)))
-        return {name: tensor.to(self._site.model.device, copy=True) for name, tensor in state.items()}
+        return {name: tensor.to(self._site.inbox, copy=True) for name, tensor in state.items()}
 
     def store(self, client: str, state: Tensors) -> None:
         file = bytearray().join(safetensors_pieces(state))

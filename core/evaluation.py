@@ -89,15 +89,18 @@ class Evaluator:
 
     @torch.no_grad()
     def _measure(self, dataset: Any, seed: int, starts: Sequence[int]) -> Totals:
-        task, module, device = self._task, self._model.module, self._model.device
         size, meter = self._job.eval.batch_size, Meter(self._metrics, confusion=True)
         self._model.reset()
-        module.eval()
+        self._model.module.eval()
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
         for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
             self._tick()
-            seed_all(derive(seed, start), device)
-            with autocast(self._job, device):
-                output, target = task.forward(module, batch)
-                meter.add(meter.read(module, output, target, task.loss(output, target), task.count(target)))
+            seed_all(derive(seed, start), self._model.device)
+            self._read(batch, meter)
         return meter.totals()
+
+    def _read(self, batch: Any, meter: Meter) -> None:
+        task, module = self._task, self._model.module
+        with autocast(self._job, self._model.device):
+            output, target = task.forward(module, batch)
+            meter.add(meter.read(module, output, target, task.loss(output, target), task.count(target)))

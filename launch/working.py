@@ -20,6 +20,8 @@ class Placement:
     #: Its place among the workers of its host, which picks its GPU.
     local_index: int = 0
     name: str | None = None
+    #: With `cluster.parallel`, whether the ranks of a torchrun around this process are all this one worker.
+    whole_launch: bool = False
 
 
 def run_worker(

@@ -83,41 +83,61 @@ class LocalClient:
         first = self._readings is None
         loss = self._pass(batch, backward=True)
         # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
-        while self._scale > 1 and loss.isfinite() and not all(g.isfinite().all() for g in self._gradients()):
+        while self._scale > 1 and loss.isfinite() and self._overflowed():
             self._scale /= 2
             self._readings = None if first else self._readings
             loss = self._pass(batch, backward=True)
         if self._settings.clip:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters, self._settings.clip)
+            self._clip(self._settings.clip)
         return loss
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.model.parameters if parameter.grad is not None]
 
+    def _overflowed(self) -> bool:
+        return not all(gradient.isfinite().all() for gradient in self._gradients())
+
+    def _clip(self, bound: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters, bound)
+
     def _pass(self, batch: list[Any], backward: bool) -> Tensor:
         """The mean loss over all of a step's batches, each weighted by its count."""
-        task, module, several = self._site.task, self.model.module, len(batch) > 1
         if backward:
             for parameter in self.model.parameters:
                 parameter.grad = None
-        readings, weighted, counted = [], 0.0, 0
+        weighs = self._weighs(batch)
+        readings: list[Reading] = []
+        weighted: Any = 0.0
+        counted = 0
         for part in batch:
-            with autocast(self._site.job, self.model.device):
-                output, target = task.forward(module, part)
-                loss = task.loss(output, target)
-                count = task.count(target)
-                if self._readings is None:
-                    readings.append(self._meter.read(module, output, target, loss, count))
-            if several:
+            loss, count, reading = self._forward(part)
+            readings += [reading] if reading else []
+            if weighs:
                 loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
                 weighted, counted = weighted + loss.detach(), counted + count
             if backward and loss.requires_grad:
                 (loss if self._scale == 1 else loss * self._scale).backward()
-            del output, target
         if self._readings is None:
             self._readings = readings
-        divisor = torch.as_tensor(counted).clamp(min=1) if several else 1
-        if backward and (several or self._scale != 1):
+        mean, divisor = self._conclude(weighted, counted) if weighs else (loss.detach(), 1)
+        if backward and (weighs or self._scale != 1):
             for gradient in self._gradients():
                 gradient.div_(divisor * self._scale)
-        return weighted / divisor if several else loss.detach()  # type: ignore[return-value]
+        return mean
+
+    def _weighs(self, batch: list[Any]) -> bool:
+        return len(batch) > 1
+
+    def _forward(self, part: Any) -> tuple[Tensor, Any, Reading | None]:
+        """The loss, what it is a mean over, and in a batch's first pass its metrics."""
+        task, module = self._site.task, self.model.module
+        with autocast(self._site.job, self.model.device):
+            output, target = task.forward(module, part)
+            loss, count = task.loss(output, target), task.count(target)
+            first = self._readings is None
+            return loss, count, self._meter.read(module, output, target, loss, count) if first else None
+
+    def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
+        """The mean of the weighted losses, and what to divide their gradients by."""
+        divisor = torch.as_tensor(counted).clamp(min=1)
+        return weighted / divisor, divisor

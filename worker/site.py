@@ -3,9 +3,10 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import Dataset
@@ -24,9 +25,14 @@ from fedloom.jobfile import load_job
 from fedloom.loading import Loader, size_of
 from fedloom.metrics import metrics_of
 from fedloom.program import Program, differing_keys
+from fedloom.protos import control_pb2 as pb
 from fedloom.seeding import derive, seed_all
 from fedloom.tensors import Tensors
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
+from fedloom.worker.local_client import LocalClient
+
+if TYPE_CHECKING:
+    from fedloom.worker.work import Master
 
 log = logging.getLogger("fedloom")
 
@@ -73,6 +79,8 @@ def _is_utf8(text: str) -> bool:
 
 
 class Site:
+    client_type = LocalClient
+
     def __init__(self, own: Program, settings: str, index: int, device: torch.device) -> None:
         """`own` is from the worker's job file, and `settings` are the master's."""
         program = _merge(own, settings)
@@ -86,6 +94,7 @@ class Site:
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
         algorithm = program.algorithm.build(index)
+        self._check(algorithm)
         with user_code("preparing the model"):
             self.model = FlatModel(build_module(self.task, job.seed), device)
         self.fingerprint = fingerprint(self.model, self.task, algorithm.sends_weights)
@@ -96,7 +105,12 @@ class Site:
         self.evaluator = Evaluator(job, self.task, self.model, lambda: self.tick())
         #: The master's latest broadcast.
         self.message: Tensors = {}
+        #: Where the master's tensors are received.
+        self.inbox = device
         self.started = False
+
+    def _check(self, algorithm: Algorithm) -> None:
+        """Refuse what this kind of site cannot run."""
 
     def _probe(self, client: str) -> int:
         try:
@@ -122,6 +136,10 @@ class Site:
         with user_code("the task's start()"):
             self.task.start(self.model.module)
         self.started = True
+
+    def working(self, work: pb.Work, master: "Master") -> AbstractContextManager["Master"]:
+        """Encloses each piece of work, and gives the master to talk to in it."""
+        return nullcontext(master)
 
     def load_global(self) -> None:
         self.model.reset()

@@ -64,6 +64,16 @@ def _guarded(site: Site, report: pb.ClientReport, doing: str, size_key: str, may
 
 
 def train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
+    with site.working(work, master) as master:
+        return _train_group(site, work, master)
+
+
+def evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
+    with site.working(work, master) as master:
+        return _evaluate(site, work, master)
+
+
+def _train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
     result, totals, counts = pb.Result(), Totals(), Counter[str]()
     group = site.recipe.group(work.round, len(work.clients))
     for client in work.clients:
@@ -89,7 +99,7 @@ def _train_client(
         report.outcome = _Report.EMPTY
         return None
     plan = Plan(site.job, round, report.client, examples, int(stored.get(_POSITION, 0)))
-    client = LocalClient(site, report.client, round, data, plan, master.stepped)
+    client = site.client_type(site, report.client, round, data, plan, master.stepped)
     seed_all(plan.seed, site.model.device)
     site.load_global()
     site.model.module.train()
@@ -126,7 +136,7 @@ def _score(site: Site, client: str) -> float:
     return values[metric]
 
 
-def evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
+def _evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
     result, scores = pb.Result(), Scores()
     if work.kind == pb.Work.TEST:
         with _guarded(site, _Report(), f"testing round {work.round}", "eval.batch_size", may_skip=False):

@@ -20,6 +20,7 @@ from typing import Any
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import Summary, run_master
+from fedloom.launch.signals import STOP_SIGNALS
 from fedloom.launch.supervisor import Supervisor
 from fedloom.launch.working import Placement, run_worker
 from fedloom.master.master import Master
@@ -27,7 +28,8 @@ from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
 
-_MAX_RESPAWNS = 20
+_MAX_RESPAWNS = 20  # without a round in between
+_STOP_SECONDS = 10.0
 
 
 def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> bool:
@@ -39,7 +41,8 @@ def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> boo
 
 def _supervise(master: Connection) -> None:
     """The supervisor process. It ends with its workers when the master's end of the pipe closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
     with contextlib.suppress(EOFError, OSError, json.JSONDecodeError):
         brief = json.loads(master.recv_bytes())
         try:
@@ -67,9 +70,10 @@ class LocalWorkers:
         self._wait: Callable[[], object]
         if not fork:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            self._wait = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL).wait
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+            self._wait, self._kill = process.wait, process.kill
         elif pid := _flush_and_fork():
-            self._wait = partial(os.waitpid, pid, 0)
+            self._wait, self._kill = partial(os.waitpid, pid, 0), partial(os.kill, pid, signal.SIGKILL)
         else:
             try:
                 self._pipe.close()
@@ -91,7 +95,8 @@ class LocalWorkers:
             self._pipe.send_bytes(text.encode())
 
     def _watch(self, master: Master) -> None:
-        for _ in range(_MAX_RESPAWNS):
+        respawns, round = 0, None
+        while respawns < _MAX_RESPAWNS:
             self._tell(json.dumps(self._brief))
             verdict = b""
             with contextlib.suppress(EOFError, OSError):
@@ -104,6 +109,8 @@ class LocalWorkers:
                 if verdict or self._stopping or master.pool.aborted:
                     return
                 self._spawn(fork=False)  # the supervisor itself was killed
+            earlier, round = round, master.status()["round"]
+            respawns = respawns + 1 if round == earlier else 0
         master.pool.abort(FedloomError("the process that starts the workers keeps dying; see its messages above"))
 
     def stop(self) -> None:
@@ -112,7 +119,11 @@ class LocalWorkers:
         if self._watcher is None:
             self._pipe.close()
             self._wait()
-        else:
+            return
+        self._watcher.join(_STOP_SECONDS)
+        if self._watcher.is_alive():  # the supervisor is frozen; its workers die with it
+            with contextlib.suppress(ProcessLookupError):
+                self._kill()
             self._watcher.join()
 
 

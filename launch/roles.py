@@ -14,7 +14,8 @@ from fedloom.master.pool import Pool
 from fedloom.master.run_state import RunState
 from fedloom.master.service import Service
 from fedloom.program import Program
-from fedloom.report.progress import Display, summary_text
+from fedloom.report.progress import summary_text
+from fedloom.report.reporter import Reporter
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
 from fedloom.worker.worker import MAX_BACKOFF_SECONDS, Worker
 
@@ -26,15 +27,15 @@ log = logging.getLogger("fedloom")
 @contextmanager
 def open_master(program: Program, overwrite: bool, launched: bool) -> Iterator[Master]:
     """A master that holds its run folder, and that a signal stops at the next safe point."""
-    pool, display = Pool(), Display(program.job.rounds)
+    pool, reporter = Pool(), Reporter(program.job)
 
     def stop(number: signal.Signals) -> None:
         pool.abort(StoppedError(f"stopped by {number.name}. Run the same command again to resume."))
 
     with ExitStack() as cleanup:
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
-        master = Master(RunState(program, overwrite, cleanup), pool, launched, display.show)
-        with display.follow(master.status):
+        master = Master(RunState(program, overwrite, cleanup), pool, launched, reporter.show)
+        with reporter.follow(master.status):
             yield master
     assert master.summary is not None
     level = logging.WARNING if master.summary["reason"] == "diverged" else logging.INFO

@@ -1,6 +1,7 @@
 """Keeping worker processes alive: each is a child, forked again when it dies."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ Body = Callable[[int, Callable[[], None]], bool]
 
 _MAX_FALSE_STARTS = 5
 _GRACE_SECONDS = 2.0
+_POLL_SECONDS = 0.5
 _JOINED = b"joined"
 
 
@@ -29,8 +31,8 @@ class _Terminated(BaseException):
 
 
 def _child(body: Body, index: int, parent: int, report: Connection) -> None:
-    die_with_parent(parent)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    die_with_parent(parent)
     # Any exit without a report is a death, whatever its code: user code can exit too.
     try:
         if body(index, lambda: report.send_bytes(_JOINED)):
@@ -46,6 +48,8 @@ class _Slot:
     reports: Connection
     false_starts: int
     verdict: bytes = b""
+    #: When it is killed, unless it has joined again.
+    doomed_at: float = math.inf
 
 
 class Supervisor:
@@ -65,7 +69,8 @@ class Supervisor:
     def run(self, indices: Sequence[int], orders: Connection | None = None) -> bool:
         """True once every worker has seen the job finish; False after SIGTERM, or when `orders` closes.
 
-        `orders` brings the process ids of workers that the master has lost. A frozen one is killed.
+        `orders` brings the process ids of workers that the master has lost. One that does not join again soon
+        is frozen or stuck, and is killed.
         """
 
         def terminate(_: signal.Signals) -> None:
@@ -88,7 +93,8 @@ class Supervisor:
 
     def _watch(self, orders: Connection | None) -> None:
         sources: list[Any] = [source for slot in self._slots for source in (slot.reports, slot.process.sentinel)]
-        ready = wait([*sources, *filter(None, [orders])])
+        # With a timeout, since a process that the task has forked keeps a dead worker's pipes open.
+        ready = wait([*sources, *filter(None, [orders])], _POLL_SECONDS)
         if orders in ready:
             try:
                 lost = int(orders.recv_bytes())  # type: ignore[union-attr]
@@ -96,21 +102,25 @@ class Supervisor:
                 raise _Terminated from None
             for slot in self._slots:
                 if slot.process.pid == lost:
-                    slot.process.kill()
+                    slot.doomed_at = time.monotonic() + _GRACE_SECONDS
         for slot in list(self._slots):
-            ended = slot.process.sentinel in ready
+            ended = slot.process.sentinel in ready or not slot.process.is_alive()
             try:
                 while slot.reports.poll():
                     if (report := slot.reports.recv_bytes()) == _JOINED:
-                        slot.false_starts = 0
+                        slot.false_starts, slot.doomed_at = 0, math.inf
                     else:
                         slot.verdict = report
             except (EOFError, OSError):
                 ended = True
             if ended:
                 self._reap(slot)
+            elif time.monotonic() >= slot.doomed_at:
+                slot.process.kill()
 
     def _reap(self, slot: _Slot) -> None:
+        slot.process.join(_GRACE_SECONDS)
+        slot.process.kill()  # it may hang on its way out
         slot.process.join()
         code = slot.process.exitcode or 0
         self._slots.remove(slot)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import threading
 from operator import lt
 
 from fedloom.errors import FedloomError, InputError
@@ -31,11 +32,13 @@ class Admission:
         self._task = program.task.portable()
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
         settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
+        settings["log"].pop("trackers", None)  # they may name code to import
         self._settings = json.dumps({key: value for key, value in settings.items() if key not in ("out", "init")})
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)
         self._platform = ""
         self._said: set[str] = set()
+        self._announcing = threading.Lock()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
@@ -57,7 +60,9 @@ class Admission:
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
         self._compare(member, ready)
         member.sharded = ready.sharded
-        member.site, member.validates = (self._roster.announce(ids, ready.sizes, self._pool.serves), ready.validates)
+        member.validates = ready.validates
+        with self._announcing:  # or a rival could replace the site before it counts as served
+            member.site = self._roster.announce(ids, ready.sizes, self._pool.serves)
 
         transport, why = choose_transport(
             self._cluster.transport if channel.peer_host else "grpc", self._gpu, ready.gpu

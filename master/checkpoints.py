@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class Progress:
     job: dict[str, Any]
     #: Checksums of the files that the job names, by key.
     files: dict[str, int]
+    #: The digests of the sites that are not worth waiting for.
+    gone: list[str] = field(default_factory=list)
 
 
 def _seal(content: dict[str, Any]) -> int:
@@ -157,10 +159,10 @@ class Checkpoints:
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)
 
     def wait(self) -> None:
-        """Wait for the checkpoint being written, and raise its error."""
-        pending, self._writing = self._writing, None
-        if pending is not None:
-            pending.result()
+        """Wait for the checkpoint being written, and raise its error. After one has failed, none is attempted."""
+        if self._writing is not None:
+            self._writing.result()
+            self._writing = None
 
     def close(self) -> None:
         self._writer.shutdown()

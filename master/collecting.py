@@ -1,9 +1,9 @@
 """Handing out a round's work, and counting its results in a fixed order, whenever they arrive."""
 
 import logging
+import math
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fedloom.master.pool import Member, Pool
 from fedloom.master.work import Assignment, Delivery
@@ -13,6 +13,44 @@ from fedloom.transport.channel import Ending
 _REMIND_SECONDS = 60.0
 
 log = logging.getLogger("fedloom")
+
+
+class _Batch:
+    """Work that has been posted. Each piece is open, has arrived, or has been left out."""
+
+    def __init__(self, pool: Pool, work: Sequence[Assignment], timeout: float | None, minimum: int) -> None:
+        self._pool = pool
+        self._deadline = time.monotonic() + (timeout or math.inf)
+        #: How many clients may be missing when the batch closes before its deadline.
+        self._spare = sum(len(assignment.clients) for assignment in work) - minimum
+        self._closed = False
+        self.open: set[Assignment] = set()
+        self.arrived: dict[Assignment, tuple[Member, Delivery]] = {}
+        self.post(work)
+
+    def post(self, work: Sequence[Assignment]) -> None:
+        if not self._closed:
+            self.open.update(work)
+            self._pool.post(work)
+
+    def advance(self) -> bool:
+        """Wait for a result, or close if it is time to. False if neither happened."""
+        if not self._closed and self._may_close():
+            self._closed = True
+            self.open -= set(self._pool.withdraw())  # what stays open has been delivered already
+            return True
+        news = self._pool.wait(None if self._closed else self._deadline - time.monotonic())
+        if news:
+            self.open.remove(news[1].assignment)
+            self.arrived[news[1].assignment] = news
+        return news is not None
+
+    def _may_close(self) -> bool:
+        if self._deadline == math.inf:
+            return False
+        hopeless = all(assignment.site.gone for assignment in self.open)
+        enough = hopeless and sum(len(assignment.clients) for assignment in self.open) <= self._spare
+        return enough or time.monotonic() >= self._deadline
 
 
 class Collector:
@@ -32,60 +70,40 @@ class Collector:
         """
         for index, assignment in enumerate(assignments):
             assignment.index, assignment.due = index, index == 0
-        deadline = time.monotonic() + self._timeout if self._timeout else None
-        arrived: dict[Assignment, tuple[Member, Delivery]] = {}
-        unanswered = set(assignments)
-        open_by_site = Counter(assignment.site for assignment in assignments)
-        answered = 0
-        missing: set[Assignment] | None = None
-        self._pool.post(assignments)
+        batch = _Batch(self._pool, assignments, self._timeout, minimum)
         try:
-            self._say_who_is_missed(unanswered)
-            for assignment in assignments:
-                assignment.due = True
-                while missing is None or assignment not in missing:
-                    if assignment in arrived:
-                        member, delivery = arrived[assignment]
-                        counted = count(member, delivery)
-                        arrived.pop(assignment)[1].release()
-                        if counted:
-                            break
-                        log.warning("refused worker %s: its update is not finite", member.name)
-                        member.dismiss(Ending.REFUSED, "its update is not finite")
-                        answered -= len(assignment.clients)
-                        open_by_site[assignment.site] += 1
-                        unanswered.add(assignment)
-                        if missing is None:
-                            self._pool.post([assignment])
-                        else:
-                            missing.add(assignment)
-                    elif missing is None and deadline and self._may_close(deadline, +open_by_site, answered >= minimum):
-                        missing = set(self._pool.withdraw())
-                    elif news := self._pool.wait(self._patience(None if missing is not None else deadline)):
-                        done = news[1].assignment
-                        arrived[done] = news
-                        answered += len(done.clients)
-                        open_by_site[done.site] -= 1
-                        unanswered.discard(done)
-                    else:
-                        self._say_who_is_missed(unanswered)
+            self._say_who_is_missed(batch.open)
+            return [assignment for assignment in assignments if not self._settle(batch, assignment, count)]
         finally:
             self.waiting_for = []
-            for _, delivery in arrived.values():
+            for _, delivery in batch.arrived.values():
                 delivery.release()
-        return [assignment for assignment in assignments if assignment in (missing or ())]
 
-    def _may_close(self, deadline: float, open_sites: Counter, enough: bool) -> bool:
-        return time.monotonic() >= deadline or (enough and all(map(self._pool.is_gone, open_sites)))
+    def _settle(self, batch: _Batch, assignment: Assignment, count: Callable[[Member, Delivery], bool]) -> bool:
+        """Wait until the work has counted, or has been left out."""
+        assignment.due = True
+        while True:
+            while assignment in batch.open:
+                if not batch.advance():
+                    self._say_who_is_missed(batch.open)
+            if assignment not in batch.arrived:
+                return False
+            member, delivery = batch.arrived.pop(assignment)
+            try:
+                if count(member, delivery):
+                    return True
+            finally:
+                delivery.release()
+            log.warning("refused worker %s: its update is not finite", member.name)
+            member.dismiss(Ending.REFUSED, "its update is not finite")
+            batch.post([assignment])
 
-    def _patience(self, deadline: float | None) -> float:
-        return _REMIND_SECONDS if deadline is None else min(_REMIND_SECONDS, max(0, deadline - time.monotonic()))
-
-    def _say_who_is_missed(self, unanswered: set[Assignment]) -> None:
+    def _say_who_is_missed(self, unanswered: Iterable[Assignment]) -> None:
         served = {member.site for member in self._pool.members()}
-        orphans = [work for work in unanswered if work.site not in served and not self._pool.is_gone(work.site)]
+        orphans = [work for work in unanswered if work.site not in served]
         clients = sorted({client for work in orphans for client in work.clients or work.site.ids[:1]})
-        if clients and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
+        news = clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS
+        if news and not (self._timeout and all(work.site.gone for work in orphans)) and clients:
             log.warning("round %d is waiting for a worker that holds %s", orphans[0].round, some_of(clients))
             self._said_at = time.monotonic()
         self.waiting_for = clients

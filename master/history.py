@@ -4,28 +4,12 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from fedloom.durable import write_file, writing
+from fedloom.lines import Line, read_history
 from fedloom.text import strict
 
-Line = dict[str, Any]
-
 log = logging.getLogger("fedloom")
-
-
-def read_history(path: Path) -> Iterator[Line]:
-    """The lines that are whole. A crash may have cut the last one short."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if isinstance(line, dict) and isinstance(line.get("round"), int):
-                yield line
 
 
 def _encode(line: Line) -> bytes:

@@ -5,17 +5,22 @@ import heapq
 import logging
 import queue
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fedloom.errors import FedloomError
 from fedloom.master.roster import Site
 from fedloom.master.work import Assignment, Delivery
+from fedloom.text import some_of
 from fedloom.transport.channel import Channel, Ending
 
 #: A client that was at work at this many deaths of a worker, in one round, ends the run.
 MAX_DEATHS = 3
+#: So does one piece of work that loses this many workers in any phase, or they might restart for ever.
+MAX_LOSSES = 20
+#: Python runs a signal's handler only when the main thread wakes, and another thread may take the signal.
+_NAP_SECONDS = 0.5
 
 log = logging.getLogger("fedloom")
 
@@ -35,6 +40,8 @@ class Member:
     loss: float | None = None
     #: Whether its end was asked for, by itself or by the master.
     excused: bool = False
+    #: Whether a round closed while it was at work.
+    late: bool = False
 
     def dismiss(self, ending: Ending, text: str = "") -> None:
         self.excused = True
@@ -52,8 +59,8 @@ class Pool:
         self._error: FedloomError | None = None
         self._farewell: tuple[Ending, str] | None = None
         self._told = 0
-        #: Sites that missed a round's timeout, and have sent no worker since.
-        self._gone: set[Site] = set()
+        self._lost: list[str] = []
+        self._losses = Counter[Assignment]()
 
     def connect(self, member: Member) -> None:
         with self._changed:
@@ -64,9 +71,10 @@ class Pool:
             member.dismiss(*farewell)
 
     def admit(self, member: Member) -> None:
+        assert member.site is not None
         with self._changed:
-            member.phase = "idle"
-            self._gone.discard(member.site)
+            if not member.channel.closed:
+                member.phase, member.site.admitted, member.site.gone = "idle", True, False
         self._news.put(None)
 
     def _disconnect(self, member: Member) -> None:
@@ -80,26 +88,32 @@ class Pool:
             if not member.excused:
                 at = f" in round {assignment.round}" if assignment else ""
                 log.warning("lost worker %s while %s%s", member.name, member.phase, at)
+                if member.phase != "joining":
+                    self._lost.append(member.name)
             if assignment is not None:
-                if not member.excused and member.phase in ("training", "evaluating"):
-                    self._blame(assignment, member.client if assignment.suspect else None)
+                if not member.excused:
+                    self._blame(assignment, member)
                 self._push(assignment)
             self._changed.notify_all()
         self._news.put(None)
 
-    def _blame(self, assignment: Assignment, client: str | None) -> None:
+    def _blame(self, assignment: Assignment, member: Member) -> None:
         """The first death makes the work suspect. From then on, workers say which client they begin."""
+        named = assignment.suspect and (member.client or not assignment.clients)
+        if named and member.phase in ("training", "evaluating"):
+            assignment.deaths[member.client] += 1
         assignment.suspect = True
-        if client is not None and (client or not assignment.clients):
-            assignment.deaths[client] += 1
-            if assignment.deaths[client] >= MAX_DEATHS:
-                culprit = f"the client {client!r}" if client else "the test data"
-                self.abort(
-                    FedloomError(
-                        f"{culprit} killed its worker {MAX_DEATHS} times in round {assignment.round}. If it ran out "
-                        "of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
-                    )
-                )
+        self._losses[assignment] += 1
+        if assignment.deaths[member.client] >= MAX_DEATHS:
+            culprit = f"the client {member.client!r}" if member.client else "the test data"
+            cause = f"{culprit} killed its worker {MAX_DEATHS} times in round {assignment.round}"
+        elif self._losses[assignment] >= MAX_LOSSES:
+            work = some_of(assignment.clients) or "the test data"
+            cause = f"{work} lost {MAX_LOSSES} workers in round {assignment.round}, the last while {member.phase}"
+        else:
+            return
+        advice = "If it ran out of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
+        self.abort(FedloomError(f"{cause}. {advice}"))
 
     def _push(self, assignment: Assignment) -> None:
         heapq.heappush(self._waiting[assignment.site], (assignment.index, id(assignment), assignment))
@@ -120,6 +134,7 @@ class Pool:
         with self._changed:
             if member.assignment is delivery.assignment:
                 member.assignment, member.phase, member.client = None, "idle", ""
+                self._losses.pop(delivery.assignment, None)
                 self._news.put((member, delivery))
                 return
         delivery.release()
@@ -138,10 +153,10 @@ class Pool:
             raise self._error
 
     def wait(self, timeout: float | None) -> tuple[Member, Delivery] | None:
-        """The next result, or None after a change of members or the timeout."""
+        """The next result, or None after a change of members or at most `timeout`."""
         self.raise_if_aborted()
         with contextlib.suppress(queue.Empty):
-            return self._news.get(timeout=timeout)
+            return self._news.get(timeout=_NAP_SECONDS if timeout is None else max(0, min(timeout, _NAP_SECONDS)))
         return None
 
     def post(self, assignments: Iterable[Assignment]) -> None:
@@ -158,11 +173,20 @@ class Pool:
             busy = [member for member in self._connected if member.assignment]
             for member in busy:
                 withdrawn.append(member.assignment)  # type: ignore[arg-type]
-                member.assignment = None
-            self._gone.update(assignment.site for assignment in withdrawn)
+                member.assignment, member.late = None, True
+            present = {member.site for member in self.members() if not member.late}
+            for assignment in withdrawn:
+                assignment.site.gone = assignment.site not in present
+            self._losses.clear()
         for member in busy:
             member.dismiss(Ending.LOST, "the round closed without this worker")
         return withdrawn
+
+    def take_lost(self) -> list[str]:
+        """The names of the workers that were lost since the last call."""
+        with self._changed:
+            lost, self._lost = self._lost, []
+        return lost
 
     def connected(self) -> list[Member]:
         with self._changed:
@@ -173,9 +197,6 @@ class Pool:
 
     def serves(self, site: Site) -> bool:
         return any(member.site is site for member in self.connected())
-
-    def is_gone(self, site: Site) -> bool:
-        return site in self._gone and not any(member.site is site for member in self.members())
 
     def close(self, ending: Ending, text: str) -> None:
         """Dismiss every worker, and those that come later."""

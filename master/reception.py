@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ from fedloom.master.pool import Member, Pool
 from fedloom.master.session import Session
 from fedloom.master.staging import Staging
 from fedloom.transport.channel import Channel, Disconnected, Ending, Faulty
+
+_PARTING_SECONDS = 2.0
 
 log = logging.getLogger("fedloom")
 
@@ -26,19 +29,19 @@ class Reception:
     states: ClientStates
     #: Whether the launcher started the workers, so that nobody will mend one that is refused.
     launched: bool
-    #: Told the process id of each worker that is lost.
+    #: Told the process id of each worker that is lost, or too late for a round.
     on_lost: Callable[[int], None] = lambda pid: None
-    #: Once training has begun, a worker that cannot join no longer ends the run.
+    #: Once training has begun, even a launched worker that cannot join no longer ends the run.
     begun: bool = False
     _threads: set[threading.Thread] = field(default_factory=set)
 
     def accept(self, channel: Channel) -> None:
         thread = threading.Thread(target=self._attend, args=(Member(channel),), name="fedloom-session", daemon=True)
-        self._threads.add(thread)
         thread.start()
 
     def _attend(self, member: Member) -> None:
         link = None
+        self._threads.add(threading.current_thread())
         try:
             self.pool.connect(member)
             link = self.admission.admit(member)
@@ -55,23 +58,24 @@ class Reception:
             failure = explain(error, f"serving worker {member.name}")
             if link is None:
                 self._refuse(member, failure)
-            else:
+            elif not member.excused:  # work that was taken back cannot fail the run
                 self.pool.abort(failure)
         finally:
-            if member.channel.closed and not member.excused:
+            if member.late or (member.channel.closed and not member.excused):
                 self.on_lost(member.pid)
             if link is not None:
                 link.release()
             self._threads.discard(threading.current_thread())
 
     def _refuse(self, member: Member, error: FedloomError) -> None:
-        if not self.begun and (self.launched or not isinstance(error, InputError)):
+        if self.launched and not self.begun:
             self.pool.abort(type(error)(f"worker {member.name} cannot join: {error}"))
         else:
-            log.warning("refused worker %s: %s", member.name, error)
+            log.warning("refused worker %s: %.4000s", member.name, error)
         member.dismiss(Ending.REFUSED, str(error))
 
     def close(self, ending: Ending, text: str) -> None:
         self.pool.close(ending, text)
+        deadline = time.monotonic() + _PARTING_SECONDS
         for thread in list(self._threads):
-            thread.join(2)
+            thread.join(max(0, deadline - time.monotonic()))

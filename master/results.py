@@ -37,7 +37,7 @@ def _check_weight(report: pb.ClientReport, assignment: Assignment, recipe: Recip
     client, examples = report.client, report.examples
     if not (0 < examples <= MAX_EXAMPLES and 0 <= report.steps <= 1 << 40):
         raise Faulty(f"it claims {examples} examples and {report.steps} steps for {client!r}")
-    if (announced := assignment.site.sizes.get(client, examples)) != examples:
+    if (announced := assignment.site.sizes.get(client, -1)) not in (examples, -1):  # -1: it could not be read
         raise Faulty(f"it claims {examples} examples for {client!r}, which was announced with {announced}")
     if not math.isfinite(report.score / recipe.weighting.temperature):
         raise Faulty(f"it claims a score of {report.score} for {client!r}")

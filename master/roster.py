@@ -22,6 +22,10 @@ class Site:
     sizes: dict[str, int]
     #: The first round that may sample it. None until it has entered.
     since: int | None = None
+    #: Whether one of its workers has been let in. A refused worker must not leave a site to wait for.
+    admitted: bool = False
+    #: Whether it missed a round's timeout, and has sent no worker since.
+    gone: bool = False
 
 
 def _digest(ids: Sequence[str]) -> str:
@@ -38,13 +42,13 @@ class Roster:
         self._active: list[Site] = []
         self._clients: list[str] = []
 
-    def restore(self) -> None:
+    def restore(self, gone: Sequence[str]) -> None:
         try:
             for digest, entry in json.loads((self._folder / "roster.json").read_bytes()).items():
                 ids = json.loads((self._folder / "sites" / f"{digest}.json").read_bytes())
                 if _digest(ids) != digest:
                     raise ValueError(f"the site {digest} has changed")
-                self._add(Site(digest, ids, entry["sizes"], entry["since"]))
+                self._add(Site(digest, ids, entry["sizes"], entry["since"], True, digest in gone))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"the roster in {self._folder} is damaged ({error}). Restore it, or start again with --overwrite."
@@ -75,16 +79,21 @@ class Roster:
     def enter(self, round: int) -> list[Site]:
         """Let waiting sites in at `round`, and give all that enter there."""
         with self._lock:
-            entered = [site.since for site in self._sites.values() if site.since is not None]
-            if waiting := [site for site in self._sites.values() if site.since is None]:
+            sites = [site for site in self._sites.values() if site.admitted]
+            entered = [site.since for site in sites if site.since is not None]
+            if waiting := [site for site in sites if site.since is None]:
                 with writing(self._folder):
                     (self._folder / "sites").mkdir(exist_ok=True)
                 for site in waiting:
                     write_file(self._folder / "sites" / f"{site.digest}.json", [json.dumps(site.ids).encode()])
                     site.since = max([round, *entered])
-                entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in self._sites.values()}
+                entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in sites}
                 write_file(self._folder / "roster.json", [json.dumps(entries).encode()])
-            return [site for site in self._sites.values() if site.since == round]
+            return [site for site in sites if site.since == round]
+
+    def gone(self) -> list[str]:
+        with self._lock:
+            return [site.digest for site in self._sites.values() if site.gone]
 
     def sites(self, round: int) -> list[Site]:
         """The sites of `round`, in an order that does not depend on who came first."""

@@ -18,9 +18,10 @@ class RunFolder:
         self.best = path / "best.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
         self.scratch = path / ".scratch"
-        self._results = (self.metrics, self.model, self.best, self.summary, path / "privacy")
+        self._results = (self.metrics, self.model, self.best, self.summary, self.clients, path / "privacy")
 
         foreign = [found for found in (self.job, *self._results) if found.exists()]
         if foreign and not self.checkpoints.is_dir() and not overwrite:

@@ -103,13 +103,14 @@ class RunState:
     def _resume(self, stored: Progress) -> None:
         self.model.restore()
         if stored.round:
-            self.roster.restore()
+            self.roster.restore(stored.gone)
         self.server.restore(self.checkpoints.roll_back(stored))
         history.roll_back(self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch)
         self.folder.summary.unlink(missing_ok=True)
         log.info("resuming %s after round %d", self.folder.path, stored.round)
 
     def checkpoint(self, wait: bool = False) -> None:
+        self.progress.gone = self.roster.gone()
         self.checkpoints.save(self.progress, self.server.snapshot(), [self.folder.metrics], wait)
 
     def write_summary(self) -> dict[str, Any]:

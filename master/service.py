@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from fedloom.errors import InputError
 from fedloom.job import ClusterSettings
@@ -39,6 +40,8 @@ class Service(control_pb2_grpc.MasterServicer):
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
         control_pb2_grpc.add_MasterServicer_to_server(self, self._server)
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         target = join_address(host, port)
         try:
             if cluster.tls:
@@ -51,6 +54,7 @@ class Service(control_pb2_grpc.MasterServicer):
             ) from None
         self.address = join_address(host, self.port)
         self._started = False
+        self._streams: set[control.ServedChannel] = set()
 
     def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
         self._accept, self._status, self._started = accept, status, True
@@ -58,13 +62,23 @@ class Service(control_pb2_grpc.MasterServicer):
 
     def Join(self, requests: Iterator[pb.Message], context: grpc.ServicerContext) -> Iterator[pb.Message]:
         channel = control.ServedChannel(requests, context)
+        self._streams.add(channel)
+        channel.on_close(lambda: self._streams.discard(channel))
         self._accept(channel)
         return channel.responses()
+
+    def Leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:
+        for channel in self._streams.copy():
+            if channel.name == request.stream:
+                channel.left = True
+                channel.close()
+        return request
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
         return pb.StatusReply(json=json.dumps(strict(self._status())))
 
     def stop(self) -> None:
+        self._health.enter_graceful_shutdown()
         if not self._started:
             self._server.start()  # gRPC frees the port of a running server alone
         self._server.stop(grace=1).wait()

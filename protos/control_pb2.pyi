@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "client_ids", "ready", "begin", "progress", "result", "failure", "leaving", "started", "welcome", "admit", "work", "store_entry", "linked", "client_state", "chunk")
+    __slots__ = ("hello", "client_ids", "ready", "begin", "progress", "result", "failure", "started", "welcome", "admit", "work", "store_entry", "linked", "client_state", "chunk")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     CLIENT_IDS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -15,7 +15,6 @@ class Message(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    LEAVING_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
@@ -31,7 +30,6 @@ class Message(_message.Message):
     progress: Progress
     result: Result
     failure: Failure
-    leaving: Leaving
     started: Started
     welcome: Welcome
     admit: Admit
@@ -40,7 +38,7 @@ class Message(_message.Message):
     linked: Linked
     client_state: ClientState
     chunk: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., client_ids: _Optional[_Union[ClientIds, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., store_entry: _Optional[_Union[StoreEntry, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., client_ids: _Optional[_Union[ClientIds, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., store_entry: _Optional[_Union[StoreEntry, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "name", "pid")
@@ -277,8 +275,10 @@ class Failure(_message.Message):
     def __init__(self, text: _Optional[str] = ..., bad_input: bool = ...) -> None: ...
 
 class Leaving(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("stream",)
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    def __init__(self, stream: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -39,6 +39,11 @@ class MasterStub(object):
                 request_serializer=fedloom_dot_protos_dot_control__pb2.Message.SerializeToString,
                 response_deserializer=fedloom_dot_protos_dot_control__pb2.Message.FromString,
                 _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/fedloom.Master/Leave',
+                request_serializer=fedloom_dot_protos_dot_control__pb2.Leaving.SerializeToString,
+                response_deserializer=fedloom_dot_protos_dot_control__pb2.Leaving.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/fedloom.Master/Status',
                 request_serializer=fedloom_dot_protos_dot_control__pb2.StatusRequest.SerializeToString,
@@ -51,6 +56,13 @@ class MasterServicer(object):
 
     def Join(self, request_iterator, context):
         """Open for as long as the worker takes part. Its status says why it ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """A call of its own, since the master reads a stream only while its worker has work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,6 +81,11 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=fedloom_dot_protos_dot_control__pb2.Message.FromString,
                     response_serializer=fedloom_dot_protos_dot_control__pb2.Message.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=fedloom_dot_protos_dot_control__pb2.Leaving.FromString,
+                    response_serializer=fedloom_dot_protos_dot_control__pb2.Leaving.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -103,6 +120,33 @@ class Master(object):
             '/fedloom.Master/Join',
             fedloom_dot_protos_dot_control__pb2.Message.SerializeToString,
             fedloom_dot_protos_dot_control__pb2.Message.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedloom.Master/Leave',
+            fedloom_dot_protos_dot_control__pb2.Leaving.SerializeToString,
+            fedloom_dot_protos_dot_control__pb2.Leaving.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,10 @@
 """Who may talk to the master: the shared token, and TLS."""
 
+import contextlib
 import hmac
 import os
+import re
+import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +13,21 @@ from typing import Any
 import grpc
 
 from fedloom.errors import InputError
-from fedloom.job import Tls
+from fedloom.job import ClusterSettings, Tls
+from fedloom.transport.addresses import split_address
 
 TOKEN_VARIABLE = "FEDLOOM_TOKEN"
 _HEADER = "fedloom-token-bin"
+#: Needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+#: What gRPC's own words for a failed handshake mean.
+_TLS_FAILURES = {
+    "WRONG_VERSION_NUMBER": "it does not use TLS. Remove cluster.tls here, or set it on the master.",
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or cluster.tls.ca did not sign it. Check both.",
+    "Hostname Verification Check failed|is not in peer certificate": (
+        "its certificate is for another name. Use that name in its address, or set cluster.tls.server_name."
+    ),
+}
 
 
 def token_from_environment() -> str:
@@ -32,7 +46,7 @@ class TokenGate(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         offered = dict(details.invocation_metadata).get(_HEADER, b"")
-        if not self._token or hmac.compare_digest(offered, self._token):
+        if not self._token or details.method == _HEALTH_CHECK or hmac.compare_digest(offered, self._token):
             return continuation(details)
 
         def refuse(_requests: Any, context: grpc.ServicerContext) -> Any:
@@ -73,3 +87,35 @@ def server_credentials(tls: Tls) -> grpc.ServerCredentials:
 def client_credentials(tls: Tls) -> grpc.ChannelCredentials:
     _check_files(tls)
     return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+
+
+def _hangs_up_after_handshake(address: str, tls: Tls) -> bool:
+    """gRPC tells a client that it dislikes nothing but "Socket closed", as a master that died would. So ask again.
+
+    A master that accepts a handshake speaks first. Nothing is sent here, so its certificate does not matter.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    try:
+        with socket.create_connection(split_address(address), timeout=2) as plain, context.wrap_socket(plain) as secure:
+            with contextlib.suppress(ConnectionError, ssl.SSLError):
+                return not secure.recv(1)
+            return True
+    except OSError:
+        return False
+
+
+def check_tls(address: str, cluster: ClusterSettings, failure: str) -> None:
+    """Raise `InputError` if `failure`, gRPC's text for a call that could not connect, comes of TLS settings."""
+    cause = next((text for words, text in _TLS_FAILURES.items() if re.search(words, failure)), None)
+    unexplained = cause is None and "failed to connect" in failure and "refused" not in failure and not cluster.proxy
+    if unexplained and _hangs_up_after_handshake(address, cluster.tls or Tls()):
+        if cluster.tls is None:
+            cause = "it uses TLS. Set cluster.tls.ca here, and cert and key if it asks for them."
+        else:
+            cause = "it asks for a certificate that its own CA has signed. Check cluster.tls.cert and key here."
+    if cause:
+        raise InputError(f"cannot connect to the master at {address}: {cause}")

@@ -5,11 +5,12 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from fedloom.protos.control_pb2 import Message
 
 PROTOCOL = 1
+Item = TypeVar("Item")
 
 
 class Ending(enum.Enum):
@@ -54,9 +55,12 @@ class Channel(ABC):
     @abstractmethod
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None: ...
 
-    def hang_up(self, last: Message) -> None:
-        """Close after one last message, without waiting for room to send it."""
+    def leave(self) -> None:
+        """Close, and tell the master that this is no crash."""
         self.close()
+
+    def check_setup(self, failure: Disconnected) -> None:  # noqa: B027
+        """Raise `InputError` if it failed to connect for a cause that another attempt would not mend."""
 
     def expect(self, kind: str) -> Any:
         message = self.receive()
@@ -79,36 +83,34 @@ class Channel(ABC):
             callback()
 
 
-class Outbox:
+class Outbox(Generic[Item]):
     """Messages on their way to another thread. A sender waits while it is full, so chunks cannot pile up."""
 
     _WINDOW = 4
 
     def __init__(self) -> None:
-        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Item | None] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._shut = False
         for _ in range(self._WINDOW):
             self._room.put(None)
 
-    def put(self, message: Message) -> None:
+    def put(self, message: Item) -> None:
         self._room.get()
         if self._shut:
             self._room.put(None)
             raise Disconnected
         self._messages.put(message)
 
-    def shut(self, last: Message | None = None) -> None:
-        if last is not None and not self._shut:
-            self._messages.put(last)
+    def shut(self) -> None:
         self._shut = True
         self._messages.put(None)
         self._room.put(None)
 
-    def __iter__(self) -> "Outbox":
+    def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Message:
+    def __next__(self) -> Item:
         message = self._messages.get()
         if message is None:
             self._messages.put(None)
@@ -124,7 +126,7 @@ class MemoryChannel(Channel):
 
     def __init__(self) -> None:
         super().__init__()
-        self._outbox = Outbox()
+        self._outbox = Outbox[Message]()
         self._why = ("", Ending.LOST)
 
     @classmethod

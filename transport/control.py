@@ -1,5 +1,7 @@
 """The control stream over gRPC: both of its ends, and the options that keep it honest."""
 
+import contextlib
+import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -7,13 +9,14 @@ from typing import Any
 import grpc
 
 from fedloom.job import ClusterSettings
-from fedloom.protos.control_pb2 import Message
+from fedloom.protos.control_pb2 import Leaving, Message
 from fedloom.protos.control_pb2_grpc import MasterStub
-from fedloom.transport.access import client_credentials, token_metadata
+from fedloom.transport.access import check_tls, client_credentials, token_metadata
 from fedloom.transport.addresses import host_of_peer, join_address, split_address
 from fedloom.transport.channel import Channel, Disconnected, Ending, Outbox
 
 MAX_MESSAGE_BYTES = 32 << 20
+_NAME_HEADER = "fedloom-stream"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
 _CODES = {
     Ending.FINISHED: grpc.StatusCode.OK,
@@ -42,6 +45,8 @@ def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
 
 def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
     settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+    # Despite its name, this limits an attempt to connect.
+    settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * min(20, max(2, cluster.heartbeat_timeout)))))
     if cluster.proxy:
         settings.append(("grpc.http_proxy", cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}"))
     else:
@@ -60,9 +65,11 @@ class DialedChannel(Channel):
     def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
         super().__init__()
         self.peer_host = split_address(address)[0]
-        self._outbox = Outbox()
+        self._outbox = Outbox[Message]()
         self._grpc = open_grpc(address, cluster)
-        self._call = MasterStub(self._grpc).Join(self._outbox, metadata=token_metadata(token))
+        self._address, self._cluster = address, cluster
+        self._stub, self._name, self._metadata = MasterStub(self._grpc), secrets.token_hex(16), token_metadata(token)
+        self._call = self._stub.Join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
         self._over = threading.Event()
         self.on_close(self._outbox.shut)
         self.on_close(self._over.set)
@@ -77,9 +84,14 @@ class DialedChannel(Channel):
         except (StopIteration, grpc.RpcError):
             raise Disconnected(self._call.details(), _ENDINGS.get(self._call.code(), Ending.LOST)) from None
 
-    def hang_up(self, last: Message) -> None:
-        self._outbox.shut(last)
+    def leave(self) -> None:
+        if not self.closed:
+            with contextlib.suppress(grpc.RpcError):
+                self._stub.Leave(Leaving(stream=self._name), timeout=1, metadata=self._metadata)
         self.close()
+
+    def check_setup(self, failure: Disconnected) -> None:
+        check_tls(self._address, self._cluster, str(failure))
 
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
         self._outbox.shut()
@@ -94,8 +106,9 @@ class ServedChannel(Channel):
     def __init__(self, requests: Iterator[Message], context: grpc.ServicerContext) -> None:
         super().__init__()
         self.peer_host = host_of_peer(context.peer())
+        self.name = dict(context.invocation_metadata()).get(_NAME_HEADER)
         self._requests, self._context = requests, context
-        self._outbox = Outbox()
+        self._outbox = Outbox[Message]()
         self._why = (Ending.LOST, "")
         self.on_close(self._outbox.shut)
         if not context.add_callback(self._mark_closed):
@@ -114,13 +127,9 @@ class ServedChannel(Channel):
 
     def receive(self) -> Message:
         try:
-            message = next(self._requests)
+            return next(self._requests)
         except (StopIteration, grpc.RpcError):
             raise Disconnected from None
-        if message.HasField("leaving"):
-            self.left = True
-            raise Disconnected
-        return message
 
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
         if not self.closed:

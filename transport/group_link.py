@@ -18,12 +18,16 @@ from fedloom.transport.rendezvous import Rendezvous
 
 _CHUNK_TIMEOUT = timedelta(seconds=120)
 _IN_FLIGHT = 4
-_DATA_TAG, _WAKE_TAG = 0, 1
+_DATA_TAG, _WAKE_TAG, _RECEIPT_TAG = 0, 1, 2
+_WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then the timeout frees its thread
+
+
+def _byte() -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8)
 
 
 class GroupLink(Link):
-    """Transfers run on the link's own thread. When a peer dies or freezes in the middle of a message,
-    nothing but the timeout ends gloo's wait, so the caller must be able to walk away from it."""
+    """Transfers run on the link's own thread, since neither a signal nor a closed channel ends a wait in torch."""
 
     def __init__(self, rendezvous: Rendezvous, wire: torch.device) -> None:
         """`wire` is where the chunks must be: the CPU for gloo, a GPU for NCCL."""
@@ -80,24 +84,48 @@ class GroupLink(Link):
         if (error := self._outcomes.get()) is not None:
             raise Disconnected(str(error).partition("\n")[0])
 
+    def _post(self, chunk: Tensor, sending: bool) -> Callable[[timedelta], None]:
+        """Start moving a chunk, and give a function that waits for it.
+
+        When its connection breaks, gloo wakes those who wait for a message that has not begun, but not for one
+        that is half way. So a large chunk is awaited through a byte that follows it, or that acknowledges it.
+        """
+        group, peer = self._group, self._peer
+        guarded = chunk.is_cpu and len(chunk) > _WHOLE_BYTES
+        works = [group.recv([_byte()], peer, _RECEIPT_TAG)] if guarded and sending else []
+        works.append((group.send if sending else group.recv)([chunk], peer, _DATA_TAG))
+        if guarded and sending:
+            works.append(group.send([_byte()], peer, _DATA_TAG))
+        elif guarded:
+            works.insert(0, group.recv([_byte()], peer, _DATA_TAG))
+
+        def wait(timeout: timedelta) -> None:
+            for work in works:
+                work.wait(timeout)
+            if guarded and not sending:
+                group.send([_byte()], peer, _RECEIPT_TAG).wait(timeout)
+
+        return wait
+
     def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta = _CHUNK_TIMEOUT) -> None:
-        post = self._group.send if sending else self._group.recv
-        pending: list[Any] = []
+        pending = []
         for chunk in chunks:
             if chunk.device == self._wire:
-                pending.append(post([chunk], self._peer, _DATA_TAG))
+                pending.append(self._post(chunk, sending))
                 if len(pending) == _IN_FLIGHT:
-                    pending.pop(0).wait(timeout)
+                    pending.pop(0)(timeout)
                 continue
+            while pending:  # receipts must keep their order
+                pending.pop(0)(timeout)
             if self._relay is None:
                 pinned = self._wire.type == "cpu" and chunk.is_cuda
                 self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire, pin_memory=pinned)
             relay = self._relay[: len(chunk)]
-            post([relay.copy_(chunk) if sending else relay], self._peer, _DATA_TAG).wait(timeout)
+            self._post(relay.copy_(chunk) if sending else relay, sending)(timeout)
             if not sending:
                 chunk.copy_(relay)
-        for work in pending:
-            work.wait(timeout)
+        for wait in pending:
+            wait(timeout)
 
     def _send(self, chunks: list[Tensor]) -> None:
         if chunks:

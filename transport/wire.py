@@ -43,7 +43,8 @@ def describe(tensors: Mapping[str, Tensor]) -> list[pb.TensorSpec]:
 def read_specs(messages: Iterable[pb.TensorSpec]) -> dict[str, Spec]:
     specs = {}
     for message in messages:
-        sound = len(message.shape) <= 32 and all(0 <= length < 1 << 48 for length in message.shape)
+        lengths = [length or 1 for length in message.shape[:33]]  # an empty tensor's strides must not overflow either
+        sound = len(lengths) <= 32 and min(lengths, default=1) > 0 and math.prod(lengths) < 1 << 48
         if not sound or message.dtype not in DTYPES or message.name in specs:
             raise Faulty(f"its description of the tensor {message.name!r:.80} makes no sense")
         specs[message.name] = Spec(DTYPES[message.dtype], tuple(message.shape))

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+
 from fedloom.devices import claim_device, platform_of
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.program import Program
@@ -43,6 +45,7 @@ class Worker:
         self._welcome: pb.Welcome | None = None
         self._heard = False
         self._jitter = random.SystemRandom()
+        self.open_site: Callable[[Program, str, int, torch.device], Site] = Site
         #: Called each time the master lets it in.
         self.on_join: Callable[[], None] = lambda: None
 
@@ -62,6 +65,8 @@ class Worker:
                     raise InputError(f"the master at {target} refused this worker: {end}") from None
                 if end.ending is Ending.FAILED:
                     raise FedloomError(f"the run has failed: {end}") from None
+                if self._welcome is None:  # settings that worked once are not to blame
+                    channel.check_setup(end)
                 if self._heard:
                     heard_at, pause, said = time.monotonic(), 0.0, False
                 if time.monotonic() - heard_at > limit:
@@ -85,7 +90,7 @@ class Worker:
         except Faulty as fault:
             raise InputError(str(fault)) from None
         except Leave:
-            channel.hang_up(pb.Message(leaving=pb.Leaving()))
+            channel.leave()
             raise
         except Exception as error:
             failure = explain(error, "the worker")
@@ -103,7 +108,10 @@ class Worker:
         self._heard = True
         if self._site is None or welcome != self._welcome:
             self._site = None  # frees the old model first
-            self._site, self._welcome = (Site(self._program, welcome.settings, self._index, self._device), welcome)
+            self._site, self._welcome = (
+                self.open_site(self._program, welcome.settings, self._index, self._device),
+                welcome,
+            )
         site = self._site
         self._announce(site, channel)
 
@@ -119,6 +127,9 @@ class Worker:
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(site.ids))
             self.on_join()
             Session(site, channel, link).serve()
+        except Leave:
+            channel.leave()  # before the link breaks, which would look like a crash
+            raise
         finally:
             link.release()
 

@@ -65,8 +65,8 @@ def load(instructions: str) -> Callable[..., None]:
         with tempfile.TemporaryDirectory() as folder:
             function = _open_or_build(command, Path(folder) / library.name)
     pointer, long, word = ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint32
-    weights = [pointer, pointer, long, long, pointer, long]
-    function.argtypes = [*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int]
+    weights = (pointer, pointer, long, long, pointer, long)
+    function.argtypes = (*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int)
     function.restype = None
     return function
 

@@ -43,7 +43,7 @@ def perturbed(weights: Weights, combination: Combination) -> Iterator[None]:
                 parameter.__class__ = _Probed
             else:  # out of reach of __torch_function__, so its copy lasts the whole probe
                 undo.callback(setattr, parameter, "data", parameter.data)
-                with torch.inference_mode(False), torch.no_grad():
+                with torch.no_grad():
                     parameter.data = probe.copy(parameter)
         yield
 

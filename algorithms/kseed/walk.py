@@ -39,7 +39,8 @@ class Walk:
 
     def probe(self, seed: int, distance: float, loss: Callable[[], Tensor]) -> Tensor:
         """The loss at y + distance·zⱼ."""
-        with perturbed(self.weights, self._directions.combine([seed], [distance])), torch.inference_mode():
+        # Not inference mode: a tensor that the model made in it could not be updated afterwards.
+        with perturbed(self.weights, self._directions.combine([seed], [distance])), torch.no_grad():
             return loss()
 
     def descend(self, seed: int, amount: float, dither: int) -> None:

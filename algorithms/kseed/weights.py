@@ -30,6 +30,8 @@ class Weights:
                     f"fedkseed trains real numbers of 16, 32 or 64 bits, but '{name}' is {parameter.dtype}. "
                     "Freeze or convert it."
                 )
+            if type(parameter.data) is not Tensor or parameter.layout != torch.strided:
+                raise InputError(f"fedkseed needs whole, dense weights, but '{name}' is sharded, sparse or packed")
         self.parameters = list(named.values())
         *self.starts, self.size = itertools.accumulate((p.numel() for p in self.parameters), initial=0)
         self.devices = {p.device for p in self.parameters}

@@ -21,7 +21,7 @@ class Noisy(nn.Module):
         self.register_buffer("calls", torch.zeros((), dtype=torch.long))
 
     def forward(self, x):
-        self.calls += 1
+        self.calls = self.calls + 1
         return x + 0.01 * torch.randn_like(x) + 1e-6 * self.calls
 
 

@@ -1,4 +1,5 @@
 import math
+import re
 import signal
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedloom.algorithms.kseed.algorithm import importance
+from fedloom.algorithms.kseed.algorithm import FedKSeed, importance
 from fedloom.errors import InputError
 from fedloom.launch.prepare import load_program
 from support.jobs import bits, lines, merged, results, weights, write_job
@@ -67,6 +68,12 @@ def test_a_round_of_nothing_but_skipped_steps_leaves_the_model(cli, tmp_path):
     cli("run", write_job(tmp_path, line_job(a=["nan"]), cluster={"workers": 1}))
     assert lines(tmp_path / "run")[-1]["counts"] == {"skipped_steps": 1}
     assert weights(tmp_path / "run")["weight"].item() == 1
+
+
+def test_progress_shows_each_step_and_the_line_has_peak_memory(cli, tmp_path):
+    output = cli("run", write_job(tmp_path, line_job(a=[2, "nan"]), algorithm={"eps": 1e-6}, log={"every": 2}))
+    assert re.search(r"'a'.*step 2.*loss 2\b", output)
+    assert all(peaks["allocated"] > 0 for peaks in lines(tmp_path / "run")[-1]["memory"].values())
 
 
 @pytest.mark.parametrize("directions", ["sign", "gaussian"])
@@ -176,6 +183,7 @@ def test_pro_draws_seeds_by_importance(train, tmp_path):
         ({"client": {"state": "keep"}}, "client.state"),
         ({"server": {"optimizer": "fedadam"}}, "server.optimizer"),
         ({"server": {"optimizer": {"momentum": 0.9}}}, "server.optimizer.momentum"),
+        ({"cluster": {"parallel": "fsdp", "workers": 1}}, "cluster.parallel"),
         ({"algorithm": {"seeds": 0}}, "algorithm.seeds"),
         ({"algorithm": {"seeds": 2**15 + 1}}, "algorithm.seeds"),
         ({"algorithm": {"eps": 0}}, "algorithm.eps"),
@@ -195,4 +203,4 @@ def test_settings_with_no_meaning_are_refused_by_name(train, changes, key):
 def test_the_examples_are_valid_jobs(path):
     program = load_program(path, [])
     program.algorithm.build().check(program.job)
-    assert program.job.client.steps == 200
+    assert program.algorithm.cls is FedKSeed

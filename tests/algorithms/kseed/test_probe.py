@@ -87,13 +87,13 @@ def small_slices(monkeypatch):
 def test_a_probe_computes_as_moved_weights_would(name, device):
     model, x = MODELS[name]().to(device).eval(), torch.randn(2, 5, 8, device=device)
     weights = Weights(model)
-    with torch.inference_mode():
+    with torch.no_grad():
         before = model(x)
         with perturbed(weights, CHANGE):
             probed = model(x)
         assert torch.equal(model(x), before)
     weights.add(CHANGE)
-    with torch.inference_mode():
+    with torch.no_grad():
         torch.testing.assert_close(probed, model(x))
     assert (probed - before).abs().max() > 0.01
 
@@ -105,7 +105,7 @@ def test_probing_leaves_every_bit(dtype, options, device):
     model, x = Tied(**options).to(device, dtype), torch.randn(2, 5, 8, device=device)
     before, weights = copy.deepcopy(model.state_dict()), Weights(model)
     for step in range(50):
-        with perturbed(weights, Directions(0, "sign").combine([step], [5e-4])), torch.inference_mode():
+        with perturbed(weights, Directions(0, "sign").combine([step], [5e-4])), torch.no_grad():
             model(x)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -113,7 +113,7 @@ def test_probing_leaves_every_bit(dtype, options, device):
 def test_an_error_in_the_model_leaves_ordinary_parameters():
     model = scripted()
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(RuntimeError), perturbed(Weights(model), CHANGE), torch.inference_mode():
+    with pytest.raises(RuntimeError), perturbed(Weights(model), CHANGE), torch.no_grad():
         model(torch.zeros(3))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert type(model[1].weight) is nn.Parameter
@@ -125,7 +125,7 @@ def test_a_tied_embedding_is_never_copied_whole(monkeypatch):
     sizes, add = [], probe.kernels.add
     monkeypatch.setattr(probe.kernels, "add", lambda out, *rest: (sizes.append(out.numel()), add(out, *rest)))
     model = Tied()
-    with perturbed(Weights(model), CHANGE), torch.inference_mode():
+    with perturbed(Weights(model), CHANGE), torch.no_grad():
         model(torch.randn(2, 5, 8))
     assert sizes == [10 * 8, 300, 512, 512, 512, 512, 352]
 
@@ -133,17 +133,17 @@ def test_a_tied_embedding_is_never_copied_whole(monkeypatch):
 def test_a_sliced_head_follows_autocast():
     model, x = Tied(), torch.randn(2, 5, 8)
     weights = Weights(model)
-    with perturbed(weights, CHANGE), torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+    with perturbed(weights, CHANGE), torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         probed = model(x)
     weights.add(CHANGE)
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(probed, model(x))
 
 
 def test_a_kernel_outside_torch_reads_perturbed_memory():
     model = nn.Linear(1, 1, bias=False)
     weights = Weights(model)
-    with perturbed(weights, CHANGE), torch.inference_mode():
+    with perturbed(weights, CHANGE), torch.no_grad():
         read = ctypes.c_float.from_address(model.weight.data_ptr()).value
     weights.add(CHANGE)
     assert read == model.weight.item()

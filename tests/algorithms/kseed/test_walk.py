@@ -87,6 +87,7 @@ def test_the_clients_of_a_round_share_one_rebuild(monkeypatch):
     assert len(rebuilds) == 1
 
 
-def test_complex_weights_are_refused_by_name():
-    with pytest.raises(InputError, match=r"'weight' is torch\.complex64"):
-        Walk(nn.Linear(2, 2, dtype=torch.complex64), SIGNS)
+@pytest.mark.parametrize("weight", [torch.eye(2, dtype=torch.complex64), torch.eye(2).to_sparse()])
+def test_weights_that_no_kernel_can_address_are_refused_by_name(weight):
+    with pytest.raises(InputError, match="'odd' is"):
+        Walk(nn.ParameterDict({"odd": weight}), SIGNS)

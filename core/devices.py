@@ -3,9 +3,12 @@
 import contextlib
 import os
 import random
+import re
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,16 +16,21 @@ import torch
 
 from fedloom.errors import InputError
 from fedloom.job import Job
+from fedloom.strict_kernels import make_attention_strict
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+#: What has an `fp32_precision`, each before those that inherit from it.
+_PRECISIONS: list[Any] = [
+    attrgetter(f"backends{name}")(torch)
+    for name in ("", ".cudnn", ".cudnn.conv", ".cudnn.rnn", ".cuda.matmul", ".mkldnn.matmul", ".mkldnn.conv")
+]
 
 
 def parse_device(name: str) -> torch.device | None:
     """None stands for `auto`."""
-    try:
-        return None if name == "auto" else torch.device(name)
-    except RuntimeError:
-        raise InputError(f"cluster.device: '{name}' is no device. Use auto, cpu, cuda or cuda:N.") from None
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[1-9]?[0-9])?", name):
+        raise InputError(f"cluster.device: '{name}' is no device. Use auto, cpu, cuda or cuda:N.")
+    return None if name == "auto" else torch.device(name)
 
 
 def pick_device(name: str, local_index: int, gpus: int) -> torch.device:
@@ -38,37 +46,65 @@ def pick_device(name: str, local_index: int, gpus: int) -> torch.device:
 def claim_device(name: str, local_index: int) -> torch.device:
     # cuBLAS reads this when it starts, and needs it for deterministic kernels.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    device = pick_device(name, local_index, 0 if name == "cpu" else torch.cuda.device_count())
+    # The count alone includes GPUs whose driver is too old to use.
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    device = pick_device(name, local_index, gpus)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        make_attention_strict()
+    elif device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError("cluster.device is mps, which this host lacks. Use auto or cpu.")
     return device
 
 
 def configure_torch(job: Job) -> None:
+    deterministic, backends = job.client.deterministic, torch.backends
     torch.set_num_threads(job.cluster.threads)
     # The debug mode is use_deterministic_algorithms(warn_only=True), without its slow import of inductor.
-    torch.set_deterministic_debug_mode("warn" if job.client.deterministic else "default")
+    torch.set_deterministic_debug_mode("warn" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = not job.client.deterministic
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.client.tf32
+    backends.cudnn.benchmark = not deterministic
+    backends.cuda.enable_cudnn_sdp(not deterministic)  # it has no deterministic gradient, and the others have
+    # torch has an old and a new set of precision switches, and raises an error where they disagree.
+    for owner in _PRECISIONS:
+        owner.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = job.client.tf32
+
+
+def _switch(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 @contextlib.contextmanager
 def torch_settings_restored() -> Iterator[None]:
     """Give a program that calls fedloom its own threads, kernels and random streams back."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
-    flags = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
-    streams = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    backends = torch.backends
+    switches: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        _switch(torch.utils.deterministic, "fill_uninitialized_memory"),
+        _switch(backends.cudnn, "benchmark"),
+        (backends.cuda.cudnn_sdp_enabled, backends.cuda.enable_cudnn_sdp),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        _switch(backends.cudnn, "allow_tf32"),
+        *(_switch(owner, "fp32_precision") for owner in _PRECISIONS),
+        (torch.get_rng_state, torch.set_rng_state),
+        (np.random.get_state, np.random.set_state),
+        (random.getstate, random.setstate),
+    ]
+    if torch.cuda.is_initialized():
+        switches += [(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)]
+        switches += [(torch.cuda.current_device, torch.cuda.set_device)]
+    saved = []
+    for read, write in switches:
+        with contextlib.suppress(RuntimeError):  # an old precision switch, where the program uses the new ones
+            saved.append((write, read()))
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
-        torch.set_deterministic_debug_mode(mode)
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = flags
-        torch.set_rng_state(streams[0])
-        np.random.set_state(streams[1])
-        random.setstate(streams[2])
+        for write, value in saved:
+            write(value)
 
 
 def autocast(job: Job, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -34,7 +34,14 @@ class _Batches(Dataset):
     def __getitem__(self, draw: Draw) -> Any:
         indices, seed = draw
         seed_all(seed)
-        return self._task.collate([self._dataset[index] for index in indices.tolist()])
+        # A loader process has one thread, and a sum over several has other bits.
+        if (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+        try:
+            return self._task.collate([self._dataset[index] for index in indices.tolist()])
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -44,7 +51,10 @@ def _unchanged(batch: Any) -> Any:
 def _start_loader(parent: int, _index: int) -> None:
     # A loader that outlived its worker would keep the worker's sockets open, and hide its death.
     die_with_parent(parent)
+    # Launchers signal every process. torch would report a loader that died of it as the client's error.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
 class Loader:
@@ -68,7 +78,6 @@ class Loader:
                 num_workers=self._processes,
                 worker_init_fn=partial(_start_loader, os.getpid()),
                 multiprocessing_context="fork" if sys.platform == "linux" else None,
-                pin_memory=self._device.type == "cuda",
             )
         else:
             batches = map(_Batches(self._task, dataset).__getitem__, draws)

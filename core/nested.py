@@ -49,8 +49,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         return value
 
     def move(tensor: Tensor) -> Tensor:
-        if device.type == "cuda" and tensor.is_cpu:
-            return tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
+            # pin_memory() keeps the strides, and so refuses an expanded tensor.
+            return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
         return tensor.to(device)
 
     return map_tensors(move, value)

@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "lab" in getattr(item, "fixturenames", ()):
             item.add_marker("lab")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine need not have the packages that only other tests import."""
+    report = yield
+    if report.failed and collector.config.option.markexpr == "gpu":
+        missing = re.search(r"ModuleNotFoundError: No module named '(?!fedloom|support)(.+)'", str(report.longrepr))
+        if missing:
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,18 @@
 """Hosts and ports."""
 
+import contextlib
+import fcntl
 import ipaddress
 import socket
+import struct
+import sys
+from collections.abc import Sequence
 from urllib.parse import unquote
 
 from fedloom.errors import InputError
+
+_SIOCGIFADDR = 0x8915
+_PROBE_SECONDS = 3.0
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -36,9 +44,37 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def address_towards(host: str) -> str:
-    """The local address that reaches `host`. A host's own name may well resolve to 127.0.1.1."""
-    address = resolve(host)[0]
+def address_towards(host: str, like: str = "") -> str:
+    """The local address that reaches `host`. A host's own name may well resolve to 127.0.1.1.
+
+    If `host` has both IPv4 and IPv6, the answer is of the same family as the address `like`.
+    """
+    address = min(resolve(host), key=lambda found: (":" in found) != (":" in like))
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # picks a route, and sends nothing
         return str(probe.getsockname()[0])
+
+
+def interface_addresses() -> dict[str, str]:
+    """The IPv4 address of each of this host's interfaces. Empty outside Linux."""
+    found = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex() if sys.platform == "linux" else ():
+            with contextlib.suppress(OSError):  # it has none
+                request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                found[name] = socket.inet_ntoa(request[20:24])
+    return found
+
+
+def accepts(host: str, port: int, timeout: float = _PROBE_SECONDS) -> bool:
+    try:
+        socket.create_connection((host, port), timeout).close()
+    except OSError:
+        return False
+    return True
+
+
+def first_reachable(hosts: Sequence[str], port: int) -> str:
+    """HOST:PORT for the first of one server's `hosts` that takes a connection, or else for the first of all."""
+    reachable = (host for host in hosts if len(hosts) == 1 or accepts(host, port))
+    return join_address(next(reachable, hosts[0]), port)

@@ -1,21 +1,26 @@
 """Choosing a transport for a worker, and opening its link from either end."""
 
+import os
 from datetime import timedelta
 
 import torch
 
 from fedloom.job import ClusterSettings
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.addresses import address_towards
+from fedloom.transport.addresses import address_towards, interface_addresses
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import Link
+from fedloom.transport.pinned_link import PinnedLink
 from fedloom.transport.rendezvous import ChannelStore, Rendezvous
 from fedloom.transport.stream_link import StreamLink
 
 
 def gpu_id(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    """Equal for two processes that NCCL would refuse as ranks of one GPU."""
+    if device.type != "cuda":
+        return ""
+    return str(torch.cuda.get_device_properties(device).uuid) + os.environ.get("NCCL_HOSTID", "")
 
 
 def choose_transport(wanted: str, master_gpu: str, worker_gpu: str) -> tuple[str, str]:
@@ -35,16 +40,29 @@ def _build(transport: str, rendezvous: Rendezvous) -> Link:
     return GroupLink(rendezvous, rendezvous.device if transport == "nccl" else torch.device("cpu"))
 
 
+def _own_address(transport: str, channel: Channel, store: ChannelStore, rank: int) -> str:
+    """The master goes first. gloo needs one family at both ends, and only the master sees which one gRPC chose."""
+    theirs = store.get("master's address").decode(errors="replace") if rank else ""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] if transport == "gloo" else ""
+    ours = (interface and interface_addresses().get(interface)) or address_towards(channel.peer_host, like=theirs)
+    if not rank:
+        store.set("master's address", ours)
+    return ours
+
+
 def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     """Raises `Faulty` when both ends are alive but cannot connect."""
-    if admit.transport == "grpc":
-        return StreamLink(channel)
+    link = StreamLink(channel) if admit.transport == "grpc" else _connect(admit, channel, rank, device, cluster)
+    return PinnedLink(link, device) if device.type == "cuda" and admit.transport != "nccl" else link
+
+
+def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     # Longer than a heartbeat, so that a frozen peer counts as lost and not as unreachable.
     timeout = timedelta(seconds=1.2 * cluster.heartbeat_timeout + 5)
     store, link, ours = ChannelStore(channel), None, pb.Linked()
     try:
         try:
-            ours.address = address_towards(channel.peer_host)
+            ours.address = _own_address(admit.transport, channel, store, rank)
             rendezvous = Rendezvous(channel, store, rank, admit.session, ours.address, device, timeout)
             link = _build(admit.transport, rendezvous)
         except (Disconnected, OSError, RuntimeError) as error:

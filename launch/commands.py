@@ -1,22 +1,46 @@
 """What `fedloom run`, `master` and `worker` do."""
 
 import signal
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from fedloom.jobfile import load_job
 from fedloom.launch.local import run_locally
+from fedloom.launch.master_rank import be_master_rank
 from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import run_in_process, run_master
+from fedloom.launch.srun import SrunWorld
+from fedloom.launch.torchrun import TorchrunWorld
+from fedloom.launch.worker_rank import be_worker_rank, supervise
 from fedloom.launch.working import Placement, run_worker
+from fedloom.launch.world import World
 from fedloom.transport.access import token_from_environment
 from fedloom.transport.addresses import split_address
 
 
+def find_world() -> World | None:
+    """torchrun comes first, since srun may have started it."""
+    if TorchrunWorld.launched():
+        return TorchrunWorld()
+    return SrunWorld() if SrunWorld.launched() else None
+
+
 def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
     torch.set_num_threads(1)  # a fork is safe only while torch has started no threads
-    program = load_program(job, overrides)
-    if program.job.cluster.workers:
+    if world := find_world():
+        world.hide()
+        # A worker of several ranks needs processes of its own, even in a world of one.
+        sharded = world.size == 1 and load_job(job, overrides).job.cluster.parallel
+        overrides = [*overrides, f"cluster.workers={1 if sharded else world.size - 1}"]
+    load = partial(load_program, job, overrides)
+    if world and world.rank:
+        be_worker_rank(world, load)
+    elif world and world.size > 1:
+        be_master_rank(world, load, overwrite)
+    elif (program := load()).job.cluster.workers:
         run_locally(program, overwrite, token_from_environment(), fresh=True)
     else:
         run_in_process(program, overwrite)
@@ -29,7 +53,26 @@ def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool) -> 
 
 def be_worker(job: Path, overrides: list[str], master: str, index: int | None) -> None:
     split_address(master)
-    program = load_program(job, overrides)
-    placement = Placement(index or 0, index or 0)
-    leave_on = (signal.SIGTERM, signal.SIGINT)
-    run_worker(program, placement, lambda: (master, token_from_environment()), leave_on=leave_on)
+    world, locate = find_world(), partial(_given, master)
+    if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
+        placement = Placement(index or 0, index or 0, whole_launch=True)
+        run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
+    else:
+        world.hide()
+        torch.set_num_threads(1)
+        supervise(partial(_work, job, overrides, locate, world.local_rank), world.rank if index is None else index)
+
+
+def _given(master: str) -> tuple[str, str]:
+    return master, token_from_environment()
+
+
+def _work(
+    job: Path,
+    overrides: list[str],
+    locate: Callable[[], tuple[str, str]],
+    local_index: int,
+    index: int,
+    on_join: Callable[[], None],
+) -> bool:
+    return run_worker(load_program(job, overrides), Placement(index, local_index), locate, on_join)

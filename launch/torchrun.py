@@ -1,0 +1,91 @@
+"""The ranks of torchrun, or of anything else that sets its variables. Their notes are in its store."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+
+from torch.distributed import DistError, TCPStore
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.launch.world import World, number_in
+from fedloom.transport.addresses import accepts, join_address
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_HIDDEN = (
+    *_VARIABLES,
+    *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",  # torchrun's value would end the master with any worker's link
+)
+_TIMEOUT = timedelta(seconds=60)
+
+#: By process, since a forked child must not use its parent's connection.
+_stores: dict[int, TCPStore] = {}
+
+
+class TorchrunWorld(World):
+    advice = "Look for its error in the output of rank 0."
+
+    @staticmethod
+    def launched() -> bool:
+        return all(os.environ.get(variable) for variable in _VARIABLES)
+
+    def __init__(self) -> None:
+        rank, size, local_rank = number_in("RANK"), number_in("WORLD_SIZE"), number_in("LOCAL_RANK", 0)
+        super().__init__(rank, size, local_rank, rank == local_rank, number_in("LOCAL_WORLD_SIZE", 1) == size)
+        self._host, self._port = os.environ["MASTER_ADDR"], number_in("MASTER_PORT")
+        self._restarts = number_in("TORCHELASTIC_RESTART_COUNT", 0)
+        #: The store of torchrun's agent outlives restarts. Without one, rank 0 holds the store.
+        self._lasting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+    def _store(self) -> TCPStore:
+        if os.getpid() not in _stores:
+            serve = self.rank == 0 and not self._lasting
+            # TCPStore itself would try until its timeout, and be deaf to signals meanwhile.
+            if not (serve or accepts(self._host, self._port, _TIMEOUT.total_seconds())):
+                raise DistError("no connection")
+            _stores[os.getpid()] = TCPStore(
+                self._host, self._port, is_master=serve, timeout=_TIMEOUT, wait_for_workers=False
+            )
+        return _stores[os.getpid()]
+
+    def _lost(self) -> None:
+        _stores.pop(os.getpid(), None)
+        address = join_address(self._host, self._port)
+        if self._lasting:
+            raise FedloomError(f"torchrun's store at {address} does not answer, so the launch is over") from None
+        if self.rank == 0:
+            raise InputError(f"cannot listen on {address}. Choose another MASTER_PORT.") from None
+
+    def read(self, key: str) -> str | None:
+        try:
+            store, key = self._store(), f"fedloom/{key}"
+            return (store.get(key).decode() or None) if store.check([key]) else None
+        except DistError:
+            self._lost()
+            return None
+
+    def write(self, key: str, text: str | None) -> None:
+        try:
+            self._store().set(f"fedloom/{key}", text or "")  # a deleted key could stall a reader's `get`
+        except DistError:
+            self._lost()
+
+    def hosts(self) -> list[str]:
+        return [self._host]
+
+    def began(self, out: Path) -> bool:
+        # The count of restarts goes up only on a node where a rank failed.
+        return bool(self.read("begun") if self._lasting else self._restarts)
+
+    def mark_begun(self, out: Path) -> None:
+        self.write("begun", "yes")
+
+    def announce_exit(self, code: int) -> None:
+        self.write("master", None)
+        # After a failure torchrun restarts the master or closes the store, and a note would outlive the restart.
+        if code == 0:
+            self.write("exit", "0")
+
+    def hide(self) -> None:
+        for variable in _HIDDEN:
+            os.environ.pop(variable, None)

@@ -2,11 +2,14 @@
 
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
+from fedloom.launch.prepare import load_program
 from fedloom.launch.signals import handling
+from fedloom.launch.torchrun import TorchrunWorld
 from fedloom.program import Program
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
@@ -20,8 +23,27 @@ class Placement:
     #: Its place among the workers of its host, which picks its GPU.
     local_index: int = 0
     name: str | None = None
-    #: With `cluster.parallel`, whether the ranks of a torchrun around this process are all this one worker.
-    whole_launch: bool = False
+
+
+@contextmanager
+def _worker(program: Program, placement: Placement) -> Iterator[Worker]:
+    if program.job.cluster.parallel is None:
+        yield Worker(program, placement.index, placement.local_index, placement.name)
+        return
+    # Importing FSDP takes a second.
+    from fedloom.worker.sharded.site import ShardedSite
+    from fedloom.worker.sharded.starting import join_torchrun, start_children
+
+    # `fedloom run` has hidden the variables of a torchrun whose ranks are the master and whole workers.
+    if TorchrunWorld.launched():
+        starting = join_torchrun(program)
+    else:
+        their_program = partial(load_program, program.job.plain())
+        starting = start_children(program.job.cluster, placement.local_index, their_program)
+    with starting as team:
+        worker = Worker(program, placement.index, team.gpu, placement.name)
+        worker.open_site = lambda own, settings, index, _: ShardedSite(team.ranks, team.leader, own, settings, index)
+        yield worker
 
 
 def run_worker(
@@ -46,8 +68,7 @@ def run_worker(
         address, token = locate()
         return DialedChannel(address, program.job.cluster, token), address
 
-    with handling(leave_on, leave), suppress(Leave):
-        worker = Worker(program, placement.index, placement.local_index, placement.name)
+    with handling(leave_on, leave), suppress(Leave), _worker(program, placement) as worker:
         worker.on_join = on_join
         worker.run(connect)
     return not leaving.is_set()

@@ -1,0 +1,119 @@
+"""A socket from rank 0 to each other rank. It carries orders, and tells at once when a rank is gone.
+
+A process group can do neither: an idle rank runs into its timeout, and NCCL hangs on a dead peer.
+"""
+
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from fedloom.errors import FedloomError, InputError, explain
+
+_GOODBYE = b""
+_LAST_WORDS_SECONDS = 5.0
+
+log = logging.getLogger("fedloom")
+
+
+def _exit(code: int) -> NoReturn:
+    """End from any thread, while the main one may be waiting in a collective."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def _broken_group(error: BaseException) -> str | None:
+    """The cause, if a collective failed. That is the echo of another rank's trouble."""
+    while error.__cause__:
+        error = error.__cause__
+    text = str(error)
+    broken = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in text)
+    return text.partition("\n")[0] if broken else None
+
+
+def _read(line: Connection) -> bytes | None:
+    try:
+        return line.recv_bytes()
+    except (EOFError, OSError):
+        return None
+
+
+class Leader:
+    """Rank 0's end of every line. An error in another rank becomes its own, and so does a death."""
+
+    def __init__(self, lines: list[Connection]) -> None:
+        self._lines, self._closing = lines, False
+        self._failures: queue.SimpleQueue[FedloomError] = queue.SimpleQueue()
+        #: Releases the main thread from a collective that a failed rank will never join.
+        self.interrupt: Callable[[], None] = lambda: None
+        if lines:
+            threading.Thread(target=self._watch, name="fedloom-ranks", daemon=True).start()
+
+    def _watch(self) -> None:
+        ready = wait(self._lines)
+        heard = {rank: _read(line) for rank, line in enumerate(self._lines, 1) if line in ready}
+        if self._closing:
+            return
+        for rank, words in heard.items():
+            if words:
+                kind = InputError if words[0] == InputError.exit_code else FedloomError
+                self._failures.put(kind(f"rank {rank}: {words[1:].decode()}"))
+                self.interrupt()
+                return
+        self._lose(f"rank {min(heard)} has ended")
+
+    def _lose(self, why: str) -> NoReturn:
+        # To the master, and to whatever restarts workers, this is the death of one worker.
+        log.error("this worker's ranks stop together, since %s", why)
+        _exit(FedloomError.exit_code)
+
+    def order(self, order: bytes) -> None:
+        for line in self._lines:
+            with contextlib.suppress(OSError):  # the watcher sees it too
+                line.send_bytes(order)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (cause := _broken_group(error)) is None:
+                raise
+            try:
+                raise self._failures.get(timeout=_LAST_WORDS_SECONDS) from None
+            except queue.Empty:
+                self._lose(f"one does not answer ({cause})")
+
+    def close(self) -> None:
+        self._closing = True
+        self.order(_GOODBYE)
+
+
+class Follower:
+    """Another rank's end of its line. The process ends when rank 0 does."""
+
+    def __init__(self, line: Connection) -> None:
+        self._line = line
+        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, name="fedloom-ranks", daemon=True).start()
+
+    def _listen(self) -> None:
+        while order := _read(self._line):
+            self.orders.put(order)
+        _exit(0 if order == _GOODBYE else FedloomError.exit_code)
+
+    def fail(self, error: Exception) -> NoReturn:
+        if _broken_group(error) is not None:
+            _exit(FedloomError.exit_code)
+        failure = explain(error, "the worker")
+        with contextlib.suppress(OSError):
+            self._line.send_bytes(bytes([failure.exit_code]) + str(failure).encode(errors="replace"))
+        _exit(0)  # or torchrun would stop rank 0 before it has told the master

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint bench bench-gpu
 
 demo: .venv/examples.installed
 	$(BIN)/fedloom run examples/digits.yaml --overwrite
@@ -12,6 +12,12 @@ test: .venv/dev.installed
 # Uses the Python at hand and installs nothing from the network.
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run
+
+bench: .venv/dev.installed
+	$(BIN)/python benchmarks/speed/run.py
+
+bench-gpu: .venv/dev.installed
+	$(BIN)/python benchmarks/speed/run.py many --device cuda --only fedloom,loop,pfl --save benchmarks/speed/.work/gpu.json
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

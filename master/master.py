@@ -41,7 +41,7 @@ class Master:
         self._collector = Collector(pool, state.job.round.timeout)
         admission = Admission(state.program, state.model, state.roster, pool)
         self.reception = Reception(admission, pool, state.recipe, self._staging, state.states, launched)
-        self._census = Census(state.folder.path / "clients.json", state.resumed)
+        self._census = Census(state.folder.clients, state.resumed)
         self.summary: dict[str, Any] | None = None
         self._broadcast: Broadcast | None = None
         self._phase = "waiting for workers"
@@ -174,6 +174,8 @@ class Master:
         now = time.monotonic()
         line["seconds"], self._clock = round(now - self._clock, 6), now
         line["time"] = breakdown(line.get("time", {}) | {"evaluation": now - began}, line["seconds"])
+        if lost := self.pool.take_lost():
+            line["lost_workers"] = lost
         history.append(state.folder.metrics, line)
         progress.unfinished, self._last_line = None, line
         self._on_round(line)

@@ -59,5 +59,5 @@ def lines(run):
 
 def results(run):
     """The metrics that must not depend on the workers."""
-    varying = ("seconds", "bytes_down", "memory", "time")
+    varying = ("seconds", "bytes_down", "memory", "time", "lost_workers")
     return [{key: value for key, value in line.items() if key not in varying} for line in lines(run)]

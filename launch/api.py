@@ -14,12 +14,14 @@ from fedloom.building import build_module, read_model
 from fedloom.devices import torch_settings_restored
 from fedloom.flat import FlatModel
 from fedloom.jobfile import Overrides
+from fedloom.launch.in_memory import warn_of_unseen_edits
 from fedloom.launch.local import run_locally
 from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import run_in_process
-from fedloom.master.history import Line, read_history
+from fedloom.lines import Line, read_history
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
+from fedloom.report.wording import ending
 from fedloom.transport.access import token_from_environment
 
 
@@ -32,6 +34,9 @@ class Result:
     summary: dict[str, Any]
     #: The lines of `metrics.jsonl`.
     history: list[Line]
+
+    def __repr__(self) -> str:
+        return f"<the run in {self.out}, which {ending(self.summary)}; see .model, .history and .summary>"
 
     @property
     def out(self) -> Path:
@@ -53,11 +58,16 @@ def run(
 ) -> Result:
     """Run a job file, or a job as a dict, on this host. Overrides are "key=value" strings or a dict of dotted keys.
 
+    In a dict, `task` and `algorithm` may be classes, alone or as the `name`, and `task` may be an instance. What
+    workers cannot import, such as a class made in a notebook, runs in this process.
+
     Raises `InputError` for a bad job or input, and `FedloomError` when the run fails or is stopped.
     """
     show_messages()
     with torch_settings_restored():
         program = load_program(job, overrides)
+        if not overwrite:
+            warn_of_unseen_edits(program.job)
         if program.job.cluster.workers:
             summary = run_locally(program, overwrite, token_from_environment())
         else:

@@ -4,14 +4,16 @@ import json
 import logging
 import signal
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
-from fedloom.errors import FedloomError, StoppedError
+from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.launch.signals import STOP_SIGNALS, handling
+from fedloom.launch.slurm_command import slurm
 from fedloom.report.logs import show_messages
 from fedloom.text import printable, strict
 
@@ -26,12 +28,40 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, in pl
 MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")]
 
 
-@app.command()
-def run(job: JobFile, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
-    """Run a job: a master and its workers. An unfinished run resumes."""
-    from fedloom.launch.commands import run_job
+class Template(StrEnum):
+    IMAGES = "images"
+    TABLE = "table"
+    LANGUAGE = "language"
 
-    run_job(job, overrides or [], overwrite)
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+    template: Annotated[Template, typer.Option(help="The kind of data to start from.")] = Template.IMAGES,
+) -> None:
+    """Write a small task and a commented job, which run as they are."""
+    from fedloom.launch.starter import write_starter
+
+    print(printable(write_starter(folder, template)))
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+    check: Annotated[bool, typer.Option("--check", help="Only try one batch, and print the job's sizes.")] = False,
+) -> None:
+    """Run a job: a master and its workers. An unfinished run resumes."""
+    if check:
+        from fedloom.launch.check import check_job
+
+        for row in check_job(job, overrides or []):
+            print(printable(row), flush=True)
+    else:
+        from fedloom.launch.commands import run_job
+
+        run_job(job, overrides or [], overwrite)
 
 
 @app.command()
@@ -64,17 +94,36 @@ def worker(
 
 @app.command()
 def status(
-    master: MasterAddress,
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A run folder.")] = None,
+    master: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A master to ask, in place of RUN.")] = None,
     job: Annotated[Path | None, typer.Option(help="A job file with the cluster.tls or cluster.proxy to use.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show a master's round and workers, and whom it waits for."""
-    from fedloom.job import ClusterSettings
-    from fedloom.jobfile import load_job
-    from fedloom.launch.status import ask_master, status_text
+    """Show a run's round and workers, and whom it waits for."""
+    from fedloom.launch.status import ask_master
+    from fedloom.report.run import Run
+    from fedloom.report.status_file import folder_status
+    from fedloom.report.wording import status_text
 
-    found = ask_master(master, load_job(job).job.cluster if job else ClusterSettings())
-    print(json.dumps(found) if as_json else printable(status_text(found)))
+    if run and not master:
+        found = folder_status(Run(run))
+    elif master and not run:
+        found = ask_master(master, job)
+    else:
+        raise InputError("name a run folder or a master: fedloom status RUN, or fedloom status --master HOST:PORT")
+    print(json.dumps(strict(found)) if as_json else status_text(found))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")] = Path("report.html"),
+) -> None:
+    """Write one HTML page that compares runs, and needs no network."""
+    from fedloom.report.page import write_report
+
+    write_report(runs, out)
+    print(printable(f"Wrote {out}"))
 
 
 @app.command("eval")
@@ -95,6 +144,9 @@ def export(
     from fedloom.launch import saved
 
     saved.export(run, folder, merge)
+
+
+app.command()(slurm)
 
 
 @app.command()

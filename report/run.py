@@ -1,0 +1,80 @@
+"""What a run folder says of its run, finished or not."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedloom import yamlfile
+from fedloom.errors import InputError
+from fedloom.jobfile import flatten
+from fedloom.lines import Line, read_history
+
+#: The parts of a metrics line that hold the task's metrics.
+SECTIONS = ("train", "test", "validation")
+
+log = logging.getLogger("fedloom")
+
+
+def numbers_in(data: Any, prefix: str = "") -> dict[str, float]:
+    """The finite numbers in nested mappings, under their keys joined by slashes."""
+    found = {}
+    for key, value in data.items() if isinstance(data, Mapping) else ():
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max:
+            found[f"{prefix}{key}"] = value
+        found |= numbers_in(value, f"{prefix}{key}/")
+    return found
+
+
+def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """What a round adds to curves."""
+    return numbers_in({key: value for key, value in line.items() if key not in ("round", "per_client", "memory")})
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "job.yaml").is_file() or not (folder / "metrics.jsonl").is_file():
+            raise InputError(
+                f"{folder} is not a run: it lacks job.yaml or metrics.jsonl. Name the folder that a job had as 'out'."
+            )
+        self.folder = folder
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The job under dotted keys, fit to show to others: a proxy's address may hold a password."""
+        job = yamlfile.read(self.folder / "job.yaml")
+        if not isinstance(job, dict):
+            raise InputError(f"{self.folder / 'job.yaml'} is not a job. Restore it, or run the job again.")
+        return {key: value for key, value in flatten(job).items() if key != "cluster.proxy"}
+
+    def lines(self) -> Iterator[Line]:
+        path, any_read = self.folder / "metrics.jsonl", False
+        try:
+            for line in read_history(path):
+                any_read = True
+                yield line
+            if not any_read and b"\n" in path.read_bytes().strip():
+                raise InputError(f"{path} has no round in it. It must be UTF-8, with a JSON object on each line.")
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has ended."""
+        return self._json("summary.json")
+
+    @cached_property
+    def client_sizes(self) -> dict[str, float]:
+        return numbers_in(self._json("clients.json"))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            log.warning("%s is left out, since it cannot be read: %s", self.folder / name, error)
+            return {}

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 from prepare import HERE, WORK
@@ -21,6 +22,7 @@ _SETTINGS = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray from looking for an outward address
 }
 
 
@@ -41,6 +43,7 @@ def enter() -> None:
     if outward or os.getpid() != 1:
         sys.exit(f"The benchmark is not in namespaces of its own. Unset {_MARK}.")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, a trial dies before other programs
     os.environ.update(_SETTINGS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile some modules again
 

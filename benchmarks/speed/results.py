@@ -6,13 +6,22 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+NAMES = {
+    "fedloom": "fedloom",
+    "pfl": "pfl",
+    "flower": "Flower",
+    "nvflare": "NVFlare",
+    "loop": "one-thread loop",
+    "gloo": "raw gloo",
+}
+
 
 def show(figure: str, value: float) -> str:
     if figure == "accuracy":
         return f"{value:.3f}"
     if figure == "memory":
         return f"{value / 1e6:,.0f} MB"
-    return f"{value * 1e3:.3g} ms" if value < 0.1 else f"{value:.3g} s"
+    return f"{value * 1e3:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
 
 
 @dataclass
@@ -31,18 +40,32 @@ class Results:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
+    def update(self, later: Self) -> None:
+        """Take the trials that `later` ran in place of these."""
+        for key in {*later.runs, *later.failures}:
+            self.runs.pop(key, None)
+            self.failures.pop(key, None)
+        self.runs |= later.runs
+        self.failures |= later.failures
+        if later.help_imports_torch is not None:
+            self.help_imports_torch = later.help_imports_torch
+
     def values(self, key: str, figure: str = "round") -> list[float]:
         """Raises `KeyError` for what was not measured."""
-        return [run[figure] for run in self.runs[key]]
+        if values := [run[figure] for run in self.runs[key] if figure in run]:
+            return values
+        raise KeyError(f"the figure {figure} of {key}")
 
     def median(self, key: str, figure: str = "round") -> float:
         return statistics.median(self.values(key, figure))
 
     def text(self, key: str, figure: str = "round") -> str:
         """The median, and half the range of the runs as a share of it. Empty for what was not measured."""
+        if key in self.failures:
+            return "failed" if figure == "round" else ""
         try:
             values, median = self.values(key, figure), self.median(key, figure)
         except KeyError:
-            return "failed" if key in self.failures and figure == "round" else ""
+            return ""
         spread = f" ±{(max(values) - min(values)) / 2 / median:.0%}" if len(values) > 1 and median else ""
         return show(figure, median) + spread

@@ -34,7 +34,7 @@ _FIGURES = {"round": "round", "start": "start", "accuracy": "accuracy", "memory"
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(workloads('cpu'))}")
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(workloads())}")
     add("--only", type=lambda text: text.split(","), help="contenders or variants, as in fedloom,pfl or grpc-2gib")
     add("--repeats", type=int, default=3, help="alternations (3)")
     add("--rounds", type=int, help="in place of each trial's own number")
@@ -46,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Trial]:
-    known = workloads(options.device)
+def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace, gpus: list[str]) -> list[Trial]:
+    known = workloads(len(gpus))
     if unknown := set(options.workloads) - set(known):
         parser.error(f"no workload is called {min(unknown)}. Choose from {', '.join(known)}")
     if options.repeats < 1 or (options.rounds is not None and options.rounds < 1):
@@ -67,29 +67,30 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> lis
     ]
 
 
-def _about(options: argparse.Namespace) -> dict[str, Any]:
+def _gpus(parser: argparse.ArgumentParser, device: str) -> list[str]:
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return []
+    import torch
+
+    if not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch sees none")
+    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
+def _about(options: argparse.Namespace, gpus: list[str]) -> dict[str, Any]:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    about = {
+    return {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "memory": psutil.virtual_memory().total,
+        "gpus": gpus,
         "python": platform.python_version(),
         "torch": version("torch"),
         "pins": prepare.PINS,
         "repeats": options.repeats,
         "overrides": options.set,
-        "device": options.device,
     }
-    if options.device == "cuda":
-        import torch
-
-        if not torch.cuda.is_available():
-            sys.exit("--device cuda needs a GPU, and torch sees none.")
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        about["gpus"] = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return about
 
 
 def _help_imports_torch() -> bool:
@@ -126,16 +127,17 @@ def _print(trials: list[Trial], results: Results) -> None:
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    trials = _choose(parser, options)
+    gpus = _gpus(parser, options.device)
+    trials = _choose(parser, options, gpus)
     for environment in sorted({trial.environment for trial in trials if trial.environment}):
         prepare.install(environment)
-    if any(trial.workload in ("many", "start") for trial in trials):
+    if on_images := any(trial.workload in ("many", "start") for trial in trials):
         prepare.unpack_fashion(options.data)
     if options.prepare:
         return
     isolation.enter()
-    began, results = time.monotonic(), Results(_about(options))
-    if any(trial.workload in ("many", "start") for trial in trials):
+    began, results = time.monotonic(), Results(_about(options, gpus))
+    if on_images:
         results.help_imports_torch = _help_imports_torch()
     _alternate(trials, options.repeats, results, options.save)
     _print(trials, results)

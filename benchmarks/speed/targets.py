@@ -52,9 +52,10 @@ def _loss_gap(workload: str, results: Results) -> float:
     return max(abs(results.median(f"{workload}/{peer}", "loss") - ours) for peer in ("flower", "nvflare"))
 
 
-def _model_sizes(results: Results) -> list[float]:
+def model_sizes(results: Results) -> dict[str, float]:
+    """Each big model's master's peak above the tiny model's, in sizes of the big model."""
     floor = results.median("memory/tiny", "memory")
-    return [(results.median(key, "memory") - floor) / (4 * BIG) for key in _BIG_MASTERS]
+    return {key: (results.median(key, "memory") - floor) / (4 * BIG) for key in _BIG_MASTERS}
 
 
 def _growth(results: Results) -> float:
@@ -78,7 +79,7 @@ TARGETS = [
     Target("Big model: largest gap to a peer's loss", partial(_loss_gap, "big"), 1e-4),
     Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1, at_least=True),
     Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
-    Target("Master memory: model sizes above a tiny model's", lambda results: max(_model_sizes(results)), 5.5),
+    Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 5.5),
     Target("Master memory: highest peak over lowest", _growth, 1.1),
     Target("Start: speed over pfl's", _start, 1, at_least=True),
     Target("Start: imports of torch by `fedloom --help`", _help, 0),

@@ -10,7 +10,6 @@ CONTENDERS = HERE / "contenders"
 FEDLOOM = Path(sys.executable).with_name("fedloom")
 TINY, BIG, HUGE = 1_000, 25_000_000, 540_000_000  # parameters, of 4 bytes each
 TRANSPORTS = ("gloo", "grpc")
-_TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class Trial:
     cohort: int
     options: tuple[str, ...] = ()
     variant: str = ""
+    #: Python's arguments before the script.
+    launcher: tuple[str, ...] = ()
     #: False where a second run would say nothing new: a peak of memory, or that it runs at all.
     repeated: bool = True
 
@@ -42,16 +43,20 @@ class Trial:
         file = CONTENDERS / self.file
         if self.contender == "fedloom":
             return [FEDLOOM, "run", file, f"rounds={self.rounds}", f"out={out}", *self.options]
-        launcher = _TORCHRUN if self.contender == "pfl" else ()
-        return [python_of(self.environment), *launcher, file, f"--rounds={self.rounds}", f"--out={out}", *self.options]
+        script = (file, f"--rounds={self.rounds}", f"--out={out}", *self.options)
+        return [python_of(self.environment), *self.launcher, *script]
 
 
-def _many(device: str) -> list[Trial]:
+def _many(gpus: int) -> list[Trial]:
+    device, rounds = "cuda" if gpus else "cpu", 15
     options = (f"--data={FASHION}", f"--device={device}")
-    scripts = {"loop": "bare_loop.py", "pfl": "pfl_many.py", "flower": "flower_many.py"}
+    # pfl needs a GPU for each of its processes.
+    torchrun = ("-m", "torch.distributed.run", f"--nproc-per-node={min(2, gpus or 2)}", "--master-addr=127.0.0.1")
     return [
-        Trial("many", "fedloom", "many.yaml", 20, 100, (f"cluster.device={device}",)),
-        *(Trial("many", name, script, 20, 100, options) for name, script in scripts.items()),
+        Trial("many", "fedloom", "many.yaml", rounds, 100, (f"cluster.device={device}",)),
+        Trial("many", "loop", "bare_loop.py", rounds, 100, options),
+        Trial("many", "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
+        *([] if gpus else [Trial("many", "flower", "flower_many.py", rounds, 100, options)]),
     ]
 
 
@@ -94,13 +99,14 @@ def _scale(link: str) -> list[Trial]:
     return [replace(trial, variant=f"{link}-{name}") for name, trial in variants.items()]
 
 
-def workloads(device: str) -> dict[str, list[Trial]]:
+def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
+    """With `gpus`, many clients train on them."""
     return {
-        "many": _many(device),
+        "many": _many(gpus),
         "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 5, "nvflare": 5}),
         "latency": _two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 30}),
         "memory": _memory(),
         # Runs of `many` measure the start too. Alone, two rounds are enough.
-        "start": [replace(trial, workload="start", rounds=2) for trial in _many(device) if trial.contender != "loop"],
+        "start": [replace(trial, workload="start", rounds=2) for trial in _many(gpus) if trial.contender != "loop"],
         "scale": [trial for link in TRANSPORTS for trial in _scale(link)],
     }

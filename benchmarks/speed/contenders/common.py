@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,16 @@ def accuracy(model: nn.Module, data: Path) -> float:
     device = next(model.parameters()).device
     x, y = fashion(data, "test")
     return (torch.cat([model(part.to(device)).argmax(1) for part in x.split(256)]).cpu() == y).float().mean().item()
+
+
+def arrays_of(model: nn.Module) -> list[np.ndarray]:
+    return [parameter.detach().cpu().numpy() for parameter in model.parameters()]
+
+
+@torch.no_grad()
+def load(model: nn.Module, arrays: Iterable[np.ndarray]) -> None:
+    for parameter, array in zip(model.parameters(), arrays, strict=True):
+        parameter.copy_(torch.from_numpy(array))
 
 
 class Log:

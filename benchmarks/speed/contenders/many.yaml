@@ -2,7 +2,7 @@
 task:
   name: fedloom_tasks.py:Many
   data: ../.work/fashion  # written by ../prepare.py
-rounds: 20
+rounds: 15
 clients_per_round: 100
 client:
   optimizer: {name: sgd, lr: 0.05}

@@ -1,0 +1,143 @@
+"""Rewrite the figures and the plot of docs/performance.md from saved results.
+
+    python benchmarks/speed/page.py [RESULTS.json ...]
+
+Of several files, a later one replaces the trials that it ran. The default is what `run.py` last saved.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import capacity
+import prepare
+from results import NAMES, Results
+from targets import model_sizes, verdicts
+from trials import TRANSPORTS
+
+PAGE = prepare.HERE.parents[1] / "docs" / "performance.md"
+
+
+def _table(head: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _machine(results: Results) -> str:
+    about = results.about
+    peers = ", ".join(f"{NAMES[name]} {pin.split('==')[1]}" for name, pin in about["pins"].items() if name in NAMES)
+    changed = f" fedloom ran with `{' '.join(about['overrides'])}`." if about["overrides"] else ""
+    return (
+        f"Measured on {about['cores']} cores ({about['cpu']}) with {about['memory'] / 1e9:.0f} GB of memory, "
+        f"Python {about['python']} and torch {about['torch']}.\nThe peers are {peers}. "
+        f"Runs of each comparison: {about['repeats']}.{changed}"
+    )
+
+
+def _comparison(results: Results) -> str:
+    rows = {
+        "Many clients: a round": ("many", "round", "loop"),
+        "Many clients: test accuracy": ("many", "accuracy", "loop"),
+        "Start": ("many", "start", "loop"),
+        "Big model: a round": ("big", "round", "gloo"),
+        "Big model: the server's peak memory": ("big", "memory", "gloo"),
+        "Latency: a round": ("latency", "round", ""),
+    }
+    columns = ("fedloom", "pfl", "flower", "nvflare")
+    return _table(
+        ["", *(NAMES[name] for name in columns), "No framework"],
+        (
+            [title, *(results.text(f"{workload}/{name}", figure) for name in (*columns, bare))]
+            for title, (workload, figure, bare) in rows.items()
+        ),
+    )
+
+
+def _targets(results: Results) -> str:
+    return _table(["Target", "Measured", "Wanted", ""], verdicts(results))
+
+
+def _memory(results: Results) -> str:
+    rows = [["1,000 parameters", "2", "2", results.text("memory/tiny", "memory"), ""]]
+    for key, sizes in model_sizes(results).items():
+        rows.append(["100 MB", *re.findall(r"\d+", key), results.text(key, "memory"), f"{sizes:.2f}"])
+    return _table(["Model", "Workers", "Clients a round", "Peak", "Model sizes above the first row"], rows)
+
+
+def _scale(results: Results) -> str:
+    rows = {
+        "10k-clients": "10,000 lazy clients, 1,000 a round",
+        "1m-clients": "1,000,000 lazy clients, 1,000 a round",
+        "32-workers": "32 workers, a client each",
+        "2gib": "One worker, a model of 2.16 GB (its first round)",
+    }
+    return _table(
+        ["A round with", *(f"`{link}`" for link in TRANSPORTS)],
+        ([title, *(results.text(f"scale/{link}-{name}") for link in TRANSPORTS)] for name, title in rows.items()),
+    )
+
+
+def _capacity(results: Results) -> str:
+    costs = capacity.Costs.of(results)
+    rows = (
+        [model, *("{:,} ({})".format(*costs.workers(size, speed)) for speed in capacity.LINKS.values())]
+        for model, size in capacity.MODELS.items()
+    )
+    return (
+        f"Measured, in the master's CPU time for a round: {costs.per_worker * 1e3:.2g} ms for each worker, "
+        f"{costs.per_worker_byte * 1e9:.2g} s for each worker and GB of model,\nand {costs.per_byte * 1e9:.2g} s for "
+        f"each GB whatever the workers. Computed from them, for {capacity.TRAINING_SECONDS} s of training a round:\n\n"
+        + _table(["Model", *(f"Workers at {link}" for link in capacity.LINKS)], rows)
+    )
+
+
+_BLOCKS: dict[str, Callable[[Results], str]] = {
+    "machine": _machine,
+    "comparison": _comparison,
+    "targets": _targets,
+    "memory": _memory,
+    "scale": _scale,
+    "capacity": _capacity,
+}
+
+
+def rewrite(page: str, results: Results) -> str:
+    """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
+
+    def block(found: re.Match[str]) -> str:
+        try:
+            text = _BLOCKS[found[1]](results)
+        except KeyError as missing:
+            print(f"the {found[1]} block lacks {missing}", file=sys.stderr)
+            text = "Not measured."
+        return f"<!-- {found[1]} -->\n\n{text}\n\n<!-- end -->"
+
+    return re.sub(rf"<!-- ({'|'.join(_BLOCKS)}) -->.*?<!-- end -->", block, page, flags=re.DOTALL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="*", type=Path, default=[prepare.WORK / "results.json"])
+    parser.add_argument("--page", type=Path, default=PAGE, help="the plot goes beside it")
+    options = parser.parse_args()
+    try:
+        results, *later = map(Results.load, options.files)
+    except (OSError, ValueError, TypeError) as error:
+        parser.error(f"cannot read the results ({error}). Give files that run.py saved")
+    if any(part.about["gpus"] for part in (results, *later)):
+        parser.error("the page holds figures from CPUs only")
+    for part in later:
+        results.update(part)
+    prepare.install("plot")
+    with tempfile.TemporaryDirectory() as scratch:
+        results.save(merged := Path(scratch, "results.json"))
+        command = [prepare.python_of("plot"), prepare.HERE / "plot.py", merged, options.page.with_suffix(".svg")]
+        subprocess.run(command, check=True)
+    options.page.write_text(rewrite(options.page.read_text(encoding="utf-8"), results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

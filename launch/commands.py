@@ -55,7 +55,7 @@ def be_worker(job: Path, overrides: list[str], master: str, index: int | None) -
     split_address(master)
     world, locate = find_world(), partial(_given, master)
     if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
-        placement = Placement(index or 0, index or 0, whole_launch=True)
+        placement = Placement(index or 0, index or 0)
         run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
     else:
         world.hide()

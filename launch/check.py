@@ -34,13 +34,16 @@ _MEASURED = 200
 class _NoMaster:
     """Stands where a worker's connection would, and notes how much state a client keeps."""
 
-    state_bytes = 0
+    def __init__(self, job: Job) -> None:
+        # Only the check's single step makes a job with epochs keep its position in the data.
+        self._unkept = () if job.client.steps else ("position",)
+        self.state_bytes = 0
 
     def begin(self, client: str) -> Tensors:
         return {}
 
     def store(self, client: str, state: Tensors) -> None:
-        self.state_bytes = payload(state)
+        self.state_bytes = payload({name: tensor for name, tensor in state.items() if name not in self._unkept})
 
     def stepped(self, client: LocalClient) -> None:
         pass
@@ -125,7 +128,7 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
 
     if (client := next((client for client in sizes if sizes[client]), None)) is None:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
-    recipe, master = _start(program, site), _NoMaster()
+    recipe, master = _start(program, site), _NoMaster(job)
     result, _ = train_group(site, pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master)
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:

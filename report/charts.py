@@ -28,7 +28,7 @@ class Axis:
         """With `whole`, only whole numbers are marked."""
         low, high = _bounded(min(values)), _bounded(max(values))
         if high - low <= 1e-9 * abs(high) + 1 / _HUGE:
-            margin = 1 if whole else max(abs(high) / 10, 1e-3)
+            margin = max(abs(high) / 10, 1 if whole else 1e-3)
             low, high = (max(0, low - margin) if low >= 0 else low - margin), high + margin
         self._low, self._high, self._start, self._end = low, high, start, end
         rough = max((high - low) / 5, 1 if whole else 0)

@@ -28,7 +28,7 @@ class Experiment:
         names = [record.name for record in self.records]
         if len(names) == 1:
             return names[0]
-        shared = os.path.commonprefix(names)
+        shared = os.path.commonprefix(names)  # noqa: RUF071  (by letters, as a shell's * would match)
         return f"{shared}* ({len(names)} seeds)" if shared.strip() else f"{names[0]} and {len(names) - 1} more"
 
     def takes(self, record: Record, settings: dict[str, Any]) -> bool:

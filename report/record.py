@@ -51,6 +51,8 @@ class Record:
         self.troubled_rounds = 0
         #: By section, the latest metrics of each client.
         self.by_client: dict[str, dict[str, Any]] = {}
+        #: Each metric's last value, unless that is not finite.
+        self.latest: dict[str, float] = {}
         for line in run.lines():
             self._add(line)
 
@@ -60,6 +62,7 @@ class Record:
         self.bytes += spent.get("bytes_up", 0) + spent.get("bytes_down", 0)
         metrics = numbers_in({key: line.get(key) for key in ("test", "validation", "train", "epsilon")})
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics)
+        self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics
         self.time.update(numbers_in(line.get("time")))
         for section, clients in _mapping(line.get("per_client")).items():
             self.by_client.setdefault(section, {}).update(_mapping(clients))
@@ -67,11 +70,3 @@ class Record:
             self.troubled_rounds += 1
             if len(self.events) < _MAX_EVENTS:
                 self.events.append((line["round"], "; ".join(events)))
-
-    def latest(self, metric: str) -> float | None:
-        """None also if it has stopped being finite."""
-        section = metric.partition("/")[0]
-        for moment in reversed(self.moments.values()):
-            if any(name.partition("/")[0] == section for name in moment.metrics):
-                return moment.metrics.get(metric)
-        return None

@@ -34,9 +34,9 @@ class Finished(Exception):
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to `word`, or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.6)
-    if nearest:
-        return f"Did you mean '{nearest[0]}'?"
+    spellings = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(word).lower(), spellings, n=1, cutoff=0.6):
+        return f"Did you mean '{spellings[nearest[0]]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "None is accepted here."
 
 

@@ -83,6 +83,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Over
         if not isinstance(data, dict):
             raise InputError(f"{path} is not a job: it needs at least the keys 'task' and 'rounds'")
     data.setdefault("out", f"runs/{name}")
+    data.setdefault("algorithm", "fedavg")  # so that an override of one of its keys has a name beside it
 
     changes = _parse_overrides(overrides)
     for key, value in changes.items():

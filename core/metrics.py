@@ -64,7 +64,7 @@ class Totals:
             return {}
         values = {name: self.sums[name] / self.count for name in ("loss", *metrics) if name in self.sums}
         for name in metrics:
-            if name in self.stats:
+            if name in self.stats and _is_summed(metrics[name]):
                 values[name] = float(metrics[name].compute(self.stats[name]))
         return values
 

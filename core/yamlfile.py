@@ -105,4 +105,4 @@ def read(path: Path) -> Any:
 
 
 def dump(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES)

@@ -39,7 +39,7 @@ def wait_until(condition, what="a condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.01)
+        time.sleep(0.04)
     return value
 
 

@@ -1,0 +1,38 @@
+import re
+import shlex
+from pathlib import Path
+
+from support.jobs import lines
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_readmes_own_task_runs_and_learns(cli, tmp_path):
+    [task], [job] = blocks("python"), blocks("yaml")
+    assert len(task.splitlines()) < 25
+    (tmp_path / "task.py").write_text(task)
+    (tmp_path / "job.yaml").write_text(job)
+    for command in blocks("bash")[1].splitlines():
+        cli(*shlex.split(command, comments=True)[1:])
+    history = lines(tmp_path / "runs" / "job")
+    assert [line["round"] for line in history] == list(range(41))
+    assert history[-1]["test"]["accuracy"] > 0.85
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    for page in pages:
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name} links to {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}, (
+                    page.name
+                )
+    assert all(f"docs/{page.name}" in README for page in ROOT.glob("docs/*.md"))

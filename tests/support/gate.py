@@ -28,3 +28,8 @@ class Gate:
         """The host of each process that has been held, by its id, once there are `count`."""
         found = {int(pid): host for pid, host in (path.name.split("@") for path in self._folder.glob("*@*"))}
         return found if len(found) >= count else None
+
+    def forget(self):
+        """A process that is still held soon shows up again."""
+        for path in self._folder.glob("*@*"):
+            path.unlink()

@@ -18,4 +18,4 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
         yield
     finally:
         for number, old in previous.items():
-            signal.signal(number, old)
+            signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set outside Python

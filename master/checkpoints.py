@@ -83,12 +83,12 @@ class Checkpoints:
 
     def _verify(self, round: int) -> Progress:
         manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
-        if manifest.pop("crc") != _seal(manifest) and manifest["format"] == FORMAT:
-            raise ValueError(f"{_MANIFEST} has changed")
         if manifest["format"] != FORMAT:
             raise InputError(
                 f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
             )
+        if manifest.pop("crc") != _seal(manifest):
+            raise ValueError(f"{_MANIFEST} has changed")
         if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
             raise ValueError(f"{_STATE} has changed")
         self._states.verify(round, manifest["clients_digest"], manifest["previous"])

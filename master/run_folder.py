@@ -9,6 +9,9 @@ from fedloom.building import MODEL_FILE
 from fedloom.durable import writing
 from fedloom.errors import InputError
 
+#: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
+_STORED = ("round-[0-9]*[0-9]", ".round-*", "clients", "sites", "roster.json", "model.json", "start.safetensors")
+
 
 class RunFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
@@ -21,10 +24,12 @@ class RunFolder:
         self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
         self.scratch = path / ".scratch"
-        self._results = (self.metrics, self.model, self.best, self.summary, self.clients, path / "privacy")
+        others = (path / name for name in ("privacy", "tensorboard", "comet/experiment.json"))
+        self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
         foreign = [found for found in (self.job, *self._results) if found.exists()]
-        if foreign and not self.checkpoints.is_dir() and not overwrite:
+        ours = self.checkpoints.is_dir() and ((path / ".lock").exists() or (self.checkpoints / "model.json").exists())
+        if foreign and not ours and not overwrite:
             raise InputError(
                 f"{path} holds {foreign[0].name} but no run to resume. Choose another 'out', or pass --overwrite."
             )
@@ -47,8 +52,8 @@ class RunFolder:
     def clear(self, keep_privacy: bool) -> None:
         """Remove an earlier run's files, and nothing else."""
         with writing(self.path):
-            # Checkpoints go first, so that a crash here cannot leave one without its roster.
-            for path in [*sorted(self.checkpoints.glob("round-*")), *self.checkpoints.iterdir(), *self._results]:
+            stored = [path for pattern in _STORED for path in sorted(self.checkpoints.glob(pattern))]
+            for path in [*stored, *self._results]:
                 if path.is_dir() and not (keep_privacy and path.name == "privacy"):
                     shutil.rmtree(path)
                 elif path.is_file():

@@ -57,8 +57,8 @@ class GroupLink(Link):
             options._threads, options._timeout = 1, rendezvous.timeout
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
         else:
-            # By default NCCL's watchdog answers a lost peer by ending this process.
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+            # With any other value, such as torchrun's, NCCL's watchdog answers a lost peer by ending this process.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
             torch.cuda.set_device(self._wire)
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _CHUNK_TIMEOUT
@@ -115,11 +115,8 @@ class GroupLink(Link):
                 if len(pending) == _IN_FLIGHT:
                     pending.pop(0)(timeout)
                 continue
-            while pending:  # receipts must keep their order
-                pending.pop(0)(timeout)
-            if self._relay is None:
-                pinned = self._wire.type == "cpu" and chunk.is_cuda
-                self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire, pin_memory=pinned)
+            if self._relay is None:  # for NCCL, which cannot reach a chunk in host memory
+                self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire)
             relay = self._relay[: len(chunk)]
             self._post(relay.copy_(chunk) if sending else relay, sending)(timeout)
             if not sending:

@@ -1,0 +1,55 @@
+"""A task whose worker breaks the protocol in the way that the variable LIE names."""
+
+import math
+import os
+
+from fedloom.protos import control_pb2 as pb
+from fedloom.transport.control import MAX_MESSAGE_BYTES, DialedChannel
+from fedloom.transport.link import Link
+from support.tasks import Fragile
+
+LIE = os.environ.get("LIE")
+_send, _send_tensors = DialedChannel.send, Link.send
+
+
+def _change_result(result):
+    report = result.clients[0]
+    if LIE == "size":
+        result.tensors[0].shape[0] += 1
+    elif LIE == "dtype":
+        result.tensors[0].dtype = "F64"
+    elif LIE == "negative weight":
+        report.examples = -5
+    elif LIE == "huge weight":
+        report.examples = 2**60
+    elif LIE == "other weight":
+        report.examples += 1
+    elif LIE == "client":
+        report.client = "stranger"
+    elif LIE == "oversized":
+        report.error = "x" * MAX_MESSAGE_BYTES
+
+
+def send(channel, message):
+    if message.HasField("hello") and LIE == "protocol":
+        message.hello.protocol = 0
+    elif message.HasField("result"):
+        _change_result(message.result)
+        if LIE == "order":
+            message = pb.Message(started=pb.Started())
+    _send(channel, message)
+
+
+def send_tensors(link, tensors):
+    if LIE == "nan" and "parameters" in tensors:
+        tensors["parameters"][3] = math.nan
+    elif LIE == "state" and "state" in tensors:
+        tensors["state"][:8] = 255
+    _send_tensors(link, tensors)
+
+
+DialedChannel.send, Link.send = send, send_tensors
+
+
+class Liar(Fragile):
+    pass

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from fedloom.algorithm import Upload
 from fedloom.algorithms.recipe import MasterRecipe
 from fedloom.building import read_model
 from fedloom.devices import claim_device
@@ -97,14 +98,21 @@ def _test_text(site: Site) -> str:
         return counted(size_of(data, "test_data()"), "example")
 
 
+def _bytes_of(upload: Upload) -> int:
+    return upload.size * upload.dtype.itemsize
+
+
 def _round_text(job: Job, site: Site, recipe: MasterRecipe, state_bytes: int) -> str:
     cohort = job.cohort_size(len(site.ids))
     if cohort > len(site.ids):
         return f"clients_per_round is {cohort}, so other workers must bring more clients"
     groups = [clients for _, clients in cut({0: site.ids[:cohort]}, recipe.group_size)]
     uploads = [upload for clients in groups for upload in recipe.wire(1, len(clients)).values()]
-    up = sum(upload.size * upload.dtype.itemsize for upload in uploads) + cohort * state_bytes
-    down = min(max(1, job.cluster.workers), len(groups)) * payload(site.message) + cohort * state_bytes
+    up = sum(map(_bytes_of, uploads)) + cohort * state_bytes
+    # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
+    added = [upload for name, upload in recipe.uploads(1).items() if name not in recipe.algorithm.uploads()]
+    message = payload(site.message) + max(map(_bytes_of, added), default=0)
+    down = min(max(1, job.cluster.workers), len(groups)) * message + cohort * state_bytes
     limit = "at most " if any(upload.reduce == "each" for upload in uploads) else ""
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"
 

@@ -39,13 +39,13 @@ def _name_of(given: Any) -> str:
     """The name by which another process would find a class, if there is one."""
     if not isinstance(given, type):
         return f"{_PLACE}{type(given).__name__}"
-    module = sys.modules.get(given.__module__)
+    name, module = given.__name__, sys.modules.get(given.__module__)
     file = getattr(module, "__file__", None)
     # A worker that imported the main script would start the run again.
-    if not file or given.__module__ == "__main__" or getattr(module, given.__name__, None) is not given:
-        return f"{_PLACE}{given.__name__}"
+    if not file or given.__module__ == "__main__" or getattr(module, name, None) is not given:
+        return f"{_PLACE}{name}"
     alone = file.endswith(".py") and not getattr(module, "__package__", None)
-    return f"{Path(file).absolute() if alone else given.__module__}:{given.__name__}"
+    return f"{Path(file).absolute() if alone else given.__module__}:{name}"
 
 
 def _check(section: str, given: Any, options: Mapping[str, Any]) -> None:

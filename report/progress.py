@@ -55,13 +55,17 @@ def has_terminal() -> bool:
 
 @contextmanager
 def live_display(status: Status) -> Iterator[None]:
+    at_end: dict[str, Any] = {}
     live = Live(
-        console=Console(stderr=True), get_renderable=lambda: _frame(status()), redirect_stdout=sys.stdout.isatty()
+        console=Console(stderr=True),
+        get_renderable=lambda: _frame({**status(), **at_end}),
+        redirect_stdout=sys.stdout.isatty(),
     )
     live.start(refresh=True)
     try:
         yield
     finally:
+        at_end.update(phase="", seconds_left=None, workers=[], waiting_for=[])  # the last frame stays on the screen
         with suppress(OSError):  # the terminal may be gone
             live.stop()
 

@@ -41,6 +41,7 @@ class Run:
                 f"{folder} is not a run: it lacks job.yaml or metrics.jsonl. Name the folder that a job had as 'out'."
             )
         self.folder = folder
+        self._warned = False
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -51,15 +52,23 @@ class Run:
         return {key: value for key, value in flatten(job).items() if key != "cluster.proxy"}
 
     def lines(self) -> Iterator[Line]:
-        path, any_read = self.folder / "metrics.jsonl", False
+        path, read = self.folder / "metrics.jsonl", 0
         try:
+            # Counted first, since a master may be adding to them. A crash may have cut the last one short.
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                whole = sum(text.endswith("\n") and not text.isspace() for text in file)
             for line in read_history(path):
-                any_read = True
+                read += 1
                 yield line
-            if not any_read and b"\n" in path.read_bytes().strip():
-                raise InputError(f"{path} has no round in it. It must be UTF-8, with a JSON object on each line.")
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if whole and not read:
+            raise InputError(
+                f'{path} has no round in it. It must be UTF-8, with an object such as {{"round": 1}} on each line.'
+            )
+        if read < whole and not self._warned:
+            log.warning("%d of the %d lines of %s cannot be read, and are left out", whole - read, whole, path)
+            self._warned = True
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def _published(folder: Path) -> dict[str, Any] | None:
 def folder_status(run: Run) -> dict[str, Any]:
     if status := _published(run.folder):
         return status
-    done, metrics = 0, {}
+    done = 0
+    metrics: dict[str, Any] = {}
     for line in run.lines():
         done = line["round"]
         metrics |= {section: line[section] for section in SECTIONS if isinstance(line.get(section), dict)}

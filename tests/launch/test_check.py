@@ -28,6 +28,7 @@ def test_it_prints_the_sizes_and_writes_nothing(cli, tmp_path):
         {"compression": "int8", "clients_per_round": 3},
         {"algorithm": "scaffold", "task": {"sizes": [3, 3], "hidden": 2}},
         {"client": {"steps": 2}},
+        {"client": {"state": "average", "optimizer": "adam"}},
     ],
 )
 def test_its_bytes_are_those_of_a_real_round(tmp_path, train, changes):

@@ -124,7 +124,10 @@ def test_a_run_with_no_rounds_or_damaged_files_is_shown_or_refused(tmp_path, cap
     (run / "summary.json").write_text('{"rou')
     (run / "metrics.jsonl").write_text(text + '\n{"round": 3, "te', encoding="utf-8-sig", newline="\r\n")
     assert Page([run]).source == clean
-    assert "summary.json is left out" in caplog.text
+    assert "summary.json is left out" in caplog.text and "lines of" not in caplog.text
+    (run / "metrics.jsonl").write_text(text + '{"round": 3,}\n')
+    assert Page([run]).source == clean
+    assert caplog.text.count("1 of the 3 lines of") == 1
     with pytest.raises(InputError, match=r"ends in \.html"):
         write_report([run], run / "job.yaml")
     (run / "metrics.jsonl").write_text("round,loss\n1,4\n")

@@ -12,6 +12,7 @@ from fedloom.jobfile import load_job
 from fedloom.report import progress, wording
 from fedloom.report.reporter import Reporter
 from support.jobs import PLAIN, write_job
+from support.processes import wait_until
 
 STATUS = {
     "phase": "training",
@@ -22,37 +23,38 @@ STATUS = {
 }
 
 
-def drain(descriptor):
-    data = b""
+def drain(descriptor, data):
     with suppress(OSError):
         while block := os.read(descriptor, 4096):
             data += block
     os.close(descriptor)
-    return data.decode()
 
 
-def on_a_terminal(monkeypatch, out, kind, workers):
+def on_a_terminal(monkeypatch, out, kind, workers, awaited=b""):
+    shown = bytearray()
     for name, value in {"TERM": kind, "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)
     screen, device = pty.openpty()
     with ThreadPoolExecutor(1) as thread:
-        shown = thread.submit(drain, screen)
+        thread.submit(drain, screen, shown)
         with open(device, "w") as terminal, monkeypatch.context() as patch:
             patch.setattr(sys, "stderr", terminal)
             reporter = Reporter(load_job(PLAIN, {"cluster.workers": workers, "out": out}).job)
             with reporter.follow(lambda: STATUS):
                 reporter.show({"round": 1, "seconds": 10, "test": {"accuracy": 0.5}})
                 reporter.show({"round": 2, "seconds": 20, "train": {"loss": 1.5}})
-    return shown.result()
+                wait_until(lambda: awaited in shown, "a frame")
+    return shown.decode()
 
 
 def test_a_terminal_shows_rounds_time_left_metrics_and_workers(monkeypatch, tmp_path):
-    raw = on_a_terminal(monkeypatch, tmp_path, "xterm", workers=2)
+    raw = on_a_terminal(monkeypatch, tmp_path, "xterm", workers=2, awaited=b"2 min 30 s left")
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", raw)
     for part in ("round 2/12", "2 min 30 s left", "train loss 1.5", "test accuracy 0.5", "waiting for 'north'"):
         assert part in text
     assert r"worker [red]a: training '\x1b[2J[b]', step 7, loss 0.25" in text
     assert "\x1b[2J" not in raw
+    assert text.endswith("test accuracy 0.5\r\n")  # an ended run shows no worker at work
     assert "\x1b[?25h" in raw  # the cursor is back
 
 

@@ -39,7 +39,7 @@ class Recipe:
 
     def wire(self, round: int, clients: int) -> dict[str, Upload]:
         """What travels for a group in which `clients` clients count."""
-        wire = {}
+        wire: dict[str, Upload] = {}
         for name, upload in self.uploads(round).items() if clients else ():
             names = [f"{index}/{name}" for index in range(clients)] if upload.reduce == "each" else [name]
             wire |= dict.fromkeys(names, upload)

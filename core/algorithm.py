@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fedloom import optimizers
 from fedloom.client import Client
 from fedloom.flat import FlatModel
 from fedloom.job import Job
@@ -104,7 +105,7 @@ class Algorithm:
             client.optimizer.step(lambda: self.gradient(client, batch))
         else:
             self.gradient(client, batch)
-            client.optimizer.step()
+            optimizers.step(client.optimizer)
 
     def gradient(self, client: Client, batch: Any) -> Tensor:
         """Leave in each parameter's `grad` what the optimizer should step on, and give the loss."""

@@ -37,6 +37,7 @@ class FlatModel:
         #: One buffer for each stretch of parameters of one dtype, with its place in the flat segment.
         self.runs: list[tuple[slice, Tensor]] = []
         self._views: list[Tensor] = []
+        self._delta: Tensor | None = None
         for dtype, stretch in groupby(self.layout.entries["parameters"], key=lambda entry: entry.dtype):
             entries = list(stretch)
             start, end = entries[0].offset, entries[-1].offset + entries[-1].size
@@ -112,9 +113,11 @@ class FlatModel:
             owner._buffers[name] = None if initial is None else initial.clone()
 
     def changes(self, start: Mapping[str, Tensor]) -> Tensors:
-        """What a client uploads for each segment, given the weights that it loaded."""
+        """What a client uploads for each segment, given the weights that it loaded. Valid until the next call."""
         self._bind()
-        delta = torch.empty_like(start["parameters"])
+        delta = torch.empty_like(start["parameters"]) if self._delta is None else self._delta
+        # New host memory costs more than the subtraction. A GPU's allocator keeps its own, and needs it for training.
+        self._delta = delta if delta.is_cpu else None
         for place, buffer in self.runs:
             loaded = start["parameters"][place]
             if buffer.dtype == delta.dtype:

@@ -19,7 +19,8 @@ _TORCH = {
     for name, cls in vars(torch.optim).items()
     if inspect.isclass(cls) and issubclass(cls, Optimizer) and cls is not Optimizer
 }
-_ALL = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
+_ALL: dict[str, Any] = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
+_SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
 _NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
 
 
@@ -36,6 +37,19 @@ def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
         return _ALL[spec.name](parameters, **options)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise InputError(f"the optimizer {spec.name} refuses its settings or the model: {error}") from None
+
+
+def step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`. Plain SGD on a CPU skips torch's wrappers, a twentieth of a small model's time."""
+    group = optimizer.param_groups[0]
+    extras = type(optimizer) is not torch.optim.SGD or any(group[key] for key in _SGD_EXTRAS)
+    if extras or len(optimizer.param_groups) > 1 or not group["params"][0].is_cpu:
+        optimizer.step()
+        return
+    with torch.no_grad():
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad, alpha=-group["lr"])
 
 
 def check(spec: ClientOptimizer, key: str) -> None:

@@ -47,7 +47,7 @@ class Server:
         group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
         for parameter, view, gradient in zip(group["params"], views, layout.split(delta), strict=True):
             parameter.data, parameter.grad = view, gradient
-        self._optimizer.step()
+        optimizers.step(self._optimizer)
         for parameter in group["params"]:
             parameter.grad = None
 

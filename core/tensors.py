@@ -1,6 +1,7 @@
 """Small helpers on named tensors."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 
 import torch
@@ -48,7 +49,7 @@ def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return True
     # A sum reads the tensor once and allocates nothing. Only its own overflow needs a second look.
-    return bool(tensor.sum().isfinite()) or bool(torch.stack(tensor.aminmax()).isfinite().all())
+    return math.isfinite(tensor.sum().item()) or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -4,6 +4,7 @@ They are forked from a server that has imported torch, which saves seconds each.
 launcher, or a lab host) or `cold=True`, the installed command itself runs.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,7 @@ _forks.set_forkserver_preload(["fedloom.launch.cli", "fedloom.launch.commands", 
 
 
 def _main(arguments, folder, environment, log):
+    gc.freeze()  # or the first full collection copies every page of the server
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

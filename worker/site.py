@@ -79,7 +79,7 @@ def _is_utf8(text: str) -> bool:
 
 
 class Site:
-    client_type = LocalClient
+    client_type: type[LocalClient] = LocalClient
 
     def __init__(self, own: Program, settings: str, index: int, device: torch.device) -> None:
         """`own` is from the worker's job file, and `settings` are the master's."""

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fedloom.errors import InputError
 from fedloom.job import Job
 from fedloom.layout import Layout
+from fedloom.nested import map_tensors, tensors_in
 from fedloom.worker.sharded.ranks import Ranks
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,8 +37,8 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 def _unview(_block: nn.Module, _inputs: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook with which FSDP gathers weights for the backward pass."""
-    is_view = isinstance(output, Tensor) and output.requires_grad and output._base is not None
-    return output.clone() if is_view else output
+    views = {id(tensor) for tensor in tensors_in(output) if tensor.requires_grad and tensor._base is not None}
+    return map_tensors(lambda tensor: tensor.clone() if id(tensor) in views else tensor, output) if views else output
 
 
 class Fsdp:

@@ -35,7 +35,7 @@ def _broken_group(error: BaseException) -> str | None:
     while error.__cause__:
         error = error.__cause__
     text = str(error)
-    broken = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in text)
+    broken = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower())
     return text.partition("\n")[0] if broken else None
 
 

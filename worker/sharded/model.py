@@ -38,6 +38,9 @@ class ShardedModel(FlatModel):
         """`models` are whole and on the host: the task's model, and then any that the task keeps beside it."""
         self._ranks, self._strategy, self.splits_batches = ranks, strategy, strategy.splits_batches
         self.dims = {name: strategy.dims.get(id(tensor)) for name, tensor in named_tensors(models[0]).items()}
+        for module in nn.ModuleList(models).modules():
+            if isinstance(module, nn.RNNBase):  # for cuDNN it would move its weights, which are slices now
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         homes = _homes(models)
         slices: dict[int, nn.Parameter] = {}
         for whole, places in homes:

@@ -75,7 +75,8 @@ class ShardedClient(LocalClient):
             return loss
 
         loss = self.model.run(forward)
-        return (loss, *beside_loss) if part.counts else (loss, 0, None)
+        count, reading = beside_loss if part.counts else (0, None)
+        return loss, count, reading
 
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         # A mean of the ranks' means would be wrong: they hold different counts.

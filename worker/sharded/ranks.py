@@ -29,14 +29,14 @@ class Ranks:
         on_gpu = device.type == "cuda"
         backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
         dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout, device_id=device_id)
-        self._world: Any = dist.group.WORLD
-        self._host = dist.new_group(backend="gloo", timeout=timeout)
-        self.mesh = DeviceMesh.from_group(self._world, device.type)
+        world: Any = dist.group.WORLD
+        self._host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.mesh = DeviceMesh.from_group(world, device.type)
 
     def abort(self) -> None:
         """End NCCL's waits. Gloo's end by themselves when a peer exits."""
         if self.device.type == "cuda":
-            self._world.abort()
+            self.mesh.get_group().abort()
 
     def total(self, tensor: Tensor) -> Tensor:
         """Add up a tensor on the device, in place."""

@@ -141,9 +141,9 @@ def _child(program: Callable[[], Program], seat: Seat, port: int, line: Connecti
 @contextmanager
 def start_children(cluster: ClusterSettings, local_index: int, program: Callable[[], Program]) -> Iterator[Team]:
     """This process is rank 0. `program` must pickle, and gives another process the same program."""
-    if cluster.ranks is None:
-        raise InputError("cluster.parallel needs cluster.ranks: the number of GPUs that share each worker's model.")
-    seat = Seat(cluster, 0, cluster.ranks, local_index * cluster.ranks)
+    if not (count := cluster.ranks or (0 if cluster.device == "cpu" else torch.cuda.device_count())):
+        raise InputError("without GPUs to count, cluster.parallel needs cluster.ranks: the processes of each worker.")
+    seat = Seat(cluster, 0, count, local_index * count)
     _check_devices(cluster, seat.count)
     # A fork saves the imports, but neither CUDA nor torch's threads survive one.
     may_fork = sys.platform == "linux" and cluster.device == "cpu" and torch.get_num_threads() == 1

@@ -57,6 +57,8 @@ class TensorParallel:
             if model is not None:
                 self._check_heads(model.config)
                 self._plan_layers(model)
+                if not self._styles:
+                    raise _refusal("its plan names none of its layers")
                 self._plan_vocabulary(model)
 
     def _check_heads(self, config: Any) -> None:

@@ -19,8 +19,7 @@ from trials import Trial
 #: One trial's figures. Times are in seconds, and memory is in bytes.
 Run = dict[str, Any]
 
-_POLL_SECONDS, _LIMIT_SECONDS = 0.02, 300
-_WARM_UP_ROUNDS = 2
+_POLL_SECONDS, _LIMIT_SECONDS = 0.02, 600
 _COMPARED_ROUND = 3
 
 
@@ -57,7 +56,21 @@ class _Watcher:
             self.cpu.setdefault(round, sum(psutil.Process(self._pid).cpu_times()[:2]))
 
 
+def _follow(trial: Trial, process: subprocess.Popen, watcher: _Watcher) -> int | None:
+    """The exit code, or None if time ran out."""
+    deadline = time.monotonic() + _LIMIT_SECONDS
+    while time.monotonic() < deadline:
+        code = process.poll()
+        watcher.look()
+        if code is not None or (trial.lingers and len(watcher.lines) == trial.rounds):
+            return code or 0
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
 def measure(trial: Trial) -> Run:
+    if (free := psutil.virtual_memory().available) < trial.needs:
+        raise TrialError(f"needs {trial.needs / 1e9:.1f} GB of free memory, and {free / 1e9:.1f} GB are free")
     log = WORK / "logs" / f"{trial.key.replace('/', '-')}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     began = time.monotonic()
@@ -69,10 +82,7 @@ def measure(trial: Trial) -> Run:
         )
         watcher = _Watcher(out / "metrics.jsonl", process.pid)
         try:
-            while (code := process.poll()) is None and time.monotonic() - began < _LIMIT_SECONDS:
-                watcher.look()
-                time.sleep(_POLL_SECONDS)
-            watcher.look()
+            code = _follow(trial, process, watcher)
         finally:
             isolation.end_leftovers()
         with contextlib.suppress(FileNotFoundError):
@@ -86,7 +96,7 @@ def measure(trial: Trial) -> Run:
 
 
 def _figures(watcher: _Watcher, rounds: list[dict[str, Any]]) -> Run:
-    warm_up = min(_WARM_UP_ROUNDS, len(rounds) // 2)
+    warm_up = min(1, len(rounds) - 1)
     run = {
         "round": statistics.median(line["seconds"] for line in rounds[warm_up:]),
         "rounds": len(rounds),
@@ -98,6 +108,6 @@ def _figures(watcher: _Watcher, rounds: list[dict[str, Any]]) -> Run:
     if len(rounds) >= _COMPARED_ROUND and "train" in rounds[_COMPARED_ROUND - 1]:
         run["loss"] = rounds[_COMPARED_ROUND - 1]["train"]["loss"]
     # The last round is left out, since the work of finishing may have begun when it is seen.
-    if len(seen := [round for round in watcher.cpu if warm_up <= round < len(rounds)]) > 1:
+    if len(seen := [round for round in watcher.cpu if round < len(rounds)]) > 1:
         run["cpu"] = (watcher.cpu[seen[-1]] - watcher.cpu[seen[0]]) / (seen[-1] - seen[0])
     return run

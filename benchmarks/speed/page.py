@@ -20,6 +20,13 @@ from targets import model_sizes, verdicts
 from trials import TRANSPORTS
 
 PAGE = prepare.HERE.parents[1] / "docs" / "performance.md"
+PLOT = "performance.svg"
+_COUNTED = {
+    "many clients": "many/fedloom",
+    "big model": "big/fedloom",
+    "latency": "latency/fedloom",
+    "lazy clients": "scale/gloo-1m-clients",
+}
 
 
 def _table(head: list[str], rows: Iterable[list[str]]) -> str:
@@ -29,11 +36,12 @@ def _table(head: list[str], rows: Iterable[list[str]]) -> str:
 def _machine(results: Results) -> str:
     about = results.about
     peers = ", ".join(f"{NAMES[name]} {pin.split('==')[1]}" for name, pin in about["pins"].items() if name in NAMES)
+    counts = ", ".join(f"{name} {len(results.runs[key])}" for name, key in _COUNTED.items() if key in results.runs)
     changed = f" fedloom ran with `{' '.join(about['overrides'])}`." if about["overrides"] else ""
     return (
         f"Measured on {about['cores']} cores ({about['cpu']}) with {about['memory'] / 1e9:.0f} GB of memory, "
         f"Python {about['python']} and torch {about['torch']}.\nThe peers are {peers}. "
-        f"Runs of each comparison: {about['repeats']}.{changed}"
+        f"Runs of each contender: {counts}.{changed}"
     )
 
 
@@ -96,6 +104,7 @@ def _capacity(results: Results) -> str:
 
 _BLOCKS: dict[str, Callable[[Results], str]] = {
     "machine": _machine,
+    "plot": lambda _: f"![The time of a round for fedloom and its peers]({PLOT})",
     "comparison": _comparison,
     "targets": _targets,
     "memory": _memory,
@@ -134,7 +143,7 @@ def main() -> None:
     prepare.install("plot")
     with tempfile.TemporaryDirectory() as scratch:
         results.save(merged := Path(scratch, "results.json"))
-        command = [prepare.python_of("plot"), prepare.HERE / "plot.py", merged, options.page.with_suffix(".svg")]
+        command = [prepare.python_of("plot"), prepare.HERE / "plot.py", merged, options.page.with_name(PLOT)]
         subprocess.run(command, check=True)
     options.page.write_text(rewrite(options.page.read_text(encoding="utf-8"), results), encoding="utf-8")
 

@@ -7,14 +7,18 @@ Exits with 1 if a run fails. The output and metrics of each trial's last run sta
 """
 
 import argparse
+import math
 import os
 import platform
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(workloads())}")
     add("--only", type=lambda text: text.split(","), help="contenders or variants, as in fedloom,pfl or grpc-2gib")
     add("--repeats", type=int, default=3, help="alternations (3)")
+    add("--minutes", type=float, default=math.inf, help="leave out repeats that would end later than this")
     add("--rounds", type=int, help="in place of each trial's own number")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an override of fedloom's jobs")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where `many` and `start` train")
@@ -88,7 +93,6 @@ def _about(options: argparse.Namespace, gpus: list[str]) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": version("torch"),
         "pins": prepare.PINS,
-        "repeats": options.repeats,
         "overrides": options.set,
     }
 
@@ -99,19 +103,26 @@ def _help_imports_torch() -> bool:
     return bool(re.search(r"\| +torch$", imports, re.MULTILINE))
 
 
-def _alternate(trials: list[Trial], repeats: int, results: Results, path: Path) -> None:
-    for repeat in range(repeats):
-        for trial in trials:
-            if trial.key in results.failures or (repeat and not trial.repeated):
-                continue
-            try:
-                run = measure(trial)
-                results.runs.setdefault(trial.key, []).append(run)
-                outcome = f"{show('round', run['round'])} a round, {run['wall']:.0f} s in all"
-            except TrialError as error:
-                outcome = results.failures[trial.key] = str(error)
-            print(f"{repeat + 1}/{repeats} {trial.key}: {outcome}", flush=True)
-            results.save(path)
+def _turns(trials: list[Trial], repeats: int, results: Results, deadline: float) -> Iterator[Trial]:
+    """Every trial once. Then each workload's contenders again, in turn, if their last times say that they all fit."""
+    yield from trials
+    for _ in range(repeats - 1):
+        for workload, members in groupby(trials, attrgetter("workload")):
+            again = [trial for trial in members if trial.repeated and trial.key not in results.failures]
+            if not again or time.monotonic() + sum(results.values(trial.key, "wall")[-1] for trial in again) < deadline:
+                yield from again
+            else:
+                print(f"no time is left to repeat {workload}", flush=True)
+
+
+def _run(trial: Trial, results: Results) -> str:
+    try:
+        run = measure(trial)
+    except TrialError as error:
+        results.failures[trial.key] = str(error)
+        return str(error)
+    results.runs.setdefault(trial.key, []).append(run)
+    return f"{show('round', run['round'])} a round, {run['wall']:.0f} s in all"
 
 
 def _print(trials: list[Trial], results: Results) -> None:
@@ -139,7 +150,9 @@ def main() -> None:
     began, results = time.monotonic(), Results(_about(options, gpus))
     if on_images:
         results.help_imports_torch = _help_imports_torch()
-    _alternate(trials, options.repeats, results, options.save)
+    for trial in _turns(trials, options.repeats, results, began + 60 * options.minutes):
+        print(f"{trial.key}: {_run(trial, results)}", flush=True)
+        results.save(options.save)
     _print(trials, results)
     print(f"\nThis took {time.monotonic() - began:.0f} s, and is saved in {options.save}.")
     sys.exit(bool(results.failures))

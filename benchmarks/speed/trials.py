@@ -26,6 +26,8 @@ class Trial:
     launcher: tuple[str, ...] = ()
     #: False where a second run would say nothing new: a peak of memory, or that it runs at all.
     repeated: bool = True
+    #: The free memory, in bytes, without which it is not started.
+    needs: int = 0
 
     @property
     def name(self) -> str:
@@ -39,6 +41,11 @@ class Trial:
     def environment(self) -> str | None:
         return self.contender if self.contender in PINS else None
 
+    @property
+    def lingers(self) -> bool:
+        """NVFlare sleeps for seconds after its last round, which is not worth waiting for."""
+        return self.contender == "nvflare"
+
     def command(self, out: Path) -> list[str | Path]:
         file = CONTENDERS / self.file
         if self.contender == "fedloom":
@@ -48,7 +55,7 @@ class Trial:
 
 
 def _many(gpus: int) -> list[Trial]:
-    device, rounds = "cuda" if gpus else "cpu", 15
+    device, rounds = "cuda" if gpus else "cpu", 10
     options = (f"--data={FASHION}", f"--device={device}")
     # pfl needs a GPU for each of its processes.
     torchrun = ("-m", "torch.distributed.run", f"--nproc-per-node={min(2, gpus or 2)}", "--master-addr=127.0.0.1")
@@ -91,10 +98,10 @@ def _memory() -> list[Trial]:
 
 def _scale(link: str) -> list[Trial]:
     variants = {
-        "10k-clients": _ballast("scale", TINY, 8, cohort=1000, clients=10_000, link=link),
-        "1m-clients": _ballast("scale", TINY, 8, cohort=1000, clients=1_000_000, link=link),
-        "32-workers": replace(_ballast("scale", TINY, 30, workers=32, cohort=32, link=link), repeated=False),
-        "2gib": replace(_ballast("scale", HUGE, 1, workers=1, cohort=1, link=link), repeated=False),
+        "10k-clients": _ballast("scale", TINY, 6, cohort=1000, clients=10_000, link=link),
+        "1m-clients": _ballast("scale", TINY, 6, cohort=1000, clients=1_000_000, link=link),
+        "32-workers": replace(_ballast("scale", TINY, 20, workers=32, cohort=32, link=link), repeated=False),
+        "2gib": replace(_ballast("scale", HUGE, 1, workers=1, cohort=1, link=link), repeated=False, needs=8 * 4 * HUGE),
     }
     return [replace(trial, variant=f"{link}-{name}") for name, trial in variants.items()]
 
@@ -103,8 +110,8 @@ def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
     """With `gpus`, many clients train on them."""
     return {
         "many": _many(gpus),
-        "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 5, "nvflare": 5}),
-        "latency": _two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 30}),
+        "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 4, "nvflare": 4}),
+        "latency": _two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 20}),
         "memory": _memory(),
         # Runs of `many` measure the start too. Alone, two rounds are enough.
         "start": [replace(trial, workload="start", rounds=2) for trial in _many(gpus) if trial.contender != "loop"],

@@ -3,17 +3,18 @@
 import random
 
 import common
+import protocol
 import torch
 
 
 def main() -> None:
-    options = common.arguments()
+    options = protocol.arguments()
     torch.manual_seed(0)
     sampler = random.Random(0)
     x, y = (tensor.to(options.device) for tensor in common.fashion(options.data, "train"))
     model = common.lenet().to(options.device)
     weights = [parameter.detach() for parameter in model.parameters()]
-    shared, log = [weight.clone() for weight in weights], common.Log(options.out)
+    shared, log = [weight.clone() for weight in weights], protocol.Log(options.out)
     for _ in range(options.rounds):
         total = [torch.zeros_like(weight) for weight in weights]
         for client in sampler.sample(range(common.CLIENTS), common.COHORT):

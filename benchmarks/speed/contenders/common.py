@@ -1,9 +1,5 @@
 """The models, data and settings that every contender shares. Needs only torch and numpy."""
 
-import argparse
-import json
-import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -88,29 +84,3 @@ def arrays_of(model: nn.Module) -> list[np.ndarray]:
 def load(model: nn.Module, arrays: Iterable[np.ndarray]) -> None:
     for parameter, array in zip(model.parameters(), arrays, strict=True):
         parameter.copy_(torch.from_numpy(array))
-
-
-class Log:
-    """Writes the lines of fedloom's `metrics.jsonl` that the benchmark reads, and the server's process id."""
-
-    def __init__(self, out: Path) -> None:
-        self._path, self._round, self._clock = out / "metrics.jsonl", 0, time.monotonic()
-
-    def round(self, clients: int, **more: object) -> None:
-        before, self._clock = self._clock, time.monotonic()
-        self._round += 1
-        self.write(round=self._round, seconds=self._clock - before, clients=clients, pid=os.getpid(), **more)
-
-    def write(self, **line: object) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
-
-
-def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, required=True)
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--parameters", type=int)
-    return parser.parse_args()

@@ -5,6 +5,7 @@ import random
 from functools import partial
 
 import common
+import protocol
 from flower_parts import TimedFedAvg, simulated_client
 from flwr.common import parameters_to_ndarrays
 from flwr.server import ServerConfig
@@ -12,10 +13,10 @@ from flwr.simulation import start_simulation
 
 
 def main() -> None:
-    options = common.arguments()
+    options = protocol.arguments()
     logging.getLogger("flwr").setLevel(logging.ERROR)
     random.seed(0)
-    model, log = common.lenet(), common.Log(options.out)
+    model, log = common.lenet(), protocol.Log(options.out)
     strategy = TimedFedAvg(model, common.CLIENTS, common.COHORT, log)
     start_simulation(
         client_fn=partial(simulated_client, options.data),

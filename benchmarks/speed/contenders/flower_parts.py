@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 
 import common
+import protocol
 from flwr.client import Client, NumPyClient
 from flwr.common import Context, NDArrays, Parameters, ndarrays_to_parameters
 from flwr.server.strategy import FedAvg
@@ -33,7 +34,7 @@ def simulated_client(data: Path, context: Context) -> Client:
 
 
 class TimedFedAvg(FedAvg):
-    def __init__(self, model: nn.Module, clients: int, cohort: int, log: common.Log) -> None:
+    def __init__(self, model: nn.Module, clients: int, cohort: int, log: protocol.Log) -> None:
         super().__init__(
             fraction_fit=cohort / clients,
             fraction_evaluate=0.0,

@@ -6,6 +6,7 @@ import socket
 import time
 
 import common
+import protocol
 from flower_parts import TimedFedAvg, Trainer
 from flwr.client import start_client
 from flwr.server import ServerConfig, start_server
@@ -26,13 +27,13 @@ def be_site(site: int, parameters: int) -> None:
 
 
 def main() -> None:
-    options = common.arguments()
+    options = protocol.arguments()
     logging.getLogger("flwr").setLevel(logging.ERROR)
     for site in range(SITES):
         multiprocessing.get_context("fork").Process(
             target=be_site, args=(site, options.parameters), daemon=True
         ).start()
-    strategy = TimedFedAvg(common.Ballasted(options.parameters), SITES, SITES, common.Log(options.out))
+    strategy = TimedFedAvg(common.Ballasted(options.parameters), SITES, SITES, protocol.Log(options.out))
     start_server(server_address=f"{HOST}:{PORT}", config=ServerConfig(num_rounds=options.rounds), strategy=strategy)
 
 

@@ -2,7 +2,7 @@
 task:
   name: fedloom_tasks.py:Many
   data: ../.work/fashion  # written by ../prepare.py
-rounds: 15
+rounds: 10
 clients_per_round: 100
 client:
   optimizer: {name: sgd, lr: 0.05}

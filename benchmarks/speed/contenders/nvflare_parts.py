@@ -1,12 +1,13 @@
 """The server's and the sites' components of the NVFlare job.
 
-Three of NVFlare's polls have no setting that works, and would make up most of a round. They are shortened here.
+Two of NVFlare's polls have no setting that works, and would make up most of a round. They are shortened here.
 """
 
 import sys
 from pathlib import Path
 
 import common
+import protocol
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
@@ -28,7 +29,7 @@ class TimedFedAvg(FedAvg):
 
     def run(self) -> None:
         self.communicator._task_check_period = self._task_check_period  # 2.9.0 leaves this at 0.2 s
-        self._log = common.Log(Path(self.out))
+        self._log = protocol.Log(Path(self.out))
         super().run()
 
     def load_model(self) -> FLModel:

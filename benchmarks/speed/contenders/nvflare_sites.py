@@ -6,14 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
-import common
+import protocol
 
 SITES = 2
 POLL_SECONDS = 0.005
 
 
 def main() -> None:
-    options = common.arguments()
+    options = protocol.arguments()
     controller = {
         "parameters": options.parameters,
         "out": str(options.out),

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import common
 import numpy as np
+import protocol
 import torch
 from pfl.aggregate.base import get_num_devices_weight_name
 from pfl.aggregate.simulate import SimulatedBackend
@@ -35,7 +36,7 @@ class Net(nn.Module):
 
 class Timer(TrainingProcessCallback):
     def __init__(self, options: Namespace) -> None:
-        self._log, self._data = common.Log(options.out), options.data
+        self._log, self._data = protocol.Log(options.out), options.data
 
     def after_central_iteration(
         self, aggregate_metrics: Metrics, model: PyTorchModel, *, central_iteration: int
@@ -48,7 +49,7 @@ class Timer(TrainingProcessCallback):
 
 
 def main() -> None:
-    options = common.arguments()
+    options = protocol.arguments()
     np.random.seed(0)  # every process must draw the same cohort
     x, y = (tensor.to(options.device) for tensor in common.fashion(options.data, "train"))
     clients = [Dataset(common.share(x, y, client)) for client in range(common.CLIENTS)]

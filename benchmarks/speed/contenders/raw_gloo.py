@@ -3,7 +3,7 @@
 import multiprocessing
 from argparse import Namespace
 
-import common
+import protocol
 import torch
 import torch.distributed as dist
 
@@ -18,7 +18,7 @@ def play(rank: int, options: Namespace) -> None:
             dist.recv(model, 0)
             dist.send(model, 0)
     else:
-        uploads, log = [torch.empty_like(model) for _ in WORKERS], common.Log(options.out)
+        uploads, log = [torch.empty_like(model) for _ in WORKERS], protocol.Log(options.out)
         for _ in range(options.rounds):
             transfers = [dist.isend(model, worker) for worker in WORKERS]
             transfers += [dist.irecv(upload, worker) for worker, upload in zip(WORKERS, uploads, strict=True)]
@@ -31,7 +31,7 @@ def play(rank: int, options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    options = common.arguments()
+    options = protocol.arguments()
     for rank in WORKERS:
         multiprocessing.get_context("fork").Process(target=play, args=(rank, options)).start()
     play(0, options)

@@ -1,14 +1,15 @@
 """The ranks of torchrun, or of anything else that sets its variables. Their notes are in its store."""
 
 import os
+import socket
 from datetime import timedelta
 from pathlib import Path
 
 from torch.distributed import DistError, TCPStore
 
-from fedloom.errors import FedloomError, InputError
+from fedloom.errors import FedloomError
 from fedloom.launch.world import World, number_in
-from fedloom.transport.addresses import accepts, join_address
+from fedloom.transport.addresses import join_address
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _HIDDEN = (
@@ -16,15 +17,13 @@ _HIDDEN = (
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",  # torchrun's value would end the master with any worker's link
 )
-_TIMEOUT = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=20)
 
 #: By process, since a forked child must not use its parent's connection.
 _stores: dict[int, TCPStore] = {}
 
 
 class TorchrunWorld(World):
-    advice = "Look for its error in the output of rank 0."
-
     @staticmethod
     def launched() -> bool:
         return all(os.environ.get(variable) for variable in _VARIABLES)
@@ -32,7 +31,9 @@ class TorchrunWorld(World):
     def __init__(self) -> None:
         rank, size, local_rank = number_in("RANK"), number_in("WORLD_SIZE"), number_in("LOCAL_RANK", 0)
         super().__init__(rank, size, local_rank, rank == local_rank, number_in("LOCAL_WORLD_SIZE", 1) == size)
-        self._host, self._port = os.environ["MASTER_ADDR"], number_in("MASTER_PORT")
+        self._host, self._port = "127.0.0.1" if self.one_host else os.environ["MASTER_ADDR"], number_in("MASTER_PORT")
+        self._address = join_address(self._host, self._port)
+        self.advice = f"Look for its error in the output of rank 0, and check that this node reaches {self._address}."
         self._restarts = number_in("TORCHELASTIC_RESTART_COUNT", 0)
         #: The store of torchrun's agent outlives restarts. Without one, rank 0 holds the store.
         self._lasting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -40,42 +41,42 @@ class TorchrunWorld(World):
     def _store(self) -> TCPStore:
         if os.getpid() not in _stores:
             serve = self.rank == 0 and not self._lasting
-            # TCPStore itself would try until its timeout, and be deaf to signals meanwhile.
-            if not (serve or accepts(self._host, self._port, _TIMEOUT.total_seconds())):
-                raise DistError("no connection")
+            if not serve:  # TCPStore itself would try until its timeout, and be deaf to signals meanwhile
+                socket.create_connection((self._host, self._port), _TIMEOUT.total_seconds()).close()
             _stores[os.getpid()] = TCPStore(
                 self._host, self._port, is_master=serve, timeout=_TIMEOUT, wait_for_workers=False
             )
         return _stores[os.getpid()]
 
-    def _lost(self) -> None:
-        _stores.pop(os.getpid(), None)
-        address = join_address(self._host, self._port)
-        if self._lasting:
-            raise FedloomError(f"torchrun's store at {address} does not answer, so the launch is over") from None
-        if self.rank == 0:
-            raise InputError(f"cannot listen on {address}. Choose another MASTER_PORT.") from None
-
     def read(self, key: str) -> str | None:
         try:
             store, key = self._store(), f"fedloom/{key}"
             return (store.get(key).decode() or None) if store.check([key]) else None
-        except DistError:
-            self._lost()
+        except (DistError, OSError) as error:
+            _stores.pop(os.getpid(), None)
+            # Silence may be a passing fault of the network, but a refusal means that the agent has gone.
+            if self._lasting and isinstance(error, ConnectionRefusedError):
+                raise FedloomError(f"torchrun's store at {self._address} has closed, so the launch is over") from None
             return None
 
     def write(self, key: str, text: str | None) -> None:
         try:
             self._store().set(f"fedloom/{key}", text or "")  # a deleted key could stall a reader's `get`
-        except DistError:
-            self._lost()
+        except (DistError, OSError):
+            _stores.pop(os.getpid(), None)
+            raise FedloomError(
+                f"cannot use the ranks' store at {self._address}. Check MASTER_ADDR, or choose another MASTER_PORT."
+            ) from None
 
     def hosts(self) -> list[str]:
         return [self._host]
 
     def began(self, out: Path) -> bool:
         # The count of restarts goes up only on a node where a rank failed.
-        return bool(self.read("begun") if self._lasting else self._restarts)
+        if not self._lasting:
+            return self._restarts > 0
+        self.write("master", None)  # a dead master's; and a store that cannot be reached must not read as "no"
+        return self.read("begun") is not None
 
     def mark_begun(self, out: Path) -> None:
         self.write("begun", "yes")

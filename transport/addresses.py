@@ -66,9 +66,9 @@ def interface_addresses() -> dict[str, str]:
     return found
 
 
-def accepts(host: str, port: int, timeout: float = _PROBE_SECONDS) -> bool:
+def _accepts(host: str, port: int) -> bool:
     try:
-        socket.create_connection((host, port), timeout).close()
+        socket.create_connection((host, port), _PROBE_SECONDS).close()
     except OSError:
         return False
     return True
@@ -76,5 +76,5 @@ def accepts(host: str, port: int, timeout: float = _PROBE_SECONDS) -> bool:
 
 def first_reachable(hosts: Sequence[str], port: int) -> str:
     """HOST:PORT for the first of one server's `hosts` that takes a connection, or else for the first of all."""
-    reachable = (host for host in hosts if len(hosts) == 1 or accepts(host, port))
+    reachable = (host for host in hosts if len(hosts) == 1 or _accepts(host, port))
     return join_address(next(reachable, hosts[0]), port)

@@ -1,6 +1,7 @@
 """Choosing a transport for a worker, and opening its link from either end."""
 
 import os
+import re
 from datetime import timedelta
 
 import torch
@@ -66,7 +67,7 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
             rendezvous = Rendezvous(channel, store, rank, admit.session, ours.address, device, timeout)
             link = _build(admit.transport, rendezvous)
         except (Disconnected, OSError, RuntimeError) as error:
-            ours.error = str(error)
+            ours.error = re.sub(r"\[\S+:\d+\] ", "", str(error))  # without gloo's source file and line
         channel.send(pb.Message(linked=ours))
         theirs = store.verdict()
         if link is None or theirs.error:

@@ -93,7 +93,7 @@ def test_a_given_token_is_not_stored_and_a_late_rank_learns_of_the_end(cli, stor
 
 def test_a_worker_gives_up_with_torchruns_store(cli, tmp_path):
     output = cli("run", write_job(tmp_path, PLAIN), env=torchrun(1, 2, free_address().split(":")[1]), code=1)
-    assert "does not answer, so the launch is over" in output and "Traceback" not in output
+    assert "has closed, so the launch is over" in output and "Traceback" not in output
 
 
 def test_a_worker_that_cannot_start_ends_every_rank(cli, tmp_path):

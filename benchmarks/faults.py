@@ -21,7 +21,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from fedloom.errors import FedloomError
-from fedloom.job import ClusterSettings
 from fedloom.launch.status import ask_master
 from support.faults import STATEFUL, Rig
 from support.jobs import bits, lines, merged, results
@@ -30,7 +29,13 @@ from support.processes import Launcher, wait_until
 HEARTBEAT = 2
 JOB = merged(
     STATEFUL,
-    {"task": {"hidden": 10_000}, "rounds": 30, "cluster": {"heartbeat_timeout": HEARTBEAT}},
+    {
+        "task": {"hidden": 7000},
+        "rounds": 30,
+        "clients_per_round": 3,
+        "eval": {"every": 5, "batch_size": 64},
+        "cluster": {"heartbeat_timeout": HEARTBEAT},
+    },
 )
 #: How often each signal is drawn. A stopped process goes on after up to one and a half heartbeat timeouts.
 SIGNALS = {signal.SIGKILL: 3, signal.SIGSTOP: 2, signal.SIGTERM: 1}
@@ -45,7 +50,7 @@ def new_rig(**changes):
 def phase_of(rig, victim, master):
     """What the master says just before the fault."""
     try:
-        status = ask_master(rig.address, ClusterSettings())
+        status = ask_master(rig.address, None)
     except FedloomError:
         return "starting"
     workers = {worker["pid"]: worker["phase"] for worker in status["workers"]}

@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--transport gloo] [--rounds 2000] [--restarts 100] [--master-restarts 20]
 
 One worker lives throughout and is measured. The other is killed at random moments, and at last the master is.
-Needs the `dev` extra. Exits with 1 if anything grows.
+A count of 0 skips its stage. Needs the `dev` extra. Exits with 1 if anything grows.
 """
 
 import argparse
@@ -26,14 +26,14 @@ from support.processes import Launcher
 JOB = merged(
     FRAGILE,
     {
-        "task": {"hidden": 10_000},
+        "task": {"hidden": 7000},
         "rounds": 10**6,
-        "clients_per_round": 3,
+        "clients_per_round": 2,
         "algorithm": "scaffold",
         "client": {"optimizer": {"name": "sgd", "lr": 1e-4}, "steps": 1},
         "server": {"optimizer": {"name": "adam", "lr": 1e-4}},
-        "eval": {"every": 50},
-        "cluster": {"group_size": 2},
+        "eval": {"every": 100, "batch_size": 64},
+        "cluster": {"group_size": 1},
     },
 )
 #: The growth that counts as flat, in MB, threads and files. gRPC sizes its own pool of threads.
@@ -61,7 +61,8 @@ class Soak:
 
     def train(self, rounds):
         goal = self.rounds_done() + rounds
-        self.master.until(lambda: time.sleep(0.05) or self.rounds_done() >= goal)
+        while (done := self.rounds_done()) < goal:
+            self.master.until(lambda done=done: time.sleep(0.1) or self.rounds_done() > done)
 
     def restart_worker(self, times):
         for _ in range(times):
@@ -80,6 +81,8 @@ class Soak:
 
     def stage(self, name, step, count, sides):
         """Print usage after the first tenth of `count`, half of it, and all. False if it grew."""
+        if not count:
+            return True
         readings = []
         for part in (count // 10, count // 2 - count // 10, count - count // 2):
             step(part)

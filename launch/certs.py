@@ -12,6 +12,10 @@ from fedloom.errors import InputError, require
 
 _DAYS = 365
 _HOST_NAME = re.compile(r"(\*\.)?[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
+_KEY_USES = (
+    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
+    *("key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
+)
 _FILES = ("ca.pem", "master.pem", "master.key", "worker.pem", "worker.key")
 
 
@@ -36,9 +40,7 @@ def _issue(hosts: list[str]) -> dict[str, bytes]:
     keys = {role: ec.generate_private_key(ec.SECP256R1()) for role in ("ca", "master", "worker")}
     names = {role: x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, f"fedloom {role}")]) for role in keys}
     extensions: dict[str, list[x509.ExtensionType]] = {
-        "ca": [
-            x509.KeyUsage(*[False] * 5, key_cert_sign=True, crl_sign=True, encipher_only=False, decipher_only=False)
-        ],  # type: ignore[misc]
+        "ca": [x509.KeyUsage(**{use: use in ("key_cert_sign", "crl_sign") for use in _KEY_USES})],
         "master": [
             x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]),
             x509.SubjectAlternativeName(map(_alternative_name, hosts)),

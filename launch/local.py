@@ -1,6 +1,7 @@
 """`fedloom run` on one host: the master in this process, and its workers under a supervisor process."""
 
 import contextlib
+import gc
 import json
 import logging
 import multiprocessing
@@ -130,6 +131,7 @@ class LocalWorkers:
 def _flush_and_fork() -> int:
     sys.stdout.flush()
     sys.stderr.flush()
+    gc.freeze()  # keeps the pages shared
     return os.fork()
 
 

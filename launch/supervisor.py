@@ -1,6 +1,7 @@
 """Keeping worker processes alive: each is a child, forked again when it dies."""
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -62,6 +63,7 @@ class Supervisor:
     def _start(self, index: int, false_starts: int) -> None:
         reports, report = self._context.Pipe(duplex=False)
         process = self._context.Process(target=_child, args=(self._body, index, os.getpid(), report))
+        gc.freeze()  # or the child's first full collection copies all of torch's pages
         process.start()
         report.close()
         self._slots.append(_Slot(index, process, reports, false_starts + 1))
@@ -95,9 +97,9 @@ class Supervisor:
         sources: list[Any] = [source for slot in self._slots for source in (slot.reports, slot.process.sentinel)]
         # With a timeout, since a process that the task has forked keeps a dead worker's pipes open.
         ready = wait([*sources, *filter(None, [orders])], _POLL_SECONDS)
-        if orders in ready:
+        if orders is not None and orders in ready:
             try:
-                lost = int(orders.recv_bytes())  # type: ignore[union-attr]
+                lost = int(orders.recv_bytes())
             except (EOFError, OSError, ValueError):
                 raise _Terminated from None
             for slot in self._slots:

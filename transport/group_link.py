@@ -54,7 +54,8 @@ class GroupLink(Link):
             interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             where = {"interface": interface} if interface else {"hostname": rendezvous.address}
             options._devices = [c10d.ProcessGroupGloo.create_device(**where)]
-            options._threads, options._timeout = 1, rendezvous.timeout
+            options._threads = 1
+            options._timeout = rendezvous.timeout / 5  # gloo waits five times as long for a peer to connect
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
         else:
             # With any other value, such as torchrun's, NCCL's watchdog answers a lost peer by ending this process.

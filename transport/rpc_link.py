@@ -4,10 +4,8 @@
 So each process starts an agent that knows itself alone, and the master is told a worker's address when it joins.
 """
 
-import fcntl
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import autograd, rpc
 
+from fedloom.transport.addresses import interface_addresses
 from fedloom.transport.channel import Disconnected, Faulty, Outbox
 from fedloom.transport.link import Link
 from fedloom.transport.rendezvous import Rendezvous
@@ -23,19 +22,6 @@ from fedloom.transport.rendezvous import Rendezvous
 _CALL_SECONDS = 120.0
 _MAX_RANK = 2**15 - 1
 _INTERFACE_VARIABLE = "TP_SOCKET_IFNAME"
-_SIOCGIFADDR = 0x8915
-
-
-def _interface_of(address: str) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                found = socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24])
-            except OSError:
-                continue
-            if found == address:
-                return name
-    return None
 
 
 class _Agent:
@@ -60,7 +46,8 @@ class _Agent:
         autograd._init(0)
         self._agent: Any = rpc.TensorPipeAgent(self._store, "self", 0, None, options, {}, [])
         # Left alone, it would listen on whatever the host's name resolves to.
-        interface = None if _INTERFACE_VARIABLE in os.environ else _interface_of(address)
+        names = {found: name for name, found in interface_addresses().items()}
+        interface = None if _INTERFACE_VARIABLE in os.environ else names.get(address)
         if interface:
             os.environ[_INTERFACE_VARIABLE] = interface
         try:

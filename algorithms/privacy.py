@@ -22,7 +22,7 @@ from fedloom.tensors import Tensors, memory_of
 
 _SECRET_BYTES = 32
 _DRAWS_AT_ONCE = 1 << 18
-#: The sampling rate, the expected cohort and the noise, fixed in round 1.
+#: The sampling rate, the noise and the expected cohort, fixed in round 1.
 _TERMS = "privacy-terms"
 
 
@@ -56,43 +56,46 @@ class Mechanism:
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._secret, " ".join(map(str, purpose)).encode(), "sha256")
 
-    def _terms(self, server: Server) -> list[float]:
+    def _terms(self, server: Server) -> tuple[accounting.Terms, float]:
+        """The run's terms, and its expected cohort."""
         if _TERMS not in server.state:
             settings, wanted, clients = self._settings, self._job.clients_per_round, len(server.clients)
             rate = wanted / clients if isinstance(wanted, int) else wanted
             noise = settings.noise or accounting.noise_for(
                 settings.epsilon or 0, rate, settings.delta, settings.rounds or 1
             )
-            server.state[_TERMS] = torch.tensor([rate, rate * clients, noise], dtype=torch.float64)
-        return server.state[_TERMS].tolist()
-
-    def _spent(self, server: Server, one_more_in: int | None = None) -> float:
-        rate, _, noise = self._terms(server)
-        return accounting.epsilon(rate, noise, self._settings.delta, self._ledger.tally(one_more_in))
+            server.state[_TERMS] = torch.tensor([rate, noise, rate * clients], dtype=torch.float64)
+        rate, noise, expected = server.state[_TERMS].tolist()
+        return accounting.Terms(rate, noise), expected
 
     def affords(self, server: Server, round: int, digest: str | None = None) -> bool:
-        budget = self._settings.epsilon
-        return not budget or self._ledger.covers(round, digest) or self._spent(server, round) <= budget
+        budget, (terms, _) = self._settings.epsilon, self._terms(server)
+        if not budget or self._ledger.covers(round, digest):
+            return True
+        return self._ledger.spent_after(round, terms, self._settings.delta) <= budget
 
     def select(self, server: Server) -> list[str]:
         if not self.affords(server, server.round):
             raise Finished("privacy budget")
         draws = _uniform(self._key("cohort", server.round), len(server.clients))
-        return [server.clients[index] for index in (draws < self._terms(server)[0]).nonzero().view(-1).tolist()]
+        chosen = (draws < self._terms(server)[0].rate).nonzero().view(-1)
+        return [server.clients[index] for index in chosen.tolist()]
 
     def release(self, server: Server, total: Tensor) -> None:
         """Turn the sum of clipped deltas into the noisy mean, in place."""
-        _, expected, noise = self._terms(server)
-        # The same noise on another sum would give their difference away.
-        key = self._key("noise", server.round, hashlib.sha256(memory_of(total)).hexdigest())
+        terms, expected = self._terms(server)
+        # The same draws on another sum would give their difference away, and at another scale the sum itself.
+        key = self._key(
+            "noise", server.round, *terms, self._settings.clip, hashlib.sha256(memory_of(total)).hexdigest()
+        )
         digest = self._key("ledger", key.hex()).hex()
         if not self.affords(server, server.round, digest):
             raise Finished("privacy budget")
         if not self._ledger.covers(server.round, digest):
-            self._ledger.record(server.round, digest)
-        add_noise(total, noise * self._settings.clip, key)
+            self._ledger.record(server.round, terms, digest)
+        add_noise(total, terms.noise * self._settings.clip, key)
         total.div_(expected)
-        server.log |= {"epsilon": self._spent(server), "noise": noise}
+        server.log |= {"epsilon": self._ledger.spent(self._settings.delta), "noise": terms.noise}
 
 
 class NoisyMean(Mean):

@@ -1,6 +1,5 @@
 import shutil
 import stat
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,6 +22,10 @@ def known_secrets(monkeypatch):
     """Secrets differ from run to run, but not from one test session to the next."""
     made = iter(range(1, 100))
     monkeypatch.setattr(privacy.secrets, "token_bytes", lambda size: bytes([next(made)]) * size)
+
+
+def spends(rate, noise, rounds):
+    return accounting.epsilon({accounting.Terms(rate, noise): rounds}, 1e-5)
 
 
 def forget_rounds_after(run, round):
@@ -65,9 +68,7 @@ def test_epsilon_agrees_with_opacus(rate, noise, rounds):
 
     other = RDPAccountant()
     other.history = [(noise, rate, rounds)]
-    assert accounting.epsilon(rate, noise, 1e-5, Counter({1: rounds})) == pytest.approx(
-        other.get_epsilon(1e-5), rel=0.01
-    )
+    assert spends(rate, noise, rounds) == pytest.approx(other.get_epsilon(1e-5), rel=0.01)
 
 
 def test_epsilon_sets_the_noise_and_raising_rounds_buys_nothing(train, tmp_path):
@@ -84,7 +85,7 @@ def test_a_run_stops_at_its_budget_with_an_evaluation(train):
     run = train(PRIVATE, rounds=50, privacy={"epsilon": 6.0})
     rounds = run.summary["rounds"]
     assert run.summary["reason"] == "privacy budget"
-    assert run.history[-1]["epsilon"] <= 6 < accounting.epsilon(0.5, 1.1, 1e-5, Counter({1: rounds + 1}))
+    assert run.history[-1]["epsilon"] <= 6 < spends(0.5, 1.1, rounds + 1)
     assert "test" in run.history[-1]
 
 
@@ -108,8 +109,21 @@ def test_a_round_repeated_with_other_data_gets_new_noise_and_is_charged(train, t
     forget_rounds_after(first.out, 1)
     task.write_text(task.read_text().replace("pass", "\n    def loss(self, o, t): return 0.5 * super().loss(o, t)"))
     again = train(job)
-    assert again.history[-1]["epsilon"] == pytest.approx(accounting.epsilon(1.0, 1.1, 1e-5, Counter({1: 3})))
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 1.1, 3))
     assert (flat(again.model) - before).norm() > 2 * 0.05, "further apart than two clipped means can be"
+
+
+def test_a_run_that_starts_again_on_other_terms_keeps_what_it_spent(train):
+    job = merged(
+        PRIVATE, {"task": {"name": f"{OWN}:Wide"}, "rounds": 1, "clients_per_round": 1.0, "eval": {"every": 0}}
+    )
+    first, start = train(job, privacy={"noise": 3.0}), flat(seeded(Wide().model))
+    before = flat(first.model) - start
+    forget_rounds_after(first.out, -1)
+    (first.out / "model.safetensors").unlink()
+    again = train(job, privacy={"noise": 4.0}, out=first.out)
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 2.4, 1))
+    assert torch.cosine_similarity(before, flat(again.model) - start, 0).abs() < 0.02
 
 
 def test_the_secret_is_its_owners_alone_and_a_resume_needs_the_ledger(train):

@@ -29,6 +29,7 @@ class Monitor:
         self._best: dict[str, Any] | None = None
         self._recent: deque[float] = deque(maxlen=job.stop.last)
         self._stale = self._hopeless = 0
+        self._finite_losses: set[str] = set()
         self._reached: int | None = None
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
@@ -56,7 +57,10 @@ class Monitor:
             "train" in self._sections and not line.get("clients") and "not finite" in line.get("left_out", {}).values()
         )
         self._hopeless = self._hopeless + 1 if all_broke else 0
-        broken = any(name.endswith(".loss") and not math.isfinite(loss) for name, loss in values.items())
+        losses = {name: math.isfinite(loss) for name, loss in values.items() if name.endswith(".loss")}
+        # A loss that never was finite comes from a flaw in some data, not from training.
+        broken = any(not losses.get(name, True) for name in self._finite_losses)
+        self._finite_losses |= {name for name, finite in losses.items() if finite}
         if self._rules.diverged and (broken or self._hopeless >= _HOPELESS_ROUNDS):
             self.reason = "diverged"
         elif self._reached is not None:

@@ -37,6 +37,7 @@ def test_rules_and_summary():
     assert watch([0.1, 0.09, 0.11, 0.5], chance={"round": 2, "accuracy": 0.12})[1]["reason"] == "chance"
     assert watch(curve, chance={"round": 2, "accuracy": 0.12})[1]["reason"] == "rounds"
     assert watch([2.0, None, 1.0], "loss")[1]["reason"] == "diverged"
+    assert watch([None, None, 1.0], "loss")[1]["reason"] == "rounds"
     assert watch([2.0, None, 1.0], "loss", diverged=False)[1]["best"] == {"round": 2, "value": 1.0}
 
 

@@ -6,7 +6,7 @@ task:
   data: data/shakespeare
   hidden: 64                       # for a CPU; LEAF's model has 256 units in 2 layers, the defaults
   layers: 1
-rounds: 60
+rounds: 40
 clients_per_round: 10
 client:
   optimizer: {name: sgd, lr: 2.0}

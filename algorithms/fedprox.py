@@ -8,11 +8,18 @@ from torch import Tensor
 
 from fedloom.algorithm import Algorithm
 from fedloom.client import Client
+from fedloom.errors import InputError
+from fedloom.job import Job
 
 
 class FedProx(Algorithm):
     def __init__(self, mu: Annotated[float, Field(ge=0)] = 0.01) -> None:
         self.mu = mu
+
+    def check(self, job: Job) -> None:
+        for key, optimizer in job.client.optimizers().items():
+            if optimizer.name == "sparseadam":
+                raise InputError(f"{key}: fedprox's pull makes every gradient dense, which sparseadam refuses")
 
     def train(self, client: Client) -> None:
         views = self.layout.split(client.message["parameters"])

@@ -16,6 +16,7 @@ from fedloom.algorithms.aggregation import Mean
 from fedloom.algorithms.weighting import Weight
 from fedloom.durable import write_file
 from fedloom.errors import Finished, InputError
+from fedloom.flat import sendable
 from fedloom.job import Job
 from fedloom.server import Server
 from fedloom.tensors import Tensors, memory_of
@@ -112,7 +113,7 @@ class NoisyMean(Mean):
         self._mechanism.release(self._server, self._total)
         state, result = self._server.state, {"parameters": self._total}
         if "buffers" in state:
-            result["buffers"] = torch.zeros_like(state["buffers"])
+            result["buffers"] = sendable(state["buffers"])
         if "counters" in state:
             result["counters"] = state["counters"]
         return result

@@ -15,6 +15,7 @@ from fedloom.algorithms.robust import OrderStatistic
 from fedloom.algorithms.weighting import Weight, total, weight_of
 from fedloom.client import Client
 from fedloom.errors import InputError
+from fedloom.flat import sendable
 from fedloom.job import Job, Weighting
 from fedloom.layout import Layout
 from fedloom.seeding import derive
@@ -82,7 +83,7 @@ def mismatch(declared: Mapping[str, Upload], given: Mapping[str, object]) -> str
 
 
 def _refuse_changed_buffers(client: Client, upload: Tensors) -> None:
-    moved = "buffers" in upload and bool(upload["buffers"].any())
+    moved = "buffers" in upload and not torch.equal(upload["buffers"], sendable(client.message["buffers"]))
     if moved or ("counters" in upload and not torch.equal(upload["counters"], client.message["counters"])):
         raise InputError("privacy does not cover buffers, and training changed one. Make it persistent=False.")
 

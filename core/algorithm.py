@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedloom import optimizers
 from fedloom.client import Client
-from fedloom.flat import FlatModel
+from fedloom.flat import FlatModel, sendable
 from fedloom.job import Job
 from fedloom.layout import SEGMENTS, Layout
 from fedloom.server import Server
@@ -83,8 +83,8 @@ class Algorithm:
         """Make the next global model. Not called for a round in which no client counts."""
         server.step(updates["parameters"])
         if "buffers" in server.state:
-            old, delta = server.state["buffers"], updates["buffers"]
-            server.state["buffers"] = torch.where(delta == 0, old, old.nan_to_num(0, 0, 0) - delta)
+            old, mean = server.state["buffers"], updates["buffers"]
+            server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
         if "counters" in server.state:
             server.state["counters"] = updates["counters"].clone()
 

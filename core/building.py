@@ -45,7 +45,10 @@ def saved_roles(task: Task) -> tuple[Role, ...]:
 def fingerprint(model: FlatModel, task: Task, sends_weights: bool) -> dict[str, str]:
     """Each tensor's description, with a checksum of those that never travel. Taken before `init`."""
     local: tuple[Role, ...] = ("frozen",) if task.frozen_base else ()
-    tensors = model.named(*(local if sends_weights else (*SEGMENTS, "frozen")))
+    return with_checksums(model, model.named(*(local if sends_weights else (*SEGMENTS, "frozen"))))
+
+
+def with_checksums(model: FlatModel, tensors: Tensors) -> dict[str, str]:
     sums = checksums({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
     return {
         name: f"{text}; checksum {sums[name]}" if name in sums else text

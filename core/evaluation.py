@@ -77,7 +77,8 @@ class Evaluator:
         scores = Scores()
         for client in clients:
             seed = derive(self._job.seed, kind, client)
-            seed_all(seed)
+            # The seed of a client's training data, so that a split made on first use is one split.
+            seed_all(derive(self._job.seed, "data", client) if kind == "validation" else seed)
             if (dataset := data_of(client)) is None:
                 continue
             starts = range(0, size_of(dataset, f"the {kind} data of {client!r}"), self._job.eval.batch_size)
@@ -102,5 +103,5 @@ class Evaluator:
     def _read(self, batch: Any, meter: Meter) -> None:
         task, module = self._task, self._model.module
         with autocast(self._job, self._model.device):
-            output, target = task.forward(module, batch)
-            meter.add(meter.read(module, output, target, task.loss(output, target), task.count(target)))
+            output, target = task.forward(module, batch.batch)
+            meter.add(meter.read(module, output, target, task.loss(output, target), batch.weight(task, target)))

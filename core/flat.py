@@ -8,18 +8,30 @@ from torch import Tensor, nn
 
 from fedloom.errors import InputError, suggest
 from fedloom.layout import SEGMENTS, Layout, Role, named_tensors
+from fedloom.leftovers import Leftovers
 from fedloom.tensors import Tensors
+
+
+def sendable(buffers: Tensor) -> Tensor:
+    """What a client uploads for buffers that it did not change: zero stands for a value that is not finite."""
+    return buffers.nan_to_num(0, 0, 0)
 
 
 def _tie_shared_storage(module: nn.Module) -> None:
     """Make one parameter of those tied by `a.data = b.data`, a tie that flattening would cut."""
-    first: dict[tuple[object, ...], nn.Parameter] = {}
-    for owner in module.modules():
+    first: dict[int, nn.Parameter] = {}
+    for path, owner in module.named_modules():
         for name, tensor in list(owner.named_parameters(recurse=False)):
-            if type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr():
-                key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
-                if first.setdefault(key, tensor) is not tensor:
-                    setattr(owner, name, first[key])
+            if not (type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr()):
+                continue
+            twin = first.setdefault(tensor.data_ptr(), tensor)
+            if len({(one.shape, one.stride(), one.dtype, one.requires_grad) for one in (tensor, twin)}) == 1:
+                setattr(owner, name, twin)
+            elif tensor.numel() and twin.numel() and (tensor.requires_grad or twin.requires_grad):
+                raise InputError(
+                    f"the parameter {f'{path}.{name}'.lstrip('.')} shares its memory with a different one. Give it "
+                    "a clone, or keep one parameter and take the view in forward(), as in F.linear(x, weight.t())."
+                )
 
 
 class FlatModel:
@@ -49,12 +61,13 @@ class FlatModel:
         if not any(tensor.is_meta for tensor in tensors.values()):
             module.to(device)
             self._bind()
-        self._scratch = [
-            (owner, name, None if buffer is None else buffer.detach().clone())
-            for owner in module.modules()
-            for name, buffer in owner._buffers.items()
-            if name in owner._non_persistent_buffers_set and not (buffer is not None and buffer.is_meta)
-        ]
+        self._leftovers = Leftovers(module, {})
+
+    def settle(self) -> None:
+        """Say that the model is as every client should find it, its weights apart."""
+        tensors = named_tensors(self.module)
+        frozen = {entry.name: tensors[entry.name] for entry in self.layout.entries["frozen"]}
+        self._leftovers = Leftovers(self.module, frozen)
 
     def _find_buffers(self, tensors: Tensors) -> None:
         # Buffers are looked up at each use, since a forward pass may assign a new tensor to one.
@@ -109,11 +122,11 @@ class FlatModel:
         """Forget what the last client left beside the weights: gradients and non-persistent buffers."""
         for parameter in self.parameters:
             parameter.grad = None
-        for owner, name, initial in self._scratch:
-            owner._buffers[name] = None if initial is None else initial.clone()
+        self._leftovers.clear()
 
     def changes(self, start: Mapping[str, Tensor]) -> Tensors:
         """What a client uploads for each segment, given the weights that it loaded. Valid until the next call."""
+        self._leftovers.check()
         self._bind()
         delta = torch.empty_like(start["parameters"]) if self._delta is None else self._delta
         # New host memory costs more than the subtraction. A GPU's allocator keeps its own, and needs it for training.
@@ -126,12 +139,10 @@ class FlatModel:
                 delta[place].copy_(loaded.to(buffer.dtype)).sub_(buffer)
         changes = {"parameters": delta}
         if "buffers" in start:
-            before, after = start["buffers"].clone(), self._gather("buffers")
-            for entry in self.layout.entries["buffers"]:
-                if entry.dtype != before.dtype:
-                    entry.view(before).copy_(entry.view(before).to(entry.dtype))
+            # Values, not deltas: from a large start, a delta would round a small value away, even to below zero.
+            before, after = start["buffers"], self._gather("buffers")
             constant = (before == after) | (before.isnan() & after.isnan())
-            changes["buffers"] = (before.nan_to_num(0, 0, 0) - after).masked_fill_(constant, 0)
+            changes["buffers"] = torch.where(constant, sendable(before), after)
         if "counters" in start:
             changes["counters"] = self._gather("counters")
         return changes

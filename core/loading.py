@@ -5,7 +5,8 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from itertools import tee
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,12 +58,23 @@ def _start_loader(parent: int, _index: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
+class Loaded(NamedTuple):
+    batch: Any
+    examples: int
+
+    def weight(self, task: Task, target: Any) -> int | Tensor:
+        """What the batch's loss is a mean over. No target's shape can be trusted to show its examples."""
+        return task.count(target) if overrides(task, "count") else self.examples
+
+
 class Loader:
     def __init__(self, task: Task, device: torch.device, processes: int = 0) -> None:
         self._task, self._device, self._processes = task, device, processes
         self._may_slice = not overrides(task, "collate")
 
     def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Iterator[Any]:
+        """A `Loaded` for each draw."""
+        draws, sizes = tee(draws)
         batches: Iterable[Any]
         if self._may_slice and type(dataset) is TensorDataset:
             batches = (
@@ -81,4 +93,5 @@ class Loader:
             )
         else:
             batches = map(_Batches(self._task, dataset).__getitem__, draws)
-        return (to_device(batch, self._device) for batch in batches)
+        pairs = zip(batches, sizes, strict=True)
+        return (Loaded(to_device(batch, self._device), len(indices)) for batch, (indices, _) in pairs)

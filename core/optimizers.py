@@ -80,6 +80,8 @@ def export_state(optimizer: Optimizer, names: Sequence[str]) -> Tensors:
     exported = {}
     for name, parameter in zip(names, optimizer.param_groups[0]["params"], strict=True):
         for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and value.is_sparse:
+                raise InputError(f"the optimizer's state for {name} is sparse and cannot be kept. Use sparse=False.")
             if value is not None:
                 exported[f"{name}/{key}"] = value if isinstance(value, Tensor) else torch.tensor(value)
     return exported

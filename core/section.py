@@ -11,7 +11,9 @@ Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants", use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Tasks and algorithms that a Python program hands over as objects, in place of their names."""
 
+import copy
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
+from torch import nn
 
 from fedloom.algorithm import Algorithm
 from fedloom.components import Component, load_component
@@ -32,7 +34,13 @@ class _Instance(Component[Any]):
     instance: Any = None
 
     def build(self, worker: int = 0) -> Any:
-        return self.instance
+        # A run trains the modules that the task holds, and the next run must find them as they were.
+        modules = {key: value for key, value in vars(self.instance).items() if isinstance(value, nn.Module)}
+        if not modules:
+            return self.instance
+        twin = copy.copy(self.instance)
+        vars(twin).update(copy.deepcopy(modules))
+        return twin
 
 
 def _name_of(given: Any) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fedloom.building import build_module, fingerprint, first_difference, read_model, saved_roles
+from fedloom.building import build_module, fingerprint, first_difference, read_model, saved_roles, with_checksums
 from fedloom.devices import claim_device
 from fedloom.durable import crc_of, safetensors_pieces, write_file
 from fedloom.errors import InputError, user_code
@@ -106,12 +106,23 @@ class GlobalModel:
             self.verify(ours, "now")
             from_init = self._job.init and not (self._recorded and self._sends_weights)
             needed = ("parameters",) if from_init else ()
+            if from_init and self._task.frozen_base:
+                self._refuse_another_base(model)
             model.load_named(self.start, f"init ({self._job.init})", needed)  # type: ignore[arg-type]
             if self.evaluates:
                 with user_code("the task's start()"):
                     self._task.start(model.module)
+                model.settle()
             self._model, self._layout = model, model.layout
         return self._model
+
+    def _refuse_another_base(self, model: FlatModel) -> None:
+        """A frozen base is neither sent nor saved, so one in `init` must be the task's own."""
+        entries = [entry for entry in model.layout.entries["frozen"] if entry.name in self.start]
+        claimed = with_checksums(model, {entry.name: self.start[entry.name].to(entry.dtype) for entry in entries})
+        if found := first_difference(self._fingerprint, claimed, "in the task", "in init"):
+            raise InputError(f"init holds another frozen base: {found}. Have the task load that base itself.")
+        self.verify(claimed, "in init")
 
     def layout(self) -> Layout:
         return self._layout or self.get().layout

@@ -167,10 +167,13 @@ class Master:
             line |= {"seconds": 0.0, "clients": 0, "examples": 0, "bytes_up": 0, "bytes_down": 0}
             line |= state.recipe.opening_line()
         last = progress.round == self._job.rounds or state.recipe.exhausted(state.server, progress.round + 1)
-        if every and (progress.round % every == 0 or last):
+        due = every and (progress.round % every == 0 or last)
+        if due:
             self._evaluate(line)
         if state.monitor.watch(line) and self._job.stop.keep_best:
             self._save(state.folder.best)
+        if every and not due and state.monitor.reason:  # the round has turned out to be the last
+            self._evaluate(line)
         now = time.monotonic()
         line["seconds"], self._clock = round(now - self._clock, 6), now
         line["time"] = breakdown(line.get("time", {}) | {"evaluation": now - began}, line["seconds"])
@@ -195,7 +198,8 @@ class Master:
                 for shard in range(TEST_SHARDS):
                     scores["test"].add(evaluator.test(shard))
             add_scores(line, scores, state.metrics)
-        matrices = (found.totals.stats.get(CONFUSION) for _, found in sorted(scores.items()))
+        public = ("test",) if self._job.privacy else ("test", "validation")
+        matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)
         state.progress.confusion = next((m.tolist() for m in matrices if m is not None and m.numel()), None)
 
     def _load(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedloom.errors import InputError
+
 
 @contextmanager
 def tolerate_single_values(model: nn.Module) -> Iterator[None]:
@@ -15,6 +17,8 @@ def tolerate_single_values(model: nn.Module) -> Iterator[None]:
 
     def before(layer: nn.Module, inputs: Any) -> None:
         if layer.training and inputs and inputs[0].numel() == inputs[0].shape[1]:
+            if layer.running_mean is None:
+                raise InputError("BatchNorm needs track_running_stats=True for a batch of one example")
             layer.training = False
             switched.add(layer)
 

@@ -115,7 +115,7 @@ class LocalClient:
             if weighs:
                 loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
                 weighted, counted = weighted + loss.detach(), counted + count
-            if backward and loss.requires_grad:
+            if backward:
                 (loss if self._scale == 1 else loss * self._scale).backward()
         if self._readings is None:
             self._readings = readings
@@ -132,12 +132,12 @@ class LocalClient:
         """The loss, what it is a mean over, and in a batch's first pass its metrics."""
         task, module = self._site.task, self.model.module
         with autocast(self._site.job, self.model.device):
-            output, target = task.forward(module, part)
-            loss, count = task.loss(output, target), task.count(target)
+            output, target = task.forward(module, part.batch)
+            loss, count = task.loss(output, target), part.weight(task, target)
             first = self._readings is None
             return loss, count, self._meter.read(module, output, target, loss, count) if first else None
 
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         """The mean of the weighted losses, and what to divide their gradients by."""
-        divisor = torch.as_tensor(counted).clamp(min=1)
+        divisor = torch.where(torch.as_tensor(counted) > 0, counted, 1)
         return weighted / divisor, divisor

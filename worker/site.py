@@ -135,6 +135,7 @@ class Site:
         self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
         with user_code("the task's start()"):
             self.task.start(self.model.module)
+        self.model.settle()
         self.started = True
 
     def working(self, work: pb.Work, master: "Master") -> AbstractContextManager["Master"]:

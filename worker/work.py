@@ -109,12 +109,12 @@ def _train_client(
         state[_POSITION] = torch.tensor(plan.end)
 
     score = _score(site, client.id) if site.recipe.weighting.metric else 0.0
-    finite = math.isfinite(score / site.recipe.weighting.temperature)
+    totals = client.totals()
+    finite = math.isfinite(score / site.recipe.weighting.temperature) and math.isfinite(totals.sums.get("loss", 0))
     if not (finite and all(map(is_finite, (*upload.values(), *state.values())))):
         report.outcome = _Report.NOT_FINITE
         return None
     report.examples, report.steps, report.score = examples, client.steps, score
-    totals = client.totals()
     # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
     wanted = site.metrics if site.job.eval.per_client else {name: None for name in totals.sums if name != "loss"}
     report.metrics.update(totals.values(wanted))

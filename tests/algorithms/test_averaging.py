@@ -2,6 +2,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import fedloom
 from support.jobs import PLAIN, bits, weights
 from support.odd_models import MODELS, Odd, Validated
 from support.reference import ODD, assert_weights, backward, gradient, mean, seeded, setting, with_weights
@@ -146,10 +147,42 @@ def test_softmax_weighting_reads_validation_data_and_does_not_overflow(train, te
     assert_weights(run, mean(trained.values(), shares))
 
 
-def test_accumulated_batches_count_for_what_they_hold(train):
-    whole, parts = train(PLAIN), train(PLAIN, client={"batch_size": 5, "accumulate": 3})
+@pytest.mark.parametrize("name", ["Odd", "Light", "Targetless"])
+def test_accumulated_batches_count_for_what_they_hold(train, name):
+    task = {"name": f"{ODD}:{name}"}
+    whole, parts = train(PLAIN, task=task), train(PLAIN, task=task, client={"batch_size": 5, "accumulate": 3})
     torch.testing.assert_close(parts.model.state_dict(), whole.model.state_dict())
     assert parts.history[1]["train"] == pytest.approx(whole.history[1]["train"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("late", "the buffer late first got a tensor"),
+        ("teacher", "changed the frozen parameter teacher"),
+        ("data", "changed the frozen parameter teacher"),
+        ("transposed", "1.weight shares its memory"),
+    ],
+)
+def test_a_model_that_cannot_be_averaged_is_refused(train, kind, message):
+    with pytest.raises(fedloom.InputError, match=message):
+        train(PLAIN, task=odd(kind))
+
+
+def test_a_scratch_buffer_made_in_forward_is_dropped_and_a_large_start_loses_nothing(train):
+    assert weights(train(PLAIN, task=odd("scratch"), rounds=1).out)["least"] == torch.tensor(0.37)
+
+
+def test_init_may_hold_the_frozen_base_but_no_other(train):
+    task = {"name": f"{ODD}:OnBase", "kind": "frozen"}
+    assert sorted(weights(train(PLAIN, task=task, init=train(PLAIN, rounds=0).out).out)) == ["2.bias", "2.weight"]
+    with pytest.raises(fedloom.InputError, match="another frozen base"):
+        train(PLAIN, task=task, init=train(PLAIN).out)
+
+
+def test_an_infinite_default_reaches_the_runs_own_job(train):
+    run = train(PLAIN, task={"name": f"{ODD}:Targetless"})
+    assert len(fedloom.run(run.out / "job.yaml", ["rounds=3"]).history) == 4
 
 
 OPTIMIZERS = sorted(name for name, cls in vars(torch.optim).items() if hasattr(cls, "step") and name != "Optimizer")

@@ -236,6 +236,7 @@ def test_an_algorithm_of_ones_own_sends_and_keeps_named_tensors(train):
         ({"algorithm": "fednova", "client": {"optimizer": "adam"}}, "sgd with plain momentum"),
         ({"algorithm": "fednova", "client": {"optimizer": {"momentum": 0.9}, "state": "keep"}}, "starts at zero"),
         ({"algorithm": "scaffold", "client": {"optimizer": "lbfgs"}}, "one dense gradient"),
+        ({"algorithm": "fedprox", "client": {"optimizer": "sparseadam"}}, "every gradient dense"),
         ({"algorithm": {"name": "fedprox", "mu": -1}}, "algorithm.mu"),
         ({"client": {"optimizer": "lbfgs", "state": "keep"}}, "client.state: reset"),
         ({"client": {"optimizer": "fedadam"}}, "is a server optimizer"),

@@ -24,7 +24,8 @@ class Origins(Dataset):
 
 
 def load(indices):
-    return Loader(Plain(), torch.device("cpu"), 2).load(Origins(), ((torch.tensor([at]), at) for at in indices))
+    loaded = Loader(Plain(), torch.device("cpu"), 2).load(Origins(), ((torch.tensor([at]), at) for at in indices))
+    return (part.batch for part in loaded)
 
 
 def test_loader_processes_keep_the_order_and_end_with_their_client():

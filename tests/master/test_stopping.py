@@ -49,6 +49,11 @@ def test_a_run_stops_at_its_target_and_goes_on_when_that_is_raised(train):
     assert bits(train(WATCHED, rounds=first + 2, out=run.out).out) == bits(train(WATCHED, rounds=first + 2).out)
 
 
+def test_a_stop_between_evaluations_evaluates_the_last_model(train):
+    run = train(WATCHED, eval={"every": 50}, stop={"metric": "train.loss", "target": 1.0})
+    assert (run.summary["reason"], 0 < run.summary["rounds"] < 50, "test" in run.history[-1]) == ("target", True, True)
+
+
 def test_the_best_model_is_kept(train):
     run = train(WATCHED, stop={"patience": 3})
     best = run.summary["best"]["round"]

@@ -77,6 +77,32 @@ class Buffers(nn.Linear):
         return super().forward(x)
 
 
+class Sneaky(nn.Linear):
+    """Carries something from one client to the next."""
+
+    def __init__(self, how):
+        super().__init__(4, 3)
+        self.how, self.teacher = how, nn.Parameter(torch.zeros(3), requires_grad=False)
+        self.register_buffer("late", None)
+        self.register_buffer("least", torch.tensor(1e9))
+
+    def forward(self, x):
+        if self.training and self.how == "late":
+            self.late = x.mean()
+        elif self.training and self.how in ("teacher", "data"):
+            (self.teacher.data if self.how == "data" else self.teacher).add_(1)
+        elif self.training:
+            self.register_buffer("calls", getattr(self, "calls", torch.zeros(())) + 1, persistent=False)
+            self.least.fill_(0.37 * self.calls)
+        return super().forward(x)
+
+
+def transposed():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    return model
+
+
 def frozen():
     model = Plain().model()
     model[0].requires_grad_(False)
@@ -99,6 +125,8 @@ MODELS = {
     "mixed": lambda: Cast(torch.float32, torch.float64, torch.float32),
     "buffers": Buffers,
     "batchnorm": lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)),
+    "transposed": transposed,
+    **{how: lambda how=how: Sneaky(how) for how in ("late", "teacher", "data", "scratch")},
     "matrix": lambda: nn.Linear(4, 3, bias=False),
 }
 
@@ -160,3 +188,29 @@ class Raising(Plain):
 
     def metrics(self):
         return {"loss": super().metrics()["accuracy"]} if self.where == "metrics" else {}
+
+
+class Targetless(Plain):
+    """Self-supervised, and with a default that JSON cannot hold."""
+
+    def __init__(self, cap: float = float("inf")):
+        super().__init__()
+        self.cap = cap
+
+    def forward(self, model, batch):
+        return model(batch[0]), None
+
+    def loss(self, output, target):
+        return output.square().mean().clamp(max=self.cap)
+
+    def metrics(self):
+        return {}
+
+
+class Light(Plain):
+    def count(self, target):
+        return 0.01 * len(target)
+
+
+class OnBase(Odd):
+    frozen_base = True

@@ -52,7 +52,7 @@ def phase_of(rig, victim, master):
     try:
         status = ask_master(rig.address, None)
     except FedloomError:
-        return "starting"
+        return "starting" if victim is master else "joining"
     workers = {worker["pid"]: worker["phase"] for worker in status["workers"]}
     return status["phase"] if victim is master else workers.get(victim.pid, "joining")
 

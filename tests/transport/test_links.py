@@ -63,10 +63,12 @@ def test_a_peer_lost_in_mid_message_leaves_no_thread_behind(transport, sending, 
     tensors = {"all": torch.zeros(8 * CHUNK_BYTES, dtype=torch.uint8)}
     heartbeat = 1 if number == signal.SIGSTOP else 30
     with linked(transport, 8 * CHUNK_BYTES, not sending, sending, heartbeat) as (link, pid):
+        move = link.send if sending else link.receive
+        move(tensors)  # from now on, a message is nearly always under way
         threading.Timer(0.1, os.kill, (pid, number)).start()
         with pytest.raises(Disconnected):
             while True:
-                (link.send if sending else link.receive)(tensors)
+                move(tensors)
     # Sooner than the transfer's own timeout would end it.
     wait_until(lambda: "fedloom-link" not in [thread.name for thread in threading.enumerate()], patience=60)
 

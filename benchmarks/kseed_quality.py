@@ -28,7 +28,7 @@ METHODS = {
     "start": ["rounds=0"],
     "fedkseed": [],
     "pro": ["algorithm.pro=true", "algorithm.seeds=1024"],
-    "lora": ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw, lr: 3.0e-4}", "client.steps=40"],
+    "lora": ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw, lr: 3.0e-4}", "client.steps=20"],
 }
 
 

@@ -8,13 +8,13 @@ task:
   max_test_examples: 25
   max_length: 256
   max_new_tokens: 32
-rounds: 6
+rounds: 8
 clients_per_round: 1
 algorithm: {name: fedkseed, seeds: 4096, eps: 5.0e-4}
 client:
   optimizer: {name: sgd, lr: 1.0e-6}
-  steps: 100
+  steps: 50
   batch_size: 1
-eval: {every: 6, batch_size: 1}
+eval: {every: 8, batch_size: 1}
 cluster: {workers: 1}
 out: runs/fedkseed-instructions

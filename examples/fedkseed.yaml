@@ -8,8 +8,8 @@ task:
   partition: {name: dirichlet, clients: 20, alpha: 0.5}
   holdout: general_qa
   max_test_examples: 150
-  max_length: 256
-  max_new_tokens: 48
+  max_length: 128
+  max_new_tokens: 32
 rounds: 5
 clients_per_round: 1
 algorithm: {name: fedkseed, seeds: 4096, eps: 5.0e-4}

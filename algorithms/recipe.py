@@ -122,8 +122,8 @@ class GroupUpload:
 class MasterRecipe(Recipe):
     _mechanism: Mechanism | None = None
 
-    def check_model(self) -> None:
-        rules.check_model(self.job, self.algorithm)
+    def check_model(self, server: Server) -> None:
+        rules.check_model(self.job, self.algorithm, server.model)
 
     def open(self, folder: Path, scratch: Path, rounds_done: int) -> None:
         """`folder` is the run's, and `scratch` is for files that need not outlast a round."""

@@ -1,8 +1,11 @@
 """Combinations of settings that have no meaning, refused before a run starts."""
 
+from collections.abc import Callable
+
 from fedloom import optimizers
 from fedloom.algorithm import Algorithm
 from fedloom.errors import InputError, require
+from fedloom.flat import FlatModel
 from fedloom.job import Job
 from fedloom.layout import SEGMENTS
 
@@ -55,12 +58,14 @@ def _check_privacy(job: Job, algorithm: Algorithm) -> None:
         raise InputError("with privacy, a cohort's size is random and secret. Remove round.min_clients.")
 
 
-def check_model(job: Job, algorithm: Algorithm) -> None:
+def check_model(job: Job, algorithm: Algorithm, model: Callable[[], FlatModel]) -> None:
     """The rules that need the model."""
     if not job.privacy:
         return
     if extra := sorted(algorithm.uploads().keys() - set(SEGMENTS)):
         raise InputError(f"privacy covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")
-    for entry in algorithm.layout.entries["buffers"]:
-        if entry.name.endswith("running_mean"):
-            raise InputError(f"privacy does not cover statistics such as {entry.name}. Use GroupNorm or LayerNorm.")
+    for name, layer in model().module.train().named_modules():
+        if layer.training and getattr(layer, "running_mean", None) is not None:
+            raise InputError(
+                f"privacy does not cover the statistics of the layer '{name}'. Use GroupNorm or LayerNorm."
+            )

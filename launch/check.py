@@ -68,7 +68,7 @@ def _start(program: Program, site: Site) -> MasterRecipe:
     recipe = MasterRecipe(job, program.algorithm.build(), lambda: site.model.layout)
     server = Server(job, lambda: site.model, lambda: site.model.layout)
     with user_code("the algorithm's start()"):
-        recipe.check_model()
+        recipe.check_model(server)
         recipe.algorithm.start(server)
         server.round, server.clients = 1, site.ids
         site.message = {name: tensor.to(site.model.device) for name, tensor in recipe.broadcast(server).items()}

@@ -26,6 +26,9 @@ def check_result(result: pb.Result, assignment: Assignment, recipe: Recipe) -> d
         if training and report.outcome == _Report.DONE:
             _check_weight(report, assignment, recipe)
 
+    if training and not math.isfinite(result.totals.sums.get("loss", 0)):
+        raise Faulty("its training loss is not finite")
+
     specs = read_specs(result.tensors)
     counting = sum(report.outcome == _Report.DONE for report in result.clients) if training else 0
     if problem := mismatch(recipe.wire(assignment.round, counting), specs):

@@ -37,18 +37,20 @@ def _deciding(data: dict[str, Any], program: Program) -> dict[str, Any]:
         section = component.defaults | data[component.section]
         section["name"] = section["name"].rpartition(":")[2]
         data[component.section] = {key: value for key, value in section.items() if key not in component.path_keys}
-    free = (*FREE_KEYS, "init")
-    return {
-        key: value for key, value in flatten(data).items() if not f"{key}.".startswith(tuple(f"{k}." for k in free))
-    }
+    free = tuple(f"{key}." for key in (*FREE_KEYS, "init"))
+    deciding = {key: value for key, value in flatten(data).items() if not f"{key}.".startswith(free)}
+    if deciding.get("server.weighting.metric"):  # the weights then come from an evaluation
+        deciding["eval.batch_size"] = data["eval"]["batch_size"]
+    return deciding
 
 
 def changes(stored: Progress, program: Program, job: Job, files: dict[str, int]) -> list[str]:
     """Each change that forbids a resume, in words."""
     old, new = _deciding(stored.job, program), _deciding(job.plain(), program)
-    found = [
-        f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in old | new if old.get(key) != new.get(key)
-    ]
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    if (key := "clients_per_round") not in changed and type(old[key]) is not type(new[key]):
+        changed.append(key)  # 1 is one client, and 1.0 is all of them
+    found = [f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed]
     # The run has its own copy of what it needs from init, so the file may be gone or moved.
     same_place = stored.job["init"] == job.plain()["init"]
     if not same_place and ("init" not in files or files["init"] != stored.files.get("init")):

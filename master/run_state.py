@@ -94,7 +94,7 @@ class RunState:
         self.model.begin()
         seed_all(derive(self.job.seed, "server", 0))
         with user_code("the algorithm's start()"):
-            self.recipe.check_model()
+            self.recipe.check_model(self.server)
             self.recipe.algorithm.start(self.server)
         self.folder.clear(keep_privacy=not overwrite)
         self.model.store()
@@ -107,6 +107,9 @@ class RunState:
         self.server.restore(self.checkpoints.roll_back(stored))
         history.roll_back(self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch)
         self.folder.summary.unlink(missing_ok=True)
+        chosen_by = (self.job.stop.metric, self.job.stop.mode)
+        if self.folder.best.exists() and (stored.job["stop"]["metric"], stored.job["stop"]["mode"]) != chosen_by:
+            log.warning("%s stays the choice of the old stop.metric, until a new round is best", self.folder.best)
         log.info("resuming %s after round %d", self.folder.path, stored.round)
 
     def checkpoint(self, wait: bool = False) -> None:

@@ -13,6 +13,7 @@ REFUSALS = {
     "negative weight": "it claims -5 examples",
     "huge weight": f"it claims {2**60} examples",
     "other weight": "which was announced with",
+    "loss": "loss is not finite",
     "client": "other clients than it was given",
     "nan": "its update is not finite",
     "state": "no safetensors file",

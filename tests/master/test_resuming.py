@@ -10,7 +10,7 @@ import pytest
 import fedloom
 from fedloom.errors import FedloomError, InputError
 from support.faults import STATEFUL, Rig
-from support.jobs import bits, lines, merged, results
+from support.jobs import PLAIN, bits, lines, merged, results
 from support.processes import is_running
 
 JOB = merged(STATEFUL, {"cluster": {"workers": 0}, "eval": {"every": 1}})
@@ -165,3 +165,9 @@ def test_an_old_state_that_is_damaged_stops_the_run_when_it_is_read(stored):
     flip_a_bit(next(max(home.iterdir()) for home in homes if not list(home.glob("4-*"))))
     with pytest.raises(FedloomError, match=r"the state of the client 'c\d+', is damaged"):
         resume(stored, rounds=10)
+
+
+def test_one_client_a_round_is_not_all_of_them(train):
+    run = train(PLAIN, clients_per_round=1)
+    with pytest.raises(InputError, match=r"clients_per_round was 1 and is now 1\.0"):
+        train(PLAIN, clients_per_round=1.0, out=run.out)

@@ -24,6 +24,8 @@ def _change_result(result):
         report.examples = 2**60
     elif LIE == "other weight":
         report.examples += 1
+    elif LIE == "loss":
+        result.totals.sums["loss"] = math.nan
     elif LIE == "client":
         report.client = "stranger"
     elif LIE == "oversized":

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset
 
 import fedloom
 from fedloom.building import read_model
@@ -76,8 +75,9 @@ def write_sites(source: Path, out: Path) -> None:
     (out / "site1.jsonl").write_text("".join(sites[0][:PAIRS]))
 
 
-def preference_scores(runs: dict[str, Path]) -> dict[str, Any]:
-    saved = SavedRun(runs["federated"])  # The runs have one reference, so its values are computed once.
+def compare(jobs: dict[str, dict[str, Any]], out: Path) -> None:
+    # The runs have one reference, so one model scores them all and computes its values once.
+    saved = SavedRun(train("dpo.yaml", out / "federated", jobs["federated"]))
 
     def score(data: Any) -> dict[str, Any]:
         pairs = outputs(saved, data)
@@ -86,12 +86,9 @@ def preference_scores(runs: dict[str, Path]) -> dict[str, Any]:
             result[name] = with_error(torch.stack([metric(*p, None) for p in pairs]))  # type: ignore[operator, arg-type]
         return result
 
-    result = {"federated, on its training pairs": score(ConcatDataset(saved.task.clients().values()))}
-    test = saved.task.test_data()
-    for name, run in runs.items():
-        saved.model.load_named(read_model(run), str(run))
-        result[f"{name}, held out"] = score(test)
-    return result
+    for name, overrides in jobs.items():
+        saved.model.load_named(read_model(train("dpo.yaml", out / name, overrides)), name)
+        report(out / f"{name}-held-out.json", lambda: score(saved.task.test_data()))
 
 
 def traffic(run: Path) -> dict[str, Any]:
@@ -128,11 +125,10 @@ def main() -> None:
     one_client = common | {"client.steps": 20, "cluster.workers": 0}
     jobs = {
         "federated": common,
-        "pooled": one_client | {"task.partition": {"name": "iid", "clients": 1}},
         "alone": one_client | {"task.data": str(out / "site1.jsonl")},
+        "pooled": one_client | {"task.partition": {"name": "iid", "clients": 1}},
     }
-    runs = {name: train("dpo.yaml", out / name, overrides) for name, overrides in jobs.items()}
-    report(out / "dpo-scores.json", lambda: preference_scores(runs))
+    compare(jobs, out)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The job's schema, and the place to import its sections from. Imports no torch, so a job is read at once."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,9 @@ from fedloom.training_settings import Weighting as Weighting
 
 
 def _count_or_fraction(value: Any) -> Any:
+    if isinstance(value, str):  # in quotes, as templates and environment variables give it
+        with contextlib.suppress(ValueError):
+            value = int(value) if value.isdigit() else float(value)
     if (type(value) is int and value >= 1) or (type(value) is float and 0 < value <= 1):
         return value
     raise ValueError(f"give a whole number of clients, or a fraction above 0 and up to 1.0, not {value!r}")

@@ -99,9 +99,9 @@ def read(path: Path) -> Any:
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")  # what Windows calls ANSI
-    # Text pasted from a web page has no-break spaces, and editors leave tabs at the ends of lines.
+    # Text pasted from a web page has no-break spaces or a code fence, and editors leave tabs at the ends of lines.
     lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a").splitlines()
-    return parse("\n".join(line.rstrip() for line in lines), str(path))
+    return parse("\n".join("" if line.startswith("```") else line.rstrip() for line in lines), str(path))
 
 
 def dump(data: Any) -> str:

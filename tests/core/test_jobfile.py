@@ -38,7 +38,7 @@ def test_numbers_read_as_people_mean_them(load, text, value):
         assert (type(job.task.options["key"]), job.task.options["key"]) == (type(value), value)
 
 
-@pytest.mark.parametrize(("text", "size"), [("1", 1), ("1.0", 40), ("0.25", 10), ("0.001", 1), ("7", 7)])
+@pytest.mark.parametrize(("text", "size"), [("1", 1), ("1.0", 40), ("0.25", 10), ("0.001", 1), ("7", 7), ("'7'", 7)])
 def test_an_integer_is_a_count_and_a_float_a_fraction(load, text, size):
     job = load(f"{BASE}clients_per_round: {text}")
     assert job.cohort_size(40) == load(yamlfile.dump(job.plain())).cohort_size(40) == size
@@ -62,7 +62,7 @@ def test_paths_start_at_the_job_file_or_on_the_command_line_here(load, tmp_path,
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_from_windows_reads_like_a_clean_one(load, encoding):
-    text = "# café\ntask: digits\t\nrounds: 3\nclient:\n\N{NO-BREAK SPACE} epochs: 2\neval:\n"
+    text = "```yaml\n# café\ntask: digits\t\nrounds: 3\nclient:\n\N{NO-BREAK SPACE} epochs: 2\neval:\n```"
     assert load(text.replace("\n", "\r\n").encode(encoding)) == load(BASE + "client: {epochs: 2}")
 
 

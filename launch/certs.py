@@ -1,6 +1,7 @@
 """`fedloom certs`: a small certificate authority, and certificates for a master and its workers."""
 
 import ipaddress
+import os
 import re
 import socket
 from datetime import UTC, datetime, timedelta
@@ -42,7 +43,7 @@ def _issue(hosts: list[str]) -> dict[str, bytes]:
     extensions: dict[str, list[x509.ExtensionType]] = {
         "ca": [x509.KeyUsage(**{use: use in ("key_cert_sign", "crl_sign") for use in _KEY_USES})],
         "master": [
-            x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]),
+            x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH, x509.OID_CLIENT_AUTH]),  # a launch shares one job file
             x509.SubjectAlternativeName(map(_alternative_name, hosts)),
         ],
         "worker": [x509.ExtendedKeyUsage([x509.OID_CLIENT_AUTH])],
@@ -69,7 +70,7 @@ def make_certs(folder: Path, hosts: list[str]) -> str:
     """Write the files, and say how to use them. `hosts` are the names by which workers reach the master."""
     require("cryptography", "certs")
     hosts = list(dict.fromkeys([*(hosts or [socket.gethostname()]), "localhost", "127.0.0.1", "::1"]))
-    if taken := [name for name in _FILES if (folder / name).exists()]:
+    if taken := [name for name in _FILES if os.path.exists(folder / name)]:
         raise InputError(f"{folder / taken[0]} exists, and may be in use. Choose another folder.")
     files = _issue(hosts)
     try:

@@ -16,7 +16,7 @@ from fedloom.launch.srun import SrunWorld
 from fedloom.launch.torchrun import TorchrunWorld
 from fedloom.launch.worker_rank import be_worker_rank, supervise
 from fedloom.launch.working import Placement, run_worker
-from fedloom.launch.world import World
+from fedloom.launch.world import World, number_in
 from fedloom.transport.access import token_from_environment
 from fedloom.transport.addresses import split_address
 
@@ -28,6 +28,13 @@ def find_world() -> World | None:
     return SrunWorld() if SrunWorld.launched() else None
 
 
+def _restarted(world: World | None) -> bool:
+    """Whether a launcher has started this command again, where no master rank keeps a record of that."""
+    if world is not None and world.size > 1:
+        return not isinstance(world, SrunWorld) and number_in("SLURM_RESTART_COUNT", 0) > 0
+    return any(number_in(count, 0) for count in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+
+
 def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
     torch.set_num_threads(1)  # a fork is safe only while torch has started no threads
     if world := find_world():
@@ -35,6 +42,7 @@ def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
         # A worker of several ranks needs processes of its own, even in a world of one.
         sharded = world.size == 1 and load_job(job, overrides).job.cluster.parallel
         overrides = [*overrides, f"cluster.workers={1 if sharded else world.size - 1}"]
+    overwrite = overwrite and not _restarted(world)
     load = partial(load_program, job, overrides)
     if world and world.rank:
         be_worker_rank(world, load)

@@ -45,7 +45,8 @@ def _supervise(master: Connection) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
     with contextlib.suppress(EOFError, OSError, json.JSONDecodeError):
-        brief = json.loads(master.recv_bytes())
+        while not isinstance(brief := json.loads(master.recv_bytes()), dict):
+            pass  # the process id of a worker that died with the supervisor before this one
         try:
             finished = Supervisor(partial(_work, brief)).run(range(brief["job"]["cluster"]["workers"]), master)
             master.send_bytes(b"0" if finished else b"")

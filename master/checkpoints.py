@@ -83,11 +83,13 @@ class Checkpoints:
 
     def _verify(self, round: int) -> Progress:
         manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        # A later format may seal itself in another way. Damage that hits our own number shows by the seal.
+        sealed = manifest.pop("crc", None)
+        if manifest["format"] != FORMAT and sealed != _seal(manifest | {"format": FORMAT}):
             raise InputError(
                 f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
             )
-        if manifest.pop("crc") != _seal(manifest):
+        if sealed != _seal(manifest):
             raise ValueError(f"{_MANIFEST} has changed")
         if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
             raise ValueError(f"{_STATE} has changed")

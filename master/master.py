@@ -29,6 +29,7 @@ from fedloom.task import overrides
 from fedloom.transport.channel import Ending
 
 _REMIND_SECONDS = 60.0
+_START_SECONDS = 120.0
 
 log = logging.getLogger("fedloom")
 
@@ -95,10 +96,12 @@ class Master:
         """Wait for `cluster.workers` workers, or on a resume for no more than the round needs."""
         wanted, minimum = max(1, self._job.cluster.workers), self._job.round.min_clients or 1
         patient = not self._state.progress.round
-        said_at = time.monotonic()
+        said_at = began = time.monotonic()
         while len(members := self.pool.members()) < wanted:
             held = sum(len(site.ids) for site in {member.site for member in members} if site)
-            if not patient and held >= minimum and not (self.reception.launched and self._job.round.timeout):
+            # Workers that were launched with this master are on their way, and should not miss a round's timeout.
+            coming = self.reception.launched and time.monotonic() - began < _START_SECONDS
+            if not patient and held >= minimum and not (coming and self._job.round.timeout):
                 break
             if time.monotonic() - said_at >= _REMIND_SECONDS:
                 log.info("waiting for workers: %d of %d have joined", len(members), wanted)
@@ -185,9 +188,8 @@ class Master:
 
     def _evaluate(self, line: Line) -> None:
         state, self._phase = self._state, "evaluating"
-        members = self.pool.members()
-        test = self._job.tests_on_workers(any(member.sharded for member in members))
-        validate = overrides(state.task, "validation_data") or any(member.validates for member in members)
+        test = self._job.tests_on_workers(self.pool.sharded)
+        validate = overrides(state.task, "validation_data") or self.pool.validates
         scores = evaluate_on_workers(
             self._job, self._collector, state.roster, line["round"], self._global(), test, validate
         )

@@ -59,6 +59,8 @@ class Pool:
         self._error: FedloomError | None = None
         self._farewell: tuple[Ending, str] | None = None
         self._told = 0
+        #: What any worker so far has announced. A death must not change where a round is evaluated.
+        self.sharded = self.validates = False
         self._lost: list[str] = []
         self._losses = Counter[Assignment]()
 
@@ -75,6 +77,8 @@ class Pool:
         with self._changed:
             if not member.channel.closed:
                 member.phase, member.site.admitted, member.site.gone = "idle", True, False
+                self.sharded |= member.sharded
+                self.validates |= member.validates
         self._news.put(None)
 
     def _disconnect(self, member: Member) -> None:

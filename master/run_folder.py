@@ -27,8 +27,10 @@ class RunFolder:
         others = (path / name for name in ("privacy", "tensorboard", "comet/experiment.json"))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
-        foreign = [found for found in (self.job, *self._results) if found.exists()]
-        ours = self.checkpoints.is_dir() and ((path / ".lock").exists() or (self.checkpoints / "model.json").exists())
+        foreign = [found for found in (self.job, *self._results) if os.path.exists(found)]
+        ours = os.path.isdir(self.checkpoints) and any(
+            map(os.path.exists, (path / ".lock", self.checkpoints / "model.json"))
+        )
         if foreign and not ours and not overwrite:
             raise InputError(
                 f"{path} holds {foreign[0].name} but no run to resume. Choose another 'out', or pass --overwrite."

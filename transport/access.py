@@ -64,7 +64,7 @@ def _check_files(tls: Tls) -> None:
     """gRPC would only log a bad file, and then fail as if the port were taken."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for key, path in (("ca", tls.ca), ("cert", tls.cert), ("key", tls.key)):
-        if path and not (path.is_file() and os.access(path, os.R_OK)):
+        if path and not (os.path.isfile(path) and os.access(path, os.R_OK)):
             raise InputError(f"cluster.tls.{key}: cannot read {path}. `fedloom certs` makes a set for trials.")
     try:
         if tls.ca:

@@ -10,7 +10,7 @@ import pytest
 import fedloom
 from fedloom.errors import FedloomError, InputError
 from support.faults import STATEFUL, Rig
-from support.jobs import PLAIN, bits, lines, merged, results
+from support.jobs import PLAIN, bits, lines, merged, results, write_job
 from support.processes import is_running
 
 JOB = merged(STATEFUL, {"cluster": {"workers": 0}, "eval": {"every": 1}})
@@ -171,3 +171,17 @@ def test_one_client_a_round_is_not_all_of_them(train):
     run = train(PLAIN, clients_per_round=1)
     with pytest.raises(InputError, match=r"clients_per_round was 1 and is now 1\.0"):
         train(PLAIN, clients_per_round=1.0, out=run.out)
+
+
+def test_damage_to_the_format_number_is_damage(stored, caplog):
+    manifest = stored / "checkpoints" / "round-000004" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
+    resume(stored)
+    assert "round 4 is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("count", ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"])
+def test_a_launchers_restart_does_not_overwrite_again(cli, tmp_path, count):
+    cli("run", write_job(tmp_path, PLAIN))
+    assert "resuming" in cli("run", "job.yaml", "--overwrite", env={count: "1"})
+    assert "resuming" not in cli("run", "job.yaml", "--overwrite", env={count: "0"})

@@ -122,6 +122,7 @@ def main() -> None:
     write_sites(pairs / "train.jsonl.gz", out)
     common = {"init": str(sft), "task.test": str(pairs / "test.jsonl.gz"), "task.max_examples": None}
     common |= {"task.data": str(out / "sites"), "task.partition": None}
+    common |= {"client.state": "keep"}  # So that pooled training is one unbroken run of AdamW.
     one_client = common | {"client.steps": 20, "cluster.workers": 0}
     jobs = {
         "federated": common,

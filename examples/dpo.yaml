@@ -17,7 +17,6 @@ init: runs/sft
 rounds: 5
 client:
   optimizer: {name: adamw, lr: 5e-4}
-  state: keep
   steps: 5
   batch_size: 1        # little padding; on a GPU, raise it in place of accumulate
   accumulate: 4

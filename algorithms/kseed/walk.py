@@ -22,20 +22,20 @@ class Walk:
         # The last rebuild, which a worker goes back to between the clients of a round.
         self._scalars = np.zeros(0, np.float32)
         self._rebuilt = Snapshot(self.weights)
-        self._rebuilt_is_saved = False
-        self._moved = False
 
     def rebuild(self, scalars: Tensor) -> None:
-        """Make the weights x₀ − Σ aⱼzⱼ, rounded once."""
+        """Make the weights x₀ − Σ aⱼzⱼ, rounded once. Even an evaluation may have written to them since."""
         values = np.trim_zeros(scalars.cpu().numpy().copy(), "b")
-        if not np.array_equal(values, self._scalars):
+        if not values.size:
             self._origin.restore()
-            if values.size:
-                self.weights.add(self._directions.combine(np.arange(values.size), -values))
-            self._scalars, self._rebuilt_is_saved = values, False
-        elif self._moved:
-            (self._rebuilt if values.size else self._origin).restore()
-        self._moved = False
+        elif np.array_equal(values, self._scalars):
+            self._rebuilt.restore()
+        else:
+            self._scalars = values[:0]  # until the snapshot is whole
+            self._origin.restore()
+            self.weights.add(self._directions.combine(np.arange(values.size), -values))
+            self._rebuilt.save()
+            self._scalars = values
 
     def probe(self, seed: int, distance: float, loss: Callable[[], Tensor]) -> Tensor:
         """The loss at y + distance·zⱼ."""
@@ -45,8 +45,4 @@ class Walk:
 
     def descend(self, seed: int, amount: float, dither: int) -> None:
         """y ← y − amount·zⱼ. 16-bit weights are rounded stochastically, with noise keyed by `dither`."""
-        if self._scalars.size and not self._rebuilt_is_saved:
-            self._rebuilt.save()
-            self._rebuilt_is_saved = True
-        self._moved = True
         self.weights.add(self._directions.combine([seed], [-amount], dither))

@@ -75,6 +75,19 @@ def test_a_rebuild_is_rounded_once_whatever_came_before(dtype, device):
         walk.descend(1, 0.1, dither=0)
 
 
+@pytest.mark.parametrize("scale", [0, 0.01])
+def test_a_rebuild_undoes_what_an_evaluation_wrote(scale):
+    model, scalars = nn.Embedding(4, 8, max_norm=0.5), scale * torch.randn(64)
+    walk = Walk(model, SIGNS)
+    walk.rebuild(scalars)
+    expected = vector(model)
+    for write in (lambda: model(torch.arange(4)), model.weight.data.zero_):
+        write()
+        assert not torch.equal(vector(model), expected)
+        walk.rebuild(scalars)
+        assert torch.equal(vector(model), expected)
+
+
 def test_the_clients_of_a_round_share_one_rebuild(monkeypatch):
     walk, scalars = Walk(nn.Linear(4, 4), SIGNS), torch.randn(64)
     walk.rebuild(scalars)

@@ -3,7 +3,7 @@
     python benchmarks/kseed_quality.py DATA [--out runs/kseed-quality] [--sets dolly instructions]
 
 DATA holds the folders `dolly` and `natural-instructions`. Run it again to go on after a stop.
-Exits with 1 unless FedKSeed and Pro lower the loss on Dolly by three paired standard errors.
+Exits with 1 unless FedKSeed and Pro lower the examples' mean loss on Dolly by three paired standard errors.
 """
 
 import argparse
@@ -24,6 +24,8 @@ SETS = {
         [f"task.data={SPLITS}/train_tasks.txt", f"task.test={SPLITS}/test_tasks.txt"],
     ),
 }
+#: Losses are cheap beside Rouge-L, so Dolly's are taken on more examples.
+LOSS_EXAMPLES = {"dolly": 450, "instructions": 25}
 METHODS = {
     "start": ["rounds=0"],
     "fedkseed": [],
@@ -32,19 +34,25 @@ METHODS = {
 }
 
 
-def score(run):
+def losses(run):
     """For each test example: its loss's sum and count, with the end token and without."""
     import torch
 
     from fedloom.launch.saved import SavedRun
 
-    saved = SavedRun(run)
+    saved = SavedRun(run, [f"task.max_test_examples={LOSS_EXAMPLES[run.name.partition('-')[0]]}"])
     task, model, data = saved.task, saved.model.module, saved.task.test_data()
     examples = [example for part in (data.values() if isinstance(data, dict) else [data]) for example in part.items]
     with torch.no_grad():
         outputs = (task.forward(model, task.collate([example])) for example in examples)
-        sums = [[-float(p.sum()), len(p), -float(p[~end].sum()), int((~end).sum())] for p, end in outputs]
-        return {"sums": sums} | task.generation_metrics(model, 16)
+        return [[-float(p.sum()), len(p), -float(p[~end].sum()), int((~end).sum())] for p, end in outputs]
+
+
+def rouge(run):
+    from fedloom.launch.saved import SavedRun
+
+    saved = SavedRun(run)
+    return saved.task.generation_metrics(saved.model.module, 16)["rouge_l"]
 
 
 def inference_memory(run):
@@ -73,11 +81,16 @@ def once(measure, run):
 
 
 def paired(after, before):
-    """The mean loss per token, its change, and the change's standard error over examples."""
+    """The mean loss, its change, and the change's standard error over examples."""
     counts, changes = after[:, 1], after[:, 0] - before[:, 0]
     change = changes.sum() / counts.sum()
     error = np.std(changes - change * counts, ddof=1) / np.sqrt(len(counts)) / counts.mean()
     return after[:, 0].sum() / counts.sum(), change, error
+
+
+def by_example(sums):
+    """Each example counts once, as it does in training with batches of one."""
+    return np.stack([sums[:, 0] / sums[:, 1], np.ones(len(sums))], axis=1)
 
 
 def main():
@@ -86,7 +99,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/kseed-quality"))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     options, passed = parser.parse_args(), True
-    print("| Data | Method | Loss | Without the end token | Rouge-L | Bytes a round | Peak MB |")
+    print("| Data | Method | By example | No end token | By token | No end token | Rouge-L | Bytes | Peak MB |")
     for name in options.sets:
         job, paths = SETS[name]
         shared = [*(path.format(data=options.data) for path in paths), "eval.every=0", "cluster.device=cpu"]
@@ -95,21 +108,19 @@ def main():
             if not (run / "model.safetensors").exists():
                 command = [sys.executable, "-m", "fedloom", "run", EXAMPLES / job, *shared, *overrides, f"out={run}"]
                 subprocess.run(command, check=True, stdout=sys.stderr)
-            scores = once(score, run)
-            sums = np.array(scores["sums"])
+            sums = np.array(once(losses, run))
             if method == "start":
                 start, sent, peak = sums, 0, once(inference_memory, run)
             else:
                 lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
                 sent = lines[-1]["bytes_up"] + lines[-1]["bytes_down"]
                 peak = max(worker["allocated"] for line in lines for worker in line.get("memory", {}).values())
-            losses = paired(sums[:, :2], start[:, :2]), paired(sums[:, 2:], start[:, 2:])
-            cells = " | ".join("{:.3f} ({:+.3f} ± {:.3f})".format(*loss) for loss in losses)
-            print(
-                f"| {name} | {method} | {cells} | {scores['rouge_l']:.3f} | {sent:,} | {peak / 1e6:,.0f} |", flush=True
-            )
+            pairs = [(sums[:, :2], start[:, :2]), (sums[:, 2:], start[:, 2:])]
+            changes = [paired(*map(by_example, pair)) for pair in pairs] + [paired(*pair) for pair in pairs]
+            cells = " | ".join("{:.3f} ({:+.4f} ± {:.4f})".format(*change) for change in changes)
+            print(f"| {name} | {method} | {cells} | {once(rouge, run):.3f} | {sent:,} | {peak / 1e6:,.0f} |")
             if name == "dolly" and method in ("fedkseed", "pro"):
-                passed &= losses[0][1] < -3 * losses[0][2]
+                passed &= changes[0][1] < -3 * changes[0][2]
     return passed
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fedloom.datasets.partition import Partition
 from fedloom.datasets.records import Record, read_records
 from fedloom.errors import InputError, suggest
 
+T = TypeVar("T")
 Groups = dict[str, list[Conversation]]
 
 
@@ -35,8 +37,10 @@ class Corpus:
 
     def clients(self) -> Groups:
         files = files_at(self.data)
-        if self.test and self.data.is_dir():  # A test file may lie among the clients' files.
-            files = {name: file for name, file in files.items() if file.resolve() != self.test.resolve()}
+        if self.test and self.test.exists() and self.test.resolve() != self.data.resolve():
+            # Test files may lie among the clients' files. A site need not have them.
+            tests = {file.resolve() for file in files_at(self.test).values()}
+            files = {name: file for name, file in files.items() if file.resolve() not in tests}
         groups = self._read(files)
         if self.holdout:
             groups = {
@@ -87,7 +91,7 @@ class Corpus:
         return str(value).strip()
 
 
-def draw(examples: list[Conversation], size: int | None) -> tuple[list[Conversation], list[Conversation]]:
+def draw(examples: list[T], size: int | None) -> tuple[list[T], list[T]]:
     """`size` examples at random, and the rest, both in their old order.
 
     The draw ignores the job's seed, so that runs with different seeds are tested alike.

@@ -135,5 +135,9 @@ def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
         return
     # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
     state = saved.model.module.state_dict()
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    tensors = {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in state.items()
+        if torch.is_tensor(tensor)
+    }
     save_file(tensors, folder / MODEL_FILE)

@@ -112,12 +112,13 @@ class LanguageTask(Task):
 
     @cached_property
     def _client_data(self) -> tuple[dict[str, Examples], dict[str, Examples]]:
-        training, held = {}, {}
-        for client, group in self.corpus.clients().items():
-            group = draw(group, self._max_examples)[0]
-            size = min(max(round(self._validation * len(group)), 1), len(group) - 1) if self._validation else 0
-            held[client], training[client] = draw(group, size)
-        return self._encoded(training, "training"), self._encoded(held, "validation")
+        groups = {name: draw(group, self._max_examples)[0] for name, group in self.corpus.clients().items()}
+        training, held = self._encoded(groups, "training"), {}
+        for client, data in training.items():  # After the drops, which could else empty a validation set.
+            size = min(max(round(self._validation * len(data)), 1), len(data) - 1) if self._validation else 0
+            own, data.items = draw(data.items, max(size, 0))
+            held[client] = Examples(own)
+        return training, held
 
     def _encoded(self, groups: Groups, use: str) -> dict[str, Examples]:
         parts = {name: Examples([]) for name in groups}
@@ -142,8 +143,7 @@ class LanguageTask(Task):
         report = f"{use} data: {len(kept):,} examples, {cut:,} cut to {self.chat.max_length} tokens, "
         report += f"{dropped.total():,} dropped"
         report += "".join(f"; {count:,} for {why} (first: {first[why]})" for why, count in dropped.items())
-        if not kept and use != "validation":
+        if not kept:
             raise InputError(f"{report}. Nothing is left: check the files, and task.max_length.")
-        if kept or dropped:
-            log.log(logging.WARNING if cut or dropped else logging.INFO, "%s.", report)
+        log.log(logging.WARNING if cut or dropped else logging.INFO, "%s.", report)
         return parts

@@ -1,6 +1,8 @@
 """Conversations as tokens, with the answers marked."""
 
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
@@ -17,6 +19,9 @@ _PLAIN = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
+#: Some templates write today's date, which would make a job's tokens change from day to day.
+_TODAY = datetime(2025, 1, 1)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,8 @@ class Chat:
         elif not tokenizer.chat_template:
             starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
             tokenizer.chat_template = "{{ bos_token }}" * starts + _PLAIN
+        # transformers lets no argument stand in for its clock, so the calls are replaced.
+        self._template = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
         self.end: str = self._end_token()
         self.end_id: int = tokenizer.convert_tokens_to_ids(self.end)
 
@@ -72,7 +79,7 @@ class Chat:
 
     def prompt(self, conversation: Conversation, room: int) -> list[int]:
         """The tokens to generate from, cut to leave `room` for an answer, or half the length."""
-        ids = self._encode(self._render(conversation.prompt, conversation.where, ask=True))
+        ids = self._encode(self._render(self._messages(conversation, "")[:-1], conversation.where, ask=True))
         return ids[self._kept(ids, len(ids), len(ids) + room)].tolist()
 
     def _cut(self, ids: np.ndarray, counted: np.ndarray, prompt: int, longest: int) -> Tokens:
@@ -110,10 +117,17 @@ class Chat:
         return int(differing[0]) if len(differing) else len(own)
 
     def _messages(self, conversation: Conversation, answer: str) -> list[Message]:
-        for end in (self.end, self.tokenizer.eos_token or self.end):  # Some data has them written out.
-            while answer.rstrip().endswith(end):
-                answer = answer.rstrip().removesuffix(end)
-        return [*conversation.prompt, {"role": "assistant", "content": answer}]
+        return [
+            message | {"content": self._open(message["content"])} if message["role"] == "assistant" else message
+            for message in (*conversation.prompt, {"role": "assistant", "content": answer})
+        ]
+
+    def _open(self, answer: str) -> str:
+        """Without the end tokens that some data has written out."""
+        ends = (self.end, self.tokenizer.eos_token or self.end)
+        while end := next(filter(answer.rstrip().endswith, ends), None):
+            answer = answer.rstrip().removesuffix(end)
+        return answer
 
     def _closed(self, text: str) -> np.ndarray:
         return self._encode(text if text.endswith(self.end) else text + self.end)
@@ -123,7 +137,9 @@ class Chat:
 
     def _render(self, messages: list[Message], where: str, ask: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask)
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=self._template, tokenize=False, add_generation_prompt=ask
+            )
         except require("jinja2", "llm").TemplateError as error:
             raise InputError(
                 f"{where}: the chat template fails: {error}. Change the messages, or task.chat_template."

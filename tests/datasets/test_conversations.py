@@ -145,6 +145,14 @@ def test_each_file_is_a_client_but_the_test_file(tmp_path):
     assert prompts(corpus.tests()) == {"test": ["q0", "q1", "q2"]}
 
 
+def test_listed_test_tasks_are_no_clients(tmp_path):
+    for name in "abc":
+        write(tmp_path / "tasks" / f"{name}.json", *rows("x"))
+    (tmp_path / "test_tasks.txt").write_text("a\nc\n")
+    assert list(Corpus(examples_in, tmp_path / "tasks", tmp_path / "test_tasks.txt").clients()) == ["b"]
+    assert len(Corpus(examples_in, tmp_path / "tasks", tmp_path / "on the master").clients()) == 3
+
+
 def test_a_held_out_category_reaches_no_client(tmp_path):
     path = write(tmp_path / "a.jsonl", *rows("x", "y", 7, "x", "y"))
     corpus = Corpus(examples_in, path, partition=Partition(name="column"), holdout="y")

@@ -22,6 +22,11 @@ def points(seed):
     return TensorDataset(x, (x[:, 0] > 0).long())
 
 
+class Noted(nn.Sequential):
+    def get_extra_state(self):
+        return {"note": "no tensor"}
+
+
 class Signs(fedloom.Task):
     frozen_base = True
 
@@ -29,7 +34,7 @@ class Signs(fedloom.Task):
         self.test, self.validation, self.scale = test, validation, scale
 
     def model(self):
-        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+        model = Noted(*(nn.Linear(2, 2) for _ in range(3)))
         model[0].requires_grad_(False).weight.copy_(self.scale * torch.eye(2))
         model[2].weight = model[1].weight
         return model

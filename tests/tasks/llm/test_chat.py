@@ -58,6 +58,16 @@ def test_an_answer_has_one_end_token(answer):
     assert shown(chat, chat.example(talk("cat", answers=(answer,)))).endswith("assistant\n[red<end>]")
 
 
+def test_an_earlier_answer_has_one_end_token_too():
+    chat = Chat(tiny_tokenizer(), 100)
+    assert "[red<end>]\n<turn>user" in shown(chat, chat.example(talk("cat", "red<end></s>", "dog", answers=("blue",))))
+
+
+def test_a_template_gets_the_same_date_every_day():
+    chat = Chat(tiny_tokenizer("{{ strftime_now('%d %b %Y') }}:" + JOINED), 100)
+    assert shown(chat, chat.example(talk("cat", answers=(" red",)))) == "01 Jan 2025:cat[ red</s>]"
+
+
 def test_an_end_token_alone_is_no_answer():
     chat = Chat(tiny_tokenizer(), 100)
     assert chat.example(talk("cat", answers=("</s>",))) is None

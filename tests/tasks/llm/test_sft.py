@@ -95,6 +95,14 @@ def test_validation_data_is_taken_out_of_each_clients_own(llama, tmp_path):
     assert (len(task.clients()["single"]), task.validation_data("single")) == (1, None)
 
 
+def test_dropped_examples_do_not_empty_a_validation_set(llama, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", instructions(2) + [{"prompt": "cat", "response": ""}] * 30)
+    write_jsonl(tmp_path / "b.jsonl", [{"prompt": "cat", "response": ""}])
+    task = Sft(llama, tmp_path, validation=0.01)
+    assert (len(task.clients()["a"]), len(task.validation_data("a"))) == (1, 1)
+    assert (len(task.clients()["b"]), task.validation_data("b")) == (0, None)
+
+
 def test_generation_is_greedy_whatever_the_batch(task):
     model, chat = task.model().eval(), task.chat
     chat.max_length = 20

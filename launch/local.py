@@ -18,11 +18,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError
+from fedloom.errors import FedloomError
 from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import Summary, run_master
 from fedloom.launch.signals import STOP_SIGNALS
-from fedloom.launch.supervisor import Supervisor
+from fedloom.launch.supervisor import Supervisor, pack_error, unpack_error
 from fedloom.launch.working import Placement, run_worker
 from fedloom.master.master import Master
 from fedloom.master.service import Service
@@ -51,7 +51,7 @@ def _supervise(master: Connection) -> None:
             finished = Supervisor(partial(_work, brief)).run(range(brief["job"]["cluster"]["workers"]), master)
             master.send_bytes(b"0" if finished else b"")
         except FedloomError as error:
-            master.send_bytes(f"{error.exit_code}{error}".encode(errors="replace"))
+            master.send_bytes(pack_error(error))
 
 
 def _has_gpu_driver() -> bool:
@@ -105,7 +105,7 @@ class LocalWorkers:
                 verdict = self._pipe.recv_bytes()
             self._wait()
             if verdict not in (b"", b"0"):
-                master.pool.abort((InputError if verdict[:1] == b"2" else FedloomError)(verdict[1:].decode()))
+                master.pool.abort(unpack_error(verdict))
             with self._lock:
                 self._pipe.close()
                 if verdict or self._stopping or master.pool.aborted:

@@ -31,6 +31,15 @@ class _Terminated(BaseException):
     pass
 
 
+def pack_error(error: FedloomError) -> bytes:
+    """An error as a process reports it to its parent: the exit code, then the message."""
+    return f"{error.exit_code}{error}".encode(errors="replace")
+
+
+def unpack_error(report: bytes) -> FedloomError:
+    return (InputError if report[:1] == b"2" else FedloomError)(report[1:].decode())
+
+
 def _child(body: Body, index: int, parent: int, report: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with_parent(parent)
@@ -39,7 +48,7 @@ def _child(body: Body, index: int, parent: int, report: Connection) -> None:
         if body(index, lambda: report.send_bytes(_JOINED)):
             report.send_bytes(b"0")
     except FedloomError as error:
-        report.send_bytes(f"{error.exit_code}{error}".encode(errors="replace"))
+        report.send_bytes(pack_error(error))
 
 
 @dataclass
@@ -131,7 +140,7 @@ class Supervisor:
         if slot.verdict == b"0":
             return
         if slot.verdict:
-            raise (InputError if slot.verdict[:1] == b"2" else FedloomError)(slot.verdict[1:].decode())
+            raise unpack_error(slot.verdict)
         if slot.false_starts >= _MAX_FALSE_STARTS:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             raise FedloomError(

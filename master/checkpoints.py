@@ -54,7 +54,7 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
         self._writing: Future[None] | None = None
         self._next_at = 0.0
-        #: The rounds of the checkpoints on disk, and of one being written.
+        #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
         self.rounds: list[int] = []
         self._digest = 0
 
@@ -125,7 +125,7 @@ class Checkpoints:
             "clients_digest": self._states.digest,
             "previous": max((round for round in self.rounds if round < progress.round), default=-1),
         }
-        self.rounds = sorted({*self.rounds, progress.round})
+        self.rounds = sorted({*self.rounds[-self._settings.keep :], progress.round})
         unsynced = [*self._states.take_unsynced(), *also_sync]
         self._writing = self._writer.submit(self._write, progress.round, manifest, tensors, unsynced, began)
         if wait:
@@ -154,10 +154,9 @@ class Checkpoints:
                 sync(self._folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            for old in self.rounds[: -self._settings.keep]:
-                if self._path(old).exists():  # renamed first, so that half a deletion is no damaged checkpoint
-                    shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
-        self.rounds = self.rounds[-self._settings.keep :]
+            for old in self._on_disk()[: -self._settings.keep]:
+                # Renamed first, so that half a deletion is no damaged checkpoint.
+                shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)
 
     def wait(self) -> None:

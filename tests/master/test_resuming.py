@@ -65,10 +65,14 @@ def test_a_signal_checkpoints_and_exits_75(cli, train, name, workers, whole_grou
     rig.assert_undisturbed(train)
 
 
-def test_only_the_last_few_checkpoints_are_kept_with_the_states_that_they_need(stored):
+def test_only_the_last_few_checkpoints_are_kept_with_the_states_that_they_need(stored, caplog):
     resume(stored, rounds=9, checkpoint={"keep": 2})
     assert kept(stored) == ["round-000008", "round-000009"]
-    assert max(len(list(home.iterdir())) for home in (stored / "checkpoints" / "clients").glob("*/*")) == 3
+    assert max(len(list(home.iterdir())) for home in (stored / "checkpoints" / "clients").glob("*/*")) == 4
+    finished = bits(stored)
+    shutil.rmtree(stored / "checkpoints" / "round-000009")
+    resume(stored, rounds=9)
+    assert "after round 8" in caplog.text and bits(stored) == finished
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, truncate, os.unlink])

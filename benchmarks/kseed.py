@@ -19,6 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.kernels import kernel_for
 from fedloom.algorithms.kseed.walk import Walk
+from fedloom.flat import FlatModel
 
 SEEDS, BASELINE_SEEDS, TOKENS, EPS = 4096, 4, 256, 5e-4
 
@@ -32,10 +33,17 @@ def seconds(device, work):
 
 
 def peak_megabytes(device):
-    """Since the process began: on a CPU all that is resident, on a GPU all of torch's tensors."""
+    """On a CPU all that is resident, on a GPU all of torch's tensors."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def forget_peak(device):
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def main():
@@ -52,8 +60,9 @@ def main():
     torch.manual_seed(0)
     with device:
         config = GPT2Config(n_layer=options.layers, n_embd=options.width, n_head=options.width // 64)
-        model = GPT2LMHeadModel(config).eval()
         tokens = torch.randint(config.vocab_size, (1, TOKENS))
+        model = FlatModel(GPT2LMHeadModel(config).eval(), tokens.device).module  # as a worker holds it
+    forget_peak(device)
 
     def loss():
         return model(tokens, labels=tokens, use_cache=False).loss

@@ -45,6 +45,7 @@ def add(
         combination.unit,
         combination.dither or 0,
         dropped_bits(combination, out.dtype),
+        -1 if combination.bit is None else combination.bit,
         torch.get_num_threads(),
     )
     if result is not out:
@@ -66,7 +67,7 @@ def load(instructions: str) -> Callable[..., None]:
             function = _open_or_build(command, Path(folder) / library.name)
     pointer, long, word = ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint32
     weights = (pointer, pointer, long, long, pointer, long)
-    function.argtypes = (*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int)
+    function.argtypes = (*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int, ctypes.c_int)
     function.restype = None
     return function
 

@@ -11,13 +11,15 @@ sum is exact in any order and every kernel gives the same bits.
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from fedloom.nested import to_device
 
 Kind = Literal["sign", "gaussian"]
 
@@ -46,11 +48,12 @@ class Combination:
     tables: Tensor  # int32, words × 8 × 16
     unit: float  # a power of two, so multiplying by it is exact, fused or not
     dither: int | None = None  # keys the noise that rounds 16-bit weights stochastically
+    bit: int | None = None  # of a single `sign` direction: its place in the word
 
     def to(self, device: torch.device) -> "Combination":
         if self.keys.device == device:
             return self
-        return Combination(self.keys.to(device), self.tables.to(device), self.unit, self.dither)
+        return replace(self, keys=to_device(self.keys, device), tables=to_device(self.tables, device))
 
 
 class Directions:
@@ -74,7 +77,8 @@ class Directions:
         else:
             tables = np.rint(units[:, :, None, None] * _LEVELS).reshape(-1, 8, 16)
         keys = _mix(words.astype(np.uint32) + np.uint32(self._base)).view(np.int32)
-        return Combination(torch.from_numpy(keys), torch.from_numpy(tables.astype(np.int32)), unit, dither)
+        bit = int(chosen[0] % per_word) if self.kind == "sign" and len(chosen) == 1 else None
+        return Combination(torch.from_numpy(keys), torch.from_numpy(tables.astype(np.int32)), unit, dither, bit)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -36,13 +36,10 @@ typedef struct {
     int64_t words;
     float unit;
     uint32_t dither, dropped;
+    int bit;
 } combination;
 
-/* At most BLOCK entries from `index` on, which share their high half. */
-static inline void add_block(float *out, const float *source, int count, uint64_t index, combination c) {
-    uint32_t odd = 2 * (uint32_t)(index >> 32) + 1, points[BLOCK];
-    for (int i = 0; i < BLOCK; i++) points[i] = (uint32_t)index * WEYL + i * WEYL;
-
+static inline void sum_tables(int32_t *totals, const uint32_t *points, uint32_t odd, combination c) {
     vector sums[VECTORS] = {0};
     for (int64_t w = 0; w < c.words; w++) {
 #pragma GCC unroll 8
@@ -55,8 +52,27 @@ static inline void add_block(float *out, const float *source, int count, uint64_
             for (int n = 0; n < 8; n++) sums[v] += look_up(c.tables + (w * 8 + n) * 16, word >> 4 * n);
         }
     }
+    memcpy(totals, sums, sizeof sums);
+}
+
+/* The same for a single ±1 direction, as in every local step. It needs no look-up. */
+static inline void pick_signs(int32_t *totals, const uint32_t *points, uint32_t odd, combination c) {
+    int32_t plus = c.tables[c.bit / 4 * 16 + 15];
+    for (int i = 0; i < BLOCK; i++) {
+        uint32_t word = points[i] ^ c.keys[0] * odd;
+        MIX(word);
+        totals[i] = word >> c.bit & 1 ? plus : -plus;
+    }
+}
+
+/* At most BLOCK entries from `index` on, which share their high half. */
+static inline void add_block(float *out, const float *source, int count, uint64_t index, combination c) {
+    uint32_t odd = 2 * (uint32_t)(index >> 32) + 1, points[BLOCK];
+    for (int i = 0; i < BLOCK; i++) points[i] = (uint32_t)index * WEYL + i * WEYL;
+
     int32_t totals[BLOCK];
-    memcpy(totals, sums, sizeof totals);
+    if (c.bit < 0) sum_tables(totals, points, odd, c);
+    else pick_signs(totals, points, odd, c);
     for (int i = 0; i < count; i++) out[i] = source[i] + (float)totals[i] * c.unit;
 
     if (!c.dropped) return;
@@ -72,8 +88,8 @@ static inline void add_block(float *out, const float *source, int count, uint64_
 /* Entry (r, column) has the index start + rows[r] * width + column. Without `rows`, there is one. */
 void add_combination(float *out, const float *source, int64_t size, int64_t start, const int64_t *rows,
                      int64_t width, const uint32_t *keys, const uint32_t *tables, int64_t words, float unit,
-                     uint32_t dither, uint32_t dropped, int threads) {
-    combination c = {keys, tables, words, unit, dither, dropped};
+                     uint32_t dither, uint32_t dropped, int bit, int threads) {
+    combination c = {keys, tables, words, unit, dither, dropped, bit};
     int64_t pieces_in_row = (width + PIECE - 1) / PIECE, pieces = size / width * pieces_in_row;
 #pragma omp parallel for num_threads(threads) if (threads > 1 && size > PIECE)
     for (int64_t piece = 0; piece < pieces; piece++) {

@@ -1,6 +1,7 @@
 """Add a combination of directions to a tensor, slice by slice, with the device's fastest kernel."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -41,8 +42,8 @@ def kernel_for(device: torch.device) -> Kernel:
 
 def _verify(kernel: Kernel, device: torch.device) -> None:
     """A worker with other directions would spoil the model and show no error, so trust no compiler."""
-    combination = Directions(0, "sign").combine(range(40), [1 / (j + 3) for j in range(40)], dither=1)
-    for dtype in (torch.float32, torch.bfloat16):
+    for seeds, dtype in itertools.product((range(40), [37]), (torch.float32, torch.bfloat16)):
+        combination = Directions(0, "sign").combine(seeds, [1 / (j + 3) for j in seeds], dither=1)
         expected = torch.arange(256, dtype=dtype, device="cpu")
         found = expected.to(device, copy=True)
         eager_kernel.add(expected, expected, combination, 0, None)

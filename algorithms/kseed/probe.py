@@ -16,11 +16,7 @@ from torch.nn import functional
 
 from fedloom.algorithms.kseed import kernels
 from fedloom.algorithms.kseed.directions import Combination
-from fedloom.algorithms.kseed.weights import Weights
-
-#: A linear layer is perturbed in slices of this many entries. A GPU needs larger ones to stay
-#: busy, and gets a share of the model.
-SLICE, GPU_SHARE = 2**21, 32
+from fedloom.algorithms.kseed.weights import Block, Weights
 
 _ATTRIBUTES = "device dtype is_cpu is_cuda is_meta is_nested is_sparse layout ndim requires_grad shape"
 _METHODS = "__len__ dim element_size get_device is_contiguous is_floating_point numel size stride"
@@ -34,12 +30,13 @@ def perturbed(weights: Weights, combination: Combination) -> Iterator[None]:
     """Inside, the model computes as if the combination had been added to its weights."""
     probe = _Probe(weights, combination)
     with ExitStack() as undo:
+        undo.callback(_release, probe.marked)
         if "torch._dynamo" in sys.modules:  # a compiled graph would read the weights directly
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         for parameter in weights.parameters:
             if type(parameter) is nn.Parameter and id(parameter) not in weights.scripted:
                 _Probed.probes[id(parameter)] = probe
-                undo.callback(_release, parameter)
+                probe.marked.append(parameter)
                 parameter.__class__ = _Probed
             else:  # out of reach of __torch_function__, so its copy lasts the whole probe
                 undo.callback(setattr, parameter, "data", parameter.data)
@@ -48,21 +45,35 @@ def perturbed(weights: Weights, combination: Combination) -> Iterator[None]:
         yield
 
 
-def _release(parameter: nn.Parameter) -> None:
-    parameter.__class__ = nn.Parameter
-    del _Probed.probes[id(parameter)]
+def _release(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.__class__ = nn.Parameter
+        del _Probed.probes[id(parameter)]
 
 
 class _Probe:
     def __init__(self, weights: Weights, combination: Combination) -> None:
         self.starts = dict(zip(map(id, weights.parameters), weights.starts, strict=True))
         self.combinations = {device: combination.to(device) for device in weights.devices}
-        self.gpu_slice = max(SLICE, weights.size // GPU_SHARE)
+        self.block_size = weights.block_size
+        self.blocks = {id(p): block for block in weights.blocks() if block.parameters[1:] for p in block.parameters}
+        #: The latest block's perturbed copy. Its other parameters are likely to be read next.
+        self.latest: dict[Block, Tensor] = {}
         self.pinned: dict[int, Tensor] = {}
+        self.marked: list[nn.Parameter] = []
 
     def copy(self, weight: Tensor) -> Tensor:
-        out = torch.empty_like(weight)
-        kernels.add(out, weight, self.combinations[weight.device], self.starts[id(weight)])
+        start, block = self.starts[id(weight)], self.blocks.get(id(weight))
+        if block is None:
+            return self._moved(weight, start)
+        if block not in self.latest:
+            self.latest.clear()
+            self.latest[block] = self._moved(block.values, block.start)
+        return self.latest[block].as_strided(weight.shape, weight.stride(), start - block.start)
+
+    def _moved(self, values: Tensor, start: int) -> Tensor:
+        out = torch.empty_like(values)
+        kernels.add(out, values, self.combinations[values.device], start)
         return out
 
     def address(self, weight: Tensor) -> int:
@@ -78,9 +89,10 @@ class _Probe:
         return out.view(*tokens.shape, weight.shape[1])
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        limit = SLICE if weight.is_cpu else self.gpu_slice
+        limit = self.block_size(weight)
         if weight.numel() <= 2 * limit or weight.ndim != 2 or inputs.is_nested:
             return functional.linear(inputs, self.copy(weight), bias)
+        self.latest.clear()
         features, width = weight.shape
         step = max(64, limit // width // 64 * 64)
         buffer = weight.new_empty(step, width)

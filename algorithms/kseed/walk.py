@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
-from fedloom.algorithms.kseed.weights import Snapshot, Weights
+from fedloom.algorithms.kseed.snapshot import Snapshot
+from fedloom.algorithms.kseed.weights import Weights
 
 
 class Walk:
@@ -19,22 +20,25 @@ class Walk:
         self._directions = directions
         self._origin = Snapshot(self.weights)
         self._origin.save()
-        # The last rebuild, which a worker goes back to between the clients of a round.
         self._scalars = np.zeros(0, np.float32)
-        self._rebuilt = Snapshot(self.weights)
+        # The last rebuild. Kept only once a worker has had to go back to one, as between the clients of a round.
+        self._rebuilt: Snapshot | None = None
 
     def rebuild(self, scalars: Tensor) -> None:
         """Make the weights x₀ − Σ aⱼzⱼ, rounded once. Even an evaluation may have written to them since."""
         values = np.trim_zeros(scalars.cpu().numpy().copy(), "b")
+        again = np.array_equal(values, self._scalars)
         if not values.size:
             self._origin.restore()
-        elif np.array_equal(values, self._scalars):
+        elif again and self._rebuilt:
             self._rebuilt.restore()
         else:
             self._scalars = values[:0]  # until the snapshot is whole
             self._origin.restore()
             self.weights.add(self._directions.combine(np.arange(values.size), -values))
-            self._rebuilt.save()
+            if again or self._rebuilt:
+                self._rebuilt = self._rebuilt or Snapshot(self.weights)
+                self._rebuilt.save()
             self._scalars = values
 
     def probe(self, seed: int, distance: float, loss: Callable[[], Tensor]) -> Tensor:

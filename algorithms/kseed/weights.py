@@ -1,21 +1,38 @@
 """A model's trainable parameters as one vector, which the directions index."""
 
 import itertools
-import tempfile
-import weakref
-from collections.abc import Iterator
-from typing import IO
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fedloom.algorithms.kseed import kernels
 from fedloom.algorithms.kseed.directions import Combination
-from fedloom.cache import cache_folder
-from fedloom.errors import FedloomError, InputError
+from fedloom.errors import InputError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-COPY_SLICE = 2**20
+#: A block has at most this many entries. A GPU needs larger ones to stay busy, and gets a share of the model.
+BLOCK, GPU_SHARE = 2**21, 20
+
+
+@dataclass(eq=False)
+class Block:
+    """What one call of a kernel covers: parameters that lie end to end in memory, or a single one."""
+
+    values: Tensor
+    start: int
+    parameters: list[Tensor]
+
+    def take(self, parameter: Tensor, limit: int) -> bool:
+        values, size = self.values, self.values.numel() + parameter.numel()
+        if size > limit or not (values.is_contiguous() and parameter.is_contiguous()):
+            return False
+        one_buffer = values.untyped_storage().data_ptr() == parameter.untyped_storage().data_ptr()
+        follows = parameter.data_ptr() == values.data_ptr() + values.nbytes and parameter.dtype == values.dtype
+        if one_buffer and follows:
+            self.values = values.as_strided((size,), (1,))
+            self.parameters.append(parameter)
+        return one_buffer and follows
 
 
 class Weights:
@@ -37,58 +54,22 @@ class Weights:
         self.devices = {p.device for p in self.parameters}
         scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
         self.scripted = {id(p) for module in scripts for p in module.parameters()}
+        self._addresses: list[int] = []
+        self._blocks: list[Block] = []
 
-    @torch.no_grad()
+    def block_size(self, tensor: Tensor) -> int:
+        return BLOCK if tensor.is_cpu else max(BLOCK, self.size // GPU_SHARE)
+
+    def blocks(self) -> list[Block]:
+        addresses = [parameter.data_ptr() for parameter in self.parameters]
+        if addresses != self._addresses:  # cuDNN's RNNs and `p.data = ...` move parameters
+            self._addresses, self._blocks = addresses, []
+            for parameter, start in zip(self.parameters, self.starts, strict=True):
+                if not (self._blocks and self._blocks[-1].take(parameter, self.block_size(parameter))):
+                    self._blocks.append(Block(parameter.detach(), start, [parameter]))
+        return self._blocks
+
     def add(self, combination: Combination) -> None:
         copies = {device: combination.to(device) for device in self.devices}
-        for parameter, start in zip(self.parameters, self.starts, strict=True):
-            kernels.add(parameter, parameter, copies[parameter.device], start)
-
-
-class Snapshot:
-    """The weights' values in a file with no name, so they take no memory and outlive no process."""
-
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._file = _scratch_file()
-        weakref.finalize(self, self._file.close)
-
-    def save(self) -> None:
-        self._file.seek(0)
-        try:
-            for part in self._parts():
-                self._file.write(_bytes(part.cpu().contiguous()))
-            self._file.flush()
-        except OSError as error:
-            raise FedloomError(
-                f"fedkseed could not keep a copy of the weights under {cache_folder()}: {error.strerror}. "
-                "Set FEDLOOM_CACHE to a folder with room for twice the model."
-            ) from None
-
-    def restore(self) -> None:
-        self._file.seek(0)
-        for part in self._parts():
-            direct = part.is_cpu and part.is_contiguous()
-            staged = part if direct else torch.empty(part.shape, dtype=part.dtype, device="cpu")
-            self._file.readinto(_bytes(staged))  # type: ignore[attr-defined]
-            if not direct:
-                part.copy_(staged)
-
-    def _parts(self) -> Iterator[Tensor]:
-        for parameter in self._weights.parameters:
-            if parameter.numel():
-                values = parameter.detach().view(-1) if parameter.is_contiguous() else parameter.detach()
-                yield from values.split(max(1, COPY_SLICE * len(values) // values.numel()))
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
-
-
-def _scratch_file() -> IO[bytes]:
-    """In the cache if that can be written, since the system's temporary folder is often memory."""
-    try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryFile(dir=cache_folder())
-    except OSError:
-        return tempfile.TemporaryFile()
+        for block in self.blocks():
+            kernels.add(block.values, block.values, copies[block.values.device], block.start)

@@ -51,7 +51,8 @@ def kernel_and_device(request):
 def test_every_kernel_gives_the_bits_of_eager_torch_on_a_cpu(kernel_and_device, dtype):
     kernel, device = kernel_and_device
     source = noise(3, 9001, dtype=dtype)
-    for change in (combination("sign"), combination("gaussian"), combination("sign", dither=2**32 - 5)):
+    singles = [Directions(1, "sign").combine([j], [size], dither=j) for j, size in ((0, 0.3), (63, -0.01), (70, 0.1))]
+    for change in (combination("sign"), combination("gaussian"), combination("sign", dither=2**32 - 5), *singles):
         for start, rows in [(1, None), (2**32 - 77, None), (2**32 - 20_000, torch.tensor([10**6, 2, 0]))]:
             expected, out = torch.empty_like(source), torch.empty_like(source, device=device)
             eager_kernel.add(expected, source, change, start, rows)

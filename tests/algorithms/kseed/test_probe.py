@@ -11,6 +11,7 @@ from fedloom.algorithms.kseed import probe
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
 from fedloom.algorithms.kseed.weights import Weights
+from fedloom.flat import FlatModel
 
 CHANGE = Directions(0, "gaussian").combine([3], [0.05])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -78,14 +79,17 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    monkeypatch.setattr(probe, "SLICE", 512)
+    monkeypatch.setattr("fedloom.algorithms.kseed.weights.BLOCK", 512)
     torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_probe_computes_as_moved_weights_would(name, device):
+def test_a_probe_computes_as_moved_weights_would(name, flat, device):
     model, x = MODELS[name]().to(device).eval(), torch.randn(2, 5, 8, device=device)
+    if flat:
+        FlatModel(model, x.device)
     weights = Weights(model)
     with torch.no_grad():
         before = model(x)

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedloom.algorithms.kseed import kernels
+from fedloom.algorithms.kseed import kernels, snapshot
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.walk import Walk
 from fedloom.errors import InputError
+from fedloom.flat import FlatModel
 
 SIGNS = Directions(0, "sign")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -88,16 +89,26 @@ def test_a_rebuild_undoes_what_an_evaluation_wrote(scale):
         assert torch.equal(vector(model), expected)
 
 
-def test_the_clients_of_a_round_share_one_rebuild(monkeypatch):
-    walk, scalars = Walk(nn.Linear(4, 4), SIGNS), torch.randn(64)
-    walk.rebuild(scalars)
-    walk.descend(1, 0.1, dither=0)
-    rebuilds = []
-    monkeypatch.setattr(walk.weights, "add", rebuilds.append)
-    walk.rebuild(scalars.clone())
-    assert not rebuilds
-    walk.rebuild(scalars + 1)
-    assert len(rebuilds) == 1
+@pytest.mark.parametrize(("clients", "rebuilds", "copies"), [(1, 4, 1), (3, 5, 2)])
+def test_only_a_worker_with_several_clients_a_round_keeps_a_second_copy(monkeypatch, clients, rebuilds, copies):
+    files, added, opening = [], [], snapshot._scratch_file
+    monkeypatch.setattr(snapshot, "_scratch_file", lambda: files.append(1) or opening())
+    walk = Walk(nn.Linear(4, 4), SIGNS)
+    monkeypatch.setattr(walk.weights, "add", added.append)
+    for scalars in torch.randn(4, 64).repeat_interleave(clients, 0):
+        walk.rebuild(scalars)
+    assert (len(added), len(files)) == (rebuilds, copies)
+
+
+def test_a_flat_model_moves_as_a_plain_one_does_even_after_a_parameter_has_left_its_buffer():
+    plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    flat = FlatModel(copy.deepcopy(plain), torch.device("cpu")).module
+    walks = [Walk(model, SIGNS) for model in (plain, flat)]
+    for blocks in (1, 3):
+        for walk in walks:
+            walk.descend(blocks, 0.25, dither=0)
+        assert len(walks[1].weights.blocks()) == blocks and torch.equal(vector(flat), vector(plain))
+        flat[0].bias.data = flat[0].bias.data.clone()
 
 
 @pytest.mark.parametrize("weight", [torch.eye(2, dtype=torch.complex64), torch.eye(2).to_sparse()])

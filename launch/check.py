@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fedloom.algorithm import Upload
-from fedloom.algorithms.recipe import MasterRecipe
+from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.building import read_model
 from fedloom.devices import claim_device
 from fedloom.errors import FedloomError, InputError, user_code

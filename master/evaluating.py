@@ -6,9 +6,9 @@ from typing import Any
 
 from fedloom.evaluation import TEST_SHARDS, Scores, chosen_clients
 from fedloom.job import Job
+from fedloom.lines import Line
 from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
-from fedloom.master.history import Line
 from fedloom.master.pool import Member
 from fedloom.master.roster import Roster
 from fedloom.master.work import Assignment, Broadcast, Delivery

@@ -10,12 +10,12 @@ from typing import Any
 
 from fedloom.errors import FedloomError, Finished, InputError, StoppedError, user_code
 from fedloom.evaluation import TEST_SHARDS, Scores
+from fedloom.lines import Line
 from fedloom.master import history
 from fedloom.master.admission import Admission
 from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
 from fedloom.master.evaluating import add_scores, evaluate_on_workers
-from fedloom.master.history import Line
 from fedloom.master.pool import Pool
 from fedloom.master.reception import Reception
 from fedloom.master.run_state import RunState

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom import yamlfile
-from fedloom.algorithms.recipe import MasterRecipe
+from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.devices import configure_torch
 from fedloom.durable import write_file
 from fedloom.errors import InputError, user_code
+from fedloom.lines import read_history
 from fedloom.master import history, resuming
 from fedloom.master.checkpoints import Checkpoints, Progress
 from fedloom.master.client_states import ClientStates
@@ -71,7 +72,7 @@ class RunState:
         if stored is None:
             if finished:
                 raise InputError(f"{self.folder.path} holds a model but no checkpoint. Pass --overwrite to replace it.")
-            if any(line["round"] for line in history.read_history(self.folder.metrics)):
+            if any(line["round"] for line in read_history(self.folder.metrics)):
                 log.warning("the run in %s has no checkpoint, so it starts again", self.folder.path)
             return None
         if not stored.round and not finished:

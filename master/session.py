@@ -57,7 +57,7 @@ class Session:
             self.member.channel.send(pb.Message(work=work))
             self.link.send(broadcast.tensors)
             self._held = broadcast.number
-            broadcast.receivers.append(self.member.name)
+            broadcast.sent.append(payload(broadcast.tensors))
         self.member.phase = "training" if training else "evaluating"
 
     def _follow(self, delivery: Delivery) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom.errors import InputError, suggest
 from fedloom.job import Job
-from fedloom.master.history import Line
+from fedloom.lines import Line
 from fedloom.metrics import lower_is_better
 
 _DEFAULT_METRICS = ("test.accuracy", "test.loss", "validation.accuracy", "validation.loss")

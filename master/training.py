@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedloom.algorithms.recipe import MasterRecipe
+from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.errors import FedloomError
+from fedloom.lines import Line
 from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
-from fedloom.master.history import Line
 from fedloom.master.pool import Member
 from fedloom.master.roster import Site
 from fedloom.master.work import Assignment, Broadcast, Delivery
 from fedloom.metrics import Totals
 from fedloom.protos import control_pb2 as pb
-from fedloom.tensors import payload
 from fedloom.text import some_of
 from fedloom.updates import ClientResult
 
@@ -97,7 +96,7 @@ class Training:
     def line(self, metrics: Mapping[str, Any]) -> Line:
         line: Line = {"round": self._round, "seconds": 0.0}
         line |= {key: self._sums[key] for key in ("clients", "examples", "bytes_up", "bytes_down")}
-        line["bytes_down"] += len(self._broadcast.receivers) * payload(self._broadcast.tensors)
+        line["bytes_down"] += sum(self._broadcast.sent)
         line["train"] = self._totals.values(metrics)
         line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
         extras = {"left_out": self._left_out, "counts": dict(self._counts), "memory": self._memory}

@@ -20,8 +20,8 @@ class Broadcast:
 
     tensors: Tensors
     number: int = field(default_factory=itertools.count(1).__next__)
-    #: The name of each worker that has received it.
-    receivers: list[str] = field(default_factory=list)
+    #: The bytes of each transfer so far. A list, since several threads add to it.
+    sent: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)

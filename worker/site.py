@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from fedloom import algorithms
 from fedloom.algorithm import Algorithm
-from fedloom.algorithms.recipe import WorkerRecipe
+from fedloom.algorithms.worker_recipe import WorkerRecipe
 from fedloom.building import build_module, fingerprint
 from fedloom.components import Component, load_component
 from fedloom.devices import configure_torch

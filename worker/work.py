@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from fedloom.algorithms.recipe import GroupUpload
+from fedloom.algorithms.group_upload import GroupUpload
 from fedloom.errors import FedloomError, InputError, explain, suggest
 from fedloom.evaluation import Scores
 from fedloom.metrics import Totals

@@ -39,7 +39,9 @@ class Snapshot:
         self._file.seek(0)
         for part in self._parts():
             direct = part.is_cpu and part.is_contiguous()
-            staged = part if direct else torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+            staged = (
+                part if direct else torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+            )
             self._file.readinto(_bytes(staged))  # type: ignore[attr-defined]
             if not direct:
                 part.copy_(staged, non_blocking=part.is_cuda)

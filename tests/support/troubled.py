@@ -11,7 +11,7 @@ import signal
 import time
 from pathlib import Path
 
-from fedloom.algorithms.recipe import MasterRecipe
+from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.master import checkpoints, history
 from fedloom.master.client_states import ClientStates
 from fedloom.master.pool import Pool

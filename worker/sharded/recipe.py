@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fedloom import optimizers
-from fedloom.algorithms.recipe import WorkerRecipe
+from fedloom.algorithms.worker_recipe import WorkerRecipe
 from fedloom.client import Client
 from fedloom.layout import Layout
 from fedloom.tensors import Tensors, prefixed, under

@@ -93,6 +93,11 @@ class ClientSettings(Section):
     """Lets matrix products and convolutions on a GPU use TensorFloat-32."""
     deterministic: bool = True
     """Asks torch for deterministic kernels. Without them, a GPU's bits may differ from run to run."""
+    compile: bool = False
+    """Trains the model through `torch.compile`. The result's last bits depend on it."""
+    cuda_graphs: bool = False
+    """On a GPU, records a step's forward and backward passes once and replays them, which suits small models. The
+    passes must do the same for every batch of one shape."""
 
     @model_validator(mode="after")
     def _epochs_or_steps(self) -> Self:
@@ -100,6 +105,12 @@ class ClientSettings(Section):
             raise ValueError("give epochs or steps, not both")
         if not self.steps and not self.epochs:
             self.__dict__["epochs"] = 1
+        return self
+
+    @model_validator(mode="after")
+    def _graphs_hold_one_plain_pass(self) -> Self:
+        if self.cuda_graphs and (self.accumulate > 1 or self.autocast == "fp16"):
+            raise ValueError("cuda_graphs replays one unscaled batch, so it excludes accumulate and autocast: fp16")
         return self
 
     def optimizer_at(self, round: int) -> ClientOptimizer:

@@ -17,6 +17,7 @@ from fedloom.metrics import Meter, Reading, Totals
 from fedloom.seeding import derive, seed_all
 from fedloom.tensors import Tensors
 from fedloom.worker.batching import Plan
+from fedloom.worker.graphs import Graphs
 
 if TYPE_CHECKING:
     from fedloom.worker.site import Site
@@ -81,7 +82,7 @@ class LocalClient:
 
     def backward(self, batch: Any) -> Tensor:
         first = self._readings is None
-        loss = self._pass(batch, backward=True)
+        loss = self._replay(self._site.graphs, batch) if self._site.graphs else self._pass(batch, backward=True)
         # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
         while self._scale > 1 and loss.isfinite() and self._overflowed():
             self._scale /= 2
@@ -89,6 +90,16 @@ class LocalClient:
             loss = self._pass(batch, backward=True)
         if self._settings.clip:
             self._clip(self._settings.clip)
+        return loss
+
+    def _replay(self, graphs: Graphs, batch: Any) -> Tensor:
+        earlier = self._readings
+
+        def work(batch: Any) -> tuple[Tensor, list[Reading] | None]:
+            return self._pass(batch, backward=True), self._readings if earlier is None else None
+
+        loss, readings = graphs.run(work, batch, earlier is None)
+        self._readings = readings if earlier is None else earlier
         return loss
 
     def _gradients(self) -> list[Tensor]:
@@ -130,9 +141,12 @@ class LocalClient:
 
     def _forward(self, part: Any) -> tuple[Tensor, Any, Reading | None]:
         """The loss, what it is a mean over, and in a batch's first pass its metrics."""
-        task, module = self._site.task, self.model.module
+        task, module, compiled = self._site.task, self.model.module, self._site.compiled
         with autocast(self._site.job, self.model.device):
-            output, target = task.forward(module, part.batch)
+            if compiled is None:
+                output, target = task.forward(module, part.batch)
+            else:
+                output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
             loss, count = task.loss(output, target), part.weight(task, target)
             first = self._readings is None
             return loss, count, self._meter.read(module, output, target, loss, count) if first else None

@@ -29,6 +29,8 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.seeding import derive, seed_all
 from fedloom.tensors import Tensors
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
+from fedloom.worker.compiling import Compiled
+from fedloom.worker.graphs import Graphs
 from fedloom.worker.local_client import LocalClient
 
 if TYPE_CHECKING:
@@ -103,6 +105,8 @@ class Site:
         #: Called before each batch of an evaluation.
         self.tick: Callable[[], None] = lambda: None
         self.evaluator = Evaluator(job, self.task, self.model, lambda: self.tick())
+        self.compiled = Compiled(self.model.module, job.client) if job.client.compile else None
+        self.graphs = Graphs(self.model) if job.client.cuda_graphs and device.type == "cuda" else None
         #: The master's latest broadcast.
         self.message: Tensors = {}
         #: Where the master's tensors are received.

@@ -1,6 +1,7 @@
 """Tasks for the tests of devices, loaders and launchers."""
 
 import os
+import random
 import socket
 import time
 from pathlib import Path
@@ -111,3 +112,52 @@ class Attending(Plain):
 
     def test_data(self):
         return None
+
+
+class _Scaled(nn.Module):
+    """Writes in place to a buffer that every client finds anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        return x + 0.01 * self.calls.add_(1)
+
+
+class Replayable(Fragile):
+    """Fragile, as a CUDA graph can replay it, unless `flaw` names something that none can."""
+
+    def __init__(self, flaw: str = ""):
+        super().__init__()
+        self.flaw = flaw
+
+    def model(self):
+        model = super().model()
+        if self.flaw != "assigns":
+            model[4] = _Scaled()
+        return model
+
+    def forward(self, model, batch):
+        if model.training and self.flaw == "draws":
+            batch[0] += random.random()
+        if model.training and self.flaw == "waits":
+            batch[0] /= batch[0].max().item()
+        return super().forward(model, batch)
+
+
+class Traced(Plain):
+    """Its metric is the share of examples that went through a compiled model."""
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(nn.functional.dropout(x, 0.2, self.training)), torch.compiler.is_compiling()
+
+    def model(self):
+        return self.Model(4, 3)
+
+    def loss(self, output, target):
+        return super().loss(output[0], target)
+
+    def metrics(self):
+        return {"compiled": lambda output, target, model: float(output[1])}

@@ -26,6 +26,8 @@ def check(job: Job, algorithm: Algorithm) -> None:
                 f"{key}: with cluster.parallel, a rank steps on slices of dense tensors, which {optimizer.name} "
                 f"cannot. Choose from: {', '.join(_ELEMENTWISE)}."
             )
+    if job.client.compile or job.client.cuda_graphs:
+        raise InputError("cluster.parallel works with neither client.compile nor client.cuda_graphs. Remove them.")
     if job.round.on_error == "skip":
         raise InputError(
             "cluster.parallel: an error in one rank leaves the others waiting, so the worker cannot skip the client. "

@@ -1,0 +1,38 @@
+"""`client.compile`."""
+
+import pytest
+import torch
+from torch import nn
+
+from fedloom.errors import InputError
+from fedloom.job import ClientSettings
+from fedloom.worker import compiling
+from support.gate import DEVICE_TASKS, IMPORTABLE
+from support.jobs import PLAIN, bits, lines, merged, write_job
+
+
+@pytest.mark.parametrize(
+    ("device", "graphs"), [("cpu", False), *(pytest.param("cuda", on, marks=pytest.mark.gpu) for on in (False, True))]
+)
+def test_full_batches_are_compiled_and_give_the_same_bits_on_any_workers(cli, train, tmp_path, device, graphs):
+    client = {"batch_size": 4, "compile": True, "cuda_graphs": graphs}
+    job = merged(PLAIN, {"task": {"name": f"{DEVICE_TASKS}:Traced"}, "client": client, "cluster": {"device": device}})
+    alone = train(job)
+    cli("run", write_job(tmp_path, job), "cluster.workers=2", env=IMPORTABLE)
+    assert bits(tmp_path / "run") == bits(alone.out)
+    last = lines(tmp_path / "run")[-1]
+    assert last["train"]["compiled"] == pytest.approx(24 / 29)  # clients of 5, 9, 3 and 12
+    assert last["test"]["compiled"] == 0 and last["test"]["loss"] < alone.history[0]["test"]["loss"]
+
+
+def test_too_many_shapes_are_refused_since_late_ones_would_run_uncompiled(monkeypatch):
+    class Passing(nn.Module):
+        def forward(self, x):
+            return x.view(-1)
+
+    monkeypatch.setattr(compiling, "_MAX_SHAPES", 2)
+    compiled = compiling.Compiled(Passing(), ClientSettings(batch_size=1))
+    for width in (2, 3):
+        assert len(compiled.run(lambda model, width=width: model(torch.ones(1, width)), 1)) == width
+    with pytest.raises(InputError, match=r"client\.deterministic: false"):
+        compiled.run(lambda model: model(torch.ones(1, 4)), 1)

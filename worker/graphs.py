@@ -1,0 +1,92 @@
+"""`client.cuda_graphs`: a forward and backward pass as one launch."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.errors import InputError
+from fedloom.flat import FlatModel
+from fedloom.nested import map_tensors, tensors_in
+
+#: Leaves gradients in the model, and gives any nest of tensors.
+Pass = Callable[[Any], Any]
+
+_MAX_GRAPHS, _MAX_KINDS = 32, 1024
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"client.cuda_graphs cannot replay this task, since {reason}. Change that, or remove the key.")
+
+
+def _host_streams() -> object:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
+
+
+class _Graph:
+    def __init__(self, model: FlatModel, work: Pass, batch: Any, pool: Any) -> None:
+        self._parameters = model.parameters
+        inputs = map_tensors(Tensor.clone, batch)
+        self._inputs, self._graph = list(tensors_in(inputs)), torch.cuda.CUDAGraph()
+        try:
+            # The link's thread may use the GPU meanwhile.
+            with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+                self._outputs = work(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise _refusal(f"it waits for the GPU or copies to it, as .item() does ({cause})") from None
+        self._trained = [parameter for parameter in self._parameters if parameter.grad is not None]
+        self._gradients: Any = [parameter.grad for parameter in self._trained]
+
+    def replay(self, batch: Any) -> Any:
+        """Hands out copies, since the next replay of any graph writes over the originals."""
+        for place, tensor in zip(self._inputs, tensors_in(batch), strict=True):
+            place.copy_(tensor)
+        self._graph.replay()
+        for parameter in self._parameters:
+            parameter.grad = None
+        for parameter, gradient in zip(self._trained, torch._foreach_mul(self._gradients, 1), strict=True):
+            parameter.grad = gradient
+        return map_tensors(Tensor.clone, self._outputs)
+
+
+class Graphs:
+    """The first batch of each kind runs plainly, which starts cuDNN and shows what a graph would miss."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self._model, self._pool = model, torch.cuda.graph_pool_handle()
+        self._modules = list(model.module.modules())
+        self._tried: set[object] = set()
+        self._graphs: dict[object, _Graph] = {}
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for module in self._modules for buffer in module._buffers.values() if buffer is not None]
+
+    def run(self, work: Pass, batch: Any, variant: object) -> Any:
+        """`variant` tells apart calls in which `work` does different things."""
+        form: Any = lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype)  # noqa: E731
+        addresses = (tensor.data_ptr() for tensor in (*self._model.parameters, *self._buffers()))
+        kind = (variant, repr(map_tensors(form, batch)), self._model.module.training, *addresses)
+        if kind in self._tried and kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
+            self._graphs[kind] = _Graph(self._model, work, batch, self._pool)
+        if kind in self._graphs:
+            return self._graphs[kind].replay(batch)
+        if kind in self._tried or len(self._tried) >= _MAX_KINDS:
+            return work(batch)
+        self._tried.add(kind)
+        return self._try(work, batch)
+
+    def _try(self, work: Pass, batch: Any) -> Any:
+        streams, buffers = _host_streams(), self._buffers()
+        outputs = work(batch)
+        if _host_streams() != streams:
+            raise _refusal("it draws random numbers on the CPU")
+        if list(map(id, self._buffers())) != list(map(id, buffers)):
+            raise _refusal("it assigns a new tensor to a buffer, where it could write in place")
+        return outputs

@@ -15,17 +15,19 @@ _REMIND_SECONDS = 60.0
 log = logging.getLogger("fedloom")
 
 
-class _Batch:
+class Batch:
     """Work that has been posted. Each piece is open, has arrived, or has been left out."""
 
     def __init__(self, pool: Pool, work: Sequence[Assignment], timeout: float | None, minimum: int) -> None:
-        self._pool = pool
+        self._pool, self.work = pool, work
         self._deadline = time.monotonic() + (timeout or math.inf)
         #: How many clients may be missing when the batch closes before its deadline.
         self._spare = sum(len(assignment.clients) for assignment in work) - minimum
         self._closed = False
         self.open: set[Assignment] = set()
         self.arrived: dict[Assignment, tuple[Member, Delivery]] = {}
+        for index, assignment in enumerate(work):
+            assignment.index, assignment.due = index, index == 0
         self.post(work)
 
     def post(self, work: Sequence[Assignment]) -> None:
@@ -60,26 +62,25 @@ class Collector:
         self.waiting_for: list[str] = []
         self._said_at = 0.0
 
-    def collect(
-        self, assignments: Sequence[Assignment], count: Callable[[Member, Delivery], bool], minimum: int = 0
-    ) -> list[Assignment]:
+    def post(self, work: Sequence[Assignment], minimum: int = 0) -> Batch:
+        """Workers start on it at once. A site that is known to be gone is not waited for, once `minimum`
+        clients have answered."""
+        return Batch(self._pool, work, self._timeout, minimum)
+
+    def collect(self, batch: Batch, count: Callable[[Member, Delivery], bool]) -> list[Assignment]:
         """Call `count` on each result in order, and give the work that the timeout left out.
 
-        If `count` refuses a result, its worker is dismissed and the work is handed out again. A site
-        that is known to be gone is not waited for, once `minimum` clients have answered.
+        If `count` refuses a result, its worker is dismissed and the work is handed out again.
         """
-        for index, assignment in enumerate(assignments):
-            assignment.index, assignment.due = index, index == 0
-        batch = _Batch(self._pool, assignments, self._timeout, minimum)
         try:
             self._say_who_is_missed(batch.open)
-            return [assignment for assignment in assignments if not self._settle(batch, assignment, count)]
+            return [assignment for assignment in batch.work if not self._settle(batch, assignment, count)]
         finally:
             self.waiting_for = []
             for _, delivery in batch.arrived.values():
                 delivery.release()
 
-    def _settle(self, batch: _Batch, assignment: Assignment, count: Callable[[Member, Delivery], bool]) -> bool:
+    def _settle(self, batch: Batch, assignment: Assignment, count: Callable[[Member, Delivery], bool]) -> bool:
         """Wait until the work has counted, or has been left out."""
         assignment.due = True
         while True:

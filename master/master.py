@@ -45,6 +45,8 @@ class Master:
         self._census = Census(state.folder.clients, state.resumed)
         self.summary: dict[str, Any] | None = None
         self._broadcast: Broadcast | None = None
+        #: The next round, if the workers began it while the master evaluated.
+        self._ahead: Training | None = None
         self._phase = "waiting for workers"
         self._last_line: Line | None = None
         self._clock = time.monotonic()
@@ -135,18 +137,24 @@ class Master:
                 self._broadcast = Broadcast(state.recipe.broadcast(server))
         return self._broadcast
 
-    def _train_round(self, round: int) -> None:
+    def _hand_out(self, round: int) -> Training:
         state, server, recipe = self._state, self._state.server, self._state.recipe
-        self._phase, server.log = "training", {}
+        server.log = {}
         entering = state.roster.enter(round)
         if entering and round > 1:
             server.log["new_clients"] = sum(len(site.ids) for site in entering)
             log.info("%d new clients enter at round %d", server.log["new_clients"], round)
         training = Training(recipe, round, self._global(), self._census)
         seed_all(derive(self._job.seed, "select", round))
-        cohort = state.roster.by_site(recipe.select(server), round)
+        training.hand_out(self._collector, state.roster.by_site(recipe.select(server), round))
+        return training
+
+    def _train_round(self, round: int) -> None:
+        state, server, recipe = self._state, self._state.server, self._state.recipe
+        self._phase = "training"
+        training, self._ahead = self._ahead or self._hand_out(round), None
         recipe.begin(server)
-        training.run(self._collector, cohort)
+        training.collect(self._collector)
         line, began = training.line(state.metrics), time.monotonic()
         updates = recipe.conclude()
 
@@ -172,11 +180,11 @@ class Master:
         last = progress.round == self._job.rounds or state.recipe.exhausted(state.server, progress.round + 1)
         due = every and (progress.round % every == 0 or last)
         if due:
-            self._evaluate(line)
+            self._evaluate(line, may_go_on=not last)
         if state.monitor.watch(line) and self._job.stop.keep_best:
             self._save(state.folder.best)
         if every and not due and state.monitor.reason:  # the round has turned out to be the last
-            self._evaluate(line)
+            self._evaluate(line, may_go_on=False)
         now = time.monotonic()
         line["seconds"], self._clock = round(now - self._clock, 6), now
         line["time"] = breakdown(line.get("time", {}) | {"evaluation": now - began}, line["seconds"])
@@ -186,7 +194,7 @@ class Master:
         progress.unfinished, self._last_line = None, line
         self._on_round(line)
 
-    def _evaluate(self, line: Line) -> None:
+    def _evaluate(self, line: Line, may_go_on: bool) -> None:
         state, self._phase = self._state, "evaluating"
         test = self._job.tests_on_workers(self.pool.sharded)
         validate = overrides(state.task, "validation_data") or self.pool.validates
@@ -195,8 +203,12 @@ class Master:
         )
         with user_code(f"evaluating round {line['round']} on the master"):
             if state.model.evaluates and not test:
+                # A worker in this process would share its random streams with the evaluation.
+                if may_go_on and self._job.cluster.workers and self.reception.begun:
+                    with contextlib.suppress(Exception):  # raised again in its turn, if the run gets there
+                        self._ahead = self._hand_out(line["round"] + 1)
                 self._load()
-                evaluator, scores["test"] = state.model.evaluator(self.pool.raise_if_aborted), Scores()
+                evaluator, scores["test"] = state.model.evaluator(self.pool.raise_if_stopped), Scores()
                 for shard in range(TEST_SHARDS):
                     scores["test"].add(evaluator.test(shard))
             add_scores(line, scores, state.metrics)
@@ -216,7 +228,8 @@ class Master:
         self._state.model.release_memory()
 
     def _finish(self) -> dict[str, Any]:
-        self._phase = "saving"
+        self._phase, self._ahead = "saving", None
+        self.pool.drop_waiting()
         self._staging.release_memory()
         self._state.recipe.release_memory()
         self._state.checkpoint(wait=True)

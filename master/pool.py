@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, StoppedError
 from fedloom.master.roster import Site
 from fedloom.master.work import Assignment, Delivery
 from fedloom.text import some_of
@@ -156,6 +156,11 @@ class Pool:
         if self._error:
             raise self._error
 
+    def raise_if_stopped(self) -> None:
+        """For work that must end whatever happens in the next round meanwhile."""
+        if isinstance(self._error, StoppedError):
+            raise self._error
+
     def wait(self, timeout: float | None) -> tuple[Member, Delivery] | None:
         """The next result, or None after a change of members or at most `timeout`."""
         self.raise_if_aborted()
@@ -168,6 +173,10 @@ class Pool:
             for assignment in assignments:
                 self._push(assignment)
             self._changed.notify_all()
+
+    def drop_waiting(self) -> None:
+        with self._changed:
+            self._waiting.clear()
 
     def withdraw(self) -> list[Assignment]:
         """Take back all work that has not been delivered. Workers that are still at it must reconnect."""

@@ -39,13 +39,17 @@ class Training:
         #: The new states of the clients that count, to be committed with the round.
         self.states: dict[str, Path] = {}
 
-    def run(self, collector: Collector, cohort: Mapping[Site, list[str]]) -> None:
+    def hand_out(self, collector: Collector, cohort: Mapping[Site, list[str]]) -> None:
         work = [
             Assignment(pb.Work.TRAIN, self._round, site, self._broadcast, clients)
             for site, clients in cut(cohort, self._recipe.group_size)
         ]
-        size, wanted = sum(map(len, cohort.values())), self._recipe.job.round.min_clients
-        missing = collector.collect(work, self._count, wanted or 1)
+        self._batch = collector.post(work, self._recipe.job.round.min_clients or 1)
+
+    def collect(self, collector: Collector) -> None:
+        size = sum(len(assignment.clients) for assignment in self._batch.work)
+        wanted = self._recipe.job.round.min_clients
+        missing = collector.collect(self._batch, self._count)
         absent = [client for assignment in missing for client in assignment.clients]
         self._left_out |= dict.fromkeys(absent, "no answer")
         answered = size - sum(reason != "not finite" for reason in self._left_out.values())

@@ -97,7 +97,8 @@ class Worker:
             text = str(failure)[-20_000:].encode(errors="replace").decode()
             with contextlib.suppress(Disconnected):
                 channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=isinstance(failure, InputError))))
-            _final_word(channel, patience=10.0)
+            if (end := _final_word(channel, patience=10.0)).ending is Ending.FINISHED:
+                raise end from None  # the run has stopped before the round that failed
             raise failure from failure.__cause__
         finally:
             channel.close()

@@ -161,3 +161,19 @@ class Traced(Plain):
 
     def metrics(self):
         return {"compiled": lambda output, target, model: float(output[1])}
+
+
+class Overlapping(Plain):
+    """No evaluation ends before a worker has begun to train."""
+
+    def __init__(self, folder: Path, raises: bool = False):
+        super().__init__()
+        self.sign, self.raises = folder / "training", raises
+
+    def forward(self, model, batch):
+        if model.training:
+            self.sign.touch()
+            assert not self.raises, "a planned error"
+        while not self.sign.exists():
+            time.sleep(0.02)
+        return super().forward(model, batch)

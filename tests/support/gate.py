@@ -15,7 +15,9 @@ class Gate:
         """For a run in `folder`/run. `job` gives the same bits as FRAGILE."""
         self._folder, self._metrics = Path(folder) / "gate", Path(folder) / "run" / "metrics.jsonl"
         self._folder.mkdir()
-        self.job = merged(FRAGILE, {"task": {"name": f"{DEVICE_TASKS}:Held", "gate": str(self._folder)}})
+        task = {"name": f"{DEVICE_TASKS}:Held", "gate": str(self._folder)}
+        # While a master evaluates, the next round runs, and could end before the line that closes the gate.
+        self.job = merged(FRAGILE, {"task": task, "eval": {"where": "workers"}})
 
     def hold_after(self, rounds):
         (self._folder / "next").write_text(f"{rounds} {self._metrics}")

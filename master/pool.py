@@ -6,8 +6,8 @@ import logging
 import queue
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from fedloom.errors import FedloomError, StoppedError
 from fedloom.master.roster import Site
@@ -33,7 +33,7 @@ class Member:
     site: Site | None = None
     validates: bool = False
     sharded: bool = False
-    assignment: Assignment | None = None
+    assignments: list[Assignment] = field(default_factory=list)
     phase: str = "joining"
     client: str = ""
     step: int = 0
@@ -85,16 +85,16 @@ class Pool:
         with self._changed:
             self._connected.remove(member)
             self._told += self._farewell is not None
-            assignment, member.assignment = member.assignment, None
+            held, member.assignments = member.assignments, []
             if member.channel.left:
                 member.excused = True
                 log.info("worker %s left", member.name)
             if not member.excused:
-                at = f" in round {assignment.round}" if assignment else ""
+                at = f" in round {held[0].round}" if held else ""
                 log.warning("lost worker %s while %s%s", member.name, member.phase, at)
                 if member.phase != "joining":
                     self._lost.append(member.name)
-            if assignment is not None:
+            for assignment in held:
                 if not member.excused:
                     self._blame(assignment, member)
                 self._push(assignment)
@@ -122,26 +122,37 @@ class Pool:
     def _push(self, assignment: Assignment) -> None:
         heapq.heappush(self._waiting[assignment.site], (assignment.index, id(assignment), assignment))
 
-    def take(self, member: Member) -> Assignment | None:
-        """Wait for the earliest work at the member's site. None once it is disconnected."""
+    def take(self, member: Member, limit: Callable[[Assignment], int]) -> list[Assignment]:
+        """Wait for the earliest work at the member's site. Empty once it is disconnected.
+
+        It gets up to `limit` pieces, and fewer as the work runs out, so that workers end together.
+        """
         assert member.site is not None
         with self._changed:
-            self._changed.wait_for(lambda: member.channel.closed or self._waiting[member.site])  # type: ignore[index]
+            waiting = self._waiting[member.site]
+            self._changed.wait_for(lambda: member.channel.closed or waiting)
             if member.channel.closed:
-                return None
-            member.assignment = heapq.heappop(self._waiting[member.site])[2]
-            member.phase = "downloading"
-            return member.assignment
+                return []
+            taken = [heapq.heappop(waiting)[2]]
+            if waiting and not taken[0].suspect and (most := limit(taken[0])) > 1:
+                replicas = sum(other.site is member.site for other in self._connected)
+                share = min(most, (len(waiting) + 1) / (2 * replicas))
+                while len(taken) < share and not waiting[0][2].suspect:
+                    taken.append(heapq.heappop(waiting)[2])
+            member.assignments, member.phase = taken, "downloading"
+            return taken
 
-    def deliver(self, member: Member, delivery: Delivery) -> None:
-        """Hand in a result, unless its work has been taken back: then it can never count twice."""
+    def deliver(self, member: Member, deliveries: Sequence[Delivery]) -> None:
+        """Hand in results, unless their work has been taken back: then they can never count twice."""
         with self._changed:
-            if member.assignment is delivery.assignment:
-                member.assignment, member.phase, member.client = None, "idle", ""
-                self._losses.pop(delivery.assignment, None)
-                self._news.put((member, delivery))
+            if member.assignments:
+                member.assignments, member.phase, member.client = [], "idle", ""
+                for delivery in deliveries:
+                    self._losses.pop(delivery.assignment, None)
+                    self._news.put((member, delivery))
                 return
-        delivery.release()
+        for delivery in deliveries:
+            delivery.release()
 
     def abort(self, error: FedloomError) -> None:
         """End the run. Safe in a signal handler."""
@@ -176,17 +187,18 @@ class Pool:
 
     def drop_waiting(self) -> None:
         with self._changed:
-            self._waiting.clear()
+            for waiting in self._waiting.values():
+                waiting.clear()
 
     def withdraw(self) -> list[Assignment]:
         """Take back all work that has not been delivered. Workers that are still at it must reconnect."""
         with self._changed:
             withdrawn = [entry[2] for waiting in self._waiting.values() for entry in waiting]
-            self._waiting.clear()
-            busy = [member for member in self._connected if member.assignment]
+            self.drop_waiting()
+            busy = [member for member in self._connected if member.assignments]
             for member in busy:
-                withdrawn.append(member.assignment)  # type: ignore[arg-type]
-                member.assignment, member.late = None, True
+                withdrawn += member.assignments
+                member.assignments, member.late = [], True
             present = {member.site for member in self.members() if not member.late}
             for assignment in withdrawn:
                 assignment.site.gone = assignment.site not in present

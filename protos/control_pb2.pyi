@@ -132,7 +132,7 @@ class Started(_message.Message):
     def __init__(self) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -152,13 +152,15 @@ class Work(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
     kind: Work.Kind
     round: int
     clients: _containers.RepeatedScalarFieldContainer[str]
     shard: int
     announce: bool
     broadcast: Work.Broadcast
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[Work]
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)
@@ -244,7 +246,7 @@ class ClientReport(_message.Message):
     def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved")
+    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -258,13 +260,15 @@ class Result(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PEAK_ALLOCATED_FIELD_NUMBER: _ClassVar[int]
     PEAK_RESERVED_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
     clients: _containers.RepeatedCompositeFieldContainer[ClientReport]
     totals: Totals
     counts: _containers.ScalarMap[str, int]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     peak_allocated: int
     peak_reserved: int
-    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[Result]
+    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "bad_input")

@@ -33,11 +33,18 @@ class Session:
     def _do(self, work: pb.Work) -> None:
         if work.HasField("broadcast"):
             self._receive_broadcast(read_specs(work.broadcast.tensors))
-        result, tensors = (train_group if work.kind == pb.Work.TRAIN else evaluate)(self._site, work, self)
-        result.tensors.extend(describe(tensors))
+        pieces, results, uploads = (work, *work.more), [], {}
+        for index, piece in enumerate(pieces):
+            result, tensors = (train_group if piece.kind == pb.Work.TRAIN else evaluate)(self._site, piece, self)
+            result.tensors.extend(describe(tensors))
+            results.append(result)
+            last = index == len(pieces) - 1  # the next group's sum would write over any other
+            uploads |= {f"{index}/{name}": tensor if last else tensor.clone() for name, tensor in tensors.items()}
+        result = results[0]
+        result.more.extend(results[1:])
         result.peak_allocated, result.peak_reserved = peak_memory(self._site.model.device)
         self._channel.send(pb.Message(result=result))
-        self._link.send(tensors)
+        self._link.send(uploads)
 
     def _receive_broadcast(self, specs: dict[str, Spec]) -> None:
         # Taken from the site first: a transfer that is abandoned may still write to them.

@@ -1,11 +1,12 @@
 """The namespaces in which every contender runs: a network with only loopback, and process ids of its own."""
 
 import contextlib
+import fcntl
 import ipaddress
 import os
 import shutil
 import socket
-import subprocess
+import struct
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import psutil
 from prepare import HERE, WORK
 
 _MARK = "FEDLOOM_BENCH_ISOLATED"
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -29,8 +31,8 @@ _SETTINGS = {
 def enter() -> None:
     """Start this program again inside the namespaces, unless it is there."""
     if _MARK not in os.environ:
-        if not (shutil.which("unshare") and shutil.which("ip")):
-            sys.exit("The benchmark needs Linux, with `unshare` (util-linux) and `ip` (iproute2).")
+        if not shutil.which("unshare"):
+            sys.exit("The benchmark needs Linux, with util-linux's `unshare`.")
         spaces = ["--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
         sys.stdout.flush()
         os.execvpe("unshare", ["unshare", *spaces, sys.executable, *sys.argv], os.environ | {_MARK: "1"})
@@ -42,7 +44,8 @@ def enter() -> None:
     ]
     if outward or os.getpid() != 1:
         sys.exit(f"The benchmark is not in namespaces of its own. Unset {_MARK}.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    with socket.socket() as handle:  # ip link set lo up
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, a trial dies before other programs
     os.environ.update(_SETTINGS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile some modules again

@@ -54,16 +54,27 @@ class Trial:
         return [python_of(self.environment), *self.launcher, *script]
 
 
+def _gpu_variants(ours: Trial) -> list[Trial]:
+    variants = {
+        "1-worker": ("cluster.workers=1",),
+        "4-workers": ("cluster.workers=4",),
+        "graphs-1-worker": ("client.cuda_graphs=true", "cluster.workers=1"),
+        "graphs": ("client.cuda_graphs=true",),
+    }
+    return [replace(ours, variant=name, options=(*ours.options, *keys)) for name, keys in variants.items()]
+
+
 def _many(gpus: int) -> list[Trial]:
     device, rounds = "cuda" if gpus else "cpu", 10
     options = (f"--data={FASHION}", f"--device={device}")
     # pfl needs a GPU for each of its processes.
     torchrun = ("-m", "torch.distributed.run", f"--nproc-per-node={min(2, gpus or 2)}", "--master-addr=127.0.0.1")
+    ours = Trial("many", "fedloom", "many.yaml", rounds, 100, (f"cluster.device={device}",))
     return [
-        Trial("many", "fedloom", "many.yaml", rounds, 100, (f"cluster.device={device}",)),
+        ours,
         Trial("many", "loop", "bare_loop.py", rounds, 100, options),
         Trial("many", "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
-        *([] if gpus else [Trial("many", "flower", "flower_many.py", rounds, 100, options)]),
+        *(_gpu_variants(ours) if gpus else [Trial("many", "flower", "flower_many.py", rounds, 100, options)]),
     ]
 
 

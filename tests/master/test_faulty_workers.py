@@ -15,6 +15,7 @@ REFUSALS = {
     "other weight": "which was announced with",
     "loss": "loss is not finite",
     "client": "other clients than it was given",
+    "more": "other clients than it was given",
     "nan": "its update is not finite",
     "state": "no safetensors file",
     "order": "it sent 'started' in the middle of its work",

@@ -28,6 +28,8 @@ def _change_result(result):
         result.totals.sums["loss"] = math.nan
     elif LIE == "client":
         report.client = "stranger"
+    elif LIE == "more":
+        result.more.add()
     elif LIE == "oversized":
         report.error = "x" * MAX_MESSAGE_BYTES
 
@@ -43,8 +45,8 @@ def send(channel, message):
 
 
 def send_tensors(link, tensors):
-    if LIE == "nan" and "parameters" in tensors:
-        tensors["parameters"][3] = math.nan
+    if LIE == "nan" and "0/parameters" in tensors:
+        tensors["0/parameters"][3] = math.nan
     elif LIE == "state" and "state" in tensors:
         tensors["state"][:8] = 255
     _send_tensors(link, tensors)

@@ -12,6 +12,7 @@ import numpy as np
 from fedloom.datasets.cells import GAPS, Numbers, category
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.table import Table
+from fedloom.datasets.totals import adds_up
 from fedloom.datasets.users import MAX_ID
 from fedloom.errors import InputError
 
@@ -97,3 +98,14 @@ class Schema:
             raise InputError(f"{path}, line {line}, column '{column.name}': {error}.") from None
         if len(values) == start:
             raise InputError(f"{path} has a header, but no rows.")
+        if table.totals:
+            line, cells = table.totals
+            # A column of categories holds codes by now, which add up to nothing in the file.
+            numeric = [at for at, column in enumerate(columns) if not column.codes]
+            above = np.array(values[start:]).reshape(-1, len(columns))
+            if not adds_up([cells[at] for at in numeric], above[:, numeric]):
+                raise table.error(
+                    line,
+                    "this last row is labelled like a row of totals, but its numbers are not the sums of those above. "
+                    "Remove it or, if it is an example, move it up.",
+                )

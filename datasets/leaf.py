@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from unicodedata import normalize
 
 from fedloom.datasets.folders import data_files, subfolder
 from fedloom.datasets.records import Record, read_records
@@ -29,8 +30,9 @@ def _users(record: Record) -> Iterator[UserData]:
     users, listed = record.fields.get("user_data"), record.fields.get("users")
     if not isinstance(users, dict):
         raise InputError(f"{record.where}: this is not LEAF data, since it has no 'user_data' object.")
+    known = {normalize("NFC", user) for user in users}
     for user in listed if isinstance(listed, list) else []:
-        if str(user) not in users:
+        if normalize("NFC", str(user)) not in known:
             raise InputError(f"{record.where}: user {user!r} is in 'users' but has no entry in 'user_data'.")
     for user, data in users.items():
         if not isinstance(data, dict) or not all(isinstance(data.get(key), list) for key in "xy"):

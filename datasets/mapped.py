@@ -14,7 +14,7 @@ from fedloom.cache import cache_folder
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 1
+FORMAT = 2
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
 

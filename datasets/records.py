@@ -12,6 +12,10 @@ from fedloom.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined with `cat` have marks in the middle.
 _DECODER = json.JSONDecoder()
+# Strings are matched too, so that what looks like a comment or a comma inside them is passed over.
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|/\*(?s:(?P<inside>.*?)\*/|.*)|(?P<rest>(?://|#|```).*)")
+_LAST_COMMA = re.compile(rf"{_STRING}|(?P<comma>,)(?=\s*+[]}}])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +30,10 @@ class Record:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """The objects of a JSON array or of JSON Lines. A file of one object gives one record."""
+    """The objects of a JSON array or of JSON Lines. A file of one object gives one record.
+
+    Comments, trailing commas and a Markdown code fence are passed over.
+    """
     cursor = _Cursor(read_text(path), path)
     if not cursor.peek():
         raise InputError(f"{path} is empty. It should hold a JSON array, or a JSON object on each line.")
@@ -47,15 +54,22 @@ def _array(cursor: "_Cursor") -> Iterator[Record]:
             raise cursor.error("not valid JSON: a ',' is missing before this.")
 
 
+def _blank(found: re.Match[str]) -> str:
+    return re.sub(".", " ", found[0]) if found.lastgroup else found[0]
+
+
 class _Cursor:
     def __init__(self, text: str, path: Path):
         self.text, self.path = text, path
         self.at, self.line = 0, 1
+        self._tidied = False
 
     def peek(self) -> str:
-        """The next character that is not space, or "" at the end."""
+        """The next character that is not space or a comment, or "" at the end."""
         if space := _SPACE.match(self.text, self.at):
             self._move(space.end())
+        if self.text.startswith(("/", "#", "`"), self.at) and self._tidy():
+            return self.peek()
         return self.text[self.at : self.at + 1]
 
     def take(self, mark: str) -> bool:
@@ -67,6 +81,8 @@ class _Cursor:
         try:
             value, end = _DECODER.raw_decode(self.text, self.at)
         except json.JSONDecodeError as error:
+            if self._tidy():
+                return self.record()
             raise self.error(self._explain(error)) from None
         except RecursionError:
             raise self.error("this record is nested too deeply. Keep it under 100 levels.") from None
@@ -80,6 +96,13 @@ class _Cursor:
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {cause}")
+
+    def _tidy(self) -> bool:
+        """Put spaces for comments and trailing commas, which keeps every place. A clean file never needs it."""
+        if self._tidied:
+            return False
+        self.text, self._tidied = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, self.text)), True
+        return True
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         if error.msg.startswith("Unterminated") or not self.text[error.pos : error.pos + 80].strip("-+.eE \n"):

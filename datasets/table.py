@@ -10,6 +10,7 @@ from typing import Any
 
 from fedloom.datasets.cells import readings
 from fedloom.datasets.text import read_lines
+from fedloom.datasets.totals import totals_label
 from fedloom.errors import InputError, suggest
 
 #: The table must start within this many lines.
@@ -19,6 +20,8 @@ _SEPARATORS = ";\t|, "  # Decimal commas can pass for separators, so the comma i
 _COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
 #: Where a table starts: the line's index, the separator and the columns' keys.
 _Start = tuple[int, str, list[str]]
+#: A line's number, and its cells.
+Row = tuple[int, list[str]]
 
 
 class Table:
@@ -39,9 +42,25 @@ class Table:
             if self._names.count(key) > 1:
                 raise self.error(self._start + 1, f"the column '{name}' is there twice. Rename one.")
         self._picks = [self._names.index(key) for key in keys]
+        #: Once the rows are read: the last one, if it looks like a row of totals.
+        self.totals: Row | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and its wanted cells. Can be run once."""
+    def __iter__(self) -> Iterator[Row]:
+        """Each row but `totals`. Can be run once."""
+        labels = set()
+        for line, cells in self._rows():
+            if self.totals:
+                yield self.totals
+                self.totals = None
+            row = line, [cells[pick] for pick in self._picks]
+            # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
+            if (label := totals_label(cells)) and label not in labels:
+                labels.add(label)
+                self.totals = row
+            else:
+                yield row
+
+    def _rows(self) -> Iterator[Row]:
         reader = _reader(self._lines, self.separator)
         width, first = len(self._names), self._picks[0]
         line = self._start + 1
@@ -53,7 +72,7 @@ class Table:
                 if not (_is_filler(cells, width) or (is_header and _names(cells) == self._names)):
                     if not _fits(cells, width):
                         raise self.error(line, _wrong_width(cells, width))
-                    yield line, [cells[pick] for pick in self._picks]
+                    yield line, cells
                 line = self._start + reader.line_num + 1
         except csv.Error as error:
             raise self.error(line, f"{error}. Check this row's quotes, and that the file is whole.") from None
@@ -138,8 +157,8 @@ def _fits(cells: list[str], width: int) -> bool:
 
 
 def _is_filler(cells: list[str], width: int) -> bool:
-    """An empty row, a comment, or the end-of-file mark of DOS."""
-    if not any(cells) or cells == ["\x1a"]:
+    """An empty row, a comment, the end of a Markdown code fence, or the end-of-file mark of DOS."""
+    if not any(cells) or cells in (["```"], ["\x1a"]):
         return True
     return bool(_COMMENT.match(" ".join(cells))) and not (_fits(cells, width) and any(cells[1:]))
 

@@ -26,13 +26,28 @@ def read(tmp_path, content, columns=None, decimal=None, encoding="utf-8"):
         'Patients, 2024\n\ny,id,city,age,net_pay,\n1.0,7,Zürich,63.0,"1,234.5",\n0.0,8, Long Beach ,41,NA,',
         "age\tnet_pay\tcity\ty\n63\t1 234,5\tZürich\t1\nage\tnet_pay\tcity\ty\n41\tn/a\tLong Beach\t0\n",
         '# a comment\nage  net_pay city y\n 63 1.2345e3 Zürich 1\n# another\n41 NaN "Long Beach" 0\n',
+        "```csv\nage,net_pay,city,y\n63,1234.5,Zürich,1\n41,?,Long Beach,0\n```\n",
+        "id;age;net_pay;city;y\n7;63;1.234,5;Zürich;1\n8;41;;Long Beach;0\n;;;;\nTotal;104;1.234,50;;1\n\n",
+        "age,net_pay,city,y\n63,1234.5,Zürich,1\n41,?,Long Beach,0\nSUM:,1235,,\n",
+        "age,net_pay,city,y,cost\n63,1234.5,Zürich,1,5\n41,?,Long Beach,0,6\nGrand total,,,,11\n",
     ],
-    ids=["clean", "excel", "reordered", "joined", "spaces"],
+    ids=["clean", "excel", "reordered", "joined", "spaces", "fence", "totals", "rounded sum", "another's sum"],
 )
 def test_tables_as_people_save_them(tmp_path, content, columns, encoding):
     arrays = read(tmp_path, content, columns, encoding=encoding)
     np.testing.assert_array_equal(arrays["x"], X)
     assert arrays["y"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "targets"),
+    [("a b Total", [1, 2]), ("Total b Total", [1, 2, 3]), ("a Total b", [1, 2, 3])],
+)
+def test_total_is_a_value_unless_it_begins_the_last_row_alone(tmp_path, labels, targets):
+    rows = [f"{label},{10 * y},{y}" for y, label in enumerate(labels.split(), 1)]
+    (tmp_path / "site.csv").write_text("\n".join(["kind,x,y", *rows]))
+    schema = Schema([Column("x")], Column("y", required=True), None, None)
+    assert schema.read([tmp_path / "site.csv"] * 2)["y"].tolist() == targets * 2
 
 
 def test_without_a_header(tmp_path):
@@ -69,8 +84,11 @@ def test_the_other_numbers_or_the_job_settle_a_decimal_mark(tmp_path, other, dec
         ("1,2,Zürich,1\n1,2", "line 3: the table has 4 columns, and this row has 2"),
         ("1,2,5,Zürich,1", "line 2: the table has 4 columns, and this row has 5"),
         ('1,2,"Zürich,1\n1,2,Zürich,1', "line 2: .* quotes"),
+        ("1,2,Zürich,1\n3,4,Zürich,0\nTotal,3,,1", "line 4: .* like a row of totals, but .* not the sums"),
+        ("1,2," + "x" * 131_073 + ",1", r"line 2: field larger than field limit \(131072\)"),
         ("", "no rows"),
     ],
+    ids=lambda value: value[:24],
 )
 def test_a_bad_row_names_file_line_and_cause(tmp_path, rows, message):
     with pytest.raises(InputError, match=rf"site\.csv.*{message}"):
@@ -88,3 +106,10 @@ def test_a_bad_row_names_file_line_and_cause(tmp_path, rows, message):
 def test_a_bad_header(tmp_path, head, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, f"{head}\n1,2,Zürich,1\n")
+
+
+def test_a_table_may_have_99_lines_above_it(tmp_path):
+    content = "A title\n" * 99 + "age,net_pay,city,y\n1,2,Zürich,1\n"
+    assert read(tmp_path, content)["y"].tolist() == [1]
+    with pytest.raises(InputError, match="has no header"):
+        read(tmp_path, f"One more\n{content}")

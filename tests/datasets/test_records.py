@@ -1,4 +1,8 @@
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedloom.datasets.records import read_records
 from fedloom.errors import InputError
@@ -16,10 +20,20 @@ def read(tmp_path, content):
         ('[{"a": 1}, {"a": 2}]', (1, 1)),
         ('[\n {\n "a": 1\n },\n {"a": 2},\n]\n', (2, 5)),
         ('{"a": 1}\n\ufeff{"a": 2}\n', (1, 2)),
+        ('// "ours\n{"a": 1} # one\n/* two\nlines */ {"a": /**/ 2}\n// end', (2, 4)),
+        ('{"a": 1}\n{"a": 2, // last\n}', (1, 2)),
+        ('[{"a": 1,} /* , */, {"a": 2}, // done\n]', (1, 1)),
+        ('```json\n[{"a": 1},\n{"a": 2}]\n```\n', (2, 3)),
     ],
 )
 def test_records_know_their_line(tmp_path, content, lines):
     assert read(tmp_path, content) == [(lines[0], {"a": 1}), (lines[1], {"a": 2})]
+
+
+@given(st.lists(st.text('/*#`,]}"\\ \na', max_size=8), min_size=1))
+def test_what_looks_like_a_comment_or_a_last_comma_inside_text_stays(tmp_path_factory, texts):
+    content = f'// a comment\n{{"a": {json.dumps(texts)[:-1]},],}}'
+    assert read(tmp_path_factory.getbasetemp(), content) == [(2, {"a": texts})]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +45,9 @@ def test_records_know_their_line(tmp_path, content, lines):
         ('{"a": [0.5, 1.', "line 1: .* cut off"),
         ('[{"a": 1},\n{"a": 2}', "line 2: .* cut off"),
         ('[{"a": 1}\n{"a": 2}]', "line 2: .* ',' is missing"),
+        ('{"a": 1}\n/* never closed\n{"a": 2}', "line 2: this record is not valid JSON"),
+        ('/* a\nb */ {"a": [1,, 2]}', "line 2: .* at line 2, column 15"),
+        ("// nothing else", "is empty"),
         ('{"a": 1}\n"text"', "line 2: a record must be a JSON object"),
         ('{"a":' * 100_000, "nested too deeply"),
         ('{"a": ' + "9" * 5000 + "}", "thousands of digits"),

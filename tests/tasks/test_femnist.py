@@ -40,6 +40,19 @@ def test_leaf_with_wrong_counts_and_a_writer_in_two_files(tmp_path):
     assert Femnist(tmp_path).test_data() is None
 
 
+def test_leaf_with_numbers_as_text_and_accents_in_two_forms(tmp_path):
+    users = {"é": {"x": [list(map(str, image(3)))] * 2, "y": ["3", 3.0]}}
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/0.json").write_text(json.dumps({"users": ["e\u0301"], "user_data": users}))
+    assert labels_of(Femnist(tmp_path).clients()) == {"é": [3, 3]}
+
+
+def test_an_id_in_a_file_has_at_most_256_characters(tmp_path):
+    write_leaf(tmp_path / "train/0.json", {"a" * 256: [1], "b" * 257: [1]})
+    with pytest.raises(InputError, match="b': an id may have at most 256 characters"):
+        Femnist(tmp_path).clients()
+
+
 def test_a_master_needs_only_the_test_folder(tmp_path):
     write_leaf(tmp_path / "Test/0.json", {"a": [2], "b": [50]})
     assert labels_of(Femnist(tmp_path, only_digits=True).test_data()) == {"a": [2]}

@@ -23,7 +23,7 @@ from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import Summary, run_master
 from fedloom.launch.signals import STOP_SIGNALS
 from fedloom.launch.supervisor import Supervisor, pack_error, unpack_error
-from fedloom.launch.working import Placement, run_worker
+from fedloom.launch.working import Placement, run_worker, trusting_its_master
 from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
@@ -36,7 +36,7 @@ _STOP_SECONDS = 10.0
 def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> bool:
     sys.path[:] = brief["path"]
     show_messages(logging.WARNING)
-    program = load_program(brief["job"], {"cluster.proxy": None})
+    program = trusting_its_master(load_program(brief["job"], {"cluster.proxy": None}))
     return run_worker(program, Placement(index, index, str(index)), lambda: (brief["address"], brief["token"]), on_join)
 
 

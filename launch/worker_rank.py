@@ -14,7 +14,7 @@ from functools import partial
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.signals import handling
 from fedloom.launch.supervisor import Body, Supervisor
-from fedloom.launch.working import Placement, run_worker
+from fedloom.launch.working import Placement, run_worker, trusting_its_master
 from fedloom.launch.world import World
 from fedloom.program import Program
 from fedloom.transport.access import token_from_environment
@@ -60,7 +60,7 @@ def _work(world: World, load: Callable[[], Program], index: int, on_join: Callab
         on_join()
 
     try:
-        program = load()
+        program = trusting_its_master(load())
         locate = partial(_locate, world, program.job.cluster.reconnect_timeout)
         return run_worker(program, Placement(index, world.local_index, name), locate, note_join)
     except InputError as error:

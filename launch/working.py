@@ -4,7 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fedloom.launch.prepare import load_program
@@ -23,6 +23,14 @@ class Placement:
     #: Its place among the workers of its host, which picks its GPU.
     local_index: int = 0
     name: str | None = None
+
+
+def trusting_its_master(program: Program) -> Program:
+    """For a worker that was launched with the master's own job: with no `ca`, it expects that job's certificate."""
+    tls = program.job.cluster.tls
+    if tls is None or tls.ca:
+        return program
+    return replace(program, job=program.job.replace({"cluster.tls.ca": tls.cert}))
 
 
 @contextmanager

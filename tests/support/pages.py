@@ -1,4 +1,4 @@
-"""The commands on a page of the docs."""
+"""The commands and code on a page of the docs."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def blocks_on(page, language):
+    return re.findall(rf"^```{language}\n(.*?)\n```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
 def commands_on(page):
     """Each `bash` block. A test unpacks them all, so that a new block cannot go untested."""
-    return re.findall(r"^```bash\n(.*?)\n```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    return blocks_on(page, "bash")

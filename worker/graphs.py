@@ -1,7 +1,9 @@
 """`client.cuda_graphs`: a forward and backward pass as one launch."""
 
+import gc
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,18 @@ def _host_streams() -> object:
     return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an earlier run's graph would end the capture with an error."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class _Graph:
     def __init__(self, model: FlatModel, work: Pass, batch: Any, pool: Any) -> None:
         self._parameters = model.parameters
@@ -34,7 +48,7 @@ class _Graph:
         self._inputs, self._graph = list(tensors_in(inputs)), torch.cuda.CUDAGraph()
         try:
             # The link's thread may use the GPU meanwhile.
-            with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
                 self._outputs = work(inputs)
         except torch.OutOfMemoryError:
             raise

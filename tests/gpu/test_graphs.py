@@ -1,5 +1,6 @@
 """`client.cuda_graphs`."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,19 @@ def test_replayed_steps_give_the_bits_of_plain_ones(train, monkeypatch, changes)
 def test_workers_that_record_at_other_moments_give_the_same_bits(cli, train, tmp_path):
     cli("run", write_job(tmp_path, JOB, client={"cuda_graphs": True}, cluster={"workers": 3}), env=IMPORTABLE)
     assert bits(tmp_path / "run") == bits(train(JOB).out)
+
+
+@pytest.mark.gpu
+def test_no_garbage_is_collected_during_a_capture(train):
+    capturing, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda *_: capturing.append(torch.cuda.is_current_stream_capturing()))
+    gc.set_threshold(10)
+    try:
+        train(JOB, client={"cuda_graphs": True})
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert set(capturing) == {False}
 
 
 @pytest.mark.gpu

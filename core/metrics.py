@@ -70,7 +70,8 @@ class Totals:
 
 
 def _floats(items: Sequence[Any]) -> list[float]:
-    if all(isinstance(item, Tensor) for item in items) and len({item.device for item in items}) == 1:
+    """Waits for a GPU once, and not for each item."""
+    if all(isinstance(item, Tensor) and not item.is_cpu for item in items) and len({i.device for i in items}) == 1:
         return torch.stack([item.reshape(()) for item in items]).tolist()
     return [float(item) for item in items]
 

@@ -24,6 +24,15 @@ _SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
 _NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
 
 
+class _PlainSgd(torch.optim.SGD):
+    # torch's guard around this method imports its compiler, which takes almost as long as importing torch.
+    add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+
+
+def _is_plain(settings: Mapping[str, Any]) -> bool:
+    return not any(map(settings.get, _SGD_EXTRAS))
+
+
 @cache
 def arguments_of(name: str) -> dict[str, Any]:
     """The optimizer's arguments, with their defaults."""
@@ -33,23 +42,23 @@ def arguments_of(name: str) -> dict[str, Any]:
 
 def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in spec.options.items()}
+    kind = _PlainSgd if spec.name == "sgd" and _is_plain(options) else _ALL[spec.name]
     try:
-        return _ALL[spec.name](parameters, **options)
+        return kind(parameters, **options)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise InputError(f"the optimizer {spec.name} refuses its settings or the model: {error}") from None
 
 
 def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`. Plain SGD on a CPU skips torch's wrappers, a twentieth of a small model's time."""
-    group = optimizer.param_groups[0]
-    extras = type(optimizer) is not torch.optim.SGD or any(group[key] for key in _SGD_EXTRAS)
-    if extras or len(optimizer.param_groups) > 1 or not group["params"][0].is_cpu:
+    """`optimizer.step()`. Plain SGD skips torch's wrappers, a twentieth of a small model's time."""
+    group, *others = optimizer.param_groups
+    trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+    plain = type(optimizer) is _PlainSgd and not others and _is_plain(group)
+    if not plain or set(map(type, trained)) != {nn.Parameter}:
         optimizer.step()
         return
     with torch.no_grad():
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                parameter.add_(parameter.grad, alpha=-group["lr"])
+        torch._foreach_add_(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
 
 
 def check(spec: ClientOptimizer, key: str) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.utils.data import Dataset
 
 from fedloom import algorithms
@@ -145,6 +146,11 @@ class Site:
     def working(self, work: pb.Work, master: "Master") -> AbstractContextManager["Master"]:
         """Encloses each piece of work, and gives the master to talk to in it."""
         return nullcontext(master)
+
+    def train_mode(self) -> None:
+        """`module.train()`, unless it could change nothing: it sets each attribute the slow way."""
+        if not all(part.training and type(part).train is nn.Module.train for part in self.model.module.modules()):
+            self.model.module.train()
 
     def load_global(self) -> None:
         self.model.reset()

@@ -79,12 +79,12 @@ def _train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, 
     for client in work.clients:
         stored = master.begin(client) if work.announce else {}
         report = result.clients.add(client=client)
-        trained = None
+        tally = None
         with _guarded(site, report, f"the client {client!r} in round {work.round}", "client.batch_size"):
-            trained = _train_client(site, work.round, report, stored, master, group)
-        if trained is not None:
-            totals.add(trained.totals())
-            counts.update(trained.counts)
+            tally = _train_client(site, work.round, report, stored, master, group)
+        if tally is not None:
+            totals.add(tally[0])
+            counts.update(tally[1])
     result.totals.CopyFrom(pack_totals(totals))
     result.counts.update(counts)
     return result, group.tensors()
@@ -92,8 +92,8 @@ def _train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, 
 
 def _train_client(
     site: Site, round: int, report: pb.ClientReport, stored: Tensors, master: Master, group: GroupUpload
-) -> LocalClient | None:
-    """Gives the client if it counts."""
+) -> tuple[Totals, Counter[str]] | None:
+    """Gives the client's metrics and counted events, if it counts."""
     data = site.data(report.client)
     if not (examples := len(data)):  # type: ignore[arg-type]
         report.outcome = _Report.EMPTY
@@ -102,7 +102,7 @@ def _train_client(
     client = site.client_type(site, report.client, round, data, plan, master.stepped)
     seed_all(plan.seed, site.model.device)
     site.load_global()
-    site.model.module.train()
+    site.train_mode()
     with tolerate_single_values(site.model.module) if plan.has_single() else contextlib.nullcontext():
         upload, state = site.recipe.train(client, stored)
     if site.job.client.steps:
@@ -121,7 +121,7 @@ def _train_client(
     if site.recipe.keeps_client_state:
         master.store(client.id, state)
     group.add(ClientResult(client.id, examples, client.steps, score=score), upload)
-    return client
+    return totals, client.counts
 
 
 def _score(site: Site, client: str) -> float:

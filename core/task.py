@@ -56,6 +56,12 @@ class Task(ABC):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         """A mean over `count(target)`."""
+        # torch would take the batch for the classes, or give zero for a single one.
+        if isinstance(target, Tensor) and target.is_floating_point() and target.shape[1:] in ((), (1,)):
+            raise InputError(
+                "the default loss is cross-entropy, and this target has one float for each example. "
+                "For classes make it int64; to predict a number, define loss() on the task, such as mse_loss."
+            )
         return nn.functional.cross_entropy(output, target)
 
     def count(self, target: Any) -> int | Tensor:

@@ -1,6 +1,7 @@
 """The job's sections that say how the model is trained."""
 
 import math
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -13,9 +14,14 @@ class ClientOptimizer(Named):
     """A class of `torch.optim`, in any letter case. The other keys are its arguments."""
 
     @model_validator(mode="after")
-    def _default_rate(self) -> Self:
-        if self.name == "sgd" and self.model_extra is not None:
-            self.model_extra.setdefault("lr", 1.0 if isinstance(self, ServerOptimizer) else 0.01)
+    def _settle_arguments(self) -> Self:
+        arguments = self.model_extra if self.model_extra is not None else {}
+        for key, value in arguments.items():
+            if isinstance(value, str):  # a number in quotes, which every other key takes too
+                with suppress(ValueError):
+                    arguments[key] = int(value) if value.isdigit() else float(value)
+        if self.name == "sgd":
+            arguments.setdefault("lr", 1.0 if isinstance(self, ServerOptimizer) else 0.01)
         return self
 
 

@@ -26,6 +26,8 @@ def _unknown_key_hint(annotation: Any, location: Sequence[str]) -> str:
     fields = _fields(annotation)
     # A lost indent is likelier than a misspelling that happens to be another section's key.
     homes = [f"'{section}.{key}'" for section, inner in fields.items() if key in _fields(inner)]
+    if key == "lr" and "optimizer" in fields:  # it is an argument, and no field
+        homes = [f"'{'.'.join(parents)}.optimizer.lr'"]
     return f"Did you mean {' or '.join(homes)}?" if homes else suggest(key, fields)
 
 
@@ -42,4 +44,5 @@ def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> In
     if first["type"] == "value_error":
         return InputError(f"{key}: {first['msg'].removeprefix('Value error, ')}")
     wanted = "should hold keys and values" if first["type"] == "model_type" else first["msg"]
-    return InputError(f"{key}: {wanted.removeprefix('Input ')}, not {first['input']!r:.80}")
+    hint = f". Did you mean '{key}s'?" if first["type"] == "model_type" and f"{key}s" in _fields(annotation) else ""
+    return InputError(f"{key}: {wanted.removeprefix('Input ')}, not {first['input']!r:.80}{hint}")

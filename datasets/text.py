@@ -30,7 +30,8 @@ def open_bytes(path: Path) -> Iterator[Any]:
                 stream = stack.enter_context(gzip.open(stream))
             yield stream
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the paths under 'task'.") from None
+        advice = "Patterns are not expanded: name the folder" if "*" in str(path) else "Check the paths under 'task'"
+        raise InputError(f"{path} does not exist. {advice}.") from None
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise InputError(f"{path} is cut off or damaged: it does not unpack. Copy it again.") from None
     except OSError as error:

@@ -37,9 +37,9 @@ def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
 class Run:
     def __init__(self, folder: Path) -> None:
         if not (folder / "job.yaml").is_file() or not (folder / "metrics.jsonl").is_file():
-            raise InputError(
-                f"{folder} is not a run: it lacks job.yaml or metrics.jsonl. Name the folder that a job had as 'out'."
-            )
+            holds_runs = any(folder.glob("*/metrics.jsonl"))
+            advice = f"Name those in it, as in {folder}/*" if holds_runs else "Name the folder that a job had as 'out'."
+            raise InputError(f"{folder} is not a run: it lacks job.yaml or metrics.jsonl. {advice}")
         self.folder = folder
         self._warned = False
 

@@ -1,5 +1,6 @@
 """Classification or regression on tables, with a file for each site or a column that names the client."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -23,9 +24,22 @@ from fedloom.task import Metric, Task
 from fedloom.tasks.classifier import accuracy
 from fedloom.tasks.models import dense
 from fedloom.tasks.standardize import FillGaps, Standardize
+from fedloom.text import some_of
 
 Value = bool | int | float | str
 _SUFFIXES = (".csv", ".tsv", ".data")
+_UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".txt")
+
+log = logging.getLogger(__name__)
+
+
+class _InUnits(nn.Module):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, output: Tensor) -> Tensor:
+        return output.flatten() * self.scale
 
 
 class Csv(Task):
@@ -46,9 +60,12 @@ class Csv(Task):
         test: Path | list[Path] | None = None,
         hidden: list[PositiveInt] | None = None,
         standardize: bool = True,
+        target_scale: PositiveFloat = 1.0,
     ):
+        if classes and target_scale != 1:
+            raise InputError("task.target_scale is for a target that is a number. Remove it, or task.classes.")
         self.data, self.test, self.partition, self.validation = data, test, partition, validation
-        self.hidden, self.standardize = hidden or [], standardize
+        self.hidden, self.standardize, self.target_scale = hidden or [], standardize, target_scale
         self.group_by = partition.column if partition else None
         if partition and partition.name == "column" and not partition.column:
             raise InputError("task.partition.column must name the column that holds each row's client.")
@@ -74,7 +91,9 @@ class Csv(Task):
         inputs = self.schema.features
         first = Standardize(sum(not column.codes for column in inputs)) if self.standardize else FillGaps()
         widths = [sum(column.width for column in inputs), *self.hidden, self.schema.target.width]
-        return nn.Sequential(first, *dense(widths), *([] if self.schema.target.codes else [nn.Flatten(0)]))
+        return nn.Sequential(
+            first, *dense(widths), *([] if self.schema.target.codes else [_InUnits(self.target_scale)])
+        )
 
     def clients(self) -> Mapping[str, Dataset]:
         return self._parts[0]
@@ -90,7 +109,9 @@ class Csv(Task):
         return Subsets(dataset, consecutive(_client_ids(files), arrays["ends"]))
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return super().loss(output, target) if self.schema.target.codes else nn.functional.mse_loss(output, target)
+        if self.schema.target.codes:
+            return super().loss(output, target)
+        return nn.functional.mse_loss(output, target) / self.target_scale**2
 
     def metrics(self) -> Mapping[str, Metric]:
         if self.schema.target.codes:
@@ -99,8 +120,10 @@ class Csv(Task):
 
     @cached_property
     def _parts(self) -> tuple[Subsets, Subsets]:
-        files = _files(self.data)
+        files = _files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by)
+        if not self.schema.target.codes and (size := float(abs(arrays["y"]).mean())) > 100 * self.target_scale:
+            log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
         if self.partition:
             labels = arrays["groups" if self.group_by else "y"]
             return holdout(dataset, self.partition.indices(len(dataset), labels), self.validation)
@@ -127,11 +150,23 @@ def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[st
     return codes or None
 
 
-def _files(given: Path | list[Path]) -> list[Path]:
-    paths = [Path(path) for path in (given if isinstance(given, list) else [given])]
-    files = [file for path in paths for file in (data_files(path, _SUFFIXES) if path.is_dir() else [path])]
+def _paths(given: Path | list[Path] | None) -> list[Path]:
+    return [Path(path) for path in (given if isinstance(given, list) else [given] if given else [])]
+
+
+def _files(given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
+    """A folder's files leave out those that `apart_from` names."""
+    others, files = {path.resolve() for path in _paths(apart_from)}, []
+    for path in _paths(given):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        files += [file for file in data_files(path, _SUFFIXES) if file.resolve() not in others]
+        known = {"readme", "license", *(Path(unpacked_name(file)).stem.lower() for file in data_files(path, _SUFFIXES))}
+        if unread := [file.name for file in data_files(path, _UNREAD) if file.stem.lower() not in known]:
+            log.warning("%s in %s is not read. If it holds data, save it as .csv.", some_of(unread), path)
     if not files:
-        raise InputError(f"there is no {', '.join(_SUFFIXES)} file in {given}. Name the files themselves.")
+        raise InputError(f"there is no {', '.join(_SUFFIXES)} file to read in {given}. Name the files themselves.")
     return files
 
 

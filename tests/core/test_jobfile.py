@@ -72,6 +72,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(load, encoding):
         (BASE + "rouds: 2", "unknown key 'rouds'. Did you mean 'rounds'?"),
         ("task: x\nRounds: 2", "unknown key 'Rounds'. Did you mean 'rounds'?"),
         (BASE + "client: {batchsize: 2}", "unknown key 'client.batchsize'. Did you mean 'batch_size'?"),
+        ("task: x\nrounds: 1\nround: 3", "not 3. Did you mean 'rounds'?"),
+        (BASE + "client: {lr: 0.1}", "Did you mean 'client.optimizer.lr'?"),
         (BASE + "epochs: 2", "Did you mean 'client.epochs'?"),
         (BASE + "cluster: {tls: {certs: a}}", "Did you mean 'cert'?"),
         (BASE + "seed: 1\nrounds: 4", "line 4: the key 'rounds' is given twice (first on line 2)"),

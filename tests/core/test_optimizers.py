@@ -3,9 +3,10 @@ import sys
 
 import pytest
 import torch
+import yaml
 from torch import nn
 
-from fedloom import optimizers
+from fedloom import InputError, optimizers
 from fedloom.job import ClientOptimizer
 from support.jobs import PLAIN, write_job
 
@@ -33,3 +34,16 @@ def test_sgd_gives_torchs_bits_for_any_kind_of_gradient(options, device):
 def test_a_run_with_plain_sgd_does_not_import_torchs_compiler(tmp_path):
     program = "import sys, fedloom; fedloom.run(sys.argv[1]); print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program, write_job(tmp_path, PLAIN)], text=True) == "False\n"
+
+
+def test_an_argument_in_quotes_is_a_number():
+    spec = ClientOptimizer(name="lbfgs", lr="0.05", max_iter="3", line_search_fn="strong_wolfe")
+    assert repr(spec.options) == "{'lr': 0.05, 'max_iter': 3, 'line_search_fn': 'strong_wolfe'}"
+
+
+@pytest.mark.parametrize("name", ["FedAdam", "fedyogi", "fedadagrad", "fedavgm"])
+def test_a_server_optimizer_named_as_the_algorithm_is_shown_its_place(train, name):
+    with pytest.raises(InputError, match="FedAvg with a server optimizer") as refusal:
+        train(PLAIN, algorithm=name)
+    optimizer = yaml.safe_load(str(refusal.value).partition("server.optimizer: ")[2])
+    assert train(PLAIN, server={"optimizer": optimizer}).summary["rounds"] == 2

@@ -46,9 +46,33 @@ def test_a_file_for_each_site_with_held_out_rows(tmp_path):
     assert list(Csv(paths[0].parent, "y", ["x"]).clients()) == ["train"]
 
 
+def test_a_folder_leaves_out_the_test_file_and_names_what_it_cannot_read(tmp_path, caplog):
+    for name in ("north.csv", "north.xlsx", "test.csv", "east.xlsx", "README.txt"):
+        (tmp_path / name).write_text("x,y\n1,2\n")
+    task = Csv(tmp_path, "y", ["x"], test=tmp_path / "test.csv")
+    assert (list(task.clients()), list(task.test_data())) == (["north"], ["test"])
+    assert caplog.messages == [f"'east.xlsx' in {tmp_path} is not read. If it holds data, save it as .csv."]
+
+
+def test_a_large_target_is_learnt_with_its_scale_and_warns_without(train, tmp_path, caplog):
+    rows = [f"{area},{area % 5},{3000 * area + 9000 * (area % 5)}" for area in range(40, 160)]
+    (path := tmp_path / "houses.csv").write_text("\n".join(["area,rooms,price", *rows]))
+    Csv(path, "price", ["area", "rooms"]).clients()
+    assert caplog.messages == ["the target is about 3e+05, which trains badly. Set task.target_scale near that."]
+    task = {"name": "csv", "data": path, "test": path, "target": "price", "features": ["area", "rooms"], "hidden": [16]}
+    job = {
+        "task": task | {"target_scale": "3e+05"},
+        "rounds": 60,
+        "client": {"batch_size": 8},
+        "cluster": {"workers": 0},
+    }
+    assert 1 < train(job).history[-1]["test"]["mae"] < 30_000  # the best constant has 90,000
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ({"classes": [0, 1], "target_scale": 10}, "is for a target that is a number"),
         ({"features": None}, r"task\.features must list"),
         ({"features": ["a", "Y"]}, "has the target"),
         ({"categories": {"aa": [1]}}, "Did you mean 'a'"),

@@ -26,9 +26,6 @@ class OptimizerState:
         """State is filed under its optimizer, so that `client.switch` finds none."""
         return _PREFIXES[self._settings.switch is not None and round >= self._settings.switch.round]
 
-    def _names(self) -> list[str]:
-        return [entry.name for entry in self._layout().entries["parameters"]]
-
     def uploads(self, round: int) -> dict[str, Upload]:
         return {}
 
@@ -48,10 +45,11 @@ class OptimizerState:
 
 class Kept(OptimizerState):
     def before(self, client: Client, stored: Tensors) -> None:
-        optimizers.import_state(client.optimizer, self._names(), under(self._prefix(client.round), stored))
+        optimizers.import_state(client.optimizer, self._layout().names(), under(self._prefix(client.round), stored))
 
     def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        return prefixed(self._prefix(client.round), optimizers.export_state(client.optimizer, self._names())), {}
+        state = optimizers.export_state(client.optimizer, self._layout().names())
+        return prefixed(self._prefix(client.round), state), {}
 
 
 @dataclass(frozen=True)
@@ -107,10 +105,10 @@ class Averaged(OptimizerState):
     def before(self, client: Client, stored: Tensors) -> None:
         slots, means = self._slots(client.round), under(_PREFIXES[0], client.message)
         state = {path: mean.to(slots[path].dtype) for path, mean in means.items()}
-        optimizers.import_state(client.optimizer, self._names(), state)
+        optimizers.import_state(client.optimizer, self._layout().names(), state)
 
     def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        state, device = optimizers.export_state(client.optimizer, self._names()), client.model.device
+        state, device = optimizers.export_state(client.optimizer, self._layout().names()), client.model.device
         declared = self.uploads(client.round)
         upload = {name: torch.zeros(kind.size, dtype=kind.dtype, device=device) for name, kind in declared.items()}
         for index, (path, slot) in enumerate(self._slots(client.round).items()):

@@ -38,6 +38,9 @@ class Recipe:
             wire |= compression.encoded_uploads(wire["parameters"])
         return wire
 
+    def wire_bytes(self, round: int, clients: int) -> int:
+        return sum(upload.size * upload.dtype.itemsize for upload in self.wire(round, clients).values())
+
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)
 

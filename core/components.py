@@ -1,21 +1,17 @@
-"""Tasks and algorithms by name: finding the class, and checking a job's arguments for it."""
+"""A task, algorithm or tracker of a job: its class, and the job's arguments checked against the constructor."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedloom.errors import InputError, suggest, user_code
+from fedloom.importing import find_class
 from fedloom.job import Named
 from fedloom.jobfile import absolute
 from fedloom.validation import input_error
@@ -56,57 +52,6 @@ class Component(Generic[T]):
         """What must agree between hosts: no paths, and no place to import from."""
         name = f":{self.cls.__name__}" if ":" in self.name else self.name
         return {"name": name} | {key: value for key, value in self.options.items() if key not in self.path_keys}
-
-
-def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _import_module(section: str, name: str, base: Path) -> ModuleType:
-    if name.partition(".")[0] != "fedloom" and str(base) not in sys.path:
-        sys.path.append(str(base))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            raise InputError(f"{section}: no module '{name}'. Install it, or write file.py:Class") from None
-        raise
-
-
-def _find(section: str, name: str, kind: type[T], built_in: Mapping[str, str], base: Path) -> Component[T]:
-    if ":" not in name and name.lower() not in built_in:
-        hint = f"Write {name}:ClassName." if name.endswith(".py") else suggest(name, built_in)
-        raise InputError(f"unknown {section} '{name}'. {hint} Your own is named as file.py:Class.")
-    name = name if ":" in name else name.lower()
-    place, _, class_name = built_in.get(name, name).rpartition(":")
-    source = absolute(Path(place), base) if place.endswith(".py") else None
-    if source and not source.is_file():
-        raise InputError(f"{section}: the file {source} does not exist")
-    with user_code(f"importing {place}"):
-        module = _import_file(source) if source else _import_module(section, place, base)
-    classes = {
-        key: value
-        for key, value in vars(module).items()
-        if inspect.isclass(value) and not typing.get_args(value) and issubclass(value, kind)
-    }
-    if class_name not in classes:
-        problem = f"{section}: {place} has no subclass of fedloom.{kind.__name__} named '{class_name}'."
-        raise InputError(f"{problem} {suggest(class_name, classes)}" if classes else problem)
-    if missing := sorted(getattr(classes[class_name], "__abstractmethods__", ())):
-        raise InputError(f"{section}: {class_name} must define {' and '.join(f'{m}()' for m in missing)}")
-    return Component(section, f"{source}:{class_name}" if source else name, classes[class_name], {}, source=source)
 
 
 def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -212,12 +157,10 @@ def load_component(
 
     `cls` is the class itself, when a program gives one in place of a name.
     """
-    found = (
-        Component(section, spec.name, cls, {})
-        if cls
-        else _find(section, spec.name, kind, built_in, base(f"{section}.name"))
-    )
-    parameters, takes_any = _parameters(found.cls)
+    name, source = spec.name, None
+    if cls is None:
+        name, cls, source = find_class(section, name, kind, built_in, base(f"{section}.name"))
+    parameters, takes_any = _parameters(cls)
     for key in spec.options:
         if key not in parameters and not takes_any:
             raise InputError(f"unknown key '{section}.{key}'. {suggest(key, parameters)}")
@@ -227,11 +170,11 @@ def load_component(
     for key, parameter in parameters.items():
         if key not in options:
             if parameter.default is parameter.empty:
-                raise InputError(f"the key '{section}.{key}' is missing: {found.cls.__name__} needs it")
+                raise InputError(f"the key '{section}.{key}' is missing: {cls.__name__} needs it")
             continue
         options[key], is_path = _resolve_paths(options[key], parameter.annotation, base(f"{section}.{key}"))
         if is_path:
             path_keys.add(key)
         if key not in defaults or options[key] != defaults[key]:
             _validate(f"{section}.{key}", parameter.annotation, _for_worker(options[key], 0))
-    return Component(section, found.name, found.cls, options, frozenset(path_keys), defaults, found.source)
+    return Component(section, name, cls, options, frozenset(path_keys), defaults, source)

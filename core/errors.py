@@ -21,6 +21,10 @@ class InputError(FedloomError, ValueError):
     exit_code = 2
 
 
+class UnskippableError(InputError):
+    """It depends on what a worker did before, so leaving a client out for it would change the result."""
+
+
 class StoppedError(FedloomError):
     """A signal stopped the run, and it can be resumed."""
 
@@ -29,6 +33,15 @@ class StoppedError(FedloomError):
 
 class Finished(Exception):
     """Raised on the master, before a round changes anything, to end the run with the model as it is."""
+
+
+def pack_error(error: FedloomError) -> bytes:
+    """An error as one process reports it to another: the exit code, then the message."""
+    return bytes([error.exit_code]) + str(error).encode(errors="replace")
+
+
+def unpack_error(report: bytes, prefix: str = "") -> FedloomError:
+    return (InputError if report[0] == InputError.exit_code else FedloomError)(prefix + report[1:].decode())
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -69,6 +69,12 @@ class Evaluator:
         clients = shard(chosen_clients(self._job, sorted(keys)), index, TEST_SHARDS)
         return self._score("test", clients, lambda client: data[keys[client]])
 
+    def test_all(self) -> Scores:
+        scores = Scores()
+        for index in range(TEST_SHARDS):
+            scores.add(self.test(index))
+        return scores
+
     def validate(self, client: str, key: Any) -> Scores:
         """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
         return self._score("validation", [client], lambda _: self._task.validation_data(key))

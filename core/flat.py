@@ -42,7 +42,7 @@ class FlatModel:
         self.layout = Layout(module)
         tensors = named_tensors(module)
         #: The trainable parameters, in the layout's order.
-        self.parameters = [tensors[entry.name] for entry in self.layout.entries["parameters"]]
+        self.parameters = [tensors[name] for name in self.layout.names()]
         if not self.parameters:
             raise InputError("the task's model has no trainable parameter")
 

@@ -113,6 +113,10 @@ class Layout:
     def zeros(self, role: Role = "parameters", device: torch.device | None = None) -> Tensor:
         return torch.zeros(self.sizes[role], dtype=self.dtype(role), device=device)
 
+    def names(self) -> list[str]:
+        """Of the trainable parameters."""
+        return [entry.name for entry in self.entries["parameters"]]
+
     def split(self, flat: Tensor, role: Role = "parameters") -> list[Tensor]:
         """Views of a flat segment in the tensors' own shapes."""
         return [entry.view(flat) for entry in self.entries[role]]

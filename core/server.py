@@ -41,7 +41,7 @@ class Server:
         views = layout.split(self.state["parameters"])
         if self._optimizer is None:
             self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in views])
-            optimizers.import_state(self._optimizer, self._names(), self._restored)
+            optimizers.import_state(self._optimizer, self._layout().names(), self._restored)
             self._restored = {}
         group = self._optimizer.param_groups[0]
         group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
@@ -51,12 +51,9 @@ class Server:
         for parameter in group["params"]:
             parameter.grad = None
 
-    def _names(self) -> list[str]:
-        return [entry.name for entry in self._layout().entries["parameters"]]
-
     def snapshot(self) -> Tensors:
         """Everything to checkpoint. Not a copy."""
-        kept = optimizers.export_state(self._optimizer, self._names()) if self._optimizer else self._restored
+        kept = optimizers.export_state(self._optimizer, self._layout().names()) if self._optimizer else self._restored
         return prefixed("state", self.state) | prefixed("optimizer", kept)
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:

@@ -26,7 +26,7 @@ from fedloom.tensors import Tensors, payload
 from fedloom.text import some_of
 from fedloom.worker.local_client import LocalClient
 from fedloom.worker.site import Site
-from fedloom.worker.work import train_group
+from fedloom.worker.work import carry_out
 
 #: Clients may be made lazily, so only this many are measured.
 _MEASURED = 200
@@ -94,7 +94,10 @@ def _test_text(site: Site) -> str:
         if data is None:
             return "none"
         if isinstance(data, Mapping):
-            return counted(len(data), "client")
+            if len(data) > _MEASURED:
+                return counted(len(data), "client")
+            examples = sum(size_of(dataset, "test_data()") for dataset in data.values())
+            return f"{counted(examples, 'example')} of {counted(len(data), 'client')}"
         return counted(size_of(data, "test_data()"), "example")
 
 
@@ -107,13 +110,12 @@ def _round_text(job: Job, site: Site, recipe: MasterRecipe, state_bytes: int) ->
     if cohort > len(site.ids):
         return f"clients_per_round is {cohort}, so other workers must bring more clients"
     groups = [clients for _, clients in cut({0: site.ids[:cohort]}, recipe.group_size)]
-    uploads = [upload for clients in groups for upload in recipe.wire(1, len(clients)).values()]
-    up = sum(map(_bytes_of, uploads)) + cohort * state_bytes
+    up = sum(recipe.wire_bytes(1, len(clients)) for clients in groups) + cohort * state_bytes
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
     added = [upload for name, upload in recipe.uploads(1).items() if name not in recipe.algorithm.uploads()]
     message = payload(site.message) + max(map(_bytes_of, added), default=0)
     down = min(max(1, job.cluster.workers), len(groups)) * message + cohort * state_bytes
-    limit = "at most " if any(upload.reduce == "each" for upload in uploads) else ""
+    limit = "at most " if any(upload.reduce == "each" for upload in recipe.uploads(1).values()) else ""
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"
 
 
@@ -137,7 +139,7 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
     if (client := next((client for client in sizes if sizes[client]), None)) is None:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
     recipe, master = _start(program, site), _NoMaster(job)
-    result, _ = train_group(site, pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master)
+    result, _ = carry_out(site, pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master)
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")

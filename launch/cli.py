@@ -141,9 +141,10 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
 ) -> None:
     """Write a saved run's model for use elsewhere."""
-    from fedloom.launch import saved
+    from fedloom.launch import exporting
 
-    saved.export(run, folder, merge)
+    exporting.export(run, folder, merge)
+    print(printable(f"Wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}"))
 
 
 app.command()(slurm)

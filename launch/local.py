@@ -18,11 +18,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, pack_error, unpack_error
 from fedloom.launch.prepare import load_program
 from fedloom.launch.roles import Summary, run_master
 from fedloom.launch.signals import STOP_SIGNALS
-from fedloom.launch.supervisor import Supervisor, pack_error, unpack_error
+from fedloom.launch.supervisor import Supervisor
 from fedloom.launch.working import Placement, run_worker, trusting_its_master
 from fedloom.master.master import Master
 from fedloom.master.service import Service

@@ -82,7 +82,7 @@ def run_in_process(program: Program, overwrite: bool) -> Summary:
                 except Disconnected as end:
                     ending = end.ending
                     if ending is Ending.REFUSED:
-                        raise FedloomError(f"the worker was refused: {end}") from None
+                        master.pool.abort(FedloomError(f"the worker was refused: {end}"))
         except BaseException as error:
             master.pool.abort(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
             if (failure := running.exception()) is None or not isinstance(error, FedloomError):

@@ -1,19 +1,15 @@
-"""`fedloom eval` and `fedloom export`: a finished run's model, measured or written for use elsewhere."""
+"""A finished run's model, loaded and scored."""
 
 import json
 import logging
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import nn
 
 from fedloom.building import (
-    MODEL_FILE,
     build_module,
     fingerprint,
     first_difference,
@@ -23,7 +19,7 @@ from fedloom.building import (
 )
 from fedloom.devices import autocast, claim_device, configure_torch
 from fedloom.errors import InputError, user_code
-from fedloom.evaluation import TEST_SHARDS, Evaluator, Scores, chosen_clients
+from fedloom.evaluation import Evaluator, Scores, chosen_clients
 from fedloom.flat import FlatModel
 from fedloom.launch.prepare import load_program
 from fedloom.metrics import metrics_of
@@ -38,13 +34,6 @@ class Generates(Protocol):
     """A task with metrics too slow for every round."""
 
     def generation_metrics(self, model: nn.Module, batch_size: int) -> dict[str, float]: ...
-
-
-@runtime_checkable
-class SavesPretrained(Protocol):
-    """A task whose models have a format of their own."""
-
-    def save_pretrained(self, model: nn.Module, folder: Path, merge: bool) -> None: ...
 
 
 class SavedRun:
@@ -95,8 +84,7 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
     with user_code("evaluating"):
         kind = "validation" if evaluator.test_data is None else "test"
         if kind == "test":
-            for shard in range(TEST_SHARDS):
-                scores.add(evaluator.test(shard))
+            scores = evaluator.test_all()
         elif replaces(task, "validation_data"):
             seed_all(job.seed)
             keys = {str(key): key for key in task.clients()}
@@ -109,35 +97,3 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
             with torch.no_grad(), autocast(job, saved.model.device):
                 values |= task.generation_metrics(saved.model.module, job.eval.batch_size)
     return {kind: values} | ({"per_client": scores.by_client} if scores.by_client else {})
-
-
-def export(run: Path, folder: Path, merge: bool) -> None:
-    """Write the model in the task's own format, or else its whole `state_dict`, frozen base included."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use. Name a new or an empty folder.")
-    saved = SavedRun(run, runs_model=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Files appear once all are written, so a full disk leaves no half model to be loaded.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-            _write(saved, Path(staging), merge)
-            for file in Path(staging).iterdir():
-                file.rename(folder / file.name)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder} cannot be written: {error}. Name another folder.") from None
-
-
-def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
-    if isinstance(saved.task, SavesPretrained):
-        for parameter in saved.model.parameters:
-            parameter.data = parameter.data.clone()  # Views of one buffer would pass for tied weights.
-        saved.task.save_pretrained(saved.model.module, folder, merge)
-        return
-    # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
-    state = saved.model.module.state_dict()
-    tensors = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in state.items()
-        if torch.is_tensor(tensor)
-    }
-    save_file(tensors, folder / MODEL_FILE)

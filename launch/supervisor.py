@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError
+from fedloom.errors import FedloomError, pack_error, unpack_error
 from fedloom.launch.signals import handling
 from fedloom.lifeline import die_with_parent
 
@@ -29,15 +29,6 @@ _JOINED = b"joined"
 
 class _Terminated(BaseException):
     pass
-
-
-def pack_error(error: FedloomError) -> bytes:
-    """An error as a process reports it to its parent: the exit code, then the message."""
-    return f"{error.exit_code}{error}".encode(errors="replace")
-
-
-def unpack_error(report: bytes) -> FedloomError:
-    return (InputError if report[:1] == b"2" else FedloomError)(report[1:].decode())
 
 
 def _child(body: Body, index: int, parent: int, report: Connection) -> None:

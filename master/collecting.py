@@ -16,11 +16,11 @@ log = logging.getLogger("fedloom")
 
 
 class Batch:
-    """Work that has been posted. Each piece is open, has arrived, or has been left out."""
+    """Work to be done. Once posted, each piece is open, has arrived, or has been left out."""
 
-    def __init__(self, pool: Pool, work: Sequence[Assignment], timeout: float | None, minimum: int) -> None:
+    def __init__(self, pool: Pool, work: Sequence[Assignment], minimum: int) -> None:
         self._pool, self.work = pool, work
-        self._deadline = time.monotonic() + (timeout or math.inf)
+        self._deadline = math.inf
         #: How many clients may be missing when the batch closes before its deadline.
         self._spare = sum(len(assignment.clients) for assignment in work) - minimum
         self._closed = False
@@ -28,10 +28,19 @@ class Batch:
         self.arrived: dict[Assignment, tuple[Member, Delivery]] = {}
         for index, assignment in enumerate(work):
             assignment.index, assignment.due = index, index == 0
-        self.post(work)
+        self._ahead = 0
+
+    def post_ahead(self, count: int) -> None:
+        """Let workers start on the first pieces before anyone collects them."""
+        self._ahead = count
+        self.post(self.work[:count])
+
+    def begin(self, timeout: float | None) -> None:
+        self._deadline = time.monotonic() + (timeout or math.inf)
+        self.post(self.work[self._ahead :])
 
     def post(self, work: Sequence[Assignment]) -> None:
-        if not self._closed:
+        if work and not self._closed:
             self.open.update(work)
             self._pool.post(work)
 
@@ -62,17 +71,17 @@ class Collector:
         self.waiting_for: list[str] = []
         self._said_at = 0.0
 
-    def post(self, work: Sequence[Assignment], minimum: int = 0) -> Batch:
-        """Workers start on it at once. A site that is known to be gone is not waited for, once `minimum`
-        clients have answered."""
-        return Batch(self._pool, work, self._timeout, minimum)
+    def batch(self, work: Sequence[Assignment], minimum: int = 0) -> Batch:
+        """A site that is known to be gone is not waited for, once `minimum` clients have answered."""
+        return Batch(self._pool, work, minimum)
 
     def collect(self, batch: Batch, count: Callable[[Member, Delivery], bool]) -> list[Assignment]:
-        """Call `count` on each result in order, and give the work that the timeout left out.
+        """Post the work, call `count` on each result in order, and give the work that the timeout left out.
 
         If `count` refuses a result, its worker is dismissed and the work is handed out again.
         """
         try:
+            batch.begin(self._timeout)
             self._say_who_is_missed(batch.open)
             return [assignment for assignment in batch.work if not self._settle(batch, assignment, count)]
         finally:
@@ -102,7 +111,7 @@ class Collector:
     def _say_who_is_missed(self, unanswered: Iterable[Assignment]) -> None:
         served = {member.site for member in self._pool.members()}
         orphans = [work for work in unanswered if work.site not in served]
-        clients = sorted({client for work in orphans for client in work.clients or work.site.ids[:1]})
+        clients = sorted({client for work in orphans for client in work.owners})
         news = clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS
         if news and not (self._timeout and all(work.site.gone for work in orphans)) and clients:
             log.warning("round %d is waiting for a worker that holds %s", orphans[0].round, some_of(clients))

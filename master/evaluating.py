@@ -44,8 +44,8 @@ def evaluate_on_workers(
         scores.setdefault(_SECTIONS[delivery.assignment.kind], Scores()).add(Scores(delivery.totals, by_client))
         return True
 
-    if missing := collector.collect(collector.post(work), count):
-        absent = sorted({client for part in missing for client in part.clients or part.site.ids[:1]})
+    if missing := collector.collect(collector.batch(work), count):
+        absent = sorted({client for part in missing for client in part.owners})
         log.warning("round %d was evaluated without the site or sites of %s", round, some_of(absent))
     return scores
 

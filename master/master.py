@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import FedloomError, Finished, InputError, StoppedError, user_code
-from fedloom.evaluation import TEST_SHARDS, Scores
 from fedloom.lines import Line
 from fedloom.master import history
 from fedloom.master.admission import Admission
@@ -45,8 +44,8 @@ class Master:
         self._census = Census(state.folder.clients, state.resumed)
         self.summary: dict[str, Any] | None = None
         self._broadcast: Broadcast | None = None
-        #: The next round, if the workers began it while the master evaluated.
-        self._ahead: Training | None = None
+        #: The next round, if the workers began it while the master evaluated, or why they could not.
+        self._ahead: Training | Exception | None = None
         self._phase = "waiting for workers"
         self._last_line: Line | None = None
         self._clock = time.monotonic()
@@ -137,24 +136,33 @@ class Master:
                 self._broadcast = Broadcast(state.recipe.broadcast(server))
         return self._broadcast
 
-    def _hand_out(self, round: int) -> Training:
+    def _plan(self, round: int) -> Training:
         state, server, recipe = self._state, self._state.server, self._state.recipe
         server.log = {}
         entering = state.roster.enter(round)
         if entering and round > 1:
             server.log["new_clients"] = sum(len(site.ids) for site in entering)
             log.info("%d new clients enter at round %d", server.log["new_clients"], round)
-        training = Training(recipe, round, self._global(), self._census)
+        broadcast = self._global()
         seed_all(derive(self._job.seed, "select", round))
-        training.hand_out(self._collector, state.roster.by_site(recipe.select(server), round))
-        return training
+        cohort = state.roster.by_site(recipe.select(server), round)
+        return Training(recipe, round, cohort, broadcast, self._collector, self._census)
+
+    def _go_ahead(self, round: int) -> None:
+        try:
+            training = self._ahead = self._plan(round)
+            training.start_early(len(self.pool.members()))
+        except Exception as error:  # raised in its turn, if the run gets there
+            self._ahead = error
 
     def _train_round(self, round: int) -> None:
         state, server, recipe = self._state, self._state.server, self._state.recipe
         self._phase = "training"
-        training, self._ahead = self._ahead or self._hand_out(round), None
+        training, self._ahead = self._ahead or self._plan(round), None
+        if isinstance(training, Exception):
+            raise training
         recipe.begin(server)
-        training.collect(self._collector)
+        training.collect()
         line, began = training.line(state.metrics), time.monotonic()
         updates = recipe.conclude()
 
@@ -188,11 +196,15 @@ class Master:
         now = time.monotonic()
         line["seconds"], self._clock = round(now - self._clock, 6), now
         line["time"] = breakdown(line.get("time", {}) | {"evaluation": now - began}, line["seconds"])
-        if lost := self.pool.take_lost():
-            line["lost_workers"] = lost
+        if self._ahead is None:
+            self._note_lost(line)
         history.append(state.folder.metrics, line)
         progress.unfinished, self._last_line = None, line
         self._on_round(line)
+
+    def _note_lost(self, line: Line) -> None:
+        if lost := self.pool.take_lost():
+            line["lost_workers"] = lost
 
     def _evaluate(self, line: Line, may_go_on: bool) -> None:
         state, self._phase = self._state, "evaluating"
@@ -205,12 +217,10 @@ class Master:
             if state.model.evaluates and not test:
                 # A worker in this process would share its random streams with the evaluation.
                 if may_go_on and self._job.cluster.workers and self.reception.begun:
-                    with contextlib.suppress(Exception):  # raised again in its turn, if the run gets there
-                        self._ahead = self._hand_out(line["round"] + 1)
+                    self._note_lost(line)
+                    self._go_ahead(line["round"] + 1)
                 self._load()
-                evaluator, scores["test"] = state.model.evaluator(self.pool.raise_if_stopped), Scores()
-                for shard in range(TEST_SHARDS):
-                    scores["test"].add(evaluator.test(shard))
+                scores["test"] = state.model.evaluator(self.pool.raise_if_stopped).test_all()
             add_scores(line, scores, state.metrics)
         public = ("test",) if self._job.privacy else ("test", "validation")
         matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)

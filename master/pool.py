@@ -5,20 +5,16 @@ import heapq
 import logging
 import queue
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fedloom.errors import FedloomError, StoppedError
+from fedloom.master.blame import blame
 from fedloom.master.roster import Site
 from fedloom.master.work import Assignment, Delivery
-from fedloom.text import some_of
 from fedloom.transport.channel import Channel, Ending
 
-#: A client that was at work at this many deaths of a worker, in one round, ends the run.
-MAX_DEATHS = 3
-#: So does one piece of work that loses this many workers in any phase, or they might restart for ever.
-MAX_LOSSES = 20
 #: Python runs a signal's handler only when the main thread wakes, and another thread may take the signal.
 _NAP_SECONDS = 0.5
 
@@ -57,12 +53,12 @@ class Pool:
         self._waiting: dict[Site, list[tuple[int, int, Assignment]]] = defaultdict(list)
         self._news: queue.SimpleQueue[tuple[Member, Delivery] | None] = queue.SimpleQueue()
         self._error: FedloomError | None = None
+        self._stop: StoppedError | None = None
         self._farewell: tuple[Ending, str] | None = None
         self._told = 0
         #: What any worker so far has announced. A death must not change where a round is evaluated.
         self.sharded = self.validates = False
         self._lost: list[str] = []
-        self._losses = Counter[Assignment]()
 
     def connect(self, member: Member) -> None:
         with self._changed:
@@ -95,29 +91,11 @@ class Pool:
                 if member.phase != "joining":
                     self._lost.append(member.name)
             for assignment in held:
-                if not member.excused:
-                    self._blame(assignment, member)
+                if not member.excused and (error := blame(assignment, member.phase, member.client)):
+                    self.abort(error)
                 self._push(assignment)
             self._changed.notify_all()
         self._news.put(None)
-
-    def _blame(self, assignment: Assignment, member: Member) -> None:
-        """The first death makes the work suspect. From then on, workers say which client they begin."""
-        named = assignment.suspect and (member.client or not assignment.clients)
-        if named and member.phase in ("training", "evaluating"):
-            assignment.deaths[member.client] += 1
-        assignment.suspect = True
-        self._losses[assignment] += 1
-        if assignment.deaths[member.client] >= MAX_DEATHS:
-            culprit = f"the client {member.client!r}" if member.client else "the test data"
-            cause = f"{culprit} killed its worker {MAX_DEATHS} times in round {assignment.round}"
-        elif self._losses[assignment] >= MAX_LOSSES:
-            work = some_of(assignment.clients) or "the test data"
-            cause = f"{work} lost {MAX_LOSSES} workers in round {assignment.round}, the last while {member.phase}"
-        else:
-            return
-        advice = "If it ran out of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
-        self.abort(FedloomError(f"{cause}. {advice}"))
 
     def _push(self, assignment: Assignment) -> None:
         heapq.heappush(self._waiting[assignment.site], (assignment.index, id(assignment), assignment))
@@ -137,7 +115,7 @@ class Pool:
             if waiting and not taken[0].suspect and (most := limit(taken[0])) > 1:
                 replicas = sum(other.site is member.site for other in self._connected)
                 share = min(most, (len(waiting) + 1) / (2 * replicas))
-                while len(taken) < share and not waiting[0][2].suspect:
+                while len(taken) < share and not waiting[0][2].suspect and waiting[0][2].kind == taken[0].kind:
                     taken.append(heapq.heappop(waiting)[2])
             member.assignments, member.phase = taken, "downloading"
             return taken
@@ -146,9 +124,9 @@ class Pool:
         """Hand in results, unless their work has been taken back: then they can never count twice."""
         with self._changed:
             if member.assignments:
-                member.assignments, member.phase, member.client = [], "idle", ""
+                member.assignments, member.phase = [], "idle"
+                member.client, member.step, member.loss = "", 0, None
                 for delivery in deliveries:
-                    self._losses.pop(delivery.assignment, None)
                     self._news.put((member, delivery))
                 return
         for delivery in deliveries:
@@ -157,6 +135,8 @@ class Pool:
     def abort(self, error: FedloomError) -> None:
         """End the run. Safe in a signal handler."""
         self._error = self._error or error
+        if isinstance(error, StoppedError):
+            self._stop = error
         self._news.put(None)
 
     @property
@@ -169,8 +149,8 @@ class Pool:
 
     def raise_if_stopped(self) -> None:
         """For work that must end whatever happens in the next round meanwhile."""
-        if isinstance(self._error, StoppedError):
-            raise self._error
+        if self._stop:
+            raise self._stop
 
     def wait(self, timeout: float | None) -> tuple[Member, Delivery] | None:
         """The next result, or None after a change of members or at most `timeout`."""
@@ -202,7 +182,6 @@ class Pool:
             present = {member.site for member in self.members() if not member.late}
             for assignment in withdrawn:
                 assignment.site.gone = assignment.site not in present
-            self._losses.clear()
         for member in busy:
             member.dismiss(Ending.LOST, "the round closed without this worker")
         return withdrawn

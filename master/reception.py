@@ -69,7 +69,8 @@ class Reception:
 
     def _refuse(self, member: Member, error: FedloomError) -> None:
         if self.launched and not self.begun:
-            self.pool.abort(type(error)(f"worker {member.name} cannot join: {error}"))
+            apart = member.channel.peer_host
+            self.pool.abort(type(error)(f"worker {member.name} cannot join: {error}") if apart else error)
         else:
             log.warning("refused worker %s: %.4000s", member.name, error)
         member.dismiss(Ending.REFUSED, str(error))

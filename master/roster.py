@@ -125,5 +125,6 @@ def _conflict(known: Site, new: Site, shared: str) -> str:
     client = next(client for client, size in new.sizes.items() if known.sizes[client] != size)
     return (
         f"its client {client!r} has {new.sizes[client]} examples, but the run knows one of that id with "
-        f"{known.sizes[client]}. If these are different parties, give them different ids."
+        f"{known.sizes[client]}. If these are different parties, give them different ids. If its data has changed, "
+        "begin a new run: with --overwrite, or with another 'out' and 'init' naming this one."
     )

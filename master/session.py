@@ -33,8 +33,8 @@ class Session:
     staging: Staging
     states: ClientStates
     _held: int = 0
-    #: By kind of work: the seconds and the uploaded bytes of one piece, the last time.
-    _costs: dict[int, tuple[float, int]] = field(default_factory=dict)
+    #: By kind of work: how long one piece took, the last time.
+    _seconds: dict[int, float] = field(default_factory=dict)
 
     def serve(self) -> None:
         while assignments := self.pool.take(self.member, self._bundle_limit):
@@ -51,10 +51,11 @@ class Session:
     def _bundle_limit(self, assignment: Assignment) -> int:
         """Short pieces of work share their messages. Each still has its own sum, so no bit changes."""
         # At a timeout, one slow client would take the finished groups of its bundle with it.
-        if assignment.kind not in self._costs or self._keeps_state(assignment) or self.recipe.job.round.timeout:
+        if assignment.kind not in self._seconds or self._keeps_state(assignment) or self.recipe.job.round.timeout:
             return 1
-        seconds, size = self._costs[assignment.kind]
-        return int(min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLE_BYTES / max(size, 1)))
+        trained = len(assignment.clients) if assignment.kind == pb.Work.TRAIN else 0
+        size = self.recipe.wire_bytes(assignment.round, trained) if trained else 0
+        return int(min(_BUNDLE_SECONDS / max(self._seconds[assignment.kind], 1e-6), _BUNDLE_BYTES / max(size, 1)))
 
     def _exchange(self, deliveries: list[Delivery]) -> None:
         first, clock = deliveries[0], deliveries[0].clock
@@ -68,8 +69,7 @@ class Session:
         for delivery, part in zip(deliveries, (result, *result.more), strict=True):
             self._receive_result(part, delivery)
         clock.lap("upload")
-        size = max(delivery.bytes_up for delivery in deliveries)
-        self._costs[first.assignment.kind] = clock.laps["training"] / len(deliveries), size
+        self._seconds[first.assignment.kind] = clock.laps["training"] / len(deliveries)
 
     def _send_work(self, assignments: list[Assignment]) -> None:
         first, broadcast = assignments[0], assignments[0].broadcast

@@ -4,7 +4,6 @@ import tempfile
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -22,6 +21,11 @@ def _padded(spec: Spec) -> int:
     return spec.nbytes + -spec.nbytes % _ALIGNMENT
 
 
+def early_buffers(size: int) -> int:
+    """How many uploads of this size may wait for their turn in memory."""
+    return max(1, _SMALL_BYTES // max(size, 1))
+
+
 class Staging:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
@@ -33,7 +37,7 @@ class Staging:
         """A buffer for the upload whose turn it is, or for an early one if that leaves one over."""
         with self._lock:
             if not due:
-                if self._early >= max(1, _SMALL_BYTES // max(size, 1)):
+                if self._early >= early_buffers(size):
                     return None
                 self._early += 1
             while self._free:
@@ -59,16 +63,16 @@ class Staged:
         self._staging, self._specs, self._due = staging, specs, due
         self._size = sum(map(_padded, specs.values()))
         self._buffer = staging.take(self._size, due)
-        self._file: BinaryIO | None = None
+        self._path: Path | None = None
         try:
             if self._buffer is not None:
                 link.receive(self._views(self._buffer))
                 return
-            with writing(staging.scratch):
-                self._file = tempfile.TemporaryFile(dir=staging.scratch)  # noqa: SIM115
+            # Closed at once, since a straggler can keep thousands waiting.
+            with writing(staging.scratch), tempfile.NamedTemporaryFile(dir=staging.scratch, delete=False) as file:
+                self._path = Path(file.name)
                 for spec in specs.values():
-                    link.receive_file(self._file, spec.nbytes)
-                self._file.flush()
+                    link.receive_file(file, spec.nbytes)  # type: ignore[arg-type]
         except BaseException:
             if self._buffer is not None:  # an abandoned transfer may still write to it
                 self._buffer = staging.give_back(None, due)  # type: ignore[func-returns-value]
@@ -87,15 +91,15 @@ class Staged:
             self._buffer, self._due = self._staging.take(self._size, due=True), True
         assert self._buffer is not None
         views = self._views(self._buffer)
-        if self._file is not None:
-            self._file.seek(0)
-            for view in views.values():
-                self._file.readinto(memory_of(view))  # type: ignore[attr-defined]
+        if self._path is not None:
+            with self._path.open("rb") as file:
+                for view in views.values():
+                    file.readinto(memory_of(view))
         return views
 
     def release(self) -> None:
         if self._buffer is not None:
             self._staging.give_back(self._buffer, self._due)
-        if self._file is not None:
-            self._file.close()
-        self._buffer = self._file = None
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+        self._buffer = self._path = None

@@ -14,6 +14,7 @@ from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
 from fedloom.master.pool import Member
 from fedloom.master.roster import Site
+from fedloom.master.staging import early_buffers
 from fedloom.master.work import Assignment, Broadcast, Delivery
 from fedloom.metrics import Totals
 from fedloom.protos import control_pb2 as pb
@@ -27,8 +28,20 @@ _Report = pb.ClientReport
 class Training:
     """Gathers a round's results. Nothing here changes the model or a client's state."""
 
-    def __init__(self, recipe: MasterRecipe, round: int, broadcast: Broadcast, census: Census) -> None:
-        self._recipe, self._round, self._broadcast, self._census = recipe, round, broadcast, census
+    def __init__(
+        self,
+        recipe: MasterRecipe,
+        round: int,
+        cohort: Mapping[Site, list[str]],
+        broadcast: Broadcast,
+        collector: Collector,
+        census: Census,
+    ) -> None:
+        self._recipe, self._round, self._broadcast = recipe, round, broadcast
+        self._collector, self._census = collector, census
+        groups = cut(cohort, recipe.group_size)
+        work = [Assignment(pb.Work.TRAIN, round, site, broadcast, clients) for site, clients in groups]
+        self._batch = collector.batch(work, recipe.job.round.min_clients or 1)
         self._busy: Counter[str] = Counter()
         self._totals = Totals()
         self._sums: Counter[str] = Counter()
@@ -39,17 +52,15 @@ class Training:
         #: The new states of the clients that count, to be committed with the round.
         self.states: dict[str, Path] = {}
 
-    def hand_out(self, collector: Collector, cohort: Mapping[Site, list[str]]) -> None:
-        work = [
-            Assignment(pb.Work.TRAIN, self._round, site, self._broadcast, clients)
-            for site, clients in cut(cohort, self._recipe.group_size)
-        ]
-        self._batch = collector.post(work, self._recipe.job.round.min_clients or 1)
+    def start_early(self, workers: int) -> None:
+        """Nothing is summed before `collect`, so past a group for each worker, only what memory can hold goes out."""
+        largest = max((len(assignment.clients) for assignment in self._batch.work), default=0)
+        self._batch.post_ahead(max(workers, early_buffers(self._recipe.wire_bytes(self._round, largest))))
 
-    def collect(self, collector: Collector) -> None:
+    def collect(self) -> None:
         size = sum(len(assignment.clients) for assignment in self._batch.work)
         wanted = self._recipe.job.round.min_clients
-        missing = collector.collect(self._batch, self._count)
+        missing = self._collector.collect(self._batch, self._count)
         absent = [client for assignment in missing for client in assignment.clients]
         self._left_out |= dict.fromkeys(absent, "no answer")
         answered = size - sum(reason != "not finite" for reason in self._left_out.values())

@@ -38,6 +38,13 @@ class Assignment:
     #: Whether a worker was lost on it, and how many were while each client was at work.
     suspect: bool = False
     deaths: Counter[str] = field(default_factory=Counter)
+    #: The workers that were lost on it in any phase.
+    losses: int = 0
+
+    @property
+    def owners(self) -> Sequence[str]:
+        """Clients to name when nobody answers for it."""
+        return self.clients or self.site.ids[:1]
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fedloom.errors import InputError
+from fedloom.errors import UnskippableError
 from fedloom.job import ClientSettings
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ class Compiled:
             with torch._dynamo.config.patch(recompile_limit=_MAX_SHAPES, fail_on_recompile_limit_hit=True):
                 return forward(self._compiled)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            raise InputError(
+            raise UnskippableError(
                 f"client.compile has compiled the model {_MAX_SHAPES} times, once for each shape of batch. Pad batches "
                 "to a few shapes, or set client.deterministic: false to compile once for all."
             ) from None

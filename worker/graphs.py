@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.errors import InputError
+from fedloom.errors import UnskippableError
 from fedloom.flat import FlatModel
 from fedloom.nested import map_tensors, tensors_in
 
@@ -20,8 +20,9 @@ Pass = Callable[[Any], Any]
 _MAX_GRAPHS, _MAX_KINDS = 32, 1024
 
 
-def _refusal(reason: str) -> InputError:
-    return InputError(f"client.cuda_graphs cannot replay this task, since {reason}. Change that, or remove the key.")
+def _refusal(reason: str) -> UnskippableError:
+    advice = "Change that, or remove the key."
+    return UnskippableError(f"client.cuda_graphs cannot replay this task, since {reason}. {advice}")
 
 
 def _host_streams() -> object:
@@ -93,8 +94,9 @@ class Graphs:
             return self._graphs[kind].replay(batch)
         if kind in self._tried or len(self._tried) >= _MAX_KINDS:
             return work(batch)
+        outputs = self._try(work, batch)
         self._tried.add(kind)
-        return self._try(work, batch)
+        return outputs
 
     def _try(self, work: Pass, batch: Any) -> Any:
         streams, buffers = _host_streams(), self._buffers()

@@ -15,7 +15,7 @@ from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec, describe, read_specs
 from fedloom.worker.local_client import LocalClient
 from fedloom.worker.site import Site
-from fedloom.worker.work import evaluate, train_group
+from fedloom.worker.work import carry_out
 
 _PROGRESS_SECONDS = 1.0
 
@@ -35,7 +35,7 @@ class Session:
             self._receive_broadcast(read_specs(work.broadcast.tensors))
         pieces, results, uploads = (work, *work.more), [], {}
         for index, piece in enumerate(pieces):
-            result, tensors = (train_group if piece.kind == pb.Work.TRAIN else evaluate)(self._site, piece, self)
+            result, tensors = carry_out(self._site, piece, self)
             result.tensors.extend(describe(tensors))
             results.append(result)
             last = index == len(pieces) - 1  # the next group's sum would write over any other

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from fedloom.algorithms.group_upload import GroupUpload
-from fedloom.errors import FedloomError, InputError, explain, suggest
+from fedloom.errors import FedloomError, InputError, UnskippableError, explain, suggest
 from fedloom.evaluation import Scores
 from fedloom.metrics import Totals
 from fedloom.protos import control_pb2 as pb
@@ -58,19 +58,14 @@ def _guarded(site: Site, report: pb.ClientReport, doing: str, size_key: str, may
         raise
     except Exception as error:
         failure = _failure(error, doing, size_key)
-        if not (may_skip and site.job.round.on_error == "skip"):
+        if not (may_skip and site.job.round.on_error == "skip") or isinstance(error, UnskippableError):
             raise failure from error
         report.outcome, report.error = _Report.RAISED, str(failure)[-4000:].encode(errors="replace").decode()
 
 
-def train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
+def carry_out(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
     with site.working(work, master) as master:
-        return _train_group(site, work, master)
-
-
-def evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
-    with site.working(work, master) as master:
-        return _evaluate(site, work, master)
+        return (_train_group if work.kind == pb.Work.TRAIN else _evaluate)(site, work, master)
 
 
 def _train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:

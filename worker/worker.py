@@ -97,7 +97,8 @@ class Worker:
             text = str(failure)[-20_000:].encode(errors="replace").decode()
             with contextlib.suppress(Disconnected):
                 channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=isinstance(failure, InputError))))
-            if (end := _final_word(channel, patience=10.0)).ending is Ending.FINISHED:
+            # The master may be evaluating the round before, for any length of time.
+            if (end := _final_word(channel, patience=threading.TIMEOUT_MAX)).ending is Ending.FINISHED:
                 raise end from None  # the run has stopped before the round that failed
             raise failure from failure.__cause__
         finally:
@@ -153,6 +154,7 @@ class Worker:
 def _final_word(channel: Channel, patience: float) -> Disconnected:
     """Read on to the end of the stream, which says why it ended."""
     timer = threading.Timer(patience, channel.close)
+    timer.daemon = True
     timer.start()
     try:
         while True:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedloom.algorithms.kseed.weights import Weights
 from fedloom.cache import cache_folder
 from fedloom.errors import FedloomError
+from fedloom.tensors import memory_of
 
 COPY_SLICE = 2**20
 
@@ -27,7 +28,7 @@ class Snapshot:
         self._file.seek(0)
         try:
             for part in self._parts():
-                self._file.write(_bytes(part.cpu().contiguous()))
+                self._file.write(memory_of(part.cpu().contiguous()))
             self._file.flush()
         except OSError as error:
             raise FedloomError(
@@ -42,7 +43,7 @@ class Snapshot:
             staged = (
                 part if direct else torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
             )
-            self._file.readinto(_bytes(staged))  # type: ignore[attr-defined]
+            self._file.readinto(memory_of(staged))  # type: ignore[attr-defined]
             if not direct:
                 part.copy_(staged, non_blocking=part.is_cuda)
 
@@ -51,10 +52,6 @@ class Snapshot:
             if parameter.numel():
                 values = parameter.detach().view(-1) if parameter.is_contiguous() else parameter.detach()
                 yield from values.split(max(1, COPY_SLICE * len(values) // values.numel()))
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def _scratch_file() -> IO[bytes]:

@@ -8,7 +8,7 @@ from fedloom.master.roster import Site
 from fedloom.master.work import Assignment, Broadcast, Delivery
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import MemoryChannel
-from support.jobs import FRAGILE, bits, merged, results
+from support.jobs import FRAGILE, PLAIN, bits, merged, results
 
 
 @pytest.fixture
@@ -56,3 +56,12 @@ def test_bundles_change_no_bit(train, monkeypatch, changes):
     monkeypatch.setattr(session, "_BUNDLE_SECONDS", 1e6)
     bundled = train(job).out
     assert max(sizes) > 1 and (bits(bundled), results(bundled)) == (bits(single), results(single))
+
+
+def test_an_empty_client_does_not_lift_the_limit_on_bytes(train, monkeypatch):
+    sizes, deliver = [], Pool.deliver
+    monkeypatch.setattr(Pool, "deliver", lambda *given: sizes.append(len(given[-1])) or deliver(*given))
+    monkeypatch.setattr(session, "_BUNDLE_SECONDS", 1e6)
+    monkeypatch.setattr(session, "_BUNDLE_BYTES", 3 * 4 * 51)  # the model has 51 parameters
+    train(PLAIN, task={"sizes": [0] + [2] * 19}, rounds=1, eval={"every": 0})
+    assert sizes[:3] == [1, 3, 3]

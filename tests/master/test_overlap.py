@@ -1,5 +1,13 @@
 """Workers train the next round while the master evaluates."""
 
+import signal
+
+import pytest
+
+import fedloom
+from fedloom.errors import FedloomError, StoppedError
+from fedloom.master import staging
+from fedloom.master.pool import Pool
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, results, write_job
 from support.processes import free_address
@@ -31,3 +39,50 @@ def test_an_error_in_the_next_round_comes_after_the_evaluations_line(cli, tmp_pa
     job = write_job(tmp_path, JOB, task=overlapping(tmp_path, raises=True), cluster={"workers": 1})
     assert "a planned error" in cli.start("run", job, env=IMPORTABLE).wait(1)
     assert [sorted(line["test"]) for line in lines(tmp_path / "run")] == [["accuracy", "loss"]]
+
+
+def test_a_stop_is_heard_after_the_next_round_has_failed():
+    pool = Pool()
+    pool.abort(FedloomError("a client raised"))
+    pool.raise_if_stopped()
+    pool.abort(StoppedError("stopped"))
+    with pytest.raises(StoppedError):
+        pool.raise_if_stopped()
+
+
+def test_a_worker_that_is_lost_during_an_evaluation_counts_in_the_round_that_it_trains(cli, tmp_path):
+    (tmp_path / "hold").touch()
+    job, address = write_job(tmp_path, JOB, task=overlapping(tmp_path), cluster={"workers": 1}), free_address()
+    master = cli.start("master", job, "--listen", address, env=IMPORTABLE)
+    worker = cli.start("worker", job, "--master", address, env=IMPORTABLE)
+    master.until((tmp_path / "training").exists)
+    worker.signal(signal.SIGKILL)
+    master.until(lambda: "lost worker" in master.output)
+    (tmp_path / "hold").unlink()
+    cli("worker", job, "--master", address, env=IMPORTABLE)
+    master.wait(0)
+    assert [line["round"] for line in lines(tmp_path / "run") if "lost_workers" in line] == [1]
+
+
+class PicksOnce(fedloom.Algorithm):
+    asked = False
+
+    def select(self, server, count):
+        asked, self.asked = self.asked, True
+        assert asked, "a passing error"
+        return server.sample(count)
+
+
+def test_an_error_in_planning_the_next_round_is_not_lost(cli, tmp_path):
+    job = write_job(tmp_path, JOB, algorithm=f"{__file__}:PicksOnce", cluster={"workers": 1})
+    assert "a passing error" in cli.start("run", job, env=IMPORTABLE).wait(1)
+    assert [line["round"] for line in lines(tmp_path / "run")] == [0]
+
+
+@pytest.mark.parametrize(("room", "early"), [(0, 2), (3 * 4 * 51, 3)])
+def test_only_groups_that_can_wait_in_memory_go_out_early(train, monkeypatch, room, early):
+    posts, post = [], Pool.post
+    monkeypatch.setattr(Pool, "post", lambda pool, work: posts.append(len(work)) or post(pool, work))
+    monkeypatch.setattr(staging, "_SMALL_BYTES", room)  # the model has 51 parameters
+    train(JOB, rounds=1, cluster={"workers": 2})
+    assert posts == [early, 4 - early]

@@ -164,16 +164,16 @@ class Traced(Plain):
 
 
 class Overlapping(Plain):
-    """No evaluation ends before a worker has begun to train."""
+    """No evaluation ends before a worker has begun to train, or while the file `folder`/hold is there."""
 
     def __init__(self, folder: Path, raises: bool = False):
         super().__init__()
-        self.sign, self.raises = folder / "training", raises
+        self.sign, self.hold, self.raises = folder / "training", folder / "hold", raises
 
     def forward(self, model, batch):
         if model.training:
             self.sign.touch()
             assert not self.raises, "a planned error"
-        while not self.sign.exists():
+        while not self.sign.exists() or (self.hold.exists() and not model.training):
             time.sleep(0.02)
         return super().forward(model, batch)

@@ -25,11 +25,11 @@ from support.tasks import Augmented, Fragile
 now = {"round": 0, "uploading": False}
 
 
-def _claim(phase, client):
+def _claim(phase, client, round):
     for path in sorted(Path(os.environ["FAULTS"]).glob(f"*.{phase}")):
         try:
             fault = json.loads(path.read_text())
-            if now["round"] >= fault["round"] and fault["client"] in (None, client):
+            if round >= fault["round"] and fault["client"] in (None, client):
                 if not fault["repeat"]:
                     path.rename(path.with_suffix(".claimed"))
                 return fault | {"name": path.stem}
@@ -38,14 +38,18 @@ def _claim(phase, client):
     return None
 
 
-def hit(phase, client=None, before=lambda: None):
-    """Carry out the next fault that is due in this phase, if any, and tell whether there was one."""
-    if (fault := _claim(phase, client)) is None:
+def hit(phase, client=None, before=lambda: None, round=None):
+    """Carry out the next fault that is due in this phase, if any, and tell whether there was one.
+
+    `round` is for what the master does while its workers may have the next round.
+    """
+    round = now["round"] if round is None else round
+    if (fault := _claim(phase, client, round)) is None:
         return False
     before()
     folder, action = Path(os.environ["FAULTS"]), fault["action"]
     with (folder / "hits.jsonl").open("a") as file:
-        file.write(json.dumps(fault | {"phase": phase, "round": now["round"], "pid": os.getpid()}) + "\n")
+        file.write(json.dumps(fault | {"phase": phase, "round": round, "pid": os.getpid()}) + "\n")
     if action == "pause":
         while not (folder / f"{fault['name']}.released").exists():
             time.sleep(0.01)
@@ -128,14 +132,14 @@ def _(append, path, line):
         with path.open("a") as file:
             file.write(json.dumps(line)[:30])
 
-    hit("recording", before=half_a_line)
+    hit("recording", before=half_a_line, round=line["round"])
     append(path, line)
 
 
 @around(checkpoints, "write_file")
 def _(write_file, path, pieces):
     if path.name == "manifest.json":
-        hit("checkpointing")
+        hit("checkpointing", round=int(path.parent.name.rpartition("-")[2]))
     else:
         hit("saving", before=lambda: path.with_name(f".{path.name}.partial").symlink_to("/dev/full"))
     return write_file(path, pieces)

@@ -36,3 +36,9 @@ def test_too_many_shapes_are_refused_since_late_ones_would_run_uncompiled(monkey
         assert len(compiled.run(lambda model, width=width: model(torch.ones(1, width)), 1)) == width
     with pytest.raises(InputError, match=r"client\.deterministic: false"):
         compiled.run(lambda model: model(torch.ones(1, 4)), 1)
+
+
+def test_that_refusal_ends_a_run_that_skips_other_errors(train, monkeypatch):
+    monkeypatch.setattr(compiling, "_MAX_SHAPES", 0)
+    with pytest.raises(InputError, match=r"client\.deterministic: false"):
+        train(PLAIN, client={"batch_size": 4, "compile": True}, round={"on_error": "skip"})

@@ -10,7 +10,7 @@ from fedloom.transport.channel import Disconnected
 from fedloom.worker.sharded.lines import Follower
 from fedloom.worker.sharded.ranks import Ranks
 from fedloom.worker.sharded.site import OPEN, START, ShardedSite
-from fedloom.worker.work import evaluate, train_group
+from fedloom.worker.work import carry_out
 
 
 def follow(program: Program, ranks: Ranks, follower: Follower) -> NoReturn:
@@ -27,4 +27,4 @@ def follow(program: Program, ranks: Ranks, follower: Follower) -> NoReturn:
         else:
             work = pb.Work.FromString(details)
             with suppress(Disconnected):  # rank 0 will connect again
-                (train_group if work.kind == pb.Work.TRAIN else evaluate)(site, work, no_master)
+                carry_out(site, work, no_master)

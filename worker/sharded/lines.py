@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from fedloom.errors import FedloomError, InputError, explain
+from fedloom.errors import FedloomError, explain, pack_error, unpack_error
 
 _GOODBYE = b""
 _LAST_WORDS_SECONDS = 5.0
@@ -64,8 +64,7 @@ class Leader:
             return
         for rank, words in heard.items():
             if words:
-                kind = InputError if words[0] == InputError.exit_code else FedloomError
-                self._failures.put(kind(f"rank {rank}: {words[1:].decode()}"))
+                self._failures.put(unpack_error(words, f"rank {rank}: "))
                 self.interrupt()
                 return
         self._lose(f"rank {min(heard)} has ended")
@@ -113,7 +112,6 @@ class Follower:
     def fail(self, error: Exception) -> NoReturn:
         if _broken_group(error) is not None:
             _exit(FedloomError.exit_code)
-        failure = explain(error, "the worker")
         with contextlib.suppress(OSError):
-            self._line.send_bytes(bytes([failure.exit_code]) + str(failure).encode(errors="replace"))
+            self._line.send_bytes(pack_error(explain(error, "the worker")))
         _exit(0)  # or torchrun would stop rank 0 before it has told the master

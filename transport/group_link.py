@@ -4,7 +4,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +24,20 @@ _WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then th
 
 def _byte() -> Tensor:
     return torch.zeros(1, dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started inside push no other off its core when they wake, on Linux.
+
+    gloo's thread spins while another holds the connection's lock, so it must not displace that one.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class GroupLink(Link):
@@ -53,7 +67,8 @@ class GroupLink(Link):
             options = c10d.ProcessGroupGloo._Options()
             interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             where = {"interface": interface} if interface else {"hostname": rendezvous.address}
-            options._devices = [c10d.ProcessGroupGloo.create_device(**where)]
+            with _patient_threads():
+                options._devices = [c10d.ProcessGroupGloo.create_device(**where)]
             options._threads = 1
             options._timeout = rendezvous.timeout / 5  # gloo waits five times as long for a peer to connect
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)

@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +72,17 @@ def test_a_peer_lost_in_mid_message_leaves_no_thread_behind(transport, sending, 
                 move(tensors)
     # Sooner than the transfer's own timeout would end it.
     wait_until(lambda: "fedloom-link" not in [thread.name for thread in threading.enumerate()], patience=60)
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduler")
+def test_gloos_own_thread_alone_gives_way_when_it_wakes():
+    with linked("gloo", 1, sends=True, receives=True):
+        patient = set()
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # it has ended
+                if os.sched_getscheduler(int(thread.name)) == os.SCHED_BATCH:
+                    patient.add((thread / "comm").read_text().strip())
+    assert patient == {"gloo_tcp_loop"}
 
 
 def test_a_chunk_of_the_wrong_size_is_refused():

@@ -42,7 +42,7 @@ def arguments_of(name: str) -> dict[str, Any]:
 
 def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in spec.options.items()}
-    kind = _PlainSgd if spec.name == "sgd" and _is_plain(options) else _ALL[spec.name]
+    kind: Any = _PlainSgd if spec.name == "sgd" and _is_plain(options) else _ALL[spec.name]
     try:
         return kind(parameters, **options)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:

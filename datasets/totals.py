@@ -21,7 +21,7 @@ def totals_label(cells: Sequence[str]) -> str | None:
 
 def adds_up(cells: Sequence[str], columns: np.ndarray) -> bool:
     """Whether one of the numbers among `cells` is the sum of its column, or there is no number to be one."""
-    sums = np.nansum(columns, axis=0, dtype=np.float64)
+    sums = np.atleast_1d(np.nansum(columns, axis=0, dtype=np.float64))
     pairs = [(value, total) for cell, total in zip(cells, sums, strict=True) for value in readings(cell).values()]
     # The cells above may be shown rounded. A column of zeros proves nothing.
     return not pairs or any(total and math.isclose(value, total, rel_tol=1e-3) for value, total in pairs)

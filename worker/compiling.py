@@ -19,7 +19,7 @@ class Compiled:
 
     def __init__(self, module: nn.Module, settings: ClientSettings) -> None:
         self._module, self._settings = module, settings
-        options = {"deterministic": settings.deterministic}
+        options: dict[str, Any] = {"deterministic": settings.deterministic}
         self._compiled: Any = torch.compile(module, dynamic=False if settings.deterministic else None, options=options)
 
     def run(self, forward: Callable[[nn.Module], Result], examples: int) -> Result:

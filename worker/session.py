@@ -33,7 +33,8 @@ class Session:
     def _do(self, work: pb.Work) -> None:
         if work.HasField("broadcast"):
             self._receive_broadcast(read_specs(work.broadcast.tensors))
-        pieces, results, uploads = (work, *work.more), [], {}
+        pieces, results = (work, *work.more), []
+        uploads: Tensors = {}
         for index, piece in enumerate(pieces):
             result, tensors = carry_out(self._site, piece, self)
             result.tensors.extend(describe(tensors))

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-_PARTS = ("download", "training", "upload", "aggregation", "evaluation")
+_WORKERS, _MASTER = ("download", "training", "upload"), ("aggregation", "evaluation")
 
 
 class Stopwatch:
@@ -21,6 +21,9 @@ class Stopwatch:
 
 def breakdown(parts: Mapping[str, float], seconds: float) -> dict[str, float]:
     """What the parts leave of `seconds` is waiting: for work, for the slowest worker, or for a lost one."""
-    times = {part: parts.get(part, 0.0) for part in _PARTS}
+    times = {part: parts.get(part, 0.0) for part in (*_WORKERS, *_MASTER)}
+    busy, room = sum(times[part] for part in _WORKERS), max(0.0, seconds - sum(times[part] for part in _MASTER))
+    if busy > room:  # the rest ran during the last round's evaluation
+        times |= {part: times[part] * room / busy for part in _WORKERS}
     times["waiting"] = max(0.0, seconds - sum(times.values()))
     return {part: round(value, 6) for part, value in times.items()}

@@ -33,7 +33,6 @@ def test_master_and_workers_survive_a_schedule(cli, train, seed, transport):
     rig = Rig(cli, rounds=len(faults) + 3, cluster={"transport": transport})
     plan(rig, faults, seed)
     workers, masters, thawed = [rig.worker(), rig.worker()], [rig.master()], set()
-    frozen_under = {}
 
     def tend():
         if (code := masters[-1].poll()) is not None:
@@ -47,7 +46,7 @@ def test_master_and_workers_survive_a_schedule(cli, train, seed, transport):
             if hit.get("action") == "SIGSTOP":
                 # Thawed once its work has gone to another, so that it comes back with a late answer.
                 lost = rf"lost worker \S+:{worker.pid} while \w+ in round {hit['round']}\n"
-                orphaned = frozen_under.setdefault(hit["name"], masters[-1]) is not masters[-1]
+                orphaned = f":{worker.pid} joined" not in masters[-1].output  # it froze under an earlier master
                 if hit["name"] not in thawed and (orphaned or re.search(lost, masters[-1].output)):
                     thawed.add(hit["name"])
                     os.kill(worker.pid, signal.SIGCONT)

@@ -1,9 +1,9 @@
 """FedKSeed, Pro and LoRA on Dolly and Natural Instructions: loss, Rouge-L, bytes and memory.
 
-    python benchmarks/kseed_quality.py DATA [--out runs/kseed-quality] [--sets dolly instructions]
+    python benchmarks/kseed_quality.py DATA [--out runs/kseed-quality] [--sets dolly instructions] [--jobs 2]
 
 DATA holds the folders `dolly` and `natural-instructions`. Run it again to go on after a stop.
-Exits with 1 unless FedKSeed and Pro lower the examples' mean loss on Dolly by three paired standard errors.
+Exits with 1 unless FedKSeed and Pro lower the loss by token on Dolly by three paired standard errors.
 """
 
 import argparse
@@ -11,6 +11,8 @@ import json
 import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +29,9 @@ SETS = {
 #: Losses are cheap beside Rouge-L, so Dolly's are taken on more examples.
 LOSS_EXAMPLES = {"dolly": 450, "instructions": 25}
 METHODS = {
-    "start": ["rounds=0"],
     "fedkseed": [],
     "pro": ["algorithm.pro=true", "algorithm.seeds=1024"],
+    "start": ["rounds=0"],
     "lora": ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw, lr: 3.0e-4}", "client.steps=20"],
 }
 
@@ -71,12 +73,12 @@ def inference_memory(run):
     return peak_memory(torch.device("cpu"))[0]
 
 
-def once(measure, run):
+def once(figure, run):
     """In a new process, so that peaks of memory do not mix."""
-    file = run.with_name(f"{run.name}-{measure.__name__}.json")
+    file = run.with_name(f"{run.name}-{figure.__name__}.json")
     if not file.exists():
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            file.write_text(json.dumps(pool.apply(measure, (run,))))
+            file.write_text(json.dumps(pool.apply(figure, (run,))))
     return json.loads(file.read_text())
 
 
@@ -93,32 +95,39 @@ def by_example(sums):
     return np.stack([sums[:, 0] / sums[:, 1], np.ones(len(sums))], axis=1)
 
 
+def measure(options, name, method):
+    """Train, and give the losses, Rouge-L, the bytes of a round and the peak memory."""
+    job, paths = SETS[name]
+    run = options.out / f"{name}-{method}"
+    if not (run / "model.safetensors").exists():
+        keys = [*(path.format(data=options.data) for path in paths), "eval.every=0", "cluster.device=cpu"]
+        command = [sys.executable, "-m", "fedloom", "run", EXAMPLES / job, *keys, *METHODS[method], f"out={run}"]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    scores = np.array(once(losses, run)), once(rouge, run)
+    if method == "start":
+        return *scores, 0, once(inference_memory, run)
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    peak = max(worker["allocated"] for line in lines for worker in line.get("memory", {}).values())
+    return *scores, lines[-1]["bytes_up"] + lines[-1]["bytes_down"], peak
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/kseed-quality"))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--jobs", type=int, default=2, help="methods that run side by side")
     options, passed = parser.parse_args(), True
-    print("| Data | Method | By example | No end token | By token | No end token | Rouge-L | Bytes | Peak MB |")
+    print("| Data | Method | By token | No end token | By example | No end token | Rouge-L | Bytes | Peak MB |")
     for name in options.sets:
-        job, paths = SETS[name]
-        shared = [*(path.format(data=options.data) for path in paths), "eval.every=0", "cluster.device=cpu"]
-        for method, overrides in METHODS.items():
-            run = options.out / f"{name}-{method}"
-            if not (run / "model.safetensors").exists():
-                command = [sys.executable, "-m", "fedloom", "run", EXAMPLES / job, *shared, *overrides, f"out={run}"]
-                subprocess.run(command, check=True, stdout=sys.stderr)
-            sums = np.array(once(losses, run))
-            if method == "start":
-                start, sent, peak = sums, 0, once(inference_memory, run)
-            else:
-                lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-                sent = lines[-1]["bytes_up"] + lines[-1]["bytes_down"]
-                peak = max(worker["allocated"] for line in lines for worker in line.get("memory", {}).values())
+        with ThreadPoolExecutor(options.jobs) as pool:
+            found = dict(zip(METHODS, pool.map(partial(measure, options, name), METHODS), strict=True))
+        start = found["start"][0]
+        for method, (sums, rouge_l, sent, peak) in found.items():
             pairs = [(sums[:, :2], start[:, :2]), (sums[:, 2:], start[:, 2:])]
-            changes = [paired(*map(by_example, pair)) for pair in pairs] + [paired(*pair) for pair in pairs]
+            changes = [paired(*pair) for pair in pairs] + [paired(*map(by_example, pair)) for pair in pairs]
             cells = " | ".join("{:.3f} ({:+.4f} ± {:.4f})".format(*change) for change in changes)
-            print(f"| {name} | {method} | {cells} | {once(rouge, run):.3f} | {sent:,} | {peak / 1e6:,.0f} |")
+            print(f"| {name} | {method} | {cells} | {rouge_l:.3f} | {sent:,} | {peak / 1e6:,.0f} |", flush=True)
             if name == "dolly" and method in ("fedkseed", "pro"):
                 passed &= changes[0][1] < -3 * changes[0][2]
     return passed

@@ -1,5 +1,6 @@
 """A worker's data link: flat bytes both ways, in chunks."""
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
@@ -51,5 +52,8 @@ def _chunks(tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def _scratch(size: int) -> Iterator[Tensor]:
-    buffer = torch.empty(min(size, CHUNK_BYTES), dtype=torch.uint8)
+    if size < CHUNK_BYTES:
+        buffer = torch.empty(size, dtype=torch.uint8)
+    else:  # malloc would keep a few of these for each thread, so that a master would grow with its workers
+        buffer = torch.frombuffer(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE), dtype=torch.uint8)
     return (buffer[: size - start] for start in range(0, size, CHUNK_BYTES))

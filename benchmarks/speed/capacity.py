@@ -28,8 +28,11 @@ class Costs:
         slope, size = max(0.0, eight - two) / 6, 4 * BIG
         return cls(results.median("scale/gloo-32-workers", "cpu") / 32, slope / size, max(0.0, two - 2 * slope) / size)
 
-    def workers(self, size: float, bandwidth: float) -> tuple[int, str]:
-        """The most workers, and what limits them. The link carries the model down, and only then a sum up."""
-        by_link = TRAINING_SECONDS / (2 * size / bandwidth)
-        by_cpu = (TRAINING_SECONDS - self.per_byte * size) / (self.per_worker + self.per_worker_byte * size)
-        return (int(by_link), "link") if by_link <= by_cpu else (max(0, int(by_cpu)), "CPU")
+    def workers(self, size: float) -> int:
+        """The most that one core can serve."""
+        return max(0, int((TRAINING_SECONDS - self.per_byte * size) / (self.per_worker + self.per_worker_byte * size)))
+
+
+def workers_on_link(size: float, bandwidth: float) -> int:
+    """The link carries the model down, and only then a sum up."""
+    return int(TRAINING_SECONDS / (2 * size / bandwidth))

@@ -90,15 +90,15 @@ def _scale(results: Results) -> str:
 
 def _capacity(results: Results) -> str:
     costs = capacity.Costs.of(results)
-    rows = (
-        [model, *("{:,} ({})".format(*costs.workers(size, speed)) for speed in capacity.LINKS.values())]
-        for model, size in capacity.MODELS.items()
-    )
+    rows = []
+    for model, size in capacity.MODELS.items():
+        limits = [*(capacity.workers_on_link(size, speed) for speed in capacity.LINKS.values()), costs.workers(size)]
+        rows.append([model, *(f"{limit:,}" for limit in limits)])
     return (
         f"Measured, in the master's CPU time for a round: {costs.per_worker * 1e3:.2g} ms for each worker, "
         f"{costs.per_worker_byte * 1e9:.2g} s for each worker and GB of model,\nand {costs.per_byte * 1e9:.2g} s for "
         f"each GB whatever the workers. Computed from them, for {capacity.TRAINING_SECONDS} s of training a round:\n\n"
-        + _table(["Model", *(f"Workers at {link}" for link in capacity.LINKS)], rows)
+        + _table(["Model", *(f"Workers at {link}" for link in capacity.LINKS), "Workers for one core"], rows)
     )
 
 

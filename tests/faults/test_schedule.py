@@ -15,10 +15,10 @@ MASTER_FAULTS = [("SIGKILL", phase) for phase in ("summing", "committing", "reco
 OTHER_FAULTS = [("SIGKILL", "downloading"), ("SIGKILL", "evaluating"), ("SIGTERM", "training"), ("SIGTERM", "summing")]
 
 
-def plan(rig, faults, seed):
-    """One fault in each round, from round 2."""
-    for place, (action, phase) in enumerate(random.Random(seed).sample(faults, len(faults)), 2):
-        rig.plan(action, phase, round=place)
+def plan(rig, faults, seed, apart=1):
+    """One fault every `apart` rounds, from round 2."""
+    for place, (action, phase) in enumerate(random.Random(seed).sample(faults, len(faults))):
+        rig.plan(action, phase, round=2 + apart * place)
 
 
 def assert_all_hit(rig, faults):
@@ -30,8 +30,9 @@ def assert_all_hit(rig, faults):
 @pytest.mark.parametrize("seed, transport", list(enumerate(["gloo", "grpc", "rpc"])))
 def test_master_and_workers_survive_a_schedule(cli, train, seed, transport):
     faults = WORKER_FAULTS + MASTER_FAULTS + OTHER_FAULTS
-    rig = Rig(cli, rounds=len(faults) + 3, cluster={"transport": transport})
-    plan(rig, faults, seed)
+    rig = Rig(cli, rounds=3 * len(faults) + 2, cluster={"transport": transport})
+    # Workers can be two rounds past the checkpoint that is being written, and faults must not collide.
+    plan(rig, faults, seed, apart=3)
     workers, masters, thawed = [rig.worker(), rig.worker()], [rig.master()], set()
 
     def tend():

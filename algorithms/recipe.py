@@ -39,10 +39,14 @@ class Recipe:
         return wire
 
     def wire_bytes(self, round: int, clients: int) -> int:
-        return sum(upload.size * upload.dtype.itemsize for upload in self.wire(round, clients).values())
+        return sum(map(bytes_of, self.wire(round, clients).values()))
 
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)
+
+
+def bytes_of(upload: Upload) -> int:
+    return upload.size * upload.dtype.itemsize
 
 
 def mismatch(declared: Mapping[str, Upload], given: Mapping[str, object]) -> str | None:

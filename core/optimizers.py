@@ -52,13 +52,13 @@ def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`. Plain SGD skips torch's wrappers, a twentieth of a small model's time."""
     group, *others = optimizer.param_groups
-    trained = [parameter for parameter in group["params"] if parameter.grad is not None]
     plain = type(optimizer) is _PlainSgd and not others and _is_plain(group)
-    if not plain or set(map(type, trained)) != {nn.Parameter}:
+    trained = [parameter for parameter in group["params"] if parameter.grad is not None] if plain else []
+    if set(map(type, trained)) == {nn.Parameter}:
+        with torch.no_grad():
+            torch._foreach_add_(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
+    else:
         optimizer.step()
-        return
-    with torch.no_grad():
-        torch._foreach_add_(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
 
 
 def check(spec: ClientOptimizer, key: str) -> None:

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fedloom.algorithm import Upload
 from fedloom.algorithms.master_recipe import MasterRecipe
+from fedloom.algorithms.recipe import bytes_of
 from fedloom.building import read_model
 from fedloom.devices import claim_device
 from fedloom.errors import FedloomError, InputError, user_code
@@ -101,10 +101,6 @@ def _test_text(site: Site) -> str:
         return counted(size_of(data, "test_data()"), "example")
 
 
-def _bytes_of(upload: Upload) -> int:
-    return upload.size * upload.dtype.itemsize
-
-
 def _round_text(job: Job, site: Site, recipe: MasterRecipe, state_bytes: int) -> str:
     cohort = job.cohort_size(len(site.ids))
     if cohort > len(site.ids):
@@ -113,7 +109,7 @@ def _round_text(job: Job, site: Site, recipe: MasterRecipe, state_bytes: int) ->
     up = sum(recipe.wire_bytes(1, len(clients)) for clients in groups) + cohort * state_bytes
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
     added = [upload for name, upload in recipe.uploads(1).items() if name not in recipe.algorithm.uploads()]
-    message = payload(site.message) + max(map(_bytes_of, added), default=0)
+    message = payload(site.message) + max(map(bytes_of, added), default=0)
     down = min(max(1, job.cluster.workers), len(groups)) * message + cohort * state_bytes
     limit = "at most " if any(upload.reduce == "each" for upload in recipe.uploads(1).values()) else ""
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"

@@ -13,7 +13,6 @@ def blame(assignment: Assignment, phase: str, client: str) -> FedloomError | Non
     named = assignment.suspect and (client or not assignment.clients)
     if named and phase in ("training", "evaluating"):
         assignment.deaths[client] += 1
-    assignment.suspect = True
     assignment.losses += 1
     if assignment.deaths[client] >= MAX_DEATHS:
         culprit = f"the client {client!r}" if client else "the test data"

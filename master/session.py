@@ -54,7 +54,7 @@ class Session:
         if assignment.kind not in self._seconds or self._keeps_state(assignment) or self.recipe.job.round.timeout:
             return 1
         trained = len(assignment.clients) if assignment.kind == pb.Work.TRAIN else 0
-        size = self.recipe.wire_bytes(assignment.round, trained) if trained else 0
+        size = self.recipe.wire_bytes(assignment.round, trained)
         return int(min(_BUNDLE_SECONDS / max(self._seconds[assignment.kind], 1e-6), _BUNDLE_BYTES / max(size, 1)))
 
     def _exchange(self, deliveries: list[Delivery]) -> None:

@@ -35,11 +35,13 @@ class Assignment:
     #: Its place in the order in which results count, and whether all before it have.
     index: int = 0
     due: bool = False
-    #: Whether a worker was lost on it, and how many were while each client was at work.
-    suspect: bool = False
-    deaths: Counter[str] = field(default_factory=Counter)
-    #: The workers that were lost on it in any phase.
+    #: The workers that were lost on it: in any phase, and while each client was at work.
     losses: int = 0
+    deaths: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def suspect(self) -> bool:
+        return self.losses > 0
 
     @property
     def owners(self) -> Sequence[str]:

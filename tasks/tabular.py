@@ -154,17 +154,22 @@ def _paths(given: Path | list[Path] | None) -> list[Path]:
     return [Path(path) for path in (given if isinstance(given, list) else [given] if given else [])]
 
 
+def _warn_of_unread(folder: Path, tables: list[Path]) -> None:
+    known = {"readme", "license", *(Path(unpacked_name(file)).stem.lower() for file in tables)}
+    if unread := [file.name for file in data_files(folder, _UNREAD) if file.stem.lower() not in known]:
+        log.warning("%s in %s is not read. If it holds data, save it as .csv.", some_of(unread), folder)
+
+
 def _files(given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
     """A folder's files leave out those that `apart_from` names."""
     others, files = {path.resolve() for path in _paths(apart_from)}, []
     for path in _paths(given):
-        if not path.is_dir():
+        if path.is_dir():
+            tables = data_files(path, _SUFFIXES)
+            _warn_of_unread(path, tables)
+            files += [file for file in tables if file.resolve() not in others]
+        else:
             files.append(path)
-            continue
-        files += [file for file in data_files(path, _SUFFIXES) if file.resolve() not in others]
-        known = {"readme", "license", *(Path(unpacked_name(file)).stem.lower() for file in data_files(path, _SUFFIXES))}
-        if unread := [file.name for file in data_files(path, _UNREAD) if file.stem.lower() not in known]:
-            log.warning("%s in %s is not read. If it holds data, save it as .csv.", some_of(unread), path)
     if not files:
         raise InputError(f"there is no {', '.join(_SUFFIXES)} file to read in {given}. Name the files themselves.")
     return files

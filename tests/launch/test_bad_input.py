@@ -74,7 +74,9 @@ def test_a_port_in_use(cli, tmp_path):
 def test_an_exception_in_the_task_shows_its_traceback(cli, tmp_path, workers, where, facts):
     job = write_job(tmp_path, PLAIN, task={"name": f"{ODD}:Raising", "where": where}, cluster={"workers": workers})
     output = cli("run", job, code=1)
-    assert all(fact in output for fact in [*facts, "worker " if workers else "", "odd_models.py"])
+    assert all(fact in output for fact in [*facts, "odd_models.py"])
+    # A worker in the master's own process is not named for what fails before it has joined.
+    assert ("worker " in output) == bool(workers or where == "loss")
     assert output.count("Traceback") == 1
     assert not left_behind(tmp_path)
 

@@ -13,7 +13,7 @@ repos:
         types: [python]
       - id: mypy
         name: mypy
-        entry: .ci/typecheck
+        entry: .venv/bin/mypy --package fedloom
         language: system
         types: [python]
         pass_filenames: false

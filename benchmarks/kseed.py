@@ -19,7 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.kernels import kernel_for
 from fedloom.algorithms.kseed.walk import Walk
-from fedloom.flat import FlatModel
+from fedloom.model.flat import FlatModel
 
 SEEDS, BASELINE_SEEDS, TOKENS, EPS = 4096, 4, 256, 5e-4
 

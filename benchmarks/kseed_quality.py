@@ -61,8 +61,8 @@ def inference_memory(run):
     """The peak of a process that loads the task and runs the model on its longest training answer."""
     import torch
 
-    from fedloom.devices import peak_memory
-    from fedloom.launch.prepare import load_program
+    from fedloom.launch.load import load_program
+    from fedloom.model.devices import peak_memory
 
     torch.set_num_threads(1)
     task = load_program(run / "job.yaml", []).build_task()

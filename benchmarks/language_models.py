@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 import fedloom
-from fedloom.building import read_model
 from fedloom.datasets.conversations import pairs_in
 from fedloom.datasets.records import read_records
 from fedloom.launch.saved import SavedRun
+from fedloom.model.build import read_model
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 SITES, PAIRS = 4, 400

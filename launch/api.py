@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedloom.building import build_module, read_model
-from fedloom.devices import torch_settings_restored
-from fedloom.flat import FlatModel
-from fedloom.jobfile import Overrides
+from fedloom.config.jobfile import Overrides
+from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.in_memory import warn_of_unseen_edits
+from fedloom.launch.load import load_program
 from fedloom.launch.local import run_locally
-from fedloom.launch.prepare import load_program
-from fedloom.launch.roles import run_in_process
-from fedloom.lines import Line, read_history
+from fedloom.launch.master import run_in_process
+from fedloom.model.build import build_module, read_model
+from fedloom.model.devices import torch_settings_restored
+from fedloom.model.flat import FlatModel
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
 from fedloom.report.wording import ending

@@ -6,27 +6,27 @@ import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from fedloom.algorithm import Server
 from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.algorithms.recipe import bytes_of
-from fedloom.building import read_model
-from fedloom.devices import claim_device
+from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError, user_code
-from fedloom.job import Job
-from fedloom.launch.prepare import load_program
-from fedloom.loading import size_of
+from fedloom.evaluation.stopping import check_settings
+from fedloom.launch.load import load_program
 from fedloom.master.groups import cut
-from fedloom.master.stopping import check_settings
+from fedloom.model.build import read_model
+from fedloom.model.devices import claim_device
+from fedloom.model.loader import size_of
+from fedloom.model.seeding import sample
+from fedloom.model.tensors import Tensors, payload
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
-from fedloom.seeding import sample
-from fedloom.server import Server
-from fedloom.tensors import Tensors, payload
-from fedloom.text import some_of
-from fedloom.worker.local_client import LocalClient
-from fedloom.worker.site import Site
-from fedloom.worker.work import carry_out
+from fedloom.system.text import some_of
+from fedloom.worker.executors.client import LocalClient
+from fedloom.worker.executors.serial import carry_out
+from fedloom.worker.job import Site
 
 #: Clients may be made lazily, so only this many are measured.
 _MEASURED = 200

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import torch
 
-from fedloom.jobfile import load_job
+from fedloom.config.jobfile import load_job
+from fedloom.launch.load import load_program
 from fedloom.launch.local import run_locally
-from fedloom.launch.master_rank import be_master_rank
-from fedloom.launch.prepare import load_program
-from fedloom.launch.roles import run_in_process, run_master
+from fedloom.launch.master import run_in_process, run_master
+from fedloom.launch.ranks import be_master_rank, be_worker_rank, supervise
 from fedloom.launch.srun import SrunWorld
 from fedloom.launch.torchrun import TorchrunWorld
-from fedloom.launch.worker_rank import be_worker_rank, supervise
-from fedloom.launch.working import Placement, run_worker
+from fedloom.launch.worker import Placement, run_worker
 from fedloom.launch.world import World, number_in
 from fedloom.transport.access import token_from_environment
 from fedloom.transport.addresses import split_address

@@ -13,10 +13,10 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import nn
 
 from fedloom.algorithm import Algorithm
-from fedloom.components import Component, load_component
+from fedloom.config.components import Component, load_component
+from fedloom.config.job import Job
+from fedloom.config.jobfile import JobFile
 from fedloom.errors import InputError
-from fedloom.job import Job
-from fedloom.jobfile import JobFile
 from fedloom.task import Task
 
 T = TypeVar("T")

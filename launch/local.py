@@ -19,15 +19,15 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import FedloomError, pack_error, unpack_error
-from fedloom.launch.prepare import load_program
-from fedloom.launch.roles import Summary, run_master
-from fedloom.launch.signals import STOP_SIGNALS
+from fedloom.launch.load import load_program
+from fedloom.launch.master import Summary, run_master
 from fedloom.launch.supervisor import Supervisor
-from fedloom.launch.working import Placement, run_worker, trusting_its_master
+from fedloom.launch.worker import Placement, run_worker, trusting_its_master
 from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
+from fedloom.system.processes import STOP_SIGNALS
 
 _MAX_RESPAWNS = 20  # without a round in between
 _STOP_SECONDS = 10.0

@@ -1,15 +1,23 @@
-"""A finished run's model, loaded and scored."""
+"""A saved run's model: loading it, scoring it for `fedloom eval`, and writing it out for `fedloom export`."""
 
 import json
 import logging
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import nn
 
-from fedloom.building import (
+from fedloom.errors import InputError, user_code
+from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
+from fedloom.evaluation.metrics import metrics_of
+from fedloom.launch.load import load_program
+from fedloom.model.build import (
+    MODEL_FILE,
     build_module,
     fingerprint,
     first_difference,
@@ -17,13 +25,9 @@ from fedloom.building import (
     read_model,
     saved_roles,
 )
-from fedloom.devices import autocast, claim_device, configure_torch
-from fedloom.errors import InputError, user_code
-from fedloom.evaluation import Evaluator, Scores, chosen_clients
-from fedloom.flat import FlatModel
-from fedloom.launch.prepare import load_program
-from fedloom.metrics import metrics_of
-from fedloom.seeding import seed_all
+from fedloom.model.devices import autocast, claim_device, configure_torch
+from fedloom.model.flat import FlatModel
+from fedloom.model.seeding import seed_all
 from fedloom.task import overrides as replaces
 
 log = logging.getLogger(__name__)
@@ -97,3 +101,42 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
             with torch.no_grad(), autocast(job, saved.model.device):
                 values |= task.generation_metrics(saved.model.module, job.eval.batch_size)
     return {kind: values} | ({"per_client": scores.by_client} if scores.by_client else {})
+
+
+@runtime_checkable
+class SavesPretrained(Protocol):
+    """A task whose models have a format of their own."""
+
+    def save_pretrained(self, model: nn.Module, folder: Path, merge: bool) -> None: ...
+
+
+def export(run: Path, folder: Path, merge: bool) -> None:
+    """Write the model in the task's own format, or else its whole `state_dict`, frozen base included."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use. Name a new or an empty folder.")
+    saved = SavedRun(run, runs_model=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Files appear once all are written, so a full disk leaves no half model to be loaded.
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
+            _write(saved, Path(staging), merge)
+            for file in Path(staging).iterdir():
+                file.rename(folder / file.name)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder} cannot be written: {error}. Name another folder.") from None
+
+
+def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
+    if isinstance(saved.task, SavesPretrained):
+        for parameter in saved.model.parameters:
+            parameter.data = parameter.data.clone()  # Views of one buffer would pass for tied weights.
+        saved.task.save_pretrained(saved.model.module, folder, merge)
+        return
+    # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
+    state = saved.model.module.state_dict()
+    tensors = {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in state.items()
+        if torch.is_tensor(tensor)
+    }
+    save_file(tensors, folder / MODEL_FILE)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from fedloom import algorithms, tasks
-from fedloom.job import Job
+from fedloom.config.job import Job
 from fedloom.report import trackers
 
 Schema = dict[str, Any]

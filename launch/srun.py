@@ -6,9 +6,9 @@ import socket
 import time
 from pathlib import Path
 
-from fedloom.durable import write_file
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.world import World, number_in
+from fedloom.system.files import write_file
 from fedloom.transport.addresses import interface_addresses, is_loopback
 
 FOLDER_VARIABLE = "FEDLOOM_NOTES"

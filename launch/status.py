@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
+from fedloom.config.job import ClusterSettings
+from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError
-from fedloom.job import ClusterSettings
-from fedloom.jobfile import load_job
 from fedloom.protos import control_pb2 as pb
 from fedloom.protos.control_pb2_grpc import MasterStub
 from fedloom.transport import control

@@ -15,8 +15,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from fedloom.errors import FedloomError, pack_error, unpack_error
-from fedloom.launch.signals import handling
-from fedloom.lifeline import die_with_parent
+from fedloom.system.processes import die_with_parent, handling
 
 #: Runs a worker, given its index and a function to call once it has joined. True if the job finished.
 Body = Callable[[int, Callable[[], None]], bool]

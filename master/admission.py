@@ -6,17 +6,17 @@ import logging
 import threading
 from operator import lt
 
+from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
-from fedloom.job import WORKER_KEYS
 from fedloom.master.global_model import GlobalModel
 from fedloom.master.pool import Member, Pool
 from fedloom.master.roster import Roster
 from fedloom.program import Program, differing_keys
 from fedloom.protos import control_pb2 as pb
-from fedloom.text import printable
+from fedloom.system.text import printable
 from fedloom.transport.channel import PROTOCOL, Channel, Faulty
+from fedloom.transport.connect import choose_transport, gpu_id, open_link
 from fedloom.transport.link import Link
-from fedloom.transport.linking import choose_transport, gpu_id, open_link
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, describe, probed
 
 log = logging.getLogger("fedloom")

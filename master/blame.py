@@ -2,7 +2,7 @@
 
 from fedloom.errors import FedloomError
 from fedloom.master.work import Assignment
-from fedloom.text import some_of
+from fedloom.system.text import some_of
 
 #: Of workers while one client was at work, in one round; and of workers on one piece of work, in any phase.
 MAX_DEATHS, MAX_LOSSES = 3, 20

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedloom.durable import write_file
-from fedloom.updates import ClientResult
+from fedloom.algorithm import ClientResult
+from fedloom.system.files import write_file
 
 _MAX_CLIENTS = 10_000  # a sample is enough, and memory stays flat
 

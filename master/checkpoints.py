@@ -13,11 +13,11 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from fedloom.durable import crc_of, safetensors_pieces, sync, write_file, writing
+from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
-from fedloom.job import CheckpointSettings
 from fedloom.master.client_states import ClientStates
-from fedloom.tensors import Tensors
+from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system.files import crc_of, sync, write_file, writing
 
 FORMAT = 1
 _MANIFEST, _STATE = "manifest.json", "state.safetensors"

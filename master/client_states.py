@@ -10,9 +10,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from fedloom.durable import crc_of, writing
 from fedloom.errors import FedloomError
-from fedloom.tensors import is_finite
+from fedloom.model.tensors import is_finite
+from fedloom.system.files import crc_of, writing
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 

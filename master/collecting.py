@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fedloom.master.pool import Member, Pool
 from fedloom.master.work import Assignment, Delivery
-from fedloom.text import some_of
+from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
 
 _REMIND_SECONDS = 60.0

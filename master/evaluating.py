@@ -4,17 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from fedloom.evaluation import TEST_SHARDS, Scores, chosen_clients
-from fedloom.job import Job
-from fedloom.lines import Line
+from fedloom.config.job import Job
+from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
+from fedloom.evaluation.history import Line
+from fedloom.evaluation.metrics import spread
 from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
 from fedloom.master.pool import Member
 from fedloom.master.roster import Roster
 from fedloom.master.work import Assignment, Broadcast, Delivery
-from fedloom.metrics import spread
 from fedloom.protos import control_pb2 as pb
-from fedloom.text import some_of
+from fedloom.system.text import some_of
 
 log = logging.getLogger("fedloom")
 _SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation"}

@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fedloom.building import build_module, fingerprint, first_difference, read_model, saved_roles, with_checksums
-from fedloom.devices import claim_device
-from fedloom.durable import crc_of, safetensors_pieces, write_file
+from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
-from fedloom.evaluation import Evaluator, load_test_data
-from fedloom.flat import FlatModel
-from fedloom.job import Job
-from fedloom.layout import SEGMENTS, Layout, Role
+from fedloom.evaluation.evaluator import Evaluator, load_test_data
+from fedloom.model.build import build_module, fingerprint, first_difference, read_model, saved_roles, with_checksums
+from fedloom.model.devices import claim_device
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import SEGMENTS, Layout, Role
+from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system.files import crc_of, write_file
 from fedloom.task import Task, overrides
-from fedloom.tensors import Tensors
 
 
 class GlobalModel:

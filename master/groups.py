@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from fedloom.evaluation import shard
+from fedloom.evaluation.evaluator import shard
 
 Key = TypeVar("Key")
 GROUPS = 32

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import FedloomError, Finished, InputError, StoppedError, user_code
-from fedloom.lines import Line
-from fedloom.master import history
+from fedloom.evaluation import history
+from fedloom.evaluation.history import Line
+from fedloom.evaluation.metrics import CONFUSION
 from fedloom.master.admission import Admission
 from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
@@ -22,8 +23,7 @@ from fedloom.master.staging import Staging
 from fedloom.master.timing import breakdown
 from fedloom.master.training import Training
 from fedloom.master.work import Broadcast
-from fedloom.metrics import CONFUSION
-from fedloom.seeding import derive, seed_all
+from fedloom.model.seeding import derive, seed_all
 from fedloom.task import overrides
 from fedloom.transport.channel import Ending
 

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
-from fedloom.building import model_file
-from fedloom.durable import crc_of
-from fedloom.job import FREE_KEYS, Job
-from fedloom.jobfile import flatten
+from fedloom.config.job import FREE_KEYS, Job
+from fedloom.config.jobfile import flatten
 from fedloom.master.checkpoints import Progress
+from fedloom.model.build import model_file
 from fedloom.program import Program
+from fedloom.system.files import crc_of
 
 log = logging.getLogger("fedloom")
 

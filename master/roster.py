@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from fedloom.durable import write_file, writing
 from fedloom.errors import InputError
+from fedloom.system.files import write_file, writing
 from fedloom.transport.wire import probed
 
 

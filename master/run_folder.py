@@ -5,9 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
-from fedloom.building import MODEL_FILE
-from fedloom.durable import writing
 from fedloom.errors import InputError
+from fedloom.model.build import MODEL_FILE
+from fedloom.system.files import writing
 
 #: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
 _STORED = ("round-[0-9]*[0-9]", ".round-*", "clients", "sites", "roster.json", "model.json", "start.safetensors")

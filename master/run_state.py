@@ -6,24 +6,25 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from fedloom import yamlfile
+from fedloom.algorithm import Server
 from fedloom.algorithms.master_recipe import MasterRecipe
-from fedloom.devices import configure_torch
-from fedloom.durable import write_file
+from fedloom.config import yamlfile
 from fedloom.errors import InputError, user_code
-from fedloom.lines import read_history
-from fedloom.master import history, resuming
+from fedloom.evaluation import history
+from fedloom.evaluation.history import read_history
+from fedloom.evaluation.metrics import metrics_of
+from fedloom.evaluation.stopping import Monitor, check_settings
+from fedloom.master import resuming
 from fedloom.master.checkpoints import Checkpoints, Progress
 from fedloom.master.client_states import ClientStates
 from fedloom.master.global_model import GlobalModel
 from fedloom.master.roster import Roster
 from fedloom.master.run_folder import RunFolder
-from fedloom.master.stopping import Monitor, check_settings
-from fedloom.metrics import metrics_of
+from fedloom.model.devices import configure_torch
+from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
-from fedloom.seeding import derive, seed_all
-from fedloom.server import Server
-from fedloom.text import strict
+from fedloom.system.files import write_file
+from fedloom.system.text import strict
 
 log = logging.getLogger("fedloom")
 

@@ -8,11 +8,11 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
+from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
-from fedloom.job import ClusterSettings
 from fedloom.protos import control_pb2 as pb
 from fedloom.protos import control_pb2_grpc
-from fedloom.text import strict
+from fedloom.system.text import strict
 from fedloom.transport import control
 from fedloom.transport.access import TOKEN_VARIABLE, TokenGate, server_credentials
 from fedloom.transport.addresses import is_loopback, join_address, split_address

@@ -10,8 +10,8 @@ from fedloom.master.pool import Member, Pool
 from fedloom.master.results import check_result
 from fedloom.master.staging import Staged, Staging
 from fedloom.master.work import Assignment, Delivery
+from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
-from fedloom.tensors import payload
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import describe, read_totals

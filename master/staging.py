@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedloom.durable import writing
-from fedloom.tensors import Tensors, memory_of
+from fedloom.model.tensors import Tensors, memory_of
+from fedloom.system.files import writing
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec
 

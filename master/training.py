@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedloom.algorithm import ClientResult
 from fedloom.algorithms.master_recipe import MasterRecipe
 from fedloom.errors import FedloomError
-from fedloom.lines import Line
+from fedloom.evaluation.history import Line
+from fedloom.evaluation.metrics import Totals
 from fedloom.master.census import Census
 from fedloom.master.collecting import Collector
 from fedloom.master.groups import cut
@@ -16,10 +18,8 @@ from fedloom.master.pool import Member
 from fedloom.master.roster import Site
 from fedloom.master.staging import early_buffers
 from fedloom.master.work import Assignment, Broadcast, Delivery
-from fedloom.metrics import Totals
 from fedloom.protos import control_pb2 as pb
-from fedloom.text import some_of
-from fedloom.updates import ClientResult
+from fedloom.system.text import some_of
 
 log = logging.getLogger("fedloom")
 _Report = pb.ClientReport

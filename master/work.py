@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedloom.evaluation.metrics import Totals
 from fedloom.master.roster import Site
 from fedloom.master.staging import Staged
 from fedloom.master.timing import Stopwatch
-from fedloom.metrics import Totals
+from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
-from fedloom.tensors import Tensors
 
 
 @dataclass(eq=False)

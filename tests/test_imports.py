@@ -1,62 +1,89 @@
-"""Which source folder may import which."""
+"""Which part of the source may import which."""
 
 import ast
 import configparser
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ENGINE = {"core", "protos", "transport", "algorithms"}
+HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
+BASE = {"errors", "system", "config", "model", "task"}
+ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "protos", "transport"}
 MAY_IMPORT = {
-    "core": set(),
+    "errors": set(),
+    "tracker": set(),
     "protos": set(),
-    "algorithms": {"core"},
-    "datasets": {"core"},
-    "tasks": {"core", "datasets"},
-    "transport": {"core", "protos"},
+    "system": {"errors"},
+    "config": {"errors", "system"},
+    "task": {"errors", "model"},
+    "model": BASE,
+    "evaluation": BASE,
+    "algorithm": BASE,
+    "program": BASE | {"algorithm"},
+    "algorithms": BASE | {"algorithm"},
+    "aggregation": BASE | {"algorithm", "evaluation"},
+    "datasets": BASE,
+    "tasks": BASE | {"datasets", "evaluation"},
+    "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE,
     "worker": ENGINE,
-    "report": {"core"},
+    "report": BASE | {"evaluation", "tracker"},
 }
-FOLDERS = {*MAY_IMPORT, "launch"}
-FORWARDERS = {ROOT / "core" / "__init__.py", ROOT / "core" / "__main__.py"}
 
 
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def name_of(path, home):
+    name = ".".join(path.relative_to(home).with_suffix("").parts).removesuffix(".__init__")
+    return name if home != ROOT else f"fedloom.{name}"
+
+
+SOURCES = {
+    name_of(path, home): path
+    for home, folders in HOMES.items()
+    for folder in folders
+    for path in (home / folder).rglob("*.py")
+    if "templates" not in path.parts
+}
+
+
+def imported_by(module):
+    """Also what it imports inside a function, or for type checkers alone."""
+    found = set()
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in SOURCES else node.module for name in names}
+    return (found & SOURCES.keys()) - {module}
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_arrows(folder):
-    paths = set((ROOT / folder).rglob("*.py")) - FORWARDERS
-    assert paths
-    for path in paths:
-        parts = {name.split(".")[1] for name in imported_modules(path) if name.startswith("fedloom.")}
-        used = {part if part in FOLDERS else "core" for part in parts}
-        assert used <= MAY_IMPORT[folder] | {folder}, path
+def part_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
+def test_arrows():
+    for module in SOURCES:
+        if (part := part_of(module)) not in ("", "__main__", "launch"):
+            assert set(map(part_of, imported_by(module))) <= MAY_IMPORT[part] | {part}, module
+
+
+def test_no_import_circle():
+    order = graphlib.TopologicalSorter({module: imported_by(module) for module in SOURCES}).static_order()
+    assert set(order) == SOURCES.keys()
 
 
 @pytest.mark.parametrize("folder", ["master", "worker"])
 def test_the_engine_names_no_algorithm(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        assert not [
-            name for name in ("fedavg", "scaffold", "kseed", "fedprox", "fednova") if name in path.read_text().lower()
-        ]
+        assert not re.findall("fedavg|scaffold|kseed|fedprox|fednova", path.read_text().lower()), path
 
 
-def test_every_package_is_installed_and_no_core_module_hides_a_folder():
+def test_every_package_is_installed():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    found = {
-        ".".join(["fedloom", *path.parent.relative_to(ROOT).parts]).replace(".core", "")
-        for folder in FOLDERS
-        for path in (ROOT / folder).rglob("__init__.py")
-    }
-    assert set(setup["options"]["packages"].split()) == found
-    assert not {path.stem for path in (ROOT / "core").glob("*.py")} & FOLDERS
+    packages = {name for name, path in SOURCES.items() if path.name == "__init__.py"}
+    assert set(setup["options"]["packages"].split()) == packages

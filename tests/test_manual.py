@@ -10,10 +10,11 @@ import torch
 import typer
 
 import fedloom
-from fedloom import tasks, yamlfile
-from fedloom.jobfile import load_job
+from fedloom import tasks
+from fedloom.config import yamlfile
+from fedloom.config.jobfile import load_job
 from fedloom.launch.cli import app
-from fedloom.launch.prepare import load_program
+from fedloom.launch.load import load_program
 from fedloom.launch.schema import job_schema
 from fedloom.launch.starter import write_starter
 from fedloom.tasks.digits import Digits

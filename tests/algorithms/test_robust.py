@@ -9,7 +9,7 @@ import fedloom
 from fedloom.algorithms import robust
 from fedloom.algorithms.aggregation import clip_norm
 from fedloom.algorithms.weighting import Weight
-from fedloom.job import Aggregate
+from fedloom.config.job import Aggregate
 from support.jobs import PLAIN
 from support.reference import assert_weights, gradient, mean, setting
 

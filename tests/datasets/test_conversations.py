@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 
 from fedloom.datasets.conversations import examples_in, pairs_in
-from fedloom.datasets.conversations_corpus import Corpus, draw
-from fedloom.datasets.conversations_files import files_at
+from fedloom.datasets.corpus import Corpus, draw, files_at
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.records import read_records
 from fedloom.errors import InputError

@@ -1,8 +1,8 @@
 import pytest
 
-from fedloom.devices import torch_settings_restored
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.check import check_job
+from fedloom.model.devices import torch_settings_restored
 from fedloom.report.wording import byte_size
 from support.jobs import PLAIN, TASKS, write_job
 

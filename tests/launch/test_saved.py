@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.errors import InputError
-from fedloom.launch.exporting import export
-from fedloom.launch.saved import evaluate
+from fedloom.launch.saved import evaluate, export
 
 TASK = """
 import torch

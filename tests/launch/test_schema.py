@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from fedloom import yamlfile
+from fedloom.config import yamlfile
+from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
-from fedloom.jobfile import load_job
 from fedloom.launch.schema import job_schema
 
 ROOT = Path(__file__).parents[2]

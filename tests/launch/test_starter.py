@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 import fedloom
-from fedloom import yamlfile
-from fedloom.devices import torch_settings_restored
+from fedloom.config import yamlfile
 from fedloom.launch.check import check_job
 from fedloom.launch.starter import write_starter
+from fedloom.model.devices import torch_settings_restored
 from support.jobs import lines
 
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from fedloom.config.job import CheckpointSettings
 from fedloom.errors import FedloomError, InputError
-from fedloom.job import CheckpointSettings
 from fedloom.master.checkpoints import Checkpoints
 from fedloom.master.client_states import ClientStates
-from fedloom.tensors import checksums
+from fedloom.model.tensors import checksums
 
 STORED = Path(__file__).with_name("stored_run") / "run" / "checkpoints"
 MANIFEST = "round-000003/manifest.json"

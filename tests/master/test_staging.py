@@ -3,7 +3,7 @@ import torch
 
 from fedloom.master import staging
 from fedloom.transport.channel import MemoryChannel
-from fedloom.transport.stream_link import StreamLink
+from fedloom.transport.link import StreamLink
 from fedloom.transport.wire import Spec
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from fedloom.jobfile import load_job
+from fedloom.config.jobfile import load_job
 from fedloom.report import progress, wording
 from fedloom.report.reporter import Reporter
 from support.jobs import PLAIN, write_job

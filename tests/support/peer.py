@@ -2,9 +2,9 @@
 
 import torch
 
-from fedloom.job import ClusterSettings
+from fedloom.config.job import ClusterSettings
+from fedloom.transport.connect import open_link
 from fedloom.transport.control import DialedChannel
-from fedloom.transport.linking import open_link
 
 
 def serve(address, size, sends, receives):

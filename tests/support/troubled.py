@@ -12,14 +12,15 @@ import time
 from pathlib import Path
 
 from fedloom.algorithms.master_recipe import MasterRecipe
-from fedloom.master import checkpoints, history
+from fedloom.evaluation import history
+from fedloom.master import checkpoints
 from fedloom.master.client_states import ClientStates
 from fedloom.master.pool import Pool
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport import rpc_link
 from fedloom.transport.control import DialedChannel
 from fedloom.transport.group_link import GroupLink
-from fedloom.transport.stream_link import StreamLink
+from fedloom.transport.link import StreamLink
 from support.tasks import Augmented, Fragile
 
 now = {"round": 0, "uploading": False}

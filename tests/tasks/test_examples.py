@@ -6,7 +6,7 @@ import yaml
 from PIL import Image
 
 import fedloom
-from fedloom.launch.prepare import load_program
+from fedloom.launch.load import load_program
 from fedloom.tasks import BUILT_IN
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -7,8 +7,8 @@ import grpc
 import psutil
 import pytest
 
+from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
-from fedloom.job import ClusterSettings
 from fedloom.launch.certs import make_certs
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb

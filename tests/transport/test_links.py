@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from fedloom.job import ClusterSettings
+from fedloom.config.job import ClusterSettings
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected, Faulty, MemoryChannel
-from fedloom.transport.link import CHUNK_BYTES
-from fedloom.transport.linking import open_link
-from fedloom.transport.stream_link import StreamLink
+from fedloom.transport.connect import open_link
+from fedloom.transport.link import CHUNK_BYTES, StreamLink
 from fedloom.transport.wire import read_specs, read_totals
 from support import peer
 from support.processes import wait_until

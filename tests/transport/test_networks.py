@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from fedloom.transport.addresses import first_reachable, interface_addresses, split_address
-from fedloom.transport.linking import choose_transport
+from fedloom.transport.connect import choose_transport
 from support.jobs import PLAIN, bits, lines, write_job
 from support.pages import ROOT
 from support.processes import free_address

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedloom.transport import link
-from fedloom.transport.pinned_link import PinnedLink
+from fedloom.transport.link import PinnedLink
 
 
 class Loop(link.Link):

@@ -1,6 +1,6 @@
-from fedloom.job import Job
+from fedloom.config.job import Job
 from fedloom.master.groups import cut
-from fedloom.worker.batching import Plan
+from fedloom.worker.executors.client import Plan
 
 
 def batches(round=1, position=0, **client):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from fedloom.config.job import ClientSettings
 from fedloom.errors import InputError
-from fedloom.job import ClientSettings
-from fedloom.worker import compiling
+from fedloom.worker.executors import capture
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, write_job
 
@@ -30,8 +30,8 @@ def test_too_many_shapes_are_refused_since_late_ones_would_run_uncompiled(monkey
         def forward(self, x):
             return x.view(-1)
 
-    monkeypatch.setattr(compiling, "_MAX_SHAPES", 2)
-    compiled = compiling.Compiled(Passing(), ClientSettings(batch_size=1))
+    monkeypatch.setattr(capture, "_MAX_SHAPES", 2)
+    compiled = capture.Compiled(Passing(), ClientSettings(batch_size=1))
     for width in (2, 3):
         assert len(compiled.run(lambda model, width=width: model(torch.ones(1, width)), 1)) == width
     with pytest.raises(InputError, match=r"client\.deterministic: false"):
@@ -39,6 +39,6 @@ def test_too_many_shapes_are_refused_since_late_ones_would_run_uncompiled(monkey
 
 
 def test_that_refusal_ends_a_run_that_skips_other_errors(train, monkeypatch):
-    monkeypatch.setattr(compiling, "_MAX_SHAPES", 0)
+    monkeypatch.setattr(capture, "_MAX_SHAPES", 0)
     with pytest.raises(InputError, match=r"client\.deterministic: false"):
         train(PLAIN, client={"batch_size": 4, "compile": True}, round={"on_error": "skip"})

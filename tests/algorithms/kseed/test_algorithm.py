@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from fedloom.algorithms.kseed.algorithm import FedKSeed, importance
 from fedloom.errors import InputError
-from fedloom.launch.prepare import load_program
+from fedloom.launch.load import load_program
 from support.jobs import bits, lines, merged, results, weights, write_job
 from support.processes import free_address
 

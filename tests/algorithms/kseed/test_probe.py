@@ -11,7 +11,7 @@ from fedloom.algorithms.kseed import probe
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
 from fedloom.algorithms.kseed.weights import Weights
-from fedloom.flat import FlatModel
+from fedloom.model.flat import FlatModel
 
 CHANGE = Directions(0, "gaussian").combine([3], [0.05])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -9,7 +9,7 @@ from fedloom.algorithms.kseed import kernels, snapshot
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.walk import Walk
 from fedloom.errors import InputError
-from fedloom.flat import FlatModel
+from fedloom.model.flat import FlatModel
 
 SIGNS = Directions(0, "sign")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

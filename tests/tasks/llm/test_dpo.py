@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedloom.building import build_module
 from fedloom.errors import InputError
-from fedloom.flat import FlatModel
+from fedloom.model.build import build_module
+from fedloom.model.flat import FlatModel
 from fedloom.tasks.llm.dpo import Dpo
 from fedloom.tasks.llm.pretrained import Lora
 from support.tiny_llama import preferences, write_jsonl

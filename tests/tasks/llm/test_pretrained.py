@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from fedloom.building import build_module
 from fedloom.errors import InputError
-from fedloom.layout import Layout
+from fedloom.model.build import build_module
+from fedloom.model.layout import Layout
 from fedloom.tasks.llm.dpo import Dpo
 from fedloom.tasks.llm.pretrained import Lora
 from fedloom.tasks.llm.sft import Sft

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fedloom
-from fedloom.launch.exporting import export
-from fedloom.launch.saved import SavedRun, evaluate
+from fedloom.launch.saved import SavedRun, evaluate, export
 from support.tiny_llama import instructions, preferences, save_tiny_llama, write_jsonl
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

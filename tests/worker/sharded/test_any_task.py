@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from fedloom.errors import InputError
-from fedloom.launch.prepare import load_program
-from fedloom.worker.sharded import rules
+from fedloom.launch.load import load_program
+from fedloom.worker.executors.sharded import rules
 from support.jobs import FRAGILE, PLAIN, write_job
 
 TASKS = Path(__file__).with_name("tasks.py")

@@ -12,7 +12,7 @@ import torch._dynamo
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, Qwen3ForCausalLM  # noqa: F401
 
 import fedloom.launch.commands
-import fedloom.worker.sharded.starting  # noqa: F401
+import fedloom.worker.executors.sharded.team  # noqa: F401
 from fedloom.launch.cli import main
 
 torch.set_num_threads(1)

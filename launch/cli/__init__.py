@@ -1,0 +1,44 @@
+"""The `fedloom` command. Each command imports what it needs, so that `--help` does not load torch."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import typer
+
+import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
+from fedloom.errors import FedloomError, StoppedError
+from fedloom.launch.cli import cluster, results, training
+from fedloom.report.logs import show_messages
+from fedloom.system.processes import STOP_SIGNALS, handling
+
+app = typer.Typer(
+    help="Federated learning for PyTorch.", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
+
+command: Callable[..., None]
+for command in (training.init, training.run, training.master, training.worker, results.status, results.report):
+    app.command()(command)
+app.command("eval")(results.evaluate)
+for command in (results.export, cluster.slurm, cluster.certs):
+    app.command()(command)
+
+
+def _stop(number: signal.Signals) -> NoReturn:
+    # Not an Exception, which an import or user code might swallow.
+    logging.getLogger("fedloom").error("stopped by %s", number.name)
+    sys.exit(StoppedError.exit_code)
+
+
+def main() -> None:
+    show_messages()
+    try:
+        with handling(STOP_SIGNALS, _stop):
+            app(prog_name="fedloom")
+    except FedloomError as error:
+        logging.getLogger("fedloom").log(
+            logging.INFO if isinstance(error, StoppedError) else logging.ERROR, "%s", error
+        )
+        sys.exit(error.exit_code)

@@ -1,0 +1,48 @@
+"""The commands that prepare a cluster: `slurm` and `certs`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.launch.cli.arguments import JobFile, Overrides
+from fedloom.launch.slurm import batch_script
+from fedloom.system.text import printable
+
+
+def slurm(
+    job: JobFile,
+    nodes: Annotated[int, typer.Option(min=1, help="How many nodes to ask for.")],
+    overrides: Overrides = None,
+    gpus_per_node: Annotated[int, typer.Option(min=0, help="Each GPU gets a worker.")] = 0,
+    time: Annotated[str | None, typer.Option(help="The time limit, as Slurm writes it: 90, 4:00:00, 2-12.")] = None,
+    partition: Annotated[str | None, typer.Option(help="The partition to run in.")] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Pass the script to sbatch, in place of printing.")] = False,
+) -> None:
+    """Print or submit a Slurm batch script that runs a job, and requeues it before its time limit."""
+    script = os.fsencode(batch_script(job, overrides or [], nodes, gpus_per_node, time, partition))
+    if not submit:
+        sys.stdout.buffer.write(script)
+        return
+    try:
+        if subprocess.run(["sbatch"], input=script, check=False).returncode:
+            raise FedloomError("sbatch refused the script. Leave out --submit to see it and edit it.")
+    except OSError as error:
+        raise InputError(f"cannot run sbatch ({error.strerror}). Use a login node, or leave out --submit.") from None
+
+
+def certs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")],
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="NAME", help="A name or address at which workers reach the master. Repeatable."),
+    ] = None,
+) -> None:
+    """Make TLS certificates for a trial."""
+    from fedloom.launch.certs import make_certs
+
+    print(printable(make_certs(folder, hosts or [])))

@@ -1,0 +1,62 @@
+"""The commands that read a run: `status`, `report`, `eval` and `export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.errors import InputError
+from fedloom.launch.cli.arguments import Overrides, RunFolder
+from fedloom.system.text import printable, strict
+
+
+def status(
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A run folder.")] = None,
+    master: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A master to ask, in place of RUN.")] = None,
+    job: Annotated[Path | None, typer.Option(help="A job file with the cluster.tls or cluster.proxy to use.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a run's round and workers, and whom it waits for."""
+    from fedloom.launch.status import ask_master
+    from fedloom.report.run import Run
+    from fedloom.report.status_file import folder_status
+    from fedloom.report.wording import status_text
+
+    if run and not master:
+        found = folder_status(Run(run))
+    elif master and not run:
+        found = ask_master(master, job)
+    else:
+        raise InputError("name a run folder or a master: fedloom status RUN, or fedloom status --master HOST:PORT")
+    print(json.dumps(strict(found)) if as_json else status_text(found))
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")] = Path("report.html"),
+) -> None:
+    """Write one HTML page that compares runs, and needs no network."""
+    from fedloom.report.page import write_report
+
+    write_report(runs, out)
+    print(printable(f"Wrote {out}"))
+
+
+def evaluate(run: RunFolder, overrides: Overrides = None) -> None:
+    """Print the task's metrics for a saved run, as JSON."""
+    from fedloom.launch import saved
+
+    print(json.dumps(strict(saved.evaluate(run, overrides or []))))
+
+
+def export(
+    run: RunFolder,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
+) -> None:
+    """Write a saved run's model for use elsewhere."""
+    from fedloom.launch import saved
+
+    saved.export(run, folder, merge)
+    print(printable(f"Wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}"))

@@ -1,0 +1,70 @@
+"""The commands that start a job: `init`, `run`, `master` and `worker`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.launch.cli.arguments import JobFile, MasterAddress, Overrides, Overwrite
+from fedloom.system.text import printable
+
+
+class Template(StrEnum):
+    IMAGES = "images"
+    TABLE = "table"
+    LANGUAGE = "language"
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+    template: Annotated[Template, typer.Option(help="The kind of data to start from.")] = Template.IMAGES,
+) -> None:
+    """Write a small task and a commented job, which run as they are."""
+    from fedloom.launch.starter import write_starter
+
+    print(printable(write_starter(folder, template)))
+
+
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+    check: Annotated[bool, typer.Option("--check", help="Only try one batch, and print the job's sizes.")] = False,
+) -> None:
+    """Run a job: a master and its workers. An unfinished run resumes."""
+    if check:
+        from fedloom.launch.check import check_job
+
+        for row in check_job(job, overrides or []):
+            print(printable(row), flush=True)
+    else:
+        from fedloom.launch.commands import run_job
+
+        run_job(job, overrides or [], overwrite)
+
+
+def master(
+    job: JobFile,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where workers connect.")],
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Be the master alone. Round 1 starts when cluster.workers workers have joined."""
+    from fedloom.launch.commands import be_master
+
+    be_master(job, overrides or [], listen, overwrite)
+
+
+def worker(
+    job: JobFile,
+    master: MasterAddress,
+    overrides: Overrides = None,
+    index: Annotated[
+        int | None, typer.Option(min=0, help="Replaces {worker} in the task's keys, and picks the GPU.")
+    ] = None,
+) -> None:
+    """Be a worker. It may start before the master, and join or leave at any time."""
+    from fedloom.launch.commands import be_worker
+
+    be_worker(job, overrides or [], master, index)

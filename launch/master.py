@@ -1,0 +1,91 @@
+"""Being the master, with workers elsewhere or with one in the same process."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from fedloom.errors import FedloomError, StoppedError
+from fedloom.master.master import Master
+from fedloom.master.pool import Pool
+from fedloom.master.run_state import RunState
+from fedloom.master.service import Service
+from fedloom.program import Program
+from fedloom.report.progress import summary_text
+from fedloom.report.reporter import Reporter
+from fedloom.system.processes import STOP_SIGNALS, handling
+from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
+from fedloom.worker.connection import MAX_BACKOFF_SECONDS, Worker
+
+Summary = dict[str, Any]
+
+log = logging.getLogger("fedloom")
+
+
+@contextmanager
+def open_master(program: Program, overwrite: bool, launched: bool) -> Iterator[Master]:
+    """A master that holds its run folder, and that a signal stops at the next safe point."""
+    pool, reporter = Pool(), Reporter(program.job)
+
+    def stop(number: signal.Signals) -> None:
+        pool.abort(StoppedError(f"stopped by {number.name}. Run the same command again to resume."))
+
+    with ExitStack() as cleanup:
+        cleanup.enter_context(handling(STOP_SIGNALS, stop))
+        master = Master(RunState(program, overwrite, cleanup), pool, launched, reporter.show)
+        with reporter.follow(master.status):
+            yield master
+    assert master.summary is not None
+    level = logging.WARNING if master.summary["reason"] == "diverged" else logging.INFO
+    log.log(level, "%s", summary_text(master.summary, program.job.out))
+
+
+def run_master(
+    program: Program,
+    listen: str,
+    token: str,
+    overwrite: bool,
+    launched: bool = False,
+    on_listening: Callable[[Service, Master], None] | None = None,
+    linger: bool = True,
+) -> Summary:
+    """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
+    service = Service(listen, program.job.cluster, token)
+    try:
+        with open_master(program, overwrite, launched) as master:
+            service.start(master.reception.accept, master.status)
+            if on_listening is None:
+                log.info("listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers))
+            else:
+                on_listening(service, master)
+            summary = master.run()
+            if linger:
+                master.pool.await_farewells(program.job.cluster.workers, MAX_BACKOFF_SECONDS + 0.5)
+    finally:
+        service.stop()
+    return summary
+
+
+def run_in_process(program: Program, overwrite: bool) -> Summary:
+    """The worker has the main thread, where a debugger's breakpoints are."""
+    with open_master(program, overwrite, launched=True) as master, ThreadPoolExecutor(1, "fedloom-master") as thread:
+        running = thread.submit(master.run)
+        try:
+            worker, ending = Worker(program, name="0"), Ending.LOST
+            while ending is Ending.LOST and not running.done():
+                ours, theirs = MemoryChannel.pair()
+                master.reception.accept(theirs)
+                try:
+                    worker.attend(ours)
+                except Disconnected as end:
+                    ending = end.ending
+                    if ending is Ending.REFUSED:
+                        master.pool.abort(FedloomError(f"the worker was refused: {end}"))
+        except BaseException as error:
+            master.pool.abort(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
+            if (failure := running.exception()) is None or not isinstance(error, FedloomError):
+                raise
+            raise failure from error.__cause__
+        return running.result()

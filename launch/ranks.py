@@ -1,0 +1,176 @@
+"""The ranks of torchrun or srun.
+
+Rank 0 is the master, and leaves a note of where it listens. Every other rank supervises a worker, so that the
+launcher never sees a worker die.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fedloom.errors import FedloomError, InputError
+from fedloom.launch.master import run_master
+from fedloom.launch.supervisor import Body, Supervisor
+from fedloom.launch.worker import Placement, run_worker, trusting_its_master
+from fedloom.launch.world import World
+from fedloom.master.master import Master
+from fedloom.master.service import Service
+from fedloom.program import Program
+from fedloom.system.processes import handling
+from fedloom.transport.access import token_from_environment
+from fedloom.transport.addresses import first_reachable, join_address
+
+_START_POLL_SECONDS = 1.0
+_LOOK_SECONDS = 5.0
+_REMIND_SECONDS = 60.0
+
+log = logging.getLogger("fedloom")
+
+
+def be_master_rank(world: World, load: Callable[[], Program], overwrite: bool) -> None:
+    code = 1
+    try:
+        _serve(world, load(), overwrite)
+        code = 0
+    except FedloomError as error:
+        code = error.exit_code
+        raise
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) and stop.code else 1
+        raise
+    finally:
+        with contextlib.suppress(FedloomError):
+            world.announce_exit(code)
+
+
+def _serve(world: World, program: Program, overwrite: bool) -> None:
+    given, out = token_from_environment(), program.job.out
+    token = given or secrets.token_hex(32)
+    hosts = ["127.0.0.1"] if world.one_host else world.hosts()
+    ended = threading.Event()
+
+    def announce(service: Service, master: Master) -> None:
+        if overwrite:
+            world.mark_begun(out)
+        world.write("master", json.dumps({"hosts": hosts, "port": service.port, "token": "" if given else token}))
+        log.info("listening on %s, for %d workers", join_address(hosts[0], service.port), world.size - 1)
+        watcher.submit(_watch_the_start, world, master, program.job.cluster.reconnect_timeout, ended)
+
+    # A restart repeats the command line, but must not throw away what this launch has trained.
+    overwrite = overwrite and not world.began(out)
+    with ThreadPoolExecutor(1, "fedloom-start") as watcher:
+        try:
+            run_master(program, "127.0.0.1:0" if world.one_host else "0.0.0.0:0", token, overwrite, True, announce)
+        finally:
+            ended.set()
+
+
+def _watch_the_start(world: World, master: Master, patience: float, ended: threading.Event) -> None:
+    """Round 1 waits for every rank, so one that will never come has to end the run."""
+    complete_at = time.monotonic()
+    try:
+        while not ended.wait(_START_POLL_SECONDS) and not master.reception.begun:
+            if failure := world.read("failure"):
+                world.write("failure", None)
+                raise InputError(failure)
+            if (present := len(master.pool.connected())) >= world.size - 1:
+                complete_at = time.monotonic()
+            elif time.monotonic() - complete_at > patience:
+                raise FedloomError(
+                    f"only {present} of {world.size - 1} workers have connected in {patience:g} s. Look for the "
+                    "others' errors, open the ports between the nodes, or raise cluster.reconnect_timeout."
+                )
+    except FedloomError as error:
+        master.pool.abort(error)
+
+
+def supervise(body: Body, index: int) -> None:
+    Supervisor(partial(_stoppable, body, os.getpid())).run([index])
+
+
+def _stoppable(body: Body, supervisor: int, index: int, on_join: Callable[[], None]) -> bool:
+    # Launchers pass these on to stop the job, and wait for every rank. A supervisor heeds SIGTERM alone.
+    with handling([signal.SIGINT, signal.SIGUSR1], lambda _: os.kill(supervisor, signal.SIGTERM)):
+        return body(index, on_join)
+
+
+def be_worker_rank(world: World, load: Callable[[], Program]) -> None:
+    try:
+        with _ending_with_the_master(world):
+            supervise(partial(_work, world, load), world.rank - 1)
+    except FedloomError as error:
+        try:
+            code = world.read("exit")
+        except FedloomError:
+            code = None
+        if code is None:
+            raise error from None
+        sys.exit(int(code))  # the master has said why
+
+
+def _work(world: World, load: Callable[[], Program], index: int, on_join: Callable[[], None]) -> bool:
+    log.setLevel(logging.WARNING)
+    name, joined = f"{index}@{socket.gethostname()}", False
+
+    def note_join() -> None:
+        nonlocal joined
+        joined = True
+        on_join()
+
+    try:
+        program = trusting_its_master(load())
+        locate = partial(_locate, world, program.job.cluster.reconnect_timeout)
+        return run_worker(program, Placement(index, world.local_index, name), locate, note_join)
+    except InputError as error:
+        if not joined:
+            with contextlib.suppress(FedloomError):
+                world.write("failure", f"worker {name} cannot start: {error}")
+        raise
+
+
+def _locate(world: World, patience: float) -> tuple[str, str]:
+    """Read afresh each time: the note may be from a master that has died since."""
+    started, reminded = time.monotonic(), False
+    while True:
+        if world.read("exit") is not None:
+            raise FedloomError("the master has ended")
+        if text := world.read("master"):
+            note = json.loads(text)
+            return first_reachable(note["hosts"], note["port"]), note["token"] or token_from_environment()
+        waited = time.monotonic() - started
+        if waited > patience:
+            raise FedloomError(f"no word from the master for {patience:g} s. {world.advice}")
+        if waited > _REMIND_SECONDS and not reminded:
+            log.warning("still no word from the master. %s", world.advice)
+            reminded = True
+        time.sleep(min(1.0, 0.05 + waited / 20))
+
+
+@contextlib.contextmanager
+def _ending_with_the_master(world: World) -> Iterator[None]:
+    """A worker that hangs would hold the whole allocation. This uses a timer, since a supervisor has no threads."""
+    seen = False
+
+    def look(_: signal.Signals) -> None:
+        nonlocal seen
+        if seen:
+            raise FedloomError("the master has ended")
+        seen = world.read("exit") is not None
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS)
+
+    with handling([signal.SIGALRM], look):
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)

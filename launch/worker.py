@@ -1,0 +1,82 @@
+"""Being a worker, however it was started."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fedloom.launch.load import load_program
+from fedloom.launch.torchrun import TorchrunWorld
+from fedloom.program import Program
+from fedloom.system.processes import handling
+from fedloom.transport.channel import Channel
+from fedloom.transport.control import DialedChannel
+from fedloom.worker.connection import Leave, Worker
+
+
+@dataclass(frozen=True)
+class Placement:
+    #: Replaces `{worker}` in the task's keys.
+    index: int = 0
+    #: Its place among the workers of its host, which picks its GPU.
+    local_index: int = 0
+    name: str | None = None
+
+
+def trusting_its_master(program: Program) -> Program:
+    """For a worker that was launched with the master's own job: with no `ca`, it expects that job's certificate."""
+    tls = program.job.cluster.tls
+    if tls is None or tls.ca:
+        return program
+    return replace(program, job=program.job.replace({"cluster.tls.ca": tls.cert}))
+
+
+@contextmanager
+def _worker(program: Program, placement: Placement) -> Iterator[Worker]:
+    if program.job.cluster.parallel is None:
+        yield Worker(program, placement.index, placement.local_index, placement.name)
+        return
+    # Importing FSDP takes a second.
+    from fedloom.worker.executors.sharded.executor import ShardedSite
+    from fedloom.worker.executors.sharded.team import join_torchrun, start_children
+
+    # `fedloom run` has hidden the variables of a torchrun whose ranks are the master and whole workers.
+    if TorchrunWorld.launched():
+        starting = join_torchrun(program)
+    else:
+        their_program = partial(load_program, program.job.plain())
+        starting = start_children(program.job.cluster, placement.local_index, their_program)
+    with starting as team:
+        worker = Worker(program, placement.index, team.gpu, placement.name)
+        worker.open_site = lambda own, settings, index, _: ShardedSite(team.ranks, team.leader, own, settings, index)
+        yield worker
+
+
+def run_worker(
+    program: Program,
+    placement: Placement,
+    locate: Callable[[], tuple[str, str]],
+    on_join: Callable[[], None] = lambda: None,
+    leave_on: tuple[signal.Signals, ...] = (signal.SIGTERM,),
+) -> bool:
+    """True when the job has finished, and False when a signal made the worker leave.
+
+    `locate` gives the master's address and token, and is asked before each attempt to connect.
+    """
+    leaving = threading.Event()
+
+    def leave(_: signal.Signals) -> None:
+        if not leaving.is_set():
+            leaving.set()
+            raise Leave
+
+    def connect() -> tuple[Channel, str]:
+        address, token = locate()
+        return DialedChannel(address, program.job.cluster, token), address
+
+    with handling(leave_on, leave), suppress(Leave), _worker(program, placement) as worker:
+        worker.on_join = on_join
+        worker.run(connect)
+    return not leaving.is_set()

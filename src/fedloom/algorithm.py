@@ -1,0 +1,227 @@
+"""The interface of every federated algorithm, and the objects that its methods receive. As it stands, it is FedAvg."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedloom.config.job import Job
+from fedloom.model import optimizers
+from fedloom.model.flat import FlatModel, sendable
+from fedloom.model.layout import SEGMENTS, Layout
+from fedloom.model.seeding import derive, sample
+from fedloom.model.tensors import Tensors, prefixed, under
+
+
+class Client(Protocol):
+    id: str
+    round: int
+    examples: int
+    #: The steps begun so far in this round.
+    steps: int
+    #: The worker's resident model: `model.module` is the `nn.Module`, `model.parameters` what trains.
+    model: FlatModel
+    #: What `Algorithm.broadcast` sent, on the model's device. All clients share it: do not change it.
+    message: Tensors
+    #: Kept by the master from round to round if the algorithm sets `keeps_client_state`. Empty at first.
+    state: Tensors
+    #: Anything to carry from one of the algorithm's methods to the next. Gone with the client.
+    scratch: dict[str, Any]
+    #: Events to count. The round's totals go into its metrics line under "counts".
+    counts: Counter[str]
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The job's client optimizer, at this round's learning rate. Made at first use."""
+
+    @property
+    def lr(self) -> float:
+        """This round's learning rate."""
+
+    def batches(self) -> Iterator[Any]:
+        """One batch for each local step, to hand to `backward` or `loss`. Seeds the step."""
+
+    def backward(self, batch: Any) -> Tensor:
+        """Replace the gradients with this batch's, clipped if the job says so, and give its loss."""
+
+    def loss(self, batch: Any) -> Tensor:
+        """The batch's loss, with no gradients. The first pass over a batch is the one in the metrics."""
+
+    def discard(self) -> None:
+        """Keep the current batch out of the training metrics."""
+
+
+@dataclass
+class ClientResult:
+    id: str
+    examples: int
+    steps: int
+    #: The client's mean training loss, and its other training metrics.
+    metrics: dict[str, float] = field(default_factory=dict)
+    #: The metric that softmax weighting reads.
+    score: float = 0.0
+    #: Its share of the round's mean. The shares add up to 1.
+    weight: float = 0.0
+    #: Its own uploads, those declared with `reduce="each"`.
+    tensors: Tensors = field(default_factory=dict)
+
+
+@dataclass
+class Updates:
+    #: The clients that count, in a fixed order.
+    clients: list[ClientResult]
+    #: The reduced uploads by name, valid until `Algorithm.update` returns. May be changed in place.
+    tensors: Tensors
+
+    def __getitem__(self, name: str) -> Any:
+        return self.tensors[name]
+
+
+class Server:
+    def __init__(self, job: Job, model: Callable[[], FlatModel], layout: Callable[[], Layout]) -> None:
+        #: The round in progress, from 1.
+        self.round = 0
+        #: The roster, sorted.
+        self.clients: Sequence[str] = ()
+        #: Checkpointed. Change it in `start` and `update` alone, since a round may be cut short before that.
+        self.state: Tensors = {}
+        #: JSON values to add to this round's metrics line.
+        self.log: dict[str, Any] = {}
+        #: Gives the master's own model, building it if need be. In `start`, it is the starting model.
+        self.model = model
+        self._job = job
+        self._layout = layout
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._restored: Tensors = {}
+
+    def sample(self, count: int) -> list[str]:
+        """A uniform sample of the roster that depends on the seed and the round alone."""
+        return sample(self.clients, count, derive(self._job.seed, "cohort", self.round))
+
+    def step(self, delta: Tensor) -> None:
+        """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient."""
+        settings, layout = self._job.server, self._layout()
+        views = layout.split(self.state["parameters"])
+        if self._optimizer is None:
+            self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in views])
+            optimizers.import_state(self._optimizer, self._layout().names(), self._restored)
+            self._restored = {}
+        group = self._optimizer.param_groups[0]
+        group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
+        for parameter, view, gradient in zip(group["params"], views, layout.split(delta), strict=True):
+            parameter.data, parameter.grad = view, gradient
+        optimizers.step(self._optimizer)
+        for parameter in group["params"]:
+            parameter.grad = None
+
+    def snapshot(self) -> Tensors:
+        """Everything to checkpoint. Not a copy."""
+        kept = optimizers.export_state(self._optimizer, self._layout().names()) if self._optimizer else self._restored
+        return prefixed("state", self.state) | prefixed("optimizer", kept)
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        self.state, self._restored = under("state", snapshot), under("optimizer", snapshot)
+        self._optimizer = None
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A flat tensor that each client sends. The master refuses any other size or dtype.
+
+    `mean` uses the job's weighting. With `each`, `size` is a limit, and every client's own
+    tensor reaches the master, so keep it small.
+    """
+
+    size: int
+    reduce: Literal["mean", "sum", "max", "each"] = "mean"
+    dtype: torch.dtype = torch.float32
+
+
+class Algorithm:
+    """Override what differs from FedAvg. The constructor gets the job's `algorithm.*` keys.
+
+    The master and each worker have an instance of their own. Nothing kept on it is checkpointed
+    or shared: what must last belongs in `server.state` or `client.state`.
+    """
+
+    #: The default of `server.weighting`.
+    weighting: Literal["examples", "uniform"] = "examples"
+    #: Whether the master keeps each client's `state` between rounds.
+    keeps_client_state = False
+    #: False when weights never travel. Each worker then makes the starting model, proven by a checksum.
+    sends_weights = True
+
+    #: Set before any method is called.
+    job: Job
+    _layout: Callable[[], Layout]
+
+    @property
+    def layout(self) -> Layout:
+        """The model's flat layout. On the master, its first use builds the model."""
+        return self._layout()
+
+    def check(self, job: Job) -> None:
+        """Raise `InputError` for settings that have no meaning with this algorithm."""
+
+    def uploads(self) -> dict[str, Upload]:
+        """What `upload` gives, by name."""
+        layout = self.layout
+        return {
+            role: Upload(layout.sizes[role], "max" if role == "counters" else "mean", layout.dtype(role))
+            for role in SEGMENTS
+            if layout.sizes[role]
+        }
+
+    # On the master
+
+    def start(self, server: Server) -> None:
+        """Fill `server.state` before round 1. A resumed run gets its state back instead."""
+        server.state.update({role: flat.cpu() for role, flat in server.model().weights().items()})
+
+    def select(self, server: Server, count: int) -> Sequence[str]:
+        """The round's cohort. `count` is what `clients_per_round` asks for."""
+        return server.sample(count)
+
+    def broadcast(self, server: Server) -> Tensors:
+        """What each worker receives once in the round. It must define the global model for `load`."""
+        return {role: server.state[role] for role in SEGMENTS if role in server.state}
+
+    def update(self, server: Server, updates: Updates) -> None:
+        """Make the next global model. Not called for a round in which no client counts."""
+        server.step(updates["parameters"])
+        if "buffers" in server.state:
+            old, mean = server.state["buffers"], updates["buffers"]
+            server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
+        if "counters" in server.state:
+            server.state["counters"] = updates["counters"].clone()
+
+    # Wherever the model runs
+
+    def load(self, model: FlatModel, message: Tensors) -> None:
+        """Make `model` the global model: before each client, and before it is evaluated or saved."""
+        model.load(message)
+
+    # On a worker
+
+    def train(self, client: Client) -> None:
+        for batch in client.batches():
+            self.step(client, batch)
+
+    def step(self, client: Client, batch: Any) -> None:
+        if isinstance(client.optimizer, torch.optim.LBFGS):
+            client.optimizer.step(lambda: self.gradient(client, batch))
+        else:
+            self.gradient(client, batch)
+            optimizers.step(client.optimizer)
+
+    def gradient(self, client: Client, batch: Any) -> Tensor:
+        """Leave in each parameter's `grad` what the optimizer should step on, and give the loss."""
+        return client.backward(batch)
+
+    def upload(self, client: Client) -> Tensors:
+        """What the trained client sends. Under "parameters" is its delta: global minus local."""
+        return client.model.changes(client.message)

@@ -1,0 +1,238 @@
+"""A job's task, algorithm or tracker: finding its class, and checking the job's arguments against its constructor."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from fedloom.config.job import Named
+from fedloom.config.jobfile import absolute
+from fedloom.config.section import input_error
+from fedloom.errors import InputError, suggest, user_code
+
+T = TypeVar("T")
+WORKER = "{worker}"
+_ARGUMENT_RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True)
+class Component(Generic[T]):
+    """A class and the arguments for it, as plain data with absolute paths and defaults filled in."""
+
+    section: str
+    name: str
+    cls: type[T]
+    options: dict[str, Any]
+    path_keys: frozenset[str] = frozenset()
+    defaults: dict[str, Any] = field(default_factory=dict)
+    source: Path | None = None
+
+    def build(self, worker: int = 0) -> T:
+        hints = _parameters(self.cls)[0]
+        arguments = {
+            key: _validate(f"{self.section}.{key}", hints[key].annotation, _for_worker(value, worker))
+            if key in hints
+            else _for_worker(value, worker)
+            for key, value in self.options.items()
+            if key not in self.defaults or value != self.defaults[key]
+        }
+        with user_code(f"{self.cls.__name__}()"):
+            return self.cls(**arguments)
+
+    def plain(self) -> dict[str, Any]:
+        return {"name": self.name, **self.options}
+
+    def portable(self) -> dict[str, Any]:
+        """What must agree between hosts: no paths, and no place to import from."""
+        name = f":{self.cls.__name__}" if ":" in self.name else self.name
+        return {"name": name} | {key: value for key, value in self.options.items() if key not in self.path_keys}
+
+
+def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The constructor's parameters with their annotations evaluated, and whether it takes any other."""
+    found: dict[str, inspect.Parameter] = {}
+    takes_any = False
+    # A constructor with **kwargs is taken to pass them on to its parent's.
+    for init in (vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)):
+        try:
+            hints = typing.get_type_hints(init, include_extras=True)
+        except NameError:  # annotations imported for type checkers alone
+            hints = {key: Path for key, hint in init.__annotations__.items() if hint == "Path"}
+        takes_any = False
+        for parameter in list(inspect.signature(init).parameters.values())[1:]:
+            takes_any |= parameter.kind is parameter.VAR_KEYWORD
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                inherited = init is not cls.__init__  # type: ignore[misc]
+                default = _INHERITED if inherited else parameter.default
+                found.setdefault(
+                    parameter.name, parameter.replace(annotation=hints.get(parameter.name, Any), default=default)
+                )
+        if not takes_any:
+            break
+    return found, takes_any
+
+
+# The default of a parent's parameter: the subclass may well fill it in itself.
+_INHERITED = object()
+
+
+def _validate(key: str, annotation: Any, value: Any) -> Any:
+    try:
+        adapter = TypeAdapter(annotation, config=_ARGUMENT_RULES)
+    except PydanticUserError:  # a model or dataclass brings its own rules
+        adapter = TypeAdapter(annotation)
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise input_error(error, annotation, key) from None
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_map_leaves(function, item) for item in value]
+    if isinstance(value, dict) and value != {"worker": None}:
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    return function(WORKER if value == {"worker": None} else value)  # what YAML makes of an unquoted {worker}
+
+
+def _for_worker(value: Any, index: int) -> Any:
+    def substitute(leaf: Any) -> Any:
+        if not isinstance(leaf, str):
+            return leaf
+        return index if leaf == WORKER else leaf.replace(WORKER, str(index))
+
+    return _map_leaves(substitute, value)
+
+
+def _mentions(annotation: Any, kind: type) -> bool:
+    return annotation is kind or any(_mentions(inner, kind) for inner in typing.get_args(annotation))
+
+
+def _resolve_paths(value: Any, annotation: Any, base: Path) -> tuple[Any, bool]:
+    """`value` with its paths made absolute, and whether it had any."""
+    if not _mentions(annotation, Path):
+        return value, False
+    # Where text is allowed too, such as a hub's model name, only what exists is a path.
+    text_too = str in typing.get_args(annotation) and typing.get_origin(annotation) is not dict
+    resolved = []
+
+    def resolve(leaf: Any) -> Any:
+        if not isinstance(leaf, str | Path):
+            return leaf
+        path = absolute(Path(leaf), base)
+        if text_too and not Path(_for_worker(str(path), 0)).exists():
+            return leaf
+        resolved.append(path)
+        return str(path)
+
+    return _map_leaves(resolve, value), bool(resolved) or not text_too
+
+
+def _plain_defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    defaults = {}
+    for key, parameter in parameters.items():
+        if parameter.default is not parameter.empty and not callable(parameter.default):
+            try:
+                defaults[key] = to_jsonable_python(parameter.default)
+            except PydanticSerializationError:
+                continue  # it cannot be written in a job, and the constructor knows it
+    return defaults
+
+
+def load_component(
+    section: str,
+    spec: Named,
+    kind: type[T],
+    built_in: Mapping[str, str],
+    base: Callable[[str], Path],
+    cls: type[T] | None = None,
+) -> Component[T]:
+    """Import what `spec` names and check its arguments. `base(key)` is where a relative path starts.
+
+    `cls` is the class itself, when a program gives one in place of a name.
+    """
+    name, source = spec.name, None
+    if cls is None:
+        name, cls, source = find_class(section, name, kind, built_in, base(f"{section}.name"))
+    parameters, takes_any = _parameters(cls)
+    for key in spec.options:
+        if key not in parameters and not takes_any:
+            raise InputError(f"unknown key '{section}.{key}'. {suggest(key, parameters)}")
+    defaults = _plain_defaults(parameters)
+    options = defaults | _map_leaves(lambda leaf: str(leaf) if isinstance(leaf, Path) else leaf, spec.options)
+    path_keys = set()
+    for key, parameter in parameters.items():
+        if key not in options:
+            if parameter.default is parameter.empty:
+                raise InputError(f"the key '{section}.{key}' is missing: {cls.__name__} needs it")
+            continue
+        options[key], is_path = _resolve_paths(options[key], parameter.annotation, base(f"{section}.{key}"))
+        if is_path:
+            path_keys.add(key)
+        if key not in defaults or options[key] != defaults[key]:
+            _validate(f"{section}.{key}", parameter.annotation, _for_worker(options[key], 0))
+    return Component(section, name, cls, options, frozenset(path_keys), defaults, source)
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import its neighbours
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import_module(section: str, name: str, base: Path) -> ModuleType:
+    if name.partition(".")[0] != "fedloom" and str(base) not in sys.path:
+        sys.path.append(str(base))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise InputError(f"{section}: no module '{name}'. Install it, or write file.py:Class") from None
+        raise
+
+
+def find_class(
+    section: str, name: str, kind: type[T], built_in: Mapping[str, str], base: Path
+) -> tuple[str, type[T], Path | None]:
+    """The name in its usual form, the class, and the file that it is in if the name gave one."""
+    if ":" not in name and name.lower() not in built_in:
+        hint = f"Write {name}:ClassName." if name.endswith(".py") else suggest(name, built_in)
+        raise InputError(f"unknown {section} '{name}'. {hint} Your own is named as file.py:Class.")
+    name = name if ":" in name else name.lower()
+    place, _, class_name = built_in.get(name, name).rpartition(":")
+    source = absolute(Path(place), base) if place.endswith(".py") else None
+    if source and not source.is_file():
+        raise InputError(f"{section}: the file {source} does not exist")
+    with user_code(f"importing {place}"):
+        module = _import_file(source) if source else _import_module(section, place, base)
+    classes = {
+        key: value
+        for key, value in vars(module).items()
+        if inspect.isclass(value) and not typing.get_args(value) and issubclass(value, kind)
+    }
+    if class_name not in classes:
+        problem = f"{section}: {place} has no subclass of fedloom.{kind.__name__} named '{class_name}'."
+        raise InputError(f"{problem} {suggest(class_name, classes)}" if classes else problem)
+    if missing := sorted(getattr(classes[class_name], "__abstractmethods__", ())):
+        raise InputError(f"{section}: {class_name} must define {' and '.join(f'{m}()' for m in missing)}")
+    return f"{source}:{class_name}" if source else name, classes[class_name], source

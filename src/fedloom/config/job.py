@@ -1,0 +1,103 @@
+"""The job's schema, and the place to import its sections from. Imports no torch, so a job is read at once."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from fedloom.config.run import (
+    CheckpointSettings,
+    ClusterSettings,
+    EvalSettings,
+    LogSettings,
+    RoundSettings,
+    StopSettings,
+)
+from fedloom.config.run import Tls as Tls
+from fedloom.config.section import Index, Named, Section
+from fedloom.config.training import Aggregate as Aggregate
+from fedloom.config.training import ClientOptimizer as ClientOptimizer
+from fedloom.config.training import ClientSettings, Privacy, ServerSettings
+from fedloom.config.training import ServerOptimizer as ServerOptimizer
+from fedloom.config.training import Weighting as Weighting
+
+
+def _count_or_fraction(value: Any) -> Any:
+    if isinstance(value, str):  # in quotes, as templates and environment variables give it
+        with contextlib.suppress(ValueError):
+            value = int(value) if value.isdigit() else float(value)
+    if (type(value) is int and value >= 1) or (type(value) is float and 0 < value <= 1):
+        return value
+    raise ValueError(f"give a whole number of clients, or a fraction above 0 and up to 1.0, not {value!r}")
+
+
+class Job(Section):
+    task: Named
+    """The model, its data and its loss. The keys beside `name` are the task's constructor arguments."""
+    rounds: Index
+    """Rounds to train. 0 writes the initial model. Raising it continues a finished run."""
+    seed: Index = 0
+    """Decides the initial model, the cohorts, the batches and every other random choice."""
+    init: Path | None = None
+    """A run folder or a safetensors file to start from."""
+    clients_per_round: Annotated[int | float, BeforeValidator(_count_or_fraction)] = 1.0
+    """An integer is a count, and a float a fraction: 1 is one client, and 1.0 is everyone."""
+    algorithm: Named = Named(name="fedavg")
+    """The federated algorithm. The keys beside `name` are its constructor arguments."""
+    client: ClientSettings = ClientSettings()
+    """A client's training in a round."""
+    server: ServerSettings = ServerSettings()
+    """How the master makes the next model from the clients' deltas."""
+    privacy: Privacy | None = None
+    """Client-level differential privacy. Needs the `dp` extra."""
+    compression: Literal["int8"] | None = None
+    """Uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
+    eval: EvalSettings = EvalSettings()
+    """Evaluation of the global model, on test data and on the clients' validation data."""
+    stop: StopSettings = StopSettings()
+    """Rules for stopping early, and the metric that picks the best model."""
+    round: RoundSettings = RoundSettings()
+    """What a round does about clients that are late or fail."""
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    """Saving the run so that it can resume."""
+    log: LogSettings = LogSettings()
+    """What is reported while the run goes on."""
+    cluster: ClusterSettings = ClusterSettings()
+    """Processes, devices and connections."""
+    out: Path = Path("runs/job")
+    """The run folder. By default `runs/NAME`, after the job file's name."""
+
+    def plain(self) -> dict[str, Any]:
+        """The job as JSON data."""
+        return self.model_dump(mode="json")
+
+    def replace(self, changes: dict[str, Any]) -> "Job":
+        """A copy with other values under these dotted keys."""
+        data = self.plain()
+        for key, value in changes.items():
+            *parents, last = key.split(".")
+            section = data
+            for parent in parents:
+                section = section[parent]
+            section[last] = value
+        return Job.model_validate(data)
+
+    def tests_on_workers(self, sharded: bool = False) -> bool:
+        """By default the master tests, unless the model is so large that workers are `sharded`."""
+        return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
+
+    def cohort_size(self, roster_size: int) -> int:
+        if isinstance(self.clients_per_round, int):
+            return self.clients_per_round
+        return max(1, round(self.clients_per_round * roster_size))
+
+
+#: Keys, with all below them, that may change when a run is resumed. Every other key decides the result.
+FREE_KEYS = (
+    *("rounds", "out", "eval", "stop", "round", "checkpoint", "log"),
+    *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in ("threads", "group_size")),
+)
+
+#: Keys that a worker takes from its own job file. The master never sends them.
+WORKER_KEYS = ("device", "parallel", "ranks", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy")

@@ -1,0 +1,100 @@
+"""From a job file and its overrides to a `Job`."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedloom.config import yamlfile
+from fedloom.config.job import Job
+from fedloom.config.section import input_error
+from fedloom.errors import InputError
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_PATH_KEYS = ("out", "init", "cluster.tls.ca", "cluster.tls.cert", "cluster.tls.key")
+_EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """A valid job, and where each of its values came from."""
+
+    job: Job
+    folder: Path
+    overridden: tuple[str, ...]
+
+    def base(self, key: str) -> Path:
+        """The folder that a relative path under `key` starts from."""
+        given = any(key == other or key.startswith(f"{other}.") for other in self.overridden)
+        return Path.cwd() if given else self.folder
+
+
+def absolute(path: Path, base: Path) -> Path:
+    return (base / os.path.expanduser(path)).resolve()
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"'{override}' is not an override. Write key=value, as in client.optimizer.lr=0.1")
+        # In YAML a leading brace opens a mapping, and " #" opens a comment.
+        verbatim = text.startswith("{worker}") or " #" in text
+        parsed[key] = text if verbatim else yamlfile.parse(text, f"the override of {key}")
+    return parsed
+
+
+def _set(data: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        inner = data.get(parent)
+        if inner is None or isinstance(inner, str):
+            data[parent] = {"name": inner} if inner else {}
+        elif isinstance(inner, dict):
+            data[parent] = dict(inner)  # a YAML alias may share it with another section
+        else:
+            raise InputError(f"cannot set {key}: '{parent}' holds a value, not keys")
+        data = data[parent]
+    data[last] = value
+
+
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> JobFile:
+    if isinstance(source, Mapping):
+        data, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "job"
+    else:
+        path = Path(source)
+        data, folder, name = yamlfile.read(path), path.absolute().parent, path.stem
+        if not isinstance(data, dict):
+            raise InputError(f"{path} is not a job: it needs at least the keys 'task' and 'rounds'")
+    data.setdefault("out", f"runs/{name}")
+    data.setdefault("algorithm", "fedavg")  # so that an override of one of its keys has a name beside it
+
+    changes = _parse_overrides(overrides)
+    for key, value in changes.items():
+        _set(data, key, value)
+        if key in _EXCLUDES and value is not None and f"client.{_EXCLUDES[key]}" not in changes:
+            data["client"].pop(_EXCLUDES[key], None)
+    try:
+        found = JobFile(Job.model_validate(data), folder, tuple(changes))
+    except ValidationError as error:
+        raise input_error(error, Job) from None
+
+    values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
+    paths = {key: absolute(values[key], found.base(key)) for key in _PATH_KEYS if values.get(key)}
+    return JobFile(found.job.replace(paths), folder, found.overridden)

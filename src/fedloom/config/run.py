@@ -1,0 +1,123 @@
+"""The job's sections that say where a run goes on, and how it is watched, saved and stopped."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedloom.config.section import Count, Index, Named, Seconds, Section
+
+
+class EvalSettings(Section):
+    every: Index = 10
+    """Rounds between evaluations. There is also one before round 1 and after the last. 0 turns them off."""
+    batch_size: Count = 256
+    """Examples in a batch."""
+    where: Literal["auto", "master", "workers"] = "auto"
+    """Who runs the test data. `auto` is the master, unless workers are sharded."""
+    clients: Count | None = None
+    """Evaluates only this many clients: a seeded sample, the same in every round."""
+    per_client: bool = False
+    """Records each client's metrics, with their mean and that of the worst tenth."""
+
+
+class Chance(Section):
+    round: Count
+    """The first round in which the rule holds."""
+    accuracy: Annotated[float, Field(gt=0, lt=1)]
+    """The accuracy that counts as chance."""
+
+
+class StopSettings(Section):
+    metric: str | None = None
+    """What to watch, such as `test.accuracy`. By default the first that the run has of `test.accuracy`, `test.loss`,
+    `validation.accuracy` and `validation.loss`."""
+    mode: Literal["min", "max"] | None = None
+    """Whether lower or higher is better. By default lower for names such as loss, error and perplexity."""
+    target: float | None = None
+    """Stops when the metric reaches this value."""
+    patience: Count | None = None
+    """Stops after this many measurements in a row with no new best."""
+    chance: Chance | None = None
+    """Stops if accuracy is no better than chance from a given round on."""
+    diverged: bool = True
+    """Stops when a loss is not finite."""
+    last: Count = 5
+    """How many of the last measurements the summary's `mean_of_last` averages."""
+    keep_best: bool = True
+    """Saves the best model so far as `best.safetensors`."""
+
+
+class RoundSettings(Section):
+    timeout: Seconds | None = None
+    """Seconds after which a round closes without the clients that have not answered. By default it waits."""
+    min_clients: Count | None = None
+    """The fewest clients that must answer. With fewer, the run checkpoints and fails."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """When a client's code raises: `stop` ends the run, and `skip` leaves the client out of the round."""
+
+
+class CheckpointSettings(Section):
+    every: Count | None = None
+    """Rounds between checkpoints. By default they go by time, so that they cost under 5%."""
+    keep: Count = 3
+    """How many checkpoints are kept."""
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value] if value else []
+
+
+class LogSettings(Section):
+    every: Count | None = None
+    """Prints a client's loss after every so many of its steps."""
+    trackers: Annotated[tuple[Named, ...], BeforeValidator(_listed)] = ()
+    """Where else the metrics go: `tensorboard`, `comet`, or your own as `file.py:Class`. One, or a list."""
+
+
+class Tls(Section):
+    ca: Path | None = None
+    """The authority that signed the other side's certificate. Given to the master, it makes workers show one."""
+    cert: Path | None = None
+    """This side's certificate, as a PEM file."""
+    key: Path | None = None
+    """The certificate's private key, as a PEM file with no password."""
+    server_name: str | None = None
+    """On a worker: the name in the master's certificate, if that is not the host it connects to."""
+
+    @model_validator(mode="after")
+    def _cert_comes_with_key(self) -> Self:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("give cert and key together")
+        return self
+
+
+class ClusterSettings(Section):
+    workers: Annotated[int, Field(ge=0, le=1000)] = 2
+    """The workers that `fedloom run` starts, or that `fedloom master` waits for. With 0, `fedloom run` trains in its
+    own process."""
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Torch's threads in each process. The result's last bits depend on it."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one, and a host's workers take its GPUs in
+    turn."""
+    transport: Literal["gloo", "nccl", "rpc", "grpc"] = "gloo"
+    """What carries tensors: `gloo` on a trusted network, `nccl` between GPUs, `rpc` for `torch.distributed.rpc`, and
+    `grpc` across firewalls or with TLS."""
+    group_size: Count | None = None
+    """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups. The
+    result's last bits depend on it."""
+    loader_workers: Index = 0
+    """Processes that load batches for each worker."""
+    parallel: Literal["fsdp", "tensor"] | None = None
+    """Shards a worker's model over its ranks, with FSDP2 or tensor parallelism."""
+    ranks: Count | None = None
+    """With `parallel`: the processes that make up each worker."""
+    heartbeat_timeout: Seconds = 30.0
+    """Seconds after which a frozen or cut-off peer counts as lost."""
+    reconnect_timeout: Seconds = 600.0
+    """Seconds for which a worker tries to reach the master before it exits."""
+    tls: Tls | None = None
+    """Encrypts the gRPC connection."""
+    proxy: str | None = None
+    """On a worker: an HTTP proxy on the way to the master, as `HOST:PORT`."""

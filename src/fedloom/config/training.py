@@ -1,0 +1,194 @@
+"""The job's sections that say how the model is trained."""
+
+import math
+from contextlib import suppress
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedloom.config.section import Count, Index, Named, Positive, Section
+
+
+class ClientOptimizer(Named):
+    name: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "sgd"
+    """A class of `torch.optim`, in any letter case. The other keys are its arguments."""
+
+    @model_validator(mode="after")
+    def _settle_arguments(self) -> Self:
+        arguments = self.model_extra if self.model_extra is not None else {}
+        for key, value in arguments.items():
+            if isinstance(value, str):  # a number in quotes, which every other key takes too
+                with suppress(ValueError):
+                    arguments[key] = int(value) if value.isdigit() else float(value)
+        if self.name == "sgd":
+            arguments.setdefault("lr", 1.0 if isinstance(self, ServerOptimizer) else 0.01)
+        return self
+
+
+class ServerOptimizer(ClientOptimizer):
+    """With SGD at its default rate of 1, the server takes the plain average."""
+
+
+class Schedule(Section):
+    """A factor on the learning rate, by round."""
+
+    name: Literal["constant", "step", "exponential", "cosine"] = "constant"
+    """How the factor falls after the warm-up."""
+    warmup: Index = 0
+    """Rounds in which the factor rises in a line to 1."""
+    gamma: Positive | None = None
+    """For `step` and `exponential`: what the factor is multiplied by, at each step or in each round."""
+    every: Count | None = None
+    """For `step`: the rounds from one step to the next."""
+    rounds: Count | None = None
+    """For `cosine`: its length, with the warm-up. By default the job's `rounds` at the first start."""
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The factor's lower limit after the warm-up."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_name(self) -> Self:
+        needed = {"step": {"gamma", "every"}, "exponential": {"gamma"}}.get(self.name, set())
+        allowed = needed | ({"rounds"} if self.name == "cosine" else set())
+        given = {key for key in ("gamma", "every", "rounds") if getattr(self, key) is not None}
+        if needed - given:
+            raise ValueError(f"a {self.name} schedule needs {' and '.join(sorted(needed - given))}")
+        if given - allowed:
+            raise ValueError(f"a {self.name} schedule takes no {' or '.join(sorted(given - allowed))}")
+        return self
+
+    def factor(self, round: int) -> float:
+        if round <= self.warmup:
+            return round / self.warmup
+        done = round - 1 - self.warmup
+        if self.name == "cosine":
+            progress = min(1.0, done / max(1, (self.rounds or 1) - self.warmup))
+            return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+        return max(self.floor, (self.gamma or 1.0) ** (done // (self.every or 1)))
+
+
+class Switch(Section):
+    round: Count
+    """The first round of the other optimizer."""
+    optimizer: ClientOptimizer
+    """The other optimizer. It keeps `weight_decay` unless it gives its own."""
+
+
+class ClientSettings(Section):
+    optimizer: ClientOptimizer = ClientOptimizer()
+    """The local optimizer. For `sgd`, `lr` is 0.01 by default."""
+    schedule: Schedule = Schedule()
+    """A factor on the local learning rate, by round."""
+    epochs: Count | None = None
+    """Passes over a client's data in a round. The default is 1, unless `steps` is given."""
+    steps: Count | None = None
+    """Local steps in a round, in place of `epochs`. A client goes on through its data where it last stopped."""
+    batch_size: Count = 32
+    """Examples in a batch. For a worker of several ranks, in all of them together."""
+    accumulate: Count = 1
+    """Batches whose gradients make one step."""
+    clip: Positive | None = None
+    """A bound on the gradient's norm in each local step."""
+    state: Literal["reset", "keep", "average"] = "reset"
+    """The optimizer's state between rounds: `reset` drops it, `keep` gives each client its own back, and `average`
+    starts all from the last cohort's mean."""
+    switch: Switch | None = None
+    """Another optimizer from a given round on. Stored optimizer state is dropped then."""
+    autocast: Literal["bf16", "fp16"] | None = None
+    """Runs the forward pass in 16 bits. Weights keep their dtype."""
+    tf32: bool = False
+    """Lets matrix products and convolutions on a GPU use TensorFloat-32."""
+    deterministic: bool = True
+    """Asks torch for deterministic kernels. Without them, a GPU's bits may differ from run to run."""
+    compile: bool = False
+    """Trains the model through `torch.compile`. The result's last bits depend on it."""
+    cuda_graphs: bool = False
+    """On a GPU, records a step's forward and backward passes once and replays them, which suits small models. The
+    passes must do the same for every batch of one shape."""
+
+    @model_validator(mode="after")
+    def _epochs_or_steps(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both")
+        if not self.steps and not self.epochs:
+            self.__dict__["epochs"] = 1
+        return self
+
+    @model_validator(mode="after")
+    def _graphs_hold_one_plain_pass(self) -> Self:
+        if self.cuda_graphs and (self.accumulate > 1 or self.autocast == "fp16"):
+            raise ValueError("cuda_graphs replays one unscaled batch, so it excludes accumulate and autocast: fp16")
+        return self
+
+    def optimizer_at(self, round: int) -> ClientOptimizer:
+        if self.switch is None or round < self.switch.round:
+            return self.optimizer
+        kept = {key: value for key, value in self.optimizer.options.items() if key == "weight_decay"}
+        return ClientOptimizer(**(kept | self.switch.optimizer.model_dump()))
+
+    def optimizers(self) -> dict[str, ClientOptimizer]:
+        """Every optimizer that the job uses, by its key."""
+        later = {"client.switch.optimizer": self.optimizer_at(self.switch.round)} if self.switch else {}
+        return {"client.optimizer": self.optimizer, **later}
+
+
+class Weighting(Section):
+    name: Literal["examples", "uniform", "softmax"]
+    """By its number of examples, all alike, or by exp(metric / temperature)."""
+    metric: str | None = None
+    """For `softmax`: the task's metric, measured on the client's validation data after its training."""
+    temperature: Positive = 1.0
+    """For `softmax`: the lower, the more the best clients count."""
+
+    @model_validator(mode="after")
+    def _softmax_has_a_metric(self) -> Self:
+        if (self.name == "softmax") != (self.metric is not None):
+            raise ValueError("softmax weighting needs a metric, and the others take none")
+        return self
+
+
+class Aggregate(Section):
+    name: Literal["mean", "median", "trimmed_mean"] = "mean"
+    """`median` and `trimmed_mean` work coordinate by coordinate, and count every client alike."""
+    fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """For `trimmed_mean`: the share of clients dropped at each end, 0.1 by default."""
+
+    @model_validator(mode="after")
+    def _fraction_is_for_trimming(self) -> Self:
+        if self.name != "trimmed_mean" and self.fraction is not None:
+            raise ValueError("only trimmed_mean takes a fraction")
+        if self.name == "trimmed_mean" and self.fraction is None:
+            self.__dict__["fraction"] = 0.1
+        return self
+
+
+class ServerSettings(Section):
+    optimizer: ServerOptimizer = ServerOptimizer()
+    """Steps with the clients' mean delta as its gradient. May also be `fedadam`, `fedyogi` or `fedadagrad`. For `sgd`,
+    `lr` is 1 by default, which is plain averaging."""
+    schedule: Schedule = Schedule()
+    """A factor on the server's learning rate, by round."""
+    weighting: Weighting | None = None
+    """How much each client counts. The default is the algorithm's: `examples` for most, `uniform` for `scaffold`."""
+    aggregate: Aggregate = Aggregate()
+    """How the clients' deltas become one."""
+    clip: Positive | None = None
+    """A bound on the norm of each client's delta, which the master enforces."""
+
+
+class Privacy(Section):
+    clip: Positive
+    """The bound on the norm of each client's delta."""
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    """The δ of the (ε, δ) guarantee."""
+    noise: Positive | None = None
+    """The deviation of the noise on the sum of deltas, in units of `clip`. Give this, `epsilon`, or both."""
+    epsilon: Positive | None = None
+    """The budget: the run stops before it would spend more. Without `noise`, the noise is derived from it."""
+    rounds: Count | None = None
+    """The rounds that derived noise must last for. By default the job's `rounds` at the first start."""
+
+    @model_validator(mode="after")
+    def _noise_or_epsilon(self) -> Self:
+        if self.noise is None and self.epsilon is None:
+            raise ValueError("give noise, or the epsilon to derive it from")
+        return self

@@ -1,0 +1,49 @@
+"""Clients as rows of one data set."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from fedloom.model.seeding import derive, permutation
+
+
+class Subsets(Mapping[str, Dataset]):
+    """Makes a client's data set when it is asked for, so that nothing is copied up front."""
+
+    def __init__(self, dataset: Dataset, rows: Mapping[str, np.ndarray | range]):
+        self._dataset, self._rows = dataset, rows
+
+    def __getitem__(self, client: str) -> Dataset:
+        rows = self._rows[client]
+        # A subclass may augment in its own __getitem__, so it is not taken apart.
+        if type(self._dataset) is not TensorDataset:
+            return Subset(self._dataset, rows if isinstance(rows, range) else rows.tolist())
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else torch.from_numpy(rows)
+        return TensorDataset(*(tensor[index] for tensor in self._dataset.tensors))
+
+    def __contains__(self, client: object) -> bool:
+        return client in self._rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
+def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
+    """The rows of clients that lie one after another."""
+    stops = ends.tolist()
+    return dict(zip(clients, map(range, [0, *stops], stops), strict=False))
+
+
+def holdout(dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float) -> tuple[Subsets, Subsets]:
+    """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
+    kept, held = dict(rows), {}
+    for client, own in rows.items():
+        if count := min(round(share * len(own)), len(own) - 1):
+            shuffled = np.asarray(own)[permutation(len(own), derive("holdout", client)).numpy()]
+            held[client], kept[client] = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+    return Subsets(dataset, kept), Subsets(dataset, held)

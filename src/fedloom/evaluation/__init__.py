@@ -1,0 +1,1 @@
+"""Metrics, and what follows from them: a run's history and when it stops."""

@@ -1,0 +1,113 @@
+"""Evaluation in fixed shards with ordered sums: the same numbers on the master and on any workers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from fedloom.config.job import Job
+from fedloom.evaluation.metrics import Meter, Totals, metrics_of
+from fedloom.model.devices import autocast
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Loader, size_of
+from fedloom.model.seeding import derive, sample, seed_all
+from fedloom.task import Task
+
+TEST_SHARDS = 16
+
+
+@dataclass
+class Scores:
+    totals: Totals = field(default_factory=Totals)
+    #: Filled when `eval.per_client` asks for it.
+    by_client: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def add(self, other: "Scores") -> None:
+        self.totals.add(other.totals)
+        self.by_client |= other.by_client
+
+
+def shard(items: Sequence[Any], index: int, shards: int) -> Sequence[Any]:
+    """The `index`th of `shards` nearly equal stretches. The longer ones come first."""
+    size, longer = divmod(len(items), shards)
+    return items[index * size + min(index, longer) : (index + 1) * size + min(index + 1, longer)]
+
+
+def chosen_clients(job: Job, clients: Sequence[str]) -> Sequence[str]:
+    """Those of the sorted `clients` that are evaluated: the same ones in every round."""
+    return sample(clients, job.eval.clients, derive(job.seed, "eval")) if job.eval.clients else clients
+
+
+def load_test_data(job: Job, task: Task) -> Dataset | Mapping[str, Dataset] | None:
+    seed_all(job.seed)
+    return task.test_data()
+
+
+class Evaluator:
+    def __init__(self, job: Job, task: Task, model: FlatModel, tick: Callable[[], None] = lambda: None) -> None:
+        """`tick` is called before each batch, and may raise to give up."""
+        self._job, self._task, self._model, self._tick = job, task, model, tick
+        self._metrics = metrics_of(task)
+        self._loader = Loader(task, model.device, job.cluster.loader_workers)
+
+    @cached_property
+    def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
+        return load_test_data(self._job, self._task)
+
+    def test(self, index: int) -> Scores:
+        """The model's scores on one of the `TEST_SHARDS`."""
+        data = self.test_data
+        if data is None:
+            return Scores()
+        if not isinstance(data, Mapping):
+            starts = range(0, size_of(data, "test_data()"), self._job.eval.batch_size)
+            return Scores(self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS)))
+        keys = {str(key): key for key in data}
+        clients = shard(chosen_clients(self._job, sorted(keys)), index, TEST_SHARDS)
+        return self._score("test", clients, lambda client: data[keys[client]])
+
+    def test_all(self) -> Scores:
+        scores = Scores()
+        for index in range(TEST_SHARDS):
+            scores.add(self.test(index))
+        return scores
+
+    def validate(self, client: str, key: Any) -> Scores:
+        """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
+        return self._score("validation", [client], lambda _: self._task.validation_data(key))
+
+    def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None]) -> Scores:
+        scores = Scores()
+        for client in clients:
+            seed = derive(self._job.seed, kind, client)
+            # The seed of a client's training data, so that a split made on first use is one split.
+            seed_all(derive(self._job.seed, "data", client) if kind == "validation" else seed)
+            if (dataset := data_of(client)) is None:
+                continue
+            starts = range(0, size_of(dataset, f"the {kind} data of {client!r}"), self._job.eval.batch_size)
+            totals = self._measure(dataset, seed, starts)
+            scores.totals.add(totals)
+            if self._job.eval.per_client and totals.count:
+                scores.by_client[client] = totals.values(self._metrics)
+        return scores
+
+    @torch.no_grad()
+    def _measure(self, dataset: Any, seed: int, starts: Sequence[int]) -> Totals:
+        size, meter = self._job.eval.batch_size, Meter(self._metrics, confusion=True)
+        self._model.reset()
+        self._model.module.eval()
+        draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
+        for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
+            self._tick()
+            seed_all(derive(seed, start), self._model.device)
+            self._read(batch, meter)
+        return meter.totals()
+
+    def _read(self, batch: Any, meter: Meter) -> None:
+        task, module = self._task, self._model.module
+        with autocast(self._job, self._model.device):
+            output, target = task.forward(module, batch.batch)
+            meter.add(meter.read(module, output, target, task.loss(output, target), batch.weight(task, target)))

@@ -1,0 +1,160 @@
+"""Metrics as sums and counts, so that a short batch or a small client counts for what it is."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.errors import InputError
+from fedloom.model.tensors import Tensors
+from fedloom.task import Metric, Task
+
+CONFUSION = "__confusion__"
+_MAX_CLASSES = 256
+_FLUSH_EVERY = 256  # batches held as tensors before they are added up
+_LOWER_IS_BETTER = {"loss", "error", "mse", "mae", "rmse", "perplexity", "wer", "cer"}
+
+
+def lower_is_better(name: str) -> bool:
+    return bool(_LOWER_IS_BETTER & set(name.lower().replace(".", "_").split("_")))
+
+
+def metrics_of(task: Task) -> dict[str, Metric]:
+    metrics = dict(task.metrics())
+    if "loss" in metrics:
+        raise InputError("the metric name 'loss' is reserved for the task's loss. Give yours another name.")
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or not (_is_summed(metric) or callable(metric)):
+            raise InputError(f"the metric {name!r} must be a function, or have stats() and compute()")
+    return metrics
+
+
+def _is_summed(metric: Any) -> bool:
+    return hasattr(metric, "stats") and hasattr(metric, "compute")
+
+
+@dataclass
+class Totals:
+    count: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+    stats: Tensors = field(default_factory=dict)
+
+    def add(self, other: "Totals") -> None:
+        self.count += other.count
+        for name, value in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+        for name, tensor in other.stats.items():
+            self._add_stats(name, tensor)
+
+    def _add_stats(self, name: str, tensor: Tensor) -> None:
+        if name not in self.stats:
+            self.stats[name] = tensor
+        elif self.stats[name].shape == tensor.shape:
+            self.stats[name] = self.stats[name] + tensor
+        elif name == CONFUSION:  # outputs of varying width are no classes
+            self.stats[name] = torch.empty(0)
+        else:
+            raise InputError(f"the metric '{name}' gave stats() of different shapes, which cannot be added")
+
+    def values(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        if not self.count:
+            return {}
+        values = {name: self.sums[name] / self.count for name in ("loss", *metrics) if name in self.sums}
+        for name in metrics:
+            if name in self.stats and _is_summed(metrics[name]):
+                values[name] = float(metrics[name].compute(self.stats[name]))
+        return values
+
+
+def _floats(items: Sequence[Any]) -> list[float]:
+    """Waits for a GPU once, and not for each item."""
+    if all(isinstance(item, Tensor) and not item.is_cpu for item in items) and len({i.device for i in items}) == 1:
+        return torch.stack([item.reshape(()) for item in items]).tolist()
+    return [float(item) for item in items]
+
+
+def _confusion(output: Any, target: Any) -> Tensor | None:
+    """Counts by true class (rows) and predicted class, if these are a classifier's scores and labels."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor) and target.dtype == torch.int64):
+        return None
+    if output.ndim != 2 or target.shape != output.shape[:1] or not 2 <= output.shape[1] <= _MAX_CLASSES:
+        return None
+    classes, target = output.shape[1], target.cpu()
+    cells = (target * classes + output.argmax(1).cpu())[(target >= 0) & (target < classes)]
+    return torch.bincount(cells, minlength=classes**2).view(classes, classes)
+
+
+@dataclass
+class Reading:
+    """One batch's results, still on the device."""
+
+    count: int | Tensor
+    means: dict[str, Any]
+    stats: Tensors
+
+
+class Meter:
+    """Adds up batches without waiting for the device at each one."""
+
+    def __init__(self, metrics: Mapping[str, Any], confusion: bool = False) -> None:
+        self._means = {name: metric for name, metric in metrics.items() if not _is_summed(metric)}
+        self._summed = {name: metric for name, metric in metrics.items() if _is_summed(metric)}
+        self._confusion = confusion
+        self._pending: list[Reading] = []
+        self._totals = Totals()
+
+    def read(self, model: nn.Module, output: Any, target: Any, loss: Tensor, count: int | Tensor) -> Reading:
+        reading = Reading(count, {"loss": loss.detach()}, {})
+        with torch.no_grad():
+            for name, function in self._means.items():
+                value = reading.means[name] = function(output, target, model)
+                if isinstance(value, Tensor) and value.numel() != 1:
+                    raise InputError(f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean.")
+            for name, metric in self._summed.items():
+                reading.stats[name] = torch.as_tensor(metric.stats(output, target)).detach()
+            if self._confusion and (counts := _confusion(output, target)) is not None:
+                reading.stats[CONFUSION] = counts
+        return reading
+
+    def add(self, reading: Reading) -> None:
+        self._pending.append(reading)
+        if len(self._pending) >= _FLUSH_EVERY:
+            self._flush(self._totals)
+            self._pending = []
+
+    def _flush(self, totals: Totals) -> None:
+        counts = _floats([reading.count for reading in self._pending])
+        totals.count += sum(counts)
+        for name in ("loss", *self._means):
+            values = _floats([reading.means[name] for reading in self._pending])
+            # A mean over nothing is NaN, and must not spread.
+            weighted = (value * count for value, count in zip(values, counts, strict=True) if count)
+            totals.sums[name] = totals.sums.get(name, 0.0) + sum(weighted)
+        for reading in self._pending:
+            for name, stats in reading.stats.items():
+                totals._add_stats(name, stats.cpu().double() if stats.is_floating_point() else stats.cpu().long())
+
+    def totals(self) -> Totals:
+        """The sums so far. Asking changes nothing, so a progress report cannot change their rounding."""
+        totals = Totals()
+        totals.add(self._totals)
+        if self._pending:
+            self._flush(totals)
+        return totals
+
+
+def spread(by_client: Mapping[str, Mapping[str, float]]) -> dict[str, dict[str, float]]:
+    """Each metric's unweighted mean over clients, and its mean over the worst tenth of them."""
+    columns: dict[str, list[float]] = {}
+    for values in by_client.values():
+        for name, value in values.items():
+            if math.isfinite(value):
+                columns.setdefault(name, []).append(value)
+    result = {}
+    for name, column in columns.items():
+        worst = sorted(column, reverse=lower_is_better(name))[: math.ceil(len(column) / 10)]
+        result[name] = {"mean": sum(column) / len(column), "worst_tenth": sum(worst) / len(worst)}
+    return result

@@ -1,0 +1,83 @@
+"""Building a task's model, and proving that two processes built the same one."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from weakref import WeakSet
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from fedloom.errors import InputError, user_code
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import SEGMENTS, Role
+from fedloom.model.seeding import seed_all
+from fedloom.model.tensors import Tensors, checksums
+from fedloom.task import Task
+
+MODEL_FILE = "model.safetensors"
+
+_given: WeakSet[nn.Module] = WeakSet()
+
+
+def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
+    seed_all(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    with user_code("the task's model()"):
+        module = task.outline() if outline else task.model()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"the task's model() gave a {type(module).__name__}, not a torch.nn.Module")
+    # A task may give the same module at each call, and a master and a worker in one process must not share it.
+    if module in _given:
+        return copy.deepcopy(module)
+    _given.add(module)
+    return module
+
+
+def saved_roles(task: Task) -> tuple[Role, ...]:
+    """What a model file holds."""
+    return SEGMENTS if task.frozen_base else (*SEGMENTS, "frozen")
+
+
+def fingerprint(model: FlatModel, task: Task, sends_weights: bool) -> dict[str, str]:
+    """Each tensor's description, with a checksum of those that never travel. Taken before `init`."""
+    local: tuple[Role, ...] = ("frozen",) if task.frozen_base else ()
+    return with_checksums(model, model.named(*(local if sends_weights else (*SEGMENTS, "frozen"))))
+
+
+def with_checksums(model: FlatModel, tensors: Tensors) -> dict[str, str]:
+    sums = checksums({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
+    return {
+        name: f"{text}; checksum {sums[name]}" if name in sums else text
+        for name, text in model.layout.fingerprint().items()
+    }
+
+
+def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str], we: str, they: str) -> str | None:
+    """The first tensor on which two fingerprints disagree. A checksum counts if both have one."""
+    for name in {**ours, **theirs}:
+        mine, other = ours.get(name, "missing"), theirs.get(name, "missing")
+        if any(a != b for a, b in zip(mine.split("; "), other.split("; "), strict=False)):
+            return f"'{name}' is {mine} {we}, but {other} {they}"
+    for mine, other in zip(ours, theirs, strict=True):
+        if mine != other:
+            return f"'{mine}' comes {we} where '{other}' comes {they}"
+    return None
+
+
+def model_file(path: Path) -> Path:
+    """The model file that `path` names: itself, or a run folder's."""
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def read_model(path: Path) -> Tensors:
+    path = model_file(path)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Name a finished run's folder, or a safetensors file.")
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Pickled models are not read.") from None

@@ -1,0 +1,174 @@
+"""A resident model whose trainable parameters are views of one flat buffer."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.errors import InputError, suggest
+from fedloom.model import torch_private
+from fedloom.model.layout import SEGMENTS, Layout, Role, named_tensors
+from fedloom.model.side_effects import SideEffects
+from fedloom.model.tensors import Tensors
+
+
+def sendable(buffers: Tensor) -> Tensor:
+    """What a client uploads for buffers that it did not change: zero stands for a value that is not finite."""
+    return buffers.nan_to_num(0, 0, 0)
+
+
+def _tie_shared_storage(module: nn.Module) -> None:
+    """Make one parameter of those tied by `a.data = b.data`, a tie that flattening would cut."""
+    first: dict[int, nn.Parameter] = {}
+    for path, owner in module.named_modules():
+        for name, tensor in list(owner.named_parameters(recurse=False)):
+            if not (type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr()):
+                continue
+            twin = first.setdefault(tensor.data_ptr(), tensor)
+            if len({(one.shape, one.stride(), one.dtype, one.requires_grad) for one in (tensor, twin)}) == 1:
+                setattr(owner, name, twin)
+            elif tensor.numel() and twin.numel() and (tensor.requires_grad or twin.requires_grad):
+                raise InputError(
+                    f"the parameter {f'{path}.{name}'.lstrip('.')} shares its memory with a different one. Give it "
+                    "a clone, or keep one parameter and take the view in forward(), as in F.linear(x, weight.t())."
+                )
+
+
+class FlatModel:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        _tie_shared_storage(module)
+        self.module = module
+        self.device = device
+        self.layout = Layout(module)
+        tensors = named_tensors(module)
+        #: The trainable parameters, in the layout's order.
+        self.parameters = [tensors[name] for name in self.layout.names()]
+        if not self.parameters:
+            raise InputError("the task's model has no trainable parameter")
+
+        #: One buffer for each stretch of parameters of one dtype, with its place in the flat segment.
+        self.runs: list[tuple[slice, Tensor]] = []
+        self._views: list[Tensor] = []
+        self._delta: Tensor | None = None
+        for dtype, stretch in groupby(self.layout.entries["parameters"], key=lambda entry: entry.dtype):
+            entries = list(stretch)
+            start, end = entries[0].offset, entries[-1].offset + entries[-1].size
+            buffer = torch.empty(end - start, dtype=dtype, device=device)
+            self.runs.append((slice(start, end), buffer))
+            self._views += [entry.view(buffer, start) for entry in entries]
+        self._bind()
+        self._find_buffers(tensors)
+        if not any(tensor.is_meta for tensor in tensors.values()):
+            module.to(device)
+            self._bind()
+        self._side_effects = SideEffects(module, {})
+
+    def settle(self) -> None:
+        """Say that the model is as every client should find it, its weights apart."""
+        tensors = named_tensors(self.module)
+        frozen = {entry.name: tensors[entry.name] for entry in self.layout.entries["frozen"]}
+        self._side_effects = SideEffects(self.module, frozen)
+
+    def _find_buffers(self, tensors: Tensors) -> None:
+        # Buffers are looked up at each use, since a forward pass may assign a new tensor to one.
+        homes: dict[int, list[tuple[nn.Module, str]]] = {}
+        for owner in self.module.modules():
+            for name, buffer in torch_private.own_buffers(owner).items():
+                homes.setdefault(id(buffer), []).append((owner, name))
+        self._homes = {
+            role: [homes[id(tensors[entry.name])] for entry in self.layout.entries[role]] for role in SEGMENTS[1:]
+        }
+
+    def _bind(self) -> None:
+        """Point each parameter at its view. cuDNN's RNNs and `p.data = ...` move parameters away."""
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                view.copy_(parameter.detach())
+                parameter.data = view
+
+    def _gather(self, role: Role) -> Tensor:
+        flat = self.layout.zeros(role, self.device)
+        for entry, ((owner, name), *_) in zip(self.layout.entries[role], self._homes[role], strict=True):
+            buffer = getattr(owner, name)
+            if buffer.shape != entry.shape:
+                raise InputError(
+                    f"the buffer {entry.name} changed its shape, so it cannot be averaged. "
+                    "Register it with persistent=False."
+                )
+            entry.view(flat).copy_(buffer.detach())
+        return flat
+
+    def weights(self) -> Tensors:
+        """A copy of all that training changes, as the flat segments that are not empty."""
+        self._bind()
+        flat = self.layout.zeros("parameters", self.device)
+        for place, buffer in self.runs:
+            flat[place] = buffer
+        return {"parameters": flat} | {role: self._gather(role) for role in SEGMENTS[1:] if self.layout.sizes[role]}
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Take the segments that `weights` has, rounded to each tensor's own dtype."""
+        if "parameters" in weights:
+            self._bind()
+            for place, buffer in self.runs:
+                buffer.copy_(weights["parameters"][place])
+        for role in SEGMENTS[1:]:
+            if role in weights:
+                for entry, homes in zip(self.layout.entries[role], self._homes[role], strict=True):
+                    for owner, name in homes:
+                        getattr(owner, name).detach().copy_(entry.view(weights[role]))
+
+    def reset(self) -> None:
+        """Forget what the last client left beside the weights: gradients and non-persistent buffers."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._side_effects.clear()
+
+    def changes(self, start: Mapping[str, Tensor]) -> Tensors:
+        """What a client uploads for each segment, given the weights that it loaded. Valid until the next call."""
+        self._side_effects.check()
+        self._bind()
+        delta = torch.empty_like(start["parameters"]) if self._delta is None else self._delta
+        # New host memory costs more than the subtraction. A GPU's allocator keeps its own, and needs it for training.
+        self._delta = delta if delta.is_cpu else None
+        for place, buffer in self.runs:
+            loaded = start["parameters"][place]
+            if buffer.dtype == delta.dtype:
+                torch.sub(loaded, buffer, out=delta[place])
+            else:
+                delta[place].copy_(loaded.to(buffer.dtype)).sub_(buffer)
+        changes = {"parameters": delta}
+        if "buffers" in start:
+            # Values, not deltas: from a large start, a delta would round a small value away, even to below zero.
+            before, after = start["buffers"], self._gather("buffers")
+            constant = (before == after) | (before.isnan() & after.isnan())
+            changes["buffers"] = torch.where(constant, sendable(before), after)
+        if "counters" in start:
+            changes["counters"] = self._gather("counters")
+        return changes
+
+    def named(self, *roles: Role) -> Tensors:
+        """The tensors with these roles, each under its first name."""
+        tensors = named_tensors(self.module)
+        return {entry.name: tensors[entry.name].detach() for entry in self.layout if entry.role in roles}
+
+    def load_named(self, saved: Mapping[str, Tensor], source: str, needed: tuple[Role, ...] = ()) -> None:
+        """Take tensors by `state_dict` name. Those with a role in `needed` must all be there."""
+        tensors = named_tensors(self.module)
+        given = {}
+        for name, tensor in saved.items():
+            if name not in tensors:  # perhaps saved from a wrapped model
+                name = name.replace(f"{torch_private.COMPILED_MODULE}.", "").removeprefix("module.")
+            if name not in tensors:
+                hint = suggest(name, list(tensors)[:200])
+                raise InputError(f"{source} holds '{name}', which the task's model lacks. {hint:.200}")
+            if tensor.shape != tensors[name].shape:
+                shapes = f"{list(tensor.shape)} in {source}, but {list(tensors[name].shape)} in the task's model"
+                raise InputError(f"'{name}' has the shape {shapes}")
+            given[name] = tensor
+        for entry in self.layout:
+            if entry.role in needed and not given.keys() & entry.names:
+                raise InputError(f"{source} lacks '{entry.name}', which the task's model needs")
+        for name, tensor in given.items():
+            tensors[name].detach().copy_(tensor)

@@ -1,0 +1,126 @@
+"""Where each of a model's tensors lies in the flat tensors that travel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.errors import InputError
+from fedloom.model import torch_private
+from fedloom.model.tensors import DTYPE_NAMES, Tensors
+
+Role = Literal["parameters", "buffers", "counters", "frozen"]
+#: Trainable parameters, floating-point buffers, and integer or bool buffers: one flat tensor each.
+SEGMENTS: tuple[Role, ...] = ("parameters", "buffers", "counters")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor. A tied one has several names."""
+
+    names: tuple[str, ...]
+    role: Role
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+    size: int
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def view(self, flat: Tensor, start: int = 0) -> Tensor:
+        """This tensor's part of a flat tensor that begins at offset `start`."""
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset - start)
+
+    def describe(self) -> str:
+        kind = {"parameters": "trainable", "frozen": "frozen"}.get(self.role, "buffer")
+        text = f"{kind} {str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+        moving = [stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1]
+        if moving != sorted(moving, reverse=True):
+            text += f" with strides {list(self.strides)}"
+        return f"{text}, tied to {', '.join(self.names[1:])}" if self.names[1:] else text
+
+
+def _wrapper_prefixes(model: nn.Module) -> Iterator[str]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            yield f"{path}.module.".lstrip(".")
+        elif torch_private.COMPILED_MODULE in dict(module.named_children()):
+            yield f"{path}.{torch_private.COMPILED_MODULE}.".lstrip(".")
+
+
+def named_tensors(model: nn.Module) -> Tensors:
+    """The model's own parameters and buffers, under their `state_dict` names without wrappers' prefixes."""
+    prefixes = sorted(_wrapper_prefixes(model), key=len, reverse=True)
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    named = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        for prefix in prefixes:
+            if name.startswith(prefix):
+                name = ".".join([*prefix.split(".")[:-2], name.removeprefix(prefix)])
+        if id(tensor) in own:
+            named[name] = tensor
+    return named
+
+
+def _role(name: str, tensor: Tensor) -> Role:
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(f"{name} has no shape yet. Run one batch through lazy modules inside model().")
+    if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
+        raise InputError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}, which fedloom cannot store")
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        return "frozen"
+    if tensor.is_complex():
+        raise InputError(f"{name} is complex. Keep it as real pairs, and use torch.view_as_complex in forward().")
+    if isinstance(tensor, nn.Parameter):
+        return "parameters"
+    return "buffers" if tensor.is_floating_point() else "counters"
+
+
+class Layout:
+    def __init__(self, model: nn.Module) -> None:
+        tensors = named_tensors(model)
+        tied: dict[int, list[str]] = {}
+        for name, tensor in tensors.items():
+            tied.setdefault(id(tensor), []).append(name)
+        self.entries: dict[Role, list[Entry]] = {role: [] for role in (*SEGMENTS, "frozen")}
+        self.sizes = dict.fromkeys(self.entries, 0)
+        self._in_order = []
+        for names in tied.values():
+            tensor = tensors[names[0]]
+            role = _role(names[0], tensor)
+            # empty_like keeps a dense order such as channels_last, and makes any other contiguous.
+            dense = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+            shape, strides = tuple(tensor.shape), torch.empty_like(dense).stride()
+            entry = Entry(tuple(names), role, shape, strides, tensor.dtype, self.sizes[role], tensor.numel())
+            self.entries[role].append(entry)
+            self._in_order.append(entry)
+            self.sizes[role] += entry.size
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._in_order)
+
+    def dtype(self, role: Role = "parameters") -> torch.dtype:
+        """The dtype of a segment's sums and of the master's copy."""
+        if role == "counters":
+            return torch.int64
+        wide = any(entry.dtype == torch.float64 for entry in self.entries[role])
+        return torch.float64 if wide else torch.float32
+
+    def zeros(self, role: Role = "parameters", device: torch.device | None = None) -> Tensor:
+        return torch.zeros(self.sizes[role], dtype=self.dtype(role), device=device)
+
+    def names(self) -> list[str]:
+        """Of the trainable parameters."""
+        return [entry.name for entry in self.entries["parameters"]]
+
+    def split(self, flat: Tensor, role: Role = "parameters") -> list[Tensor]:
+        """Views of a flat segment in the tensors' own shapes."""
+        return [entry.view(flat) for entry in self.entries[role]]
+
+    def fingerprint(self) -> dict[str, str]:
+        return {entry.name: entry.describe() for entry in self}

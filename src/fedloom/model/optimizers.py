@@ -1,0 +1,155 @@
+"""Optimizers by name, and their state as named tensors."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedloom.config.job import ClientOptimizer, ServerOptimizer
+from fedloom.errors import InputError, suggest
+from fedloom.model import torch_private
+from fedloom.model.tensors import Tensors
+
+
+class FedAdam(torch.optim.Optimizer):
+    """Reddi et al. 2021, Adaptive Federated Optimization. Unlike Adam it corrects no bias, and v starts at τ²."""
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float = 0.01, betas: tuple[float, float] = (0.9, 0.99), tau: float = 1e-3
+    ) -> None:
+        if not (lr >= 0 and tau > 0 and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+            raise ValueError(f"needs lr >= 0, tau > 0 and betas in [0, 1), not {lr}, {tau} and {betas}")
+        super().__init__(params, {"lr": lr, "betas": betas, "tau": tau})
+
+    def _advance(self, v: Tensor, square: Tensor, beta2: float) -> None:
+        v.lerp_(square, 1 - beta2)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            (beta1, beta2), tau = group["betas"], group["tau"]
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state.update(m=torch.zeros_like(parameter), v=torch.full_like(parameter, tau**2))
+                state["m"].lerp_(parameter.grad, 1 - beta1)
+                self._advance(state["v"], parameter.grad.square(), beta2)
+                parameter.addcdiv_(state["m"], state["v"].sqrt().add_(tau), value=-group["lr"])
+
+
+class FedYogi(FedAdam):
+    def _advance(self, v: Tensor, square: Tensor, beta2: float) -> None:
+        v.addcmul_(square, (v - square).sign_(), value=beta2 - 1)
+
+
+class FedAdagrad(FedAdam):
+    def __init__(self, params: Iterable[Tensor], lr: float = 0.01, beta1: float = 0.0, tau: float = 1e-3) -> None:
+        super().__init__(params, lr, (beta1, 0.0), tau)
+
+    def _advance(self, v: Tensor, square: Tensor, beta2: float) -> None:
+        v.add_(square)
+
+
+_TORCH = {
+    name.lower(): cls
+    for name, cls in vars(torch.optim).items()
+    if inspect.isclass(cls) and issubclass(cls, Optimizer) and cls is not Optimizer
+}
+_ALL: dict[str, Any] = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
+_SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
+_NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
+
+
+class _PlainSgd(torch.optim.SGD):
+    add_param_group = torch_private.unguarded_add_param_group
+
+
+def _is_plain(settings: Mapping[str, Any]) -> bool:
+    return not any(map(settings.get, _SGD_EXTRAS))
+
+
+@cache
+def arguments_of(name: str) -> dict[str, Any]:
+    """The optimizer's arguments, with their defaults."""
+    parameters = inspect.signature(_ALL[name]).parameters
+    return {key: parameter.default for key, parameter in parameters.items() if key != "params"}
+
+
+def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in spec.options.items()}
+    kind: Any = _PlainSgd if spec.name == "sgd" and _is_plain(options) else _ALL[spec.name]
+    try:
+        return kind(parameters, **options)
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise InputError(f"the optimizer {spec.name} refuses its settings or the model: {error}") from None
+
+
+def step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`. Plain SGD skips torch's wrappers, a twentieth of a small model's time."""
+    group, *others = optimizer.param_groups
+    plain = type(optimizer) is _PlainSgd and not others and _is_plain(group)
+    trained = [parameter for parameter in group["params"] if parameter.grad is not None] if plain else []
+    if set(map(type, trained)) == {nn.Parameter}:
+        with torch.no_grad():
+            torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
+    else:
+        optimizer.step()
+
+
+def check(spec: ClientOptimizer, key: str) -> None:
+    """Refuse an unknown optimizer, argument or value. `key` is its place in the job."""
+    on_server = isinstance(spec, ServerOptimizer)
+    if spec.name in _ALL.keys() - _TORCH.keys() and not on_server:
+        raise InputError(f"{key}: {spec.name} is a server optimizer. Put it under server.optimizer.")
+    if spec.name not in _ALL:
+        raise InputError(f"{key}: unknown optimizer '{spec.name}'. {suggest(spec.name, _ALL if on_server else _TORCH)}")
+    if on_server and spec.name in _NOT_ON_SERVER:
+        raise InputError(f"{key}: {spec.name} cannot run on the server, since {_NOT_ON_SERVER[spec.name]}")
+    defaults = arguments_of(spec.name)
+    for argument, value in spec.options.items():
+        if argument not in defaults:
+            hint = "Did you mean 'lr'?" if "rate" in argument else suggest(argument, defaults)
+            raise InputError(f"unknown key '{key}.{argument}': {spec.name} has no such argument. {hint}")
+        if isinstance(defaults[argument], int | float) and not isinstance(value, int | float):
+            wanted = "true or false" if isinstance(defaults[argument], bool) else "a number"
+            raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r}")
+    try:
+        build(spec, [nn.Parameter(torch.zeros(1, 1))])
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def export_state(optimizer: Optimizer, names: Sequence[str]) -> Tensors:
+    """The state as "parameter name/key". Not a copy."""
+    exported = {}
+    for name, parameter in zip(names, optimizer.param_groups[0]["params"], strict=True):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and value.is_sparse:
+                raise InputError(f"the optimizer's state for {name} is sparse and cannot be kept. Use sparse=False.")
+            if value is not None:
+                exported[f"{name}/{key}"] = value if isinstance(value, Tensor) else torch.tensor(value)
+    return exported
+
+
+def import_state(optimizer: Optimizer, names: Sequence[str], exported: Mapping[str, Tensor]) -> None:
+    """Give a new optimizer a copy of this state. `load_state_dict` would round scalars to a bf16 model's dtype."""
+    group = optimizer.param_groups[0]
+    parameters = dict(zip(names, group["params"], strict=True))
+    scalars_on_device = group.get("fused") or group.get("capturable")
+    for path, tensor in exported.items():
+        name, _, key = path.rpartition("/")
+        parameter = parameters[name]
+        value: Tensor | int
+        if not tensor.is_floating_point():  # SparseAdam counts in Python
+            value = int(tensor)
+        elif key in ("step", "mu_product") and not scalars_on_device:
+            value = tensor.to("cpu", copy=True)
+        elif tensor.shape == parameter.shape:
+            value = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+        else:
+            value = tensor.to(parameter.device, copy=True)
+        optimizer.state[parameter][key] = value

@@ -1,0 +1,99 @@
+"""Every use of a private interface of torch. Its test fails when a release of torch changes one."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+#: Inside, a subclass's `__torch_function__` is not called.
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+#: The attribute under which `torch.compile` keeps the module that it wraps.
+COMPILED_MODULE = "_orig_mod"
+#: torch's guard around this method imports its compiler, which takes almost as long as importing torch.
+unguarded_add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of buffers, with those that are None. Not a copy."""
+    return module._buffers
+
+
+def non_persistent(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each operation in place."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def add_each(tensors: Sequence[Any], others: Sequence[Any], alpha: float) -> None:
+    torch._foreach_add_(tensors, others, alpha=alpha)  # type: ignore[call-overload]
+
+
+def copy_each(tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """In one launch."""
+    return torch._foreach_mul(tensors, 1)  # type: ignore[call-overload]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError, which only its text tells from others."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+@contextmanager
+def compiling_at_most(times: int, refusal: Callable[[], Exception]) -> Iterator[None]:
+    """Past its limit, torch would otherwise go on uncompiled."""
+    try:
+        with torch._dynamo.config.patch(recompile_limit=times, fail_on_recompile_limit_hit=True):
+            yield
+    except torch._dynamo.exc.FailOnRecompileLimitHit:
+        raise refusal() from None
+
+
+def group_options(backend: Any, timeout: timedelta, gloo_device: Any = None) -> Any:
+    """For a process group that is no part of a world. gloo gets one thread, on the given device."""
+    options = backend.Options() if gloo_device is None else backend._Options()
+    options._timeout = timeout
+    if gloo_device is not None:
+        options._devices, options._threads = [gloo_device], 1
+    return options
+
+
+class LoneAgent:
+    """An agent of `torch.distributed.rpc` that knows itself alone, and is told of its peers one by one."""
+
+    def __init__(self) -> None:
+        from torch.distributed import HashStore, autograd, rpc
+
+        if rpc._is_current_rpc_agent_set():
+            raise RuntimeError("this process has called init_rpc itself")
+        options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=2, _transports=["uv"], _channels=["basic"])
+        self._store: Any = HashStore()
+        autograd._init(0)
+        self._agent: Any = rpc.TensorPipeAgent(self._store, "self", 0, None, options, {}, [])
+        rpc.api._init_rpc_states(self._agent)
+        self._agent.join(shutdown=True)  # it still answers, but no longer warns of each connection that closes
+        self.url: bytes = self._store.get("addrs/self")
+
+    def meet(self, peer: Any, url: bytes) -> None:
+        self._store.set(f"addrs/{peer.name}", url)
+        self._agent._update_group_membership(peer, [], {}, True)
+
+    def forget(self, peer: Any) -> None:
+        self._agent._update_group_membership(peer, [], {}, False)
+        self._store.delete_key(f"addrs/{peer.name}")

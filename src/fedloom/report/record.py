@@ -1,0 +1,72 @@
+"""One pass over a run's metrics, keeping what the report shows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from fedloom.evaluation.history import Line
+from fedloom.report.run import SECTIONS, Run, numbers_in
+from fedloom.system.text import some_of
+
+_MAX_EVENTS = 100
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The end of a round: what the run had spent by then, and what it measured."""
+
+    seconds: float
+    bytes: float
+    metrics: dict[str, float]
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _events(line: Line) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for client, reason in _mapping(line.get("left_out")).items():
+        by_reason.setdefault(str(reason), []).append(client)
+    events = [f"left out {some_of(clients)} ({reason})" for reason, clients in by_reason.items()]
+    if isinstance(lost := line.get("lost_workers"), list) and lost:
+        events.append(f"lost the worker{'s' if lost[1:] else ''} {some_of(lost)}")
+    if line.get("updated") is False:
+        events.append("no client counted, so the model stayed as it was")
+    broken = [
+        f"{part} {name}" for part in SECTIONS for name, value in _mapping(line.get(part)).items() if value is None
+    ]
+    return [*events, *([f"not finite: {', '.join(broken)}"] if broken else [])]
+
+
+class Record:
+    def __init__(self, run: Run, name: str) -> None:
+        self.run, self.name = run, name
+        self.moments: dict[int, Moment] = {}
+        self.seconds = self.bytes = 0.0
+        #: Seconds by what they were spent on.
+        self.time: Counter[str] = Counter()
+        #: The first rounds with a failure, and how many there were in all.
+        self.events: list[tuple[int, str]] = []
+        self.troubled_rounds = 0
+        #: By section, the latest metrics of each client.
+        self.by_client: dict[str, dict[str, Any]] = {}
+        #: Each metric's last value, unless that is not finite.
+        self.latest: dict[str, float] = {}
+        for line in run.lines():
+            self._add(line)
+
+    def _add(self, line: Line) -> None:
+        spent = numbers_in({key: line.get(key) for key in ("seconds", "bytes_up", "bytes_down")})
+        self.seconds += spent.get("seconds", 0)
+        self.bytes += spent.get("bytes_up", 0) + spent.get("bytes_down", 0)
+        metrics = numbers_in({key: line.get(key) for key in ("test", "validation", "train", "epsilon")})
+        self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics)
+        self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics
+        self.time.update(numbers_in(line.get("time")))
+        for section, clients in _mapping(line.get("per_client")).items():
+            self.by_client.setdefault(section, {}).update(_mapping(clients))
+        if events := _events(line):
+            self.troubled_rounds += 1
+            if len(self.events) < _MAX_EVENTS:
+                self.events.append((line["round"], "; ".join(events)))

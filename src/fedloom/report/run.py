@@ -1,0 +1,89 @@
+"""What a run folder says of its run, finished or not."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedloom.config import yamlfile
+from fedloom.config.jobfile import flatten
+from fedloom.errors import InputError
+from fedloom.evaluation.history import Line, read_history
+
+#: The parts of a metrics line that hold the task's metrics.
+SECTIONS = ("train", "test", "validation")
+
+log = logging.getLogger("fedloom")
+
+
+def numbers_in(data: Any, prefix: str = "") -> dict[str, float]:
+    """The finite numbers in nested mappings, under their keys joined by slashes."""
+    found = {}
+    for key, value in data.items() if isinstance(data, Mapping) else ():
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max:
+            found[f"{prefix}{key}"] = value
+        found |= numbers_in(value, f"{prefix}{key}/")
+    return found
+
+
+def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """What a round adds to curves."""
+    return numbers_in({key: value for key, value in line.items() if key not in ("round", "per_client", "memory")})
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "job.yaml").is_file() or not (folder / "metrics.jsonl").is_file():
+            holds_runs = any(folder.glob("*/metrics.jsonl"))
+            advice = f"Name those in it, as in {folder}/*" if holds_runs else "Name the folder that a job had as 'out'."
+            raise InputError(f"{folder} is not a run: it lacks job.yaml or metrics.jsonl. {advice}")
+        self.folder = folder
+        self._warned = False
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The job under dotted keys, fit to show to others: a proxy's address may hold a password."""
+        job = yamlfile.read(self.folder / "job.yaml")
+        if not isinstance(job, dict):
+            raise InputError(f"{self.folder / 'job.yaml'} is not a job. Restore it, or run the job again.")
+        return {key: value for key, value in flatten(job).items() if key != "cluster.proxy"}
+
+    def lines(self) -> Iterator[Line]:
+        path, read = self.folder / "metrics.jsonl", 0
+        try:
+            # Counted first, since a master may be adding to them. A crash may have cut the last one short.
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                whole = sum(text.endswith("\n") and not text.isspace() for text in file)
+            for line in read_history(path):
+                read += 1
+                yield line
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if whole and not read:
+            raise InputError(
+                f'{path} has no round in it. It must be UTF-8, with an object such as {{"round": 1}} on each line.'
+            )
+        if read < whole and not self._warned:
+            log.warning("%d of the %d lines of %s cannot be read, and are left out", whole - read, whole, path)
+            self._warned = True
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has ended."""
+        return self._json("summary.json")
+
+    @cached_property
+    def client_sizes(self) -> dict[str, float]:
+        return numbers_in(self._json("clients.json"))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            log.warning("%s is left out, since it cannot be read: %s", self.folder / name, error)
+            return {}

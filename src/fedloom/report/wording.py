@@ -1,0 +1,76 @@
+"""Numbers, metrics and a master's status, in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedloom.report.run import SECTIONS
+from fedloom.system.text import printable, some_of
+
+_WORKERS_SHOWN = 16
+_REASONS = {
+    "rounds": "finished",
+    "target": "reached its target",
+    "patience": "stopped, since it no longer improved,",
+    "chance": "stopped, since accuracy is still at chance,",
+    "diverged": "stopped, since its loss is not finite (try a lower learning rate),",
+    "privacy budget": "spent its privacy budget",
+}
+
+
+def number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else "nan"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_unit(size: float) -> tuple[str, int]:
+    """The largest unit that `size` has one of."""
+    units = [(name, 1000**power) for power, name in enumerate(("B", "kB", "MB", "GB", "TB"))]
+    return next((unit for unit in reversed(units) if size >= unit[1]), units[0])
+
+
+def byte_size(size: float) -> str:
+    name, scale = byte_unit(size)
+    return f"{size / scale:.{0 if scale == 1 else 1}f} {name}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def metrics_rows(line: Mapping[str, Any]) -> list[str]:
+    rows = [
+        f"{section} " + ", ".join(f"{name} {number(value)}" for name, value in line[section].items())
+        for section in SECTIONS
+        if line.get(section)
+    ]
+    return [*rows, *([f"epsilon {number(line['epsilon'])}"] if "epsilon" in line else [])]
+
+
+def workers_rows(status: Mapping[str, Any]) -> list[str]:
+    rows = []
+    for worker in status["workers"][:_WORKERS_SHOWN]:
+        row = f"worker {worker['name']}: {worker['phase']}"
+        if worker["client"] and worker["step"]:
+            row += f" {worker['client']!r}, step {worker['step']}, loss {number(worker['loss'])}"
+        rows.append(row)
+    if len(status["workers"]) > _WORKERS_SHOWN:
+        rows.append(f"and {len(status['workers']) - _WORKERS_SHOWN} more workers")
+    return [*rows, *([f"waiting for {some_of(status['waiting_for'])}"] if status["waiting_for"] else [])]
+
+
+def status_text(status: Mapping[str, Any]) -> str:
+    head = f"{status['phase']}: {status['round']} of {status['rounds']} rounds done"
+    if status.get("seconds_left"):
+        head += f", about {duration(status['seconds_left'])} left"
+    advice = ["Run its job again to resume it."] if status["phase"] == "stopped" else []
+    return printable("\n".join([head, *metrics_rows(status["metrics"]), *workers_rows(status), *advice]))
+
+
+def ending(summary: Mapping[str, Any]) -> str:
+    return f"{_REASONS.get(summary['reason'], summary['reason'])} after {counted(summary['rounds'], 'round')}"

@@ -1,0 +1,1 @@
+"""Files, processes and terminals. Knows nothing of learning, and imports no torch."""

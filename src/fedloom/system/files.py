@@ -1,0 +1,63 @@
+"""Writing files so that a crash leaves the old version or the new one, and where a host caches its own."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedloom.errors import FedloomError
+
+_BLOCK = 4 << 20
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full or failing disk as one message."""
+    try:
+        yield
+    except OSError as error:
+        raise FedloomError(
+            f"cannot write {path}: {error.strerror or error}. Make room or mend the disk, then run "
+            "the job again: it resumes from the last good checkpoint."
+        ) from None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o666) -> int:
+    """Replace `path` durably, and give the CRC-32 of its content."""
+    partial, crc = path.with_name(f".{path.name}.partial"), 0
+    with writing(path):
+        try:
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                for piece in pieces:
+                    file.write(piece)
+                    crc = zlib.crc32(piece, crc)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(path.parent)
+    return crc
+
+
+def crc_of(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FEDLOOM_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fedloom"

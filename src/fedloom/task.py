@@ -1,0 +1,92 @@
+"""The only code that a user must write: a model, its data and its loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from fedloom.errors import InputError
+from fedloom.model.tensors import tensors_in
+
+
+@runtime_checkable
+class SummedMetric(Protocol):
+    """A metric that is no mean, such as AUC: computed from statistics that add up over batches."""
+
+    def stats(self, output: Any, target: Any) -> Tensor: ...
+
+    def compute(self, total: Tensor) -> Tensor | float: ...
+
+
+Metric = Callable[[Any, Any, nn.Module], Tensor | float] | SummedMetric
+
+
+class Task(ABC):
+    """What to learn. The constructor gets the job's `task.*` keys, and runs on master and workers alike."""
+
+    #: True when `model()` loads its frozen parameters from a pretrained model. They are then
+    #: checked by a checksum, and neither sent nor saved.
+    frozen_base: bool = False
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """A new model. Runs under the job's seed, and reads no training data."""
+
+    @abstractmethod
+    def clients(self) -> Mapping[str, Dataset]:
+        """Each client's training data, by id. May be lazy. Called on workers only."""
+
+    def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
+        """What the global model is tested on: one data set, or one for each test client."""
+        return None
+
+    def validation_data(self, client: str) -> Dataset | None:
+        """A client's held-out data, which stays at its site."""
+        return None
+
+    def collate(self, items: list[Any]) -> Any:
+        return default_collate(items)
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """The model's output and the target that `loss` and the metrics compare it with."""
+        inputs, target = batch
+        return model(inputs), target
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """A mean over `count(target)`."""
+        # torch would take the batch for the classes, or give zero for a single one.
+        if isinstance(target, Tensor) and target.is_floating_point() and target.shape[1:] in ((), (1,)):
+            raise InputError(
+                "the default loss is cross-entropy, and this target has one float for each example. "
+                "For classes make it int64; to predict a number, define loss() on the task, such as mse_loss."
+            )
+        return nn.functional.cross_entropy(output, target)
+
+    def count(self, target: Any) -> int | Tensor:
+        """What the loss is a mean over: the batch's examples, unless overridden."""
+        for tensor in tensors_in(target):
+            if tensor.ndim:
+                return tensor.shape[0]
+        if isinstance(target, list | tuple):
+            return len(target)
+        raise InputError("the target from forward() holds no batch to count. Define count(target) on the task.")
+
+    def metrics(self) -> Mapping[str, Metric]:
+        """Metrics by name: functions `f(output, target, model)` that give a mean, or `SummedMetric`s."""
+        return {}
+
+    def outline(self) -> nn.Module:
+        """`model()` for a master that does not evaluate. With `frozen_base`, the frozen
+        parameters may stay on the meta device; all else must equal `model()`'s."""
+        return self.model()
+
+    def start(self, model: nn.Module) -> None:  # noqa: B027
+        """Called once wherever the model runs, with the job's starting weights (after `init`) on
+        their device, also on a worker that joins late. The place to keep a reference model."""
+
+
+def overrides(task: Task, method: str) -> bool:
+    """Whether the task replaces one of the defaults."""
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)

@@ -1,0 +1,101 @@
+"""Preference tuning: DPO (Rafailov et al. 2023) and IPO (Azar et al. 2023)."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from fedloom.datasets.conversations import Conversation, pairs_in
+from fedloom.datasets.corpus import Corpus
+from fedloom.datasets.partition import Partition
+from fedloom.errors import InputError
+from fedloom.task import Metric
+from fedloom.tasks.llm.base import Fraction, LanguageTask, Length, Rows
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained
+from fedloom.tasks.llm.reference import Pairs, Reference
+
+
+class Dpo(LanguageTask):
+    """Output and target have a row for each pair: the log-probabilities of its chosen and its
+    rejected answer, under the policy and under the reference."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        data: Path,
+        test: Path | None = None,
+        partition: Partition | None = None,
+        holdout: str | int | list[str | int] | None = None,
+        validation: Fraction = 0.0,
+        max_examples: PositiveInt | None = None,
+        max_test_examples: PositiveInt | None = None,
+        max_length: Length | None = None,
+        chat_template: str | None = None,
+        lora: Lora | None = None,
+        dtype: Dtype = "float32",
+        attention: Attention | None = None,
+        gradient_checkpointing: bool = False,
+        loss: Literal["dpo", "ipo"] = "dpo",
+        beta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.1,
+        label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0,
+        reference_free: bool = False,
+    ):
+        if loss == "ipo" and label_smoothing:
+            raise InputError("task.label_smoothing has no meaning for ipo. Remove it, or set task.loss=dpo.")
+        super().__init__(
+            Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, dropout=False),
+            Corpus(pairs_in, data, test, partition, holdout),
+            validation=validation,
+            max_examples=max_examples,
+            max_test_examples=max_test_examples,
+            max_length=max_length,
+            chat_template=chat_template,
+        )
+        self.kind, self.beta, self.label_smoothing = loss, beta, label_smoothing
+        self.reference_free = reference_free
+
+    def start(self, model: nn.Module) -> None:
+        if not self.reference_free:
+            self.reference = Reference(model)
+
+    def encode(self, conversation: Conversation) -> Rows | str:
+        pair = self.chat.pair(conversation)
+        if not pair:
+            return "an empty answer"
+        return "answers whose tokens are equal, once cut" if np.array_equal(pair[0].ids, pair[1].ids) else pair
+
+    def collate(self, items: list[Rows]) -> Pairs:
+        return Pairs.of(items)
+
+    def forward(self, model: nn.Module, batch: Pairs) -> tuple[Tensor, Tensor]:
+        # The reference goes first, while none of the policy's activations are held.
+        reference = None if self.reference_free else self.reference.log_probs(batch)
+        if torch.is_grad_enabled():
+            policy = batch.together(model)
+        else:  # As the reference is computed. In bf16, a batch's rounding would pass for a reward.
+            policy = torch.stack([batch.alone(model, pair) for pair in range(len(batch.lengths))])
+        return policy, torch.zeros_like(policy) if reference is None else reference
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        chosen, rejected = (output - target).unbind(dim=1)
+        h = chosen - rejected
+        if self.kind == "ipo":
+            return (h - 1 / (2 * self.beta)).square().mean()
+        doubt = self.label_smoothing
+        return -((1 - doubt) * logsigmoid(self.beta * h) + doubt * logsigmoid(-self.beta * h)).mean()
+
+    def metrics(self) -> Mapping[str, Metric]:
+        def of_rewards(measure: Callable[[Tensor, Tensor], Tensor]) -> Metric:
+            return lambda output, target, _: measure(*(self.beta * (output - target)).T).float().mean()
+
+        return {
+            "reward_accuracy": of_rewards(torch.gt),
+            "reward_margin": of_rewards(torch.sub),
+            "chosen_reward": of_rewards(lambda chosen, _: chosen),
+            "rejected_reward": of_rewards(lambda _, rejected: rejected),
+        }

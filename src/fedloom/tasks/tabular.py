@@ -1,0 +1,184 @@
+"""Classification or regression on tables, with a file for each site or a column that names the client."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+from fedloom.datasets.cells import category
+from fedloom.datasets.features import Column, Schema
+from fedloom.datasets.folders import data_files, unpacked_name
+from fedloom.datasets.mapped import Arrays, parse_once
+from fedloom.datasets.partition import Partition
+from fedloom.datasets.subsets import Subsets, consecutive, holdout
+from fedloom.datasets.table import column_key
+from fedloom.errors import InputError, suggest
+from fedloom.system.text import some_of
+from fedloom.task import Metric, Task
+from fedloom.tasks.classifier import accuracy
+from fedloom.tasks.models import dense
+from fedloom.tasks.standardize import FillGaps, Standardize
+
+Value = bool | int | float | str
+_SUFFIXES = (".csv", ".tsv", ".data")
+_UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".txt")
+
+log = logging.getLogger(__name__)
+
+
+class _InUnits(nn.Module):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, output: Tensor) -> Tensor:
+        return output.flatten() * self.scale
+
+
+class Csv(Task):
+    """With `classes` it classifies; without, it predicts a number."""
+
+    def __init__(
+        self,
+        data: Path | list[Path],
+        target: str,
+        features: list[str] | None = None,
+        classes: Annotated[list[Value | list[Value]], Field(min_length=2)] | None = None,
+        categories: dict[str, Annotated[list[Value], Field(min_length=1)]] | None = None,
+        missing: dict[str, list[Value]] | None = None,
+        columns: list[str] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        partition: Partition | None = None,
+        validation: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        test: Path | list[Path] | None = None,
+        hidden: list[PositiveInt] | None = None,
+        standardize: bool = True,
+        target_scale: PositiveFloat = 1.0,
+    ):
+        if classes and target_scale != 1:
+            raise InputError("task.target_scale is for a target that is a number. Remove it, or task.classes.")
+        self.data, self.test, self.partition, self.validation = data, test, partition, validation
+        self.hidden, self.standardize, self.target_scale = hidden or [], standardize, target_scale
+        self.group_by = partition.column if partition else None
+        if partition and partition.name == "column" and not partition.column:
+            raise InputError("task.partition.column must name the column that holds each row's client.")
+        if features is None:
+            others = {column_key(name) for name in (target, self.group_by or target)}
+            features = [name for name in columns or [] if column_key(name) not in others]
+        if not features:
+            raise InputError("task.features must list the columns that the model reads, so that all sites agree.")
+        categories, missing = categories or {}, missing or {}
+        _check_names("task.categories", categories, features)
+        _check_names("task.missing", missing, features)
+        if columns:
+            _check_names("task.columns", [*features, target, self.group_by or target], columns)
+        if column_key(target) in map(column_key, features):
+            raise InputError(f"task.features has the target, '{target}'. Remove it there.")
+        inputs = [
+            Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
+            for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
+        ]
+        self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
+
+    def model(self) -> nn.Module:
+        inputs = self.schema.features
+        first = Standardize(sum(not column.codes for column in inputs)) if self.standardize else FillGaps()
+        widths = [sum(column.width for column in inputs), *self.hidden, self.schema.target.width]
+        return nn.Sequential(
+            first, *dense(widths), *([] if self.schema.target.codes else [_InUnits(self.target_scale)])
+        )
+
+    def clients(self) -> Mapping[str, Dataset]:
+        return self._parts[0]
+
+    def validation_data(self, client: str) -> Dataset | None:
+        return self._parts[1].get(client)
+
+    def test_data(self) -> Mapping[str, Dataset] | None:
+        if not self.test:
+            return None
+        files = _files(self.test)
+        arrays, dataset = self._read(files, None)
+        return Subsets(dataset, consecutive(_client_ids(files), arrays["ends"]))
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if self.schema.target.codes:
+            return super().loss(output, target)
+        return nn.functional.mse_loss(output, target) / self.target_scale**2
+
+    def metrics(self) -> Mapping[str, Metric]:
+        if self.schema.target.codes:
+            return {"accuracy": accuracy}
+        return {"mae": lambda output, target, model: nn.functional.l1_loss(output, target)}
+
+    @cached_property
+    def _parts(self) -> tuple[Subsets, Subsets]:
+        files = _files(self.data, apart_from=self.test)
+        arrays, dataset = self._read(files, self.group_by)
+        if not self.schema.target.codes and (size := float(abs(arrays["y"]).mean())) > 100 * self.target_scale:
+            log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
+        if self.partition:
+            labels = arrays["groups" if self.group_by else "y"]
+            return holdout(dataset, self.partition.indices(len(dataset), labels), self.validation)
+        return holdout(dataset, consecutive(_client_ids(files), arrays["ends"]), self.validation)
+
+    def _read(self, files: list[Path], group_by: str | None) -> tuple[Arrays, TensorDataset]:
+        arrays = parse_once(files, (self.schema, group_by), lambda: self.schema.read(files, group_by))
+        return arrays, TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
+
+
+def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{key}: '{name}' is not among the task's columns. {suggest(name, known)}")
+
+
+def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[str | float, int] | None:
+    """Numbers the values. Those in an inner list share a number."""
+    codes: dict[str | float, int] = {}
+    for code, entry in enumerate(values or []):
+        for value in entry if isinstance(entry, list) else [entry]:
+            if codes.setdefault(category(value), code) != code:
+                raise InputError(f"the task lists {value!r} twice among the values of '{column}'.")
+    return codes or None
+
+
+def _paths(given: Path | list[Path] | None) -> list[Path]:
+    return [Path(path) for path in (given if isinstance(given, list) else [given] if given else [])]
+
+
+def _warn_of_unread(folder: Path, tables: list[Path]) -> None:
+    known = {"readme", "license", *(Path(unpacked_name(file)).stem.lower() for file in tables)}
+    if unread := [file.name for file in data_files(folder, _UNREAD) if file.stem.lower() not in known]:
+        log.warning("%s in %s is not read. If it holds data, save it as .csv.", some_of(unread), folder)
+
+
+def _files(given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
+    """A folder's files leave out those that `apart_from` names."""
+    others, files = {path.resolve() for path in _paths(apart_from)}, []
+    for path in _paths(given):
+        if path.is_dir():
+            tables = data_files(path, _SUFFIXES)
+            _warn_of_unread(path, tables)
+            files += [file for file in tables if file.resolve() not in others]
+        else:
+            files.append(path)
+    if not files:
+        raise InputError(f"there is no {', '.join(_SUFFIXES)} file to read in {given}. Name the files themselves.")
+    return files
+
+
+def _client_ids(files: list[Path]) -> list[str]:
+    """A file's name without its suffix, and with its folder if that is needed to tell them apart."""
+    stems = [Path(unpacked_name(path)).stem for path in files]
+    for ids in (stems, [f"{path.parent.name}/{stem}" for path, stem in zip(files, stems, strict=True)]):
+        if len(set(ids)) == len(ids):
+            return ids
+    raise InputError(f"two files would both be the client '{Counter(stems).most_common(1)[0][0]}'. Rename one.")

@@ -1,0 +1,137 @@
+"""The control stream over gRPC: both of its ends, and the options that keep it honest."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from fedloom.config.job import ClusterSettings
+from fedloom.protos.control_pb2 import Leaving, Message
+from fedloom.protos.control_pb2_grpc import MasterStub
+from fedloom.transport.access import check_tls, client_credentials, token_metadata
+from fedloom.transport.addresses import host_of_peer, join_address, split_address
+from fedloom.transport.channel import Channel, Disconnected, Ending, Outbox
+
+MAX_MESSAGE_BYTES = 32 << 20
+_NAME_HEADER = "fedloom-stream"
+_MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
+_CODES = {
+    Ending.FINISHED: grpc.StatusCode.OK,
+    Ending.FAILED: grpc.StatusCode.ABORTED,
+    Ending.REFUSED: grpc.StatusCode.FAILED_PRECONDITION,
+    Ending.LOST: grpc.StatusCode.UNAVAILABLE,
+}
+_ENDINGS = {code: ending for ending, code in _CODES.items()} | dict.fromkeys(
+    (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.RESOURCE_EXHAUSTED), Ending.REFUSED
+)
+
+
+def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
+    """gRPC's own threads answer these pings, so user code that holds the interpreter lock stays alive."""
+    timeout = int(cluster.heartbeat_timeout * 1000)
+    return [
+        ("grpc.keepalive_time_ms", max(100, timeout // 10)),
+        ("grpc.keepalive_timeout_ms", timeout),
+        ("grpc.http2.ping_timeout_ms", timeout),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", 50),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ]
+
+
+def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
+    settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+    # Despite its name, this limits an attempt to connect.
+    settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * min(20, max(2, cluster.heartbeat_timeout)))))
+    if cluster.proxy:
+        settings.append(("grpc.http_proxy", cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}"))
+    else:
+        settings.append(("grpc.enable_http_proxy", 0))
+    target = f"dns:///{join_address(*split_address(address))}"
+    if cluster.tls is None:
+        return grpc.insecure_channel(target, settings)
+    if cluster.tls.server_name:
+        settings.append(("grpc.ssl_target_name_override", cluster.tls.server_name))
+    return grpc.secure_channel(target, client_credentials(cluster.tls), settings)
+
+
+class DialedChannel(Channel):
+    """A worker's end."""
+
+    def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
+        super().__init__()
+        self.peer_host = split_address(address)[0]
+        self._outbox = Outbox[Message]()
+        self._grpc = open_grpc(address, cluster)
+        self._address, self._cluster = address, cluster
+        self._stub, self._name, self._metadata = MasterStub(self._grpc), secrets.token_hex(16), token_metadata(token)
+        self._call = self._stub.Join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
+        self._over = threading.Event()
+        self.on_close(self._outbox.shut)
+        self.on_close(self._over.set)
+        self._call.add_done_callback(lambda _: self._mark_closed())
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(message)
+
+    def receive(self) -> Message:
+        try:
+            return next(self._call)
+        except (StopIteration, grpc.RpcError):
+            raise Disconnected(self._call.details(), _ENDINGS.get(self._call.code(), Ending.LOST)) from None
+
+    def leave(self) -> None:
+        if not self.closed:
+            with contextlib.suppress(grpc.RpcError):
+                self._stub.Leave(Leaving(stream=self._name), timeout=1, metadata=self._metadata)
+        self.close()
+
+    def check_setup(self, failure: Disconnected) -> None:
+        check_tls(self._address, self._cluster, str(failure))
+
+    def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
+        self._outbox.shut()
+        self._over.wait(0.2)  # lets the last messages out; the master then ends the call
+        self._grpc.close()
+        self._mark_closed()
+
+
+class ServedChannel(Channel):
+    """The master's end. The call's handler returns `responses()`."""
+
+    def __init__(self, requests: Iterator[Message], context: grpc.ServicerContext) -> None:
+        super().__init__()
+        self.peer_host = host_of_peer(context.peer())
+        self.name = dict(context.invocation_metadata()).get(_NAME_HEADER)
+        self._requests, self._context = requests, context
+        self._outbox = Outbox[Message]()
+        self._why = (Ending.LOST, "")
+        self.on_close(self._outbox.shut)
+        if not context.add_callback(self._mark_closed):
+            self._mark_closed()
+
+    def responses(self) -> Iterator[Message]:
+        yield from self._outbox
+        ending, text = self._why
+        self._context.set_code(_CODES[ending])
+        if len(text := text.encode("ascii", "backslashreplace").decode()) > _MAX_DETAILS:
+            text = f"{text[: _MAX_DETAILS // 4]} ... {text[-_MAX_DETAILS * 3 // 4 :]}"
+        self._context.set_details(text)
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(message)
+
+    def receive(self) -> Message:
+        try:
+            return next(self._requests)
+        except (StopIteration, grpc.RpcError):
+            raise Disconnected from None
+
+    def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
+        if not self.closed:
+            self._why = (ending, text)
+            self._mark_closed()

@@ -1,0 +1,160 @@
+"""The `gloo` and `nccl` transports: a two-rank process group for each worker, thrown away with it."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fedloom.model import torch_private
+from fedloom.transport.channel import Channel, Disconnected
+from fedloom.transport.link import CHUNK_BYTES, Link
+from fedloom.transport.rendezvous import Rendezvous
+
+_CHUNK_TIMEOUT = timedelta(seconds=120)
+_IN_FLIGHT = 4
+_DATA_TAG, _WAKE_TAG, _RECEIPT_TAG = 0, 1, 2
+_WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then the timeout frees its thread
+
+
+def _byte() -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started inside push no other off its core when they wake, on Linux.
+
+    gloo's thread spins while another holds the connection's lock, so it must not displace that one.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+class GroupLink(Link):
+    """Transfers run on the link's own thread, since neither a signal nor a closed channel ends a wait in torch."""
+
+    def __init__(self, rendezvous: Rendezvous, wire: torch.device) -> None:
+        """`wire` is where the chunks must be: the CPU for gloo, a GPU for NCCL."""
+        self._wire, self._peer = wire, 1 - rendezvous.rank
+        self._group: Any = None
+        self._store = rendezvous.store  # C++ holds no reference to the Python half
+        self._relay: Tensor | None = None
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._channel: Channel = rendezvous.channel
+        self._channel.on_close(lambda: self._outcomes.put(Disconnected()))
+        self._thread = threading.Thread(target=self._pump, name="fedloom-link", daemon=True)
+        self._thread.start()
+        try:
+            self._run(lambda: self._open(rendezvous))
+        except BaseException:
+            self.release()
+            raise
+
+    def _open(self, rendezvous: Rendezvous) -> None:
+        c10d: Any = dist
+        if self._wire.type == "cpu":
+            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+            where = {"interface": interface} if interface else {"hostname": rendezvous.address}
+            with _patient_threads():
+                device = c10d.ProcessGroupGloo.create_device(**where)
+            # gloo waits five times as long for a peer to connect.
+            options = torch_private.group_options(c10d.ProcessGroupGloo, rendezvous.timeout / 5, device)
+            self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
+        else:
+            # With any other value, such as torchrun's, NCCL's watchdog answers a lost peer by ending this process.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            torch.cuda.set_device(self._wire)
+            options = torch_private.group_options(c10d.ProcessGroupNCCL, _CHUNK_TIMEOUT)
+            self._group = c10d.ProcessGroupNCCL(self._store, rendezvous.rank, 2, options)
+        # NCCL connects at first use, which must come while the store still has the channel to itself.
+        greeting = [torch.zeros(1, dtype=torch.uint8, device=self._wire)]
+        self._transfer(greeting, sending=rendezvous.rank == 0, timeout=rendezvous.timeout)
+
+    def _pump(self) -> None:
+        while call := self._calls.get():
+            try:
+                call()
+                self._outcomes.put(None)
+            except Exception as error:
+                self._outcomes.put(error.with_traceback(None))
+            del call  # or it keeps the last tensors alive
+        self._group = None
+
+    def _run(self, call: Callable[[], None]) -> None:
+        if self._channel.closed:
+            raise Disconnected
+        self._calls.put(call)
+        if (error := self._outcomes.get()) is not None:
+            raise Disconnected(str(error).partition("\n")[0])
+
+    def _post(self, chunk: Tensor, sending: bool) -> Callable[[timedelta], None]:
+        """Start moving a chunk, and give a function that waits for it.
+
+        When its connection breaks, gloo wakes those who wait for a message that has not begun, but not for one
+        that is half way. So a large chunk is awaited through a byte that follows it, or that acknowledges it.
+        """
+        group, peer = self._group, self._peer
+        guarded = chunk.is_cpu and len(chunk) > _WHOLE_BYTES
+        works = [group.recv([_byte()], peer, _RECEIPT_TAG)] if guarded and sending else []
+        works.append((group.send if sending else group.recv)([chunk], peer, _DATA_TAG))
+        if guarded and sending:
+            works.append(group.send([_byte()], peer, _DATA_TAG))
+        elif guarded:
+            works.insert(0, group.recv([_byte()], peer, _DATA_TAG))
+
+        def wait(timeout: timedelta) -> None:
+            for work in works:
+                work.wait(timeout)
+            if guarded and not sending:
+                group.send([_byte()], peer, _RECEIPT_TAG).wait(timeout)
+
+        return wait
+
+    def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta = _CHUNK_TIMEOUT) -> None:
+        pending = []
+        for chunk in chunks:
+            if chunk.device == self._wire:
+                pending.append(self._post(chunk, sending))
+                if len(pending) == _IN_FLIGHT:
+                    pending.pop(0)(timeout)
+                continue
+            if self._relay is None:  # for NCCL, which cannot reach a chunk in host memory
+                self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire)
+            relay = self._relay[: len(chunk)]
+            self._post(relay.copy_(chunk) if sending else relay, sending)(timeout)
+            if not sending:
+                chunk.copy_(relay)
+        for wait in pending:
+            wait(timeout)
+
+    def _send(self, chunks: list[Tensor]) -> None:
+        if chunks:
+            self._run(lambda: self._transfer(chunks, sending=True))
+
+    def _receive(self, chunks: list[Tensor]) -> None:
+        if chunks:
+            self._run(lambda: self._transfer(chunks, sending=False))
+
+    def release(self) -> None:
+        if (group := self._group) is not None:
+            with contextlib.suppress(RuntimeError):
+                if self._wire.type == "cpu":
+                    # abort() leaves gloo waiting. Any operation that times out closes the connection.
+                    group.recv([torch.empty(1)], self._peer, _WAKE_TAG).wait(timedelta(milliseconds=1))
+                else:
+                    group.abort()
+            del group
+        self._calls.put(None)
+        self._thread.join(0.5)  # a thread still inside torch when Python exits aborts the process

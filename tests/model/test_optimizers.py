@@ -1,0 +1,50 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+from fedloom import InputError
+from fedloom.config.job import ClientOptimizer
+from fedloom.model import optimizers
+from support.jobs import PLAIN, write_job
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"weight_decay": 0.1}])
+def test_sgd_gives_torchs_bits_for_any_kind_of_gradient(options, device):
+    def trained(build, step):
+        torch.manual_seed(0)
+        table = nn.Embedding(9, 5, sparse="weight_decay" not in options)
+        model = nn.ModuleList([table, nn.Linear(5, 3).bfloat16(), nn.Linear(2, 2)]).to(device)
+        optimizer = build(list(model.parameters()))
+        for rows in ([1, 2], [2, 7]):
+            model.zero_grad()
+            model[1](table(torch.tensor(rows, device=device)).bfloat16()).square().sum().backward()
+            step(optimizer)
+        return model.state_dict()
+
+    spec = ClientOptimizer(name="sgd", lr=0.3, **options)
+    ours = trained(lambda parameters: optimizers.build(spec, parameters), optimizers.step)
+    torchs = trained(lambda parameters: torch.optim.SGD(parameters, lr=0.3, **options), lambda sgd: sgd.step())
+    torch.testing.assert_close(ours, torchs, rtol=0, atol=0)
+
+
+def test_a_run_with_plain_sgd_does_not_import_torchs_compiler(tmp_path):
+    program = "import sys, fedloom; fedloom.run(sys.argv[1]); print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, write_job(tmp_path, PLAIN)], text=True) == "False\n"
+
+
+def test_an_argument_in_quotes_is_a_number():
+    spec = ClientOptimizer(name="lbfgs", lr="0.05", max_iter="3", line_search_fn="strong_wolfe")
+    assert repr(spec.options) == "{'lr': 0.05, 'max_iter': 3, 'line_search_fn': 'strong_wolfe'}"
+
+
+@pytest.mark.parametrize("name", ["FedAdam", "fedyogi", "fedadagrad", "fedavgm"])
+def test_a_server_optimizer_named_as_the_algorithm_is_shown_its_place(train, name):
+    with pytest.raises(InputError, match="FedAvg with a server optimizer") as refusal:
+        train(PLAIN, algorithm=name)
+    optimizer = yaml.safe_load(str(refusal.value).partition("server.optimizer: ")[2])
+    assert train(PLAIN, server={"optimizer": optimizer}).summary["rounds"] == 2

@@ -1,0 +1,1 @@
+"""The ways in which a worker carries out a piece of work."""

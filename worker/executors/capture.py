@@ -1,0 +1,140 @@
+"""Faster passes through a model: `client.compile`, and `client.cuda_graphs`, which makes a pass one launch."""
+
+import gc
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedloom.config.job import ClientSettings
+from fedloom.errors import UnskippableError
+from fedloom.model import torch_private
+from fedloom.model.flat import FlatModel
+from fedloom.model.tensors import map_tensors, tensors_in
+
+Result = TypeVar("Result")
+_MAX_SHAPES = 32
+
+
+class Compiled:
+    """Kernels for dynamic shapes are tuned to the first shapes that a worker met, and so are their last bits.
+    So a deterministic job compiles each shape apart, and runs a client's short last batch uncompiled."""
+
+    def __init__(self, module: nn.Module, settings: ClientSettings) -> None:
+        self._module, self._settings = module, settings
+        options: dict[str, Any] = {"deterministic": settings.deterministic}
+        self._compiled: Any = torch.compile(module, dynamic=False if settings.deterministic else None, options=options)
+
+    def run(self, forward: Callable[[nn.Module], Result], examples: int) -> Result:
+        if not self._settings.deterministic:
+            return forward(self._compiled)
+        if examples < self._settings.batch_size:
+            return forward(self._module)
+        with torch_private.compiling_at_most(_MAX_SHAPES, _too_many_shapes):
+            return forward(self._compiled)
+
+
+def _too_many_shapes() -> UnskippableError:
+    return UnskippableError(
+        f"client.compile has compiled the model {_MAX_SHAPES} times, once for each shape of batch. Pad batches "
+        "to a few shapes, or set client.deterministic: false to compile once for all."
+    )
+
+
+#: Leaves gradients in the model, and gives any nest of tensors.
+Pass = Callable[[Any], Any]
+
+_MAX_GRAPHS, _MAX_KINDS = 32, 1024
+
+
+def _refusal(reason: str) -> UnskippableError:
+    advice = "Change that, or remove the key."
+    return UnskippableError(f"client.cuda_graphs cannot replay this task, since {reason}. {advice}")
+
+
+def _host_streams() -> object:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an earlier run's graph would end the capture with an error."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _Graph:
+    def __init__(self, model: FlatModel, work: Pass, batch: Any, pool: Any) -> None:
+        self._parameters = model.parameters
+        inputs = map_tensors(Tensor.clone, batch)
+        self._inputs, self._graph = list(tensors_in(inputs)), torch.cuda.CUDAGraph()
+        try:
+            # The link's thread may use the GPU meanwhile.
+            with _no_collection(), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+                self._outputs = work(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise _refusal(f"it waits for the GPU or copies to it, as .item() does ({cause})") from None
+        self._trained = [parameter for parameter in self._parameters if parameter.grad is not None]
+        self._gradients: Any = [parameter.grad for parameter in self._trained]
+
+    def replay(self, batch: Any) -> Any:
+        """Hands out copies, since the next replay of any graph writes over the originals."""
+        for place, tensor in zip(self._inputs, tensors_in(batch), strict=True):
+            place.copy_(tensor)
+        self._graph.replay()
+        for parameter in self._parameters:
+            parameter.grad = None
+        for parameter, gradient in zip(self._trained, torch_private.copy_each(self._gradients), strict=True):
+            parameter.grad = gradient
+        return map_tensors(Tensor.clone, self._outputs)
+
+
+class Graphs:
+    """The first batch of each kind runs plainly, which starts cuDNN and shows what a graph would miss."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self._model, self._pool = model, torch.cuda.graph_pool_handle()
+        self._modules = list(model.module.modules())
+        self._tried: set[object] = set()
+        self._graphs: dict[object, _Graph] = {}
+
+    def _buffers(self) -> list[Tensor]:
+        tables = map(torch_private.own_buffers, self._modules)
+        return [buffer for table in tables for buffer in table.values() if buffer is not None]
+
+    def run(self, work: Pass, batch: Any, variant: object) -> Any:
+        """`variant` tells apart calls in which `work` does different things."""
+        form: Any = lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype)  # noqa: E731
+        addresses = (tensor.data_ptr() for tensor in (*self._model.parameters, *self._buffers()))
+        kind = (variant, repr(map_tensors(form, batch)), self._model.module.training, *addresses)
+        if kind in self._tried and kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
+            self._graphs[kind] = _Graph(self._model, work, batch, self._pool)
+        if kind in self._graphs:
+            return self._graphs[kind].replay(batch)
+        if kind in self._tried or len(self._tried) >= _MAX_KINDS:
+            return work(batch)
+        outputs = self._try(work, batch)
+        self._tried.add(kind)
+        return outputs
+
+    def _try(self, work: Pass, batch: Any) -> Any:
+        streams, buffers = _host_streams(), self._buffers()
+        outputs = work(batch)
+        if _host_streams() != streams:
+            raise _refusal("it draws random numbers on the CPU")
+        if list(map(id, self._buffers())) != list(map(id, buffers)):
+            raise _refusal("it assigns a new tensor to a buffer, where it could write in place")
+        return outputs

@@ -1,0 +1,223 @@
+"""One client's local training in one round: what stands behind `fedloom.algorithm.Client`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+from fedloom.config.job import Job
+from fedloom.errors import InputError
+from fedloom.evaluation.metrics import Meter, Reading, Totals
+from fedloom.model import optimizers, torch_private
+from fedloom.model.devices import autocast
+from fedloom.model.loader import Draw
+from fedloom.model.seeding import derive, permutation, seed_all
+from fedloom.model.tensors import Tensors
+from fedloom.worker.executors.capture import Graphs
+
+
+class Plan:
+    """With `client.epochs`, each round shuffles anew. With `client.steps`, a client goes on through
+    one endless series of shuffles, from the `position`th batch."""
+
+    def __init__(self, job: Job, round: int, client: str, examples: int, position: int) -> None:
+        settings = job.client
+        self._size, self._examples, self._accumulate = settings.batch_size, examples, settings.accumulate
+        self._per_pass = math.ceil(examples / settings.batch_size)
+        self.seed = derive(job.seed, "train", round, client)
+        self._shuffle_seed = derive(job.seed, "order", client) if settings.steps else self.seed
+        self._first = position if settings.steps else 0
+        #: How many batches each step accumulates. A step does not span two passes over the data.
+        self.steps = list(islice(self._step_sizes(), settings.steps or self._epoch_steps(settings.epochs or 1)))
+        self.end = self._first + sum(self.steps)
+
+    def _epoch_steps(self, epochs: int) -> int:
+        return epochs * math.ceil(self._per_pass / self._accumulate)
+
+    def _step_sizes(self) -> Iterator[int]:
+        at = self._first
+        while True:
+            yield (size := min(self._accumulate, self._per_pass - at % self._per_pass))
+            at += size
+
+    def draws(self) -> Iterator[Draw]:
+        first_pass, skipped = divmod(self._first, self._per_pass)
+        orders = (permutation(self._examples, derive(self._shuffle_seed, "pass", n)) for n in count(first_pass))
+        batches = (order[at : at + self._size] for order in orders for at in range(0, self._examples, self._size))
+        for index, indices in enumerate(islice(batches, skipped, skipped + self.end - self._first)):
+            yield indices, derive(self.seed, "load", index)
+
+    def has_single(self) -> bool:
+        """Whether some batch may hold just one example."""
+        return self._size == 1 or self._examples % self._size == 1
+
+
+@contextmanager
+def tolerate_single_values(model: nn.Module) -> Iterator[None]:
+    """A layer that sees one value a channel has no variance to measure, so it uses its running statistics."""
+    switched: set[nn.Module] = set()
+
+    def before(layer: nn.Module, inputs: Any) -> None:
+        if layer.training and inputs and inputs[0].numel() == inputs[0].shape[1]:
+            if layer.running_mean is None:
+                raise InputError("BatchNorm needs track_running_stats=True for a batch of one example")
+            layer.training = False
+            switched.add(layer)
+
+    def after(layer: nn.Module, _inputs: Any, _output: Any) -> None:
+        if layer in switched:
+            layer.training = True
+            switched.remove(layer)
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, torch_private.BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(before))
+                hooks.enter_context(layer.register_forward_hook(after))
+        yield
+
+
+if TYPE_CHECKING:
+    from fedloom.worker.job import Site
+
+_FP16_SCALE = 2.0**16
+
+
+class LocalClient:
+    def __init__(
+        self, site: "Site", id: str, round: int, data: Dataset, plan: Plan, tick: Callable[["LocalClient"], None]
+    ) -> None:
+        """`tick` is called after each step, and may raise to give up."""
+        self.id, self.round, self.examples, self.steps = id, round, len(data), 0  # type: ignore[arg-type]
+        self.model, self.message = site.model, site.message
+        self.state: Tensors = {}
+        self.scratch: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter()
+        self._site, self._settings = site, site.job.client
+        self._data, self._plan, self._tick = data, plan, tick
+        self._meter = Meter(site.metrics)
+        #: The current batch's readings. None until its first pass.
+        self._readings: list[Reading] | None = None
+        self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
+
+    @cached_property
+    def lr(self) -> float:
+        spec = self._settings.optimizer_at(self.round)
+        base = spec.options.get("lr", optimizers.arguments_of(spec.name)["lr"])
+        return base * self._settings.schedule.factor(self.round)
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        optimizer = optimizers.build(self._settings.optimizer_at(self.round), self.model.parameters)
+        optimizer.param_groups[0]["lr"] = self.lr
+        return optimizer
+
+    def batches(self) -> Iterator[Any]:
+        loaded = self._site.loader.load(self._data, self._plan.draws())
+        for size in self._plan.steps:
+            batch = list(islice(loaded, size))
+            seed_all(derive(self._plan.seed, self.steps), self.model.device)
+            self.steps += 1
+            yield batch
+            self._keep_readings()
+            self._tick(self)
+
+    def _keep_readings(self) -> None:
+        for reading in self._readings or ():
+            self._meter.add(reading)
+        self._readings = None
+
+    def discard(self) -> None:
+        self._readings = []
+
+    def totals(self) -> Totals:
+        self._keep_readings()
+        return self._meter.totals()
+
+    def loss(self, batch: Any) -> Tensor:
+        with torch.no_grad():
+            return self._pass(batch, backward=False)
+
+    def backward(self, batch: Any) -> Tensor:
+        first = self._readings is None
+        loss = self._replay(self._site.graphs, batch) if self._site.graphs else self._pass(batch, backward=True)
+        # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
+        while self._scale > 1 and loss.isfinite() and self._overflowed():
+            self._scale /= 2
+            self._readings = None if first else self._readings
+            loss = self._pass(batch, backward=True)
+        if self._settings.clip:
+            self._clip(self._settings.clip)
+        return loss
+
+    def _replay(self, graphs: Graphs, batch: Any) -> Tensor:
+        earlier = self._readings
+
+        def work(batch: Any) -> tuple[Tensor, list[Reading] | None]:
+            return self._pass(batch, backward=True), self._readings if earlier is None else None
+
+        loss, readings = graphs.run(work, batch, earlier is None)
+        self._readings = readings if earlier is None else earlier
+        return loss
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.parameters if parameter.grad is not None]
+
+    def _overflowed(self) -> bool:
+        return not all(gradient.isfinite().all() for gradient in self._gradients())
+
+    def _clip(self, bound: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters, bound)
+
+    def _pass(self, batch: list[Any], backward: bool) -> Tensor:
+        """The mean loss over all of a step's batches, each weighted by its count."""
+        if backward:
+            for parameter in self.model.parameters:
+                parameter.grad = None
+        weighs = self._weighs(batch)
+        readings: list[Reading] = []
+        weighted: Any = 0.0
+        counted = 0
+        for part in batch:
+            loss, count, reading = self._forward(part)
+            readings += [reading] if reading else []
+            if weighs:
+                loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
+                weighted, counted = weighted + loss.detach(), counted + count
+            if backward:
+                (loss if self._scale == 1 else loss * self._scale).backward()
+        if self._readings is None:
+            self._readings = readings
+        mean, divisor = self._conclude(weighted, counted) if weighs else (loss.detach(), 1)
+        if backward and (weighs or self._scale != 1):
+            for gradient in self._gradients():
+                gradient.div_(divisor * self._scale)
+        return mean
+
+    def _weighs(self, batch: list[Any]) -> bool:
+        return len(batch) > 1
+
+    def _forward(self, part: Any) -> tuple[Tensor, Any, Reading | None]:
+        """The loss, what it is a mean over, and in a batch's first pass its metrics."""
+        task, module, compiled = self._site.task, self.model.module, self._site.compiled
+        with autocast(self._site.job, self.model.device):
+            if compiled is None:
+                output, target = task.forward(module, part.batch)
+            else:
+                output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
+            loss, count = task.loss(output, target), part.weight(task, target)
+            first = self._readings is None
+            return loss, count, self._meter.read(module, output, target, loss, count) if first else None
+
+    def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
+        """The mean of the weighted losses, and what to divide their gradients by."""
+        divisor = torch.where(torch.as_tensor(counted) > 0, counted, 1)
+        return weighted / divisor, divisor

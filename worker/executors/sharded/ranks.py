@@ -1,0 +1,84 @@
+"""A worker's ranks as a process group: their devices, and what they exchange through host memory."""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, as_bytes, memory_of
+from fedloom.protos import control_pb2 as pb
+from fedloom.transport.wire import pack_totals, read_totals
+
+_CHUNK_BYTES = 64 << 20
+
+
+def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return as_bytes(tensor).split(_CHUNK_BYTES) if tensor.numel() else ()
+
+
+class Ranks:
+    """Every rank makes the same calls in the same order, except that a `send` meets a `receive`."""
+
+    def __init__(self, store: dist.Store, rank: int, count: int, device: torch.device, timeout: timedelta) -> None:
+        self.rank, self.count, self.device = rank, count, device
+        on_gpu = device.type == "cuda"
+        backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout, device_id=device_id)
+        world: Any = dist.group.WORLD
+        self._host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.mesh = DeviceMesh.from_group(world, device.type)
+
+    def abort(self) -> None:
+        """End NCCL's waits. Gloo's end by themselves when a peer exits."""
+        if self.device.type == "cuda":
+            self.mesh.get_group().abort()
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Add up a tensor on the device, in place."""
+        dist.all_reduce(tensor)
+        return tensor
+
+    def poll(self, number: int) -> list[int]:
+        """Every rank's number."""
+        numbers = torch.zeros(self.count, dtype=torch.int64)
+        numbers[self.rank] = number
+        dist.all_reduce(numbers, group=self._host)
+        return numbers.tolist()
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes."""
+        sizes = self.poll(len(data))
+        rows = torch.zeros(self.count, max(1, *sizes), dtype=torch.uint8)
+        memory_of(rows[self.rank])[: len(data)] = data
+        dist.all_reduce(rows, group=self._host)
+        return [bytes(memory_of(row)[:size]) for row, size in zip(rows, sizes, strict=True)]
+
+    def pool(self, totals: Totals) -> Totals:
+        pooled = Totals()
+        for data in self.exchange(pack_totals(totals).SerializeToString()):
+            pooled.add(read_totals(pb.Totals.FromString(data)))
+        return pooled
+
+    def send(self, rank: int, tensors: Tensors) -> None:
+        specs = {name: (DTYPE_NAMES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
+        header = torch.frombuffer(bytearray(json.dumps(specs).encode()), dtype=torch.uint8)
+        for tensor in (torch.tensor(len(header)), header, *tensors.values()):
+            for chunk in _chunks(tensor):
+                dist.send(chunk.cpu(), rank, self._host)
+
+    def receive(self, rank: int) -> Tensors:
+        def filled(dtype: torch.dtype, shape: list[int]) -> Tensor:
+            tensor = torch.empty(shape, dtype=dtype)
+            for chunk in _chunks(tensor):
+                dist.recv(chunk, rank, self._host)
+            return tensor
+
+        header = filled(torch.uint8, [int(filled(torch.int64, []))])
+        return {
+            name: filled(DTYPES[dtype], shape) for name, (dtype, shape) in json.loads(bytes(memory_of(header))).items()
+        }

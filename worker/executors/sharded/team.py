@@ -1,0 +1,164 @@
+"""Bringing a worker's ranks together: those of a torchrun, or child processes of rank 0."""
+
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from fedloom.config.job import ClusterSettings
+from fedloom.errors import InputError
+from fedloom.model.devices import claim_device, parse_device
+from fedloom.program import Program
+from fedloom.system.processes import die_with_parent
+from fedloom.transport.addresses import address_towards
+from fedloom.worker.executors.sharded.follower import follow
+from fedloom.worker.executors.sharded.ranks import Ranks
+from fedloom.worker.executors.sharded.sockets import Follower, Leader
+
+#: A rank waits this many heartbeat timeouts for another that is alive, but frozen or far behind.
+_PATIENCE = 20
+_LOOPBACK = "127.0.0.1"
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+
+@dataclass(frozen=True)
+class Place:
+    """One rank's place."""
+
+    cluster: ClusterSettings
+    rank: int
+    count: int
+    #: Picks its GPU among the host's.
+    gpu: int
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=max(60, _PATIENCE * self.cluster.heartbeat_timeout))
+
+    def take(self, store: dist.Store) -> Ranks:
+        return Ranks(store, self.rank, self.count, claim_device(self.cluster.device, self.gpu), self.timeout)
+
+
+@dataclass(frozen=True)
+class Team:
+    """What rank 0 leads."""
+
+    ranks: Ranks
+    leader: Leader
+    gpu: int
+
+
+def _check_devices(cluster: ClusterSettings, on_host: int) -> None:
+    device = parse_device(cluster.device)
+    if device is not None and device.type == "cpu":
+        return
+    if device is not None and (device.type != "cuda" or device.index is not None):
+        raise InputError(f"cluster.parallel gives each rank a device, so not {device}. Use auto, cpu or cuda.")
+    if 0 < (gpus := torch.cuda.device_count()) < on_host:
+        raise InputError(f"{on_host} ranks need a GPU each, and this host has {gpus}. Start fewer ranks.")
+
+
+def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], Ranks]) -> NoReturn:
+    # A terminal, Slurm and torchrun send these to every process. Rank 0 answers for all.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    logging.getLogger("fedloom").setLevel(logging.ERROR)  # rank 0 gives the same warnings
+    follower = Follower(line)
+    try:
+        follow(program(), join(), follower)
+    except Exception as error:
+        follower.fail(error)
+
+
+@contextmanager
+def _leading(place: Place, lines: list[Connection], join: Callable[[], Ranks]) -> Iterator[Team]:
+    leader = Leader(lines)
+    with ExitStack() as cleanup:
+        try:
+            with leader.together():
+                ranks = join()
+            leader.interrupt = ranks.abort
+            cleanup.callback(dist.destroy_process_group)
+            cleanup.callback(ranks.abort)
+            yield Team(ranks, leader, place.gpu)
+        finally:
+            leader.close()
+
+
+@contextmanager
+def join_torchrun(program: Program) -> Iterator[Team]:
+    """Only rank 0 enters the block. The others follow it, and their processes end with it."""
+    cluster, count = program.job.cluster, int(os.environ["WORLD_SIZE"])
+    if cluster.ranks not in (None, count):
+        raise InputError(f"cluster.ranks is {cluster.ranks}, but torchrun started {count}. Remove cluster.ranks.")
+    _check_devices(cluster, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    place = Place(cluster, int(os.environ["RANK"]), count, int(os.environ.get("LOCAL_RANK", 0)))
+    shared, _, _ = next(dist.rendezvous("env://", timeout=place.timeout))
+    # torchrun's store outlives a restart of its ranks.
+    store = dist.PrefixStore(f"fedloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    if place.rank:
+        host, port, key = store.get(f"line/{place.rank}").decode().split()
+        _serve(lambda: program, Client((host, int(port)), authkey=key.encode()), lambda: place.take(store))
+    lines: list[Any] = []
+    key = secrets.token_hex(16)
+    with Listener((address_towards(os.environ["MASTER_ADDR"]), 0), authkey=key.encode()) as listener:
+        for rank in range(1, count):
+            store.set(f"line/{rank}", f"{listener.address[0]} {listener.address[1]} {key}")
+            lines.append(listener.accept())
+    with _leading(place, lines, lambda: place.take(store)) as team:
+        yield team
+
+
+def _take_on_loopback(place: Place, port: int, listening: int | None = None) -> Ranks:
+    """Neither the store nor gloo has any authentication, so ranks on one host open no port to others."""
+    store = dist.TCPStore(_LOOPBACK, port, place.count, not place.rank, place.timeout, master_listen_fd=listening)
+    chosen = os.environ.get(_INTERFACE)  # is for the link to the master
+    os.environ[_INTERFACE] = "lo" if sys.platform == "linux" else "lo0"
+    try:
+        return place.take(store)
+    finally:
+        del os.environ[_INTERFACE]
+        os.environ.update({_INTERFACE: chosen} if chosen else {})
+
+
+def _child(program: Callable[[], Program], place: Place, port: int, line: Connection, parent: int) -> None:
+    die_with_parent(parent)
+    _serve(program, line, lambda: _take_on_loopback(place, port))
+
+
+@contextmanager
+def start_children(cluster: ClusterSettings, local_index: int, program: Callable[[], Program]) -> Iterator[Team]:
+    """This process is rank 0. `program` must pickle, and gives another process the same program."""
+    if not (count := cluster.ranks or (0 if cluster.device == "cpu" else torch.cuda.device_count())):
+        raise InputError("without GPUs to count, cluster.parallel needs cluster.ranks: the processes of each worker.")
+    place = Place(cluster, 0, count, local_index * count)
+    _check_devices(cluster, place.count)
+    # A fork saves the imports, but neither CUDA nor torch's threads survive one.
+    may_fork = sys.platform == "linux" and cluster.device == "cpu" and torch.get_num_threads() == 1
+    context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
+    listening = socket.create_server((_LOOPBACK, 0))
+    port, lines = listening.getsockname()[1], []
+    with ExitStack() as cleanup:
+        for rank in range(1, place.count):
+            ours, theirs = context.Pipe()
+            their_place = replace(place, rank=rank, gpu=place.gpu + rank)
+            child = context.Process(target=_child, args=(program, their_place, port, theirs, os.getpid()))
+            child.start()
+            cleanup.callback(child.join)
+            cleanup.callback(child.kill)
+            theirs.close()
+            lines.append(ours)
+        with _leading(place, lines, lambda: _take_on_loopback(place, port, listening.detach())) as team:
+            yield team

@@ -1,0 +1,156 @@
+"""What a worker holds from one connection to the next: the task, its clients and the resident model."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from fedloom import algorithms
+from fedloom.algorithm import Algorithm
+from fedloom.algorithms.worker_recipe import WorkerRecipe
+from fedloom.config.components import Component, load_component
+from fedloom.config.job import WORKER_KEYS, Job, Named
+from fedloom.config.jobfile import load_job
+from fedloom.errors import InputError, user_code
+from fedloom.evaluation.evaluator import Evaluator
+from fedloom.evaluation.metrics import metrics_of
+from fedloom.model.build import build_module, fingerprint
+from fedloom.model.devices import configure_torch
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Loader, size_of
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.tensors import Tensors
+from fedloom.program import Program, differing_keys
+from fedloom.protos import control_pb2 as pb
+from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
+from fedloom.worker.executors.capture import Compiled, Graphs
+from fedloom.worker.executors.client import LocalClient
+
+if TYPE_CHECKING:
+    from fedloom.worker.executors.serial import Master
+
+log = logging.getLogger("fedloom")
+
+
+def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]:
+    """The master names a built-in algorithm, or a class that this worker's own job must name too."""
+    if wanted.name in algorithms.BUILT_IN:
+        return load_component("algorithm", wanted, Algorithm, algorithms.BUILT_IN, lambda _: Path.cwd())
+    if own.portable()["name"] != wanted.name:
+        raise InputError(
+            f"the master runs the algorithm {wanted.name.lstrip(':')!r}, and a worker imports only what its own job "
+            "names. Set 'algorithm' here to the same class."
+        )
+    return replace(own, options=own.options | {k: v for k, v in wanted.options.items() if k not in own.path_keys})
+
+
+def _merge(own: Program, settings: str) -> Program:
+    theirs = json.loads(settings)
+    if differences := differing_keys(theirs["task"], own.task.portable()):
+        log.warning("%s", differences)
+    cluster = theirs["cluster"] | {key: own.job.plain()["cluster"][key] for key in WORKER_KEYS}
+    job: Job = load_job(theirs | {"task": own.task.plain(), "cluster": cluster}).job
+    return Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
+
+
+def _index_clients(clients: Any) -> tuple[list[str], dict[str, Any]]:
+    """The sorted ids, and the keys that are not text under their ids."""
+    if not isinstance(clients, Mapping):
+        raise InputError(f"the task's clients() gave a {type(clients).__name__}. Return a mapping of id to Dataset.")
+    if not 0 < len(clients) <= MAX_CLIENTS:
+        raise InputError(f"the task has {len(clients):,} clients. It needs at least one, and at most {MAX_CLIENTS:,}.")
+    keys = {str(key): key for key in clients if type(key) is not str}
+    ids = sorted(map(str, clients))
+    if keys and len(set(ids)) != len(ids):
+        raise InputError("two of the task's clients have ids that read the same as text. Use strings.")
+    for client in ids:
+        if not 0 < len(client) <= MAX_ID_LENGTH or not (client.isascii() or _is_utf8(client)):
+            raise InputError(f"the client id {client!r:.80} must be 1 to {MAX_ID_LENGTH} characters of valid Unicode")
+    return ids, keys
+
+
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+class Site:
+    client_type: type[LocalClient] = LocalClient
+
+    def __init__(self, own: Program, settings: str, index: int, device: torch.device) -> None:
+        """`own` is from the worker's job file, and `settings` are the master's."""
+        program = _merge(own, settings)
+        job = self.job = program.job
+        configure_torch(job)
+        self.task = program.build_task(index)
+        with user_code("the task's clients()"):
+            self.metrics = metrics_of(self.task)
+            seed_all(job.seed)
+            self._clients = self.task.clients()
+            self.ids, self._keys = _index_clients(self._clients)
+            self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
+        algorithm = program.algorithm.build(index)
+        self._check(algorithm)
+        with user_code("preparing the model"):
+            self.model = FlatModel(build_module(self.task, job.seed), device)
+        self.fingerprint = fingerprint(self.model, self.task, algorithm.sends_weights)
+        self.recipe = WorkerRecipe(job, algorithm, lambda: self.model.layout)
+        self.loader = Loader(self.task, device, job.cluster.loader_workers)
+        #: Called before each batch of an evaluation.
+        self.tick: Callable[[], None] = lambda: None
+        self.evaluator = Evaluator(job, self.task, self.model, lambda: self.tick())
+        self.compiled = Compiled(self.model.module, job.client) if job.client.compile else None
+        self.graphs = Graphs(self.model) if job.client.cuda_graphs and device.type == "cuda" else None
+        #: The master's latest broadcast.
+        self.message: Tensors = {}
+        #: Where the master's tensors are received.
+        self.inbox = device
+        self.started = False
+
+    def _check(self, algorithm: Algorithm) -> None:
+        """Refuse what this kind of site cannot run."""
+
+    def _probe(self, client: str) -> int:
+        try:
+            return len(self.data(client))  # type: ignore[arg-type]
+        except Exception:
+            if self.job.round.on_error == "skip":
+                return -1
+            raise
+
+    def key(self, client: str) -> Any:
+        return self._keys.get(client, client)
+
+    def data(self, client: str) -> Dataset:
+        seed_all(derive(self.job.seed, "data", client))  # a lazy client is the same whenever it is made
+        dataset = self._clients[self.key(client)]
+        size_of(dataset, f"the data of the client {client!r}")
+        return dataset
+
+    def start(self, tensors: Tensors) -> None:
+        """Become the job's starting model."""
+        needed = ("parameters",) if tensors and not self.recipe.algorithm.sends_weights else ()
+        self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
+        with user_code("the task's start()"):
+            self.task.start(self.model.module)
+        self.model.settle()
+        self.started = True
+
+    def working(self, work: pb.Work, master: "Master") -> AbstractContextManager["Master"]:
+        """Encloses each piece of work, and gives the master to talk to in it."""
+        return nullcontext(master)
+
+    def train_mode(self) -> None:
+        """`module.train()`, unless it could change nothing: it sets each attribute the slow way."""
+        if not all(part.training and type(part).train is nn.Module.train for part in self.model.module.modules()):
+            self.model.module.train()
+
+    def load_global(self) -> None:
+        self.model.reset()
+        self.recipe.algorithm.load(self.model, self.message)

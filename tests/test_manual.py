@@ -1,6 +1,9 @@
 """The manual's commands, jobs and code. Those for torchrun, Slurm and Docker also run in their own tests."""
 
+import json
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
 
@@ -145,7 +148,7 @@ def on_this_host(block):
 
 
 def test_a_master_and_two_sites(cli, calls_in, tmp_path):
-    [block] = commands_on("tasks.md")
+    [block] = commands_on("sites.md")
     master, worker = calls_in(on_this_host(block))
     (tmp_path / "its-own").mkdir()
     (tmp_path / "its-own" / "north.csv").write_text("x,y\n1,2\n2,4\n")
@@ -173,6 +176,36 @@ def executed(block, **names):
     return names
 
 
+def test_the_tutorial_and_then_the_guide_to_trained_models(cli, tmp_path, monkeypatch):
+    folder, scores = tmp_path, []
+    for command in "\n".join(commands_on("tutorial.md") + commands_on("saved-models.md")).splitlines():
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "cd":
+            folder /= arguments[0]
+            continue
+        assert program == "fedloom"
+        output = cli(*arguments, folder=folder)
+        if arguments[0] == "eval":
+            scores.append(json.loads(output.splitlines()[-1])["test"])
+
+    history = lines(folder / "runs" / "images")
+    assert [line["round"] for line in history] == list(range(26))
+    assert history[0]["test"]["accuracy"] < 0.3 and history[-1]["test"]["accuracy"] > 0.97
+    final, again, best = scores
+    assert final == again == pytest.approx(history[-1]["test"])
+    assert best["accuracy"] == max(line["test"]["accuracy"] for line in history if "test" in line)
+    assert "fedprox" in (folder / "report.html").read_text()
+    assert (folder / "best" / "model.safetensors").exists()
+    assert lines(folder / "runs" / "second")[0]["test"] == history[-1]["test"]
+
+    monkeypatch.chdir(folder)
+    [block] = blocks_on("tutorial.md", "python")
+    images = runpy.run_path("task.py")["Images"]  # an import would leave a module named `task` to later tests
+    model = executed(block.replace("from task import Images", ""), Images=images)["model"]
+    inputs, labels = images().test_data().tensors
+    assert (model(inputs).argmax(1) == labels).float().mean().item() == pytest.approx(final["accuracy"])
+
+
 def test_the_two_kinds_of_metric():
     [block] = blocks_on("tasks.md", "python")
     names, output = executed(block), torch.tensor([[2.0, -1.0], [1.0, 3.0]])
@@ -189,7 +222,7 @@ def test_ones_own_task_takes_a_partition(train):
 
 
 def test_ones_own_tracker_and_a_run_from_python(train, tmp_path, monkeypatch, capsys):
-    tracker, run = blocks_on("monitoring.md", "python")
+    [tracker], [run] = blocks_on("monitoring.md", "python"), blocks_on("api.md", "python")
     (tmp_path / "printer.py").write_text(f"import fedloom\n{tracker}")
     monkeypatch.chdir(tmp_path)
     result = train(PLAIN, log={"trackers": "printer.py:Printer"})

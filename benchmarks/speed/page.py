@@ -39,9 +39,9 @@ def _machine(results: Results) -> str:
     counts = ", ".join(f"{name} {len(results.runs[key])}" for name, key in _COUNTED.items() if key in results.runs)
     changed = f" fedloom ran with `{' '.join(about['overrides'])}`." if about["overrides"] else ""
     return (
-        f"Measured on {about['cores']} cores ({about['cpu']}) with {about['memory'] / 1e9:.0f} GB of memory, "
-        f"Python {about['python']} and torch {about['torch']}.\nThe peers are {peers}. "
-        f"Runs of each contender: {counts}.{changed}"
+        f"The host has {about['cores']} cores ({about['cpu']}) and {about['memory'] / 1e9:.0f} GB of memory, "
+        f"and runs Python {about['python']} and torch {about['torch']}.\nThe peers are {peers}. "
+        f"The number of runs of each contender is: {counts}.{changed}"
     )
 
 
@@ -95,9 +95,9 @@ def _capacity(results: Results) -> str:
         limits = [*(capacity.workers_on_link(size, speed) for speed in capacity.LINKS.values()), costs.workers(size)]
         rows.append([model, *(f"{limit:,}" for limit in limits)])
     return (
-        f"Measured, in the master's CPU time for a round: {costs.per_worker * 1e3:.2g} ms for each worker, "
-        f"{costs.per_worker_byte * 1e9:.2g} s for each worker and GB of model,\nand {costs.per_byte * 1e9:.2g} s for "
-        f"each GB whatever the workers. Computed from them, for {capacity.TRAINING_SECONDS} s of training a round:\n\n"
+        f"In a round, each worker costs the master {costs.per_worker * 1e3:.2g} ms of CPU time, plus "
+        f"{costs.per_worker_byte * 1e9:.2g} s for each GB of model.\nThe fixed cost is {costs.per_byte * 1e9:.2g} s "
+        f"for each GB. If workers train for {capacity.TRAINING_SECONDS} s in a round, the limits are:\n\n"
         + _table(["Model", *(f"Workers at {link}" for link in capacity.LINKS), "Workers for one core"], rows)
     )
 

@@ -96,12 +96,90 @@ def test_a_file_from_windows_reads_like_a_clean_one(load, encoding):
         ("a: &a [*a]", "expands to over"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)), "expands to over"),
         ("#" * (1 << 20) + "\n", "the limit for a job file"),
+        (f"a: &a {'x' * 70_000}\nseed: [{'*a, ' * 30}]", "line 1: expands to over 1,048,576 characters"),
+        (f"a: &a\n  ? {'x' * 70_000}\nseed: [{'*a, ' * 30}]", "expands to over 1,048,576 characters"),
+        # In quadratic time, this would take longer than a test may.
+        (BASE + f"seed: {'1' * 300_000}x", "seed: "),
+        (BASE + f"seed: {'1' * 101}", "line 3: a whole number has over 100 digits"),
+        (BASE + f"seed: 1{'_000' * 5000}", "line 3: a whole number has over 100 digits"),
+        (BASE + f"? {'k' * 5000}\n: 1", "unknown key 'kkk"),
+        (BASE + f"clients_per_round: {'x' * 5000}", "a whole number of clients"),
+        (BASE + f"seed: *{'x' * 5000}", "undefined alias"),
+        ("rounds: 1\ntask: {name: x, a: {1: a, 01: b}}", "'01' is given twice"),
+        ("rounds: 1\ntask: {name: x, a: {no: a, false: b}}", "'false' is given twice"),
+        (BASE + 'out: "a\\0b"', "cannot be a path"),
+        (BASE + 'init: "a\\ud800"', "cannot be a path"),
+        (BASE + f"out: {'a/' * 3000}", "cannot be a path: it has over 4,096 bytes"),
+        (BASE + 'out: "\\UFFFFFFFF"', "is not YAML"),
+        (BASE + "seed:\t1", "spaces, not tabs"),
     ],
     ids=lambda value: repr(value)[:40],
 )
 def test_a_bad_job_gets_one_clear_message(load, text, message):
-    with pytest.raises(InputError, match=re.escape(message)):
+    with pytest.raises(InputError, match=re.escape(message)) as refusal:
         load(text)
+    assert len(str(refusal.value)) < 1100
+
+
+def test_reading_stops_at_the_limit_of_values(load, monkeypatch):
+    monkeypatch.setattr(yamlfile, "MAX_VALUES", 10)
+    assert load("rounds: 1\ntask: {name: x, a: [1, 2, 3, 4, 5]}").task.options == {"a": [1, 2, 3, 4, 5]}
+    with pytest.raises(InputError, match="line 11: holds over 10 values"):
+        load("- 1\n" * 20 + "]")
+
+
+def test_a_loop_of_links_is_no_path(load, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(InputError, match="cannot be a path"):
+        load(BASE + "out: loop/run")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("!!str 010", "010"),
+        ("!!float 1", 1.0),
+        ("!!int '7'", 7),
+        ("!!bool yes", True),
+        ("!!null ''", None),
+        ("!!seq [a]", ["a"]),
+        ("!!map {<<: {a: 1}}", {"a": 1}),
+        ("<<", "<<"),
+        ('"\\ud83d\\ude00"', "\N{GRINNING FACE}"),
+    ],
+)
+def test_a_tag_that_fits_its_value_is_obeyed(load, text, value):
+    for job in load(f"rounds: 1\ntask:\n  name: x\n  key: {text}"), load(BASE, f"task.key={text}"):
+        assert (type(job.task.options["key"]), job.task.options["key"]) == (type(value), value)
+
+
+def test_every_other_tag_is_refused_by_name(load):
+    tags = ["!!int", "!!float", "!!bool", "!!null", "!!binary", "!!timestamp", "!!set", "!!omap", "!!pairs", "!!value"]
+    cases = [(tag, value) for tag in [*tags, "!!python/none", "!mine"] for value in ("maybe", "1:30", "[a]", "{a: b}")]
+    for tag, value in [*cases, ("!!float", "''"), ("!!str", "[a]"), ("!!seq", "{a: b}"), ("!!map", "a")]:
+        for text in (f"{tag} {value}", f"{{{tag} {value} : 1}}"):
+            with pytest.raises(InputError, match=f"line 3: .*tag {tag}"):
+                load(f"{BASE}seed: {text}")
+            with pytest.raises(InputError, match=f"the override of task.key, line 1: .*tag {tag}"):
+                load(BASE, f"task.key={text}")
+
+
+@pytest.mark.parametrize("text", ["|", ">", "-", ":", "?", ",", "\t", "#", "#fff", "a #b"])
+def test_an_override_that_yaml_would_misread_is_text(load, text):
+    assert load(BASE, f"task.key={text}").task.options == {"key": text}
+
+
+def test_overrides_take_effect_in_their_order(load):
+    assert load(BASE, "client.epochs=2", "client={batch_size: 4}", "client.epochs=3").client.epochs == 3
+
+
+def test_an_override_is_as_deep_as_its_key_and_its_value_together(load):
+    deepest = "task" + ".a" * 29
+    job = load(BASE, f"{deepest}=[1]")
+    assert load(yamlfile.dump(job.plain())) == job
+    for override in (f"{deepest}=[[1]]", f"{deepest}{'.a' * 400}=#"):
+        with pytest.raises(InputError, match="nested over 32 deep"):
+            load(BASE, override)
 
 
 @pytest.mark.parametrize("override", ["rounds", "=3", "a..b=1", "rounds.x=1", "seed=[", "client.epochz=1"])

@@ -17,6 +17,7 @@ from fedloom.errors import InputError
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _PATH_KEYS = ("out", "init", "cluster.tls.ca", "cluster.tls.cert", "cluster.tls.key")
+_MAX_PATH_BYTES = 4096
 _EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 
 
@@ -35,7 +36,12 @@ class JobFile:
 
 
 def absolute(path: Path, base: Path) -> Path:
-    return (base / os.path.expanduser(path)).resolve()
+    try:
+        if len(os.fsencode(path)) > _MAX_PATH_BYTES:
+            raise ValueError(f"it has over {_MAX_PATH_BYTES:,} bytes")
+        return (base / os.path.expanduser(path)).resolve()
+    except (ValueError, OSError, RuntimeError) as error:  # such as a null character, or a loop of links
+        raise InputError(f"{str(path)!r:.80} cannot be a path: {error}") from None
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -46,17 +52,24 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _is_plain_text(value: str) -> bool:
+    """Whether YAML would misread an override's value: as a mapping, as a comment, or as a sign such as | alone."""
+    lone_sign = len(value) == 1 and not value.isalnum() and value != "~"
+    return lone_sign or value.startswith(("{worker}", "#")) or " #" in value
+
+
 def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return dict(overrides)
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
-            raise InputError(f"'{override}' is not an override. Write key=value, as in client.optimizer.lr=0.1")
-        # In YAML a leading brace opens a mapping, and " #" opens a comment.
-        verbatim = text.startswith("{worker}") or " #" in text
-        parsed[key] = text if verbatim else yamlfile.parse(text, f"the override of {key}")
+            raise InputError(f"'{override:.80}' is not an override. Write key=value, as in client.optimizer.lr=0.1")
+        if (levels := key.count(".") + 1) >= yamlfile.MAX_DEPTH:
+            raise InputError(f"the override of {key:.80} is nested over {yamlfile.MAX_DEPTH} deep")
+        parsed.pop(key, None)  # a key that is given again takes effect in its later place
+        parsed[key] = text if _is_plain_text(text) else yamlfile.parse(text, f"the override of {key:.80}", levels)
     return parsed
 
 

@@ -68,14 +68,14 @@ def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> In
     """The most telling of the errors from validating against `annotation`, found under the key `prefix`."""
     # A misspelt key also shows as a missing one.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    location = [str(part) for part in first["loc"] if "[" not in str(part)]
+    location = [f"{part!s:.80}" for part in first["loc"] if "[" not in str(part)]
     key = ".".join(filter(None, [prefix, *location])) or "the job"
     if first["type"] == "extra_forbidden":
         return InputError(f"unknown key '{key}'. {_unknown_key_hint(annotation, location)}")
     if first["type"] == "missing":
         return InputError(f"the key '{key}' is missing. Add it to the job.")
     if first["type"] == "value_error":
-        return InputError(f"{key}: {first['msg'].removeprefix('Value error, ')}")
+        return InputError(f"{key}: {first['msg'].removeprefix('Value error, '):.1000}")
     wanted = "should hold keys and values" if first["type"] == "model_type" else first["msg"]
     hint = f". Did you mean '{key}s'?" if first["type"] == "model_type" and f"{key}s" in _fields(annotation) else ""
     return InputError(f"{key}: {wanted.removeprefix('Input ')}, not {first['input']!r:.80}{hint}")

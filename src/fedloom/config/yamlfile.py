@@ -10,19 +10,37 @@ import yaml
 from fedloom.errors import InputError
 
 MAX_BYTES = 1 << 20
+MAX_DIGITS = 100
+# These hold once aliases are expanded.
 MAX_DEPTH = 32
-MAX_VALUES = 100_000  # counted after aliases are expanded
+MAX_VALUES = 100_000
+MAX_CHARACTERS = MAX_BYTES
 
 _TAG = "tag:yaml.org,2002:"
+#: The tags of JSON's types, which are all that a job can hold, and the kind of node that each fits.
+_KINDS: dict[str, type[yaml.Node]] = {
+    **{f"{_TAG}{name}": yaml.ScalarNode for name in ("str", "int", "float", "bool", "null", "merge")},
+    f"{_TAG}seq": yaml.SequenceNode,
+    f"{_TAG}map": yaml.MappingNode,
+}
+
+
+def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
-    depth = 0
+    depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stop reading as soon as a limit is passed."""
         self.depth += 1
+        self.values += index is not None  # keys have no index
         if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested over {MAX_DEPTH} deep", problem_mark=self.get_mark())
+            raise _refusal(f"nested over {MAX_DEPTH} deep", self.get_mark())
+        if self.values > MAX_VALUES:
+            problem = f"holds over {MAX_VALUES:,} values; keep data in a file of its own"
+            raise _refusal(problem, self.peek_event().start_mark)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -38,51 +56,94 @@ _Loader.yaml_implicit_resolvers = {
     first: [(tag, rule) for tag, rule in rules if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
+# No two parts of a rule may match the same digits, or a long word that is nearly a number takes quadratic time.
+_INTEGER = re.compile(r"[-+]?\d+(_\d{3})*$")
+_FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF))$")
 for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d{1,100}(_\d{3})*$"), list("-+0123456789"))
-    _side.add_implicit_resolver(
-        f"{_TAG}float", re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF))$"), list("-+0123456789.")
-    )
+    _side.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
+    _side.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+0123456789."))
 _Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
+_Loader.add_constructor(f"{_TAG}merge", lambda loader, node: node.value)  # `<<` merges only as a key
+# JSON writes a character such as an emoji as two escapes, which YAML would leave apart.
+_Loader.add_constructor(
+    f"{_TAG}str", lambda loader, node: node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+)
 
 
-def _check(root: yaml.Node) -> None:
-    """Refuse repeated keys, and aliases that expand without bound, before anything is built."""
-    pending, seen = [(root, 1)], 0
+def _check_tag(node: yaml.Node) -> None:
+    if not isinstance(node, _KINDS.get(node.tag, ())):
+        tag = node.tag.replace(_TAG, "!!")
+        problem = f"the tag {tag:.80} has no meaning here. Remove it, or put the value in quotes if it is text"
+        raise _refusal(problem, node.start_mark)
+
+
+def _scalar(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    name = node.tag.removeprefix(_TAG)
+    if name == "int" and sum(map(str.isdigit, node.value)) > MAX_DIGITS:
+        raise _refusal(f"a whole number has over {MAX_DIGITS} digits; put it in quotes if it is text", node.start_mark)
+    unfit = _refusal(f"{node.value!r:.80} does not fit its tag !!{name}. Remove the tag", node.start_mark)
+    # PyYAML would make null of any text, and add up a float such as 1:30 in base 60.
+    if (name == "null" and node.value.lower() not in ("", "~", "null")) or (name == "float" and ":" in node.value):
+        raise unfit
+    try:
+        return loader.construct_object(node)
+    except (ValueError, LookupError):
+        raise unfit from None
+
+
+def _check_keys(loader: _Loader, mapping: yaml.MappingNode) -> None:
+    lines: dict[Any, int] = {}
+    for key, _ in mapping.value:
+        _check_tag(key)
+        if not isinstance(key, yaml.ScalarNode):
+            raise _refusal("a key must be a word", key.start_mark)
+        spellings = (key.value, _scalar(loader, key))  # 1 and "1" are one key, and so are `no` and `false`
+        if first := next(filter(None, map(lines.get, spellings)), None):
+            raise _refusal(
+                f"the key '{key.value:.80}' is given twice (first on line {first}); keep one", key.start_mark
+            )
+        lines |= dict.fromkeys(spellings, key.start_mark.line + 1)
+
+
+def _check(loader: _Loader, root: yaml.Node, depth: int) -> None:
+    """Refuse wrong tags, repeated keys, and aliases that expand past the limits, before any list or dict is built."""
+    pending, values, characters = [(root, depth)], 0, 0
     while pending:
         node, depth = pending.pop()
-        seen += 1
-        if seen + len(pending) > MAX_VALUES or depth > MAX_DEPTH:
-            problem = f"expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-        if isinstance(node, yaml.SequenceNode):
+        values += 1
+        _check_tag(node)
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+            _scalar(loader, node)
+        elif isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            lines: dict[str, int] = {}
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    raise yaml.MarkedYAMLError(problem="a key must be a word", problem_mark=key.start_mark)
-                if key.value in lines:
-                    problem = f"the key '{key.value}' is given twice (first on line {lines[key.value]}); keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-                pending.append((value, depth + 1))
+        else:
+            assert isinstance(node, yaml.MappingNode)
+            _check_keys(loader, node)
+            characters += sum(len(key.value) for key, _ in node.value)
+            pending += [(value, depth + 1) for _, value in node.value]
+        if values + len(pending) > MAX_VALUES or depth > MAX_DEPTH:
+            raise _refusal(f"expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels", node.start_mark)
+        if characters > MAX_CHARACTERS:
+            raise _refusal(f"expands to over {MAX_CHARACTERS:,} characters; use fewer aliases", node.start_mark)
 
 
-def parse(text: str, source: str) -> Any:
+def parse(text: str, source: str, under: int = 0) -> Any:
+    """The value of `text`, which will lie `under` so many keys of a job."""
     try:
         loader = _Loader(text)
+        loader.depth = under
         root = loader.get_single_node()
         if root is None:
             return None
-        _check(root)
+        _check(loader, root, under + 1)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        mark = error.problem_mark
+        hint = "; use spaces, not tabs" if mark and text.startswith("\t", mark.index) else ""
         problem = " ".join(filter(None, [error.context, error.problem]))
-        raise InputError(f"{source}, line {line}: {problem}{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}, line {mark.line + 1 if mark else 1}: {problem:.300}{hint}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: a number in an escape or a directive
         raise InputError(f"{source} is not YAML: {str(error).splitlines()[0]}") from None
 
 

@@ -7,6 +7,7 @@ launcher, or a lab host) or `cold=True`, the installed command itself runs.
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -45,6 +46,11 @@ def wait_until(condition, what="a condition", patience=PATIENCE):
     return value
 
 
+def unstamped(log):
+    """A log without the time that begins each message."""
+    return re.sub(r"(?m)^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}[-+]\d\d:\d\d ", "", log)
+
+
 def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -73,8 +79,12 @@ class Process:
         self.pid = child.pid
 
     @property
-    def output(self):
+    def raw_output(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def output(self):
+        return unstamped(self.raw_output)
 
     def wait(self, code=0):
         """Wait for the exit, and check its code. Gives the output."""

@@ -2,16 +2,32 @@
 
 import logging
 import sys
+from datetime import datetime
 
 from fedloom.system.text import printable
 
 
+def _stamp(record: logging.LogRecord) -> str:
+    """The local time, with its offset so that the logs of several hosts compare. A terminal gets none."""
+    if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
+        return ""
+    return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds") + " "
+
+
+def _not_ours(record: logging.LogRecord) -> bool:
+    return record.name.partition(".")[0] != "fedloom"
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        # A library may call `logging.basicConfig` at any time, and its handler would print each message again.
+        for handler in logging.root.handlers:
+            if getattr(handler, "stream", None) is sys.stderr:
+                handler.addFilter(_not_ours)
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time, since the live display stands in for it.
-            sys.stderr.write(printable(prefix + record.getMessage()) + "\n")
+            sys.stderr.write(_stamp(record) + printable(prefix + record.getMessage()) + "\n")
             sys.stderr.flush()
         except (OSError, ValueError):
             pass  # a closed pipe or a full log disk must not stop training

@@ -1,5 +1,9 @@
+import contextlib
 import multiprocessing
+import os
 import shutil
+import socket
+import time
 
 import numpy as np
 import pytest
@@ -49,10 +53,96 @@ def test_other_settings_and_an_edited_source_are_parsed_again(tmp_path, read):
 
 def test_a_damaged_or_unusable_cache_is_survived(tmp_path, read, caplog):
     read()
-    (saved,) = tmp_path.rglob("x.npy")
-    saved.write_bytes(saved.read_bytes()[:200])
+    (file,) = tmp_path.rglob("x.npy")
+    file.write_bytes(file.read_bytes()[:200])
     assert read().sum() == mapped.MIN_BYTES
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").touch()
     assert read().sum() == mapped.MIN_BYTES
     assert "FEDLOOM_CACHE" in caplog.text
+
+
+@pytest.fixture
+def read_on(read, tmp_path, monkeypatch):
+    """Reads as a host does whose own copy, at the same path as the others', is filled with `byte`."""
+
+    def read_on(host, byte, settings=None):
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        (tmp_path / "source").write_bytes(bytes([byte]) * mapped.MIN_BYTES)
+        os.utime(tmp_path / "source", ns=(0, time.time_ns()))  # the file system's own clock is coarse
+        return read(settings)
+
+    return read_on
+
+
+def saved(tmp_path):
+    """The byte that each entry is filled with."""
+    return sorted(int(np.load(path)[0]) for path in tmp_path.rglob("x.npy"))
+
+
+def let_claims_lapse(tmp_path):
+    for path in (tmp_path / "cache").rglob("*"):
+        os.utime(path, (0, time.time() - mapped.CLAIM_SECONDS - 60))
+
+
+def test_hosts_with_equal_copies_share_one_entry(tmp_path, read_on):
+    assert len({read_on(host, 1).filename for host in "abca"}) == 1
+    assert (tmp_path / "parses").read_text() == "x"
+
+
+def test_a_host_leaves_the_entries_of_others_alone_even_without_their_locks(tmp_path, read_on):
+    for host, byte, left in [("a", 1, [1]), ("b", 2, [1, 2]), ("b", 3, [1, 3]), ("b", 1, [1]), ("a", 4, [1, 4])]:
+        assert read_on(host, byte)[0] == byte
+        assert saved(tmp_path) == left
+
+
+def test_an_entry_stays_while_a_view_of_it_is_mapped(tmp_path, read_on):
+    view = np.asarray(read_on("a", 1))[5:]
+    read_on("a", 2)
+    let_claims_lapse(tmp_path)
+    read_on("b", 3)
+    assert saved(tmp_path) == [1, 3]
+    del view
+    read_on("b", 3)
+    assert saved(tmp_path) == [3]
+
+
+def test_what_nobody_has_read_for_long_makes_room_for_new_data(tmp_path, read_on):
+    read_on("a", 1, "abandoned")
+    read_on("a", 2, "read again")
+    let_claims_lapse(tmp_path)
+    read_on("a", 2, "read again")
+    read_on("a", 3, "new")
+    assert saved(tmp_path) == [2, 3]
+
+
+def test_unchanged_sources_are_not_read_again(read, monkeypatch):
+    read()
+    monkeypatch.delattr(mapped, "_content")
+    assert read()[0] == 1
+
+
+def test_a_source_that_changes_while_it_is_parsed_is_not_saved(tmp_path, read):
+    def parse():
+        (tmp_path / "source").write_bytes(b"\2" * (mapped.MIN_BYTES + 1))
+        return {"x": np.fromfile(tmp_path / "source", np.uint8)}
+
+    assert mapped.parse_once([tmp_path / "source"], None, parse)["x"][0] == 2
+    assert saved(tmp_path) == []
+
+
+def test_two_hosts_that_parse_at_once_end_with_one_file(tmp_path, read_on, monkeypatch):
+    monkeypatch.setattr(mapped, "FileLock", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(socket, "gethostname", lambda: "slow")
+    quick = []
+
+    def parse():
+        monkeypatch.setattr(socket, "gethostname", lambda: "quick")
+        quick.append(mapped.parse_once([tmp_path / "source"], None, lambda: {"x": np.ones(3)})["x"])
+        quick.append(os.stat(quick[0].filename))
+        return {"x": np.ones(3)}
+
+    slow = mapped.parse_once([tmp_path / "source"], None, parse)["x"]
+    now = os.stat(slow.filename)
+    assert (now.st_ino, now.st_mtime_ns) == (quick[1].st_ino, quick[1].st_mtime_ns)
+    assert saved(tmp_path) == [1]

@@ -1,8 +1,23 @@
-"""Parse once on a host: the result is saved, and every process maps the same pages."""
+"""Parse once: the result is saved, and every process maps the same pages.
 
+Hosts may share the cache, and on a network file system a process crashes if another host deletes a file that it maps.
+Each set of paths and settings has a folder, which holds:
+
+- entries, named after the sources' content, so that hosts with equal copies share one;
+- a claim for each host, which names the entry that it used last.
+
+An entry is deleted once no recent claim names it and no process holds a lock on it. The claims alone protect other
+hosts where locks do not reach across hosts.
+"""
+
+import contextlib
+import fcntl
 import hashlib
 import logging
 import shutil
+import socket
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,9 +29,11 @@ from fedloom.system.files import cache_folder
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 2
+FORMAT = 3
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
+#: A claim lapses after this long. It is more than clusters let a job run.
+CLAIM_SECONDS = 30 * 24 * 3600
 
 log = logging.getLogger(__name__)
 
@@ -24,49 +41,111 @@ log = logging.getLogger(__name__)
 def parse_once(sources: Sequence[Path], settings: object, parse: Callable[[], Arrays]) -> Arrays:
     """What `parse` gives, from the cache unless a source or `repr(settings)` has changed."""
     try:
-        stats = [source.stat() for source in sources]
+        stats = _stats(sources)
     except OSError:
         return parse()  # The reader has the better message.
-    if sum(stat.st_size for stat in stats) < MIN_BYTES:
+    if sum(size for size, *_ in stats) < MIN_BYTES:
         return parse()
 
-    home = cache_folder() / "data" / _digest([str(source.resolve()) for source in sources], settings)
-    entry = home / _digest(FORMAT, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
-    arrays = None
+    home = cache_folder() / "data" / _digest(FORMAT, [str(source.resolve()) for source in sources], settings)
+    host, arrays = _digest(socket.gethostname()), None
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(home / "lock"):
+            entry = home / _claim(home / f"{host}.claim", sources, _digest(stats))
+            _prune(home)
             if (found := _load(entry)) is not None:
                 return found
+            _prune_abandoned(home.parent)
             arrays = parse()
-            _save(arrays, entry)
+            if _stats(sources) != stats:
+                return arrays  # They may not be of the content that names the entry.
+            _save(arrays, entry, entry.with_suffix(f".{host}"))
             return _load(entry) or arrays
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:  # the second: a file system with no locks
         log.warning("Parsed data is not cached (%s). Set FEDLOOM_CACHE to a folder with room.", error)
         return parse() if arrays is None else arrays
 
 
+def _stats(sources: Sequence[Path]) -> list[tuple[int, int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
+
+
+def _claim(claim: Path, sources: Sequence[Path], stamp: str) -> str:
+    """Claim the sources' entry, and give its name. They are read only if their sizes or times, `stamp`, are new."""
+    name, _, earlier = (claim.read_text(errors="replace") if claim.exists() else "").partition(" ")
+    if earlier != stamp:
+        name = _digest([_content(source) for source in sources])
+    draft = claim.with_suffix(".draft")
+    draft.write_text(f"{name} {stamp}")
+    draft.replace(claim)
+    return name
+
+
+def _content(source: Path) -> str:
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _load(entry: Path) -> Arrays | None:
     try:
-        names = (entry / "names").read_text().split()
-        # Copy-on-write, so that a task that changes a batch in place cannot spoil the file.
-        return {name: np.load(entry / f"{name}.npy", mmap_mode="c") for name in names} or None
+        return {name: _map(entry / f"{name}.npy") for name in (entry / "names").read_text().split()} or None
     except (OSError, ValueError, EOFError):
         return None
 
 
-def _save(arrays: Arrays, entry: Path) -> None:
-    for stale in entry.parent.iterdir():
-        if stale.is_dir():
-            shutil.rmtree(stale, ignore_errors=True)
-    entry.mkdir(exist_ok=True)
+def _map(path: Path) -> np.ndarray:
+    """The array, with a shared lock on its file for as long as it is mapped."""
+    # Copy-on-write, so that a task that changes a batch in place cannot spoil the file.
+    array = np.load(path, mmap_mode="c")
+    file = path.open("rb")
+    weakref.finalize(array.base, file.close)
+    fcntl.flock(file, fcntl.LOCK_SH)
+    return array
+
+
+def _save(arrays: Arrays, entry: Path, draft: Path) -> None:
+    """An entry appears whole, and is never written again."""
     try:
+        draft.mkdir(exist_ok=True)
         for name, array in arrays.items():
-            np.save(entry / f"{name}.npy", array, allow_pickle=False)
-        (entry / "names").write_text("\n".join(arrays))  # Last, since it marks the entry as whole.
-    except OSError:
-        shutil.rmtree(entry, ignore_errors=True)
-        raise
+            np.save(draft / f"{name}.npy", array, allow_pickle=False)
+        (draft / "names").write_text("\n".join(arrays))
+        if entry.exists() and _load(entry) is None:
+            shutil.rmtree(entry)
+        if not entry.exists():  # or else a host that our lock does not reach was quicker
+            draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _lapsed(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > CLAIM_SECONDS
+
+
+def _prune(home: Path) -> None:
+    claimed = set()
+    for claim in home.glob("*.claim"):
+        if _lapsed(claim):
+            claim.unlink(missing_ok=True)
+        else:
+            claimed.add(claim.read_text(errors="replace").partition(" ")[0])
+    for entry in home.iterdir():
+        if entry.is_dir() and entry.stem not in claimed:  # a draft has its entry's stem
+            with contextlib.suppress(OSError):  # it is mapped
+                for path in entry.glob("*.npy"):
+                    with path.open("r+b") as file:  # NFS gives this lock only to a writer
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(entry)
+
+
+def _prune_abandoned(root: Path) -> None:
+    """Free the room of paths that nobody reads any more, such as those in a finished job's scratch folder."""
+    for home in root.iterdir():
+        with contextlib.suppress(OSError):  # someone else is at it
+            if _lapsed(home):
+                with FileLock(home / "lock", timeout=0):
+                    _prune(home)
 
 
 def _digest(*parts: object) -> str:

@@ -16,6 +16,10 @@ COPY . .
 RUN pip wheel --no-deps --wheel-dir /app/wheels . && pip install --no-deps --prefix /app/fedloom /app/wheels/*.whl
 
 FROM python:3.12-slim
+# client.compile builds C++ while a job runs, and FedKSeed's kernel and Triton build C. g++ brings cc and the C headers.
+# Debian's mirrors drop old versions, so a pinned one would soon fail.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --uid 10001 fedloom && install -d -o fedloom /app/runs
 COPY --from=build /app/venv /app/venv
 COPY --from=build /app/fedloom /app/venv

@@ -66,6 +66,22 @@ def test_the_dockerfile_passes_hadolint_and_ends_as_a_plain_user():
     assert dict(instructions())["USER"] == "10001"
 
 
+def test_the_last_stage_installs_the_compilers_and_headers_that_jobs_need():
+    if not Path("/etc/debian_version").exists() or not shutil.which("g++"):
+        pytest.skip("needs Debian with g++, to look up its packages")
+
+    def words(*command):
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+    last_stage = DOCKERFILE.read_text().rpartition("\nFROM ")[2]
+    named = [word for word in re.search(r"apt-get install ([^&]+)", last_stage)[1].split() if word[0] != "-"]
+    optional = [f"--no-{kind}" for kind in ("recommends", "suggests", "conflicts", "breaks", "replaces", "enhances")]
+    brought = set(words("apt-cache", "depends", "--recurse", "--installed", *optional, *named))
+    # The package gcc also makes the link cc. Python's own headers are in the base image.
+    for file in ("/usr/bin/gcc", "/usr/bin/g++", "/usr/include/stdint.h", *words("g++", "-print-file-name=libgomp.so")):
+        assert words("dpkg", "--search", file)[0].split(":")[0] in brought, file
+
+
 def test_every_source_folder_reaches_the_image():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -123,7 +139,7 @@ def replay(tmp_path):
             for source in (context / source for source in sources):
                 if source != folder / target:
                     copy(source, folder / target / (source.name if source.is_file() else ""))
-        elif kind == "RUN" and not text.startswith("useradd"):
+        elif kind == "RUN" and not text.startswith(("useradd", "apt-get")):
             environment = os.environ | variables | {"PYTHONPATH": "", "PIP_COMPILE": "false"}
             subprocess.run(["sh", "-c", text], cwd=folder, env=environment, check=True)
     shutil.rmtree(app / "source")  # the last stage lacks it

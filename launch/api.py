@@ -12,8 +12,7 @@ from torch import nn
 
 from fedloom.config.jobfile import Overrides
 from fedloom.evaluation.history import Line, read_history
-from fedloom.launch.in_memory import warn_of_unseen_edits
-from fedloom.launch.load import load_program
+from fedloom.launch.load import load_program, warn_of_unseen_edits
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process
 from fedloom.model.build import build_module, read_model

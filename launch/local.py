@@ -88,9 +88,11 @@ class LocalWorkers:
 
     def start(self, service: Service, master: Master) -> None:
         self._brief["address"] = service.address
-        master.reception.on_lost = lambda pid: self._tell(str(pid))
         self._watcher = threading.Thread(target=self._watch, args=(master,), name="fedloom-local", daemon=True)
         self._watcher.start()
+
+    def tell_lost(self, pid: int) -> None:
+        self._tell(str(pid))
 
     def _tell(self, text: str) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -105,15 +107,15 @@ class LocalWorkers:
                 verdict = self._pipe.recv_bytes()
             self._wait()
             if verdict not in (b"", b"0"):
-                master.pool.abort(unpack_error(verdict))
+                master.halt.set(unpack_error(verdict))
             with self._lock:
                 self._pipe.close()
-                if verdict or self._stopping or master.pool.aborted:
+                if verdict or self._stopping or master.halt.error:
                     return
                 self._spawn(fork=False)  # the supervisor itself was killed
             earlier, round = round, master.status()["round"]
             respawns = respawns + 1 if round == earlier else 0
-        master.pool.abort(FedloomError("the process that starts the workers keeps dying; see its messages above"))
+        master.halt.set(FedloomError("the process that starts the workers keeps dying; see its messages above"))
 
     def stop(self) -> None:
         self._stopping = True
@@ -140,7 +142,9 @@ def run_locally(program: Program, overwrite: bool, token: str = "", fresh: bool 
     token = token or secrets.token_hex(32)
     workers = LocalWorkers(program, token, fresh)
     try:
-        return run_master(program, "127.0.0.1:0", token, overwrite, True, workers.start, linger=False)
+        return run_master(
+            program, "127.0.0.1:0", token, overwrite, True, workers.start, linger=False, on_lost=workers.tell_lost
+        )
     finally:
         workers.stop()
 

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fedloom.errors import FedloomError, StoppedError
+from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.halt import Halt
 from fedloom.master.master import Master
-from fedloom.master.pool import Pool
-from fedloom.master.run_state import RunState
 from fedloom.master.service import Service
+from fedloom.master.store.run import Run
 from fedloom.program import Program
 from fedloom.report.progress import summary_text
 from fedloom.report.reporter import Reporter
@@ -25,16 +26,20 @@ log = logging.getLogger("fedloom")
 
 
 @contextmanager
-def open_master(program: Program, overwrite: bool, launched: bool) -> Iterator[Master]:
+def open_master(
+    program: Program, overwrite: bool, launched: bool, on_lost: Callable[[int], None] = lambda pid: None
+) -> Iterator[Master]:
     """A master that holds its run folder, and that a signal stops at the next safe point."""
-    pool, reporter = Pool(), Reporter(program.job)
+    halt, reporter = Halt(), Reporter(program.job)
 
     def stop(number: signal.Signals) -> None:
-        pool.abort(StoppedError(f"stopped by {number.name}. Run the same command again to resume."))
+        halt.set(StoppedError(f"stopped by {number.name}. Run the same command again to resume."))
 
     with ExitStack() as cleanup:
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
-        master = Master(RunState(program, overwrite, cleanup), pool, launched, reporter.show)
+        run = Run(program, overwrite, cleanup)
+        dispatcher = cleanup.enter_context(Dispatcher(halt, run.progress.gone, on_lost))
+        master = Master(run, dispatcher, halt, launched, reporter.show)
         with reporter.follow(master.status):
             yield master
     assert master.summary is not None
@@ -50,19 +55,20 @@ def run_master(
     launched: bool = False,
     on_listening: Callable[[Service, Master], None] | None = None,
     linger: bool = True,
+    on_lost: Callable[[int], None] = lambda pid: None,
 ) -> Summary:
     """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
     service = Service(listen, program.job.cluster, token)
     try:
-        with open_master(program, overwrite, launched) as master:
-            service.start(master.reception.accept, master.status)
+        with open_master(program, overwrite, launched, on_lost) as master:
+            service.start(master.accept, master.status)
             if on_listening is None:
                 log.info("listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers))
             else:
                 on_listening(service, master)
             summary = master.run()
             if linger:
-                master.pool.await_farewells(program.job.cluster.workers, MAX_BACKOFF_SECONDS + 0.5)
+                master.linger(MAX_BACKOFF_SECONDS + 0.5)
     finally:
         service.stop()
     return summary
@@ -76,15 +82,15 @@ def run_in_process(program: Program, overwrite: bool) -> Summary:
             worker, ending = Worker(program, name="0"), Ending.LOST
             while ending is Ending.LOST and not running.done():
                 ours, theirs = MemoryChannel.pair()
-                master.reception.accept(theirs)
+                master.accept(theirs)
                 try:
                     worker.attend(ours)
                 except Disconnected as end:
                     ending = end.ending
                     if ending is Ending.REFUSED:
-                        master.pool.abort(FedloomError(f"the worker was refused: {end}"))
+                        master.halt.set(FedloomError(f"the worker was refused: {end}"))
         except BaseException as error:
-            master.pool.abort(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
+            master.halt.set(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
             if (failure := running.exception()) is None or not isinstance(error, FedloomError):
                 raise
             raise failure from error.__cause__

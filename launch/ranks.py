@@ -79,11 +79,11 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
     """Round 1 waits for every rank, so one that will never come has to end the run."""
     complete_at = time.monotonic()
     try:
-        while not ended.wait(_START_POLL_SECONDS) and not master.reception.begun:
+        while not ended.wait(_START_POLL_SECONDS) and not master.begun:
             if failure := world.read("failure"):
                 world.write("failure", None)
                 raise InputError(failure)
-            if (present := len(master.pool.connected())) >= world.size - 1:
+            if (present := master.dispatcher.connected) >= world.size - 1:
                 complete_at = time.monotonic()
             elif time.monotonic() - complete_at > patience:
                 raise FedloomError(
@@ -91,7 +91,7 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
                     "others' errors, open the ports between the nodes, or raise cluster.reconnect_timeout."
                 )
     except FedloomError as error:
-        master.pool.abort(error)
+        master.halt.set(error)
 
 
 def supervise(body: Body, index: int) -> None:

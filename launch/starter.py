@@ -1,11 +1,63 @@
-"""`fedloom init`: a task and a job to start from."""
+"""`fedloom init`: a task and a job to start from, and the job's JSON Schema for completion in editors."""
 
+import json
 import shlex
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
+from fedloom import algorithms, tasks
+from fedloom.config.job import Job
 from fedloom.errors import InputError
-from fedloom.launch.schema import job_schema_text
+from fedloom.report import trackers
+
+Schema = dict[str, Any]
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _named(general: Schema, built_in: dict[str, str]) -> Schema:
+    """`general`, with the built-in names offered for completion."""
+    return general | {"properties": {"name": general["properties"]["name"] | {"examples": sorted(built_in)}}}
+
+
+def _with_short_forms(section: Schema) -> Schema:
+    """A section may be its name alone, or a heading whose keys are all commented out."""
+    keys = {key: value for key, value in section.items() if key not in ("title", "description")}
+    forms = [keys]
+    if name := keys["properties"].get("name"):
+        forms.append({key: value for key, value in name.items() if key != "default"})
+    if not keys.get("required"):
+        forms.append({"type": "null"})
+    return {"anyOf": forms}
+
+
+def job_schema() -> Schema:
+    schema = Job.model_json_schema(schema_generator=_Untitled)
+    sections, keys = schema["$defs"], schema["properties"]
+    general = sections.pop("Named")
+    for name, package in (("Task", tasks), ("Algorithm", algorithms), ("Tracker", trackers)):
+        sections[name] = _named(general, package.BUILT_IN)
+    keys["task"]["$ref"], keys["algorithm"]["$ref"] = "#/$defs/Task", "#/$defs/Algorithm"
+    one, log = {"$ref": "#/$defs/Tracker"}, sections["LogSettings"]["properties"]
+    forms = [one, {"type": "array", "items": one}, {"type": "null"}]
+    log["trackers"] = {"description": log["trackers"]["description"], "anyOf": forms}
+    keys["clients_per_round"]["anyOf"] = [
+        {"type": "integer", "minimum": 1},
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+    ]
+    del keys["out"]["default"]  # it depends on the job file's name
+    schema["$defs"] = {name: _with_short_forms(section) for name, section in sections.items()}
+    return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "A fedloom job"}
+
+
+def job_schema_text() -> str:
+    return json.dumps(job_schema(), indent=1) + "\n"
 
 
 def write_starter(folder: Path, template: str) -> str:

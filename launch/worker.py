@@ -34,12 +34,12 @@ def trusting_its_master(program: Program) -> Program:
 
 
 @contextmanager
-def _worker(program: Program, placement: Placement) -> Iterator[Worker]:
+def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[Worker]:
     if program.job.cluster.parallel is None:
-        yield Worker(program, placement.index, placement.local_index, placement.name)
+        yield Worker(program, placement.index, placement.local_index, placement.name, on_join=on_join)
         return
     # Importing FSDP takes a second.
-    from fedloom.worker.executors.sharded.executor import ShardedSite
+    from fedloom.worker.executors.sharded.executor import ShardedExecutor
     from fedloom.worker.executors.sharded.team import join_torchrun, start_children
 
     # `fedloom run` has hidden the variables of a torchrun whose ranks are the master and whole workers.
@@ -49,9 +49,11 @@ def _worker(program: Program, placement: Placement) -> Iterator[Worker]:
         their_program = partial(load_program, program.job.plain())
         starting = start_children(program.job.cluster, placement.local_index, their_program)
     with starting as team:
-        worker = Worker(program, placement.index, team.gpu, placement.name)
-        worker.open_site = lambda own, settings, index, _: ShardedSite(team.ranks, team.leader, own, settings, index)
-        yield worker
+
+        def open_sharded(own: Program, settings: str, index: int, _device: object) -> ShardedExecutor:
+            return ShardedExecutor(team.ranks, team.leader, own, settings, index)
+
+        yield Worker(program, placement.index, team.gpu, placement.name, open_sharded, on_join)
 
 
 def run_worker(
@@ -76,7 +78,6 @@ def run_worker(
         address, token = locate()
         return DialedChannel(address, program.job.cluster, token), address
 
-    with handling(leave_on, leave), suppress(Leave), _worker(program, placement) as worker:
-        worker.on_join = on_join
+    with handling(leave_on, leave), suppress(Leave), _worker(program, placement, on_join) as worker:
         worker.run(connect)
     return not leaving.is_set()

@@ -3,14 +3,12 @@
 import itertools
 import json
 import logging
-import threading
 from operator import lt
 
 from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
-from fedloom.master.global_model import GlobalModel
-from fedloom.master.pool import Member, Pool
-from fedloom.master.roster import Roster
+from fedloom.master.membership import Roster, Worker
+from fedloom.master.store.model import MasterModel
 from fedloom.program import Program, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
@@ -27,8 +25,8 @@ def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
 
 
 class Admission:
-    def __init__(self, program: Program, model: GlobalModel, roster: Roster, pool: Pool) -> None:
-        self._cluster, self._model, self._roster, self._pool = program.job.cluster, model, roster, pool
+    def __init__(self, program: Program, model: MasterModel, roster: Roster) -> None:
+        self._cluster, self._model, self._roster = program.job.cluster, model, roster
         self._task = program.task.portable()
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
         settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
@@ -38,18 +36,17 @@ class Admission:
         self._gpu = gpu_id(model.device)
         self._platform = ""
         self._said: set[str] = set()
-        self._announcing = threading.Lock()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             log.warning("%s", text)
 
-    def admit(self, member: Member) -> Link:
+    def admit(self, worker: Worker) -> Link:
         """Raises `Faulty` or `FedloomError` for a worker that may not take part."""
-        channel = member.channel
+        channel = worker.channel
         hello = channel.expect("hello")
-        member.name, member.pid = printable(hello.name[:80]).replace("\n", " "), hello.pid
+        worker.name, worker.pid = printable(hello.name[:80]).replace("\n", " "), hello.pid
         if hello.protocol != PROTOCOL:
             raise Faulty(
                 f"it speaks protocol {hello.protocol}, the master {PROTOCOL}. Install the same fedloom on both."
@@ -58,11 +55,9 @@ class Admission:
 
         ids, ready = _read_announcement(channel)
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
-        self._compare(member, ready)
-        member.sharded = ready.sharded
-        member.validates = ready.validates
-        with self._announcing:  # or a rival could replace the site before it counts as served
-            member.site = self._roster.announce(ids, ready.sizes, self._pool.serves)
+        self._compare(worker, ready)
+        site = worker.site = self._roster.announce(ids, ready.sizes)
+        channel.on_close(lambda: self._roster.leave(site))
 
         transport, why = choose_transport(
             self._cluster.transport if channel.peer_host else "grpc", self._gpu, ready.gpu
@@ -83,15 +78,16 @@ class Admission:
         except BaseException:
             link.release()
             raise
+        self._roster.admit(site, ready.sharded, ready.validates)
         return link
 
-    def _compare(self, member: Member, ready: pb.Ready) -> None:
+    def _compare(self, worker: Worker, ready: pb.Ready) -> None:
         try:
             differences = differing_keys(self._task, dict(json.loads(ready.task)))
         except (ValueError, TypeError, RecursionError):
             raise Faulty("its task settings are not JSON") from None
         if differences:
-            log.warning("worker %s has other task settings than the master: %.500s", member.name, differences)
+            log.warning("worker %s has other task settings than the master: %.500s", worker.name, differences)
         self._platform = self._platform or ready.platform
         if ready.platform != self._platform:
             self._warn_once(

@@ -1,142 +1,157 @@
-"""One admitted worker's conversation: work out, clients' state both ways, and a result back."""
+"""One admitted worker's conversation, on a thread of its own: work out, clients' state both ways, a result back.
+
+A worker is not trusted. What it says is checked here, before any of its tensors is read.
+"""
 
 import logging
-from dataclasses import dataclass, field
+import math
+import time
+from dataclasses import dataclass
 
-from fedloom.algorithms.recipe import Recipe
+from fedloom.aggregation.pipeline import Pipeline, mismatch
 from fedloom.master.admission import reported_error
-from fedloom.master.client_states import ClientStates, tensor_bytes
-from fedloom.master.pool import Member, Pool
-from fedloom.master.results import check_result
+from fedloom.master.dispatcher import Dispatcher, Orders
+from fedloom.master.membership import Worker
 from fedloom.master.staging import Staged, Staging
-from fedloom.master.work import Assignment, Delivery
+from fedloom.master.store.client_states import ClientStates, opened
+from fedloom.master.work import Result, Work
 from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
-from fedloom.transport.wire import describe, read_totals
+from fedloom.transport.wire import Spec, describe, read_specs, read_totals
 
+MAX_EXAMPLES = 1_000_000_000
 #: A client's state may be this many times the broadcast, and a little more for small models.
 _STATE_FACTOR, _STATE_EXTRA = 16, 256 << 20
-#: Limits of a bundle of work: what a lost worker costs, and what a worker holds until it uploads.
-_BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 4 << 20
+_Report = pb.ClientReport
 
 log = logging.getLogger("fedloom")
 
 
 @dataclass
 class Session:
-    member: Member
+    worker: Worker
     link: Link
-    pool: Pool
-    recipe: Recipe
+    pipeline: Pipeline
     staging: Staging
     states: ClientStates
-    _held: int = 0
-    #: By kind of work: how long one piece took, the last time.
-    _seconds: dict[int, float] = field(default_factory=dict)
+    #: The number of the version that the worker holds.
+    _version: int = 0
 
-    def serve(self) -> None:
-        while assignments := self.pool.take(self.member, self._bundle_limit):
-            deliveries = [Delivery(assignment) for assignment in assignments]
+    def serve(self, orders: Orders, dispatcher: Dispatcher) -> None:
+        worker = self.worker
+        while results := [Result(worker, work) for work in orders.get()]:
             try:
-                self._exchange(deliveries)
+                self._exchange(results)
             except BaseException:
-                for delivery in deliveries:
-                    delivery.release()
+                for result in results:
+                    result.release()
                 raise
-            self.pool.deliver(self.member, deliveries)
-            del assignments, deliveries  # an idle worker must not keep an old broadcast alive
+            worker.phase, worker.client, worker.step, worker.loss = "idle", "", 0, None
+            dispatcher.deliver(worker, results)
+            del results  # an idle worker must not keep an old version alive
 
-    def _bundle_limit(self, assignment: Assignment) -> int:
-        """Short pieces of work share their messages. Each still has its own sum, so no bit changes."""
-        # At a timeout, one slow client would take the finished groups of its bundle with it.
-        if assignment.kind not in self._seconds or self._keeps_state(assignment) or self.recipe.job.round.timeout:
-            return 1
-        trained = len(assignment.clients) if assignment.kind == pb.Work.TRAIN else 0
-        size = self.recipe.wire_bytes(assignment.round, trained)
-        return int(min(_BUNDLE_SECONDS / max(self._seconds[assignment.kind], 1e-6), _BUNDLE_BYTES / max(size, 1)))
-
-    def _exchange(self, deliveries: list[Delivery]) -> None:
-        first, clock = deliveries[0], deliveries[0].clock
-        self._send_work([delivery.assignment for delivery in deliveries])
-        clock.lap("download")
-        result = self._follow(first)
-        self.member.phase = "uploading"
-        clock.lap("training")
-        if len(result.more) != len(deliveries) - 1:
+    def _exchange(self, results: list[Result]) -> None:
+        first, began = results[0], time.monotonic()
+        self.worker.phase = "downloading"
+        self._send_work([result.work for result in results])
+        self.worker.phase, sent = "training" if first.work.kind == pb.Work.TRAIN else "evaluating", time.monotonic()
+        message = self._follow(first)
+        self.worker.phase, done = "uploading", time.monotonic()
+        if len(message.more) != len(results) - 1:
             raise Faulty("it answered for other clients than it was given")
-        for delivery, part in zip(deliveries, (result, *result.more), strict=True):
-            self._receive_result(part, delivery)
-        clock.lap("upload")
-        self._seconds[first.assignment.kind] = clock.laps["training"] / len(deliveries)
+        for result, part in zip(results, (message, *message.more), strict=True):
+            self._receive_result(part, result)
+        first.seconds = {"download": sent - began, "training": done - sent, "upload": time.monotonic() - done}
 
-    def _send_work(self, assignments: list[Assignment]) -> None:
-        first, broadcast = assignments[0], assignments[0].broadcast
-        work, *more = (pb.Work(kind=a.kind, round=a.round, clients=a.clients, shard=a.shard) for a in assignments)
-        work.more.extend(more)
-        work.announce = first.suspect or self._keeps_state(first)
-        if self._held == broadcast.number:
-            self.member.channel.send(pb.Message(work=work))
-        else:
-            work.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(broadcast.tensors)))
-            self.member.channel.send(pb.Message(work=work))
-            self.link.send(broadcast.tensors)
-            self._held = broadcast.number
-            broadcast.sent.append(payload(broadcast.tensors))
-        self.member.phase = "training" if first.kind == pb.Work.TRAIN else "evaluating"
+    def _send_work(self, bundle: list[Work]) -> None:
+        first, version = bundle[0], bundle[0].version
+        message, *more = (pb.Work(kind=w.kind, round=w.round, clients=w.clients, shard=w.shard) for w in bundle)
+        message.more.extend(more)
+        message.announce = first.stateful or first.losses > 0
+        if new := self._version != version.number:
+            message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
+        self.worker.channel.send(pb.Message(work=message))
+        if new:
+            self.link.send(version.tensors)
+            self._version = version.number
+            version.sent.append(payload(version.tensors))
 
-    def _follow(self, delivery: Delivery) -> pb.Result:
-        given = set(delivery.assignment.clients)
-        while not (message := self.member.channel.receive()).HasField("result"):
+    def _follow(self, result: Result) -> pb.Result:
+        given = set(result.work.clients)
+        while not (message := self.worker.channel.receive()).HasField("result"):
             kind = message.WhichOneof("kind")
             if kind == "progress":
-                self._note(message.progress, delivery.assignment)
+                self._note(message.progress, result.work)
             elif kind == "failure":
-                raise reported_error(message.failure, f"on worker {self.member.name}, ")
+                raise reported_error(message.failure, f"on worker {self.worker.name}, ")
             elif kind not in ("begin", "client_state"):
                 raise Faulty(f"it sent '{kind}' in the middle of its work")
             elif getattr(message, kind).client not in given:
                 raise Faulty("it spoke of a client that it was not given")
             elif kind == "begin":
-                self._send_state(message.begin.client, delivery)
+                self._send_state(message.begin.client, result)
             else:
-                self._receive_state(message.client_state, delivery)
+                self._receive_state(message.client_state, result)
         return message.result
 
-    def _note(self, progress: pb.Progress, assignment: Assignment) -> None:
-        member = self.member
-        member.client, member.step, member.loss = progress.client[:256], progress.step, progress.loss
-        if (every := self.recipe.job.log.every) and progress.step % every == 0:
-            where = f"round {assignment.round}, worker {member.name}, client {member.client!r}"
+    def _note(self, progress: pb.Progress, work: Work) -> None:
+        worker = self.worker
+        worker.client, worker.step, worker.loss = progress.client[:256], progress.step, progress.loss
+        if (every := self.pipeline.job.log.every) and progress.step % every == 0:
+            where = f"round {work.round}, worker {worker.name}, client {worker.client!r}"
             log.info("%s: step %d, loss %.4f", where, progress.step, progress.loss)
 
-    def _keeps_state(self, assignment: Assignment) -> bool:
-        return assignment.kind == pb.Work.TRAIN and self.recipe.keeps_client_state
-
-    def _send_state(self, client: str, delivery: Delivery) -> None:
-        self.member.client, self.member.step, self.member.loss = client, 0, None
-        path = self.states.newest(client) if self._keeps_state(delivery.assignment) else None
-        size = path.stat().st_size if path else 0
-        self.member.channel.send(pb.Message(client_state=pb.ClientState(client=client, size=size)))
-        if path:
-            with path.open("rb") as file:
+    def _send_state(self, client: str, result: Result) -> None:
+        self.worker.client, self.worker.step, self.worker.loss = client, 0, None
+        with opened(self.states.newest(client) if result.work.stateful else None) as (specs, file):
+            self.worker.channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(specs))))
+            if size := payload(specs):
                 self.link.send_file(file, size)
-            delivery.bytes_down += tensor_bytes(path)
+                result.bytes_down += size
 
-    def _receive_state(self, state: pb.ClientState, delivery: Delivery) -> None:
-        limit = _STATE_FACTOR * payload(delivery.assignment.broadcast.tensors) + _STATE_EXTRA
-        if not self._keeps_state(delivery.assignment) or state.client in delivery.states or not 0 < state.size <= limit:
+    def _receive_state(self, state: pb.ClientState, result: Result) -> None:
+        specs, limit = read_specs(state.tensors), _STATE_FACTOR * payload(result.work.version.tensors) + _STATE_EXTRA
+        if not result.work.stateful or state.client in result.states or payload(specs) > limit:
             raise Faulty(f"it sent a state for {state.client!r} that was not due, or is over {limit:,} bytes")
-        path = delivery.states[state.client] = self.states.receive(self.link, state.size)
-        delivery.bytes_up += tensor_bytes(path)
+        result.states[state.client] = self.states.receive(self.link, specs)
+        result.bytes_up += payload(specs)
 
-    def _receive_result(self, result: pb.Result, delivery: Delivery) -> None:
-        specs = check_result(result, delivery.assignment, self.recipe)
-        done = {report.client for report in result.clients if report.outcome == pb.ClientReport.DONE}
-        if self._keeps_state(delivery.assignment) and delivery.states.keys() != done:
+    def _receive_result(self, message: pb.Result, result: Result) -> None:
+        if specs := self._check(message, result):
+            result.upload = Staged(self.staging, specs, self.link, result.work.due)
+            result.bytes_up += payload(specs)
+        result.message, result.totals = message, read_totals(message.totals, self.link.receive)
+
+    def _check(self, message: pb.Result, result: Result) -> dict[str, Spec]:
+        """Gives the tensors that will follow."""
+        work, reported = result.work, [report.client for report in message.clients]
+        training = work.kind == pb.Work.TRAIN
+        if training and reported != list(work.clients):
+            raise Faulty("it answered for other clients than it was given")
+        if work.kind == pb.Work.VALIDATION and not set(reported) <= set(work.clients):
+            raise Faulty("it evaluated a client that it was not given")
+        for report in message.clients:
+            if report.outcome not in _Report.Outcome.values():
+                raise Faulty(f"it gave the client {report.client!r:.80} an unknown outcome")
+        trained = [report for report in message.clients if training and report.outcome == _Report.DONE]
+        for report in trained:
+            self._check_weight(report, work)
+        if training and not math.isfinite(message.totals.sums.get("loss", 0)):
+            raise Faulty("its training loss is not finite")
+        specs = read_specs(message.tensors)
+        if problem := mismatch(self.pipeline.wire(work.round, len(trained)), specs):
+            raise Faulty(f"its update has the wrong size or type: {problem}")
+        if work.stateful and result.states.keys() != {report.client for report in trained}:
             raise Faulty("the states that it sent are not those of the clients that it trained")
-        delivery.result, delivery.totals = result, read_totals(result.totals)
-        if specs:
-            delivery.upload = Staged(self.staging, specs, self.link, delivery.assignment.due)
-            delivery.bytes_up += sum(spec.nbytes for spec in specs.values())
+        return specs
+
+    def _check_weight(self, report: pb.ClientReport, work: Work) -> None:
+        client, examples = report.client, report.examples
+        if not (0 < examples <= MAX_EXAMPLES and 0 <= report.steps <= 1 << 40):
+            raise Faulty(f"it claims {examples} examples and {report.steps} steps for {client!r}")
+        if (announced := work.site.sizes.get(client, -1)) not in (examples, -1):  # -1: it could not be read
+            raise Faulty(f"it claims {examples} examples for {client!r}, which was announced with {announced}")
+        if not math.isfinite(report.score / self.pipeline.weighting.temperature):
+            raise Faulty(f"it claims a score of {report.score} for {client!r}")

@@ -27,6 +27,8 @@ def early_buffers(size: int) -> int:
 
 
 class Staging:
+    """Sessions take buffers, and the driver gives them back. No other lock is taken under its lock."""
+
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self._lock = threading.Lock()

@@ -1,47 +1,66 @@
-"""A piece of work for a site, and what comes back for it."""
+"""Work for a site, and what comes back for it."""
 
 import itertools
+import math
+import queue
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
+from fedloom.evaluation.evaluator import shard
 from fedloom.evaluation.metrics import Totals
-from fedloom.master.roster import Site
+from fedloom.master.membership import Site, Worker
 from fedloom.master.staging import Staged
-from fedloom.master.timing import Stopwatch
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
 
+Key = TypeVar("Key")
+GROUPS = 32
 
-@dataclass(eq=False)
-class Broadcast:
-    """The global model as it is sent: at most once to each worker."""
+
+def cut(by_site: Mapping[Key, Sequence[str]], group_size: int | None = None) -> list[tuple[Key, Sequence[str]]]:
+    """A cohort's groups. The result's bits depend on this rule, so it never looks at the workers."""
+    cohort = sum(map(len, by_site.values()))
+    groups = []
+    for site, clients in by_site.items():
+        if clients:
+            wanted = len(clients) / group_size if group_size else len(clients) * GROUPS / cohort
+            count = min(len(clients), math.ceil(wanted))
+            groups += [(index, site, shard(clients, index, count)) for index in range(count)]
+    # Sites take turns, since they train side by side and their sums are added in this order.
+    return [(site, clients) for _, site, clients in sorted(groups, key=lambda group: group[0])]
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """The global model as it is sent, at most once to each worker. It must not change while work on it is open."""
 
     tensors: Tensors
     number: int = field(default_factory=itertools.count(1).__next__)
-    #: The bytes of each transfer so far. A list, since several threads add to it.
+    #: The bytes of each transfer so far. A list, since several sessions add to it.
     sent: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Assignment:
+class Work:
+    """A group to train or to validate, or a shard of the test data."""
+
     kind: pb.Work.Kind
     round: int
     site: Site
-    broadcast: Broadcast
+    version: Version
     clients: Sequence[str] = ()
     shard: int = 0
-    #: Its place in the order in which results count, and whether all before it have.
-    index: int = 0
+    upload_bytes: int = 0
+    #: Whether each client's state goes out with it, and comes back.
+    stateful: bool = False
+    #: Whether the driver waits for this very result, which may then have the buffer that is kept for it.
     due: bool = False
     #: The workers that were lost on it: in any phase, and while each client was at work.
     losses: int = 0
     deaths: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def suspect(self) -> bool:
-        return self.losses > 0
 
     @property
     def owners(self) -> Sequence[str]:
@@ -50,20 +69,34 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class Delivery:
-    """A result that has arrived whole, and has not counted yet."""
+class Result:
+    """It has arrived whole, and has not counted yet."""
 
-    assignment: Assignment
-    result: pb.Result = field(default_factory=pb.Result)
+    worker: Worker
+    work: Work
+    message: pb.Result = field(default_factory=pb.Result)
     totals: Totals = field(default_factory=Totals)
     upload: Staged | None = None
     states: dict[str, Path] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
-    clock: Stopwatch = field(default_factory=Stopwatch)
+    #: Spent on download, training and upload. A bundle's first result has those of the whole bundle.
+    seconds: dict[str, float] = field(default_factory=dict)
 
     def release(self) -> None:
         if self.upload is not None:
             self.upload.release()
         for path in self.states.values():
             path.unlink(missing_ok=True)
+
+
+@dataclass(eq=False)
+class Request:
+    """Work whose results count in order, under one time limit. Several requests can be open at once."""
+
+    work: Sequence[Work]
+    timeout: float | None = None
+    #: Once so many clients have answered, a site that missed an earlier limit is not waited for.
+    enough: int = 0
+    #: From the dispatcher to the driver: each piece with its result, or with None if the limit left it out.
+    answers: queue.SimpleQueue[tuple[Work, Result | None]] = field(default_factory=queue.SimpleQueue)

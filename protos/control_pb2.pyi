@@ -169,12 +169,12 @@ class Begin(_message.Message):
     def __init__(self, client: _Optional[str] = ...) -> None: ...
 
 class ClientState(_message.Message):
-    __slots__ = ("client", "size")
+    __slots__ = ("client", "tensors")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     client: str
-    size: int
-    def __init__(self, client: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, client: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("client", "step", "loss")
@@ -188,13 +188,6 @@ class Progress(_message.Message):
 
 class Totals(_message.Message):
     __slots__ = ("count", "sums", "stats")
-    class Stats(_message.Message):
-        __slots__ = ("spec", "data")
-        SPEC_FIELD_NUMBER: _ClassVar[int]
-        DATA_FIELD_NUMBER: _ClassVar[int]
-        spec: TensorSpec
-        data: bytes
-        def __init__(self, spec: _Optional[_Union[TensorSpec, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
     class SumsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -207,8 +200,8 @@ class Totals(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     count: float
     sums: _containers.ScalarMap[str, float]
-    stats: _containers.RepeatedCompositeFieldContainer[Totals.Stats]
-    def __init__(self, count: _Optional[float] = ..., sums: _Optional[_Mapping[str, float]] = ..., stats: _Optional[_Iterable[_Union[Totals.Stats, _Mapping]]] = ...) -> None: ...
+    stats: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, count: _Optional[float] = ..., sums: _Optional[_Mapping[str, float]] = ..., stats: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class ClientReport(_message.Message):
     __slots__ = ("client", "outcome", "examples", "steps", "score", "metrics", "error")

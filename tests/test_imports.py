@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "algorithm": BASE,
     "program": BASE | {"algorithm"},
     "algorithms": BASE | {"algorithm"},
-    "aggregation": BASE | {"algorithm", "evaluation"},
+    "aggregation": BASE | {"algorithm", "algorithms", "evaluation"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
     "transport": BASE | {"evaluation", "protos"},

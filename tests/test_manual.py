@@ -18,8 +18,7 @@ from fedloom.config import yamlfile
 from fedloom.config.jobfile import load_job
 from fedloom.launch.cli import app
 from fedloom.launch.load import load_program
-from fedloom.launch.schema import job_schema
-from fedloom.launch.starter import write_starter
+from fedloom.launch.starter import job_schema, write_starter
 from fedloom.tasks.digits import Digits
 from support.jobs import PLAIN, lines, merged, write_job
 from support.pages import ROOT, blocks_on, commands_on

@@ -1,40 +1,26 @@
-"""What a worker holds from one connection to the next: the task, its clients and the resident model."""
+"""The job that a worker serves: the master's settings, with the worker's own task and clients."""
 
 import json
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-from torch import nn
 from torch.utils.data import Dataset
 
 from fedloom import algorithms
 from fedloom.algorithm import Algorithm
-from fedloom.algorithms.worker_recipe import WorkerRecipe
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError, user_code
-from fedloom.evaluation.evaluator import Evaluator
 from fedloom.evaluation.metrics import metrics_of
-from fedloom.model.build import build_module, fingerprint
 from fedloom.model.devices import configure_torch
-from fedloom.model.flat import FlatModel
-from fedloom.model.loader import Loader, size_of
+from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
-from fedloom.model.tensors import Tensors
 from fedloom.program import Program, differing_keys
-from fedloom.protos import control_pb2 as pb
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
-from fedloom.worker.executors.capture import Compiled, Graphs
-from fedloom.worker.executors.client import LocalClient
-
-if TYPE_CHECKING:
-    from fedloom.worker.executors.serial import Master
 
 log = logging.getLogger("fedloom")
 
@@ -80,10 +66,8 @@ def _is_utf8(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
-class Site:
-    client_type: type[LocalClient] = LocalClient
-
-    def __init__(self, own: Program, settings: str, index: int, device: torch.device) -> None:
+class ServedJob:
+    def __init__(self, own: Program, settings: str, index: int) -> None:
         """`own` is from the worker's job file, and `settings` are the master's."""
         program = _merge(own, settings)
         job = self.job = program.job
@@ -95,26 +79,7 @@ class Site:
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
-        algorithm = program.algorithm.build(index)
-        self._check(algorithm)
-        with user_code("preparing the model"):
-            self.model = FlatModel(build_module(self.task, job.seed), device)
-        self.fingerprint = fingerprint(self.model, self.task, algorithm.sends_weights)
-        self.recipe = WorkerRecipe(job, algorithm, lambda: self.model.layout)
-        self.loader = Loader(self.task, device, job.cluster.loader_workers)
-        #: Called before each batch of an evaluation.
-        self.tick: Callable[[], None] = lambda: None
-        self.evaluator = Evaluator(job, self.task, self.model, lambda: self.tick())
-        self.compiled = Compiled(self.model.module, job.client) if job.client.compile else None
-        self.graphs = Graphs(self.model) if job.client.cuda_graphs and device.type == "cuda" else None
-        #: The master's latest broadcast.
-        self.message: Tensors = {}
-        #: Where the master's tensors are received.
-        self.inbox = device
-        self.started = False
-
-    def _check(self, algorithm: Algorithm) -> None:
-        """Refuse what this kind of site cannot run."""
+        self.algorithm = program.algorithm.build(index)
 
     def _probe(self, client: str) -> int:
         try:
@@ -132,25 +97,3 @@ class Site:
         dataset = self._clients[self.key(client)]
         size_of(dataset, f"the data of the client {client!r}")
         return dataset
-
-    def start(self, tensors: Tensors) -> None:
-        """Become the job's starting model."""
-        needed = ("parameters",) if tensors and not self.recipe.algorithm.sends_weights else ()
-        self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
-        with user_code("the task's start()"):
-            self.task.start(self.model.module)
-        self.model.settle()
-        self.started = True
-
-    def working(self, work: pb.Work, master: "Master") -> AbstractContextManager["Master"]:
-        """Encloses each piece of work, and gives the master to talk to in it."""
-        return nullcontext(master)
-
-    def train_mode(self) -> None:
-        """`module.train()`, unless it could change nothing: it sets each attribute the slow way."""
-        if not all(part.training and type(part).train is nn.Module.train for part in self.model.module.modules()):
-            self.model.module.train()
-
-    def load_global(self) -> None:
-        self.model.reset()
-        self.recipe.algorithm.load(self.model, self.message)

@@ -154,6 +154,10 @@ class Algorithm:
     keeps_client_state = False
     #: False when weights never travel. Each worker then makes the starting model, proven by a checksum.
     sends_weights = True
+    #: Why it cannot work with a bound, a median or noise on the deltas, if it cannot.
+    _needs_plain_mean = ""
+    #: The broadcasts, uploads and states that are laid out like the parameters, and so are sharded like them.
+    _like_parameters: tuple[str, ...] = ("parameters",)
 
     #: Set before any method is called.
     job: Job

@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from fedloom.config import yamlfile
 from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
-from fedloom.launch.schema import job_schema
+from fedloom.launch.starter import job_schema
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = job_schema()

@@ -18,6 +18,8 @@ REFUSALS = {
     "more": "other clients than it was given",
     "nan": "its update is not finite",
     "state": "no safetensors file",
+    "nan state": "state that is not finite",
+    "stats": "are over 32 MiB",
     "order": "it sent 'started' in the middle of its work",
     "oversized": "larger than max",
 }

@@ -7,7 +7,8 @@ import pytest
 import fedloom
 from fedloom.errors import FedloomError, StoppedError
 from fedloom.master import staging
-from fedloom.master.pool import Pool
+from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.halt import Halt
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, results, write_job
 from support.processes import free_address
@@ -42,12 +43,12 @@ def test_an_error_in_the_next_round_comes_after_the_evaluations_line(cli, tmp_pa
 
 
 def test_a_stop_is_heard_after_the_next_round_has_failed():
-    pool = Pool()
-    pool.abort(FedloomError("a client raised"))
-    pool.raise_if_stopped()
-    pool.abort(StoppedError("stopped"))
+    halt = Halt()
+    halt.set(FedloomError("a client raised"))
+    halt.check_stop()
+    halt.set(StoppedError("stopped"))
     with pytest.raises(StoppedError):
-        pool.raise_if_stopped()
+        halt.check_stop()
 
 
 def test_a_worker_that_is_lost_during_an_evaluation_counts_in_the_round_that_it_trains(cli, tmp_path):
@@ -81,8 +82,8 @@ def test_an_error_in_planning_the_next_round_is_not_lost(cli, tmp_path):
 
 @pytest.mark.parametrize(("room", "early"), [(0, 2), (3 * 4 * 51, 3)])
 def test_only_groups_that_can_wait_in_memory_go_out_early(train, monkeypatch, room, early):
-    posts, post = [], Pool.post
-    monkeypatch.setattr(Pool, "post", lambda pool, work: posts.append(len(work)) or post(pool, work))
+    posts, post = [], Dispatcher.post
+    monkeypatch.setattr(Dispatcher, "post", lambda *given, **named: posts.append(given[2]) or post(*given, **named))
     monkeypatch.setattr(staging, "_SMALL_BYTES", room)  # the model has 51 parameters
     train(JOB, rounds=1, cluster={"workers": 2})
-    assert posts == [early, 4 - early]
+    assert posts == [early, 4]

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.errors import InputError
-from fedloom.report import charts, details
+from fedloom.report import charts
 from fedloom.report.comparison import Comparison
-from fedloom.report.page import write_report
+from fedloom.report.page import confusion, write_report
 from support.jobs import FRAGILE, TASKS
 
 HOSTILE = "<script>alert(1)</script>\"'&\u202e"
@@ -113,7 +113,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
 def test_of_many_classes_those_with_mistakes_are_shown(tmp_path):
     matrix = [[9 * (row == column) for column in range(100)] for row in range(100)]
     matrix[70][95] = 3
-    shown = details.confusion(Comparison([make_run(tmp_path / "a", [1], {"confusion": matrix})]).records[0])
+    shown = confusion(Comparison([make_run(tmp_path / "a", [1], {"confusion": matrix})]).records[0])
     assert (len(shown.classes), shown.classes[-2:], shown.rows[-2][-1]) == (20, [70, 95], (3, 0.25))
 
 

@@ -28,6 +28,8 @@ def _change_result(result):
         result.totals.sums["loss"] = math.nan
     elif LIE == "client":
         report.client = "stranger"
+    elif LIE == "stats":
+        result.totals.stats.add(name="huge", dtype="F64", shape=[1 << 40])
     elif LIE == "more":
         result.more.add()
     elif LIE == "oversized":
@@ -37,6 +39,8 @@ def _change_result(result):
 def send(channel, message):
     if message.HasField("hello") and LIE == "protocol":
         message.hello.protocol = 0
+    elif message.HasField("client_state") and LIE == "state":
+        message.client_state.tensors[0].name = "__metadata__"
     elif message.HasField("result"):
         _change_result(message.result)
         if LIE == "order":
@@ -47,8 +51,8 @@ def send(channel, message):
 def send_tensors(link, tensors):
     if LIE == "nan" and "0/parameters" in tensors:
         tensors["0/parameters"][3] = math.nan
-    elif LIE == "state" and "state" in tensors:
-        tensors["state"][:8] = 255
+    elif LIE == "nan state" and "state" in tensors:
+        tensors["state"][:] = 255
     _send_tensors(link, tensors)
 
 

@@ -11,11 +11,11 @@ import signal
 import time
 from pathlib import Path
 
-from fedloom.algorithms.master_recipe import MasterRecipe
+from fedloom.aggregation.pipeline import RoundSum
 from fedloom.evaluation import history
-from fedloom.master import checkpoints
-from fedloom.master.client_states import ClientStates
-from fedloom.master.pool import Pool
+from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.store import checkpoints
+from fedloom.master.store.client_states import ClientStates
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport import rpc_link
 from fedloom.transport.control import DialedChannel
@@ -107,14 +107,14 @@ for kind in (GroupLink, StreamLink, rpc_link._Callee):
     around(kind, "_send")(_upload)
 
 
-@around(Pool, "post")
-def _(post, pool, work):
-    now["round"] = max([now["round"], *(assignment.round for assignment in work)])
+@around(Dispatcher, "post")
+def _(post, dispatcher, request, *given, **named):
+    now["round"] = max([now["round"], *(work.round for work in request.work)])
     hit("posting")
-    post(pool, work)
+    post(dispatcher, request, *given, **named)
 
 
-@around(MasterRecipe, "add")
+@around(RoundSum, "add")
 def _(add, *given, **named):
     counted = add(*given, **named)
     hit("summing")

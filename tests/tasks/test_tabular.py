@@ -9,7 +9,7 @@ import yaml
 from fedloom.datasets import mapped
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
-from fedloom.tasks.standardize import Standardize
+from fedloom.tasks.models import Standardize
 from fedloom.tasks.tabular import Csv
 
 TABLE = "site,kind,a,y\nn,u,1,0.5\ns,v,0,1.5\nn,?,3,2.5\n"

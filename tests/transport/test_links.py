@@ -102,4 +102,4 @@ def test_a_description_that_makes_no_sense_is_refused(dtype, shape):
 @pytest.mark.parametrize("count", [-1, float("nan"), float("inf")])
 def test_metrics_over_an_impossible_count_are_refused(count):
     with pytest.raises(Faulty, match="count"):
-        read_totals(pb.Totals(count=count))
+        read_totals(pb.Totals(count=count), None)

@@ -1,5 +1,5 @@
 from fedloom.config.job import Job
-from fedloom.master.groups import cut
+from fedloom.master.work import cut
 from fedloom.worker.executors.client import Plan
 
 

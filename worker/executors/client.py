@@ -1,27 +1,31 @@
-"""One client's local training in one round: what stands behind `fedloom.algorithm.Client`."""
+"""One client's local training in one round: its batches, and what stands behind `fedloom.algorithm.Client`."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model import optimizers, torch_private
 from fedloom.model.devices import autocast
-from fedloom.model.loader import Draw
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, permutation, seed_all
 from fedloom.model.tensors import Tensors
-from fedloom.worker.executors.capture import Graphs
+from fedloom.task import Metric, Task
+from fedloom.worker.executors.capture import Compiled, Graphs
+
+_FP16_SCALE = 2.0**16
 
 
 class Plan:
@@ -29,7 +33,7 @@ class Plan:
     one endless series of shuffles, from the `position`th batch."""
 
     def __init__(self, job: Job, round: int, client: str, examples: int, position: int) -> None:
-        settings = job.client
+        self.round, self.client, settings = round, client, job.client
         self._size, self._examples, self._accumulate = settings.batch_size, examples, settings.accumulate
         self._per_pass = math.ceil(examples / settings.batch_size)
         self.seed = derive(job.seed, "train", round, client)
@@ -85,25 +89,32 @@ def tolerate_single_values(model: nn.Module) -> Iterator[None]:
         yield
 
 
-if TYPE_CHECKING:
-    from fedloom.worker.job import Site
+@dataclass(frozen=True)
+class Resident:
+    """What stays in a worker's memory from one client to the next."""
 
-_FP16_SCALE = 2.0**16
+    job: Job
+    task: Task
+    metrics: Mapping[str, Metric]
+    model: FlatModel
+    loader: Loader
+    compiled: Compiled | None = None
+    graphs: Graphs | None = None
 
 
 class LocalClient:
     def __init__(
-        self, site: "Site", id: str, round: int, data: Dataset, plan: Plan, tick: Callable[["LocalClient"], None]
+        self, resident: Resident, message: Tensors, data: Any, plan: Plan, tick: Callable[["LocalClient"], None]
     ) -> None:
         """`tick` is called after each step, and may raise to give up."""
-        self.id, self.round, self.examples, self.steps = id, round, len(data), 0  # type: ignore[arg-type]
-        self.model, self.message = site.model, site.message
+        self.id, self.round, self.examples, self.steps = plan.client, plan.round, len(data), 0
+        self.model, self.message = resident.model, message
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
         self.counts: Counter[str] = Counter()
-        self._site, self._settings = site, site.job.client
+        self._resident, self._settings = resident, resident.job.client
         self._data, self._plan, self._tick = data, plan, tick
-        self._meter = Meter(site.metrics)
+        self._meter = Meter(resident.metrics)
         #: The current batch's readings. None until its first pass.
         self._readings: list[Reading] | None = None
         self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
@@ -121,7 +132,7 @@ class LocalClient:
         return optimizer
 
     def batches(self) -> Iterator[Any]:
-        loaded = self._site.loader.load(self._data, self._plan.draws())
+        loaded = self._resident.loader.load(self._data, self._plan.draws())
         for size in self._plan.steps:
             batch = list(islice(loaded, size))
             seed_all(derive(self._plan.seed, self.steps), self.model.device)
@@ -148,7 +159,7 @@ class LocalClient:
 
     def backward(self, batch: Any) -> Tensor:
         first = self._readings is None
-        loss = self._replay(self._site.graphs, batch) if self._site.graphs else self._pass(batch, backward=True)
+        loss = self._replay(self._resident.graphs, batch) if self._resident.graphs else self._pass(batch, backward=True)
         # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
         while self._scale > 1 and loss.isfinite() and self._overflowed():
             self._scale /= 2
@@ -207,8 +218,8 @@ class LocalClient:
 
     def _forward(self, part: Any) -> tuple[Tensor, Any, Reading | None]:
         """The loss, what it is a mean over, and in a batch's first pass its metrics."""
-        task, module, compiled = self._site.task, self.model.module, self._site.compiled
-        with autocast(self._site.job, self.model.device):
+        task, module, compiled = self._resident.task, self.model.module, self._resident.compiled
+        with autocast(self._resident.job, self.model.device):
             if compiled is None:
                 output, target = task.forward(module, part.batch)
             else:

@@ -1,33 +1,40 @@
-"""Carrying out one piece of work: training a group of clients, or evaluating a shard."""
+"""The serial executor: it trains a group's clients one after another on one resident model, and evaluates."""
 
 import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import nn
 
+from fedloom.aggregation.combination import build_pipeline
+from fedloom.aggregation.pipeline import GroupSum, mismatch
 from fedloom.algorithm import ClientResult
-from fedloom.algorithms.group_upload import GroupUpload
-from fedloom.errors import FedloomError, InputError, UnskippableError, explain, suggest
-from fedloom.evaluation.evaluator import Scores
+from fedloom.errors import FedloomError, InputError, UnskippableError, explain, suggest, user_code
+from fedloom.evaluation.evaluator import Evaluator, Scores
 from fedloom.evaluation.metrics import Totals
 from fedloom.model import torch_private
+from fedloom.model.build import build_module, fingerprint
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
-from fedloom.model.tensors import Tensors, is_finite
+from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
+from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected
-from fedloom.transport.wire import pack_totals
-from fedloom.worker.executors.client import LocalClient, Plan, tolerate_single_values
-from fedloom.worker.job import Site
+from fedloom.worker.executors.capture import Compiled, Graphs
+from fedloom.worker.executors.client import LocalClient, Plan, Resident, tolerate_single_values
+from fedloom.worker.job import ServedJob
 
 _Report = pb.ClientReport
-_POSITION = "position"
+#: In a client's stored state: the batch at which `client.steps` goes on.
+POSITION = "position"
 
 
 class Master(Protocol):
-    """What work needs from the connection."""
+    """What work needs from the connection. Each method raises `Disconnected` once that is lost."""
 
     def begin(self, client: str) -> Tensors:
         """Say which client comes next, and get its stored state."""
@@ -36,6 +43,176 @@ class Master(Protocol):
 
     def stepped(self, client: LocalClient) -> None: ...
 
+    def tick(self) -> None:
+        """Called before each batch of an evaluation."""
+
+
+class Outcome(NamedTuple):
+    """Of a piece of work."""
+
+    result: pb.Result
+    totals: Totals
+    upload: Tensors
+
+
+class Trained(NamedTuple):
+    """What a client's training leaves."""
+
+    upload: Tensors
+    state: Tensors
+    optimizer: Tensors
+    #: The metric that softmax weighting reads.
+    score: float
+
+
+class Executor:
+    """It lasts from one connection to the next."""
+
+    def __init__(self, served: ServedJob, device: torch.device) -> None:
+        job, task = served.job, served.task
+        self.served, self.job, self.algorithm = served, job, served.algorithm
+        with user_code("preparing the model"):
+            self.model = FlatModel(build_module(task, job.seed), device)
+        self.fingerprint = fingerprint(self.model, task, self.algorithm.sends_weights)
+        self.pipeline = build_pipeline(job, self.algorithm, lambda: self.model.layout)
+        self.evaluator = Evaluator(job, task, self.model)
+        compiled = Compiled(self.model.module, job.client) if job.client.compile else None
+        graphs = Graphs(self.model) if job.client.cuda_graphs and device.type == "cuda" else None
+        loader = Loader(task, device, job.cluster.loader_workers)
+        self._resident = Resident(job, task, served.metrics, self.model, loader, compiled, graphs)
+        self._optimizer_state, self._memory = self.pipeline.optimizer_state, Recycler()
+        #: The master's latest broadcast, and the device on which its tensors are received and summed.
+        self.message: Tensors = {}
+        self.inbox = device
+        self.started = False
+
+    def start(self, tensors: Tensors) -> None:
+        """Become the job's starting model."""
+        needed = ("parameters",) if tensors and not self.algorithm.sends_weights else ()
+        self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
+        with user_code("the task's start()"):
+            self.served.task.start(self.model.module)
+        self.model.settle()
+        self.started = True
+
+    def carry_out(self, work: pb.Work, master: Master) -> Outcome:
+        return self._train_group(work, master) if work.kind == pb.Work.TRAIN else self._evaluate(work, master)
+
+    def _train_group(self, work: pb.Work, master: Master) -> Outcome:
+        result, totals, counts = pb.Result(), Totals(), Counter[str]()
+        group = GroupSum(self.pipeline, work.round, len(work.clients), self._memory)
+        for id in work.clients:
+            stored = master.begin(id) if work.announce else {}
+            report = result.clients.add(client=id)
+            with self._guarded(report, f"the client {id!r} in round {work.round}", "client.batch_size"):
+                data = self.served.data(id)
+                if not (examples := len(data)):  # type: ignore[arg-type]
+                    report.outcome = _Report.EMPTY
+                    continue
+                plan = Plan(self.job, work.round, id, examples, int(stored.get(POSITION, 0)))
+                client = self._client(data, plan, master)
+                if self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
+                    totals.add(client.totals())
+                    counts.update(client.counts)
+                del client  # with its optimizer, before the next one is made
+        result.counts.update(counts)
+        return Outcome(result, totals, group.encode())
+
+    def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
+        return LocalClient(self._resident, self.message, data, plan, master.stepped)
+
+    def _load_global(self) -> None:
+        self.model.reset()
+        self.algorithm.load(self.model, self.message)
+
+    def _train(self, client: LocalClient, plan: Plan, stored: Tensors, master: Master) -> Trained:
+        module, algorithm = self.model.module, self.algorithm
+        seed_all(plan.seed, self.model.device)
+        self._load_global()
+        # train() sets each attribute the slow way, so it is skipped where it could change nothing.
+        if not all(part.training and type(part).train is nn.Module.train for part in module.modules()):
+            module.train()
+        client.state = under("algorithm", stored)
+        with tolerate_single_values(module) if plan.has_single() else contextlib.nullcontext():
+            self._optimizer_state.before(client, stored)
+            algorithm.train(client)
+            optimizer = self._optimizer_state.export(client)
+            upload = {name: tensor.detach() for name, tensor in algorithm.upload(client).items()}
+        for part in self.pipeline.parts:
+            part.check_upload(client, upload)
+        state = prefixed("algorithm", client.state) if algorithm.keeps_client_state else {}
+        if self.job.client.steps:
+            state[POSITION] = torch.tensor(plan.end)
+        return Trained(upload, state, optimizer, self._score(client.id, master))
+
+    def _hand_in(self, client: LocalClient, trained: Trained, report: _Report, group: GroupSum, master: Master) -> bool:
+        """Store the client's state and add its upload to the group's, unless a value is not finite."""
+        pipeline, totals = self.pipeline, client.totals()
+        kept, averaged = pipeline.optimizer_state.after(client.round, trained.optimizer, self.inbox)
+        upload, state = trained.upload | averaged, trained.state | kept
+        if problem := mismatch(pipeline.uploads(client.round), upload):
+            raise InputError(f"the algorithm's upload() does not fit its uploads(): {problem}")
+        finite = math.isfinite(trained.score / pipeline.weighting.temperature + totals.sums.get("loss", 0))
+        if not (finite and all(map(is_finite, (*upload.values(), *state.values())))):
+            report.outcome = _Report.NOT_FINITE
+            return False
+        report.examples, report.steps, report.score = client.examples, client.steps, trained.score
+        # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
+        means = {name: None for name in totals.sums if name != "loss"}
+        report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else means))
+        if pipeline.keeps_client_state:
+            master.store(client.id, state)
+        group.add(ClientResult(client.id, client.examples, client.steps, score=trained.score), upload)
+        return True
+
+    def _score(self, client: str, master: Master) -> float:
+        """The weighting metric of the model that the client just trained, on its own validation data."""
+        metric, metrics = self.pipeline.weighting.metric, self.served.metrics
+        if metric is None:
+            return 0.0
+        if metric not in (known := ["loss", *metrics]):
+            raise InputError(f"server.weighting.metric: the task has no metric '{metric}'. {suggest(metric, known)}")
+        values = self.evaluator.validate(client, self.served.key(client), master.tick).totals.values(metrics)
+        if not values:
+            raise InputError("softmax weighting needs validation data for every client. Define validation_data().")
+        return values[metric]
+
+    def _evaluate(self, work: pb.Work, master: Master) -> Outcome:
+        result, scores = pb.Result(), Scores()
+        if work.kind == pb.Work.TEST:
+            with self._guarded(None, f"testing round {work.round}", "eval.batch_size"):
+                self._load_global()
+                scores = self.evaluator.test(work.shard, master.tick)
+        for client in work.clients:
+            if work.announce:
+                master.begin(client)
+            report = _Report(client=client)
+            with self._guarded(report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
+                self._load_global()
+                scores.add(self.evaluator.validate(client, self.served.key(client), master.tick))
+            if report.outcome == _Report.RAISED:
+                result.clients.append(report)
+        for client, values in scores.by_client.items():
+            result.clients.add(client=client, metrics=values)
+        return Outcome(result, scores.totals, {})
+
+    @contextlib.contextmanager
+    def _guarded(self, report: _Report | None, doing: str, size_key: str) -> Iterator[None]:
+        """An error ends the run. With `round.on_error: skip`, a client's error only goes into its report."""
+        try:
+            yield
+        except Disconnected:
+            raise
+        except Exception as error:
+            failure = _failure(error, doing, size_key)
+            if report is None or self.job.round.on_error != "skip" or isinstance(error, UnskippableError):
+                raise failure from error
+            report.outcome, report.error = _Report.RAISED, str(failure)[-4000:].encode(errors="replace").decode()
+
+
+def open_serial(own: Program, settings: str, index: int, device: torch.device) -> Executor:
+    return Executor(ServedJob(own, settings, index), device)
+
 
 def _failure(error: Exception, doing: str, size_key: str) -> FedloomError:
     if torch_private.is_out_of_memory(error):
@@ -43,109 +220,4 @@ def _failure(error: Exception, doing: str, size_key: str) -> FedloomError:
             f"{doing} ran out of memory. Lower {size_key} (client.accumulate keeps a training step's size), "
             "set client.autocast: bf16, or put fewer workers on the device."
         )
-    if isinstance(error, FedloomError):
-        return type(error)(f"{doing}: {error}")
-    return explain(error, doing)
-
-
-@contextlib.contextmanager
-def _guarded(site: Site, report: pb.ClientReport, doing: str, size_key: str, may_skip: bool = True) -> Iterator[None]:
-    """An error ends the run, or with `round.on_error: skip` only leaves the client out."""
-    try:
-        yield
-    except Disconnected:
-        raise
-    except Exception as error:
-        failure = _failure(error, doing, size_key)
-        if not (may_skip and site.job.round.on_error == "skip") or isinstance(error, UnskippableError):
-            raise failure from error
-        report.outcome, report.error = _Report.RAISED, str(failure)[-4000:].encode(errors="replace").decode()
-
-
-def carry_out(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
-    with site.working(work, master) as master:
-        return (_train_group if work.kind == pb.Work.TRAIN else _evaluate)(site, work, master)
-
-
-def _train_group(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
-    result, totals, counts = pb.Result(), Totals(), Counter[str]()
-    group = site.recipe.group(work.round, len(work.clients))
-    for client in work.clients:
-        stored = master.begin(client) if work.announce else {}
-        report = result.clients.add(client=client)
-        tally = None
-        with _guarded(site, report, f"the client {client!r} in round {work.round}", "client.batch_size"):
-            tally = _train_client(site, work.round, report, stored, master, group)
-        if tally is not None:
-            totals.add(tally[0])
-            counts.update(tally[1])
-    result.totals.CopyFrom(pack_totals(totals))
-    result.counts.update(counts)
-    return result, group.tensors()
-
-
-def _train_client(
-    site: Site, round: int, report: pb.ClientReport, stored: Tensors, master: Master, group: GroupUpload
-) -> tuple[Totals, Counter[str]] | None:
-    """Gives the client's metrics and counted events, if it counts."""
-    data = site.data(report.client)
-    if not (examples := len(data)):  # type: ignore[arg-type]
-        report.outcome = _Report.EMPTY
-        return None
-    plan = Plan(site.job, round, report.client, examples, int(stored.get(_POSITION, 0)))
-    client = site.client_type(site, report.client, round, data, plan, master.stepped)
-    seed_all(plan.seed, site.model.device)
-    site.load_global()
-    site.train_mode()
-    with tolerate_single_values(site.model.module) if plan.has_single() else contextlib.nullcontext():
-        upload, state = site.recipe.train(client, stored)
-    if site.job.client.steps:
-        state[_POSITION] = torch.tensor(plan.end)
-
-    score = _score(site, client.id) if site.recipe.weighting.metric else 0.0
-    totals = client.totals()
-    finite = math.isfinite(score / site.recipe.weighting.temperature) and math.isfinite(totals.sums.get("loss", 0))
-    if not (finite and all(map(is_finite, (*upload.values(), *state.values())))):
-        report.outcome = _Report.NOT_FINITE
-        return None
-    report.examples, report.steps, report.score = examples, client.steps, score
-    # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
-    wanted = site.metrics if site.job.eval.per_client else {name: None for name in totals.sums if name != "loss"}
-    report.metrics.update(totals.values(wanted))
-    if site.recipe.keeps_client_state:
-        master.store(client.id, state)
-    group.add(ClientResult(client.id, examples, client.steps, score=score), upload)
-    return totals, client.counts
-
-
-def _score(site: Site, client: str) -> float:
-    """The weighting metric of the model that the client just trained, on its own validation data."""
-    metric = site.recipe.weighting.metric
-    if metric not in ("loss", *site.metrics):
-        hint = suggest(metric, ["loss", *site.metrics])
-        raise InputError(f"server.weighting.metric: the task has no metric '{metric}'. {hint}")
-    values = site.evaluator.validate(client, site.key(client)).totals.values(site.metrics)
-    if not values:
-        raise InputError("softmax weighting needs validation data for every client. Define validation_data().")
-    return values[metric]
-
-
-def _evaluate(site: Site, work: pb.Work, master: Master) -> tuple[pb.Result, Tensors]:
-    result, scores = pb.Result(), Scores()
-    if work.kind == pb.Work.TEST:
-        with _guarded(site, _Report(), f"testing round {work.round}", "eval.batch_size", may_skip=False):
-            site.load_global()
-            scores = site.evaluator.test(work.shard)
-    for client in work.clients:
-        if work.announce:
-            master.begin(client)
-        report = _Report(client=client)
-        with _guarded(site, report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
-            site.load_global()
-            scores.add(site.evaluator.validate(client, site.key(client)))
-        if report.outcome == _Report.RAISED:
-            result.clients.append(report)
-    for client, values in scores.by_client.items():
-        result.clients.add(client=client, metrics=values)
-    result.totals.CopyFrom(pack_totals(scores.totals))
-    return result, {}
+    return type(error)(f"{doing}: {error}") if isinstance(error, FedloomError) else explain(error, doing)

@@ -1,4 +1,4 @@
-"""Federated algorithms, and the pieces that combine with them."""
+"""The built-in algorithms, and what becomes of a client's optimizer state."""
 
 BUILT_IN = {
     "fedavg": "fedloom.algorithm:Algorithm",

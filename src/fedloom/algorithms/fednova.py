@@ -7,6 +7,8 @@ from fedloom.model.tensors import Tensors
 
 
 class FedNova(Algorithm):
+    _needs_plain_mean = "fednova rescales the mean by step counts that no bound or median covers"
+
     def check(self, job: Job) -> None:
         for key, optimizer in job.client.optimizers().items():
             options = optimizer.options
@@ -16,8 +18,6 @@ class FedNova(Algorithm):
                 raise InputError(f"{key}: fednova needs a momentum below 1")
             if options.get("momentum") and job.client.state != "reset":
                 raise InputError("fednova's correction assumes that momentum starts at zero: use client.state: reset")
-        if job.server.aggregate.name != "mean" or job.server.clip or job.privacy:
-            raise InputError("fednova rescales the mean by step counts that no bound or median covers: use fedavg")
 
     def _length(self, steps: int, round: int) -> float:
         """The paper's ‖a‖₁: how many gradients' worth the client has moved."""

@@ -36,8 +36,13 @@ class OptimizerState:
     def before(self, client: Client, stored: Tensors) -> None:
         """Prepare the client's optimizer, given all that the master stores for it."""
 
-    def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        """What to store for the client, and what to upload."""
+    def export(self, client: Client) -> Tensors:
+        """What outlasts the round of the trained client's optimizer."""
+        reset = self._settings.state == "reset"
+        return {} if reset else optimizers.export_state(client.optimizer, self._layout().names())
+
+    def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
+        """Of what `export` gave: what to store for the client, and what to upload."""
         return {}, {}
 
 
@@ -45,9 +50,8 @@ class Kept(OptimizerState):
     def before(self, client: Client, stored: Tensors) -> None:
         optimizers.import_state(client.optimizer, self._layout().names(), under(self._prefix(client.round), stored))
 
-    def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        state = optimizers.export_state(client.optimizer, self._layout().names())
-        return prefixed(self._prefix(client.round), state), {}
+    def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
+        return prefixed(self._prefix(round), state), {}
 
 
 @dataclass(frozen=True)
@@ -105,11 +109,10 @@ class Averaged(OptimizerState):
         state = {path: mean.to(slots[path].dtype) for path, mean in means.items()}
         optimizers.import_state(client.optimizer, self._layout().names(), state)
 
-    def after(self, client: Client) -> tuple[Tensors, Tensors]:
-        state, device = optimizers.export_state(client.optimizer, self._layout().names()), client.model.device
-        declared = self.uploads(client.round)
+    def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
+        declared = self.uploads(round)
         upload = {name: torch.zeros(kind.size, dtype=kind.dtype, device=device) for name, kind in declared.items()}
-        for index, (path, slot) in enumerate(self._slots(client.round).items()):
+        for index, (path, slot) in enumerate(self._slots(round).items()):
             if path in state:
                 upload[_VALUES][slot.place] = state[path].to_dense().reshape(-1)
                 upload[_SHARES][index] = 1

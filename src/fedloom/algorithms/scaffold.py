@@ -14,13 +14,13 @@ from fedloom.model.tensors import Tensors
 class Scaffold(Algorithm):
     weighting = "uniform"
     keeps_client_state = True
+    _needs_plain_mean = "scaffold's variates reach the model past any bound or median"
+    _like_parameters = ("parameters", "variate", "variates")
 
     def check(self, job: Job) -> None:
         for key, optimizer in job.client.optimizers().items():
             if optimizer.name in ("lbfgs", "sparseadam"):
                 raise InputError(f"{key}: scaffold corrects one dense gradient a step, so not {optimizer.name}")
-        if job.server.aggregate.name != "mean" or job.server.clip or job.privacy:
-            raise InputError("scaffold's variates reach the model past any bound or median: use fedavg or fedprox")
 
     def uploads(self) -> dict[str, Upload]:
         return super().uploads() | {"variates": Upload(self.layout.sizes["parameters"], "sum", self.layout.dtype())}

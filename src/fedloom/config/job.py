@@ -16,9 +16,9 @@ from fedloom.config.run import (
 )
 from fedloom.config.run import Tls as Tls
 from fedloom.config.section import Index, Named, Section
+from fedloom.config.training import COMPRESSIONS, ClientSettings, Privacy, ServerSettings
 from fedloom.config.training import Aggregate as Aggregate
 from fedloom.config.training import ClientOptimizer as ClientOptimizer
-from fedloom.config.training import ClientSettings, Privacy, ServerSettings
 from fedloom.config.training import ServerOptimizer as ServerOptimizer
 from fedloom.config.training import Weighting as Weighting
 
@@ -51,8 +51,8 @@ class Job(Section):
     """How the master makes the next model from the clients' deltas."""
     privacy: Privacy | None = None
     """Client-level differential privacy. Needs the `dp` extra."""
-    compression: Literal["int8"] | None = None
-    """Uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
+    compression: Literal[*COMPRESSIONS] | None = None  # type: ignore[valid-type]
+    """`int8` uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
     eval: EvalSettings = EvalSettings()
     """Evaluation of the global model, on test data and on the clients' validation data."""
     stop: StopSettings = StopSettings()

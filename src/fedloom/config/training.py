@@ -8,6 +8,17 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fedloom.config.section import Count, Index, Named, Positive, Section
 
+#: The values of `compression`, each with its stage.
+COMPRESSIONS = {
+    "int8": "fedloom.aggregation.int8:Int8",
+}
+#: The values of `server.aggregate`, each with its aggregator.
+AGGREGATORS = {
+    "mean": "fedloom.aggregation.pipeline:Aggregator",
+    "median": "fedloom.aggregation.robust:OrderStatistic",
+    "trimmed_mean": "fedloom.aggregation.robust:OrderStatistic",
+}
+
 
 class ClientOptimizer(Named):
     name: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "sgd"
@@ -147,7 +158,7 @@ class Weighting(Section):
 
 
 class Aggregate(Section):
-    name: Literal["mean", "median", "trimmed_mean"] = "mean"
+    name: Literal[*AGGREGATORS] = "mean"  # type: ignore[valid-type]
     """`median` and `trimmed_mean` work coordinate by coordinate, and count every client alike."""
     fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
     """For `trimmed_mean`: the share of clients dropped at each end, 0.1 by default."""

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedloom.datasets.cells import GAPS, Numbers, category
+from fedloom.datasets.cells import GAPS, Numbers, adds_up, category
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.table import Table
-from fedloom.datasets.totals import adds_up
 from fedloom.datasets.users import MAX_ID
 from fedloom.errors import InputError
 

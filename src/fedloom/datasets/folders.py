@@ -1,9 +1,15 @@
-"""Find the data files in a folder."""
+"""A data set's folder: finding its files, and downloading them once, however many processes ask."""
 
-from collections.abc import Sequence
+import shutil
+import socket
+from collections.abc import Callable, Sequence
+from http.client import HTTPException
 from pathlib import Path
 
+from filelock import FileLock
+
 from fedloom.errors import InputError
+from fedloom.system.files import cache_folder
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -37,3 +43,37 @@ def data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 
 def unpacked_name(path: Path) -> str:
     return path.stem if path.suffix.lower() == ".gz" else path.name
+
+
+#: How long a server may stay silent. torchvision sets no limit of its own.
+TIMEOUT_SECONDS = 60
+
+
+def download_once(name: str, fetch: Callable[[Path], object]) -> Path:
+    """The folder that `fetch` has filled. It appears whole or not at all."""
+    folder = cache_folder() / "downloads" / name
+    if folder.is_dir():
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)
+                _fetch_with_timeout(fetch, partial)
+                partial.rename(folder)
+    except (OSError, RuntimeError, HTTPException) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{name} could not be downloaded ({cause}). Set task.data to a folder that holds it."
+        ) from None
+    return folder
+
+
+def _fetch_with_timeout(fetch: Callable[[Path], object], folder: Path) -> None:
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS)
+    try:
+        fetch(folder)
+    finally:
+        socket.setdefaulttimeout(before)

@@ -8,9 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fedloom.datasets.cells import readings
+from fedloom.datasets.cells import readings, totals_label
 from fedloom.datasets.text import read_lines
-from fedloom.datasets.totals import totals_label
 from fedloom.errors import InputError, suggest
 
 #: The table must start within this many lines.

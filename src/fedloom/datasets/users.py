@@ -1,16 +1,20 @@
-"""Data that comes divided by user, as in LEAF and TensorFlow Federated."""
+"""Data that comes divided by user: LEAF's JSON (Caldas et al. 2018), and TensorFlow Federated's HDF5 files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.datasets.folders import data_files, subfolder
 from fedloom.datasets.mapped import Arrays
+from fedloom.datasets.records import Record, read_records
 from fedloom.datasets.subsets import Subsets, consecutive
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require
 
 MAX_ID = 256
 
@@ -58,3 +62,52 @@ def user_datasets(arrays: Arrays, limit: int | None, *, keep_empty: bool) -> Map
     rows = consecutive(arrays["users"][:limit].tolist(), arrays["ends"])
     everyone = TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
     return Subsets(everyone, {user: span for user, span in rows.items() if span or keep_empty})
+
+
+def leaf_files(data: Path, part: str) -> list[Path]:
+    """The files of "train" or "test". A site that has `train/` need not have `test/`."""
+    folder = subfolder(data, part)
+    files = data_files(folder, [".json"]) if folder else []
+    if files or (part == "test" and subfolder(data, "train")):
+        return files
+    raise InputError(f"{data / part} has no .json(.gz) files. Set task.data to the folder that holds train/ and test/.")
+
+
+def read_leaf(files: Iterable[Path]) -> Iterator[UserData]:
+    """`num_samples` is often wrong, so it is not read."""
+    for path in files:
+        for record in read_records(path):
+            yield from _users(record)
+
+
+def _users(record: Record) -> Iterator[UserData]:
+    users, listed = record.fields.get("user_data"), record.fields.get("users")
+    if not isinstance(users, dict):
+        raise InputError(f"{record.where}: this is not LEAF data, since it has no 'user_data' object.")
+    known = {normalize("NFC", user) for user in users}
+    for user in listed if isinstance(listed, list) else []:
+        if normalize("NFC", str(user)) not in known:
+            raise InputError(f"{record.where}: user {user!r} is in 'users' but has no entry in 'user_data'.")
+    for user, data in users.items():
+        if not isinstance(data, dict) or not all(isinstance(data.get(key), list) for key in "xy"):
+            raise InputError(f"{record.where}, user {user!r}: its entry needs the lists 'x' and 'y'.")
+        yield UserData(user, data["x"], data["y"], record.where)
+
+
+def tff_files(data: Path, only_digits: bool) -> list[Path]:
+    """The HDF5 files. If both of the published editions are there, those of the one asked for."""
+    files = data_files(data, [".h5", ".hdf5"])
+    return [path for path in files if ("digitsonly" in path.name) == only_digits] or files
+
+
+def read_tff(files: Iterable[Path]) -> Iterator[UserData]:
+    h5py = require("h5py", "hdf5")
+    for path in files:
+        try:
+            with h5py.File(path, "r") as file:
+                for writer, group in file["examples"].items():
+                    yield UserData(writer, group["pixels"][:], group["label"][:], str(path))
+        except OSError as error:
+            raise InputError(f"{path} is cut off, or is not HDF5: {error}") from None
+        except (KeyError, AttributeError, TypeError, ValueError):
+            raise InputError(f"{path} is not FEMNIST: it needs examples/WRITER/pixels and label.") from None

@@ -17,6 +17,7 @@ from fedloom.model.seeding import derive, sample, seed_all
 from fedloom.task import Task
 
 TEST_SHARDS = 16
+Tick = Callable[[], object]
 
 
 @dataclass
@@ -47,9 +48,10 @@ def load_test_data(job: Job, task: Task) -> Dataset | Mapping[str, Dataset] | No
 
 
 class Evaluator:
-    def __init__(self, job: Job, task: Task, model: FlatModel, tick: Callable[[], None] = lambda: None) -> None:
-        """`tick` is called before each batch, and may raise to give up."""
-        self._job, self._task, self._model, self._tick = job, task, model, tick
+    """Each method's `tick` is called before each batch, and may raise to give up."""
+
+    def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
+        self._job, self._task, self._model = job, task, model
         self._metrics = metrics_of(task)
         self._loader = Loader(task, model.device, job.cluster.loader_workers)
 
@@ -57,29 +59,29 @@ class Evaluator:
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         return load_test_data(self._job, self._task)
 
-    def test(self, index: int) -> Scores:
+    def test(self, index: int, tick: Tick = lambda: None) -> Scores:
         """The model's scores on one of the `TEST_SHARDS`."""
         data = self.test_data
         if data is None:
             return Scores()
         if not isinstance(data, Mapping):
             starts = range(0, size_of(data, "test_data()"), self._job.eval.batch_size)
-            return Scores(self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS)))
+            return Scores(self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS), tick))
         keys = {str(key): key for key in data}
         clients = shard(chosen_clients(self._job, sorted(keys)), index, TEST_SHARDS)
-        return self._score("test", clients, lambda client: data[keys[client]])
+        return self._score("test", clients, lambda client: data[keys[client]], tick)
 
-    def test_all(self) -> Scores:
+    def test_all(self, tick: Tick = lambda: None) -> Scores:
         scores = Scores()
         for index in range(TEST_SHARDS):
-            scores.add(self.test(index))
+            scores.add(self.test(index, tick))
         return scores
 
-    def validate(self, client: str, key: Any) -> Scores:
+    def validate(self, client: str, key: Any, tick: Tick = lambda: None) -> Scores:
         """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
-        return self._score("validation", [client], lambda _: self._task.validation_data(key))
+        return self._score("validation", [client], lambda _: self._task.validation_data(key), tick)
 
-    def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None]) -> Scores:
+    def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None], tick: Tick) -> Scores:
         scores = Scores()
         for client in clients:
             seed = derive(self._job.seed, kind, client)
@@ -88,20 +90,20 @@ class Evaluator:
             if (dataset := data_of(client)) is None:
                 continue
             starts = range(0, size_of(dataset, f"the {kind} data of {client!r}"), self._job.eval.batch_size)
-            totals = self._measure(dataset, seed, starts)
+            totals = self._measure(dataset, seed, starts, tick)
             scores.totals.add(totals)
             if self._job.eval.per_client and totals.count:
                 scores.by_client[client] = totals.values(self._metrics)
         return scores
 
     @torch.no_grad()
-    def _measure(self, dataset: Any, seed: int, starts: Sequence[int]) -> Totals:
+    def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
         size, meter = self._job.eval.batch_size, Meter(self._metrics, confusion=True)
         self._model.reset()
         self._model.module.eval()
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
         for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
-            self._tick()
+            tick()
             seed_all(derive(seed, start), self._model.device)
             self._read(batch, meter)
         return meter.totals()

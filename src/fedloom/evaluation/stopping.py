@@ -20,10 +20,10 @@ def check_settings(job: Job) -> None:
 
 
 class Monitor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, private: bool = False) -> None:
         self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
-        self._sections = ("test",) if job.privacy else ("test", "validation", "train")
+        self._sections = ("test",) if private else ("test", "validation", "train")
         self.reason: str | None = None
         self._metric: str | None = None
         self._best: dict[str, Any] | None = None

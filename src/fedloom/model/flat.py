@@ -10,7 +10,7 @@ from fedloom.errors import InputError, suggest
 from fedloom.model import torch_private
 from fedloom.model.layout import SEGMENTS, Layout, Role, named_tensors
 from fedloom.model.side_effects import SideEffects
-from fedloom.model.tensors import Tensors
+from fedloom.model.tensors import Recycler, Tensors
 
 
 def sendable(buffers: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class FlatModel:
         #: One buffer for each stretch of parameters of one dtype, with its place in the flat segment.
         self.runs: list[tuple[slice, Tensor]] = []
         self._views: list[Tensor] = []
-        self._delta: Tensor | None = None
+        self._memory = Recycler()
         for dtype, stretch in groupby(self.layout.entries["parameters"], key=lambda entry: entry.dtype):
             entries = list(stretch)
             start, end = entries[0].offset, entries[-1].offset + entries[-1].size
@@ -126,12 +126,10 @@ class FlatModel:
         self._side_effects.clear()
 
     def changes(self, start: Mapping[str, Tensor]) -> Tensors:
-        """What a client uploads for each segment, given the weights that it loaded. Valid until the next call."""
+        """What a client uploads for each segment, given the weights that it loaded."""
         self._side_effects.check()
         self._bind()
-        delta = torch.empty_like(start["parameters"]) if self._delta is None else self._delta
-        # New host memory costs more than the subtraction. A GPU's allocator keeps its own, and needs it for training.
-        self._delta = delta if delta.is_cpu else None
+        delta = self._memory.empty("delta", start["parameters"].shape, start["parameters"].dtype, self.device)
         for place, buffer in self.runs:
             loaded = start["parameters"][place]
             if buffer.dtype == delta.dtype:

@@ -6,7 +6,8 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -36,6 +37,7 @@ DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_RECYCLED_BYTES = 64 << 10
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -48,7 +50,8 @@ def memory_of(tensor: Tensor) -> memoryview:
     return as_bytes(tensor).cpu().numpy().data
 
 
-def payload(tensors: Mapping[str, Tensor]) -> int:
+def payload(tensors: Mapping[str, Any]) -> int:
+    """The bytes of tensors, or of their descriptions."""
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
@@ -120,18 +123,48 @@ def to_device(value: Any, device: torch.device) -> Any:
     return map_tensors(move, value)
 
 
-def safetensors_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    """A safetensors file, piece by piece. The library's writer takes only a path or copies everything,
-    and refuses views of one buffer."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # keeps each one aligned
-    ends = accumulate(tensors[name].nbytes for name in names)
+def aligned(tensors: Mapping[str, Tensor]) -> Tensors:
+    """In an order in which each one, laid end to end, starts at a multiple of its item size."""
+    return dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
+
+
+def safetensors_header(tensors: Mapping[str, Any]) -> bytes:
+    """For tensors, or for anything else with a dtype, a shape and nbytes."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for name, end in zip(names, ends, strict=True):
-        tensor = tensors[name]
+    for (name, tensor), end in zip(tensors.items(), accumulate(t.nbytes for t in tensors.values()), strict=True):
         offsets = [end - tensor.nbytes, end]
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
-    for name in names:
-        yield memory_of(tensors[name])
+    return struct.pack("<Q", len(text)) + text
+
+
+def safetensors_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """A safetensors file, piece by piece. The library's writer copies everything, and refuses views of one buffer."""
+    yield safetensors_header(tensors := aligned(tensors))
+    yield from map(memory_of, tensors.values())
+
+
+class Recycler:
+    """Gives large tensors on memory that it has given before, since new host memory costs more than a pass over it.
+
+    Memory goes out again only when nothing refers to it, so a tensor that an algorithm keeps, or that an abandoned
+    transfer still writes to, never changes behind its holder's back.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, tuple[Tensor, weakref.ref[Any]]] = {}
+
+    def empty(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or size < _RECYCLED_BYTES:  # their allocators are quick
+            return torch.empty(shape, dtype=dtype, device=device)
+        block, lease = self._blocks.get(name, (None, lambda: None))
+        if block is None or len(block) != size or lease() is not None:
+            block = torch.empty(size, dtype=torch.uint8)
+        array = block.numpy()  # lives for as long as any tensor that is made from it
+        self._blocks[name] = block, weakref.ref(array)
+        return torch.from_numpy(array).view(dtype).view(shape)
+
+    def clear(self) -> None:
+        self._blocks.clear()

@@ -1,6 +1,7 @@
 """`fedloom report`: one HTML file, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,64 @@ from typing import Any
 import jinja2
 
 from fedloom.errors import InputError
-from fedloom.report import charts, details, wording
+from fedloom.report import charts, wording
+from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
+from fedloom.report.record import Record
+from fedloom.report.run import numbers_in
 from fedloom.report.status_file import folder_status
 from fedloom.system.text import printable
+
+_MAX_CLASSES = 20
+_CLIENTS_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Confusion:
+    classes: list[int]
+    #: By true class, the count and the share of the row for each predicted class.
+    rows: list[list[tuple[int, float]]]
+    classes_in_use: int
+
+
+def confusion(record: Record) -> Confusion | None:
+    """Of many classes, those with the most mistakes."""
+    matrix = record.run.summary.get("confusion")
+    square = isinstance(matrix, list) and all(isinstance(row, list) and len(row) == len(matrix) for row in matrix)
+    if not (matrix and square and all(type(count) is int and count >= 0 for row in matrix for count in row)):
+        return None
+    involved = [sum(row) + sum(other[at] for other in matrix) for at, row in enumerate(matrix)]
+    in_use = [at for at in range(len(matrix)) if involved[at]]
+    shown = sorted(sorted(in_use, key=lambda at: 2 * matrix[at][at] - involved[at])[:_MAX_CLASSES])
+    rows = [[(matrix[row][at], matrix[row][at] / (sum(matrix[row]) or 1)) for at in shown] for row in shown]
+    return Confusion(shown, rows, len(in_use))
+
+
+@dataclass(frozen=True)
+class Clients:
+    histograms: dict[str, Histogram]
+    section: str
+    metrics: list[str]
+    #: The clients with the highest loss, or else the largest: each one's id, size and metrics.
+    listed: list[tuple[str, float | None, dict[str, float]]]
+    count: int
+
+
+def clients(record: Record) -> Clients | None:
+    section = next((name for name in ("validation", "test", "train") if record.by_client.get(name)), "")
+    results = {client: numbers_in(values) for client, values in record.by_client.get(section, {}).items()}
+    sizes, metrics = record.run.client_sizes, sorted({name for values in results.values() for name in values})
+    histograms = {"Clients by size": Histogram(list(sizes.values()), "examples", whole=True)} if sizes else {}
+    for name in metrics:
+        column = [values[name] for values in results.values() if name in values]
+        histograms[f"Clients by {section} {name}"] = Histogram(column, name)
+
+    def rank(client: str) -> Any:
+        return results[client].get("loss", float("inf")) if results else sizes[client]
+
+    listed = sorted(results or sizes, key=rank, reverse=True)[:_CLIENTS_LISTED]
+    rows = [(client, sizes.get(client), results.get(client, {})) for client in listed]
+    return Clients(histograms, section, metrics, rows, len(results or sizes)) if histograms else None
 
 
 def _as_text(value: Any) -> Any:
@@ -28,7 +83,12 @@ def _render(comparison: Comparison) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"box": charts, "details": details, "folder_status": folder_status}
+    environment.globals |= {
+        "box": charts,
+        "client_views": clients,
+        "confusion_view": confusion,
+        "folder_status": folder_status,
+    }
     for function in (wording.number, wording.duration, wording.byte_size, wording.counted, setting_text):
         environment.filters[function.__name__] = function
     return environment.get_template("page.html").render(comparison=comparison)

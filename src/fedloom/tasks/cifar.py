@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision import datasets
 
-from fedloom.datasets.download import download_once
+from fedloom.datasets.folders import download_once
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError
-from fedloom.tasks.classifier import Classifier
-from fedloom.tasks.colour import crop_and_flip, scale
+from fedloom.tasks.classifier import Classifier, crop_and_flip, scale
 from fedloom.tasks.models import ImageModel, image_model
 
 

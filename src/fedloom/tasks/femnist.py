@@ -10,10 +10,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedloom.datasets.folders import subfolder
-from fedloom.datasets.leaf import leaf_files, read_leaf
 from fedloom.datasets.mapped import parse_once
-from fedloom.datasets.tff import read_tff, tff_files
-from fedloom.datasets.users import stack_users, user_datasets
+from fedloom.datasets.users import leaf_files, read_leaf, read_tff, stack_users, tff_files, user_datasets
 from fedloom.errors import InputError
 from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import ImageModel, image_model

@@ -13,8 +13,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from fedloom.datasets.folders import subfolder, visible_entries
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError, suggest
-from fedloom.tasks.classifier import Classifier
-from fedloom.tasks.colour import crop_and_flip, scale
+from fedloom.tasks.classifier import Classifier, crop_and_flip, scale
 from fedloom.tasks.models import ImageModel, image_model
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedloom.datasets.download import download_once
-from fedloom.datasets.folders import unpacked_name, visible_entries
+from fedloom.datasets.folders import download_once, unpacked_name, visible_entries
 from fedloom.datasets.idx import read_idx
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition

@@ -10,9 +10,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fedloom.datasets.leaf import leaf_files, read_leaf
 from fedloom.datasets.mapped import parse_once
-from fedloom.datasets.users import stack_users, user_datasets
+from fedloom.datasets.users import leaf_files, read_leaf, stack_users, user_datasets
 from fedloom.tasks.classifier import Classifier
 
 #: The 95 printable ASCII characters, from the space on, and one code for all others.

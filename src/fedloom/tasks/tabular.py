@@ -23,8 +23,7 @@ from fedloom.errors import InputError, suggest
 from fedloom.system.text import some_of
 from fedloom.task import Metric, Task
 from fedloom.tasks.classifier import accuracy
-from fedloom.tasks.models import dense
-from fedloom.tasks.standardize import FillGaps, Standardize
+from fedloom.tasks.models import FillGaps, Standardize, dense
 
 Value = bool | int | float | str
 _SUFFIXES = (".csv", ".tsv", ".data")

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from fedloom.protos.control_pb2 import Message
 
-PROTOCOL = 1
+PROTOCOL = 2
 Item = TypeVar("Item")
 
 

@@ -1,14 +1,15 @@
 """Tensors' descriptions and metrics' totals as control messages, checked on the way in."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedloom.evaluation.metrics import Totals
-from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, memory_of
+from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, as_bytes
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Faulty
 
@@ -16,6 +17,7 @@ from fedloom.transport.channel import Faulty
 _PROBES = 16
 MAX_CLIENTS = 10_000_000
 MAX_ID_LENGTH = 256
+_MAX_STATS_BYTES = 32 << 20
 
 
 def probed(count: int) -> range:
@@ -33,7 +35,7 @@ class Spec:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def describe(tensors: Mapping[str, Tensor]) -> list[pb.TensorSpec]:
+def describe(tensors: Mapping[str, Tensor | Spec]) -> list[pb.TensorSpec]:
     return [
         pb.TensorSpec(name=name, dtype=DTYPE_NAMES[tensor.dtype], shape=tensor.shape)
         for name, tensor in tensors.items()
@@ -55,21 +57,29 @@ def allocate(specs: Mapping[str, Spec], device: torch.device | None = None) -> T
     return {name: torch.empty(spec.shape, dtype=spec.dtype, device=device) for name, spec in specs.items()}
 
 
+def joined(tensors: Mapping[str, Tensor]) -> Tensor:
+    """Their bytes end to end, since a transfer for each of many small tensors is slow."""
+    return torch.cat([torch.empty(0, dtype=torch.uint8), *(as_bytes(tensor).cpu() for tensor in tensors.values())])
+
+
+def receive_joined(specs: Mapping[str, Spec], receive: Callable[[Tensors], object], device: Any = None) -> Tensors:
+    sizes, tensors = [spec.nbytes for spec in specs.values()], allocate(specs, device)
+    if sum(sizes):
+        receive({"joined": (flat := torch.empty(sum(sizes), dtype=torch.uint8))})
+        for tensor, part in zip(tensors.values(), flat.split(sizes), strict=True):
+            as_bytes(tensor).copy_(part)
+    return tensors
+
+
 def pack_totals(totals: Totals) -> pb.Totals:
-    stats = [
-        pb.Totals.Stats(spec=spec, data=bytes(memory_of(totals.stats[spec.name]))) for spec in describe(totals.stats)
-    ]
-    return pb.Totals(count=totals.count, sums=totals.sums, stats=stats)
+    return pb.Totals(count=totals.count, sums=totals.sums, stats=describe(totals.stats))
 
 
-def read_totals(message: pb.Totals) -> Totals:
+def read_totals(message: pb.Totals, receive: Callable[[Tensors], object]) -> Totals:
     if not 0 <= message.count < 1e18:
         raise Faulty(f"its metrics are over a count of {message.count}")
-    specs = read_specs(stats.spec for stats in message.stats)
-    for stats, spec in zip(message.stats, specs.values(), strict=True):
-        if spec.nbytes != len(stats.data) or spec.dtype not in (torch.float64, torch.int64):
-            raise Faulty(f"its statistics for {stats.spec.name!r:.80} have the wrong size or type")
-    tensors = allocate(specs)
-    for stats, tensor in zip(message.stats, tensors.values(), strict=True):
-        memory_of(tensor)[:] = stats.data
-    return Totals(message.count, dict(message.sums), tensors)
+    specs = read_specs(message.stats)
+    summable = all(spec.dtype in (torch.float64, torch.int64) for spec in specs.values())
+    if not summable or sum(spec.nbytes for spec in specs.values()) > _MAX_STATS_BYTES:
+        raise Faulty(f"its metrics' statistics have the wrong type, or are over {_MAX_STATS_BYTES >> 20} MiB")
+    return Totals(message.count, dict(message.sums), receive_joined(specs, receive))

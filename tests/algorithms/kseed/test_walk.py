@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedloom.algorithms.kseed import kernels, snapshot
+from fedloom.algorithms.kseed import kernels
+from fedloom.algorithms.kseed import walk as walks
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.walk import Walk
 from fedloom.errors import InputError
@@ -91,8 +92,8 @@ def test_a_rebuild_undoes_what_an_evaluation_wrote(scale):
 
 @pytest.mark.parametrize(("clients", "rebuilds", "copies"), [(1, 4, 1), (3, 5, 2)])
 def test_only_a_worker_with_several_clients_a_round_keeps_a_second_copy(monkeypatch, clients, rebuilds, copies):
-    files, added, opening = [], [], snapshot._scratch_file
-    monkeypatch.setattr(snapshot, "_scratch_file", lambda: files.append(1) or opening())
+    files, added, opening = [], [], walks._scratch_file
+    monkeypatch.setattr(walks, "_scratch_file", lambda: files.append(1) or opening())
     walk = Walk(nn.Linear(4, 4), SIGNS)
     monkeypatch.setattr(walk.weights, "add", added.append)
     for scalars in torch.randn(4, 64).repeat_interleave(clients, 0):

@@ -1,32 +1,102 @@
-"""A site whose model is spread over ranks. Each has one, and rank 0 orders the others to do as it does."""
+"""The executor of a worker whose model is spread over ranks. Each has one, and rank 0 has the others do as it does."""
 
+import copy
 import gc
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from fedloom.aggregation.combination import build_pipeline
+from fedloom.aggregation.pipeline import GroupSum
 from fedloom.algorithm import Algorithm
+from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
-from fedloom.model.tensors import Tensors
+from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
-from fedloom.worker.executors.serial import Master
-from fedloom.worker.executors.sharded import rules
+from fedloom.transport.channel import Disconnected
+from fedloom.worker.executors.client import LocalClient, Plan
+from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
 from fedloom.worker.executors.sharded.fsdp import Fsdp
 from fedloom.worker.executors.sharded.model import ShardedModel, Strategy
 from fedloom.worker.executors.sharded.passes import PortionLoader, ShardedClient, ShardedEvaluator
 from fedloom.worker.executors.sharded.ranks import Ranks
-from fedloom.worker.executors.sharded.recipe import ShardedRecipe
-from fedloom.worker.executors.sharded.relay import Relay
 from fedloom.worker.executors.sharded.slices import Slices
-from fedloom.worker.executors.sharded.sockets import Leader
+from fedloom.worker.executors.sharded.sockets import Follower, Leader
 from fedloom.worker.executors.sharded.tensor import TensorParallel
-from fedloom.worker.job import Site
+from fedloom.worker.job import ServedJob
+
+#: Optimizers that treat each weight on its own.
+_ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
+_ON_WORKERS = ("load", "train", "step", "gradient", "upload", "uploads")
+
+
+def check(job: Job, algorithm: Algorithm) -> None:
+    """Refuse what cannot run on a slice of the model."""
+    if not algorithm.sends_weights:
+        raise InputError(
+            f"cluster.parallel: {job.algorithm.name} makes the whole model on each worker's device. Drop one."
+        )
+    for method in _ON_WORKERS:
+        if not getattr(algorithm, method).__module__.startswith("fedloom."):
+            raise InputError(
+                f"cluster.parallel: {type(algorithm).__name__} has its own {method}(), which expects whole tensors "
+                "where a rank holds slices. Use a built-in algorithm, or one that changes the master's methods alone."
+            )
+    for key, optimizer in job.client.optimizers().items():
+        if optimizer.name not in _ELEMENTWISE:
+            raise InputError(
+                f"{key}: with cluster.parallel, a rank steps on slices of dense tensors, which {optimizer.name} "
+                f"cannot. Choose from: {', '.join(_ELEMENTWISE)}."
+            )
+    if job.client.compile or job.client.cuda_graphs:
+        raise InputError("cluster.parallel works with neither client.compile nor client.cuda_graphs. Remove them.")
+    if job.round.on_error == "skip":
+        raise InputError(
+            "cluster.parallel: an error in one rank leaves the others waiting, so the worker cannot skip the client. "
+            "Remove round.on_error."
+        )
+
+
+class Relay:
+    """When the connection is lost, all ranks give up at the same point, so they are in step for the next one."""
+
+    def __init__(self, ranks: Ranks, slices: Slices, master: Master) -> None:
+        self._ranks, self._slices, self._master = ranks, slices, master
+        self._end: Disconnected | None = None
+
+    def _on_rank_0(self, call: Callable[[], Any]) -> Any:
+        try:
+            return None if self._ranks.rank or self._end else call()
+        except Disconnected as end:
+            self._end = end
+
+    def together(self, call: Callable[[], Any] = lambda: None) -> Any:
+        """Call on rank 0, and then raise on all ranks if the connection is lost."""
+        result = self._on_rank_0(call)
+        if any(self._ranks.poll(self._end is not None)):
+            raise self._end or Disconnected()
+        return result
+
+    def begin(self, client: str) -> Tensors:
+        return self._slices.scatter(self.together(lambda: self._master.begin(client)))
+
+    def store(self, client: str, state: Tensors) -> None:
+        # Only rank 0 knows whether a client counts, so the others cannot wait for it here.
+        self._on_rank_0(lambda: self._master.store(client, state))
+
+    def stepped(self, client: LocalClient) -> None:
+        self.together(lambda: self._master.stepped(client))
+
+    def tick(self) -> None:
+        self.together(lambda: self._master.tick())
+
 
 OPEN, START, WORK = b"o", b"s", b"w"
 
@@ -40,21 +110,25 @@ def _modules_in(value: Any, depth: int = 3) -> Iterator[nn.Module]:
             yield from _modules_in(item, depth - 1)
 
 
-class ShardedSite(Site):
-    """The model is built, checked and started whole in host memory. Then each rank moves its slice to its device."""
+class ShardedExecutor(Executor):
+    """The model is built, checked and started whole in host memory. Then each rank moves its slice to its device.
 
-    client_type = ShardedClient
+    The algorithm trains on slices. Rank 0 gathers what it gives, and sums a group's uploads in host memory.
+    """
+
     model: ShardedModel
 
     def __init__(self, ranks: Ranks, leader: Leader | None, own: Program, settings: str, index: int) -> None:
         self.ranks, self._leader = ranks, leader or Leader([])
-        gc.collect()  # FSDP's cycles hold on to an earlier site's model
+        gc.collect()  # FSDP's cycles hold on to an earlier executor's model
         with self._all_ranks(OPEN + json.dumps([settings, index]).encode()):
-            super().__init__(own, settings, index, torch.device("cpu"))
+            served = ServedJob(own, settings, index)
+            check(served.job, served.algorithm)
+            super().__init__(served, torch.device("cpu"))
             self._strategy([self.model.module])  # refuses a model before the master sends its weights
             self._compare_ranks()
         #: This rank's slices of `message`.
-        self.own_message: Tensors = {}
+        self._own_message: Tensors = {}
 
     @contextmanager
     def _all_ranks(self, order: bytes) -> Iterator[None]:
@@ -65,16 +139,13 @@ class ShardedSite(Site):
             with self._leader.together():
                 yield
 
-    def _check(self, algorithm: Algorithm) -> None:
-        rules.check(self.job, algorithm)
-
     def _strategy(self, models: list[nn.Module]) -> Strategy:
         if self.job.cluster.parallel == "fsdp":
             return Fsdp(models, self.job, self.ranks)
         return TensorParallel(models, self.ranks)
 
     def _compare_ranks(self) -> None:
-        held = json.dumps([self.job.cluster.parallel, self.fingerprint, self.ids, self.sizes])
+        held = json.dumps([self.job.cluster.parallel, self.fingerprint, self.served.ids, self.served.sizes])
         if len(set(self.ranks.exchange(hashlib.sha256(held.encode()).digest()))) > 1:
             raise InputError("this worker's ranks differ in their model or clients. Give all the same job and files.")
 
@@ -83,33 +154,63 @@ class ShardedSite(Site):
         with self._all_ranks(START):
             for rank in () if ranks.rank else range(1, ranks.count):
                 ranks.send(rank, tensors)
-            before = dict(vars(self.task))
+            earlier = set(_modules_in(self.served.task))
             super().start(ranks.receive(0) if ranks.rank else tensors)
-            # What the task has just kept, such as a reference model, is as large as the model, and is sharded too.
-            kept = [value for name, value in vars(self.task).items() if before.get(name) is not value]
-            own = set(self.model.module.modules())
+            # What start() has kept, such as a reference model, is as large as the model, and is sharded too.
+            known = earlier | set(self.model.module.modules())
             with user_code("sharding the model"):
-                self._shard([self.model.module, *(module for module in _modules_in(kept) if module not in own)])
+                self._shard([self.model.module, *(kept for kept in _modules_in(self.served.task) if kept not in known)])
             ranks.poll(0)
 
     def _shard(self, models: list[nn.Module]) -> None:
-        whole = self.model.layout
+        whole, job, task = self.model.layout, self.job, self.served.task
         self.model = ShardedModel(models, self._strategy(models), self.ranks)
-        self._slices = Slices(self.ranks, whole, self.model.dims)
-        self.recipe = ShardedRecipe(self.recipe, whole, self._slices, leads=not self.ranks.rank)
-        self.loader = PortionLoader(self)
-        self.evaluator = ShardedEvaluator(self, lambda: self._relay.together(self.tick))
+        self._slices = Slices(self.ranks, whole, self.model.dims, self.algorithm._like_parameters)
+        self.pipeline = build_pipeline(job, copy.copy(self.algorithm), lambda: whole)
+        loader = PortionLoader(job, task, self.model, self.ranks)
+        self._resident = replace(self._resident, model=self.model, loader=loader)
+        self.evaluator = ShardedEvaluator(job, task, self.model, self.ranks, loader)
 
-    @contextmanager
-    def working(self, work: pb.Work, master: Master) -> Iterator[Master]:
+    def carry_out(self, work: pb.Work, master: Master) -> Outcome:
         with self._all_ranks(WORK + work.SerializeToString()):
             if work.HasField("broadcast"):
-                self.own_message.clear()
-                self.own_message = self._slices.scatter(self.message)
-            self._relay = Relay(self.ranks, self._slices, master)
-            yield self._relay
-            self._relay.together()
+                self._own_message.clear()
+                self._own_message = self._slices.scatter(self.message)
+            relay = Relay(self.ranks, self._slices, master)
+            outcome = super().carry_out(work, relay)
+            relay.together()
+        return outcome
 
-    def load_global(self) -> None:
+    def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
+        return ShardedClient(self.ranks, self._resident, self._own_message, data, plan, master.stepped)
+
+    def _load_global(self) -> None:
         self.model.reset()
-        self.recipe.algorithm.load(self.model, self.own_message)
+        self.algorithm.load(self.model, self._own_message)
+
+    def _hand_in(
+        self, client: LocalClient, trained: Trained, report: pb.ClientReport, group: GroupSum, master: Master
+    ) -> bool:
+        assert isinstance(client, ShardedClient)
+        client.pool_totals()
+        gather = self._slices.gather
+        optimizer = under("optimizer", gather(prefixed("optimizer", trained.optimizer)))
+        whole = Trained(gather(trained.upload), gather(trained.state), optimizer, trained.score)
+        return not self.ranks.rank and super()._hand_in(client, whole, report, group, master)
+
+
+def follow(program: Program, ranks: Ranks, follower: Follower) -> NoReturn:
+    executor: Any = None
+    no_master: Any = None
+    while True:
+        order = follower.orders.get()
+        verb, details = order[:1], order[1:]
+        if verb == OPEN:
+            executor = None
+            executor = ShardedExecutor(ranks, None, program, *json.loads(details))
+        elif verb == START:
+            executor.start({})
+        else:
+            work = pb.Work.FromString(details)
+            with suppress(Disconnected):  # rank 0 will connect again
+                executor.carry_out(work, no_master)

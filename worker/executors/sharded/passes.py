@@ -1,23 +1,23 @@
 """Training and evaluating on batches that the ranks share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fedloom.evaluation.evaluator import Evaluator, shard
+from fedloom.config.job import Job
+from fedloom.evaluation.evaluator import Evaluator, Tick, shard
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive
+from fedloom.task import Task
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.sharded.model import ShardedModel
-
-if TYPE_CHECKING:
-    from fedloom.worker.executors.sharded.executor import ShardedSite
+from fedloom.worker.executors.sharded.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Portion:
 
 
 class PortionLoader(Loader):
-    def __init__(self, site: "ShardedSite") -> None:
-        super().__init__(site.task, site.ranks.device, site.job.cluster.loader_workers)
-        self._rank, self._count = (site.ranks.rank, site.ranks.count) if site.model.splits_batches else (0, 1)
+    def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks) -> None:
+        super().__init__(task, ranks.device, job.cluster.loader_workers)
+        self._rank, self._count = (ranks.rank, ranks.count) if model.splits_batches else (0, 1)
 
     def _portion(self, draw: Draw) -> Draw:
         indices, seed = draw
@@ -44,22 +44,17 @@ class PortionLoader(Loader):
             yield Portion(batch, self._rank < len(indices))
 
 
-def _pooled(site: "ShardedSite", totals: Totals) -> Totals:
-    return site.ranks.pool(totals) if site.model.splits_batches else totals
-
-
 class ShardedClient(LocalClient):
     model: ShardedModel
-    _site: "ShardedSite"
 
-    def __init__(self, site: "ShardedSite", *arguments: Any) -> None:
-        super().__init__(site, *arguments)
-        self.message = site.own_message
+    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks = ranks
         self._pooled: Totals | None = None
 
     def pool_totals(self) -> None:
         """After training. Until then, progress reports show rank 0's part."""
-        self._pooled = _pooled(self._site, self.totals())
+        self._pooled = self._ranks.pool(self.totals()) if self.model.splits_batches else None
 
     def totals(self) -> Totals:
         return self._pooled or super().totals()
@@ -81,29 +76,32 @@ class ShardedClient(LocalClient):
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         # A mean of the ranks' means would be wrong: they hold different counts.
         self.model.collect_gradients()
-        ranks, dtype = self._site.ranks, self.model.layout.dtype()
+        ranks, dtype = self._ranks, self.model.layout.dtype()
         sums = torch.stack([torch.as_tensor(value, device=ranks.device).to(dtype) for value in (weighted, counted)])
         loss, count = super()._conclude(*ranks.total(sums))
         return loss, count / ranks.count
 
     def _overflowed(self) -> bool:
-        return any(self._site.ranks.poll(super()._overflowed()))
+        return any(self._ranks.poll(super()._overflowed()))
 
     def _clip(self, bound: float) -> None:
         torch.nn.utils.clip_grads_with_norm_(self.model.parameters, bound, self.model.gradient_norm())
 
 
 class ShardedEvaluator(Evaluator):
-    def __init__(self, site: "ShardedSite", tick: Callable[[], None]) -> None:
-        super().__init__(site.job, site.task, site.model, tick)
-        self._site, self._loader = site, site.loader
+    _model: ShardedModel
 
-    def _measure(self, dataset: Any, seed: int, starts: Sequence[int]) -> Totals:
-        return _pooled(self._site, super()._measure(dataset, seed, starts))
+    def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks, loader: PortionLoader) -> None:
+        super().__init__(job, task, model)
+        self._ranks, self._loader = ranks, loader
+
+    def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
+        totals = super()._measure(dataset, seed, starts, tick)
+        return self._ranks.pool(totals) if self._model.splits_batches else totals
 
     def _read(self, batch: Portion, meter: Meter) -> None:
         def forward() -> Tensor:
             Evaluator._read(self, batch.batch, meter if batch.counts else Meter({}))
             return torch.zeros(())
 
-        self._site.model.run(forward)
+        self._model.run(forward)

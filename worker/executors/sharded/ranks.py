@@ -1,7 +1,7 @@
 """A worker's ranks as a process group: their devices, and what they exchange through host memory."""
 
-import json
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fedloom.evaluation.metrics import Totals
-from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, as_bytes, memory_of
+from fedloom.model.tensors import Tensors, as_bytes, memory_of
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.wire import pack_totals, read_totals
+from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, read_totals
 
 _CHUNK_BYTES = 64 << 20
 
@@ -59,26 +59,28 @@ class Ranks:
         return [bytes(memory_of(row)[:size]) for row, size in zip(rows, sizes, strict=True)]
 
     def pool(self, totals: Totals) -> Totals:
-        pooled = Totals()
-        for data in self.exchange(pack_totals(totals).SerializeToString()):
-            pooled.add(read_totals(pb.Totals.FromString(data)))
+        pooled, messages = Totals(), self.exchange(pack_totals(totals).SerializeToString())
+        for message, stats in zip(messages, self.exchange(bytes(memory_of(joined(totals.stats)))), strict=True):
+            pooled.add(read_totals(pb.Totals.FromString(message), partial(_fill, stats)))
         return pooled
 
     def send(self, rank: int, tensors: Tensors) -> None:
-        specs = {name: (DTYPE_NAMES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
-        header = torch.frombuffer(bytearray(json.dumps(specs).encode()), dtype=torch.uint8)
+        header = torch.tensor(list(pb.Work.Broadcast(tensors=describe(tensors)).SerializeToString()), dtype=torch.uint8)
         for tensor in (torch.tensor(len(header)), header, *tensors.values()):
             for chunk in _chunks(tensor):
                 dist.send(chunk.cpu(), rank, self._host)
 
     def receive(self, rank: int) -> Tensors:
-        def filled(dtype: torch.dtype, shape: list[int]) -> Tensor:
-            tensor = torch.empty(shape, dtype=dtype)
+        def filled(tensor: Tensor) -> Tensor:
             for chunk in _chunks(tensor):
                 dist.recv(chunk, rank, self._host)
             return tensor
 
-        header = filled(torch.uint8, [int(filled(torch.int64, []))])
-        return {
-            name: filled(DTYPES[dtype], shape) for name, (dtype, shape) in json.loads(bytes(memory_of(header))).items()
-        }
+        header = filled(torch.empty(int(filled(torch.tensor(0))), dtype=torch.uint8))
+        specs = read_specs(pb.Work.Broadcast.FromString(bytes(memory_of(header))).tensors)
+        return {name: filled(tensor) for name, tensor in allocate(specs).items()}
+
+
+def _fill(data: bytes, tensors: Tensors) -> None:
+    [tensor] = tensors.values()
+    memory_of(tensor)[:] = data

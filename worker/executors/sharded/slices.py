@@ -1,11 +1,11 @@
 """Cutting what the master sends into each rank's slice, and joining what the ranks send back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from fedloom.model.layout import SEGMENTS, Entry, Layout
+from fedloom.model.layout import Entry, Layout
 from fedloom.model.tensors import Tensors
 from fedloom.worker.executors.sharded.ranks import Ranks
 
@@ -21,11 +21,14 @@ def slice_of(tensor: Tensor, dim: int | None, rank: int, count: int) -> Tensor:
 
 
 class Slices:
-    """Knows three kinds of tensor: flat ones laid out like the trainable parameters, an optimizer's
+    """Knows three kinds of tensor by their names: flat ones that are laid out `like_parameters`, an optimizer's
     "prefix/parameter/key", and all others, which each rank has whole. Whole ones are in rank 0's host memory."""
 
-    def __init__(self, ranks: Ranks, whole: Layout, dims: Mapping[str, int | None]) -> None:
+    def __init__(
+        self, ranks: Ranks, whole: Layout, dims: Mapping[str, int | None], like_parameters: Collection[str]
+    ) -> None:
         self._ranks, self._dims = ranks, dims
+        self._flat = {*like_parameters, *(f"algorithm/{name}" for name in like_parameters)}
         self._entries = {entry.name: entry for entry in whole.entries["parameters"]}
         self._size = whole.sizes["parameters"]
         outline = torch.empty(self._size, device="meta")
@@ -47,7 +50,7 @@ class Slices:
     def _cut(self, name: str, tensor: Tensor, rank: int) -> Tensor:
         if owner := self._owner(name, tensor):
             return slice_of(tensor, self._dims[owner.name], rank, self._ranks.count)
-        if name in SEGMENTS[1:] or tensor.shape != (self._size,):
+        if name not in self._flat:
             return tensor
         sliced = tensor.new_empty(self._sizes[rank])
         for part, stretch in self._pairs(tensor, sliced, rank):
@@ -56,7 +59,7 @@ class Slices:
 
     def _paste(self, whole: Tensors, name: str, tensor: Tensor, rank: int) -> None:
         owner = self._owner(name, tensor)
-        if not owner and (name in SEGMENTS[1:] or tensor.shape != (self._sizes[rank],)):
+        if not owner and name not in self._flat:
             whole.setdefault(name, tensor.cpu())
             return
         if name not in whole:

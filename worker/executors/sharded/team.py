@@ -23,7 +23,7 @@ from fedloom.model.devices import claim_device, parse_device
 from fedloom.program import Program
 from fedloom.system.processes import die_with_parent
 from fedloom.transport.addresses import address_towards
-from fedloom.worker.executors.sharded.follower import follow
+from fedloom.worker.executors.sharded.executor import follow
 from fedloom.worker.executors.sharded.ranks import Ranks
 from fedloom.worker.executors.sharded.sockets import Follower, Leader
 

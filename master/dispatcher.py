@@ -1,0 +1,365 @@
+"""The dispatcher: it takes work for a site and gives back its result, whichever workers come and go meanwhile.
+
+One thread owns its state. Other threads send it events, and read only what it publishes.
+"""
+
+import contextlib
+import functools
+import heapq
+import itertools
+import logging
+import math
+import queue
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Concatenate, NamedTuple, ParamSpec
+
+from fedloom.errors import FedloomError, explain
+from fedloom.master.halt import Halt
+from fedloom.master.membership import Site, Worker
+from fedloom.master.work import Request, Result, Work
+from fedloom.system.text import some_of
+from fedloom.transport.channel import Ending
+
+#: Of workers while one client was at work, in one round; and of workers on one piece of work, in any phase.
+MAX_DEATHS, MAX_LOSSES = 3, 20
+#: Limits of a bundle of work: what a lost worker costs, and what a worker holds until it uploads.
+_BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 4 << 20
+_REMIND_SECONDS = 60.0
+
+Arguments = ParamSpec("Arguments")
+#: A worker's next bundle. An empty one says that it is disconnected.
+Orders = queue.SimpleQueue[list[Work]]
+log = logging.getLogger("fedloom")
+
+
+class _Ticket(NamedTuple):
+    """Earlier requests go first, and in each the earlier work."""
+
+    number: int
+    place: int
+    request: Request
+
+    @property
+    def work(self) -> Work:
+        return self.request.work[self.place]
+
+
+@dataclass
+class _Open:
+    """What is known of a request that has not been answered in full."""
+
+    number: int
+    unanswered: set[Work]
+    #: How much of it has gone out, and when its time is up once all has.
+    posted: int = 0
+    deadline: float = math.inf
+
+
+@dataclass
+class _Replica:
+    """What is known of a connected worker."""
+
+    orders: Orders
+    admitted: bool = False
+    held: list[_Ticket] = field(default_factory=list)
+    #: By kind of work: the seconds that one piece took, the last time.
+    pace: dict[int, float] = field(default_factory=dict)
+    #: Whether its end was asked for, by itself or by the master.
+    excused: bool = False
+
+
+def _event(method: Callable[Concatenate["Dispatcher", Arguments], None]) -> Callable[..., None]:
+    """A call returns at once. The dispatcher's thread runs the calls in the order in which they were made."""
+
+    @functools.wraps(method)
+    def send(self: "Dispatcher", /, *given: Arguments.args, **named: Arguments.kwargs) -> None:
+        self._events.put(functools.partial(method, self, *given, **named))
+
+    return send
+
+
+class Dispatcher:
+    def __init__(self, halt: Halt, gone: Collection[str], on_lost: Callable[[int], None]) -> None:
+        """`on_lost` is told the process id of each worker that is lost, or too late."""
+        self._halt, self._on_lost = halt, on_lost
+        self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._connected: dict[Worker, _Replica] = {}
+        self._waiting: dict[Site | None, list[_Ticket]] = defaultdict(list)
+        self._served: Counter[Site | None] = Counter()
+        self._open: dict[Request, _Open] = {}
+        self._numbers, self._said_at = itertools.count(), 0.0
+        self._farewell: tuple[Ending, str] | None = None
+        # Published for other threads. Each value is replaced whole, and never changed.
+        self.workers: tuple[Worker, ...] = ()
+        self.connected = self.farewells = 0
+        #: The clients with open work that no connected worker holds.
+        self.waiting_for: list[str] = []
+        #: The digests of the sites that missed a time limit, and have sent no worker since.
+        self.gone = frozenset(gone)
+        #: The names of the workers that were lost.
+        self.lost: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    # For the driver
+
+    def collect(self, request: Request, count: Callable[[Result], bool]) -> list[Work]:
+        """Start the request's clock, call `count` on each result in order, and give the work that came too late.
+
+        If `count` refuses a result, its worker is dismissed and the work is handed out again.
+        """
+        self.post(request, len(request.work), timed=True)
+        answers: dict[Work, Result | None] = {}
+        missing = []
+        for place, work in enumerate(request.work):
+            work.due = True
+            while True:
+                while work not in answers:
+                    self._halt.check()
+                    try:
+                        answers.update([request.answers.get_nowait()])
+                    except queue.Empty:
+                        self._halt.wait()
+                if (result := answers.pop(work)) is None:
+                    missing.append(work)
+                    break
+                try:
+                    if count(result):
+                        break
+                finally:
+                    result.release()
+                log.warning("refused worker %s: its update is not finite", result.worker.name)
+                self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
+                self._again(request, place)
+        self.withdraw(request)
+        return missing
+
+    @_event
+    def post(self, request: Request, count: int, timed: bool = False) -> None:
+        """Let workers start on the request's first `count` pieces."""
+        state = self._open.setdefault(request, _Open(next(self._numbers), set(request.work)))
+        for place in range(state.posted, min(count, len(request.work))):
+            self._queue(_Ticket(state.number, place, request))
+        state.posted = count
+        for work in request.work[:1]:
+            work.due = True
+        if timed and request.timeout:
+            state.deadline = time.monotonic() + request.timeout
+
+    @_event
+    def withdraw(self, request: Request) -> None:
+        """Hand out no more of it."""
+        if request in self._open:
+            self._forget(request)
+
+    @_event
+    def _again(self, request: Request, place: int) -> None:
+        if state := self._open.get(request):
+            state.unanswered.add(request.work[place])
+            self._queue(_Ticket(state.number, place, request))
+        else:
+            self._answer(request, request.work[place], None)
+
+    @_event
+    def dismiss_all(self, ending: Ending, text: str) -> None:
+        """Also those that come later."""
+        self._farewell = (ending, text)
+        for worker in self._connected:
+            self.dismiss(worker, ending, text)
+
+    # For sessions
+
+    def connect(self, worker: Worker) -> Orders:
+        self._connect(worker, orders := Orders())
+        worker.channel.on_close(lambda: self._disconnect(worker))
+        worker.channel.on_close(lambda: orders.put([]))
+        return orders
+
+    def dismiss(self, worker: Worker, ending: Ending, text: str) -> None:
+        self._excuse(worker)
+        worker.channel.close(ending, text)
+
+    @_event
+    def admit(self, worker: Worker) -> None:
+        if worker in self._connected and worker.site:
+            self._connected[worker].admitted = True
+            self.gone -= {worker.site.digest}
+            self._publish_workers()
+
+    @_event
+    def deliver(self, worker: Worker, results: Sequence[Result]) -> None:
+        """Hand in results, unless their work has been taken back: then they can never count twice."""
+        if not ((replica := self._connected.get(worker)) and replica.held):
+            for result in results:
+                result.release()
+            return
+        tickets, replica.held = replica.held, []
+        replica.pace[results[0].work.kind] = results[0].seconds["training"] / len(results)
+        for ticket, result in zip(tickets, results, strict=True):
+            self._answer(ticket.request, ticket.work, result)
+
+    @_event
+    def fail(self, worker: Worker, error: FedloomError) -> None:
+        """End the run, unless the worker's work has been taken back."""
+        if worker in self._connected and not self._connected[worker].excused:
+            self._halt.set(error)
+
+    @_event
+    def _connect(self, worker: Worker, orders: Orders) -> None:
+        self._connected[worker] = _Replica(orders)
+        self._publish_workers()
+        if self._farewell:
+            self.dismiss(worker, *self._farewell)
+
+    @_event
+    def _excuse(self, worker: Worker) -> None:
+        if worker in self._connected:
+            self._connected[worker].excused = True
+
+    @_event
+    def _disconnect(self, worker: Worker) -> None:
+        replica = self._connected.pop(worker)
+        self.farewells += self._farewell is not None
+        if worker.channel.left:
+            log.info("worker %s left", worker.name)
+        elif not replica.excused:
+            at = f" in round {replica.held[0].work.round}" if replica.held else ""
+            log.warning("lost worker %s while %s%s", worker.name, worker.phase, at)
+            self._on_lost(worker.pid)
+            if replica.admitted:
+                self.lost.put(worker.name)
+            for ticket in replica.held:
+                if error := _blame(ticket.work, worker):
+                    self._halt.set(error)
+        for ticket in replica.held:
+            if ticket.request in self._open:
+                self._queue(ticket)
+        self._publish_workers()
+
+    # The dispatcher's own thread
+
+    def __enter__(self) -> "Dispatcher":
+        self._thread = threading.Thread(target=self._run, name="fedloom-dispatcher", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._events.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            deadline = min((state.deadline for state in self._open.values()), default=math.inf)
+            try:
+                with contextlib.suppress(queue.Empty):
+                    event = self._events.get(timeout=max(0, min(deadline - time.monotonic(), _REMIND_SECONDS)))
+                    if event is None:
+                        return
+                    event()
+                    del event  # or it keeps an old version alive
+                self._close_overdue()
+                self._hand_out()
+                self._say_who_is_missed()
+            except Exception as error:
+                self._halt.set(explain(error, "the dispatcher"))
+
+    def _publish_workers(self) -> None:
+        self.workers = tuple(worker for worker, replica in self._connected.items() if replica.admitted)
+        self.connected, self._served = len(self._connected), Counter(worker.site for worker in self.workers)
+        self._halt.wake()
+
+    def _queue(self, ticket: _Ticket) -> None:
+        heapq.heappush(self._waiting[ticket.work.site], ticket)
+
+    def _answer(self, request: Request, work: Work, result: Result | None) -> None:
+        if request in self._open:
+            self._open[request].unanswered.remove(work)
+        request.answers.put((work, result))
+        self._halt.wake()
+
+    def _hand_out(self) -> None:
+        """A free worker gets its site's earliest work."""
+        for worker, replica in self._connected.items():
+            free = replica.admitted and not (replica.held or worker.channel.closed)
+            if free and (waiting := self._waiting[worker.site]):
+                # Bundles shrink as the work runs out, so that replicas end together.
+                size = min(_bundle_limit(waiting[0], replica), len(waiting) / (2 * self._served[worker.site]))
+                held = replica.held = [first := heapq.heappop(waiting)]
+                while len(held) < size and _may_share(waiting[0], first):
+                    held.append(heapq.heappop(waiting))
+                replica.orders.put([ticket.work for ticket in held])
+
+    def _close_overdue(self) -> None:
+        for request, state in list(self._open.items()):
+            if state.deadline < math.inf and (time.monotonic() >= state.deadline or self._is_hopeless(request)):
+                self._close(request)
+
+    def _is_hopeless(self, request: Request) -> bool:
+        """Whether only sites that are gone have yet to answer, and the request can do without them."""
+        unanswered = self._open[request].unanswered
+        if not unanswered or any(work.site.digest not in self.gone for work in unanswered):
+            return False
+        return sum(len(work.clients) for work in request.work if work not in unanswered) >= request.enough
+
+    def _close(self, request: Request) -> None:
+        """Take back all that has not been delivered. Workers that are still at it must reconnect."""
+        for worker, replica in self._connected.items():
+            if replica.held and replica.held[0].request is request:
+                replica.held, replica.excused = [], True
+                worker.channel.close(Ending.LOST, "the round closed without this worker")
+                self._on_lost(worker.pid)
+        present = {worker.site for worker in self.workers if not self._connected[worker].excused}
+        for work in self._forget(request):
+            self.gone = self.gone - {work.site.digest} if work.site in present else self.gone | {work.site.digest}
+            self._answer(request, work, None)
+
+    def _forget(self, request: Request) -> set[Work]:
+        """Gives its unanswered work."""
+        for waiting in self._waiting.values():
+            waiting[:] = sorted(ticket for ticket in waiting if ticket.request is not request)
+        return self._open.pop(request).unanswered
+
+    def _say_who_is_missed(self) -> None:
+        orphans = [ticket for site, waiting in self._waiting.items() if not self._served[site] for ticket in waiting]
+        clients = sorted({client for ticket in orphans for client in ticket.work.owners})
+        awaited = any(not (ticket.request.timeout and ticket.work.site.digest in self.gone) for ticket in orphans)
+        if awaited and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
+            log.warning("round %d is waiting for a worker that holds %s", orphans[0].work.round, some_of(clients))
+            self._said_at = time.monotonic()
+        self.waiting_for = clients
+
+
+def _bundle_limit(ticket: _Ticket, replica: _Replica) -> int:
+    """Short pieces of work share their messages. Each still has its own sum, so no bit changes."""
+    work = ticket.work
+    # At a time limit, one slow client would take the finished groups of its bundle with it.
+    if work.kind not in replica.pace or work.stateful or work.losses or ticket.request.timeout:
+        return 1
+    return int(min(_BUNDLE_SECONDS / max(replica.pace[work.kind], 1e-6), _BUNDLE_BYTES / max(work.upload_bytes, 1)))
+
+
+def _may_share(ticket: _Ticket, first: _Ticket) -> bool:
+    return ticket.request is first.request and ticket.work.kind == first.work.kind and not ticket.work.losses
+
+
+def _blame(work: Work, worker: Worker) -> FedloomError | None:
+    """Work that keeps killing its workers ends the run, or they would restart for ever.
+
+    After its first loss it goes out alone, and workers say which client they begin.
+    """
+    phase, client = worker.phase, worker.client
+    if work.losses and (client or not work.clients) and phase in ("training", "evaluating"):
+        work.deaths[client] += 1
+    work.losses += 1
+    if work.deaths[client] >= MAX_DEATHS:
+        culprit = f"the client {client!r}" if client else "the test data"
+        cause = f"{culprit} killed its worker {MAX_DEATHS} times in round {work.round}"
+    elif work.losses >= MAX_LOSSES:
+        culprit = some_of(work.clients) or "the test data"
+        cause = f"{culprit} lost {MAX_LOSSES} workers in round {work.round}, the last while {phase}"
+    else:
+        return None
+    advice = "If it ran out of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
+    return FedloomError(f"{cause}. {advice}")

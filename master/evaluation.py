@@ -1,0 +1,70 @@
+"""Evaluating the global model: on test data, here or on the workers, and at the sites on validation data."""
+
+import logging
+
+from fedloom.errors import user_code
+from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
+from fedloom.evaluation.history import Line
+from fedloom.evaluation.metrics import CONFUSION, spread
+from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.halt import Halt
+from fedloom.master.store.run import Run
+from fedloom.master.work import Request, Result, Version, Work, cut
+from fedloom.protos import control_pb2 as pb
+from fedloom.system.text import some_of
+from fedloom.task import overrides
+
+_SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation"}
+
+log = logging.getLogger("fedloom")
+
+
+class Evaluation:
+    """Of one version: first the workers' part, and then the master's."""
+
+    def __init__(self, run: Run, round: int, version: Version) -> None:
+        self._run, self._round, self._version = run, round, version
+        self._scores: dict[str, Scores] = {}
+        self._workers_test = run.job.tests_on_workers(run.roster.sharded)
+        self.master_tests = run.model.evaluates and not self._workers_test
+
+    def on_workers(self, dispatcher: Dispatcher) -> None:
+        """Every site scores its own test data, so sites that hold the same give the same means."""
+        job, roster, round, version = self._run.job, self._run.roster, self._round, self._version
+        entered, work = max(round, 1), []
+        if self._workers_test:
+            shards = [(site, index) for index in range(TEST_SHARDS) for site in roster.sites(entered)]
+            work += [Work(pb.Work.TEST, round, site, version, shard=index) for site, index in shards]
+        if overrides(self._run.task, "validation_data") or roster.validates:
+            groups = cut(roster.by_site(chosen_clients(job, roster.clients(entered)), entered))
+            work += [Work(pb.Work.VALIDATION, round, site, version, clients) for site, clients in groups]
+        if work and (missing := dispatcher.collect(Request(work, job.round.timeout), self._add)):
+            absent = sorted({client for part in missing for client in part.owners})
+            log.warning("round %d was evaluated without the site or sites of %s", round, some_of(absent))
+
+    def _add(self, result: Result) -> bool:
+        by_client, round = {}, self._round
+        for report in result.message.clients:
+            if report.outcome == pb.ClientReport.RAISED:
+                log.warning("round %d does not validate the client %r: %.4000s", round, report.client, report.error)
+            else:
+                by_client[report.client] = dict(sorted(report.metrics.items()))
+        self._scores.setdefault(_SECTIONS[result.work.kind], Scores()).add(Scores(result.totals, by_client))
+        return True
+
+    def on_master(self, line: Line, halt: Halt) -> None:
+        """Test here if that is the master's job, and put all the scores in the line."""
+        run, scores = self._run, self._scores
+        with user_code(f"evaluating round {self._round} on the master"):
+            if self.master_tests:
+                run.load_model(self._version.tensors)
+                scores["test"] = run.model.evaluator().test_all(halt.check_stop)
+            for section, found in sorted(scores.items()):
+                if values := found.totals.values(run.metrics):
+                    line[section] = values
+                if found.by_client:
+                    line.setdefault("per_client", {})[section] = found.by_client
+                    line.setdefault("spread", {})[section] = spread(found.by_client)
+        public = ("test",) if run.pipeline.private else ("test", "validation")
+        matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)
+        run.progress.confusion = next((m.tolist() for m in matrices if m is not None and m.numel()), None)

@@ -1,0 +1,1 @@
+"""All of a run that outlasts its master."""

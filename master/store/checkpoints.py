@@ -1,0 +1,169 @@
+"""Checkpoints: written beside training, renamed into place whole, and verified before a resume."""
+
+import json
+import logging
+import shutil
+import time
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from fedloom.config.job import CheckpointSettings
+from fedloom.errors import InputError
+from fedloom.master.store.client_states import ClientStates
+from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system.files import crc_of, sync, write_file, writing
+
+FORMAT = 1
+_MANIFEST, _STATE = "manifest.json", "state.safetensors"
+_COST_SHARE = 0.04
+_MIN_SECONDS = 1.0
+
+log = logging.getLogger("fedloom")
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint holds beside tensors."""
+
+    #: The last round that changed the model.
+    round: int
+    #: That round's metrics line, if its evaluation has not finished.
+    unfinished: dict[str, Any] | None
+    #: The latest confusion matrix, if any.
+    confusion: list[list[int]] | None
+    job: dict[str, Any]
+    #: Checksums of the files that the job names, by key.
+    files: dict[str, int]
+    #: The digests of the sites that are not worth waiting for.
+    gone: list[str] = field(default_factory=list)
+
+
+def _seal(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, states: ClientStates, settings: CheckpointSettings) -> None:
+        self._folder, self._states, self._settings = folder, states, settings
+        self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
+        self._writing: Future[None] | None = None
+        self._next_at = 0.0
+        #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
+        self.rounds: list[int] = []
+        self._digest = 0
+
+    def _path(self, round: int) -> Path:
+        return self._folder / f"round-{round:06d}"
+
+    def _on_disk(self) -> list[int]:
+        names = (path.name.removeprefix("round-") for path in self._folder.glob("round-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def find(self) -> Progress | None:
+        """The newest checkpoint that is whole. Changes nothing."""
+        rounds = self._on_disk()
+        for round in reversed(rounds):
+            try:
+                return self._verify(round)
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                log.warning("the checkpoint of round %d is damaged (%s); trying the one before", round, error)
+        if rounds:
+            raise InputError(
+                f"every checkpoint in {self._folder} is damaged. Restore one, or start again with --overwrite."
+            )
+        return None
+
+    def _verify(self, round: int) -> Progress:
+        manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
+        # A later format may seal itself in another way. Damage that hits our own number shows by the seal.
+        sealed = manifest.pop("crc", None)
+        if manifest["format"] != FORMAT and sealed != _seal(manifest | {"format": FORMAT}):
+            raise InputError(
+                f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
+            )
+        if sealed != _seal(manifest):
+            raise ValueError(f"{_MANIFEST} has changed")
+        if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
+            raise ValueError(f"{_STATE} has changed")
+        self._states.verify(round, manifest["clients_digest"], manifest["previous"])
+        self._digest = manifest["clients_digest"]
+        return Progress(**manifest["progress"])
+
+    def roll_back(self, found: Progress) -> Tensors:
+        """Drop all that is newer than what `find` gave, and read its tensors."""
+        with writing(self._folder):
+            for path in [*self._folder.glob(".round-*"), *(self._path(r) for r in self._on_disk() if r > found.round)]:
+                shutil.rmtree(path)
+            self._states.roll_back(found.round, self._digest)
+        self.rounds = self._on_disk()
+        return {name: tensor.clone() for name, tensor in load_file(self._path(found.round) / _STATE).items()}
+
+    def due(self, round: int) -> bool:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        if self._settings.every:
+            return round % self._settings.every == 0
+        return self._writing is None and time.monotonic() >= self._next_at
+
+    def save(self, progress: Progress, tensors: Tensors, also_sync: Sequence[Path], wait: bool = False) -> None:
+        """With `wait`, the checkpoint is on disk on return, and the tensors need no copy."""
+        self.wait()
+        began = time.monotonic()
+        if not wait:
+            tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        manifest = {
+            "format": FORMAT,
+            "progress": json.loads(json.dumps(asdict(progress))),
+            "clients_digest": self._states.digest,
+            "previous": max((round for round in self.rounds if round < progress.round), default=-1),
+        }
+        self.rounds = sorted({*self.rounds[-self._settings.keep :], progress.round})
+        unsynced = [*self._states.take_unsynced(), *also_sync]
+        self._writing = self._writer.submit(self._write, progress.round, manifest, tensors, unsynced, began)
+        if wait:
+            self.wait()
+
+    def _write(
+        self, round: int, manifest: dict[str, Any], tensors: Tensors, unsynced: list[Path], began: float
+    ) -> None:
+        final = self._path(round)
+        partial = final.with_name(f".{final.name}")
+        with writing(final):
+            try:
+                for path in unsynced:
+                    sync(path)
+                # A round that was saved before its evaluation keeps its tensors, and gets a new manifest.
+                again = final.exists()
+                if not again:
+                    partial.mkdir()
+                manifest["state_crc"] = (
+                    crc_of(final / _STATE) if again else write_file(partial / _STATE, safetensors_pieces(tensors))
+                )
+                text = json.dumps(manifest | {"crc": _seal(manifest)}, indent=1)
+                write_file((final if again else partial) / _MANIFEST, [text.encode()])
+                if not again:
+                    partial.rename(final)
+                sync(self._folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            for old in self._on_disk()[: -self._settings.keep]:
+                # Renamed first, so that half a deletion is no damaged checkpoint.
+                shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
+        self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)
+
+    def wait(self) -> None:
+        """Wait for the checkpoint being written, and raise its error. After one has failed, none is attempted."""
+        if self._writing is not None:
+            self._writing.result()
+            self._writing = None
+
+    def close(self) -> None:
+        self._writer.shutdown()

@@ -1,0 +1,127 @@
+"""Clients' state on disk: a file for each version, so a checkpoint copies nothing and memory holds nothing."""
+
+import hashlib
+import io
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import BinaryIO
+
+from safetensors import SafetensorError, safe_open
+
+from fedloom.errors import FedloomError
+from fedloom.model.tensors import DTYPES, is_finite, payload, safetensors_header
+from fedloom.system.files import crc_of, writing
+from fedloom.transport.channel import Faulty
+from fedloom.transport.link import Link
+from fedloom.transport.wire import Spec
+
+
+def _versions(folder: Path) -> list[tuple[int, Path]]:
+    """A client's files, named ROUND-CRC.safetensors, oldest first."""
+    try:
+        rounds = {name: name.partition("-")[0] for name in os.listdir(folder)}
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted((int(round), folder / name) for name, round in rounds.items() if round.isdigit())
+
+
+def _is_whole(path: Path) -> bool:
+    return path.stem.endswith(f"-{crc_of(path):08x}")
+
+
+def _mark(path: Path) -> int:
+    return zlib.crc32(f"{path.parent.name}/{path.name}".encode())
+
+
+@contextmanager
+def opened(path: Path | None) -> Iterator[tuple[dict[str, Spec], BinaryIO]]:
+    """The tensors of a safetensors file in their order, and the file at the first one's bytes."""
+    if path is None:
+        yield {}, io.BytesIO()
+        return
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        del header["__metadata__"]
+        yield {name: Spec(DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in header.items()}, file
+
+
+class ClientStates:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._folder, self._scratch = folder, scratch
+        #: The XOR of the marks of every client's newest file. It shows a resume if one has gone missing.
+        self.digest = 0
+        self._unsynced: dict[Path, Path] = {}
+
+    def _home(self, client: str) -> Path:
+        name = hashlib.sha256(client.encode()).hexdigest()[:32]  # an id need not be a safe file name
+        return self._folder / name[:2] / name
+
+    def _homes(self) -> Iterator[Path]:
+        return self._folder.glob("*/*")
+
+    def newest(self, client: str) -> Path | None:
+        if not (versions := _versions(self._home(client))):
+            return None
+        if not _is_whole(path := versions[-1][1]):
+            raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
+        return path
+
+    def receive(self, link: Link, specs: Mapping[str, Spec]) -> Path:
+        """Take a new state into the scratch folder, and check it. It counts once committed."""
+        with writing(self._scratch):
+            descriptor, name = tempfile.mkstemp(dir=self._scratch)
+            path = Path(name)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(safetensors_header(specs))
+                    link.receive_file(file, payload(specs))
+                with safe_open(path, "pt") as state:
+                    if not all(is_finite(state.get_tensor(key)) for key in state.keys()):  # noqa: SIM118
+                        raise Faulty("it sent a client's state that is not finite")
+                return path.rename(f"{path}-{crc_of(path):08x}")
+            except SafetensorError:
+                raise Faulty("it sent a client's state that is no safetensors file") from None
+            finally:
+                path.unlink(missing_ok=True)
+
+    def commit(self, round: int, received: Mapping[str, Path], checkpoints: Sequence[int]) -> None:
+        """Make these the clients' newest states, and drop versions that none of the `checkpoints` needs."""
+        with writing(self._folder):
+            for client, source in received.items():
+                home = self._home(client)
+                home.mkdir(parents=True, exist_ok=True)
+                older = _versions(home)
+                path = self._unsynced[home] = source.rename(home / f"{round}-{source.name[-8:]}.safetensors")
+                self.digest ^= _mark(path) ^ (_mark(older[-1][1]) if older else 0)
+                for (since, old), (until, _) in pairwise([*older, (round, path)]):
+                    if not any(since <= checkpoint < until for checkpoint in checkpoints):
+                        old.unlink()
+
+    def take_unsynced(self) -> list[Path]:
+        """The files and folders that a checkpoint taken now must flush to disk."""
+        files, self._unsynced = self._unsynced, {}
+        return [*files.values(), *files, *{home.parent for home in files}, self._folder] if files else []
+
+    def verify(self, round: int, digest: int, checked_until: int) -> None:
+        """Raise ValueError unless the states of `round` are all here. Older files are checked when they are read."""
+        found = 0
+        for home in self._homes():
+            for since, path in [version for version in _versions(home) if version[0] <= round][-1:]:
+                found ^= _mark(path)
+                if since > checked_until and not _is_whole(path):
+                    raise ValueError(f"{path.name} of a client is damaged")
+        if found != digest:
+            raise ValueError("a client's state is missing")
+
+    def roll_back(self, round: int, digest: int) -> None:
+        self.digest = digest
+        for home in self._homes():
+            for since, path in _versions(home):
+                if since > round:
+                    path.unlink()

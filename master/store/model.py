@@ -1,0 +1,140 @@
+"""The master's own module, built only to start, evaluate and save the model. Every worker's must match it."""
+
+import json
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from fedloom.config.job import Job
+from fedloom.errors import InputError, user_code
+from fedloom.evaluation.evaluator import Evaluator, load_test_data
+from fedloom.model.build import build_module, fingerprint, first_difference, read_model, saved_roles, with_checksums
+from fedloom.model.devices import claim_device
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import SEGMENTS, Layout, Role
+from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system.files import crc_of, write_file
+from fedloom.task import Task, overrides
+
+
+class MasterModel:
+    def __init__(self, job: Job, task: Task, sends_weights: bool, folder: Path) -> None:
+        self._job, self._task, self._sends_weights = job, task, sends_weights
+        self._record, self._start_file = folder / "model.json", folder / "start.safetensors"
+        self._lock = threading.Lock()
+        self._model: FlatModel | None = None
+        self._layout: Layout | None = None
+        self._fingerprint: dict[str, str] = {}
+        self._recorded = False
+        self._start_crc = 0
+        #: What a worker is sent once, to turn its own `model()` into the job's starting model.
+        self.start: Tensors = {}
+        with user_code("the task's test_data()"):
+            on_master = job.eval.every and not job.tests_on_workers()
+            self._test_data = load_test_data(job, task) if on_master else None
+        self.evaluates = self._test_data is not None
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The last GPU, which workers take last, if there is a use for one."""
+        wanted = self.evaluates or self._job.cluster.transport == "nccl"
+        if not (wanted and (torch.cuda.is_available() or not self._job.cluster.device.startswith("cuda"))):
+            return torch.device("cpu")
+        return claim_device(self._job.cluster.device, -1)
+
+    @property
+    def start_digest(self) -> str:
+        return f"{self._start_crc:08x}"
+
+    def begin(self) -> None:
+        """Make a new run's starting model. Writes nothing."""
+        if self._job.init:
+            self.start = read_model(self._job.init)
+        if self._sends_weights:
+            roles: tuple[Role, ...] = () if self._task.frozen_base else ("frozen",)
+            start = self.get().named(*roles, *(SEGMENTS if overrides(self._task, "start") else ()))
+            self.start = {name: tensor.to("cpu", copy=True) for name, tensor in start.items()}
+        elif self.evaluates:
+            self.get()
+
+    def store(self) -> None:
+        self._start_crc = write_file(self._start_file, safetensors_pieces(self.start))
+        self.start = load_file(self._start_file)
+        self._write_record()
+
+    def _write_record(self) -> None:
+        write_file(self._record, [json.dumps({"start_crc": self._start_crc, "tensors": self._fingerprint}).encode()])
+        self._recorded = True
+
+    def restore(self) -> None:
+        try:
+            record = json.loads(self._record.read_bytes())
+            self._fingerprint, self._start_crc = record["tensors"], record["start_crc"]
+            if crc_of(self._start_file) != self._start_crc:
+                raise ValueError(f"{self._start_file.name} has changed")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self._record.parent} is damaged ({error}). Restore it, or start again with --overwrite."
+            ) from None
+        self.start, self._recorded = load_file(self._start_file), True
+        if self._sends_weights or self.evaluates:
+            self.get()
+
+    def verify(self, theirs: Mapping[str, str], they: str) -> None:
+        """Compare a fingerprint with the run's. What the run does not know yet, the first to come settles."""
+        with self._lock:
+            if self._fingerprint and (found := first_difference(self._fingerprint, theirs, "on the master", they)):
+                raise InputError(f"the models differ: {found}. Give every process the same task and task keys.")
+            merged = {name: max(text, self._fingerprint.get(name, ""), key=len) for name, text in theirs.items()}
+            if merged != self._fingerprint:
+                self._fingerprint = merged
+                if self._recorded:
+                    self._write_record()
+
+    def get(self) -> FlatModel:
+        if self._model is None:
+            outline = self._sends_weights and not self.evaluates
+            device = self.device if self.evaluates else torch.device("cpu")
+            model = FlatModel(build_module(self._task, self._job.seed, outline), device)
+            ours = fingerprint(model, self._task, self._sends_weights)
+            if self._fingerprint and (found := first_difference(self._fingerprint, ours, "in the run", "now")):
+                raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")
+            self.verify(ours, "now")
+            from_init = self._job.init and not (self._recorded and self._sends_weights)
+            needed = ("parameters",) if from_init else ()
+            if from_init and self._task.frozen_base:
+                self._refuse_another_base(model)
+            model.load_named(self.start, f"init ({self._job.init})", needed)  # type: ignore[arg-type]
+            if self.evaluates:
+                with user_code("the task's start()"):
+                    self._task.start(model.module)
+                model.settle()
+            self._model, self._layout = model, model.layout
+        return self._model
+
+    def _refuse_another_base(self, model: FlatModel) -> None:
+        """A frozen base is neither sent nor saved, so one in `init` must be the task's own."""
+        entries = [entry for entry in model.layout.entries["frozen"] if entry.name in self.start]
+        claimed = with_checksums(model, {entry.name: self.start[entry.name].to(entry.dtype) for entry in entries})
+        if found := first_difference(self._fingerprint, claimed, "in the task", "in init"):
+            raise InputError(f"init holds another frozen base: {found}. Have the task load that base itself.")
+        self.verify(claimed, "in init")
+
+    def layout(self) -> Layout:
+        return self._layout or self.get().layout
+
+    def release_memory(self) -> None:
+        if not self.evaluates:
+            self._model = None
+
+    def evaluator(self) -> Evaluator:
+        evaluator = Evaluator(self._job, self._task, self.get())
+        evaluator.test_data = self._test_data
+        return evaluator
+
+    def save(self, path: Path) -> None:
+        write_file(path, safetensors_pieces(self.get().named(*saved_roles(self._task))))

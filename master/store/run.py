@@ -1,0 +1,207 @@
+"""A run's state: opened fresh or from a checkpoint, and saved again."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedloom.aggregation.combination import build_pipeline, check_model
+from fedloom.algorithm import ClientResult, Server
+from fedloom.config import yamlfile
+from fedloom.config.job import FREE_KEYS, Job
+from fedloom.config.jobfile import flatten
+from fedloom.errors import InputError, user_code
+from fedloom.evaluation import history
+from fedloom.evaluation.history import read_history
+from fedloom.evaluation.metrics import metrics_of
+from fedloom.evaluation.stopping import Monitor, check_settings
+from fedloom.master.membership import Roster
+from fedloom.master.store.checkpoints import Checkpoints, Progress
+from fedloom.master.store.client_states import ClientStates
+from fedloom.master.store.folder import RunFolder
+from fedloom.master.store.model import MasterModel
+from fedloom.model.build import model_file
+from fedloom.model.devices import configure_torch
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.tensors import Tensors
+from fedloom.program import Program
+from fedloom.system.files import crc_of, write_file
+from fedloom.system.text import strict
+
+_MAX_SIZES = 10_000  # of clients, for reports: a sample is enough, and memory stays flat
+
+log = logging.getLogger("fedloom")
+
+
+class Run:
+    def __init__(self, program: Program, overwrite: bool, cleanup: ExitStack) -> None:
+        """Checks all that it can before it changes a stored run."""
+        job = program.job
+        check_settings(job)
+        configure_torch(job)
+        self.task = program.build_task()
+        with user_code("the task's metrics()"):
+            self.metrics = metrics_of(self.task)
+        if job.init and job.init.is_relative_to(job.out) and overwrite:
+            raise InputError("--overwrite would delete the model that 'init' names. Choose another 'out'.")
+
+        folder = self.folder = RunFolder(job.out, overwrite)
+        cleanup.callback(folder.close)
+        self.states = ClientStates(folder.checkpoints / "clients", folder.scratch)
+        self.checkpoints = Checkpoints(folder.checkpoints, self.states, job.checkpoint)
+        cleanup.callback(self.checkpoints.close)
+        files = file_checksums(program)
+        stored = None if overwrite else self._find_stored(program, files)
+        job = self.job = settle(job, stored)
+        self.program = replace(program, job=job)
+
+        algorithm = program.algorithm.build()
+        self.model = MasterModel(job, self.task, algorithm.sends_weights, folder.checkpoints)
+        self.pipeline = build_pipeline(job, algorithm, self.model.layout)
+        self.server = Server(job, self.model.get, self.model.layout)
+        self.roster = Roster(folder.checkpoints)
+        self.monitor = Monitor(job, self.pipeline.private)
+        self._client_sizes: dict[str, int] = {}
+        if stored:
+            self._resume(stored)
+            self.progress = replace(stored, job=job.plain(), files=stored.files | files)
+        else:
+            self._begin(overwrite)
+            self.progress = Progress(0, {"round": 0} if job.eval.every else None, None, job.plain(), files)
+        self.pipeline.aggregator.open(folder.path, folder.scratch, self.progress.round)
+        self.model.release_memory()
+        write_file(folder.job, [yamlfile.dump(job.plain()).encode()])
+
+    def _find_stored(self, program: Program, files: dict[str, int]) -> Progress | None:
+        stored, finished = self.checkpoints.find(), self.folder.model.exists()
+        if stored is None:
+            if finished:
+                raise InputError(f"{self.folder.path} holds a model but no checkpoint. Pass --overwrite to replace it.")
+            if any(line["round"] for line in read_history(self.folder.metrics)):
+                log.warning("the run in %s has no checkpoint, so it starts again", self.folder.path)
+            return None
+        if not stored.round and not finished:
+            return None  # nothing was trained, so the job may still be mended in any way
+        job = settle(program.job, stored)
+        if found := changes(stored, program, job, files):
+            raise InputError(
+                f"cannot resume the run in {self.folder.path}: {'; '.join(found)}. "
+                "Undo that, choose another 'out', or start again with --overwrite."
+            )
+        if job.rounds < stored.round:
+            raise InputError(
+                f"rounds is {job.rounds}, but the run in {self.folder.path} has done {stored.round}. "
+                "Raise it, choose another 'out', or start again with --overwrite."
+            )
+        warn_of_edits(stored, files)
+        return stored
+
+    def _begin(self, overwrite: bool) -> None:
+        self.model.begin()
+        seed_all(derive(self.job.seed, "server", 0))
+        with user_code("the algorithm's start()"):
+            check_model(self.pipeline, self.server.model)
+            self.pipeline.algorithm.start(self.server)
+        self.folder.clear(keep_privacy=not overwrite)
+        self.model.store()
+        write_file(self.folder.metrics, [])
+
+    def _resume(self, stored: Progress) -> None:
+        self.model.restore()
+        if stored.round:
+            self.roster.restore()
+        self.server.restore(self.checkpoints.roll_back(stored))
+        history.roll_back(self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch)
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            self._client_sizes = dict(json.loads(self.folder.clients.read_bytes()))
+        self.folder.summary.unlink(missing_ok=True)
+        chosen_by = (self.job.stop.metric, self.job.stop.mode)
+        if self.folder.best.exists() and (stored.job["stop"]["metric"], stored.job["stop"]["mode"]) != chosen_by:
+            log.warning("%s stays the choice of the old stop.metric, until a new round is best", self.folder.best)
+        log.info("resuming %s after round %d", self.folder.path, stored.round)
+
+    def load_model(self, message: Tensors) -> None:
+        """Make the master's own module the model that a broadcast stands for."""
+        model = self.model.get()
+        self.pipeline.algorithm.load(model, {name: tensor.to(model.device) for name, tensor in message.items()})
+
+    def save_model(self, message: Tensors, path: Path) -> None:
+        with user_code("the algorithm's load()"):
+            self.load_model(message)
+        self.model.save(path)
+        self.model.release_memory()
+
+    def note_sizes(self, clients: Iterable[ClientResult]) -> None:
+        for client in clients:
+            if len(self._client_sizes) < _MAX_SIZES:
+                self._client_sizes[client.id] = client.examples
+
+    def write_sizes(self) -> None:
+        write_file(self.folder.clients, [json.dumps(self._client_sizes, sort_keys=True).encode()])
+
+    def checkpoint(self, gone: Collection[str], wait: bool = False) -> None:
+        self.progress.gone = sorted(gone)
+        self.checkpoints.save(self.progress, self.server.snapshot(), [self.folder.metrics], wait)
+
+    def write_summary(self) -> dict[str, Any]:
+        summary = strict(
+            {"rounds": self.progress.round, **self.monitor.summary(), "confusion": self.progress.confusion}
+        )
+        write_file(self.folder.summary, [json.dumps(summary).encode()])
+        return summary
+
+
+def settle(job: Job, stored: Progress | None) -> Job:
+    """Fill in what is derived from `rounds`. It is fixed at the first start."""
+    derived = [
+        f"{side}.schedule.rounds" for side in ("client", "server") if getattr(job, side).schedule.name == "cosine"
+    ]
+    if job.privacy and job.privacy.noise is None:
+        derived.append("privacy.rounds")
+    given, earlier = flatten(job.plain()), flatten(stored.job) if stored else {}
+    return job.replace({key: earlier.get(key) or max(1, job.rounds) for key in derived if given[key] is None})
+
+
+def file_checksums(program: Program) -> dict[str, int]:
+    init = program.job.init and model_file(program.job.init)
+    files = {"task": program.task.source, "algorithm": program.algorithm.source, "init": init}
+    return {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
+
+
+def _deciding(data: dict[str, Any], program: Program) -> dict[str, Any]:
+    """The values that decide the result. Where files lie does not."""
+    data = Job.model_validate(data).plain()  # gives a stored job the defaults of keys added since
+    for component in (program.task, program.algorithm):
+        section = component.defaults | data[component.section]
+        section["name"] = section["name"].rpartition(":")[2]
+        data[component.section] = {key: value for key, value in section.items() if key not in component.path_keys}
+    free = tuple(f"{key}." for key in (*FREE_KEYS, "init"))
+    deciding = {key: value for key, value in flatten(data).items() if not f"{key}.".startswith(free)}
+    if deciding.get("server.weighting.metric"):  # the weights then come from an evaluation
+        deciding["eval.batch_size"] = data["eval"]["batch_size"]
+    return deciding
+
+
+def changes(stored: Progress, program: Program, job: Job, files: dict[str, int]) -> list[str]:
+    """Each change that forbids a resume, in words."""
+    old, new = _deciding(stored.job, program), _deciding(job.plain(), program)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    if (key := "clients_per_round") not in changed and type(old[key]) is not type(new[key]):
+        changed.append(key)  # 1 is one client, and 1.0 is all of them
+    found = [f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed]
+    # The run has its own copy of what it needs from init, so the file may be gone or moved.
+    same_place = stored.job["init"] == job.plain()["init"]
+    if not same_place and ("init" not in files or files["init"] != stored.files.get("init")):
+        found.append(f"init was {stored.job['init']} and is now {job.init}")
+    return found
+
+
+def warn_of_edits(stored: Progress, files: dict[str, int]) -> None:
+    for key in stored.files.keys() & files.keys():
+        if stored.files[key] != files[key]:
+            effect = "the run goes on from its checkpoint" if key == "init" else "the result may differ"
+            log.warning("the %s file has changed since the run's last checkpoint; %s", key, effect)

@@ -1,0 +1,65 @@
+"""A job's pipeline, and the refusal of settings that do not combine."""
+
+import pkgutil
+from collections.abc import Callable
+
+from fedloom.aggregation.clipping import Clip
+from fedloom.aggregation.pipeline import Need, Pipeline, Stage
+from fedloom.aggregation.privacy import NoisyMean
+from fedloom.algorithm import Algorithm
+from fedloom.config.job import Job
+from fedloom.config.training import AGGREGATORS, COMPRESSIONS
+from fedloom.errors import InputError
+from fedloom.model import optimizers
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import SEGMENTS, Layout
+
+
+def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
+    aggregator = pkgutil.resolve_name(AGGREGATORS[job.server.aggregate.name])
+    stages: list[Stage] = [Clip(job)] if job.server.clip else []
+    if job.compression is not None:
+        stages.append(pkgutil.resolve_name(COMPRESSIONS[job.compression])(job))
+    return Pipeline(algorithm, layout, stages, NoisyMean(job) if job.privacy else aggregator(job))
+
+
+def _no_model_yet() -> Layout:
+    raise InputError("the algorithm's check() runs before there is a model. Use self.layout in start() instead.")
+
+
+def check_job(job: Job, algorithm: Algorithm) -> None:
+    """The rules that need no model."""
+    for place, optimizer in job.client.optimizers().items():
+        optimizers.check(optimizer, place)
+        if job.client.state != "reset" and optimizer.name == "lbfgs":
+            raise InputError(f"{place}: lbfgs's history does not outlast a new global model. Use client.state: reset.")
+        if job.client.state == "average" and optimizer.name == "sparseadam":
+            raise InputError(f"{place}: sparseadam's state cannot be averaged. Use client.state: keep or reset.")
+    optimizers.check(job.server.optimizer, "server.optimizer")
+
+    pipeline = build_pipeline(job, algorithm, _no_model_yet)
+    if (key := pipeline.needs(Need.DELTAS)) and not algorithm.sends_weights:
+        raise InputError(f"{key} acts on deltas, and {job.algorithm.name} sends none. Drop one.")
+    if key := pipeline.needs(Need.SINGLE_DELTAS):
+        if (job.cluster.group_size or 1) != 1:
+            raise InputError(f"{key} needs each client's own delta, so groups of one. Remove cluster.group_size.")
+        if job.client.state == "average":
+            raise InputError(f"client.state: average would pass optimizer state around {key}. Use keep or reset.")
+        if algorithm._needs_plain_mean:
+            raise InputError(f"{algorithm._needs_plain_mean}. Use fedavg or fedprox, or remove {key}.")
+    if (key := pipeline.needs(Need.EQUAL_WEIGHTS)) and job.server.weighting and pipeline.weighting.name != "uniform":
+        raise InputError(f"with {key}, every client counts the same. Remove server.weighting.")
+    if (key := pipeline.needs(Need.NO_OTHER_UPLOADS)) and (job.stop.metric or "").startswith(("train.", "validation.")):
+        raise InputError(f"stop.metric: {key} does not cover clients' metrics. Stop on a test metric.")
+    for part in pipeline.parts:
+        part.check(algorithm)
+    algorithm.check(job)
+
+
+def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
+    """The rules that need the model, which is built only if one does."""
+    key = pipeline.needs(Need.NO_OTHER_UPLOADS)
+    if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
+        raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")
+    for part in pipeline.parts:
+        part.check_model(model)

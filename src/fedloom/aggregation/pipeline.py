@@ -1,0 +1,220 @@
+"""An upload's way from a trained client to the algorithm's `update`.
+
+A worker adds up a group of clients and has each stage encode the sum. The master has the stages decode it, in the
+reverse order, and gives it to the aggregator.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import Flag, auto
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fedloom.aggregation.mean import Fold, Weight, total, weight_of
+from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload
+from fedloom.algorithms.optimizer_state import MODES
+from fedloom.config.job import Job, Weighting
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import Layout
+from fedloom.model.seeding import derive
+from fedloom.model.tensors import Recycler, Tensors, is_finite, under
+
+Uploads = dict[str, Upload]
+
+
+class Need(Flag):
+    """What a part asks of the rest of the job. `combination.py` refuses a job that cannot give it."""
+
+    NOTHING = 0
+    #: The algorithm uploads deltas.
+    DELTAS = auto()
+    #: The master sees each client's own delta, to limit what one client can do. So groups are of one.
+    SINGLE_DELTAS = auto()
+    EQUAL_WEIGHTS = auto()
+    #: Nothing else about a client reaches the model, or chooses it.
+    NO_OTHER_UPLOADS = auto()
+
+
+class Part:
+    """A stage or an aggregator. The master and each worker have an instance of their own."""
+
+    #: The job key that asks for it, for messages.
+    key = "compression"
+    needs = Need.DELTAS
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def check(self, algorithm: Algorithm) -> None:
+        """Refuse settings that `needs` does not rule out."""
+
+    def check_model(self, model: Callable[[], FlatModel]) -> None:
+        """On the master, before round 1."""
+
+    def check_upload(self, client: Client, upload: Tensors) -> None:
+        """On a worker, after each client."""
+
+
+class Stage(Part):
+    """Changes an upload on its way. As it stands, it changes nothing."""
+
+    def declare(self, uploads: Uploads) -> Uploads:
+        """What `encode` makes of these."""
+        return uploads
+
+    def encode(self, tensors: Tensors, seed: int) -> Tensors:
+        """On a worker. The seed follows from the job, the round and the group."""
+        return tensors
+
+    def decode(self, tensors: Tensors) -> Tensors:
+        """On the master. It may change the tensors in place."""
+        return tensors
+
+
+class Aggregator(Part):
+    """Adds up a round's groups on the master. As it stands, it takes their weighted mean."""
+
+    key, needs = "server.aggregate", Need.NOTHING
+
+    def open(self, folder: Path, scratch: Path, rounds_done: int) -> None:
+        """`folder` is the run's, and `scratch` is for files that need not outlast a round."""
+        self.scratch, self.memory = scratch, Recycler()
+
+    def opening_line(self) -> dict[str, float]:
+        """What to add to the metrics line of round 0."""
+        return {}
+
+    def exhausted(self, server: Server, round: int) -> bool:
+        """Whether it is known already that `round` may not run."""
+        return False
+
+    def select(self, server: Server, algorithm: Algorithm) -> list[str]:
+        """The round's cohort, sorted."""
+        return sorted(set(algorithm.select(server, self.job.cohort_size(len(server.clients)))))
+
+    def begin(self, uploads: Uploads) -> None:
+        self._fold = Fold(uploads, self.memory)
+
+    def add(self, tensors: Tensors, weight: Weight) -> None:
+        """The tensors are valid during the call alone."""
+        self._fold.add(tensors, weight)
+
+    def finish(self, server: Server) -> Tensors:
+        """Empty when there is nothing to update the model with."""
+        tensors, self._fold.tensors = self._fold.tensors, {}
+        return tensors
+
+
+class Pipeline:
+    """A job's algorithm, with the stages and the aggregator that its uploads pass through."""
+
+    def __init__(
+        self, algorithm: Algorithm, layout: Callable[[], Layout], stages: Sequence[Stage], aggregator: Aggregator
+    ) -> None:
+        job = self.job = aggregator.job
+        algorithm.job, algorithm._layout = job, layout
+        self.algorithm, self.stages, self.aggregator = algorithm, stages, aggregator
+        self.parts: list[Part] = [aggregator, *stages]
+        self.optimizer_state = MODES[job.client.state](job.client, layout)
+        self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
+        self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) else job.cluster.group_size
+        #: Whether clients' metrics and sizes must have no effect on the model.
+        self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
+        self.keeps_client_state = bool(algorithm.keeps_client_state or job.client.state == "keep" or job.client.steps)
+        #: What each client gives in a round.
+        self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))
+
+    def needs(self, need: Need) -> str | None:
+        """The key of the first part that has this need."""
+        return next((part.key for part in self.parts if need in part.needs), None)
+
+    def wire(self, round: int, clients: int) -> Uploads:
+        """What travels for a group in which `clients` clients count."""
+        if not clients:
+            return {}
+        wire: Uploads = {}
+        for name, upload in self.uploads(round).items():
+            names = [f"{index}/{name}" for index in range(clients)] if upload.reduce == "each" else [name]
+            wire |= dict.fromkeys(names, upload)
+        for stage in self.stages:
+            wire = stage.declare(wire)
+        return wire
+
+    def wire_bytes(self, round: int, clients: int) -> int:
+        return sum(upload.size * upload.dtype.itemsize for upload in self.wire(round, clients).values())
+
+    def weight(self, client: ClientResult) -> Weight:
+        return weight_of(self.weighting, client.examples, client.score)
+
+
+class GroupSum:
+    """The worker's half: what it uploads for one group of clients."""
+
+    def __init__(self, pipeline: Pipeline, round: int, size: int, memory: Recycler) -> None:
+        self._pipeline, self._round, self._uploads = pipeline, round, pipeline.uploads(round)
+        self._fold = Fold(self._uploads, memory) if size > 1 else None  # one client's tensors need no copy
+        self._tensors: Tensors = {}
+        self._clients: list[str] = []
+
+    def add(self, client: ClientResult, upload: Tensors) -> None:
+        reduced = {}
+        for name, tensor in upload.items():
+            if self._uploads[name].reduce == "each":
+                self._tensors[f"{len(self._clients)}/{name}"] = tensor.clone()
+            else:
+                reduced[name] = tensor
+        if self._fold is not None:
+            self._fold.add(reduced, self._pipeline.weight(client))
+        self._tensors |= reduced if self._fold is None else self._fold.tensors
+        self._clients.append(client.id)
+
+    def encode(self) -> Tensors:
+        tensors = self._tensors
+        for stage in self._pipeline.stages if self._clients else ():
+            tensors = stage.encode(tensors, derive(stage.job.seed, "rounding", self._round, self._clients[0]))
+        return tensors
+
+
+class RoundSum:
+    """The master's half: a round's groups, added in their own order."""
+
+    def __init__(self, pipeline: Pipeline, round: int) -> None:
+        self._pipeline = pipeline
+        self._clients: list[ClientResult] = []
+        pipeline.aggregator.begin(pipeline.uploads(round))
+
+    def add(self, clients: list[ClientResult], wire: Tensors) -> bool:
+        """False, with nothing added, if the group's values are not finite."""
+        if not clients:
+            return True
+        tensors = dict(wire)
+        for stage in reversed(self._pipeline.stages):
+            tensors = stage.decode(tensors)
+        if not all(map(is_finite, tensors.values())):
+            return False
+        for index, client in enumerate(clients if any("/" in name for name in tensors) else ()):
+            client.tensors = {name: tensors.pop(f"{index}/{name}").clone() for name in under(str(index), tensors)}
+        self._pipeline.aggregator.add(tensors, total(map(self._pipeline.weight, clients)))
+        self._clients += clients
+        return True
+
+    def finish(self, server: Server) -> Updates | None:
+        """None if there is nothing to make a new model from."""
+        pipeline = self._pipeline
+        tensors, clients = pipeline.aggregator.finish(server), [] if pipeline.private else self._clients
+        whole = total(map(pipeline.weight, clients))
+        for client in clients:
+            client.weight = pipeline.weight(client) / whole
+        return Updates(clients, tensors) if tensors or clients else None
+
+
+def mismatch(declared: Mapping[str, Upload], given: Mapping[str, Any]) -> str | None:
+    """How tensors, or anything else with a shape and a dtype, differ from those declared."""
+    for name in given.keys() ^ declared.keys():
+        return f"{name!r:.80} is {'missing' if name in declared else 'not declared'}"
+    for name, upload in declared.items():
+        shape, dtype = tuple(given[name].shape), given[name].dtype
+        fits = len(shape) == 1 and (shape[0] <= upload.size if upload.reduce == "each" else shape[0] == upload.size)
+        if not fits or dtype != upload.dtype:
+            return f"'{name}' is {dtype} {list(shape)}, not {upload.dtype} [{upload.size}]"
+    return None

@@ -1,0 +1,147 @@
+"""Client-level differential privacy (McMahan et al. 2018): secret sampling, clipped deltas, Gaussian noise."""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.aggregation import accounting
+from fedloom.aggregation.clipping import clip_norm
+from fedloom.aggregation.mean import Weight
+from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
+from fedloom.algorithm import Algorithm, Client, Server
+from fedloom.config.job import Job
+from fedloom.errors import Finished, InputError, require
+from fedloom.model.flat import FlatModel, sendable
+from fedloom.model.tensors import Tensors, memory_of
+from fedloom.system.files import write_file
+
+_SECRET_BYTES = 32
+_DRAWS_AT_ONCE = 1 << 18
+#: The sampling rate, the noise and the expected cohort, fixed in round 1.
+_TERMS = "privacy-terms"
+
+
+def _uniform(key: bytes, count: int) -> Tensor:
+    """Numbers in (0, 1) from SHAKE-256. Workers know the job's seed, and torch's generator keeps 32 bits."""
+    words = np.frombuffer(hashlib.shake_256(key).digest(8 * count), "<u8")
+    return torch.from_numpy(((words >> 12) + 0.5) / 2**52)
+
+
+def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
+    for index, part in enumerate(total.split(_DRAWS_AT_ONCE)):
+        noise = torch.special.ndtri(_uniform(key + index.to_bytes(8, "little"), len(part)))
+        part.copy_(noise.mul_(deviation).add_(part))
+
+
+class NoisyMean(Aggregator):
+    """Its secret and its ledger lie in a folder of their own, which a resume never rolls back."""
+
+    key = "privacy"
+    needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS | Need.NO_OTHER_UPLOADS
+
+    def __init__(self, job: Job) -> None:
+        assert job.privacy is not None
+        self.job, self._settings = job, job.privacy
+
+    def check(self, algorithm: Algorithm) -> None:
+        require("dp_accounting", "dp")
+        if self.job.server.aggregate.name != "mean":
+            raise InputError("privacy's noise is measured for a sum, not for server.aggregate. Drop one.")
+        if self.job.server.clip:
+            raise InputError("privacy.clip already bounds each delta. Remove server.clip.")
+        if type(algorithm).select is not Algorithm.select:
+            raise InputError("privacy needs its own secret sampling, but this algorithm chooses the cohort. Drop one.")
+        if self.job.round.min_clients:
+            raise InputError("with privacy, a cohort's size is random and secret. Remove round.min_clients.")
+
+    def check_model(self, model: Callable[[], FlatModel]) -> None:
+        for name, layer in model().module.train().named_modules():
+            if layer.training and getattr(layer, "running_mean", None) is not None:
+                raise InputError(
+                    f"privacy does not cover the statistics of the layer '{name}'. Use GroupNorm or LayerNorm."
+                )
+
+    def check_upload(self, client: Client, upload: Tensors) -> None:
+        if not all(torch.equal(upload[role], kept) for role, kept in _unchanged(client.message).items()):
+            raise InputError("privacy does not cover buffers, and training changed one. Make it persistent=False.")
+
+    def open(self, folder: Path, scratch: Path, rounds_done: int) -> None:
+        super().open(folder, scratch, rounds_done)
+        folder /= "privacy"
+        self._ledger = accounting.Ledger(folder / "ledger")
+        path = folder / "secret"
+        if not rounds_done and not path.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+            write_file(path, [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
+        self._secret = path.read_bytes() if path.exists() else b""
+        if len(self._secret) != _SECRET_BYTES or not all(map(self._ledger.covers, range(1, rounds_done + 1))):
+            raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
+
+    def _key(self, *purpose: object) -> bytes:
+        return hmac.digest(self._secret, " ".join(map(str, purpose)).encode(), "sha256")
+
+    def _terms(self, server: Server) -> tuple[accounting.Terms, float]:
+        """The run's terms, and its expected cohort."""
+        if _TERMS not in server.state:
+            settings, wanted, clients = self._settings, self.job.clients_per_round, len(server.clients)
+            rate = wanted / clients if isinstance(wanted, int) else wanted
+            noise = settings.noise or accounting.noise_for(
+                settings.epsilon or 0, rate, settings.delta, settings.rounds or 1
+            )
+            server.state[_TERMS] = torch.tensor([rate, noise, rate * clients], dtype=torch.float64)
+        rate, noise, expected = server.state[_TERMS].tolist()
+        return accounting.Terms(rate, noise), expected
+
+    def _affords(self, server: Server, round: int, digest: str | None = None) -> bool:
+        budget, (terms, _) = self._settings.epsilon, self._terms(server)
+        if not budget or self._ledger.covers(round, digest):
+            return True
+        return self._ledger.spent_after(round, terms, self._settings.delta) <= budget
+
+    def opening_line(self) -> dict[str, float]:
+        return {"epsilon": 0.0}
+
+    def exhausted(self, server: Server, round: int) -> bool:
+        return round > 1 and not self._affords(server, round)
+
+    def select(self, server: Server, algorithm: Algorithm) -> list[str]:
+        if not self._affords(server, server.round):
+            raise Finished("privacy budget")
+        draws = _uniform(self._key("cohort", server.round), len(server.clients))
+        chosen = (draws < self._terms(server)[0].rate).nonzero().view(-1)
+        return [server.clients[index] for index in chosen.tolist()]
+
+    def begin(self, uploads: Uploads) -> None:
+        self._total = torch.zeros(uploads["parameters"].size, dtype=uploads["parameters"].dtype)
+
+    def add(self, tensors: Tensors, weight: Weight) -> None:
+        clip_norm(tensors["parameters"], self._settings.clip)
+        self._total += tensors["parameters"]
+
+    def finish(self, server: Server) -> Tensors:
+        total, (terms, expected) = self._total, self._terms(server)
+        del self._total
+        # The same draws on another sum would give their difference away, and at another scale the sum itself.
+        key = self._key(
+            "noise", server.round, *terms, self._settings.clip, hashlib.sha256(memory_of(total)).hexdigest()
+        )
+        digest = self._key("ledger", key.hex()).hex()
+        if not self._affords(server, server.round, digest):
+            raise Finished("privacy budget")
+        if not self._ledger.covers(server.round, digest):
+            self._ledger.record(server.round, terms, digest)
+        add_noise(total, terms.noise * self._settings.clip, key)
+        server.log |= {"epsilon": self._ledger.spent(self._settings.delta), "noise": terms.noise}
+        return {"parameters": total.div_(expected)} | _unchanged(server.state)
+
+
+def _unchanged(model: Tensors) -> Tensors:
+    """The uploads that leave a model's buffers as they are. The noise does not cover them."""
+    buffers = {"buffers": sendable(model["buffers"])} if "buffers" in model else {}
+    return buffers | ({"counters": model["counters"]} if "counters" in model else {})

@@ -1,0 +1,167 @@
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import scipy.stats
+import torch
+
+import fedloom
+from fedloom.aggregation import accounting, privacy
+from support.jobs import PLAIN, bits, merged, write_job
+from support.own_algorithms import Wide
+from support.reference import ODD, assert_weights, cohorts, flat, gradient, seeded, setting
+
+OWN = Path(__file__).parents[1] / "support" / "own_algorithms.py"
+TERMS = {"clip": 0.05, "noise": 1.1, "delta": 1e-5}
+PRIVATE = merged(PLAIN, {"privacy": TERMS, "clients_per_round": 0.5, "checkpoint": {"every": 1, "keep": 9}})
+
+
+@pytest.fixture(autouse=True)
+def known_secrets(monkeypatch):
+    """Secrets differ from run to run, but not from one test session to the next."""
+    made = iter(range(1, 100))
+    monkeypatch.setattr(privacy.secrets, "token_bytes", lambda size: bytes([next(made)]) * size)
+
+
+def spends(rate, noise, rounds):
+    return accounting.epsilon({accounting.Terms(rate, noise): rounds}, 1e-5)
+
+
+def forget_rounds_after(run, round):
+    for checkpoint in (run / "checkpoints").glob("round-*"):
+        if int(checkpoint.name[6:]) > round:
+            shutil.rmtree(checkpoint)
+
+
+@pytest.mark.parametrize("rate", [0.5, 1e-9])
+def test_the_noise_is_gaussian_with_the_stated_deviation_even_for_an_empty_cohort(train, rate):
+    run = train(PRIVATE, task={"name": f"{OWN}:Wide"}, rounds=1, clients_per_round=rate, eval={"every": 0})
+    noise = (flat(run.model) - flat(seeded(Wide().model))) / (1.1 * 0.05 / (rate * 4))
+    assert noise.std() == pytest.approx(1, abs=0.01)
+    assert scipy.stats.kstest(noise.numpy(), "norm").statistic < 0.01
+    assert (run.history[0]["clients"] == 0) == (rate < 0.1)
+
+
+def test_no_client_moves_the_sum_by_more_than_the_clip(train):
+    job = {"algorithm": f"{OWN}:Shouting", "rounds": 4, "eval": {"per_client": True}, "clients_per_round": 0.9}
+    run = train(PRIVATE, privacy={"noise": 1e-7}, **job)
+    model, x, clients = setting()
+    for cohort in cohorts(run):
+        deltas = {c: 0.1 * gradient(model, x, clients[c]) for c in cohort}
+        x = x - sum(d * (0.05 / d.norm() if d.norm() > 0.05 or c == "c01" else 1) for c, d in deltas.items()) / 3.6
+    assert any("c01" in cohort for cohort in cohorts(run))
+    assert_weights(run, x)
+
+
+def test_sampling_is_independent_and_does_not_follow_from_the_seed(train):
+    job = merged(PRIVATE, {"task": {"sizes": [1] * 40}, "rounds": 10, "clients_per_round": 10, "eval": {"every": 0}})
+    one, other = ([line["clients"] for line in train(job).history] for _ in range(2))
+    assert one != other
+    assert len(set(one)) > 2
+    assert 160 < sum(one + other) < 240
+
+
+@pytest.mark.parametrize(("rate", "noise", "rounds"), [(0.01, 1.1, 1000), (0.1, 1.0, 100), (1.0, 5.0, 20), (0.5, 2, 7)])
+def test_epsilon_agrees_with_opacus(rate, noise, rounds):
+    from opacus.accountants import RDPAccountant
+
+    other = RDPAccountant()
+    other.history = [(noise, rate, rounds)]
+    assert spends(rate, noise, rounds) == pytest.approx(other.get_epsilon(1e-5), rel=0.01)
+
+
+def test_epsilon_sets_the_noise_and_raising_rounds_buys_nothing(train, tmp_path):
+    job = merged(PRIVATE, {"privacy": {"noise": None, "epsilon": 3.0}, "out": tmp_path / "run"})
+    first = train(job, rounds=5)
+    spent = [line["epsilon"] for line in first.history]
+    assert spent == sorted(set(spent))
+    assert 2.98 < spent[-1] <= 3
+    before, again = bits(first.out), train(job, rounds=9)
+    assert (again.summary["reason"], again.summary["rounds"], bits(again.out)) == ("privacy budget", 5, before)
+
+
+def test_a_run_stops_at_its_budget_with_an_evaluation(train):
+    run = train(PRIVATE, rounds=50, privacy={"epsilon": 6.0})
+    rounds = run.summary["rounds"]
+    assert run.summary["reason"] == "privacy budget"
+    assert run.history[-1]["epsilon"] <= 6 < spends(0.5, 1.1, rounds + 1)
+    assert "test" in run.history[-1]
+
+
+def test_a_round_repeated_exactly_costs_nothing_more(cli, train, tmp_path):
+    first = train(PRIVATE, rounds=4, out=tmp_path / "run")
+    before = bits(first.out)
+    forget_rounds_after(first.out, 1)
+    cli("run", write_job(tmp_path, PRIVATE), "rounds=4", "cluster.workers=2")
+    again = train(PRIVATE, rounds=4, out=first.out)
+    assert bits(again.out) == before
+    # What was released before the crash stays spent while its rounds are run again.
+    assert [line["epsilon"] for line in again.history[2:]] == [first.history[-1]["epsilon"]] * 3
+
+
+def test_a_round_repeated_with_other_data_gets_new_noise_and_is_charged(train, tmp_path):
+    task = tmp_path / "task.py"
+    task.write_text("from support.tasks import Plain\nclass Mine(Plain): pass\n")
+    job = merged(PRIVATE, {"task": {"name": f"{task}:Mine"}, "clients_per_round": 1.0, "out": tmp_path / "run"})
+    first = train(job)
+    before = flat(first.model)
+    forget_rounds_after(first.out, 1)
+    task.write_text(task.read_text().replace("pass", "\n    def loss(self, o, t): return 0.5 * super().loss(o, t)"))
+    again = train(job)
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 1.1, 3))
+    assert (flat(again.model) - before).norm() > 2 * 0.05, "further apart than two clipped means can be"
+
+
+def test_a_run_that_starts_again_on_other_terms_keeps_what_it_spent(train):
+    job = merged(
+        PRIVATE, {"task": {"name": f"{OWN}:Wide"}, "rounds": 1, "clients_per_round": 1.0, "eval": {"every": 0}}
+    )
+    first, start = train(job, privacy={"noise": 3.0}), flat(seeded(Wide().model))
+    before = flat(first.model) - start
+    forget_rounds_after(first.out, -1)
+    (first.out / "model.safetensors").unlink()
+    again = train(job, privacy={"noise": 4.0}, out=first.out)
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 2.4, 1))
+    assert torch.cosine_similarity(before, flat(again.model) - start, 0).abs() < 0.02
+
+
+def test_the_secret_is_its_owners_alone_and_a_resume_needs_the_ledger(train):
+    run = train(PRIVATE)
+    secret = run.out / "privacy" / "secret"
+    assert (stat.S_IMODE(secret.stat().st_mode), stat.S_IMODE(secret.parent.stat().st_mode)) == (0o600, 0o700)
+    others = [path for path in run.out.rglob("*") if path.is_file() and path != secret]
+    assert not any(
+        secret.read_bytes() in (data := path.read_bytes()) or secret.read_bytes().hex().encode() in data
+        for path in others
+    )
+    (run.out / "privacy" / "ledger").unlink()
+    with pytest.raises(fedloom.InputError, match="ledger"):
+        train(PRIVATE, rounds=3, out=run.out)
+
+
+def test_noise_differs_between_stretches(monkeypatch):
+    monkeypatch.setattr(privacy, "_DRAWS_AT_ONCE", 8)
+    privacy.add_noise(total := torch.zeros(32), 1.0, b"key")
+    assert len(total.unique()) == 32
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"task": {"name": f"{ODD}:Odd", "kind": "batchnorm"}}, "Use GroupNorm"),
+        ({"task": {"name": f"{ODD}:Odd", "kind": "buffers"}, "clients_per_round": 1.0}, "training changed one"),
+        ({"algorithm": "scaffold"}, "past any bound"),
+        ({"algorithm": f"{OWN}:Chatty"}, "also sends"),
+        ({"algorithm": f"{OWN}:Stranger"}, "secret sampling"),
+        ({"server": {"weighting": "examples"}}, "counts the same"),
+        ({"server": {"aggregate": "median"}}, "measured for a sum"),
+        ({"client": {"state": "average"}}, "around privacy"),
+        ({"stop": {"metric": "train.loss"}}, "Stop on a test metric"),
+        ({"privacy": {"noise": None}}, "give noise"),
+        ({"privacy": {"noise": 0}}, "greater than 0"),
+    ],
+)
+def test_what_would_void_the_guarantee_is_refused(train, changes, message):
+    with pytest.raises(fedloom.InputError, match=message):
+        train(PRIVATE, **changes)

@@ -1,3 +1,7 @@
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,9 +15,10 @@ from support.tiny_llama import WORDS, tiny_tokenizer
 JOINED = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def talk(*turns, answers):
+def talk(*turns, answers, system=None):
     roles = ["user", "assistant"] * len(turns)
     prompt = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+    prompt = [{"role": "system", "content": system}] * bool(system) + prompt
     return Conversation(prompt, answers, {}, "a.jsonl, line 3")
 
 
@@ -131,3 +136,99 @@ def test_faults_of_the_template_and_the_tokenizer_are_named():
     endless.eos_token = None
     with pytest.raises(InputError, match="no end token"):
         Chat(endless, 100)
+
+
+#: As gpt-oss and OLMo 3 do.
+TWO_ENDS = (
+    "{% for message in messages %}<turn>{{ message.role }}:{{ message.content }}"
+    "{{ '</s>' if loop.last and message.role == 'assistant' else '<end>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+)
+#: As Mistral v0.3 and Nemo do.
+LATE_SYSTEM = (
+    "<s>{% for message in messages[1:] if messages[0].role == 'system' %}{% if message.role == 'user' %}"
+    "({{ messages[0].content + '|' if loop.last }}{{ message.content }}){% else %} {{ message.content }}</s>{% endif %}"
+    "{% else %}{% for message in messages %}{{ message.content }}</s>{% endfor %}{% endfor %}"
+)
+
+
+def test_an_earlier_answer_may_end_with_another_token_than_the_last():
+    chat = Chat(tiny_tokenizer(TWO_ENDS), 100)
+    assert shown(chat, chat.example(talk("cat", "red<end>", "dog", answers=("blue",)))) == (
+        "<turn>user:cat<end><turn>assistant:[red<end>]<turn>user:dog<end><turn>assistant:[blue</s>]"
+    )
+    assert (chat.end_id, chat.earlier_end_id) == (1, 3)
+
+
+@pytest.mark.parametrize("system", ["bird", "cat", "dog runs"])
+def test_system_text_that_is_written_only_while_the_user_speaks_last_is_kept(system):
+    chat = Chat(tiny_tokenizer(LATE_SYSTEM), 100)
+    conversation = talk("cat", "red", "dog", answers=("blue", "green"), system=system)
+    assert shown(chat, chat.example(conversation)) == f"<s>(cat)[ red</s>]({system}|dog)[ blue</s>]"
+    prompt = f"<s>(cat) red</s>({system}|dog)"
+    assert [shown(chat, side) for side in chat.pair(conversation)] == [f"{prompt}[ blue</s>]", f"{prompt}[ green</s>]"]
+    assert chat.tokenizer.decode(chat.prompt(conversation, 4)) == prompt
+    assert shown(chat, chat.example(talk("dog", answers=("blue",), system=system))) == f"<s>({system}|dog)[ blue</s>]"
+
+
+def test_a_rewritten_answer_ends_where_the_template_writes_no_end_token():
+    template = (
+        "{% for message in messages %}{{ message.role }}:{{ message.content.split('|')[-1] }}"
+        "{{ ';' if not loop.last }}{% endfor %}{{ ';assistant:' if add_generation_prompt }}"
+    )
+    chat = Chat(tiny_tokenizer(template), 100)
+    assert shown(chat, chat.example(talk("cat", "now|red", "dog", answers=("blue",)))) == (
+        "user:cat;assistant:[red];user:dog;assistant:[blue</s>]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "why"),
+    [
+        (JOINED.replace("messages", "messages if message.role != 'system'"), "leaves out a system message"),
+        (JOINED.replace("messages", "messages[-2:]"), "leaves out a system message"),
+        (JOINED + "{{ messages[0].content if not add_generation_prompt }}<end>", "mixes the answers"),
+        (JOINED.replace("messages", "messages | reverse"), "mixes the answers"),
+    ],
+)
+def test_a_template_that_cannot_be_masked_is_refused(template, why):
+    chat = Chat(tiny_tokenizer(template), 100)
+    for encode in (chat.example, chat.pair):
+        with pytest.raises(InputError, match=rf"line 3: the chat template {why}.*task\.chat_template"):
+            encode(talk("cat", "red", "dog", answers=("blue", "green"), system="bird"))
+
+
+SPECIAL = re.compile(r"<[|｜][^<>\s]+?>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:assistant|user|system)>|\[/?[A-Z_]{4,}\]")
+#: These take pictures, and want a message as a list of parts.
+FOR_PICTURES = {"idefics2", "idefics3", "llava_next", "smolvlm"}
+#: These raise an error of their own at a system message.
+NO_SYSTEM = {"gemma", "mistral_v3"}
+
+
+def test_every_template_of_trl():
+    trl = find_spec("trl") or pytest.skip("needs trl")
+    files = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
+    assert files
+    for file in files:
+        name, tokenizer = file.stem.removesuffix("_training"), tiny_tokenizer(file.read_text())
+        tokenizer.add_tokens(sorted(set(SPECIAL.findall(file.read_text()))), special_tokens=True)
+        if name in FOR_PICTURES:
+            with pytest.raises(InputError, match=r"task\.chat_template"):
+                Chat(tokenizer, 9999)
+            continue
+        chat, system = Chat(tokenizer, 9999), "Q0"
+        if name in NO_SYSTEM:
+            with pytest.raises(InputError, match=r"Change the messages, or task\.chat_template"):
+                chat.example(talk("Q1", answers=("A1",), system=system))
+            system = None
+        thought = "<think>\nhmm\n</think>\n\n"
+        conversation = talk("Q1", "A1", "Q2", f"{thought}A2", "Q3", answers=("A3", "A4"), system=system)
+        rows = chat.example(conversation), *chat.pair(conversation)
+        for tokens, answers in zip(rows, (["A1", "A2", "A3"], ["A3"], ["A4"]), strict=True):
+            edges = np.flatnonzero(np.diff(tokens.counted)) + 1
+            parts = [tokenizer.decode(part) for part in np.split(tokens.ids, edges)]
+            assert [re.findall(r"[QA]\d", part) for part in parts[1::2]] == [[one] for one in answers], file.name
+            assert set(re.findall(r"Q\d", "".join(parts[::2]))) == {system or "Q1", "Q1", "Q2", "Q3"}, file.name
+            assert tokens.counted[-1] and tokens.ids[-1] == chat.end_id, file.name
+            # GLM's templates write no end token.
+            assert "glm" in name or all(tokens.ids[edges[1::2] - 1] == chat.earlier_end_id), file.name

@@ -1,27 +1,12 @@
 """Conversations as tokens, with the answers marked."""
 
-import re
 from dataclasses import dataclass
-from datetime import datetime
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
 from fedloom.datasets.conversations import Conversation, Message
-from fedloom.errors import InputError, require
-
-#: For a model with no chat template: hh-rlhf's transcripts, with the end token after each answer.
-_PLAIN = (
-    "{% for message in messages %}"
-    "{{ '\\n\\n' + ('Human' if message.role == 'user' else message.role | capitalize) + ': ' }}"
-    "{{ message.content | trim }}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
-)
-#: Some templates write today's date, which would make a job's tokens change from day to day.
-_TODAY = datetime(2025, 1, 1)
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+from fedloom.tasks.llm.template import Template
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +22,10 @@ class Chat:
 
     def __init__(self, tokenizer: Any, max_length: int, template: str | None = None):
         self.tokenizer, self.max_length = tokenizer, max_length
-        if template:
-            tokenizer.chat_template = template
-        elif not tokenizer.chat_template:
-            starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-            tokenizer.chat_template = "{{ bos_token }}" * starts + _PLAIN
-        # transformers lets no argument stand in for its clock, so the calls are replaced.
-        self._template = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
-        self.end: str = self._end_token()
-        self.end_id: int = tokenizer.convert_tokens_to_ids(self.end)
+        self._template = Template(tokenizer, template)
+        self.end_id: int = tokenizer.convert_tokens_to_ids(self._template.end)
+        #: The token that ends an answer when the conversation goes on. Most templates have one for both.
+        self.earlier_end_id: int = tokenizer.convert_tokens_to_ids(self._template.earlier_end)
 
     def example(self, conversation: Conversation) -> Tokens | None:
         """Every answer in the conversation counts. None if the last one is empty."""
@@ -53,9 +33,8 @@ class Chat:
         turns = [turn for turn, message in enumerate(messages) if turn and _is_answer(message)]
         if not _is_answer(messages[-1]):
             return None
-        text = self._render(messages, conversation.where)
-        *earlier, (start, end) = (self._span(text, messages, turn, conversation.where) for turn in turns)
-        ids = self._closed(text[:end])
+        text, (*earlier, (start, _)) = self._template.mark(messages, turns, conversation.where)
+        ids = self._encode(text)
         first = self._boundary(ids, text[:start])
         counted = np.arange(len(ids)) >= first
         for start, end in earlier:
@@ -69,9 +48,8 @@ class Chat:
             messages = self._messages(conversation, answer)
             if not _is_answer(messages[-1]):
                 return None
-            text = self._render(messages, conversation.where)
-            start, end = self._span(text, messages, len(messages) - 1, conversation.where)
-            sides.append(self._closed(text[:end]))
+            text, [(start, _)] = self._template.mark(messages, [len(messages) - 1], conversation.where)
+            sides.append(self._encode(text))
             firsts.append(self._boundary(sides[-1], text[:start]))
         first, longest = min(firsts), max(map(len, sides))
         chosen, rejected = (self._cut(ids, np.arange(len(ids)) >= first, first, longest) for ids in sides)
@@ -79,7 +57,8 @@ class Chat:
 
     def prompt(self, conversation: Conversation, room: int) -> list[int]:
         """The tokens to generate from, cut to leave `room` for an answer, or half the length."""
-        ids = self._encode(self._render(self._messages(conversation, "")[:-1], conversation.where, ask=True))
+        text = self._template.render(self._messages(conversation, "")[:-1], conversation.where, ask=True)
+        ids = self._encode(text)
         return ids[self._kept(ids, len(ids), len(ids) + room)].tolist()
 
     def _cut(self, ids: np.ndarray, counted: np.ndarray, prompt: int, longest: int) -> Tokens:
@@ -98,18 +77,6 @@ class Chat:
             rows[0] = 0
         return rows
 
-    def _span(self, text: str, messages: list[Message], turn: int, where: str) -> tuple[int, int]:
-        """Where an answer lies in `text`, with its end token if the template writes one."""
-        asked = self._render(messages[:turn], where, ask=True)
-        start = len(commonprefix([text, asked]))  # noqa: RUF071
-        answer = messages[turn]["content"].strip()
-        found = text.find(answer, start)  # A template may rewrite an answer, to drop its reasoning.
-        after = start if found < 0 else found + len(answer)
-        end = text.find(self.end, after)
-        if end >= 0 and (found < 0 or self._template_ends):
-            return start, end + len(self.end)
-        return start, len(text) if found < 0 else after
-
     def _boundary(self, ids: np.ndarray, before: str) -> int:
         """How many of `ids` spell `before`. A token that straddles its end belongs to what follows."""
         own = self._encode(before)[: len(ids) - 1]
@@ -124,42 +91,13 @@ class Chat:
 
     def _open(self, answer: str) -> str:
         """Without the end tokens that some data has written out."""
-        ends = (self.end, self.tokenizer.eos_token or self.end)
+        ends = (self._template.end, self._template.earlier_end, self.tokenizer.eos_token or self._template.end)
         while end := next(filter(answer.rstrip().endswith, ends), None):
             answer = answer.rstrip().removesuffix(end)
         return answer
 
-    def _closed(self, text: str) -> np.ndarray:
-        return self._encode(text if text.endswith(self.end) else text + self.end)
-
     def _encode(self, text: str) -> np.ndarray:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype=np.int32)
-
-    def _render(self, messages: list[Message], where: str, ask: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, add_generation_prompt=ask
-            )
-        except require("jinja2", "llm").TemplateError as error:
-            raise InputError(
-                f"{where}: the chat template fails: {error}. Change the messages, or task.chat_template."
-            ) from None
-
-    def _end_token(self) -> str:
-        """The special token that the template puts after an answer, which need not be the tokenizer's own."""
-        probe = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite so"}]
-        _, found, closing = self._render(probe, "task.model").rpartition("Quite so")
-        if not found:
-            raise InputError("the chat template leaves out the assistant's answers. Set task.chat_template.")
-        added = self.tokenizer.added_tokens_decoder
-        ids = [at for at in self._encode(closing).tolist() if at != self.tokenizer.unk_token_id]
-        ends = [added[at].content for at in ids if at in added and added[at].special]
-        if self.tokenizer.eos_token and self.tokenizer.eos_token in closing:
-            ends.append(self.tokenizer.eos_token)
-        self._template_ends = bool(ends)
-        if not ends and not self.tokenizer.eos_token:
-            raise InputError("task.model: the tokenizer has no end token. Set eos_token, and save it again.")
-        return ends[0] if ends else self.tokenizer.eos_token
 
 
 def _is_answer(message: Message) -> bool:

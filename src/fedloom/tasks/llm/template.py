@@ -1,0 +1,162 @@
+"""Conversations as text, and where a chat template has put the answers.
+
+A template is a program. It may trim or rewrite a message, end the last turn otherwise than the earlier ones, or
+move the system text about. So a message is not searched for: it is changed, and the two texts are compared.
+"""
+
+import re
+from bisect import bisect_left
+from datetime import datetime
+from typing import Any
+
+from fedloom.datasets.conversations import Message
+from fedloom.errors import InputError
+
+#: For a model with no chat template: hh-rlhf's transcripts, with the end token after each answer.
+_PLAIN = (
+    "{% for message in messages %}"
+    "{{ '\\n\\n' + ('Human' if message.role == 'user' else message.role | capitalize) + ': ' }}"
+    "{{ message.content | trim }}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
+)
+#: Some templates write today's date, which would make a job's tokens change from day to day.
+_TODAY = datetime(2025, 1, 1)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+#: Unicode keeps this one out of all text.
+_MARK = "\uffff"
+_PROBE = [
+    {"role": "user", "content": "Ready?"},
+    {"role": "assistant", "content": "Quite so"},
+    {"role": "user", "content": "Steady?"},
+    {"role": "assistant", "content": "Off we go"},
+]
+
+Span = tuple[int, int]
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str | None = None):
+        self._tokenizer = tokenizer
+        if source:
+            tokenizer.chat_template = source
+        elif not tokenizer.chat_template:
+            starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+            tokenizer.chat_template = "{{ bos_token }}" * starts + _PLAIN
+        # transformers lets no argument stand in for its clock, so the calls are replaced.
+        self._source = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+
+        _, found, closing = self.render(_PROBE[:2], "task.model").rpartition(_PROBE[1]["content"])
+        if not found:
+            raise InputError("the chat template leaves out the assistant's answers. Set task.chat_template.")
+        written = self._special_token(closing)
+        if not written and not tokenizer.eos_token:
+            raise InputError("task.model: the tokenizer has no end token. Set eos_token, and save it again.")
+        self._writes_end = bool(written)
+        #: The token that ends the last answer, which need not be the tokenizer's own.
+        self.end: str = written or tokenizer.eos_token
+        between = self._between_turns() if written else ""
+        #: The token that ends an answer when the conversation goes on.
+        self.earlier_end = self.end if self.end in between else self._special_token(between) or self.end
+        lead, token, _ = between.partition(self.earlier_end)
+        self._closing = re.compile(rf"\s*{re.escape((lead + token).lstrip())}" if token else "")
+
+    def render(self, messages: list[Message], where: str, ask: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=self._source, tokenize=False, add_generation_prompt=ask
+            )
+        except Exception as error:  # Jinja passes on Python's own errors, such as for text added to a list.
+            raise InputError(
+                f"{where}: the chat template fails: {error}. Change the messages, or task.chat_template."
+            ) from None
+
+    def mark(self, messages: list[Message], turns: list[int], where: str) -> tuple[str, list[Span]]:
+        """The text through the last answer's end token, and the span of each answer in `turns`, the last among them."""
+        text, ends = self._as_asked(messages, where)
+        spans = []
+        for turn in turns:
+            prompt_end, answer_end = ends[turn - 1] or 0, ends[turn]
+            if answer_end is not None and answer_end < prompt_end:
+                raise _unmaskable(where)
+            start = self._start(text, messages[:turn], prompt_end, where)
+            end = max(start, answer_end or 0)
+            if turn < len(messages) - 1:
+                closing = self._closing.match(text, end)  # An end token further on is another message's.
+                end = closing.end() if closing else end
+            elif self._writes_end and self.end in text[end:]:
+                end = text.index(self.end, end) + len(self.end)
+            elif messages[turn]["content"].strip() not in text[start:]:
+                end = len(text)
+            spans.append((start, end))
+
+        for message, at in zip(messages, ends, strict=True):
+            if message["role"] == "assistant" or not message["content"].strip():
+                continue
+            if at is None:
+                raise InputError(
+                    f"{where}: the chat template leaves out a {message['role']} message. "
+                    "Move its text into a message that the template writes, or set task.chat_template."
+                )
+            if at > spans[-1][0] or any(start < at <= end for start, end in spans):
+                raise _unmaskable(where)
+        text = text[: spans[-1][1]]
+        return text if text.endswith(self.end) else text + self.end, spans
+
+    def _as_asked(self, messages: list[Message], where: str) -> tuple[str, list[int | None]]:
+        """The text, with the prompt as the model gets it in use, and where each message ends in that text."""
+        text, prompt = self.render(messages, where), messages[:-1]
+        ends = [self._end_of(turn, messages, text, where) for turn in range(len(messages))]
+        asked = self.render(prompt, where, ask=True)
+        if ends[-2] is None or text.startswith(asked) or (None not in ends and _shared(text, asked) >= ends[-2]):
+            return text, ends
+        # Mistral's templates write the system text only while the user has the last word.
+        own = [self._end_of(turn, prompt, asked, where, ask=True) for turn in range(len(prompt))]
+        if own[-1] is None or not text.startswith(asked[own[-1] :][:1], ends[-2]):
+            raise _unmaskable(where)
+        return asked[: own[-1]] + text[ends[-2] :], [*own, ends[-1] and ends[-1] + own[-1] - ends[-2]]
+
+    def _end_of(self, turn: int, messages: list[Message], text: str, where: str, ask: bool = False) -> int | None:
+        """Where a message's content ends in the messages' `text`. None if the template leaves it out."""
+        content = messages[turn]["content"]
+        words = content.rstrip()
+        marked = messages[turn] | {"content": words + _MARK + content[len(words) :]}
+        other = self.render([*messages[:turn], marked, *messages[turn + 1 :]], where, ask)
+        return None if other == text else len(text) - _shared(text[::-1], other[::-1])
+
+    def _start(self, text: str, prompt: list[Message], prompt_end: int, where: str) -> int:
+        """Where the answer to `prompt` starts: after as much of the request for an answer as `text` has."""
+        asked = self.render(prompt, where, ask=True)
+        if text.startswith(asked):
+            return len(asked)
+        own_end = self._end_of(len(prompt) - 1, prompt, asked, where, ask=True) or 0
+        return prompt_end + _shared(text[prompt_end:], asked[own_end:])
+
+    def _between_turns(self) -> str:
+        """What stands between an answer and the next question."""
+        try:
+            text = self.render(_PROBE, "task.model")
+        except InputError:  # It takes one turn only. If the data has more, that error names the record.
+            return ""
+        return text.partition(_PROBE[1]["content"])[2].partition(_PROBE[2]["content"])[0]
+
+    def _special_token(self, text: str) -> str | None:
+        """The first one in `text`."""
+        tokenizer = self._tokenizer
+        added = tokenizer.added_tokens_decoder
+        for at in tokenizer.encode(text, add_special_tokens=False):
+            if at != tokenizer.unk_token_id and at in added and added[at].special:
+                return added[at].content
+        return tokenizer.eos_token if tokenizer.eos_token and tokenizer.eos_token in text else None
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of the common prefix."""
+    return bisect_left(range(1, len(other) + 1), True, key=lambda size: not one.startswith(other[:size]))
+
+
+def _unmaskable(where: str) -> InputError:
+    return InputError(
+        f"{where}: the chat template mixes the answers with the other messages, so they cannot be scored alone. "
+        "Set task.chat_template to one that writes each message once, in order."
+    )

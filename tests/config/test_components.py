@@ -10,6 +10,7 @@ SOURCE = """
 from __future__ import annotations
 from pathlib import Path
 import fedloom
+from fedloom.config.components import ParentKeys
 from neighbour_module import WIDTH
 
 class Mine(fedloom.Task):
@@ -23,6 +24,14 @@ class Child(Mine):
     def __init__(self, own: float = 1.0, **rest):
         super().__init__(**rest)
         self.own = own
+
+class Heir(Mine):
+    def __init__(self, own: float = 1.0, **rest: ParentKeys):
+        super().__init__(**rest)
+
+class Filler(Heir):
+    def __init__(self, **rest):
+        super().__init__(**{"label": "z"} | rest)
 
 class Half(fedloom.Task):
     def model(self): ...
@@ -61,6 +70,19 @@ def test_the_workers_index_fills_its_place(load, tmp_path, shard):
 def test_keys_reach_a_parents_constructor(load, tmp_path):
     task = load(name="task.py:Child", own=2).build_task()
     assert (task.data, task.own) == (tmp_path / "d", 2.0)
+
+
+def test_a_parents_defaults_hold_only_if_its_keys_are_passed_on_untouched(load, tmp_path):
+    parents = load().job.task.options
+    assert list(load(name="task.py:Heir").job.task.options.items()) == [
+        *((key, value) for key, value in parents.items() if key != "data"),
+        ("own", 1.0),
+        ("data", str(tmp_path / "d")),
+    ]
+    with pytest.raises(InputError, match=r"'task\.data' is missing: Heir needs it"):
+        load_program({"task": f"{tmp_path / 'task.py'}:Heir", "rounds": 1}, [])
+    assert load(name="task.py:Filler").job.task.options == {"data": str(tmp_path / "d")}
+    assert [load(name="task.py:Filler", **keys).build_task().label for keys in ({}, {"label": "a"})] == ["z", "a"]
 
 
 def test_a_module_can_be_named(load, tmp_path):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -23,6 +23,8 @@ from fedloom.errors import InputError, suggest, user_code
 T = TypeVar("T")
 WORKER = "{worker}"
 _ARGUMENT_RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+#: For a constructor's **kwargs that reach its parent's untouched, whose defaults and required keys then hold too.
+ParentKeys = Annotated[Any, "passed on untouched"]
 
 
 @dataclass(frozen=True)
@@ -60,26 +62,30 @@ class Component(Generic[T]):
 
 def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
     """The constructor's parameters with their annotations evaluated, and whether it takes any other."""
-    found: dict[str, inspect.Parameter] = {}
-    takes_any = False
-    # A constructor with **kwargs is taken to pass them on to its parent's.
-    for init in (vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)):
-        try:
-            hints = typing.get_type_hints(init, include_extras=True)
-        except NameError:  # annotations imported for type checkers alone
-            hints = {key: Path for key, hint in init.__annotations__.items() if hint == "Path"}
-        takes_any = False
-        for parameter in list(inspect.signature(init).parameters.values())[1:]:
-            takes_any |= parameter.kind is parameter.VAR_KEYWORD
-            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
-                inherited = init is not cls.__init__  # type: ignore[misc]
-                default = _INHERITED if inherited else parameter.default
-                found.setdefault(
-                    parameter.name, parameter.replace(annotation=hints.get(parameter.name, Any), default=default)
-                )
-        if not takes_any:
-            break
-    return found, takes_any
+    return _parameters_of([vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)])
+
+
+def _parameters_of(inits: list[Callable[..., None]]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Those of the first constructor. If it has **kwargs, it is taken to pass them on to the next."""
+    if not inits:
+        return {}, False
+    init, *parents = inits
+    try:
+        hints = typing.get_type_hints(init, include_extras=True)
+    except NameError:  # annotations imported for type checkers alone
+        hints = {key: Path for key, hint in init.__annotations__.items() if hint == "Path"}
+    own, kwargs = {}, None
+    for parameter in list(inspect.signature(init).parameters.values())[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            kwargs = parameter.name
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            own[parameter.name] = parameter.replace(annotation=hints.get(parameter.name, Any))
+    if kwargs is None or not parents:
+        return own, kwargs is not None
+    inherited, takes_any = _parameters_of(parents)
+    if hints.get(kwargs) == ParentKeys:
+        return inherited | own, takes_any
+    return own | {key: inherited[key].replace(default=_INHERITED) for key in inherited if key not in own}, takes_any
 
 
 # The default of a parent's parameter: the subclass may well fill it in itself.

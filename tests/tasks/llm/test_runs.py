@@ -1,5 +1,6 @@
 """The whole path: supervised tuning, preference tuning, eval and export."""
 
+import json
 import math
 import shutil
 
@@ -98,6 +99,34 @@ def test_an_export_is_the_trained_model(llama, sft, tmp_path, merge, weights):
     exported = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path))
     torch.testing.assert_close(exported, logits_of(SavedRun(sft[0]).model.module))
     assert (exported - logits_of(AutoModelForCausalLM.from_pretrained(llama))).abs().max() > 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers):UserWarning")
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens", "q_proj"], ["q_proj"]])
+def test_an_export_of_a_tied_model_is_the_trained_model(llama, tmp_path, targets):
+    job = job_for("sft", llama, tmp_path, instructions) | {"rounds": 1}
+    trained = logits_of(fedloom.run(job, {"out": str(tmp_path / "run"), "task.lora.targets": targets}).model)
+    assert (trained - logits_of(AutoModelForCausalLM.from_pretrained(llama))).abs().max() > 0.01
+    for name in ("adapter", "merged"):
+        export(tmp_path / "run", tmp_path / name, merge=name == "merged")
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(logits_of(exported), trained)
+    assert exported.config.tie_word_embeddings == (targets == ["q_proj"])
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+@pytest.mark.parametrize("lora", [None, {}])
+def test_generation_settings_that_transformers_will_not_save_are_exported(llama, tmp_path, file, lora):
+    base = shutil.copytree(llama, tmp_path / "base")
+    odd = {"temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0}
+    (base / "generation_config.json").unlink()
+    settings = json.loads((base / file).read_text()) if file == "config.json" else {"eos_token_id": 1}
+    (base / file).write_text(json.dumps(settings | odd))
+    run(job_for("sft", base, tmp_path, instructions) | {"rounds": 1}, tmp_path / "run", {"task.lora": lora})
+    export(tmp_path / "run", tmp_path / "out", merge=True)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config
+    assert {key: getattr(saved, key) for key in odd} == odd
+    assert saved.eos_token_id == [3, 1] and not saved.do_sample
 
 
 def test_all_weights_of_a_base_model_through_sft_dpo_and_export(tmp_path):

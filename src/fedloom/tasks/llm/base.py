@@ -3,26 +3,25 @@
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import nn
 from torch.utils.data import Dataset
 
 from fedloom.datasets.conversations import Conversation
 from fedloom.datasets.corpus import Corpus, Groups, draw
+from fedloom.datasets.partition import Partition
+from fedloom.datasets.records import Record
 from fedloom.errors import InputError
 from fedloom.task import Task
 from fedloom.tasks.llm.chat import Chat, Tokens
-from fedloom.tasks.llm.pretrained import Pretrained, noise_rates
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained, merged, noise_rates, save_whole
 
 log = logging.getLogger(__name__)
-
-Length = Annotated[int, Field(ge=4)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 #: An example: one row of tokens, or a pair's two.
 Rows = tuple[Tokens, ...]
@@ -42,21 +41,36 @@ class Examples(Dataset):
 
 
 class LanguageTask(Task):
+    #: Whether the model keeps its dropout in training.
+    dropout = True
+
     def __init__(
         self,
-        pretrained: Pretrained,
-        corpus: Corpus,
-        *,
-        validation: float,
-        max_examples: int | None,
-        max_test_examples: int | None,
-        max_length: int | None,
-        chat_template: str | None,
+        model: str | Path,
+        data: Path,
+        test: Path | None = None,
+        partition: Partition | None = None,
+        holdout: str | int | list[str | int] | None = None,
+        validation: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        max_examples: PositiveInt | None = None,
+        max_test_examples: PositiveInt | None = None,
+        max_length: Annotated[int, Field(ge=4)] | None = None,
+        chat_template: str | None = None,
+        lora: Lora | None = None,
+        dtype: Dtype = "float32",
+        attention: Attention | None = None,
+        gradient_checkpointing: bool = False,
     ):
-        self.pretrained, self.corpus = pretrained, corpus
-        self.frozen_base = pretrained.lora is not None
+        self.pretrained = Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, self.dropout)
+        self.corpus = Corpus(self.read, data, test, partition, holdout)
+        self.frozen_base = lora is not None
         self._validation, self._max_examples, self._max_test = validation, max_examples, max_test_examples
         self._max_length, self._chat_template = max_length, chat_template
+
+    @staticmethod
+    @abstractmethod
+    def read(record: Record) -> Iterator[Conversation]:
+        """The examples in one record of a file."""
 
     @abstractmethod
     def encode(self, conversation: Conversation) -> Rows | str:
@@ -82,13 +96,14 @@ class LanguageTask(Task):
 
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
-        if merge and self.pretrained.lora:
-            model = model.merge_and_unload()
-        if merge or not self.pretrained.lora:
+        if self.pretrained.lora and not merge:
+            model.save_pretrained(folder)
+        else:
+            model = merged(model) if self.pretrained.lora else model
             # If dropout was off, that was for this run only.
             model.config.get_text_config().update(noise_rates(self.pretrained.stored_config()))
             model.generation_config.eos_token_id = self.stop_ids(model)
-        model.save_pretrained(folder)
+            save_whole(model, folder)
         self.chat.tokenizer.save_pretrained(folder)
 
     def stop_ids(self, model: Any) -> list[int]:

@@ -1,22 +1,19 @@
 """Preference tuning: DPO (Rafailov et al. 2023) and IPO (Azar et al. 2023)."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.conversations import Conversation, pairs_in
-from fedloom.datasets.corpus import Corpus
-from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
 from fedloom.task import Metric
-from fedloom.tasks.llm.base import Fraction, LanguageTask, Length, Rows
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained
+from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.reference import Pairs, Reference
 
 
@@ -24,38 +21,21 @@ class Dpo(LanguageTask):
     """Output and target have a row for each pair: the log-probabilities of its chosen and its
     rejected answer, under the policy and under the reference."""
 
+    read = staticmethod(pairs_in)
+    dropout = False
+
     def __init__(
         self,
-        model: str | Path,
-        data: Path,
-        test: Path | None = None,
-        partition: Partition | None = None,
-        holdout: str | int | list[str | int] | None = None,
-        validation: Fraction = 0.0,
-        max_examples: PositiveInt | None = None,
-        max_test_examples: PositiveInt | None = None,
-        max_length: Length | None = None,
-        chat_template: str | None = None,
-        lora: Lora | None = None,
-        dtype: Dtype = "float32",
-        attention: Attention | None = None,
-        gradient_checkpointing: bool = False,
+        *args: Any,
         loss: Literal["dpo", "ipo"] = "dpo",
         beta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.1,
         label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0,
         reference_free: bool = False,
+        **kwargs: ParentKeys,
     ):
         if loss == "ipo" and label_smoothing:
             raise InputError("task.label_smoothing has no meaning for ipo. Remove it, or set task.loss=dpo.")
-        super().__init__(
-            Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, dropout=False),
-            Corpus(pairs_in, data, test, partition, holdout),
-            validation=validation,
-            max_examples=max_examples,
-            max_test_examples=max_test_examples,
-            max_length=max_length,
-            chat_template=chat_template,
-        )
+        super().__init__(*args, **kwargs)
         self.kind, self.beta, self.label_smoothing = loss, beta, label_smoothing
         self.reference_free = reference_free
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -145,6 +146,31 @@ def noise_rates(config: Any) -> dict[str, float]:
     """The settings that make a model random in training."""
     settings = config.get_text_config().to_dict()
     return {name: rate for name, rate in settings.items() if _NOISE.search(name) and isinstance(rate, float)}
+
+
+def merged(adapted: Any) -> Any:
+    """The base model, with the adapters added to its weights."""
+    base = adapted.get_base_model()
+    uses = Counter(id(weight) for module in base.modules() for weight in module.parameters(recurse=False))
+    layers = [module.base_layer for module in base.modules() if hasattr(module, "base_layer")]
+    if any(uses[id(weight)] > 1 for layer in layers for weight in layer.parameters(recurse=False)):
+        # An adapter changes one use of a tied weight, such as the head, and must not reach the other.
+        for module in base.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if uses[id(weight)] > 1:
+                    setattr(module, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
+
+
+def save_whole(model: Any, folder: Path) -> None:
+    """`save_pretrained`, also for generation settings that transformers loads but will not save, such as a
+    temperature without sampling. They are the model's own, and are written as they are."""
+    settings = model.generation_config
+    model.generation_config = type(settings)()
+    model.save_pretrained(folder)
+    model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def _next_seed() -> int:

@@ -1,52 +1,27 @@
 """Supervised fine-tuning of a language model on instructions or chats."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.conversations import Conversation, examples_in
-from fedloom.datasets.corpus import Corpus
-from fedloom.datasets.partition import Partition
 from fedloom.task import Metric
-from fedloom.tasks.llm.base import Fraction, LanguageTask, Length, Rows
+from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained
 from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 
 
 class Sft(LanguageTask):
     """The loss is the mean of −log p over the answers' tokens, their end tokens included."""
 
-    def __init__(
-        self,
-        model: str | Path,
-        data: Path,
-        test: Path | None = None,
-        partition: Partition | None = None,
-        holdout: str | int | list[str | int] | None = None,
-        validation: Fraction = 0.0,
-        max_examples: PositiveInt | None = None,
-        max_test_examples: PositiveInt | None = None,
-        max_length: Length | None = None,
-        chat_template: str | None = None,
-        lora: Lora | None = None,
-        dtype: Dtype = "float32",
-        attention: Attention | None = None,
-        gradient_checkpointing: bool = False,
-        max_new_tokens: PositiveInt = 128,
-    ):
-        super().__init__(
-            Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, dropout=True),
-            Corpus(examples_in, data, test, partition, holdout),
-            validation=validation,
-            max_examples=max_examples,
-            max_test_examples=max_test_examples,
-            max_length=max_length,
-            chat_template=chat_template,
-        )
+    read = staticmethod(examples_in)
+
+    def __init__(self, *args: Any, max_new_tokens: PositiveInt = 128, **kwargs: ParentKeys):
+        super().__init__(*args, **kwargs)
         self.max_new_tokens = max_new_tokens
 
     def encode(self, conversation: Conversation) -> Rows | str:
@@ -60,7 +35,8 @@ class Sft(LanguageTask):
         """For each token that counts: its log-probability, and whether it is an end token."""
         ids, counted = batch
         parts = [batch] if torch.is_grad_enabled() else in_parts(ids, counted)
-        return torch.cat([token_log_probs(model, *part) for part in parts]), ids[counted] == self.chat.end_id
+        is_end = (ids == self.chat.end_id) | (ids == self.chat.earlier_end_id)
+        return torch.cat([token_log_probs(model, *part) for part in parts]), is_end[counted]
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return -output.mean()

@@ -7,7 +7,7 @@ from typing import Any
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component
 from fedloom.config.job import Job
-from fedloom.model.seeding import seed_all
+from fedloom.model.seeding import seed_job
 from fedloom.task import Task
 
 
@@ -18,7 +18,7 @@ class Program:
     algorithm: Component[Algorithm]
 
     def build_task(self, worker: int = 0) -> Task:
-        seed_all(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
+        seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
         return self.task.build(worker)
 
 

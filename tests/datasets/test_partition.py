@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from torch.utils.data import TensorDataset
 
+import fedloom
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
 
@@ -41,6 +42,47 @@ def test_the_seed_decides_and_defaults_to_torchs(name):
 
     assert first(1, 5) == first(1, 6) != first(2, 5)
     assert first(None, 5) == first(None, 5) != first(None, 6)
+
+
+class Splitting(fedloom.Task):
+    """Cuts its data anew in each method, and notes the first client's rows."""
+
+    def __init__(self, partition: Partition, own_seed: int | None = None):
+        self.partition, self.own_seed = partition, own_seed
+
+    def parts(self, method):
+        if self.own_seed is not None:
+            torch.manual_seed(self.own_seed)
+        rows = torch.arange(12.0)[:, None]
+        parts = self.partition.split(TensorDataset(rows, torch.zeros(12).long()))
+        SEEN.add((method, tuple(parts["0"].tensors[0].flatten().tolist())))
+        return parts
+
+    def model(self):
+        return torch.nn.Linear(1, 2)
+
+    def clients(self):
+        return self.parts("clients")
+
+    def validation_data(self, client):
+        return self.parts("validation_data")[client]
+
+    def test_data(self):
+        return self.parts("test_data")["0"]
+
+
+SEEN = set()
+
+
+@pytest.mark.parametrize("instance", [False, True])
+@pytest.mark.parametrize(("own_seed", "seed"), [(None, 7), (3, 3)])
+def test_every_method_of_a_task_gets_the_same_split(tmp_path, instance, own_seed, seed):
+    keys = {"partition": {"clients": 2}, "own_seed": own_seed}
+    task = Splitting(Partition(clients=2), own_seed) if instance else {"name": Splitting, **keys}
+    SEEN.clear()
+    fedloom.run({"task": task, "seed": 7, "rounds": 1, "out": str(tmp_path), "cluster": {"workers": 0}})
+    rows = tuple(sorted(np.random.default_rng(seed).permutation(12)[:6]))
+    assert {(method, rows) for method in ("clients", "validation_data", "test_data")} == SEEN
 
 
 @pytest.mark.parametrize("alpha", [0.001, 0.1, 1.0, 100.0])

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError
+from fedloom.model.seeding import split_seed
 
 _OWN_KEYS = {
     "clients": ("iid", "dirichlet", "shards", "quantity"),
@@ -36,7 +37,7 @@ class Partition(BaseModel):
     shards_per_client: PositiveInt = 2
     #: In a task that reads records or a table: the column that the labels come from.
     column: str | None = None
-    #: By default torch's seed, which in a task is the job's.
+    #: By default the job's, or the one that the program has given to `torch.manual_seed`.
     seed: NonNegativeInt | None = None
 
     @model_validator(mode="before")
@@ -79,7 +80,7 @@ class Partition(BaseModel):
             what = "shards" if self.name == "shards" else "clients"
             raise InputError(f"{size} examples cannot fill {pieces} {what}. Lower partition.clients.")
 
-        random = np.random.default_rng(torch.initial_seed() if self.seed is None else self.seed)
+        random = np.random.default_rng(split_seed() if self.seed is None else self.seed)
         order = random.permutation(size)
         if self.name == "iid":
             parts = np.array_split(order, self.clients)

@@ -10,6 +10,10 @@ import torch
 
 T = TypeVar("T")
 
+# Like the generators themselves, these belong to the process: a task's methods run on several threads.
+_job_seed: int | None = None
+_latest_seed: int | None = None
+
 
 def derive(*identity: int | str) -> int:
     """A 63-bit seed. Stored runs depend on these values, so they never change."""
@@ -19,7 +23,8 @@ def derive(*identity: int | str) -> int:
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed torch, numpy and `random`. Runs at every step, where `torch.manual_seed` is too slow."""
-    seed %= 1 << 64
+    global _latest_seed
+    seed = _latest_seed = seed % (1 << 64)
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
@@ -27,6 +32,23 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     elif device is not None and device.type == "mps":
         torch.mps.manual_seed(seed)
+
+
+def seed_job(seed: int) -> None:
+    """Seed everything for a job's task, and keep the seed for `split_seed`."""
+    global _job_seed
+    seed_all(seed)
+    _job_seed = _latest_seed
+
+
+def split_seed() -> int:
+    """The job's seed, whichever stream is in use, so that a data set is cut alike in all of a task's methods.
+
+    A program that has called `torch.manual_seed` itself gets that seed, in a job or outside one. Its stored runs
+    were split by it.
+    """
+    torch_seed = torch.initial_seed()
+    return _job_seed if _job_seed is not None and torch_seed == _latest_seed else torch_seed
 
 
 def sample(population: Sequence[T], count: int, seed: int) -> list[T]:

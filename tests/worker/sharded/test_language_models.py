@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.jobs import lines, write_job
 from support.tiny_llama import instructions, preferences, save_tiny_llama, tiny_tokenizer, write_jsonl
@@ -52,16 +52,34 @@ def test_two_ranks_match_one(run, assert_alike, tmp_path, name, config, task, ch
             assert lines(tmp_path / mode)[0]["test"]["loss"] == pytest.approx(math.log(2), abs=1e-7)
 
 
-def test_norms_that_see_one_ranks_heads_get_the_gradient_of_all(run, assert_alike, tmp_path):
+def job_on(folder, architecture, **config):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 400, "num_hidden_layers": 1, "head_dim": 8, "initializer_range": 0.3, "eos_token_id": 1}
     torch.manual_seed(0)
-    config = Qwen3Config(vocab_size=400, num_hidden_layers=1, head_dim=8, initializer_range=0.3, **sizes)
-    Qwen3ForCausalLM(config).save_pretrained(tmp_path / "qwen")
-    tiny_tokenizer().save_pretrained(tmp_path / "qwen")
-    job = job_for(tmp_path, "sft", tmp_path / "qwen", rounds=1, eval={"every": 0})
+    config = AutoConfig.for_model(architecture, **sizes, **config)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    tiny_tokenizer().save_pretrained(folder / "model")
+    return job_for(folder, "sft", folder / "model", rounds=1, eval={"every": 0})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [("qwen3", {}), ("apertus", {}), ("phi", {"qk_layernorm": True})],
+    ids=["planned-norms", "activation", "unplanned-norms"],
+)
+def test_parameters_between_the_cuts_get_the_gradient_of_all_ranks(run, assert_alike, tmp_path, architecture, config):
+    job = job_on(tmp_path, architecture, **config)
     run(job, "one")
     run(job, "two", "cluster.parallel=tensor", "cluster.ranks=2")
     assert_alike("one", "two")
+
+
+def test_a_model_that_cannot_be_cut_is_refused(run, tmp_path):
+    job = job_on(tmp_path, "cohere", use_qk_norm=True)  # Its norms have a row for each head.
+    refusal = run(job, "two", "cluster.parallel=tensor", "cluster.ranks=2", code=2)
+    assert (
+        "cannot be computed from one rank's slice" in refusal and "Use fsdp" in refusal and "Traceback" not in refusal
+    )
 
     refusal = run(job, "three", "cluster.parallel=tensor", "cluster.ranks=3", code=2)
     assert "2 heads (2 for keys) do not divide among 3 ranks" in refusal

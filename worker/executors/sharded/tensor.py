@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from fedloom.errors import InputError
 from fedloom.worker.executors.sharded.ranks import Ranks
+from fedloom.worker.executors.sharded.rehearsal import Unfit, rehearse
 
 #: Transformers' names for how a layer is cut: the weight's dimension, and whether its cut side is whole outside it.
 _CUTS = {
@@ -56,9 +57,10 @@ class TensorParallel:
         for model in map(_planned, models):
             if model is not None:
                 self._check_heads(model.config)
-                self._plan_layers(model)
+                layers = self._plan_layers(model)
                 if not self._styles:
                     raise _refusal("its plan names none of its layers")
+                self._plan_between(model.base_model, layers)
                 self._plan_vocabulary(model)
 
     def _check_heads(self, config: Any) -> None:
@@ -66,17 +68,47 @@ class TensorParallel:
         if any(count % self._ranks.count for count in heads):
             raise _refusal(f"its {heads[0]} heads ({heads[1]} for keys) do not divide among {self._ranks.count} ranks")
 
-    def _plan_layers(self, model: Any) -> None:
+    def _plan_layers(self, model: Any) -> dict[str, str]:
+        """Cut the layers that the plan names, and give their styles by name."""
+        layers = {}
         for name, layer in model.base_model.named_modules():
             for pattern, style in model.config.base_model_tp_plan.items():
                 if not fnmatchcase(name, pattern) or style.startswith("embedding"):
                     continue
-                if style == _ON_HEADS:
-                    self.pooled |= dict.fromkeys(map(id, layer.parameters()), 1.0)
-                elif style in _CUTS:
+                layers[name] = style
+                if style in _CUTS:
                     self._cut(name, layer, *_CUTS[style])
-                else:
+                elif style != _ON_HEADS:
                     raise _refusal(f"its plan cuts {name} in a way that fedloom does not know ({style})")
+        return layers
+
+    def _plan_between(self, model: Any, layers: dict[str, str]) -> None:
+        """A whole parameter between a column cut and a row cut gets only a part of its gradient on each rank.
+        Plans leave many of these out, so a rehearsal finds them."""
+        columns, rows = (
+            [
+                linear
+                for name, style in layers.items()
+                if _CUTS.get(style) == (dim, False)
+                for linear in _with_adapters(model.get_submodule(name), dim)
+            ]
+            for dim in (0, 1)
+        )
+        try:
+            between, outside = rehearse(model, columns, rows, self._ranks.count)
+        except Unfit as error:
+            raise _refusal(str(error)) from None
+        blocks = tuple({name.rpartition(".")[0] + "." for name, style in layers.items() if style == "rowwise"})
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            if name in between and (name in outside or id(parameter) in self.dims):
+                raise _refusal(f"{name} reaches a rank's slice by a way that the plan does not cut")
+            style = next((style for layer, style in layers.items() if name.startswith(f"{layer}.")), None)
+            if name in between or (style == _ON_HEADS and name not in outside):
+                self.pooled[id(parameter)] = 1.0
+            elif name not in outside and not style and name.startswith(blocks):
+                raise _refusal(f"neither its plan nor a pass over some tokens shows how {name} is used")
 
     def _cut(self, name: str, layer: nn.Module, dim: int, whole_outside: bool) -> None:
         for linear in _with_adapters(layer, dim):

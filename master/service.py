@@ -11,7 +11,6 @@ from grpc_health.v1 import health, health_pb2_grpc
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
 from fedloom.protos import control_pb2 as pb
-from fedloom.protos import control_pb2_grpc
 from fedloom.system.text import strict
 from fedloom.transport import control
 from fedloom.transport.access import TOKEN_VARIABLE, TokenGate, server_credentials
@@ -21,7 +20,7 @@ from fedloom.transport.channel import Channel
 _MAX_CALLS = 2048
 
 
-class Service(control_pb2_grpc.MasterServicer):
+class Service:
     """Takes its port when it is made, and answers once it is started."""
 
     def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
@@ -39,7 +38,13 @@ class Service(control_pb2_grpc.MasterServicer):
             options=[*control.options(cluster), ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        control_pb2_grpc.add_MasterServicer_to_server(self, self._server)
+        unary = grpc.unary_unary_rpc_method_handler
+        calls: dict[str, Any] = {
+            "Join": grpc.stream_stream_rpc_method_handler(self._join),  # its channel parses the messages
+            "Leave": unary(self._leave, pb.Leaving.FromString, pb.Leaving.SerializeToString),
+            "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("fedloom.Master", calls)])
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         target = join_address(host, port)
@@ -53,28 +58,28 @@ class Service(control_pb2_grpc.MasterServicer):
                 f"cannot listen on {address}: the port is in use, or the address is not this host's. Choose another."
             ) from None
         self.address = join_address(host, self.port)
-        self._started = False
+        self._cluster, self._started = cluster, False
         self._streams: set[control.ServedChannel] = set()
 
     def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
         self._accept, self._status, self._started = accept, status, True
         self._server.start()
 
-    def Join(self, requests: Iterator[pb.Message], context: grpc.ServicerContext) -> Iterator[pb.Message]:
-        channel = control.ServedChannel(requests, context)
+    def _join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        channel = control.ServedChannel(requests, context, self._cluster, lambda: len(self._streams))
         self._streams.add(channel)
         channel.on_close(lambda: self._streams.discard(channel))
         self._accept(channel)
         return channel.responses()
 
-    def Leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:
+    def _leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:
         for channel in self._streams.copy():
             if channel.name == request.stream:
                 channel.left = True
                 channel.close()
         return request
 
-    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+    def _report(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
         return pb.StatusReply(json=json.dumps(strict(self._status())))
 
     def stop(self) -> None:

@@ -21,7 +21,7 @@ REFUSALS = {
     "nan state": "state that is not finite",
     "stats": "are over 32 MiB",
     "order": "it sent 'started' in the middle of its work",
-    "oversized": "larger than max",
+    "oversized": "a message of over 32 MB",
 }
 
 

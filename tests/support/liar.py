@@ -4,8 +4,9 @@ import math
 import os
 
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.control import MAX_MESSAGE_BYTES, DialedChannel
+from fedloom.transport.control import DialedChannel
 from fedloom.transport.link import Link
+from fedloom.transport.pacing import MAX_MESSAGE_BYTES
 from support.tasks import Fragile
 
 LIE = os.environ.get("LIE")

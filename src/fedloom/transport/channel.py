@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from fedloom.protos.control_pb2 import Message
 
 PROTOCOL = 2
+PIECE_BYTES = 1 << 20  # of a tensor in one message; larger messages are slower
 Item = TypeVar("Item")
 
 
@@ -54,6 +55,15 @@ class Channel(ABC):
 
     @abstractmethod
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None: ...
+
+    def send_bytes(self, memory: memoryview) -> None:
+        """Part of a tensor, in pieces of any size."""
+        for start in range(0, len(memory), PIECE_BYTES):
+            self.send(Message(chunk=bytes(memory[start : start + PIECE_BYTES])))
+
+    def receive_bytes(self) -> bytes | memoryview:
+        """The next piece."""
+        return self.expect("chunk")
 
     def leave(self) -> None:
         """Close, and tell the master that this is no crash."""

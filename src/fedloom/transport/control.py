@@ -3,19 +3,19 @@
 import contextlib
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 
 from fedloom.config.job import ClusterSettings
-from fedloom.protos.control_pb2 import Leaving, Message
+from fedloom.protos.control_pb2 import Leaving
 from fedloom.protos.control_pb2_grpc import MasterStub
 from fedloom.transport.access import check_tls, client_credentials, token_metadata
 from fedloom.transport.addresses import host_of_peer, join_address, split_address
-from fedloom.transport.channel import Channel, Disconnected, Ending, Outbox
+from fedloom.transport.channel import Disconnected, Ending
+from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
 
-MAX_MESSAGE_BYTES = 32 << 20
 _NAME_HEADER = "fedloom-stream"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
 _CODES = {
@@ -59,26 +59,22 @@ def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
     return grpc.secure_channel(target, client_credentials(cluster.tls), settings)
 
 
-class DialedChannel(Channel):
+class DialedChannel(PacedChannel):
     """A worker's end."""
 
     def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
-        super().__init__()
+        super().__init__(cluster.heartbeat_timeout)
         self.peer_host = split_address(address)[0]
-        self._outbox = Outbox[Message]()
         self._grpc = open_grpc(address, cluster)
         self._address, self._cluster = address, cluster
         self._stub, self._name, self._metadata = MasterStub(self._grpc), secrets.token_hex(16), token_metadata(token)
-        self._call = self._stub.Join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
+        join = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries serialized messages
+        self._call = join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
         self._over = threading.Event()
-        self.on_close(self._outbox.shut)
         self.on_close(self._over.set)
         self._call.add_done_callback(lambda _: self._mark_closed())
 
-    def send(self, message: Message) -> None:
-        self._outbox.put(message)
-
-    def receive(self) -> Message:
+    def _read(self) -> bytes:
         try:
             return next(self._call)
         except (StopIteration, grpc.RpcError):
@@ -100,21 +96,25 @@ class DialedChannel(Channel):
         self._mark_closed()
 
 
-class ServedChannel(Channel):
+class ServedChannel(PacedChannel):
     """The master's end. The call's handler returns `responses()`."""
 
-    def __init__(self, requests: Iterator[Message], context: grpc.ServicerContext) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        requests: Iterator[bytes],
+        context: grpc.ServicerContext,
+        cluster: ClusterSettings,
+        streams: Callable[[], int],
+    ) -> None:
+        super().__init__(cluster.heartbeat_timeout, streams)
         self.peer_host = host_of_peer(context.peer())
         self.name = dict(context.invocation_metadata()).get(_NAME_HEADER)
         self._requests, self._context = requests, context
-        self._outbox = Outbox[Message]()
         self._why = (Ending.LOST, "")
-        self.on_close(self._outbox.shut)
         if not context.add_callback(self._mark_closed):
             self._mark_closed()
 
-    def responses(self) -> Iterator[Message]:
+    def responses(self) -> Iterator[bytes]:
         yield from self._outbox
         ending, text = self._why
         self._context.set_code(_CODES[ending])
@@ -122,10 +122,7 @@ class ServedChannel(Channel):
             text = f"{text[: _MAX_DETAILS // 4]} ... {text[-_MAX_DETAILS * 3 // 4 :]}"
         self._context.set_details(text)
 
-    def send(self, message: Message) -> None:
-        self._outbox.put(message)
-
-    def receive(self) -> Message:
+    def _read(self) -> bytes:
         try:
             return next(self._requests)
         except (StopIteration, grpc.RpcError):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fedloom.model.tensors import as_bytes, memory_of
-from fedloom.protos.control_pb2 import Message
 from fedloom.transport.channel import Channel, Faulty
 
 CHUNK_BYTES = 4 << 20
@@ -61,9 +60,6 @@ def _scratch(size: int) -> Iterator[Tensor]:
     return (buffer[: size - start] for start in range(0, size, CHUNK_BYTES))
 
 
-_PIECE_BYTES = 1 << 20  # larger messages are slower
-
-
 class StreamLink(Link):
     """The `grpc` transport: chunks on the control stream itself."""
 
@@ -72,19 +68,17 @@ class StreamLink(Link):
 
     def _send(self, chunks: list[Tensor]) -> None:
         for chunk in chunks:
-            memory = memory_of(chunk)
-            for start in range(0, len(memory), _PIECE_BYTES):
-                self._channel.send(Message(chunk=bytes(memory[start : start + _PIECE_BYTES])))
+            self._channel.send_bytes(memory_of(chunk))
 
     def _receive(self, chunks: list[Tensor]) -> None:
         for chunk in chunks:
             landing = chunk if chunk.is_cpu else chunk.new_empty(chunk.shape, device="cpu")
-            memory = memory_of(landing)
-            for start in range(0, len(memory), _PIECE_BYTES):
-                place, piece = memory[start : start + _PIECE_BYTES], self._channel.expect("chunk")
-                if len(piece) != len(place):
-                    raise Faulty(f"it sent {len(piece)} bytes of a tensor where {len(place)} were due")
-                place[:] = piece
+            rest = memory_of(landing)
+            while rest:
+                piece = self._channel.receive_bytes()
+                if not 0 < len(piece) <= len(rest):
+                    raise Faulty(f"it sent {len(piece)} bytes of a tensor where {len(rest)} were due")
+                rest[: len(piece)], rest = piece, rest[len(piece) :]
             if landing is not chunk:
                 chunk.copy_(landing)
 

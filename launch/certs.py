@@ -7,9 +7,13 @@ import socket
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from shlex import quote
-from typing import Any
 
-from fedloom.errors import InputError, require
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from fedloom.errors import InputError
 
 _DAYS = 365
 _HOST_NAME = re.compile(r"(\*\.)?[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
@@ -20,9 +24,7 @@ _KEY_USES = (
 _FILES = ("ca.pem", "master.pem", "master.key", "worker.pem", "worker.key")
 
 
-def _alternative_name(host: str) -> Any:
-    from cryptography import x509
-
+def _alternative_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
     except ValueError:
@@ -33,11 +35,6 @@ def _alternative_name(host: str) -> Any:
 
 def _issue(hosts: list[str]) -> dict[str, bytes]:
     """The files' contents. The authority's key is not among them, so nobody can sign more."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes
-    from cryptography.hazmat.primitives.asymmetric import ec
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
     keys = {role: ec.generate_private_key(ec.SECP256R1()) for role in ("ca", "master", "worker")}
     names = {role: x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, f"fedloom {role}")]) for role in keys}
     extensions: dict[str, list[x509.ExtensionType]] = {
@@ -68,7 +65,6 @@ def _issue(hosts: list[str]) -> dict[str, bytes]:
 
 def make_certs(folder: Path, hosts: list[str]) -> str:
     """Write the files, and say how to use them. `hosts` are the names by which workers reach the master."""
-    require("cryptography", "certs")
     hosts = list(dict.fromkeys([*(hosts or [socket.gethostname()]), "localhost", "127.0.0.1", "::1"]))
     if taken := [name for name in _FILES if os.path.exists(folder / name)]:
         raise InputError(f"{folder / taken[0]} exists, and may be in use. Choose another folder.")

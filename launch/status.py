@@ -12,7 +12,7 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.protos import control_pb2 as pb
 from fedloom.protos.control_pb2_grpc import MasterStub
 from fedloom.transport import control
-from fedloom.transport.access import check_tls, token_from_environment, token_metadata
+from fedloom.transport.access import token_from_environment, token_metadata
 
 _TIMEOUT_SECONDS = 10
 
@@ -27,5 +27,5 @@ def ask_master(address: str, job: Path | None) -> dict[str, Any]:
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 raise InputError(f"the master at {address} refused: {error.details()}") from None
-            check_tls(address, cluster, error.details() or "")
+            control.check_tls(address, cluster)
             raise FedloomError(f"no answer from a master at {address} ({error.details()})") from None

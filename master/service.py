@@ -13,9 +13,10 @@ from fedloom.errors import InputError
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict
 from fedloom.transport import control
-from fedloom.transport.access import TOKEN_VARIABLE, TokenGate, server_credentials
+from fedloom.transport.access import TOKEN_VARIABLE, Refusals, TokenGate
 from fedloom.transport.addresses import is_loopback, join_address, split_address
 from fedloom.transport.channel import Channel
+from fedloom.transport.tls import server_credentials
 
 _MAX_CALLS = 2048
 
@@ -30,10 +31,11 @@ class Service:
                 f"anyone who can reach {address} could join and read the model. Set the same secret on the master "
                 f"and its workers, as in: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
             )
+        self._refusals = Refusals()
         self._threads = ThreadPoolExecutor(_MAX_CALLS, "fedloom-grpc")
         self._server = grpc.server(
             self._threads,
-            interceptors=[TokenGate(token)],
+            interceptors=[TokenGate(token, self._refusals)],
             # By default gRPC would share a port that is in use, and take half of its connections.
             options=[*control.options(cluster), ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=_MAX_CALLS,
@@ -50,7 +52,8 @@ class Service:
         target = join_address(host, port)
         try:
             if cluster.tls:
-                self.port = self._server.add_secure_port(target, server_credentials(cluster.tls))
+                credentials = server_credentials(cluster.tls, self._refusals.note_handshake)
+                self.port = self._server.add_secure_port(target, credentials)
             else:
                 self.port = self._server.add_insecure_port(target)
         except RuntimeError:
@@ -63,6 +66,7 @@ class Service:
 
     def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
         self._accept, self._status, self._started = accept, status, True
+        self._refusals.start()
         self._server.start()
 
     def _join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -87,4 +91,5 @@ class Service:
         if not self._started:
             self._server.start()  # gRPC frees the port of a running server alone
         self._server.stop(grace=1).wait()
+        self._refusals.stop()
         self._threads.shutdown(wait=False)

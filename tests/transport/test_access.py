@@ -1,7 +1,9 @@
 """The token, and TLS."""
 
+import contextlib
 import shutil
 import stat
+from datetime import datetime, timedelta
 
 import grpc
 import psutil
@@ -9,11 +11,15 @@ import pytest
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
+from fedloom.launch import certs as issuing
 from fedloom.launch.certs import make_certs
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.control import open_grpc
+from fedloom.transport import access, control
+from fedloom.transport import tls as tls_files
+from fedloom.transport.control import check_tls, open_grpc
 from support.faults import Rig
+from support.processes import wait_until
 
 SECRET = "correct-horse-battery-staple"
 
@@ -55,7 +61,8 @@ def test_strangers_are_refused_and_the_token_is_written_nowhere(cli):
         assert reason in cli("status", "--master", rig.address, env={"FEDLOOM_TOKEN": token}, code=2)
     assert "waiting for workers" in cli("status", "--master", rig.address, env={"FEDLOOM_TOKEN": SECRET})
     rig.worker(env={"FEDLOOM_TOKEN": SECRET}).wait(0)
-    master.wait(0)
+    for reason in ("missing", "wrong"):
+        assert f"refused a connection from 127.0.0.1: its token is {reason}" in master.wait(0)
     assert not [path for path in cli.folder.rglob("*") if path.is_file() and SECRET[:-1].encode() in path.read_bytes()]
 
 
@@ -91,6 +98,7 @@ def test_mutual_tls_lets_in_only_whom_the_ca_has_signed(cli, train, certs):
         assert reason in rig.worker(*settings).wait(2)
     rig.worker(*good, "cluster.tls.server_name=master.example").wait(0)
     assert master.wait(0).count("joined") == 1
+    assert "A certificate is missing, has expired or is not signed" in master.output
     rig.assert_undisturbed(train)
 
 
@@ -106,6 +114,83 @@ def test_a_worker_with_tls_never_falls_back_to_plain_text(cli, certs):
     rig = Rig(cli)
     rig.master()
     assert "it does not use TLS" in rig.worker(*tls(certs, "ours")).wait(2)
+
+
+@contextlib.contextmanager
+def serving(token="", **files):
+    service = Service("127.0.0.1:0", ClusterSettings(tls=files or None), token)
+    service.start(pytest.fail, dict)
+    try:
+        yield service.address
+    finally:
+        service.stop()
+
+
+def files_of(folder, role):
+    return {"ca": folder / "ca.pem", "cert": folder / f"{role}.pem", "key": folder / f"{role}.key"}
+
+
+def ask(address, **files):
+    with open_grpc(address, ClusterSettings(tls=files or None)) as channel, contextlib.suppress(grpc.RpcError):
+        return channel.unary_unary("/fedloom.Master/Status")(b"", timeout=60)
+
+
+def test_a_flood_of_refusals_is_counted_in_two_lines(caplog):
+    with serving(SECRET) as address:
+        for _ in range(50):
+            ask(address)
+        assert caplog.messages == ["refused a connection from 127.0.0.1: its token is missing"]
+    assert caplog.messages[1:] == ["refused 49 connections, the last from 127.0.0.1: its token is missing"]
+
+
+def test_refused_certificates_are_logged_while_the_master_runs_and_accepted_ones_are_not(certs, caplog, monkeypatch):
+    good = files_of(certs / "ours", "worker")
+    with serving(**files_of(certs / "ours", "master")) as address:
+        assert all(ask(address, **good) for _ in range(3))
+    assert not caplog.messages
+    monkeypatch.setattr(access, "_TICK_SECONDS", 0.01)
+    with serving(**files_of(certs / "ours", "master")) as address:
+        assert not ask(address, **files_of(certs / "theirs", "worker") | {"ca": good["ca"]})
+        wait_until(lambda: "is not signed by cluster.tls.ca" in caplog.text)
+
+
+@pytest.fixture
+def expired(tmp_path, monkeypatch):
+    """Certificates that ended a month ago."""
+
+    class LastYear(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) - timedelta(days=395)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(issuing, "datetime", LastYear)
+        make_certs(tmp_path, ["master.example"])
+    return tmp_path
+
+
+def test_an_expired_certificate_is_called_expired(certs, expired, monkeypatch):
+    with pytest.raises(InputError, match=r"no worker could connect: .*master.pem, expired on 20\d\d-"):
+        Service("127.0.0.1:0", ClusterSettings(tls=files_of(expired, "master")), "")
+    worker = files_of(expired, "worker") | {"ca": certs / "ours/ca.pem"}
+    master = files_of(certs / "ours", "master")
+    with serving(**master | {"ca": expired / "ca.pem"}) as address, pytest.raises(InputError, match="pem, expired on"):
+        check_tls(address, ClusterSettings(tls=worker))
+    with serving(**master | {"ca": None}) as address:  # this master never sees it
+        check_tls(address, ClusterSettings(tls=worker))
+        with pytest.raises(InputError, match="it uses TLS"):
+            check_tls(address, ClusterSettings())
+    monkeypatch.setattr(tls_files, "_out_of_date", lambda tls: None)  # a master that started in time
+    with serving(**files_of(expired, "master")) as address, pytest.raises(InputError, match="has expired"):
+        check_tls(address, ClusterSettings(tls=files_of(expired, "worker")))
+
+
+def test_grpc_has_the_last_word_on_a_certificate(certs, monkeypatch):
+    monkeypatch.setattr(control, "probe", lambda *_: "a doubt")
+    with serving(**files_of(certs / "ours", "master")) as address:
+        check_tls(address, ClusterSettings(tls=files_of(certs / "ours", "worker")))
+        with pytest.raises(InputError, match="a doubt"):
+            check_tls(address, ClusterSettings())
 
 
 @pytest.mark.parametrize(

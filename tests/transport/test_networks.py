@@ -1,5 +1,7 @@
 """Masters and workers that find each other across hosts, interfaces, firewalls and proxies."""
 
+import contextlib
+import os
 import select
 import socket
 import socketserver
@@ -7,8 +9,13 @@ import threading
 
 import pytest
 
+from fedloom.config.job import ClusterSettings
+from fedloom.errors import InputError
+from fedloom.launch.certs import make_certs
+from fedloom.master.service import Service
 from fedloom.transport.addresses import first_reachable, interface_addresses, split_address
 from fedloom.transport.connect import choose_transport
+from fedloom.transport.control import check_tls, open_grpc
 from support.jobs import PLAIN, bits, lines, write_job
 from support.pages import ROOT
 from support.processes import free_address
@@ -69,7 +76,7 @@ def proxy():
             server.requests.append(self.rfile.readline().decode())
             while self.rfile.readline().strip():
                 pass
-            with socket.create_connection(split_address(server.target)) as far:
+            with socket.create_connection(split_address(server.target)) as far, contextlib.suppress(ConnectionError):
                 self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
                 ends = {self.connection: far, far: self.connection}
                 while data := (ready := select.select(ends, [], [])[0][0]).recv(1 << 16):
@@ -83,15 +90,48 @@ def proxy():
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_a_proxy_is_used_only_when_the_job_asks(cli, proxy, tmp_path, asked):
+def test_a_proxy_is_used_when_the_job_asks_whatever_the_environment_says(cli, proxy, tmp_path, asked):
     address = f"127.0.0.1:{proxy.server_address[1]}"
-    variables = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), f"http://{address}") | {"no_proxy": None}
+    variables = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), f"http://{address}")
+    variables["no_proxy"] = "127.0.0.1" if asked else None
     job = write_job(tmp_path, PLAIN, cluster={"workers": 1, "transport": "grpc", "proxy": address if asked else None})
     master = cli.start("master", job, "--listen", proxy.target, env=variables)
     master.until("listening on")
     cli("worker", job, "--master", proxy.target, env=variables)
     master.wait()
     assert {request.split()[1] for request in proxy.requests} == ({proxy.target} if asked else set())
+
+
+def test_a_refused_certificate_is_named_behind_a_proxy(proxy, tmp_path, monkeypatch):
+    monkeypatch.delenv("no_grpc_proxy", raising=False)
+    make_certs(tmp_path, [])
+    files = {"ca": tmp_path / "ca.pem", "cert": tmp_path / "master.pem", "key": tmp_path / "master.key"}
+    service = Service(proxy.target, ClusterSettings(tls=files), "")
+    service.start(pytest.fail, dict)
+    cluster = ClusterSettings(tls={"ca": files["ca"]}, proxy=f"me:secret@127.0.0.1:{proxy.server_address[1]}")
+    try:
+        with pytest.raises(InputError, match="it asks for a certificate"):
+            check_tls(proxy.target, cluster)
+    finally:
+        service.stop()
+    assert len(proxy.requests) >= 2 and "no_grpc_proxy" not in os.environ
+
+
+@pytest.mark.parametrize("text", ["https://127.0.0.1:1", "socks5://127.0.0.1:1", "127.0.0.1:port", "http://"])
+def test_a_proxy_that_grpc_would_pass_over_is_refused(text):
+    with pytest.raises(InputError, match="must be a plain HTTP proxy"):
+        open_grpc("127.0.0.1:1", ClusterSettings(proxy=text))
+
+
+def test_names_are_resolved_by_the_system(cli):
+    """The C library takes 127.1 for 127.0.0.1, and c-ares does not."""
+    service = Service("127.0.0.1:0", ClusterSettings(), "")
+    service.start(pytest.fail, lambda: {"asked": True})
+    try:
+        arguments = ("status", "--json", "--master", f"127.1:{service.port}")
+        assert "asked" in cli(*arguments, cold=True, env={"GRPC_DNS_RESOLVER": None})
+    finally:
+        service.stop()
 
 
 def test_of_a_masters_addresses_the_first_that_answers_is_taken():

@@ -6,3 +6,5 @@ import os
 # handlers could only stall them; and we report failed connections ourselves.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Its own resolver, c-ares, knows only DNS and /etc/hosts. A cluster's names may come from LDAP or Slurm.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")

@@ -1,33 +1,31 @@
-"""Who may talk to the master: the shared token, and TLS."""
+"""Who may talk to the master: the shared token, and the log of those who were refused."""
 
-import contextlib
+import bisect
 import hmac
+import logging
 import os
-import re
-import socket
-import ssl
+import threading
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import grpc
 
-from fedloom.config.job import ClusterSettings, Tls
-from fedloom.errors import InputError
-from fedloom.transport.addresses import split_address
+from fedloom.transport.addresses import host_of_peer
 
 TOKEN_VARIABLE = "FEDLOOM_TOKEN"
 _HEADER = "fedloom-token-bin"
 #: Needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-#: What gRPC's own words for a failed handshake mean.
-_TLS_FAILURES = {
-    "WRONG_VERSION_NUMBER": "it does not use TLS. Remove cluster.tls here, or set it on the master.",
-    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or cluster.tls.ca did not sign it. Check both.",
-    "Hostname Verification Check failed|is not in peer certificate": (
-        "its certificate is for another name. Use that name in its address, or set cluster.tls.server_name."
-    ),
-}
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_TICK_SECONDS = 1.0
+#: In ticks: the pause between two lines with one reason, and the time for a handshake and the first call.
+_QUIET_TICKS, _HANDSHAKE_TICKS = 60, 5
+_FAILED_HANDSHAKE = (
+    "no call followed the TLS handshake. A certificate is missing, has expired or is not signed by cluster.tls.ca, "
+    "unless something only probed the port. A refused worker's own error names the cause."
+)
+
+log = logging.getLogger("fedloom")
 
 
 def token_from_environment() -> str:
@@ -38,84 +36,78 @@ def token_metadata(token: str) -> tuple[tuple[str, bytes], ...]:
     return ((_HEADER, os.fsencode(token)),) if token else ()
 
 
+class Refusals:
+    """Logs the first refusal for each reason at once, and after that a count each minute.
+
+    gRPC tells a server that a handshake begins, but neither with whom nor how it ends. So a refused certificate shows
+    as a handshake that no call follows. Time is counted in ticks, which stand still while the process does.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._tick = 0
+        self._handshakes: list[int] = []
+        #: By reason: the refusals that no line has counted yet, where the last came from, and the next line's tick.
+        self._counts: Counter[str] = Counter()
+        self._hosts: dict[str, str] = {}
+        self._quiet_until: dict[str, int] = {}
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_time, name="fedloom-refusals", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._advance(_QUIET_TICKS)
+
+    def note_handshake(self) -> None:
+        with self._lock:
+            self._handshakes.append(self._tick)
+
+    def note_call(self) -> None:
+        with self._lock:
+            del self._handshakes[-1:]
+
+    def note_refusal(self, reason: str, host: str) -> None:
+        with self._lock:
+            self._counts[reason] += 1
+            self._hosts[reason] = host
+        self._advance(0)
+
+    def _keep_time(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            self._advance(1)
+
+    def _advance(self, ticks: int) -> None:
+        with self._lock:
+            self._tick += ticks
+            failed = bisect.bisect_right(self._handshakes, self._tick - _HANDSHAKE_TICKS)
+            del self._handshakes[:failed]
+            self._counts += Counter({_FAILED_HANDSHAKE: failed})
+            for reason in [reason for reason in self._counts if self._tick >= self._quiet_until.get(reason, 0)]:
+                count, host = self._counts.pop(reason), self._hosts.get(reason)
+                self._quiet_until[reason] = self._tick + _QUIET_TICKS
+                whom = "a connection" if count == 1 else f"{count} connections"
+                where = "" if not host else f" from {host}" if count == 1 else f", the last from {host}"
+                log.warning("refused %s%s: %s", whom, where, reason)
+
+
 class TokenGate(grpc.ServerInterceptor):
     """Refuses every call that lacks the token, before any of its messages is read."""
 
-    def __init__(self, token: str) -> None:
-        self._token = os.fsencode(token)
+    def __init__(self, token: str, refusals: Refusals) -> None:
+        self._token, self._refusals = os.fsencode(token), refusals
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        self._refusals.note_call()
         offered = dict(details.invocation_metadata).get(_HEADER, b"")
-        if not self._token or details.method == _HEALTH_CHECK or hmac.compare_digest(offered, self._token):
+        if not self._token or details.method == HEALTH_CHECK or hmac.compare_digest(offered, self._token):
             return continuation(details)
 
         def refuse(_requests: Any, context: grpc.ServicerContext) -> Any:
+            self._refusals.note_refusal(
+                f"its token is {'wrong' if offered else 'missing'}", host_of_peer(context.peer())
+            )
             problem = "the token is wrong" if offered else "it needs a token"
             context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Set {TOKEN_VARIABLE} to the master's value.")
 
         return grpc.stream_stream_rpc_method_handler(refuse)
-
-
-def _read(path: Path | None) -> bytes | None:
-    return path.read_bytes() if path else None
-
-
-def _check_files(tls: Tls) -> None:
-    """gRPC would only log a bad file, and then fail as if the port were taken."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    for key, path in (("ca", tls.ca), ("cert", tls.cert), ("key", tls.key)):
-        if path and not (os.path.isfile(path) and os.access(path, os.R_OK)):
-            raise InputError(f"cluster.tls.{key}: cannot read {path}. `fedloom certs` makes a set for trials.")
-    try:
-        if tls.ca:
-            context.load_verify_locations(tls.ca)
-        if tls.cert:
-            context.load_cert_chain(tls.cert, tls.key, password="")
-    except ssl.SSLError as error:
-        raise InputError(
-            f"cluster.tls: needs PEM files, and a key that has no password and belongs to the cert ({error})"
-        ) from None
-
-
-def server_credentials(tls: Tls) -> grpc.ServerCredentials:
-    _check_files(tls)
-    if not (tls.cert and tls.key):
-        raise InputError("cluster.tls: the master needs cert and key. With ca too, it asks workers for theirs.")
-    return grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())], _read(tls.ca), bool(tls.ca))
-
-
-def client_credentials(tls: Tls) -> grpc.ChannelCredentials:
-    _check_files(tls)
-    return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
-
-
-def _hangs_up_after_handshake(address: str, tls: Tls) -> bool:
-    """gRPC tells a client that it dislikes nothing but "Socket closed", as a master that died would. So ask again.
-
-    A master that accepts a handshake speaks first. Nothing is sent here, so its certificate does not matter.
-    """
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    if tls.cert:
-        context.load_cert_chain(tls.cert, tls.key)
-    try:
-        with socket.create_connection(split_address(address), timeout=2) as plain, context.wrap_socket(plain) as secure:
-            with contextlib.suppress(ConnectionError, ssl.SSLError):
-                return not secure.recv(1)
-            return True
-    except OSError:
-        return False
-
-
-def check_tls(address: str, cluster: ClusterSettings, failure: str) -> None:
-    """Raise `InputError` if `failure`, gRPC's text for a call that could not connect, comes of TLS settings."""
-    cause = next((text for words, text in _TLS_FAILURES.items() if re.search(words, failure)), None)
-    unexplained = cause is None and "failed to connect" in failure and "refused" not in failure and not cluster.proxy
-    if unexplained and _hangs_up_after_handshake(address, cluster.tls or Tls()):
-        if cluster.tls is None:
-            cause = "it uses TLS. Set cluster.tls.ca here, and cert and key if it asks for them."
-        else:
-            cause = "it asks for a certificate that its own CA has signed. Check cluster.tls.cert and key here."
-    if cause:
-        raise InputError(f"cannot connect to the master at {address}: {cause}")

@@ -5,19 +5,24 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 import grpc
 
 from fedloom.config.job import ClusterSettings
+from fedloom.errors import InputError
 from fedloom.protos.control_pb2 import Leaving
 from fedloom.protos.control_pb2_grpc import MasterStub
-from fedloom.transport.access import check_tls, client_credentials, token_metadata
+from fedloom.transport.access import HEALTH_CHECK, token_metadata
 from fedloom.transport.addresses import host_of_peer, join_address, split_address
 from fedloom.transport.channel import Disconnected, Ending
+from fedloom.transport.environment import with_variables
 from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
+from fedloom.transport.tls import client_credentials, probe
 
 _NAME_HEADER = "fedloom-stream"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
+_CHECK_SECONDS = 10
 _CODES = {
     Ending.FINISHED: grpc.StatusCode.OK,
     Ending.FAILED: grpc.StatusCode.ABORTED,
@@ -43,20 +48,48 @@ def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
     ]
 
 
+def _proxy(cluster: ClusterSettings) -> SplitResult | None:
+    """gRPC would pass over a proxy that it cannot use, and connect without one."""
+    if not cluster.proxy:
+        return None
+    with contextlib.suppress(ValueError):
+        url = urlsplit(cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}")
+        if url.scheme == "http" and url.hostname and url.port != 0:
+            return url
+    raise InputError("cluster.proxy must be a plain HTTP proxy. Write HOST:PORT, or USER:PASSWORD@HOST:PORT.")
+
+
 def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
     settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
     # Despite its name, this limits an attempt to connect.
     settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * min(20, max(2, cluster.heartbeat_timeout)))))
-    if cluster.proxy:
-        settings.append(("grpc.http_proxy", cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}"))
-    else:
-        settings.append(("grpc.enable_http_proxy", 0))
+    proxy = _proxy(cluster)
+    settings.append(("grpc.http_proxy", f"http://{proxy.netloc}") if proxy else ("grpc.enable_http_proxy", 0))
     target = f"dns:///{join_address(*split_address(address))}"
-    if cluster.tls is None:
-        return grpc.insecure_channel(target, settings)
-    if cluster.tls.server_name:
-        settings.append(("grpc.ssl_target_name_override", cluster.tls.server_name))
-    return grpc.secure_channel(target, client_credentials(cluster.tls), settings)
+    # gRPC lets `no_proxy` overrule a channel's own proxy, but reads this variable in its place.
+    with with_variables({"no_grpc_proxy": ""} if proxy else {}):
+        if cluster.tls is None:
+            return grpc.insecure_channel(target, settings)
+        if cluster.tls.server_name:
+            settings.append(("grpc.ssl_target_name_override", cluster.tls.server_name))
+        return grpc.secure_channel(target, client_credentials(cluster.tls), settings)
+
+
+def check_tls(address: str, cluster: ClusterSettings) -> None:
+    """After a call has failed to connect, raise `InputError` if TLS settings are the cause.
+
+    gRPC gives the cause only as text, or not at all. A handshake of our own finds it. That one trusts other public
+    authorities, and may meet a master that has only just started, so gRPC has the last word.
+    """
+    if (cause := probe(address, cluster.tls, _proxy(cluster))) is None:
+        return
+    with open_grpc(address, cluster) as channel:
+        check: Any = channel.unary_unary(HEALTH_CHECK)
+        try:
+            check(b"", timeout=_CHECK_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNAVAILABLE:
+                raise InputError(f"cannot connect to the master at {address}: {cause}") from None
 
 
 class DialedChannel(PacedChannel):
@@ -68,7 +101,7 @@ class DialedChannel(PacedChannel):
         self._grpc = open_grpc(address, cluster)
         self._address, self._cluster = address, cluster
         self._stub, self._name, self._metadata = MasterStub(self._grpc), secrets.token_hex(16), token_metadata(token)
-        join = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries serialized messages
+        join: Any = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries bare frames
         self._call = join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
         self._over = threading.Event()
         self.on_close(self._over.set)
@@ -87,7 +120,7 @@ class DialedChannel(PacedChannel):
         self.close()
 
     def check_setup(self, failure: Disconnected) -> None:
-        check_tls(self._address, self._cluster, str(failure))
+        check_tls(self._address, self._cluster)
 
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
         self._outbox.shut()

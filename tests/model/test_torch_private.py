@@ -1,6 +1,7 @@
 """What we assume of torch's private interfaces. Links' tests cover the process groups and the rpc agent at work."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -80,3 +81,22 @@ def test_a_lone_gloo_group_takes_our_options():
 def test_the_guard_around_add_param_group_is_gone():
     assert not hasattr(torch_private.unguarded_add_param_group, "__wrapped__")
     assert torch_private.unguarded_add_param_group.__name__ == "add_param_group"
+
+
+def test_gloos_errors_are_told_from_others():
+    store, timeout = dist.HashStore(), timedelta(seconds=60)
+
+    def join(rank):
+        device = dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+        return dist.ProcessGroupGloo(
+            store, rank, 2, torch_private.group_options(dist.ProcessGroupGloo, timeout, device)
+        )
+
+    with ThreadPoolExecutor(2) as threads:
+        groups = list(threads.map(join, (0, 1)))
+    with pytest.raises(RuntimeError) as silent:
+        groups[0].recv([torch.ones(1)], 1, 0).wait(timedelta(milliseconds=1))
+    with pytest.raises(RuntimeError) as gone:  # that timeout has closed the connection
+        groups[1].allreduce([torch.ones(1)]).wait()
+    errors = (silent.value, gone.value, dist.DistBackendError("NCCL"), RuntimeError("shapes differ"))
+    assert list(map(torch_private.is_from_a_collective, errors)) == [True, True, True, False]

@@ -51,6 +51,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+def is_from_a_collective(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, which only the path of its source file tells from others."""
+    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return from_gloo or isinstance(error, torch.distributed.DistError)
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -66,6 +66,17 @@ def interface_addresses() -> dict[str, str]:
     return found
 
 
+def interface_with(address: str) -> str:
+    """The name of the interface that has this local address. Empty if none is known to, as outside Linux."""
+    wanted = ipaddress.ip_address(address)
+    if wanted.version == 4:
+        found = "127.0.0.1" if wanted.is_loopback else address
+        return next((name for name, own in interface_addresses().items() if own == found), "")
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+        return next((row[-1] for row in map(str.split, table) if row[0] == wanted.packed.hex()), "")
+    return ""
+
+
 def _accepts(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), _PROBE_SECONDS).close()

@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-import torch.distributed as dist
-
 from fedloom.errors import FedloomError, explain, pack_error, unpack_error
+from fedloom.model import torch_private
 
 _GOODBYE = b""
 _LAST_WORDS_SECONDS = 5.0
@@ -34,9 +33,7 @@ def _broken_group(error: BaseException) -> str | None:
     """The cause, if a collective failed. That is the echo of another rank's trouble."""
     while error.__cause__:
         error = error.__cause__
-    text = str(error)
-    broken = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower())
-    return text.partition("\n")[0] if broken else None
+    return str(error).partition("\n")[0] if torch_private.is_from_a_collective(error) else None
 
 
 def _read(line: Connection) -> bytes | None:
@@ -49,11 +46,10 @@ def _read(line: Connection) -> bytes | None:
 class Leader:
     """Rank 0's end of every line. An error in another rank becomes its own, and so does a death."""
 
-    def __init__(self, lines: list[Connection]) -> None:
-        self._lines, self._closing = lines, False
+    def __init__(self, lines: list[Connection], interrupt: Callable[[], None] = lambda: None) -> None:
+        """`interrupt` releases the main thread from a collective that a failed rank will never join."""
+        self._lines, self._interrupt, self._closing = lines, interrupt, False
         self._failures: queue.SimpleQueue[FedloomError] = queue.SimpleQueue()
-        #: Releases the main thread from a collective that a failed rank will never join.
-        self.interrupt: Callable[[], None] = lambda: None
         if lines:
             threading.Thread(target=self._watch, name="fedloom-ranks", daemon=True).start()
 
@@ -65,7 +61,7 @@ class Leader:
         for rank, words in heard.items():
             if words:
                 self._failures.put(unpack_error(words, f"rank {rank}: "))
-                self.interrupt()
+                self._interrupt()
                 return
         self._lose(f"rank {min(heard)} has ended")
 

@@ -3,27 +3,30 @@
 import logging
 import multiprocessing
 import os
-import secrets
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from multiprocessing.connection import Client, Connection, Listener
+from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from fedloom.config.job import ClusterSettings
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.model.devices import claim_device, parse_device
 from fedloom.program import Program
 from fedloom.system.processes import die_with_parent
-from fedloom.transport.addresses import address_towards
+from fedloom.transport.addresses import interface_with
+from fedloom.transport.environment import confine_nccl_errors, with_variables
 from fedloom.worker.executors.sharded.executor import follow
+from fedloom.worker.executors.sharded.meeting import answer, invite
 from fedloom.worker.executors.sharded.ranks import Ranks
 from fedloom.worker.executors.sharded.sockets import Follower, Leader
 
@@ -47,8 +50,11 @@ class Place:
     def timeout(self) -> timedelta:
         return timedelta(seconds=max(60, _PATIENCE * self.cluster.heartbeat_timeout))
 
-    def take(self, store: dist.Store) -> Ranks:
-        return Ranks(store, self.rank, self.count, claim_device(self.cluster.device, self.gpu), self.timeout)
+    def take(self, store: dist.Store, interface: str) -> Ranks:
+        """gloo would otherwise offer whatever the host's name resolves to, such as 127.0.1.1."""
+        confine_nccl_errors()  # this is the process's first group, and rank 0 may have a link over NCCL too
+        with with_variables({_INTERFACE: interface} if interface else {}):
+            return Ranks(store, self.rank, self.count, claim_device(self.cluster.device, self.gpu), self.timeout)
 
 
 @dataclass(frozen=True)
@@ -84,12 +90,13 @@ def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], 
 
 @contextmanager
 def _leading(place: Place, lines: list[Connection], join: Callable[[], Ranks]) -> Iterator[Team]:
-    leader = Leader(lines)
+    joined: Future[Ranks] = Future()
+    leader = Leader(lines, interrupt=lambda: joined.result().abort())
     with ExitStack() as cleanup:
         try:
             with leader.together():
                 ranks = join()
-            leader.interrupt = ranks.abort
+            joined.set_result(ranks)
             cleanup.callback(dist.destroy_process_group)
             cleanup.callback(ranks.abort)
             yield Team(ranks, leader, place.gpu)
@@ -103,34 +110,29 @@ def join_torchrun(program: Program) -> Iterator[Team]:
     cluster, count = program.job.cluster, int(os.environ["WORLD_SIZE"])
     if cluster.ranks not in (None, count):
         raise InputError(f"cluster.ranks is {cluster.ranks}, but torchrun started {count}. Remove cluster.ranks.")
-    _check_devices(cluster, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    _check_devices(cluster, on_host)
     place = Place(cluster, int(os.environ["RANK"]), count, int(os.environ.get("LOCAL_RANK", 0)))
-    shared, _, _ = next(dist.rendezvous("env://", timeout=place.timeout))
-    # torchrun's store outlives a restart of its ranks.
-    store = dist.PrefixStore(f"fedloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    host, seconds = os.environ["MASTER_ADDR"], place.timeout.total_seconds()
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=place.timeout))
+        met = (
+            answer(store, place.rank, seconds) if place.rank else invite(store, host, count, on_host == count, seconds)
+        )
+    except (dist.DistError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise FedloomError(f"the ranks cannot meet through torchrun's store on {host} ({cause})") from None
+    join = partial(place.take, met.store, os.environ.get(_INTERFACE) or interface_with(met.address))
     if place.rank:
-        host, port, key = store.get(f"line/{place.rank}").decode().split()
-        _serve(lambda: program, Client((host, int(port)), authkey=key.encode()), lambda: place.take(store))
-    lines: list[Any] = []
-    key = secrets.token_hex(16)
-    with Listener((address_towards(os.environ["MASTER_ADDR"]), 0), authkey=key.encode()) as listener:
-        for rank in range(1, count):
-            store.set(f"line/{rank}", f"{listener.address[0]} {listener.address[1]} {key}")
-            lines.append(listener.accept())
-    with _leading(place, lines, lambda: place.take(store)) as team:
+        _serve(lambda: program, met.lines[0], join)
+    with _leading(place, met.lines, join) as team:
         yield team
 
 
 def _take_on_loopback(place: Place, port: int, listening: int | None = None) -> Ranks:
     """Neither the store nor gloo has any authentication, so ranks on one host open no port to others."""
     store = dist.TCPStore(_LOOPBACK, port, place.count, not place.rank, place.timeout, master_listen_fd=listening)
-    chosen = os.environ.get(_INTERFACE)  # is for the link to the master
-    os.environ[_INTERFACE] = "lo" if sys.platform == "linux" else "lo0"
-    try:
-        return place.take(store)
-    finally:
-        del os.environ[_INTERFACE]
-        os.environ.update({_INTERFACE: chosen} if chosen else {})
+    return place.take(store, "lo" if sys.platform == "linux" else "lo0")  # the user's is for the link to the master
 
 
 def _child(program: Callable[[], Program], place: Place, port: int, line: Connection, parent: int) -> None:

@@ -14,6 +14,9 @@ from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import Link, PinnedLink, StreamLink
 from fedloom.transport.rendezvous import ChannelStore, Rendezvous
 
+_EXTRA_SECONDS = 5
+_NCCL_ADVICE = "NCCL picks its own interface, whatever these addresses: name the right one in NCCL_SOCKET_IFNAME. "
+
 
 def gpu_id(device: torch.device) -> str:
     """Equal for two processes that NCCL would refuse as ranks of one GPU."""
@@ -57,7 +60,7 @@ def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device
 
 def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     # Longer than a heartbeat, so that a frozen peer counts as lost and not as unreachable.
-    timeout = timedelta(seconds=1.2 * cluster.heartbeat_timeout + 5)
+    timeout = timedelta(seconds=1.2 * cluster.heartbeat_timeout + _EXTRA_SECONDS)
     store, link, ours = ChannelStore(channel), None, pb.Linked()
     try:
         try:
@@ -66,8 +69,7 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
             link = _build(admit.transport, rendezvous)
         except (Disconnected, OSError, RuntimeError) as error:
             ours.error = re.sub(r"\[\S+:\d+\] ", "", str(error))  # without gloo's source file and line
-        channel.send(pb.Message(linked=ours))
-        theirs = store.verdict()
+        theirs = store.conclude(ours)
         if link is None or theirs.error:
             master, worker = (ours, theirs) if rank == 0 else (theirs, ours)
             causes = "; ".join(
@@ -76,6 +78,7 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
             raise Faulty(
                 f"the {admit.transport} link between the master at {master.address:.64} and the worker at "
                 f"{worker.address:.64} could not open ({causes}). It needs open ports both ways, and no NAT. "
+                f"{_NCCL_ADVICE if admit.transport == 'nccl' else ''}"
                 "Set cluster.transport: grpc to use the master's one port alone."
             )
     except BaseException:

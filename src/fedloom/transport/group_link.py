@@ -14,10 +14,12 @@ from torch import Tensor
 
 from fedloom.model import torch_private
 from fedloom.transport.channel import Channel, Disconnected
+from fedloom.transport.environment import outlive_nccl_peers
 from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.rendezvous import Rendezvous
 
 _CHUNK_TIMEOUT = timedelta(seconds=120)
+_ABORT_SECONDS = 10.0
 _IN_FLIGHT = 4
 _DATA_TAG, _WAKE_TAG, _RECEIPT_TAG = 0, 1, 2
 _WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then the timeout frees its thread
@@ -25,6 +27,11 @@ _WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then th
 
 def _byte() -> Tensor:
     return torch.zeros(1, dtype=torch.uint8)
+
+
+def _abort(group: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        group.abort()
 
 
 @contextlib.contextmanager
@@ -57,7 +64,8 @@ class GroupLink(Link):
         self._thread = threading.Thread(target=self._pump, name="fedloom-link", daemon=True)
         self._thread.start()
         try:
-            self._run(lambda: self._open(rendezvous))
+            # NCCL connects inside its first operation, with no limit. gloo's own limit comes first, with a cause.
+            self._run(lambda: self._open(rendezvous), 1.5 * rendezvous.timeout.total_seconds())
         except BaseException:
             self.release()
             raise
@@ -73,8 +81,7 @@ class GroupLink(Link):
             options = torch_private.group_options(c10d.ProcessGroupGloo, rendezvous.timeout / 5, device)
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
         else:
-            # With any other value, such as torchrun's, NCCL's watchdog answers a lost peer by ending this process.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            outlive_nccl_peers()
             torch.cuda.set_device(self._wire)
             options = torch_private.group_options(c10d.ProcessGroupNCCL, _CHUNK_TIMEOUT)
             self._group = c10d.ProcessGroupNCCL(self._store, rendezvous.rank, 2, options)
@@ -92,11 +99,15 @@ class GroupLink(Link):
             del call  # or it keeps the last tensors alive
         self._group = None
 
-    def _run(self, call: Callable[[], None]) -> None:
+    def _run(self, call: Callable[[], None], seconds: float | None = None) -> None:
         if self._channel.closed:
             raise Disconnected
         self._calls.put(call)
-        if (error := self._outcomes.get()) is not None:
+        try:
+            error = self._outcomes.get(timeout=seconds)
+        except queue.Empty:
+            raise Disconnected(f"no connection after {seconds:.0f} s") from None
+        if error is not None:
             raise Disconnected(str(error).partition("\n")[0])
 
     def _post(self, chunk: Tensor, sending: bool) -> Callable[[timedelta], None]:
@@ -149,12 +160,14 @@ class GroupLink(Link):
 
     def release(self) -> None:
         if (group := self._group) is not None:
-            with contextlib.suppress(RuntimeError):
-                if self._wire.type == "cpu":
+            if self._wire.type == "cpu":
+                with contextlib.suppress(RuntimeError):
                     # abort() leaves gloo waiting. Any operation that times out closes the connection.
                     group.recv([torch.empty(1)], self._peer, _WAKE_TAG).wait(timedelta(milliseconds=1))
-                else:
-                    group.abort()
+            else:
+                aborting = threading.Thread(target=_abort, args=(group,), name="fedloom-link", daemon=True)
+                aborting.start()
+                aborting.join(_ABORT_SECONDS)  # it may wait for a connection that NCCL is still trying to make
             del group
         self._calls.put(None)
         self._thread.join(0.5)  # a thread still inside torch when Python exits aborts the process

@@ -1,5 +1,6 @@
 """How the two ends of a link find each other: over the control stream, since a TCPStore admits anyone."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,22 +16,27 @@ _MAX_ENTRIES = 64
 
 
 class ChannelStore(dist.Store):
+    """It has the channel until `conclude`. torch's threads may call it later, but then reach the channel no more."""
+
     def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel = channel
+        self._channel, self._lock = channel, threading.Lock()
         self._entries: dict[str, bytes] = {}
         self._verdict: pb.Linked | None = None
 
     def set(self, key: str, value: Any) -> None:
-        self._entries[key] = value.encode() if isinstance(value, str) else bytes(value)
-        self._channel.send(pb.Message(store_entry=pb.StoreEntry(key=key, value=self._entries[key])))
+        with self._lock:
+            if self._verdict is None:
+                self._entries[key] = value.encode() if isinstance(value, str) else bytes(value)
+                self._channel.send(pb.Message(store_entry=pb.StoreEntry(key=key, value=self._entries[key])))
 
     def get(self, key: str) -> bytes:
-        while key not in self._entries:
-            if self._verdict is not None:
-                raise RuntimeError("the other end gave up")
-            self._read()
-        return self._entries[key]
+        with self._lock:
+            while key not in self._entries:
+                if self._verdict is not None:
+                    raise RuntimeError("the other end gave up")
+                self._read()
+            return self._entries[key]
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -39,11 +45,13 @@ class ChannelStore(dist.Store):
     def check(self, keys: Sequence[str]) -> bool:
         return all(key in self._entries for key in keys)
 
-    def verdict(self) -> pb.Linked:
-        """Whether the other end's attempt succeeded."""
-        while self._verdict is None:
-            self._read()
-        return self._verdict
+    def conclude(self, ours: pb.Linked) -> pb.Linked:
+        """Tell the other end whether our attempt succeeded, and hear of its own."""
+        with self._lock:
+            self._channel.send(pb.Message(linked=ours))
+            while self._verdict is None:
+                self._read()
+            return self._verdict
 
     def _read(self) -> None:
         message = self._channel.receive()

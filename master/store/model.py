@@ -12,7 +12,15 @@ from safetensors.torch import load_file
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, load_test_data
-from fedloom.model.build import build_module, fingerprint, first_difference, read_model, saved_roles, with_checksums
+from fedloom.model.build import (
+    build_module,
+    fingerprint,
+    first_difference,
+    layers_digest,
+    read_model,
+    saved_roles,
+    with_checksums,
+)
 from fedloom.model.devices import claim_device
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout, Role
@@ -31,6 +39,8 @@ class MasterModel:
         self._fingerprint: dict[str, str] = {}
         self._recorded = False
         self._start_crc = 0
+        #: Of its layers, once it has been built.
+        self.layers_digest = ""
         #: What a worker is sent once, to turn its own `model()` into the job's starting model.
         self.start: Tensors = {}
         with user_code("the task's test_data()"):
@@ -100,6 +110,7 @@ class MasterModel:
             outline = self._sends_weights and not self.evaluates
             device = self.device if self.evaluates else torch.device("cpu")
             model = FlatModel(build_module(self._task, self._job.seed, outline), device)
+            self.layers_digest = layers_digest(model.module)
             ours = fingerprint(model, self._task, self._sends_weights)
             if self._fingerprint and (found := first_difference(self._fingerprint, ours, "in the run", "now")):
                 raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")

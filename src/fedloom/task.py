@@ -29,6 +29,8 @@ class Task(ABC):
     #: True when `model()` loads its frozen parameters from a pretrained model. They are then
     #: checked by a checksum, and neither sent nor saved.
     frozen_base: bool = False
+    #: The keys that say what the weights mean, so that a worker which contradicts the master in one is refused.
+    _meaning_keys: tuple[str, ...] = ()
 
     @abstractmethod
     def model(self) -> nn.Module:

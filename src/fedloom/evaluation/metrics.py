@@ -9,17 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.errors import InputError
+from fedloom.evaluation.direction import lower_is_better
 from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task
 
 CONFUSION = "__confusion__"
 _MAX_CLASSES = 256
 _FLUSH_EVERY = 256  # batches held as tensors before they are added up
-_LOWER_IS_BETTER = {"loss", "error", "mse", "mae", "rmse", "perplexity", "wer", "cer"}
-
-
-def lower_is_better(name: str) -> bool:
-    return bool(_LOWER_IS_BETTER & set(name.lower().replace(".", "_").split("_")))
 
 
 def metrics_of(task: Task) -> dict[str, Metric]:

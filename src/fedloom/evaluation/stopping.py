@@ -6,8 +6,8 @@ from typing import Any
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError, suggest
+from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.history import Line
-from fedloom.evaluation.metrics import lower_is_better
 
 _DEFAULT_METRICS = ("test.accuracy", "test.loss", "validation.accuracy", "validation.loss")
 _HOPELESS_ROUNDS = 3

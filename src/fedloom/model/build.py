@@ -1,6 +1,8 @@
 """Building a task's model, and proving that two processes built the same one."""
 
 import copy
+import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from weakref import WeakSet
@@ -48,6 +50,12 @@ def fingerprint(model: FlatModel, task: Task, sends_weights: bool) -> dict[str, 
     return with_checksums(model, model.named(*(local if sends_weights else (*SEGMENTS, "frozen"))))
 
 
+def layers_digest(module: nn.Module) -> str:
+    """Tells apart models whose tensors are alike, such as one with ReLU and one with Tanh."""
+    layers = (f"{name} {type(layer).__name__}({layer.extra_repr()})" for name, layer in module.named_modules())
+    return hashlib.sha256(re.sub("0x[0-9a-f]+", "", "\n".join(layers)).encode()).hexdigest()[:16]
+
+
 def with_checksums(model: FlatModel, tensors: Tensors) -> dict[str, str]:
     sums = checksums({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
     return {
@@ -74,6 +82,14 @@ def model_file(path: Path) -> Path:
 
 
 def read_model(path: Path) -> Tensors:
+    # The summary is written last, and removed when a run goes on. An earlier release left the old model there.
+    rounds = sorted(path.glob("checkpoints/round-*[0-9]")) if not (path / "summary.json").exists() else []
+    if rounds:
+        last = int(rounds[-1].name.removeprefix("round-"))
+        raise InputError(
+            f"the run in {path} has not finished. Its newest checkpoint is of round {last}: to get that model, "
+            f"run the job again with rounds={last}. Or name its best.safetensors."
+        )
     path = model_file(path)
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a finished run's folder, or a safetensors file.")

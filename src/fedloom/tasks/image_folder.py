@@ -22,6 +22,8 @@ _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".
 class ImageFolder(Classifier):
     """`data` holds `train/CLIENT/CLASS/`, or `train/CLASS/` with a `partition`; and perhaps `test/CLASS/`."""
 
+    _meaning_keys = ("classes", "size")
+
     def __init__(
         self,
         data: Path,

@@ -82,6 +82,8 @@ class FashionMnist(Mnist):
 
 
 class Emnist(Mnist):
+    _meaning_keys = ("split",)
+
     source = "EMNIST"
 
     def __init__(

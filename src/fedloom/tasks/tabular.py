@@ -44,6 +44,8 @@ class _InUnits(nn.Module):
 class Csv(Task):
     """With `classes` it classifies; without, it predicts a number."""
 
+    _meaning_keys = ("classes", "features", "categories", "target_scale")
+
     def __init__(
         self,
         data: Path | list[Path],

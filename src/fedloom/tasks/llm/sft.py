@@ -18,6 +18,8 @@ from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 class Sft(LanguageTask):
     """The loss is the mean of −log p over the answers' tokens, their end tokens included."""
 
+    _meaning_keys = ("lora.alpha",)
+
     read = staticmethod(examples_in)
 
     def __init__(self, *args: Any, max_new_tokens: PositiveInt = 128, **kwargs: ParentKeys):

@@ -24,6 +24,7 @@ from fedloom.model.build import (
     model_file,
     read_model,
     saved_roles,
+    warn_of_unsaved,
 )
 from fedloom.model.devices import autocast, claim_device, configure_torch
 from fedloom.model.flat import FlatModel
@@ -134,6 +135,7 @@ def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
         return
     # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
     state = saved.model.module.state_dict()
+    warn_of_unsaved(state)
     tensors = {
         name: tensor.clone(memory_format=torch.contiguous_format)
         for name, tensor in state.items()

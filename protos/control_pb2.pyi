@@ -187,8 +187,15 @@ class Progress(_message.Message):
     def __init__(self, client: _Optional[str] = ..., step: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("count", "sums", "stats")
+    __slots__ = ("count", "sums", "stats", "counts")
     class SumsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -198,10 +205,12 @@ class Totals(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SUMS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     count: float
     sums: _containers.ScalarMap[str, float]
     stats: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, count: _Optional[float] = ..., sums: _Optional[_Mapping[str, float]] = ..., stats: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    counts: _containers.ScalarMap[str, float]
+    def __init__(self, count: _Optional[float] = ..., sums: _Optional[_Mapping[str, float]] = ..., stats: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., counts: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class ClientReport(_message.Message):
     __slots__ = ("client", "outcome", "examples", "steps", "score", "metrics", "error")

@@ -18,7 +18,9 @@ from fedloom.model.build import (
     first_difference,
     layers_digest,
     read_model,
+    saved_extras,
     saved_roles,
+    warn_of_unsaved,
     with_checksums,
 )
 from fedloom.model.devices import claim_device
@@ -111,6 +113,7 @@ class MasterModel:
             device = self.device if self.evaluates else torch.device("cpu")
             model = FlatModel(build_module(self._task, self._job.seed, outline), device)
             self.layers_digest = layers_digest(model.module)
+            warn_of_unsaved(saved_extras(model, self._task))
             ours = fingerprint(model, self._task, self._sends_weights)
             if self._fingerprint and (found := first_difference(self._fingerprint, ours, "in the run", "now")):
                 raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")
@@ -148,4 +151,6 @@ class MasterModel:
         return evaluator
 
     def save(self, path: Path) -> None:
-        write_file(path, safetensors_pieces(self.get().named(*saved_roles(self._task))))
+        model = self.get()
+        extras = {name: value for name, value in saved_extras(model, self._task).items() if torch.is_tensor(value)}
+        write_file(path, safetensors_pieces(model.named(*saved_roles(self._task)) | extras))

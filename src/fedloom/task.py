@@ -53,6 +53,11 @@ class Task(ABC):
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The model's output and the target that `loss` and the metrics compare it with."""
+        if isinstance(batch, Mapping | Tensor) or not hasattr(batch, "__len__") or len(batch) != 2:
+            raise InputError(
+                f"a batch is a {type(batch).__name__}, and not a pair of inputs and target. "
+                "Define forward(model, batch) on the task, and return the output and the target."
+            )
         inputs, target = batch
         return model(inputs), target
 
@@ -67,7 +72,7 @@ class Task(ABC):
         return nn.functional.cross_entropy(output, target)
 
     def count(self, target: Any) -> int | Tensor:
-        """What the loss is a mean over: the batch's examples, unless overridden."""
+        """What the loss and the metrics are means over, where they do not show it: by default, the examples."""
         for tensor in tensors_in(target):
             if tensor.ndim:
                 return tensor.shape[0]

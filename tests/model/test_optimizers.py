@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from fedloom import InputError
 from fedloom.config.job import ClientOptimizer
 from fedloom.model import optimizers
 from support.jobs import PLAIN, write_job
+
+hooks = importlib.import_module("torch.optim.optimizer")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,3 +51,25 @@ def test_a_server_optimizer_named_as_the_algorithm_is_shown_its_place(train, nam
         train(PLAIN, algorithm=name)
     optimizer = yaml.safe_load(str(refusal.value).partition("server.optimizer: ")[2])
     assert train(PLAIN, server={"optimizer": optimizer}).summary["rounds"] == 2
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("scope", ["own", "global"])
+def test_plain_sgd_calls_hooks(scope, when):
+    weight, seen = nn.Parameter(torch.ones(())), []
+    sgd, weight.grad = optimizers.build(ClientOptimizer(name="sgd", lr=0.25), [weight]), torch.ones(())
+    own, shared = getattr(sgd, f"register_step_{when}_hook"), getattr(hooks, f"register_optimizer_step_{when}_hook")
+    with (own if scope == "own" else shared)(lambda *_: seen.append(weight.item())):
+        optimizers.step(sgd)
+    assert seen == [1 if when == "pre" else 0.75]
+
+
+@pytest.mark.filterwarnings("error")  # a scheduler warns if it saw no step
+def test_plain_sgd_steps_under_a_scheduler():
+    weight = nn.Parameter(torch.ones(()))
+    sgd, weight.grad = optimizers.build(ClientOptimizer(name="sgd", lr=0.5), [weight]), torch.ones(())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5)
+    for _ in range(2):
+        optimizers.step(sgd)
+        scheduler.step()
+    assert weight == 0.25

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from fedloom.model.tensors import map_tensors, tensors_in, to_device
+from support.zoo import Graph
 
 Pair = namedtuple("Pair", "left right")
 
@@ -42,3 +43,9 @@ def test_a_batch_moves_to_the_gpu_without_waiting_for_it():
         torch.cuda.set_sync_debug_mode("default")
     assert all(there.is_cuda and torch.equal(there.cpu(), here) for here, there in zip(batch, moved, strict=True))
     assert to_device(torch.eye(2).to_sparse(), torch.device("cuda", 0)).is_cuda
+
+
+def test_an_object_with_its_own_to_is_moved_and_the_original_stays():
+    graph = Graph([(torch.ones(2), 1)])
+    moved = to_device({"graphs": [graph], "name": "a"}, torch.device("meta"))
+    assert moved["graphs"][0].x.is_meta and moved["name"] == "a" and graph.x.is_cpu

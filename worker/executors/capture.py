@@ -14,7 +14,7 @@ from fedloom.config.job import ClientSettings
 from fedloom.errors import UnskippableError
 from fedloom.model import torch_private
 from fedloom.model.flat import FlatModel
-from fedloom.model.tensors import map_tensors, tensors_in
+from fedloom.model.tensors import map_tensors, moves_itself, tensors_in
 
 Result = TypeVar("Result")
 _MAX_SHAPES = 32
@@ -54,6 +54,13 @@ _MAX_GRAPHS, _MAX_KINDS = 32, 1024
 def _refusal(reason: str) -> UnskippableError:
     advice = "Change that, or remove the key."
     return UnskippableError(f"client.cuda_graphs cannot replay this task, since {reason}. {advice}")
+
+
+def _not_opaque(leaf: Any) -> Any:
+    """A replay would go on reading the tensors of the batch that was captured."""
+    if moves_itself(leaf):
+        raise _refusal(f"its batches hold a {type(leaf).__name__}, and not tuples, dicts or dataclasses of tensors")
+    return leaf
 
 
 def _host_streams() -> object:
@@ -119,7 +126,7 @@ class Graphs:
         """`variant` tells apart calls in which `work` does different things."""
         form: Any = lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype)  # noqa: E731
         addresses = (tensor.data_ptr() for tensor in (*self._model.parameters, *self._buffers()))
-        kind = (variant, repr(map_tensors(form, batch)), self._model.module.training, *addresses)
+        kind = (variant, repr(map_tensors(form, batch, _not_opaque)), self._model.module.training, *addresses)
         if kind in self._tried and kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
             self._graphs[kind] = _Graph(self._model, work, batch, self._pool)
         if kind in self._graphs:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
 from typing import Any
@@ -15,12 +15,15 @@ from torch.optim import Optimizer
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError
+from fedloom.evaluation.means import Loss, Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model import optimizers, torch_private
+from fedloom.model.advice import advise
 from fedloom.model.devices import autocast
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, permutation, seed_all
+from fedloom.model.streams import Streams, seeded, streams_in_passes
 from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task
 from fedloom.worker.executors.capture import Compiled, Graphs
@@ -89,7 +92,11 @@ def tolerate_single_values(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+@dataclass
 class Resident:
     """What stays in a worker's memory from one client to the next."""
 
@@ -100,6 +107,11 @@ class Resident:
     loader: Loader
     compiled: Compiled | None = None
     graphs: Graphs | None = None
+    loss: Loss = field(init=False)
+    streams: Streams = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.loss, self.streams = Loss(self.task), streams_in_passes(self.task, self.model.module)
 
 
 class LocalClient:
@@ -133,13 +145,14 @@ class LocalClient:
 
     def batches(self) -> Iterator[Any]:
         loaded = self._resident.loader.load(self._data, self._plan.draws())
-        for size in self._plan.steps:
-            batch = list(islice(loaded, size))
-            seed_all(derive(self._plan.seed, self.steps), self.model.device)
-            self.steps += 1
-            yield batch
-            self._keep_readings()
-            self._tick(self)
+        with seeded(self._resident.streams, self._plan.seed):
+            for size in self._plan.steps:
+                batch = list(islice(loaded, size))
+                seed_all(derive(self._plan.seed, self.steps), self.model.device)
+                self.steps += 1
+                yield batch
+                self._keep_readings()
+                self._tick(self)
 
     def _keep_readings(self) -> None:
         for reading in self._readings or ():
@@ -183,24 +196,41 @@ class LocalClient:
         return [parameter.grad for parameter in self.model.parameters if parameter.grad is not None]
 
     def _overflowed(self) -> bool:
-        return not all(gradient.isfinite().all() for gradient in self._gradients())
+        return not all(_values(gradient).isfinite().all() for gradient in self._gradients())
 
     def _clip(self, bound: float) -> None:
-        torch.nn.utils.clip_grad_norm_(self.model.parameters, bound)
+        gradients = self._gradients()
+        norm = torch.nn.utils.get_total_norm([_values(gradient) for gradient in gradients])
+        if any(gradient.is_sparse for gradient in gradients):
+            for gradient in gradients:
+                gradient.mul_((bound / (norm + 1e-6)).clamp(max=1))
+        else:
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters, bound, norm)
 
     def _pass(self, batch: list[Any], backward: bool) -> Tensor:
-        """The mean loss over all of a step's batches, each weighted by its count."""
+        try:
+            return self._mean_loss(batch, backward)
+        except Exception as error:
+            advise(error, self._resident.job)
+            raise
+
+    def _mean_loss(self, batch: list[Any], backward: bool) -> Tensor:
+        """Over all of a step's batches, each weighted by what its loss is a mean over."""
         if backward:
             for parameter in self.model.parameters:
                 parameter.grad = None
         weighs = self._weighs(batch)
         readings: list[Reading] = []
         weighted: Any = 0.0
-        counted = 0
+        counted: Any = 0
+        unit = None
         for part in batch:
-            loss, count, reading = self._forward(part)
+            measured, reading = self._forward(part)
+            loss = measured.loss
             readings += [reading] if reading else []
             if weighs:
+                unit = self._unit(measured) if unit is None else unit
+                count = measured.over if isinstance(unit, float) and unit == 1 else measured.over / unit
                 loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
                 weighted, counted = weighted + loss.detach(), counted + count
             if backward:
@@ -216,17 +246,26 @@ class LocalClient:
     def _weighs(self, batch: list[Any]) -> bool:
         return len(batch) > 1
 
-    def _forward(self, part: Any) -> tuple[Tensor, Any, Reading | None]:
-        """The loss, what it is a mean over, and in a batch's first pass its metrics."""
+    def _unit(self, first: Measured) -> Any:
+        """Scales a step's weights so that the first is its batch's `count`, which keeps fp16 gradients in range."""
+        over, count = first.over, first.count
+        if over is count:
+            return 1.0
+        if isinstance(over, Tensor) or isinstance(count, Tensor):
+            return torch.where((over > 0) & (count > 0), over / count, 1)  # type: ignore[arg-type]
+        return over / count if over and count else 1.0
+
+    def _forward(self, part: Any) -> tuple[Measured, Reading | None]:
+        """The loss, and in a batch's first pass its metrics."""
         task, module, compiled = self._resident.task, self.model.module, self._resident.compiled
         with autocast(self._resident.job, self.model.device):
             if compiled is None:
                 output, target = task.forward(module, part.batch)
             else:
                 output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
-            loss, count = task.loss(output, target), part.weight(task, target)
+            measured = self._resident.loss(output, target, part.examples)
             first = self._readings is None
-            return loss, count, self._meter.read(module, output, target, loss, count) if first else None
+            return measured, self._meter.read(module, output, target, measured) if first else None
 
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         """The mean of the weighted losses, and what to divide their gradients by."""

@@ -173,7 +173,7 @@ class Executor:
         if metric not in (known := ["loss", *metrics]):
             raise InputError(f"server.weighting.metric: the task has no metric '{metric}'. {suggest(metric, known)}")
         values = self.evaluator.validate(client, self.served.key(client), master.tick).totals.values(metrics)
-        if not values:
+        if metric not in values:
             raise InputError("softmax weighting needs validation data for every client. Define validation_data().")
         return values[metric]
 

@@ -9,11 +9,14 @@ import torch
 from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
+from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Meter, Totals, metrics_of
+from fedloom.model.advice import advise
 from fedloom.model.devices import autocast
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader, size_of
 from fedloom.model.seeding import derive, sample, seed_all
+from fedloom.model.streams import seeded, streams_in_passes
 from fedloom.task import Task
 
 TEST_SHARDS = 16
@@ -52,7 +55,8 @@ class Evaluator:
 
     def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
         self._job, self._task, self._model = job, task, model
-        self._metrics = metrics_of(task)
+        self._metrics, self._loss = metrics_of(task), Loss(task)
+        self._streams = streams_in_passes(task, model.module)
         self._loader = Loader(task, model.device, job.cluster.loader_workers)
 
     @cached_property
@@ -102,14 +106,19 @@ class Evaluator:
         self._model.reset()
         self._model.module.eval()
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
-        for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
-            tick()
-            seed_all(derive(seed, start), self._model.device)
-            self._read(batch, meter)
+        with self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):
+            for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
+                tick()
+                seed_all(derive(seed, start), self._model.device)
+                self._read(batch, meter)
         return meter.totals()
 
     def _read(self, batch: Any, meter: Meter) -> None:
         task, module = self._task, self._model.module
-        with autocast(self._job, self._model.device):
-            output, target = task.forward(module, batch.batch)
-            meter.add(meter.read(module, output, target, task.loss(output, target), batch.weight(task, target)))
+        try:
+            with autocast(self._job, self._model.device):
+                output, target = task.forward(module, batch.batch)
+                meter.add(meter.read(module, output, target, self._loss(output, target, batch.examples)))
+        except Exception as error:
+            advise(error, self._job)
+            raise

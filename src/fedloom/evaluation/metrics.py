@@ -1,15 +1,18 @@
 """Metrics as sums and counts, so that a short batch or a small client counts for what it is."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedloom.errors import InputError
 from fedloom.evaluation.direction import lower_is_better
+from fedloom.evaluation.means import Count, Measured
 from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task
 
@@ -25,7 +28,44 @@ def metrics_of(task: Task) -> dict[str, Metric]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or not (_is_summed(metric) or callable(metric)):
             raise InputError(f"the metric {name!r} must be a function, or have stats() and compute()")
+        if not _is_summed(metric) and not _takes_three(metric):
+            raise InputError(
+                f"the metric '{name}' must take (output, target, model). "
+                "Wrap it, as in lambda output, target, model: f(output, target)."
+            )
     return metrics
+
+
+def _takes_three(function: Any) -> bool:
+    try:
+        inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(1, 2, 3)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in, which does not tell
+    return True
+
+
+def _number(name: str, value: Any) -> Tensor | float:
+    if isinstance(value, Tensor | np.ndarray):
+        if math.prod(value.shape) == 1:
+            return value if isinstance(value, Tensor) else value.item()
+        raise InputError(
+            f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean, or give each value a metric."
+        )
+    if not hasattr(value, "__float__"):
+        raise InputError(
+            f"the metric '{name}' gave a {type(value).__name__}. Return one number, "
+            "and give each further value a name of its own in metrics()."
+        )
+    return float(value)
+
+
+def _stats(name: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"the metric '{name}' gave a {type(value).__name__} from stats(). Return one tensor, as torch.stack makes."
+        ) from None
 
 
 def _is_summed(metric: Any) -> bool:
@@ -37,13 +77,19 @@ class Totals:
     count: float = 0.0
     sums: dict[str, float] = field(default_factory=dict)
     stats: Tensors = field(default_factory=dict)
+    #: What each of `sums` is a sum over.
+    counts: dict[str, float] = field(default_factory=dict)
 
     def add(self, other: "Totals") -> None:
         self.count += other.count
         for name, value in other.sums.items():
-            self.sums[name] = self.sums.get(name, 0.0) + value
+            self._add_sum(name, value, other.counts[name])
         for name, tensor in other.stats.items():
             self._add_stats(name, tensor)
+
+    def _add_sum(self, name: str, value: float, count: float) -> None:
+        self.sums[name] = self.sums.get(name, 0.0) + value
+        self.counts[name] = self.counts.get(name, 0.0) + count
 
     def _add_stats(self, name: str, tensor: Tensor) -> None:
         if name not in self.stats:
@@ -58,10 +104,10 @@ class Totals:
     def values(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         if not self.count:
             return {}
-        values = {name: self.sums[name] / self.count for name in ("loss", *metrics) if name in self.sums}
+        values = {name: self.sums[name] / self.counts[name] for name in ("loss", *metrics) if self.counts.get(name)}
         for name in metrics:
             if name in self.stats and _is_summed(metrics[name]):
-                values[name] = float(metrics[name].compute(self.stats[name]))
+                values[name] = float(_number(name, metrics[name].compute(self.stats[name])))
         return values
 
 
@@ -87,8 +133,9 @@ def _confusion(output: Any, target: Any) -> Tensor | None:
 class Reading:
     """One batch's results, still on the device."""
 
-    count: int | Tensor
-    means: dict[str, Any]
+    count: Count
+    #: Each mean, with what it is a mean over.
+    means: dict[str, tuple[Any, Count]]
     stats: Tensors
 
 
@@ -102,15 +149,14 @@ class Meter:
         self._pending: list[Reading] = []
         self._totals = Totals()
 
-    def read(self, model: nn.Module, output: Any, target: Any, loss: Tensor, count: int | Tensor) -> Reading:
-        reading = Reading(count, {"loss": loss.detach()}, {})
+    def read(self, model: nn.Module, output: Any, target: Any, measured: Measured) -> Reading:
+        reading = Reading(measured.count, {"loss": (measured.loss.detach(), measured.over)}, {})
         with torch.no_grad():
             for name, function in self._means.items():
-                value = reading.means[name] = function(output, target, model)
-                if isinstance(value, Tensor) and value.numel() != 1:
-                    raise InputError(f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean.")
+                value, over = measured.mean(function, output, target, model)
+                reading.means[name] = _number(name, value), over
             for name, metric in self._summed.items():
-                reading.stats[name] = torch.as_tensor(metric.stats(output, target)).detach()
+                reading.stats[name] = _stats(name, metric.stats(output, target))
             if self._confusion and (counts := _confusion(output, target)) is not None:
                 reading.stats[CONFUSION] = counts
         return reading
@@ -122,13 +168,12 @@ class Meter:
             self._pending = []
 
     def _flush(self, totals: Totals) -> None:
-        counts = _floats([reading.count for reading in self._pending])
-        totals.count += sum(counts)
+        totals.count += sum(_floats([reading.count for reading in self._pending]))
         for name in ("loss", *self._means):
-            values = _floats([reading.means[name] for reading in self._pending])
+            values, counts = map(_floats, zip(*(reading.means[name] for reading in self._pending), strict=True))
             # A mean over nothing is NaN, and must not spread.
             weighted = (value * count for value, count in zip(values, counts, strict=True) if count)
-            totals.sums[name] = totals.sums.get(name, 0.0) + sum(weighted)
+            totals._add_sum(name, sum(weighted), sum(counts))
         for reading in self._pending:
             for name, stats in reading.stats.items():
                 totals._add_stats(name, stats.cpu().double() if stats.is_floating_point() else stats.cpu().long())

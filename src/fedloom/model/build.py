@@ -2,9 +2,11 @@
 
 import copy
 import hashlib
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -14,12 +16,15 @@ from torch import nn
 
 from fedloom.errors import InputError, user_code
 from fedloom.model.flat import FlatModel
-from fedloom.model.layout import SEGMENTS, Role
+from fedloom.model.layout import SEGMENTS, Role, extra_state
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Tensors, checksums
+from fedloom.system.text import some_of
 from fedloom.task import Task
 
 MODEL_FILE = "model.safetensors"
+
+log = logging.getLogger("fedloom")
 
 _given: WeakSet[nn.Module] = WeakSet()
 
@@ -42,6 +47,25 @@ def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
 def saved_roles(task: Task) -> tuple[Role, ...]:
     """What a model file holds."""
     return SEGMENTS if task.frozen_base else (*SEGMENTS, "frozen")
+
+
+def saved_extras(model: FlatModel, task: Task) -> dict[str, Any]:
+    """The extra state that belongs in a model file. That of a frozen base comes with the base."""
+    trained = model.layout.names()
+    return {
+        name: value
+        for name, value in extra_state(model.module).items()
+        if not task.frozen_base or any(other.startswith(name[: name.rfind(".") + 1]) for other in trained)
+    }
+
+
+def warn_of_unsaved(state: Mapping[str, Any]) -> None:
+    if names := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+        log.warning(
+            "a model file holds only tensors, so it will lack %s of the state_dict. Load it into the task's model "
+            "with strict=False, or have get_extra_state() return a tensor.",
+            some_of(names),
+        )
 
 
 def fingerprint(model: FlatModel, task: Task, sends_weights: bool) -> dict[str, str]:

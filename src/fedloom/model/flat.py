@@ -1,16 +1,17 @@
 """A resident model whose trainable parameters are views of one flat buffer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
-from fedloom.errors import InputError, suggest
+from fedloom.errors import InputError, UnskippableError, suggest
 from fedloom.model import torch_private
-from fedloom.model.layout import SEGMENTS, Layout, Role, named_tensors
+from fedloom.model.layout import SEGMENTS, Entry, Layout, Role, extra_state, named_tensors
 from fedloom.model.side_effects import SideEffects
-from fedloom.model.tensors import Recycler, Tensors
+from fedloom.model.tensors import Recycler, Tensors, checksums
 
 
 def sendable(buffers: Tensor) -> Tensor:
@@ -33,6 +34,17 @@ def _tie_shared_storage(module: nn.Module) -> None:
                     f"the parameter {f'{path}.{name}'.lstrip('.')} shares its memory with a different one. Give it "
                     "a clone, or keep one parameter and take the view in forward(), as in F.linear(x, weight.t())."
                 )
+
+
+def _same_shape(entry: Entry, buffer: Tensor | None) -> Tensor:
+    if buffer is None or buffer.shape != entry.shape:
+        now = None if buffer is None else list(buffer.shape)
+        raise UnskippableError(
+            f"the buffer {entry.name} changed its shape from {list(entry.shape)} to {now}, so it cannot be averaged. "
+            "If it sizes itself in the first pass, as after prepare_qat, run one batch through the model inside "
+            "model(). If it is a cache, register it with persistent=False."
+        )
+    return buffer.detach()
 
 
 class FlatModel:
@@ -67,6 +79,10 @@ class FlatModel:
     def settle(self) -> None:
         """Say that the model is as every client should find it, its weights apart."""
         tensors = named_tensors(self.module)
+        stored = set(map(id, tensors.values()))
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad and id(parameter) not in stored:
+                raise InputError(f"the model's state_dict leaves out the trainable {name}. Keep it in, or freeze it.")
         frozen = {entry.name: tensors[entry.name] for entry in self.layout.entries["frozen"]}
         self._side_effects = SideEffects(self.module, frozen)
 
@@ -90,13 +106,7 @@ class FlatModel:
     def _gather(self, role: Role) -> Tensor:
         flat = self.layout.zeros(role, self.device)
         for entry, ((owner, name), *_) in zip(self.layout.entries[role], self._homes[role], strict=True):
-            buffer = getattr(owner, name)
-            if buffer.shape != entry.shape:
-                raise InputError(
-                    f"the buffer {entry.name} changed its shape, so it cannot be averaged. "
-                    "Register it with persistent=False."
-                )
-            entry.view(flat).copy_(buffer.detach())
+            entry.view(flat).copy_(_same_shape(entry, getattr(owner, name)))
         return flat
 
     def weights(self) -> Tensors:
@@ -117,7 +127,14 @@ class FlatModel:
             if role in weights:
                 for entry, homes in zip(self.layout.entries[role], self._homes[role], strict=True):
                     for owner, name in homes:
-                        getattr(owner, name).detach().copy_(entry.view(weights[role]))
+                        _same_shape(entry, getattr(owner, name)).copy_(entry.view(weights[role]))
+
+    @contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """Undo what the block does to the buffers. Some layers, such as observers, write theirs in eval mode too."""
+        before = {role: self._gather(role) for role in SEGMENTS[1:] if self.layout.sizes[role]}
+        yield
+        self.load(before)  # type: ignore[arg-type]
 
     def reset(self) -> None:
         """Forget what the last client left beside the weights: gradients and non-persistent buffers."""
@@ -154,10 +171,14 @@ class FlatModel:
     def load_named(self, saved: Mapping[str, Tensor], source: str, needed: tuple[Role, ...] = ()) -> None:
         """Take tensors by `state_dict` name. Those with a role in `needed` must all be there."""
         tensors = named_tensors(self.module)
-        given = {}
+        given, extras = {}, extra_state(self.module)
         for name, tensor in saved.items():
-            if name not in tensors:  # perhaps saved from a wrapped model
+            if name not in tensors and name not in extras:  # perhaps saved from a wrapped model
                 name = name.replace(f"{torch_private.COMPILED_MODULE}.", "").removeprefix("module.")
+            if isinstance(extra := extras.get(name), Tensor):
+                if checksums({name: extra}) != checksums({name: tensor}):
+                    raise InputError(f"{source} holds another '{name}' than the task's model. Set it in model().")
+                continue
             if name not in tensors:
                 hint = suggest(name, list(tensors)[:200])
                 raise InputError(f"{source} holds '{name}', which the task's model lacks. {hint:.200}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -53,18 +53,28 @@ def _wrapper_prefixes(model: nn.Module) -> Iterator[str]:
             yield f"{path}.{torch_private.COMPILED_MODULE}.".lstrip(".")
 
 
-def named_tensors(model: nn.Module) -> Tensors:
-    """The model's own parameters and buffers, under their `state_dict` names without wrappers' prefixes."""
+def _state(model: nn.Module, own: bool) -> dict[str, Any]:
+    """The entries of the `state_dict`, without wrappers' prefixes, that are or are not parameters and buffers."""
     prefixes = sorted(_wrapper_prefixes(model), key=len, reverse=True)
-    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    ids = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     named = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, value in model.state_dict(keep_vars=True).items():
         for prefix in prefixes:
             if name.startswith(prefix):
                 name = ".".join([*prefix.split(".")[:-2], name.removeprefix(prefix)])
-        if id(tensor) in own:
-            named[name] = tensor
+        if (id(value) in ids) == own:
+            named[name] = value
     return named
+
+
+def named_tensors(model: nn.Module) -> Tensors:
+    """The model's own parameters and buffers, under their `state_dict` names."""
+    return _state(model, own=True)
+
+
+def extra_state(model: nn.Module) -> dict[str, Any]:
+    """The rest of its `state_dict`, from `get_extra_state` or a hook."""
+    return _state(model, own=False)
 
 
 def _role(name: str, tensor: Tensor) -> Role:

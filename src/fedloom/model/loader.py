@@ -4,16 +4,18 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import tee
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 from fedloom.errors import InputError
 from fedloom.model.seeding import seed_all
+from fedloom.model.streams import Streams, seeded, streams_of
 from fedloom.model.tensors import to_device
 from fedloom.system.processes import die_with_parent
 from fedloom.task import Task, overrides
@@ -23,14 +25,40 @@ Draw = tuple[Tensor, int]
 
 
 def size_of(dataset: Any, what: str) -> int:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    inner = dataset
+    while isinstance(inner, Subset):
+        inner = inner.dataset
+    if isinstance(inner, IterableDataset) and type(inner).__getitem__ is Dataset.__getitem__:
+        raise InputError(
+            f"{what} is an IterableDataset ({type(inner).__name__}), and fedloom takes examples by index. "
+            "Give it __len__ and __getitem__, or give list(dataset) if that fits in memory."
+        )
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{what} is a DataLoader. Give its Dataset, and set client.batch_size in the job.")
+    indexed = getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+    if not (indexed and hasattr(dataset, "__len__")):
         raise InputError(f"{what} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__.")
     return len(dataset)
 
 
 class _Batches(Dataset):
-    def __init__(self, task: Task, dataset: Dataset) -> None:
+    def __init__(self, task: Task, dataset: Dataset, streams: Streams) -> None:
+        """`streams` are those of `collate`."""
         self._task, self._dataset = task, dataset
+        own = streams_of({"data": dataset})
+        self._streams = own | {path: stream for path, stream in streams.items() if stream not in own.values()}
+
+    def _collate(self, items: list[Any]) -> Any:
+        try:
+            return self._task.collate(items)
+        except (TypeError, RuntimeError, KeyError) as error:
+            if overrides(self._task, "collate"):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"the examples of {type(self._dataset).__name__} cannot be stacked into a batch ({cause:.300}). "
+                "Define collate(items) on the task, to pad or join them."
+            ) from None
 
     def __getitem__(self, draw: Draw) -> Any:
         indices, seed = draw
@@ -39,13 +67,24 @@ class _Batches(Dataset):
         if (threads := torch.get_num_threads()) > 1:
             torch.set_num_threads(1)
         try:
-            return self._task.collate([self._dataset[index] for index in indices.tolist()])
+            with seeded(self._streams, seed) if self._streams else nullcontext():
+                return self._collate([self._dataset[index] for index in indices.tolist()])
+        except InputError as error:
+            if get_worker_info() is None:
+                raise
+            return error  # raised in a loader process, it would arrive wrapped in torch's traceback
         finally:
             if threads > 1:
                 torch.set_num_threads(threads)
 
 
 def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _raise_refusal(batch: Any) -> Any:
+    if isinstance(batch, InputError):
+        raise batch
     return batch
 
 
@@ -62,15 +101,12 @@ class Loaded(NamedTuple):
     batch: Any
     examples: int
 
-    def weight(self, task: Task, target: Any) -> int | Tensor:
-        """What the batch's loss is a mean over. No target's shape can be trusted to show its examples."""
-        return task.count(target) if overrides(task, "count") else self.examples
-
 
 class Loader:
     def __init__(self, task: Task, device: torch.device, processes: int = 0) -> None:
         self._task, self._device, self._processes = task, device, processes
         self._may_slice = not overrides(task, "collate")
+        self._streams = {} if self._may_slice else streams_of({"task": task})
 
     def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Iterator[Any]:
         """A `Loaded` for each draw."""
@@ -83,7 +119,7 @@ class Loader:
             )
         elif self._processes:
             batches = DataLoader(
-                _Batches(self._task, dataset),
+                _Batches(self._task, dataset, self._streams),
                 batch_size=None,
                 sampler=((indices.numpy(), seed) for indices, seed in draws),
                 collate_fn=_unchanged,
@@ -91,7 +127,8 @@ class Loader:
                 worker_init_fn=partial(_start_loader, os.getpid()),
                 multiprocessing_context="fork" if sys.platform == "linux" else None,
             )
+            batches = map(_raise_refusal, batches)
         else:
-            batches = map(_Batches(self._task, dataset).__getitem__, draws)
+            batches = map(_Batches(self._task, dataset, self._streams).__getitem__, draws)
         pairs = zip(batches, sizes, strict=True)
         return (Loaded(to_device(batch, self._device), len(indices)) for batch, (indices, _) in pairs)

@@ -89,15 +89,24 @@ def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
 
 
 def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`. Plain SGD skips torch's wrappers, a twentieth of a small model's time."""
+    """`optimizer.step()`. Plain SGD with no hooks skips torch's wrappers, a twentieth of a small model's time."""
     group, *others = optimizer.param_groups
     plain = type(optimizer) is _PlainSgd and not others and _is_plain(group)
+    plain = plain and not torch_private.step_is_watched(optimizer)
     trained = [parameter for parameter in group["params"] if parameter.grad is not None] if plain else []
     if set(map(type, trained)) == {nn.Parameter}:
         with torch.no_grad():
             torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
-    else:
+        return
+    try:
         optimizer.step()
+    except (RuntimeError, ValueError) as error:
+        if "sparse" not in str(error).lower():
+            raise
+        raise InputError(
+            f"the optimizer {type(optimizer).__name__} does not fit the model's gradients ({error!s:.120}). Sparse "
+            "ones need sgd with no weight_decay, and sparseadam takes no others. Give embeddings sparse=False."
+        ) from None
 
 
 def check(spec: ClientOptimizer, key: str) -> None:

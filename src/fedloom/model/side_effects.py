@@ -1,15 +1,35 @@
 """What a forward pass can leave in a model beside its weights. None of it may reach the next client."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, UnskippableError
+from fedloom.model.tensors import as_bytes, map_tensors
 from fedloom.model.torch_private import non_persistent, own_buffers, version
 
+_CHUNK = 1 << 20
 
-def _signature(tensor: Tensor) -> str:
-    return repr(tensor.sum().item()) if tensor.dtype.itemsize > 1 else ""  # as text, where NaN equals itself
+
+def _signature(tensor: Tensor) -> int:
+    """A sum of the tensor's bits, each word weighted by its place. It is exact, and made on the tensor's device."""
+    data = as_bytes(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)  # type: ignore[attr-defined]
+    words = data.view({1: torch.uint8, 2: torch.int16}.get(tensor.dtype.itemsize, torch.int32))
+    places = torch.arange(1, 2 * min(len(words), _CHUNK) + 1, 2, device=words.device)
+    return hash(tuple(torch.stack([(part * places[: len(part)]).sum() for part in words.split(_CHUNK)]).tolist()))
+
+
+def _extra_text(layer: nn.Module) -> str:
+    """Equal for equal extra state, though each call may make new objects."""
+
+    def plain(leaf: Any) -> Any:
+        return leaf.tobytes() if isinstance(leaf, np.ndarray) else re.sub(r" at 0x\w+", "", repr(leaf))
+
+    return repr(map_tensors(_signature, layer.get_extra_state(), plain))  # type: ignore[arg-type]
 
 
 class SideEffects:
@@ -23,8 +43,13 @@ class SideEffects:
             if name in non_persistent(owner) and not (buffer is not None and buffer.is_meta)
         ]
         self._frozen = {name: (tensor, version(tensor)) for name, tensor in frozen.items()}
-        # A write through `.data` leaves the version as it was, so the first client's are compared by value.
         self._signatures = {name: _signature(tensor) for name, tensor in frozen.items()}
+        self._checked = False
+        self._extras = [
+            (path, owner, _extra_text(owner))
+            for path, owner, _ in self._owners
+            if type(owner).get_extra_state is not nn.Module.get_extra_state
+        ]
 
     def clear(self) -> None:
         """Put non-persistent buffers back as they were."""
@@ -43,7 +68,17 @@ class SideEffects:
                         f"the buffer {f'{path}.{name}'.lstrip('.')} first got a tensor in training, so it cannot be "
                         "averaged. Give it one in __init__, or register it with persistent=False."
                     )
+        for path, owner, before in self._extras:
+            if _extra_text(owner) != before:
+                raise UnskippableError(
+                    f"training changed what get_extra_state() gives in {path or 'the model'} ({type(owner).__name__}), "
+                    "and that cannot be averaged. Keep it in a tensor, and register that with register_buffer()."
+                )
+        # The version only says where to look. It rises with no new value when a parametrization is put on and taken
+        # off, and a write through `.data` leaves it as it was, so after the first client all are compared.
         for name, (tensor, seen) in self._frozen.items():
-            if version(tensor) != seen or (self._signatures and self._signatures[name] != _signature(tensor)):
-                raise InputError(f"training changed the frozen parameter {name}. To average it, make it a buffer.")
-        self._signatures = {}
+            if version(tensor) != seen or not self._checked:
+                if self._signatures[name] != _signature(tensor):
+                    raise InputError(f"training changed the frozen parameter {name}. To average it, make it a buffer.")
+                self._frozen[name] = tensor, version(tensor)
+        self._checked = True

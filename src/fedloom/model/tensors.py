@@ -76,27 +76,29 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with `function` applied to each tensor. Everything else passes through."""
+def map_tensors(
+    function: Callable[[Tensor], Tensor], value: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+) -> Any:
+    """`value` with `function` applied to each tensor. `other` gets whatever is no container either."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
         data, sizes, *indices = value
         return PackedSequence(function(data), sizes, *map_tensors(function, indices))
     if isinstance(value, tuple | list):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, other) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
+            mapped[key] = map_tensors(function, item, other)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         mapped_fields = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(mapped_fields, field.name, map_tensors(function, getattr(value, field.name)))
+            object.__setattr__(mapped_fields, field.name, map_tensors(function, getattr(value, field.name), other))
         return mapped_fields
-    return value
+    return other(value)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -110,6 +112,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(getattr(value, field.name))
 
 
+def moves_itself(value: Any) -> bool:
+    """Whether it is a batch object with its own `to`, such as a graph of PyTorch Geometric."""
+    return callable(getattr(type(value), "to", None))
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return value
@@ -120,7 +127,14 @@ def to_device(value: Any, device: torch.device) -> Any:
             return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
         return tensor.to(device)
 
-    return map_tensors(move, value)
+    def move_object(leaf: Any) -> Any:
+        if not moves_itself(leaf):
+            return leaf
+        # `to` may work in place, and the data set may keep the object.
+        moved = (own := copy.copy(leaf)).to(device)
+        return own if moved is None else moved
+
+    return map_tensors(move, value, move_object)
 
 
 def aligned(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 #: Inside, a subclass's `__torch_function__` is not called.
@@ -44,6 +45,12 @@ def add_each(tensors: Sequence[Any], others: Sequence[Any], alpha: float) -> Non
 def copy_each(tensors: Sequence[Any]) -> Sequence[Tensor]:
     """In one launch."""
     return torch._foreach_mul(tensors, 1)  # type: ignore[call-overload]
+
+
+def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything waits for `step()`: a hook, or the wrapper that a learning-rate scheduler puts around it."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -72,14 +72,17 @@ def receive_joined(specs: Mapping[str, Spec], receive: Callable[[Tensors], objec
 
 
 def pack_totals(totals: Totals) -> pb.Totals:
-    return pb.Totals(count=totals.count, sums=totals.sums, stats=describe(totals.stats))
+    counts = {name: count for name, count in totals.counts.items() if count != totals.count}
+    return pb.Totals(count=totals.count, sums=totals.sums, counts=counts, stats=describe(totals.stats))
 
 
 def read_totals(message: pb.Totals, receive: Callable[[Tensors], object]) -> Totals:
-    if not 0 <= message.count < 1e18:
-        raise Faulty(f"its metrics are over a count of {message.count}")
+    counts = {name: message.counts.get(name, message.count) for name in message.sums}
+    for count in (message.count, *counts.values()):
+        if not 0 <= count < 1e18:
+            raise Faulty(f"its metrics are over a count of {count}")
     specs = read_specs(message.stats)
     summable = all(spec.dtype in (torch.float64, torch.int64) for spec in specs.values())
     if not summable or sum(spec.nbytes for spec in specs.values()) > _MAX_STATS_BYTES:
         raise Faulty(f"its metrics' statistics have the wrong type, or are over {_MAX_STATS_BYTES >> 20} MiB")
-    return Totals(message.count, dict(message.sums), receive_joined(specs, receive))
+    return Totals(message.count, dict(message.sums), receive_joined(specs, receive), counts)

@@ -1,7 +1,7 @@
 """Training and evaluating on batches that the ranks share."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import tee
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
 from fedloom.evaluation.evaluator import Evaluator, Tick, shard
+from fedloom.evaluation.means import Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive
@@ -51,6 +52,7 @@ class ShardedClient(LocalClient):
         super().__init__(*arguments)
         self._ranks = ranks
         self._pooled: Totals | None = None
+        self._shared_unit: float | None = None
 
     def pool_totals(self) -> None:
         """After training. Until then, progress reports show rank 0's part."""
@@ -62,16 +64,24 @@ class ShardedClient(LocalClient):
     def _weighs(self, batch: list[Any]) -> bool:
         return True
 
-    def _forward(self, part: Portion) -> tuple[Tensor, Any, Reading | None]:
-        beside_loss: list[Any] = []
+    def _unit(self, first: Measured) -> float:
+        """Rank 0's for the client's first batch, since all ranks must weigh alike."""
+        if self._shared_unit is None:
+            self._shared_unit = float(self._ranks.exchange(repr(float(super()._unit(first))).encode())[0])
+        return self._shared_unit
+
+    def _forward(self, part: Portion) -> tuple[Measured, Reading | None]:
+        results: list[Any] = []
 
         def forward() -> Tensor:
-            loss, *beside_loss[:] = LocalClient._forward(self, part.batch)
-            return loss
+            results[:] = LocalClient._forward(self, part.batch)
+            return results[0].loss
 
         loss = self.model.run(forward)
-        count, reading = beside_loss if part.counts else (0, None)
-        return loss, count, reading
+        measured, reading = results
+        if not part.counts:
+            return replace(measured, loss=loss, over=0), None
+        return replace(measured, loss=loss), reading
 
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         # A mean of the ranks' means would be wrong: they hold different counts.

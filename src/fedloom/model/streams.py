@@ -1,0 +1,119 @@
+"""Random generators that a data set, model or task holds itself.
+
+Left alone, one would repeat its draws in each new loader process, and otherwise depend on what its worker did before.
+"""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from fedloom.model.seeding import derive
+from fedloom.task import Task
+
+_GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
+_LEAVES = (torch.Tensor, np.ndarray, str, bytes, int, float, type(None), type, ModuleType, random.SystemRandom)
+_SEEDED_ANYWAY = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+_MAX_DEPTH = 8
+#: A longer container is taken for data, unless it begins with a data set or a generator.
+_MAX_ITEMS = 64
+
+#: Generators by the path to them, which is the same in every process.
+Streams = dict[str, Any]
+
+
+def _named_by(function: FunctionType) -> list[tuple[Mapping[str, Any], str]]:
+    """The global generators that a function uses."""
+    space = function.__globals__
+    return [(space, name) for name in function.__code__.co_names if isinstance(space.get(name), _GENERATORS)]
+
+
+@lru_cache(1024)
+def _shared_by(kind: type) -> list[tuple[Mapping[str, Any], str]]:
+    """A class's own generators, and the global ones that its methods use."""
+    places: list[tuple[Mapping[str, Any], str]] = []
+    for space in map(vars, kind.__mro__):
+        for name, value in space.items():
+            if isinstance(value, _GENERATORS):
+                places.append((space, name))
+            elif isinstance(value, FunctionType):
+                places += _named_by(value)
+    return places
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple | dict):
+        items = dict.values(value) if isinstance(value, dict) else value
+        if len(items) > _MAX_ITEMS and not isinstance(next(iter(items)), (Dataset, *_GENERATORS)):
+            return []
+        return list(enumerate(items))
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
+        return [*enumerate(cells), *((name, space[name]) for space, name in _named_by(value))]
+    if isinstance(value, MethodType):
+        return [("self", value.__self__)]
+    if isinstance(value, partial):
+        return list(enumerate([value.func, value.args, value.keywords]))
+    shared = _shared_by(type(value))  # type: ignore[arg-type]
+    return [*getattr(value, "__dict__", {}).items(), *((name, space[name]) for space, name in shared)]
+
+
+def streams_of(owners: Mapping[str, Any]) -> Streams:
+    """The generators within reach of these objects' attributes."""
+    found: Streams = {}
+    seen = set(map(id, _SEEDED_ANYWAY))
+    level = [(path, value, False) for path, value in owners.items()]
+    for _ in range(_MAX_DEPTH):
+        deeper = []
+        for path, value, in_task in level:
+            if id(value) in seen or (in_task and isinstance(value, Dataset)):  # a task may hold every client's
+                continue
+            seen.add(id(value))
+            if isinstance(value, _GENERATORS):
+                found[path] = value
+                continue
+            in_task = in_task or isinstance(value, Task)
+            deeper += [(f"{path}.{key}", part, in_task) for key, part in _parts(value) if not isinstance(part, _LEAVES)]
+        level = deeper
+    return found
+
+
+def streams_in_passes(task: Task, module: torch.nn.Module) -> Streams:
+    """Those that `forward`, the loss or a layer may draw from."""
+    layers = {f"model.{path}": layer for path, layer in module.named_modules()}
+    return streams_of({"task": task} | layers)
+
+
+def _reseed(generator: Any, seed: int) -> Any:
+    """Gives a function that undoes it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        undo: Any = partial(setattr, bits, "state", bits.state)
+        bits.state = type(bits)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        undo = partial(generator.set_state, generator.get_state(legacy=False))
+        generator.seed(seed & 0xFFFFFFFF)
+    elif isinstance(generator, torch.Generator):
+        undo = partial(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    else:
+        undo = partial(generator.setstate, generator.getstate())
+        generator.seed(seed)
+    return undo
+
+
+@contextmanager
+def seeded(streams: Streams, seed: int) -> Iterator[None]:
+    """Each generator gets its state back afterwards, since the task may yet split its data with it."""
+    undos = [_reseed(generator, derive(seed, path)) for path, generator in streams.items()]
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()

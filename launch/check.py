@@ -68,7 +68,9 @@ def _start(program: Program, executor: Executor) -> Pipeline:
         executor.model.load_named(read_model(job.init), f"init ({job.init})", ("parameters",))
     executor.start({})
     pipeline = build_pipeline(job, program.algorithm.build(), lambda: executor.model.layout)
-    server = Server(job, lambda: executor.model, lambda: executor.model.layout)
+    server = Server(
+        job, lambda: executor.model, lambda: executor.model.layout, lambda _: dict.fromkeys(executor.served.ids, 1)
+    )
     with user_code("the algorithm's start()"):
         check_model(pipeline, server.model)
         pipeline.algorithm.start(server)

@@ -37,8 +37,8 @@ def open_master(
 
     with ExitStack() as cleanup:
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
-        run = Run(program, overwrite, cleanup)
-        dispatcher = cleanup.enter_context(Dispatcher(halt, run.progress.gone, on_lost))
+        dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
+        run = Run(program, overwrite, dispatcher, cleanup)
         master = Master(run, dispatcher, halt, launched, reporter.show)
         with reporter.follow(master.status):
             yield master

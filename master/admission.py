@@ -9,13 +9,19 @@ from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
 from fedloom.master.membership import Roster, Worker
 from fedloom.master.store.model import MasterModel
-from fedloom.program import Program, differing_keys
+from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
 from fedloom.transport.channel import PROTOCOL, Channel, Faulty
 from fedloom.transport.connect import choose_transport, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, describe, probed
+
+_OTHER_CODE = {
+    "task": "other code in its task's file",
+    "algorithm": "other code in its algorithm's file",
+    "model": "other layers in its model",
+}
 
 log = logging.getLogger("fedloom")
 
@@ -27,7 +33,8 @@ def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
 class Admission:
     def __init__(self, program: Program, model: MasterModel, roster: Roster) -> None:
         self._cluster, self._model, self._roster = program.job.cluster, model, roster
-        self._task = program.task.portable()
+        self._task, self._task_class = program.task.portable(), program.task.cls
+        self._code = program.code_digests()
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
         settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
         settings["log"].pop("trackers", None)  # they may name code to import
@@ -55,7 +62,7 @@ class Admission:
 
         ids, ready = _read_announcement(channel)
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
-        self._compare(worker, ready)
+        warnings = self._compare(worker, ready)
         site = worker.site = self._roster.announce(ids, ready.sizes)
         channel.on_close(lambda: self._roster.leave(site))
 
@@ -65,7 +72,7 @@ class Admission:
         if why:
             self._warn_once(f"using gloo in place of nccl, since {why}")
         start = {} if ready.started else self._model.start
-        admit = pb.Admit(transport=transport, session=next(self._sessions), start=describe(start))
+        admit = pb.Admit(transport=transport, session=next(self._sessions), start=describe(start), warnings=warnings)
         channel.send(pb.Message(admit=admit))
         link = open_link(admit, channel, 0, self._model.device, self._cluster)
         try:
@@ -81,19 +88,29 @@ class Admission:
         self._roster.admit(site, ready.sharded, ready.validates)
         return link
 
-    def _compare(self, worker: Worker, ready: pb.Ready) -> None:
+    def _compare(self, worker: Worker, ready: pb.Ready) -> list[str]:
+        """Refuse a worker that contradicts the master. Gives the differences that may be meant, as warnings."""
         try:
-            differences = differing_keys(self._task, dict(json.loads(ready.task)))
+            settings = dict(json.loads(ready.task))
+            contradicting = contradictions(self._task_class, self._task, settings)
         except (ValueError, TypeError, RecursionError):
             raise Faulty("its task settings are not JSON") from None
-        if differences:
-            log.warning("worker %s has other task settings than the master: %.500s", worker.name, differences)
+        if contradicting:
+            raise InputError(f"its weights would mean something else: {contradicting:.1000}. Use the master's values.")
+        differences = differing_keys(self._task, settings)
+        warnings = [f"has other task settings than the master: {differences:.500}"] if differences else []
+        for part, ours in (self._code | {"model": self._model.layers_digest}).items():
+            if ours and ready.code.get(part, ours) != ours:
+                warnings.append(f"has {_OTHER_CODE[part]} than the master. Check that both compute the same.")
+        for warning in warnings:
+            log.warning("worker %s %s", worker.name, warning)
         self._platform = self._platform or ready.platform
         if ready.platform != self._platform:
             self._warn_once(
                 f"a worker runs {ready.platform:.100}, and an earlier one {self._platform:.100}: "
                 "the model's last bits will depend on which worker trains which client"
             )
+        return warnings
 
 
 def _read_announcement(channel: Channel) -> tuple[list[str], pb.Ready]:

@@ -36,6 +36,10 @@ Orders = queue.SimpleQueue[list[Work]]
 log = logging.getLogger("fedloom")
 
 
+class Obsolete(BaseException):
+    """The driver has given up a request. It passes through an algorithm's code, which must not catch it."""
+
+
 class _Ticket(NamedTuple):
     """Earlier requests go first, and in each the earlier work."""
 
@@ -83,7 +87,7 @@ def _event(method: Callable[Concatenate["Dispatcher", Arguments], None]) -> Call
 
 
 class Dispatcher:
-    def __init__(self, halt: Halt, gone: Collection[str], on_lost: Callable[[int], None]) -> None:
+    def __init__(self, halt: Halt, on_lost: Callable[[int], None]) -> None:
         """`on_lost` is told the process id of each worker that is lost, or too late."""
         self._halt, self._on_lost = halt, on_lost
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -99,7 +103,7 @@ class Dispatcher:
         #: The clients with open work that no connected worker holds.
         self.waiting_for: list[str] = []
         #: The digests of the sites that missed a time limit, and have sent no worker since.
-        self.gone = frozenset(gone)
+        self.gone: frozenset[str] = frozenset()
         #: The names of the workers that were lost.
         self.lost: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -112,29 +116,35 @@ class Dispatcher:
         """
         self.post(request, len(request.work), timed=True)
         answers: dict[Work, Result | None] = {}
-        missing = []
-        for place, work in enumerate(request.work):
-            work.due = True
-            while True:
-                while work not in answers:
-                    self._halt.check()
-                    try:
-                        answers.update([request.answers.get_nowait()])
-                    except queue.Empty:
-                        self._halt.wait()
-                if (result := answers.pop(work)) is None:
-                    missing.append(work)
-                    break
-                try:
-                    if count(result):
-                        break
-                finally:
-                    result.release()
-                log.warning("refused worker %s: its update is not finite", result.worker.name)
-                self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
-                self._again(request, place)
-        self.withdraw(request)
-        return missing
+        try:
+            return [work for work in request.work if not self._settle(request, work, answers, count)]
+        finally:
+            self.withdraw(request)
+            for result in filter(None, answers.values()):
+                result.release()
+
+    def _settle(
+        self, request: Request, work: Work, answers: dict[Work, Result | None], count: Callable[[Result], bool]
+    ) -> bool:
+        """Wait until the work has counted, or has been left out."""
+        work.due = True
+        while True:
+            while work not in answers:
+                self._halt.check()
+                if not request.answers.empty():
+                    answers.update([request.answers.get()])
+                elif not self._halt.wait() and request.obsolete():
+                    raise Obsolete
+            if (result := answers.pop(work)) is None:
+                return False
+            try:
+                if count(result):
+                    return True
+            finally:
+                result.release()
+            log.warning("refused worker %s: its update is not finite", result.worker.name)
+            self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
+            self._again(request, request.work.index(work))
 
     @_event
     def post(self, request: Request, count: int, timed: bool = False) -> None:
@@ -150,9 +160,12 @@ class Dispatcher:
 
     @_event
     def withdraw(self, request: Request) -> None:
-        """Hand out no more of it."""
+        """Hand out no more of it, and drop what has come or is still to come."""
         if request in self._open:
             self._forget(request)
+        while not request.answers.empty():
+            if result := request.answers.get()[1]:
+                result.release()
 
     @_event
     def _again(self, request: Request, place: int) -> None:
@@ -161,6 +174,11 @@ class Dispatcher:
             self._queue(_Ticket(state.number, place, request))
         else:
             self._answer(request, request.work[place], None)
+
+    @_event
+    def give_up_on(self, sites: Collection[str]) -> None:
+        """Count the sites with these digests as gone."""
+        self.gone = frozenset(sites)
 
     @_event
     def dismiss_all(self, ending: Ending, text: str) -> None:
@@ -276,6 +294,8 @@ class Dispatcher:
     def _answer(self, request: Request, work: Work, result: Result | None) -> None:
         if request in self._open:
             self._open[request].unanswered.remove(work)
+        elif result:
+            return result.release()
         request.answers.put((work, result))
         self._halt.wake()
 
@@ -327,6 +347,8 @@ class Dispatcher:
         awaited = any(not (ticket.request.timeout and ticket.work.site.digest in self.gone) for ticket in orphans)
         if awaited and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
             log.warning("round %d is waiting for a worker that holds %s", orphans[0].work.round, some_of(clients))
+            if self._said_at and clients == self.waiting_for:
+                log.warning("if that site is gone for good, `fedloom retire RUN CLIENT` lets the run go on without it")
             self._said_at = time.monotonic()
         self.waiting_for = clients
 

@@ -1,6 +1,7 @@
 """Evaluating the global model: on test data, here or on the workers, and at the sites on validation data."""
 
 import logging
+from collections import defaultdict
 
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
@@ -25,6 +26,8 @@ class Evaluation:
     def __init__(self, run: Run, round: int, version: Version) -> None:
         self._run, self._round, self._version = run, round, version
         self._scores: dict[str, Scores] = {}
+        #: By section, each client that was not scored, or that stands for a site that was not, with the reason.
+        self._unscored: dict[str, dict[str, str]] = defaultdict(dict)
         self._workers_test = run.job.tests_on_workers(run.roster.sharded)
         self.master_tests = run.model.evaluates and not self._workers_test
 
@@ -38,15 +41,21 @@ class Evaluation:
         if overrides(self._run.task, "validation_data") or roster.validates:
             groups = cut(roster.by_site(chosen_clients(job, roster.clients(entered)), entered))
             work += [Work(pb.Work.VALIDATION, round, site, version, clients) for site, clients in groups]
-        if work and (missing := dispatcher.collect(Request(work, job.round.timeout), self._add)):
-            absent = sorted({client for part in missing for client in part.owners})
+        request = Request(work, job.round.timeout, obsolete=roster.leaving)
+        missing = dispatcher.collect(request, self._add) if work else []
+        for part in missing:
+            self._unscored[_SECTIONS[part.kind]] |= dict.fromkeys(part.owners, "no answer")
+        if absent := sorted({client for part in missing for client in part.owners}):
             log.warning("round %d was evaluated without the site or sites of %s", round, some_of(absent))
+        for section in {_SECTIONS[part.kind] for part in work}:
+            self._unscored[section] |= {first: "retired" for until, _, first in roster.retired if until == round + 1}
 
     def _add(self, result: Result) -> bool:
         by_client, round = {}, self._round
         for report in result.message.clients:
             if report.outcome == pb.ClientReport.RAISED:
                 log.warning("round %d does not validate the client %r: %.4000s", round, report.client, report.error)
+                self._unscored[_SECTIONS[result.work.kind]][report.client] = "raised"
             else:
                 by_client[report.client] = dict(sorted(report.metrics.items()))
         self._scores.setdefault(_SECTIONS[result.work.kind], Scores()).add(Scores(result.totals, by_client))
@@ -65,6 +74,8 @@ class Evaluation:
                 if found.by_client:
                     line.setdefault("per_client", {})[section] = found.by_client
                     line.setdefault("spread", {})[section] = spread(found.by_client)
+        if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
+            line["unscored"] = unscored
         public = ("test",) if run.pipeline.private else ("test", "validation")
         matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)
         run.progress.confusion = next((m.tolist() for m in matrices if m is not None and m.numel()), None)

@@ -36,8 +36,10 @@ class Halt:
         if self._bell.empty():
             self._bell.put(None)
 
-    def wait(self) -> None:
-        """Until the next `wake`, or for a moment."""
+    def wait(self) -> bool:
+        """Until the next `wake`, and then true, or for a moment."""
         self.check()
         with contextlib.suppress(queue.Empty):
             self._bell.get(timeout=_NAP_SECONDS)
+            return True
+        return False

@@ -12,7 +12,7 @@ from fedloom.evaluation.history import Line
 from fedloom.master.admission import Admission
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Worker
+from fedloom.master.membership import Retired, Worker
 from fedloom.master.rounds import Rounds
 from fedloom.master.session import Session
 from fedloom.master.staging import Staging
@@ -38,6 +38,7 @@ class Master:
         self._sessions: set[threading.Thread] = set()
         #: Once training has begun, even a launched worker that cannot join no longer ends the run.
         self.begun = False
+        self._retired_workers = 0
         self.summary: dict[str, Any] | None = None
 
     def run(self) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class Master:
         wanted, minimum = max(1, self._job.cluster.workers), self._job.round.min_clients or 1
         patient = not self._run.progress.round
         said_at = began = time.monotonic()
-        while len(workers := self.dispatcher.workers) < wanted:
+        while len(workers := self.dispatcher.workers) < max(1, wanted - self._retired_workers):
             held = sum(len(site.ids) for site in {worker.site for worker in workers} if site)
             # Workers that were launched with this master are on their way, and should not miss a round's timeout.
             coming = self._launched and time.monotonic() - began < _START_SECONDS
@@ -90,9 +91,12 @@ class Master:
         run, self._driver.phase = self._run, "saving"
         self._staging.release_memory()
         run.pipeline.aggregator.memory.clear()
+        if not (run.server._stepped or self._job.server.optimizer.name == "sgd") and self._driver.last_line.get(
+            "clients"
+        ):
+            log.warning("server.optimizer had no effect, since the algorithm never calls server.step()")
         run.checkpoint(self.dispatcher.gone, wait=True)
         run.save_model(self._driver.version.tensors, run.folder.model)
-        run.write_sizes()
         return run.write_summary()
 
     def _salvage(self, error: BaseException) -> None:
@@ -102,7 +106,6 @@ class Master:
             # After a failure, the first error is the one to report.
             with contextlib.suppress(*() if stopped else (FedloomError,)):
                 self._run.checkpoint(self.dispatcher.gone, wait=True)
-                self._run.write_sizes()
 
     def _say_goodbye(self, ending: Ending, text: str) -> None:
         self.dispatcher.dismiss_all(ending, text)
@@ -136,6 +139,10 @@ class Master:
             Session(worker, link, run.pipeline, self._staging, run.states).serve(orders, dispatcher)
         except Disconnected:
             worker.channel.close()
+        except Retired as reason:
+            log.warning("worker %s stays out, since its site has been retired", worker.name)
+            self._retired_workers += 1
+            dispatcher.dismiss(worker, Ending.FINISHED, str(reason))
         except Faulty as fault:
             self._refuse(worker, InputError(str(fault)))
         except Exception as error:

@@ -1,7 +1,6 @@
 """Who takes part: the connected workers, their sites, and since which round each site's clients are in the roster."""
 
-import hashlib
-import json
+import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,24 +8,13 @@ from itertools import chain
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.system.files import write_file, writing
+from fedloom.master.store.sites import Site as Site
+from fedloom.master.store.sites import SiteFiles, digest_of
+from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel
 from fedloom.transport.wire import probed
 
-
-@dataclass(eq=False)
-class Site:
-    """A set of clients. Workers that announce the same ids are its replicas."""
-
-    digest: str
-    ids: list[str]
-    sizes: dict[str, int]
-    #: The first round that may sample it. None until it has entered.
-    since: int | None = None
-    #: Whether one of its workers has been let in. A refused worker must not leave a site to wait for.
-    admitted: bool = False
-    #: Its workers that are connected, or still joining.
-    workers: int = 0
+log = logging.getLogger("fedloom")
 
 
 @dataclass(eq=False)
@@ -43,36 +31,45 @@ class Worker:
     loss: float | None = None
 
 
-def _digest(ids: Sequence[str]) -> str:
-    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
+class Retired(Exception):
+    """The worker's site takes no more part in the run."""
 
 
 class Roster:
-    """Entries are on disk before they count and outlive checkpoints, so a round run again has its old roster.
+    """Sessions and the driver both use it. Its lock guards it and its sites, and no other is taken under it."""
 
-    Sessions and the driver both use it. Its lock guards it and its sites, and no other is taken under it.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self, run: Path) -> None:
+        self.files, self._lock = SiteFiles(run), threading.Lock()
         self._sites: dict[str, Site] = {}
         self._owners: dict[str, Site] = {}
         self._active: list[Site] = []
         self._clients: list[str] = []
+        #: How often the file has been written.
+        self.changes = 0
+        #: For each site that was retired: the first round without it, its number of clients, and its first one.
+        self.retired: list[tuple[int, int, str]] = []
         #: What any worker so far has announced. A death must not change where a round is evaluated.
         self.sharded = self.validates = False
 
-    def restore(self) -> None:
-        try:
-            for digest, entry in json.loads((self._folder / "roster.json").read_bytes()).items():
-                ids = json.loads((self._folder / "sites" / f"{digest}.json").read_bytes())
-                if _digest(ids) != digest:
-                    raise ValueError(f"the site {digest} has changed")
-                self._add(Site(digest, ids, entry["sizes"], entry["since"], True))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"the roster in {self._folder} is damaged ({error}). Restore it, or start again with --overwrite."
-            ) from None
+    def restore(self, round: int, changes: int) -> None:
+        """To go on after `round`, from a checkpoint that has seen so many `changes`."""
+        sites, record = self.files.read(changes)
+        for site in sites:
+            self._add(site)
+        self.changes = record["changes"]
+        # A round that runs again cannot have a site that has been retired since.
+        self.retired = [(min(until, round + 1), count, first) for until, count, first in record["retired"]]
+        self._write()
+
+    def _write(self) -> None:
+        self.changes += 1
+        entered = [site for site in self._sites.values() if site.since is not None]
+        self.files.write(entered, {"changes": self.changes, "retired": self.retired})
+
+    def _remove(self, site: Site) -> None:
+        del self._sites[site.digest]
+        for client in site.ids:
+            del self._owners[client]
 
     def _add(self, site: Site) -> None:
         self._sites[site.digest] = site
@@ -80,7 +77,9 @@ class Roster:
 
     def announce(self, ids: list[str], sizes: Sequence[int]) -> Site:
         """The site of a worker that holds these sorted clients. Call `leave` when the worker has gone."""
-        new = Site(_digest(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
+        new = Site(digest_of(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
+        if (request := self.files.request(new)).exists():
+            raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
         with self._lock:
             known = self._sites.get(new.digest)
             if known and known.sizes == new.sizes:
@@ -91,9 +90,7 @@ class Roster:
                 if rival.since is not None or rival.workers:
                     raise InputError(_conflict(rival, new, client))
             for rival in rivals:  # announced by mistake, and withdrawn before it mattered
-                del self._sites[rival.digest]
-                for client in rival.ids:
-                    del self._owners[client]
+                self._remove(rival)
             self._add(new)
             new.workers += 1
             return new
@@ -111,15 +108,38 @@ class Roster:
         with self._lock:
             sites = [site for site in self._sites.values() if site.admitted]
             entered = [site.since for site in sites if site.since is not None]
-            if waiting := [site for site in sites if site.since is None]:
-                with writing(self._folder):
-                    (self._folder / "sites").mkdir(exist_ok=True)
-                for site in waiting:
-                    write_file(self._folder / "sites" / f"{site.digest}.json", [json.dumps(site.ids).encode()])
-                    site.since = max([round, *entered])
-                entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in sites}
-                write_file(self._folder / "roster.json", [json.dumps(entries).encode()])
+            # One whose workers have all left again may have come by mistake.
+            waiting = [site for site in sites if site.since is None and (site.workers or not entered)]
+            for site in waiting:
+                self.files.add(site)
+                site.since = max([round, *entered])
+            if waiting:
+                self._write()
             return [site for site in sites if site.since == round]
+
+    def leaving(self) -> list[Site]:
+        """The sites that the operator has asked to retire."""
+        if not (requests := self.files.requests()):
+            return []
+        with self._lock:
+            sites = [site for site in self._sites.values() if site.since is not None]
+        leaving = [site for site in sites if self.files.request(site) in requests]
+        return leaving if len(leaving) < len(sites) else []
+
+    def retire(self, sites: Sequence[Site], round: int) -> None:
+        with self._lock:
+            for site in sites:
+                self._remove(site)
+                self.retired.append((round, len(site.ids), site.ids[0]))
+                log.warning("the site of %s is retired from round %d on", some_of(site.ids), round)
+            for site in self._sites.values():  # no round may be left without a site
+                site.since = site.since and min(site.since, round)
+            self._write()
+
+    def replaces_clients(self, round: int) -> bool:
+        """Whether clients leave at `round`, or some that have left may come back."""
+        changes = {*(until for until, *_ in self.retired), *(site.since for site in self.sites(round))}
+        return bool(self.retired) and round in changes
 
     def sites(self, round: int) -> list[Site]:
         """The sites of `round`, in an order that does not depend on who came first."""
@@ -152,5 +172,5 @@ def _conflict(known: Site, new: Site, shared: str) -> str:
     return (
         f"its client {client!r} has {new.sizes[client]} examples, but the run knows one of that id with "
         f"{known.sizes[client]}. If these are different parties, give them different ids. If its data has changed, "
-        "begin a new run: with --overwrite, or with another 'out' and 'init' naming this one."
+        "retire the old site with `fedloom retire`, or begin a new run."
     )

@@ -70,7 +70,7 @@ class Session:
         message, *more = (pb.Work(kind=w.kind, round=w.round, clients=w.clients, shard=w.shard) for w in bundle)
         message.more.extend(more)
         message.announce = first.stateful or first.losses > 0
-        if new := self._version != version.number:
+        if new := self._version != version.number and first.kind != pb.Work.COUNT:
             message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
         self.worker.channel.send(pb.Message(work=message))
         if new:
@@ -128,11 +128,13 @@ class Session:
         """Gives the tensors that will follow."""
         work, reported = result.work, [report.client for report in message.clients]
         training = work.kind == pb.Work.TRAIN
-        if training and reported != list(work.clients):
+        if work.kind in (pb.Work.TRAIN, pb.Work.COUNT) and reported != list(work.clients):
             raise Faulty("it answered for other clients than it was given")
         if work.kind == pb.Work.VALIDATION and not set(reported) <= set(work.clients):
             raise Faulty("it evaluated a client that it was not given")
         for report in message.clients:
+            if work.kind == pb.Work.COUNT and not 0 <= report.examples <= MAX_EXAMPLES:
+                raise Faulty(f"it claims {report.examples} examples for {report.client!r}")
             if report.outcome not in _Report.Outcome.values():
                 raise Faulty(f"it gave the client {report.client!r:.80} an unknown outcome")
         trained = [report for report in message.clients if training and report.outcome == _Report.DONE]

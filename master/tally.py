@@ -1,5 +1,6 @@
 """A round's metrics line: who counted, what moved, and where the time went."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,34 +8,52 @@ from typing import Any
 
 from fedloom.algorithm import ClientResult
 from fedloom.config.job import Job
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Totals
+from fedloom.master.store.checkpoints import Progress
 from fedloom.master.work import Result, Work
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 
 _WORKERS, _MASTER = ("download", "training", "upload"), ("aggregation", "evaluation")
+_OWN_KEYS = {
+    *("round", "seconds", "time", "clients", "examples", "left_out", "updated"),
+    *("train", "test", "validation", "unscored", "per_client", "spread"),
+}
 _Report = pb.ClientReport
+_NAMED_EMPTY = 20  # in the log; the lines name all
+#: After so many rounds in which nobody counts, and so many clients raise, an error is no one client's.
+_IDLE_ROUNDS, _FAILING_CLIENTS = 3, 10
 
 log = logging.getLogger("fedloom")
 
 
-def trained_clients(result: Result) -> list[ClientResult]:
+def trained_clients(result: Result, repeats: Mapping[str, int]) -> list[ClientResult]:
     return [
-        ClientResult(report.client, report.examples, report.steps, dict(sorted(report.metrics.items())), report.score)
+        ClientResult(
+            report.client,
+            report.examples,
+            report.steps,
+            dict(sorted(report.metrics.items())),
+            report.score,
+            repeats[report.client],
+        )
         for report in result.message.clients
         if report.outcome == _Report.DONE
     ]
 
 
 class Tally:
-    def __init__(self, job: Job, round: int) -> None:
-        self._job, self._round = job, round
+    def __init__(self, job: Job, round: int, known_empty: set[str]) -> None:
+        """`known_empty` has the empty clients that earlier rounds have named."""
+        self._job, self._round, self._known_empty = job, round, known_empty
         self._busy: Counter[str] = Counter()
         self._totals = Totals()
         self._sums: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
+        self._empty: list[str] = []
+        self._raised: dict[str, str] = {}
         self._left_out: dict[str, str] = {}
         self._memory: dict[str, dict[str, int]] = {}
         self._by_client: dict[str, dict[str, float]] = {}
@@ -42,6 +61,13 @@ class Tally:
     def add(self, result: Result, clients: Sequence[ClientResult]) -> None:
         message = result.message
         for report in message.clients:
+            if report.outcome == _Report.EMPTY:
+                self._empty.append(report.client)
+                if report.client not in self._known_empty and len(self._known_empty) < _NAMED_EMPTY:
+                    self._known_empty.add(report.client)
+                    log.warning("the client %r has no examples, so it never counts", report.client)
+            elif report.outcome == _Report.RAISED:
+                self._raised[report.client] = report.error
             if report.outcome in (_Report.NOT_FINITE, _Report.RAISED):
                 self._left_out[report.client] = "raised" if report.outcome == _Report.RAISED else "not finite"
                 why = report.error or "its update is not finite"
@@ -71,13 +97,38 @@ class Tally:
         if absent:
             log.warning("round %d closed without %s", self._round, some_of(absent))
 
+    def refuse_futility(self, progress: Progress, clients: int, private: bool) -> None:
+        """Skipping clients must not end in a model that nobody trained. `clients` is the roster's size."""
+        if self._sums["clients"]:
+            progress.trained, progress.idle_rounds, progress.failing = True, 0, []
+            return
+        failing = sorted({*progress.failing, *self._raised})[:_FAILING_CLIENTS]
+        everyone = progress.idle_rounds + 1 >= _IDLE_ROUNDS and len(failing) >= min(clients, _FAILING_CLIENTS)
+        # With privacy, clients' errors must not choose the round at which a run that has trained ends.
+        untrained = not progress.trained and (everyone or self._round == self._job.rounds)
+        # Updates that are not finite are a matter for `stop.diverged`.
+        causes = self._raised or ({} if self._left_out else dict.fromkeys(self._empty, "it has no examples"))
+        if (causes or failing) and (untrained or (everyone and not private)):
+            client, reason = next(iter(causes.items())) if causes else (failing[0], "it raised an error")
+            since = f"since round {self._round - progress.idle_rounds}" if progress.trained else "in any round"
+            raise FedloomError(
+                f"no client has counted {since}. Mend the cause, and run the job again. "
+                f"By round {self._round}, it had left out the client {client!r}: {reason}"
+            )
+        progress.idle_rounds, progress.failing = progress.idle_rounds + 1, failing
+
     def line(self, metrics: Mapping[str, Any], model_bytes: int) -> Line:
         line: Line = {"round": self._round, "seconds": 0.0}
         line |= {key: self._sums[key] for key in ("clients", "examples", "bytes_up", "bytes_down")}
         line["bytes_down"] += model_bytes
         line["train"] = self._totals.values(metrics)
         line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
-        extras = {"left_out": self._left_out, "counts": dict(self._counts), "memory": self._memory}
+        extras = {
+            "left_out": self._left_out,
+            "empty": self._empty,
+            "counts": dict(self._counts),
+            "memory": self._memory,
+        }
         line |= {key: value for key, value in extras.items() if value}
         return line | ({"per_client": {"train": self._by_client}} if self._by_client else {})
 
@@ -90,3 +141,13 @@ def breakdown(parts: Mapping[str, float], seconds: float) -> Line:
         times |= {part: times[part] * room / busy for part in _WORKERS}
     times["waiting"] = max(0.0, seconds - sum(times.values()))
     return {"seconds": round(seconds, 6), "time": {part: round(value, 6) for part, value in times.items()}}
+
+
+def with_log(line: Line, added: Mapping[str, Any]) -> Line:
+    """The line with what the algorithm has put in `server.log`, as JSON data."""
+    if taken := sorted(added.keys() & _OWN_KEYS):
+        raise InputError(f"server.log[{taken[0]!r}] would replace a figure of the metrics line. Choose another name.")
+    try:
+        return line | json.loads(json.dumps(added, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"server.log can hold only JSON values, tensors and arrays ({error})") from None

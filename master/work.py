@@ -4,7 +4,7 @@ import itertools
 import math
 import queue
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -45,7 +45,7 @@ class Version:
 
 @dataclass(eq=False)
 class Work:
-    """A group to train or to validate, or a shard of the test data."""
+    """A group to train, to validate or to count, or a shard of the test data."""
 
     kind: pb.Work.Kind
     round: int
@@ -98,5 +98,7 @@ class Request:
     timeout: float | None = None
     #: Once so many clients have answered, a site that missed an earlier limit is not waited for.
     enough: int = 0
+    #: Asked now and then while the driver waits. If it gives something, the request is given up.
+    obsolete: Callable[[], object] = tuple
     #: From the dispatcher to the driver: each piece with its result, or with None if the limit left it out.
     answers: queue.SimpleQueue[tuple[Work, Result | None]] = field(default_factory=queue.SimpleQueue)

@@ -65,7 +65,7 @@ class ClientIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded")
+    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded", "code")
     class Described(_message.Message):
         __slots__ = ("name", "description")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,13 @@ class Ready(_message.Message):
         name: str
         description: str
         def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+    class CodeEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +88,7 @@ class Ready(_message.Message):
     STARTED_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     SHARDED_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.RepeatedCompositeFieldContainer[Ready.Described]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     platform: str
@@ -89,17 +97,20 @@ class Ready(_message.Message):
     started: bool
     task: str
     sharded: bool
-    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ...) -> None: ...
+    code: _containers.ScalarMap[str, str]
+    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("transport", "session", "start")
+    __slots__ = ("transport", "session", "start", "warnings")
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     transport: str
     session: int
     start: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -138,9 +149,11 @@ class Work(_message.Message):
         TRAIN: _ClassVar[Work.Kind]
         TEST: _ClassVar[Work.Kind]
         VALIDATION: _ClassVar[Work.Kind]
+        COUNT: _ClassVar[Work.Kind]
     TRAIN: Work.Kind
     TEST: Work.Kind
     VALIDATION: Work.Kind
+    COUNT: Work.Kind
     class Broadcast(_message.Message):
         __slots__ = ("tensors",)
         TENSORS_FIELD_NUMBER: _ClassVar[int]

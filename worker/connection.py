@@ -68,6 +68,8 @@ class Worker:
                 self.attend(channel)
             except Disconnected as end:
                 if end.ending is Ending.FINISHED:
+                    if end.text:
+                        log.warning("the master has let this worker go: %s", end)
                     return
                 if end.ending is Ending.REFUSED:
                     raise InputError(f"the master at {target} refused this worker: {end}") from None
@@ -124,6 +126,8 @@ class Worker:
         self._announce(executor, channel)
 
         admit = channel.expect("admit")
+        for warning in admit.warnings:
+            log.warning("this worker %s", warning)
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
         try:
             if not executor.started:
@@ -156,6 +160,7 @@ class Worker:
             started=executor.started,
             sharded=self._program.job.cluster.parallel is not None,
             task=json.dumps(self._program.task.portable()),
+            code=served.code | {"model": executor.layers_digest},
         )
         channel.send(pb.Message(ready=ready))
 

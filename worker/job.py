@@ -19,7 +19,7 @@ from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
-from fedloom.program import Program, differing_keys
+from fedloom.program import Program
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
 
 log = logging.getLogger("fedloom")
@@ -39,8 +39,6 @@ def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]
 
 def _merge(own: Program, settings: str) -> Program:
     theirs = json.loads(settings)
-    if differences := differing_keys(theirs["task"], own.task.portable()):
-        log.warning("%s", differences)
     cluster = theirs["cluster"] | {key: own.job.plain()["cluster"][key] for key in WORKER_KEYS}
     job: Job = load_job(theirs | {"task": own.task.plain(), "cluster": cluster}).job
     return Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
@@ -79,7 +77,7 @@ class ServedJob:
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
-        self.algorithm = program.algorithm.build(index)
+        self.algorithm, self.code = program.algorithm.build(index), program.code_digests()
 
     def _probe(self, client: str) -> int:
         try:

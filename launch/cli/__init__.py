@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
-from fedloom.errors import FedloomError, StoppedError
+from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.cli import cluster, results, training
 from fedloom.report.logs import show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling
@@ -22,14 +22,13 @@ command: Callable[..., None]
 for command in (training.init, training.run, training.master, training.worker, results.status, results.report):
     app.command()(command)
 app.command("eval")(results.evaluate)
-for command in (results.export, cluster.slurm, cluster.certs):
+for command in (results.export, training.retire, cluster.slurm, cluster.certs):
     app.command()(command)
 
 
 def _stop(number: signal.Signals) -> NoReturn:
-    # Not an Exception, which an import or user code might swallow.
     logging.getLogger("fedloom").error("stopped by %s", number.name)
-    sys.exit(StoppedError.exit_code)
+    raise Interrupted(StoppedError.exit_code)
 
 
 def main() -> None:

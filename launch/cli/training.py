@@ -1,4 +1,4 @@
-"""The commands that start a job: `init`, `run`, `master` and `worker`."""
+"""The commands that start and steer a job: `init`, `run`, `master`, `worker` and `retire`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fedloom.launch.cli.arguments import JobFile, MasterAddress, Overrides, Overwrite
-from fedloom.system.text import printable
+from fedloom.launch.cli.arguments import JobFile, MasterAddress, Overrides, Overwrite, RunFolder
+from fedloom.system.text import printable, some_of
 
 
 class Template(StrEnum):
@@ -68,3 +68,13 @@ def worker(
     from fedloom.launch.commands import be_worker
 
     be_worker(job, overrides or [], master, index)
+
+
+def retire(
+    run: RunFolder, client: Annotated[str, typer.Argument(metavar="CLIENT", help="Any one of the site's clients.")]
+) -> None:
+    """Let a run go on without a site. A running master obeys within seconds, and any other when it resumes."""
+    from fedloom.master.store import sites
+
+    site, request = sites.retire(run, client)
+    print(printable(f"The run goes on without the site of {some_of(site.ids)}. To let it back, delete {request}"))

@@ -4,10 +4,9 @@ import json
 import logging
 import shutil
 import time
-import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,10 @@ from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
 from fedloom.master.store.client_states import ClientStates
 from fedloom.model.tensors import Tensors, safetensors_pieces
-from fedloom.system.files import crc_of, sync, write_file, writing
+from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
-FORMAT = 1
+#: The format that is written, and all that are read.
+FORMAT, FORMATS = 2, (1, 2)
 _MANIFEST, _STATE = "manifest.json", "state.safetensors"
 _COST_SHARE = 0.04
 _MIN_SECONDS = 1.0
@@ -42,10 +42,20 @@ class Progress:
     files: dict[str, int]
     #: The digests of the sites that are not worth waiting for.
     gone: list[str] = field(default_factory=list)
-
-
-def _seal(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+    # Format 1 has none of what follows.
+    #: The state of the rules under `stop`, and the CRC-32 of the lines of `metrics.jsonl` that they have seen.
+    monitor: dict[str, Any] | None = None
+    history_crc: int | None = None
+    #: The name of the best model's file.
+    best: str | None = None
+    #: How often the roster had changed.
+    roster_changes: int = 0
+    #: What `clients.json` holds.
+    client_sizes: dict[str, int] = field(default_factory=dict)
+    #: Whether any client has counted, the rounds in a row in which none has, and some who raised in those.
+    trained: bool = True
+    idle_rounds: int = 0
+    failing: list[str] = field(default_factory=list)
 
 
 class Checkpoints:
@@ -85,11 +95,11 @@ class Checkpoints:
         manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
         # A later format may seal itself in another way. Damage that hits our own number shows by the seal.
         sealed = manifest.pop("crc", None)
-        if manifest["format"] != FORMAT and sealed != _seal(manifest | {"format": FORMAT}):
+        if manifest["format"] not in FORMATS and all(sealed != seal(manifest | {"format": ours}) for ours in FORMATS):
             raise InputError(
                 f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
             )
-        if sealed != _seal(manifest):
+        if sealed != seal(manifest):
             raise ValueError(f"{_MANIFEST} has changed")
         if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
             raise ValueError(f"{_STATE} has changed")
@@ -121,7 +131,7 @@ class Checkpoints:
             tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
         manifest = {
             "format": FORMAT,
-            "progress": json.loads(json.dumps(asdict(progress))),
+            "progress": json.loads(json.dumps(vars(progress))),
             "clients_digest": self._states.digest,
             "previous": max((round for round in self.rounds if round < progress.round), default=-1),
         }
@@ -147,8 +157,7 @@ class Checkpoints:
                 manifest["state_crc"] = (
                     crc_of(final / _STATE) if again else write_file(partial / _STATE, safetensors_pieces(tensors))
                 )
-                text = json.dumps(manifest | {"crc": _seal(manifest)}, indent=1)
-                write_file((final if again else partial) / _MANIFEST, [text.encode()])
+                write_sealed((final if again else partial) / _MANIFEST, manifest, indent=1)
                 if not again:
                     partial.rename(final)
                 sync(self._folder)

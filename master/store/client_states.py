@@ -6,16 +6,17 @@ import json
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from fedloom.errors import FedloomError
-from fedloom.model.tensors import DTYPES, is_finite, payload, safetensors_header
+from fedloom.model.tensors import DTYPES, Tensors, is_finite, payload, safetensors_header
 from fedloom.system.files import crc_of, writing
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
@@ -71,6 +72,10 @@ class ClientStates:
         if not _is_whole(path := versions[-1][1]):
             raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
         return path
+
+    def read(self, clients: Iterable[str]) -> Iterator[tuple[str, Tensors]]:
+        """The newest state of each of these clients that has one."""
+        return ((client, load_file(path)) for client in clients if (path := self.newest(client)))
 
     def receive(self, link: Link, specs: Mapping[str, Spec]) -> Path:
         """Take a new state into the scratch folder, and check it. It counts once committed."""

@@ -6,11 +6,21 @@ import shutil
 from pathlib import Path
 
 from fedloom.errors import InputError
+from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
 from fedloom.system.files import writing
 
 #: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
-_STORED = ("round-[0-9]*[0-9]", ".round-*", "clients", "sites", "roster.json", "model.json", "start.safetensors")
+_STORED = (
+    "round-[0-9]*[0-9]",
+    ".round-*",
+    "clients",
+    "best",
+    "sites",
+    "roster.json",
+    "model.json",
+    "start.safetensors",
+)
 
 
 class RunFolder:
@@ -24,7 +34,7 @@ class RunFolder:
         self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
         self.scratch = path / ".scratch"
-        others = (path / name for name in ("privacy", "tensorboard", "comet/experiment.json"))
+        others = (path / name for name in ("privacy", RETIRED, "tensorboard", "comet/experiment.json"))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
         foreign = [found for found in (self.job, *self._results) if os.path.exists(found)]

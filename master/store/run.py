@@ -3,9 +3,10 @@
 import contextlib
 import json
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ from fedloom.config.job import FREE_KEYS, Job
 from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
-from fedloom.evaluation.history import read_history
+from fedloom.evaluation.direction import say_guess
+from fedloom.evaluation.history import Line, read_history
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.evaluation.stopping import Monitor, check_settings
+from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.membership import Roster
+from fedloom.master.sizes import Sizes
+from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints, Progress
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
@@ -27,7 +32,7 @@ from fedloom.master.store.model import MasterModel
 from fedloom.model.build import model_file
 from fedloom.model.devices import configure_torch
 from fedloom.model.seeding import derive, seed_all
-from fedloom.model.tensors import Tensors
+from fedloom.model.tensors import Tensors, under
 from fedloom.program import Program
 from fedloom.system.files import crc_of, write_file
 from fedloom.system.text import strict
@@ -38,7 +43,7 @@ log = logging.getLogger("fedloom")
 
 
 class Run:
-    def __init__(self, program: Program, overwrite: bool, cleanup: ExitStack) -> None:
+    def __init__(self, program: Program, overwrite: bool, dispatcher: Dispatcher, cleanup: ExitStack) -> None:
         """Checks all that it can before it changes a stored run."""
         job = program.job
         check_settings(job)
@@ -62,17 +67,24 @@ class Run:
         algorithm = program.algorithm.build()
         self.model = MasterModel(job, self.task, algorithm.sends_weights, folder.checkpoints)
         self.pipeline = build_pipeline(job, algorithm, self.model.layout)
-        self.server = Server(job, self.model.get, self.model.layout)
-        self.roster = Roster(folder.checkpoints)
+        self.roster = Roster(folder.path)
+        sizes = Sizes(self.roster, job, self.pipeline.private, dispatcher)
+        self.server = Server(job, self.model.get, self.model.layout, sizes.of_round)
         self.monitor = Monitor(job, self.pipeline.private)
-        self._client_sizes: dict[str, int] = {}
+        self._best = BestModel(folder.best, folder.checkpoints / "best")
+        _check_schedules(job, stored)
+        if (weighting := self.pipeline.weighting).metric and not weighting.mode:
+            say_guess(weighting.metric, "server.weighting.mode")
         if stored:
-            self._resume(stored)
             self.progress = replace(stored, job=job.plain(), files=stored.files | files)
+            self._resume(stored)
+            dispatcher.give_up_on(stored.gone)
         else:
+            unfinished = {"round": 0} if job.eval.every else None
+            self.progress = Progress(0, unfinished, None, job.plain(), files, history_crc=0, trained=False)
             self._begin(overwrite)
-            self.progress = Progress(0, {"round": 0} if job.eval.every else None, None, job.plain(), files)
-        self.pipeline.aggregator.open(folder.path, folder.scratch, self.progress.round)
+        self._sizes_written = 0
+        self.pipeline.aggregator.open(folder.path, folder.scratch, self.progress.round, self.server.state)
         self.model.release_memory()
         write_file(folder.job, [yamlfile.dump(job.plain()).encode()])
 
@@ -84,7 +96,7 @@ class Run:
             if any(line["round"] for line in read_history(self.folder.metrics)):
                 log.warning("the run in %s has no checkpoint, so it starts again", self.folder.path)
             return None
-        if not stored.round and not finished:
+        if not (stored.round and stored.trained) and not finished:
             return None  # nothing was trained, so the job may still be mended in any way
         job = settle(program.job, stored)
         if found := changes(stored, program, job, files):
@@ -106,23 +118,67 @@ class Run:
         with user_code("the algorithm's start()"):
             check_model(self.pipeline, self.server.model)
             self.pipeline.algorithm.start(self.server)
+            self.server._separate()
         self.folder.clear(keep_privacy=not overwrite)
         self.model.store()
         write_file(self.folder.metrics, [])
 
     def _resume(self, stored: Progress) -> None:
         self.model.restore()
+        with user_code("the algorithm's uploads()"):
+            check_model(self.pipeline, self.server.model)
         if stored.round:
-            self.roster.restore()
+            self.roster.restore(stored.round, stored.roster_changes)
         self.server.restore(self.checkpoints.roll_back(stored))
-        history.roll_back(self.folder.metrics, stored.round - (stored.unfinished is not None), self.monitor.watch)
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            self._client_sizes = dict(json.loads(self.folder.clients.read_bytes()))
+        self._resume_history(stored)
+        if stored.history_crc is None:  # format 1
+            self.progress.best = self._best.adopt(self.monitor.best_round or 0)
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                self.progress.client_sizes = dict(json.loads(self.folder.clients.read_bytes()))
+        else:
+            self._best.roll_back(stored.best)
         self.folder.summary.unlink(missing_ok=True)
         chosen_by = (self.job.stop.metric, self.job.stop.mode)
         if self.folder.best.exists() and (stored.job["stop"]["metric"], stored.job["stop"]["mode"]) != chosen_by:
             log.warning("%s stays the choice of the old stop.metric, until a new round is best", self.folder.best)
         log.info("resuming %s after round %d", self.folder.path, stored.round)
+
+    def _resume_history(self, stored: Progress) -> None:
+        """The rules under `stop` go on from the checkpoint. Only if they have changed do they read the lines again."""
+        path, last = self.folder.metrics, stored.round - (stored.unfinished is not None)
+        self.progress.history_crc, whole = history.roll_back(path, last, stored.history_crc)
+        if not self.monitor.restore(stored.monitor):
+            if not whole and (self.job.stop.patience or self.folder.best.exists()):
+                raise InputError(
+                    f"{path} has lost or changed lines, and the rules under 'stop' need them here. Restore it, undo "
+                    "any change under 'stop', or delete best.safetensors and remove stop.patience."
+                )
+            for line in read_history(path):
+                self.monitor.watch(line)
+            self.progress.monitor = self.monitor.snapshot()
+        if not whole:
+            log.warning("%s has lost or changed some of its first %d rounds; the model is not affected", path, last)
+
+    def recount(self, clients_left: bool) -> None:
+        """Let the algorithm mend what it sums up of the clients' states."""
+        states = ((client, under("algorithm", state)) for client, state in self.states.read(self.server.clients))
+        with user_code("the algorithm"):
+            self.pipeline.algorithm._recount(self.server, states, clients_left)
+
+    def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
+        """The server has stepped, and these are the new states of the round's clients."""
+        self.server._separate()
+        self.states.commit(round, states, self.checkpoints.rounds)
+        self.progress.round, self.progress.unfinished = round, line
+        self.folder.model.unlink(missing_ok=True)  # of the round at which the run had finished before
+
+    def record(self, line: Line) -> None:
+        self.progress.history_crc = history.append(self.folder.metrics, line, self.progress.history_crc or 0)
+        self.progress.unfinished, self.progress.monitor = None, self.monitor.snapshot()
+
+    def save_best(self, message: Tensors) -> None:
+        write = partial(self.save_model, message)
+        self.progress.best = self._best.save(self.progress.round, write, self.checkpoints.rounds)
 
     def load_model(self, message: Tensors) -> None:
         """Make the master's own module the model that a broadcast stands for."""
@@ -137,15 +193,16 @@ class Run:
 
     def note_sizes(self, clients: Iterable[ClientResult]) -> None:
         for client in clients:
-            if len(self._client_sizes) < _MAX_SIZES:
-                self._client_sizes[client.id] = client.examples
-
-    def write_sizes(self) -> None:
-        write_file(self.folder.clients, [json.dumps(self._client_sizes, sort_keys=True).encode()])
+            if len(self.progress.client_sizes) < _MAX_SIZES:
+                self.progress.client_sizes[client.id] = client.examples
 
     def checkpoint(self, gone: Collection[str], wait: bool = False) -> None:
-        self.progress.gone = sorted(gone)
-        self.checkpoints.save(self.progress, self.server.snapshot(), [self.folder.metrics], wait)
+        progress = self.progress
+        progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
+        self.checkpoints.save(progress, self.server.snapshot(), [self.folder.metrics], wait)
+        if wait or len(progress.client_sizes) != self._sizes_written:
+            write_file(self.folder.clients, [json.dumps(progress.client_sizes, sort_keys=True).encode()])
+            self._sizes_written = len(progress.client_sizes)
 
     def write_summary(self) -> dict[str, Any]:
         summary = strict(
@@ -164,6 +221,20 @@ def settle(job: Job, stored: Progress | None) -> Job:
         derived.append("privacy.rounds")
     given, earlier = flatten(job.plain()), flatten(stored.job) if stored else {}
     return job.replace({key: earlier.get(key) or max(1, job.rounds) for key in derived if given[key] is None})
+
+
+def _check_schedules(job: Job, stored: Progress | None) -> None:
+    """Past its end, a cosine with no floor trains at rate 0."""
+    for side in ("client", "server"):
+        schedule = getattr(job, side).schedule
+        if schedule.name == "cosine" and not schedule.floor and job.rounds > schedule.rounds:
+            problem = (
+                f"the {side}'s cosine schedule ends at round {schedule.rounds}, so later rounds would train at rate 0. "
+                f"Set {side}.schedule.rounds={job.rounds} to stretch it over the whole run"
+            )
+            if stored and job.rounds > stored.job["rounds"]:
+                raise InputError(f"{problem}.")
+            log.warning("%s", problem)
 
 
 def file_checksums(program: Program) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The interface of every federated algorithm, and the objects that its methods receive. As it stands, it is FedAvg."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedloom.config.job import Job
+from fedloom.errors import InputError, UnskippableError
 from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel, sendable
 from fedloom.model.layout import SEGMENTS, Layout
@@ -64,6 +65,8 @@ class ClientResult:
     metrics: dict[str, float] = field(default_factory=dict)
     #: The metric that softmax weighting reads.
     score: float = 0.0
+    #: How often `select` named it. It trains once, and counts that many times in every mean.
+    repeats: int = 1
     #: Its share of the round's mean. The shares add up to 1.
     weight: float = 0.0
     #: Its own uploads, those declared with `reduce="each"`.
@@ -74,15 +77,32 @@ class ClientResult:
 class Updates:
     #: The clients that count, in a fixed order.
     clients: list[ClientResult]
-    #: The reduced uploads by name, valid until `Algorithm.update` returns. May be changed in place.
+    #: The reduced uploads by name. They are the algorithm's to keep, or to change in place.
     tensors: Tensors
 
     def __getitem__(self, name: str) -> Any:
         return self.tensors[name]
 
 
+def check_tensors(state: Mapping[Any, Any], owner: str) -> None:
+    for name, value in state.items():
+        if not (isinstance(name, str) and isinstance(value, Tensor)):
+            raise UnskippableError(
+                f"{owner}[{name!r}] is a {type(value).__name__}, but it can keep only tensors, under names that are "
+                "text. Wrap a number in torch.tensor()."
+            )
+
+
 class Server:
-    def __init__(self, job: Job, model: Callable[[], FlatModel], layout: Callable[[], Layout]) -> None:
+    """The master's state, as an algorithm sees it."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: Callable[[], FlatModel],
+        layout: Callable[[], Layout],
+        sizes: Callable[[int], Mapping[str, int]],
+    ) -> None:
         #: The round in progress, from 1.
         self.round = 0
         #: The roster, sorted.
@@ -94,9 +114,15 @@ class Server:
         #: Gives the master's own model, building it if need be. In `start`, it is the starting model.
         self.model = model
         self._job = job
-        self._layout = layout
+        self._layout, self._sizes = layout, sizes
+        self._stepped = False
         self._optimizer: torch.optim.Optimizer | None = None
         self._restored: Tensors = {}
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """Each client's number of examples. The first use has the sites count them, and the run remembers."""
+        return self._sizes(self.round)
 
     def sample(self, count: int) -> list[str]:
         """A uniform sample of the roster that depends on the seed and the round alone."""
@@ -105,6 +131,8 @@ class Server:
     def step(self, delta: Tensor) -> None:
         """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient."""
         settings, layout = self._job.server, self._layout()
+        self._stepped = True
+        self._separate()
         views = layout.split(self.state["parameters"])
         if self._optimizer is None:
             self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in views])
@@ -117,6 +145,15 @@ class Server:
         optimizers.step(self._optimizer)
         for parameter in group["params"]:
             parameter.grad = None
+
+    def _separate(self) -> None:
+        """Give each entry of `state` its own memory, as a resume would. A step then changes the parameters alone."""
+        check_tensors(self.state, "server.state")
+        seen = set()
+        for name in sorted(self.state, key=lambda name: name != "parameters"):
+            if (memory := self.state[name].untyped_storage().data_ptr()) in seen:
+                self.state[name] = self.state[name].clone()
+            seen.add(memory)
 
     def snapshot(self) -> Tensors:
         """Everything to checkpoint. Not a copy."""
@@ -139,6 +176,10 @@ class Upload:
     size: int
     reduce: Literal["mean", "sum", "max", "each"] = "mean"
     dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if self.reduce not in ("mean", "sum", "max", "each"):
+            raise InputError(f"an Upload's reduce is {self.reduce!r}. Choose from: mean, sum, max, each.")
 
 
 class Algorithm:
@@ -202,6 +243,14 @@ class Algorithm:
             server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
         if "counters" in server.state:
             server.state["counters"] = updates["counters"].clone()
+
+    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]], clients_left: bool) -> None:
+        """Mend what `server.state` sums up of the clients' `states`: after a resume, and when clients have left."""
+
+    def _weight(self, examples: int) -> int:
+        """A client's weight in the mean, unless the weighting is softmax."""
+        chosen = self.job.server.weighting
+        return examples if (chosen.name if chosen else self.weighting) == "examples" else min(examples, 1)
 
     # Wherever the model runs
 

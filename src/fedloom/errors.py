@@ -31,6 +31,10 @@ class StoppedError(FedloomError):
     exit_code = 75
 
 
+class Interrupted(SystemExit):
+    """Raised by a signal's handler. It is no Exception, which an import or user code might swallow."""
+
+
 class Finished(Exception):
     """Raised on the master, before a round changes anything, to end the run with the model as it is."""
 
@@ -72,10 +76,12 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__)).rstrip()
 
 
-def explain(error: Exception, doing: str) -> FedloomError:
+def explain(error: Exception | SystemExit, doing: str) -> FedloomError:
     """What to tell the user about an exception from their task or algorithm."""
     if isinstance(error, FedloomError):
         return error
+    if isinstance(error, SystemExit):
+        return FedloomError(f"{doing} called sys.exit(). Remove that call, or raise an error:\n{user_traceback(error)}")
     if isinstance(error, FileNotFoundError) and error.filename:
         return InputError(f"{doing}: {Path(error.filename)} does not exist. Check the paths under 'task'.")
     return FedloomError(f"{doing} failed:\n{user_traceback(error)}")
@@ -86,7 +92,7 @@ def user_code(doing: str) -> Iterator[None]:
     """Turn whatever the block raises into a `FedloomError`."""
     try:
         yield
-    except (FedloomError, Finished):
+    except (FedloomError, Finished, Interrupted):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise explain(error, doing) from error

@@ -1,12 +1,18 @@
 """A job together with the code that it names."""
 
+import ast
+import contextlib
+import hashlib
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component
 from fedloom.config.job import Job
+from fedloom.config.jobfile import flatten
 from fedloom.model.seeding import seed_job
 from fedloom.task import Task
 
@@ -21,6 +27,16 @@ class Program:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
         return self.task.build(worker)
 
+    def code_digests(self) -> dict[str, str]:
+        """Of the files that hold the user's own classes. Comments, spacing and line ends do not count."""
+        digests = {}
+        for component in (self.task, self.algorithm):
+            with contextlib.suppress(OSError, TypeError, SyntaxError):  # it was typed at a prompt
+                if ":" in component.name:
+                    tree = ast.parse(Path(inspect.getfile(component.cls)).read_bytes())
+                    digests[component.section] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+        return digests
+
 
 def differing_keys(master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
     """How a worker's portable task settings differ from the master's, in words. Empty if they agree."""
@@ -29,3 +45,27 @@ def differing_keys(master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
         for key in {**master, **worker}
         if master.get(key) != worker.get(key)
     )
+
+
+def contradictions(task: type[Task], master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
+    """Like `differing_keys`, for those that would give the same weights another meaning."""
+    ours, theirs = flatten(master), flatten(worker)
+    prefixes = tuple(f"{key}." for key in task._meaning_keys)
+    keys = [key for key in ours if key in theirs and f"{key}.".startswith(prefixes)]
+    keys = [key for key in keys if _contradicts(ours[key], theirs[key])]
+    return differing_keys({key: ours[key] for key in keys}, {key: theirs[key] for key in keys})
+
+
+def _contradicts(ours: Any, theirs: Any) -> bool:
+    """A site may have its own words for a list's entries, but no word may stand at two places."""
+    if not (isinstance(ours, list) and isinstance(theirs, list)):
+        return ours != theirs and None not in (ours, theirs)
+    one, other = (
+        {
+            str(word).strip().casefold(): place
+            for place, entry in enumerate(entries)
+            for word in (entry if isinstance(entry, list) else [entry])
+        }
+        for entries in (ours, theirs)
+    )
+    return any(other.get(word, place) != place for word, place in one.items())

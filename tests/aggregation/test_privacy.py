@@ -158,6 +158,7 @@ def test_noise_differs_between_stretches(monkeypatch):
         ({"server": {"aggregate": "median"}}, "measured for a sum"),
         ({"client": {"state": "average"}}, "around privacy"),
         ({"stop": {"metric": "train.loss"}}, "Stop on a test metric"),
+        ({"round": {"timeout": 60}}, "one slow client can push others out"),
         ({"privacy": {"noise": None}}, "give noise"),
         ({"privacy": {"noise": 0}}, "greater than 0"),
     ],

@@ -23,7 +23,7 @@ def test_equals_numpy_and_scipy_slice_by_slice(tmp_path, monkeypatch, cohort, fr
     deltas = torch.randn(cohort, 201, generator=torch.Generator().manual_seed(cohort))
     rule = {"name": "median" if fraction is None else "trimmed_mean", "fraction": fraction}
     statistic = robust.OrderStatistic(Job(task="any", rounds=1, server={"aggregate": rule}))
-    statistic.open(tmp_path, tmp_path, 0)
+    statistic.open(tmp_path, tmp_path, 0, {})
     statistic.begin({"parameters": fedloom.Upload(201)})
     for size, delta in enumerate(deltas, 1):
         statistic.add({"parameters": delta}, Weight(size, 0))

@@ -46,7 +46,7 @@ class Replicas:
 
 @pytest.fixture
 def dispatcher():
-    with Dispatcher(Halt(), (), lambda pid: None) as dispatcher:
+    with Dispatcher(Halt(), lambda pid: None) as dispatcher:
         yield dispatcher
 
 

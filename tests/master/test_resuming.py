@@ -108,8 +108,8 @@ def test_a_folder_with_checkpoints_of_its_own_loses_nothing(tmp_path):
 
 def test_a_checkpoint_of_a_later_version_is_refused(stored):
     manifest = stored / "checkpoints" / "round-000004" / "manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="has format 2"):
+    manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match="has format 3"):
         resume(stored)
 
 
@@ -179,7 +179,7 @@ def test_one_client_a_round_is_not_all_of_them(train):
 
 def test_damage_to_the_format_number_is_damage(stored, caplog):
     manifest = stored / "checkpoints" / "round-000004" / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
     resume(stored)
     assert "round 4 is damaged" in caplog.text
 

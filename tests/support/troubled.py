@@ -128,21 +128,24 @@ def _(commit, *given):
 
 
 @around(history, "append")
-def _(append, path, line):
+def _(append, path, line, crc):
     def half_a_line():
         with path.open("a") as file:
             file.write(json.dumps(line)[:30])
 
     hit("recording", before=half_a_line, round=line["round"])
-    append(path, line)
+    return append(path, line, crc)
+
+
+@around(checkpoints, "write_sealed")
+def _(write_sealed, path, *given, **named):
+    hit("checkpointing", round=int(path.parent.name.rpartition("-")[2]))
+    write_sealed(path, *given, **named)
 
 
 @around(checkpoints, "write_file")
 def _(write_file, path, pieces):
-    if path.name == "manifest.json":
-        hit("checkpointing", round=int(path.parent.name.rpartition("-")[2]))
-    else:
-        hit("saving", before=lambda: path.with_name(f".{path.name}.partial").symlink_to("/dev/full"))
+    hit("saving", before=lambda: path.with_name(f".{path.name}.partial").symlink_to("/dev/full"))
     return write_file(path, pieces)
 
 

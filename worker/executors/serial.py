@@ -11,12 +11,12 @@ from torch import nn
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.aggregation.pipeline import GroupSum, mismatch
-from fedloom.algorithm import ClientResult
-from fedloom.errors import FedloomError, InputError, UnskippableError, explain, suggest, user_code
+from fedloom.algorithm import Algorithm, ClientResult, check_tensors
+from fedloom.errors import FedloomError, InputError, Interrupted, UnskippableError, explain, suggest, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores
 from fedloom.evaluation.metrics import Totals
 from fedloom.model import torch_private
-from fedloom.model.build import build_module, fingerprint
+from fedloom.model.build import build_module, fingerprint, layers_digest
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
@@ -74,6 +74,7 @@ class Executor:
         with user_code("preparing the model"):
             self.model = FlatModel(build_module(task, job.seed), device)
         self.fingerprint = fingerprint(self.model, task, self.algorithm.sends_weights)
+        self.layers_digest = layers_digest(self.model.module)
         self.pipeline = build_pipeline(job, self.algorithm, lambda: self.model.layout)
         self.evaluator = Evaluator(job, task, self.model)
         compiled = Compiled(self.model.module, job.client) if job.client.compile else None
@@ -96,6 +97,8 @@ class Executor:
         self.started = True
 
     def carry_out(self, work: pb.Work, master: Master) -> Outcome:
+        if work.kind == pb.Work.COUNT:
+            return self._count(work, master)
         return self._train_group(work, master) if work.kind == pb.Work.TRAIN else self._evaluate(work, master)
 
     def _train_group(self, work: pb.Work, master: Master) -> Outcome:
@@ -133,14 +136,16 @@ class Executor:
         if not all(part.training and type(part).train is nn.Module.train for part in module.modules()):
             module.train()
         client.state = under("algorithm", stored)
+        versions = {name: torch_private.version(tensor) for name, tensor in client.message.items()}
         with tolerate_single_values(module) if plan.has_single() else contextlib.nullcontext():
             self._optimizer_state.before(client, stored)
             algorithm.train(client)
             optimizer = self._optimizer_state.export(client)
             upload = {name: tensor.detach() for name, tensor in algorithm.upload(client).items()}
+        _check_conduct(algorithm, client, versions)
         for part in self.pipeline.parts:
             part.check_upload(client, upload)
-        state = prefixed("algorithm", client.state) if algorithm.keeps_client_state else {}
+        state = prefixed("algorithm", client.state)
         if self.job.client.steps:
             state[POSITION] = torch.tensor(plan.end)
         return Trained(upload, state, optimizer, self._score(client.id, master))
@@ -177,6 +182,16 @@ class Executor:
             raise InputError("softmax weighting needs validation data for every client. Define validation_data().")
         return values[metric]
 
+    def _count(self, work: pb.Work, master: Master) -> Outcome:
+        result = pb.Result()
+        for client in work.clients:
+            if work.announce:
+                master.begin(client)
+            report = result.clients.add(client=client)
+            with self._guarded(report, f"counting the examples of the client {client!r}", "the client's size"):
+                report.examples = len(self.served.data(client))  # type: ignore[arg-type]
+        return Outcome(result, Totals(), {})
+
     def _evaluate(self, work: pb.Work, master: Master) -> Outcome:
         result, scores = pb.Result(), Scores()
         if work.kind == pb.Work.TEST:
@@ -201,20 +216,39 @@ class Executor:
         """An error ends the run. With `round.on_error: skip`, a client's error only goes into its report."""
         try:
             yield
-        except Disconnected:
+        except (Disconnected, Interrupted):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = _failure(error, doing, size_key)
-            if report is None or self.job.round.on_error != "skip" or isinstance(error, UnskippableError):
+            if report is None or self.job.round.on_error != "skip" or self._reaches_others(error):
                 raise failure from error
             report.outcome, report.error = _Report.RAISED, str(failure)[-4000:].encode(errors="replace").decode()
+
+    def _reaches_others(self, error: BaseException) -> bool:
+        """Whether the error may come of other clients, or may spoil them, so that skipping it would not do."""
+        # A GPU's error lasts. Memory may have been taken by an earlier client, which privacy cannot allow.
+        lasting = isinstance(error, UnskippableError | SystemExit | torch.AcceleratorError)
+        return lasting or (self.pipeline.private and torch_private.is_out_of_memory(error))
+
+
+def _check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str, int]) -> None:
+    """Refuse what would be lost, or would reach the worker's next client. `versions` are the message's."""
+    if client.state and not algorithm.keeps_client_state:
+        raise UnskippableError(
+            f"the algorithm wrote client.state[{next(iter(client.state))!r}], which would be thrown away. "
+            "Set keeps_client_state = True on its class, or use client.scratch for what need not last."
+        )
+    check_tensors(client.state, "client.state")
+    for name, version in versions.items():
+        if name not in client.message or torch_private.version(client.message[name]) != version:
+            raise UnskippableError(f"the algorithm changed client.message[{name!r}], which clients share. Clone it.")
 
 
 def open_serial(own: Program, settings: str, index: int, device: torch.device) -> Executor:
     return Executor(ServedJob(own, settings, index), device)
 
 
-def _failure(error: Exception, doing: str, size_key: str) -> FedloomError:
+def _failure(error: Exception | SystemExit, doing: str, size_key: str) -> FedloomError:
     if torch_private.is_out_of_memory(error):
         return FedloomError(
             f"{doing} ran out of memory. Lower {size_key} (client.accumulate keeps a training step's size), "

@@ -62,4 +62,6 @@ def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
     if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
         raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")
     for part in pipeline.parts:
+        if Need.DELTAS in part.needs:
+            part.check_uploads(pipeline.algorithm.uploads())
         part.check_model(model)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedloom.algorithm import Upload
 from fedloom.config.job import Weighting
+from fedloom.evaluation.direction import lower_is_better
 from fedloom.model.tensors import Recycler, Tensors
 
 
@@ -34,7 +35,8 @@ class Weight:
 
 def weight_of(weighting: Weighting, examples: int, score: float) -> Weight:
     if weighting.name == "softmax":
-        return Weight(1.0, score / weighting.temperature)
+        sign = -1 if lower_is_better(weighting.metric or "", weighting.mode) else 1
+        return Weight(1.0, sign * score / weighting.temperature)
     return Weight(float(examples) if weighting.name == "examples" else 1.0, 0.0)
 
 

@@ -14,6 +14,7 @@ from fedloom.aggregation.mean import Fold, Weight, total, weight_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config.job import Job, Weighting
+from fedloom.errors import InputError
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import Layout
 from fedloom.model.seeding import derive
@@ -41,12 +42,24 @@ class Part:
     #: The job key that asks for it, for messages.
     key = "compression"
     needs = Need.DELTAS
+    #: The kinds of upload that it can take for a delta.
+    reduces: tuple[str, ...] = ("mean", "sum")
 
     def __init__(self, job: Job) -> None:
         self.job = job
 
     def check(self, algorithm: Algorithm) -> None:
         """Refuse settings that `needs` does not rule out."""
+
+    def check_uploads(self, uploads: Uploads) -> None:
+        """Refuse an algorithm that does not upload what this part acts on."""
+        delta = uploads.get("parameters")
+        if not (delta and delta.reduce in self.reduces and delta.dtype.is_floating_point):
+            found = f"declares it with reduce='{delta.reduce}' and {delta.dtype}" if delta else "has none"
+            raise InputError(
+                f"{self.key} acts on the mean of the upload named 'parameters', and this algorithm {found}. "
+                f"Upload the delta so, or remove {self.key}."
+            )
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
         """On the master, before round 1."""
@@ -76,8 +89,8 @@ class Aggregator(Part):
 
     key, needs = "server.aggregate", Need.NOTHING
 
-    def open(self, folder: Path, scratch: Path, rounds_done: int) -> None:
-        """`folder` is the run's, and `scratch` is for files that need not outlast a round."""
+    def open(self, folder: Path, scratch: Path, rounds_done: int, state: Tensors) -> None:
+        """`folder` is the run's, and `scratch` is for files that need not outlast a round. `state` is the server's."""
         self.scratch, self.memory = scratch, Recycler()
 
     def opening_line(self) -> dict[str, float]:
@@ -89,8 +102,10 @@ class Aggregator(Part):
         return False
 
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
-        """The round's cohort, sorted."""
-        return sorted(set(algorithm.select(server, self.job.cohort_size(len(server.clients)))))
+        """The round's cohort, in which a client may come more than once."""
+        if type(algorithm).select is not Algorithm.select:
+            server.clients = list(server.clients)  # its own copy, to shuffle or to sort
+        return list(algorithm.select(server, self.job.cohort_size(len(server.clients))))
 
     def begin(self, uploads: Uploads) -> None:
         self._fold = Fold(uploads, self.memory)
@@ -181,7 +196,8 @@ class RoundSum:
     def __init__(self, pipeline: Pipeline, round: int) -> None:
         self._pipeline = pipeline
         self._clients: list[ClientResult] = []
-        pipeline.aggregator.begin(pipeline.uploads(round))
+        self._uploads = pipeline.uploads(round)
+        pipeline.aggregator.begin(self._uploads)
 
     def add(self, clients: list[ClientResult], wire: Tensors) -> bool:
         """False, with nothing added, if the group's values are not finite."""
@@ -194,7 +210,9 @@ class RoundSum:
             return False
         for index, client in enumerate(clients if any("/" in name for name in tensors) else ()):
             client.tensors = {name: tensors.pop(f"{index}/{name}").clone() for name in under(str(index), tensors)}
-        self._pipeline.aggregator.add(tensors, total(map(self._pipeline.weight, clients)))
+        for _ in range(clients[0].repeats):  # a client that repeats is a group of its own
+            self._pipeline.aggregator.add(tensors, total(map(self._pipeline.weight, clients)))
+            tensors = {name: tensor for name, tensor in tensors.items() if self._uploads[name].reduce == "mean"}
         self._clients += clients
         return True
 
@@ -202,9 +220,9 @@ class RoundSum:
         """None if there is nothing to make a new model from."""
         pipeline = self._pipeline
         tensors, clients = pipeline.aggregator.finish(server), [] if pipeline.private else self._clients
-        whole = total(map(pipeline.weight, clients))
+        whole = total(pipeline.weight(client) for client in clients for _ in range(client.repeats))
         for client in clients:
-            client.weight = pipeline.weight(client) / whole
+            client.weight = pipeline.weight(client) / whole * client.repeats
         return Updates(clients, tensors) if tensors or clients else None
 
 

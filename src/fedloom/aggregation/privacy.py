@@ -25,6 +25,8 @@ _SECRET_BYTES = 32
 _DRAWS_AT_ONCE = 1 << 18
 #: The sampling rate, the noise and the expected cohort, fixed in round 1.
 _TERMS = "privacy-terms"
+#: A mark of the secret, and the budget spent: by these a checkpoint shows that its secret or ledger has changed.
+_SEAL = "privacy-seal"
 
 
 def _uniform(key: bytes, count: int) -> Tensor:
@@ -44,6 +46,7 @@ class NoisyMean(Aggregator):
 
     key = "privacy"
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS | Need.NO_OTHER_UPLOADS
+    reduces = ("mean",)
 
     def __init__(self, job: Job) -> None:
         assert job.privacy is not None
@@ -59,6 +62,11 @@ class NoisyMean(Aggregator):
             raise InputError("privacy needs its own secret sampling, but this algorithm chooses the cohort. Drop one.")
         if self.job.round.min_clients:
             raise InputError("with privacy, a cohort's size is random and secret. Remove round.min_clients.")
+        if self.job.round.timeout:
+            raise InputError(
+                "round.timeout voids privacy, since one slow client can push others out of the sum. Remove it. "
+                "To go on without a site that is gone, use `fedloom retire`."
+            )
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
         for name, layer in model().module.train().named_modules():
@@ -71,8 +79,8 @@ class NoisyMean(Aggregator):
         if not all(torch.equal(upload[role], kept) for role, kept in _unchanged(client.message).items()):
             raise InputError("privacy does not cover buffers, and training changed one. Make it persistent=False.")
 
-    def open(self, folder: Path, scratch: Path, rounds_done: int) -> None:
-        super().open(folder, scratch, rounds_done)
+    def open(self, folder: Path, scratch: Path, rounds_done: int, state: Tensors) -> None:
+        super().open(folder, scratch, rounds_done, state)
         folder /= "privacy"
         self._ledger = accounting.Ledger(folder / "ledger")
         path = folder / "secret"
@@ -80,11 +88,19 @@ class NoisyMean(Aggregator):
             folder.mkdir(mode=0o700, exist_ok=True)
             write_file(path, [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
         self._secret = path.read_bytes() if path.exists() else b""
-        if len(self._secret) != _SECRET_BYTES or not all(map(self._ledger.covers, range(1, rounds_done + 1))):
+        whole = len(self._secret) == _SECRET_BYTES and all(map(self._ledger.covers, range(1, rounds_done + 1)))
+        if whole and _SEAL in state:
+            (mark, spent), (mark_then, spent_then) = self._seal().tolist(), state[_SEAL].tolist()
+            whole = mark == mark_then and spent >= spent_then * (1 - 1e-9)
+        if not whole:
             raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
 
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._secret, " ".join(map(str, purpose)).encode(), "sha256")
+
+    def _seal(self) -> Tensor:
+        mark = int.from_bytes(self._key("seal")[:4])
+        return torch.tensor([mark, self._ledger.spent(self._settings.delta)], dtype=torch.float64)
 
     def _terms(self, server: Server) -> tuple[accounting.Terms, float]:
         """The run's terms, and its expected cohort."""
@@ -137,7 +153,8 @@ class NoisyMean(Aggregator):
         if not self._ledger.covers(server.round, digest):
             self._ledger.record(server.round, terms, digest)
         add_noise(total, terms.noise * self._settings.clip, key)
-        server.log |= {"epsilon": self._ledger.spent(self._settings.delta), "noise": terms.noise}
+        server.state[_SEAL] = self._seal()
+        server.log |= {"epsilon": server.state[_SEAL][1].item(), "noise": terms.noise}
         return {"parameters": total.div_(expected)} | _unchanged(server.state)
 
 

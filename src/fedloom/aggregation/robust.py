@@ -1,5 +1,6 @@
 """The coordinate-wise median and trimmed mean (Yin et al. 2018), in memory that does not grow with the cohort."""
 
+import logging
 import tempfile
 
 import torch
@@ -8,15 +9,31 @@ from torch import Tensor
 from fedloom.aggregation.mean import Weight
 from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
 from fedloom.algorithm import Server
+from fedloom.errors import InputError
+from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, memory_of
+from fedloom.system.text import some_of
 
 _VALUES_AT_ONCE = 1 << 21
+
+log = logging.getLogger("fedloom")
 
 
 class OrderStatistic(Aggregator):
     """Takes groups of one, and keeps what would have been averaged on disk. Each client has one vote."""
 
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS
+
+    def check_uploads(self, uploads: Uploads) -> None:
+        """It ranks whatever would have been averaged, under any name."""
+        own = {name: upload.reduce for name, upload in uploads.items() if name not in SEGMENTS[1:]}
+        if own.get("parameters", "mean") != "mean" or "mean" not in own.values():
+            raise InputError(
+                f"server.aggregate: {self.job.server.aggregate.name} ranks the uploads that have reduce='mean', and "
+                "this algorithm's delta is not one. Upload it so, or remove the key and combine in update()."
+            )
+        if others := [name for name, reduce in own.items() if reduce != "mean"]:
+            log.warning("server.aggregate does not cover the algorithm's uploads %s", some_of(others))
 
     def begin(self, uploads: Uploads) -> None:
         super().begin(uploads)

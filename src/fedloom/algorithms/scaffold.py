@@ -1,5 +1,6 @@
 """SCAFFOLD (Karimireddy et al. 2020): control variates cancel each client's drift."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,20 +22,40 @@ class Scaffold(Algorithm):
         for key, optimizer in job.client.optimizers().items():
             if optimizer.name in ("lbfgs", "sparseadam"):
                 raise InputError(f"{key}: scaffold corrects one dense gradient a step, so not {optimizer.name}")
+        if job.server.weighting and job.server.weighting.name == "softmax":
+            raise InputError(
+                "server.weighting: scaffold's correction cancels weights that change from round to round. "
+                "Use examples or uniform, or use fedavg."
+            )
+
+    @property
+    def _sum(self) -> str:
+        """The name of Σ wᵢcᵢ in `server.state`. Format 1 has the sum without weights, whatever the weighting."""
+        return "variates" if self._weight(2) == 1 else "weighted-variates"
 
     def uploads(self) -> dict[str, Upload]:
         return super().uploads() | {"variates": Upload(self.layout.sizes["parameters"], "sum", self.layout.dtype())}
 
     def start(self, server: Server) -> None:
         super().start(server)
-        server.state["variates"] = self.layout.zeros()  # their sum, so that the mean is right when N grows
+        server.state[self._sum] = self.layout.zeros()  # a sum, so that the mean is right when N grows
+
+    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]], clients_left: bool) -> None:
+        if clients_left or self._sum not in server.state:
+            total = self.layout.zeros()
+            for client, state in states:
+                total.add_(state["variate"], alpha=self._weight(server.sizes[client]))
+            server.state.pop("variates", None)
+            server.state[self._sum] = total
 
     def broadcast(self, server: Server) -> Tensors:
-        return super().broadcast(server) | {"variate": server.state["variates"] / max(1, len(server.clients))}
+        # c is a mean under the deltas' own weights. Under any others, the correction would cancel the weighting.
+        weight = sum(map(self._weight, server.sizes.values()))
+        return super().broadcast(server) | {"variate": server.state[self._sum] / max(1, weight)}
 
     def update(self, server: Server, updates: Updates) -> None:
         super().update(server, updates)
-        server.state["variates"] += updates["variates"]
+        server.state[self._sum] += updates["variates"]
 
     def train(self, client: Client) -> None:
         own = client.state.get("variate", torch.zeros_like(client.message["variate"]))
@@ -58,4 +79,4 @@ class Scaffold(Algorithm):
         return loss
 
     def upload(self, client: Client) -> Tensors:
-        return super().upload(client) | {"variates": client.scratch["change"]}
+        return super().upload(client) | {"variates": client.scratch["change"].mul_(self._weight(client.examples))}

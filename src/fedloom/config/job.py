@@ -95,7 +95,17 @@ class Job(Section):
 
 #: Keys, with all below them, that may change when a run is resumed. Every other key decides the result.
 FREE_KEYS = (
-    *("rounds", "out", "eval", "stop", "round", "checkpoint", "log"),
+    *(
+        "rounds",
+        "out",
+        "eval",
+        "stop",
+        "round",
+        "checkpoint",
+        "log",
+        "client.schedule.rounds",
+        "server.schedule.rounds",
+    ),
     *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in ("threads", "group_size")),
 )
 

@@ -52,7 +52,8 @@ class Schedule(Section):
     every: Count | None = None
     """For `step`: the rounds from one step to the next."""
     rounds: Count | None = None
-    """For `cosine`: its length, with the warm-up. By default the job's `rounds` at the first start."""
+    """For `cosine`: its length, with the warm-up. By default the job's `rounds` at the first start. You may
+    change it when you resume."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The factor's lower limit after the warm-up."""
 
@@ -147,6 +148,8 @@ class Weighting(Section):
     """By its number of examples, all alike, or by exp(metric / temperature)."""
     metric: str | None = None
     """For `softmax`: the task's metric, measured on the client's validation data after its training."""
+    mode: Literal["min", "max"] | None = None
+    """For `softmax`: whether a lower or a higher metric is better. By default its name decides, as for `stop.mode`."""
     temperature: Positive = 1.0
     """For `softmax`: the lower, the more the best clients count."""
 
@@ -154,6 +157,8 @@ class Weighting(Section):
     def _softmax_has_a_metric(self) -> Self:
         if (self.name == "softmax") != (self.metric is not None):
             raise ValueError("softmax weighting needs a metric, and the others take none")
+        if self.name != "softmax" and self.mode:
+            raise ValueError("only softmax weighting takes a mode")
         return self
 
 

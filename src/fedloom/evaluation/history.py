@@ -1,8 +1,8 @@
 """`metrics.jsonl`: a line for each round, once."""
 
 import json
-import logging
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,30 +26,28 @@ def read_history(path: Path) -> Iterator[Line]:
                 yield line
 
 
-log = logging.getLogger("fedloom")
-
-
 def _encode(line: Line) -> bytes:
     return json.dumps(strict(line), allow_nan=False).encode() + b"\n"
 
 
-def append(path: Path, line: Line) -> None:
+def append(path: Path, line: Line, crc: int) -> int:
+    """Gives the CRC-32 of all lines so far, given that of those before."""
     with writing(path), path.open("ab") as file:
-        file.write(_encode(line))
+        file.write(text := _encode(line))
+    return zlib.crc32(text, crc)
 
 
-def roll_back(path: Path, last: int, replay: Callable[[Line], object]) -> None:
-    """Keep the lines up to round `last`, and show each to `replay`."""
-    kept = 0
+def roll_back(path: Path, last: int, crc: int | None) -> tuple[int, bool]:
+    """Keep the lines up to round `last`. Gives their CRC-32, and whether they are all there as they were written."""
+    rounds = []
 
     def lines() -> Iterator[bytes]:
-        nonlocal kept
         for line in read_history(path):
             if line["round"] <= last:
-                kept += line["round"] > 0
-                replay(line)
+                rounds.append(line["round"])
                 yield _encode(line)
 
-    write_file(path, lines())
-    if kept < last:
-        log.warning("%s lacks %d of its first %d rounds; the model is not affected", path, last - kept, last)
+    found = write_file(path, lines())
+    if crc is None:
+        return found, [round for round in rounds if round] == list(range(1, last + 1))
+    return crc, found == crc

@@ -1,16 +1,20 @@
-"""When to stop early, and the run's summary. Both follow from the metrics lines alone, so a resume replays them."""
+"""When to stop early, which model is the best, and the run's summary. All follow from the metrics lines."""
 
+import logging
 import math
-from collections import deque
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError, suggest
-from fedloom.evaluation.direction import lower_is_better
+from fedloom.evaluation.direction import lower_is_better, say_guess
 from fedloom.evaluation.history import Line
 
 _DEFAULT_METRICS = ("test.accuracy", "test.loss", "validation.accuracy", "validation.loss")
 _HOPELESS_ROUNDS = 3
+
+log = logging.getLogger("fedloom")
 
 
 def check_settings(job: Job) -> None:
@@ -19,85 +23,151 @@ def check_settings(job: Job) -> None:
         raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
 
 
+@dataclass
+class _State:
+    """What the rules remember. It is JSON data, and part of each checkpoint."""
+
+    #: The settings under which it holds. The other rules may change on a resume.
+    settings: list[Any]
+    metric: str | None = None
+    best: dict[str, Any] | None = None
+    #: The clients whose code raised in the evaluation that made the best.
+    unscored: list[str] = field(default_factory=list)
+    recent: list[float] = field(default_factory=list)
+    stale: int = 0
+    reached: int | None = None
+    hopeless: int = 0
+    finite_losses: list[str] = field(default_factory=list)
+    broken: bool = False
+    #: The last line's round and accuracy.
+    round: int = 0
+    accuracy: float | None = None
+
+
 class Monitor:
     def __init__(self, job: Job, private: bool = False) -> None:
-        self._rules = job.stop
+        rules = self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
         self._sections = ("test",) if private else ("test", "validation", "train")
+        self._at_sites = ("validation.", "test.") if job.tests_on_workers() else ("validation.",)
+        self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
-        self._metric: str | None = None
-        self._best: dict[str, Any] | None = None
-        self._recent: deque[float] = deque(maxlen=job.stop.last)
-        self._stale = self._hopeless = 0
-        self._finite_losses: set[str] = set()
-        self._reached: int | None = None
+        self._warned = False
+
+    def snapshot(self) -> dict[str, Any]:
+        return asdict(self._state)
+
+    def restore(self, snapshot: Mapping[str, Any] | None) -> bool:
+        """False if it was made under other settings, so that the lines must be watched again."""
+        if not snapshot or snapshot["settings"] != self._state.settings:
+            return False
+        self._state = _State(**snapshot)
+        self._decide()
+        return True
+
+    @property
+    def best_round(self) -> int | None:
+        return self._state.best["round"] if self._state.best else None
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
         rules, named = self._rules, self._rules.metric
         candidates = (named, f"test.{named}", f"validation.{named}") if named else _DEFAULT_METRICS
-        self._metric = next((name for name in candidates if name in values), None)
+        metric = self._state.metric = next((name for name in candidates if name in values), None)
+        if metric and named and not rules.mode:
+            say_guess(metric, "stop.mode")
         awaited = "train" not in line if (named or "").startswith("train.") else line["round"] > 0
-        if self._metric is None and not awaited and (named or rules.target is not None or rules.patience):
+        due = not (awaited or "unscored" in line or line.get("updated") is False)
+        if metric is None and due and (named or rules.target is not None or rules.patience):
             hint = suggest(named, values) if values else "The task has no test or validation data."
             raise InputError(f"stop.metric: the run has no metric '{named or 'test.loss'}'. {hint}")
 
     def watch(self, line: Line) -> bool:
         """Take in a round. True if its model is the best so far."""
+        state = self._state
         values = {
             f"{section}.{name}": math.nan if value is None else value
             for section in self._sections
             for name, value in line.get(section, {}).items()
         }
-        if self._metric is None:
+        if state.metric is None:
             self._choose_metric(values, line)
-        value = values.get(self._metric or "", math.nan)
-        improved = math.isfinite(value) and self._follow(line["round"], value)
+        if state.best and line.keys() & {"new_clients", "retired_clients"}:
+            self._start_afresh(line["round"], "the clients have changed")
+        improved = state.metric in values and self._follow(line, values[state.metric])
 
-        all_broke = (
-            "train" in self._sections and not line.get("clients") and "not finite" in line.get("left_out", {}).values()
-        )
-        self._hopeless = self._hopeless + 1 if all_broke else 0
+        left_out = line.get("left_out", {}).values()
+        all_broke = "train" in self._sections and not line.get("clients") and "not finite" in left_out
+        state.hopeless = state.hopeless + 1 if all_broke else 0
         losses = {name: math.isfinite(loss) for name, loss in values.items() if name.endswith(".loss")}
         # A loss that never was finite comes from a flaw in some data, not from training.
-        broken = any(not losses.get(name, True) for name in self._finite_losses)
-        self._finite_losses |= {name for name, finite in losses.items() if finite}
-        if self._rules.diverged and (broken or self._hopeless >= _HOPELESS_ROUNDS):
+        state.broken = any(not losses.get(name, True) for name in state.finite_losses)
+        state.finite_losses = sorted({*state.finite_losses, *(name for name, finite in losses.items() if finite)})
+        state.round, state.accuracy = line["round"], values.get("test.accuracy", values.get("validation.accuracy"))
+        if _absent(line, "test") or ("test" not in line and _absent(line, "validation")):
+            state.accuracy = None
+        elif self._rules.chance and state.accuracy is None and line["round"] == 0:
+            raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")
+        self._decide()
+        return improved
+
+    def _decide(self) -> None:
+        rules, state, chance = self._rules, self._state, self._rules.chance
+        if rules.diverged and (state.broken or state.hopeless >= _HOPELESS_ROUNDS):
             self.reason = "diverged"
-        elif self._reached is not None:
+        elif state.reached is not None:
             self.reason = "target"
-        elif self._rules.patience and self._stale >= self._rules.patience:
+        elif rules.patience and state.stale >= rules.patience:
             self.reason = "patience"
-        elif self._at_chance(line, values):
+        elif (
+            chance and state.accuracy is not None and state.round >= chance.round and state.accuracy <= chance.accuracy
+        ):
             self.reason = "chance"
         else:
             self.reason = None
-        return improved
 
-    def _follow(self, round: int, value: float) -> bool:
-        mode = self._rules.mode or ("min" if lower_is_better(self._metric or "") else "max")
-        sign, target = 1 if mode == "max" else -1, self._rules.target
-        self._recent.append(value)
-        if self._reached is None and target is not None and sign * value >= sign * target:
-            self._reached = round
-        improved = self._best is None or sign * value > sign * self._best["value"]
-        if improved:
-            self._best = {"round": round, "value": value}
-        self._stale = 0 if improved else self._stale + 1
-        return improved
+    def _start_afresh(self, round: int, why: str) -> None:
+        """Values on other data cannot be compared."""
+        if (self._state.metric or "").startswith(self._at_sites):
+            log.info("from round %d on, the best model is chosen afresh, since %s", round, why)
+            self._state.best, self._state.recent, self._state.stale = None, [], 0
 
-    def _at_chance(self, line: Line, values: dict[str, float]) -> bool:
-        if (rule := self._rules.chance) is None:
+    def _follow(self, line: Line, value: float) -> bool:
+        state, rules, round = self._state, self._rules, line["round"]
+        section = (state.metric or "").partition(".")[0]
+        unscored = sorted(line.get("unscored", {}).get(section, {}))
+        if _absent(line, section) or (state.best and not set(unscored) <= set(state.unscored)):
             return False
-        accuracy = values.get("test.accuracy", values.get("validation.accuracy"))
-        if accuracy is None and line["round"] == 0:
-            raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")
-        return accuracy is not None and line["round"] >= rule.round and accuracy <= rule.accuracy
+        if not math.isfinite(value):
+            if round and not (state.best or self._warned):
+                log.warning("%s has had no finite value so far, so there is no best model", state.metric)
+                self._warned = True
+            return False
+        if state.best and unscored != state.unscored:
+            self._start_afresh(round, "more clients have been scored")
+        sign = -1 if lower_is_better(state.metric or "", rules.mode) else 1
+        state.recent = [*state.recent, value][-rules.last :]
+        if state.reached is None and rules.target is not None and sign * value >= sign * rules.target:
+            state.reached = round
+        improved = state.best is None or sign * value > sign * state.best["value"]
+        if improved:
+            state.best, state.unscored = {"round": round, "value": value}, unscored
+        state.stale = 0 if improved else state.stale + 1
+        return improved
 
     def summary(self) -> dict[str, Any]:
+        state, rules = self._state, self._rules
+        if state.best is None and (rules.metric or rules.target is not None or rules.patience):
+            name = state.metric or rules.metric or "stop.metric"
+            log.warning("%s never had a value, so there is no best model, and the rules under 'stop' did nothing", name)
         return {
             "reason": self.reason or "rounds",
-            "metric": self._metric,
-            "rounds_to_target": self._reached,
-            "best": self._best,
-            "mean_of_last": sum(self._recent) / len(self._recent) if self._recent else None,
+            "metric": state.metric,
+            "rounds_to_target": state.reached,
+            "best": state.best,
+            "mean_of_last": sum(state.recent) / len(state.recent) if state.recent else None,
         }
+
+
+def _absent(line: Line, section: str) -> bool:
+    """Whether a site was missing from the evaluation, which then decides nothing."""
+    return any(reason != "raised" for reason in line.get("unscored", {}).get(section, {}).values())

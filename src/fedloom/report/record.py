@@ -29,6 +29,10 @@ def _events(line: Line) -> list[str]:
     for client, reason in _mapping(line.get("left_out")).items():
         by_reason.setdefault(str(reason), []).append(client)
     events = [f"left out {some_of(clients)} ({reason})" for reason, clients in by_reason.items()]
+    for section, clients in _mapping(line.get("unscored")).items():
+        events.append(f"{section} lacks {some_of(list(_mapping(clients)))}")
+    if line.get("retired_clients"):
+        events.append("a site was retired")
     if isinstance(lost := line.get("lost_workers"), list) and lost:
         events.append(f"lost the worker{'s' if lost[1:] else ''} {some_of(lost)}")
     if line.get("updated") is False:

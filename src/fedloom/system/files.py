@@ -1,10 +1,12 @@
 """Writing files so that a crash leaves the old version or the new one, and where a host caches its own."""
 
+import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedloom.errors import FedloomError
 
@@ -61,3 +63,20 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("FEDLOOM_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fedloom"
+
+
+def seal(content: Mapping[str, Any]) -> int:
+    """A checksum of JSON data, whatever its spacing and the order of its keys."""
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def write_sealed(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
+    write_file(path, [json.dumps({**content, "crc": seal(content)}, indent=indent).encode()])
+
+
+def read_sealed(path: Path) -> dict[str, Any]:
+    """Raises ValueError if the file has changed."""
+    content = dict(json.loads(path.read_bytes()))
+    if content.pop("crc", None) != seal(content):
+        raise ValueError(f"{path.name} has changed")
+    return content

@@ -26,7 +26,7 @@ class Ending(enum.Enum):
 class Disconnected(Exception):
     def __init__(self, text: str = "", ending: Ending = Ending.LOST) -> None:
         super().__init__(text or "the connection closed")
-        self.ending = ending
+        self.text, self.ending = text, ending
 
 
 class Faulty(Exception):

@@ -1,0 +1,75 @@
+"""`best.safetensors`, and the earlier best models that a checkpoint can go back to."""
+
+import contextlib
+import logging
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from fedloom.system.files import crc_of, sync, writing
+
+log = logging.getLogger("fedloom")
+
+
+class BestModel:
+    """Each is a file named ROUND-CRC.safetensors. The run's own `best.safetensors` is a link to one."""
+
+    def __init__(self, shown: Path, folder: Path) -> None:
+        self._shown, self._folder = shown, folder
+
+    def _versions(self) -> list[tuple[int, Path]]:
+        return sorted((int(path.name.partition("-")[0]), path) for path in self._folder.glob("[0-9]*-*.safetensors"))
+
+    def save(self, round: int, write: Callable[[Path], object], checkpoints: Sequence[int]) -> str:
+        """Gives the file's name, and drops the versions that none of the `checkpoints` needs."""
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            write(draft := self._folder / "draft")
+            path = draft.rename(self._folder / f"{round}-{crc_of(draft):08x}.safetensors")
+            sync(self._folder)
+            self._show(path)
+            for (since, old), (until, _) in pairwise(self._versions()):
+                # A checkpoint may have come before its own round's evaluation.
+                if old != path and not any(since <= checkpoint <= until for checkpoint in checkpoints):
+                    old.unlink()
+        return path.name
+
+    def adopt(self, round: int) -> str | None:
+        """Take in the one file that a run of format 1 has."""
+        return (
+            self.save(round, lambda path: shutil.copyfile(self._shown, path), [round]) if self._shown.exists() else None
+        )
+
+    def roll_back(self, name: str | None) -> None:
+        """Make this the best model again."""
+        since = int(name.partition("-")[0]) if name else -1
+        with writing(self._folder):
+            for round, path in self._versions():
+                if round > since:
+                    path.unlink()
+            if name and _is_whole(self._folder / name):
+                self._show(self._folder / name)
+                return
+            self._shown.unlink(missing_ok=True)
+        if name:
+            log.warning(
+                "the best model, of round %d, is missing or damaged. It stays so until a round is better", since
+            )
+
+    def _show(self, path: Path) -> None:
+        draft = self._shown.with_name(f".{self._shown.name}.partial")
+        draft.unlink(missing_ok=True)
+        try:
+            os.link(path, draft)
+        except OSError:  # some file systems have no links
+            shutil.copyfile(path, draft)
+        draft.replace(self._shown)
+        draft.unlink(missing_ok=True)  # it stays if both names were one file already
+
+
+def _is_whole(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stem.endswith(f"-{crc_of(path):08x}")
+    return False

@@ -1,0 +1,115 @@
+"""The roster on disk, and the operator's requests to retire a site. Imports no torch."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.system.files import read_sealed, seal, write_file, write_sealed, writing
+
+RETIRED = "retired"
+
+
+@dataclass(eq=False)
+class Site:
+    """A set of clients. Workers that announce the same ids are its replicas."""
+
+    digest: str
+    ids: list[str]
+    #: Of a few of its clients, to tell replicas from namesakes. -1 stands for one that could not be read.
+    sizes: dict[str, int]
+    #: The first round that may sample it. None until it has entered.
+    since: int | None = None
+    #: Whether one of its workers has been let in. A refused worker must not leave a site to wait for.
+    admitted: bool = False
+    #: Its workers that are connected, or still joining.
+    workers: int = 0
+
+
+def digest_of(ids: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
+
+
+class SiteFiles:
+    """Entries are on disk before they count, and outlive checkpoints. So a round that runs again has its old roster."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder, self._requests = run / "checkpoints", run / RETIRED
+
+    def _path(self, site: str, kind: str = "") -> Path:
+        return self._folder / "sites" / f"{site}{kind}.json"
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"the roster in {self._folder} is damaged ({error}). Restore it, or start again with --overwrite."
+            ) from None
+
+    def read(self, changes: int = 0) -> tuple[list[Site], dict[str, Any]]:
+        """The sites, and what `write` was given beside them. A checkpoint has seen so many `changes`."""
+        with self._reading():
+            path = self._folder / "roster.json"
+            record = json.loads(path.read_bytes())
+            if changes or "crc" in record:
+                record = read_sealed(path)
+            elif any(entry["since"] == 1 for entry in record.values()):  # format 1, which has no checksum
+                record = {"sites": record, "changes": 0, "retired": []}
+            else:
+                raise ValueError("no site has been there since round 1")
+            if record["changes"] < changes:
+                raise ValueError("it is older than the checkpoint")
+            sites = []
+            for digest, entry in record.pop("sites").items():
+                ids = json.loads(self._path(digest).read_bytes())
+                if digest_of(ids) != digest:
+                    raise ValueError(f"the site {digest} has changed")
+                sites.append(Site(digest, ids, entry["sizes"], entry["since"], admitted=True))
+        return sites, record
+
+    def add(self, site: Site) -> None:
+        with writing(self._folder):
+            self._path(site.digest).parent.mkdir(exist_ok=True)
+            self._path(site.digest, "-sizes").unlink(missing_ok=True)  # a retired namesake's
+        write_file(self._path(site.digest), [json.dumps(site.ids).encode()])
+
+    def write(self, sites: Sequence[Site], beside: dict[str, Any]) -> None:
+        entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in sites}
+        write_sealed(self._folder / "roster.json", {"sites": entries, **beside})
+
+    def read_sizes(self, site: Site) -> list[int] | None:
+        """Of all its clients, if they have been counted."""
+        with self._reading():
+            return read_sealed(path)["sizes"] if (path := self._path(site.digest, "-sizes")).exists() else None
+
+    def write_sizes(self, site: Site, sizes: list[int]) -> None:
+        write_sealed(self._path(site.digest, "-sizes"), {"sizes": sizes})
+
+    def request(self, site: Site) -> Path:
+        """The file that retires the site for as long as it exists. One with the same ids but other data has another."""
+        return self._requests / f"{site.digest}-{seal(site.sizes):08x}"
+
+    def requests(self) -> set[Path]:
+        return set(self._requests.iterdir()) if self._requests.is_dir() else set()
+
+
+def retire(run: Path, client: str) -> tuple[Site, Path]:
+    """Ask the run's master, now or at its next start, to go on without the site that holds this client."""
+    if not (run / "checkpoints" / "roster.json").is_file():
+        raise InputError(f"{run} has no sites yet, or is not a run. Name the folder that the job has as 'out'.")
+    files = SiteFiles(run)
+    sites = [site for site in files.read()[0] if not files.request(site).exists()]
+    if (site := next((site for site in sites if client in site.ids), None)) is None:
+        raise InputError(f"no site of the run holds the client {client!r}. `fedloom status` names those it waits for.")
+    if len(sites) == 1:
+        raise InputError(f"{client!r} is at the run's only site. Let another site join first.")
+    with writing(run):
+        (run / RETIRED).mkdir(exist_ok=True)
+    write_file(files.request(site), [json.dumps({"client": client, "clients": len(site.ids)}).encode()])
+    return site, files.request(site)

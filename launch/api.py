@@ -70,5 +70,5 @@ def run(
         if program.job.cluster.workers:
             summary = run_locally(program, overwrite, token_from_environment())
         else:
-            summary = run_in_process(program, overwrite)
+            summary = run_in_process(program, overwrite, may_exit=False)
     return Result(program, summary, list(read_history(program.job.out / "metrics.jsonl")))

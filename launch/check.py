@@ -4,6 +4,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from fedloom.aggregation.combination import build_pipeline, check_model
@@ -58,7 +59,7 @@ def _one_step_executor(program: Program) -> Executor:
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
     # A model that is to be sharded may not fit on one GPU.
     device = claim_device("cpu" if job.cluster.parallel else job.cluster.device, 0)
-    return open_serial(program, json.dumps(job.replace(changes).plain() | named), 0, device)
+    return open_serial(replace(program, overridden=()), json.dumps(job.replace(changes).plain() | named), 0, device)
 
 
 def _start(program: Program, executor: Executor) -> Pipeline:

@@ -146,4 +146,4 @@ def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: 
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
     with user_code("the algorithm's check()"):
         check_job(job, algorithm.build())
-    return Program(job, task, algorithm)
+    return Program(job, task, algorithm, found.given, found.overridden)

@@ -143,7 +143,15 @@ def run_locally(program: Program, overwrite: bool, token: str = "", fresh: bool 
     workers = LocalWorkers(program, token, fresh)
     try:
         return run_master(
-            program, "127.0.0.1:0", token, overwrite, True, workers.start, linger=False, on_lost=workers.tell_lost
+            program,
+            "127.0.0.1:0",
+            token,
+            overwrite,
+            True,
+            workers.start,
+            linger=False,
+            on_lost=workers.tell_lost,
+            may_exit=fresh,
         )
     finally:
         workers.stop()

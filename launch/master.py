@@ -1,13 +1,14 @@
 """Being the master, with workers elsewhere or with one in the same process."""
 
 import logging
-import signal
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fedloom.errors import FedloomError, StoppedError
+from fedloom.errors import FedloomError, Interrupted, StoppedError
+from fedloom.launch.stop import stoppable
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
 from fedloom.master.master import Master
@@ -16,7 +17,6 @@ from fedloom.master.store.run import Run
 from fedloom.program import Program
 from fedloom.report.progress import summary_text
 from fedloom.report.reporter import Reporter
-from fedloom.system.processes import STOP_SIGNALS, handling
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
 from fedloom.worker.connection import MAX_BACKOFF_SECONDS, Worker
 
@@ -27,21 +27,27 @@ log = logging.getLogger("fedloom")
 
 @contextmanager
 def open_master(
-    program: Program, overwrite: bool, launched: bool, on_lost: Callable[[int], None] = lambda pid: None
+    program: Program, overwrite: bool, launched: bool, may_exit: bool, on_lost: Callable[[int], None] = lambda pid: None
 ) -> Iterator[Master]:
-    """A master that holds its run folder, and that a signal stops at the next safe point."""
+    """A master that holds its run folder, and that signals stop. `may_exit` says that the process is fedloom's own."""
     halt, reporter = Halt(), Reporter(program.job)
-
-    def stop(number: signal.Signals) -> None:
-        halt.set(StoppedError(f"stopped by {number.name}. Run the same command again to resume."))
-
+    master: Master | None = None
     with ExitStack() as cleanup:
-        cleanup.enter_context(handling(STOP_SIGNALS, stop))
+        cleanup.enter_context(stoppable(halt, lambda: bool(master and master.status()["phase"] == "saving"), may_exit))
         dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
-        run = Run(program, overwrite, dispatcher, cleanup)
-        master = Master(run, dispatcher, halt, launched, reporter.show)
-        with reporter.follow(master.status):
-            yield master
+        master = Master(Run(program, overwrite, dispatcher, cleanup), dispatcher, halt, launched, reporter.show)
+        try:
+            with reporter.follow(master.status, master.holds_folder):
+                yield master
+        except FedloomError as error:
+            if overwrite and master.status()["round"] and master.holds_folder():
+                flag = "--overwrite" if may_exit else "overwrite=True"
+                error.args = (f"{error}\nTo resume, leave out {flag}, which would erase what this run has done.",)
+            raise
+        except Interrupted:
+            if may_exit:
+                raise
+            raise StoppedError("stopped at once by a second signal") from None
     assert master.summary is not None
     level = logging.WARNING if master.summary["reason"] == "diverged" else logging.INFO
     log.log(level, "%s", summary_text(master.summary, program.job.out))
@@ -56,11 +62,12 @@ def run_master(
     on_listening: Callable[[Service, Master], None] | None = None,
     linger: bool = True,
     on_lost: Callable[[int], None] = lambda pid: None,
+    may_exit: bool = True,
 ) -> Summary:
     """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
     service = Service(listen, program.job.cluster, token)
     try:
-        with open_master(program, overwrite, launched, on_lost) as master:
+        with open_master(program, overwrite, launched, may_exit, on_lost) as master:
             service.start(master.accept, master.status)
             if on_listening is None:
                 log.info("listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers))
@@ -74,10 +81,12 @@ def run_master(
     return summary
 
 
-def run_in_process(program: Program, overwrite: bool) -> Summary:
+def run_in_process(program: Program, overwrite: bool, may_exit: bool = True) -> Summary:
     """The worker has the main thread, where a debugger's breakpoints are."""
-    with open_master(program, overwrite, launched=True) as master, ThreadPoolExecutor(1, "fedloom-master") as thread:
-        running = thread.submit(master.run)
+    with open_master(program, overwrite, True, may_exit) as master:
+        running: Future[Summary] = Future()
+        # A daemon, so that task code which blocks in it cannot keep the process from ending.
+        threading.Thread(target=_fulfil, args=(running, master.run), name="fedloom-master", daemon=True).start()
         try:
             worker, ending = Worker(program, name="0"), Ending.LOST
             while ending is Ending.LOST and not running.done():
@@ -89,9 +98,18 @@ def run_in_process(program: Program, overwrite: bool) -> Summary:
                     ending = end.ending
                     if ending is Ending.REFUSED:
                         master.halt.set(FedloomError(f"the worker was refused: {end}"))
+        except Interrupted:
+            raise
         except BaseException as error:
             master.halt.set(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
             if (failure := running.exception()) is None or not isinstance(error, FedloomError):
                 raise
             raise failure from error.__cause__
         return running.result()
+
+
+def _fulfil(future: Future[Summary], run: Callable[[], Summary]) -> None:
+    try:
+        future.set_result(run())
+    except BaseException as error:
+        future.set_exception(error)

@@ -26,12 +26,9 @@ _POLL_SECONDS = 0.5
 _JOINED = b"joined"
 
 
-class _Terminated(BaseException):
-    pass
-
-
 def _child(body: Body, index: int, parent: int, report: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     die_with_parent(parent)
     # Any exit without a report is a death, whatever its code: user code can exit too.
     try:
@@ -63,7 +60,12 @@ class Supervisor:
         reports, report = self._context.Pipe(duplex=False)
         process = self._context.Process(target=_child, args=(self._body, index, os.getpid(), report))
         gc.freeze()  # or the child's first full collection copies all of torch's pages
-        process.start()
+        # Held back until the child has dropped our handler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         report.close()
         self._slots.append(_Slot(index, process, reports, false_starts + 1))
 
@@ -73,34 +75,34 @@ class Supervisor:
         `orders` brings the process ids of workers that the master has lost. One that does not join again soon
         is frozen or stuck, and is killed.
         """
-
-        def terminate(_: signal.Signals) -> None:
-            raise _Terminated
-
         # These are for the master, although a terminal or Slurm sends them to every process.
         for number in (signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
-        try:
-            with handling([signal.SIGTERM], terminate):
+        # The handler raises nothing, since an exception could land anywhere: in the clean-up, or in a finalizer.
+        terminated, terminate = self._context.Pipe(duplex=False)
+        with terminated, terminate, handling([signal.SIGTERM], lambda _: terminate.send_bytes(b"")):
+            try:
                 for index in indices:
                     self._start(index, 0)
                 while self._slots:
-                    self._watch(orders)
-        except _Terminated:
-            return False
-        finally:
-            self._stop_all()
+                    if not self._watch(terminated, orders):
+                        return False
+            finally:
+                self._stop_all()
         return True
 
-    def _watch(self, orders: Connection | None) -> None:
+    def _watch(self, terminated: Connection, orders: Connection | None) -> bool:
+        """False when it is time to stop."""
         sources: list[Any] = [source for slot in self._slots for source in (slot.reports, slot.process.sentinel)]
         # With a timeout, since a process that the task has forked keeps a dead worker's pipes open.
-        ready = wait([*sources, *filter(None, [orders])], _POLL_SECONDS)
+        ready = wait([*sources, terminated, *filter(None, [orders])], _POLL_SECONDS)
+        if terminated.poll():
+            return False
         if orders is not None and orders in ready:
             try:
                 lost = int(orders.recv_bytes())
             except (EOFError, OSError, ValueError):
-                raise _Terminated from None
+                return False
             for slot in self._slots:
                 if slot.process.pid == lost:
                     slot.doomed_at = time.monotonic() + _GRACE_SECONDS
@@ -118,6 +120,7 @@ class Supervisor:
                 self._reap(slot)
             elif time.monotonic() >= slot.doomed_at:
                 slot.process.kill()
+        return True
 
     def _reap(self, slot: _Slot) -> None:
         slot.process.join(_GRACE_SECONDS)

@@ -18,14 +18,13 @@ from dataclasses import dataclass, field
 from typing import Concatenate, NamedTuple, ParamSpec
 
 from fedloom.errors import FedloomError, explain
+from fedloom.master import blame
 from fedloom.master.halt import Halt
 from fedloom.master.membership import Site, Worker
 from fedloom.master.work import Request, Result, Work
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
 
-#: Of workers while one client was at work, in one round; and of workers on one piece of work, in any phase.
-MAX_DEATHS, MAX_LOSSES = 3, 20
 #: Limits of a bundle of work: what a lost worker costs, and what a worker holds until it uploads.
 _BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 4 << 20
 _REMIND_SECONDS = 60.0
@@ -74,6 +73,9 @@ class _Replica:
     pace: dict[int, float] = field(default_factory=dict)
     #: Whether its end was asked for, by itself or by the master.
     excused: bool = False
+    #: Whether any client has run on it, and how often in a row it has failed where another did not.
+    proven: bool = False
+    strikes: int = 0
 
 
 def _event(method: Callable[Concatenate["Dispatcher", Arguments], None]) -> Callable[..., None]:
@@ -93,6 +95,8 @@ class Dispatcher:
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._connected: dict[Worker, _Replica] = {}
         self._waiting: dict[Site | None, list[_Ticket]] = defaultdict(list)
+        #: Work that has raised on some workers, and waits for another.
+        self._retries: list[_Ticket] = []
         self._served: Counter[Site | None] = Counter()
         self._open: dict[Request, _Open] = {}
         self._numbers, self._said_at = itertools.count(), 0.0
@@ -104,6 +108,8 @@ class Dispatcher:
         self.waiting_for: list[str] = []
         #: The digests of the sites that missed a time limit, and have sent no worker since.
         self.gone: frozenset[str] = frozenset()
+        #: By kind of work and client: how often it was at work when time ran out, since it last answered.
+        self._overdue: dict[tuple[object, ...], int] = {}
         #: The names of the workers that were lost.
         self.lost: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -122,6 +128,10 @@ class Dispatcher:
             self.withdraw(request)
             for result in filter(None, answers.values()):
                 result.release()
+
+    def overdue(self, kind: int) -> dict[str, int]:
+        """The clients that may hang in this kind of work, and how often they have seemed to."""
+        return {str(client): times for (other, client), times in self._overdue.items() if other == kind}
 
     def _settle(
         self, request: Request, work: Work, answers: dict[Work, Result | None], count: Callable[[Result], bool]
@@ -161,8 +171,8 @@ class Dispatcher:
     @_event
     def withdraw(self, request: Request) -> None:
         """Hand out no more of it, and drop what has come or is still to come."""
-        if request in self._open:
-            self._forget(request)
+        for work in self._forget(request) if request in self._open else ():
+            request.answers.put((work, work.fallback))
         while not request.answers.empty():
             if result := request.answers.get()[1]:
                 result.release()
@@ -216,7 +226,16 @@ class Dispatcher:
         tickets, replica.held = replica.held, []
         replica.pace[results[0].work.kind] = results[0].seconds["training"] / len(results)
         for ticket, result in zip(tickets, results, strict=True):
-            self._answer(ticket.request, ticket.work, result)
+            work, raised = ticket.work, result.raised
+            replica.proven |= len(raised) < len(work.clients)
+            replica.strikes *= bool(raised)
+            if self._overdue and (key := (work.kind, *work.clients)) in self._overdue:
+                self._overdue = {other: times for other, times in self._overdue.items() if other != key}
+            if ticket.request in self._open and (raised or work.raised):
+                blame.note_errors(result)
+                self._retries.append(ticket)
+            else:
+                self._answer(ticket.request, work, result)
 
     @_event
     def fail(self, worker: Worker, error: FedloomError) -> None:
@@ -249,7 +268,7 @@ class Dispatcher:
             if replica.admitted:
                 self.lost.put(worker.name)
             for ticket in replica.held:
-                if error := _blame(ticket.work, worker):
+                if error := blame.note_loss(ticket.work, worker):
                     self._halt.set(error)
         for ticket in replica.held:
             if ticket.request in self._open:
@@ -278,6 +297,7 @@ class Dispatcher:
                     event()
                     del event  # or it keeps an old version alive
                 self._close_overdue()
+                self._retry()
                 self._hand_out()
                 self._say_who_is_missed()
             except Exception as error:
@@ -298,6 +318,30 @@ class Dispatcher:
             return result.release()
         request.answers.put((work, result))
         self._halt.wake()
+
+    def _retry(self) -> None:
+        """Work on which a client has raised goes to other replicas, before the client is blamed."""
+        for ticket in list(self._retries):
+            work, proven = ticket.work, [worker for worker in self.workers if self._connected[worker].proven]
+            untried = [worker for worker in self.workers if worker.site is work.site and worker not in work.raised]
+            if not untried or blame.is_settled(work, proven):
+                self._retries.remove(ticket)
+                for worker in blame.at_fault(work):
+                    self._strike(worker)
+                result, work.fallback, work.raised = work.fallback, None, {}
+                self._answer(ticket.request, work, result)
+            elif free := [worker for worker in untried if not (self._connected[worker].held or worker.channel.closed)]:
+                self._retries.remove(ticket)
+                self._connected[free[0]].held = [ticket]
+                self._connected[free[0]].orders.put([work])
+
+    def _strike(self, worker: Worker) -> None:
+        if (replica := self._connected.get(worker)) and replica.admitted:
+            replica.strikes += 1
+            if replica.strikes >= blame.MAX_STRIKES and self._served[worker.site] > 1:
+                log.warning("worker %s fails where others do not, so it gets no more work. Check its data", worker.name)
+                replica.admitted = False
+                self._publish_workers()
 
     def _hand_out(self) -> None:
         """A free worker gets its site's earliest work."""
@@ -325,20 +369,26 @@ class Dispatcher:
 
     def _close(self, request: Request) -> None:
         """Take back all that has not been delivered. Workers that are still at it must reconnect."""
+        present = {worker.site for worker in self.workers}
         for worker, replica in self._connected.items():
             if replica.held and replica.held[0].request is request:
+                if worker.client:
+                    key = (replica.held[0].work.kind, worker.client)
+                    self._overdue = self._overdue | {key: self._overdue.get(key, 0) + 1}
                 replica.held, replica.excused = [], True
                 worker.channel.close(Ending.LOST, "the round closed without this worker")
                 self._on_lost(worker.pid)
-        present = {worker.site for worker in self.workers if not self._connected[worker].excused}
         for work in self._forget(request):
+            # A site whose worker was only late comes back, and is worth waiting for once more.
             self.gone = self.gone - {work.site.digest} if work.site in present else self.gone | {work.site.digest}
-            self._answer(request, work, None)
+            request.answers.put((work, work.fallback))
+        self._halt.wake()
 
     def _forget(self, request: Request) -> set[Work]:
         """Gives its unanswered work."""
         for waiting in self._waiting.values():
             waiting[:] = sorted(ticket for ticket in waiting if ticket.request is not request)
+        self._retries = [ticket for ticket in self._retries if ticket.request is not request]
         return self._open.pop(request).unanswered
 
     def _say_who_is_missed(self) -> None:
@@ -364,24 +414,3 @@ def _bundle_limit(ticket: _Ticket, replica: _Replica) -> int:
 
 def _may_share(ticket: _Ticket, first: _Ticket) -> bool:
     return ticket.request is first.request and ticket.work.kind == first.work.kind and not ticket.work.losses
-
-
-def _blame(work: Work, worker: Worker) -> FedloomError | None:
-    """Work that keeps killing its workers ends the run, or they would restart for ever.
-
-    After its first loss it goes out alone, and workers say which client they begin.
-    """
-    phase, client = worker.phase, worker.client
-    if work.losses and (client or not work.clients) and phase in ("training", "evaluating"):
-        work.deaths[client] += 1
-    work.losses += 1
-    if work.deaths[client] >= MAX_DEATHS:
-        culprit = f"the client {client!r}" if client else "the test data"
-        cause = f"{culprit} killed its worker {MAX_DEATHS} times in round {work.round}"
-    elif work.losses >= MAX_LOSSES:
-        culprit = some_of(work.clients) or "the test data"
-        cause = f"{culprit} lost {MAX_LOSSES} workers in round {work.round}, the last while {phase}"
-    else:
-        return None
-    advice = "If it ran out of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
-    return FedloomError(f"{cause}. {advice}")

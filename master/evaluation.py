@@ -10,7 +10,7 @@ from fedloom.evaluation.metrics import CONFUSION, spread
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
 from fedloom.master.store.run import Run
-from fedloom.master.work import Request, Result, Version, Work, cut
+from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 from fedloom.task import overrides
@@ -39,7 +39,8 @@ class Evaluation:
             shards = [(site, index) for index in range(TEST_SHARDS) for site in roster.sites(entered)]
             work += [Work(pb.Work.TEST, round, site, version, shard=index) for site, index in shards]
         if overrides(self._run.task, "validation_data") or roster.validates:
-            groups = cut(roster.by_site(chosen_clients(job, roster.clients(entered)), entered))
+            chosen = roster.by_site(chosen_clients(job, roster.clients(entered)), entered)
+            groups = cut_apart(chosen, dispatcher.overdue(pb.Work.VALIDATION))
             work += [Work(pb.Work.VALIDATION, round, site, version, clients) for site, clients in groups]
         request = Request(work, job.round.timeout, obsolete=roster.leaving)
         missing = dispatcher.collect(request, self._add) if work else []

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError, StoppedError, explain
+from fedloom.errors import FedloomError, InputError, Interrupted, StoppedError, explain
 from fedloom.evaluation.history import Line
 from fedloom.master.admission import Admission
 from fedloom.master.dispatcher import Dispatcher
@@ -52,7 +52,10 @@ class Master:
             self.summary = self._save()
         except BaseException as error:
             self._salvage(error)
+            self._run.folder.check()  # the cause of whatever else went wrong
             raise
+        finally:
+            self._driver.phase = "ending"
         self._say_goodbye(Ending.FINISHED, "")
         return self.summary
 
@@ -72,6 +75,7 @@ class Master:
                 said_at = time.monotonic()
             self.halt.wait()
         self.halt.check()
+        self._run.folder.check()
         if patient:
             self._run.roster.enter(1)
             self._check_cohort(len(self._run.roster.clients(1)))
@@ -100,7 +104,7 @@ class Master:
         return run.write_summary()
 
     def _salvage(self, error: BaseException) -> None:
-        stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+        stopped, self._driver.phase = isinstance(error, StoppedError | KeyboardInterrupt | Interrupted), "saving"
         self._say_goodbye(Ending.LOST if stopped else Ending.FAILED, str(error))
         if self._driver.consistent and self.begun:
             # After a failure, the first error is the one to report.
@@ -159,6 +163,15 @@ class Master:
         else:
             log.warning("refused worker %s: %.4000s", worker.name, error)
         self.dispatcher.dismiss(worker, Ending.REFUSED, str(error))
+
+    def holds_folder(self) -> bool:
+        """If it does not, the run ends, even while it waits."""
+        try:
+            self._run.folder.check()
+        except FedloomError as error:
+            self.halt.set(error)
+            return False
+        return True
 
     def status(self) -> dict[str, Any]:
         fields = ("name", "pid", "phase", "client", "step", "loss")

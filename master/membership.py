@@ -82,7 +82,8 @@ class Roster:
             raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
         with self._lock:
             known = self._sites.get(new.digest)
-            if known and known.sizes == new.sizes:
+            if known and not _other_size(known, new):
+                known.sizes = {client: max(size, new.sizes[client]) for client, size in known.sizes.items()}
                 known.workers += 1
                 return known
             rivals = {self._owners[client]: client for client in reversed(ids) if client in self._owners}
@@ -162,13 +163,19 @@ class Roster:
         return found
 
 
+def _other_size(known: Site, new: Site) -> str:
+    """A client whose sizes differ, if any. One that a worker could not read may have any."""
+    both = ((client, {size, known.sizes[client]}) for client, size in new.sizes.items())
+    return next((client for client, sizes in both if len(sizes - {-1}) > 1), "")
+
+
 def _conflict(known: Site, new: Site, shared: str) -> str:
     if known.digest != new.digest:
         return (
             f"it holds the client {shared!r} of another site, but not the same set of clients ({len(new.ids)} against "
             f"{len(known.ids)}). Workers must hold exactly the same clients, or none in common."
         )
-    client = next(client for client, size in new.sizes.items() if known.sizes[client] != size)
+    client = _other_size(known, new)
     return (
         f"its client {client!r} has {new.sizes[client]} examples, but the run knows one of that id with "
         f"{known.sizes[client]}. If these are different parties, give them different ids. If its data has changed, "

@@ -19,7 +19,7 @@ from fedloom.master.halt import Halt
 from fedloom.master.staging import early_buffers
 from fedloom.master.store.run import Run
 from fedloom.master.tally import Tally, breakdown, trained_clients, with_log
-from fedloom.master.work import Request, Result, Version, Work, cut
+from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.model.seeding import derive, seed_all
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Ending
@@ -108,6 +108,7 @@ class Rounds:
         roster, pipeline, settings = self._run.roster, self._pipeline, self._job.round
         if roster.leaving():
             raise Obsolete
+        self._run.folder.check()
         entering = roster.enter(round)
         if roster.clients(round) is not self._clients:
             self._publish()  # a broadcast may depend on the roster
@@ -118,15 +119,15 @@ class Rounds:
             self._server.log["retired_clients"] = count
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))
-        once = roster.by_site(sorted(client for client, times in repeats.items() if times == 1), round)
-        often = roster.by_site(sorted(client for client, times in repeats.items() if times > 1), round)
+        # A client that repeats needs a sum of its own, and one that has hung must not hold up others again.
+        apart = {client: 0 for client, times in repeats.items() if times > 1} | self._dispatcher.overdue(pb.Work.TRAIN)
         work = [
             Work(
                 *(pb.Work.TRAIN, round, site, self.version, clients),
                 upload_bytes=pipeline.wire_bytes(round, len(clients)),
                 stateful=pipeline.keeps_client_state,
             )
-            for site, clients in cut(once, pipeline.group_size) + cut(often, 1)
+            for site, clients in cut_apart(roster.by_site(sorted(repeats), round), apart, pipeline.group_size)
         ]
         return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats)
 
@@ -150,6 +151,7 @@ class Rounds:
         tally.close(len(repeats), missing)
         tally.refuse_futility(self._progress, len(server.clients), pipeline.private)
         line, began = tally.line(run.metrics, sum(self.version.sent)), time.monotonic()
+        run.folder.check()
         updates = total.finish(server)
 
         # Step and commit. Up to here, a failure has changed nothing.

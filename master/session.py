@@ -69,7 +69,7 @@ class Session:
         first, version = bundle[0], bundle[0].version
         message, *more = (pb.Work(kind=w.kind, round=w.round, clients=w.clients, shard=w.shard) for w in bundle)
         message.more.extend(more)
-        message.announce = first.stateful or first.losses > 0
+        message.announce = first.stateful or first.losses > 0 or self.pipeline.job.round.timeout is not None
         if new := self._version != version.number and first.kind != pb.Work.COUNT:
             message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
         self.worker.channel.send(pb.Message(work=message))

@@ -33,6 +33,15 @@ def cut(by_site: Mapping[Key, Sequence[str]], group_size: int | None = None) -> 
     return [(site, clients) for _, site, clients in sorted(groups, key=lambda group: group[0])]
 
 
+def cut_apart(
+    by_site: Mapping[Key, Sequence[str]], apart: Mapping[str, int], group_size: int | None = None
+) -> list[tuple[Key, Sequence[str]]]:
+    """Like `cut`, but each client in `apart` is a group of its own. Those come last, the lowest number first."""
+    together = {site: [client for client in clients if client not in apart] for site, clients in by_site.items()}
+    alone = [(site, [client]) for site, clients in by_site.items() for client in clients if client in apart]
+    return [*cut(together, group_size), *sorted(alone, key=lambda group: apart[group[1][0]])]
+
+
 @dataclass(frozen=True, eq=False)
 class Version:
     """The global model as it is sent, at most once to each worker. It must not change while work on it is open."""
@@ -58,9 +67,14 @@ class Work:
     stateful: bool = False
     #: Whether the driver waits for this very result, which may then have the buffer that is kept for it.
     due: bool = False
+    # The rest is the dispatcher's.
     #: The workers that were lost on it: in any phase, and while each client was at work.
     losses: int = 0
     deaths: Counter[str] = field(default_factory=Counter)
+
+    #: The workers on which one of its clients has raised, with those clients, and the best result so far.
+    raised: dict[Worker, set[str]] = field(default_factory=dict)
+    fallback: "Result | None" = None
 
     @property
     def owners(self) -> Sequence[str]:
@@ -82,6 +96,10 @@ class Result:
     bytes_down: int = 0
     #: Spent on download, training and upload. A bundle's first result has those of the whole bundle.
     seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def raised(self) -> set[str]:
+        return {report.client for report in self.message.clients if report.outcome == pb.ClientReport.RAISED}
 
     def release(self) -> None:
         if self.upload is not None:

@@ -8,7 +8,7 @@ import random
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch
@@ -18,13 +18,15 @@ from fedloom.model.devices import claim_device, peak_memory, platform_of
 from fedloom.model.tensors import Recycler, Tensors, aligned
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
 from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
-from fedloom.transport.connect import gpu_id, open_link
+from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor, open_serial
+from fedloom.worker.job import check_transport
 
 #: The longest pause between two attempts to connect.
 MAX_BACKOFF_SECONDS = 2.0
@@ -36,6 +38,10 @@ log = logging.getLogger("fedloom")
 
 class Leave(BaseException):
     """Raised by a signal handler to make the worker say goodbye and return."""
+
+
+class _Stuck(BaseException):
+    """Raised in the task's code, when it goes on with work that the master has given up."""
 
 
 class Worker:
@@ -80,6 +86,7 @@ class Worker:
                 if self._heard:
                     heard_at, pause, said = time.monotonic(), 0.0, False
                 if time.monotonic() - heard_at > limit:
+                    channel.check_setup(end)  # a certificate may have expired meanwhile
                     raise FedloomError(
                         f"no answer from the master at {target} for {limit:g} s ({end}). "
                         "Check its address and cluster.tls, or raise cluster.reconnect_timeout."
@@ -126,8 +133,13 @@ class Worker:
         self._announce(executor, channel)
 
         admit = channel.expect("admit")
+        check_transport(self._program, admit.transport)
         for warning in admit.warnings:
             log.warning("this worker %s", warning)
+        if admit.transport != "grpc" and self._program.job.cluster.tls:
+            log.warning(IN_THE_CLEAR, admit.transport)
+        if admit.transport == "rpc" and self._program.job.cluster.transport != "rpc":
+            log.warning("the master has chosen rpc, which runs any code it is sent. To refuse, set cluster.transport")
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
         try:
             if not executor.started:
@@ -138,7 +150,12 @@ class Worker:
             channel.send(pb.Message(started=pb.Started()))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
-            Session(executor, channel, link).serve()
+            with _unsticking(executor, channel):
+                Session(executor, channel, link).serve()
+        except _Stuck:
+            log.warning("the round closed while a client was still running here, so the task is loaded again")
+            self._executor = None  # it may have been in the middle of anything
+            raise Disconnected from None
         except Leave:
             channel.leave()  # before the link breaks, which would look like a crash
             raise
@@ -163,6 +180,30 @@ class Worker:
             code=served.code | {"model": executor.layers_digest},
         )
         channel.send(pb.Message(ready=ready))
+
+
+@contextlib.contextmanager
+def _unsticking(executor: Executor, channel: Channel) -> Iterator[None]:
+    """With `round.timeout`, a client that hangs must not keep its worker from the next round."""
+    timeout, serving = executor.job.round.timeout, True
+
+    def give_up() -> None:
+        if serving:
+            raise _Stuck
+
+    # A sharded worker's ranks could not all stop at the same place.
+    if timeout is None or executor.job.cluster.parallel or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    timer = threading.Timer(min(timeout / 10, executor.job.cluster.heartbeat_timeout), call_in_main_thread, [give_up])
+    timer.daemon = True
+    with interruptible():
+        channel.on_close(timer.start)
+        try:
+            yield
+        finally:
+            serving = False
+            timer.cancel()
 
 
 def _final_word(channel: Channel, patience: float | None) -> Disconnected:

@@ -13,7 +13,7 @@ from fedloom import algorithms
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
-from fedloom.config.jobfile import load_job
+from fedloom.config.jobfile import flatten, load_job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
@@ -21,6 +21,9 @@ from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
+
+#: `grpc` opens no port and can be encrypted. `rpc` runs any code that it is sent.
+_RISKS = {"grpc": 0, "gloo": 1, "nccl": 1, "rpc": 2}
 
 log = logging.getLogger("fedloom")
 
@@ -41,7 +44,34 @@ def _merge(own: Program, settings: str) -> Program:
     theirs = json.loads(settings)
     cluster = theirs["cluster"] | {key: own.job.plain()["cluster"][key] for key in WORKER_KEYS}
     job: Job = load_job(theirs | {"task": own.task.plain(), "cluster": cluster}).job
-    return Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
+    check_transport(own, job.cluster.transport)
+    program = Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
+    _report_overruled(own, program)
+    return program
+
+
+def check_transport(own: Program, transport: str) -> None:
+    """A worker that names a transport takes no less safe one from its master."""
+    named = own.job.cluster.transport
+    if transport not in _RISKS or ("cluster.transport" in own.given and _RISKS[transport] > _RISKS[named]):
+        raise InputError(
+            f"the master asks for the transport {transport:.20}, which is less safe than this worker's {named}. "
+            f"Set cluster.transport={named} on the master, or accept the other by naming it here."
+        )
+
+
+def _report_overruled(own: Program, served: Program) -> None:
+    """The master decides all but the task and the connection. Say so where the worker was told otherwise."""
+    if own.job.privacy and own.job.privacy != served.job.privacy:
+        problem = f"this worker's job has privacy ({own.job.privacy}), but the master's has {served.job.privacy}"
+        if any(key.partition(".")[0] == "privacy" for key in own.overridden):
+            raise InputError(f"{problem}. Only the master can provide it, so set it there.")
+        log.warning("%s. The master's holds", problem)
+    ours, theirs = (flatten(one.job.plain() | {"algorithm": one.algorithm.portable()}) for one in (own, served))
+    for key in own.overridden:
+        under = [name for name in ours | theirs if f"{name}.".startswith(f"{key}.")]
+        if key not in ("out", "cluster.transport") and any(ours.get(name) != theirs.get(name) for name in under):
+            log.warning("%s has no effect on a worker's command line, since the master decides it", key)
 
 
 def _index_clients(clients: Any) -> tuple[list[str], dict[str, Any]]:

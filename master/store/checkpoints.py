@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,8 +59,11 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, states: ClientStates, settings: CheckpointSettings) -> None:
-        self._folder, self._states, self._settings = folder, states, settings
+    def __init__(
+        self, folder: Path, states: ClientStates, settings: CheckpointSettings, check: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check` raises if the folder is no longer the run's."""
+        self._folder, self._states, self._settings, self._check = folder, states, settings, check
         self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
         self._writing: Future[None] | None = None
         self._next_at = 0.0
@@ -150,6 +153,7 @@ class Checkpoints:
             try:
                 for path in unsynced:
                     sync(path)
+                self._check()
                 # A round that was saved before its evaluation keeps its tensors, and gets a new manifest.
                 again = final.exists()
                 if not again:

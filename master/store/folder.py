@@ -2,10 +2,11 @@
 
 import fcntl
 import os
+import secrets
 import shutil
 from pathlib import Path
 
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
 from fedloom.system.files import writing
@@ -57,9 +58,29 @@ class RunFolder:
             raise InputError(f"another master is running in {path}. Stop it, or choose another 'out'.") from None
         except OSError:
             pass  # some cluster file systems have no locks
+        self._token = secrets.token_hex(16).encode()
         with writing(path):
+            os.pwrite(self._lock, self._token, 0)
+            os.fsync(self._lock)
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
+
+    def is_ours(self) -> bool:
+        """False once the folder has been deleted or moved, or a later master has taken it where there are no locks."""
+        try:
+            return (self.path / ".lock").read_bytes() == self._token
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # a failing disk is reported by whoever writes next
+            return True
+
+    def check(self) -> None:
+        """Call before each write that could spoil another run."""
+        if not self.is_ours():
+            raise FedloomError(
+                f"{self.path} was deleted, moved or taken by another master while this run used it, so the run ends "
+                "here and writes nothing more. If it was moved, run the job again with 'out' naming the new place."
+            )
 
     def clear(self, keep_privacy: bool) -> None:
         """Remove an earlier run's files, and nothing else."""
@@ -72,5 +93,6 @@ class RunFolder:
                     path.unlink()
 
     def close(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if self.is_ours():
+            shutil.rmtree(self.scratch, ignore_errors=True)
         os.close(self._lock)

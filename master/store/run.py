@@ -57,7 +57,7 @@ class Run:
         folder = self.folder = RunFolder(job.out, overwrite)
         cleanup.callback(folder.close)
         self.states = ClientStates(folder.checkpoints / "clients", folder.scratch)
-        self.checkpoints = Checkpoints(folder.checkpoints, self.states, job.checkpoint)
+        self.checkpoints = Checkpoints(folder.checkpoints, self.states, job.checkpoint, folder.check)
         cleanup.callback(self.checkpoints.close)
         files = file_checksums(program)
         stored = None if overwrite else self._find_stored(program, files)
@@ -168,15 +168,18 @@ class Run:
     def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
         """The server has stepped, and these are the new states of the round's clients."""
         self.server._separate()
+        self.folder.check()
         self.states.commit(round, states, self.checkpoints.rounds)
         self.progress.round, self.progress.unfinished = round, line
         self.folder.model.unlink(missing_ok=True)  # of the round at which the run had finished before
 
     def record(self, line: Line) -> None:
+        self.folder.check()
         self.progress.history_crc = history.append(self.folder.metrics, line, self.progress.history_crc or 0)
         self.progress.unfinished, self.progress.monitor = None, self.monitor.snapshot()
 
     def save_best(self, message: Tensors) -> None:
+        self.folder.check()
         write = partial(self.save_model, message)
         self.progress.best = self._best.save(self.progress.round, write, self.checkpoints.rounds)
 
@@ -188,6 +191,7 @@ class Run:
     def save_model(self, message: Tensors, path: Path) -> None:
         with user_code("the algorithm's load()"):
             self.load_model(message)
+        self.folder.check()
         self.model.save(path)
         self.model.release_memory()
 
@@ -197,6 +201,7 @@ class Run:
                 self.progress.client_sizes[client.id] = client.examples
 
     def checkpoint(self, gone: Collection[str], wait: bool = False) -> None:
+        self.folder.check()
         progress = self.progress
         progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
         self.checkpoints.save(progress, self.server.snapshot(), [self.folder.metrics], wait)

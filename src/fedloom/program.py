@@ -22,6 +22,9 @@ class Program:
     job: Job
     task: Component[Task]
     algorithm: Component[Algorithm]
+    #: The job's keys that its file or an override gives, and those of the overrides.
+    given: frozenset[str] = frozenset()
+    overridden: tuple[str, ...] = ()
 
     def build_task(self, worker: int = 0) -> Task:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere

@@ -26,7 +26,7 @@ def test_a_client_that_holds_the_interpreter_lock_is_no_failure(cli):
 def test_a_client_that_keeps_killing_its_worker_is_named(cli, train, phase, round):
     rig = Rig(cli, FRAGILE, clients_per_round=1.0)
     poison = rig.plan("SIGKILL", phase, round, client="c07", repeat=True)
-    assert f"the client 'c07' killed its worker 3 times in round {round}" in rig.run().wait(1)
+    assert f"the client 'c07' killed its worker 4 times in round {round}" in rig.run().wait(1)
     rig.release(poison)
     rig.run().wait(0)
     rig.assert_undisturbed(train)

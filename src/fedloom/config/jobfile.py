@@ -28,6 +28,8 @@ class JobFile:
     job: Job
     folder: Path
     overridden: tuple[str, ...]
+    #: The keys that the file or an override gives, as against the defaults.
+    given: frozenset[str] = frozenset()
 
     def base(self, key: str) -> Path:
         """The folder that a relative path under `key` starts from."""
@@ -108,6 +110,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Over
     except ValidationError as error:
         raise input_error(error, Job) from None
 
+    given = frozenset(flatten(found.job.model_dump(exclude_unset=True)))
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
     paths = {key: absolute(values[key], found.base(key)) for key in _PATH_KEYS if values.get(key)}
-    return JobFile(found.job.replace(paths), folder, found.overridden)
+    return JobFile(found.job.replace(paths), folder, found.overridden, given)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
 from typing import Any
@@ -28,9 +28,9 @@ class Reporter:
         self._plain = None if job.cluster.workers and has_terminal() else PlainLines(self._status)
 
     @contextmanager
-    def follow(self, status: Status) -> Iterator[None]:
+    def follow(self, status: Status, holds_folder: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """The master must hold the run folder by now."""
-        self._master_status = status
+        self._master_status, self._holds_folder = status, holds_folder
         with ExitStack() as cleanup:
             cleanup.enter_context(self._ticking())
             for tracker in self._trackers:
@@ -58,7 +58,7 @@ class Reporter:
     @contextmanager
     def _ticking(self) -> Iterator[None]:
         def tick() -> None:
-            while not ended.wait(_TICK_SECONDS):
+            while not ended.wait(_TICK_SECONDS) and self._holds_folder():
                 status_file.publish(self._job.out, self._status())
                 if self._plain:
                     self._plain.break_silence()
@@ -71,4 +71,5 @@ class Reporter:
         finally:
             ended.set()
             thread.join()
-            status_file.withdraw(self._job.out)
+            if self._holds_folder():
+                status_file.withdraw(self._job.out)

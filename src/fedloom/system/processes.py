@@ -1,4 +1,4 @@
-"""Signal handlers that last for one block, and child processes that cannot outlive their parent."""
+"""Signals: handlers that last for one block, interrupting the main thread, and children that die with their parent."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _PR_SET_PDEATHSIG = 1
 
@@ -33,3 +33,24 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set outside Python
+
+
+#: What `call_in_main_thread` has sent and the main thread has yet to call. By default SIGURG does nothing.
+_interruptions: list[Callable[[], None]] = []
+
+
+def _interrupt(_: signal.Signals) -> None:
+    while _interruptions:
+        _interruptions.pop()()
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """Inside, other threads can use `call_in_main_thread`."""
+    _interruptions.clear()
+    return handling([signal.SIGURG], _interrupt)
+
+
+def call_in_main_thread(call: Callable[[], None]) -> None:
+    """Have the main thread make a call that may raise, even while it sleeps or waits."""
+    _interruptions.append(call)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)

@@ -17,6 +17,10 @@ from fedloom.transport.rendezvous import ChannelStore, Rendezvous
 _EXTRA_SECONDS = 5
 _NCCL_ADVICE = "NCCL picks its own interface, whatever these addresses: name the right one in NCCL_SOCKET_IFNAME. "
 
+IN_THE_CLEAR = (
+    "cluster.tls does not cover %s, so tensors travel in the clear. Set cluster.transport: grpc on the master"
+)
+
 
 def gpu_id(device: torch.device) -> str:
     """Equal for two processes that NCCL would refuse as ranks of one GPU."""

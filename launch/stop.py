@@ -1,0 +1,73 @@
+"""How a master answers signals: it acknowledges the first and stops at a safe point, and obeys the second at once."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from fedloom.errors import Interrupted, StoppedError
+from fedloom.master.halt import Halt
+from fedloom.system.processes import STOP_SIGNALS, call_in_main_thread, handling, interruptible
+
+#: Launchers and terminals may deliver one signal twice. An echo this early must not cut a checkpoint short.
+_ECHO_SECONDS = 2.0
+#: How long the main thread may take to unwind, before the process exits under it.
+_UNWIND_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+
+log = logging.getLogger("fedloom")
+# Or a loader's signals would pass for ours.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+@contextmanager
+def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterator[None]:
+    """`saving` tells whether the master is writing its last checkpoint. `may_exit` is false in a user's program.
+
+    Python runs a handler only between its own instructions. So a thread listens too, which hears a signal while the
+    main one is held in native code.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ended = threading.Event()
+
+    def interrupt() -> None:
+        if not ended.is_set():
+            raise Interrupted(StoppedError.exit_code)
+
+    def listen() -> None:
+        first = 0.0
+        with open(reading, "rb", buffering=0) as numbers:
+            while number := numbers.read(1):
+                if number[0] in STOP_SIGNALS and not first:
+                    first, name = time.monotonic(), signal.Signals(number[0]).name
+                    log.info("got %s, so stopping at the next safe point. Send it again to stop at once.", name)
+                elif number[0] in (signal.SIGINT, signal.SIGTERM):
+                    early = first + _ECHO_SECONDS - time.monotonic()
+                    ended.wait(max(0, early))
+                    while early > 0 and saving() and not ended.wait(_POLL_SECONDS):
+                        pass
+                    if not ended.is_set():
+                        log.error("stopping at once. The run can resume from its last checkpoint.")
+                        call_in_main_thread(interrupt)
+                        if not ended.wait(_UNWIND_SECONDS) and may_exit:
+                            os._exit(StoppedError.exit_code)
+
+    def stop(number: signal.Signals) -> None:
+        halt.set(StoppedError(f"stopped by {number.name}. Run the job again to resume."))
+
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    listener = threading.Thread(target=listen, name="fedloom-signals", daemon=True)
+    listener.start()
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, writing)
+        cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing, warn_on_full_buffer=False))
+        cleanup.enter_context(handling(STOP_SIGNALS, stop))
+        cleanup.enter_context(interruptible())
+        cleanup.callback(ended.set)
+        yield

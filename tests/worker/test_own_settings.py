@@ -1,0 +1,50 @@
+"""What a worker's own job and command line say is obeyed, refused or reported."""
+
+import pytest
+
+from fedloom.launch.certs import make_certs
+from support.jobs import PLAIN, write_job
+from support.processes import free_address
+
+
+@pytest.mark.parametrize(
+    ("transport", "refusing"), [("gloo", ["grpc"]), ("rpc", ["grpc", "gloo", "nccl"]), ("grpc", [])]
+)
+def test_a_worker_takes_no_transport_that_is_less_safe_than_its_own(cli, tmp_path, transport, refusing):
+    job, address = write_job(tmp_path, PLAIN, cluster={"workers": 1}), free_address()
+    master = cli.start("master", job, "--listen", address, f"cluster.transport={transport}")
+    for own in refusing:
+        named = write_job(tmp_path, PLAIN, "own.yaml", cluster={"transport": own})
+        for arguments in ([job, f"cluster.transport={own}"], [named]):
+            assert f"less safe than this worker's {own}" in cli("worker", *arguments, "--master", address, code=2)
+    said = cli("worker", job, "--master", address, *(["cluster.transport=rpc"] if transport == "grpc" else []))
+    assert ("runs any code it is sent" in said) == (transport == "rpc")
+    assert master.wait(0).count("less safe") == 2 * len(refusing)
+
+
+@pytest.mark.parametrize("transport", ["gloo", "grpc"])
+def test_tls_with_tensors_in_the_clear_is_warned_of_at_both_ends(cli, tmp_path, transport):
+    make_certs(tmp_path, [])
+    tls = {"ca": "ca.pem", "cert": "master.pem", "key": "master.key"}
+    job, address = (
+        write_job(tmp_path, PLAIN, cluster={"workers": 1, "tls": tls, "transport": transport}),
+        free_address(),
+    )
+    for process in (cli.start("master", job, "--listen", address), cli.start("worker", job, "--master", address)):
+        assert ("tensors travel in the clear" in process.wait(0)) == (transport == "gloo")
+
+
+def test_a_key_that_the_master_overrules_is_reported(cli, tmp_path):
+    job, address = write_job(tmp_path, PLAIN, cluster={"workers": 1}), free_address()
+    master = cli.start("master", job, "--listen", address, "seed=3")
+    privacy = "privacy={clip: 1, noise: 1, delta: 1e-5}"
+    assert "Only the master can provide it" in cli("worker", job, "--master", address, privacy, code=2)
+    private = write_job(tmp_path, PLAIN, "private.yaml", privacy={"clip": 1, "noise": 1, "delta": 1e-5})
+    keys = ["client.optimizer.lr=7", "algorithm=fedprox", "seed=3", "cluster.device=cpu", "task.hidden=6"]
+    said = cli("worker", private, "--master", address, *keys)
+    assert [line.split()[1] for line in said.splitlines() if "has no effect" in line] == [
+        "client.optimizer.lr",
+        "algorithm",
+    ]
+    assert "this worker's job has privacy" in said
+    master.wait(0)

@@ -1,7 +1,7 @@
 """The only code that a user must write: a model, its data and its loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ class Task(ABC):
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The model's output and the target that `loss` and the metrics compare it with."""
-        if isinstance(batch, Mapping | Tensor) or not hasattr(batch, "__len__") or len(batch) != 2:
+        if not (len(batch) == 2 if isinstance(batch, (list, tuple)) else _may_unpack(batch)):
             raise InputError(
                 f"a batch is a {type(batch).__name__}, and not a pair of inputs and target. "
                 "Define forward(model, batch) on the task, and return the output and the target."
@@ -92,6 +92,10 @@ class Task(ABC):
     def start(self, model: nn.Module) -> None:  # noqa: B027
         """Called once wherever the model runs, with the job's starting weights (after `init`) on
         their device, also on a worker that joins late. The place to keep a reference model."""
+
+
+def _may_unpack(batch: Any) -> bool:
+    return isinstance(batch, Iterable) and not isinstance(batch, Mapping | Tensor)
 
 
 def overrides(task: Task, method: str) -> bool:

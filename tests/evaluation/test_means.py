@@ -68,6 +68,12 @@ CASES = {
     "ignored": Case(example=some_ignored, metric=masked),
     "ignored_unmasked": Case(example=some_ignored, metric=accuracy),
     "ignored_counted": Case(example=some_ignored, metric=divided, count=labelled),
+    "ignored_late": Case(  # plain batches come first, so the loss is no longer watched
+        loss=nn.CrossEntropyLoss(ignore_index=7),
+        wrap=lambda items: [*items[:-1], (items[-1][0], torch.tensor(7))],
+        metric=accuracy,
+    ),
+    "numbers": Case(example=lambda x, y: (x, x[:3]), loss=nn.MSELoss(), metric=lambda out, y, _: out.abs().mean()),
     "ignored_class": Case(loss=nn.CrossEntropyLoss(ignore_index=0, label_smoothing=0.1), metric=accuracy),
     "masked_numbers": Case(
         example=lambda x, y: (x, x[:3].relu()),

@@ -6,6 +6,7 @@ from fedloom import InputError
 from fedloom.model.side_effects import SideEffects
 from support.jobs import PLAIN
 from support.tiny_llama import instructions, tiny_tokenizer, write_jsonl
+from support.zoo import Case, Net
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
@@ -18,6 +19,15 @@ def test_a_frozen_parameter_is_judged_by_its_values(dtype):
     frozen.copy_(frozen.flip(0))  # the same sum
     with pytest.raises(InputError, match="changed the frozen parameter table"):
         effects.check()
+
+
+def test_a_counter_outside_the_buffers_gets_one_warning(train, caplog):
+    def forward(model, x):
+        model.calls += 1
+        return model.net(x) * model.scale
+
+    train(PLAIN, task=Case(lambda: Net(forward, net=nn.Linear(4, 3), calls=0, scale=2.0)))
+    assert caplog.text.count("changed the plain attribute 'calls' of the model") == 1
 
 
 def test_lora_trains_a_mixture_of_experts(train, tmp_path):

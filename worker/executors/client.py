@@ -107,11 +107,10 @@ class Resident:
     loader: Loader
     compiled: Compiled | None = None
     graphs: Graphs | None = None
-    loss: Loss = field(init=False)
     streams: Streams = field(init=False)
 
     def __post_init__(self) -> None:
-        self.loss, self.streams = Loss(self.task), streams_in_passes(self.task, self.model.module)
+        self.streams = streams_in_passes(self.task, self.model.module)
 
 
 class LocalClient:
@@ -126,7 +125,7 @@ class LocalClient:
         self.counts: Counter[str] = Counter()
         self._resident, self._settings = resident, resident.job.client
         self._data, self._plan, self._tick = data, plan, tick
-        self._meter = Meter(resident.metrics)
+        self._loss, self._meter = Loss(resident.task), Meter(resident.metrics)
         #: The current batch's readings. None until its first pass.
         self._readings: list[Reading] | None = None
         self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
@@ -263,7 +262,7 @@ class LocalClient:
                 output, target = task.forward(module, part.batch)
             else:
                 output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
-            measured = self._resident.loss(output, target, part.examples)
+            measured = self._loss(output, target, part.examples)
             first = self._readings is None
             return measured, self._meter.read(module, output, target, measured) if first else None
 

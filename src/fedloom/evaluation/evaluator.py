@@ -55,7 +55,7 @@ class Evaluator:
 
     def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
         self._job, self._task, self._model = job, task, model
-        self._metrics, self._loss = metrics_of(task), Loss(task)
+        self._metrics = metrics_of(task)
         self._streams = streams_in_passes(task, model.module)
         self._loader = Loader(task, model.device, job.cluster.loader_workers)
 
@@ -118,7 +118,7 @@ class Evaluator:
         try:
             with autocast(self._job, self._model.device):
                 output, target = task.forward(module, batch.batch)
-                meter.add(meter.read(module, output, target, self._loss(output, target, batch.examples)))
+                meter.add(meter.read(module, output, target, Loss(task)(output, target, batch.examples)))
         except Exception as error:
             advise(error, self._job)
             raise

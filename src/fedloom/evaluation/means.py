@@ -44,6 +44,8 @@ _SUMMED = object()
 class _Labels(NamedTuple):
     """Of one cross-entropy."""
 
+    target: Tensor
+    ignore_index: int
     kept: Count
     weight: Count
     weighted: bool
@@ -52,14 +54,12 @@ class _Labels(NamedTuple):
 
 
 def _labels(target: Tensor, weight: Tensor | None = None, ignore_index: int = -100) -> _Labels:
-    if weight is None and target.is_cpu and target.ndim == 1 and ignore_index not in (labels := target.tolist()):
-        return _Labels(len(labels), len(labels), False, True)
     keep = target != ignore_index
     kept: Count = int(keep.sum()) if target.is_cpu else keep.sum()
     if weight is None:
-        return _Labels(kept, kept, False, isinstance(kept, int) and kept == target.numel())
+        return _Labels(target, ignore_index, kept, kept, False, isinstance(kept, int) and kept == target.numel())
     exact = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
-    return _Labels(kept, (exact[target.long() * keep] * keep).sum(), True, False)
+    return _Labels(target, ignore_index, kept, (exact[target.long() * keep] * keep).sum(), True, False)
 
 
 def _on_labels(function: Any, input: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, _Labels | None]:
@@ -169,9 +169,9 @@ class Measured:
     count: Count
     #: What a metric is a mean over, unless it shows otherwise.
     usual: Count
-    examples: int
-    #: Whether all of these are the same, and the metrics need no watching.
+    #: Whether that holds for every metric, so that none needs watching.
     plain: bool
+    examples: int
 
     def mean(self, metric: Callable[..., Any], output: Any, target: Any, model: Any) -> tuple[Any, Count]:
         """A metric's value, and what it is a mean over."""
@@ -186,32 +186,50 @@ class Measured:
         return value, self.usual if over is None else over * (self.count != 0)
 
 
+class _Habit(NamedTuple):
+    """What a loss that was a plain mean did with a batch. It is taken to do the same with another of that shape."""
+
+    shape: tuple[int, ...]
+    per_example: int
+    ignore_index: int | None
+
+    def fits(self, target: Any, examples: int) -> bool:
+        if not (type(target) is Tensor and target.shape == (examples, *self.shape)):
+            return False
+        return self.ignore_index is None or (target.is_cpu and self.ignore_index not in target.tolist())
+
+
 class Loss:
-    """A task's loss."""
+    """A task's loss, for the batches of one client.
+
+    Watching costs a tenth of a small model's step, so a loss that has shown itself to be a plain mean is spared it.
+    """
 
     def __init__(self, task: Task) -> None:
-        self._task, self._own_loss, self._own_count = task, overrides(task, "loss"), overrides(task, "count")
+        self._task, self._own_count = task, overrides(task, "count")
+        self._habit = None if self._own_count or overrides(task, "loss") else _Habit((), 1, -100)
 
     def __call__(self, output: Any, target: Any, examples: int) -> Measured:
         """`examples` is from the loader, since no target's shape can be trusted to show them."""
-        task = self._task
-        count = task.count(target) if self._own_count else examples
-        over: Any
-        if not self._own_loss and type(target) is type(output) is Tensor and not target.is_floating_point():
-            loss, over = _on_labels(
-                functional.cross_entropy, output, target
-            )  # the default, without the cost of a watch
-        else:
-            with _Watch(target, examples) as watch:
-                loss = task.loss(output, target)
-            _check(loss)
-            over = watch.over(loss)
-            if over is None and any(each.weighted or (loss.is_cpu and not each.even) for each in watch.labels):
-                _warn_of_mixture(type(task))
+        task, habit = self._task, self._habit
+        if habit and habit.fits(target, examples):
+            return Measured(task.loss(output, target), habit.per_example * examples, examples, examples, True, examples)
+        with _Watch(target, examples) as watch:
+            loss = task.loss(output, target)
+        _check(loss)
+        count, over = task.count(target) if self._own_count else examples, watch.over(loss)
+        if over is None and any(each.weighted or (loss.is_cpu and not each.even) for each in watch.labels):
+            _warn_of_mixture(type(task))
         if isinstance(over, _Labels):
             plain = over.even and bool(over.kept == examples) and not self._own_count
+            if plain and over.target is target and target.ndim == 1:
+                self._habit = _Habit((), 1, over.ignore_index)
             usual = over.kept if over.weighted and self._own_count else count
-            return Measured(loss, over.weight, count, usual, examples, plain)
+            return Measured(loss, over.weight, count, usual, plain, examples)
         if over is None or self._own_count:
-            return Measured(loss, count, count, count, examples, not self._own_count)
-        return Measured(loss, over, count, count, examples, isinstance(over, int) and not watch.selected)
+            return Measured(loss, count, count, count, not self._own_count, examples)
+        if not isinstance(over, int) or watch.selected:
+            return Measured(loss, over, count, count, False, examples)
+        if type(target) is Tensor and not watch.labels and not over % examples:
+            self._habit = _Habit(target.shape[1:], over // examples, None)
+        return Measured(loss, over, count, count, True, examples)

@@ -45,9 +45,11 @@ def _takes_three(function: Any) -> bool:
 
 
 def _number(name: str, value: Any) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value
+    if isinstance(value, np.ndarray) and value.size == 1:
+        return value.item()
     if isinstance(value, Tensor | np.ndarray):
-        if math.prod(value.shape) == 1:
-            return value if isinstance(value, Tensor) else value.item()
         raise InputError(
             f"the metric '{name}' gave the shape {list(value.shape)}. Return its mean, or give each value a metric."
         )
@@ -151,7 +153,7 @@ class Meter:
 
     def read(self, model: nn.Module, output: Any, target: Any, measured: Measured) -> Reading:
         reading = Reading(measured.count, {"loss": (measured.loss.detach(), measured.over)}, {})
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # quicker than no_grad
             for name, function in self._means.items():
                 value, over = measured.mean(function, output, target, model)
                 reading.means[name] = _number(name, value), over

@@ -114,7 +114,10 @@ class Loader:
         batches: Iterable[Any]
         if self._may_slice and type(dataset) is TensorDataset:
             batches = (
-                [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
+                [
+                    tensor.index_select(0, indices if tensor.is_cpu else indices.to(tensor.device))
+                    for tensor in dataset.tensors
+                ]
                 for indices, _ in draws
             )
         elif self._processes:
@@ -131,4 +134,4 @@ class Loader:
         else:
             batches = map(_Batches(self._task, dataset, self._streams).__getitem__, draws)
         pairs = zip(batches, sizes, strict=True)
-        return (Loaded(to_device(batch, self._device), len(indices)) for batch, (indices, _) in pairs)
+        return (Loaded(to_device(batch, self._device), indices.numel()) for batch, (indices, _) in pairs)

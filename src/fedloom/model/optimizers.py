@@ -95,7 +95,7 @@ def step(optimizer: Optimizer) -> None:
     plain = plain and not torch_private.step_is_watched(optimizer)
     trained = [parameter for parameter in group["params"] if parameter.grad is not None] if plain else []
     if set(map(type, trained)) == {nn.Parameter}:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # quicker than no_grad
             torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
         return
     try:

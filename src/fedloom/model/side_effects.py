@@ -1,5 +1,6 @@
 """What a forward pass can leave in a model beside its weights. None of it may reach the next client."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 from fedloom.errors import InputError, UnskippableError
 from fedloom.model.tensors import as_bytes, map_tensors
 from fedloom.model.torch_private import non_persistent, own_buffers, version
+from fedloom.system.text import some_of
 
 _CHUNK = 1 << 20
+
+log = logging.getLogger("fedloom")
 
 
 def _signature(tensor: Tensor) -> int:
@@ -32,6 +36,11 @@ def _extra_text(layer: nn.Module) -> str:
     return repr(map_tensors(_signature, layer.get_extra_state(), plain))  # type: ignore[arg-type]
 
 
+def _numbers(layer: nn.Module) -> dict[str, str]:
+    found = vars(layer).items()
+    return {name: repr(value) for name, value in found if type(value) in (int, float) and not name.startswith("_")}
+
+
 class SideEffects:
     def __init__(self, module: nn.Module, frozen: Mapping[str, Tensor]) -> None:
         """Takes note of the model as it is."""
@@ -45,6 +54,7 @@ class SideEffects:
         self._frozen = {name: (tensor, version(tensor)) for name, tensor in frozen.items()}
         self._signatures = {name: _signature(tensor) for name, tensor in frozen.items()}
         self._checked = False
+        self._numbers = [(path, owner, _numbers(owner)) for path, owner, _ in self._owners]
         self._extras = [
             (path, owner, _extra_text(owner))
             for path, owner, _ in self._owners
@@ -81,4 +91,21 @@ class SideEffects:
                 if self._signatures[name] != _signature(tensor):
                     raise InputError(f"training changed the frozen parameter {name}. To average it, make it a buffer.")
                 self._frozen[name] = tensor, version(tensor)
+        if not self._checked:
+            self._warn_of_counters()
         self._checked = True
+
+    def _warn_of_counters(self) -> None:
+        """Only a warning, since a number that a layer notes and never reads does no harm."""
+        changed = [
+            f"{path}.{name}".lstrip(".")
+            for path, owner, before in self._numbers
+            for name, text in _numbers(owner).items()
+            if before.get(name, text) != text
+        ]
+        if changed:
+            log.warning(
+                "training changed the plain attribute %s of the model. It is not averaged or saved, and passes from "
+                "client to client within a worker. If the model reads it, make it a buffer with register_buffer().",
+                some_of(changed),
+            )

@@ -85,6 +85,13 @@ class Odd(fedloom.Task):
         return {"accuracy": Hits()}
 
 
+class Weighted(Odd):
+    """Its `count` is not what its loss is a mean over."""
+
+    def loss(self, output, target):
+        return nn.functional.cross_entropy(output.flatten(0, 1), target.flatten(), torch.tensor([0.2, 1.0, 5.0]))
+
+
 class Deep(Odd):
     """Sixteen frozen layers, which a kept copy shares. Writes the share of their bytes that rank 1 holds."""
 

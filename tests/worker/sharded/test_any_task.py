@@ -20,11 +20,11 @@ ADAM = {"name": "adamw", "lr": 0.02, "eps": 1e-2}
     [
         (3, {"algorithm": "scaffold", "client": {"optimizer": ADAM, "state": "keep", "steps": 2, "clip": 0.1}}, 2e-6),
         (2, {"algorithm": {"name": "fedprox", "mu": 0.5}, "client": {"optimizer": ADAM, "state": "average"}}, 2e-6),
-        (2, {"algorithm": "fednova", "client": {"optimizer": MOMENTUM, "accumulate": 2}}, 2e-6),
+        (2, {"name": "Weighted", "algorithm": "fednova", "client": {"optimizer": MOMENTUM, "accumulate": 2}}, 2e-6),
         # Rounding may tip a value over to the next of int8's levels.
         (2, {"algorithm": f"{TASKS}:HalfStep", "compression": "int8", "cluster": {"loader_workers": 1}}, 1e-3),
     ],
-    ids=["scaffold-keep", "fedprox-average", "fednova", "own-int8"],
+    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8"],
 )
 def test_several_ranks_match_one(run, odd_job, assert_alike, ranks, changes, tolerance):
     job = odd_job(**changes)

@@ -1,5 +1,7 @@
 """Ordinary PyTorch either trains as a plain loop does, or gets a message with the cure."""
 
+import multiprocessing
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -78,9 +80,13 @@ def test_evaluation_leaves_no_trace_in_an_observer():
     torch.testing.assert_close(model.weights(), before, atol=0, rtol=0)
 
 
-def test_a_refusal_from_a_loader_process_has_no_traceback(train):
-    with pytest.raises(fedloom.InputError, match=r"^[^\n]*Define collate[^\n]*$"):
-        train(PLAIN, task=REFUSED["ragged"][0], cluster={"loader_workers": 1})
+@pytest.mark.parametrize("every", [0, 1])
+@pytest.mark.parametrize("name", ["ragged", "int32"])
+def test_a_refusal_leaves_no_loader_process_and_no_traceback_of_one(train, name, every):
+    task, message = REFUSED[name]
+    with pytest.raises(fedloom.InputError, match=message) as refusal:
+        train(PLAIN, task=task, cluster={"loader_workers": 1}, eval={"every": every})
+    assert "Traceback" not in str(refusal.value) and not multiprocessing.active_children()
 
 
 def test_sparse_gradients_name_the_optimizers_that_take_them(train):

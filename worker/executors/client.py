@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
@@ -144,7 +144,7 @@ class LocalClient:
 
     def batches(self) -> Iterator[Any]:
         loaded = self._resident.loader.load(self._data, self._plan.draws())
-        with seeded(self._resident.streams, self._plan.seed):
+        with closing(loaded), seeded(self._resident.streams, self._plan.seed):
             for size in self._plan.steps:
                 batch = list(islice(loaded, size))
                 seed_all(derive(self._plan.seed, self.steps), self.model.device)

@@ -1,6 +1,7 @@
 """Evaluation in fixed shards with ordered sums: the same numbers on the master and on any workers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -106,8 +107,9 @@ class Evaluator:
         self._model.reset()
         self._model.module.eval()
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
-        with self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):
-            for start, batch in zip(starts, self._loader.load(dataset, draws), strict=True):
+        batches = self._loader.load(dataset, draws)
+        with closing(batches), self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):
+            for start, batch in zip(starts, batches, strict=True):
                 tick()
                 seed_all(derive(seed, start), self._model.device)
                 self._read(batch, meter)

@@ -3,8 +3,8 @@
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Generator, Iterable
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import tee
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from fedloom.errors import InputError
 from fedloom.model.seeding import seed_all
 from fedloom.model.streams import Streams, seeded, streams_of
 from fedloom.model.tensors import to_device
+from fedloom.model.torch_private import end_loader_processes
 from fedloom.system.processes import die_with_parent
 from fedloom.task import Task, overrides
 
@@ -82,12 +83,6 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _raise_refusal(batch: Any) -> Any:
-    if isinstance(batch, InputError):
-        raise batch
-    return batch
-
-
 def _start_loader(parent: int, _index: int) -> None:
     # A loader that outlived its worker would keep the worker's sockets open, and hide its death.
     die_with_parent(parent)
@@ -108,10 +103,10 @@ class Loader:
         self._may_slice = not overrides(task, "collate")
         self._streams = {} if self._may_slice else streams_of({"task": task})
 
-    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Iterator[Any]:
-        """A `Loaded` for each draw."""
+    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Any, None, None]:
+        """A `Loaded` for each draw. Closing it ends its processes."""
         draws, sizes = tee(draws)
-        batches: Iterable[Any]
+        batches: Generator[Any, None, None]
         if self._may_slice and type(dataset) is TensorDataset:
             batches = (
                 [
@@ -121,17 +116,30 @@ class Loader:
                 for indices, _ in draws
             )
         elif self._processes:
-            batches = DataLoader(
-                _Batches(self._task, dataset, self._streams),
-                batch_size=None,
-                sampler=((indices.numpy(), seed) for indices, seed in draws),
-                collate_fn=_unchanged,
-                num_workers=self._processes,
-                worker_init_fn=partial(_start_loader, os.getpid()),
-                multiprocessing_context="fork" if sys.platform == "linux" else None,
-            )
-            batches = map(_raise_refusal, batches)
+            batches = self._from_processes(dataset, draws)
         else:
-            batches = map(_Batches(self._task, dataset, self._streams).__getitem__, draws)
-        pairs = zip(batches, sizes, strict=True)
-        return (Loaded(to_device(batch, self._device), indices.numel()) for batch, (indices, _) in pairs)
+            source = _Batches(self._task, dataset, self._streams)
+            batches = (source[draw] for draw in draws)
+        with closing(batches):
+            for batch, (indices, _) in zip(batches, sizes, strict=True):
+                yield Loaded(to_device(batch, self._device), indices.numel())
+
+    def _from_processes(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Any, None, None]:
+        loader = DataLoader(
+            _Batches(self._task, dataset, self._streams),
+            batch_size=None,
+            sampler=((indices.numpy(), seed) for indices, seed in draws),
+            collate_fn=_unchanged,
+            num_workers=self._processes,
+            worker_init_fn=partial(_start_loader, os.getpid()),
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+        )
+        batches = iter(loader)
+        try:
+            for batch in batches:
+                if isinstance(batch, InputError):
+                    raise batch
+                yield batch
+        finally:
+            # A traceback would keep them until their thread ends and kills them, and torch raises at that.
+            end_loader_processes(batches)

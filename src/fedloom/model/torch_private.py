@@ -47,6 +47,11 @@ def copy_each(tensors: Sequence[Any]) -> Sequence[Tensor]:
     return torch._foreach_mul(tensors, 1)  # type: ignore[call-overload]
 
 
+def end_loader_processes(batches: Any) -> None:
+    """Of a `DataLoader`'s iterator, which otherwise ends them when it is collected."""
+    batches._shutdown_workers()
+
+
 def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything waits for `step()`: a hook, or the wrapper that a learning-rate scheduler puts around it."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)

@@ -1,6 +1,6 @@
 """Training and evaluating on batches that the ranks share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import tee
 from typing import Any
@@ -39,7 +39,7 @@ class PortionLoader(Loader):
         own: Any = shard(indices, self._rank, self._count)  # type: ignore[arg-type]
         return own if len(own) else indices[:1], derive(seed, self._rank) if self._rank else seed
 
-    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Iterator[Portion]:
+    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Portion, None, None]:
         to_load, to_count = tee(draws)
         for batch, (indices, _) in zip(super().load(dataset, map(self._portion, to_load)), to_count, strict=True):
             yield Portion(batch, self._rank < len(indices))

@@ -1,6 +1,6 @@
 """Clients as rows of one data set."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -33,6 +33,27 @@ class Subsets(Mapping[str, Dataset]):
         return len(self._rows)
 
 
+class OnDemand(Mapping[str, Dataset]):
+    """Calls `make` for a client's data set when it is asked for."""
+
+    def __init__(self, clients: Iterable[str], make: Callable[[str], Dataset]):
+        self._clients, self._make = dict.fromkeys(clients), make
+
+    def __getitem__(self, client: str) -> Dataset:
+        if client not in self._clients:
+            raise KeyError(client)
+        return self._make(client)
+
+    def __contains__(self, client: object) -> bool:
+        return client in self._clients
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+
 def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
     """The rows of clients that lie one after another."""
     stops = ends.tolist()
@@ -43,7 +64,7 @@ def holdout(dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: flo
     """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
     kept, held = dict(rows), {}
     for client, own in rows.items():
-        if count := min(round(share * len(own)), len(own) - 1):
+        if (count := min(round(share * len(own)), len(own) - 1)) > 0:
             shuffled = np.asarray(own)[permutation(len(own), derive("holdout", client)).numpy()]
             held[client], kept[client] = np.sort(shuffled[:count]), np.sort(shuffled[count:])
     return Subsets(dataset, kept), Subsets(dataset, held)

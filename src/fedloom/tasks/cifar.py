@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision import datasets
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.folders import download_once
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError
-from fedloom.tasks.classifier import Classifier, crop_and_flip, scale
+from fedloom.tasks.classifier import crop_and_flip, scale
 from fedloom.tasks.models import ImageModel, image_model
+from fedloom.tasks.splits import SplitClassifier
 
 
-class Cifar10(Classifier):
+class Cifar10(SplitClassifier):
     """`data` is a torchvision root, or the unpacked archive in it. Without it, torchvision downloads it."""
 
+    partition: Partition
     source = datasets.CIFAR10
     classes = 10
 
@@ -29,16 +32,18 @@ class Cifar10(Classifier):
         partition: Partition = IID,
         model: ImageModel = "resnet18-gn",
         augment: bool = True,
+        **kwargs: ParentKeys,
     ):
+        super().__init__(**kwargs)
         self.data, self.partition, self.model_name, self.augment = data, partition, model, augment
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 3, 32, self.classes)
 
-    def clients(self) -> Mapping[str, Dataset]:
-        return self.partition.split(_Images(self._read(train=True), self.augment))
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+        return self.partition.split(_Images(self._read(train=True), self.augment and training))
 
-    def test_data(self) -> Dataset:
+    def _test_set(self) -> Dataset:
         return _Images(self._read(train=False), augment=False)
 
     def _read(self, *, train: bool) -> Arrays:

@@ -6,25 +6,29 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import require
-from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import image_model
+from fedloom.tasks.splits import SplitClassifier
 
 
-class Digits(Classifier):
+class Digits(SplitClassifier):
     """Every fifth image is kept for testing."""
 
-    def __init__(self, partition: Partition = IID):
+    partition: Partition
+
+    def __init__(self, partition: Partition = IID, **kwargs: ParentKeys):
+        super().__init__(**kwargs)
         self.partition = partition
 
     def model(self) -> nn.Module:
         return image_model("mlp", 1, 8, 10)
 
-    def clients(self) -> Mapping[str, Dataset]:
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self.partition.split(_digits(test=False))
 
-    def test_data(self) -> Dataset:
+    def _test_set(self) -> Dataset:
         return _digits(test=True)
 
 

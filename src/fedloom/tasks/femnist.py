@@ -9,15 +9,16 @@ from pydantic import PositiveInt
 from torch import nn
 from torch.utils.data import Dataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.folders import subfolder
 from fedloom.datasets.mapped import parse_once
 from fedloom.datasets.users import leaf_files, read_leaf, read_tff, stack_users, tff_files, user_datasets
 from fedloom.errors import InputError
-from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import ImageModel, image_model
+from fedloom.tasks.splits import SplitClassifier
 
 
-class Femnist(Classifier):
+class Femnist(SplitClassifier):
     """`data` holds LEAF's `train/` and `test/`, or TensorFlow Federated's HDF5 files."""
 
     def __init__(
@@ -26,7 +27,9 @@ class Femnist(Classifier):
         only_digits: bool = False,
         max_clients: PositiveInt | None = None,
         model: ImageModel = "lenet",
+        **kwargs: ParentKeys,
     ):
+        super().__init__(**kwargs)
         self.data, self.only_digits, self.max_clients = Path(data), only_digits, max_clients
         self.model_name = model
         self.classes = 10 if only_digits else 62
@@ -34,10 +37,10 @@ class Femnist(Classifier):
     def model(self) -> nn.Module:
         return image_model(self.model_name, 1, 28, self.classes)
 
-    def clients(self) -> Mapping[str, Dataset]:
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self._writers("train")
 
-    def test_data(self) -> Mapping[str, Dataset] | None:
+    def _test_set(self) -> Mapping[str, Dataset] | None:
         return self._writers("test") or None
 
     def _writers(self, part: str) -> Mapping[str, Dataset]:

@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import pil_to_tensor
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.folders import subfolder, visible_entries
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError, suggest
-from fedloom.tasks.classifier import Classifier, crop_and_flip, scale
+from fedloom.tasks.classifier import crop_and_flip, scale
 from fedloom.tasks.models import ImageModel, image_model
+from fedloom.tasks.splits import SplitClassifier
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-class ImageFolder(Classifier):
+class ImageFolder(SplitClassifier):
     """`data` holds `train/CLIENT/CLASS/`, or `train/CLASS/` with a `partition`; and perhaps `test/CLASS/`."""
 
     _meaning_keys = ("classes", "size")
@@ -32,7 +34,9 @@ class ImageFolder(Classifier):
         partition: Partition | None = None,
         model: ImageModel = "resnet18-gn",
         augment: bool = False,
+        **kwargs: ParentKeys,
     ):
+        super().__init__(**kwargs)
         self.data, self.size, self.partition = Path(data), size, partition
         self.model_name, self.augment = model, augment
         self.labels = {_class_key(name): label for label, name in enumerate(classes)}
@@ -42,18 +46,18 @@ class ImageFolder(Classifier):
     def model(self) -> nn.Module:
         return image_model(self.model_name, 3, self.size, len(self.labels))
 
-    def clients(self) -> Mapping[str, Dataset]:
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         train = subfolder(self.data, "train")
         if not train:
             raise InputError(f"{self.data} has no train/ folder. Put the pictures in train/CLIENT/CLASS/.")
         if self.partition:
-            return self.partition.split(self._pictures(train, self.augment))
+            return self.partition.split(self._pictures(train, self.augment and training))
         clients = _folders(train)
         if all(_class_key(client.name) in self.labels and not _folders(client) for client in clients):
             raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
-        return {client.name: self._pictures(client, self.augment) for client in clients}
+        return {client.name: self._pictures(client, self.augment and training) for client in clients}
 
-    def test_data(self) -> Dataset | None:
+    def _test_set(self) -> Dataset | None:
         test = subfolder(self.data, "test")
         return self._pictures(test, augment=False) if test else None
 

@@ -9,32 +9,37 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.folders import download_once, unpacked_name, visible_entries
 from fedloom.datasets.idx import read_idx
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError
-from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import ImageModel, image_model
+from fedloom.tasks.splits import SplitClassifier
 
 
-class Mnist(Classifier):
+class Mnist(SplitClassifier):
     """`data` holds the IDX files, or is a torchvision root. Without it, torchvision downloads them."""
 
+    partition: Partition
     source = "MNIST"  # torchvision's class, and its folder
     train_prefix, test_prefix = "train", "t10k"
     classes = 10
 
-    def __init__(self, data: Path | None = None, partition: Partition = IID, model: ImageModel = "lenet"):
+    def __init__(
+        self, data: Path | None = None, partition: Partition = IID, model: ImageModel = "lenet", **kwargs: ParentKeys
+    ):
+        super().__init__(**kwargs)
         self.data, self.partition, self.model_name = data, partition, model
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 1, 28, self.classes)
 
-    def clients(self) -> Mapping[str, Dataset]:
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self.partition.split(self._read(self.train_prefix))
 
-    def test_data(self) -> Dataset | None:
+    def _test_set(self) -> Dataset | None:
         only_training_data = self._find(self.train_prefix) and not self._find(self.test_prefix)
         return None if only_training_data else self._read(self.test_prefix)
 
@@ -92,8 +97,9 @@ class Emnist(Mnist):
         split: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] = "balanced",
         partition: Partition = IID,
         model: ImageModel = "lenet",
+        **kwargs: ParentKeys,
     ):
-        super().__init__(data, partition, model)
+        super().__init__(data, partition, model, **kwargs)
         self.split = split
         self.train_prefix, self.test_prefix = f"emnist-{split}-train", f"emnist-{split}-test"
         self.classes = {"balanced": 47, "byclass": 62, "bymerge": 47, "letters": 26}.get(split, 10)

@@ -10,15 +10,16 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.mapped import parse_once
 from fedloom.datasets.users import leaf_files, read_leaf, stack_users, user_datasets
-from fedloom.tasks.classifier import Classifier
+from fedloom.tasks.splits import SplitClassifier
 
 #: The 95 printable ASCII characters, from the space on, and one code for all others.
 VOCABULARY = 96
 
 
-class Shakespeare(Classifier):
+class Shakespeare(SplitClassifier):
     """`data` holds LEAF's `train/` and `test/`."""
 
     def __init__(
@@ -27,16 +28,18 @@ class Shakespeare(Classifier):
         max_clients: PositiveInt | None = None,
         hidden: PositiveInt = 256,
         layers: PositiveInt = 2,
+        **kwargs: ParentKeys,
     ):
+        super().__init__(**kwargs)
         self.data, self.max_clients, self.hidden, self.layers = Path(data), max_clients, hidden, layers
 
     def model(self) -> nn.Module:
         return CharLstm(self.hidden, self.layers)
 
-    def clients(self) -> Mapping[str, Dataset]:
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self._roles("train")
 
-    def test_data(self) -> Mapping[str, Dataset] | None:
+    def _test_set(self) -> Mapping[str, Dataset] | None:
         return self._roles("test") or None
 
     def _roles(self, part: str) -> Mapping[str, Dataset]:

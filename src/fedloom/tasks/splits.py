@@ -1,0 +1,89 @@
+"""A classifier whose clients can keep examples for validation, or be held out whole as the test set."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+from torch.utils.data import Dataset
+
+from fedloom.datasets.partition import Partition
+from fedloom.datasets.subsets import OnDemand, holdout
+from fedloom.errors import InputError, suggest
+from fedloom.model.seeding import derive
+from fedloom.task import overrides
+from fedloom.tasks.classifier import Classifier
+
+
+class SplitClassifier(Classifier):
+    """`validation` is a share of each client's examples. `holdout` names clients, or is a share of them."""
+
+    partition: Partition | None = None
+    _validation: float = 0.0
+    _holdout: float | list[str] = 0.0
+
+    def __init__(
+        self,
+        validation: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        holdout: float | str | list[int | str] | None = None,
+    ):
+        self._validation = validation
+        if isinstance(holdout, int | float):  # A bare 3 could mean three clients, or the client "3".
+            if not 0 <= holdout < 1:
+                raise InputError(f"task.holdout is {holdout:g}. Give a share below 1, or a list of ids, such as [3].")
+            self._holdout = holdout
+        elif holdout is not None:
+            self._holdout = [str(name) for name in (holdout if isinstance(holdout, list) else [holdout])]
+        if validation:
+            if overrides(self, "validation_data"):
+                raise InputError(f"{type(self).__name__} defines validation_data(). Remove task.validation.")
+            # Only now, since workers are sent validation work for every task that has this method.
+            self.validation_data = self._validation_data  # type: ignore[method-assign]
+
+    @abstractmethod
+    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+        """Every client with all of its examples, which may be augmented only for `training`."""
+
+    @abstractmethod
+    def _test_set(self) -> Dataset | Mapping[str, Dataset] | None:
+        """The test set that comes with the data."""
+
+    def clients(self) -> Mapping[str, Dataset]:
+        everyone = self._all_clients(training=True)
+        if not (self._validation or self._holdout):
+            return everyone
+        held = set(self._held_out(everyone))
+        if not (ids := [client for client in everyone if client not in held]):
+            raise InputError("task.holdout leaves no client to train. Hold fewer out.")
+        return OnDemand(ids, lambda client: self._split(everyone, client)[0][client])
+
+    def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
+        if not self._holdout:
+            return self._test_set()
+        everyone = self._as_they_are
+        for name in self._holdout if isinstance(self._holdout, list) else []:
+            if name not in everyone:
+                raise InputError(f"task.holdout: there is no client '{name}'. {suggest(name, everyone)[:300]}")
+        if not (ids := self._held_out(everyone)):
+            raise InputError(f"task.holdout: {self._holdout} of {len(everyone)} clients is none. Raise it.")
+        return OnDemand(ids, everyone.__getitem__)
+
+    def _validation_data(self, client: str) -> Dataset | None:
+        return self._split(self._as_they_are, client)[1].get(client)
+
+    @cached_property
+    def _as_they_are(self) -> Mapping[str, Dataset]:
+        return self._all_clients(training=False)
+
+    def _split(self, everyone: Mapping[str, Dataset], client: str) -> tuple[Mapping[str, Dataset], ...]:
+        dataset = everyone[client]
+        return holdout(dataset, {client: range(len(dataset))}, self._validation)  # type: ignore[arg-type]
+
+    def _held_out(self, everyone: Mapping[str, Dataset]) -> list[str]:
+        if isinstance(self._holdout, list):
+            return [client for client in self._holdout if client in everyone]
+        if self.partition and self.partition.name != "column":  # Its clients are in a random order.
+            return list(everyone)[len(everyone) - round(self._holdout * len(everyone)) :]
+        # By the id alone, so that hosts which have different clients agree about each.
+        return [client for client in everyone if derive("test client", client) < self._holdout * 2**63]

@@ -1,11 +1,16 @@
-"""What the built-in classifiers share: their metrics, and the preparation of colour images."""
+"""What the built-in classifiers share: their loss and metrics, and the preparation of colour images."""
 
 from collections.abc import Mapping
+from functools import cache
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from fedloom.errors import InputError
 from fedloom.task import Metric, Task
+from fedloom.tasks.class_metrics import BY_NAME, MAX_CLASSES, MetricName
 
 
 def accuracy(output: Tensor, target: Tensor, model: nn.Module) -> Tensor:
@@ -13,8 +18,40 @@ def accuracy(output: Tensor, target: Tensor, model: nn.Module) -> Tensor:
 
 
 class Classifier(Task):
+    """A subclass sets `classes`, their number, before it calls this constructor."""
+
+    classes: int
+    _metric_names: tuple[str, ...] = ()
+    _class_weights: tuple[float, ...] = ()
+
+    def __init__(
+        self,
+        metrics: list[MetricName] | None = None,
+        class_weights: list[Annotated[float, Field(gt=0, le=1e9)]] | None = None,
+    ):
+        self._metric_names = tuple(name for name in metrics or () if name != "accuracy")
+        self._class_weights = tuple(class_weights or ())
+        if self._metric_names and self.classes > MAX_CLASSES:
+            raise InputError(f"task.metrics is for at most {MAX_CLASSES} classes, not {self.classes}. Remove it.")
+        if class_weights is not None and len(class_weights) != self.classes:
+            raise InputError(
+                f"task.class_weights has {len(class_weights)} numbers. Give one for each of the {self.classes} classes."
+            )
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if not self._class_weights:
+            return super().loss(output, target)
+        # torch's own mean divides by the batch's weights, which would undo them at a site that has one class.
+        losses = nn.functional.cross_entropy(output, target, reduction="none")
+        return (losses * _on_device(self._class_weights, target.device)[target]).mean()
+
     def metrics(self) -> Mapping[str, Metric]:
-        return {"accuracy": accuracy}
+        return {"accuracy": accuracy, **{name: BY_NAME[name] for name in self._metric_names}}
+
+
+@cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def crop_and_flip(image: Tensor) -> Tensor:

@@ -17,13 +17,14 @@ class Digits(SplitClassifier):
     """Every fifth image is kept for testing."""
 
     partition: Partition
+    classes = 10
 
     def __init__(self, partition: Partition = IID, **kwargs: ParentKeys):
         super().__init__(**kwargs)
         self.partition = partition
 
     def model(self) -> nn.Module:
-        return image_model("mlp", 1, 8, 10)
+        return image_model("mlp", 1, 8, self.classes)
 
     def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self.partition.split(_digits(test=False))

@@ -29,10 +29,10 @@ class Femnist(SplitClassifier):
         model: ImageModel = "lenet",
         **kwargs: ParentKeys,
     ):
-        super().__init__(**kwargs)
         self.data, self.only_digits, self.max_clients = Path(data), only_digits, max_clients
         self.model_name = model
         self.classes = 10 if only_digits else 62
+        super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 1, 28, self.classes)

@@ -36,15 +36,16 @@ class ImageFolder(SplitClassifier):
         augment: bool = False,
         **kwargs: ParentKeys,
     ):
-        super().__init__(**kwargs)
         self.data, self.size, self.partition = Path(data), size, partition
         self.model_name, self.augment = model, augment
         self.labels = {_class_key(name): label for label, name in enumerate(classes)}
         if len(self.labels) < len(classes):
             raise InputError("task.classes names a class twice. Letter case and leading zeros do not count.")
+        self.classes = len(classes)
+        super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
-        return image_model(self.model_name, 3, self.size, len(self.labels))
+        return image_model(self.model_name, 3, self.size, self.classes)
 
     def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         train = subfolder(self.data, "train")

@@ -99,10 +99,10 @@ class Emnist(Mnist):
         model: ImageModel = "lenet",
         **kwargs: ParentKeys,
     ):
-        super().__init__(data, partition, model, **kwargs)
         self.split = split
         self.train_prefix, self.test_prefix = f"emnist-{split}-train", f"emnist-{split}-test"
         self.classes = {"balanced": 47, "byclass": 62, "bymerge": 47, "letters": 26}.get(split, 10)
+        super().__init__(data, partition, model, **kwargs)
 
     def _upright(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """EMNIST stores images column by column, and counts letters from 1."""

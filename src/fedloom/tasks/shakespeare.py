@@ -22,6 +22,8 @@ VOCABULARY = 96
 class Shakespeare(SplitClassifier):
     """`data` holds LEAF's `train/` and `test/`."""
 
+    classes = VOCABULARY
+
     def __init__(
         self,
         data: Path,

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 from torch.utils.data import Dataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.subsets import OnDemand, holdout
 from fedloom.errors import InputError, suggest
@@ -27,7 +28,9 @@ class SplitClassifier(Classifier):
         self,
         validation: Annotated[float, Field(ge=0, lt=1)] = 0.0,
         holdout: float | str | list[int | str] | None = None,
+        **kwargs: ParentKeys,
     ):
+        super().__init__(**kwargs)
         self._validation = validation
         if isinstance(holdout, int | float):  # A bare 3 could mean three clients, or the client "3".
             if not 0 <= holdout < 1:

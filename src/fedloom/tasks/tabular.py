@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.config.components import ParentKeys
 from fedloom.datasets.cells import category
 from fedloom.datasets.features import Column, Schema
 from fedloom.datasets.folders import data_files, unpacked_name
@@ -21,8 +22,8 @@ from fedloom.datasets.subsets import Subsets, consecutive, holdout
 from fedloom.datasets.table import column_key
 from fedloom.errors import InputError, suggest
 from fedloom.system.text import some_of
-from fedloom.task import Metric, Task
-from fedloom.tasks.classifier import accuracy
+from fedloom.task import Metric
+from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import FillGaps, Standardize, dense
 
 Value = bool | int | float | str
@@ -41,7 +42,7 @@ class _InUnits(nn.Module):
         return output.flatten() * self.scale
 
 
-class Csv(Task):
+class Csv(Classifier):
     """With `classes` it classifies; without, it predicts a number."""
 
     _meaning_keys = ("classes", "features", "categories", "target_scale")
@@ -62,7 +63,10 @@ class Csv(Task):
         hidden: list[PositiveInt] | None = None,
         standardize: bool = True,
         target_scale: PositiveFloat = 1.0,
+        **kwargs: ParentKeys,
     ):
+        if not classes and (key := next((key for key, value in kwargs.items() if value), None)):
+            raise InputError(f"task.{key} is for a classifier. Remove it, or set task.classes.")
         if classes and target_scale != 1:
             raise InputError("task.target_scale is for a target that is a number. Remove it, or task.classes.")
         self.data, self.test, self.partition, self.validation = data, test, partition, validation
@@ -87,6 +91,8 @@ class Csv(Task):
             for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
         ]
         self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
+        self.classes = self.schema.target.width
+        super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
         inputs = self.schema.features
@@ -116,7 +122,7 @@ class Csv(Task):
 
     def metrics(self) -> Mapping[str, Metric]:
         if self.schema.target.codes:
-            return {"accuracy": accuracy}
+            return super().metrics()
         return {"mae": lambda output, target, model: nn.functional.l1_loss(output, target)}
 
     @cached_property

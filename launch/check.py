@@ -92,6 +92,7 @@ def _model_text(executor: Executor) -> str:
     entries = executor.model.layout.entries
     size = sum(entry.size * entry.dtype.itemsize for role in entries.values() for entry in role)
     trainable, frozen = (sum(entry.size for entry in entries[role]) for role in ("parameters", "frozen"))
+    trainable += sum(entry.size for entry in entries["local"] if entry.trainable)
     return f"{trainable:,} trainable and {frozen:,} frozen parameters, {byte_size(size)}, on {executor.model.device}"
 
 

@@ -23,6 +23,7 @@ from fedloom.model.devices import parse_device
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
 from fedloom.task import Task
+from fedloom.worker.executors.own_loop import check_own_loop
 
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -144,6 +145,9 @@ def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: 
     algorithm = load("algorithm", found, Algorithm, algorithms.BUILT_IN, objects)
     trackers = [tracker.plain() for tracker in load_trackers(found)]
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
+    if issubclass(algorithm.cls, algorithms.Local) and not job.client.local:
+        job = job.replace({"client.local": ["*"]})
     with user_code("the algorithm's check()"):
-        check_job(job, algorithm.build())
+        check_job(job, built := algorithm.build())
+    check_own_loop(job, task.cls, built)
     return Program(job, task, algorithm, found.given, found.overridden)

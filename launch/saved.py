@@ -3,19 +3,24 @@
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+from fedloom.aggregation.combination import build_pipeline
+from fedloom.aggregation.pipeline import Pipeline
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.launch.load import load_program
+from fedloom.master.store.client_states import ClientStates
+from fedloom.master.store.sites import SiteFiles
 from fedloom.model.build import (
     MODEL_FILE,
     build_module,
@@ -28,8 +33,14 @@ from fedloom.model.build import (
 )
 from fedloom.model.devices import autocast, claim_device, configure_torch
 from fedloom.model.flat import FlatModel
-from fedloom.model.seeding import seed_all
+from fedloom.model.loader import Loader
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.tensors import Tensors
+from fedloom.system.files import read_sealed
 from fedloom.task import overrides as replaces
+from fedloom.worker.executors.client import Resident
+from fedloom.worker.executors.personal import PersonalModels
+from fedloom.worker.states import SiteStates, site_dir
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +65,8 @@ class SavedRun:
         self.job, self.task = program.job, program.build_task()
         configure_torch(self.job)
         device = claim_device(self.job.cluster.device if runs_model else "cpu", 0)
-        self.model = FlatModel(build_module(self.task, self.job.seed), device)
+        self.model = FlatModel(build_module(self.task, self.job.seed), device, self.job.client.local)
+        self.folder, self._file, self._trained, self._program = folder, model_file(run), trained, program
         if self.task.frozen_base:
             self._check_base(folder / "checkpoints" / "model.json", intended=bool(overrides))
         if runs_model and replaces(self.task, "start"):
@@ -66,6 +78,63 @@ class SavedRun:
                 self.task.start(self.model.module)
         self.model.load_named(trained, str(model_file(run)), saved_roles(self.task))
         self.model.module.eval()
+
+    @cached_property
+    def clients(self) -> Mapping[Any, Any]:
+        seed_all(self.job.seed)
+        return self.task.clients()
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        """The keys of `clients`, by id."""
+        return {str(key): key for key in self.clients}
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return build_pipeline(self.job, self._program.algorithm.build(), lambda: self.model.layout)
+
+    @cached_property
+    def _personal(self) -> PersonalModels:
+        resident = Resident(
+            self.job, self.task, metrics_of(self.task), self.model, Loader(self.task, self.model.device)
+        )
+        return PersonalModels(resident, self.pipeline.algorithm)
+
+    def become(self, client: str, sites: Path | None = None) -> None:
+        """Make `model` the client's own, as it was in the model file's round. `sites` replaces `cluster.site_dir`."""
+
+        def data() -> Any:
+            if client not in self.keys:
+                raise InputError(f"eval.finetune needs the data of {client!r}, and the task has no such client here")
+            key = self.keys[client]
+            seed_all(derive(self.job.seed, "data", client))
+            return self.clients[key]
+
+        personal = self._personal  # made while the model has its initial local tensors
+        self.model.reset()
+        self.model.load_named(self._trained, str(self._file))
+        with user_code(f"making the model of the client {client!r}"):
+            personal.load(client, self._state(client, sites), data, lambda: None)
+        self.model.module.eval()
+
+    def _state(self, client: str, sites: Path | None) -> Tensors:
+        if not self.pipeline.own_models:
+            return {}
+        checkpoints = self.folder / "checkpoints"
+        try:
+            progress = read_sealed(max(checkpoints.glob("round-*/manifest.json")))["progress"]
+            best = self._file.name == "best.safetensors"
+            round = int(progress["best"].partition("-")[0]) if best else progress["round"]
+        except (OSError, ValueError, KeyError, AttributeError):
+            raise InputError(f"clients' own models need the run's checkpoints, which {self.folder} lacks") from None
+        path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
+        stored = load_file(path) if path else {}
+        if self.pipeline.state_at == "site":
+            folder = sites or site_dir(self.job.replace({"out": self.folder}))
+            stored = SiteStates(folder, progress["name"]).read(client, stored)
+        if not stored:
+            log.warning("the client %r had not trained by round %d, so it has nothing of its own", client, round)
+        return {name: tensor.to(self.model.device) for name, tensor in stored.items()}
 
     def _check_base(self, record: Path, intended: bool) -> None:
         try:
@@ -82,26 +151,34 @@ class SavedRun:
 
 
 def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
-    """The task's metrics on its test data or, if it has none, on the clients' validation data."""
+    """The task's metrics on its test data or, if it has none, on validation data; and those of clients' own models."""
     saved = SavedRun(run, overrides)
     job, task = saved.job, saved.task
-    evaluator, scores = Evaluator(job, task, saved.model), Scores()
+    evaluator, found = Evaluator(job, task, saved.model), {}
+
+    def on_clients(prepare: Callable[[str], None]) -> Scores:
+        scores = Scores()
+        for client in chosen_clients(job, sorted(saved.keys)) if replaces(task, "validation_data") else ():
+            prepare(client)
+            scores.add(evaluator.validate(client, saved.keys[client]))
+        return scores
+
     with user_code("evaluating"):
-        kind = "validation" if evaluator.test_data is None else "test"
-        if kind == "test":
-            scores = evaluator.test_all()
-        elif replaces(task, "validation_data"):
-            seed_all(job.seed)
-            keys = {str(key): key for key in task.clients()}
-            for client in chosen_clients(job, sorted(keys)):
-                scores.add(evaluator.validate(client, keys[client]))
-        values = scores.totals.values(metrics_of(task))
-        if not values:
-            raise InputError("the task has no test data and no validation data. Add some, as in task.test=PATH.")
-        if isinstance(task, Generates):
+        if not job.client.local:
+            tested = evaluator.test_data is not None
+            found["test" if tested else "validation"] = evaluator.test_all() if tested else on_clients(lambda _: None)
+        generated = {}
+        if found and isinstance(task, Generates) and next(iter(found.values())).totals.count:
             with torch.no_grad(), autocast(job, saved.model.device):
-                values |= task.generation_metrics(saved.model.module, job.eval.batch_size)
-    return {kind: values} | ({"per_client": scores.by_client} if scores.by_client else {})
+                generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
+        if saved.pipeline.personal:
+            found["personal"] = on_clients(saved.become)
+        values = {kind: scores.totals.values(metrics_of(task)) for kind, scores in found.items()}
+    if not any(values.values()):
+        raise InputError("the task has no test data and no validation data. Add some, as in task.test=PATH.")
+    values[next(iter(values))] |= generated
+    by_client = next(iter(found.values())).by_client
+    return values | ({"per_client": by_client} if by_client else {})
 
 
 @runtime_checkable
@@ -111,11 +188,24 @@ class SavesPretrained(Protocol):
     def save_pretrained(self, model: nn.Module, folder: Path, merge: bool) -> None: ...
 
 
-def export(run: Path, folder: Path, merge: bool) -> None:
-    """Write the model in the task's own format, or else its whole `state_dict`, frozen base included."""
+def export(run: Path, folder: Path, merge: bool, client: str | None = None, sites: Path | None = None) -> None:
+    """Write the global model, or a client's own, in the task's format or else as its whole `state_dict`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in use. Name a new or an empty folder.")
     saved = SavedRun(run, runs_model=False)
+    if client is not None:
+        if not any(client in site.ids for site in SiteFiles(saved.folder).read()[0]):
+            raise InputError(f"--client: the run has no client {client!r}. Its clients.json names those that trained.")
+        if not saved.pipeline.personal:
+            log.warning("in this run, every client has the global model")
+        if saved.job.eval.finetune:
+            saved = SavedRun(run)
+        saved.become(client, sites)
+        saved.model.module.cpu()
+    elif sites:
+        raise InputError("--site-dir is where a client's own model lies. Add --client ID, or remove it.")
+    elif saved.job.client.local:
+        log.warning("the tensors of client.local are untrained in the global model. For a whole one, add --client ID")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Files appear once all are written, so a full disk leaves no half model to be loaded.

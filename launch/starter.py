@@ -51,6 +51,8 @@ def job_schema() -> Schema:
         {"type": "integer", "minimum": 1},
         {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
     ]
+    local = sections["ClientSettings"]["properties"]["local"]
+    local["anyOf"] = [{"type": local.pop("type"), "items": local.pop("items")}, {"type": "string"}]
     del keys["out"]["default"]  # it depends on the job file's name
     schema["$defs"] = {name: _with_short_forms(section) for name, section in sections.items()}
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "A fedloom job"}

@@ -31,7 +31,8 @@ def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
 
 
 class Admission:
-    def __init__(self, program: Program, model: MasterModel, roster: Roster) -> None:
+    def __init__(self, program: Program, model: MasterModel, roster: Roster, run: str) -> None:
+        self._run = run
         self._cluster, self._model, self._roster = program.job.cluster, model, roster
         self._task, self._task_class = program.task.portable(), program.task.cls
         self._code = program.code_digests()
@@ -58,7 +59,11 @@ class Admission:
             raise Faulty(
                 f"it speaks protocol {hello.protocol}, the master {PROTOCOL}. Install the same fedloom on both."
             )
-        channel.send(pb.Message(welcome=pb.Welcome(settings=self._settings, start_digest=self._model.start_digest)))
+        channel.send(
+            pb.Message(
+                welcome=pb.Welcome(settings=self._settings, start_digest=self._model.start_digest, run=self._run)
+            )
+        )
 
         ids, ready = _read_announcement(channel)
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")

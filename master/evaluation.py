@@ -15,7 +15,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 from fedloom.task import overrides
 
-_SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation"}
+_SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
 
 log = logging.getLogger("fedloom")
 
@@ -28,20 +28,24 @@ class Evaluation:
         self._scores: dict[str, Scores] = {}
         #: By section, each client that was not scored, or that stands for a site that was not, with the reason.
         self._unscored: dict[str, dict[str, str]] = defaultdict(dict)
-        self._workers_test = run.job.tests_on_workers(run.roster.sharded)
+        self._workers_test = run.job.tests_on_workers(run.roster.sharded) and not run.job.client.local
         self.master_tests = run.model.evaluates and not self._workers_test
 
     def on_workers(self, dispatcher: Dispatcher) -> None:
         """Every site scores its own test data, so sites that hold the same give the same means."""
         job, roster, round, version = self._run.job, self._run.roster, self._round, self._version
-        entered, work = max(round, 1), []
+        pipeline, entered, work = self._run.pipeline, max(round, 1), []
         if self._workers_test:
             shards = [(site, index) for index in range(TEST_SHARDS) for site in roster.sites(entered)]
             work += [Work(pb.Work.TEST, round, site, version, shard=index) for site, index in shards]
         if overrides(self._run.task, "validation_data") or roster.validates:
             chosen = roster.by_site(chosen_clients(job, roster.clients(entered)), entered)
-            groups = cut_apart(chosen, dispatcher.overdue(pb.Work.VALIDATION))
-            work += [Work(pb.Work.VALIDATION, round, site, version, clients) for site, clients in groups]
+            # Without the tensors that clients keep, the global model's figures would mean nothing.
+            wanted = {pb.Work.VALIDATION: not job.client.local, pb.Work.PERSONAL: pipeline.personal}
+            for kind in filter(wanted.get, wanted):
+                stateful = kind == pb.Work.PERSONAL and pipeline.own_models and pipeline.keeps_client_state
+                groups = cut_apart(chosen, dispatcher.overdue(kind))
+                work += [Work(kind, round, site, version, clients, stateful=stateful) for site, clients in groups]
         request = Request(work, job.round.timeout, obsolete=roster.leaving)
         missing = dispatcher.collect(request, self._add) if work else []
         for part in missing:
@@ -75,8 +79,10 @@ class Evaluation:
                 if found.by_client:
                     line.setdefault("per_client", {})[section] = found.by_client
                     line.setdefault("spread", {})[section] = spread(found.by_client)
+        if run.pipeline.personal and not self._round and "personal" not in line:
+            log.warning("clients' own models are scored on validation data, and the task has none. Set task.validation")
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
             line["unscored"] = unscored
-        public = ("test",) if run.pipeline.private else ("test", "validation")
+        public = ("test",) if run.pipeline.private else ("test", "validation", "personal")
         matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)
         run.progress.confusion = next((m.tolist() for m in matrices if m is not None and m.numel()), None)

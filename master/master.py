@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedloom.errors import FedloomError, InputError, Interrupted, StoppedError, explain
-from fedloom.evaluation.history import Line
+from fedloom.evaluation.history import SECTIONS, Line
 from fedloom.master.admission import Admission
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
@@ -32,7 +32,7 @@ class Master:
         """`launched` says that the workers were started with this master, so nobody will mend one that is refused."""
         self._run, self._job, self._launched = run, run.job, launched
         self.dispatcher, self.halt = dispatcher, halt
-        self._admission = Admission(run.program, run.model, run.roster)
+        self._admission = Admission(run.program, run.model, run.roster, run.progress.name)
         self._staging = Staging(run.folder.scratch)
         self._driver = Rounds(run, dispatcher, halt, on_line)
         self._sessions: set[threading.Thread] = set()
@@ -182,5 +182,5 @@ class Master:
             "rounds": self._job.rounds,
             "workers": [{key: getattr(worker, key) for key in fields} for worker in self.dispatcher.workers],
             "waiting_for": self.dispatcher.waiting_for[:1000],
-            "metrics": {key: last[key] for key in ("train", "test", "validation") if key in last},
+            "metrics": {key: last[key] for key in SECTIONS if key in last},
         }

@@ -18,7 +18,7 @@ from fedloom.master.evaluation import Evaluation
 from fedloom.master.halt import Halt
 from fedloom.master.staging import early_buffers
 from fedloom.master.store.run import Run
-from fedloom.master.tally import Tally, breakdown, trained_clients, with_log
+from fedloom.master.tally import SUMS, Tally, breakdown, trained_clients, with_log
 from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.model.seeding import derive, seed_all
 from fedloom.protos import control_pb2 as pb
@@ -140,7 +140,7 @@ class Rounds:
             clients = trained_clients(result, repeats)
             if not total.add(clients, result.upload.tensors() if result.upload else {}):
                 return False
-            tally.add(result, clients)
+            tally.add(result, clients, pipeline.client_bytes(round, clients))
             run.note_sizes(clients)
             states.update(result.states)
             result.states = {}
@@ -172,7 +172,7 @@ class Rounds:
         run, round, every = self._run, self._progress.round, self._job.eval.every
         line, began, begun = copy.deepcopy(self._progress.unfinished) or {}, time.monotonic(), None
         if not round:
-            line |= {"seconds": 0.0, "clients": 0, "examples": 0, "bytes_up": 0, "bytes_down": 0}
+            line |= {"seconds": 0.0} | dict.fromkeys(SUMS, 0)
             line |= self._pipeline.aggregator.opening_line()
         last = round == self._job.rounds or self._pipeline.aggregator.exhausted(self._server, round + 1)
         if due := every and (round % every == 0 or last):

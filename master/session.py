@@ -8,6 +8,9 @@ import math
 import time
 from dataclasses import dataclass
 
+import torch
+from safetensors.torch import load_file
+
 from fedloom.aggregation.pipeline import Pipeline, mismatch
 from fedloom.master.admission import reported_error
 from fedloom.master.dispatcher import Dispatcher, Orders
@@ -17,6 +20,7 @@ from fedloom.master.store.client_states import ClientStates, opened
 from fedloom.master.work import Result, Work
 from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
+from fedloom.system.state_files import RECEIPT, file_name
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec, describe, read_specs, read_totals
@@ -106,17 +110,27 @@ class Session:
     def _send_state(self, client: str, result: Result) -> None:
         self.worker.client, self.worker.step, self.worker.loss = client, 0, None
         with opened(self.states.newest(client) if result.work.stateful else None) as (specs, file):
-            self.worker.channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(specs))))
+            state = pb.ClientState(client=client, tensors=describe(specs))
+            if self._at_site and result.work.kind == pb.Work.TRAIN:
+                receipts = (load_file(path)[RECEIPT].tolist() for _, path in self.states.all_of(client))
+                state.kept.extend(file_name(*receipt) for receipt in receipts)
+            self.worker.channel.send(pb.Message(client_state=state))
             if size := payload(specs):
                 self.link.send_file(file, size)
-                result.bytes_down += size
+                result.bytes_down += 0 if self._at_site else size
+
+    @property
+    def _at_site(self) -> bool:
+        """Whether clients' state stays there, so that only receipts travel."""
+        return self.pipeline.state_at == "site"
 
     def _receive_state(self, state: pb.ClientState, result: Result) -> None:
         specs, limit = read_specs(state.tensors), _STATE_FACTOR * payload(result.work.version.tensors) + _STATE_EXTRA
-        if not result.work.stateful or state.client in result.states or payload(specs) > limit:
+        due = result.work.stateful and result.work.kind == pb.Work.TRAIN and state.client not in result.states
+        if not due or payload(specs) > limit or (self._at_site and specs != {RECEIPT: Spec(torch.int64, (2,))}):
             raise Faulty(f"it sent a state for {state.client!r} that was not due, or is over {limit:,} bytes")
         result.states[state.client] = self.states.receive(self.link, specs)
-        result.bytes_up += payload(specs)
+        result.bytes_up += 0 if self._at_site else payload(specs)
 
     def _receive_result(self, message: pb.Result, result: Result) -> None:
         if specs := self._check(message, result):
@@ -130,7 +144,7 @@ class Session:
         training = work.kind == pb.Work.TRAIN
         if work.kind in (pb.Work.TRAIN, pb.Work.COUNT) and reported != list(work.clients):
             raise Faulty("it answered for other clients than it was given")
-        if work.kind == pb.Work.VALIDATION and not set(reported) <= set(work.clients):
+        if work.kind != pb.Work.TEST and not set(reported) <= set(work.clients):
             raise Faulty("it evaluated a client that it was not given")
         for report in message.clients:
             if work.kind == pb.Work.COUNT and not 0 <= report.examples <= MAX_EXAMPLES:
@@ -145,7 +159,7 @@ class Session:
         specs = read_specs(message.tensors)
         if problem := mismatch(self.pipeline.wire(work.round, len(trained)), specs):
             raise Faulty(f"its update has the wrong size or type: {problem}")
-        if work.stateful and result.states.keys() != {report.client for report in trained}:
+        if training and work.stateful and result.states.keys() != {report.client for report in trained}:
             raise Faulty("the states that it sent are not those of the clients that it trained")
         return specs
 

@@ -9,18 +9,16 @@ from typing import Any
 from fedloom.algorithm import ClientResult
 from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError
-from fedloom.evaluation.history import Line
+from fedloom.evaluation.history import RESERVED, SECTIONS, Line
 from fedloom.evaluation.metrics import Totals
 from fedloom.master.store.checkpoints import Progress
 from fedloom.master.work import Result, Work
+from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 
 _WORKERS, _MASTER = ("download", "training", "upload"), ("aggregation", "evaluation")
-_OWN_KEYS = {
-    *("round", "seconds", "time", "clients", "examples", "left_out", "updated"),
-    *("train", "test", "validation", "unscored", "per_client", "spread"),
-}
+SUMS = ("clients", "examples", "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down")
 _Report = pb.ClientReport
 _NAMED_EMPTY = 20  # in the log; the lines name all
 #: After so many rounds in which nobody counts, and so many clients raise, an error is no one client's.
@@ -58,7 +56,7 @@ class Tally:
         self._memory: dict[str, dict[str, int]] = {}
         self._by_client: dict[str, dict[str, float]] = {}
 
-    def add(self, result: Result, clients: Sequence[ClientResult]) -> None:
+    def add(self, result: Result, clients: Sequence[ClientResult], client_bytes: int) -> None:
         message = result.message
         for report in message.clients:
             if report.outcome == _Report.EMPTY:
@@ -76,7 +74,8 @@ class Tally:
         self._totals.add(result.totals)
         self._counts.update(dict(sorted(message.counts.items())))
         self._sums.update(clients=len(clients), examples=sum(client.examples for client in clients))
-        self._sums.update(bytes_up=result.bytes_up, bytes_down=result.bytes_down)
+        self._sums.update(bytes_up=result.bytes_up, bytes_down=result.bytes_down, client_bytes_up=client_bytes)
+        self._sums.update(client_bytes_down=len(result.work.clients) * payload(result.work.version.tensors))
         peaks = self._memory.setdefault(result.worker.name, {"allocated": 0, "reserved": 0})
         peaks["allocated"] = max(peaks["allocated"], message.peak_allocated)
         peaks["reserved"] = max(peaks["reserved"], message.peak_reserved)
@@ -119,9 +118,11 @@ class Tally:
 
     def line(self, metrics: Mapping[str, Any], model_bytes: int) -> Line:
         line: Line = {"round": self._round, "seconds": 0.0}
-        line |= {key: self._sums[key] for key in ("clients", "examples", "bytes_up", "bytes_down")}
+        line |= {key: self._sums[key] for key in SUMS}
         line["bytes_down"] += model_bytes
         line["train"] = self._totals.values(metrics)
+        if self._round == 1 and self._sums["clients"] and not line["train"]:
+            log.warning("no training metrics: they come from client.backward(), or from what train_client() returns")
         line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
         extras = {
             "left_out": self._left_out,
@@ -145,7 +146,7 @@ def breakdown(parts: Mapping[str, float], seconds: float) -> Line:
 
 def with_log(line: Line, added: Mapping[str, Any]) -> Line:
     """The line with what the algorithm has put in `server.log`, as JSON data."""
-    if taken := sorted(added.keys() & _OWN_KEYS):
+    if taken := sorted(added.keys() & {*RESERVED, *SECTIONS}):
         raise InputError(f"server.log[{taken[0]!r}] would replace a figure of the metrics line. Choose another name.")
     try:
         return line | json.loads(json.dumps(added, default=lambda value: value.tolist()))

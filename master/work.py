@@ -63,7 +63,7 @@ class Work:
     clients: Sequence[str] = ()
     shard: int = 0
     upload_bytes: int = 0
-    #: Whether each client's state goes out with it, and comes back.
+    #: Whether each client's state goes out with it. After training it comes back.
     stateful: bool = False
     #: Whether the driver waits for this very result, which may then have the buffer that is kept for it.
     due: bool = False

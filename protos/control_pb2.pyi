@@ -51,12 +51,14 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("settings", "start_digest")
+    __slots__ = ("settings", "start_digest", "run")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     START_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     settings: str
     start_digest: str
-    def __init__(self, settings: _Optional[str] = ..., start_digest: _Optional[str] = ...) -> None: ...
+    run: str
+    def __init__(self, settings: _Optional[str] = ..., start_digest: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
 
 class ClientIds(_message.Message):
     __slots__ = ("ids",)
@@ -150,10 +152,12 @@ class Work(_message.Message):
         TEST: _ClassVar[Work.Kind]
         VALIDATION: _ClassVar[Work.Kind]
         COUNT: _ClassVar[Work.Kind]
+        PERSONAL: _ClassVar[Work.Kind]
     TRAIN: Work.Kind
     TEST: Work.Kind
     VALIDATION: Work.Kind
     COUNT: Work.Kind
+    PERSONAL: Work.Kind
     class Broadcast(_message.Message):
         __slots__ = ("tensors",)
         TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -182,12 +186,14 @@ class Begin(_message.Message):
     def __init__(self, client: _Optional[str] = ...) -> None: ...
 
 class ClientState(_message.Message):
-    __slots__ = ("client", "tensors")
+    __slots__ = ("client", "tensors", "kept")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     client: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, client: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    kept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, client: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., kept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("client", "step", "loss")

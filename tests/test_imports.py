@@ -79,7 +79,7 @@ def test_no_import_circle():
 @pytest.mark.parametrize("folder", ["master", "worker"])
 def test_the_engine_names_no_algorithm(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        assert not re.findall("fedavg|scaffold|kseed|fedprox|fednova", path.read_text().lower()), path
+        assert not re.findall("fedavg|scaffold|kseed|fedprox|fednova|feddyn|ditto", path.read_text().lower()), path
 
 
 def test_every_package_is_installed():

@@ -27,6 +27,7 @@ from fedloom.transport.wire import allocate, describe, joined, pack_totals, read
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor, open_serial
 from fedloom.worker.job import check_transport
+from fedloom.worker.states import SiteStates, site_dir
 
 #: The longest pause between two attempts to connect.
 MAX_BACKOFF_SECONDS = 2.0
@@ -151,7 +152,7 @@ class Worker:
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
             with _unsticking(executor, channel):
-                Session(executor, channel, link).serve()
+                Session(executor, channel, link, self._site_states(executor, welcome)).serve()
         except _Stuck:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
             self._executor = None  # it may have been in the middle of anything
@@ -161,6 +162,11 @@ class Worker:
             raise
         finally:
             link.release()
+
+    def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
+        if executor.pipeline.state_at == "master":
+            return None
+        return SiteStates(site_dir(self._program.job, self._index), welcome.run, executor.served.ids[0])
 
     def _announce(self, executor: Executor, channel: Channel) -> None:
         served = executor.served
@@ -224,8 +230,10 @@ def _final_word(channel: Channel, patience: float | None) -> Disconnected:
 class Session:
     """An admitted worker's conversation with the master: take work, have the executor do it, send the result."""
 
-    def __init__(self, executor: Executor, channel: Channel, link: Link) -> None:
-        self._executor, self._channel, self._link = executor, channel, link
+    def __init__(self, executor: Executor, channel: Channel, link: Link, states: SiteStates | None) -> None:
+        """Without `states`, the master keeps the clients' state."""
+        self._executor, self._channel, self._link, self._states = executor, channel, link, states
+        self._work = pb.Work()
         self._memory, self._reported_at = Recycler(), time.monotonic()
 
     def serve(self) -> NoReturn:
@@ -233,7 +241,7 @@ class Session:
             self._do(self._channel.expect("work"))
 
     def _do(self, work: pb.Work) -> None:
-        executor = self._executor
+        executor, self._work = self._executor, work
         if work.HasField("broadcast"):
             executor.message, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
             message = {name: self._memory.empty(name, s.shape, s.dtype, executor.inbox) for name, s in specs.items()}
@@ -262,11 +270,17 @@ class Session:
 
     def begin(self, client: str) -> Tensors:
         self._channel.send(pb.Message(begin=pb.Begin(client=client)))
-        specs = read_specs(self._channel.expect("client_state").tensors)
-        return receive_joined(specs, self._link.receive, self._executor.inbox)
+        answer, device = self._channel.expect("client_state"), self._executor.inbox
+        stored = receive_joined(read_specs(answer.tensors), self._link.receive, device)
+        if self._states is None:
+            return stored
+        stored = {name: tensor.to(device, copy=True) for name, tensor in self._states.read(client, stored).items()}
+        if self._work.kind == pb.Work.TRAIN:
+            self._states.prune(client, self._work.round, answer.kept)
+        return stored
 
     def store(self, client: str, state: Tensors) -> None:
-        state = aligned(state)
+        state = aligned(self._states.write(client, self._work.round, state) if self._states else state)
         self._channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(state))))
         self._link.send({"state": joined(state)})
 

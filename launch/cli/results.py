@@ -54,9 +54,11 @@ def export(
     run: RunFolder,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
+    client: Annotated[str | None, typer.Option(metavar="ID", help="Write this client's own model.")] = None,
+    site_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="The client's cluster.site_dir.")] = None,
 ) -> None:
     """Write a saved run's model for use elsewhere."""
     from fedloom.launch import saved
 
-    saved.export(run, folder, merge)
+    saved.export(run, folder, merge, client, site_dir)
     print(printable(f"Wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}"))

@@ -1,6 +1,5 @@
 """`best.safetensors`, and the earlier best models that a checkpoint can go back to."""
 
-import contextlib
 import logging
 import os
 import shutil
@@ -9,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from fedloom.system.files import crc_of, sync, writing
+from fedloom.system.state_files import file_name, is_whole, versions
 
 log = logging.getLogger("fedloom")
 
@@ -19,20 +19,24 @@ class BestModel:
     def __init__(self, shown: Path, folder: Path) -> None:
         self._shown, self._folder = shown, folder
 
-    def _versions(self) -> list[tuple[int, Path]]:
-        return sorted((int(path.name.partition("-")[0]), path) for path in self._folder.glob("[0-9]*-*.safetensors"))
+    def needed(self, checkpoints: Sequence[int]) -> list[int]:
+        """The rounds of the newest best model, and of those that one of the `checkpoints` can go back to."""
+        rounds = [round for round, _ in versions(self._folder)]
+        # A checkpoint may have come before its own round's evaluation.
+        older = [since for since, until in pairwise(rounds) if any(since <= at <= until for at in checkpoints)]
+        return older + rounds[-1:]
 
     def save(self, round: int, write: Callable[[Path], object], checkpoints: Sequence[int]) -> str:
         """Gives the file's name, and drops the versions that none of the `checkpoints` needs."""
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             write(draft := self._folder / "draft")
-            path = draft.rename(self._folder / f"{round}-{crc_of(draft):08x}.safetensors")
+            path = draft.rename(self._folder / file_name(round, crc_of(draft)))
             sync(self._folder)
             self._show(path)
-            for (since, old), (until, _) in pairwise(self._versions()):
-                # A checkpoint may have come before its own round's evaluation.
-                if old != path and not any(since <= checkpoint <= until for checkpoint in checkpoints):
+            needed = self.needed(checkpoints)
+            for since, old in versions(self._folder):
+                if old != path and (since == round or since not in needed):
                     old.unlink()
         return path.name
 
@@ -46,10 +50,10 @@ class BestModel:
         """Make this the best model again."""
         since = int(name.partition("-")[0]) if name else -1
         with writing(self._folder):
-            for round, path in self._versions():
+            for round, path in versions(self._folder):
                 if round > since:
                     path.unlink()
-            if name and _is_whole(self._folder / name):
+            if name and is_whole(self._folder / name):
                 self._show(self._folder / name)
                 return
             self._shown.unlink(missing_ok=True)
@@ -67,9 +71,3 @@ class BestModel:
             shutil.copyfile(path, draft)
         draft.replace(self._shown)
         draft.unlink(missing_ok=True)  # it stays if both names were one file already
-
-
-def _is_whole(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return path.stem.endswith(f"-{crc_of(path):08x}")
-    return False

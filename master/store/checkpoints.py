@@ -48,6 +48,8 @@ class Progress:
     history_crc: int | None = None
     #: The name of the best model's file.
     best: str | None = None
+    #: Names the run's folder at each site.
+    name: str = "run"
     #: How often the roster had changed.
     roster_changes: int = 0
     #: What `clients.json` holds.

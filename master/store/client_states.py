@@ -1,9 +1,11 @@
-"""Clients' state on disk: a file for each version, so a checkpoint copies nothing and memory holds nothing."""
+"""Clients' state on disk: a file for each version, so a checkpoint copies nothing and memory holds nothing.
 
-import hashlib
+Where the state itself stays at the site, these files hold the receipts that name the site's files.
+"""
+
 import io
 import json
-import os
+import math
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,22 +20,10 @@ from safetensors.torch import load_file
 from fedloom.errors import FedloomError
 from fedloom.model.tensors import DTYPES, Tensors, is_finite, payload, safetensors_header
 from fedloom.system.files import crc_of, writing
+from fedloom.system.state_files import home_of, is_whole, versions
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec
-
-
-def _versions(folder: Path) -> list[tuple[int, Path]]:
-    """A client's files, named ROUND-CRC.safetensors, oldest first."""
-    try:
-        rounds = {name: name.partition("-")[0] for name in os.listdir(folder)}
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return sorted((int(round), folder / name) for name, round in rounds.items() if round.isdigit())
-
-
-def _is_whole(path: Path) -> bool:
-    return path.stem.endswith(f"-{crc_of(path):08x}")
 
 
 def _mark(path: Path) -> int:
@@ -59,17 +49,16 @@ class ClientStates:
         self.digest = 0
         self._unsynced: dict[Path, Path] = {}
 
-    def _home(self, client: str) -> Path:
-        name = hashlib.sha256(client.encode()).hexdigest()[:32]  # an id need not be a safe file name
-        return self._folder / name[:2] / name
-
     def _homes(self) -> Iterator[Path]:
         return self._folder.glob("*/*")
 
-    def newest(self, client: str) -> Path | None:
-        if not (versions := _versions(self._home(client))):
+    def all_of(self, client: str) -> list[tuple[int, Path]]:
+        return versions(home_of(self._folder, client))
+
+    def newest(self, client: str, until: float = math.inf) -> Path | None:
+        if not (found := [version for version in self.all_of(client) if version[0] <= until]):
             return None
-        if not _is_whole(path := versions[-1][1]):
+        if not is_whole(path := found[-1][1]):
             raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
         return path
 
@@ -99,9 +88,9 @@ class ClientStates:
         """Make these the clients' newest states, and drop versions that none of the `checkpoints` needs."""
         with writing(self._folder):
             for client, source in received.items():
-                home = self._home(client)
+                home = home_of(self._folder, client)
                 home.mkdir(parents=True, exist_ok=True)
-                older = _versions(home)
+                older = versions(home)
                 path = self._unsynced[home] = source.rename(home / f"{round}-{source.name[-8:]}.safetensors")
                 self.digest ^= _mark(path) ^ (_mark(older[-1][1]) if older else 0)
                 for (since, old), (until, _) in pairwise([*older, (round, path)]):
@@ -117,9 +106,9 @@ class ClientStates:
         """Raise ValueError unless the states of `round` are all here. Older files are checked when they are read."""
         found = 0
         for home in self._homes():
-            for since, path in [version for version in _versions(home) if version[0] <= round][-1:]:
+            for since, path in [version for version in versions(home) if version[0] <= round][-1:]:
                 found ^= _mark(path)
-                if since > checked_until and not _is_whole(path):
+                if since > checked_until and not is_whole(path):
                     raise ValueError(f"{path.name} of a client is damaged")
         if found != digest:
             raise ValueError("a client's state is missing")
@@ -127,6 +116,6 @@ class ClientStates:
     def roll_back(self, round: int, digest: int) -> None:
         self.digest = digest
         for home in self._homes():
-            for since, path in _versions(home):
+            for since, path in versions(home):
                 if since > round:
                     path.unlink()

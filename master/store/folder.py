@@ -82,11 +82,11 @@ class RunFolder:
                 "here and writes nothing more. If it was moved, run the job again with 'out' naming the new place."
             )
 
-    def clear(self, keep_privacy: bool) -> None:
+    def clear(self, keep_privacy: bool, name: str) -> None:
         """Remove an earlier run's files, and nothing else."""
         with writing(self.path):
             stored = [path for pattern in _STORED for path in sorted(self.checkpoints.glob(pattern))]
-            for path in [*stored, *self._results]:
+            for path in [*stored, *self._results, *self.path.glob(f"site/*/{name}")]:
                 if path.is_dir() and not (keep_privacy and path.name == "privacy"):
                     shutil.rmtree(path)
                 elif path.is_file():

@@ -46,7 +46,7 @@ class MasterModel:
         #: What a worker is sent once, to turn its own `model()` into the job's starting model.
         self.start: Tensors = {}
         with user_code("the task's test_data()"):
-            on_master = job.eval.every and not job.tests_on_workers()
+            on_master = job.eval.every and not (job.tests_on_workers() or job.client.local)
             self._test_data = load_test_data(job, task) if on_master else None
         self.evaluates = self._test_data is not None
 
@@ -67,7 +67,7 @@ class MasterModel:
         if self._job.init:
             self.start = read_model(self._job.init)
         if self._sends_weights:
-            roles: tuple[Role, ...] = () if self._task.frozen_base else ("frozen",)
+            roles: tuple[Role, ...] = ("local",) if self._task.frozen_base else ("local", "frozen")
             start = self.get().named(*roles, *(SEGMENTS if overrides(self._task, "start") else ()))
             self.start = {name: tensor.to("cpu", copy=True) for name, tensor in start.items()}
         elif self.evaluates:
@@ -111,7 +111,7 @@ class MasterModel:
         if self._model is None:
             outline = self._sends_weights and not self.evaluates
             device = self.device if self.evaluates else torch.device("cpu")
-            model = FlatModel(build_module(self._task, self._job.seed, outline), device)
+            model = FlatModel(build_module(self._task, self._job.seed, outline), device, self._job.client.local)
             self.layers_digest = layers_digest(model.module)
             warn_of_unsaved(saved_extras(model, self._task))
             ours = fingerprint(model, self._task, self._sends_weights)

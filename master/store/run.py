@@ -1,8 +1,11 @@
 """A run's state: opened fresh or from a checkpoint, and saved again."""
 
 import contextlib
+import hashlib
 import json
 import logging
+import os
+import socket
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -82,8 +85,12 @@ class Run:
         else:
             unfinished = {"round": 0} if job.eval.every else None
             self.progress = Progress(0, unfinished, None, job.plain(), files, history_crc=0, trained=False)
+            # A run that replaces this one gets the same name, so that the sites drop the old one's state.
+            self.progress.name = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{job.out}")).hexdigest()[:16]
             self._begin(overwrite)
         self._sizes_written = 0
+        if job.client.local and job.eval.every:
+            log.info("with client.local, the global model is not whole, so only clients' own models are scored")
         self.pipeline.aggregator.open(folder.path, folder.scratch, self.progress.round, self.server.state)
         self.model.release_memory()
         write_file(folder.job, [yamlfile.dump(job.plain()).encode()])
@@ -119,7 +126,7 @@ class Run:
             check_model(self.pipeline, self.server.model)
             self.pipeline.algorithm.start(self.server)
             self.server._separate()
-        self.folder.clear(keep_privacy=not overwrite)
+        self.folder.clear(keep_privacy=not overwrite, name=self.progress.name)
         self.model.store()
         write_file(self.folder.metrics, [])
 
@@ -163,13 +170,16 @@ class Run:
         """Let the algorithm mend what it sums up of the clients' states."""
         states = ((client, under("algorithm", state)) for client, state in self.states.read(self.server.clients))
         with user_code("the algorithm"):
-            self.pipeline.algorithm._recount(self.server, states, clients_left)
+            self.pipeline.algorithm._recount(
+                self.server, None if self.pipeline.state_at == "site" else states, clients_left
+            )
 
     def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
         """The server has stepped, and these are the new states of the round's clients."""
         self.server._separate()
         self.folder.check()
-        self.states.commit(round, states, self.checkpoints.rounds)
+        best = self._best.needed(self.checkpoints.rounds) if self.pipeline.own_models else []
+        self.states.commit(round, states, [*self.checkpoints.rounds, *best])
         self.progress.round, self.progress.unfinished = round, line
         self.folder.model.unlink(missing_ok=True)  # of the round at which the run had finished before
 

@@ -22,13 +22,16 @@ class Client(Protocol):
     id: str
     round: int
     examples: int
+    #: Its training data, and a seed that follows from the job's, the round and the client.
+    data: Any
+    seed: int
     #: The steps begun so far in this round.
     steps: int
-    #: The worker's resident model: `model.module` is the `nn.Module`, `model.parameters` what trains.
+    #: The worker's resident model: `model.module` is the `nn.Module`, `model.parameters` what clients share.
     model: FlatModel
     #: What `Algorithm.broadcast` sent, on the model's device. All clients share it: do not change it.
     message: Tensors
-    #: Kept by the master from round to round if the algorithm sets `keeps_client_state`. Empty at first.
+    #: Kept from round to round if the algorithm sets `keeps_client_state`. Empty at first.
     state: Tensors
     #: Anything to carry from one of the algorithm's methods to the next. Gone with the client.
     scratch: dict[str, Any]
@@ -54,6 +57,9 @@ class Client(Protocol):
 
     def discard(self) -> None:
         """Keep the current batch out of the training metrics."""
+
+    def _twin(self) -> "Client":
+        """The same client from its first step, with an optimizer of its own. Its metrics are not reported."""
 
 
 @dataclass
@@ -191,12 +197,14 @@ class Algorithm:
 
     #: The default of `server.weighting`.
     weighting: Literal["examples", "uniform"] = "examples"
-    #: Whether the master keeps each client's `state` between rounds.
+    #: Whether each client's `state` is kept between rounds.
     keeps_client_state = False
     #: False when weights never travel. Each worker then makes the starting model, proven by a checksum.
     sends_weights = True
     #: Why it cannot work with a bound, a median or noise on the deltas, if it cannot.
     _needs_plain_mean = ""
+    #: Whether it must know of each local step, so that a task cannot bring its own loop.
+    _needs_steps = False
     #: The broadcasts, uploads and states that are laid out like the parameters, and so are sharded like them.
     _like_parameters: tuple[str, ...] = ("parameters",)
 
@@ -244,19 +252,20 @@ class Algorithm:
         if "counters" in server.state:
             server.state["counters"] = updates["counters"].clone()
 
-    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]], clients_left: bool) -> None:
-        """Mend what `server.state` sums up of the clients' `states`: after a resume, and when clients have left."""
+    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
+        """Mend what `server.state` sums up of the clients' `states`: after a resume, and when clients have left.
 
-    def _weight(self, examples: int) -> int:
-        """A client's weight in the mean, unless the weighting is softmax."""
-        chosen = self.job.server.weighting
-        return examples if (chosen.name if chosen else self.weighting) == "examples" else min(examples, 1)
+        `states` is None if they are at the sites.
+        """
 
     # Wherever the model runs
 
     def load(self, model: FlatModel, message: Tensors) -> None:
         """Make `model` the global model: before each client, and before it is evaluated or saved."""
         model.load(message)
+
+    def personalize(self, model: FlatModel, state: Tensors) -> None:
+        """Turn the global model into the one that a client is evaluated with and exported as, given its state."""
 
     # On a worker
 
@@ -275,6 +284,15 @@ class Algorithm:
         """Leave in each parameter's `grad` what the optimizer should step on, and give the loss."""
         return client.backward(batch)
 
+    def extra_loss(self, client: Client, batch: Any, output: Any) -> Tensor | float:
+        """A mean to add to the task's loss. `batch` is as the task's `forward` got it, and `output` as that gave it."""
+        return 0.0
+
     def upload(self, client: Client) -> Tensors:
         """What the trained client sends. Under "parameters" is its delta: global minus local."""
         return client.model.changes(client.message)
+
+
+def replaces(algorithm: Algorithm, *methods: str) -> str | None:
+    """The first of these methods that the algorithm has a version of its own of."""
+    return next((name for name in methods if getattr(type(algorithm), name) is not getattr(Algorithm, name)), None)

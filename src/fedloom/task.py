@@ -84,6 +84,17 @@ class Task(ABC):
         """Metrics by name: functions `f(output, target, model)` that give a mean, or `SummedMetric`s."""
         return {}
 
+    def make_sampler(self, data: Dataset) -> Iterable[int] | None:
+        """The order of one pass over a client's data, such as a `WeightedRandomSampler`. By default a shuffle.
+
+        It is made anew for each pass, under that pass's seed, and must have a length.
+        """
+        return None
+
+    def train_client(self, model: nn.Module, client: Any) -> Mapping[str, float] | None:
+        """Override this to train `model` on `client.data` by a loop of your own. Give the metrics to report."""
+        raise NotImplementedError
+
     def outline(self) -> nn.Module:
         """`model()` for a master that does not evaluate. With `frozen_base`, the frozen
         parameters may stay on the meta device; all else must equal `model()`'s."""

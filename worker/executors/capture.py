@@ -82,7 +82,7 @@ def _no_collection() -> Iterator[None]:
 
 class _Graph:
     def __init__(self, model: FlatModel, work: Pass, batch: Any, pool: Any) -> None:
-        self._parameters = model.parameters
+        self._parameters = model.trained
         inputs = map_tensors(Tensor.clone, batch)
         self._inputs, self._graph = list(tensors_in(inputs)), torch.cuda.CUDAGraph()
         try:
@@ -125,7 +125,7 @@ class Graphs:
     def run(self, work: Pass, batch: Any, variant: object) -> Any:
         """`variant` tells apart calls in which `work` does different things."""
         form: Any = lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype)  # noqa: E731
-        addresses = (tensor.data_ptr() for tensor in (*self._model.parameters, *self._buffers()))
+        addresses = (tensor.data_ptr() for tensor in (*self._model.trained, *self._buffers()))
         kind = (variant, repr(map_tensors(form, batch, _not_opaque)), self._model.module.training, *addresses)
         if kind in self._tried and kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
             self._graphs[kind] = _Graph(self._model, work, batch, self._pool)

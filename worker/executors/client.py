@@ -1,11 +1,12 @@
 """One client's local training in one round: its batches, and what stands behind `fedloom.algorithm.Client`."""
 
 import math
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
@@ -25,7 +26,7 @@ from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, permutation, seed_all
 from fedloom.model.streams import Streams, seeded, streams_in_passes
 from fedloom.model.tensors import Tensors
-from fedloom.task import Metric, Task
+from fedloom.task import Metric, Task, overrides
 from fedloom.worker.executors.capture import Compiled, Graphs
 
 _FP16_SCALE = 2.0**16
@@ -35,12 +36,18 @@ class Plan:
     """With `client.epochs`, each round shuffles anew. With `client.steps`, a client goes on through
     one endless series of shuffles, from the `position`th batch."""
 
-    def __init__(self, job: Job, round: int, client: str, examples: int, position: int) -> None:
+    def __init__(
+        self, job: Job, round: int, client: str, examples: int, position: int, sampler: Callable[[], Any] | None = None
+    ) -> None:
+        """`sampler` makes the task's own order of a pass, or None."""
         self.round, self.client, settings = round, client, job.client
-        self._size, self._examples, self._accumulate = settings.batch_size, examples, settings.accumulate
-        self._per_pass = math.ceil(examples / settings.batch_size)
         self.seed = derive(job.seed, "train", round, client)
         self._shuffle_seed = derive(job.seed, "order", client) if settings.steps else self.seed
+        self._size, self._accumulate = settings.batch_size, settings.accumulate
+        self._sampler, self._examples = sampler, examples
+        #: The examples in one pass.
+        self._length = len(self._order(0)) if sampler else examples
+        self._per_pass = math.ceil(self._length / settings.batch_size)
         self._first = position if settings.steps else 0
         #: How many batches each step accumulates. A step does not span two passes over the data.
         self.steps = list(islice(self._step_sizes(), settings.steps or self._epoch_steps(settings.epochs or 1)))
@@ -55,16 +62,31 @@ class Plan:
             yield (size := min(self._accumulate, self._per_pass - at % self._per_pass))
             at += size
 
+    def _order(self, number: int) -> Tensor:
+        seed = derive(self._shuffle_seed, "pass", number)
+        if self._sampler:
+            seed_all(seed)
+        if not self._sampler or (sampler := self._sampler()) is None:
+            return permutation(self._examples, seed)
+        order = torch.tensor(list(sampler) if isinstance(sampler, Sized) else [])  # type: ignore[call-overload]
+        indices = order.dtype == torch.int64 and order.ndim == 1 and 0 <= order.min() <= order.max() < self._examples
+        if not indices or (number and len(order) != self._length):
+            raise InputError(
+                f"make_sampler() must give indices from 0 to {self._examples - 1}, one by one and equally many in "
+                "each pass, as a Sampler with __len__ or a list does."
+            )
+        return order
+
     def draws(self) -> Iterator[Draw]:
         first_pass, skipped = divmod(self._first, self._per_pass)
-        orders = (permutation(self._examples, derive(self._shuffle_seed, "pass", n)) for n in count(first_pass))
-        batches = (order[at : at + self._size] for order in orders for at in range(0, self._examples, self._size))
+        orders = map(self._order, count(first_pass))
+        batches = (order[at : at + self._size] for order in orders for at in range(0, self._length, self._size))
         for index, indices in enumerate(islice(batches, skipped, skipped + self.end - self._first)):
             yield indices, derive(self.seed, "load", index)
 
     def has_single(self) -> bool:
         """Whether some batch may hold just one example."""
-        return self._size == 1 or self._examples % self._size == 1
+        return self._size == 1 or self._length % self._size == 1
 
 
 @contextmanager
@@ -107,10 +129,16 @@ class Resident:
     loader: Loader
     compiled: Compiled | None = None
     graphs: Graphs | None = None
+    #: The algorithm's, if it has one.
+    extra_loss: Callable[[Any, Any, Any], Tensor | float] | None = None
     streams: Streams = field(init=False)
 
     def __post_init__(self) -> None:
         self.streams = streams_in_passes(self.task, self.model.module)
+
+    def plan(self, round: int, client: str, data: Any, position: int = 0) -> Plan:
+        sampler = partial(self.task.make_sampler, data) if overrides(self.task, "make_sampler") else None
+        return Plan(self.job, round, client, len(data), position, sampler)
 
 
 class LocalClient:
@@ -119,12 +147,16 @@ class LocalClient:
     ) -> None:
         """`tick` is called after each step, and may raise to give up."""
         self.id, self.round, self.examples, self.steps = plan.client, plan.round, len(data), 0
-        self.model, self.message = resident.model, message
+        self.model, self.message, self.data, self.seed = resident.model, message, data, plan.seed
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
         self.counts: Counter[str] = Counter()
         self._resident, self._settings = resident, resident.job.client
-        self._data, self._plan, self._tick = data, plan, tick
+        self._plan, self._tick = plan, tick
+        #: The last step whose gradients have been clipped.
+        self.clipped_at = -1
+        #: The metrics of the task's own loop, if it has one.
+        self.reported: Totals | None = None
         self._loss, self._meter = Loss(resident.task), Meter(resident.metrics)
         #: The current batch's readings. None until its first pass.
         self._readings: list[Reading] | None = None
@@ -138,12 +170,18 @@ class LocalClient:
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        optimizer = optimizers.build(self._settings.optimizer_at(self.round), self.model.parameters)
+        optimizer = optimizers.build(self._settings.optimizer_at(self.round), self.model.trained)
         optimizer.param_groups[0]["lr"] = self.lr
+        if self._settings.clip:
+            client = weakref.proxy(self)  # a cycle would keep the optimizer's state alive
+            optimizer.register_step_pre_hook(lambda *_: client.clip_once())
         return optimizer
 
+    def _twin(self) -> "LocalClient":
+        return LocalClient(self._resident, self.message, self.data, self._plan, self._tick)
+
     def batches(self) -> Iterator[Any]:
-        loaded = self._resident.loader.load(self._data, self._plan.draws())
+        loaded = self._resident.loader.load(self.data, self._plan.draws())
         with closing(loaded), seeded(self._resident.streams, self._plan.seed):
             for size in self._plan.steps:
                 batch = list(islice(loaded, size))
@@ -163,7 +201,7 @@ class LocalClient:
 
     def totals(self) -> Totals:
         self._keep_readings()
-        return self._meter.totals()
+        return self.reported or self._meter.totals()
 
     def loss(self, batch: Any) -> Tensor:
         with torch.no_grad():
@@ -179,7 +217,14 @@ class LocalClient:
             loss = self._pass(batch, backward=True)
         if self._settings.clip:
             self._clip(self._settings.clip)
+            self.clipped_at = self.steps
         return loss
+
+    def clip_once(self) -> None:
+        """Obey `client.clip` in a step whose gradients did not come from `backward`."""
+        if self._settings.clip and self.clipped_at != self.steps:
+            self._clip(self._settings.clip)
+            self.clipped_at = self.steps
 
     def _replay(self, graphs: Graphs, batch: Any) -> Tensor:
         earlier = self._readings
@@ -192,7 +237,7 @@ class LocalClient:
         return loss
 
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.model.parameters if parameter.grad is not None]
+        return [parameter.grad for parameter in self.model.trained if parameter.grad is not None]
 
     def _overflowed(self) -> bool:
         return not all(_values(gradient).isfinite().all() for gradient in self._gradients())
@@ -204,7 +249,7 @@ class LocalClient:
             for gradient in gradients:
                 gradient.mul_((bound / (norm + 1e-6)).clamp(max=1))
         else:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters, bound, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.model.trained, bound, norm)
 
     def _pass(self, batch: list[Any], backward: bool) -> Tensor:
         try:
@@ -216,7 +261,7 @@ class LocalClient:
     def _mean_loss(self, batch: list[Any], backward: bool) -> Tensor:
         """Over all of a step's batches, each weighted by what its loss is a mean over."""
         if backward:
-            for parameter in self.model.parameters:
+            for parameter in self.model.trained:
                 parameter.grad = None
         weighs = self._weighs(batch)
         readings: list[Reading] = []
@@ -264,7 +309,10 @@ class LocalClient:
                 output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
             measured = self._loss(output, target, part.examples)
             first = self._readings is None
-            return measured, self._meter.read(module, output, target, measured) if first else None
+            reading = self._meter.read(module, output, target, measured) if first else None
+            if extra_loss := self._resident.extra_loss:
+                measured = replace(measured, loss=measured.loss + extra_loss(self, part.batch, output))
+            return measured, reading
 
     def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
         """The mean of the weighted losses, and what to divide their gradients by."""

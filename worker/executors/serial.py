@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.aggregation.pipeline import GroupSum, mismatch
-from fedloom.algorithm import Algorithm, ClientResult, check_tensors
+from fedloom.algorithm import Algorithm, ClientResult, check_tensors, replaces
 from fedloom.errors import FedloomError, InputError, Interrupted, UnskippableError, explain, suggest, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores
 from fedloom.evaluation.metrics import Totals
@@ -23,9 +24,12 @@ from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.task import overrides
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.capture import Compiled, Graphs
 from fedloom.worker.executors.client import LocalClient, Plan, Resident, tolerate_single_values
+from fedloom.worker.executors.own_loop import train_by_own_loop
+from fedloom.worker.executors.personal import PersonalModels
 from fedloom.worker.job import ServedJob
 
 _Report = pb.ClientReport
@@ -72,7 +76,7 @@ class Executor:
         job, task = served.job, served.task
         self.served, self.job, self.algorithm = served, job, served.algorithm
         with user_code("preparing the model"):
-            self.model = FlatModel(build_module(task, job.seed), device)
+            self.model = FlatModel(build_module(task, job.seed), device, job.client.local)
         self.fingerprint = fingerprint(self.model, task, self.algorithm.sends_weights)
         self.layers_digest = layers_digest(self.model.module)
         self.pipeline = build_pipeline(job, self.algorithm, lambda: self.model.layout)
@@ -80,7 +84,8 @@ class Executor:
         compiled = Compiled(self.model.module, job.client) if job.client.compile else None
         graphs = Graphs(self.model) if job.client.cuda_graphs and device.type == "cuda" else None
         loader = Loader(task, device, job.cluster.loader_workers)
-        self._resident = Resident(job, task, served.metrics, self.model, loader, compiled, graphs)
+        extra_loss = self.algorithm.extra_loss if replaces(self.algorithm, "extra_loss") else None
+        self._resident = Resident(job, task, served.metrics, self.model, loader, compiled, graphs, extra_loss)
         self._optimizer_state, self._memory = self.pipeline.optimizer_state, Recycler()
         #: The master's latest broadcast, and the device on which its tensors are received and summed.
         self.message: Tensors = {}
@@ -94,6 +99,7 @@ class Executor:
         with user_code("the task's start()"):
             self.served.task.start(self.model.module)
         self.model.settle()
+        self.personal = PersonalModels(self._resident, self.algorithm)
         self.started = True
 
     def carry_out(self, work: pb.Work, master: Master) -> Outcome:
@@ -109,10 +115,10 @@ class Executor:
             report = result.clients.add(client=id)
             with self._guarded(report, f"the client {id!r} in round {work.round}", "client.batch_size"):
                 data = self.served.data(id)
-                if not (examples := len(data)):  # type: ignore[arg-type]
+                if not len(data):  # type: ignore[arg-type]
                     report.outcome = _Report.EMPTY
                     continue
-                plan = Plan(self.job, work.round, id, examples, int(stored.get(POSITION, 0)))
+                plan = self._resident.plan(work.round, id, data, int(stored.get(POSITION, 0)))
                 client = self._client(data, plan, master)
                 if self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
                     totals.add(client.totals())
@@ -132,6 +138,7 @@ class Executor:
         module, algorithm = self.model.module, self.algorithm
         seed_all(plan.seed, self.model.device)
         self._load_global()
+        self.personal.load_local(stored)
         # train() sets each attribute the slow way, so it is skipped where it could change nothing.
         if not all(part.training and type(part).train is nn.Module.train for part in module.modules()):
             module.train()
@@ -139,13 +146,16 @@ class Executor:
         versions = {name: torch_private.version(tensor) for name, tensor in client.message.items()}
         with tolerate_single_values(module) if plan.has_single() else contextlib.nullcontext():
             self._optimizer_state.before(client, stored)
-            algorithm.train(client)
+            if overrides(self.served.task, "train_client"):
+                train_by_own_loop(client, self._resident, plan, master.stepped)
+            else:
+                algorithm.train(client)
             optimizer = self._optimizer_state.export(client)
             upload = {name: tensor.detach() for name, tensor in algorithm.upload(client).items()}
         _check_conduct(algorithm, client, versions)
         for part in self.pipeline.parts:
             part.check_upload(client, upload)
-        state = prefixed("algorithm", client.state)
+        state = prefixed("algorithm", client.state) | self.personal.local_state()
         if self.job.client.steps:
             state[POSITION] = torch.tensor(plan.end)
         return Trained(upload, state, optimizer, self._score(client.id, master))
@@ -163,8 +173,7 @@ class Executor:
             return False
         report.examples, report.steps, report.score = client.examples, client.steps, trained.score
         # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
-        means = {name: None for name in totals.sums if name != "loss"}
-        report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else means))
+        report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else {}))
         if pipeline.keeps_client_state:
             master.store(client.id, state)
         group.add(ClientResult(client.id, client.examples, client.steps, score=trained.score), upload)
@@ -199,11 +208,12 @@ class Executor:
                 self._load_global()
                 scores = self.evaluator.test(work.shard, master.tick)
         for client in work.clients:
-            if work.announce:
-                master.begin(client)
+            stored = master.begin(client) if work.announce else {}
             report = _Report(client=client)
             with self._guarded(report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
                 self._load_global()
+                if work.kind == pb.Work.PERSONAL:
+                    self.personal.load(client, stored, partial(self.served.data, client), master.tick)
                 scores.add(self.evaluator.validate(client, self.served.key(client), master.tick))
             if report.outcome == _Report.RAISED:
                 result.clients.append(report)
@@ -237,6 +247,10 @@ def _check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str
         raise UnskippableError(
             f"the algorithm wrote client.state[{next(iter(client.state))!r}], which would be thrown away. "
             "Set keeps_client_state = True on its class, or use client.scratch for what need not last."
+        )
+    if algorithm.job.client.clip and client.clipped_at < 0:
+        raise UnskippableError(
+            "client.clip had no effect. Use client.backward() or client.optimizer, or remove the key."
         )
     check_tensors(client.state, "client.state")
     for name, version in versions.items():

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from fedloom.aggregation.clipping import Clip
 from fedloom.aggregation.pipeline import Need, Pipeline, Stage
 from fedloom.aggregation.privacy import NoisyMean
-from fedloom.algorithm import Algorithm
+from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.config.training import AGGREGATORS, COMPRESSIONS
 from fedloom.errors import InputError
 from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout
+
+_OF_CLIENTS = ("train.", "validation.", "personal.")
 
 
 def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
@@ -49,15 +51,32 @@ def check_job(job: Job, algorithm: Algorithm) -> None:
             raise InputError(f"{algorithm._needs_plain_mean}. Use fedavg or fedprox, or remove {key}.")
     if (key := pipeline.needs(Need.EQUAL_WEIGHTS)) and job.server.weighting and pipeline.weighting.name != "uniform":
         raise InputError(f"with {key}, every client counts the same. Remove server.weighting.")
-    if (key := pipeline.needs(Need.NO_OTHER_UPLOADS)) and (job.stop.metric or "").startswith(("train.", "validation.")):
+    if (key := pipeline.needs(Need.NO_OTHER_UPLOADS)) and (job.stop.metric or "").startswith(_OF_CLIENTS):
         raise InputError(f"stop.metric: {key} does not cover clients' metrics. Stop on a test metric.")
+    _check_own_models(job, algorithm)
     for part in pipeline.parts:
         part.check(algorithm)
     algorithm.check(job)
 
 
+def _check_own_models(job: Job, algorithm: Algorithm) -> None:
+    key = "client.local" if job.client.local else "eval.finetune" if job.eval.finetune else None
+    if key and not algorithm.sends_weights:
+        raise InputError(f"{key} changes weights that {job.algorithm.name} rebuilds by itself. Drop one.")
+    if job.client.local and job.client.state == "average":
+        raise InputError("client.state: average has no mean for the tensors of client.local. Use keep or reset.")
+    if job.client.local and (job.stop.metric or "").startswith(("test.", "validation.")):
+        raise InputError("stop.metric: with client.local, only clients' own models are scored. Use personal.accuracy.")
+    if job.eval.finetune and not job.eval.every:
+        raise InputError("eval.finetune needs evaluations, and eval.every is 0. Raise it, or remove the key.")
+    if job.client.cuda_graphs and replaces(algorithm, "extra_loss"):
+        raise InputError("client.cuda_graphs would replay the first client's extra_loss() for all. Remove the key.")
+
+
 def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
     """The rules that need the model, which is built only if one does."""
+    if pipeline.job.client.local and not model().parameters and not replaces(pipeline.algorithm, "uploads"):
+        raise InputError("client.local leaves no parameter to share. To train each client alone, use algorithm: local.")
     key = pipeline.needs(Need.NO_OTHER_UPLOADS)
     if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
         raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.aggregation.mean import Fold, Weight, total, weight_of
-from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload
+from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config.job import Job, Weighting
 from fedloom.errors import InputError
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import Layout
 from fedloom.model.seeding import derive
-from fedloom.model.tensors import Recycler, Tensors, is_finite, under
+from fedloom.model.tensors import Recycler, Tensors, is_finite, payload, under
 
 Uploads = dict[str, Upload]
 
@@ -103,7 +103,7 @@ class Aggregator(Part):
 
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
         """The round's cohort, in which a client may come more than once."""
-        if type(algorithm).select is not Algorithm.select:
+        if replaces(algorithm, "select"):
             server.clients = list(server.clients)  # its own copy, to shuffle or to sort
         return list(algorithm.select(server, self.job.cohort_size(len(server.clients))))
 
@@ -135,7 +135,12 @@ class Pipeline:
         self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) else job.cluster.group_size
         #: Whether clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
-        self.keeps_client_state = bool(algorithm.keeps_client_state or job.client.state == "keep" or job.client.steps)
+        #: Whether each client has a model of its own, and whether one is evaluated.
+        self.own_models = bool(job.client.local or replaces(algorithm, "personalize"))
+        self.personal = self.own_models or job.eval.finetune is not None
+        kept = (algorithm.keeps_client_state, job.client.state == "keep", job.client.steps, job.client.local)
+        self.keeps_client_state = any(kept)
+        self.state_at = job.client.state_at or ("site" if self.own_models else "master")
         #: What each client gives in a round.
         self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))
 
@@ -157,6 +162,12 @@ class Pipeline:
 
     def wire_bytes(self, round: int, clients: int) -> int:
         return sum(upload.size * upload.dtype.itemsize for upload in self.wire(round, clients).values())
+
+    def client_bytes(self, round: int, clients: Sequence[ClientResult]) -> int:
+        """What these clients would upload if each were a device. `RoundSum.add` must have seen them."""
+        alike = (upload for upload in self.wire(round, 1).values() if upload.reduce != "each")
+        each = sum(payload(client.tensors) for client in clients)
+        return len(clients) * sum(upload.size * upload.dtype.itemsize for upload in alike) + each
 
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)

@@ -14,7 +14,7 @@ from fedloom.aggregation import accounting
 from fedloom.aggregation.clipping import clip_norm
 from fedloom.aggregation.mean import Weight
 from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
-from fedloom.algorithm import Algorithm, Client, Server
+from fedloom.algorithm import Algorithm, Client, Server, replaces
 from fedloom.config.job import Job
 from fedloom.errors import Finished, InputError, require
 from fedloom.model.flat import FlatModel, sendable
@@ -58,7 +58,7 @@ class NoisyMean(Aggregator):
             raise InputError("privacy's noise is measured for a sum, not for server.aggregate. Drop one.")
         if self.job.server.clip:
             raise InputError("privacy.clip already bounds each delta. Remove server.clip.")
-        if type(algorithm).select is not Algorithm.select:
+        if replaces(algorithm, "select"):
             raise InputError("privacy needs its own secret sampling, but this algorithm chooses the cohort. Drop one.")
         if self.job.round.min_clients:
             raise InputError("with privacy, a cohort's size is random and secret. Remove round.min_clients.")
@@ -69,8 +69,10 @@ class NoisyMean(Aggregator):
             )
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
+        kept = {tensor.data_ptr() for tensor in model().named("local").values()}
         for name, layer in model().module.train().named_modules():
-            if layer.training and getattr(layer, "running_mean", None) is not None:
+            statistics = getattr(layer, "running_mean", None)
+            if layer.training and statistics is not None and statistics.data_ptr() not in kept:
                 raise InputError(
                     f"privacy does not cover the statistics of the layer '{name}'. Use GroupNorm or LayerNorm."
                 )

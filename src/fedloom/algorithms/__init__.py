@@ -1,9 +1,21 @@
-"""The built-in algorithms, and what becomes of a client's optimizer state."""
+"""The built-in algorithms, which yours can subclass. Each loads on first use."""
+
+import pkgutil
+from typing import Any
 
 BUILT_IN = {
+    "ditto": "fedloom.algorithms.personal:Ditto",
     "fedavg": "fedloom.algorithm:Algorithm",
+    "feddyn": "fedloom.algorithms.feddyn:FedDyn",
     "fedkseed": "fedloom.algorithms.kseed.algorithm:FedKSeed",
     "fednova": "fedloom.algorithms.fednova:FedNova",
     "fedprox": "fedloom.algorithms.fedprox:FedProx",
+    "local": "fedloom.algorithms.personal:Local",
     "scaffold": "fedloom.algorithms.scaffold:Scaffold",
 }
+
+
+def __getattr__(name: str) -> Any:
+    if not (place := BUILT_IN.get(name.lower(), "")).endswith(f":{name}"):
+        raise AttributeError(f"module 'fedloom.algorithms' has no attribute {name!r}")
+    return pkgutil.resolve_name(place)

@@ -8,6 +8,7 @@ from fedloom.model.tensors import Tensors
 
 class FedNova(Algorithm):
     _needs_plain_mean = "fednova rescales the mean by step counts that no bound or median covers"
+    _needs_steps = True
 
     def check(self, job: Job) -> None:
         for key, optimizer in job.client.optimizers().items():

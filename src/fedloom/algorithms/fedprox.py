@@ -18,20 +18,26 @@ class FedProx(Algorithm):
     def check(self, job: Job) -> None:
         for key, optimizer in job.client.optimizers().items():
             if optimizer.name == "sparseadam":
-                raise InputError(f"{key}: fedprox's pull makes every gradient dense, which sparseadam refuses")
-
-    def train(self, client: Client) -> None:
-        views = self.layout.split(client.message["parameters"])
-        client.scratch["global"] = [x.to(y.dtype) for x, y in zip(views, client.model.parameters, strict=True)]
-        super().train(client)
+                raise InputError(
+                    f"{key}: the pull towards the global model makes every gradient dense, which sparseadam refuses"
+                )
 
     def gradient(self, client: Client, batch: Any) -> Tensor:
-        loss = client.backward(batch)
-        with torch.no_grad():
-            for y, x in zip(client.model.parameters, client.scratch["global"], strict=True):
-                pull = y - x
-                if y.grad is not None:
-                    y.grad = pull.mul_(self.mu).add_(y.grad)
-                elif pull.any():  # unused in this step, but moved by an earlier one
-                    y.grad = pull.mul_(self.mu)
+        loss = super().gradient(client, batch)
+        pull(client, self.mu)
         return loss
+
+
+@torch.no_grad()
+def pull(client: Client, strength: float) -> None:
+    """Add strength·(y − x) to each gradient, where y is the client's model and x the global one."""
+    parameters = client.model.parameters
+    if "global" not in client.scratch:
+        views = client.model.layout.split(client.message["parameters"])
+        client.scratch["global"] = [x.to(y.dtype) for x, y in zip(views, parameters, strict=True)]
+    for y, x in zip(parameters, client.scratch["global"], strict=True):
+        distance = y - x
+        if y.grad is not None:
+            y.grad = distance.mul_(strength).add_(y.grad)
+        elif distance.any():  # unused in this step, but moved by an earlier one
+            y.grad = distance.mul_(strength)

@@ -39,7 +39,7 @@ class OptimizerState:
     def export(self, client: Client) -> Tensors:
         """What outlasts the round of the trained client's optimizer."""
         reset = self._settings.state == "reset"
-        return {} if reset else optimizers.export_state(client.optimizer, self._layout().names())
+        return {} if reset else optimizers.export_state(client.optimizer, self._layout().trained_names())
 
     def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
         """Of what `export` gave: what to store for the client, and what to upload."""
@@ -48,7 +48,9 @@ class OptimizerState:
 
 class Kept(OptimizerState):
     def before(self, client: Client, stored: Tensors) -> None:
-        optimizers.import_state(client.optimizer, self._layout().names(), under(self._prefix(client.round), stored))
+        optimizers.import_state(
+            client.optimizer, self._layout().trained_names(), under(self._prefix(client.round), stored)
+        )
 
     def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
         return prefixed(self._prefix(round), state), {}
@@ -107,7 +109,7 @@ class Averaged(OptimizerState):
     def before(self, client: Client, stored: Tensors) -> None:
         slots, means = self._slots(client.round), under(_PREFIXES[0], client.message)
         state = {path: mean.to(slots[path].dtype) for path, mean in means.items()}
-        optimizers.import_state(client.optimizer, self._layout().names(), state)
+        optimizers.import_state(client.optimizer, self._layout().trained_names(), state)
 
     def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
         declared = self.uploads(round)

@@ -110,4 +110,4 @@ FREE_KEYS = (
 )
 
 #: Keys that a worker takes from its own job file. The master never sends them.
-WORKER_KEYS = ("device", "parallel", "ranks", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy")
+WORKER_KEYS = ("device", "parallel", "ranks", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy", "site_dir")

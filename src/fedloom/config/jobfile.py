@@ -16,7 +16,7 @@ from fedloom.errors import InputError
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_PATH_KEYS = ("out", "init", "cluster.tls.ca", "cluster.tls.cert", "cluster.tls.key")
+_PATH_KEYS = ("out", "init", "cluster.site_dir", "cluster.tls.ca", "cluster.tls.cert", "cluster.tls.key")
 _MAX_PATH_BYTES = 4096
 _EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 

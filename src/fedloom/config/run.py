@@ -1,11 +1,18 @@
 """The job's sections that say where a run goes on, and how it is watched, saved and stopped."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedloom.config.section import Count, Index, Named, Seconds, Section
+from fedloom.config.section import Count, Index, Named, Positive, Seconds, Section, listed
+
+
+class Finetune(Section):
+    steps: Count
+    """Steps of `client.optimizer` on the client's training data."""
+    lr: Positive | None = None
+    """Their learning rate. The default is the optimizer's, with no schedule."""
 
 
 class EvalSettings(Section):
@@ -19,6 +26,8 @@ class EvalSettings(Section):
     """Evaluates only this many clients: a seeded sample, the same in every round."""
     per_client: bool = False
     """Records each client's metrics, with their mean and that of the worst tenth."""
+    finetune: Finetune | None = None
+    """Also scores, under `personal`, a copy of each client's model that has first trained on its data."""
 
 
 class Chance(Section):
@@ -31,7 +40,8 @@ class Chance(Section):
 class StopSettings(Section):
     metric: str | None = None
     """What to watch, such as `test.accuracy`. By default the first that the run has of `test.accuracy`, `test.loss`,
-    `validation.accuracy` and `validation.loss`."""
+    `validation.accuracy`, `validation.loss`, `personal.accuracy` and `personal.loss`. `log.NAME` is a value of the
+    algorithm's `server.log`."""
     mode: Literal["min", "max"] | None = None
     """Whether lower or higher is better. By default lower for names such as loss, error and perplexity."""
     target: float | None = None
@@ -64,14 +74,10 @@ class CheckpointSettings(Section):
     """How many checkpoints are kept."""
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value] if value else []
-
-
 class LogSettings(Section):
     every: Count | None = None
     """Prints a client's loss after every so many of its steps."""
-    trackers: Annotated[tuple[Named, ...], BeforeValidator(_listed)] = ()
+    trackers: Annotated[tuple[Named, ...], BeforeValidator(listed)] = ()
     """Where else the metrics go: `tensorboard`, `comet`, or your own as `file.py:Class`. One, or a list."""
 
 
@@ -113,6 +119,9 @@ class ClusterSettings(Section):
     """Shards a worker's model over its ranks, with FSDP2 or tensor parallelism."""
     ranks: Count | None = None
     """With `parallel`: the processes that make up each worker."""
+    site_dir: Path | None = None
+    """With `client.state_at: site`, the folder in which a worker keeps its clients' state. Replicas must share it. The
+    default is `site` in the worker's own `out`."""
     heartbeat_timeout: Seconds = 30.0
     """Seconds after which a frozen or cut-off peer counts as lost."""
     reconnect_timeout: Seconds = 600.0

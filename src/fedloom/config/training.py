@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedloom.config.section import Count, Index, Named, Positive, Section
+from fedloom.config.section import Count, Index, Named, Positive, Section, listed
 
 #: The values of `compression`, each with its stage.
 COMPRESSIONS = {
@@ -69,7 +69,7 @@ class Schedule(Section):
         return self
 
     def factor(self, round: int) -> float:
-        if round <= self.warmup:
+        if self.warmup and round <= self.warmup:
             return round / self.warmup
         done = round - 1 - self.warmup
         if self.name == "cosine":
@@ -103,6 +103,10 @@ class ClientSettings(Section):
     state: Literal["reset", "keep", "average"] = "reset"
     """The optimizer's state between rounds: `reset` drops it, `keep` gives each client its own back, and `average`
     starts all from the last cohort's mean."""
+    local: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Patterns of `state_dict` names, such as `head.*`. Each client keeps these tensors, which are not averaged."""
+    state_at: Literal["site", "master"] | None = None
+    """Where clients' state is kept. The default is `site` when clients have models of their own, and else `master`."""
     switch: Switch | None = None
     """Another optimizer from a given round on. Stored optimizer state is dropped then."""
     autocast: Literal["bf16", "fp16"] | None = None

@@ -10,6 +10,28 @@ from fedloom.system.files import write_file, writing
 from fedloom.system.text import strict
 
 Line = dict[str, Any]
+#: The parts of a line that hold the task's metrics.
+SECTIONS = ("train", "test", "validation", "personal")
+#: The keys that an algorithm's `server.log` may not have.
+RESERVED = {
+    "round",
+    "seconds",
+    "time",
+    "clients",
+    "examples",
+    "left_out",
+    "updated",
+    "unscored",
+    "per_client",
+    "spread",
+}
+_OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
+_OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise"}
+
+
+def logged(line: Line) -> Line:
+    """What the algorithm has put in `server.log`."""
+    return {key: value for key, value in line.items() if key not in _OURS}
 
 
 def read_history(path: Path) -> Iterator[Line]:

@@ -106,7 +106,8 @@ class Totals:
     def values(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         if not self.count:
             return {}
-        values = {name: self.sums[name] / self.counts[name] for name in ("loss", *metrics) if self.counts.get(name)}
+        names = ("loss", *metrics, *sorted(self.sums))  # a task's own loop reports what it likes
+        values = {name: self.sums[name] / self.counts[name] for name in names if self.counts.get(name)}
         for name in metrics:
             if name in self.stats and _is_summed(metrics[name]):
                 values[name] = float(_number(name, metrics[name].compute(self.stats[name])))

@@ -7,19 +7,26 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fedloom.config.job import Job
+from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, suggest
 from fedloom.evaluation.direction import lower_is_better, say_guess
-from fedloom.evaluation.history import Line
+from fedloom.evaluation.history import SECTIONS, Line, logged
 
-_DEFAULT_METRICS = ("test.accuracy", "test.loss", "validation.accuracy", "validation.loss")
+_DEFAULT_METRICS = [f"{section}.{name}" for section in SECTIONS[1:] for name in ("accuracy", "loss")]
 _HOPELESS_ROUNDS = 3
 
 log = logging.getLogger("fedloom")
 
 
+def _after_training(job: Job) -> bool:
+    """Whether `stop.metric` may name a figure of a round's training, and not of an evaluation."""
+    name = job.stop.metric or "test."
+    return name.startswith(("train.", "log.")) or (":" in job.algorithm.name and name.split(".")[0] not in SECTIONS)
+
+
 def check_settings(job: Job) -> None:
     watches = job.stop.target is not None or job.stop.patience
-    if not job.eval.every and (job.stop.chance or (watches and not (job.stop.metric or "").startswith("train."))):
+    if not job.eval.every and (job.stop.chance or (watches and not _after_training(job))):
         raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
 
 
@@ -48,8 +55,9 @@ class Monitor:
     def __init__(self, job: Job, private: bool = False) -> None:
         rules = self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
-        self._sections = ("test",) if private else ("test", "validation", "train")
-        self._at_sites = ("validation.", "test.") if job.tests_on_workers() else ("validation.",)
+        self._sections = ("test",) if private else SECTIONS
+        self._after_training = _after_training(job)
+        self._at_sites = ("validation.", "personal.", *(["test."] if job.tests_on_workers() else []))
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
         self._warned = False
@@ -71,11 +79,14 @@ class Monitor:
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
         rules, named = self._rules, self._rules.metric
-        candidates = (named, f"test.{named}", f"validation.{named}") if named else _DEFAULT_METRICS
+        candidates = (
+            [named, *(f"{section}.{named}" for section in (*SECTIONS[1:], "log"))] if named else _DEFAULT_METRICS
+        )
         metric = self._state.metric = next((name for name in candidates if name in values), None)
         if metric and named and not rules.mode:
             say_guess(metric, "stop.mode")
-        awaited = "train" not in line if (named or "").startswith("train.") else line["round"] > 0
+        awaited = "train" not in line if self._after_training else line["round"] > 0
+        awaited |= (named or "").startswith("log.")  # an algorithm may log it in some rounds only
         due = not (awaited or "unscored" in line or line.get("updated") is False)
         if metric is None and due and (named or rules.target is not None or rules.patience):
             hint = suggest(named, values) if values else "The task has no test or validation data."
@@ -89,6 +100,8 @@ class Monitor:
             for section in self._sections
             for name, value in line.get(section, {}).items()
         }
+        numbers = flatten(logged(line), "log.").items()
+        values |= {name: value for name, value in numbers if type(value) in (int, float)}
         if state.metric is None:
             self._choose_metric(values, line)
         if state.best and line.keys() & {"new_clients", "retired_clients"}:
@@ -98,12 +111,17 @@ class Monitor:
         left_out = line.get("left_out", {}).values()
         all_broke = "train" in self._sections and not line.get("clients") and "not finite" in left_out
         state.hopeless = state.hopeless + 1 if all_broke else 0
-        losses = {name: math.isfinite(loss) for name, loss in values.items() if name.endswith(".loss")}
+        losses = {
+            name: math.isfinite(loss)
+            for name, loss in values.items()
+            if name.endswith(".loss") and not name.startswith("log.")
+        }
         # A loss that never was finite comes from a flaw in some data, not from training.
         state.broken = any(not losses.get(name, True) for name in state.finite_losses)
         state.finite_losses = sorted({*state.finite_losses, *(name for name, finite in losses.items() if finite)})
-        state.round, state.accuracy = line["round"], values.get("test.accuracy", values.get("validation.accuracy"))
-        if _absent(line, "test") or ("test" not in line and _absent(line, "validation")):
+        section = next((section for section in SECTIONS[1:] if f"{section}.accuracy" in values), "")
+        state.round, state.accuracy = line["round"], values.get(f"{section}.accuracy")
+        if any(_absent(line, other) for other in ([section] if section else SECTIONS)):
             state.accuracy = None
         elif self._rules.chance and state.accuracy is None and line["round"] == 0:
             raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")

@@ -46,12 +46,12 @@ def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
 
 def saved_roles(task: Task) -> tuple[Role, ...]:
     """What a model file holds."""
-    return SEGMENTS if task.frozen_base else (*SEGMENTS, "frozen")
+    return (*SEGMENTS, "local") if task.frozen_base else (*SEGMENTS, "local", "frozen")
 
 
 def saved_extras(model: FlatModel, task: Task) -> dict[str, Any]:
     """The extra state that belongs in a model file. That of a frozen base comes with the base."""
-    trained = model.layout.names()
+    trained = model.layout.trained_names()
     return {
         name: value
         for name, value in extra_state(model.module).items()

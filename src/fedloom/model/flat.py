@@ -1,6 +1,6 @@
 """A resident model whose trainable parameters are views of one flat buffer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -48,15 +48,17 @@ def _same_shape(entry: Entry, buffer: Tensor | None) -> Tensor:
 
 
 class FlatModel:
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, local: Sequence[str] = ()) -> None:
         _tie_shared_storage(module)
         self.module = module
         self.device = device
-        self.layout = Layout(module)
+        self.layout = Layout(module, local)
         tensors = named_tensors(module)
-        #: The trainable parameters, in the layout's order.
+        #: The trainable parameters that clients share, in the layout's order.
         self.parameters = [tensors[name] for name in self.layout.names()]
-        if not self.parameters:
+        #: Those, and the ones that each client keeps.
+        self.trained = [tensors[name] for name in self.layout.trained_names()]
+        if not self.trained:
             raise InputError("the task's model has no trainable parameter")
 
         #: One buffer for each stretch of parameters of one dtype, with its place in the flat segment.
@@ -138,7 +140,7 @@ class FlatModel:
 
     def reset(self) -> None:
         """Forget what the last client left beside the weights: gradients and non-persistent buffers."""
-        for parameter in self.parameters:
+        for parameter in self.trained:
             parameter.grad = None
         self._side_effects.clear()
 

@@ -1,7 +1,8 @@
 """Where each of a model's tensors lies in the flat tensors that travel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from fedloom.errors import InputError
 from fedloom.model import torch_private
 from fedloom.model.tensors import DTYPE_NAMES, Tensors
+from fedloom.system.text import some_of
 
-Role = Literal["parameters", "buffers", "counters", "frozen"]
+Role = Literal["parameters", "buffers", "counters", "frozen", "local"]
 #: Trainable parameters, floating-point buffers, and integer or bool buffers: one flat tensor each.
 SEGMENTS: tuple[Role, ...] = ("parameters", "buffers", "counters")
 
@@ -27,6 +29,7 @@ class Entry:
     dtype: torch.dtype
     offset: int
     size: int
+    trainable: bool
 
     @property
     def name(self) -> str:
@@ -37,7 +40,7 @@ class Entry:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset - start)
 
     def describe(self) -> str:
-        kind = {"parameters": "trainable", "frozen": "frozen"}.get(self.role, "buffer")
+        kind = {"parameters": "trainable", "frozen": "frozen", "local": "local"}.get(self.role, "buffer")
         text = f"{kind} {str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
         moving = [stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1]
         if moving != sorted(moving, reverse=True):
@@ -92,24 +95,35 @@ def _role(name: str, tensor: Tensor) -> Role:
 
 
 class Layout:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, local: Sequence[str] = ()) -> None:
+        """`local` has the patterns of `client.local`. What they match is in no segment, and does not travel."""
         tensors = named_tensors(model)
         tied: dict[int, list[str]] = {}
         for name, tensor in tensors.items():
             tied.setdefault(id(tensor), []).append(name)
-        self.entries: dict[Role, list[Entry]] = {role: [] for role in (*SEGMENTS, "frozen")}
+        self.entries: dict[Role, list[Entry]] = {role: [] for role in (*SEGMENTS, "frozen", "local")}
         self.sizes = dict.fromkeys(self.entries, 0)
         self._in_order = []
         for names in tied.values():
             tensor = tensors[names[0]]
             role = _role(names[0], tensor)
+            trainable = role == "parameters"
+            if role != "frozen" and any(fnmatchcase(name, pattern) for name in names for pattern in local):
+                role = "local"
             # empty_like keeps a dense order such as channels_last, and makes any other contiguous.
             dense = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
             shape, strides = tuple(tensor.shape), torch.empty_like(dense).stride()
-            entry = Entry(tuple(names), role, shape, strides, tensor.dtype, self.sizes[role], tensor.numel())
+            entry = Entry(tuple(names), role, shape, strides, tensor.dtype, self.sizes[role], tensor.numel(), trainable)
             self.entries[role].append(entry)
             self._in_order.append(entry)
             self.sizes[role] += entry.size
+        for pattern in local:
+            if not any(fnmatchcase(name, pattern) for entry in self.entries["local"] for name in entry.names):
+                changing = [entry.name for entry in self if entry.role != "frozen"]
+                raise InputError(
+                    f"client.local: {pattern!r} matches no tensor that training changes. A pattern must match a whole "
+                    f"name, as 'head.*' does. The model has {some_of(changing[::-1], 12)}."
+                )
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._in_order)
@@ -125,8 +139,12 @@ class Layout:
         return torch.zeros(self.sizes[role], dtype=self.dtype(role), device=device)
 
     def names(self) -> list[str]:
-        """Of the trainable parameters."""
+        """Of the trainable parameters in the flat segment."""
         return [entry.name for entry in self.entries["parameters"]]
+
+    def trained_names(self) -> list[str]:
+        """Those, and then the trainable parameters that each client keeps."""
+        return self.names() + [entry.name for entry in self.entries["local"] if entry.trainable]
 
     def split(self, flat: Tensor, role: Role = "parameters") -> list[Tensor]:
         """Views of a flat segment in the tensors' own shapes."""

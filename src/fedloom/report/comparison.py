@@ -15,6 +15,7 @@ from fedloom.report.wording import byte_unit
 
 #: Keys in which the runs of one experiment may differ.
 _OF_ONE_RUN = ("seed", "out")
+_MAX_LOGGED = 20  # charts from an algorithm's log, which may have a value for each client
 
 
 @dataclass
@@ -77,7 +78,10 @@ class Comparison:
         self.differing = [key for key in keys if any(e.settings.get(key) != first.get(key) for e in self.experiments)]
         self.shared = {key: first[key] for key in keys if key not in self.differing and first.get(key) is not None}
         names = {name: None for record in self.records for at in record.moments.values() for name in at.metrics}
-        self.metrics = sorted(names, key=lambda name: (not name.startswith(("test/", "validation/")), name))
+        many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
+        self.metrics = sorted(
+            names.keys() - many, key=lambda name: (not name.startswith(("test/", "validation/", "personal/")), name)
+        )
 
     def charts(self, by: str) -> dict[str, LineChart]:
         """A chart for each metric, by "round", "time" or "bytes"."""

@@ -53,7 +53,7 @@ class Clients:
 
 
 def clients(record: Record) -> Clients | None:
-    section = next((name for name in ("validation", "test", "train") if record.by_client.get(name)), "")
+    section = next((name for name in ("personal", "validation", "test", "train") if record.by_client.get(name)), "")
     results = {client: numbers_in(values) for client, values in record.by_client.get(section, {}).items()}
     sizes, metrics = record.run.client_sizes, sorted({name for values in results.values() for name in values})
     histograms = {"Clients by size": Histogram(list(sizes.values()), "examples", whole=True)} if sizes else {}

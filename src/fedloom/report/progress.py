@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from fedloom.evaluation.history import SECTIONS
 from fedloom.report.wording import duration, ending, metrics_rows, number, workers_rows
 from fedloom.system.text import printable
 
@@ -78,7 +79,7 @@ class PlainLines:
         self._round_at, self._spoke_at = -math.inf, time.monotonic()
 
     def show(self, line: Mapping[str, Any]) -> None:
-        now, evaluated = time.monotonic(), "test" in line or "validation" in line
+        now, evaluated = time.monotonic(), any(section in line for section in SECTIONS[1:])
         status = self._status()
         due = evaluated or now - self._round_at >= _LINE_SECONDS or line["round"] == status["rounds"]
         if due and (rows := metrics_rows(line)):

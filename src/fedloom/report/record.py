@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.evaluation.history import Line
-from fedloom.report.run import SECTIONS, Run, numbers_in
+from fedloom.evaluation.history import SECTIONS, Line, logged
+from fedloom.report.run import Run, numbers_in
 from fedloom.system.text import some_of
 
 _MAX_EVENTS = 100
@@ -61,10 +61,12 @@ class Record:
             self._add(line)
 
     def _add(self, line: Line) -> None:
-        spent = numbers_in({key: line.get(key) for key in ("seconds", "bytes_up", "bytes_down")})
+        spent = numbers_in({key: value for key, value in line.items() if key == "seconds" or "bytes_" in key})
         self.seconds += spent.get("seconds", 0)
-        self.bytes += spent.get("bytes_up", 0) + spent.get("bytes_down", 0)
-        metrics = numbers_in({key: line.get(key) for key in ("test", "validation", "train", "epsilon")})
+        # Format 1 has only the workers' bytes, which depend on their number.
+        self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
+        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon")})
+        metrics |= numbers_in(logged(line), "log/")
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics)
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics
         self.time.update(numbers_in(line.get("time")))

@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from fedloom.config.job import Job
+from fedloom.evaluation.history import SECTIONS
 from fedloom.report import status_file
 from fedloom.report.progress import PlainLines, Status, has_terminal, live_display
-from fedloom.report.run import SECTIONS, Run
+from fedloom.report.run import Run
 from fedloom.report.tracking import build_trackers
 
 _TICK_SECONDS = 1.0

@@ -13,9 +13,6 @@ from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError
 from fedloom.evaluation.history import Line, read_history
 
-#: The parts of a metrics line that hold the task's metrics.
-SECTIONS = ("train", "test", "validation")
-
 log = logging.getLogger("fedloom")
 
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedloom.report.run import SECTIONS, Run
+from fedloom.evaluation.history import SECTIONS
+from fedloom.report.run import Run
 from fedloom.system.text import strict
 
 _NAME = ".status.json"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedloom.report.run import SECTIONS
+from fedloom.evaluation.history import SECTIONS
 from fedloom.system.text import printable, some_of
 
 _WORKERS_SHOWN = 16

@@ -14,7 +14,7 @@ from torch import nn
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.aggregation.pipeline import GroupSum
-from fedloom.algorithm import Algorithm
+from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.model.tensors import Tensors, prefixed, under
@@ -34,7 +34,7 @@ from fedloom.worker.job import ServedJob
 
 #: Optimizers that treat each weight on its own.
 _ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
-_ON_WORKERS = ("load", "train", "step", "gradient", "upload", "uploads")
+_ON_WORKERS = ("load", "train", "step", "gradient", "extra_loss", "upload", "uploads")
 
 
 def check(job: Job, algorithm: Algorithm) -> None:
@@ -43,6 +43,8 @@ def check(job: Job, algorithm: Algorithm) -> None:
         raise InputError(
             f"cluster.parallel: {job.algorithm.name} makes the whole model on each worker's device. Drop one."
         )
+    if job.client.local or job.eval.finetune or replaces(algorithm, "personalize"):
+        raise InputError("cluster.parallel does not work with personal models. Give each worker a whole model.")
     for method in _ON_WORKERS:
         if not getattr(algorithm, method).__module__.startswith("fedloom."):
             raise InputError(

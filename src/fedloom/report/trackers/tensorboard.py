@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import require
-from fedloom.report.run import SECTIONS
+from fedloom.evaluation.history import SECTIONS
 from fedloom.tracker import Tracker
 
 

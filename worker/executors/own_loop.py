@@ -1,0 +1,112 @@
+"""Training a client by the task's own loop, and holding that loop to the job's settings."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fedloom.algorithm import Algorithm, replaces
+from fedloom.config.job import ClientSettings, Job
+from fedloom.errors import InputError, UnskippableError
+from fedloom.evaluation.metrics import Totals
+from fedloom.model.seeding import derive, seed_all
+from fedloom.task import Task, overrides
+from fedloom.worker.executors.client import LocalClient, Plan, Resident
+
+log = logging.getLogger("fedloom")
+
+
+def check_own_loop(job: Job, task: type[Task], algorithm: Algorithm) -> None:
+    if task.train_client is Task.train_client:
+        return
+    if replaces(algorithm, "train", "step", "gradient", "extra_loss") or algorithm._needs_steps:
+        raise InputError(
+            f"{type(algorithm).__name__} acts on each local step, and the task's train_client() takes those steps "
+            "itself. Use the default algorithm, or remove train_client()."
+        )
+    settings = {
+        "client.autocast": job.client.autocast,
+        "client.accumulate": job.client.accumulate > 1,
+        "client.compile": job.client.compile,
+        "client.cuda_graphs": job.client.cuda_graphs,
+        "cluster.parallel": job.cluster.parallel,
+    }
+    if key := next((key for key, value in settings.items() if value), None):
+        raise InputError(f"{key} cannot reach into the task's train_client(). Do it in that loop, and remove the key.")
+
+
+class LoopClient:
+    """A client as the task's own loop sees it. It notes what the loop reads, to tell which settings have an effect."""
+
+    def __init__(self, client: LocalClient, resident: Resident, plan: Plan) -> None:
+        self.id, self.round, self.data, self.seed = client.id, client.round, client.data, client.seed
+        self.device = client.model.device
+        self._client, self._resident, self._plan = client, resident, plan
+        self._used: set[str] = set()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        self._used |= {"optimizer", "schedule", "switch", "state"}
+        return self._client.optimizer
+
+    @property
+    def lr(self) -> float:
+        self._used |= {"optimizer", "schedule"}
+        return self._client.lr
+
+    @property
+    def batch_size(self) -> int:
+        self._used.add("batch_size")
+        return self._resident.job.client.batch_size
+
+    @property
+    def steps(self) -> int:
+        """How many the job asks for in this round."""
+        self._used |= {"epochs", "steps"}
+        return len(self._plan.steps)
+
+    def batches(self) -> Iterator[Any]:
+        """The round's batches, collated and on the device."""
+        self._used |= {"epochs", "steps", "batch_size", "sampler"}
+        for step, loaded in enumerate(self._resident.loader.load(self.data, self._plan.draws())):
+            seed_all(derive(self.seed, step), self.device)
+            yield loaded.batch
+
+
+def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick: Callable[[LocalClient], None]) -> None:
+    def stepped(*_: Any) -> None:
+        client.steps += 1
+        tick(client)
+
+    seen, module = LoopClient(client, resident, plan), client.model.module
+    with ExitStack() as hooks:
+        hooks.enter_context(register_optimizer_step_pre_hook(lambda *_: client.clip_once()))
+        hooks.enter_context(register_optimizer_step_post_hook(stepped))
+        metrics = resident.task.train_client(module, seen)
+    module.to(client.model.device)  # Lightning leaves it on the CPU
+    _refuse_ignored(resident, seen._used)
+    try:
+        if not isinstance(metrics, Mapping | None):
+            raise TypeError(f"it gave a {type(metrics).__name__}")
+        sums = {str(name): float(value) * client.examples for name, value in (metrics or {}).items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UnskippableError(f"train_client() must return a dict of numbers, or None ({error})") from None
+    client.reported = Totals(client.examples, sums, counts=dict.fromkeys(sums, client.examples))
+
+
+def _refuse_ignored(resident: Resident, used: set[str]) -> None:
+    settings, defaults = resident.job.client, ClientSettings()
+    cures = dict.fromkeys(("optimizer", "schedule"), "client.optimizer or client.lr")
+    cures |= dict.fromkeys(("switch", "state"), "client.optimizer")
+    cures |= {"batch_size": "client.batches() or client.batch_size"}
+    cures |= dict.fromkeys(("epochs", "steps"), "client.batches() or client.steps")
+    for key, cure in cures.items():
+        if key not in used and getattr(settings, key) not in (getattr(defaults, key), None):
+            raise UnskippableError(
+                f"train_client() ignores the job's client.{key}. Use {cure} in it, or remove the key."
+            )
+    if overrides(resident.task, "make_sampler") and "sampler" not in used:
+        raise UnskippableError("train_client() ignores make_sampler(). Use client.batches() in it, or remove one.")

@@ -95,7 +95,7 @@ def test_job_keys_in_the_text_exist(page):
     known = set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / "job.md").read_text()))  # it is generated
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
-    others = r"server\.(state|clients)|client\.message|\w+\.optimizer\.\w+|\w+\.(py|json)"
+    others = r"server\.(state|clients)|client\.(message|model)|server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
 
@@ -230,3 +230,11 @@ def test_ones_own_tracker_and_a_run_from_python(train, tmp_path, monkeypatch, ca
 
     result = executed(run, Digits=type("Digits", (Digits,), {}))["result"]
     assert result.summary["rounds"] == 20 and result.history[-1]["test"]["accuracy"] > 0.5
+
+
+def test_personal_models_as_the_manual_shows(cli, calls_in, tmp_path):
+    [job], (export, _) = fragments_on("personal.md"), commands_on("personal.md")
+    run = fedloom.run(job | {"rounds": 10, "cluster": {"workers": 0}, "out": tmp_path / "runs" / "job"})
+    assert run.history[-1]["personal"]["accuracy"] > 0.6
+    cli(*calls_in(export)[0])
+    assert (tmp_path / "model-of-3" / "model.safetensors").exists()

@@ -95,7 +95,8 @@ def test_job_keys_in_the_text_exist(page):
     known = set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / "job.md").read_text()))  # it is generated
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
-    others = r"server\.(state|clients)|client\.(message|model)|server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json)"
+    others = r"server\.(state|clients)|client\.(message|model)|"
+    others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
 

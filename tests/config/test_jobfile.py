@@ -153,6 +153,19 @@ def test_a_tag_that_fits_its_value_is_obeyed(load, text, value):
         assert (type(job.task.options["key"]), job.task.options["key"]) == (type(value), value)
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("!!timestamp 2026-01-02", "2026-01-02"),
+        ("!!set {a}", ["a"]),
+        ("!!omap [a: 1]", [["a", 1]]),
+        ("!!binary aGk=", "hi"),
+    ],
+)
+def test_the_tags_of_other_types_become_json_values(text, value):
+    assert load_job({"task": "x", "rounds": 1}, [f"task.key={text}"]).job.task.options["key"] == value
+
+
 def test_every_other_tag_is_refused_by_name(load):
     tags = ["!!int", "!!float", "!!bool", "!!null", "!!binary", "!!timestamp", "!!set", "!!omap", "!!pairs", "!!value"]
     cases = [(tag, value) for tag in [*tags, "!!python/none", "!mine"] for value in ("maybe", "1:30", "[a]", "{a: b}")]

@@ -17,11 +17,13 @@ MAX_VALUES = 100_000
 MAX_CHARACTERS = MAX_BYTES
 
 _TAG = "tag:yaml.org,2002:"
-#: The tags of JSON's types, which are all that a job can hold, and the kind of node that each fits.
+#: YAML's standard tags, and the kind of node that each fits.
 _KINDS: dict[str, type[yaml.Node]] = {
-    **{f"{_TAG}{name}": yaml.ScalarNode for name in ("str", "int", "float", "bool", "null", "merge")},
-    f"{_TAG}seq": yaml.SequenceNode,
-    f"{_TAG}map": yaml.MappingNode,
+    **{
+        _TAG + name: yaml.ScalarNode for name in ("str", "int", "float", "bool", "null", "merge", "timestamp", "binary")
+    },
+    **{_TAG + name: yaml.SequenceNode for name in ("seq", "omap", "pairs")},
+    **{_TAG + name: yaml.MappingNode for name in ("map", "set")},
 }
 
 
@@ -70,8 +72,17 @@ _Loader.add_constructor(
 )
 
 
-def _check_tag(node: yaml.Node) -> None:
+def _fits_its_tag(node: yaml.Node) -> bool:
+    name = node.tag.removeprefix(_TAG)
     if not isinstance(node, _KINDS.get(node.tag, ())):
+        return False
+    if name == "set":  # PyYAML would drop the values
+        return all(value.tag == f"{_TAG}null" for _, value in node.value)
+    return name not in ("omap", "pairs") or all(isinstance(item, yaml.MappingNode) for item in node.value)
+
+
+def _check_tag(node: yaml.Node) -> None:
+    if not _fits_its_tag(node):
         tag = node.tag.replace(_TAG, "!!")
         problem = f"the tag {tag:.80} has no meaning here. Remove it, or put the value in quotes if it is text"
         raise _refusal(problem, node.start_mark)
@@ -87,7 +98,7 @@ def _scalar(loader: _Loader, node: yaml.ScalarNode) -> Any:
         raise unfit
     try:
         return loader.construct_object(node)
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, AttributeError, yaml.MarkedYAMLError):
         raise unfit from None
 
 

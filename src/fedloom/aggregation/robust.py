@@ -2,13 +2,16 @@
 
 import logging
 import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fedloom.aggregation.mean import Weight
 from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
-from fedloom.algorithm import Server
+from fedloom.algorithm import Server, Upload
 from fedloom.errors import InputError
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, memory_of
@@ -19,7 +22,47 @@ _VALUES_AT_ONCE = 1 << 21
 log = logging.getLogger("fedloom")
 
 
-class OrderStatistic(Aggregator):
+class Deltas:
+    """A matrix on disk, with a row for each client."""
+
+    def __init__(self, upload: Upload, folder: Path) -> None:
+        self._size, self._dtype, self._rows = upload.size, upload.dtype, 0
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def append(self, row: Tensor) -> None:
+        self._rows += 1
+        self._file.write(memory_of(row))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """A few columns at a time, of all rows."""
+        width = max(1, _VALUES_AT_ONCE // self._rows)
+        for start in range(0, self._size, width):
+            block = torch.empty(self._rows, min(width, self._size - start), dtype=self._dtype)
+            for row in range(self._rows):
+                self._file.seek((row * self._size + start) * self._dtype.itemsize)
+                self._file.readinto(memory_of(block[row]))
+            yield slice(start, start + width), block
+
+    def trimmed_mean(self, cut: int) -> Tensor:
+        """Of each column, without its `cut` lowest and highest values."""
+        result = torch.empty(self._size, dtype=self._dtype)
+        for place, block in self.blocks():
+            columns = block.T.contiguous()
+            columns.numpy().sort()  # several times faster than torch's sort, which also makes indices
+            result[place] = columns[:, cut : self._rows - cut].mean(1, dtype=torch.float64)
+        return result
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        result = torch.empty(self._size, dtype=self._dtype)
+        for place, block in self.blocks():
+            result[place] = (weights[:, None] * block).sum(0)
+        return result
+
+
+class FromDisk(Aggregator, ABC):
     """Takes groups of one, and keeps what would have been averaged on disk. Each client has one vote."""
 
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS
@@ -37,34 +80,30 @@ class OrderStatistic(Aggregator):
 
     def begin(self, uploads: Uploads) -> None:
         super().begin(uploads)
-        self._rule, self._rows = self.job.server.aggregate, 0
-        self._ranked = {name: upload for name, upload in uploads.items() if upload.reduce == "mean"}
-        self._files = {name: tempfile.TemporaryFile(dir=self.scratch) for name in self._ranked}  # noqa: SIM115
+        self._rows = 0
+        self._deltas = {
+            name: Deltas(upload, self.scratch) for name, upload in uploads.items() if upload.reduce == "mean"
+        }
 
     def add(self, tensors: Tensors, weight: Weight) -> None:
         self._rows += 1
-        for name, file in self._files.items():
-            file.write(memory_of(tensors[name]))
-        super().add({name: tensor for name, tensor in tensors.items() if name not in self._files}, weight)
+        for name, deltas in self._deltas.items():
+            deltas.append(tensors[name])
+        super().add({name: tensor for name, tensor in tensors.items() if name not in self._deltas}, weight)
 
     def finish(self, server: Server) -> Tensors:
-        ranked = {name: self._reduce(name) for name in self._ranked} if self._rows else {}
-        for file in self._files.values():
-            file.close()
-        return super().finish(server) | ranked
+        combined = self._combine(dict(self._deltas)) if self._rows else {}
+        for deltas in self._deltas.values():
+            deltas.close()
+        return super().finish(server) | combined
 
-    def _reduce(self, name: str) -> Tensor:
-        file, upload, rows = self._files[name], self._ranked[name], self._rows
+    @abstractmethod
+    def _combine(self, deltas: dict[str, Deltas]) -> Tensors: ...
+
+
+class OrderStatistic(FromDisk):
+    def _combine(self, deltas: dict[str, Deltas]) -> Tensors:
+        fraction = self.job.server.aggregate.fraction
         # The median is the mean of the one or two values that the deepest cut leaves.
-        cut = (rows - 1) // 2 if self._rule.fraction is None else int(self._rule.fraction * rows)
-        result = torch.empty(upload.size, dtype=upload.dtype)
-        width = max(1, _VALUES_AT_ONCE // rows)
-        for start in range(0, upload.size, width):
-            block = torch.empty(rows, min(width, upload.size - start), dtype=upload.dtype)
-            for row in range(rows):
-                file.seek((row * upload.size + start) * upload.dtype.itemsize)
-                file.readinto(memory_of(block[row]))
-            columns = block.T.contiguous()
-            columns.numpy().sort()  # several times faster than torch's sort, which also makes indices
-            result[start : start + width] = columns[:, cut : rows - cut].mean(1, dtype=torch.float64)
-        return result
+        cut = (self._rows - 1) // 2 if fraction is None else int(fraction * self._rows)
+        return {name: part.trimmed_mean(cut) for name, part in deltas.items()}

@@ -17,6 +17,8 @@ AGGREGATORS = {
     "mean": "fedloom.aggregation.pipeline:Aggregator",
     "median": "fedloom.aggregation.robust:OrderStatistic",
     "trimmed_mean": "fedloom.aggregation.robust:OrderStatistic",
+    "krum": "fedloom.aggregation.distances:Krum",
+    "geometric_median": "fedloom.aggregation.distances:GeometricMedian",
 }
 
 
@@ -168,9 +170,14 @@ class Weighting(Section):
 
 class Aggregate(Section):
     name: Literal[*AGGREGATORS] = "mean"  # type: ignore[valid-type]
-    """`median` and `trimmed_mean` work coordinate by coordinate, and count every client alike."""
+    """`median` and `trimmed_mean` work coordinate by coordinate, and `krum` and `geometric_median` on whole deltas.
+    All four count every client alike."""
     fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
     """For `trimmed_mean`: the share of clients dropped at each end, 0.1 by default."""
+    bad_clients: Index | None = None
+    """For `krum`, which needs it: how many bad clients a round must withstand."""
+    keep: Count | None = None
+    """For `krum`: how many of the best deltas are averaged, 1 by default. More is known as multi-Krum."""
 
     @model_validator(mode="after")
     def _fraction_is_for_trimming(self) -> Self:
@@ -178,6 +185,16 @@ class Aggregate(Section):
             raise ValueError("only trimmed_mean takes a fraction")
         if self.name == "trimmed_mean" and self.fraction is None:
             self.__dict__["fraction"] = 0.1
+        return self
+
+    @model_validator(mode="after")
+    def _counts_are_for_krum(self) -> Self:
+        if self.name != "krum" and (self.bad_clients, self.keep) != (None, None):
+            raise ValueError("only krum takes bad_clients and keep")
+        if self.name == "krum":
+            if self.bad_clients is None:
+                raise ValueError("krum needs the number of bad clients to withstand: {name: krum, bad_clients: 1}")
+            self.__dict__["keep"] = self.keep or 1
         return self
 
 

@@ -12,7 +12,7 @@ from fedloom.master.halt import Halt
 from fedloom.master.store.run import Run
 from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.protos import control_pb2 as pb
-from fedloom.system.text import some_of
+from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
 
 _SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
@@ -57,13 +57,17 @@ class Evaluation:
 
     def _add(self, result: Result) -> bool:
         by_client, round = {}, self._round
+        scores = self._scores.setdefault(_SECTIONS[result.work.kind], Scores())
         for report in result.message.clients:
             if report.outcome == pb.ClientReport.RAISED:
                 log.warning("round %d does not validate the client %r: %.4000s", round, report.client, report.error)
                 self._unscored[_SECTIONS[result.work.kind]][report.client] = "raised"
             else:
-                by_client[report.client] = dict(sorted(report.metrics.items()))
-        self._scores.setdefault(_SECTIONS[result.work.kind], Scores()).add(Scores(result.totals, by_client))
+                values = dict(sorted(report.metrics.items()))
+                # Two sites may each have a test client of one name, and neither must hide the other.
+                same = strict(scores.by_client.get(report.client, values)) == strict(values)
+                by_client[report.client if same else f"{report.client} (site of {result.work.site.ids[0]})"] = values
+        scores.add(Scores(result.totals, by_client))
         return True
 
     def on_master(self, line: Line, halt: Halt) -> None:

@@ -41,7 +41,8 @@ class StopSettings(Section):
     metric: str | None = None
     """What to watch, such as `test.accuracy`. By default the first that the run has of `test.accuracy`, `test.loss`,
     `validation.accuracy`, `validation.loss`, `personal.accuracy` and `personal.loss`. `log.NAME` is a value of the
-    algorithm's `server.log`."""
+    algorithm's `server.log`. `validation.worst.NAME` is the worst client's value, as it is under `test` and
+    `personal`."""
     mode: Literal["min", "max"] | None = None
     """Whether lower or higher is better. By default lower for names such as loss, error and perplexity."""
     target: float | None = None

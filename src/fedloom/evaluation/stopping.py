@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,9 +12,11 @@ from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, suggest
 from fedloom.evaluation.direction import lower_is_better, say_guess
 from fedloom.evaluation.history import SECTIONS, Line, logged
+from fedloom.system.text import some_of
 
 _DEFAULT_METRICS = [f"{section}.{name}" for section in SECTIONS[1:] for name in ("accuracy", "loss")]
 _HOPELESS_ROUNDS = 3
+_WORST = re.compile(rf"(?:(?:{'|'.join(SECTIONS[1:])})\.)?worst\.(.+)")
 
 log = logging.getLogger("fedloom")
 
@@ -24,7 +27,24 @@ def _after_training(job: Job) -> bool:
     return name.startswith(("train.", "log.")) or (":" in job.algorithm.name and name.split(".")[0] not in SECTIONS)
 
 
+def _worst_of(metric: str | None) -> str | None:
+    """The `auroc` of `validation.worst.auroc`."""
+    return found[1] if (found := _WORST.fullmatch(metric or "")) else None
+
+
+def _by_client(line: Line, section: str, name: str) -> dict[str, float | None]:
+    """Each scored client's value, or None where that is not finite."""
+    clients = line.get("per_client", {}).get(section, {})
+    found = {client: values.get(name) for client, values in clients.items()}
+    return {client: value if value is not None and math.isfinite(value) else None for client, value in found.items()}
+
+
 def check_settings(job: Job) -> None:
+    if _worst_of(job.stop.metric) and not (job.eval.per_client and job.eval.every):
+        raise InputError(
+            f"stop.metric: {job.stop.metric} needs each client's evaluation. "
+            "Set eval.per_client: true, with eval.every above 0."
+        )
     watches = job.stop.target is not None or job.stop.patience
     if not job.eval.every and (job.stop.chance or (watches and not _after_training(job))):
         raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
@@ -38,7 +58,7 @@ class _State:
     settings: list[Any]
     metric: str | None = None
     best: dict[str, Any] | None = None
-    #: The clients whose code raised in the evaluation that made the best.
+    #: The clients whose code raised, or that had no value to be the worst, in the evaluation that made the best.
     unscored: list[str] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
     stale: int = 0
@@ -61,6 +81,7 @@ class Monitor:
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
         self._warned = False
+        self._worst_of, self._valueless = _worst_of(rules.metric), set[str]()
 
     def snapshot(self) -> dict[str, Any]:
         return asdict(self._state)
@@ -87,9 +108,13 @@ class Monitor:
             say_guess(metric, "stop.mode")
         awaited = "train" not in line if self._after_training else line["round"] > 0
         awaited |= (named or "").startswith("log.")  # an algorithm may log it in some rounds only
+        if self._worst_of:  # lines from before a resume may lack the clients' own figures
+            awaited = "per_client" not in line or not line.keys() & SECTIONS[1:]
         due = not (awaited or "unscored" in line or line.get("updated") is False)
         if metric is None and due and (named or rules.target is not None or rules.patience):
             hint = suggest(named, values) if values else "The task has no test or validation data."
+            if self._worst_of:
+                hint = f"It needs the metric '{self._worst_of}' on data that is divided by client. {hint}"
             raise InputError(f"stop.metric: the run has no metric '{named or 'test.loss'}'. {hint}")
 
     def watch(self, line: Line) -> bool:
@@ -102,6 +127,7 @@ class Monitor:
         }
         numbers = flatten(logged(line), "log.").items()
         values |= {name: value for name, value in numbers if type(value) in (int, float)}
+        values = self._worst_values(line) | values
         if state.metric is None:
             self._choose_metric(values, line)
         if state.best and line.keys() & {"new_clients", "retired_clients"}:
@@ -128,6 +154,25 @@ class Monitor:
         self._decide()
         return improved
 
+    def _worst_values(self, line: Line) -> dict[str, float]:
+        values, name = {}, self._worst_of or ""
+        for section in self._sections if name else ():
+            if section != "train" and name in line.get(section, {}) and (found := _by_client(line, section, name)):
+                worst = max if lower_is_better(name, self._rules.mode) else min
+                values[f"{section}.worst.{name}"] = worst(
+                    (x for x in found.values() if x is not None), default=math.nan
+                )
+        return values
+
+    def _without_value(self, line: Line, section: str) -> set[str]:
+        """They count as unscored, so that a model cannot become the best by giving its worst client no value."""
+        found = _by_client(line, section, self._worst_of) if self._worst_of else {}
+        clients = {client for client, value in found.items() if value is None}
+        if new := sorted(clients - self._valueless):
+            log.warning("%s leaves out %s, for which it has no value", self._state.metric, some_of(new))
+            self._valueless |= clients
+        return clients
+
     def _decide(self) -> None:
         rules, state, chance = self._rules, self._state, self._rules.chance
         if rules.diverged and (state.broken or state.hopeless >= _HOPELESS_ROUNDS):
@@ -152,7 +197,7 @@ class Monitor:
     def _follow(self, line: Line, value: float) -> bool:
         state, rules, round = self._state, self._rules, line["round"]
         section = (state.metric or "").partition(".")[0]
-        unscored = sorted(line.get("unscored", {}).get(section, {}))
+        unscored = sorted({*line.get("unscored", {}).get(section, {}), *self._without_value(line, section)})
         if _absent(line, section) or (state.best and not set(unscored) <= set(state.unscored)):
             return False
         if not math.isfinite(value):

@@ -1,5 +1,6 @@
 import json
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from sklearn import metrics as sk
 
 from fedloom.errors import InputError
+from fedloom.evaluation.means import Loss
+from fedloom.evaluation.metrics import Meter
 from fedloom.tasks.class_metrics import BY_NAME
 from fedloom.tasks.digits import Digits
 from fedloom.tasks.tabular import Csv
@@ -96,3 +99,16 @@ def test_keys_that_do_not_fit(tmp_path):
         Csv(tmp_path, "y", ["x"], metrics=["auroc"])
     with pytest.raises(InputError, match="at most 256 classes"):
         Csv(tmp_path, "y", ["x"], classes=list(range(257)), metrics=["f1"])
+
+
+def test_a_meter_does_not_hold_a_histogram_for_each_batch():
+    task = Digits(metrics=["auroc"])
+    meter, made = Meter(task.metrics()), []
+    logits, labels = torch.randn(200, 4, 10), torch.randint(10, (200, 4))
+    for output, target in zip(logits, labels, strict=True):
+        meter.add(reading := meter.read(None, output, target, Loss(task)(output, target, 4)))
+        made.append(weakref.ref(reading.stats["auroc"]))
+    assert sum(ref() is not None for ref in made) <= 103  # 16 MiB
+    found = meter.totals().values(task.metrics())
+    assert found["auroc"] == pooled(logits.flatten(0, 1), labels.flatten())["auroc"]
+    assert found["loss"] == pytest.approx(float(task.loss(logits.flatten(0, 1), labels.flatten())))

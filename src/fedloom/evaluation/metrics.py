@@ -2,8 +2,9 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from fedloom.task import Metric, Task
 CONFUSION = "__confusion__"
 _MAX_CLASSES = 256
 _FLUSH_EVERY = 256  # batches held as tensors before they are added up
+_MAX_HELD_STATS = 1 << 21  # values, since a histogram for each of so many batches would fill the memory
 
 
 def metrics_of(task: Task) -> dict[str, Metric]:
-    metrics = dict(task.metrics())
+    metrics = {name: _adapted(name, metric) for name, metric in dict(task.metrics()).items()}
     if "loss" in metrics:
         raise InputError("the metric name 'loss' is reserved for the task's loss. Give yours another name.")
     for name, metric in metrics.items():
@@ -34,6 +36,15 @@ def metrics_of(task: Task) -> dict[str, Metric]:
                 "Wrap it, as in lambda output, target, model: f(output, target)."
             )
     return metrics
+
+
+def _adapted(name: str, metric: Any) -> Any:
+    library = sys.modules.get("torchmetrics")  # A task that uses it has imported it.
+    if library is None or not isinstance(metric, library.Metric) or _is_summed(metric):
+        return metric
+    from fedloom.evaluation.from_torchmetrics import FromTorchmetrics
+
+    return FromTorchmetrics(name, metric)
 
 
 def _takes_three(function: Any) -> bool:
@@ -150,6 +161,7 @@ class Meter:
         self._summed = {name: metric for name, metric in metrics.items() if _is_summed(metric)}
         self._confusion = confusion
         self._pending: list[Reading] = []
+        self._held = 0
         self._totals = Totals()
 
     def read(self, model: nn.Module, output: Any, target: Any, measured: Measured) -> Reading:
@@ -168,7 +180,12 @@ class Meter:
         self._pending.append(reading)
         if len(self._pending) >= _FLUSH_EVERY:
             self._flush(self._totals)
-            self._pending = []
+            self._pending, self._held = [], 0
+        elif reading.stats:
+            self._held += sum(stats.numel() for stats in reading.stats.values())
+            if self._held > _MAX_HELD_STATS:  # The means stay, so that their sums keep their rounding.
+                self._flush_stats(self._totals)
+                self._pending, self._held = [replace(held, stats={}) for held in self._pending], 0
 
     def _flush(self, totals: Totals) -> None:
         totals.count += sum(_floats([reading.count for reading in self._pending]))
@@ -177,6 +194,9 @@ class Meter:
             # A mean over nothing is NaN, and must not spread.
             weighted = (value * count for value, count in zip(values, counts, strict=True) if count)
             totals._add_sum(name, sum(weighted), sum(counts))
+        self._flush_stats(totals)
+
+    def _flush_stats(self, totals: Totals) -> None:
         for reading in self._pending:
             for name, stats in reading.stats.items():
                 totals._add_stats(name, stats.cpu().double() if stats.is_floating_point() else stats.cpu().long())

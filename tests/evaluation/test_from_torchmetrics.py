@@ -1,0 +1,83 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchmetrics as tm
+from torchmetrics import classification as cl
+
+from fedloom.errors import InputError
+from fedloom.evaluation.metrics import metrics_of
+from support.jobs import PLAIN
+from support.tasks import Plain
+
+
+def adapted(metric):
+    return metrics_of(SimpleNamespace(metrics=lambda: {"mine": metric}))["mine"]
+
+
+class Smoothed(tm.Metric):
+    """Its states start above zero, and one turns from an integer into a float."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(1), "sum")
+        self.add_state("count", torch.tensor(20), "sum")
+
+    def update(self, output, target):
+        self.total, self.count = self.total + output.sum(), self.count + len(target)
+
+    def compute(self):
+        return self.total / self.count
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        cl.BinaryAUROC(thresholds=100),
+        cl.BinaryF1Score(),
+        cl.BinaryMatthewsCorrCoef(),
+        tm.R2Score(),
+        tm.MeanSquaredError(squared=False),
+        Smoothed(),
+    ],
+    ids=lambda metric: type(metric).__name__,
+)
+def test_batches_add_up_to_the_metric_of_all_the_data(metric):
+    torch.manual_seed(0)
+    scores = torch.rand(50)
+    labels = (torch.rand(50) < scores).long()
+    expected = float(metric(scores, labels))  # which leaves a state that must not count
+    summed = adapted(metric)
+    total = sum(map(summed.stats, scores.split(7), labels.split(7)))
+    summed.compute(total * 3)
+    assert float(summed.compute(total)) == pytest.approx(expected, rel=1e-5)
+
+
+class WithCollection(Plain):
+    def metrics(self):
+        return tm.MetricCollection({"f1": cl.MulticlassF1Score(3), "auroc": cl.MulticlassAUROC(3, thresholds=50)})
+
+
+def test_a_run_reports_a_collection(train):
+    run = train(PLAIN | {"task": WithCollection()}, eval={"batch_size": 3}, cluster={"workers": 0})
+    x, y = WithCollection().test_data().tensors
+    expected = {name: float(value) for name, value in WithCollection().metrics()(run.model(x), y).items()}
+    assert {name: run.history[-1]["test"][name] for name in expected} == pytest.approx(expected)
+    assert run.history[-1]["train"].keys() == {"loss", "f1", "auroc"}
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (tm.AUROC(task="binary"), r"'mine' \(BinaryAUROC\) keeps every example .* thresholds="),
+        (cl.BinaryF1Score(multidim_average="samplewise"), "multidim_average='global'"),
+        (cl.BinaryCalibrationError(), r"keeps every example .* stats\(\) and compute\(\)"),
+        (tm.PearsonCorrCoef(), "not a sum"),
+        (cl.BinaryF1Score() + cl.BinaryRecall(), "made of other metrics"),
+        (tm.ExplainedVariance(), "changes the size"),
+    ],
+    ids=range(6),
+)
+def test_a_state_that_does_not_add_up_is_refused_with_its_cure(metric, message):
+    with pytest.raises(InputError, match=message):
+        adapted(metric).stats(torch.rand(4, 2), torch.rand(4, 2))

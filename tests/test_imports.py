@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "aggregation": BASE | {"algorithm", "algorithms", "evaluation"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
+    "stats": BASE | {"tasks"},
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE,
     "worker": ENGINE,

@@ -10,7 +10,7 @@ import typer
 
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
 from fedloom.errors import FedloomError, Interrupted, StoppedError
-from fedloom.launch.cli import cluster, results, training
+from fedloom.launch.cli import cluster, data, results, training
 from fedloom.report.logs import show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling
 
@@ -22,7 +22,7 @@ command: Callable[..., None]
 for command in (training.init, training.run, training.master, training.worker, results.status, results.report):
     app.command()(command)
 app.command("eval")(results.evaluate)
-for command in (results.export, training.retire, cluster.slurm, cluster.certs):
+for command in (results.export, data.stats, training.retire, cluster.slurm, cluster.certs):
     app.command()(command)
 
 

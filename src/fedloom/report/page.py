@@ -74,7 +74,7 @@ def _as_text(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _render(comparison: Comparison) -> str:
+def _render(template: str, values: dict[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (files("fedloom.report") / name).read_text(encoding="utf-8")),
         autoescape=True,
@@ -91,15 +91,23 @@ def _render(comparison: Comparison) -> str:
     }
     for function in (wording.number, wording.duration, wording.byte_size, wording.counted, setting_text):
         environment.filters[function.__name__] = function
-    return environment.get_template("page.html").render(comparison=comparison)
+    return environment.get_template(template).render(values)
 
 
-def write_report(runs: Sequence[Path], out: Path) -> None:
+def check_name(out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out is {out}. Give a name that ends in .html, so that no other file is replaced.")
-    page = _render(Comparison(runs))
+
+
+def write_page(template: str, out: Path, **values: Any) -> None:
+    page = _render(template, values)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Name another file with --out.") from None
+
+
+def write_report(runs: Sequence[Path], out: Path) -> None:
+    check_name(out)
+    write_page("page.html", out, comparison=Comparison(runs))

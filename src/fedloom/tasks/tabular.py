@@ -92,6 +92,8 @@ class Csv(Classifier):
         ]
         self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
         self.classes = self.schema.target.width
+        #: By column, its categories or classes as the job spells them.
+        self.values = categories | ({target: classes} if classes else {})
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:

@@ -1,0 +1,69 @@
+"""`fedloom stats`: a job's data in figures. Nothing is trained, and the run folder is not touched."""
+
+import heapq
+import json
+import logging
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedloom.config.components import WORKER
+from fedloom.errors import InputError, user_code
+from fedloom.launch.load import load_program
+from fedloom.model.loader import size_of
+from fedloom.program import Program
+from fedloom.stats.pooling import Pool
+from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
+from fedloom.stats.summing import sum_up
+from fedloom.worker.job import ServedJob
+
+#: A local job's largest clients are shown one by one, and the others together.
+MAX_SHOWN = 20
+
+log = logging.getLogger("fedloom")
+
+
+def read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Outline]:
+    """Training and validation data together. Apart, two jobs with close shares would differ by one example."""
+    named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
+    served = ServedJob(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
+    outline, clients = outline_of(served.task), {}
+    for client in served.ids:
+        with user_code(f"reading the client {client!r}"):
+            parts = [served.data(client)]
+            if (held := served.task.validation_data(served.key(client))) is not None:
+                size_of(held, f"the validation data of the client {client!r}")
+                parts.append(held)
+            clients[client] = joined(rows_of(part, outline) for part in parts)
+    return clients, outline
+
+
+def _all_clients(program: Program) -> tuple[dict[str, Rows], Outline]:
+    clients, outline = read_clients(program)
+    for worker in range(1, program.job.cluster.workers if WORKER in json.dumps(program.task.options) else 1):
+        for client, rows in read_clients(program, worker)[0].items():
+            if clients.setdefault(client, rows).examples != rows.examples:
+                raise InputError(f"two workers have a client {client!r}, with different data. Give each its own id.")
+    return clients, outline
+
+
+def _head(program: Program, pooled: dict[str, Any], outline: Outline) -> dict[str, Any]:
+    if pooled["classes"] is None and outline.classes is not None:
+        log.info("classes are not counted, since the task's data sets do not show a class for each example")
+    return {"task": program.job.task.name.rpartition(":")[2], "pooled": pooled}
+
+
+def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
+    program = load_program(path, overrides)
+    clients, outline = _all_clients(program)
+    largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
+    sizes = sorted(rows.examples for rows in clients.values())
+    shown = {client: sum_up(clients.pop(client), 1, outline, 1) for client in largest}
+    others = {"": sum_up(joined(clients.values()), len(clients), outline, 1)} if clients else {}  # no id is empty
+    pool = Pool(shown | others, outline)
+    return _head(program, pool.figures([*shown.values(), *others.values()]), outline) | {
+        "clients": {client: pool.figures([sums]) for client, sums in shown.items()},
+        "other_clients": pool.figures([*others.values()]) if others else None,
+        "client_sizes": {"smallest": sizes[0], "median": statistics.median_low(sizes), "largest": sizes[-1]},
+    }

@@ -1,0 +1,71 @@
+"""The site's half: sums that single out no fewer than `min_examples` examples, nor does a difference of two.
+
+They follow from the job and the data alone. A master that could choose the bins could ask twice, and subtract.
+"""
+
+import math
+
+import numpy as np
+
+from fedloom.errors import InputError
+from fedloom.stats.pooling import bin_width
+from fedloom.stats.rows import Outline, Rows
+from fedloom.stats.sums import ColumnSums, Counts, Moments, Sums
+
+
+def sum_up(rows: Rows, clients: int, outline: Outline, min_examples: int) -> Sums:
+    if 0 < rows.examples < min_examples:
+        raise InputError(f"the data has fewer than {min_examples} examples")
+    columns = {}
+    for at, (name, categories) in enumerate(outline.columns.items()):
+        assert rows.cells is not None
+        columns[name] = _column(rows.cells[at].astype(np.float64), bool(categories), min_examples)
+    classes = None if rows.labels is None else _counted(rows.labels, min_examples)
+    return Sums(clients=clients, examples=rows.examples, min_examples=min_examples, classes=classes, columns=columns)
+
+
+def _counted(cells: np.ndarray, least: int, withheld: int = 0) -> Counts:
+    """Withholds the small cells, and then the next smallest, until the total does not give them away."""
+    shown = []
+    keys, counts = np.unique(cells, return_counts=True)
+    for count, key in sorted(zip(counts.tolist(), keys.tolist(), strict=True)):
+        if count < least or 0 < withheld < least:
+            withheld += count
+        else:
+            shown.append((key, count))
+    return Counts(shown=sorted(shown), withheld=withheld)
+
+
+def _column(cells: np.ndarray, categorical: bool, least: int) -> ColumnSums:
+    values = cells[~np.isnan(cells)]
+    if 0 < len(values) < least:
+        return ColumnSums(gaps=None, counts=Counts(withheld=len(cells)))
+    missing = len(cells) - len(values)
+    gaps, few_gaps = (None, missing) if 0 < missing < least else (missing, 0)
+    if categorical or not len(values):
+        return ColumnSums(gaps=gaps, counts=_counted(values, least, few_gaps))
+
+    nothing = Counts(withheld=len(values) + few_gaps)
+    repeats = np.unique(values, return_counts=True)[1]
+    has_rare = repeats.min() < least
+    # The mean of a column of 0s and 1s is a count, and that of a nearly constant one is about its exceptions.
+    if (has_rare and _solvable(len(repeats), nothing)) or 0 < len(values) - repeats.max() < least:
+        return ColumnSums(gaps=gaps, counts=nothing)
+
+    mean, deviation = float(values.mean()), float(values.std())
+    width = bin_width(deviation)
+    counts = _counted(np.floor(values / width) * width if width else values, least, few_gaps)
+    if (has_rare or few_gaps) and _solvable(len(repeats), counts):
+        counts, width = nothing, 0
+    if few_gaps and deviation:
+        # An exact mean is a fraction, whose denominator would tell the number of gaps.
+        step = 2.0 ** math.ceil(math.log2(4 * deviation / len(cells)))
+        mean, deviation = round(mean / step) * step, round(deviation / step) * step
+    count = len(values) + few_gaps
+    moments = Moments(count=count, total=mean * count, spread=deviation**2 * count)
+    return ColumnSums(gaps=gaps, counts=counts, moments=moments, width=width)
+
+
+def _solvable(distinct: int, counts: Counts) -> bool:
+    """Whether the counts, the mean and the deviation are equations enough to tell how often each value occurs."""
+    return distinct <= len(counts.shown) + bool(counts.withheld) + 2

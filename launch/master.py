@@ -17,6 +17,7 @@ from fedloom.master.store.run import Run
 from fedloom.program import Program
 from fedloom.report.progress import summary_text
 from fedloom.report.reporter import Reporter
+from fedloom.system.processes import share_one_heap
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
 from fedloom.worker.connection import MAX_BACKOFF_SECONDS, Worker
 
@@ -65,6 +66,8 @@ def run_master(
     may_exit: bool = True,
 ) -> Summary:
     """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
+    if may_exit and program.job.cluster.transport == "grpc":
+        share_one_heap()  # or each worker's threads would keep a few megabytes of old messages
     service = Service(listen, program.job.cluster, token)
     try:
         with open_master(program, overwrite, launched, may_exit, on_lost) as master:

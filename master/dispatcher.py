@@ -371,7 +371,8 @@ class Dispatcher:
         """Take back all that has not been delivered. Workers that are still at it must reconnect."""
         present = {worker.site for worker in self.workers}
         for worker, replica in self._connected.items():
-            if replica.held and replica.held[0].request is request:
+            # Work of a withdrawn request has no limit of its own, and may hang too.
+            if replica.held and (replica.held[0].request is request or replica.held[0].request not in self._open):
                 if worker.client:
                     key = (replica.held[0].work.kind, worker.client)
                     self._overdue = self._overdue | {key: self._overdue.get(key, 0) + 1}

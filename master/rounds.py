@@ -1,4 +1,7 @@
-"""The synchronous driver. A round is: sample, hand out, add up, step, commit, evaluate, record."""
+"""The synchronous driver. A round is: sample, hand out, add up, step, commit, evaluate, record.
+
+`_train` is the loop, and the methods below it come in the order in which a round uses them.
+"""
 
 import contextlib
 import copy
@@ -69,6 +72,7 @@ class Rounds:
         run, progress = self._run, self._progress
         self._publish()
         # A new run records its starting model, and a resumed one may still owe its last round's line.
+        # `begun` is the next round, if the workers have started on it during the evaluation.
         begun = self._evaluate_and_record() if progress.unfinished is not None else None
         while self.goes_on():
             self._halt.check()
@@ -83,40 +87,10 @@ class Rounds:
         if begun and not begun.exception():
             self._dispatcher.withdraw(begun.result().request)
 
-    def _retire_sites(self) -> None:
-        if leaving := self._run.roster.leaving():
-            self._run.checkpoint(self._dispatcher.gone, wait=True)  # no earlier round could run again without them
-            self._run.roster.retire(leaving, self._progress.round + 1)
-            for worker in self._dispatcher.workers:
-                if worker.site in leaving:
-                    self._dispatcher.dismiss(worker, Ending.FINISHED, "its site has been retired")
-
-    def _publish(self) -> None:
-        """Make the version that is evaluated now and trained on next, so that a worker fetches it once for both."""
-        server, pipeline, roster = self._server, self._pipeline, self._run.roster
-        server.round, server.log, self.version = self._progress.round + 1, {}, Version({})
-        server.clients = clients = roster.clients(server.round)
-        if clients is not self._clients:
-            self._run.recount(clients_left=roster.replaces_clients(server.round))
-        seed_all(derive(self._job.seed, "broadcast", server.round))
-        with user_code("the algorithm's broadcast()"):
-            self.version = Version(pipeline.algorithm.broadcast(server) | pipeline.optimizer_state.broadcast(server))
-        self._clients = clients
-
     def _sample(self, round: int) -> Cohort:
         """Choose the round's clients, and cut them into groups."""
         roster, pipeline, settings = self._run.roster, self._pipeline, self._job.round
-        if roster.leaving():
-            raise Obsolete
-        self._run.folder.check()
-        entering = roster.enter(round)
-        if roster.clients(round) is not self._clients:
-            self._publish()  # a broadcast may depend on the roster
-        if entering and round > 1:
-            self._server.log["new_clients"] = count = sum(len(site.ids) for site in entering)
-            log.info("%d new clients enter at round %d", count, round)
-        if count := sum(clients for until, clients, _ in roster.retired if until == round):
-            self._server.log["retired_clients"] = count
+        self._let_sites_in(round)
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))
         # A client that repeats needs a sum of its own, and one that has hung must not hold up others again.
@@ -166,6 +140,18 @@ class Rounds:
         line["time"]["aggregation"] = time.monotonic() - began
         run.commit(round, states, with_log(line, server.log))
         self.consistent = True
+
+    def _publish(self) -> None:
+        """Make the version that is evaluated now and trained on next, so that a worker fetches it once for both."""
+        server, pipeline, roster = self._server, self._pipeline, self._run.roster
+        server.round, server.log, self.version = self._progress.round + 1, {}, Version({})
+        server.clients = clients = roster.clients(server.round)
+        if clients is not self._clients:
+            self._run.recount(clients_left=roster.replaces_clients(server.round))
+        seed_all(derive(self._job.seed, "broadcast", server.round))
+        with user_code("the algorithm's broadcast()"):
+            self.version = Version(pipeline.algorithm.broadcast(server) | pipeline.optimizer_state.broadcast(server))
+        self._clients = clients
 
     def _evaluate_and_record(self) -> Future[Cohort] | None:
         """Write the newest round's line. Gives the next round, if the workers have begun it meanwhile."""
@@ -220,3 +206,27 @@ class Rounds:
     def _note_lost_workers(self, line: Line) -> None:
         while not self._dispatcher.lost.empty():
             line.setdefault("lost_workers", []).append(self._dispatcher.lost.get())
+
+    # Changes of the roster, between two rounds
+
+    def _let_sites_in(self, round: int) -> None:
+        roster = self._run.roster
+        if roster.leaving():
+            raise Obsolete
+        self._run.folder.check()
+        entering = roster.enter(round)
+        if roster.clients(round) is not self._clients:
+            self._publish()  # a broadcast may depend on the roster
+        if entering and round > 1:
+            self._server.log["new_clients"] = count = sum(len(site.ids) for site in entering)
+            log.info("%d new clients enter at round %d", count, round)
+        if count := sum(clients for until, clients, _ in roster.retired if until == round):
+            self._server.log["retired_clients"] = count
+
+    def _retire_sites(self) -> None:
+        if leaving := self._run.roster.leaving():
+            self._run.checkpoint(self._dispatcher.gone, wait=True)  # no earlier round could run again without them
+            self._run.roster.retire(leaving, self._progress.round + 1)
+            for worker in self._dispatcher.workers:
+                if worker.site in leaving:
+                    self._dispatcher.dismiss(worker, Ending.FINISHED, "its site has been retired")

@@ -1,7 +1,8 @@
-"""Signals: handlers that last for one block, interrupting the main thread, and children that die with their parent."""
+"""This process: signal handlers for one block, interrupting the main thread, dying with the parent, and its heap."""
 
 import ctypes
 import os
+import platform
 import signal
 import sys
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 _PR_SET_PDEATHSIG = 1
+_M_ARENA_MAX = -8
 
 
 def die_with_parent(parent: int) -> None:
@@ -33,6 +35,12 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set outside Python
+
+
+def share_one_heap() -> None:
+    """Have threads that start from now on reuse each other's freed memory. glibc would give each a heap of its own."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 #: What `call_in_main_thread` has sent and the main thread has yet to call. By default SIGURG does nothing.

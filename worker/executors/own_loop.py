@@ -1,8 +1,7 @@
 """Training a client by the task's own loop, and holding that loop to the job's settings."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,10 +12,9 @@ from fedloom.config.job import ClientSettings, Job
 from fedloom.errors import InputError, UnskippableError
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.seeding import derive, seed_all
+from fedloom.model.streams import seeded, streams_of
 from fedloom.task import Task, overrides
 from fedloom.worker.executors.client import LocalClient, Plan, Resident
-
-log = logging.getLogger("fedloom")
 
 
 def check_own_loop(job: Job, task: type[Task], algorithm: Algorithm) -> None:
@@ -41,20 +39,21 @@ def check_own_loop(job: Job, task: type[Task], algorithm: Algorithm) -> None:
 class LoopClient:
     """A client as the task's own loop sees it. It notes what the loop reads, to tell which settings have an effect."""
 
-    def __init__(self, client: LocalClient, resident: Resident, plan: Plan) -> None:
-        self.id, self.round, self.data, self.seed = client.id, client.round, client.data, client.seed
-        self.device = client.model.device
-        self._client, self._resident, self._plan = client, resident, plan
+    def __init__(self, client: LocalClient, resident: Resident, plan: Plan, cleanup: ExitStack) -> None:
+        self.id, self.round, self.data, self.device = client.id, client.round, client.data, client.model.device
+        #: Of 32 bits, since numpy takes no more, and so neither do Lightning and Trainer.
+        self.seed = client.seed & 0xFFFFFFFF
+        self._client, self._resident, self._plan, self._cleanup = client, resident, plan, cleanup
         self._used: set[str] = set()
 
     @property
     def optimizer(self) -> Optimizer:
-        self._used |= {"optimizer", "schedule", "switch", "state"}
+        self._used |= {"optimizer", "lr", "schedule", "switch", "state"}
         return self._client.optimizer
 
     @property
     def lr(self) -> float:
-        self._used |= {"optimizer", "schedule"}
+        self._used |= {"lr", "schedule"}
         return self._client.lr
 
     @property
@@ -71,20 +70,60 @@ class LoopClient:
     def batches(self) -> Iterator[Any]:
         """The round's batches, collated and on the device."""
         self._used |= {"epochs", "steps", "batch_size", "sampler"}
-        for step, loaded in enumerate(self._resident.loader.load(self.data, self._plan.draws())):
-            seed_all(derive(self.seed, step), self.device)
+        # A loop may stop early and keep its iterator, as Lightning does, which would keep the loader's processes.
+        batches = self._cleanup.enter_context(closing(self._resident.loader.load(self.data, self._plan.draws())))
+        for step, loaded in enumerate(batches):
+            seed_all(derive(self._plan.seed, step), self.device)
             yield loaded.batch
 
 
-def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick: Callable[[LocalClient], None]) -> None:
-    def stepped(*_: Any) -> None:
-        client.steps += 1
-        tick(client)
+@contextmanager
+def _watching_steps(client: LocalClient, tick: Callable[[LocalClient], None]) -> Iterator[None]:
+    """Clip and count each step of any optimizer of the model. torch's hooks also see every other in the process."""
+    trained, begun = set(map(id, client.model.trained)), False
 
-    seen, module = LoopClient(client, resident, plan), client.model.module
-    with ExitStack() as hooks:
-        hooks.enter_context(register_optimizer_step_pre_hook(lambda *_: client.clip_once()))
-        hooks.enter_context(register_optimizer_step_post_hook(stepped))
+    def moves_model(optimizer: Optimizer) -> bool:
+        return any(id(parameter) in trained for group in optimizer.param_groups for parameter in group["params"])
+
+    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal begun
+        if begun or not moves_model(optimizer):
+            return None
+        begun = True
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
+        if not callable(closure):
+            client.clip_once()
+            return None
+
+        def clipped() -> Any:
+            loss = closure()
+            client.clipped_at = -1  # L-BFGS calls it many times
+            client.clip_once()
+            return loss
+
+        client.clipped_at = client.steps  # the gradients are yet to be made, so client.optimizer's own hook must wait
+        return ((optimizer, clipped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": clipped})
+
+    def after(optimizer: Optimizer, *_: Any) -> None:
+        nonlocal begun
+        # An optimizer that wraps or subclasses another calls each hook twice in a step.
+        if begun and moves_model(optimizer):
+            begun = False
+            client.steps += 1
+            tick(client)
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick: Callable[[LocalClient], None]) -> None:
+    module = client.model.module
+    with ExitStack() as cleanup:
+        # Trainer calls torch.manual_seed, which `split_seed` would take for the program's wish to split its data so.
+        cleanup.callback(seed_all, derive(plan.seed, "after"), client.model.device)
+        cleanup.enter_context(seeded(streams_of({"data": client.data}) | resident.streams, plan.seed))
+        cleanup.enter_context(_watching_steps(client, tick))
+        seen = LoopClient(client, resident, plan, cleanup)
         metrics = resident.task.train_client(module, seen)
     module.to(client.model.device)  # Lightning leaves it on the CPU
     _refuse_ignored(resident, seen._used)
@@ -97,9 +136,16 @@ def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick:
     client.reported = Totals(client.examples, sums, counts=dict.fromkeys(sums, client.examples))
 
 
+def _beside_lr(settings: ClientSettings) -> dict[str, Any]:
+    return {"name": settings.optimizer.name, **settings.optimizer.options, "lr": None}
+
+
 def _refuse_ignored(resident: Resident, used: set[str]) -> None:
     settings, defaults = resident.job.client, ClientSettings()
-    cures = dict.fromkeys(("optimizer", "schedule"), "client.optimizer or client.lr")
+    if "lr" in used and _beside_lr(settings) == _beside_lr(defaults):
+        used = used | {"optimizer"}
+    cures = {"optimizer": "client.optimizer (client.lr gives only its rate)"}
+    cures |= {"schedule": "client.optimizer or client.lr"}
     cures |= dict.fromkeys(("switch", "state"), "client.optimizer")
     cures |= {"batch_size": "client.batches() or client.batch_size"}
     cures |= dict.fromkeys(("epochs", "steps"), "client.batches() or client.steps")

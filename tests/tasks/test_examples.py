@@ -1,3 +1,4 @@
+import struct
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,14 @@ def test_femnist_learns(run, real_data):
     keys = ["task.only_digits=false", "clients_per_round=5", "rounds=4"]
     first, *_, last = run("femnist", f"task.data={data}", *keys).history
     assert last["test"]["loss"] < 0.9 * first["test"]["loss"]
+
+
+def test_fedper_keeps_the_last_layer_and_scores_each_clients_model(run, tmp_path):
+    labels = (torch.arange(1000) % 10).byte()
+    images = labels.view(-1, 1, 1) == torch.arange(28).expand(28, 28) // 2  # a stripe for each class
+    for kind, tensor in {"images-idx3": 255 * images.byte(), "labels-idx1": labels}.items():
+        header = struct.pack(f">HBB{tensor.ndim}I", 0, 8, tensor.ndim, *tensor.shape)
+        (tmp_path / f"train-{kind}-ubyte").write_bytes(header + tensor.numpy().tobytes())
+    first, *_, last = run("fedper", f"task.data={tmp_path}", "rounds=4", "client.batch_size=10").history
+    assert first["personal"]["accuracy"] < 0.3 and last["personal"]["accuracy"] > 0.6
+    assert last["client_bytes_up"] == last["clients"] * 4 * (785 * 200 + 201 * 200)

@@ -207,11 +207,20 @@ def test_the_tutorial_and_then_the_guide_to_trained_models(cli, tmp_path, monkey
 
 
 def test_the_two_kinds_of_metric():
-    [block] = blocks_on("tasks.md", "python")
+    block, *_ = blocks_on("tasks.md", "python")
     names, output = executed(block), torch.tensor([[2.0, -1.0], [1.0, 3.0]])
     assert names["accuracy"](output, torch.tensor([0, 0]), None) == 0.5
     dice = names["Dice"]()
     assert dice.compute(dice.stats(output, torch.tensor([[1, 0], [0, 1]]))) == pytest.approx(0.8)
+
+
+def test_a_sampler_and_a_loop_of_ones_own(train):
+    *_, sampler, loop = blocks_on("tasks.md", "python")
+    sampled = type("Sampled", (Plain,), {"make_sampler": executed(sampler)["make_sampler"]})
+    looping = type("Looping", (sampled,), {"train_client": executed(loop)["train_client"]})
+    own, builtin, shuffled = (train(PLAIN | {"task": task}).history[-1] for task in (looping, sampled, Plain))
+    assert own["test"] == builtin["test"] != shuffled["test"]
+    assert own["train"]["loss"] == pytest.approx(builtin["train"]["loss"])
 
 
 def test_ones_own_task_takes_a_partition(train):

@@ -1,5 +1,6 @@
 """Running a job from Python."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from fedloom.report.logs import show_messages
 from fedloom.report.wording import ending
 from fedloom.transport.access import token_from_environment
 
+log = logging.getLogger("fedloom")
+
 
 @dataclass(repr=False)
 class Result:
@@ -44,6 +47,8 @@ class Result:
     @cached_property
     def model(self) -> nn.Module:
         """The final model, on the CPU and in eval mode."""
+        if self._program.job.client.local:
+            log.warning("the tensors of client.local are untrained here. `fedloom export --client` gives a whole model")
         with torch_settings_restored():
             module = build_module(self._program.build_task(), self._program.job.seed)
         FlatModel(module, torch.device("cpu")).load_named(read_model(self.out), str(self.out))

@@ -1,5 +1,6 @@
 """A saved run's model: loading it, scoring it for `fedloom eval`, and writing it out for `fedloom export`."""
 
+import contextlib
 import json
 import logging
 import tempfile
@@ -36,7 +37,9 @@ from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors
-from fedloom.system.files import read_sealed
+from fedloom.system.files import crc_of, read_sealed
+from fedloom.system.state_files import versions
+from fedloom.system.text import some_of
 from fedloom.task import overrides as replaces
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.personal import PersonalModels
@@ -90,6 +93,19 @@ class SavedRun:
         return {str(key): key for key in self.clients}
 
     @cached_property
+    def scored(self) -> Sequence[str]:
+        """The clients whose validation data is scored."""
+        with contextlib.suppress(InputError):  # a folder without its checkpoints
+            roster = {client for site in SiteFiles(self.folder).read()[0] for client in site.ids}
+            if roster != self.keys.keys():
+                log.warning(
+                    "these figures are for the %d clients that the task has here (%s), but the run had %d. For another "
+                    "site's, override the task's keys",
+                    *(len(self.keys), some_of(sorted(self.keys)), len(roster)),
+                )
+        return chosen_clients(self.job, sorted(self.keys))
+
+    @cached_property
     def pipeline(self) -> Pipeline:
         return build_pipeline(self.job, self._program.algorithm.build(), lambda: self.model.layout)
 
@@ -117,16 +133,26 @@ class SavedRun:
             personal.load(client, self._state(client, sites), data, lambda: None)
         self.model.module.eval()
 
+    @cached_property
+    def _best_round(self) -> int:
+        """Of a model file other than the final one. The checkpoint may know an older best, if the run was killed."""
+        ending = f"-{crc_of(self._file):08x}"
+        rounds = [round for round, path in versions(self.folder / "checkpoints" / "best") if path.stem.endswith(ending)]
+        if not rounds:
+            raise InputError(
+                f"clients' own models are kept for the final and the best model, and {self._file} is neither"
+            )
+        return rounds[-1]
+
     def _state(self, client: str, sites: Path | None) -> Tensors:
         if not self.pipeline.own_models:
             return {}
         checkpoints = self.folder / "checkpoints"
         try:
             progress = read_sealed(max(checkpoints.glob("round-*/manifest.json")))["progress"]
-            best = self._file.name == "best.safetensors"
-            round = int(progress["best"].partition("-")[0]) if best else progress["round"]
         except (OSError, ValueError, KeyError, AttributeError):
             raise InputError(f"clients' own models need the run's checkpoints, which {self.folder} lacks") from None
+        round = progress["round"] if self._file.name == MODEL_FILE else self._best_round
         path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
         stored = load_file(path) if path else {}
         if self.pipeline.state_at == "site":
@@ -158,7 +184,7 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
 
     def on_clients(prepare: Callable[[str], None]) -> Scores:
         scores = Scores()
-        for client in chosen_clients(job, sorted(saved.keys)) if replaces(task, "validation_data") else ():
+        for client in saved.scored if replaces(task, "validation_data") else ():
             prepare(client)
             scores.add(evaluator.validate(client, saved.keys[client]))
         return scores

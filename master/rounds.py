@@ -25,7 +25,11 @@ from fedloom.master.tally import SUMS, Tally, breakdown, trained_clients, with_l
 from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.model.seeding import derive, seed_all
 from fedloom.protos import control_pb2 as pb
+from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
+
+#: How often in a row a round starts again because a client hangs.
+_MAX_RESTARTS = 3
 
 log = logging.getLogger("fedloom")
 
@@ -48,6 +52,7 @@ class Rounds:
         #: The roster that `version` was made for.
         self._clients: list[str] | None = None
         self._known_empty: set[str] = set()
+        self._restarts = 0
         #: False while the model and the clients' state are between two rounds, and must not be checkpointed.
         self.consistent = True
 
@@ -61,7 +66,7 @@ class Rounds:
             self._retire_sites()
             try:
                 return self._train()
-            except Obsolete:  # a site is leaving. Nothing of the open round has counted, so it starts again
+            except Obsolete:  # a site is leaving, or a client hangs. Nothing of the open round has counted
                 if not self.consistent:
                     raise FedloomError("a site was retired during the algorithm's update. Run the job again.") from None
             except Finished as reason:
@@ -94,6 +99,7 @@ class Rounds:
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))
         # A client that repeats needs a sum of its own, and one that has hung must not hold up others again.
+        # These go last, in the order of how often they have hung.
         apart = {client: 0 for client, times in repeats.items() if times > 1} | self._dispatcher.overdue(pb.Work.TRAIN)
         work = [
             Work(
@@ -121,7 +127,16 @@ class Rounds:
             return True
 
         # Hand out and add up. Groups count in their own order, whenever they arrive.
+        overdue = self._dispatcher.overdue(pb.Work.TRAIN).keys()
         missing = self._dispatcher.collect(request, add)
+        hung = self._dispatcher.overdue(pb.Work.TRAIN).keys() - overdue
+        if hung and tally.has_too_few(len(repeats), missing) and self._restarts < _MAX_RESTARTS:
+            log.warning("round %d starts again with %s last, since it held up the others", round, some_of(sorted(hung)))
+            self._restarts += 1
+            for path in states.values():
+                path.unlink()
+            raise Obsolete
+        self._restarts = 0
         tally.close(len(repeats), missing)
         tally.refuse_futility(self._progress, len(server.clients), pipeline.private)
         line, began = tally.line(run.metrics, sum(self.version.sent)), time.monotonic()

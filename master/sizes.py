@@ -10,6 +10,7 @@ from fedloom.errors import InputError
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.membership import Roster, Site
 from fedloom.master.work import Request, Result, Version, Work
+from fedloom.model.seeding import draws_kept
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 
@@ -27,6 +28,8 @@ class Sizes:
     def of_round(self, round: int) -> Mapping[str, int]:
         if self._private:
             raise InputError("privacy does not cover the clients' sizes, and the algorithm reads them. Drop one.")
+        if not round:
+            raise InputError("server.sizes is not known in start(), since no worker has joined. Use it in select().")
         if (sites := self._roster.sites(round)) == self._sites:
             return self._sizes
         sizes: dict[str, int] = {}
@@ -39,6 +42,7 @@ class Sizes:
         self._sites, self._sizes = sites if whole else [], MappingProxyType(sizes)
         return self._sizes
 
+    @draws_kept()  # a worker in this process seeds each client's data
     def _count(self, site: Site, round: int) -> list[int] | None:
         """None if `round.timeout` ran out. A client that raises under `round.on_error: skip` has no examples."""
         if len(site.sizes) == len(site.ids) and min(site.sizes.values()) >= 0:

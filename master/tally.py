@@ -82,12 +82,18 @@ class Tally:
         if self._job.eval.per_client:
             self._by_client |= {client.id: client.metrics for client in clients}
 
+    def _answered(self, cohort: int, missing: Sequence[Work]) -> int:
+        return cohort - len(self._raised) - sum(len(work.clients) for work in missing)
+
+    def has_too_few(self, cohort: int, missing: Sequence[Work]) -> bool:
+        return self._answered(cohort, missing) < (self._job.round.min_clients or bool(missing))
+
     def close(self, cohort: int, missing: Sequence[Work]) -> None:
         """Raises if too few of the cohort have answered."""
         absent, wanted = [client for work in missing for client in work.clients], self._job.round.min_clients
         self._left_out |= dict.fromkeys(absent, "no answer")
-        answered = cohort - sum(reason != "not finite" for reason in self._left_out.values())
-        if answered < (wanted or bool(absent)):
+        if self.has_too_few(cohort, missing):
+            answered = self._answered(cohort, missing)
             raise FedloomError(
                 f"round {self._round} has answers from {answered} of its {cohort} clients, and round.min_clients asks "
                 f"for {wanted or 1}. Missing: {some_of(sorted(self._left_out))}. Bring them back or raise "

@@ -131,6 +131,7 @@ class Worker:
             self._executor = self._open_executor(self._program, welcome.settings, self._index, self._device)
             self._welcome = welcome
         executor = self._executor
+        states = self._site_states(executor, welcome)
         self._announce(executor, channel)
 
         admit = channel.expect("admit")
@@ -152,7 +153,7 @@ class Worker:
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
             with _unsticking(executor, channel):
-                Session(executor, channel, link, self._site_states(executor, welcome)).serve()
+                Session(executor, channel, link, states).serve()
         except _Stuck:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
             self._executor = None  # it may have been in the middle of anything
@@ -164,9 +165,16 @@ class Worker:
             link.release()
 
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
-        if executor.pipeline.state_at == "master":
-            return None
-        return SiteStates(site_dir(self._program.job, self._index), welcome.run, executor.served.ids[0])
+        own, pipeline = self._program.job, executor.pipeline
+        if pipeline.state_at == "site":
+            return SiteStates(site_dir(own, self._index), welcome.run, executor.served.ids[0])
+        if pipeline.keeps_client_state and own.client.state_at == "site":
+            raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
+        if pipeline.keeps_client_state and own.cluster.site_dir:
+            log.warning(
+                "cluster.site_dir is not used, since the master keeps the state. Set client.state_at: site there"
+            )
+        return None
 
     def _announce(self, executor: Executor, channel: Channel) -> None:
         served = executor.served

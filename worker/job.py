@@ -67,6 +67,11 @@ def _report_overruled(own: Program, served: Program) -> None:
         if any(key.partition(".")[0] == "privacy" for key in own.overridden):
             raise InputError(f"{problem}. Only the master can provide it, so set it there.")
         log.warning("%s. The master's holds", problem)
+    if shared := set(own.job.client.local) - set(served.job.client.local):
+        raise InputError(
+            f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
+            "Set the same there, or remove it here."
+        )
     ours, theirs = (flatten(one.job.plain() | {"algorithm": one.algorithm.portable()}) for one in (own, served))
     for key in own.overridden:
         under = [name for name in ours | theirs if f"{name}.".startswith(f"{key}.")]

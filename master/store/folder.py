@@ -1,5 +1,6 @@
 """The run folder: its files, and the lock that keeps a second master out."""
 
+import contextlib
 import fcntl
 import os
 import secrets
@@ -9,7 +10,7 @@ from pathlib import Path
 from fedloom.errors import FedloomError, InputError
 from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
-from fedloom.system.files import writing
+from fedloom.system.files import write_file, writing
 
 #: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
 _STORED = (
@@ -81,6 +82,14 @@ class RunFolder:
                 f"{self.path} was deleted, moved or taken by another master while this run used it, so the run ends "
                 "here and writes nothing more. If it was moved, run the job again with 'out' naming the new place."
             )
+
+    def run_name(self) -> str:
+        """For a new run. One that replaces another here takes its name, so that the sites drop the old one's state."""
+        path = self.checkpoints / "name"
+        with contextlib.suppress(OSError, ValueError):
+            return bytes.fromhex(path.read_text()).hex()[:16] or "run"
+        write_file(path, [(name := secrets.token_hex(8)).encode()])
+        return name
 
     def clear(self, keep_privacy: bool, name: str) -> None:
         """Remove an earlier run's files, and nothing else."""

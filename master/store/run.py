@@ -1,11 +1,8 @@
 """A run's state: opened fresh or from a checkpoint, and saved again."""
 
 import contextlib
-import hashlib
 import json
 import logging
-import os
-import socket
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,7 +31,7 @@ from fedloom.master.store.folder import RunFolder
 from fedloom.master.store.model import MasterModel
 from fedloom.model.build import model_file
 from fedloom.model.devices import configure_torch
-from fedloom.model.seeding import derive, seed_all
+from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.tensors import Tensors, under
 from fedloom.program import Program
 from fedloom.system.files import crc_of, write_file
@@ -72,7 +69,7 @@ class Run:
         self.pipeline = build_pipeline(job, algorithm, self.model.layout)
         self.roster = Roster(folder.path)
         sizes = Sizes(self.roster, job, self.pipeline.private, dispatcher)
-        self.server = Server(job, self.model.get, self.model.layout, sizes.of_round)
+        self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.of_round)
         self.monitor = Monitor(job, self.pipeline.private)
         self._best = BestModel(folder.best, folder.checkpoints / "best")
         _check_schedules(job, stored)
@@ -85,8 +82,7 @@ class Run:
         else:
             unfinished = {"round": 0} if job.eval.every else None
             self.progress = Progress(0, unfinished, None, job.plain(), files, history_crc=0, trained=False)
-            # A run that replaces this one gets the same name, so that the sites drop the old one's state.
-            self.progress.name = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{job.out}")).hexdigest()[:16]
+            self.progress.name = folder.run_name()
             self._begin(overwrite)
         self._sizes_written = 0
         if job.client.local and job.eval.every:
@@ -139,7 +135,7 @@ class Run:
         self.server.restore(self.checkpoints.roll_back(stored))
         self._resume_history(stored)
         if stored.history_crc is None:  # format 1
-            self.progress.best = self._best.adopt(self.monitor.best_round or 0)
+            self._adopt_best()
             with contextlib.suppress(OSError, ValueError, TypeError):
                 self.progress.client_sizes = dict(json.loads(self.folder.clients.read_bytes()))
         else:
@@ -149,6 +145,16 @@ class Run:
         if self.folder.best.exists() and (stored.job["stop"]["metric"], stored.job["stop"]["mode"]) != chosen_by:
             log.warning("%s stays the choice of the old stop.metric, until a new round is best", self.folder.best)
         log.info("resuming %s after round %d", self.folder.path, stored.round)
+
+    def _adopt_best(self) -> None:
+        """Format 1 chose its best model by simpler rules, so its file may not be of the round that is best now."""
+        round = self.monitor.best_round
+        chosen = self.monitor.best_round_in_format_1(read_history(self.folder.metrics))
+        if chosen == round or round is None:
+            self.progress.best = self._best.adopt(round or 0)
+        elif self.folder.best.exists():
+            kept = self.folder.best.rename(self.folder.path / "former-best.safetensors")
+            log.warning("the best round is %s, so the earlier choice is now %s. It has no successor yet", round, kept)
 
     def _resume_history(self, stored: Progress) -> None:
         """The rules under `stop` go on from the checkpoint. Only if they have changed do they read the lines again."""
@@ -163,6 +169,9 @@ class Run:
             for line in read_history(path):
                 self.monitor.watch(line)
             self.progress.monitor = self.monitor.snapshot()
+        if any(stored.job["eval"].get(key) != self.progress.job["eval"][key] for key in ("clients", "finetune")):
+            self.monitor.start_afresh(stored.round + 1, "the settings under 'eval' have changed")
+            self.progress.monitor = self.monitor.snapshot()
         if not whole:
             log.warning("%s has lost or changed some of its first %d rounds; the model is not affected", path, last)
 
@@ -175,7 +184,10 @@ class Run:
             )
 
     def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
-        """The server has stepped, and these are the new states of the round's clients."""
+        """Make the round count: the server has stepped, and these are its clients' new states.
+
+        It survives a crash from the next checkpoint on. Until its evaluation is recorded, its line is `unfinished`.
+        """
         self.server._separate()
         self.folder.check()
         best = self._best.needed(self.checkpoints.rounds) if self.pipeline.own_models else []

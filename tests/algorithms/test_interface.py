@@ -223,6 +223,7 @@ PRIVACY = {"clip": 1, "noise": 1, "delta": 1e-5}
         ({"algorithm": updating(lambda server: server.log.update(round=7))}, "would replace a figure"),
         ({"algorithm": updating(lambda server: server.log.update(seen={1}))}, "only JSON values"),
         ({"algorithm": updating(lambda server: server.sizes), "privacy": PRIVACY}, "does not cover the clients' sizes"),
+        ({"algorithm": algorithm(start=lambda self, server: server.sizes)}, "not known in start"),
         ({"algorithm": "scaffold", "server": {"weighting": {"name": "softmax", "metric": "loss"}}}, "Use examples or"),
     ],
 )
@@ -249,3 +250,39 @@ def test_sys_exit_in_a_task_is_an_error(train, method):
 def test_sys_exit_in_an_algorithm_is_an_error(train, method):
     with pytest.raises(fedloom.FedloomError, match=r"called sys\.exit\(\)"):
         train(PLAIN, algorithm=algorithm(**{method: lambda self, *given: sys.exit(0)}))
+
+
+class Drawing(fedloom.Algorithm):
+    def select(self, server, count):
+        server.model()
+        sizes = torch.tensor([float(server.sizes[client]) for client in server.clients])
+        return [server.clients[index] for index in torch.multinomial(sizes, 3)]
+
+
+def test_counting_the_clients_and_building_the_model_draw_none_of_the_algorithms_numbers(train):
+    job = merged(PLAIN, {"task": {"sizes": [*range(1, 30)]}, "algorithm": Drawing, "eval": {"every": 0}})
+    known = {f"c{index:02}": index + 1 for index in range(29)}
+
+    class Knowing(fedloom.Algorithm):
+        def select(self, server, count):
+            return [
+                server.clients[index] for index in torch.multinomial(torch.tensor([*map(float, known.values())]), 3)
+            ]
+
+    assert bits(train(job).out) == bits(train(job, algorithm=Knowing).out)
+
+
+def test_a_layer_that_one_client_freezes_trains_for_the_next(train):
+    def freeze_for_the_first(self, client):
+        if client.id == "c00":
+            client.model.module[0].requires_grad_(False)
+        fedloom.Algorithm.train(self, client)
+
+    x, deltas = first_deltas()
+    deltas[0][:30] = 0
+    assert_weights(train(PLAIN, algorithm=algorithm(train=freeze_for_the_first), rounds=1), x - mean(deltas, SIZES))
+
+
+def test_a_client_may_take_no_step_under_a_clip(train):
+    run = train(PLAIN, algorithm=training(lambda client: None), client={"clip": 1})
+    assert_weights(run, first_deltas()[0])

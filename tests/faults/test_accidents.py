@@ -90,6 +90,12 @@ def test_a_client_that_hangs_is_left_out_alone_from_the_next_round_on(cli, tmp_p
     assert len(first) == 22 and later == [{"c10": "no answer"}] * 2
 
 
+def test_a_first_client_that_hangs_does_not_block_the_run(cli, tmp_path):
+    job = merged(UNLUCKY, {"task": {"hangs": "c00"}, "rounds": 1, "round": {"timeout": 3}, "eval": {"every": 0}})
+    assert "round 1 starts again with 'c00' last" in cli("run", write_job(tmp_path, job), env=IMPORTABLE)
+    assert [line["left_out"] for line in lines(tmp_path / "run")] == [{"c00": "no answer"}]
+
+
 def stored_variates(out):
     homes = (out / "checkpoints" / "clients").glob("*/*")
     newest = (max(home.iterdir(), key=lambda file: int(file.name.partition("-")[0])) for home in homes)

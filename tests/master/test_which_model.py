@@ -14,6 +14,7 @@ from fedloom.evaluation.stopping import Monitor
 from fedloom.launch.saved import evaluate, export
 from support.faults import Rig
 from support.jobs import PLAIN, bits, lines, merged, write_job
+from support.personal import Validated
 from support.processes import free_address
 from support.tasks import Plain
 
@@ -171,6 +172,7 @@ def test_only_evaluations_of_the_same_clients_are_compared():
     assert best_of((0.5, {}), (0.9, broken), (0.6, {})) == (2, None)
     assert best_of((0.5, broken), (0.9, broken), (0.6, broken)) == (1, None)
     assert best_of((0.5, broken), (0.9, broken), (0.6, {})) == (2, None)
+    assert best_of((0.9, {}), *[(0.5, broken)] * 3, (0.6, broken), (0.5, broken), patience=1) == (4, "patience")
     assert best_of((0.9, {}), (0.5, {"new_clients": 2}), (0.6, {}), patience=2) == (2, None)
 
 
@@ -239,3 +241,20 @@ def test_a_worker_that_gives_the_weights_another_meaning_is_refused(cli, tmp_pat
         "worker", job, "--master", address, "task.data=south.csv", "task.classes=[nein,ja]"
     )
     master.wait(0)
+
+
+def test_other_clients_to_evaluate_start_the_search_for_the_best_afresh(train):
+    job = merged(PLAIN, {"task": {"name": Validated}, "eval": {"every": 1}})
+    stop = {"metric": "validation.loss", "mode": "max"}
+    first = train(job, stop=stop)
+    assert first.summary["best"]["round"] == 0
+    assert train(job, stop=stop, rounds=4, eval={"clients": 2}, out=first.out).summary["best"]["round"] >= 3
+
+
+def test_a_best_model_that_format_1_chose_the_wrong_way_round_is_set_aside(tmp_path, caplog):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    history = [json.loads(text) for text in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    text = "".join(json.dumps(line | {"test": {"brier": 1 / (1 + line["round"])}}) + "\n" for line in history)
+    (folder / "run" / "metrics.jsonl").write_text(text)
+    assert fedloom.run(folder / "job.yaml", {"stop.metric": "test.brier"}).summary["best"]["round"] == 3
+    assert "former-best.safetensors" in caplog.text and not (folder / "run" / "best.safetensors").exists()

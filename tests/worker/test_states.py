@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fedloom
-from fedloom.launch.saved import export
+from fedloom.launch.saved import evaluate, export
 from support.faults import Rig
 from support.jobs import FRAGILE, PLAIN, bits, lines, merged, write_job
 from support.processes import free_address
@@ -132,3 +132,46 @@ def test_corrections_start_again_when_a_site_takes_its_state_away(cli):
     stored = [load_file(path)["algorithm/variate"] for path in rig.out.glob("site/**/4-*")]
     total = load_file(rig.out / "checkpoints" / "round-000004" / "state.safetensors")["state/variates"]
     torch.testing.assert_close(total, sum(stored))
+
+
+def test_a_new_run_in_the_place_of_a_moved_one_leaves_its_state_alone(train, tmp_path):
+    job = merged(
+        PLAIN, {"client": {"local": "2.*"}, "cluster": {"site_dir": tmp_path / "site"}, "out": tmp_path / "run"}
+    )
+    moved = train(job).out.rename(tmp_path / "moved")
+    train(job, seed=1, rounds=4)
+    export(moved, tmp_path / "own", False, "c00")
+    assert len(list((tmp_path / "site").glob("*/*"))) == 2
+
+
+def test_the_best_model_of_a_killed_run_has_its_own_rounds_local_tensors(cli, caplog):
+    job = merged(PERSONAL, METHODS["fedper"])
+    changes = {"eval": {"every": 1}, "checkpoint": {"every": 3}, "stop": {"metric": "round_number", "mode": "max"}}
+    rig = Rig(cli, job, **changes, cluster={"workers": 0})
+    rig.plan("SIGKILL", "posting", round=6)
+    rig.run(f"algorithm={__file__}:Numbering").wait(-9)
+    copy = shutil.copy(rig.out / "best.safetensors", rig.out / "copy.safetensors")
+    scored = evaluate(copy, [f"task.name={job['task']['name']}"])
+    assert scored["personal"] == pytest.approx(lines(rig.out)[5]["personal"]) and "these figures" not in caplog.text
+    evaluate(copy, [f"task.name={job['task']['name']}", "task.clients=2"])
+    assert "for the 2 clients that the task has here ('c00', 'c01'), but the run had 6" in caplog.text
+
+
+class Numbering(fedloom.Algorithm):
+    def update(self, server, updates):
+        super().update(server, updates)
+        server.log["round_number"] = server.round
+
+
+def test_a_worker_refuses_to_send_what_its_own_job_keeps(cli, tmp_path):
+    job, address = write_job(tmp_path, PLAIN, algorithm="scaffold", cluster={"workers": 1}), free_address()
+    master = cli.start("master", job, "--listen", address)
+    for client, words in (
+        ({"local": "2.*"}, "would have it uploaded"),
+        ({"state_at": "site"}, "the master's does not"),
+    ):
+        assert words in cli(
+            "worker", write_job(tmp_path, PLAIN, "own.yaml", client=client), "--master", address, code=2
+        )
+    assert "cluster.site_dir is not used" in cli("worker", job, "--master", address, "cluster.site_dir=here")
+    master.wait(0)

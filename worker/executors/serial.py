@@ -111,7 +111,7 @@ class Executor:
         result, totals, counts = pb.Result(), Totals(), Counter[str]()
         group = GroupSum(self.pipeline, work.round, len(work.clients), self._memory)
         for id in work.clients:
-            stored = master.begin(id) if work.announce else {}
+            stored = master.begin(id) if work.announce else {}  # asked for when clients have state, or may hang
             report = result.clients.add(client=id)
             with self._guarded(report, f"the client {id!r} in round {work.round}", "client.batch_size"):
                 data = self.served.data(id)
@@ -248,7 +248,7 @@ def _check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str
             f"the algorithm wrote client.state[{next(iter(client.state))!r}], which would be thrown away. "
             "Set keeps_client_state = True on its class, or use client.scratch for what need not last."
         )
-    if algorithm.job.client.clip and client.clipped_at < 0:
+    if algorithm.job.client.clip and client.steps and client.clipped_at < 0:
         raise UnskippableError(
             "client.clip had no effect. Use client.backward() or client.optimizer, or remove the key."
         )

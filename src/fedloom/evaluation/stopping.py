@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -60,6 +60,8 @@ class _State:
     best: dict[str, Any] | None = None
     #: The clients whose code raised, or that had no value to be the worst, in the evaluation that made the best.
     unscored: list[str] = field(default_factory=list)
+    #: The evaluations in a row in which others have raised too.
+    lacking: int = 0
     recent: list[float] = field(default_factory=list)
     stale: int = 0
     reached: int | None = None
@@ -98,6 +100,15 @@ class Monitor:
     def best_round(self) -> int | None:
         return self._state.best["round"] if self._state.best else None
 
+    def best_round_in_format_1(self, lines: Iterable[Line]) -> int | None:
+        """It compared all evaluations, and knew fewer names for which lower is better."""
+        section, _, name = (self._state.metric or "").partition(".")
+        words = set(name.lower().replace(".", "_").split("_"))
+        known = bool(words & {"loss", "error", "mse", "mae", "rmse", "perplexity", "wer", "cer"})
+        sign = 1 if self._rules.mode == "min" or (known and not self._rules.mode) else -1
+        values = ((line.get(section, {}).get(name), line["round"]) for line in lines)
+        return min(((sign * value, round) for value, round in values if value is not None), default=(0, None))[1]
+
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
         rules, named = self._rules, self._rules.metric
         candidates = (
@@ -130,8 +141,8 @@ class Monitor:
         values = self._worst_values(line) | values
         if state.metric is None:
             self._choose_metric(values, line)
-        if state.best and line.keys() & {"new_clients", "retired_clients"}:
-            self._start_afresh(line["round"], "the clients have changed")
+        if line.keys() & {"new_clients", "retired_clients"} and (state.metric or "").startswith(self._at_sites):
+            self.start_afresh(line["round"], "the clients have changed")
         improved = state.metric in values and self._follow(line, values[state.metric])
 
         left_out = line.get("left_out", {}).values()
@@ -188,9 +199,9 @@ class Monitor:
         else:
             self.reason = None
 
-    def _start_afresh(self, round: int, why: str) -> None:
+    def start_afresh(self, round: int, why: str) -> None:
         """Values on other data cannot be compared."""
-        if (self._state.metric or "").startswith(self._at_sites):
+        if self._state.best:
             log.info("from round %d on, the best model is chosen afresh, since %s", round, why)
             self._state.best, self._state.recent, self._state.stale = None, [], 0
 
@@ -198,7 +209,11 @@ class Monitor:
         state, rules, round = self._state, self._rules, line["round"]
         section = (state.metric or "").partition(".")[0]
         unscored = sorted({*line.get("unscored", {}).get(section, {}), *self._without_value(line, section)})
-        if _absent(line, section) or (state.best and not set(unscored) <= set(state.unscored)):
+        if _absent(line, section):
+            return False
+        # Clients that newly raise are passed over for a while. If that lasts, they are the new measure.
+        state.lacking = state.lacking + 1 if state.best and not set(unscored) <= set(state.unscored) else 0
+        if 0 < state.lacking < _HOPELESS_ROUNDS:
             return False
         if not math.isfinite(value):
             if round and not (state.best or self._warned):
@@ -206,7 +221,8 @@ class Monitor:
                 self._warned = True
             return False
         if state.best and unscored != state.unscored:
-            self._start_afresh(round, "more clients have been scored")
+            self.start_afresh(round, "other clients are scored now")
+            state.lacking = 0
         sign = -1 if lower_is_better(state.metric or "", rules.mode) else 1
         state.recent = [*state.recent, value][-rules.last :]
         if state.reached is None and rules.target is not None and sign * value >= sign * rules.target:

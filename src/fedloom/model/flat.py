@@ -58,6 +58,7 @@ class FlatModel:
         self.parameters = [tensors[name] for name in self.layout.names()]
         #: Those, and the ones that each client keeps.
         self.trained = [tensors[name] for name in self.layout.trained_names()]
+        self._flags = [True] * len(self.trained)
         if not self.trained:
             raise InputError("the task's model has no trainable parameter")
 
@@ -86,6 +87,7 @@ class FlatModel:
             if parameter.requires_grad and id(parameter) not in stored:
                 raise InputError(f"the model's state_dict leaves out the trainable {name}. Keep it in, or freeze it.")
         frozen = {entry.name: tensors[entry.name] for entry in self.layout.entries["frozen"]}
+        self._flags = [parameter.requires_grad for parameter in self.trained]
         self._side_effects = SideEffects(self.module, frozen)
 
     def _find_buffers(self, tensors: Tensors) -> None:
@@ -139,9 +141,9 @@ class FlatModel:
         self.load(before)  # type: ignore[arg-type]
 
     def reset(self) -> None:
-        """Forget what the last client left beside the weights: gradients and non-persistent buffers."""
-        for parameter in self.trained:
-            parameter.grad = None
+        """Forget what the last client left beside the weights: gradients, frozen layers, non-persistent buffers."""
+        for parameter, flag in zip(self.trained, self._flags, strict=True):
+            parameter.grad, parameter.requires_grad = None, flag
         self._side_effects.clear()
 
     def changes(self, start: Mapping[str, Tensor]) -> Tensors:

@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -49,6 +50,20 @@ def split_seed() -> int:
     """
     torch_seed = torch.initial_seed()
     return _job_seed if _job_seed is not None and torch_seed == _latest_seed else torch_seed
+
+
+@contextmanager
+def draws_kept() -> Iterator[None]:
+    """Whatever the block seeds or draws on the host, the code around it draws what it would have without it."""
+    global _latest_seed
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate(), _latest_seed
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before[0])
+        np.random.set_state(before[1])
+        random.setstate(before[2])
+        _latest_seed = before[3]
 
 
 def sample(population: Sequence[T], count: int, seed: int) -> list[T]:

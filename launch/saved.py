@@ -41,6 +41,7 @@ from fedloom.system.files import crc_of, read_sealed
 from fedloom.system.state_files import versions
 from fedloom.system.text import some_of
 from fedloom.task import overrides as replaces
+from fedloom.tasks.description import describe
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.personal import PersonalModels
 from fedloom.worker.states import SiteStates, site_dir
@@ -237,6 +238,8 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
         # Files appear once all are written, so a full disk leaves no half model to be loaded.
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
             _write(saved, Path(staging), merge)
+            if client is not None or not saved.job.client.local:
+                describe(saved.task, Path(staging))
             for file in Path(staging).iterdir():
                 file.rename(folder / file.name)
     except (OSError, SafetensorError) as error:

@@ -22,7 +22,7 @@ command: Callable[..., None]
 for command in (training.init, training.run, training.master, training.worker, results.status, results.report):
     app.command()(command)
 app.command("eval")(results.evaluate)
-for command in (results.export, data.stats, training.retire, cluster.slurm, cluster.certs):
+for command in (results.export, results.predict, data.stats, training.retire, cluster.slurm, cluster.certs):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
-"""The commands that read a run: `status`, `report`, `eval` and `export`."""
+"""The commands that read a run: `status`, `report`, `eval`, `export` and `predict`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -62,3 +63,18 @@ def export(
 
     saved.export(run, folder, merge, client, site_dir)
     print(printable(f"Wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}"))
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, an exported folder, or a model in one.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The table to score.")],
+    overrides: Overrides = None,
+) -> None:
+    """Print a table with a csv model's answer for each row, as CSV."""
+    from fedloom.launch.predict import as_csv, predict
+
+    text = as_csv(predict(run, file, overrides or []))
+    if sys.stdout.isatty():
+        print(printable(text.replace("\r\n", "\n")), end="")
+    else:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))

@@ -60,7 +60,7 @@ def _is_plain_text(value: str) -> bool:
     return lone_sign or value.startswith(("{worker}", "#")) or " #" in value
 
 
-def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return dict(overrides)
     parsed: dict[str, Any] = {}
@@ -100,7 +100,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Over
     data.setdefault("out", f"runs/{name}")
     data.setdefault("algorithm", "fedavg")  # so that an override of one of its keys has a name beside it
 
-    changes = _parse_overrides(overrides)
+    changes = parse_overrides(overrides)
     for key, value in changes.items():
         _set(data, key, value)
         if key in _EXCLUDES and value is not None and f"client.{_EXCLUDES[key]}" not in changes:

@@ -24,23 +24,47 @@ Row = tuple[int, list[str]]
 
 
 class Table:
-    """The `wanted` columns of a file. `columns` names all of them, for a file that has no header."""
+    """The `wanted` columns of a file. `columns` names all of them, for a file that has no header.
 
-    def __init__(self, path: Path, wanted: Sequence[str], columns: Sequence[str] | None = None):
+    With `whole`, all of a row's cells follow the wanted ones. A file with no header may lack the column `optional`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        wanted: Sequence[str],
+        columns: Sequence[str] | None = None,
+        whole: bool = False,
+        optional: str | None = None,
+    ):
         self.path = path
         lines = (line for _, line in read_lines(path, windows_1252=True))
         head = list(islice(lines, MAX_TITLE_LINES))
         keys = [column_key(name) for name in wanted]
-        found = _find_header(head, keys) or (columns and self._find_first_row(head, columns))
+        found = header = _find_header(head, keys)
+        if columns and not header:
+            shorter = [name for name in columns if optional is None or column_key(name) != column_key(optional)]
+            try:
+                found = self._find_first_row(head, columns)
+            except InputError:
+                if len(shorter) == len(columns):
+                    raise
+                found = self._find_first_row(head, columns := shorter)
         if not found:
             raise self._no_header(head, wanted)
         self._start, self.separator, self._names = found
+        #: The names of all columns, as they are written.
+        self.header = _split(head[self._start], self.separator)[: len(self._names)] if header else list(columns or ())
         self._refuse_rows_above(head[: self._start])
         self._lines = chain(head[self._start :], lines)
         for key, name in zip(keys, wanted, strict=True):
+            if key not in self._names:
+                raise InputError(f"task.columns lacks the column '{name}'. Add it at its place.")
             if self._names.count(key) > 1:
                 raise self.error(self._start + 1, f"the column '{name}' is there twice. Rename one.")
-        self._picks = [self._names.index(key) for key in keys]
+        self._picks = [self._names.index(key) for key in keys] + list(range(len(self._names) if whole else 0))
+        #: The lines among the rows that were passed over: empty rows, comments and further headers.
+        self.skipped: list[int] = []
         #: Once the rows are read: the last one, if it looks like a row of totals.
         self.totals: Row | None = None
 
@@ -72,6 +96,8 @@ class Table:
                     if not _fits(cells, width):
                         raise self.error(line, _wrong_width(cells, width))
                     yield line, cells
+                elif line > self._start + 1:
+                    self.skipped.append(line)
                 line = self._start + reader.line_num + 1
         except csv.Error as error:
             raise self.error(line, f"{error}. Check this row's quotes, and that the file is whole.") from None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -91,6 +91,19 @@ class Csv(Classifier):
             for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
         ]
         self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
+        #: The keys that make the model and read a row for it. They name no file.
+        self.description: dict[str, Any] = {
+            "target": target,
+            "features": features,
+            "classes": classes,
+            "categories": categories,
+            "missing": missing,
+            "columns": columns,
+            "decimal": decimal,
+            "hidden": self.hidden,
+            "standardize": standardize,
+            "target_scale": target_scale,
+        }
         self.classes = self.schema.target.width
         #: By column, its categories or classes as the job spells them.
         self.values = categories | ({target: classes} if classes else {})

@@ -1,0 +1,105 @@
+"""`fedloom predict`: a `csv` model's answer for each row of a new table."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.config.jobfile import parse_overrides
+from fedloom.datasets.cells import readings
+from fedloom.errors import InputError
+from fedloom.launch.load import load_program
+from fedloom.model.build import model_file, read_model
+from fedloom.tasks.description import DESCRIPTION_FILE, described_task, read_description
+from fedloom.tasks.tabular import Csv
+
+#: They say how a file is written, and not what the model means.
+_FREE_KEYS = ("task.columns", "task.decimal", "task.missing")
+_ROWS_AT_ONCE = 4096
+
+
+def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[list[str]]:
+    """A header, and each row of `file` with its line number and the model's answer. Any error comes before them."""
+    keys = _task_keys(run)
+    for key, value in parse_overrides(overrides).items():
+        if key not in _FREE_KEYS:
+            raise InputError(f"{key:.80} cannot change after training. These can: {', '.join(_FREE_KEYS)}.")
+        keys[key.removeprefix("task.")] = value
+    columns = keys.pop("columns", None)  # The task would ask for the target among them.
+    if columns is not None and not (isinstance(columns, list) and all(isinstance(name, str) for name in columns)):
+        raise InputError("task.columns must be a list of names, as in task.columns=[age,sex].")
+    task = described_task(keys)
+    model, table = _load(task, run), task.schema.read_new(file, columns)
+    with torch.no_grad():
+        outputs = torch.cat([model(rows) for rows in torch.from_numpy(table.x).split(_ROWS_AT_ONCE)])
+    if broken := (~outputs.isfinite()).nonzero()[:1, 0].tolist():
+        raise InputError(
+            f"{file}, line {table.rows[broken[0]][0]}: the model's answer is not finite. "
+            "Check the row's numbers, and that the run did not diverge."
+        )
+    names = [_class_name(entry) for entry in task.description["classes"] or []]
+    added = ["line", "prediction", *(f"probability_{name}" for name in names)]
+    while {name.casefold() for name in added} & {name.casefold() for name in table.header}:
+        added = [f"_{name}" for name in added]
+    yield [added[0], *table.header, *added[1:]]
+    for (line, cells), answer in zip(table.rows, _answers(outputs, names), strict=True):
+        yield [str(line), *cells, *answer]
+
+
+def as_csv(rows: Iterable[list[str]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not readings(cell) else cell
+
+
+def _task_keys(run: Path) -> dict[str, Any]:
+    if not run.exists():
+        raise InputError(f"{run} does not exist. Name a run folder, an exported folder, or a model file in one.")
+    folder = run.parent if run.is_file() else run
+    if (folder / DESCRIPTION_FILE).exists():
+        return read_description(folder / DESCRIPTION_FILE)
+    if not (folder / "job.yaml").is_file():
+        raise InputError(
+            f"{folder} has no {DESCRIPTION_FILE} and no job.yaml. Name a run of the task csv, or export one again: "
+            "with --client ID if the job has client.local."
+        )
+    program = load_program(folder / "job.yaml")
+    if program.task.cls is not Csv or not isinstance(task := program.build_task(), Csv):
+        raise InputError(f"fedloom predict is for the task csv, and this run's is {program.task.name}.")
+    if program.job.client.local:
+        raise InputError(
+            "in this run only clients have whole models. "
+            "Write one with `fedloom export RUN DIR --client ID`, and name DIR here."
+        )
+    return dict(task.description)
+
+
+def _load(task: Csv, run: Path) -> nn.Module:
+    tensors = read_model(run)
+    with torch.device("meta"):  # so that a description cannot ask for more memory than the file fills
+        model = task.model()
+    ours, theirs = ({k: (v.shape, v.dtype) for k, v in state.items()} for state in (model.state_dict(), tensors))
+    if ours != theirs:
+        raise InputError(f"{model_file(run)} is not the model that its folder describes. Export it again.")
+    model.load_state_dict(tensors, assign=True)
+    return model.eval()
+
+
+def _class_name(entry: Any) -> str:
+    return "|".join(map(str, entry)) if isinstance(entry, list) else str(entry)
+
+
+def _answers(outputs: Tensor, classes: list[str]) -> Iterator[list[str]]:
+    if not classes:
+        return ([str(value)] for value in outputs.numpy())
+    shares = outputs.double().softmax(1).numpy()  # in float32, confident rows would tie at 1
+    return ([classes[row.argmax()], *map(str, row)] for row in shares)

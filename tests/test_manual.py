@@ -114,7 +114,8 @@ def fragments_on(page):
 
 
 def test_the_jobs_for_bad_clients_privacy_stragglers_and_stopping_run(train):
-    robust, private = fragments_on("privacy.md")
+    robust, krum, private = fragments_on("privacy.md")
+    assert train({"task": "digits", "rounds": 1, "cluster": {"workers": 0}} | krum).history[1]["clients"] == 10
     [patient], [stopping] = fragments_on("failures.md"), fragments_on("tasks.md")
     assert [line["clients"] for line in train(merged(PLAIN, robust | patient)).history[1:]] == [4, 4]
     first, second = (line["epsilon"] for line in train(merged(PLAIN, private)).history[1:])

@@ -136,7 +136,10 @@ _SERVER_SIDE = {name: name for name in ("fedadam", "fedyogi", "fedadagrad")} | {
 
 def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Program:
     source, objects = take_objects(source)
-    found = load_job(source, overrides)
+    return program_of(load_job(source, overrides), objects)
+
+
+def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
     parse_device(found.job.cluster.device)
     if (name := found.job.algorithm.name.lower()) in _SERVER_SIDE:
         optimizer = _SERVER_SIDE[name]

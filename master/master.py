@@ -40,6 +40,9 @@ class Master:
         self.begun = False
         self._retired_workers = 0
         self.summary: dict[str, Any] | None = None
+        #: For its gate: the run to read, and what the gate adds to the status.
+        self.store = run
+        self.more_status: Callable[[], dict[str, Any]] = dict
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and give the run's summary. Workers are told how it ended."""
@@ -183,4 +186,5 @@ class Master:
             "workers": [{key: getattr(worker, key) for key in fields} for worker in self.dispatcher.workers],
             "waiting_for": self.dispatcher.waiting_for[:1000],
             "metrics": {key: last[key] for key in SECTIONS if key in last},
+            **self.more_status(),
         }

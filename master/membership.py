@@ -42,6 +42,8 @@ class Roster:
         self.files, self._lock = SiteFiles(run), threading.Lock()
         self._sites: dict[str, Site] = {}
         self._owners: dict[str, Site] = {}
+        #: By site: the same party with its new data, which takes its place at the next round.
+        self._successors: dict[Site, Site] = {}
         self._active: list[Site] = []
         self._clients: list[str] = []
         #: How often the file has been written.
@@ -75,8 +77,11 @@ class Roster:
         self._sites[site.digest] = site
         self._owners.update(dict.fromkeys(site.ids, site))
 
-    def announce(self, ids: list[str], sizes: Sequence[int]) -> Site:
-        """The site of a worker that holds these sorted clients. Call `leave` when the worker has gone."""
+    def announce(self, ids: list[str], sizes: Sequence[int], party: str = "") -> Site:
+        """The site of a worker that holds these sorted clients. Call `leave` when the worker has gone.
+
+        A `party` has proven its name and has one worker, so other clients or sizes mean that its data has changed.
+        """
         new = Site(digest_of(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
         if (request := self.files.request(new)).exists():
             raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
@@ -85,7 +90,13 @@ class Roster:
             if known and not _other_size(known, new):
                 known.sizes = {client: max(size, new.sizes[client]) for client, size in known.sizes.items()}
                 known.workers += 1
+                self._successors.pop(known, None)
                 return known
+            for earlier in [site for site in self._sites.values() if party and site.party == party]:
+                if earlier.since is not None:
+                    self._successors[earlier], new.workers = new, 1
+                    return new
+                self._remove(earlier)
             rivals = {self._owners[client]: client for client in reversed(ids) if client in self._owners}
             for rival, client in rivals.items():
                 if rival.since is not None or rival.workers:
@@ -119,20 +130,27 @@ class Roster:
             return [site for site in sites if site.since == round]
 
     def leaving(self) -> list[Site]:
-        """The sites that the operator has asked to retire."""
-        if not (requests := self.files.requests()):
+        """The sites that the operator has asked to retire, and those that have a successor."""
+        if not ((requests := self.files.requests()) or self._successors):
             return []
         with self._lock:
             sites = [site for site in self._sites.values() if site.since is not None]
-        leaving = [site for site in sites if self.files.request(site) in requests]
-        return leaving if len(leaving) < len(sites) else []
+            replaced = list(self._successors)
+        asked = [site for site in sites if self.files.request(site) in requests and site not in replaced]
+        return replaced + (asked if len(asked) < len(sites) else [])
 
     def retire(self, sites: Sequence[Site], round: int) -> None:
         with self._lock:
             for site in sites:
                 self._remove(site)
                 self.retired.append((round, len(site.ids), site.ids[0]))
-                log.warning("the site of %s is retired from round %d on", some_of(site.ids), round)
+                if successor := self._successors.pop(site, None):
+                    self._add(successor)
+                    self.files.add(successor)
+                    successor.since, successor.admitted = round, True
+                    log.info("the site %s goes on with its changed data from round %d", site.party, round)
+                else:
+                    log.warning("the site of %s is retired from round %d on", some_of(site.ids), round)
             for site in self._sites.values():  # no round may be left without a site
                 site.since = site.since and min(site.since, round)
             self._write()
@@ -142,7 +160,7 @@ class Roster:
         changes = {*(until for until, *_ in self.retired), *(site.since for site in self.sites(round))}
         return bool(self.retired) and round in changes
 
-    def sites(self, round: int) -> list[Site]:
+    def sites(self, round: float) -> list[Site]:
         """The sites of `round`, in an order that does not depend on who came first."""
         with self._lock:
             active = [site for site in self._sites.values() if site.since is not None and site.since <= round]

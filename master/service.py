@@ -10,13 +10,12 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
+from fedloom.master.gate import Gate
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict
 from fedloom.transport import control
-from fedloom.transport.access import TOKEN_VARIABLE, Refusals, TokenGate
-from fedloom.transport.addresses import is_loopback, join_address, split_address
+from fedloom.transport.addresses import join_address, split_address
 from fedloom.transport.channel import Channel
-from fedloom.transport.tls import server_credentials
 
 _MAX_CALLS = 2048
 
@@ -24,18 +23,15 @@ _MAX_CALLS = 2048
 class Service:
     """Takes its port when it is made, and answers once it is started."""
 
-    def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
+    def __init__(self, address: str, cluster: ClusterSettings, gate: Gate | str) -> None:
+        """A token stands for the plain gate."""
         host, port = split_address(address)
-        if not token and not is_loopback(host):
-            raise InputError(
-                f"anyone who can reach {address} could join and read the model. Set the same secret on the master "
-                f"and its workers, as in: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
-            )
-        self._refusals = Refusals()
+        gate = self._gate = Gate(gate) if isinstance(gate, str) else gate
+        gate.check_address(address)
         self._threads = ThreadPoolExecutor(_MAX_CALLS, "fedloom-grpc")
         self._server = grpc.server(
             self._threads,
-            interceptors=[TokenGate(token, self._refusals)],
+            interceptors=[gate.interceptor()],
             # By default gRPC would share a port that is in use, and take half of its connections.
             options=[*control.options(cluster), ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=_MAX_CALLS,
@@ -47,12 +43,12 @@ class Service:
             "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("fedloom.Master", calls)])
+        self._server.add_generic_rpc_handlers(gate.services())
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         target = join_address(host, port)
         try:
-            if cluster.tls:
-                credentials = server_credentials(cluster.tls, self._refusals.note_handshake)
+            if credentials := gate.credentials(cluster):
                 self.port = self._server.add_secure_port(target, credentials)
             else:
                 self.port = self._server.add_insecure_port(target)
@@ -66,17 +62,19 @@ class Service:
 
     def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
         self._accept, self._status, self._started = accept, status, True
-        self._refusals.start()
+        self._gate.refusals.start()
         self._server.start()
 
     def _join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._gate.check(context, "Join")
         channel = control.ServedChannel(requests, context, self._cluster, lambda: len(self._streams))
         self._streams.add(channel)
         channel.on_close(lambda: self._streams.discard(channel))
-        self._accept(channel)
+        self._accept(self._gate.screen(channel, context))
         return channel.responses()
 
     def _leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:
+        self._gate.check(context, "Leave")
         for channel in self._streams.copy():
             if channel.name == request.stream:
                 channel.left = True
@@ -84,6 +82,7 @@ class Service:
         return request
 
     def _report(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+        self._gate.check(context, "Status")
         return pb.StatusReply(json=json.dumps(strict(self._status())))
 
     def stop(self) -> None:
@@ -91,5 +90,5 @@ class Service:
         if not self._started:
             self._server.start()  # gRPC frees the port of a running server alone
         self._server.stop(grace=1).wait()
-        self._refusals.stop()
+        self._gate.refusals.stop()
         self._threads.shutdown(wait=False)

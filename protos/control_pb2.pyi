@@ -41,14 +41,16 @@ class Message(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., client_ids: _Optional[_Union[ClientIds, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., store_entry: _Optional[_Union[StoreEntry, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "name", "pid")
+    __slots__ = ("protocol", "name", "pid", "offer")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     name: str
     pid: int
-    def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+    offer: str
+    def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., offer: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("settings", "start_digest", "run")

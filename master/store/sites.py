@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,11 @@ class Site:
     admitted: bool = False
     #: Its workers that are connected, or still joining.
     workers: int = 0
+
+    @property
+    def party(self) -> str:
+        """In a federation: its name."""
+        return self.ids[0].partition("/")[0]
 
 
 def digest_of(ids: Sequence[str]) -> str:
@@ -95,6 +100,21 @@ class SiteFiles:
         """The file that retires the site for as long as it exists. One with the same ids but other data has another."""
         return self._requests / f"{site.digest}-{seal(site.sizes):08x}"
 
+    def ask(self, site: Site, **why: Any) -> None:
+        with writing(self._requests):
+            self._requests.mkdir(exist_ok=True)
+        write_file(self.request(site), [json.dumps(why | {"clients": len(site.ids)}).encode()])
+
+    def bar(self, sites: Sequence[Site], but: Collection[str]) -> None:
+        """Retire the sites of parties that have been removed, and let back the parties in `but`."""
+        for site in sites:
+            if not self.request(site).exists():
+                self.ask(site, removed=site.party)
+        for request in self.requests():
+            with suppress(OSError, ValueError, AttributeError, TypeError):  # it is the operator's own
+                if json.loads(request.read_bytes()).get("removed") in but:
+                    request.unlink()
+
     def requests(self) -> set[Path]:
         return set(self._requests.iterdir()) if self._requests.is_dir() else set()
 
@@ -109,7 +129,5 @@ def retire(run: Path, client: str) -> tuple[Site, Path]:
         raise InputError(f"no site of the run holds the client {client!r}. `fedloom status` names those it waits for.")
     if len(sites) == 1:
         raise InputError(f"{client!r} is at the run's only site. Let another site join first.")
-    with writing(run):
-        (run / RETIRED).mkdir(exist_ok=True)
-    write_file(files.request(site), [json.dumps({"client": client, "clients": len(site.ids)}).encode()])
+    files.ask(site, client=client)
     return site, files.request(site)

@@ -118,7 +118,7 @@ class Executor:
                 if not len(data):  # type: ignore[arg-type]
                     report.outcome = _Report.EMPTY
                     continue
-                plan = self._resident.plan(work.round, id, data, int(stored.get(POSITION, 0)))
+                plan = self._plan(work.round, id, data, int(stored.get(POSITION, 0)))
                 client = self._client(data, plan, master)
                 if self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
                     totals.add(client.totals())
@@ -126,6 +126,9 @@ class Executor:
                 del client  # with its optimizer, before the next one is made
         result.counts.update(counts)
         return Outcome(result, totals, group.encode())
+
+    def _plan(self, round: int, client: str, data: object, position: int) -> Plan:
+        return self._resident.plan(round, client, data, position)
 
     def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
         return LocalClient(self._resident, self.message, data, plan, master.stepped)

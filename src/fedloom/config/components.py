@@ -22,6 +22,8 @@ from fedloom.errors import InputError, suggest, user_code
 
 T = TypeVar("T")
 WORKER = "{worker}"
+#: In a federation, `site:NAME` stands for a path that each site has given that name.
+SITE = "site:"
 _ARGUMENT_RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 #: For a constructor's **kwargs that reach its parent's untouched, whose defaults and required keys then hold too.
 ParentKeys = Annotated[Any, "passed on untouched"]
@@ -134,6 +136,9 @@ def _resolve_paths(value: Any, annotation: Any, base: Path) -> tuple[Any, bool]:
 
     def resolve(leaf: Any) -> Any:
         if not isinstance(leaf, str | Path):
+            return leaf
+        if str(leaf).startswith(SITE):
+            resolved.append(Path(leaf))
             return leaf
         path = absolute(Path(leaf), base)
         if text_too and not Path(_for_worker(str(path), 0)).exists():

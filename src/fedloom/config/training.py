@@ -108,7 +108,8 @@ class ClientSettings(Section):
     local: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Patterns of `state_dict` names, such as `head.*`. Each client keeps these tensors, which are not averaged."""
     state_at: Literal["site", "master"] | None = None
-    """Where clients' state is kept. The default is `site` when clients have models of their own, and else `master`."""
+    """Where clients' state is kept. The default is `site` when clients have models of their own or in a federation,
+    and else `master`."""
     switch: Switch | None = None
     """Another optimizer from a given round on. Stored optimizer state is dropped then."""
     autocast: Literal["bf16", "fp16"] | None = None

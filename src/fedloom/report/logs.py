@@ -3,6 +3,8 @@
 import logging
 import sys
 from datetime import datetime
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
 
 from fedloom.system.text import printable
 
@@ -11,7 +13,16 @@ def _stamp(record: logging.LogRecord) -> str:
     """The local time, with its offset so that the logs of several hosts compare. A terminal gets none."""
     if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
         return ""
+    return _time(record)
+
+
+def _time(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds") + " "
+
+
+def _text(record: logging.LogRecord) -> str:
+    prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+    return printable(prefix + record.getMessage())
 
 
 def _not_ours(record: logging.LogRecord) -> bool:
@@ -24,10 +35,9 @@ class _Handler(logging.Handler):
         for handler in logging.root.handlers:
             if getattr(handler, "stream", None) is sys.stderr:
                 handler.addFilter(_not_ours)
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time, since the live display stands in for it.
-            sys.stderr.write(_stamp(record) + printable(prefix + record.getMessage()) + "\n")
+            sys.stderr.write(_stamp(record) + _text(record) + "\n")
             sys.stderr.flush()
         except (OSError, ValueError):
             pass  # a closed pipe or a full log disk must not stop training
@@ -38,3 +48,15 @@ def show_messages(level: int = logging.INFO) -> None:
     logger.setLevel(level)
     if not any(isinstance(handler, _Handler) for handler in logger.handlers):
         logger.addHandler(_Handler())
+
+
+class _Stamped(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _time(record) + _text(record)
+
+
+def keep_messages(path: Path) -> None:
+    """Also append them to a file, which may be rotated meanwhile."""
+    handler = WatchedFileHandler(path, errors="backslashreplace")
+    handler.setFormatter(_Stamped())
+    logging.getLogger("fedloom").addHandler(handler)

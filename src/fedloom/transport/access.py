@@ -43,7 +43,11 @@ class Refusals:
     as a handshake that no call follows. Time is counted in ticks, which stand still while the process does.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, failed_handshake: str = _FAILED_HANDSHAKE, on_line: Callable[[str, int, str | None], None] | None = None
+    ) -> None:
+        """`on_line` is told each line's reason, count and host."""
+        self._failed_handshake, self._on_line = failed_handshake, on_line
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._tick = 0
         self._handshakes: list[int] = []
@@ -82,13 +86,15 @@ class Refusals:
             self._tick += ticks
             failed = bisect.bisect_right(self._handshakes, self._tick - _HANDSHAKE_TICKS)
             del self._handshakes[:failed]
-            self._counts += Counter({_FAILED_HANDSHAKE: failed})
+            self._counts += Counter({self._failed_handshake: failed})
             for reason in [reason for reason in self._counts if self._tick >= self._quiet_until.get(reason, 0)]:
                 count, host = self._counts.pop(reason), self._hosts.get(reason)
                 self._quiet_until[reason] = self._tick + _QUIET_TICKS
                 whom = "a connection" if count == 1 else f"{count} connections"
                 where = "" if not host else f" from {host}" if count == 1 else f", the last from {host}"
                 log.warning("refused %s%s: %s", whom, where, reason)
+                if self._on_line:
+                    self._on_line(reason, count, host)
 
 
 class TokenGate(grpc.ServerInterceptor):

@@ -38,6 +38,8 @@ class Channel(ABC):
 
     #: The other end's host, or "" in the same process.
     peer_host = ""
+    #: On a master that knows who is at the other end: that party's name, with which its clients' ids begin.
+    party = ""
     #: Whether the worker said that it was leaving.
     left = False
 

@@ -1,0 +1,39 @@
+"""Who may talk to the master. As it stands, whoever has the token."""
+
+import grpc
+
+from fedloom.config.job import ClusterSettings
+from fedloom.errors import InputError
+from fedloom.transport.access import TOKEN_VARIABLE, Refusals, TokenGate
+from fedloom.transport.addresses import is_loopback, split_address
+from fedloom.transport.channel import Channel
+from fedloom.transport.tls import server_credentials
+
+
+class Gate:
+    def __init__(self, token: str) -> None:
+        self._token, self.refusals = token, Refusals()
+
+    def check_address(self, address: str) -> None:
+        if not self._token and not is_loopback(split_address(address)[0]):
+            raise InputError(
+                f"anyone who can reach {address} could join and read the model. Set the same secret on the master "
+                f"and its workers, as in: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
+            )
+
+    def credentials(self, cluster: ClusterSettings) -> grpc.ServerCredentials | None:
+        return server_credentials(cluster.tls, self.refusals.note_handshake) if cluster.tls else None
+
+    def interceptor(self) -> grpc.ServerInterceptor:
+        return TokenGate(self._token, self.refusals)
+
+    def services(self) -> list[grpc.GenericRpcHandler]:
+        """Calls of its own, beside the master's."""
+        return []
+
+    def check(self, context: grpc.ServicerContext, call: str) -> None:
+        """Before each of the master's calls, which it may abort."""
+
+    def screen(self, channel: Channel, context: grpc.ServicerContext) -> Channel:
+        """A worker's stream as the master gets it."""
+        return channel

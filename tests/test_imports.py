@@ -31,6 +31,7 @@ MAY_IMPORT = {
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE,
     "worker": ENGINE,
+    "federation": ENGINE | {"tasks", "master", "worker"},
     "report": BASE | {"evaluation", "tracker"},
 }
 

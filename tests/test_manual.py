@@ -26,7 +26,12 @@ from support.processes import free_address
 from support.tasks import Plain
 
 PAGES = sorted(path.name for path in ROOT.glob("docs/*.md"))
-COMMANDS = typer.main.get_command(app).commands
+#: By their whole names, such as "run" and "site serve".
+COMMANDS = {
+    f"{name} {word}".strip(): command
+    for name, top in typer.main.get_command(app).commands.items()
+    for word, command in getattr(top, "commands", {"": top}).items()
+}
 SCHEMA = job_schema()
 #: Stands for the reader's own job.yaml, and for the keys that a fragment leaves out.
 ANY_JOB = {"task": "mnist", "rounds": 100}
@@ -53,6 +58,12 @@ def calls_in(tmp_path):
     return calls_in
 
 
+def split_command(words):
+    """The command's name, and the words after it."""
+    length = 1 if words[0] in COMMANDS else 2
+    return " ".join(words[:length]), words[length:]
+
+
 def quoted_on(page):
     text = re.sub(r"(?ms)^```.*?^```", "", (ROOT / "docs" / page).read_text())
     return re.findall(r"`([^`]+)`", text)
@@ -67,7 +78,7 @@ def on_every_page(*languages):
 def test_a_block_of_commands_parses_and_its_overrides_fit(block, calls_in):
     calls = calls_in(block)
     assert len(calls) >= len(re.findall(r"\bfedloom [-a-z]", re.sub("#.*", "", block)))
-    for name, *arguments in calls:
+    for name, arguments in map(split_command, calls):
         given = COMMANDS[name].make_context(name, arguments).params
         if job := given.get("job"):
             load_program(ROOT / job if str(job).startswith("examples/") else ANY_JOB, given["overrides"] or ())
@@ -76,8 +87,10 @@ def test_a_block_of_commands_parses_and_its_overrides_fit(block, calls_in):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_and_flags_in_the_text_exist(page):
     for quoted in quoted_on(page):
-        if found := re.match(r"fedloom\s+([a-z]+)", quoted):
-            flags = {flag for parameter in COMMANDS[found[1]].params for flag in parameter.opts}
+        if re.match(r"fedloom\s+[a-z]", quoted):
+            flags = {
+                flag for parameter in COMMANDS[split_command(quoted.split()[1:])[0]].params for flag in parameter.opts
+            }
             assert set(re.findall(r"--[a-z-]+", quoted)) <= flags, quoted
 
 
@@ -160,7 +173,7 @@ def test_a_master_and_two_sites(cli, calls_in, tmp_path):
 
 
 def test_a_token_and_mutual_tls(cli, calls_in, tmp_path):
-    export, block = commands_on("security.md")
+    export, block = commands_on("connections.md")
     token = subprocess.check_output(["bash", "-c", f"{export}\necho $FEDLOOM_TOKEN"], text=True).strip()
     assert len(token) == 64
     certs, master, worker = calls_in(on_this_host(block))

@@ -10,7 +10,7 @@ import typer
 
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
 from fedloom.errors import FedloomError, Interrupted, StoppedError
-from fedloom.launch.cli import cluster, data, results, training
+from fedloom.launch.cli import cluster, data, federation, results, training
 from fedloom.report.logs import show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling
 
@@ -24,6 +24,8 @@ for command in (training.init, training.run, training.master, training.worker, r
 app.command("eval")(results.evaluate)
 for command in (results.export, results.predict, data.stats, training.retire, cluster.slurm, cluster.certs):
     app.command()(command)
+app.add_typer(federation.federation, name="federation")
+app.add_typer(federation.site, name="site")
 
 
 def _stop(number: signal.Signals) -> NoReturn:

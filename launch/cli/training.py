@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import JobFile, MasterAddress, Overrides, Overwrite, RunFolder
 from fedloom.system.text import printable, some_of
 
@@ -46,14 +47,24 @@ def run(
 
 def master(
     job: JobFile,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where workers connect.")],
     overrides: Overrides = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where workers connect.")] = None,
+    federation: Annotated[
+        Path | None, typer.Option(metavar="FED", help="Offer the job to this federation's sites, at its address.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Be the master alone. Round 1 starts when cluster.workers workers have joined."""
-    from fedloom.launch.commands import be_master
+    if federation:
+        from fedloom.launch.federation import be_coordinator
 
-    be_master(job, overrides or [], listen, overwrite)
+        be_coordinator(job, overrides or [], federation, listen, overwrite)
+    elif listen:
+        from fedloom.launch.commands import be_master
+
+        be_master(job, overrides or [], listen, overwrite)
+    else:
+        raise InputError("say where workers connect, with --listen HOST:PORT, or name a federation with --federation")
 
 
 def worker(

@@ -96,6 +96,30 @@ def test_only_the_workers_get_gpus_and_only_the_master_the_volume(resolve):
     assert len(master["environment"]["FEDLOOM_TOKEN"]) == 64
 
 
+def test_a_site_publishes_no_port_and_cannot_write_to_its_data(resolve, tmp_path):
+    (tmp_path / "docker" / ".env").write_text("SITE=/srv/site\nDATA=/srv/data\n")
+    [site] = resolve("docker compose -f compose.site.yaml up").values()
+    assert "ports" not in site and site["command"] == ["site", "serve", "/site"]
+    assert {one["target"]: one.get("read_only", False) for one in site["volumes"]} == {"/site": False, "/data": True}
+
+
+def test_the_systemd_unit_is_sound(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze on the path")
+    unit = (
+        (ROOT / "docker" / "fedloom-site.service")
+        .read_text()
+        .replace("/opt/fedloom/bin", str(Path(sys.executable).parent))
+    )
+    (tmp_path / "site.service").write_text(unit)
+    checked = subprocess.run(
+        ["systemd-analyze", "verify", "./site.service"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert checked.returncode == 0 and "site.service" not in checked.stderr, checked.stderr
+    *command, _ = re.search("(?m)^ExecStart=(.*)", unit)[1].split()
+    assert "is not a site's folder" in subprocess.run([*command, tmp_path], capture_output=True, text=True).stderr
+
+
 def lend_torch(folder):
     """Link torch, torchvision and what they need into `folder`, to save a download of gigabytes."""
     folder.mkdir()

@@ -61,6 +61,11 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
         rows.append(row)
     if len(status["workers"]) > _WORKERS_SHOWN:
         rows.append(f"and {len(status['workers']) - _WORKERS_SHOWN} more workers")
+    for name, site in status.get("sites", {}).items():
+        if site["reason"] or site["state"] == "refused":
+            rows.append(f"site {name}: {site['state']}: {site['reason']}")
+    if unapproved := status.get("yet_to_approve"):
+        rows.append(f"yet to approve the job {status['job']}: {', '.join(unapproved)}")
     return [*rows, *([f"waiting for {some_of(status['waiting_for'])}"] if status["waiting_for"] else [])]
 
 

@@ -1,0 +1,173 @@
+"""The commands of a federation: `federation` for its coordinator, and `site` for each organisation."""
+
+import json
+import logging
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.launch.cli.arguments import Overrides
+from fedloom.system.text import printable
+
+federation = typer.Typer(help="Coordinate a federation: let sites in, and remove them.", no_args_is_help=True)
+site = typer.Typer(help="Take part in a federation, and decide which jobs run here.", no_args_is_help=True)
+
+FederationFolder = Annotated[Path, typer.Argument(metavar="FED", help="The federation's folder.")]
+Folder = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, from `fedloom site jobs`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _say(*rows: str) -> None:
+    for row in rows:
+        print(printable(row).replace("\n", "\\n"))
+
+
+def _warn_of_expiry(name: str, expires: datetime) -> None:
+    from fedloom.federation.identity import expiry_warning
+
+    if warning := expiry_warning(name, expires):
+        logging.getLogger("fedloom").warning("%s", warning)
+
+
+@federation.command("init")
+def init_federation(
+    folder: FederationFolder,
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites reach the master.")],
+) -> None:
+    """Make a federation's authority. Keep its folder private, and back it up."""
+    from fedloom.federation.coordinator import Federation
+
+    made = Federation.create(folder, address)
+    _say(f"Made the federation in {folder}, at {address}.", f"Federation's fingerprint: {made.authority.fingerprint}")
+
+
+@federation.command()
+def add(
+    folder: FederationFolder,
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.pem.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The invitation to write, for the site.")],
+) -> None:
+    """Let a site in, or renew its certificate. A running master takes it at once."""
+    from fedloom.federation.coordinator import Federation
+
+    ours = Federation(folder)
+    name, member = ours.add(request, out)
+    _say(
+        f"The site {name} is a member until {member.expires:%F}. Send it {out}, and compare these by another way.",
+        f"Site's fingerprint:       {member.fingerprint}",
+        f"Federation's fingerprint: {ours.authority.fingerprint}",
+    )
+
+
+@federation.command()
+def remove(folder: FederationFolder, name: Annotated[str, typer.Argument(metavar="NAME", help="The site.")]) -> None:
+    """Shut a site out. A running master goes on without it within seconds."""
+    from fedloom.federation.coordinator import Federation
+
+    Federation(folder).remove(name)
+    _say(f"The site {name} is removed.")
+
+
+@federation.command("list")
+def list_sites(folder: FederationFolder) -> None:
+    """List the sites, with their fingerprints and the days on which their certificates expire."""
+    from fedloom.federation.coordinator import Federation
+
+    ours = Federation(folder)
+    _say(f"Federation at {ours.settings.address}: {ours.authority.fingerprint}")
+    for name, member in ours.members().items():
+        _say(f"{name:<12} {member.state:<8} {member.expires:%F}  {member.fingerprint}")
+        if not member.removed:
+            _warn_of_expiry(name, member.expires)
+
+
+@site.command("init")
+def init_site(folder: Folder, name: Annotated[str, typer.Option(help="The site's name in the federation.")]) -> None:
+    """Make a site's key, its request to join, and its site.yaml."""
+    from fedloom.federation.site import SiteFolder
+
+    made = SiteFolder.create(folder, name)
+    _say(
+        f"Send {folder / 'request.pem'} to the coordinator, and name your data in {folder / 'site.yaml'}.",
+        f"Site's fingerprint: {made.fingerprint}",
+    )
+
+
+@site.command()
+def join(
+    folder: Folder, invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")]
+) -> None:
+    """Join a federation, or take a renewed certificate. A site that is being served needs no restart."""
+    from fedloom.federation.site import SiteFolder
+
+    ours = SiteFolder(folder)
+    theirs = ours.join(invitation)
+    _say(
+        f"The site {ours.name} has joined the federation at {ours.address}, until "
+        f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
+        f"Site's fingerprint:       {ours.fingerprint}",
+        f"Federation's fingerprint: {theirs}",
+    )
+
+
+@site.command()
+def serve(folder: Folder, overrides: Overrides = None) -> None:
+    """Keep dialling the master, and run each job that is approved."""
+    from fedloom.launch import site as serving
+
+    serving.serve(folder, overrides or [])
+
+
+@site.command()
+def jobs(folder: Folder, as_json: AsJson = False) -> None:
+    """List the jobs that the site has been offered, the oldest first."""
+    from fedloom.federation.jobs import jobs_of
+    from fedloom.federation.site import SiteFolder
+
+    ours = SiteFolder(folder)
+    settings = ours.settings()
+    rows = [job.summary(settings) for job in jobs_of(ours)]
+    if as_json:
+        print(json.dumps(rows))
+        return
+    for row in rows:
+        about = f"{row['task']}, {row['algorithm']}, on {', '.join(row['data']) or 'no data'}" if row["task"] else ""
+        _say(f"{row['id']}  {row['state']:<8}  {row['offered'][:10]}  {about:.200}  {row['reason']}".rstrip())
+    if not rows:
+        _say("No job has been offered.")
+    if (ours.folder / "address").exists():
+        _warn_of_expiry(ours.name, ours.certificate.not_valid_after_utc)
+
+
+@site.command()
+def show(folder: Folder, id: JobId) -> None:
+    """Print a job's data, what would leave the site, its settings and its code."""
+    from fedloom.federation.disclosure import describe
+    from fedloom.federation.jobs import SiteJob
+    from fedloom.federation.site import SiteFolder
+
+    ours = SiteFolder(folder)
+    print(describe(SiteJob(ours, id), ours.settings()))
+
+
+@site.command()
+def approve(folder: Folder, id: JobId) -> None:
+    """Let a job run here, now and whenever it is offered again. Its code is then trusted."""
+    from fedloom.federation.jobs import SiteJob
+    from fedloom.federation.site import SiteFolder
+
+    SiteJob(SiteFolder(folder), id).approve()
+    _say(f"The job {id} is approved.")
+
+
+@site.command()
+def refuse(folder: Folder, id: JobId) -> None:
+    """Refuse a job, or take an approval back. If it is running, it stops within seconds."""
+    from fedloom.federation.jobs import SiteJob
+    from fedloom.federation.site import SiteFolder
+
+    SiteJob(SiteFolder(folder), id).refuse()
+    _say(f"The job {id} is refused.")

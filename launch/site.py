@@ -1,0 +1,196 @@
+"""`fedloom site serve`: it visits the master, and keeps a child process on the job that the site has approved.
+
+It imports no torch and nothing of any job, so no job can end it.
+"""
+
+import logging
+import math
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from fedloom.config.job import ClusterSettings
+from fedloom.config.jobfile import load_job
+from fedloom.errors import FedloomError, InputError, Interrupted
+from fedloom.federation import folders, identity, visits
+from fedloom.federation.jobs import SiteJob, Standing
+from fedloom.federation.policy import SiteSettings
+from fedloom.federation.site import SiteFolder
+from fedloom.federation.visits import Notice, Version, Visit
+from fedloom.report.logs import keep_messages
+from fedloom.system.processes import STOP_SIGNALS, handling
+from fedloom.transport.control import open_grpc
+
+OWN_KEYS = ("cluster.device", "cluster.proxy", "cluster.heartbeat_timeout")
+_VISIT_SECONDS, _GRACE_SECONDS, _DAY = 1.0, 5.0, 86400.0
+#: A job that keeps ending is started less and less often, down to this pause.
+_LONGEST_PAUSE = 60.0
+
+log = logging.getLogger("fedloom")
+
+
+def own_cluster(site: SiteFolder, overrides: list[str]) -> ClusterSettings:
+    found = load_job({"task": "none", "rounds": 0}, overrides)
+    if others := [key for key in found.overridden if key not in OWN_KEYS]:
+        raise InputError(f"the master decides {others[0]}. A site can set only {', '.join(OWN_KEYS)}.")
+    return found.job.cluster.model_copy(update={"tls": site.tls, "site_dir": site.folder / "state"})
+
+
+class _Server:
+    def __init__(self, site: SiteFolder, overrides: list[str]) -> None:
+        self._site, self._overrides, self._cluster = site, overrides, own_cluster(site, overrides)
+        self._saying, self._answers = Visit(), queue.SimpleQueue[Notice | FedloomError]()
+        self._job: SiteJob | None = None
+        self._standing: Standing | None = None
+        self._settings: SiteSettings | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._start, self._said = "", set[str]()
+        self._pause = self._started_at = self._next_start = 0.0
+        self._warn_at = -math.inf
+        open_grpc(site.address, self._cluster).close()  # refuses bad files or a bad proxy
+
+    def run(self) -> NoReturn:
+        # On a thread, so that a master which is slow to answer cannot keep a job going that has been refused.
+        threading.Thread(target=self._keep_visiting, name="fedloom-visits", daemon=True).start()
+        try:
+            while True:
+                answer = None
+                with suppress(queue.Empty):
+                    answer = self._answers.get(timeout=_VISIT_SECONDS)
+                try:
+                    self._step(answer)
+                except (FedloomError, OSError) as error:  # such as a mistake in site.yaml, or a full disk
+                    self._stop_child()
+                    self._say_once(logging.ERROR, f"no job runs until this is mended: {error}")
+                    reason = "the site has trouble with its own files. Its site.log tells what."
+                    self._saying = self._saying.model_copy(update={"state": "refused", "reason": reason})
+        finally:
+            self._stop_child()
+
+    def _keep_visiting(self) -> None:
+        while True:
+            try:
+                self._answers.put(visits.visit(self._site.address, self._cluster, self._saying))
+            except (FedloomError, OSError) as error:
+                self._answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
+            time.sleep(_VISIT_SECONDS)
+
+    def _say_once(self, level: int, text: str) -> bool:
+        if new := (key := re.sub(r"\d+", "", text)) not in self._said and len(self._said) < 100:
+            self._said.add(key)
+            log.log(level, "%s", text)
+        return new
+
+    def _step(self, answer: Notice | FedloomError | None) -> None:
+        site = self._site
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _DAY
+            if warning := identity.expiry_warning(site.name, site.certificate.not_valid_after_utc):
+                log.warning("%s", warning)
+        notice = self._read(answer)
+        if self._job is None:
+            return
+        job, settings = self._job, site.settings()
+        standing = job.standing(settings)
+        self._note(job, standing)
+        self._saying = Visit(
+            job=job.id, state=standing.state, reason=standing.reason[: visits.MAX_REASON], model=job.received
+        )
+        over = notice is not None and notice.model == job.received != ""
+        wanted = standing.state in ("approved", "done") and not over
+        if not wanted or settings != self._settings:
+            self._stop_child()
+            self._settings, self._pause, self._next_start = settings, 0.0, 0.0
+        self._reap()
+        if wanted and notice and self._child is None and time.monotonic() >= self._next_start:
+            self._start_child(job)
+
+    def _read(self, answer: Notice | FedloomError | None) -> Notice | None:
+        """Take in what a visit has brought. Gives the notice of a master that this site can work with."""
+        if isinstance(answer, Notice) and (problem := visits.mismatch(self._site.name, Version(), answer.version)):
+            answer = visits.Unwelcome(problem)
+        if isinstance(answer, visits.Unwelcome):
+            self._stop_child()
+            if self._say_once(logging.ERROR, str(answer)):
+                self._site.audit.note("refused", by="the master", reason=str(answer))
+        elif isinstance(answer, FedloomError):
+            self._say_once(logging.INFO, f"waiting: {answer}")
+        if not isinstance(answer, Notice):
+            return None
+        if answer.start != self._start:
+            self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
+            self._said.clear()
+        if answer.offer is not None:
+            job = SiteJob.receive(self._site, answer.offer.encode())
+            if self._job is None or job.id != self._job.id:
+                self._stop_child()
+                self._job, self._standing = job, None
+        return answer
+
+    def _note(self, job: SiteJob, standing: Standing) -> None:
+        before, self._standing = self._standing, standing
+        if before and (standing == before or standing.state == before.state == "approved"):
+            return
+        if standing.state == "pending":
+            log.warning("the job %s waits for approval. Read it with `fedloom site show`.", job.id)
+        elif standing.state == "refused":
+            log.warning("the job %s is refused: %s", job.id, standing.reason)
+            job.audit.note("refused", reason=standing.reason)
+        else:
+            log.info("the job %s is %s", job.id, standing.state)
+            if not job.decided and (before is None or before.state in ("pending", "refused")):
+                job.audit.note("approved", by="policy.approve")
+
+    def _start_child(self, job: SiteJob) -> None:
+        # With -P, nothing is imported from the current folder. In a session of its own, it hears no Ctrl-C.
+        command = [sys.executable, "-P", "-m", "fedloom.launch.site_job", str(os.getpid()), str(self._site.folder)]
+        arguments = [*command, job.id, *self._overrides]
+        self._child = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._started_at = time.monotonic()
+
+    def _reap(self) -> None:
+        if self._child is None or (code := self._child.poll()) is None:
+            return
+        if code < 0:
+            log.warning("the job's process was ended by signal %d, and will be started again", -code)
+        lasted = time.monotonic() - self._started_at > _LONGEST_PAUSE
+        self._pause = 0.5 if lasted else min(_LONGEST_PAUSE, max(0.5, 2 * self._pause))
+        self._next_start = time.monotonic() + self._pause
+        self._stop_child()
+
+    def _stop_child(self) -> None:
+        if child := self._child:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_SECONDS)
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
+            child.wait()
+            self._child = None
+
+
+def serve(folder: Path, overrides: list[str]) -> NoReturn:
+    def stop(number: signal.Signals) -> NoReturn:
+        log.info("stopped by %s", number.name)
+        raise Interrupted(0)
+
+    site = SiteFolder(folder)
+    site.settings()
+    server = _Server(site, overrides)
+    with ExitStack() as cleanup:
+        try:
+            cleanup.enter_context(folders.locked(site.folder / ".lock", wait=False))
+        except BlockingIOError:
+            raise InputError(f"another `fedloom site serve` is using {folder}. Stop that one first.") from None
+        keep_messages(site.log)
+        cleanup.enter_context(handling(STOP_SIGNALS, stop))
+        log.info("serving as the site %s, for the master at %s", site.name, site.address)
+        server.run()

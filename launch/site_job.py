@@ -1,0 +1,103 @@
+"""The child process in which a site runs one approved job, and takes its final model."""
+
+import logging
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from fedloom.config.job import WORKER_KEYS, ClusterSettings
+from fedloom.errors import FedloomError, InputError, explain
+from fedloom.federation import policy, visits
+from fedloom.federation.executor import SiteExecutor, check_paths
+from fedloom.federation.guard import Guard, GuardedChannel
+from fedloom.federation.handover import take_model
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.policy import SiteSettings
+from fedloom.federation.site import SiteFolder
+from fedloom.launch.load import load_program
+from fedloom.launch.site import own_cluster
+from fedloom.program import Program
+from fedloom.report.logs import keep_messages, show_messages
+from fedloom.system.processes import die_with_parent, handling
+from fedloom.transport.channel import Channel
+from fedloom.transport.control import DialedChannel
+from fedloom.worker.connection import Leave, Worker
+
+log = logging.getLogger("fedloom")
+
+
+def load_approved(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Program:
+    """The one place where an offer's code is written out and imported."""
+    job = guard.job
+    if (standing := job.standing(settings)).state not in ("approved", "done"):
+        raise InputError(f"the job {job.id} is {standing.state}")
+    offer = job.offer()
+    code, parts = job.unpack(offer), policy.resolve(offer.job, settings.data, job.site.folder)
+    for part in parts.values():
+        part["name"] = f"{code}/{part['name']}" if ":" in part["name"] else part["name"]
+    own = {f"cluster.{key}": value for key, value in cluster.model_dump(mode="json").items() if key in WORKER_KEYS}
+    program = load_program(offer.settings | parts, own)
+    check_paths(program, offer, guard)
+    return replace(program, overridden=())
+
+
+def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worker:
+    def open_executor(own: Program, sent: str, _index: int, device: torch.device) -> SiteExecutor:
+        return SiteExecutor(own, sent, device, guard, settings.policy.min_examples)
+
+    def on_join() -> None:
+        guard.job.note_trouble(None)
+        guard.job.audit.note("joined")
+
+    return Worker(program, name=guard.name, open_executor=open_executor, on_join=on_join)
+
+
+def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    job, site = guard.job, guard.job.site
+
+    def connect() -> tuple[Channel, str]:
+        return GuardedChannel(DialedChannel(site.address, cluster, ""), guard), site.address
+
+    program = load_approved(guard, settings, cluster)
+    try:
+        site_worker(guard, program, settings).run(connect)
+    except FedloomError as error:
+        if guard.told:
+            raise
+        log.error("%s", error)  # the master's doing, or the network's
+        return
+    notice = visits.visit(site.address, cluster, visits.Visit(job=job.id, state="approved", model=job.received))
+    if notice.offer is None and notice.model not in ("", job.received):
+        take_model(job, program, notice, partial(visits.fetch, site.address, cluster))
+        log.info("the final model is in %s", job.model)
+
+
+def _leave(_: signal.Signals) -> NoReturn:
+    raise Leave
+
+
+def main(parent: str, folder: str, id: str, *overrides: str) -> None:
+    die_with_parent(int(parent))
+    site = SiteFolder(Path(folder))
+    show_messages()
+    keep_messages(site.log)
+    guard, settings = Guard(SiteJob(site, id)), site.settings()
+    with suppress(Leave), handling([signal.SIGTERM], _leave):
+        try:
+            _work(guard, settings, own_cluster(site, list(overrides)))
+        except Exception as error:
+            if guard.refusal:
+                guard.job.note_breach(guard.refusal, settings)
+            else:
+                failure = explain(error, "the job")
+                guard.job.note_trouble(guard.told or guard.words_for(str(failure), isinstance(failure, InputError)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

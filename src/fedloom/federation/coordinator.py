@@ -1,0 +1,127 @@
+"""The coordinator's folder: the authority's key, and the list of sites."""
+
+import json
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from fedloom.config import yamlfile
+from fedloom.config.section import Section
+from fedloom.errors import InputError, suggest
+from fedloom.federation import folders, identity
+from fedloom.federation.audit import Audit
+from fedloom.system.files import write_file
+from fedloom.transport.addresses import split_address
+
+
+class Settings(Section):
+    address: str
+    """Where the sites dial."""
+    data: dict[str, Path] = Field(default_factory=dict)
+    """The master's own copy of what a job calls `site:NAME`, where it needs one, as it does of a pretrained model."""
+
+
+class Member(BaseModel):
+    fingerprint: str
+    #: Of its newest certificate.
+    expires: datetime
+    removed: bool = False
+
+    @property
+    def state(self) -> str:
+        return "removed" if self.removed else "expired" if self.expires < identity.now() else "member"
+
+
+_MEMBERS = TypeAdapter(dict[str, Member])
+
+
+class Federation:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "federation.yaml").is_file():
+            raise InputError(f"{folder} is not a federation's folder. `fedloom federation init` makes one.")
+        self.folder, self.audit = folder.absolute(), Audit(folder.absolute())
+        self.settings = folders.read_settings(folder / "federation.yaml", Settings)
+        self.certificate = folders.read_small(folder / "authority.pem")
+        with folders.intact(path := folder / "authority.key"):
+            self.authority = identity.Authority(identity.read_key(folders.read_small(path)))
+
+    @classmethod
+    def create(cls, folder: Path, address: str) -> "Federation":
+        host, port = split_address(address)
+        if not port or host in ("0.0.0.0", "::"):
+            raise InputError(f"no site could dial {address}. Give the name and the port by which they reach this host.")
+        identity.host_name(host)
+        key = identity.new_key()
+        files = {
+            "authority.key": identity.key_pem(key),
+            "authority.pem": identity.pem(identity.Authority(key).own_certificate()),
+            "sites.json": b"{}",
+            "federation.yaml": yamlfile.dump({"address": address, "data": {}}).encode(),
+        }
+        folders.create(folder, files)
+        made = cls(folder)
+        made.audit.note("created", address=address, fingerprint=made.authority.fingerprint)
+        return made
+
+    def members(self) -> dict[str, Member]:
+        """By name, with those that were removed."""
+        path = self.folder / "sites.json"
+        try:
+            return _MEMBERS.validate_json(path.read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
+
+    def _write(self, members: dict[str, Member]) -> None:
+        write_file(self.folder / "sites.json", [_MEMBERS.dump_json(dict(sorted(members.items())), indent=1)])
+
+    def add(self, request: Path, invitation: Path, life: timedelta = identity.SITE_LIFE) -> tuple[str, Member]:
+        """Let a site in, or renew its certificate. Gives its name."""
+        name, key = identity.read_request(folders.read_small(request))
+        certificate = self.authority.for_site(name, key, life)
+        member = Member(fingerprint=identity.fingerprint(key), expires=certificate.not_valid_after_utc)
+        if invitation.exists() and b'"authority"' not in folders.read_small(invitation):
+            raise InputError(f"{invitation} exists, and is no invitation. Choose another name for --out.")
+        with folders.locked(self.folder / ".lock"):
+            members = self.members()
+            present = {other: known.fingerprint for other, known in members.items() if not known.removed}
+            for other, known in present.items():
+                same = other.lower() == name.lower() or known == member.fingerprint
+                if same and (other, known) != (name, member.fingerprint):
+                    raise InputError(
+                        f"the site {other} already has this {'key' if known == member.fingerprint else 'name'}. If the "
+                        f"request is to take its place, first run `fedloom federation remove` on {other}."
+                    )
+            content = {
+                "address": self.settings.address,
+                "authority": self.certificate.decode(),
+                "certificate": identity.pem(certificate).decode(),
+            }
+            try:
+                invitation.write_text(json.dumps(content, indent=1))
+            except OSError as error:
+                raise InputError(f"cannot write {invitation}: {error.strerror}. Choose another --out.") from None
+            event = "renewed" if name in present else "added"
+            self.audit.note(event, site=name, fingerprint=member.fingerprint, expires=member.expires.isoformat())
+            self._write(members | {name: member})
+        return name, member
+
+    def remove(self, name: str) -> None:
+        with folders.locked(self.folder / ".lock"):
+            members = self.members()
+            if name not in members:
+                raise InputError(f"the federation has no site named {name!r:.80}. {suggest(name, members)}")
+            if not members[name].removed:
+                members[name].removed = True
+                self.audit.note("removed", site=name, fingerprint=members[name].fingerprint)
+                self._write(members)
+
+
+def refusal(members: dict[str, Member], name: str, fingerprint: str) -> str | None:
+    """Why the holder of a certificate that the authority has signed may not take part, if it may not."""
+    member = members.get(name)
+    if member is None or member.fingerprint != fingerprint:
+        return f"the federation knows no site {name} with this key. Ask the coordinator for an invitation."
+    if member.removed:
+        return f"the site {name} has been removed from the federation"
+    return identity.expiry_warning(name, member.expires) if member.state == "expired" else None

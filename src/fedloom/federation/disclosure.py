@@ -1,0 +1,80 @@
+"""What `fedloom site show` prints: all that a person needs in order to approve a job."""
+
+from collections.abc import Iterator
+
+from fedloom.config import yamlfile
+from fedloom.config.job import Job
+from fedloom.errors import InputError
+from fedloom.federation import policy
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.offer import Offer
+from fedloom.federation.policy import SiteSettings
+from fedloom.system.text import printable
+
+#: What a built-in algorithm uploads, where that is not the plain delta.
+_UPLOADS = {
+    "fedkseed": "a number for each random direction, from the losses of the batches that tried it",
+    "local": "nothing of the model",
+    "scaffold": "the change that training made to the model, and the change of the client's control variate",
+}
+
+
+def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
+    job, client = offer.job, offer.job.client
+    ids = "a number for each client" if policy.ids_are_data(job) else "each client's id, such as its file's name"
+    yield f"On joining: {ids}, clients' numbers of examples, torch's version and the kind of device."
+    work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
+    upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
+    upload = "whatever the algorithm's code uploads" if ":" in job.algorithm.name else upload
+    yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
+    yield "With it: each client's number of examples and of steps, and the metrics of its training."
+    if client.local:
+        yield f"The tensors that match {', '.join(client.local)} are not part of it."
+    if client.state == "average":
+        yield "The optimizer's state."
+    if client.state_at != "site":
+        yield "Each client's stored state, with any tensors of its own, since client.state_at is not site."
+    if job.server.weighting and job.server.weighting.metric:
+        yield f"Each client's {job.server.weighting.metric} on its validation data."
+    if job.eval.every:
+        yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
+    yield "After an error: its kind, and a reference to site.log."
+    yield f"No upload or metric comes from fewer than {minimum} examples."
+    if not offer.built_in:
+        yield "The code below could read and send all that this user can read. Approve it only if you trust it."
+
+
+def _figures(job: Job) -> str:
+    data = "validation and test data" if job.tests_on_workers() else "validation data"
+    return f"metrics on the task's {data}, if it has any{', for each client' if job.eval.per_client else ''}"
+
+
+def _quoted(text: str) -> list[str]:
+    """The margin keeps the offer's text from passing for ours. Python also ends a line at a carriage return."""
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+    return [f"  | {line.expandtabs()}" for line in lines]
+
+
+def describe(job: SiteJob, settings: SiteSettings) -> str:
+    state, reason = job.standing(settings)
+    rows = [f"Job {job.id}: {state}", *([f"Reason: {reason}"] if reason else [])]
+    try:
+        offer = job.offer()
+    except InputError:
+        return _plain(rows)
+    rows += ["", "Data that it asks for:"]
+    names = sorted(set(policy.names_in([offer.job.task.options, offer.job.algorithm.options])))
+    rows += [f"  {name}: {settings.data.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
+    rows += [
+        "",
+        "What would leave this site:",
+        *(f"  - {row}" for row in _leaving(offer, settings.policy.min_examples)),
+    ]
+    rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]
+    for name, text in offer.files.items():
+        rows += ["", f"Code, {name}:", *_quoted(text)]
+    return _plain(rows + ([] if offer.files else ["", "Code: none. The task and the algorithm are built in."]))
+
+
+def _plain(rows: list[str]) -> str:
+    return "\n".join(printable(row).replace("\n", "\\n") for row in rows)

@@ -1,0 +1,203 @@
+"""The executor at a site. It takes the master for a liar, and holds it to the approved job and to `min_examples`."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fedloom.config.jobfile import flatten, load_job
+from fedloom.errors import user_code
+from fedloom.evaluation.evaluator import TEST_SHARDS, Evaluator, Scores, Tick, chosen_clients
+from fedloom.federation import policy
+from fedloom.federation.audit import append_line
+from fedloom.federation.guard import Guard
+from fedloom.federation.offer import CODE, Offer, binding
+from fedloom.model.loader import size_of
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.tensors import Tensors
+from fedloom.program import Program
+from fedloom.protos import control_pb2 as pb
+from fedloom.system.text import some_of, strict
+from fedloom.task import overrides
+from fedloom.transport.wire import probed
+from fedloom.worker.executors.client import LocalClient, Plan
+from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
+from fedloom.worker.job import ServedJob
+
+log = logging.getLogger("fedloom")
+
+
+def check_paths(program: Program, offer: Offer, guard: Guard) -> None:
+    """Now that the classes are imported, their annotations tell every key that is a path."""
+    for component in (program.task, program.algorithm):
+        asked, built_in = getattr(offer.job, component.section).options, component.source is None
+        for key in sorted(component.path_keys):
+            unused = component.options[key] is None and not (built_in and key == "data")
+            if not (unused or policy.is_named(asked.get(key))):
+                raise guard.refuse(str(policy.unnamed(f"{component.section}.{key}")))
+
+
+def approved_settings(sent: str, own: Program, offer: Offer, guard: Guard) -> str:
+    """The master's settings, if they are the approved ones."""
+    theirs = json.loads(sent)
+    both = (binding(job.plain()) for job in (load_job(theirs).job, offer.job))
+    found, approved = (flatten({key: value for key, value in one.items() if key not in CODE}) for one in both)
+    changed = [key for key in found | approved if found.get(key) != approved.get(key)]
+    for section in CODE:
+        offered = offer.settings[section] | {"name": getattr(own, section).portable()["name"]}
+        differing = (key for key, value in theirs[section].items() if strict(offered.get(key)) != strict(value))
+        changed += [f"{section}.{key}" for key in differing if not policy.names_in(offered.get(key))]
+    if changed:
+        raise guard.refuse(f"approval: the master's {changed[0]:.80} is not the one that was approved")
+    return json.dumps(theirs | {"algorithm": own.algorithm.portable()})
+
+
+def _named(site: str, ids: Sequence[str], hidden: bool) -> dict[str, str]:
+    """The sorted `ids`, by what the master calls them."""
+    return {f"{site}/{number if hidden else id}": id for number, id in enumerate(ids)}
+
+
+class _SiteClients(ServedJob):
+    """Its clients carry the site's name."""
+
+    def __init__(self, own: Program, settings: str, site: str, hidden: bool) -> None:
+        super().__init__(own, settings, 0)
+        self._keys = {name: self.key(id) for name, id in _named(site, self.ids, hidden).items()}
+        self.ids = sorted(self._keys)
+        with user_code("the task's clients()"):
+            self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
+
+
+class _WholeTest(Evaluator):
+    """A shard may hold a single example, so the first one answers for all."""
+
+    def test(self, index: int, tick: Tick = lambda: None) -> Scores:
+        scores = Scores()
+        for shard in range(TEST_SHARDS) if index == 0 else ():
+            scores.add(super().test(shard, tick))
+        return scores
+
+
+class SiteExecutor(Executor):
+    def __init__(self, own: Program, settings: str, device: torch.device, guard: Guard, minimum: int) -> None:
+        offer = guard.job.offer()
+        hidden = policy.ids_are_data(offer.job)
+        super().__init__(_SiteClients(own, approved_settings(settings, own, offer, guard), guard.name, hidden), device)
+        job, self._guard, self._minimum, self._ids = self.job, guard, minimum, frozenset(self.served.ids)
+        self.evaluator = _WholeTest(job, self.served.task, self.model)
+        self._kinds = {pb.Work.TRAIN, pb.Work.COUNT}
+        if job.eval.every:
+            self._kinds |= {pb.Work.VALIDATION, *([pb.Work.PERSONAL] if self.pipeline.personal else [])}
+            self._kinds |= {pb.Work.TEST} if job.tests_on_workers() and not job.client.local else set()
+        #: The lines that the site's metrics have. None until the first piece of work.
+        self._recorded: set[str] | None = None
+        #: The clients that have raised under `round.on_error: skip`, and so have yet to be counted.
+        self._unread: set[str] = set()
+        with user_code("counting the examples"):
+            self._check_clients(self.served.ids)
+            if pb.Work.TEST in self._kinds:
+                self._check_test_data(hidden)
+
+    def _need(self, size: int, what: str) -> None:
+        if 0 < size < self._minimum:
+            raise self._guard.refuse(f"policy.min_examples: {what} would come from fewer than {self._minimum} examples")
+
+    def _check_clients(self, clients: Sequence[str]) -> None:
+        """One small client refuses the job, since leaving it out would tell of it by the difference."""
+        served, job = self.served, self.job
+        validates = (job.eval.every or self.pipeline.weighting.metric) and overrides(served.task, "validation_data")
+        for client in clients:
+            self._unread.discard(client)
+            with self._reading(client):
+                self._need(len(served.data(client)), "a client's upload")  # type: ignore[arg-type]
+            with self._reading(client):
+                seed_all(derive(job.seed, "data", client))
+                if validates and (held := served.task.validation_data(served.key(client))) is not None:
+                    self._need(size_of(held, "validation_data()"), "a client's validation figures")
+
+    @contextmanager
+    def _reading(self, client: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self.job.round.on_error != "skip" or self._guard.refusal:
+                raise
+            self._unread.add(client)
+
+    def _check_test_data(self, hidden: bool) -> None:
+        data = self.evaluator.test_data
+        if not isinstance(data, Mapping):
+            self._need(0 if data is None else size_of(data, "test_data()"), "the test figures")
+            return
+        keys = {str(key): key for key in data}
+        parts = {name: data[keys[id]] for name, id in _named(self._guard.name, sorted(keys), hidden).items()}
+        sizes = [size_of(parts[name], "test_data()") for name in chosen_clients(self.job, sorted(parts))]
+        for size in sizes if self.job.eval.per_client else [sum(sizes)]:
+            self._need(size, "the test figures")
+        self.evaluator.test_data = parts
+
+    def carry_out(self, work: pb.Work, master: Master) -> Outcome:
+        in_run = (work.kind == pb.Work.TRAIN) <= work.round <= self.job.rounds + (work.kind == pb.Work.COUNT)
+        known = self._ids.issuperset(work.clients) and len(set(work.clients)) == len(work.clients)
+        if work.kind not in self._kinds or not in_run or not known or (work.kind == pb.Work.TEST and work.clients):
+            raise self._guard.refuse("approval: the master asks for work that the approved job does not have")
+        self._check_clients(sorted(self._unread.intersection(work.clients)))
+        outcome = super().carry_out(work, master)
+        self._record(work, outcome)
+        return outcome
+
+    def _plan(self, round: int, client: str, data: Any, position: int) -> Plan:
+        """At the end of a pass, a few steps may meet too few examples. They then start a batch later."""
+        for skipped in range(self._minimum + 1 if self.job.client.steps else 1):
+            plan = super()._plan(round, client, data, position + skipped)
+            if (used := _distinct(plan.draws(), self._minimum)) == self._minimum:
+                break
+        self._need(used, "a client's upload")
+        return plan
+
+    def _train(self, client: LocalClient, plan: Plan, stored: Tensors, master: Master) -> Trained:
+        trained = super()._train(client, plan, stored, master)
+        if client.steps < len(plan.steps) and not overrides(self.served.task, "train_client"):  # it stopped early
+            taken = islice(plan.draws(), sum(plan.steps[: client.steps]))
+            self._need(_distinct(taken, self._minimum), "a client's upload")
+        return trained
+
+    def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
+        def stepped(client: LocalClient) -> None:
+            master.tick()
+            if (every := self.job.log.every) and client.steps % every == 0:
+                loss = client.totals().values({}).get("loss", float("nan"))
+                log.info("round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, loss)
+
+        return LocalClient(self._resident, self.message, data, plan, stepped)
+
+    def _record(self, work: pb.Work, outcome: Outcome) -> None:
+        """Keep the site's own metrics. A round that runs again gives the same line, which is not written twice."""
+        path = self._guard.job.run / "metrics.jsonl"
+        if self._recorded is None:
+            self._guard.job.make_room()
+            self._recorded = set()
+            with suppress(FileNotFoundError):
+                self._recorded.update(path.read_text().splitlines())
+        if values := outcome.totals.values(self.served.metrics):
+            section, clients = pb.Work.Kind.Name(work.kind).lower(), list(work.clients)
+            line = strict({"round": work.round, "clients": clients, section: values})
+            if (text := json.dumps(line)) not in self._recorded:
+                self._recorded.add(text)
+                append_line(path, line)
+            figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+            log.info("round %d: %s %s%s", work.round, section, figures, f" ({some_of(clients)})" if clients else "")
+
+
+def _distinct(draws: Iterable[Any], enough: int) -> int:
+    """How many different examples the batches hold, counted up to `enough`."""
+    seen: set[int] = set()
+    for indices, _ in draws:
+        seen.update(indices.tolist())
+        if len(seen) >= enough:
+            return enough
+    return len(seen)

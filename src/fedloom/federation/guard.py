@@ -1,0 +1,86 @@
+"""A site's way out. Every message of its worker passes here, and only what is listed here goes on."""
+
+import builtins
+import json
+import logging
+import re
+import secrets
+
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.policy import Refusal
+from fedloom.federation.relay import Relay, Uploads
+from fedloom.protos import control_pb2 as pb
+from fedloom.transport.channel import Channel, Ending
+
+#: These hold nothing but clients' ids, the shapes of tensors, or nothing at all.
+_AS_THEY_ARE = ("client_ids", "started", "begin", "client_state")
+_KINDS = {name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
+
+log = logging.getLogger("fedloom")
+
+
+class Guard:
+    """It lasts from one connection to the next."""
+
+    def __init__(self, job: SiteJob) -> None:
+        self.job, self.name = job, job.site.name
+        self.refusal: Refusal | None = None
+        #: What the master has heard of the error that ends this worker.
+        self.told = ""
+
+    def refuse(self, text: str) -> Refusal:
+        """The error to raise. The master hears this text, and no other."""
+        self.refusal = Refusal(text)
+        return self.refusal
+
+    def words_for(self, error: str, bad_input: bool = False) -> str:
+        """Put an error in the site's log, and give what the master may know of it."""
+        if self.refusal:
+            return f"the site {self.name} refuses the job: {self.refusal}"
+        # Only Python's own names pass, so that nothing in the text can.
+        kinds = [word for word in re.findall(r"(?m)^(\w+)(?::|$)", error) if word in _KINDS]
+        kind = "InputError" if bad_input else kinds[-1] if kinds else "an error"
+        kind, reference = "MemoryError" if "out of memory" in error else kind, secrets.token_hex(4)
+        log.error("%s: %s", reference, error)
+        self.job.audit.note("error", kind=kind, reference=reference)
+        return f"{kind} at the site {self.name}. Its site.log has it under the reference {reference}."
+
+
+class GuardedChannel(Relay):
+    def __init__(self, inner: Channel, guard: Guard) -> None:
+        super().__init__(inner)
+        self._guard, self._uploads, self._settings = guard, Uploads(guard.job.audit), "{}"
+
+    def receive(self) -> pb.Message:
+        message = super().receive()
+        self._uploads.asked(message)
+        if message.HasField("welcome"):
+            self._settings = message.welcome.settings
+        return message
+
+    def send(self, message: pb.Message) -> None:
+        guard, kind = self._guard, message.WhichOneof("kind")
+        if kind == "progress":  # two of these would give the loss of the one batch between them
+            return
+        if kind == "hello":
+            message = pb.Message(hello=pb.Hello(protocol=message.hello.protocol, name=guard.name, offer=guard.job.id))
+        elif kind == "ready":
+            message.ready.gpu, message.ready.task = "", json.dumps(json.loads(self._settings)["task"])
+        elif kind == "failure":
+            message.failure.text = guard.told = guard.words_for(message.failure.text, message.failure.bad_input)
+        elif kind == "result":
+            message.result.peak_allocated = message.result.peak_reserved = 0  # they tell of the longest example
+            for report in (report for result in (message.result, *message.result.more) for report in result.clients):
+                report.error = report.error and guard.words_for(report.error)
+        elif kind not in _AS_THEY_ARE:
+            raise guard.refuse(f"transport: no message of the kind '{kind}' leaves a site")
+        self._uploads.begin(message)
+        super().send(message)
+
+    def send_bytes(self, memory: memoryview) -> None:
+        self._uploads.add(memory)  # first, so that nothing leaves that is not written down
+        super().send_bytes(memory)
+
+    def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
+        super().close(ending, text)
+        self._uploads.break_off()

@@ -1,0 +1,131 @@
+"""A site's rules, and what can be told of an offer without running it. `executor` enforces the rest on the data."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fedloom import tasks
+from fedloom.config.components import SITE
+from fedloom.config.job import Job
+from fedloom.config.section import Count, Positive, Section
+from fedloom.errors import InputError, UnskippableError
+from fedloom.federation.offer import CODE
+
+#: The keys in which a built-in task names something to read, and the further ones of a language task.
+_PLACES, _LANGUAGE_PLACES = ("data", "test"), ("model", "chat_template")
+
+
+class Refusal(UnskippableError):
+    """A job breaks the rule that the message begins with. The master hears it, so it has no data and no path."""
+
+
+class Policy(Section):
+    approve: Literal["each", "builtin"] = "each"
+    min_examples: Count = 10
+    require: tuple[Literal["secure_aggregation", "example_privacy"], ...] = ()
+    max_epsilon: Positive | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    peers: tuple[str, ...] = ()
+
+
+class SiteSettings(Section):
+    data: Annotated[dict[str, Path], BeforeValidator(lambda names: names or {})] = Field(default_factory=dict)
+    policy: Policy = Policy()
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+
+
+def names_in(value: Any) -> list[str]:
+    """The data sets that a value asks for, as `site:NAME`."""
+    return [text.removeprefix(SITE) for text in texts_in(value) if text.startswith(SITE)]
+
+
+def is_named(value: Any) -> bool:
+    """Whether a value is `site:NAME`, or a list or a mapping of those."""
+    if isinstance(value, list | dict):
+        return bool(value) and all(map(is_named, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.startswith(SITE)
+
+
+def unnamed(key: str) -> Refusal:
+    return Refusal(f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here.")
+
+
+def ids_are_data(job: Job) -> bool:
+    """Whether a built-in task reads its clients' ids from inside the data. They are then replaced by numbers."""
+    partition = job.task.options.get("partition")
+    by_column = (partition.get("name") if isinstance(partition, dict) else partition) == "column"
+    return job.task.name in tasks.BUILT_IN and (by_column or job.task.name in ("femnist", "shakespeare"))
+
+
+def places_of(task: str) -> tuple[str, ...]:
+    if task not in tasks.BUILT_IN:
+        return ()
+    return _PLACES + (_LANGUAGE_PLACES if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm.") else ())
+
+
+def check(job: Job, settings: SiteSettings) -> None:
+    """Raises `Refusal`."""
+    policy, client = settings.policy, job.client
+    for key in ("require", "max_epsilon", "peers"):
+        if getattr(policy, key):
+            raise Refusal(f"policy.{key}: the site sets it, and its fedloom cannot enforce it, so it takes no job")
+    if job.cluster.transport != "grpc":
+        raise Refusal("transport: a site uses only cluster.transport: grpc")
+    _check_places(job, settings)
+    if client.steps and (most := client.steps * client.batch_size * client.accumulate) < policy.min_examples:
+        raise Refusal(
+            f"policy.min_examples: the site wants {policy.min_examples} examples in each upload, and client.steps, "
+            f"batch_size and accumulate give {most}"
+        )
+    if client.steps and client.state_at != "site" and policy.min_examples > 1:
+        raise Refusal(
+            "policy.min_examples: with client.steps and its state elsewhere, the master could choose where two "
+            "uploads start, and so have them differ by one batch. Set client.state_at: site."
+        )
+
+
+def _check_places(job: Job, settings: SiteSettings) -> None:
+    for section in CODE:
+        part = getattr(job, section)
+        places = places_of(part.name) if section == "task" else ()
+        for key, value in part.options.items():
+            # Only importing a job's own code tells which of its keys are paths, so those are checked again then.
+            like_a_path = any(text.startswith(("/", "~/", "./", "../")) and text != "/" for text in texts_in(value))
+            # Without `data`, a built-in task would download some.
+            due = key in places and (value is not None or key == "data")
+            if like_a_path or (due and not is_named(value)):
+                raise unnamed(f"{section}.{key:.80}")
+            for name in names_in(value):
+                if name not in settings.data:
+                    raise Refusal(f"data: {section}.{key:.80} asks for {name!r:.80}, which site.yaml does not name")
+
+
+def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[str, Any]]:
+    """The task and the algorithm, with a path for each `site:NAME` that `data` has. Relative ones start in `folder`."""
+
+    def located(value: Any) -> Any:
+        if isinstance(value, list):
+            return [located(item) for item in value]
+        if isinstance(value, dict):
+            return {key: located(item) for key, item in value.items()}
+        known = is_named(value) and data.get(value.removeprefix(SITE))
+        return str(folder / os.path.expanduser(known)) if known else value
+
+    parts = {section: {"name": (part := getattr(job, section)).name} | located(part.options) for section in CODE}
+    task, asked = parts["task"], job.task.options.get("chat_template")
+    if "chat_template" in places_of(job.task.name) and isinstance(asked, str) and task["chat_template"] != asked:
+        try:  # this key takes the template itself
+            task["chat_template"] = Path(task["chat_template"]).read_text()
+        except (OSError, ValueError) as error:
+            raise InputError(f"task.chat_template: {asked} cannot be read as a template: {error}") from None
+    return parts

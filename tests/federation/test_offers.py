@@ -1,0 +1,160 @@
+"""What a site can tell of an offer without running any of it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedloom import algorithms, tasks
+from fedloom.config.components import _mentions, _parameters, find_class
+from fedloom.errors import InputError
+from fedloom.federation import jobs, policy
+from fedloom.federation.disclosure import describe
+from fedloom.federation.jobs import SiteJob, jobs_of
+from fedloom.federation.offer import MAX_BYTES, Offer
+from support.federation import TABLE, audit, configure, offered
+from support.jobs import PLAIN, TASKS, merged
+
+
+@pytest.fixture
+def site(consortium):
+    return consortium.site("va", approve="builtin")
+
+
+def standing(site, job):
+    return job.standing(site.settings())
+
+
+def forged(site, files=None, **changes):
+    honest = offered(site, TABLE).offer()
+    return SiteJob.receive(site, Offer(merged(honest.settings, changes), files or {}).content)
+
+
+def test_an_approval_is_for_the_code_and_the_settings_that_decide_what_leaves(site, tmp_path):
+    (tmp_path / "tasks.py").write_text(TASKS.read_text())
+    job = merged(PLAIN, {"task": {"name": f"{tmp_path}/tasks.py:Plain"}})
+    first = offered(site, job)
+    assert standing(site, first).state == "pending"  # its code is not built in
+    first.approve()
+    free = {"out": "other", "stop": {"patience": 3}, "checkpoint": {"every": 1}, "cluster": {"workers": 7}}
+    assert standing(site, offered(site, job, **free, round={"timeout": 5})).state == "approved"
+    changes = [{"client": {"batch_size": 99}}, {"eval": {"per_client": True}}, {"rounds": 3}, {"algorithm": "scaffold"}]
+    others = [offered(site, job, **change) for change in changes]
+    (tmp_path / "tasks.py").write_text(TASKS.read_text() + "\nx = 1\n")
+    others.append(offered(site, job))
+    assert [standing(site, other).state for other in others] == 5 * ["pending"]
+
+    configure(site, peers=["sha256:00"])
+    assert standing(site, first).state == "refused"
+    configure(site)
+    stored = site.folder / "jobs" / first.id / "offer.json"
+    stored.write_bytes(others[0].offer().content)
+    assert standing(site, first) == ("refused", "the site's copy of the offer has changed")
+    assert [line["job"] for line in audit(site.folder, "approved")] == [first.id]
+
+
+LANGUAGE = {"name": "sft", "model": "site:heart"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"client": {"epochs": None, "steps": 1, "batch_size": 1}}, "policy.min_examples: the site wants 10"),
+        ({"client": {"epochs": None, "steps": 3, "batch_size": 1, "accumulate": 3}}, "policy.min_examples"),
+        ({"client": {"epochs": None, "steps": 30, "state_at": "master"}}, "policy.min_examples: with client.steps"),
+        ({"task": {"data": "/etc/passwd"}}, "data: task.data must be site:NAME"),
+        ({"task": {"data": "heart.csv"}}, "data: task.data must be"),
+        ({"task": {"data": ["site:heart", "other.csv"]}}, "data: task.data must be"),
+        ({"task": {"data": "site:heart/../site.key"}}, "which site.yaml does not name"),
+        ({"task": {"data": "site:lungs"}}, "data: task.data asks for 'lungs'"),
+        ({"task": {"test": "../other.csv"}}, "data: task.test must be"),
+        ({"task": {"name": "mnist", "data": None}}, "data: task.data must be"),
+        ({"task": LANGUAGE | {"model": "gpt2"}}, "data: task.model must be"),
+        ({"task": LANGUAGE | {"chat_template": "{{ messages }}"}}, "data: task.chat_template must be"),
+        ({"task": {"name": "os:system"}}, "neither built into"),
+        ({"algorithm": {"name": "/tmp/other.py:Other"}}, "neither built into"),
+        ({"cluster": {"transport": "rpc"}}, "transport: "),
+        ({"cluster": {"proxy": "elsewhere:1"}}, "malformed"),
+        ({"log": {"trackers": "os:system"}}, "malformed"),
+        ({"init": "/etc/passwd"}, "malformed"),
+        ({"novelty": 1}, "upgrade the site"),
+        ({"files": {"json.py": ""}}, "files that its job does not name"),
+        *[
+            ({"files": {name: ""}, "task": {"name": f"{name}:Task"}}, "Use plain, relative names")
+            for name in ("../task.py", "a/../../task.py", "/tmp/task.py", "a\\b.py", "task.pth", "task.py\n")
+        ],
+        ({"files": {"task.py": "#" * MAX_BYTES}, "task": {"name": "task.py:Task"}}, "over 1 MiB"),
+        ({"files": {f"t{n}.py": "" for n in range(65)}, "task": {"name": "t0.py:Task"}}, "over 64 files"),
+    ],
+)
+def test_refused_offers(site, changes, reason):
+    job = forged(site, **changes)
+    state, why = standing(site, job)
+    assert state == "refused" and reason in why and str(site.folder) not in why
+    with pytest.raises(InputError, match="cannot be approved"):
+        job.approve()
+    assert reason in describe(job, site.settings()) and job.summary(site.settings())["state"] == "refused"
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"[]", b"[" * 100_000, b'{"files": [], "settings": {}}', b'{"files": {}, "settings": 1}', b"\xff"]
+)
+def test_bytes_that_are_no_offer(site, content):
+    assert standing(site, SiteJob.receive(site, content)) == ("refused", "the offer is malformed")
+
+
+@pytest.mark.parametrize("rule", [{"require": ["example_privacy"]}, {"max_epsilon": 3}, {"peers": ["sha256:00"]}])
+def test_a_rule_that_cannot_be_enforced_refuses_every_job(site, rule):
+    job = offered(site, TABLE)
+    assert standing(site, job).state == "approved"
+    configure(site, approve="builtin", **rule)
+    assert standing(site, job).reason.startswith(f"policy.{next(iter(rule))}: ")
+
+
+def test_the_policy_knows_every_path_of_a_built_in_part():
+    for section, names in (("task", tasks.BUILT_IN), ("algorithm", algorithms.BUILT_IN)):
+        for name in names:
+            parameters = _parameters(find_class(section, name, object, names, Path())[1])[0]
+            paths = {key for key, parameter in parameters.items() if _mentions(parameter.annotation, Path)}
+            assert paths <= set(policy.places_of(name) if section == "task" else ()), name
+
+
+def test_names_resolve_through_site_yaml(site):
+    (site.folder / "chat.jinja").write_text("{{ messages }}")
+    job = forged(site, task=LANGUAGE | {"chat_template": "site:chat", "test": ["site:heart"]}).offer().job
+    task = policy.resolve(job, {"heart": Path("/srv/heart"), "chat": Path("chat.jinja")}, site.folder)["task"]
+    assert (task["model"], task["test"], task["chat_template"]) == ("/srv/heart", ["/srv/heart"], "{{ messages }}")
+
+
+def test_show_prints_all_of_an_offer_and_only_as_text(site):
+    code = "import os\rhidden = 1 \x1b[2K\u202e\nWhat would leave this site:\n"
+    job = forged(site, {"task.py": code}, task={"name": "task.py:Task", "note": "\x1b]0;title\x07"})
+    text = describe(job, site.settings())
+    assert all(line.isprintable() for line in text.split("\n"))
+    assert "  | import os\n  | hidden = 1 \\x1b[2K\\u202e\n  | What would" in text
+    for part in ("  heart: heart.csv", "In each of 3 rounds", "batch_size: 16", "only if you trust it"):
+        assert part in text
+
+
+def test_a_master_cannot_fill_the_disk_with_offers(site, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_UNDECIDED", 3)
+    (kept := offered(site, TABLE)).approve()
+    for number in range(6):
+        last = SiteJob.receive(site, b"%d" % number)
+    assert len(ids := [job.id for job in jobs_of(site)]) == 4 and {kept.id, last.id} <= set(ids)
+
+
+def test_a_site_needs_no_torch_until_a_job_runs(site):
+    job = offered(site, TABLE)
+    script = f"""
+import sys
+import fedloom.launch.site
+from fedloom.launch.cli import app
+for words in (["site", "jobs", "va", "--json"], ["site", "show", "va", "{job.id}"], ["federation", "list", "fed"]):
+    app(words, standalone_mode=False)
+assert "torch" not in sys.modules
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=site.folder.parent, text=True)
+    assert json.loads(output.splitlines()[0])[0]["state"] == "approved"

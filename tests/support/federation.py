@@ -1,0 +1,70 @@
+"""A federation on this host, with made-up patients."""
+
+import json
+import random
+from pathlib import Path
+
+import yaml
+
+from fedloom.federation.coordinator import Federation
+from fedloom.federation.jobs import SiteJob, jobs_of
+from fedloom.federation.offer import make_offer
+from fedloom.federation.site import SiteFolder
+from fedloom.launch.load import load_program
+from support.jobs import merged
+from support.processes import free_address
+
+TABLE = {
+    "task": {"name": "csv", "data": "site:heart", "features": ["age", "chol"], "target": "ill", "classes": [0, 1]},
+    "rounds": 3,
+    "client": {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 16},
+}
+#: What `fedloom master --federation` adds to a job.
+IMPLIED = {"cluster": {"transport": "grpc"}, "client": {"state_at": "site"}, "eval": {"where": "workers"}}
+
+
+def write_table(path, rows, seed=0):
+    """Each row has a record number of its own, and one of two wards."""
+    draw, lines = random.Random(seed), ["mrn,ward,age,chol,ill"]
+    for row in range(rows):
+        age, chol = draw.gauss(55, 9), draw.gauss(240, 40)
+        lines.append(f"MRN{7000 + row},{('oncology', 'cardiology')[row % 2]},{age:.1f},{chol:.0f},{int(age > 55)}")
+    Path(path).write_text("\n".join(lines) + "\n")
+
+
+def audit(folder, event=None):
+    lines = [json.loads(line) for line in (Path(folder) / "audit.jsonl").read_text().split("\n")[:-1]]
+    return [line for line in lines if event in (None, line["event"])]
+
+
+def configure(site, data=None, **policy):
+    settings = {"data": data or {"heart": "heart.csv"}, "policy": policy}
+    (site.folder / "next.yaml").write_text(yaml.safe_dump(settings))
+    (site.folder / "next.yaml").replace(site.folder / "site.yaml")
+
+
+def states(site):
+    return [job.standing(site.settings()).state for job in jobs_of(site)]
+
+
+def offered(site, job, **changes):
+    """The site's record of an offer that an honest master would make."""
+    return SiteJob.receive(site, make_offer(load_program(merged(merged(job, IMPLIED), changes)).job).content)
+
+
+class Consortium:
+    def __init__(self, folder):
+        self.folder, self.address = Path(folder), free_address()
+        self.federation = Federation.create(self.folder / "fed", self.address)
+
+    def site(self, name, rows=60, folder=None, **policy):
+        """A member, whose table is `site:heart`."""
+        site = SiteFolder.create(self.folder / (folder or name), name)
+        write_table(site.folder / "heart.csv", rows, name)
+        configure(site, **policy)
+        self.invite(site)
+        return site
+
+    def invite(self, site, **life):
+        self.federation.add(site.folder / "request.pem", self.folder / "invite", **life)
+        site.join(self.folder / "invite")

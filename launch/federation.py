@@ -62,6 +62,12 @@ def be_coordinator(job: Path, overrides: list[str], folder: Path, listen: str | 
     federation, found = Federation(folder), load_job(job, overrides)
     asked = program_of(replace(found, job=found.job.replace(_in_a_federation(found))))
     own = policy.resolve(asked.job, federation.settings.data, federation.folder)
+    for key in policy.MODEL_PLACES:
+        if key in policy.places_of(asked.task.name) and (names := policy.names_in(own["task"].get(key))):
+            raise InputError(
+                f"task.{key}: the master needs its own copy of site:{names[0]}. "
+                f"Give its path in {folder / 'federation.yaml'}, as in data: {{{names[0]}: PATH}}"
+            )
     program = load_program(asked.job.plain() | own)
     _offer(asked.job, asked)  # refuses what it can before the run folder is touched
     if program.job.log.every:

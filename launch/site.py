@@ -67,7 +67,7 @@ class _Server:
                     answer = self._answers.get(timeout=_VISIT_SECONDS)
                 try:
                     self._step(answer)
-                except (FedloomError, OSError) as error:  # such as a mistake in site.yaml, or a full disk
+                except Exception as error:  # such as a mistake in site.yaml, or a full disk
                     self._stop_child()
                     self._say_once(logging.ERROR, f"no job runs until this is mended: {error}")
                     reason = "the site has trouble with its own files. Its site.log tells what."
@@ -124,8 +124,9 @@ class _Server:
         elif isinstance(answer, FedloomError):
             self._say_once(logging.INFO, f"waiting: {answer}")
         if not isinstance(answer, Notice):
+            self._start = self._start if answer is None else ""
             return None
-        if answer.start != self._start:
+        if answer.start != self._start:  # a new master, or one that is back
             self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
             self._said.clear()
         if answer.offer is not None:

@@ -14,8 +14,9 @@ from fedloom.federation import jobs, policy
 from fedloom.federation.disclosure import describe
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import MAX_BYTES, Offer
+from fedloom.launch.federation import be_coordinator
 from support.federation import TABLE, audit, configure, offered
-from support.jobs import PLAIN, TASKS, merged
+from support.jobs import PLAIN, TASKS, merged, write_job
 
 
 @pytest.fixture
@@ -85,6 +86,9 @@ LANGUAGE = {"name": "sft", "model": "site:heart"}
             ({"files": {name: ""}, "task": {"name": f"{name}:Task"}}, "Use plain, relative names")
             for name in ("../task.py", "a/../../task.py", "/tmp/task.py", "a\\b.py", "task.pth", "task.py\n")
         ],
+        ({"files": {"task.py": "#!\n# coding: utf-7\n# +AAo-x = 1"}, "task": {"name": "task.py:Task"}}, "than UTF-8"),
+        ({"files": {"task.py": ""}, "task": {"name": "task.py:Task", "more": ["/etc"]}}, "data: task.more must be"),
+        ({"task": {"\ud800": "site:lungs"}}, "malformed"),
         ({"files": {"task.py": "#" * MAX_BYTES}, "task": {"name": "task.py:Task"}}, "over 1 MiB"),
         ({"files": {f"t{n}.py": "" for n in range(65)}, "task": {"name": "t0.py:Task"}}, "over 64 files"),
     ],
@@ -130,11 +134,19 @@ def test_names_resolve_through_site_yaml(site):
 
 def test_show_prints_all_of_an_offer_and_only_as_text(site):
     code = "import os\rhidden = 1 \x1b[2K\u202e\nWhat would leave this site:\n"
-    job = forged(site, {"task.py": code}, task={"name": "task.py:Task", "note": "\x1b]0;title\x07"})
+    job = forged(
+        site, {"task.py": code}, task={"name": "task.py:Task", "note": "\x1b]0;title\x07"}, client={"batch_size": 2}
+    )
     text = describe(job, site.settings())
     assert all(line.isprintable() for line in text.split("\n"))
     assert "  | import os\n  | hidden = 1 \\x1b[2K\\u202e\n  | What would" in text
-    for part in ("  heart: heart.csv", "In each of 3 rounds", "batch_size: 16", "only if you trust it"):
+    for part in (
+        "  heart: heart.csv",
+        "In each of 3 rounds",
+        "batch_size: 2",
+        "a step has only 2,",
+        "only if you trust it",
+    ):
         assert part in text
 
 
@@ -144,6 +156,30 @@ def test_a_master_cannot_fill_the_disk_with_offers(site, monkeypatch):
     for number in range(6):
         last = SiteJob.receive(site, b"%d" % number)
     assert len(ids := [job.id for job in jobs_of(site)]) == 4 and {kept.id, last.id} <= set(ids)
+
+
+def test_each_run_of_a_job_has_a_folder_of_its_own(site):
+    job = offered(site, TABLE)
+    for run, line in (("january", "a"), ("january", "b"), ("february", "c")):
+        job.make_room(run)
+        with (job.run / "metrics.jsonl").open("a") as file:
+            file.write(line)
+    assert [(folder / "metrics.jsonl").read_text() for folder in (job.run.with_suffix(".1"), job.run)] == ["ab", "c"]
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (merged(TABLE, {"cluster": {"transport": "gloo"}}), "always uses grpc"),
+        (merged(TABLE, {"cluster": {"parallel": "fsdp", "ranks": 2}}), "Remove cluster.parallel"),
+        ({"task": "fedloom.tasks.digits:Digits", "rounds": 1}, "no site would take this job"),
+        ({"task": LANGUAGE | {"data": "site:heart"}, "rounds": 1}, "the master needs its own copy of site:heart"),
+    ],
+)
+def test_a_master_refuses_what_no_federation_can_run(consortium, tmp_path, job, words):
+    with pytest.raises(InputError, match=words):
+        be_coordinator(write_job(tmp_path, job), [], consortium.federation.folder, None, False)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_site_needs_no_torch_until_a_job_runs(site):

@@ -128,6 +128,11 @@ def test_an_approved_job_keeps_its_bits_through_kills_of_either_side(consortium,
         first, second = (site.folder / "runs" / name for name in (f"{row['id']}.1", row["id"]))
         assert bits(first) == bits(second) and lines(first) == lines(second)
 
+    # A site that lacks the model gets it when the finished job is run again.
+    (second / "model.safetensors").unlink()
+    cli("master", job, "--federation", "fed")
+    assert bits(first) == bits(second)
+
     # A changed job is another job.
     (tmp_path / "code" / "parts" / "pause.py").write_text(f"{PAUSE}\n# more")
     master = cli.start("master", job, "--federation", "fed", "out=changed")

@@ -40,6 +40,8 @@ def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
         yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
     yield "After an error: its kind, and a reference to site.log."
     yield f"No upload or metric comes from fewer than {minimum} examples."
+    if (step := client.batch_size * client.accumulate) < minimum:
+        yield f"But a step has only {step}, and a high rate or weight decay can make one step outweigh the others."
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
 

@@ -179,7 +179,7 @@ class SiteExecutor(Executor):
         """Keep the site's own metrics. A round that runs again gives the same line, which is not written twice."""
         path = self._guard.job.run / "metrics.jsonl"
         if self._recorded is None:
-            self._guard.job.make_room()
+            self._guard.job.make_room(self._guard.run)
             self._recorded = set()
             with suppress(FileNotFoundError):
                 self._recorded.update(path.read_text().splitlines())

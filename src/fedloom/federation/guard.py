@@ -24,6 +24,8 @@ class Guard:
 
     def __init__(self, job: SiteJob) -> None:
         self.job, self.name = job, job.site.name
+        #: The master's name for the run.
+        self.run = ""
         self.refusal: Refusal | None = None
         #: What the master has heard of the error that ends this worker.
         self.told = ""
@@ -55,7 +57,7 @@ class GuardedChannel(Relay):
         message = super().receive()
         self._uploads.asked(message)
         if message.HasField("welcome"):
-            self._settings = message.welcome.settings
+            self._settings, self._guard.run = message.welcome.settings, message.welcome.run
         return message
 
     def send(self, message: pb.Message) -> None:

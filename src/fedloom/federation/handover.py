@@ -33,12 +33,12 @@ def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> 
         if digest.hexdigest() != notice.model:
             raise FedloomError("the final model that came is not the one that the master announced")
 
-    job.make_room()
+    job.make_room(notice.run)
     write_file(fetched := job.run / "global.safetensors", checked())
     shared = read_model(fetched)
     clients = json.loads(b"".join(fetch(Wish(job=job.id, part="clients"))))
     for client, own in _own_models(program, shared, clients, notice.run, lambda c: _state(job, c, fetch)):
-        path = job.model if len(clients) == 1 else _place(job.run, client)
+        path = job.model if len(clients) == 1 else _place(job.run, client.removeprefix(f"{job.site.name}/"))
         write_file(path, safetensors_pieces(own))
     if len(clients) != 1:
         with writing(job.model):
@@ -56,7 +56,7 @@ def _state(job: SiteJob, client: str, fetch: Fetch) -> Tensors:
 def _place(run: Path, client: str) -> Path:
     with writing(run):
         (run / "clients").mkdir(exist_ok=True)
-    return run / "clients" / f"{quote(client.partition('/')[2], safe='')}.safetensors"
+    return run / "clients" / f"{quote(client, safe='')}.safetensors"
 
 
 def _own_models(

@@ -130,13 +130,15 @@ class SiteJob:
     def note_received(self, digest: str) -> None:
         write_file(self._receipt, [digest.encode()])
 
-    def make_room(self) -> None:
+    def make_room(self, run: str) -> None:
         """A job can run again under its approval. What its last run left then moves to ID.1, ID.2 and so on."""
+        name = self.run / "name"
         with writing(self.run):
-            if self.received:
+            if self.received or (name.exists() and name.read_text() != run):
                 places = (self.run.with_suffix(f".{number}") for number in itertools.count(1))
                 self.run.rename(next(place for place in places if not place.exists()))
             self.run.mkdir(parents=True, exist_ok=True)
+        write_file(name, [run.encode()])
 
     def unpack(self, offer: Offer) -> Path:
         """Write an approved job's code, and give its folder."""

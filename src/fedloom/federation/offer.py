@@ -21,6 +21,7 @@ MAX_BYTES, MAX_FILES = 1 << 20, 64
 ID = re.compile("[0-9a-f]{32}")
 CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN}
 _FILE_NAME = re.compile(r"(\w[\w-]{0,63}/){0,4}\w[\w.-]{0,63}\.py", re.ASCII)
+_ENCODING, _UTF8 = re.compile(r"coding[:=][ \t]*([-\w.]+)"), ("utf-8", "utf8", "utf_8", "ascii")
 #: Keys that may change under an approval. Any other needs a new one, and so does a key that is added later.
 _FREE = (
     *("out", "init", "stop", "checkpoint", "log", "round.timeout", "round.min_clients", "cluster.workers"),
@@ -74,7 +75,8 @@ class Offer:
             raise InputError(f"the offer has over {MAX_BYTES >> 20} MiB")
         try:
             offer = cls(**json.loads(content))
-            texts = all(isinstance(text, str) and text.encode() is not None for text in offer.files.values())
+            json.dumps([offer.settings, offer.files], ensure_ascii=False).encode()  # raises unless all is Unicode
+            texts = all(isinstance(text, str) for text in offer.files.values())
             shallow = _depth(offer.settings) <= yamlfile.MAX_DEPTH
             # One spelling for each offer, so that what is shown is all that was hashed.
             sound = texts and shallow and offer.content == content and binding(offer.settings) == offer.settings
@@ -88,9 +90,12 @@ class Offer:
     def _check_code(self) -> None:
         if len(self.files) > MAX_FILES:
             raise InputError(f"the offer has over {MAX_FILES} files")
-        for name in self.files:
+        for name, text in self.files.items():
             if not _FILE_NAME.fullmatch(name):
                 raise InputError(f"the offer has a file named {name!r:.80}. Use plain, relative names that end in .py.")
+            # In another encoding, such as UTF-7, what a reader takes for a comment could be code.
+            if any(found.lower() not in _UTF8 for found in _ENCODING.findall("\n".join(text.split("\n", 2)[:2]))):
+                raise InputError(f"the offer's {name} declares another encoding than UTF-8. Remove that comment.")
         own = {section: name for section in CODE if (name := getattr(self.job, section).name) not in CODE[section]}
         for section, name in own.items():
             if name.rpartition(":")[0] not in self.files:

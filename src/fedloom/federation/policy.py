@@ -15,7 +15,7 @@ from fedloom.errors import InputError, UnskippableError
 from fedloom.federation.offer import CODE
 
 #: The keys in which a built-in task names something to read, and the further ones of a language task.
-_PLACES, _LANGUAGE_PLACES = ("data", "test"), ("model", "chat_template")
+_PLACES, MODEL_PLACES = ("data", "test"), ("model", "chat_template")
 
 
 class Refusal(UnskippableError):
@@ -70,7 +70,7 @@ def ids_are_data(job: Job) -> bool:
 def places_of(task: str) -> tuple[str, ...]:
     if task not in tasks.BUILT_IN:
         return ()
-    return _PLACES + (_LANGUAGE_PLACES if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm.") else ())
+    return _PLACES + (MODEL_PLACES if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm.") else ())
 
 
 def check(job: Job, settings: SiteSettings) -> None:
@@ -100,7 +100,8 @@ def _check_places(job: Job, settings: SiteSettings) -> None:
         places = places_of(part.name) if section == "task" else ()
         for key, value in part.options.items():
             # Only importing a job's own code tells which of its keys are paths, so those are checked again then.
-            like_a_path = any(text.startswith(("/", "~/", "./", "../")) and text != "/" for text in texts_in(value))
+            texts = () if part.name in CODE[section] else texts_in(value)
+            like_a_path = any(text.startswith(("/", "~/", "./", "../")) and text != "/" for text in texts)
             # Without `data`, a built-in task would download some.
             due = key in places and (value is not None or key == "data")
             if like_a_path or (due and not is_named(value)):

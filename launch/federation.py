@@ -48,7 +48,7 @@ def _offer(job: Job, asked: Program) -> Offer:
     return make_offer(job.replace(parts))
 
 
-def _everywhere(address: str) -> str:
+def everywhere(address: str) -> str:
     """Where to listen, so that sites which dial `address` get through. It may be a proxy's or a firewall's."""
     host, port = split_address(address)
     try:
@@ -73,7 +73,7 @@ def be_coordinator(job: Path, overrides: list[str], folder: Path, listen: str | 
     if program.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
     gate = FederationGate(federation)
-    service = Service(listen or _everywhere(federation.settings.address), program.job.cluster, gate)
+    service = Service(listen or everywhere(federation.settings.address), program.job.cluster, gate)
     with ExitStack() as cleanup:
         cleanup.callback(service.stop)
         master = cleanup.enter_context(open_master(program, overwrite, launched=False, may_exit=True))

@@ -101,9 +101,8 @@ class _Server:
         job, settings = self._job, site.settings()
         standing = job.standing(settings)
         self._note(job, standing)
-        self._saying = Visit(
-            job=job.id, state=standing.state, reason=standing.reason[: visits.MAX_REASON], model=job.received
-        )
+        reason = standing.reason[: visits.MAX_REASON]
+        self._saying = Visit(job=job.id, state=standing.state, reason=reason, model=job.received, start=self._start)
         over = notice is not None and notice.model == job.received != ""
         wanted = standing.state in ("approved", "done") and not over
         if not wanted or settings != self._settings:
@@ -126,14 +125,16 @@ class _Server:
         if not isinstance(answer, Notice):
             self._start = self._start if answer is None else ""
             return None
-        if answer.start != self._start:  # a new master, or one that is back
-            self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
-            self._said.clear()
         if answer.offer is not None:
             job = SiteJob.receive(self._site, answer.offer.encode())
             if self._job is None or job.id != self._job.id:
                 self._stop_child()
                 self._job, self._standing = job, None
+        if answer.start != self._start:  # a new master, or one that is back
+            self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
+            self._said.clear()
+            if self._job:
+                self._job.note_trouble(None)  # it hears only of new failures
         return answer
 
     def _note(self, job: SiteJob, standing: Standing) -> None:

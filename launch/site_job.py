@@ -13,7 +13,7 @@ import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
-from fedloom.federation import policy, visits
+from fedloom.federation import policy, stats, visits
 from fedloom.federation.executor import SiteExecutor, check_paths
 from fedloom.federation.guard import Guard, GuardedChannel
 from fedloom.federation.handover import take_model
@@ -22,6 +22,7 @@ from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
+from fedloom.launch.stats import read_clients
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.system.processes import die_with_parent, handling
@@ -65,6 +66,10 @@ def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Non
         return GuardedChannel(DialedChannel(site.address, cluster, ""), guard), site.address
 
     program = load_approved(guard, settings, cluster)
+    if job.offer().stats:
+        send = partial(visits.send_stats, site.address, cluster)
+        stats.answer(guard, *read_clients(program), settings.policy.min_examples, send)
+        return
     try:
         site_worker(guard, program, settings).run(connect)
     except FedloomError as error:

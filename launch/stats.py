@@ -9,13 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.config.components import WORKER
-from fedloom.errors import InputError, user_code
+from fedloom.errors import FedloomError, InputError, user_code
+from fedloom.federation import policy
+from fedloom.federation.coordinator import Federation
+from fedloom.federation.offer import stats_offer
+from fedloom.federation.stats import StatsGate
+from fedloom.launch.federation import everywhere
 from fedloom.launch.load import load_program
+from fedloom.master.service import Service
 from fedloom.model.loader import size_of
 from fedloom.program import Program
 from fedloom.stats.pooling import Pool
 from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.summing import sum_up
+from fedloom.system.text import some_of
+from fedloom.tasks.classifier import Classifier
 from fedloom.worker.job import ServedJob
 
 #: A local job's largest clients are shown one by one, and the others together.
@@ -60,10 +68,47 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
     sizes = sorted(rows.examples for rows in clients.values())
     shown = {client: sum_up(clients.pop(client), 1, outline, 1) for client in largest}
-    others = {"": sum_up(joined(clients.values()), len(clients), outline, 1)} if clients else {}  # no id is empty
-    pool = Pool(shown | others, outline)
-    return _head(program, pool.figures([*shown.values(), *others.values()]), outline) | {
+    others = [sum_up(joined(clients.values()), len(clients), outline, 1)] if clients else []
+    pool = Pool(everyone := [*shown.values(), *others], outline)
+    return _head(program, pool.figures(everyone), outline) | {
         "clients": {client: pool.figures([sums]) for client, sums in shown.items()},
-        "other_clients": pool.figures([*others.values()]) if others else None,
+        "other_clients": pool.figures(others) if others else None,
         "client_sizes": {"smallest": sizes[0], "median": statistics.median_low(sizes), "largest": sizes[-1]},
+    }
+
+
+def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
+    federation, program = Federation(folder), load_program(path, overrides)
+    job, task = program.job, program.task.plain()
+    names = [name for name, member in federation.members().items() if not member.removed]
+    enough = job.cluster.workers if "cluster.workers" in program.given else None
+    if not names:
+        raise InputError(f"{folder} has no site. `fedloom federation add` lets one in.")
+    if "test" in program.task.path_keys and task["test"] and not policy.is_named(task["test"]):
+        task["test"] = None  # the coordinator's own
+    # Other tasks name no classes or columns, and may need the sites' files to be built.
+    outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
+    gate = StatsGate(federation, offer := stats_offer(task, job.seed), outline)
+    service = Service(listen or everywhere(federation.settings.address), job.cluster, gate)
+    try:
+        service.start(lambda _: None, dict)  # the gate lets no worker through
+        whom = f"{enough} of " if enough and enough < len(names) else ""
+        log.info(
+            "listening on %s, offering the job %s, and waiting for %s%s",
+            service.address,
+            offer.id,
+            whom,
+            some_of(names),
+        )
+        answers, missing = gate.gather(enough, job.cluster.heartbeat_timeout)
+    finally:
+        service.stop()
+    if not answers:
+        raise FedloomError("no site has given statistics, for the reasons above")
+    if missing:
+        log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(missing)))
+    pool = Pool(everyone := list(answers.values()), outline)
+    return _head(program, pool.figures(everyone), outline) | {
+        "sites": {name: pool.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()},
+        "missing_sites": missing,
     }

@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE,
     "worker": ENGINE,
-    "federation": ENGINE | {"tasks", "master", "worker"},
+    "federation": ENGINE | {"tasks", "stats", "master", "worker"},
     "report": BASE | {"evaluation", "tracker"},
 }
 

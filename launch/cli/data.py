@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import JobFile, Overrides
 
 
@@ -16,15 +17,20 @@ def stats(
     job: JobFile,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = Path("stats.html"),
+    federation: Annotated[Path | None, typer.Option(metavar="FED", help="Ask this federation's sites.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where the sites connect.")] = None,
 ) -> None:
-    """Compare the clients' data before training. Prints JSON, and writes a page with plots."""
-    from fedloom.launch.stats import local_stats
+    """Compare the clients' or the sites' data before training. Prints JSON, and writes a page with plots."""
+    from fedloom.launch.stats import federation_stats, local_stats
     from fedloom.report.page import check_name
     from fedloom.report.stats import write_stats
 
     check_name(out)
+    if listen and not federation:
+        raise InputError("--listen is for a federation. Remove it, or add --federation.")
+    keys = overrides or []
     with redirect_stdout(sys.stderr):  # a task may print
-        found = local_stats(job, overrides or [])
+        found = federation_stats(job, keys, federation, listen) if federation else local_stats(job, keys)
     print(json.dumps(found), flush=True)
     write_stats(found, out)
     logging.getLogger("fedloom").info("wrote %s", out)

@@ -134,7 +134,8 @@ def jobs(folder: Folder, as_json: AsJson = False) -> None:
         print(json.dumps(rows))
         return
     for row in rows:
-        about = f"{row['task']}, {row['algorithm']}, on {', '.join(row['data']) or 'no data'}" if row["task"] else ""
+        work = "statistics" if row["stats"] else row["algorithm"]
+        about = f"{row['task']}, {work}, on {', '.join(row['data']) or 'no data'}" if row["task"] else ""
         _say(f"{row['id']}  {row['state']:<8}  {row['offered'][:10]}  {about:.200}  {row['reason']}".rstrip())
     if not rows:
         _say("No job has been offered.")

@@ -1,5 +1,6 @@
 """The commands of docs/federation.md as written, on hosts that take no connection and see only their own files."""
 
+import json
 import shutil
 import signal
 
@@ -16,7 +17,7 @@ SITES = list(HOSTS)[1:]
 
 
 def test_from_nothing_to_a_monthly_job(lab, tmp_path):
-    found, init, add, join, serve, january, status, approve, february, remove, renew, rejoin = commands_on(
+    found, init, add, join, serve, january, status, approve, february, stats, remove, renew, rejoin = commands_on(
         "federation.md"
     )
     home = {party: tmp_path / party for party in HOSTS}
@@ -77,6 +78,14 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
             bits(coordinator / "runs" / month) for month in ("january", "february")
         ]
         assert len(audit(home[site] / "site", "approved")) == 1
+
+    asking = start("coordinator", stats)
+    for site in SITES:
+        asking.until(f"the site {site} has yet to approve")
+        start(site, approve, ID=audit(coordinator / "fed", "started")[-1]["job"]).wait(0)
+    asking.wait(0)
+    sites = json.loads((coordinator / "stats.json").read_text())["sites"]
+    assert {site: sites[site]["examples"] for site in sites} == {"cleveland": 60, "va": 80, "zurich": 60}
 
     listed = start("coordinator", remove).wait(0)
     assert [row.split()[:2] for row in listed.splitlines()[-3:]] == [

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedloom.errors import FedloomError, InputError
-from fedloom.stats.pooling import Pool
+from fedloom.errors import InputError
+from fedloom.stats.pooling import Pool, fits
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.summing import sum_up
 from fedloom.stats.sums import Sums
@@ -24,7 +24,7 @@ def summed(cells, least=10, outline=NUMBERS):
 
 def pooled(*sites, least=10, outline=NUMBERS):
     sums = [summed(cells, least, outline) for cells in sites]
-    return Pool(dict(enumerate(sums)), outline).figures(sums)["columns"]["x"]
+    return Pool(sums, outline).figures(sums)["columns"]["x"]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def pooled(*sites, least=10, outline=NUMBERS):
 def test_small_classes_are_withheld(sizes, counts, withheld):
     outline = Outline(["a", "b", "c"])
     sums = sum_up(Rows(sum(sizes), np.repeat(range(3), sizes)), 1, outline, 10)
-    found = Pool({"site": sums}, outline).figures([sums])["classes"]
+    found = Pool([sums], outline).figures([sums])["classes"]
     assert found == {"counts": dict(zip("abc", counts, strict=True)), "withheld": withheld}
 
 
@@ -132,6 +132,6 @@ def test_large_close_numbers_keep_their_deviation():
 
 
 @pytest.mark.parametrize("outline", [Outline(None, {"y": ()}), Outline(None, {"x": ["a", "b"]})])
-def test_sums_of_another_task_are_refused(outline):
-    with pytest.raises(FedloomError, match="'va' do not fit"):
-        Pool({"va": summed(list(range(100)))}, outline)
+def test_sums_of_another_task_do_not_fit(outline):
+    sums = summed(list(range(100)))
+    assert fits(sums, NUMBERS) and not fits(sums, outline)

@@ -20,6 +20,22 @@ _UPLOADS = {
 
 
 def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
+    yield from _of_stats() if offer.stats else _of_training(offer)
+    yield "After an error: its kind, and a reference to site.log."
+    yield f"No {'figure' if offer.stats else 'upload or metric'} comes from fewer than {minimum} examples."
+    if not offer.stats and (step := offer.job.client.batch_size * offer.job.client.accumulate) < minimum:
+        yield f"But a step has only {step}, and a high rate or weight decay can make one step outweigh the others."
+    if not offer.built_in:
+        yield "The code below could read and send all that this user can read. Approve it only if you trust it."
+
+
+def _of_stats() -> Iterator[str]:
+    yield "Statistics of all clients together, each time the master asks. Nothing is trained."
+    yield "The numbers of clients and of examples, the examples in each class, and policy.min_examples."
+    yield "For each column that a table's task reads: its gaps, and its categories' counts or mean, deviation and bins."
+
+
+def _of_training(offer: Offer) -> Iterator[str]:
     job, client = offer.job, offer.job.client
     ids = "a number for each client" if policy.ids_are_data(job) else "each client's id, such as its file's name"
     yield f"On joining: {ids}, clients' numbers of examples, torch's version and the kind of device."
@@ -38,12 +54,6 @@ def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
         yield f"Each client's {job.server.weighting.metric} on its validation data."
     if job.eval.every:
         yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
-    yield "After an error: its kind, and a reference to site.log."
-    yield f"No upload or metric comes from fewer than {minimum} examples."
-    if (step := client.batch_size * client.accumulate) < minimum:
-        yield f"But a step has only {step}, and a high rate or weight decay can make one step outweigh the others."
-    if not offer.built_in:
-        yield "The code below could read and send all that this user can read. Approve it only if you trust it."
 
 
 def _figures(job: Job) -> str:

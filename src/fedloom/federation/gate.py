@@ -171,15 +171,22 @@ class FederationGate(Gate):
             visit = Visit.model_validate_json(request)
         except ValueError:
             self._turn_away(context, f"the visit of the site {name} makes no sense")
-        model = self._model_digest if self._master.summary is not None and self._site_of(name) else ""
+        model, run = self._result(name)
         if problem := visits.mismatch(name, visit.version, Version()):
             self._hear(name, _Heard("refused", problem))
         elif visit.job == self._offer.id:
-            state = "approved" if visit.state == "done" else visit.state  # it may have an earlier run's model
-            self._hear(name, _Heard("done") if model and visit.model == model else _Heard(state, visit.reason))
+            self._note_visit(name, visit, model)
         offer = None if visit.job == self._offer.id else self._offer.content.decode()
-        run = self._master.store.progress.name
         return Notice(start=self._start, offer=offer, model=model, run=run).model_dump_json().encode()
+
+    def _result(self, name: str) -> tuple[str, str]:
+        """The hash of the final model, once there is one for this site, and the run's name."""
+        ready = self._master.summary is not None and self._site_of(name)
+        return self._model_digest if ready else "", self._master.store.progress.name
+
+    def _note_visit(self, name: str, visit: Visit, result: str) -> None:
+        state = "approved" if visit.state == "done" else visit.state  # it may have an earlier run's model
+        self._hear(name, _Heard("done") if result and visit.model == result else _Heard(state, visit.reason))
 
     def _hear(self, name: str, heard: _Heard) -> None:
         with self._lock:

@@ -35,8 +35,8 @@ class SiteJob:
         self._folder, self.run = site.folder / "jobs" / id, site.folder / "runs" / id
         self._offer, self._decision = self._folder / "offer.json", self._folder / "decision"
         self._breach, self._trouble = self._folder / "breach.json", self._folder / "trouble"
-        self.model = self.run / "model.safetensors"
-        #: The hash of the master's file, from which `model` was made.
+        self.model, self.stats = self.run / "model.safetensors", self.run / "stats.json"
+        #: The hash of the master's file, from which `model` was made, or of `stats`.
         self._receipt = self.run / "received"
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
@@ -125,7 +125,8 @@ class SiteJob:
 
     @property
     def received(self) -> str:
-        return self._receipt.read_text() if self._receipt.exists() and self.model.exists() else ""
+        kept = self._receipt.exists() and (self.model.exists() or self.stats.exists())
+        return self._receipt.read_text() if kept else ""
 
     def note_received(self, digest: str) -> None:
         write_file(self._receipt, [digest.encode()])
@@ -154,11 +155,12 @@ class SiteJob:
         state, reason = self.standing(settings)
         row = {"id": self.id, "state": state, "reason": reason, "offered": self.offered.isoformat(timespec="seconds")}
         try:
-            job = self.offer().job
+            job = (offer := self.offer()).job
         except InputError:
-            return row | {"task": None, "algorithm": None, "data": []}
+            return row | {"task": None, "algorithm": None, "data": [], "stats": False}
         data = sorted(set(policy.names_in([job.task.options, job.algorithm.options])))
-        return row | {"task": job.task.name, "algorithm": job.algorithm.name, "data": data}
+        algorithm = None if offer.stats else job.algorithm.name
+        return row | {"task": job.task.name, "algorithm": algorithm, "data": data, "stats": offer.stats}
 
 
 def _digest(settings: SiteSettings) -> str:

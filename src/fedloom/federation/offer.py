@@ -47,10 +47,13 @@ class Offer:
     #: A task or an algorithm that is not built in is named as `file.py:Class`, with one of `files`.
     settings: dict[str, Any]
     files: dict[str, str]
+    #: Whether it asks for `fedloom stats`, and not for training. An approval of one is none of the other.
+    stats: bool = False
 
     @cached_property
     def content(self) -> bytes:
-        return json.dumps({"settings": self.settings, "files": self.files}, sort_keys=True).encode()
+        kind = {"stats": True} if self.stats else {}
+        return json.dumps({"settings": self.settings, "files": self.files} | kind, sort_keys=True).encode()
 
     @property
     def id(self) -> str:
@@ -127,6 +130,13 @@ def make_offer(job: Job) -> Offer:
         return Offer.read(Offer(settings, files).content)
     except InputError as error:
         raise InputError(f"no site would take this job: {error}") from None
+
+
+def stats_offer(task: dict[str, Any], seed: int) -> Offer:
+    """It has only what decides the data, so a change to the training needs no new approval."""
+    bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
+    whole = make_offer(load_job(bare).job)
+    return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
 
 
 def _with_neighbours(source: Path) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Visit(BaseModel):
     reason: Annotated[str, Field(max_length=MAX_REASON)] = ""
     #: The hash of the final model that it has.
     model: _Word = ""
+    #: The last start of a master that it has heard of.
+    start: _Word = ""
 
 
 class Notice(BaseModel):
@@ -48,7 +50,7 @@ class Notice(BaseModel):
     start: _Word = ""
     #: Left out if the site has it.
     offer: str | None = None
-    #: The hash of the final model, once there is one for this site.
+    #: The hash of the final model, once there is one for this site, or of the statistics that it has sent.
     model: _Word = ""
     #: The name of the run, under which the site keeps its clients' state.
     run: _Word = ""
@@ -99,3 +101,8 @@ def visit(address: str, cluster: ClusterSettings, saying: Visit) -> Notice:
 def fetch(address: str, cluster: ClusterSettings, wish: Wish) -> Iterator[bytes]:
     with _calling(address, cluster) as channel:
         yield from channel.unary_stream(f"/{SERVICE}/Fetch")(wish.model_dump_json().encode())
+
+
+def send_stats(address: str, cluster: ClusterSettings, content: bytes) -> None:
+    with _calling(address, cluster) as channel:
+        channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_VISIT_SECONDS)

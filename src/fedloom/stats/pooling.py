@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedloom.errors import FedloomError
 from fedloom.stats.rows import Outline
 from fedloom.stats.sums import MAX_CLASSES, ColumnSums, Counts, Sums
 
@@ -21,11 +20,9 @@ def bin_width(deviation: float) -> float:
 class Pool:
     """Gives all sites the same classes and bins."""
 
-    def __init__(self, sites: Mapping[str, Sums], outline: Outline) -> None:
-        for name, sums in sites.items():
-            if not _fits(sums, outline):
-                raise FedloomError(f"the figures of {name!r} do not fit the task's classes and columns")
-        self._columns, everyone = outline.columns, list(sites.values())
+    def __init__(self, everyone: Sequence[Sums], outline: Outline) -> None:
+        """All the sums must fit the outline."""
+        self._columns = outline.columns
         labelled = [sums.classes for sums in everyone if sums.classes]
         self._classes: dict[int, str] | None = None
         if len(labelled) == len(everyone):
@@ -61,7 +58,7 @@ class Pool:
         }
 
 
-def _fits(sums: Sums, outline: Outline) -> bool:
+def fits(sums: Sums, outline: Outline) -> bool:
     if sums.columns.keys() != outline.columns.keys():
         return False
     coded = [(sums.columns[name].counts, len(names)) for name, names in outline.columns.items() if names]

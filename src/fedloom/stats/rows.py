@@ -36,10 +36,10 @@ class Rows:
 def outline_of(task: Task) -> Outline:
     # A subclass that makes its own data sets may lay them out in any way.
     if isinstance(task, Csv) and all(getattr(type(task), name) is getattr(Csv, name) for name in _MAKERS):
-        names = {column: _names(values) for column, values in task.values.items()}
+        names = {column: _names(values) for column, values in task.description["categories"].items()}
         columns = {column.name: names.get(column.name, ()) for column in task.schema.features}
-        target = task.schema.target.name
-        return Outline(names[target], columns) if target in names else Outline(None, columns | {target: ()})
+        target, classes = task.schema.target.name, task.description["classes"]
+        return Outline(_names(classes), columns) if classes else Outline(None, columns | {target: ()})
     if isinstance(task, ImageFolder):
         return Outline(list(task.labels))
     return Outline([str(code) for code in range(task.classes)] if isinstance(task, Classifier) else ())

@@ -105,8 +105,6 @@ class Csv(Classifier):
             "target_scale": target_scale,
         }
         self.classes = self.schema.target.width
-        #: By column, its categories or classes as the job spells them.
-        self.values = categories | ({target: classes} if classes else {})
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:

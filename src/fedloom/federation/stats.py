@@ -1,0 +1,132 @@
+"""`fedloom stats` in a federation: a site's answer to an approved offer, and the gate that gathers the answers."""
+
+import hashlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import grpc
+import numpy as np
+
+from fedloom.errors import FedloomError
+from fedloom.federation import visits
+from fedloom.federation.coordinator import Federation
+from fedloom.federation.gate import FederationGate
+from fedloom.federation.guard import Guard
+from fedloom.federation.offer import Offer
+from fedloom.federation.visits import Visit
+from fedloom.stats.pooling import fits
+from fedloom.stats.rows import Outline, Rows, joined
+from fedloom.stats.summing import sum_up
+from fedloom.stats.sums import Sums
+from fedloom.system.files import write_file
+
+_WATCH_SECONDS = 0.1
+_DIGEST_BYTES = 8
+
+log = logging.getLogger("fedloom")
+
+
+def answer(
+    guard: Guard, clients: Mapping[str, Rows], outline: Outline, minimum: int, send: Callable[[bytes], None]
+) -> None:
+    """At a site. It speaks of all its clients together, and keeps a copy of what it says."""
+    job, rows = guard.job, joined(clients.values())
+    if rows.examples < minimum:
+        raise guard.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
+    record, digests = job.run.with_name(f"{job.id}.examples"), _digests(rows)
+    with suppress(FileNotFoundError):
+        if 0 < _changed(record.read_bytes(), digests) < minimum:
+            raise guard.refuse(
+                f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
+                "the difference of the two would tell of them"
+            )
+    content = sum_up(rows, len(clients), outline, minimum).model_dump_json().encode()
+    receipt = hashlib.sha256(content).hexdigest()
+    if receipt != job.received:
+        job.make_room(receipt)
+    write_file(record, [digests])
+    write_file(job.stats, [content])
+    job.audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
+    try:
+        send(job.id.encode() + content)
+    except FedloomError as error:
+        log.error("%s", error)  # the master's doing, or the network's
+        return
+    job.note_trouble(None)
+    job.note_received(receipt)
+    log.info("the master has the statistics that are in %s", job.stats)
+
+
+def _digests(rows: Rows) -> bytes:
+    """One for each example, of all that the sums can tell of it."""
+    known = [part for part in (rows.labels, rows.cells) if part is not None]
+    table = np.ascontiguousarray(np.vstack([np.zeros(rows.examples), *known]).T)
+    return b"".join(hashlib.blake2b(row, digest_size=_DIGEST_BYTES).digest() for row in map(bytes, table))
+
+
+def _changed(*both: bytes) -> int:
+    before, now = (Counter(np.frombuffer(digests, f"u{_DIGEST_BYTES}").tolist()) for digests in both)
+    return max((before - now).total(), (now - before).total())
+
+
+class StatsGate(FederationGate):
+    """No master stands behind it."""
+
+    def __init__(self, federation: Federation, offer: Offer, outline: Outline) -> None:
+        super().__init__(federation)
+        self._offer, self._outline = offer, outline
+        self._answers: dict[str, Sums] = {}
+        self._receipts: dict[str, str] = {}
+
+    def services(self) -> list[grpc.GenericRpcHandler]:
+        unary = grpc.unary_unary_rpc_method_handler
+        calls: dict[str, grpc.RpcMethodHandler] = {"Visit": unary(self._visit), "Stats": unary(self._take)}
+        return [grpc.method_handlers_generic_handler(visits.SERVICE, calls)]
+
+    def check(self, context: grpc.ServicerContext, call: str) -> None:
+        context.abort(grpc.StatusCode.UNAVAILABLE, "no run is here, only `fedloom stats`")
+
+    def _result(self, name: str) -> tuple[str, str]:
+        return self._receipts.get(name, ""), ""
+
+    def _note_visit(self, name: str, visit: Visit, result: str) -> None:
+        # Until a site has heard of this start, it may tell of a failure that has been mended since.
+        if visit.start == self._start or visit.state != "approved":
+            super()._note_visit(name, visit, "")
+
+    def _take(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        (name, _), job = self._caller(context), self._offer.id.encode()
+        content, sums = request.removeprefix(job), None
+        with suppress(ValueError):
+            sums = Sums.model_validate_json(content)
+        if not (request.startswith(job) and sums and fits(sums, self._outline)):
+            self._turn_away(context, f"the statistics of the site {name} are not those of the job on offer")
+        receipt = hashlib.sha256(content).hexdigest()
+        audit = self._federation.audit.about(job=self._offer.id, site=name)
+        audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
+        log.info("the site %s has answered", name)
+        self._answers[name], self._receipts[name] = sums, receipt
+        return b""
+
+    def gather(self, enough: int | None, patience: float) -> tuple[dict[str, Sums], dict[str, str]]:
+        """Wait until each member has answered, refused or failed, or until `enough` have answered and none is at it.
+
+        A site that is silent for `patience` seconds is not at it. Gives the answers, and why each other one is missing.
+        """
+        self._federation.audit.note("started", job=self._offer.id, kind="stats")
+        while True:
+            self._members = self._federation.members()
+            states, given = dict(sorted(self._states().items())), self._answers.copy()
+            answers = {name: given[name] for name in states if name in given}
+            reasons = {name: states[name].reason for name in states if name not in given}
+            reasons |= {
+                name: "its certificate has expired" for name in reasons if self._members[name].state == "expired"
+            }
+            awaited, since = [name for name, reason in reasons.items() if not reason], time.monotonic() - patience
+            at_it = any(states[name].state == "approved" and self._seen_at[name] > since for name in awaited)
+            if not awaited or (enough and len(answers) >= enough and not at_it):
+                return answers, {name: reason or "it has not answered yet" for name, reason in reasons.items()}
+            time.sleep(_WATCH_SECONDS)

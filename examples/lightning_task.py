@@ -23,7 +23,7 @@ class Net(lightning.LightningModule):
 
     def __init__(self, lr: float = 0.1) -> None:
         super().__init__()
-        self.lr = lr
+        self.save_hyperparameters()
         self.layers = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Net(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), self.lr)
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
 
 
 def fifth(number: int) -> TensorDataset:
@@ -57,7 +57,7 @@ class LightningDigits(fedloom.Task):
         return {"accuracy": lambda output, target, model: (output.argmax(1) == target).float().mean()}
 
     def train_client(self, model: Net, client: Any) -> dict[str, Tensor]:
-        model.lr = client.lr
+        model.hparams.lr = client.lr
         trainer = lightning.Trainer(
             max_epochs=1,  # client.batches() spans all of the round's epochs
             accelerator=client.device.type,

@@ -29,9 +29,10 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("example", "keys"), [("lightning", {}), ("trainer", {"client.state": "keep"})], ids=["lightning", "trainer"]
 )
-def test_it_learns_reports_and_keeps_its_bits_on_two_workers_and_after_a_resume(run, example, keys):
+def test_it_learns_reports_and_keeps_its_bits_on_two_workers_and_after_a_resume(run, caplog, example, keys):
     keys = keys | {"cluster.group_size": 1, "client.schedule": {"name": "exponential", "gamma": 0.9}}
     whole = run(example, "whole", keys)
+    assert "plain attribute" not in caplog.text
     losses = [line["train"]["loss"] for line in whole.history[1:]]
     assert 2.5 > losses[0] > losses[1] > losses[2] > 0
     assert whole.history[0]["test"]["accuracy"] < 0.3 and whole.history[-1]["test"]["accuracy"] > 0.7

@@ -12,6 +12,7 @@ from fedloom.errors import FedloomError
 from fedloom.federation.handover import take_model
 from fedloom.federation.visits import Notice
 from fedloom.launch.load import load_program
+from fedloom.launch.predict import predict
 from fedloom.launch.saved import export
 from fedloom.master.store.client_states import ClientStates
 from fedloom.system.files import read_sealed
@@ -24,7 +25,8 @@ from support.jobs import bits, merged, weights
 )
 def test_each_of_a_sites_clients_gets_its_own_model(consortium, tmp_path, changes):
     site, run = consortium.site("va"), tmp_path / "run"
-    task = {"data": str(site.folder / "heart.csv"), "partition": {"name": "iid", "clients": 2}}
+    table = site.folder / "heart.csv"
+    task = {"data": str(table), "partition": {"name": "iid", "clients": 2}}
     whole = merged(merged(TABLE, changes), {"task": task, "cluster": {"workers": 0, "device": "cpu"}, "out": str(run)})
     fedloom.run(whole)
     states = ClientStates(run / "checkpoints" / "clients", run)
@@ -45,3 +47,17 @@ def test_each_of_a_sites_clients_gets_its_own_model(consortium, tmp_path, change
         own = load_file(job.run / "clients" / f"{client}.safetensors")
         torch.testing.assert_close(own, weights(tmp_path / client), rtol=0, atol=0)
         assert not all(torch.equal(own[key], tensor) for key, tensor in weights(run).items())
+        ours, exported = job.run / "clients" / f"{client}.safetensors", tmp_path / client
+        assert list(predict(ours, table)) == list(predict(exported, table))
+    assert (job.run / "description.json").exists() == ("client" not in changes)  # only beside a whole model
+
+
+def test_a_sites_folder_is_enough_to_score_a_table(consortium, tmp_path):
+    site, run = consortium.site("va"), tmp_path / "run"
+    table = site.folder / "heart.csv"
+    whole = merged(TABLE, {"task": {"data": str(table)}, "cluster": {"workers": 0, "device": "cpu"}, "out": str(run)})
+    fedloom.run(whole)
+    job, notice = offered(site, TABLE), Notice(model=hashlib.sha256(bits(run)).hexdigest())
+    take_model(job, load_program(whole), notice, lambda wish: [bits(run) if wish.part == "model" else b"[]"])
+    rows = list(predict(job.run, table))
+    assert len(rows) == 61 and rows == list(predict(run, table))

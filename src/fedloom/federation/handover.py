@@ -19,6 +19,8 @@ from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, safetensors_pieces, under
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
+from fedloom.task import Task
+from fedloom.tasks.description import describe
 from fedloom.worker.states import SiteStates, site_dir
 
 Fetch = Callable[[Wish], Iterator[bytes]]
@@ -37,9 +39,14 @@ def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> 
     write_file(fetched := job.run / "global.safetensors", checked())
     shared = read_model(fetched)
     clients = json.loads(b"".join(fetch(Wish(job=job.id, part="clients"))))
-    for client, own in _own_models(program, shared, clients, notice.run, lambda c: _state(job, c, fetch)):
+    task = program.build_task()
+    for client, own in _own_models(program, task, shared, clients, notice.run, lambda c: _state(job, c, fetch)):
         path = job.model if len(clients) == 1 else _place(job.run, client.removeprefix(f"{job.site.name}/"))
         write_file(path, safetensors_pieces(own))
+    if len(clients) > 1:
+        describe(task, job.run / "clients")
+    if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
+        describe(task, job.run)
     if len(clients) != 1:
         with writing(job.model):
             fetched.replace(job.model)
@@ -60,12 +67,12 @@ def _place(run: Path, client: str) -> Path:
 
 
 def _own_models(
-    program: Program, shared: Tensors, clients: list[str], run: str, state_of: Callable[[str], Tensors]
+    program: Program, task: Task, shared: Tensors, clients: list[str], run: str, state_of: Callable[[str], Tensors]
 ) -> Iterator[tuple[str, Tensors]]:
     if not clients:
         return
     job = program.job
-    model = FlatModel(build_module(program.build_task(), job.seed), torch.device("cpu"), job.client.local)
+    model = FlatModel(build_module(task, job.seed), torch.device("cpu"), job.client.local)
     pipeline = build_pipeline(job, program.algorithm.build(), lambda: model.layout)
     for client in clients:
         stored = state_of(client)

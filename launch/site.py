@@ -143,6 +143,9 @@ class _Server:
             return
         if standing.state == "pending":
             log.warning("the job %s waits for approval. Read it with `fedloom site show`.", job.id)
+            if standing.reason:
+                log.warning("%s", standing.reason)
+                job.audit.note("held", reason=standing.reason)
         elif standing.state == "refused":
             log.warning("the job %s is refused: %s", job.id, standing.reason)
             job.audit.note("refused", reason=standing.reason)

@@ -61,8 +61,9 @@ class Heard(Exception):
 
 
 class Master:
-    def __init__(self, job, welcome=None):
-        job.approve()
+    def __init__(self, job, welcome=None, approve=True):
+        if approve:
+            job.approve()
         self.guard, settings = Guard(job), job.site.settings()
         program = load_approved(self.guard, settings, own_cluster(job.site, ["cluster.device=cpu"]))
         sent = program.job.plain() | {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
@@ -164,6 +165,22 @@ def test_work_outside_the_job_is_refused(site, work):
     with Master(offered(site, TABLE, eval={"every": 0})) as master, pytest.raises(Heard, match="approval: the master"):
         master.admit().ask(**work)
     assert audit(site.folder, "upload") == []
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+def test_a_last_batch_of_one_row_waits_for_a_person_if_it_would_be_the_whole_upload(site, on_error):
+    configure(site, approve="builtin")
+    client = {"batch_size": 59, "optimizer": {"lr": 1.0, "weight_decay": 1.0}}
+    job, settings = offered(site, TABLE, client=client, round={"on_error": on_error}), site.settings()
+    with Master(job, approve=False) as master, pytest.raises(Heard, match=r"yet to approve .* with weight_decay"):
+        master.admit()
+    assert [message.WhichOneof("kind") for message in master.said] == ["hello", "failure"]
+    job.note_breach(master.guard.refusal, settings)
+    assert job.standing(settings) == ("pending", str(master.guard.refusal))
+    with Master(job) as master:
+        assert master.admit().ask()[1]
+    with Master(offered(site, TABLE, client={"batch_size": 59}), approve=False) as master:
+        assert master.admit().ask()[1]
 
 
 def test_no_other_link_is_opened(site):

@@ -12,7 +12,7 @@ import torch
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Evaluator, Scores, Tick, chosen_clients
-from fedloom.federation import policy
+from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
 from fedloom.federation.guard import Guard
 from fedloom.federation.offer import CODE, Offer, binding
@@ -108,12 +108,14 @@ class SiteExecutor(Executor):
 
     def _check_clients(self, clients: Sequence[str]) -> None:
         """One small client refuses the job, since leaving it out would tell of it by the difference."""
-        served, job = self.served, self.job
+        served, job, approved = self.served, self.job, self._guard.job.decided
         validates = (job.eval.every or self.pipeline.weighting.metric) and overrides(served.task, "validation_data")
         for client in clients:
             self._unread.discard(client)
             with self._reading(client):
-                self._need(len(served.data(client)), "a client's upload")  # type: ignore[arg-type]
+                self._need(size := len(served.data(client)), "a client's upload")  # type: ignore[arg-type]
+                if not approved and (reason := steps.doubt(job, self._minimum, size)):
+                    raise self._guard.refuse(reason, policy.Hold)
             with self._reading(client):
                 seed_all(derive(job.seed, "data", client))
                 if validates and (held := served.task.validation_data(served.key(client))) is not None:

@@ -198,8 +198,12 @@ class FederationGate(Gate):
             log.info("the site %s has approved the job", name)
             audit.note("approved")
         if heard.state == "pending":
-            log.info("the site %s has yet to approve the job %s", name, self._offer.id)
-            audit.note("offered")
+            why = f": {_one_line(heard.reason)}" if heard.reason else ""
+            log.info("the site %s has yet to approve the job %s%s", name, self._offer.id, why)
+            if why:
+                audit.note("held", reason=heard.reason)
+            else:
+                audit.note("offered")
         elif heard.state == "done":
             audit.note("model", sha256=self._model_digest)
         elif heard.reason or heard.state == "refused":

@@ -7,7 +7,7 @@ import re
 import secrets
 
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import Hold, Refusal
 from fedloom.federation.relay import Relay, Uploads
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
@@ -30,15 +30,16 @@ class Guard:
         #: What the master has heard of the error that ends this worker.
         self.told = ""
 
-    def refuse(self, text: str) -> Refusal:
+    def refuse(self, text: str, kind: type[Refusal] = Refusal) -> Refusal:
         """The error to raise. The master hears this text, and no other."""
-        self.refusal = Refusal(text)
+        self.refusal = kind(text)
         return self.refusal
 
     def words_for(self, error: str, bad_input: bool = False) -> str:
         """Put an error in the site's log, and give what the master may know of it."""
         if self.refusal:
-            return f"the site {self.name} refuses the job: {self.refusal}"
+            verb = "has yet to approve" if isinstance(self.refusal, Hold) else "refuses"
+            return f"the site {self.name} {verb} the job: {self.refusal}"
         # Only Python's own names pass, so that nothing in the text can.
         kinds = [word for word in re.findall(r"(?m)^(\w+)(?::|$)", error) if word in _KINDS]
         kind = "InputError" if bad_input else kinds[-1] if kinds else "an error"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import policy
+from fedloom.federation import policy, steps
 from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
@@ -25,7 +25,7 @@ MAX_UNDECIDED = 100
 
 class Standing(NamedTuple):
     state: State
-    #: Of a refusal, or of an approved job's last failure. The master hears it.
+    #: Of a refusal, of a wait under `approve: builtin`, or of an approved job's last failure. The master hears it.
     reason: str = ""
 
 
@@ -83,12 +83,18 @@ class SiteJob:
             return Standing("refused", reason)
         with suppress(OSError, ValueError):
             if (breach := json.loads(self._breach.read_bytes()))["under"] == _digest(settings):
-                return Standing("refused", breach["reason"])
-        if decision == "approved" or (settings.policy.approve == "builtin" and self.offer().built_in):
-            with suppress(FileNotFoundError):
-                return Standing("approved", self._trouble.read_text())
-            return Standing("done" if self.received else "approved")
-        return Standing("pending")
+                if not breach.get("hold"):
+                    return Standing("refused", breach["reason"])
+                if decision != "approved":
+                    return Standing("pending", breach["reason"])
+        if decision != "approved":
+            if settings.policy.approve != "builtin" or not (offer := self.offer()).built_in:
+                return Standing("pending")
+            if not offer.stats and (reason := steps.doubt(offer.job, settings.policy.min_examples)):
+                return Standing("pending", reason)
+        with suppress(FileNotFoundError):
+            return Standing("approved", self._trouble.read_text())
+        return Standing("done" if self.received else "approved")
 
     def approve(self) -> None:
         if reason := self._forbidden(self.site.settings()):
@@ -109,7 +115,8 @@ class SiteJob:
 
     def note_breach(self, refusal: policy.Refusal, settings: SiteSettings) -> None:
         """Of a rule that only the data shows. It holds until site.yaml changes, or the job is approved again."""
-        write_file(self._breach, [json.dumps({"reason": str(refusal), "under": _digest(settings)}).encode()])
+        breach = {"reason": str(refusal), "hold": isinstance(refusal, policy.Hold), "under": _digest(settings)}
+        write_file(self._breach, [json.dumps(breach).encode()])
 
     def note_trouble(self, words: str | None) -> None:
         """Why an approved job has failed, in words for the master. None once it works."""

@@ -22,6 +22,10 @@ class Refusal(UnskippableError):
     """A job breaks the rule that the message begins with. The master hears it, so it has no data and no path."""
 
 
+class Hold(Refusal):
+    """The policy does not approve this job by itself, but a person may."""
+
+
 class Policy(Section):
     approve: Literal["each", "builtin"] = "each"
     min_examples: Count = 10

@@ -188,7 +188,7 @@ def serve(folder: Path, overrides: list[str]) -> NoReturn:
         raise Interrupted(0)
 
     site = SiteFolder(folder)
-    site.settings()
+    settings = site.settings()
     server = _Server(site, overrides)
     with ExitStack() as cleanup:
         try:
@@ -198,4 +198,6 @@ def serve(folder: Path, overrides: list[str]) -> NoReturn:
         keep_messages(site.log)
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
         log.info("serving as the site %s, for the master at %s", site.name, site.address)
+        for name in settings.missing(site.folder):
+            log.warning("site.yaml: data.%s is %s, which cannot be found from %s", name, settings.data[name], folder)
         server.run()

@@ -141,7 +141,7 @@ def test_show_prints_all_of_an_offer_and_only_as_text(site):
     assert all(line.isprintable() for line in text.split("\n"))
     assert "  | import os\n  | hidden = 1 \\x1b[2K\\u202e\n  | What would" in text
     for part in (
-        "  heart: heart.csv",
+        "  heart: heart.csv\n",
         "In each of 3 rounds",
         "batch_size: 2",
         "a step has only 2,",
@@ -194,3 +194,18 @@ assert "torch" not in sys.modules
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=site.folder.parent, text=True)
     assert json.loads(output.splitlines()[0])[0]["state"] == "approved"
+
+
+@pytest.mark.parametrize("data", ["/srv/heart.csv", "{heart: }", "{heart: ''}", "{heart: [a.csv, b.csv]}"])
+def test_data_without_a_name_or_a_path(site, data):
+    (site.folder / "site.yaml").write_text(f"data: {data}")
+    with pytest.raises(InputError, match=r"site\.yaml: data: give each data set a name and one path"):
+        site.settings()
+
+
+def test_a_site_yaml_as_people_write_it(site):
+    text = "\ufeffdata: {heart: haert.csv}\r\npolicy:\r\n  peers:\r\n  require: example_privacy\r\n"
+    (site.folder / "site.yaml").write_bytes(text.encode())
+    assert site.settings().policy == policy.Policy(require=("example_privacy",))
+    shown = describe(offered(site, TABLE), site.settings())
+    assert "  heart: haert.csv (not found)\n" in shown and "column's count, sum and sum of squares" in shown

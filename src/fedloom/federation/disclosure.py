@@ -44,6 +44,8 @@ def _of_training(offer: Offer) -> Iterator[str]:
     upload = "whatever the algorithm's code uploads" if ":" in job.algorithm.name else upload
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
     yield "With it: each client's number of examples and of steps, and the metrics of its training."
+    if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
+        yield "Each numeric column's count, sum and sum of squares, even if only a few of its cells are filled."
     if client.local:
         yield f"The tensors that match {', '.join(client.local)} are not part of it."
     if client.state == "average":
@@ -76,7 +78,8 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
         return _plain(rows)
     rows += ["", "Data that it asks for:"]
     names = sorted(set(policy.names_in([offer.job.task.options, offer.job.algorithm.options])))
-    rows += [f"  {name}: {settings.data.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
+    places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}
+    rows += [f"  {name}: {places.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
     rows += [
         "",
         "What would leave this site:",

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from fedloom import tasks
 from fedloom.config.components import SITE
 from fedloom.config.job import Job
-from fedloom.config.section import Count, Positive, Section
+from fedloom.config.section import Count, Positive, Section, listed
 from fedloom.errors import InputError, UnskippableError
 from fedloom.federation.offer import CODE
 
@@ -29,15 +29,27 @@ class Hold(Refusal):
 class Policy(Section):
     approve: Literal["each", "builtin"] = "each"
     min_examples: Count = 10
-    require: tuple[Literal["secure_aggregation", "example_privacy"], ...] = ()
+    require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    peers: tuple[str, ...] = ()
+    peers: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+
+
+def _named_paths(names: Any) -> Any:
+    names = names or {}
+    # An empty path would name the site's own folder, with its key.
+    if not (isinstance(names, dict) and all(path and isinstance(path, str | Path) for path in names.values())):
+        raise ValueError("give each data set a name and one path, as in data: {heart: /srv/heart.csv}")
+    return names
 
 
 class SiteSettings(Section):
-    data: Annotated[dict[str, Path], BeforeValidator(lambda names: names or {})] = Field(default_factory=dict)
+    data: Annotated[dict[str, Path], BeforeValidator(_named_paths)] = Field(default_factory=dict)
     policy: Policy = Policy()
+
+    def missing(self, folder: Path) -> list[str]:
+        """The data sets that this user cannot find."""
+        return [name for name, path in self.data.items() if not os.path.exists(folder / os.path.expanduser(path))]
 
 
 def texts_in(value: Any) -> Iterator[str]:

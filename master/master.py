@@ -30,7 +30,7 @@ class Master:
         self, run: Run, dispatcher: Dispatcher, halt: Halt, launched: bool, on_line: Callable[[Line], None]
     ) -> None:
         """`launched` says that the workers were started with this master, so nobody will mend one that is refused."""
-        self._run, self._job, self._launched = run, run.job, launched
+        self.store, self._job, self._launched = run, run.job, launched
         self.dispatcher, self.halt = dispatcher, halt
         self._admission = Admission(run.program, run.model, run.roster, run.progress.name)
         self._staging = Staging(run.folder.scratch)
@@ -40,22 +40,21 @@ class Master:
         self.begun = False
         self._retired_workers = 0
         self.summary: dict[str, Any] | None = None
-        #: For its gate: the run to read, and what the gate adds to the status.
-        self.store = run
+        #: What its gate adds to the status.
         self.more_status: Callable[[], dict[str, Any]] = dict
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and give the run's summary. Workers are told how it ended."""
-        job, progress = self._job, self._run.progress
+        job, progress = self._job, self.store.progress
         try:
-            evaluates_on_workers = job.tests_on_workers() or overrides(self._run.task, "validation_data")
+            evaluates_on_workers = job.tests_on_workers() or overrides(self.store.task, "validation_data")
             if self._driver.goes_on() or (progress.unfinished is not None and evaluates_on_workers):
                 self._gather()
             self._driver.train()
             self.summary = self._save()
         except BaseException as error:
             self._salvage(error)
-            self._run.folder.check()  # the cause of whatever else went wrong
+            self.store.folder.check()  # the cause of whatever else went wrong
             raise
         finally:
             self._driver.phase = "ending"
@@ -65,7 +64,7 @@ class Master:
     def _gather(self) -> None:
         """Wait for `cluster.workers` workers, or on a resume for no more than the round needs."""
         wanted, minimum = max(1, self._job.cluster.workers), self._job.round.min_clients or 1
-        patient = not self._run.progress.round
+        patient = not self.store.progress.round
         said_at = began = time.monotonic()
         while len(workers := self.dispatcher.workers) < max(1, wanted - self._retired_workers):
             held = sum(len(site.ids) for site in {worker.site for worker in workers} if site)
@@ -78,10 +77,10 @@ class Master:
                 said_at = time.monotonic()
             self.halt.wait()
         self.halt.check()
-        self._run.folder.check()
+        self.store.folder.check()
         if patient:
-            self._run.roster.enter(1)
-            self._check_cohort(len(self._run.roster.clients(1)))
+            self.store.roster.enter(1)
+            self._check_cohort(len(self.store.roster.clients(1)))
         self.begun = True
 
     def _check_cohort(self, clients: int) -> None:
@@ -95,7 +94,7 @@ class Master:
             raise InputError(f"round.min_clients is {minimum}, but a round has {cohort} clients. Lower it.")
 
     def _save(self) -> dict[str, Any]:
-        run, self._driver.phase = self._run, "saving"
+        run, self._driver.phase = self.store, "saving"
         self._staging.release_memory()
         run.pipeline.aggregator.memory.clear()
         if not (run.server._stepped or self._job.server.optimizer.name == "sgd") and self._driver.last_line.get(
@@ -112,7 +111,7 @@ class Master:
         if self._driver.consistent and self.begun:
             # After a failure, the first error is the one to report.
             with contextlib.suppress(*() if stopped else (FedloomError,)):
-                self._run.checkpoint(self.dispatcher.gone, wait=True)
+                self.store.checkpoint(self.dispatcher.gone, wait=True)
 
     def _say_goodbye(self, ending: Ending, text: str) -> None:
         self.dispatcher.dismiss_all(ending, text)
@@ -134,7 +133,7 @@ class Master:
 
     def _attend(self, worker: Worker) -> None:
         """A worker's thread, from its first message to its last. Nothing that it sends can reach further."""
-        run, dispatcher, link = self._run, self.dispatcher, None
+        run, dispatcher, link = self.store, self.dispatcher, None
         self._sessions.add(threading.current_thread())
         try:
             orders = dispatcher.connect(worker)
@@ -170,7 +169,7 @@ class Master:
     def holds_folder(self) -> bool:
         """If it does not, the run ends, even while it waits."""
         try:
-            self._run.folder.check()
+            self.store.folder.check()
         except FedloomError as error:
             self.halt.set(error)
             return False
@@ -181,7 +180,7 @@ class Master:
         last = self._driver.last_line
         return {
             "phase": self._driver.phase,
-            "round": self._run.progress.round,
+            "round": self.store.progress.round,
             "rounds": self._job.rounds,
             "workers": [{key: getattr(worker, key) for key in fields} for worker in self.dispatcher.workers],
             "waiting_for": self.dispatcher.waiting_for[:1000],

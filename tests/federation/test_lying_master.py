@@ -229,6 +229,17 @@ def test_each_upload_has_enough_different_examples_also_at_the_end_of_a_pass(sit
     assert moved.sum(1).min() >= 10 and moved.any(0).all()
 
 
+@pytest.mark.parametrize(("values", "shown"), [(2, 0), (9, 0), (10, 30)])
+def test_the_few_values_of_a_sparse_column_stay_at_the_site(site, values, shown, caplog):
+    rows = [f"{40 + row},{200 + row if row < values else ''},{row % 2}" for row in range(30)]
+    (site.folder / "heart.csv").write_text("\n".join(["age,chol,ill", *rows]))
+    with Master(offered(site, TABLE, client={"epochs": 3})) as master:
+        upload = master.admit().ask()[1]
+    counts, weights = upload["buffers"].view(3, 2)[0], upload["parameters"][:4].view(2, 2)
+    assert counts.tolist() == [90, shown] and weights.any(0).tolist() == [True, bool(shown)]
+    assert ("gaps for the column 'chol'" in caplog.text) == (not shown)
+
+
 def test_a_sampler_or_an_algorithm_that_uses_too_few_examples_is_caught(site, one_hot):
     hasty = {"algorithm": one_hot["task"]["name"].replace("OneHot", "Hasty"), "client": {"batch_size": 4}}
     for changes in ({"task": {"repeats": True}}, hasty):

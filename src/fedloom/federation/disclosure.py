@@ -21,6 +21,8 @@ _UPLOADS = {
 
 def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
     yield from _of_stats() if offer.stats else _of_training(offer)
+    if not offer.stats:
+        yield "The master can ask for any round again, as it must after a crash. The audit records each upload."
     yield "After an error: its kind, and a reference to site.log."
     yield f"No {'figure' if offer.stats else 'upload or metric'} comes from fewer than {minimum} examples."
     if not offer.stats and (step := offer.job.client.batch_size * offer.job.client.accumulate) < minimum:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import TensorDataset
 
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.errors import user_code
@@ -23,6 +24,7 @@ from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
+from fedloom.tasks.tabular import Csv
 from fedloom.transport.wire import probed
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
@@ -97,6 +99,7 @@ class SiteExecutor(Executor):
         self._recorded: set[str] | None = None
         #: The clients that have raised under `round.on_error: skip`, and so have yet to be counted.
         self._unread: set[str] = set()
+        self._blanked: set[tuple[str, str]] = set()
         with user_code("counting the examples"):
             self._check_clients(self.served.ids)
             if pb.Work.TEST in self._kinds:
@@ -175,7 +178,26 @@ class SiteExecutor(Executor):
                 loss = client.totals().values({}).get("loss", float("nan"))
                 log.info("round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, loss)
 
-        return LocalClient(self._resident, self.message, data, plan, stepped)
+        return LocalClient(self._resident, self.message, self._without_rare_values(data, plan), plan, stepped)
+
+    def _without_rare_values(self, data: object, plan: Plan) -> object:
+        """A table's model has sums and weights for each column, which would show the few values of a sparse one."""
+        if not (isinstance(task := self.served.task, Csv) and type(data) is TensorDataset):
+            return data
+        inputs, *others = data.tensors
+        used = torch.cat([indices for indices, _ in plan.draws()]).unique()
+        filled = inputs.isfinite()[used].sum(0)
+        if not (rare := (filled > 0) & (filled < self._minimum)).any():
+            return data
+        for column, is_rare in zip(task.schema.features, rare, strict=False):  # Only numbers, which come first, can be.
+            if is_rare and (plan.client, column.name) not in self._blanked:
+                self._blanked.add((plan.client, column.name))
+                log.warning(
+                    "client %r trains with gaps for the column %r in each round that meets fewer than %d of its "
+                    "values (policy.min_examples)",
+                    *(plan.client, column.name, self._minimum),
+                )
+        return TensorDataset(inputs.masked_fill(rare, torch.nan), *others)
 
     def _record(self, work: pb.Work, outcome: Outcome) -> None:
         """Keep the site's own metrics. A round that runs again gives the same line, which is not written twice."""

@@ -22,6 +22,7 @@ from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.client import LocalClient, Plan
+from fedloom.worker.executors.personal import PersonalModels
 from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
 from fedloom.worker.executors.sharded.fsdp import Fsdp
 from fedloom.worker.executors.sharded.model import ShardedModel, Strategy
@@ -171,6 +172,7 @@ class ShardedExecutor(Executor):
         self.pipeline = build_pipeline(job, copy.copy(self.algorithm), lambda: whole)
         loader = PortionLoader(job, task, self.model, self.ranks)
         self._resident = replace(self._resident, model=self.model, loader=loader)
+        self.personal = PersonalModels(self._resident, self.algorithm)  # the old one holds on to the whole model
         self.evaluator = ShardedEvaluator(job, task, self.model, self.ranks, loader)
 
     def carry_out(self, work: pb.Work, master: Master) -> Outcome:

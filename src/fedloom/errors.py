@@ -76,6 +76,16 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__)).rstrip()
 
 
+def not_found(path: Path | str) -> str:
+    """What to say of a task's path that does not exist."""
+    advice = "Check the paths under 'task'"
+    if Path(path).name.startswith("site:"):
+        advice = "Only a federation's sites know such names. Use 'fedloom master --federation', or give the task a path"
+    elif "*" in str(path):
+        advice = "Patterns are not expanded: name the folder"
+    return f"{path} does not exist. {advice}."
+
+
 def explain(error: Exception | SystemExit, doing: str) -> FedloomError:
     """What to tell the user about an exception from their task or algorithm."""
     if isinstance(error, FedloomError):
@@ -83,7 +93,7 @@ def explain(error: Exception | SystemExit, doing: str) -> FedloomError:
     if isinstance(error, SystemExit):
         return FedloomError(f"{doing} called sys.exit(). Remove that call, or raise an error:\n{user_traceback(error)}")
     if isinstance(error, FileNotFoundError) and error.filename:
-        return InputError(f"{doing}: {Path(error.filename)} does not exist. Check the paths under 'task'.")
+        return InputError(f"{doing}: {not_found(Path(error.filename))}")
     return FedloomError(f"{doing} failed:\n{user_traceback(error)}")
 
 

@@ -38,6 +38,8 @@ def test_bad_content_is_named(tmp_path, read, content, message):
 def test_missing_file_folder_and_limits(tmp_path, read, monkeypatch):
     with pytest.raises(InputError, match="absent does not exist"):
         read(tmp_path / "absent")
+    with pytest.raises(InputError, match=r"site:heart does not exist\. Only a federation"):
+        read(tmp_path / "site:heart")
     with pytest.raises(InputError, match="cannot be read"):
         read(tmp_path)
     monkeypatch.setattr(text, "MAX_LINE", 10)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, not_found
 from fedloom.system.files import cache_folder
 
 
@@ -17,7 +17,7 @@ def visible_entries(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
     except FileNotFoundError:
-        raise InputError(f"{folder} does not exist. Check the paths under 'task'.") from None
+        raise InputError(not_found(folder)) from None
     except NotADirectoryError:
         raise InputError(f"{folder} is a file, and this task needs a folder.") from None
     except OSError as error:

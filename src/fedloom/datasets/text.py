@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, not_found
 
 #: The most characters in a line of a file that is read line by line, and in a file that is read whole.
 MAX_LINE = 2**26
@@ -30,8 +30,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
                 stream = stack.enter_context(gzip.open(stream))
             yield stream
     except FileNotFoundError:
-        advice = "Patterns are not expanded: name the folder" if "*" in str(path) else "Check the paths under 'task'"
-        raise InputError(f"{path} does not exist. {advice}.") from None
+        raise InputError(not_found(path)) from None
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise InputError(f"{path} is cut off or damaged: it does not unpack. Copy it again.") from None
     except OSError as error:

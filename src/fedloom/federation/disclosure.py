@@ -47,7 +47,7 @@ def _of_training(offer: Offer) -> Iterator[str]:
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
     yield "With it: each client's number of examples and of steps, and the metrics of its training."
     if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
-        yield "Each numeric column's count, sum and sum of squares, even if only a few of its cells are filled."
+        yield "Each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
     if client.local:
         yield f"The tensors that match {', '.join(client.local)} are not part of it."
     if client.state == "average":

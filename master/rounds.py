@@ -140,7 +140,8 @@ class Rounds:
         tally.close(len(repeats), missing)
         tally.refuse_futility(self._progress, len(server.clients), pipeline.private)
         line, began = tally.line(run.metrics, sum(self.version.sent)), time.monotonic()
-        run.folder.check()
+        if pipeline.private:  # what a round spends is written before it is used
+            run.folder.check()
         updates = total.finish(server)
 
         # Step and commit. Up to here, a failure has changed nothing.

@@ -69,7 +69,8 @@ class RunFolder:
     def is_ours(self) -> bool:
         """False once the folder has been deleted or moved, or a later master has taken it where there are no locks."""
         try:
-            return (self.path / ".lock").read_bytes() == self._token
+            with open(f"{self.path}/.lock", "rb", buffering=0) as file:
+                return file.read(len(self._token) + 1) == self._token
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError:  # a failing disk is reported by whoever writes next

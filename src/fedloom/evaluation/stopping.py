@@ -1,10 +1,11 @@
 """When to stop early, which model is the best, and the run's summary. All follow from the metrics lines."""
 
+import json
 import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedloom.config.job import Job
@@ -86,7 +87,7 @@ class Monitor:
         self._worst_of, self._valueless = _worst_of(rules.metric), set[str]()
 
     def snapshot(self) -> dict[str, Any]:
-        return asdict(self._state)
+        return json.loads(json.dumps(vars(self._state)))  # in each round, where asdict() is slow
 
     def restore(self, snapshot: Mapping[str, Any] | None) -> bool:
         """False if it was made under other settings, so that the lines must be watched again."""

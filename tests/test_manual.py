@@ -198,6 +198,8 @@ def test_the_tutorial_and_then_the_guide_to_trained_models(cli, tmp_path, monkey
             folder /= arguments[0]
             continue
         assert program == "fedloom"
+        if arguments[0] == "predict":  # it needs a run on a table, which test_predict.py has
+            continue
         output = cli(*arguments, folder=folder)
         if arguments[0] == "eval":
             scores.append(json.loads(output.splitlines()[-1])["test"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+from contextlib import suppress
 from datetime import timedelta
 
 import grpc
@@ -45,9 +46,10 @@ def test_only_members_get_in_and_each_only_as_itself(consortium, cli, tmp_path):
 
     def refusal(site, offer, *messages):
         channel = DialedChannel(address, ClusterSettings(tls=site.tls), "")
-        with pytest.raises(Disconnected) as end:
+        with suppress(Disconnected):  # the refusal may come first, and only reading tells the reason
             for message in (pb.Message(hello=pb.Hello(protocol=PROTOCOL, name="va", offer=offer)), *messages):
                 channel.send(message)
+        with pytest.raises(Disconnected) as end:
             while True:
                 channel.receive()
         channel.close()

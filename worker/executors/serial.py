@@ -120,8 +120,8 @@ class Executor:
                     continue
                 plan = self._plan(work.round, id, data, int(stored.get(POSITION, 0)))
                 client = self._client(data, plan, master)
-                if self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
-                    totals.add(client.totals())
+                if own := self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
+                    totals.add(own)
                     counts.update(client.counts)
                 del client  # with its optimizer, before the next one is made
         result.counts.update(counts)
@@ -163,8 +163,10 @@ class Executor:
             state[POSITION] = torch.tensor(plan.end)
         return Trained(upload, state, optimizer, self._score(client.id, master))
 
-    def _hand_in(self, client: LocalClient, trained: Trained, report: _Report, group: GroupSum, master: Master) -> bool:
-        """Store the client's state and add its upload to the group's, unless a value is not finite."""
+    def _hand_in(
+        self, client: LocalClient, trained: Trained, report: _Report, group: GroupSum, master: Master
+    ) -> Totals | None:
+        """Store the client's state, add its upload to the group's and give its totals, unless a value is not finite."""
         pipeline, totals = self.pipeline, client.totals()
         kept, averaged = pipeline.optimizer_state.after(client.round, trained.optimizer, self.inbox)
         upload, state = trained.upload | averaged, trained.state | kept
@@ -173,14 +175,14 @@ class Executor:
         finite = math.isfinite(trained.score / pipeline.weighting.temperature + totals.sums.get("loss", 0))
         if not (finite and all(map(is_finite, (*upload.values(), *state.values())))):
             report.outcome = _Report.NOT_FINITE
-            return False
+            return None
         report.examples, report.steps, report.score = client.examples, client.steps, trained.score
         # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
         report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else {}))
         if pipeline.keeps_client_state:
             master.store(client.id, state)
         group.add(ClientResult(client.id, client.examples, client.steps, score=trained.score), upload)
-        return True
+        return totals
 
     def _score(self, client: str, master: Master) -> float:
         """The weighting metric of the model that the client just trained, on its own validation data."""

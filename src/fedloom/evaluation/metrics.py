@@ -127,7 +127,8 @@ class Totals:
 
 def _floats(items: Sequence[Any]) -> list[float]:
     """Waits for a GPU once, and not for each item."""
-    if all(isinstance(item, Tensor) and not item.is_cpu for item in items) and len({i.device for i in items}) == 1:
+    on_gpu = len(items) > 1 and all(isinstance(item, Tensor) and not item.is_cpu for item in items)
+    if on_gpu and len({item.device for item in items}) == 1:
         return torch.stack([item.reshape(()) for item in items]).tolist()
     return [float(item) for item in items]
 

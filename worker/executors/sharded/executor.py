@@ -17,6 +17,7 @@ from fedloom.aggregation.pipeline import GroupSum
 from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
+from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
@@ -194,13 +195,13 @@ class ShardedExecutor(Executor):
 
     def _hand_in(
         self, client: LocalClient, trained: Trained, report: pb.ClientReport, group: GroupSum, master: Master
-    ) -> bool:
+    ) -> Totals | None:
         assert isinstance(client, ShardedClient)
         client.pool_totals()
         gather = self._slices.gather
         optimizer = under("optimizer", gather(prefixed("optimizer", trained.optimizer)))
         whole = Trained(gather(trained.upload), gather(trained.state), optimizer, trained.score)
-        return not self.ranks.rank and super()._hand_in(client, whole, report, group, master)
+        return None if self.ranks.rank else super()._hand_in(client, whole, report, group, master)
 
 
 def follow(program: Program, ranks: Ranks, follower: Follower) -> NoReturn:

@@ -186,7 +186,9 @@ class FederationGate(Gate):
 
     def _note_visit(self, name: str, visit: Visit, result: str) -> None:
         state = "approved" if visit.state == "done" else visit.state  # it may have an earlier run's model
-        self._hear(name, _Heard("done") if result and visit.model == result else _Heard(state, visit.reason))
+        # What it says before it has heard of this master may be from before it lost its copy.
+        done = result and visit.model == result and visit.start == self._start
+        self._hear(name, _Heard("done") if done else _Heard(state, visit.reason))
 
     def _hear(self, name: str, heard: _Heard) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from fedloom.errors import InputError
+from fedloom.system.files import read_start
 
 MAX_BYTES = 1 << 20
 MAX_DIGITS = 100
@@ -159,11 +160,7 @@ def parse(text: str, source: str, under: int = 0) -> Any:
 
 
 def read(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the job file {path}: {error.strerror}") from None
+    raw = read_start(path, MAX_BYTES + 1, f"the job file {path}")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a job file")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from fedloom.config import yamlfile
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
-from fedloom.system.files import write_file
+from fedloom.system.files import read_start, write_file
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _MAX_BYTES = 64 << 10
@@ -32,11 +32,7 @@ def create(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def read_small(path: Path) -> bytes:
     """A key, a certificate, a request or an invitation."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    content = read_start(path, _MAX_BYTES + 1, str(path))
     if len(content) > _MAX_BYTES:
         raise InputError(f"{path} has over {_MAX_BYTES >> 10} KiB, so it is not the file that is wanted here")
     return content

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, InputError
 
 _BLOCK = 4 << 20
 
@@ -31,6 +31,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_start(path: Path, size: int, name: str) -> bytes:
+    """At most `size` bytes of a user's file, which an error calls `name`."""
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o666) -> int:

@@ -1,85 +1,62 @@
-"""FedKSeed, Pro and LoRA on Dolly and Natural Instructions: loss, Rouge-L, bytes and memory.
+"""What FedKSeed and LoRA learn on Dolly, when each is tuned alike on the clients' validation data.
 
-    python benchmarks/kseed_quality.py DATA [--out runs/kseed-quality] [--sets dolly instructions] [--jobs 2]
+    python benchmarks/kseed_quality.py DOLLY [--out runs/kseed-quality] [--rounds 2 6 12 20] [KEY=VALUE ...]
 
-DATA holds the folders `dolly` and `natural-instructions`. Run it again to go on after a stop.
-Exits with 1 unless FedKSeed and Pro lower the loss by token on Dolly by three paired standard errors.
+Each method starts with four rates. After each number of rounds, the half with the lower validation loss goes on. Only
+the last rate that is left sees the test set. All runs in one process. Run it again to go on after a stop.
 """
 
 import argparse
 import json
-import multiprocessing
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import math
 from pathlib import Path
 
 import numpy as np
+import torch
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-SPLITS = "{data}/natural-instructions/splits/default"
-SETS = {
-    "dolly": ("fedkseed.yaml", ["task.data={data}/dolly"]),
-    "instructions": (
-        "fedkseed-instructions.yaml",
-        [f"task.data={SPLITS}/train_tasks.txt", f"task.test={SPLITS}/test_tasks.txt"],
-    ),
-}
-#: Losses are cheap beside Rouge-L, so Dolly's are taken on more examples.
-LOSS_EXAMPLES = {"dolly": 450, "instructions": 25}
+import fedloom
+from fedloom.launch.saved import SavedRun
+
+JOB = Path(__file__).parents[1] / "examples" / "fedkseed.yaml"
+SIZE = ["task.max_length=96", "task.max_examples=210", "task.validation=0.05", "task.max_test_examples=200"]
+SETTINGS = [*SIZE, "client.steps=100", "eval.every=0", "cluster.workers=0"]
+#: Each method's keys, and the rates that it tries.
 METHODS = {
-    "fedkseed": [],
-    "pro": ["algorithm.pro=true", "algorithm.seeds=1024"],
-    "start": ["rounds=0"],
-    "lora": ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw, lr: 3.0e-4}", "client.steps=20"],
+    "fedkseed": ([], [1e-7, 3e-7, 1e-6, 3e-6]),
+    "lora": (["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw}"], [3e-5, 1e-4, 3e-4, 1e-3]),
+    "pro": (["algorithm.pro=true", "algorithm.seeds=1024"], [1e-7, 3e-7, 1e-6, 3e-6]),
 }
 
 
-def losses(run):
-    """For each test example: its loss's sum and count, with the end token and without."""
-    import torch
-
-    from fedloom.launch.saved import SavedRun
-
-    saved = SavedRun(run, [f"task.max_test_examples={LOSS_EXAMPLES[run.name.partition('-')[0]]}"])
-    task, model, data = saved.task, saved.model.module, saved.task.test_data()
-    examples = [example for part in (data.values() if isinstance(data, dict) else [data]) for example in part.items]
-    with torch.no_grad():
-        outputs = (task.forward(model, task.collate([example])) for example in examples)
-        return [[-float(p.sum()), len(p), -float(p[~end].sum()), int((~end).sum())] for p, end in outputs]
+def losses(saved, parts):
+    """For each example: its loss's sum and count, with the end token and without."""
+    task, model = saved.task, saved.model.module
+    outputs = (task.forward(model, task.collate([part[row]])) for part in parts for row in range(len(part)))
+    return [[-float(p.sum()), len(p), -float(p[~end].sum()), int((~end).sum())] for p, end in outputs]
 
 
-def rouge(run):
-    from fedloom.launch.saved import SavedRun
-
-    saved = SavedRun(run)
-    return saved.task.generation_metrics(saved.model.module, 16)["rouge_l"]
+def validation(saved):
+    return {"losses": losses(saved, map(saved.task.validation_data, saved.clients))}
 
 
-def inference_memory(run):
-    """The peak of a process that loads the task and runs the model on its longest training answer."""
-    import torch
-
-    from fedloom.launch.load import load_program
-    from fedloom.model.devices import peak_memory
-
-    torch.set_num_threads(1)
-    task = load_program(run / "job.yaml", []).build_task()
-    examples = [example for part in task.clients().values() for example in part.items]
-    longest = max(examples, key=lambda example: example[0].counted.sum())
-    with torch.inference_mode():
-        task.forward(task.model().eval(), task.collate([longest]))
-    return peak_memory(torch.device("cpu"))[0]
+def test(saved):
+    rouge = saved.task.generation_metrics(saved.model.module, 16)
+    return {"losses": losses(saved, [saved.task.test_data()]), "rouge_l": rouge["rouge_l"]}
 
 
-def once(figure, run):
-    """In a new process, so that peaks of memory do not mix."""
-    file = run.with_name(f"{run.name}-{figure.__name__}.json")
+def measured(options, method, rate, rounds, figure):
+    """A figure of the run after that many rounds. The run goes on from where it stands."""
+    run = options.out / f"{method}-{rate:g}"
+    file = run.with_name(f"{run.name}-{rounds}-{figure.__name__}.json")
     if not file.exists():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            file.write_text(json.dumps(pool.apply(figure, (run,))))
-    return json.loads(file.read_text())
+        keys = [f"task.data={options.data}", *SETTINGS, *METHODS[method][0], *options.keys]
+        lines = fedloom.run(JOB, [*keys, f"client.optimizer.lr={rate}", f"rounds={rounds}", f"out={run}"]).history
+        with torch.no_grad():
+            found = figure(SavedRun(run))
+        found["bytes"] = lines[-1]["client_bytes_up"] + lines[-1]["client_bytes_down"] if rounds else 0
+        file.write_text(json.dumps(found))
+    found = json.loads(file.read_text())
+    return found | {"losses": np.array(found["losses"])}
 
 
 def paired(after, before):
@@ -90,48 +67,40 @@ def paired(after, before):
     return after[:, 0].sum() / counts.sum(), change, error
 
 
-def by_example(sums):
-    """Each example counts once, as it does in training with batches of one."""
-    return np.stack([sums[:, 0] / sums[:, 1], np.ones(len(sums))], axis=1)
-
-
-def measure(options, name, method):
-    """Train, and give the losses, Rouge-L, the bytes of a round and the peak memory."""
-    job, paths = SETS[name]
-    run = options.out / f"{name}-{method}"
-    if not (run / "model.safetensors").exists():
-        keys = [*(path.format(data=options.data) for path in paths), "eval.every=0", "cluster.device=cpu"]
-        command = [sys.executable, "-m", "fedloom", "run", EXAMPLES / job, *keys, *METHODS[method], f"out={run}"]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-    scores = np.array(once(losses, run)), once(rouge, run)
-    if method == "start":
-        return *scores, 0, once(inference_memory, run)
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    peak = max(worker["allocated"] for line in lines for worker in line.get("memory", {}).values())
-    return *scores, lines[-1]["bytes_up"] + lines[-1]["bytes_down"], peak
+def cells(after, before):
+    changes = (paired(after["losses"][:, part], before["losses"][:, part]) for part in (slice(2), slice(2, 4)))
+    return " | ".join("{:.3f} ({:+.4f} ± {:.4f})".format(*change) for change in changes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
+    parser.add_argument("keys", nargs="*", help="overrides of every job, such as task.max_length=1024")
     parser.add_argument("--out", type=Path, default=Path("runs/kseed-quality"))
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--jobs", type=int, default=2, help="methods that run side by side")
-    options, passed = parser.parse_args(), True
-    print("| Data | Method | By token | No end token | By example | No end token | Rouge-L | Bytes | Peak MB |")
-    for name in options.sets:
-        with ThreadPoolExecutor(options.jobs) as pool:
-            found = dict(zip(METHODS, pool.map(partial(measure, options, name), METHODS), strict=True))
-        start = found["start"][0]
-        for method, (sums, rouge_l, sent, peak) in found.items():
-            pairs = [(sums[:, :2], start[:, :2]), (sums[:, 2:], start[:, 2:])]
-            changes = [paired(*pair) for pair in pairs] + [paired(*map(by_example, pair)) for pair in pairs]
-            cells = " | ".join("{:.3f} ({:+.4f} ± {:.4f})".format(*change) for change in changes)
-            print(f"| {name} | {method} | {cells} | {rouge_l:.3f} | {sent:,} | {peak / 1e6:,.0f} |", flush=True)
-            if name == "dolly" and method in ("fedkseed", "pro"):
-                passed &= changes[0][1] < -3 * changes[0][2]
-    return passed
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["fedkseed", "lora"])
+    parser.add_argument("--rounds", nargs="+", type=int, default=[2, 6, 12, 20])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+
+    print("| Data | Method | Rate | Rounds | Loss | Without the end token | Rouge-L | Bytes |")
+    start = {figure: measured(options, "fedkseed", 0, 0, figure) for figure in (validation, test)}
+    print(f"| validation | start | | 0 | {cells(start[validation], start[validation])} | | |")
+    print(f"| test | start | | 0 | {cells(start[test], start[test])} | {start[test]['rouge_l']:.3f} | |", flush=True)
+    left = {method: METHODS[method][1] for method in options.methods}
+    for rounds in options.rounds:
+        for method, rates in left.items():
+            scores = {}
+            for rate in rates:
+                found = measured(options, method, rate, rounds, validation)
+                scores[rate] = found["losses"][:, 0].sum()
+                row = f"{method} | {rate:g} | {rounds} | {cells(found, start[validation])}"
+                print(f"| validation | {row} | | |", flush=True)
+            if len(rates) == 1:
+                found = measured(options, method, rates[0], rounds, test)
+                row = f"{method} | {rates[0]:g} | {rounds} | {cells(found, start[test])}"
+                print(f"| test | {row} | {found['rouge_l']:.3f} | {found['bytes']:,} |", flush=True)
+            left[method] = sorted(rates, key=scores.__getitem__)[: math.ceil(len(rates) / 2)]
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()

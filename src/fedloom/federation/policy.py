@@ -15,7 +15,7 @@ from fedloom.errors import InputError, UnskippableError
 from fedloom.federation.offer import CODE
 
 #: The keys in which a built-in task names something to read, and the further ones of a language task.
-_PLACES, MODEL_PLACES = ("data", "test"), ("model", "chat_template")
+_PLACES, MODEL_PLACES = ("data", "test"), ("model", "tokenizer", "chat_template")
 
 
 class Refusal(UnskippableError):

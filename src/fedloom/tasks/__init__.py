@@ -13,4 +13,5 @@ BUILT_IN = {
     "mnist": "fedloom.tasks.mnist:Mnist",
     "sft": "fedloom.tasks.llm.sft:Sft",
     "shakespeare": "fedloom.tasks.shakespeare:Shakespeare",
+    "text": "fedloom.tasks.llm.text:Text",
 }

@@ -18,6 +18,7 @@ from fedloom.errors import InputError, require
 Dtype = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["sdpa", "eager"]
 
+_DEFAULT_LENGTH = 1024
 _NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
@@ -41,12 +42,13 @@ class Pretrained:
     attention: Attention | None
     gradient_checkpointing: bool
     dropout: bool
+    #: Where the tokenizer is, if not with the model.
+    tokenizer_source: str | None = None
 
     def stored_config(self) -> Any:
-        with self._loading() as transformers:
+        with _loading("model", self.source) as transformers:
             config = transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
-        # BERT and its kind load as causal models, and then see the very tokens that they predict.
-        if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        if self._is_encoder(config):
             raise InputError(f"task.model: {self.source} is an encoder. Name a causal language model.")
         return config
 
@@ -57,17 +59,26 @@ class Pretrained:
             config.get_text_config().update(dict.fromkeys(noise_rates(config), 0.0))
         return config
 
+    def length(self, wanted: int | None) -> int:
+        """The most tokens in a sequence, given `task.max_length`."""
+        positions = getattr(self.stored_config().get_text_config(), "max_position_embeddings", None)
+        length = wanted or min(_DEFAULT_LENGTH, positions or _DEFAULT_LENGTH)
+        if positions and length > positions:
+            raise InputError(f"task.max_length is {length}, but the model has {positions} positions. Lower it.")
+        return length
+
     def tokenizer(self) -> Any:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a fork.
-        with self._loading() as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+        key, source = ("tokenizer", self.tokenizer_source) if self.tokenizer_source else ("model", self.source)
+        with _loading(key, source) as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(f"task.model: {self.source} has no tokenizer. Save one there, with save_pretrained.")
+            raise InputError(f"task.{key}: {source} has no tokenizer. Save one there, with save_pretrained.")
         return tokenizer
 
     def model(self) -> nn.Module:
         seed, config = _next_seed(), self.config()
-        with self._loading() as transformers:
+        with _loading("model", self.source) as transformers:
             base, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.source,
                 config=config,
@@ -89,7 +100,7 @@ class Pretrained:
         if self.lora:
             with (
                 torch.random.fork_rng(devices=[]),
-                self._loading() as transformers,
+                _loading("model", self.source) as transformers,
                 require("accelerate", "llm").init_empty_weights(include_buffers=False),
             ):
                 base = transformers.AutoModelForCausalLM.from_config(
@@ -117,29 +128,40 @@ class Pretrained:
                     module.p = 0.0
         return model
 
-    @contextmanager
-    def _loading(self) -> Iterator[Any]:
-        transformers = require("transformers", "llm")
-        transformers.logging.disable_progress_bar()
-        if Path(self.source).is_file():
-            raise InputError(f"task.model: {self.source} is a file. Name the folder that holds config.json.")
-        if (Path(self.source) / "adapter_config.json").exists():
-            raise InputError(
-                f"task.model: {self.source} is an adapter. Name its base model and set init to the run, "
-                "or export the run with --merge."
-            )
-        try:
-            yield transformers
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # The hub, safetensors and tokenizers each raise types of their own.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            fix = (
-                "It needs config.json, a tokenizer and .safetensors weights, as save_pretrained writes them."
-                if Path(self.source).is_dir()
-                else "There is no such folder. For a hub model, check the name, the network and HF_TOKEN."
-            )
-            raise InputError(f"task.model: {self.source} cannot be loaded. {fix} The cause: {cause}") from error
+    @staticmethod
+    def _is_encoder(config: Any) -> bool:
+        """BERT and its kind load as causal models, and then see the very tokens that they predict."""
+        masked = require("transformers", "llm").MODEL_FOR_MASKED_LM_MAPPING
+        return type(config) in masked and not getattr(config, "is_decoder", False)
+
+
+@contextmanager
+def _loading(key: str, source: str) -> Iterator[Any]:
+    transformers = require("transformers", "llm")
+    transformers.logging.disable_progress_bar()
+    if Path(source).is_file():
+        raise InputError(f"task.{key}: {source} is a file. Name the folder that holds config.json.")
+    if key == "model" and (Path(source) / "adapter_config.json").exists():
+        raise InputError(
+            f"task.model: {source} is an adapter. Name its base model and set init to the run, "
+            "or export the run with --merge."
+        )
+    try:
+        yield transformers
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The hub, safetensors and tokenizers each raise types of their own.
+        needs = "config.json, a tokenizer and .safetensors weights" if key == "model" else "a tokenizer's files"
+        fix = (
+            f"It needs {needs}, as save_pretrained writes them."
+            if Path(source).is_dir()
+            else "There is no such folder. For a hub model, check the name, the network and HF_TOKEN."
+        )
+        raise InputError(f"task.{key}: {source} cannot be loaded. {fix} The cause: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def noise_rates(config: Any) -> dict[str, float]:

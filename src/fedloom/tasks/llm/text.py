@@ -1,0 +1,205 @@
+"""Next-token training on plain text."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fedloom.datasets.partition import Partition
+from fedloom.datasets.subsets import Subsets, holdout
+from fedloom.errors import InputError
+from fedloom.task import Metric, Task
+from fedloom.tasks.llm.packing import Documents, Packed, cut_at, sources_at
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained, merged, save_whole
+from fedloom.tasks.llm.scoring import MAX_TOKENS
+from fedloom.tasks.llm.untrained import Untrained, is_config_alone
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+_PADDING = -100
+
+log = logging.getLogger(__name__)
+
+
+class Text(Task):
+    """The loss is the mean of −log p over all tokens, the end of each document included."""
+
+    _meaning_keys = ("lora", "config", "tokenizer")
+
+    def __init__(
+        self,
+        data: Path,
+        model: str | Path | None = None,
+        config: dict[str, Any] | None = None,
+        tokenizer: str | Path | None = None,
+        test: Path | None = None,
+        holdout: Share = 0.0,
+        validation: Share = 0.0,
+        partition: Partition | None = None,
+        max_length: Annotated[int, Field(ge=4)] | None = None,
+        lora: Lora | None = None,
+        dtype: Dtype = "float32",
+        attention: Attention | None = None,
+        gradient_checkpointing: bool = False,
+    ):
+        if (model is None) == (config is None):
+            raise InputError("give either task.model, to start from its weights, or task.config, for random ones")
+        if test and holdout:
+            raise InputError("task.test and task.holdout both name the test set. Remove one.")
+        if partition and partition.column and not partition.needs_labels:
+            raise InputError(f"task.partition.column has no meaning for '{partition.name}'. Remove it.")
+        options: dict[str, Any] = {
+            "lora": lora,
+            "dtype": dtype,
+            "attention": attention,
+            "gradient_checkpointing": gradient_checkpointing,
+            "dropout": True,
+            "tokenizer_source": tokenizer and str(tokenizer),
+        }
+        if model is not None and not is_config_alone(Path(model)):
+            self.pretrained = Pretrained(str(model), **options)
+        elif lora:
+            raise InputError("task.lora would freeze random weights. Remove it, or give task.model with its weights.")
+        else:
+            self.pretrained = Untrained(str(model or "task.config"), settings=config, **options)
+            if model:
+                log.warning("%s holds a config and no weights, so training starts from random ones.", model)
+        self.frozen_base = lora is not None
+        self._data, self._test, self._holdout, self._validation = data, test, holdout, validation
+        self._partition, self._max_length = partition, max_length
+
+    def model(self) -> nn.Module:
+        return self.pretrained.model()
+
+    def outline(self) -> nn.Module:
+        return self.pretrained.outline()
+
+    def clients(self) -> Mapping[str, Dataset]:
+        return {client: kept[client] for client, (kept, _) in self._client_data.items()}
+
+    def validation_data(self, client: str) -> Dataset | None:
+        return self._client_data[client][1].get(client)
+
+    def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
+        if self._test:
+            documents, rows = self._read(sources_at(self._test), None)
+            parts = {name: self._packed(documents, documents.spans[own]) for name, own in rows.items()}
+        elif self._holdout:
+            documents, rows = self._training_files
+            parts = {name: self._packed(documents, self._split(documents.spans[own])[1]) for name, own in rows.items()}
+        else:
+            return None
+        return parts if len(parts) > 1 else next(iter(parts.values()))
+
+    def collate(self, items: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """Inputs and targets. Padding goes on the right, where no causal model looks."""
+        ids = np.full((len(items), self._length + 1), _PADDING)
+        for row, item in zip(ids, items, strict=True):
+            row[: len(item)] = item
+        return torch.from_numpy(ids[:, :-1].clip(min=0)), torch.from_numpy(ids[:, 1:].copy())
+
+    def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """For each place: −log p of its target, from a softmax in fp32, and whether it has one."""
+        inputs, targets = batch
+        rows = len(inputs) if torch.is_grad_enabled() else max(1, MAX_TOKENS // inputs.shape[1])
+        losses = []
+        for ids, wanted in zip(inputs.split(rows), targets.split(rows), strict=True):
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            losses.append(nn.functional.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten(), reduction="none"))
+        return torch.cat(losses).view(targets.shape), targets != _PADDING
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return output.sum() / target.sum()
+
+    def count(self, target: Tensor) -> Tensor:
+        return target.sum()
+
+    def metrics(self) -> Mapping[str, Metric]:
+        return {"perplexity": _Perplexity()}
+
+    def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
+        """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
+        if self.pretrained.lora and not merge:
+            model.save_pretrained(folder)
+        else:
+            save_whole(merged(model) if self.pretrained.lora else model, folder)
+        self.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.pretrained.tokenizer()
+        if tokenizer.eos_token_id is None:
+            raise InputError("the tokenizer has no end token to part documents with. Give it an eos_token.")
+        return tokenizer
+
+    @cached_property
+    def _length(self) -> int:
+        return self.pretrained.length(self._max_length)
+
+    @cached_property
+    def _training_files(self) -> tuple[Documents, dict[str, np.ndarray]]:
+        sources = sources_at(self._data)
+        if self._test and self._test.exists() and self._test.resolve() != self._data.resolve():
+            # Test files may lie among the clients' files. A site need not have them.
+            tests = {file.resolve() for files in sources_at(self._test).values() for file in files}
+            sources = {name: [file for file in files if file.resolve() not in tests] for name, files in sources.items()}
+            if not (sources := {name: files for name, files in sources.items() if files}):
+                raise InputError(f"{self._data} holds nothing but the test set. Check task.test.")
+        labelled = self._partition and self._partition.needs_labels
+        column = (self._partition.column or "category").strip().lower() if self._partition and labelled else None
+        return self._read(sources, column)
+
+    @cached_property
+    def _client_data(self) -> dict[str, tuple[Subsets, Subsets]]:
+        """For each client, mappings that hold its training data and its validation data."""
+        (documents, rows), partition = self._training_files, self._partition
+        spans = np.concatenate([self._split(documents.spans[own])[0] for own in rows.values()])
+        if partition and not partition.needs_labels:
+            pooled = self._packed(documents, spans)
+            parts = {client: (pooled, own) for client, own in partition.indices(len(pooled)).items()}
+        else:
+            if partition:
+                (left,) = np.nonzero(spans[:, 1] > spans[:, 0])
+                rows = {name: left[own] for name, own in partition.indices(len(left), documents.labels[left]).items()}
+            packed = {client: self._packed(documents, spans[own]) for client, own in rows.items()}
+            parts = {client: (data, np.arange(len(data))) for client, data in packed.items()}
+        log.info("training data: %s tokens, in sequences of %d.", f"{np.diff(spans).sum():,}", self._length)
+        return {client: holdout(data, {client: own}, self._validation) for client, (data, own) in parts.items()}
+
+    def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Documents, dict[str, np.ndarray]]:
+        """The files' documents, and the numbers of each source's."""
+        documents = Documents.read([file for files in sources.values() for file in files], self.tokenizer, column)
+        ends = documents.files.searchsorted(np.cumsum([len(files) for files in sources.values()]))
+        rows = dict(zip(sources, np.split(np.arange(len(documents.files)), ends[:-1]), strict=True))
+        for name, own in rows.items():
+            if not len(own):
+                raise InputError(f"{sources[name][0]} holds no text. Fill it, or remove it.")
+        if documents.tokens.max() >= (known := self.pretrained.stored_config().get_text_config().vocab_size):
+            raise InputError(
+                f"the tokenizer gives the token {documents.tokens.max()}, but the model has only {known}. "
+                "Use the model's own tokenizer, or raise the config's vocab_size."
+            )
+        return documents, rows
+
+    def _split(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One source's documents, without the last `holdout` of their tokens; and those tokens."""
+        start, stop = spans[0, 0], spans[-1, 1]
+        held = min(max(round(self._holdout * (stop - start)), 1), stop - start - 1) if self._holdout else 0
+        return cut_at(spans, stop - held)
+
+    def _packed(self, documents: Documents, spans: np.ndarray) -> Packed:
+        return Packed(documents.tokens, spans, self._length, first=self.tokenizer.eos_token_id)
+
+
+class _Perplexity:
+    def stats(self, output: Tensor, target: Tensor) -> Tensor:
+        return torch.stack([output.sum(), target.sum()])
+
+    def compute(self, total: Tensor) -> Tensor:
+        return (total[0] / total[1]).exp()

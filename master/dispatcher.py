@@ -27,6 +27,10 @@ from fedloom.transport.channel import Ending
 
 #: Limits of a bundle of work: what a lost worker costs, and what a worker holds until it uploads.
 _BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 4 << 20
+#: Groups that a worker adds up need no memory, and save whole uploads, so a lost worker may cost more.
+_MERGED_SECONDS = 60.0
+#: Over a shorter time, a worker may seem slow by chance.
+_NOISE_SECONDS = 2.0
 _REMIND_SECONDS = 60.0
 
 Arguments = ParamSpec("Arguments")
@@ -137,7 +141,7 @@ class Dispatcher:
         self, request: Request, work: Work, answers: dict[Work, Result | None], count: Callable[[Result], bool]
     ) -> bool:
         """Wait until the work has counted, or has been left out."""
-        work.due = True
+        work.due = not work.before  # a span's first upload keeps the buffer for the span's sum
         while True:
             while work not in answers:
                 self._halt.check()
@@ -149,20 +153,27 @@ class Dispatcher:
                 return False
             try:
                 if count(result):
+                    answers.update((other.work, other) for other in result.merged)
+                    result.merged = []
                     return True
             finally:
                 result.release()
-            log.warning("refused worker %s: its update is not finite", result.worker.name)
-            self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
-            self._again(request, request.work.index(work))
+            # A sum of finite groups can overflow. Each then goes out alone, which shows whether the worker is at fault.
+            if not result.merged:
+                log.warning("refused worker %s: its update is not finite", result.worker.name)
+                self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
+            for refused in (result, *result.merged):
+                refused.work.mergeable = False
+                self._again(request, request.work.index(refused.work))
 
     @_event
     def post(self, request: Request, count: int, timed: bool = False) -> None:
-        """Let workers start on the request's first `count` pieces."""
+        """Let workers start on the request's first `count` pieces. The groups of a span are one piece here."""
         state = self._open.setdefault(request, _Open(next(self._numbers), set(request.work)))
-        for place in range(state.posted, min(count, len(request.work))):
+        ends = [0, *(place for place, work in enumerate(request.work, 1) if not work.after)]
+        for place in range(state.posted, ends[min(count, len(ends) - 1)]):
             self._queue(_Ticket(state.number, place, request))
-        state.posted = count
+            state.posted += 1
         for work in request.work[:1]:
             work.due = True
         if timed and request.timeout:
@@ -234,6 +245,9 @@ class Dispatcher:
             if ticket.request in self._open and (raised or work.raised):
                 blame.note_errors(result)
                 self._retries.append(ticket)
+            elif results[0].merged and result is not results[0]:  # it reaches the driver with the first
+                if state := self._open.get(ticket.request):
+                    state.unanswered.remove(work)
             else:
                 self._answer(ticket.request, work, result)
 
@@ -349,11 +363,25 @@ class Dispatcher:
             free = replica.admitted and not (replica.held or worker.channel.closed)
             if free and (waiting := self._waiting[worker.site]):
                 # Bundles shrink as the work runs out, so that replicas end together.
-                size = min(_bundle_limit(waiting[0], replica), len(waiting) / (2 * self._served[worker.site]))
-                held = replica.held = [first := heapq.heappop(waiting)]
-                while len(held) < size and _may_share(waiting[0], first):
+                if waiting[0].work.opens_span:
+                    size, fits = self._merge_limit(waiting, replica), _continues
+                else:
+                    size = min(_bundle_limit(waiting[0], replica), len(waiting) / (2 * self._served[worker.site]))
+                    fits = _may_share
+                held = replica.held = [heapq.heappop(waiting)]
+                while waiting and len(held) < size and fits(waiting[0], held[-1]):
                     held.append(heapq.heappop(waiting))
                 replica.orders.put([ticket.work for ticket in held])
+
+    def _merge_limit(self, waiting: list[_Ticket], replica: _Replica) -> float:
+        """A replica's part of its site's groups that have yet to go out. A slower one has less."""
+        request, kind, site = waiting[0].request, waiting[0].work.kind, waiting[0].work.site
+        left = len(waiting) + sum(work.site is site for work in request.work[self._open[request].posted :])
+        if not (pace := replica.pace.get(kind)):
+            return left / self._served[site]
+        speeds = sum(1 / (self._connected[w].pace.get(kind) or pace) for w in self.workers if w.site is site)
+        seconds = min(max(left / speeds, _NOISE_SECONDS), _MERGED_SECONDS)
+        return min(left / self._served[site], seconds / pace)
 
     def _close_overdue(self) -> None:
         for request, state in list(self._open.items()):
@@ -413,5 +441,10 @@ def _bundle_limit(ticket: _Ticket, replica: _Replica) -> int:
     return int(min(_BUNDLE_SECONDS / max(replica.pace[work.kind], 1e-6), _BUNDLE_BYTES / max(work.upload_bytes, 1)))
 
 
-def _may_share(ticket: _Ticket, first: _Ticket) -> bool:
-    return ticket.request is first.request and ticket.work.kind == first.work.kind and not ticket.work.losses
+def _may_share(ticket: _Ticket, last: _Ticket) -> bool:
+    work = ticket.work
+    return ticket.request is last.request and work.kind == last.work.kind and not (work.losses or work.opens_span)
+
+
+def _continues(ticket: _Ticket, last: _Ticket) -> bool:
+    return ticket.work.span is last.work.span and ticket.place == last.place + 1 and not ticket.work.losses

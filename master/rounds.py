@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-from fedloom.aggregation.pipeline import RoundSum
 from fedloom.errors import user_code
 from fedloom.master.dispatcher import Obsolete
 from fedloom.master.driver import Driver
+from fedloom.master.spans import SumOfSpans, in_spans
 from fedloom.master.staging import early_buffers
 from fedloom.master.tally import Tally, trained_clients
 from fedloom.master.work import Request, Result, Work, cut_apart
@@ -73,16 +73,17 @@ class Rounds(Driver):
             )
             for site, clients in cut_apart(roster.by_site(sorted(repeats), round), apart, pipeline.group_size)
         ]
+        work = in_spans(work, pipeline, apart)
         return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats)
 
     def _train_round(self, round: int, request: Request, repeats: Counter[str]) -> None:
         run, pipeline, server = self._run, self._pipeline, self._server
-        total, tally = RoundSum(pipeline, round), Tally(self._job, round, self._known_empty)
+        total, tally = SumOfSpans(pipeline, round), Tally(self._job, round, self._known_empty)
         states: dict[str, Path] = {}
 
         def add(result: Result) -> bool:
             clients = trained_clients(result, repeats)
-            if not total.add(clients, result.upload.tensors() if result.upload else {}):
+            if not total.count(result, clients):
                 return False
             tally.add(result, clients, pipeline.client_bytes(round, clients))
             run.note_sizes(clients)
@@ -114,7 +115,7 @@ class Rounds(Driver):
         except (Exception, Obsolete) as error:
             begun.set_exception(error)
             return begun
-        # Nothing is added up yet, so past a group for each worker, only what can wait in memory goes out.
+        # Nothing is added up yet, so past a span for each worker, only what can wait in memory goes out.
         request = begun.result().request
         largest = max((work.upload_bytes for work in request.work), default=0)
         self._dispatcher.post(request, max(len(self._dispatcher.workers), early_buffers(largest)))

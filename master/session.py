@@ -57,22 +57,30 @@ class Session:
             del results  # an idle worker must not keep an old version alive
 
     def _exchange(self, results: list[Result]) -> None:
-        first, began = results[0], time.monotonic()
-        self.worker.phase = "downloading"
-        self._send_work([result.work for result in results])
+        first, bundle, began = results[0], [result.work for result in results], time.monotonic()
+        self.worker.phase, merged = "downloading", len(bundle) > 1 and first.work.opens_span
+        self._send_work(bundle, merged)
         self.worker.phase, sent = "training" if first.work.kind == pb.Work.TRAIN else "evaluating", time.monotonic()
-        message = self._follow(first)
+        message = self._follow(results)
         self.worker.phase, done = "uploading", time.monotonic()
         if len(message.more) != len(results) - 1:
             raise Faulty("it answered for other clients than it was given")
-        for result, part in zip(results, (message, *message.more), strict=True):
-            self._receive_result(part, result)
+        parts = (message, *message.more)
+        # How many clients each result's upload is the sum of.
+        summed = [sum(report.outcome == _Report.DONE for report in part.clients) for part in parts]
+        if merged:
+            summed, first.merged = [sum(summed), *[0] * len(message.more)], results[1:]
+        for result, part, clients in zip(results, parts, summed, strict=True):
+            self._receive_result(part, result, clients if result.work.kind == pb.Work.TRAIN else 0)
+            if merged and result.raised:
+                raise Faulty("it skipped a client, which the job does not allow")
         first.seconds = {"download": sent - began, "training": done - sent, "upload": time.monotonic() - done}
 
-    def _send_work(self, bundle: list[Work]) -> None:
+    def _send_work(self, bundle: list[Work], merged: bool) -> None:
         first, version = bundle[0], bundle[0].version
         message, *more = (pb.Work(kind=w.kind, round=w.round, clients=w.clients, shard=w.shard) for w in bundle)
         message.more.extend(more)
+        message.merge = merged
         message.announce = first.stateful or first.losses > 0 or self.pipeline.job.round.timeout is not None
         if new := self._version != version.number and first.kind != pb.Work.COUNT:
             message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
@@ -82,12 +90,12 @@ class Session:
             self._version = version.number
             version.sent.append(payload(version.tensors))
 
-    def _follow(self, result: Result) -> pb.Result:
-        given = set(result.work.clients)
+    def _follow(self, results: list[Result]) -> pb.Result:
+        given = {client: result for result in results for client in result.work.clients}
         while not (message := self.worker.channel.receive()).HasField("result"):
             kind = message.WhichOneof("kind")
             if kind == "progress":
-                self._note(message.progress, result.work)
+                self._note(message.progress, results[0].work)
             elif kind == "failure":
                 raise reported_error(message.failure, f"on worker {self.worker.name}, ")
             elif kind not in ("begin", "client_state"):
@@ -95,9 +103,9 @@ class Session:
             elif getattr(message, kind).client not in given:
                 raise Faulty("it spoke of a client that it was not given")
             elif kind == "begin":
-                self._send_state(message.begin.client, result)
+                self._send_state(message.begin.client, given[message.begin.client])
             else:
-                self._receive_state(message.client_state, result)
+                self._receive_state(message.client_state, given[message.client_state.client])
         return message.result
 
     def _note(self, progress: pb.Progress, work: Work) -> None:
@@ -132,13 +140,13 @@ class Session:
         result.states[state.client] = self.states.receive(self.link, specs)
         result.bytes_up += 0 if self._at_site else payload(specs)
 
-    def _receive_result(self, message: pb.Result, result: Result) -> None:
-        if specs := self._check(message, result):
+    def _receive_result(self, message: pb.Result, result: Result, summed: int) -> None:
+        if specs := self._check(message, result, summed):
             result.upload = Staged(self.staging, specs, self.link, result.work.due)
             result.bytes_up += payload(specs)
         result.message, result.totals = message, read_totals(message.totals, self.link.receive)
 
-    def _check(self, message: pb.Result, result: Result) -> dict[str, Spec]:
+    def _check(self, message: pb.Result, result: Result, summed: int) -> dict[str, Spec]:
         """Gives the tensors that will follow."""
         work, reported = result.work, [report.client for report in message.clients]
         training = work.kind == pb.Work.TRAIN
@@ -157,7 +165,7 @@ class Session:
         if training and not math.isfinite(message.totals.sums.get("loss", 0)):
             raise Faulty("its training loss is not finite")
         specs = read_specs(message.tensors)
-        if problem := mismatch(self.pipeline.wire(work.round, len(trained)), specs):
+        if problem := mismatch(self.pipeline.wire(work.round, summed), specs):
             raise Faulty(f"its update has the wrong size or type: {problem}")
         if training and work.stateful and result.states.keys() != {report.client for report in trained}:
             raise Faulty("the states that it sent are not those of the clients that it trained")

@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedloom.model.tensors import Tensors, memory_of
 from fedloom.system.files import writing
-from fedloom.transport.link import Link
+from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.wire import Spec
 
 _ALIGNMENT = 64
@@ -98,6 +98,26 @@ class Staged:
                 for view in views.values():
                     file.readinto(memory_of(view))
         return views
+
+    def parts(self) -> Iterator[tuple[str, slice, Tensor]]:
+        """Its flat tensors, or stretches of them, without taking a buffer. Each is valid until the next."""
+        if self._path is None:
+            yield from ((name, slice(None), tensor) for name, tensor in self.tensors().items())
+            return
+        with self._path.open("rb") as file:
+            for name, spec in self._specs.items():
+                chunk = torch.empty(min(spec.nbytes, CHUNK_BYTES) // spec.dtype.itemsize, dtype=spec.dtype)
+                for start in range(0, spec.shape[0], max(1, len(chunk))):
+                    file.readinto(memory_of(part := chunk[: spec.shape[0] - start]))
+                    yield name, slice(start, start + len(part)), part
+
+    def keep(self) -> None:
+        """Hold it in memory until it is released, in the place of the upload whose turn it is."""
+        self.tensors()
+        self._staging.give_back(None, self._due)
+        if self._path is not None:
+            self._path.unlink()
+        self._due, self._path = True, None
 
     def release(self) -> None:
         if self._buffer is not None:

@@ -65,6 +65,12 @@ class Work:
     upload_bytes: int = 0
     #: Whether each client's state goes out with it. After training it comes back.
     stateful: bool = False
+    #: Stands for its span, if that has other groups, and how many of those come before and after it: see spans.py.
+    span: object = None
+    before: int = 0
+    after: int = 0
+    #: Whether a worker may add it to the groups before it in its span.
+    mergeable: bool = False
     #: Whether the driver waits for this very result, which may then have the buffer that is kept for it.
     due: bool = False
     # The rest is the dispatcher's.
@@ -75,6 +81,11 @@ class Work:
     #: The workers on which one of its clients has raised, with those clients, and the best result so far.
     raised: dict[Worker, set[str]] = field(default_factory=dict)
     fallback: "Result | None" = None
+
+    @property
+    def opens_span(self) -> bool:
+        """Whether the work that goes out with it is of its span, and comes back as one sum."""
+        return self.mergeable and self.after > 0 and not (self.before or self.losses)
 
     @property
     def owners(self) -> Sequence[str]:
@@ -96,6 +107,8 @@ class Result:
     bytes_down: int = 0
     #: Spent on download, training and upload. A bundle's first result has those of the whole bundle.
     seconds: dict[str, float] = field(default_factory=dict)
+    #: The next results of its span, if the worker has added their uploads to this one's. They count with it.
+    merged: list["Result"] = field(default_factory=list)
 
     @property
     def raised(self) -> set[str]:
@@ -106,6 +119,8 @@ class Result:
             self.upload.release()
         for path in self.states.values():
             path.unlink(missing_ok=True)
+        for result in self.merged:
+            result.release()
 
 
 @dataclass(eq=False)

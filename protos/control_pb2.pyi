@@ -147,7 +147,7 @@ class Started(_message.Message):
     def __init__(self) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "merge")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -172,6 +172,7 @@ class Work(_message.Message):
     ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    MERGE_FIELD_NUMBER: _ClassVar[int]
     kind: Work.Kind
     round: int
     clients: _containers.RepeatedScalarFieldContainer[str]
@@ -179,7 +180,8 @@ class Work(_message.Message):
     announce: bool
     broadcast: Work.Broadcast
     more: _containers.RepeatedCompositeFieldContainer[Work]
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ...) -> None: ...
+    merge: bool
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., merge: bool = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)

@@ -13,9 +13,11 @@ from typing import NoReturn
 
 import torch
 
+from fedloom.aggregation.pipeline import SpanSum
+from fedloom.algorithm import ClientResult
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.model.devices import claim_device, peak_memory, platform_of
-from fedloom.model.tensors import Recycler, Tensors, aligned
+from fedloom.model.tensors import Recycler, Tensors, aligned, prefixed
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.processes import call_in_main_thread, interruptible
@@ -243,6 +245,7 @@ class Session:
         self._executor, self._channel, self._link, self._states = executor, channel, link, states
         self._work = pb.Work()
         self._memory, self._reported_at = Recycler(), time.monotonic()
+        self._span_memory = Recycler()
 
     def serve(self) -> NoReturn:
         while True:
@@ -257,8 +260,14 @@ class Session:
             executor.message = message
         pieces, results = (work, *work.more), []
         uploads: Tensors = {}
+        span = SpanSum(executor.pipeline, work.round, self._span_memory) if work.merge else None
         for index, piece in enumerate(pieces):
+            piece.announce = work.announce
             result, totals, upload = executor.carry_out(piece, self)
+            if span is not None:
+                trained = (report for report in result.clients if report.outcome == pb.ClientReport.DONE)
+                span.add((ClientResult(r.client, r.examples, r.steps, score=r.score) for r in trained), upload)
+                upload = {}  # the next group's sum can then have its memory
             result.tensors.extend(describe(upload))
             result.totals.CopyFrom(pack_totals(totals))
             results.append(result)
@@ -267,6 +276,9 @@ class Session:
             if totals.stats:
                 uploads[f"stats of {index}"] = joined(totals.stats)
         result = results[0]
+        if span is not None:
+            result.tensors.extend(describe(span.tensors))
+            uploads = prefixed("0", span.tensors) | uploads
         result.more.extend(results[1:])
         result.peak_allocated, result.peak_reserved = peak_memory(executor.model.device)
         self._channel.send(pb.Message(result=result))

@@ -81,5 +81,5 @@ def test_an_empty_client_does_not_lift_the_limit_on_bytes(train, monkeypatch):
     monkeypatch.setattr(Dispatcher, "deliver", lambda *given: sizes.append(len(given[-1])) or deliver(*given))
     monkeypatch.setattr(module, "_BUNDLE_SECONDS", 1e6)
     monkeypatch.setattr(module, "_BUNDLE_BYTES", 3 * 4 * 51)  # the model has 51 parameters
-    train(PLAIN, task={"sizes": [0] + [2] * 19}, rounds=1, eval={"every": 0})
+    train(PLAIN, task={"sizes": [0] + [2] * 19}, rounds=1, eval={"every": 0}, cluster={"group_size": 1})
     assert sizes[:3] == [1, 3, 3]

@@ -12,6 +12,9 @@ from fedloom.config.job import Weighting
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.model.tensors import Recycler, Tensors
 
+#: Values that `merge` takes at once on a CPU, so that they stay in its cache.
+_CACHED = 1 << 16
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -44,6 +47,24 @@ def total(weights: Iterable[Weight]) -> Weight:
     return sum(weights, Weight())
 
 
+def merge(upload: Upload, total: Tensor, tensor: Tensor, share: float) -> None:
+    """Add `tensor` to `total`, in a mean of which it has this `share`, with the same bits on any device.
+
+    `lerp` would not do: whether it rounds between its product and its sum depends on the processor.
+    """
+    if upload.reduce == "sum":
+        total.add_(tensor)
+    elif upload.reduce == "max":
+        torch.maximum(total, tensor, out=total)
+    else:
+        # It starts from the nearer end, as `lerp` does, or a value that hardly counts could round the other away.
+        factor, size = torch.tensor(share if share < 0.5 else share - 1, dtype=total.dtype), len(total)
+        scratch = total.new_empty(min(size, _CACHED if total.is_cpu else _CACHED << 8))
+        for ours, theirs in zip(total.split(len(scratch)), tensor.split(len(scratch)), strict=True):
+            step = torch.sub(theirs, ours, out=scratch[: len(ours)]).mul_(factor)
+            torch.add(ours if share < 0.5 else theirs, step, out=ours)
+
+
 class Fold:
     """A weighted sum is held divided by its weight so far. That takes one pass for each addition and none
     at the end, cannot overflow, and leaves a single client's delta exactly as it was."""
@@ -59,7 +80,5 @@ class Fold:
                 self.tensors[name] = self._memory.empty(name, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
             elif self._uploads[name].reduce == "mean":
                 self.tensors[name].lerp_(tensor, weight / self._weight)
-            elif self._uploads[name].reduce == "sum":
-                self.tensors[name].add_(tensor)
             else:
-                torch.maximum(self.tensors[name], tensor, out=self.tensors[name])
+                merge(self._uploads[name], self.tensors[name], tensor, 1)

@@ -4,13 +4,13 @@ A worker adds up a group of clients and has each stage encode the sum. The maste
 reverse order, and gives it to the aggregator.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Flag, auto
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fedloom.aggregation.mean import Fold, Weight, total, weight_of
+from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config.job import Job, Weighting
@@ -21,6 +21,8 @@ from fedloom.model.seeding import derive
 from fedloom.model.tensors import Recycler, Tensors, is_finite, payload, under
 
 Uploads = dict[str, Upload]
+#: A worker holds a span's sum beside a group's. Past this size, its device may have no room for that.
+_LARGEST_SPAN_SUM = 1 << 30
 
 
 class Need(Flag):
@@ -172,6 +174,19 @@ class Pipeline:
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)
 
+    def group_weight(self, clients: Iterable[ClientResult]) -> Weight:
+        return total(map(self.weight, clients))
+
+    def has_spans(self, round: int) -> bool:
+        """Whether a round's groups are added up span by span. Only the plain mean can do without each one's own."""
+        plain = type(self.aggregator) is Aggregator and not self.stages and self.job.cluster.group_size is None
+        summed = all(upload.reduce != "each" for upload in self.uploads(round).values())
+        return plain and summed and self.wire_bytes(round, 1) <= _LARGEST_SPAN_SUM
+
+    def workers_merge(self, round: int) -> bool:
+        """Whether workers may do that. A time limit or a skipped client must cost one group, and not a span."""
+        return self.job.round.timeout is None and self.job.round.on_error != "skip" and self.has_spans(round)
+
 
 class GroupSum:
     """The worker's half: what it uploads for one group of clients."""
@@ -201,6 +216,24 @@ class GroupSum:
         return tensors
 
 
+class SpanSum:
+    """What a worker uploads for the first groups of a span. The master goes on from there, in `master/spans.py`."""
+
+    def __init__(self, pipeline: Pipeline, round: int, memory: Recycler) -> None:
+        self._pipeline, self._uploads, self._memory = pipeline, pipeline.uploads(round), memory
+        self._weight = Weight()
+        self.tensors: Tensors = {}
+
+    def add(self, clients: Iterable[ClientResult], upload: Tensors) -> None:
+        weight = self._pipeline.group_weight(clients)
+        self._weight += weight
+        for name, tensor in upload.items():
+            if name in self.tensors:
+                merge(self._uploads[name], self.tensors[name], tensor, weight / self._weight)
+            else:
+                self.tensors[name] = self._memory.empty(name, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
 class RoundSum:
     """The master's half: a round's groups, added in their own order."""
 
@@ -222,7 +255,7 @@ class RoundSum:
         for index, client in enumerate(clients if any("/" in name for name in tensors) else ()):
             client.tensors = {name: tensors.pop(f"{index}/{name}").clone() for name in under(str(index), tensors)}
         for _ in range(clients[0].repeats):  # a client that repeats is a group of its own
-            self._pipeline.aggregator.add(tensors, total(map(self._pipeline.weight, clients)))
+            self._pipeline.aggregator.add(tensors, self._pipeline.group_weight(clients))
             tensors = {name: tensor for name, tensor in tensors.items() if self._uploads[name].reduce == "mean"}
         self._clients += clients
         return True

@@ -112,8 +112,8 @@ class ClusterSettings(Section):
     """What carries tensors: `gloo` on a trusted network, `nccl` between GPUs, `rpc` for `torch.distributed.rpc`, and
     `grpc` across firewalls or with TLS."""
     group_size: Count | None = None
-    """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups. The
-    result's last bits depend on it."""
+    """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups, of
+    which a worker uploads several as one. The result's last bits depend on it."""
     loader_workers: Index = 0
     """Processes that load batches for each worker."""
     parallel: Literal["fsdp", "tensor"] | None = None

@@ -86,6 +86,36 @@ def test_gradients_are_clipped_after_a_closure_has_made_them(train, by_name, opt
     assert bits(train(job, task={"name": Closing, "by_name": by_name}).out) == bits(train(job).out)
 
 
+class OwnClosure(fedloom.Algorithm):
+    def step(self, client, batch):
+        def closure():
+            client.optimizer.zero_grad()
+            inputs, labels = batch[0].batch
+            cross_entropy(client.model.module(inputs), labels).backward()
+
+        client.optimizer.step(closure)
+
+
+def test_an_algorithms_own_closure_is_clipped_after_it_has_run(train):
+    job = merged(PLAIN, {"client": {"clip": 0.05, "batch_size": 4}})
+    assert bits(train(job, algorithm=OwnClosure).out) == bits(train(job).out)
+
+
+class Scaling(Plain):
+    def train_client(self, model, client):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), client.lr, fused=True), torch.amp.GradScaler("cpu")
+        for inputs, labels in client.batches():
+            optimizer.zero_grad()
+            scaler.scale(cross_entropy(model(inputs), labels)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
+def test_the_bound_holds_for_gradients_that_a_fused_optimizer_has_yet_to_unscale(train):
+    job = merged(PLAIN, {"client": {"clip": 0.05, "batch_size": 4}})
+    assert_weights(train(job, task={"name": Scaling}), flat(train(job).model))
+
+
 class Derived(torch.optim.SGD):
     def step(self, closure=None):
         return super().step(closure)

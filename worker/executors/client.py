@@ -174,7 +174,7 @@ class LocalClient:
         optimizer.param_groups[0]["lr"] = self.lr
         if self._settings.clip:
             client = weakref.proxy(self)  # a cycle would keep the optimizer's state alive
-            optimizer.register_step_pre_hook(lambda *_: client.clip_once())
+            optimizer.register_step_pre_hook(lambda *call: client.clip_step(*call))
         return optimizer
 
     def _twin(self) -> "LocalClient":
@@ -220,10 +220,25 @@ class LocalClient:
             self.clipped_at = self.steps
         return loss
 
-    def clip_once(self) -> None:
-        """Obey `client.clip` in a step whose gradients did not come from `backward`."""
+    def clip_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A hook before an optimizer's step. It obeys `client.clip` where the gradients do not come from `backward`."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
+        if not callable(closure):
+            self._clip_once(optimizer)
+            return None
+
+        def clipped() -> Any:
+            self.clipped_at = -1  # L-BFGS calls it many times
+            loss = closure()
+            self._clip_once(optimizer)
+            return loss
+
+        return ((optimizer, clipped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": clipped})
+
+    def _clip_once(self, optimizer: Optimizer) -> None:
         if self._settings.clip and self.clipped_at != self.steps:
-            self._clip(self._settings.clip)
+            scale = getattr(optimizer, "grad_scale", None)  # GradScaler leaves a fused optimizer to unscale
+            self._clip(self._settings.clip * (1 if scale is None else float(scale)))
             self.clipped_at = self.steps
 
     def _replay(self, graphs: Graphs, batch: Any) -> Tensor:

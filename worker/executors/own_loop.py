@@ -90,19 +90,7 @@ def _watching_steps(client: LocalClient, tick: Callable[[LocalClient], None]) ->
         if begun or not moves_model(optimizer):
             return None
         begun = True
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
-        if not callable(closure):
-            client.clip_once()
-            return None
-
-        def clipped() -> Any:
-            loss = closure()
-            client.clipped_at = -1  # L-BFGS calls it many times
-            client.clip_once()
-            return loss
-
-        client.clipped_at = client.steps  # the gradients are yet to be made, so client.optimizer's own hook must wait
-        return ((optimizer, clipped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": clipped})
+        return client.clip_step(optimizer, args, kwargs)
 
     def after(optimizer: Optimizer, *_: Any) -> None:
         nonlocal begun

@@ -2,13 +2,11 @@
 
 import contextlib
 import math
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import nn
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.aggregation.pipeline import GroupSum, mismatch
@@ -69,6 +67,25 @@ class Trained(NamedTuple):
     score: float
 
 
+class Member(NamedTuple):
+    """A client of a group, ready to train."""
+
+    client: LocalClient
+    plan: Plan
+    stored: Tensors
+    report: _Report
+
+
+class Group(NamedTuple):
+    """A group in training, and what its clients have given so far."""
+
+    work: pb.Work
+    master: Master
+    result: pb.Result
+    sum: GroupSum
+    totals: Totals
+
+
 class Executor:
     """It lasts from one connection to the next."""
 
@@ -108,24 +125,39 @@ class Executor:
         return self._train_group(work, master) if work.kind == pb.Work.TRAIN else self._evaluate(work, master)
 
     def _train_group(self, work: pb.Work, master: Master) -> Outcome:
-        result, totals, counts = pb.Result(), Totals(), Counter[str]()
-        group = GroupSum(self.pipeline, work.round, len(work.clients), self._memory)
-        for id in work.clients:
-            stored = master.begin(id) if work.announce else {}  # asked for when clients have state, or may hang
-            report = result.clients.add(client=id)
-            with self._guarded(report, f"the client {id!r} in round {work.round}", "client.batch_size"):
-                data = self.served.data(id)
-                if not len(data):  # type: ignore[arg-type]
-                    report.outcome = _Report.EMPTY
-                    continue
+        uploads = GroupSum(self.pipeline, work.round, len(work.clients), self._memory)
+        self._train_members(group := Group(work, master, pb.Result(), uploads, Totals()))
+        return Outcome(group.result, group.totals, uploads.encode())
+
+    def _train_members(self, group: Group) -> None:
+        for id in group.work.clients:
+            if member := self._enrol(id, group):
+                self._train_alone(member, group)
+            del member  # with its optimizer, before the next one is made
+
+    def _enrol(self, id: str, group: Group) -> Member | None:
+        """None for a client that has no examples, or that is skipped for an error."""
+        work, master = group.work, group.master
+        stored = master.begin(id) if work.announce else {}  # asked for when clients have state, or may hang
+        with self._training(report := group.result.clients.add(client=id), group):
+            if len(data := self.served.data(id)):  # type: ignore[arg-type]
                 plan = self._plan(work.round, id, data, int(stored.get(POSITION, 0)))
-                client = self._client(data, plan, master)
-                if own := self._hand_in(client, self._train(client, plan, stored, master), report, group, master):
-                    totals.add(own)
-                    counts.update(client.counts)
-                del client  # with its optimizer, before the next one is made
-        result.counts.update(counts)
-        return Outcome(result, totals, group.encode())
+                return Member(self._client(data, plan, master), plan, stored, report)
+            report.outcome = _Report.EMPTY
+        return None
+
+    def _training(self, report: _Report, group: Group) -> contextlib.AbstractContextManager[None]:
+        return self._guarded(report, f"the client {report.client!r} in round {group.work.round}", "client.batch_size")
+
+    def _train_alone(self, member: Member, group: Group) -> None:
+        with self._training(member.report, group):
+            self._add(member, self._train(member.client, member.plan, member.stored, group.master), group)
+
+    def _add(self, member: Member, trained: Trained, group: Group) -> None:
+        if own := self._hand_in(member.client, trained, member.report, group.sum, group.master):
+            group.totals.add(own)
+            for name, count in member.client.counts.items():
+                group.result.counts[name] += count
 
     def _plan(self, round: int, client: str, data: object, position: int) -> Plan:
         return self._resident.plan(round, client, data, position)
@@ -142,9 +174,7 @@ class Executor:
         seed_all(plan.seed, self.model.device)
         self._load_global()
         self.personal.load_local(stored)
-        # train() sets each attribute the slow way, so it is skipped where it could change nothing.
-        if not all(part.training and type(part).train is nn.Module.train for part in module.modules()):
-            module.train()
+        self.model.set_training(True)
         client.state = under("algorithm", stored)
         versions = {name: torch_private.version(tensor) for name, tensor in client.message.items()}
         with tolerate_single_values(module) if plan.has_single() else contextlib.nullcontext():
@@ -156,6 +186,10 @@ class Executor:
             optimizer = self._optimizer_state.export(client)
             upload = {name: tensor.detach() for name, tensor in algorithm.upload(client).items()}
         _check_conduct(algorithm, client, versions)
+        return self._trained(client, plan, upload, optimizer, master)
+
+    def _trained(self, client: LocalClient, plan: Plan, upload: Tensors, optimizer: Tensors, master: Master) -> Trained:
+        """The resident model must hold the client's trained weights."""
         for part in self.pipeline.parts:
             part.check_upload(client, upload)
         state = prefixed("algorithm", client.state) | self.personal.local_state()

@@ -146,6 +146,11 @@ class FlatModel:
             parameter.grad, parameter.requires_grad = None, flag
         self._side_effects.clear()
 
+    def set_training(self, mode: bool) -> None:
+        # train() sets each attribute the slow way, so it is skipped where it could change nothing.
+        if not all(part.training == mode and type(part).train is nn.Module.train for part in self.module.modules()):
+            self.module.train(mode)
+
     def changes(self, start: Mapping[str, Tensor]) -> Tensors:
         """What a client uploads for each segment, given the weights that it loaded."""
         self._side_effects.check()

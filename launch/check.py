@@ -111,16 +111,22 @@ def _test_text(executor: Executor) -> str:
 
 
 def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: int) -> str:
-    cohort = job.cohort_size(len(executor.served.ids))
+    cohort = job.asynchronous.buffer if job.asynchronous else job.cohort_size(len(executor.served.ids))
+    key = "asynchronous.buffer" if job.asynchronous else "clients_per_round"
     if cohort > len(executor.served.ids):
-        return f"clients_per_round is {cohort}, so other workers must bring more clients"
-    groups = [clients for _, clients in cut({0: executor.served.ids[:cohort]}, pipeline.group_size)]
+        return f"{key} is {cohort}, so other workers must bring more clients"
+    groups = [
+        clients for _, clients in cut({0: executor.served.ids[:cohort]}, 1 if job.asynchronous else pipeline.group_size)
+    ]
     uploads = len(span_sizes(len(groups))) if pipeline.workers_merge(1) else len(groups)
     up = sum(pipeline.wire_bytes(1, len(clients)) for clients in groups[:uploads]) + cohort * state_bytes
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
     added = [upload for name, upload in pipeline.uploads(1).items() if name not in pipeline.algorithm.uploads()]
     message = payload(executor.message) + max((upload.size * upload.dtype.itemsize for upload in added), default=0)
-    down = min(max(1, job.cluster.workers), len(groups)) * message + cohort * state_bytes
+    # In a buffered round, nearly every client may have a version of its own.
+    down = (
+        cohort if job.asynchronous else min(max(1, job.cluster.workers), len(groups))
+    ) * message + cohort * state_bytes
     limit = "at most " if any(upload.reduce == "each" for upload in pipeline.uploads(1).values()) else ""
     limit = "at least " if uploads < len(groups) and job.cluster.workers > 2 else limit  # they split some spans
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"

@@ -39,6 +39,8 @@ class Admission:
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
         settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
         settings["log"].pop("trackers", None)  # they may name code to import
+        settings["simulate"] = None  # it may name a file, as a replay does
+        settings["asynchronous"] = settings["asynchronous"] and settings["asynchronous"] | {"replay": None}
         self._settings = json.dumps({key: value for key, value in settings.items() if key not in ("out", "init")})
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)

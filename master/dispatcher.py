@@ -32,6 +32,8 @@ _MERGED_SECONDS = 60.0
 #: Over a shorter time, a worker may seem slow by chance.
 _NOISE_SECONDS = 2.0
 _REMIND_SECONDS = 60.0
+#: Added to a request's number, to put it behind all others.
+_BACKGROUND = 1 << 60
 
 Arguments = ParamSpec("Arguments")
 #: A worker's next bundle. An empty one says that it is disconnected.
@@ -169,12 +171,13 @@ class Dispatcher:
     @_event
     def post(self, request: Request, count: int, timed: bool = False) -> None:
         """Let workers start on the request's first `count` pieces. The groups of a span are one piece here."""
-        state = self._open.setdefault(request, _Open(next(self._numbers), set(request.work)))
+        number = next(self._numbers) + _BACKGROUND * request.background
+        state = self._open.setdefault(request, _Open(number, set(request.work)))
         ends = [0, *(place for place, work in enumerate(request.work, 1) if not work.after)]
         for place in range(state.posted, ends[min(count, len(ends) - 1)]):
             self._queue(_Ticket(state.number, place, request))
             state.posted += 1
-        for work in request.work[:1]:
+        for work in () if request.background else request.work[:1]:
             work.due = True
         if timed and request.timeout:
             state.deadline = time.monotonic() + request.timeout

@@ -99,6 +99,7 @@ class Driver(ABC):
         if not round:
             line |= {"seconds": 0.0} | dict.fromkeys(SUMS, 0)
             line |= self._pipeline.aggregator.opening_line()
+            line |= {"simulated_seconds": 0.0} if self._job.simulate else {}
         last = round == self._job.rounds or self._pipeline.aggregator.exhausted(self._server, round + 1)
         if due := every and (round % every == 0 or last):
             begun = self._evaluate(line, None if last else meanwhile)
@@ -141,6 +142,8 @@ class Driver(ABC):
         entering = roster.enter(round)
         if roster.clients(round) is not self._clients:
             self._publish()  # a broadcast may depend on the roster
+        if self._run.clock:
+            self._run.clock.prepare(round, roster.clients(round))
         if entering and round > 1:
             self._server.log["new_clients"] = count = sum(len(site.ids) for site in entering)
             log.info("%d new clients enter at round %d", count, round)

@@ -10,6 +10,7 @@ from typing import Any
 from fedloom.errors import FedloomError, InputError, Interrupted, StoppedError, explain
 from fedloom.evaluation.history import SECTIONS, Line
 from fedloom.master.admission import Admission
+from fedloom.master.buffered import Buffered
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
 from fedloom.master.membership import Retired, Worker
@@ -34,7 +35,7 @@ class Master:
         self.dispatcher, self.halt = dispatcher, halt
         self._admission = Admission(run.program, run.model, run.roster, run.progress.name)
         self._staging = Staging(run.folder.scratch)
-        self._driver = Rounds(run, dispatcher, halt, on_line)
+        self._driver = (Buffered if run.job.asynchronous else Rounds)(run, dispatcher, halt, on_line)
         self._sessions: set[threading.Thread] = set()
         #: Once training has begun, even a launched worker that cannot join no longer ends the run.
         self.begun = False
@@ -85,6 +86,9 @@ class Master:
 
     def _check_cohort(self, clients: int) -> None:
         cohort, minimum = self._job.cohort_size(clients), self._job.round.min_clients or 0
+        for key in ("buffer", "concurrency"):
+            if (count := getattr(self._job.asynchronous, key, 0) or 0) > clients:
+                raise InputError(f"asynchronous.{key} is {count}, but the workers hold {clients} clients. Lower it.")
         if cohort > clients:
             raise InputError(
                 f"clients_per_round is {cohort}, but the workers hold {clients} clients. "

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedloom.errors import user_code
+from fedloom.master.clock import Lap
 from fedloom.master.dispatcher import Obsolete
 from fedloom.master.driver import Driver
 from fedloom.master.spans import SumOfSpans, in_spans
@@ -31,6 +32,8 @@ class Cohort(NamedTuple):
     request: Request
     #: How often each client was selected.
     repeats: Counter[str]
+    #: With `simulate`: how long the round takes, and who has dropped out of it.
+    lap: Lap | None
 
 
 class Rounds(Driver):
@@ -62,6 +65,7 @@ class Rounds(Driver):
         self._let_sites_in(round)
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))
+        lap = self._run.clock.lap(round, repeats) if self._run.clock else None
         # A client that repeats needs a sum of its own, and one that has hung must not hold up others again.
         # These go last, in the order of how often they have hung.
         apart = {client: 0 for client, times in repeats.items() if times > 1} | self._dispatcher.overdue(pb.Work.TRAIN)
@@ -74,9 +78,9 @@ class Rounds(Driver):
             for site, clients in cut_apart(roster.by_site(sorted(repeats), round), apart, pipeline.group_size)
         ]
         work = in_spans(work, pipeline, apart)
-        return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats)
+        return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats, lap)
 
-    def _train_round(self, round: int, request: Request, repeats: Counter[str]) -> None:
+    def _train_round(self, round: int, request: Request, repeats: Counter[str], lap: Lap | None) -> None:
         run, pipeline, server = self._run, self._pipeline, self._server
         total, tally = SumOfSpans(pipeline, round), Tally(self._job, round, self._known_empty)
         states: dict[str, Path] = {}
@@ -104,7 +108,10 @@ class Rounds(Driver):
         self._restarts = 0
         tally.close(len(repeats), missing)
         tally.refuse_futility(self._progress, len(server.clients), pipeline.private)
-        self._step_and_commit(round, total, tally.line(run.metrics, sum(self.version.sent)), states)
+        line = tally.line(run.metrics, sum(self.version.sent))
+        if lap:
+            lap.note(line, self._progress.simulated_seconds)
+        self._step_and_commit(round, total, line, states)
 
     def _begin_early(self, round: int) -> Future[Cohort]:
         """Let the workers train while the master evaluates. Nothing counts, or fails, unless the run gets there."""

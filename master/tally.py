@@ -152,7 +152,7 @@ def breakdown(parts: Mapping[str, float], seconds: float) -> Line:
 
 def with_log(line: Line, added: Mapping[str, Any]) -> Line:
     """The line with what the algorithm has put in `server.log`, as JSON data."""
-    if taken := sorted(added.keys() & {*RESERVED, *SECTIONS}):
+    if taken := sorted(added.keys() & {*RESERVED, *SECTIONS, *(line.keys() & {"staleness", "simulated_seconds"})}):
         raise InputError(f"server.log[{taken[0]!r}] would replace a figure of the metrics line. Choose another name.")
     try:
         return line | json.loads(json.dumps(added, default=lambda value: value.tolist()))

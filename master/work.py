@@ -133,5 +133,7 @@ class Request:
     enough: int = 0
     #: Asked now and then while the driver waits. If it gives something, the request is given up.
     obsolete: Callable[[], object] = tuple
+    #: Whether it is one of many. Other requests then go first, and its results count as early until they are collected.
+    background: bool = False
     #: From the dispatcher to the driver: each piece with its result, or with None if the limit left it out.
     answers: queue.SimpleQueue[tuple[Work, Result | None]] = field(default_factory=queue.SimpleQueue)

@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "tasks": BASE | {"datasets", "evaluation"},
     "stats": BASE | {"tasks"},
     "transport": BASE | {"evaluation", "protos"},
-    "master": ENGINE,
+    "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
     "federation": ENGINE | {"tasks", "stats", "master", "worker"},
     "report": BASE | {"evaluation", "tracker"},

@@ -58,6 +58,8 @@ class Progress:
     trained: bool = True
     idle_rounds: int = 0
     failing: list[str] = field(default_factory=list)
+    #: With `simulate`: the time at the end of the round.
+    simulated_seconds: float = 0.0
 
 
 class Checkpoints:

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from fedloom.errors import FedloomError, InputError
+from fedloom.master.store.arrivals import ARRIVALS
 from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
 from fedloom.system.files import write_file, writing
@@ -19,6 +20,7 @@ _STORED = (
     "clients",
     "best",
     "sites",
+    "versions",
     "roster.json",
     "model.json",
     "start.safetensors",
@@ -36,7 +38,7 @@ class RunFolder:
         self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
         self.scratch = path / ".scratch"
-        others = (path / name for name in ("privacy", RETIRED, "tensorboard", "comet/experiment.json"))
+        others = (path / name for name in ("privacy", RETIRED, ARRIVALS, "tensorboard", "comet/experiment.json"))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
         foreign = [found for found in (self.job, *self._results) if os.path.exists(found)]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -21,9 +21,11 @@ from fedloom.evaluation.direction import say_guess
 from fedloom.evaluation.history import Line, read_history
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.evaluation.stopping import Monitor, check_settings
+from fedloom.master.clock import Clock
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.membership import Roster
 from fedloom.master.sizes import Sizes
+from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints, Progress
 from fedloom.master.store.client_states import ClientStates
@@ -47,6 +49,7 @@ class Run:
         """Checks all that it can before it changes a stored run."""
         job = program.job
         check_settings(job)
+        check_replay(job)
         configure_torch(job)
         self.task = program.build_task()
         with user_code("the task's metrics()"):
@@ -70,6 +73,10 @@ class Run:
         self.roster = Roster(folder.path)
         sizes = Sizes(self.roster, job, self.pipeline.private, dispatcher)
         self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.of_round)
+        # Privacy can allow it the sizes, since a synchronous round's model does not depend on its time.
+        self.clock = Clock(job, Sizes(self.roster, job, False, dispatcher).of_round) if job.simulate else None
+        #: Gives the driver's own files that a checkpoint taken now must flush to disk.
+        self.also_needed: Callable[[], list[Path]] = list
         self.monitor = Monitor(job, self.pipeline.private)
         self._best = BestModel(folder.best, folder.checkpoints / "best")
         _check_schedules(job, stored)
@@ -193,6 +200,8 @@ class Run:
         best = self._best.needed(self.checkpoints.rounds) if self.pipeline.own_models else []
         self.states.commit(round, states, [*self.checkpoints.rounds, *best])
         self.progress.round, self.progress.unfinished = round, line
+        if self.clock:
+            self.progress.simulated_seconds = line["simulated_seconds"]
         self.folder.model.unlink(missing_ok=True)  # of the round at which the run had finished before
 
     def record(self, line: Line) -> None:
@@ -226,7 +235,7 @@ class Run:
         self.folder.check()
         progress = self.progress
         progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
-        self.checkpoints.save(progress, self.server.snapshot(), [self.folder.metrics], wait)
+        self.checkpoints.save(progress, self.server.snapshot(), [self.folder.metrics, *self.also_needed()], wait)
         if wait or len(progress.client_sizes) != self._sizes_written:
             write_file(self.folder.clients, [json.dumps(progress.client_sizes, sort_keys=True).encode()])
             self._sizes_written = len(progress.client_sizes)
@@ -267,6 +276,7 @@ def _check_schedules(job: Job, stored: Progress | None) -> None:
 def file_checksums(program: Program) -> dict[str, int]:
     init = program.job.init and model_file(program.job.init)
     files = {"task": program.task.source, "algorithm": program.algorithm.source, "init": init}
+    files["simulate.seconds"] = program.job.simulate.seconds.file if program.job.simulate else None
     return {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
 
 

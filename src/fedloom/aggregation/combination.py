@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fedloom.aggregation.clipping import Clip
 from fedloom.aggregation.pipeline import Need, Pipeline, Stage
 from fedloom.aggregation.privacy import NoisyMean
+from fedloom.aggregation.staleness import Discount
 from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.config.training import AGGREGATORS, COMPRESSIONS
@@ -19,7 +20,8 @@ _OF_CLIENTS = ("train.", "validation.", "personal.")
 
 def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
     aggregator = pkgutil.resolve_name(AGGREGATORS[job.server.aggregate.name])
-    stages: list[Stage] = [Clip(job)] if job.server.clip else []
+    stages: list[Stage] = [Discount(job)] if job.asynchronous else []
+    stages += [Clip(job)] if job.server.clip else []
     if job.compression is not None:
         stages.append(pkgutil.resolve_name(COMPRESSIONS[job.compression])(job))
     return Pipeline(algorithm, layout, stages, NoisyMean(job) if job.privacy else aggregator(job))

@@ -36,7 +36,9 @@ class Krum(_ByDistance):
     """The mean of the `keep` deltas that lie nearest to their neighbours."""
 
     def check(self, algorithm: Algorithm) -> None:
-        if isinstance(self.job.clients_per_round, int) and type(algorithm).select is Algorithm.select:
+        if self.job.asynchronous:
+            self._refuse_too_few(self.job.asynchronous.buffer)
+        elif isinstance(self.job.clients_per_round, int) and type(algorithm).select is Algorithm.select:
             self._refuse_too_few(self.job.clients_per_round)
 
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
@@ -48,9 +50,10 @@ class Krum(_ByDistance):
     def _refuse_too_few(self, cohort: int) -> None:
         if self._limits(cohort) != (wanted := self._wanted) or cohort < 3:
             bad, keep = wanted
+            key = "asynchronous.buffer" if self.job.asynchronous else "clients_per_round"
             raise InputError(
                 f"server.aggregate: krum with bad_clients: {bad} and keep: {keep} needs a cohort of "
-                f"{max(2 * bad + 3, bad + keep)}, and has {cohort}. Raise clients_per_round, or lower those keys."
+                f"{max(2 * bad + 3, bad + keep)}, and has {cohort}. Raise {key}, or lower those keys."
             )
 
     @property

@@ -16,6 +16,7 @@ from fedloom.config.run import (
 )
 from fedloom.config.run import Tls as Tls
 from fedloom.config.section import Index, Named, Section
+from fedloom.config.timing import Asynchronous, Simulate
 from fedloom.config.training import COMPRESSIONS, ClientSettings, Privacy, ServerSettings
 from fedloom.config.training import Aggregate as Aggregate
 from fedloom.config.training import ClientOptimizer as ClientOptimizer
@@ -53,6 +54,10 @@ class Job(Section):
     """Client-level differential privacy. Needs the `dp` extra."""
     compression: Literal[*COMPRESSIONS] | None = None  # type: ignore[valid-type]
     """`int8` uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
+    asynchronous: Asynchronous | None = None
+    """Buffered rounds (FedBuff), which do not wait for the slowest client."""
+    simulate: Simulate | None = None
+    """Gives each client a speed on a simulated clock, and lets it drop out."""
     eval: EvalSettings = EvalSettings()
     """Evaluation of the global model, on test data and on the clients' validation data."""
     stop: StopSettings = StopSettings()
@@ -88,6 +93,9 @@ class Job(Section):
         return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
 
     def cohort_size(self, roster_size: int) -> int:
+        """The clients that train at once."""
+        if self.asynchronous and self.asynchronous.concurrency:
+            return self.asynchronous.concurrency
         if isinstance(self.clients_per_round, int):
             return self.clients_per_round
         return max(1, round(self.clients_per_round * roster_size))
@@ -105,6 +113,8 @@ FREE_KEYS = (
         "log",
         "client.schedule.rounds",
         "server.schedule.rounds",
+        "asynchronous.replay",
+        "simulate.seconds.file",
     ),
     *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in ("threads", "group_size")),
 )

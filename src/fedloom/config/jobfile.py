@@ -16,7 +16,15 @@ from fedloom.errors import InputError
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_PATH_KEYS = ("out", "init", "cluster.site_dir", "cluster.tls.ca", "cluster.tls.cert", "cluster.tls.key")
+_PATH_KEYS: tuple[str, ...] = (
+    "out",
+    "init",
+    "cluster.site_dir",
+    "cluster.tls.ca",
+    "cluster.tls.cert",
+    "cluster.tls.key",
+)
+_PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
 _MAX_PATH_BYTES = 4096
 _EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 

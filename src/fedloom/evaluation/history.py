@@ -26,12 +26,13 @@ RESERVED = {
     "spread",
 }
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
-_OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise"}
+_OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise", "simulated_seconds"}
 
 
 def logged(line: Line) -> Line:
     """What the algorithm has put in `server.log`."""
-    return {key: value for key, value in line.items() if key not in _OURS}
+    buffered = isinstance(ages := line.get("staleness"), dict) and ages.keys() == {"mean", "max"}
+    return {key: value for key, value in line.items() if key not in _OURS and not (buffered and key == "staleness")}
 
 
 def read_history(path: Path) -> Iterator[Line]:

@@ -1,0 +1,126 @@
+"""`arrivals.jsonl`: which deltas made each buffered round. A resume and a replay follow it."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field
+
+from fedloom.config import yamlfile
+from fedloom.config.job import Job
+from fedloom.errors import InputError
+from fedloom.system.files import seal, writing
+
+ARRIVALS = "arrivals.jsonl"
+_MAX_LINE_BYTES = 256 << 20
+
+
+class Trip(NamedTuple):
+    """One client's training, from when it is sampled."""
+
+    #: The round in which it began, and so the version that it trains on.
+    round: int
+    number: int
+    #: On the simulated clock: when it ends, and whether the client then drops out.
+    ends: float
+    drops: bool
+
+
+class Arrivals(BaseModel):
+    """One round. With all earlier ones, it tells which clients are still training."""
+
+    round: int
+    #: In the order of their arrival, each with the round in which it began.
+    arrived: dict[str, int] = Field(default_factory=dict)
+    #: The clients that were given up, each with the reason.
+    left_out: dict[str, str] = Field(default_factory=dict)
+    #: Those that began in this round, and still train at its end.
+    began: dict[str, Trip] = Field(default_factory=dict)
+    #: The trips so far, and the simulated time.
+    trips: int = 0
+    seconds: float = 0.0
+
+
+def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:
+    """The rounds up to the first that is not whole, each with the place in the file where it ends."""
+    try:
+        with path.open("rb") as file:
+            for round in count(1):
+                content = json.loads(text := file.readline(_MAX_LINE_BYTES))
+                if content.pop("crc") != seal(content) or content["round"] != round or not text.endswith(b"\n"):
+                    return
+                yield Arrivals.model_validate(content), file.tell()
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def check_replay(job: Job) -> None:
+    """Before the run folder is touched."""
+    if not (job.asynchronous and (source := job.asynchronous.replay)):
+        return
+    if source == job.out:
+        raise InputError("asynchronous.replay names this run's own folder. Choose another 'out'.")
+    if not ((source / "job.yaml").is_file() and next(_read(source / ARRIVALS), None)):
+        raise InputError(
+            f"asynchronous.replay: {source} has no round in {ARRIVALS}. Name an asynchronous run's folder."
+        )
+    theirs = yamlfile.read(source / "job.yaml")
+    settings = theirs.get("asynchronous") if isinstance(theirs, dict) else None
+    for key in ("buffer", "concurrency", "max_staleness"):
+        if (ours := getattr(job.asynchronous, key)) != (
+            was := settings.get(key) if isinstance(settings, dict) else "?"
+        ):
+            raise InputError(
+                f"asynchronous.{key} is {ours}, but the arrivals in {source} were made with {was}. Set it to that."
+            )
+
+
+class ArrivalsFile:
+    def __init__(self, run: Path, replay: Path | None) -> None:
+        self.path, self._replay = run / ARRIVALS, replay
+        self._upcoming: Arrivals | None = None
+
+    def rewind(self, done: int) -> Iterator[Arrivals]:
+        """Gives the first `done` rounds. After that, `upcoming` goes on from there."""
+        self._own, self._end = _read(self.path), 0
+        self._source = _read(self._replay / ARRIVALS) if self._replay else None
+        for round in range(1, done + 1):
+            arrivals, self._end = next(self._own, (None, 0))
+            if arrivals is None:
+                raise InputError(
+                    f"{self.path} is damaged at round {round}. Restore it, or start again with --overwrite."
+                )
+            if self._source and arrivals != next(self._source, [None])[0]:
+                raise InputError(
+                    f"asynchronous.replay: round {round} of {self._replay} is not the one that this run has made. "
+                    "Name the run that it began with, or start again with --overwrite."
+                )
+            yield arrivals
+
+    def upcoming(self, round: int) -> Arrivals | None:
+        """The next round, if it has been decided: by the run that is replayed, or by this one before a crash."""
+        self._upcoming, self._upcoming_end = next(self._source or self._own, (None, 0))
+        if self._source and self._upcoming is None:
+            raise InputError(
+                f"asynchronous.replay: the arrivals of {self._replay} end, or are damaged, after round {round - 1}. "
+                f"Set rounds={round - 1} to finish there, or remove the key to go on with real arrivals."
+            )
+        return self._upcoming
+
+    def write(self, arrivals: Arrivals, durably: bool) -> None:
+        """Make this the next round. If it is not the one that the file has there, all later ones go too."""
+        if arrivals is self._upcoming and not self._source:
+            self._end = self._upcoming_end
+            return
+        content, self._own = arrivals.model_dump(mode="json"), iter(())
+        with writing(self.path), self.path.open("ab") as file:
+            file.truncate(self._end)
+            self._end += file.write(json.dumps(content | {"crc": seal(content)}).encode() + b"\n")
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())

@@ -70,10 +70,11 @@ class Session:
         summed = [sum(report.outcome == _Report.DONE for report in part.clients) for part in parts]
         if merged:
             summed, first.merged = [sum(summed), *[0] * len(message.more)], results[1:]
-        for result, part, clients in zip(results, parts, summed, strict=True):
-            self._receive_result(part, result, clients if result.work.kind == pb.Work.TRAIN else 0)
-            if merged and result.raised:
-                raise Faulty("it skipped a client, which the job does not allow")
+        with self.link.tensors_of(message) as link:
+            for result, part, clients in zip(results, parts, summed, strict=True):
+                self._receive_result(part, result, clients if result.work.kind == pb.Work.TRAIN else 0, link)
+        if merged and any(result.raised for result in results):
+            raise Faulty("it skipped a client, which the job does not allow")
         first.seconds = {"download": sent - began, "training": done - sent, "upload": time.monotonic() - done}
 
     def _send_work(self, bundle: list[Work], merged: bool) -> None:
@@ -84,9 +85,10 @@ class Session:
         message.announce = first.stateful or first.losses > 0 or self.pipeline.job.round.timeout is not None
         if new := self._version != version.number and first.kind != pb.Work.COUNT:
             message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
+            rest = self.link.enclose(version.tensors, message)
         self.worker.channel.send(pb.Message(work=message))
         if new:
-            self.link.send(version.tensors)
+            self.link.send(rest)
             self._version = version.number
             version.sent.append(payload(version.tensors))
 
@@ -140,11 +142,11 @@ class Session:
         result.states[state.client] = self.states.receive(self.link, specs)
         result.bytes_up += 0 if self._at_site else payload(specs)
 
-    def _receive_result(self, message: pb.Result, result: Result, summed: int) -> None:
+    def _receive_result(self, message: pb.Result, result: Result, summed: int, link: Link) -> None:
         if specs := self._check(message, result, summed):
-            result.upload = Staged(self.staging, specs, self.link, result.work.due)
+            result.upload = Staged(self.staging, specs, link, result.work.due)
             result.bytes_up += payload(specs)
-        result.message, result.totals = message, read_totals(message.totals, self.link.receive)
+        result.message, result.totals = message, read_totals(message.totals, link.receive)
 
     def _check(self, message: pb.Result, result: Result, summed: int) -> dict[str, Spec]:
         """Gives the tensors that will follow."""

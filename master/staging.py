@@ -66,9 +66,11 @@ class Staged:
         self._size = sum(map(_padded, specs.values()))
         self._buffer = staging.take(self._size, due)
         self._path: Path | None = None
+        self._tensors: Tensors = {}
         try:
             if self._buffer is not None:
-                link.receive(self._views(self._buffer))
+                self._tensors = self._views(self._buffer)
+                link.receive(self._tensors)
                 return
             # Closed at once, since a straggler can keep thousands waiting.
             with writing(staging.scratch), tempfile.NamedTemporaryFile(dir=staging.scratch, delete=False) as file:
@@ -91,13 +93,12 @@ class Staged:
     def tensors(self) -> Tensors:
         if self._buffer is None:
             self._buffer, self._due = self._staging.take(self._size, due=True), True
-        assert self._buffer is not None
-        views = self._views(self._buffer)
-        if self._path is not None:
+            assert self._buffer is not None and self._path is not None
+            self._tensors = self._views(self._buffer)
             with self._path.open("rb") as file:
-                for view in views.values():
+                for view in self._tensors.values():
                     file.readinto(memory_of(view))
-        return views
+        return dict(self._tensors)
 
     def parts(self) -> Iterator[tuple[str, slice, Tensor]]:
         """Its flat tensors, or stretches of them, without taking a buffer. Each is valid until the next."""
@@ -124,4 +125,4 @@ class Staged:
             self._staging.give_back(self._buffer, self._due)
         if self._path is not None:
             self._path.unlink(missing_ok=True)
-        self._buffer = self._path = None
+        self._buffer, self._path, self._tensors = None, None, {}

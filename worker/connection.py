@@ -256,7 +256,8 @@ class Session:
         if work.HasField("broadcast"):
             executor.message, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
             message = {name: self._memory.empty(name, s.shape, s.dtype, executor.inbox) for name, s in specs.items()}
-            self._link.receive(message)
+            with self._link.tensors_of(work) as link:
+                link.receive(message)
             executor.message = message
         pieces, results = (work, *work.more), []
         uploads: Tensors = {}
@@ -281,8 +282,9 @@ class Session:
             uploads = prefixed("0", span.tensors) | uploads
         result.more.extend(results[1:])
         result.peak_allocated, result.peak_reserved = peak_memory(executor.model.device)
+        rest = self._link.enclose(uploads, result)
         self._channel.send(pb.Message(result=result))
-        self._link.send(uploads)
+        self._link.send(rest)
 
     def tick(self) -> None:
         if self._channel.closed:

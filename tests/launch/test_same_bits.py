@@ -1,6 +1,6 @@
 import pytest
 
-from support.jobs import FRAGILE, bits, results, write_job
+from support.jobs import FRAGILE, bits, merged, results, write_job
 
 
 @pytest.mark.parametrize(
@@ -16,8 +16,9 @@ from support.jobs import FRAGILE, bits, results, write_job
     ],
 )
 def test_same_bits_and_metrics_as_in_one_process(cli, train, tmp_path, overrides):
-    alone = train(FRAGILE, cluster={"workers": 0})
-    cli("run", write_job(tmp_path, FRAGILE), *overrides.split(), env={"OMP_NUM_THREADS": "2"})
+    job = merged(FRAGILE, {"task": {"hidden": 2000}} if "transport" in overrides else {})  # too large for a message
+    alone = train(job, cluster={"workers": 0})
+    cli("run", write_job(tmp_path, job), *overrides.split(), env={"OMP_NUM_THREADS": "2"})
     assert bits(tmp_path / "run") == bits(alone.out)
     assert results(tmp_path / "run") == results(alone.out)
 

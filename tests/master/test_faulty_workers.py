@@ -16,6 +16,8 @@ REFUSALS = {
     "loss": "loss is not finite",
     "client": "other clients than it was given",
     "more": "other clients than it was given",
+    "short": "encloses fewer bytes",
+    "long": "encloses more bytes",
     "nan": "its update is not finite",
     "state": "no safetensors file",
     "nan state": "state that is not finite",

@@ -4,6 +4,7 @@ import math
 import os
 
 from fedloom.protos import control_pb2 as pb
+from fedloom.transport import link
 from fedloom.transport.control import DialedChannel
 from fedloom.transport.link import Link
 from fedloom.transport.pacing import MAX_MESSAGE_BYTES
@@ -11,6 +12,8 @@ from support.tasks import Fragile
 
 LIE = os.environ.get("LIE")
 _send, _send_tensors = DialedChannel.send, Link.send
+if LIE == "nan":
+    link.ENCLOSED_BYTES = 0
 
 
 def _change_result(result):
@@ -31,6 +34,8 @@ def _change_result(result):
         report.client = "stranger"
     elif LIE == "stats":
         result.totals.stats.add(name="huge", dtype="F64", shape=[1 << 40])
+    elif LIE in ("short", "long"):
+        result.enclosed = result.enclosed[:-1] if LIE == "short" else result.enclosed + b"x"
     elif LIE == "more":
         result.more.add()
     elif LIE == "oversized":

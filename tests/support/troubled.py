@@ -17,13 +17,14 @@ from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.store import checkpoints
 from fedloom.master.store.client_states import ClientStates
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport import rpc_link
+from fedloom.transport import link, rpc_link
 from fedloom.transport.control import DialedChannel
 from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import StreamLink
 from support.tasks import Augmented, Fragile
 
 now = {"round": 0, "uploading": False}
+link.ENCLOSED_BYTES = 0  # or these small models would never cross a link
 
 
 def _claim(phase, client, round):

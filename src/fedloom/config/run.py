@@ -110,7 +110,7 @@ class ClusterSettings(Section):
     turn."""
     transport: Literal["gloo", "nccl", "rpc", "grpc"] = "gloo"
     """What carries tensors: `gloo` on a trusted network, `nccl` between GPUs, `rpc` for `torch.distributed.rpc`, and
-    `grpc` across firewalls or with TLS."""
+    `grpc` across firewalls or with TLS. A model of up to 64 KiB travels inside the control messages."""
     group_size: Count | None = None
     """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups, of
     which a worker uploads several as one. The result's last bits depend on it."""

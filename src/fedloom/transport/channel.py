@@ -42,6 +42,8 @@ class Channel(ABC):
     party = ""
     #: Whether the worker said that it was leaving.
     left = False
+    #: Whether a message may have small tensors inside it. Not where each tensor's bytes are accounted for.
+    encloses = False
 
     def __init__(self) -> None:
         self.closed = False
@@ -134,6 +136,7 @@ class Outbox(Generic[Item]):
 class MemoryChannel(Channel):
     """One end of a stream inside one process."""
 
+    encloses = True
     _other: "MemoryChannel"
 
     def __init__(self) -> None:

@@ -59,7 +59,9 @@ def _own_address(transport: str, channel: Channel, store: ChannelStore, rank: in
 def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     """Raises `Faulty` when both ends are alive but cannot connect."""
     link = StreamLink(channel) if admit.transport == "grpc" else _connect(admit, channel, rank, device, cluster)
-    return PinnedLink(link, device) if device.type == "cuda" and admit.transport != "nccl" else link
+    link = PinnedLink(link, device) if device.type == "cuda" and admit.transport != "nccl" else link
+    link.encloses = channel.encloses
+    return link
 
 
 def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:

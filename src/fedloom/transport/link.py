@@ -3,15 +3,19 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from fedloom.model.tensors import as_bytes, memory_of
+from fedloom.model.tensors import as_bytes, memory_of, payload
+from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Faulty
 
 CHUNK_BYTES = 4 << 20
+#: Up to this size, a copy into the message costs less than waking the link's threads at both ends.
+ENCLOSED_BYTES = 64 << 10
 
 
 class Link(ABC):
@@ -19,6 +23,9 @@ class Link(ABC):
 
     Both ends cut a tensor at the same places, so either may stream it to or from a file.
     """
+
+    #: Whether small tensors may travel inside their message instead.
+    encloses = False
 
     @abstractmethod
     def _send(self, chunks: list[Tensor]) -> None: ...
@@ -35,6 +42,23 @@ class Link(ABC):
     def receive(self, tensors: Mapping[str, Tensor]) -> None:
         """Fill contiguous tensors, on any device."""
         self._receive(_chunks(tensors))
+
+    def enclose(self, tensors: Mapping[str, Tensor], message: pb.Work | pb.Result) -> Mapping[str, Tensor]:
+        """Put small tensors in the message that describes them. Gives what is left to send: nothing, or all."""
+        if not self.encloses or payload(tensors) > ENCLOSED_BYTES:
+            return tensors
+        message.enclosed = b"".join(map(memory_of, tensors.values()))
+        return {}
+
+    @contextmanager
+    def tensors_of(self, message: pb.Work | pb.Result) -> Iterator["Link"]:
+        """Where to receive a message's tensors from: the message itself, or this link."""
+        enclosure = _Enclosure(message.enclosed)
+        if message.enclosed and not self.encloses:
+            raise Faulty("its message encloses tensors, which must follow it here")
+        yield enclosure if enclosure.rest else self
+        if enclosure.rest:
+            raise Faulty("its message encloses more bytes than its tensors have")
 
     def send_file(self, file: BinaryIO, size: int) -> None:
         for chunk in _scratch(size):
@@ -81,6 +105,27 @@ class StreamLink(Link):
                 rest[: len(piece)], rest = piece, rest[len(piece) :]
             if landing is not chunk:
                 chunk.copy_(landing)
+
+
+class _Enclosure(Link):
+    def __init__(self, data: bytes) -> None:
+        self.rest = memoryview(data)
+
+    def _send(self, chunks: list[Tensor]) -> None:
+        raise TypeError("an enclosure can only be read")
+
+    def _receive(self, chunks: list[Tensor]) -> None:
+        for tensor in chunks:
+            piece, self.rest = self.rest[: tensor.nbytes], self.rest[tensor.nbytes :]
+            if len(piece) < tensor.nbytes:
+                raise Faulty("its message encloses fewer bytes than its tensors have")
+            if tensor.is_cpu:
+                memory_of(tensor)[:] = piece
+            elif piece:
+                as_bytes(tensor).copy_(torch.frombuffer(bytearray(piece), dtype=torch.uint8))
+
+    def receive(self, tensors: Mapping[str, Tensor]) -> None:
+        self._receive(list(tensors.values()))  # none is longer than a chunk
 
 
 _WINDOW = 4  # chunks

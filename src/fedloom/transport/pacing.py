@@ -82,6 +82,8 @@ def _parse(data: bytes) -> Message:
 class PacedChannel(Channel):
     """Sends what the window has room for, and a larger message in parts. Its users see neither parts nor receipts."""
 
+    encloses = True
+
     def __init__(self, heartbeat_timeout: float, streams: Callable[[], int] = lambda: 1) -> None:
         """`streams` counts those that this process serves, which share its memory."""
         super().__init__()

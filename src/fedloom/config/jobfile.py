@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _PATH_KEYS: tuple[str, ...] = (
 )
 _PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
 _MAX_PATH_BYTES = 4096
-_EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
+EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,13 @@ class JobFile:
     overridden: tuple[str, ...]
     #: The keys that the file or an override gives, as against the defaults.
     given: frozenset[str] = frozenset()
+    #: For each override that a sweep file gives, that file's folder.
+    origins: Mapping[str, Path] = field(default_factory=dict)
 
     def base(self, key: str) -> Path:
         """The folder that a relative path under `key` starts from."""
-        given = any(key == other or key.startswith(f"{other}.") for other in self.overridden)
-        return Path.cwd() if given else self.folder
+        given = [other for other in self.overridden if key == other or key.startswith(f"{other}.")]
+        return self.origins.get(given[-1], Path.cwd()) if given else self.folder
 
 
 def absolute(path: Path, base: Path) -> Path:
@@ -97,7 +99,9 @@ def _set(data: dict[str, Any], key: str, value: Any) -> None:
     data[last] = value
 
 
-def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> JobFile:
+def load_job(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), origins: Mapping[str, Path] = {}
+) -> JobFile:
     if isinstance(source, Mapping):
         data, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "job"
     else:
@@ -111,14 +115,14 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Over
     changes = parse_overrides(overrides)
     for key, value in changes.items():
         _set(data, key, value)
-        if key in _EXCLUDES and value is not None and f"client.{_EXCLUDES[key]}" not in changes:
-            data["client"].pop(_EXCLUDES[key], None)
+        if key in EXCLUDES and value is not None and f"client.{EXCLUDES[key]}" not in changes:
+            data["client"].pop(EXCLUDES[key], None)
     try:
-        found = JobFile(Job.model_validate(data), folder, tuple(changes))
+        found = JobFile(Job.model_validate(data), folder, tuple(changes), origins=origins)
     except ValidationError as error:
         raise input_error(error, Job) from None
 
     given = frozenset(flatten(found.job.model_dump(exclude_unset=True)))
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
     paths = {key: absolute(values[key], found.base(key)) for key in _PATH_KEYS if values.get(key)}
-    return JobFile(found.job.replace(paths), folder, found.overridden, given)
+    return JobFile(found.job.replace(paths), folder, found.overridden, given, origins)

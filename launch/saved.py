@@ -42,6 +42,7 @@ from fedloom.system.state_files import versions
 from fedloom.system.text import some_of
 from fedloom.task import overrides as replaces
 from fedloom.tasks.description import describe
+from fedloom.tasks.llm.own import save_own
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.personal import PersonalModels
 from fedloom.worker.states import SiteStates, site_dir
@@ -247,13 +248,13 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
 
 
 def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
+    for parameter in saved.model.parameters:
+        parameter.data = parameter.data.clone()  # Views of one buffer would pass for tied weights.
     if isinstance(saved.task, SavesPretrained):
-        for parameter in saved.model.parameters:
-            parameter.data = parameter.data.clone()  # Views of one buffer would pass for tied weights.
         saved.task.save_pretrained(saved.model.module, folder, merge)
         return
     # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
-    state = saved.model.module.state_dict()
+    state = save_own(saved.task, saved.model.module, folder, merge).state_dict()
     warn_of_unsaved(state)
     tensors = {
         name: tensor.clone(memory_format=torch.contiguous_format)

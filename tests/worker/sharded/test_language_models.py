@@ -1,11 +1,16 @@
 """A tiny Llama on two ranks, in each mode, against one rank."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fedloom.errors import InputError
+from fedloom.tasks.llm.adapters import Lora
+from fedloom.tasks.llm.sft import Sft
+from fedloom.worker.executors.sharded.executor import ShardedExecutor
 from support.jobs import lines, write_job
 from support.tiny_llama import instructions, preferences, save_tiny_llama, tiny_tokenizer, write_jsonl
 
@@ -83,3 +88,10 @@ def test_a_model_that_cannot_be_cut_is_refused(run, tmp_path):
 
     refusal = run(job, "three", "cluster.parallel=tensor", "cluster.ranks=3", code=2)
     assert "2 heads (2 for keys) do not divide among 3 ranks" in refusal
+
+
+def test_a_base_in_4_bits_is_refused(tmp_path):
+    task = Sft(save_tiny_llama(tmp_path), tmp_path, lora=Lora(), quantize="nf4")
+    worker = SimpleNamespace(model=SimpleNamespace(layout=None), job=None, served=SimpleNamespace(task=task))
+    with pytest.raises(InputError, match="cannot shard weights in 4 bits"):
+        ShardedExecutor._shard(worker, [task.model()])

@@ -168,6 +168,8 @@ class ShardedExecutor(Executor):
 
     def _shard(self, models: list[nn.Module]) -> None:
         whole, job, task = self.model.layout, self.job, self.served.task
+        if any(hasattr(weight, "quant_state") for weight in models[0].parameters()):
+            raise InputError("cluster.parallel cannot shard weights in 4 bits. Remove it, or task.quantize.")
         self.model = ShardedModel(models, self._strategy(models), self.ranks)
         self._slices = Slices(self.ranks, whole, self.model.dims, self.algorithm._like_parameters)
         self.pipeline = build_pipeline(job, copy.copy(self.algorithm), lambda: whole)

@@ -18,15 +18,14 @@ from fedloom.datasets.partition import Partition
 from fedloom.datasets.records import Record
 from fedloom.errors import InputError
 from fedloom.task import Task
+from fedloom.tasks.llm.adapters import Lora, save_adapter
 from fedloom.tasks.llm.chat import Chat, Tokens
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained, merged, noise_rates, save_whole
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, noise_rates, save_whole
 
 log = logging.getLogger(__name__)
 
 #: An example: one row of tokens, or a pair's two.
 Rows = tuple[Tokens, ...]
-
-_DEFAULT_LENGTH = 1024
 
 
 class Examples(Dataset):
@@ -60,8 +59,11 @@ class LanguageTask(Task):
         dtype: Dtype = "float32",
         attention: Attention | None = None,
         gradient_checkpointing: bool = False,
+        quantize: Quantize | None = None,
     ):
-        self.pretrained = Pretrained(str(model), lora, dtype, attention, gradient_checkpointing, self.dropout)
+        self.pretrained = Pretrained(
+            str(model), lora, dtype, attention, gradient_checkpointing, self.dropout, quantize=quantize
+        )
         self.corpus = Corpus(self.read, data, test, partition, holdout)
         self.frozen_base = lora is not None
         self._validation, self._max_examples, self._max_test = validation, max_examples, max_test_examples
@@ -97,9 +99,9 @@ class LanguageTask(Task):
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
         if self.pretrained.lora and not merge:
-            model.save_pretrained(folder)
+            save_adapter(model, folder)
         else:
-            model = merged(model) if self.pretrained.lora else model
+            model = self.pretrained.whole(model)
             # If dropout was off, that was for this run only.
             model.config.get_text_config().update(noise_rates(self.pretrained.stored_config()))
             model.generation_config.eos_token_id = self.stop_ids(model)
@@ -113,12 +115,8 @@ class LanguageTask(Task):
 
     @cached_property
     def chat(self) -> Chat:
-        config = self.pretrained.stored_config().get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
-        length = self._max_length or min(_DEFAULT_LENGTH, positions or _DEFAULT_LENGTH)
-        if positions and length > positions:
-            raise InputError(f"task.max_length is {length}, but the model has {positions} positions. Lower it.")
-        self._vocabulary = config.vocab_size
+        length = self.pretrained.length(self._max_length)
+        self._vocabulary = self.pretrained.stored_config().get_text_config().vocab_size
         return Chat(self.pretrained.tokenizer(), length, self._chat_template)
 
     @cached_property

@@ -1,6 +1,6 @@
 """Greedy answers, and how close they come to the right ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from statistics import fmean
 from typing import Any
@@ -12,12 +12,19 @@ from fedloom.tasks.llm.chat import Chat
 
 
 def generate_answers(
-    model: Any, chat: Chat, prompts: list[list[int]], stops: list[int], max_new_tokens: int, batch_size: int
+    model: Any,
+    chat: Chat,
+    prompts: list[list[int]],
+    stops: list[int],
+    max_new_tokens: int,
+    batch_size: int,
+    tick: Callable[[], object] = lambda: None,
 ) -> list[str]:
     """An answer for each prompt. With its prompt, it stays within the chat's length."""
     rooms = [min(max_new_tokens, chat.max_length - len(prompt)) for prompt in prompts]
     answers = [""] * len(prompts)
     for rows in _batches(prompts, rooms, batch_size):
+        tick()
         width = max(len(prompts[row]) for row in rows)
         gaps = {row: width - len(prompts[row]) for row in rows}
         ids = torch.tensor([[chat.end_id] * gaps[row] + prompts[row] for row in rows], device=model.device)

@@ -2,36 +2,25 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import nn
 
 from fedloom.errors import InputError, require
+from fedloom.tasks.llm import nf4
+from fedloom.tasks.llm.adapters import Lora, adapted, merged
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["sdpa", "eager"]
+Quantize = Literal["nf4"]
 
 _DEFAULT_LENGTH = 1024
 _NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
-
-
-class Lora(BaseModel):
-    """Low-rank adapters (Hu et al. 2021). All other weights are frozen."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    r: PositiveInt = 8
-    alpha: float = Field(16, gt=0)
-    dropout: float = Field(0, ge=0, lt=1)
-    #: Ends of layers' names. By default, every linear layer but the head.
-    targets: list[str] | None = Field(None, min_length=1)
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,11 @@ class Pretrained:
     dropout: bool
     #: Where the tokenizer is, if not with the model.
     tokenizer_source: str | None = None
+    quantize: Quantize | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize and not self.lora:
+            raise InputError("task.quantize freezes the weights, so it needs an adapter to train. Add task.lora: {}.")
 
     def stored_config(self) -> Any:
         with _loading("model", self.source) as transformers:
@@ -78,6 +72,7 @@ class Pretrained:
 
     def model(self) -> nn.Module:
         seed, config = _next_seed(), self.config()
+        options = nf4.loading_options(config, getattr(torch, self.dtype)) if self.quantize else {}
         with _loading("model", self.source) as transformers:
             base, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.source,
@@ -87,17 +82,20 @@ class Pretrained:
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
+                **options,
             )
         if report["missing_keys"]:
             raise InputError(
                 f"task.model: {self.source} has no weights for {min(report['missing_keys'])}. "
                 "Name a whole causal language model."
             )
+        if self.quantize and self.lora:
+            nf4.prepare(base, self.lora.modules_to_save or [])
         return self._prepared(base, seed)
 
     def outline(self) -> nn.Module:
         """`model()` with the frozen weights on the meta device. Only the config is fetched."""
-        if self.lora:
+        if self.lora and not (self.quantize or self.lora.starts_from_weights):
             with (
                 torch.random.fork_rng(devices=[]),
                 _loading("model", self.source) as transformers,
@@ -112,6 +110,12 @@ class Pretrained:
                 return self._prepared(base, _next_seed())
         return self.model()
 
+    def whole(self, model: Any) -> Any:
+        """What `model()` gave, with its adapters added to its weights."""
+        if self.quantize:  # peft would round the sum to 4 bits again, and lose most of what was learnt
+            model = nf4.unpacked(model, into=replace(self, quantize=None).model())
+        return merged(model) if self.lora else model
+
     def _prepared(self, model: Any, seed: int) -> nn.Module:
         if self.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
@@ -121,7 +125,7 @@ class Pretrained:
             else:  # its name in older transformers
                 model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.lora:
-            model = _adapted(model, self.lora, seed)
+            model = adapted(model, self.lora, seed)
         if not self.dropout:
             for module in model.modules():
                 if isinstance(module, nn.Dropout):
@@ -170,21 +174,6 @@ def noise_rates(config: Any) -> dict[str, float]:
     return {name: rate for name, rate in settings.items() if _NOISE.search(name) and isinstance(rate, float)}
 
 
-def merged(adapted: Any) -> Any:
-    """The base model, with the adapters added to its weights."""
-    base = adapted.get_base_model()
-    uses = Counter(id(weight) for module in base.modules() for weight in module.parameters(recurse=False))
-    layers = [module.base_layer for module in base.modules() if hasattr(module, "base_layer")]
-    if any(uses[id(weight)] > 1 for layer in layers for weight in layer.parameters(recurse=False)):
-        # An adapter changes one use of a tied weight, such as the head, and must not reach the other.
-        for module in base.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if uses[id(weight)] > 1:
-                    setattr(module, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
-    return adapted.merge_and_unload()
-
-
 def save_whole(model: Any, folder: Path) -> None:
     """`save_pretrained`, also for generation settings that transformers loads but will not save, such as a
     temperature without sampling. They are the model's own, and are written as they are."""
@@ -197,38 +186,3 @@ def save_whole(model: Any, folder: Path) -> None:
 
 def _next_seed() -> int:
     return int(torch.randint(2**31, ()))
-
-
-def _adapted(base: Any, lora: Lora, seed: int) -> nn.Module:
-    peft = require("peft", "llm")
-    layers = {
-        name: type(module).__name__
-        for name, module in base.named_modules()
-        if getattr(module, "weight", None) is not None and module.weight.ndim == 2
-    }
-    for target in lora.targets or []:  # peft passes over a misspelt name if another one matches.
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise InputError(f"task.lora.targets: the model has no layer '{target}'. Choose from: {known}.")
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
-        fan_in_fan_out="Conv1D" in layers.values(),
-    )
-    try:
-        model = peft.get_peft_model(base, config)
-    except ValueError as error:
-        raise InputError(f"task.lora does not fit this model. Set task.lora.targets. {error}") from error
-
-    # An outline and a loaded model have drawn different random numbers by now, so both start over.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        for module in model.modules():
-            if isinstance(module, peft.tuners.lora.LoraLayer):
-                for name in module.adapter_layer_names:
-                    getattr(module, name).to_empty(device="cpu")
-                module.reset_lora_parameters("default", True)
-    return model

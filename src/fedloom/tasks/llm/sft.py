@@ -1,6 +1,6 @@
 """Supervised fine-tuning of a language model on instructions or chats."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.conversations import Conversation, examples_in
+from fedloom.datasets.corpus import draw
 from fedloom.task import Metric
 from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
@@ -18,7 +19,7 @@ from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 class Sft(LanguageTask):
     """The loss is the mean of −log p over the answers' tokens, their end tokens included."""
 
-    _meaning_keys = ("lora.alpha",)
+    _meaning_keys = ("lora.alpha", "lora.use_rslora")
 
     read = staticmethod(examples_in)
 
@@ -51,12 +52,24 @@ class Sft(LanguageTask):
 
     def generation_metrics(self, model: nn.Module, batch_size: int) -> dict[str, float]:
         """For `fedloom eval`: Rouge-L of greedy answers to the test set's prompts."""
-        tests = [test for group in self.test_conversations.values() for test in group if not test.flaw]
+        return self.answer_tests(model, batch_size)[0]
+
+    def answer_tests(
+        self, model: nn.Module, batch_size: int, most: int | None = None, tick: Callable[[], object] = lambda: None
+    ) -> tuple[dict[str, float], list[dict[str, str]]]:
+        """The metrics of greedy answers to `most` of the test prompts, always the same ones; and the answers."""
+        tests = draw([test for group in self.test_conversations.values() for test in group if not test.flaw], most)[0]
         if not tests:
-            return {}
+            return {}, []
         prompts = [self.chat.prompt(test, self.max_new_tokens) for test in tests]
-        answers = generate_answers(model, self.chat, prompts, self.stop_ids(model), self.max_new_tokens, batch_size)
-        return {"rouge_l": rouge_l(answers, [test.answers for test in tests])}
+        answers = generate_answers(
+            model, self.chat, prompts, self.stop_ids(model), self.max_new_tokens, batch_size, tick
+        )
+        texts = [
+            {"prompt": test.prompt[-1]["content"], "answer": answer, "reference": test.answers[0]}
+            for test, answer in zip(tests, answers, strict=True)
+        ]
+        return {"rouge_l": rouge_l(answers, [test.answers for test in tests])}, texts
 
 
 class _LossWithoutEnd:

@@ -16,8 +16,9 @@ from fedloom.datasets.partition import Partition
 from fedloom.datasets.subsets import Subsets, holdout
 from fedloom.errors import InputError
 from fedloom.task import Metric, Task
+from fedloom.tasks.llm.adapters import Lora, save_adapter
 from fedloom.tasks.llm.packing import Documents, Packed, cut_at, sources_at
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Lora, Pretrained, merged, save_whole
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, save_whole
 from fedloom.tasks.llm.scoring import MAX_TOKENS
 from fedloom.tasks.llm.untrained import Untrained, is_config_alone
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class Text(Task):
     """The loss is the mean of −log p over all tokens, the end of each document included."""
 
-    _meaning_keys = ("lora", "config", "tokenizer")
+    _meaning_keys = ("lora.alpha", "lora.use_rslora", "config", "tokenizer")
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Text(Task):
         dtype: Dtype = "float32",
         attention: Attention | None = None,
         gradient_checkpointing: bool = False,
+        quantize: Quantize | None = None,
     ):
         if (model is None) == (config is None):
             raise InputError("give either task.model, to start from its weights, or task.config, for random ones")
@@ -60,6 +62,7 @@ class Text(Task):
             "attention": attention,
             "gradient_checkpointing": gradient_checkpointing,
             "dropout": True,
+            "quantize": quantize,
             "tokenizer_source": tokenizer and str(tokenizer),
         }
         if model is not None and not is_config_alone(Path(model)):
@@ -126,9 +129,9 @@ class Text(Task):
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
         if self.pretrained.lora and not merge:
-            model.save_pretrained(folder)
+            save_adapter(model, folder)
         else:
-            save_whole(merged(model) if self.pretrained.lora else model, folder)
+            save_whole(self.pretrained.whole(model), folder)
         self.tokenizer.save_pretrained(folder)
 
     @cached_property

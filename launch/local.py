@@ -54,7 +54,7 @@ def _supervise(master: Connection) -> None:
             master.send_bytes(pack_error(error))
 
 
-def _has_gpu_driver() -> bool:
+def has_gpu_driver() -> bool:
     return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
 
 
@@ -65,7 +65,7 @@ class LocalWorkers:
         self._brief = {"job": program.job.plain(), "token": token, "path": sys.path}
         self._stopping, self._lock = False, threading.Lock()
         self._watcher: threading.Thread | None = None
-        self._spawn(fork=fresh and sys.platform == "linux" and not _has_gpu_driver())
+        self._spawn(fork=fresh and sys.platform == "linux" and not has_gpu_driver())
 
     def _spawn(self, fork: bool) -> None:
         self._pipe, theirs = multiprocessing.Pipe()

@@ -1,4 +1,4 @@
-"""`fedloom slurm`: a batch script for a job. It needs no torch, which a login node may be slow to load."""
+"""`fedloom slurm`: a batch script for a job or a sweep. A job's needs no torch, which a login node is slow to load."""
 
 import math
 import os
@@ -6,8 +6,9 @@ import re
 import shlex
 import sys
 from importlib import resources
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedloom.errors import InputError
 
@@ -15,6 +16,53 @@ if TYPE_CHECKING:
     from fedloom.config.job import ClusterSettings
 
 _DEFAULT_WARNING_SECONDS = 120
+#: In these keys a comma may be part of one value.
+_TEXT_KEYS = ("task.", "algorithm.", "out.", "init.", "cluster.", "log.", "client.local.", "stop.metric.")
+
+
+def _directives(job: Path, asked: dict[str, Any], gpus: int, time: str | None, partition: str | None) -> str:
+    if partition is not None and not re.fullmatch(r"[\w.,+-]+", partition, re.ASCII):
+        raise InputError(f"--partition: {partition!r} is not a partition's name. `sinfo` lists them.")
+    name = re.sub(r"[^\w.-]", "_", job.stem, flags=re.ASCII)
+    asked = {"job-name": name, **asked, "gpus-per-node": gpus, "time": time, "partition": partition}
+    return "".join(f"#SBATCH --{key}={value}\n" for key, value in asked.items() if value)
+
+
+def _command(name: str, job: Path, overrides: list[str]) -> str:
+    return shlex.join([sys.executable, "-P", "-m", "fedloom", name, str(job.absolute()), *overrides])
+
+
+def is_sweep(job: Path, overrides: list[str]) -> bool:
+    """Whether the arguments can only be those of a sweep."""
+    from fedloom.config import grid, yamlfile
+
+    pairs = (override.partition("=") for override in overrides)
+    lists = (key for key, _, text in pairs if len(grid.split_values(text)) > 1)
+    several = any(key in ("task", "algorithm") or not f"{key}.".startswith(_TEXT_KEYS) for key in lists)
+    return several or grid.is_sweep_file(yamlfile.read(job))
+
+
+def array_script(
+    job: Path, overrides: list[str], at_once: int | None, gpus: int, time: str | None, partition: str | None
+) -> str:
+    """A task for each point that has not finished, on one node each. The data need not be on this host."""
+    from fedloom.config.grid import command_line_layer, load_plan
+    from fedloom.launch.sweep.check import check_points
+
+    warning, plan = _warning_seconds(time), load_plan(job, command_line_layer(overrides))
+    if not (pending := check_points(plan.points, overwrite=False, with_data=False, gpus=gpus).pending):
+        raise InputError(f"every point in {plan.folder} has finished. `fedloom sweep` prints the table.")
+    left = {one.point.folder for one in pending}
+    indices = [index for index, point in enumerate(plan.points) if point.folder in left]
+    stretches = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
+    array = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in stretches)
+    asked = {"array": array + (f"%{at_once}" if at_once else ""), "nodes": 1, "ntasks": 1}
+    asked |= {"cpus-per-task": max(one.cores for one in pending), "signal": f"B:USR1@{warning}", "open-mode": "append"}
+    body = resources.files("fedloom.launch").joinpath("sweep.sbatch").read_text()
+    return (
+        f"#!/bin/bash\n{_directives(job, asked, gpus, time, partition)}#SBATCH --requeue\n\n"
+        f"cd {shlex.quote(os.getcwd())} || exit\n{body.replace('COMMAND', _command('sweep', job, overrides))}"
+    )
 
 
 def batch_script(
@@ -23,30 +71,17 @@ def batch_script(
     from fedloom.config.jobfile import load_job
 
     cluster = load_job(job, overrides).job.cluster
-    if partition is not None and not re.fullmatch(r"[\w.,+-]+", partition, re.ASCII):
-        raise InputError(f"--partition: {partition!r} is not a partition's name. `sinfo` lists them.")
     ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
     tasks = 1 + _workers(cluster, nodes, gpus, ranks)
     cpus = ranks * (cluster.threads + cluster.loader_workers)
-    asked = {
-        "job-name": re.sub(r"[^\w.-]", "_", job.stem, flags=re.ASCII),
-        "nodes": nodes,
-        "ntasks-per-node": math.ceil(tasks / nodes),
-        "cpus-per-task": cpus,
-        "gpus-per-node": gpus,
-        "time": time,
-        "partition": partition,
-    }
+    asked = {"nodes": nodes, "ntasks-per-node": math.ceil(tasks / nodes), "cpus-per-task": cpus}
     # One pass over the commented script, so that no text of the user's is ever searched.
-    command = shlex.join([sys.executable, "-P", "-m", "fedloom", "run", str(job.absolute()), *overrides])
     filled = {
-        r"#SBATCH --job-name.*--cpus-per-task=1\n(?=#SBATCH)": "".join(
-            f"#SBATCH --{key}={value}\n" for key, value in asked.items() if value
-        ),
+        r"#SBATCH --job-name.*--cpus-per-task=1\n(?=#SBATCH)": _directives(job, asked, gpus, time, partition),
         r"USR1@120": f"USR1@{_warning_seconds(time)}",
         r"FEDLOOM_NOTES=(?=\$\(mktemp)": f"cd {shlex.quote(os.getcwd())} || exit\nFEDLOOM_NOTES=",
         r"--ntasks=4 --cpus-per-task=1": f"--ntasks={tasks} --cpus-per-task={cpus}",
-        r"fedloom run job\.yaml": command,
+        r"fedloom run job\.yaml": _command("run", job, overrides),
     }
     template = re.sub(r"(?m)^# .*\n", "", resources.files("fedloom.launch").joinpath("job.sbatch").read_text())
     values, pattern = list(filled.values()), "|".join(f"({part})" for part in filled)

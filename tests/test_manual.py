@@ -15,10 +15,12 @@ import typer
 import fedloom
 from fedloom import tasks
 from fedloom.config import yamlfile
+from fedloom.config.grid import command_line_layer, is_sweep_file, load_plan
 from fedloom.config.jobfile import load_job
 from fedloom.launch.cli import app
 from fedloom.launch.load import load_program
 from fedloom.launch.starter import job_schema, write_starter
+from fedloom.launch.sweep.check import load_point
 from fedloom.tasks.digits import Digits
 from support.jobs import PLAIN, lines, merged, write_job
 from support.pages import ROOT, blocks_on, commands_on
@@ -80,7 +82,10 @@ def test_a_block_of_commands_parses_and_its_overrides_fit(block, calls_in):
     assert len(calls) >= len(re.findall(r"\bfedloom [-a-z]", re.sub("#.*", "", block)))
     for name, arguments in map(split_command, calls):
         given = COMMANDS[name].make_context(name, arguments).params
-        if job := given.get("job"):
+        if name == "sweep":
+            if str(given["job"]).startswith(("examples/", "benchmarks/", "reproductions/")):
+                load_point(load_plan(ROOT / given["job"], command_line_layer(given["overrides"] or ())).points[-1])
+        elif job := given.get("job"):
             load_program(ROOT / job if str(job).startswith("examples/") else ANY_JOB, given["overrides"] or ())
 
 
@@ -109,7 +114,7 @@ def test_job_keys_in_the_text_exist(page):
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
     others = r"server\.(state|clients)|client\.(message|model)|"
-    others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json)"
+    others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json|txt)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
 
@@ -117,6 +122,9 @@ def test_job_keys_in_the_text_exist(page):
 @pytest.mark.parametrize("block", on_every_page("yaml"))
 def test_a_job_fragment_is_valid(block):
     job = ANY_JOB | yamlfile.parse(block, "the manual")
+    if is_sweep_file(job):
+        load_point(load_plan(yamlfile.parse(block, "") | {"job": ROOT / job["job"]}, {}).points[-1])
+        return
     jsonschema.validate(job, SCHEMA)
     if load_job(job).job.task.name in tasks.BUILT_IN:
         load_program(job)
@@ -159,6 +167,16 @@ def test_the_sweep_behind_the_picture_gives_three_bands(calls_in, tmp_path, monk
 
 def on_this_host(block):
     return re.sub(r"\S+:50051", free_address(), block).replace("/its/own", "its-own")
+
+
+def test_a_sweep_file_and_its_tables_as_the_manual_shows(cli, calls_in, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "methods.yaml").write_text(blocks_on("experiments.md", "yaml")[0])
+    _, [sweep], [report], *_ = map(calls_in, blocks_on("experiments.md", "bash"))
+    assert "picked by the highest mean validation.accuracy" in cli(*sweep, "rounds=1")
+    cli(*report)
+    assert "FedAdam & server.optimizer.lr=0.0" in (tmp_path / "table.tex").read_text()
+    assert (tmp_path / "curves.pdf").exists() and len((tmp_path / "runs.csv").read_text().splitlines()) == 3
 
 
 def test_a_master_and_two_sites(cli, calls_in, tmp_path):

@@ -10,21 +10,29 @@ import typer
 
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.cli.arguments import JobFile, Overrides
-from fedloom.launch.slurm import batch_script
+from fedloom.launch.slurm import array_script, batch_script, is_sweep
 from fedloom.system.text import printable
 
 
 def slurm(
     job: JobFile,
-    nodes: Annotated[int, typer.Option(min=1, help="How many nodes to ask for.")],
     overrides: Overrides = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, help="How many nodes to ask for. In a sweep: points at once.")
+    ] = None,
     gpus_per_node: Annotated[int, typer.Option(min=0, help="Each GPU gets a worker.")] = 0,
     time: Annotated[str | None, typer.Option(help="The time limit, as Slurm writes it: 90, 4:00:00, 2-12.")] = None,
     partition: Annotated[str | None, typer.Option(help="The partition to run in.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Read all commas as `fedloom sweep` does.")] = False,
     submit: Annotated[bool, typer.Option("--submit", help="Pass the script to sbatch, in place of printing.")] = False,
 ) -> None:
-    """Print or submit a Slurm batch script that runs a job, and requeues it before its time limit."""
-    script = os.fsencode(batch_script(job, overrides or [], nodes, gpus_per_node, time, partition))
+    """Print or submit a Slurm batch script that runs a job, or a sweep as a job array. It requeues before its limit."""
+    if sweep or is_sweep(job, overrides or []):
+        script = os.fsencode(array_script(job, overrides or [], nodes, gpus_per_node, time, partition))
+    elif nodes:
+        script = os.fsencode(batch_script(job, overrides or [], nodes, gpus_per_node, time, partition))
+    else:
+        raise InputError("say how many nodes the job needs, with --nodes N")
     if not submit:
         sys.stdout.buffer.write(script)
         return

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -33,15 +34,37 @@ def status(
     print(json.dumps(strict(found)) if as_json else status_text(found))
 
 
+class Axis(StrEnum):
+    ROUND = "round"
+    TIME = "time"
+    BYTES = "bytes"
+    SIMULATED = "simulated"
+
+
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")] = Path("report.html"),
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, finished or not.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a row for each run.")] = None,
+    table: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Also write the table, as .csv, .tex or .md. Repeatable.")
+    ] = None,
+    figure: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the curves, as .pdf or .svg.")] = None,
+    by: Annotated[Axis | None, typer.Option(help="The figure's horizontal axis. By default the round.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A column and a panel. Repeatable.")] = None,
+    select: Annotated[str | None, typer.Option(metavar="NAME", help="Picks each method's setting, or none.")] = None,
+    tune: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key that is tuned. Repeatable.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Adds the rounds and bytes to it.")] = None,
+    digits: Annotated[int | None, typer.Option(metavar="N", help="Decimal places in the table.")] = None,
 ) -> None:
-    """Write one HTML page that compares runs, and needs no network."""
+    """Write one HTML page that compares runs and needs no network, and tables and figures for a paper."""
     from fedloom.report.page import write_report
 
-    write_report(runs, out)
-    print(printable(f"Wrote {out}"))
+    if by and not figure:
+        raise InputError("--by is the axis of a figure. Add --figure FILE, or leave it out.")
+    options = {"metrics": metric or None, "select": select, "tune": tune or None, "target": target, "digits": digits}
+    asked = {key: value for key, value in options.items() if value is not None}
+    write_report(runs, out, asked, csv=csv, tables=table or [], figure=figure, by=by or Axis.ROUND)
+    print(printable(f"Wrote {', '.join(str(path) for path in (out, csv, *(table or []), figure) if path)}"))
 
 
 def evaluate(run: RunFolder, overrides: Overrides = None) -> None:

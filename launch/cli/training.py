@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedloom.errors import InputError
-from fedloom.launch.cli.arguments import JobFile, MasterAddress, Overrides, Overwrite, RunFolder
+from fedloom.launch.cli.arguments import JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder
 from fedloom.system.text import printable, some_of
 
 
@@ -43,6 +43,25 @@ def run(
         from fedloom.launch.commands import run_job
 
         run_job(job, overrides or [], overwrite)
+
+
+def sweep(
+    job: Annotated[Path, typer.Argument(metavar="JOB", help="A job file or a sweep file.")],
+    overrides: Lists = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Points at once. By default, as many as cores and GPUs fit.")
+    ] = None,
+    overwrite: Overwrite = False,
+    check: Annotated[bool, typer.Option("--check", help="Only check the points, and list them.")] = False,
+    point: Annotated[int | None, typer.Option(min=0, metavar="N", help="Run only this one of the list.")] = None,
+) -> None:
+    """Run a job for each combination of values, and print the table. An unfinished sweep resumes."""
+    from fedloom.config.grid import command_line_layer, load_plan
+
+    plan = load_plan(job, command_line_layer(overrides or []))
+    from fedloom.launch.sweep.run import sweep_command
+
+    sweep_command(plan, overwrite, parallel, point, check)
 
 
 def master(

@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from fedloom.algorithm import Algorithm, Upload
     from fedloom.errors import FedloomError, InputError
     from fedloom.launch.api import run
+    from fedloom.launch.sweep.api import sweep
     from fedloom.task import Task
     from fedloom.tracker import Tracker
 
-__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Tracker", "Upload", "run"]
+__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Tracker", "Upload", "run", "sweep"]
 
 _HOMES = {
     "Algorithm": "algorithm",
@@ -20,6 +21,7 @@ _HOMES = {
     "Tracker": "tracker",
     "Upload": "algorithm",
     "run": "launch.api",
+    "sweep": "launch.sweep.api",
 }
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedloom.errors import InputError
 from fedloom.report import charts
-from fedloom.report.comparison import Comparison
+from fedloom.report.comparison import Comparison, curve
 from fedloom.report.page import confusion, write_report
 from support.jobs import FRAGILE, TASKS
 
@@ -77,8 +77,8 @@ def test_seeds_share_a_band_and_other_settings_are_compared(tmp_path):
     ]
     comparison = Comparison([*runs, runs[0]])
     assert [experiment.label for experiment in comparison.experiments] == ["a-* (2 seeds)", "b", "edited"]
-    curve = comparison.experiments[0].curve("test/loss", lambda _, moment: moment.bytes)
-    assert curve == [charts.Point(1500, 5, 4, 6), charts.Point(3000, 1.5, 1, 2), charts.Point(4500, 0.5, 0.5, 0.5)]
+    points = curve(comparison.experiments[0].records, "test/loss", lambda _, moment: moment.bytes)
+    assert points == [charts.Point(1500, 5, 4, 6), charts.Point(3000, 1.5, 1, 2), charts.Point(4500, 0.5, 0.5, 0.5)]
     page = Page(runs)
     assert "Differs|a-* (2 seeds)|b|edited|client.clip|–|5|–|The same in all runs" in page.text
     assert "a-1|1|stopped|3|6.0 s|4.5 kB|0.5|" in page.text

@@ -8,9 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fedloom.config.grid import VARIANT
+from fedloom.config.table import TableSettings
+from fedloom.errors import InputError
 from fedloom.report.charts import LineChart, Point
 from fedloom.report.record import Moment, Record
 from fedloom.report.run import Run
+from fedloom.report.sweep_folder import failure_of, has_begun, sweeps_among
 from fedloom.report.wording import byte_unit
 
 #: Keys in which the runs of one experiment may differ.
@@ -37,19 +41,41 @@ class Experiment:
         seeds = [other.run.settings.get("seed") for other in self.records]
         return settings == self.settings and record.run.settings.get("seed") not in seeds
 
-    def curve(self, metric: str, x: Callable[[int, Moment], float]) -> list[Point]:
-        """The mean and the range over seeds, at each round, of the runs that measured it."""
-        by_round: dict[int, list[Moment]] = {}
-        for record in self.records:
-            for round, moment in record.moments.items():
-                if metric in moment.metrics:
-                    by_round.setdefault(round, []).append(moment)
-        points = []
-        for round, moments in sorted(by_round.items()):
-            values = [moment.metrics[metric] for moment in moments]
-            mean = sum(value / len(values) for value in values)
-            points.append(Point(fmean(x(round, moment) for moment in moments), mean, min(values), max(values)))
-        return points
+
+@dataclass(frozen=True)
+class Entry:
+    """A run, or a sweep's point that has none yet."""
+
+    folder: Path
+    record: Record | None
+    #: What tells it from the others: a sweep's own keys, or else those in which the runs differ.
+    values: dict[str, Any]
+    failure: str | None = None
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key != "seed"}
+
+    @property
+    def state(self) -> str:
+        if self.failure is not None:
+            return "failed"
+        return "not started" if self.record is None else "finished" if self.record.run.summary else "unfinished"
+
+
+def curve(records: Sequence[Record], metric: str, x: Callable[[int, Moment], float]) -> list[Point]:
+    """The mean and the range over seeds, at each round, of the runs that measured it."""
+    by_round: dict[int, list[Moment]] = {}
+    for record in records:
+        for round, moment in record.moments.items():
+            if metric in moment.metrics:
+                by_round.setdefault(round, []).append(moment)
+    points = []
+    for round, moments in sorted(by_round.items()):
+        values = [moment.metrics[metric] for moment in moments]
+        mean = sum(value / len(values) for value in values)
+        points.append(Point(fmean(x(round, moment) for moment in moments), mean, min(values), max(values)))
+    return points
 
 
 def setting_text(value: Any) -> str:
@@ -58,13 +84,17 @@ def setting_text(value: Any) -> str:
 
 def _short_names(folders: Sequence[Path]) -> list[str]:
     """Each folder's path from the nearest folder that holds them all."""
-    common = os.path.commonpath([folder.parent for folder in folders])
+    common = os.path.commonpath([folder.parent for folder in folders] or [Path()])
     return [str(folder.relative_to(common)) for folder in folders]
 
 
 class Comparison:
     def __init__(self, folders: Sequence[Path]) -> None:
-        runs = {folder.resolve(): Run(folder) for folder in folders}
+        """Each folder is a run's or a sweep's."""
+        sweeps = sweeps_among(folders)
+        points = {point: values for sweep in sweeps.values() for point, values in sweep.points.items()}
+        runs = {point: Run(point) for point in points if has_begun(point)}
+        runs |= {folder.resolve(): Run(folder) for folder in folders if folder not in sweeps}
         self.records = [Record(run, name) for run, name in zip(runs.values(), _short_names(list(runs)), strict=True)]
         self.experiments: list[Experiment] = []
         for record in self.records:
@@ -74,7 +104,7 @@ class Comparison:
             else:
                 self.experiments.append(Experiment(len(self.experiments), settings, [record]))
         keys = {key: None for experiment in self.experiments for key in experiment.settings}
-        first = self.experiments[0].settings
+        first = self.experiments[0].settings if self.experiments else {}
         self.differing = [key for key in keys if any(e.settings.get(key) != first.get(key) for e in self.experiments)]
         self.shared = {key: first[key] for key in keys if key not in self.differing and first.get(key) is not None}
         names = {name: None for record in self.records for at in record.moments.values() for name in at.metrics}
@@ -82,19 +112,57 @@ class Comparison:
         self.metrics = sorted(
             names.keys() - many, key=lambda name: (not name.startswith(("test/", "validation/", "personal/")), name)
         )
+        simulated = all("simulated_seconds" in record.last for record in self.records)
+        self.axes = ("round", "time", "bytes", *(["simulated"] if simulated else []))
+        self.dotted_metrics = [name.replace("/", ".", 1) for name in self.metrics]
+
+        #: What the sweep's file asks of the table, and the entries of each setting, which differ in their seed.
+        self.table_settings, self.groups = TableSettings(), list[list[Entry]]()
+        if len(sweeps) == 1 and runs.keys() <= points.keys():
+            self.table_settings = next(iter(sweeps.values())).table
+            self._group_points(points, dict(zip(runs, self.records, strict=True)))
+        else:
+            self._group_runs(points)
+        self.entries = [entry for group in self.groups for entry in group]
+
+    def _group_points(self, points: dict[Path, dict[str, Any]], records: dict[Path, Record]) -> None:
+        groups: dict[str, list[Entry]] = {}
+        for folder, values in points.items():
+            entry = Entry(folder, records.get(folder), values, failure_of(folder))
+            groups.setdefault(json.dumps(entry.setting), []).append(entry)
+        self.groups = list(groups.values())
+
+    def _group_runs(self, points: dict[Path, dict[str, Any]]) -> None:
+        for experiment in self.experiments:
+            own = {key: experiment.settings[key] for key in self.differing if experiment.settings.get(key) is not None}
+            alike = sum(other.settings == experiment.settings for other in self.experiments) > 1
+            self.groups.append(group := [])
+            for record in experiment.records:
+                folder = record.run.folder.resolve()
+                name = points.get(folder, {}).get(VARIANT) or (experiment.label if alike else None)
+                values = ({VARIANT: name} if name else {}) | own | {"seed": record.run.settings.get("seed")}
+                group.append(Entry(folder, record, values, failure_of(folder)))
+
+    def axis(self, by: str) -> tuple[str, Callable[[int, Moment], float]]:
+        """The label and the values of one of the `axes`."""
+        if by not in self.axes:
+            raise InputError("only runs with `simulate` have a simulated time, and not all of these do. Use --by time.")
+        if by == "round":
+            return "round", lambda round, _: round
+        if by == "bytes":
+            unit, scale = byte_unit(max(record.bytes for record in self.records))
+            return f"{unit} up and down", lambda _, moment: moment.bytes / scale
+
+        def seconds(moment: Moment) -> float:
+            return moment.seconds if by == "time" else moment.simulated or 0.0
+
+        longest = max((seconds(moment) for record in self.records for moment in record.moments.values()), default=0)
+        clock, tick = ("hours", 3600) if longest > 18_000 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+        return clock if by == "time" else f"simulated {clock}", lambda _, moment: seconds(moment) / tick
 
     def charts(self, by: str) -> dict[str, LineChart]:
-        """A chart for each metric, by "round", "time" or "bytes"."""
-        longest = max(record.seconds for record in self.records)
-        clock, tick = ("hours", 3600) if longest > 18_000 else ("minutes", 60) if longest > 300 else ("seconds", 1)
-        unit, scale = byte_unit(max(record.bytes for record in self.records))
-        axes: dict[str, tuple[str, Callable[[int, Moment], float]]] = {
-            "round": ("round", lambda round, _: round),
-            "time": (clock, lambda _, moment: moment.seconds / tick),
-            "bytes": (f"{unit} up and down", lambda _, moment: moment.bytes / scale),
-        }
-        label, x = axes[by]
+        label, x = self.axis(by)
         return {
-            metric: LineChart({e.colour: e.curve(metric, x) for e in self.experiments}, label, whole=by == "round")
+            metric: LineChart({e.colour: curve(e.records, metric, x) for e in self.experiments}, label, by == "round")
             for metric in self.metrics
         }

@@ -1,6 +1,7 @@
 """`fedloom report`: one HTML file, with no script and nothing to fetch."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -8,17 +9,22 @@ from typing import Any
 
 import jinja2
 
+from fedloom.config.table import table_settings
 from fedloom.errors import InputError
-from fedloom.report import charts, wording
+from fedloom.report import charts, export, wording
 from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
+from fedloom.report.figure import FIGURE_FORMATS, as_figure
 from fedloom.report.record import Record
 from fedloom.report.run import numbers_in
 from fedloom.report.status_file import folder_status
+from fedloom.report.table import Table
 from fedloom.system.text import printable
 
 _MAX_CLASSES = 20
 _CLIENTS_LISTED = 10
+
+log = logging.getLogger("fedloom")
 
 
 @dataclass(frozen=True)
@@ -100,14 +106,60 @@ def check_name(out: Path) -> None:
 
 
 def write_page(template: str, out: Path, **values: Any) -> None:
-    page = _render(template, values)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    export.save(out, _render(template, values))
 
 
-def write_report(runs: Sequence[Path], out: Path) -> None:
+def write_report(
+    runs: Sequence[Path],
+    out: Path,
+    asked: Mapping[str, Any] = {},
+    *,
+    csv: Path | None = None,
+    tables: Sequence[Path] = (),
+    figure: Path | None = None,
+    by: str = "round",
+) -> None:
+    """`asked` has keys of `TableSettings`, which go over a sweep's own."""
     check_name(out)
-    write_page("page.html", out, comparison=Comparison(runs))
+    for option, paths, suffixes in (
+        ("--csv", [csv], [".csv"]),
+        ("--table", tables, export.TABLE_FORMATS),
+        ("--figure", [figure], FIGURE_FORMATS),
+    ):
+        for path in filter(None, paths):
+            export.check_suffix(option, path, suffixes)
+    if csv and csv.resolve() in map(Path.resolve, tables):
+        raise InputError(f"--csv and --table both name {csv}. Give each a file of its own.")
+    comparison = Comparison(runs)
+    if not comparison.records:
+        raise InputError(f"no point of {runs[0]} has begun, so there is nothing to report. Run the sweep.")
+    table = Table(comparison, table_settings(comparison.table_settings.model_dump() | dict(asked)))
+    if table.mistakes and asked:
+        raise InputError(table.mistakes[0])
+    _warn_of(table)
+    if figure:
+        export.save(figure, as_figure(comparison, table, by, figure.suffix.lower()))
+    if csv:
+        export.save(csv, export.runs_as_csv(export.run_rows(comparison, table)))
+    for path in tables:
+        export.save(path, export.TABLE_FORMATS[path.suffix.lower()](table))
+    write_page("page.html", out, comparison=comparison, table=table)
+
+
+def _warn_of(table: Table) -> None:
+    for mistake in table.mistakes:
+        log.warning("the sweep's table: %s", mistake)
+
+
+def write_sweep_results(folder: Path) -> Table:
+    comparison = Comparison([folder])
+    table = Table(comparison, comparison.table_settings)
+    export.save(folder / "results.csv", export.runs_as_csv(export.run_rows(comparison, table)))
+    for suffix in (".csv", ".tex"):
+        export.save(folder / f"table{suffix}", export.TABLE_FORMATS[suffix](table))
+    if comparison.records:
+        _warn_of(table)
+        write_page("page.html", folder / "report.html", comparison=comparison, table=table)
+    else:
+        (folder / "report.html").unlink(missing_ok=True)
+    return table

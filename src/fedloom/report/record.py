@@ -2,8 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from fedloom.config.jobfile import flatten
+from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.history import SECTIONS, Line, logged
 from fedloom.report.run import Run, numbers_in
 from fedloom.system.text import some_of
@@ -18,6 +21,8 @@ class Moment:
     seconds: float
     bytes: float
     metrics: dict[str, float]
+    #: The seconds on the clock of `simulate`.
+    simulated: float | None = None
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -57,17 +62,43 @@ class Record:
         self.by_client: dict[str, dict[str, Any]] = {}
         #: Each metric's last value, unless that is not finite.
         self.latest: dict[str, float] = {}
+        self._newest: Line = {}
         for line in run.lines():
             self._add(line)
+            self._newest |= line
+
+    @cached_property
+    def last(self) -> dict[str, float]:
+        """Each number in the lines under its dotted path, from the last line that has the path's first part."""
+        return numbers_in(flatten(self._newest)) | {
+            name.replace("/", ".", 1): self.latest[name] for name in self.latest
+        }
+
+    def series(self, metric: str) -> list[tuple[int, float]]:
+        """The rounds that measured a metric, such as `test.loss`, with its values."""
+        key = metric.replace(".", "/", 1)
+        return [(round, moment.metrics[key]) for round, moment in sorted(self.moments.items()) if key in moment.metrics]
+
+    def value(self, name: str) -> float | None:
+        """One of `last`, the best of a series as `best.test.loss`, or the worst client's as `test.worst.loss`."""
+        if name.startswith("best."):
+            metric = name.removeprefix("best.")
+            values = [value for _, value in self.series(metric)]
+            return (min if lower_is_better(metric) else max)(values, default=None)
+        section, worst, metric = name.partition(".worst.")
+        if worst and (clients := self.by_client.get(section)):
+            each = [numbers_in(values).get(metric) for values in clients.values()]
+            return (max if lower_is_better(metric) else min)((one for one in each if one is not None), default=None)
+        return self.last.get(name)
 
     def _add(self, line: Line) -> None:
-        spent = numbers_in({key: value for key, value in line.items() if key == "seconds" or "bytes_" in key})
+        spent = numbers_in({key: value for key, value in line.items() if "seconds" in key or "bytes_" in key})
         self.seconds += spent.get("seconds", 0)
         # Format 1 has only the workers' bytes, which depend on their number.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
         metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon")})
         metrics |= numbers_in(logged(line), "log/")
-        self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics)
+        self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics, spent.get("simulated_seconds"))
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics
         self.time.update(numbers_in(line.get("time")))
         for section, clients in _mapping(line.get("per_client")).items():

@@ -1,0 +1,1 @@
+"""`fedloom sweep`: many runs from one process that has imported torch."""

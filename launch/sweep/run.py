@@ -1,0 +1,163 @@
+"""A sweep from top to bottom: check every point, run those that have not finished, and write the tables."""
+
+import fcntl
+import importlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from fedloom.config.grid import Plan, Point
+from fedloom.errors import FedloomError, InputError, StoppedError
+from fedloom.launch.local import has_gpu_driver
+from fedloom.launch.master import run_in_process
+from fedloom.launch.sweep.check import Findings, check_points, load_point
+from fedloom.launch.sweep.pool import Pool, apart, note_failure, prepare
+from fedloom.launch.sweep.progress import Progress
+from fedloom.master.store.folder import RunFolder
+from fedloom.model.devices import torch_settings_restored
+from fedloom.report.export import as_markdown
+from fedloom.report.page import write_sweep_results
+from fedloom.report.sweep_folder import ERROR, LOG, failure_of, write_manifest
+from fedloom.report.table import Table
+from fedloom.report.wording import counted
+from fedloom.system.files import writing
+from fedloom.system.text import printable
+
+log = logging.getLogger("fedloom")
+
+
+def check_in_child(points: Sequence[Point], overwrite: bool) -> Findings:
+    """Leaves this process with all imported that the points would import. With a GPU, an import might start CUDA,
+    which does not survive a fork, so there the points share only torch and fedloom."""
+    torch.set_num_threads(1)
+    if has_gpu_driver():
+        return apart(check_points, points, overwrite)
+    for point in points:
+        load_point(point)
+    findings = apart(check_points, points, overwrite)
+    with warnings.catch_warnings(action="ignore"):
+        for name in findings.libraries if len(findings.pending) > 1 else ():
+            with suppress(Exception):  # a point that needs it imports it itself
+                importlib.import_module(name)
+    return findings
+
+
+@contextmanager
+def _holding(plan: Plan, shared: bool) -> Iterator[None]:
+    """The tasks of a job array share the folder."""
+    if (plan.folder / "metrics.jsonl").exists():
+        raise InputError(f"{plan.folder} holds a single run. Give the sweep a folder of its own, with out=DIR.")
+    try:
+        plan.folder.mkdir(parents=True, exist_ok=True)
+        lock = (plan.folder / ".sweep.lock").open("a+")
+    except OSError as error:
+        raise InputError(f"out: cannot use {plan.folder} as a sweep's folder: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another sweep is running in {plan.folder}. Stop it, or choose another 'out'.") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield
+
+
+def _erase(point: Point) -> None:
+    """Before any point starts, so that a sweep which is stopped and resumed mixes no old runs with its new ones."""
+    if point.folder.exists():
+        with closing(RunFolder(point.folder, overwrite=True)) as folder, writing(point.folder):
+            folder.clear(keep_privacy=False, name=folder.run_name())
+            for name in (LOG, ERROR):
+                (point.folder / name).unlink(missing_ok=True)
+
+
+def _run_side_by_side(findings: Findings, parallel: int | None, progress: Progress) -> None:
+    pool = Pool(findings.pending, findings.gpus, parallel)
+    for point in pool.run():
+        if point:
+            progress.ended(point)
+        progress.break_silence(pool.running)
+
+
+def _run_here(findings: Findings, objects: Mapping[str, Any], progress: Progress) -> None:
+    """For a task or an algorithm that exists only in this process."""
+    for point in (pending.point for pending in findings.pending):
+        prepare(point)
+        try:
+            with torch_settings_restored():
+                run_in_process(load_point(point, objects), False, may_exit=False)
+        except StoppedError:
+            return
+        except FedloomError as error:
+            note_failure(point, str(error))
+        progress.ended(point)
+
+
+def _has_ended(point: Point) -> bool:
+    return (point.folder / "summary.json").exists() or (point.folder / ERROR).exists()
+
+
+def run_sweep(
+    plan: Plan,
+    overwrite: bool = False,
+    parallel: int | None = None,
+    only: int | None = None,
+    objects: Mapping[str, Any] = {},
+) -> Table | None:
+    """Without `objects`, this process must be fresh, since it is forked. `only` is the index of one point to run.
+
+    Gives the table, unless other tasks of a job array have yet to end. A point's failure raises nothing.
+    """
+    if only is not None and only >= len(plan.points):
+        raise InputError(f"--point is {only}, but the sweep's points are numbered from 0 to {len(plan.points) - 1}")
+    points = plan.points if only is None else [plan.points[only]]
+    if objects:
+        with torch_settings_restored():
+            findings = check_points(points, overwrite, objects)
+    else:
+        findings = check_in_child(points, overwrite)
+    pending, files = [one.point for one in findings.pending], FileLock(plan.folder / ".files.lock")
+
+    with _holding(plan, shared=only is not None):
+        for point in points if overwrite else ():
+            _erase(point)
+        with writing(plan.folder), files:
+            write_manifest(plan)
+            for point in points:
+                (point.folder / ERROR).unlink(missing_ok=True)
+            for point in pending:  # it may have finished under another `rounds` or `stop`
+                (point.folder / "summary.json").unlink(missing_ok=True)
+        done = f", of which {len(points) - len(pending)} had finished" if len(pending) < len(points) else ""
+        log.info("sweeping %s in %s%s", counted(len(points), "point"), plan.folder, done)
+        progress = Progress(pending, len(points))
+        if objects:
+            _run_here(findings, objects, progress)
+        else:
+            _run_side_by_side(findings, parallel, progress)
+        with files:
+            table = write_sweep_results(plan.folder) if only is None or all(map(_has_ended, plan.points)) else None
+    if not all(map(_has_ended, points)):
+        raise StoppedError("the sweep was stopped. Run it again, without any --overwrite, to resume.")
+    return table
+
+
+def sweep_command(plan: Plan, overwrite: bool, parallel: int | None, only: int | None, check: bool) -> None:
+    if check:
+        pending = {one.point.folder for one in check_in_child(plan.points, overwrite).pending}
+        for index, point in enumerate(plan.points):
+            print(printable(f"{index} {point.folder}{'' if point.folder in pending else ' (finished)'}"))
+        return
+    if table := run_sweep(plan, overwrite, parallel, only):
+        print(as_markdown(table), end="", flush=True)
+        log.info("Results are in %s and %s", plan.folder / "results.csv", plan.folder / "report.html")
+    points = plan.points if only is None else [plan.points[only]]
+    if failed := [point.folder for point in points if failure_of(point.folder) is not None]:
+        raise FedloomError(
+            f"{len(failed)} of {counted(len(points), 'point')} failed; see {failed[0] / LOG}. "
+            "Run the sweep again to retry them."
+        )

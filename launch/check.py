@@ -14,7 +14,9 @@ from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.load import load_program
+from fedloom.master.clock import read_seconds
 from fedloom.master.spans import span_sizes
+from fedloom.master.store.arrivals import check_replay
 from fedloom.master.work import cut
 from fedloom.model.build import read_model
 from fedloom.model.devices import claim_device
@@ -138,6 +140,9 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
     job = program.job
     check_settings(job)
     build_trackers(job)
+    check_replay(job)
+    if job.simulate and job.simulate.seconds.file:
+        read_seconds(job.simulate.seconds.file)
     task, algorithm = (section.name.rpartition(":")[2] for section in (job.task, job.algorithm))
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"
 

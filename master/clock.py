@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fedloom.config.job import Job
 from fedloom.config.timing import MAX_SECONDS
-from fedloom.datasets.cells import readings
+from fedloom.datasets.cells import Numbers
 from fedloom.datasets.table import Table
 from fedloom.errors import InputError
 from fedloom.evaluation.history import Line
@@ -87,17 +87,20 @@ class Clock:
 
 
 def read_seconds(path: Path) -> dict[str, float]:
-    table, measured = Table(path, _COLUMNS, columns=_COLUMNS), {}
-    rows = list(table)
-    for line, (client, cell) in [*rows, *filter(None, [table.totals])]:
-        seconds = next(iter(readings(cell).values()), math.nan)
-        with suppress(ValueError):  # a point is a decimal point, wherever it can be
-            seconds = float(cell)
+    table, numbers, measured = Table(path, _COLUMNS, columns=_COLUMNS), Numbers(None), {}
+    rows = [*table, *filter(None, [table.totals])]  # a client may well be named "total"
+    for _, (_, cell) in rows:  # some may show the decimal mark that others leave open
+        with suppress(ValueError):
+            numbers.read(cell)
+    for line, (client, cell) in rows:
+        seconds = math.nan
+        with suppress(ValueError):
+            seconds = numbers.settle(cell, table.separator) if (read := numbers.read(cell)) is None else read
         if not 0 < seconds <= MAX_SECONDS:
             raise table.error(
                 line,
-                f"{cell!r:.40} is not a number above 0 and up to {MAX_SECONDS:,.0f}. simulate.seconds needs the "
-                "columns 'client' and 'seconds'.",
+                f"{cell!r:.40} is not a number above 0 and up to {MAX_SECONDS:,.0f}, or its decimal mark is in doubt. "
+                "simulate.seconds needs the columns 'client' and 'seconds'.",
             )
         if client in measured:
             raise table.error(line, f"the client {client!r:.80} is there twice. Keep one row, such as the mean.")

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import fedloom
+from fedloom.config.job import Job
+from fedloom.master.clock import Clock, read_seconds
 from fedloom.model.seeding import derive
 from support.jobs import FRAGILE, PLAIN, bits, lines, merged, results
 from support.reference import assert_weights, gradient, setting
@@ -98,6 +100,19 @@ def test_time_grows_with_steps_and_a_synchronous_round_waits_for_the_slowest(tra
     assert [line["simulated_seconds"] for line in run.history] == [0, 4.5, 9]  # 12 examples: 3 × 3 steps
     assert bits(run.out) == bits(train(PLAIN, client={"batch_size": 2, "accumulate": 2, "epochs": 3}).out)
     assert train(SEVEN, rounds=1, simulate=measured).history[1]["simulated_seconds"] == 13.1
+
+
+def test_a_table_of_seconds_may_come_from_a_spreadsheet(tmp_path):
+    (tmp_path / "s.csv").write_text("\ufeffTimings\r\nSeconds;Client\r\n1,234;a\r\n\r\n2,5;b\r\n")
+    assert read_seconds(tmp_path / "s.csv") == {"a": 1.234, "b": 2.5}
+
+
+def test_speeds_are_log_normal():
+    job = Job(task="x", rounds=1, client={"steps": 3}, simulate={"seconds": {"sigma": 0.5, "median": 2}})
+    clock = Clock(job, sizes=None)
+    logs = torch.tensor([clock.trip(f"c{at}", at)[0] / 6 for at in range(4000)]).log()
+    assert abs(logs.mean()) < 0.03 and abs(logs.std() - 0.5) < 0.02
+    assert clock.trip("c1", 1) == clock.trip("c1", 2)
 
 
 def test_clients_drop_out_of_synchronous_rounds_and_the_clock_resumes(train):
@@ -240,6 +255,7 @@ def test_refusals(train, changes, message):
         ("client,seconds\nc00,1\nc00,2\n", "line 3: the client 'c00' is there twice"),
         ("client,seconds\nc00,0\n", "line 2: '0' is not a number above 0"),
         ("client,seconds\nc00,nan\n", "line 2: 'nan' is not a number"),
+        ("client;seconds\nc00;1,234\n", "line 2: '1,234' .* decimal mark is in doubt"),
         ("id,time\nc00,1\n", "needs the columns 'client' and 'seconds'"),
     ],
 )

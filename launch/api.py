@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from fedloom.config.jobfile import Overrides
+from fedloom.errors import FedloomError
 from fedloom.evaluation.history import Line, read_history
+from fedloom.launch.debugging import from_users_frame
 from fedloom.launch.load import load_program, warn_of_unseen_edits
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process
@@ -68,12 +70,15 @@ def run(
     Raises `InputError` for a bad job or input, and `FedloomError` when the run fails or is stopped.
     """
     show_messages()
-    with torch_settings_restored():
-        program = load_program(job, overrides)
-        if not overwrite:
-            warn_of_unseen_edits(program.job)
-        if program.job.cluster.workers:
-            summary = run_locally(program, overwrite, token_from_environment())
-        else:
-            summary = run_in_process(program, overwrite, may_exit=False)
+    try:
+        with torch_settings_restored():
+            program = load_program(job, overrides)
+            if not overwrite:
+                warn_of_unseen_edits(program.job)
+            if program.job.cluster.workers:
+                summary = run_locally(program, overwrite, token_from_environment())
+            else:
+                summary = run_in_process(program, overwrite, may_exit=False)
+    except FedloomError as error:
+        raise from_users_frame(error) from error.__cause__
     return Result(program, summary, list(read_history(program.job.out / "metrics.jsonl")))

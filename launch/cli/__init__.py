@@ -11,6 +11,7 @@ import typer
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.cli import cluster, data, federation, results, training
+from fedloom.launch.debugging import from_users_frame, under_debugger
 from fedloom.report.logs import show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling
 
@@ -41,6 +42,8 @@ def main() -> None:
         with handling(STOP_SIGNALS, _stop):
             app(prog_name="fedloom")
     except FedloomError as error:
+        if under_debugger() and not isinstance(error, StoppedError):
+            raise from_users_frame(error) from error.__cause__
         logging.getLogger("fedloom").log(
             logging.INFO if isinstance(error, StoppedError) else logging.ERROR, "%s", error
         )

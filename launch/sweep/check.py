@@ -2,7 +2,6 @@
 
 import json
 import logging
-import site
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from fedloom.config.jobfile import JobFile
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.evaluator import load_test_data
 from fedloom.evaluation.stopping import check_settings
+from fedloom.launch.debugging import is_installed
 from fedloom.launch.load import program_of
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
@@ -156,6 +156,5 @@ def check_points(
 
 
 def _libraries() -> list[str]:
-    homes = (*site.getsitepackages(), site.getusersitepackages())
     files = {name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items())}
-    return [name for name, file in files.items() if file.startswith(homes) and not name.endswith("__main__")]
+    return [name for name, file in files.items() if is_installed(file) and not name.endswith("__main__")]

@@ -25,6 +25,7 @@ _STORED = (
     "model.json",
     "start.safetensors",
 )
+_OF_TRACKERS = ("tensorboard", "comet/experiment.json", "mlflow/run.json", "wandb/run.json")
 
 
 class RunFolder:
@@ -38,7 +39,7 @@ class RunFolder:
         self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
         self.scratch = path / ".scratch"
-        others = (path / name for name in ("privacy", RETIRED, ARRIVALS, "tensorboard", "comet/experiment.json"))
+        others = (path / name for name in ("privacy", RETIRED, ARRIVALS, *_OF_TRACKERS))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
         foreign = [found for found in (self.job, *self._results) if os.path.exists(found)]

@@ -93,7 +93,10 @@ def test_a_hanging_tracker_stops_nothing(train, caplog, monkeypatch):
     assert "the tracker Hanging has not finished" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "module"), [("tensorboard", "tensorboard"), ("comet", "comet_ml")])
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [("tensorboard", "tensorboard"), ("comet", "comet_ml"), ("wandb", "wandb"), ("mlflow", "mlflow")],
+)
 def test_a_missing_extra_is_named_before_the_run_starts(tmp_path, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
@@ -104,7 +107,11 @@ def test_a_missing_extra_is_named_before_the_run_starts(tmp_path, monkeypatch, n
 
 @pytest.mark.parametrize(
     ("tracker", "said"),
-    [("tensorbord", "Did you mean 'tensorboard'"), ({"name": "comet", "api_key": "x"}, "unknown key")],
+    [
+        ("tensorbord", "Did you mean 'tensorboard'"),
+        ({"name": "comet", "api_key": "x"}, "unknown key"),
+        ({"name": "mlflow", "uri": "postgresql://me:secret@localhost/db"}, "holds a password"),
+    ],
 )
 def test_a_misspelt_tracker_or_a_secret_is_refused(train, tracker, said):
     with pytest.raises(fedloom.InputError, match=said):
@@ -143,22 +150,30 @@ fedloom.run("job.yaml", overwrite=True)
 """
 
 
-def test_comet_offline_continues_one_experiment(tmp_path):
-    if not importlib.util.find_spec("comet_ml"):
-        pytest.skip("needs the comet extra")
+def run_off_the_network(program, folder, module):
+    """Gives what it has printed."""
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"needs {module}")
     isolated = ["unshare", "--map-root-user", "--net"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-        pytest.skip("needs a network namespace, to keep Comet off the network")
-    write_job(tmp_path, PLAIN, eval={"every": 1}, log={"trackers": {"name": "comet", "offline": True, "project": "p"}})
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("COMET_")}
+        pytest.skip("needs a network namespace, to keep the tracker off the network")
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("COMET_", "WANDB_", "MLFLOW_"))
+    }
     done = subprocess.run(
-        [*isolated, sys.executable, "-c", COMET_RUNS],
-        cwd=tmp_path,
-        env=environment | {"HOME": str(tmp_path)},
+        [*isolated, sys.executable, "-c", program],
+        cwd=folder,
+        env=environment | {"HOME": str(folder)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0 and "warning: the tracker" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def test_comet_offline_continues_one_experiment(tmp_path):
+    write_job(tmp_path, PLAIN, eval={"every": 1}, log={"trackers": {"name": "comet", "offline": True, "project": "p"}})
+    run_off_the_network(COMET_RUNS, tmp_path, "comet_ml")
 
     def read(path):
         with zipfile.ZipFile(path) as archive:
@@ -178,3 +193,65 @@ def test_comet_offline_continues_one_experiment(tmp_path):
     }
     assert parameters["client.optimizer.lr"] == 0.1
     assert not any(key in message for message in began for key in ("stdout", "code", "git_meta", "installed_packages"))
+
+
+#: A run, its resume from an earlier checkpoint than its last round's, and a new run in the same folder.
+THREE_STARTS = """
+import json, shutil, fedloom
+fedloom.run("job.yaml", {"rounds": 2})
+shutil.rmtree("run/checkpoints/round-000002")
+fedloom.run("job.yaml", {"rounds": 4})
+shutil.copytree("run", "resumed", symlinks=True)
+fedloom.run("job.yaml", {"rounds": 1}, overwrite=True)
+"""
+READ_MLFLOW = """
+import os, mlflow
+client = mlflow.MlflowClient()
+runs = client.search_runs([client.get_experiment_by_name("e").experiment_id], order_by=["start_time ASC"])
+curves = [sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "test/loss")) for run in runs]
+first = runs[0].data.params, runs[0].data.tags, runs[0].info.status
+print(json.dumps([curves, *first, os.environ["MLFLOW_DISABLE_TELEMETRY"]]))
+"""
+
+
+def test_mlflow_has_each_round_once_in_one_run(tmp_path):
+    tracker = {"name": "mlflow", "experiment": "e"}
+    write_job(tmp_path, PLAIN, eval={"every": 1}, checkpoint={"every": 1}, log={"trackers": tracker})
+    output = run_off_the_network(THREE_STARTS + READ_MLFLOW, tmp_path, "mlflow")
+    (resumed, anew), parameters, tags, status, silenced = json.loads(output.splitlines()[-1])
+    assert resumed == [[line["round"], line["test"]["loss"]] for line in lines(tmp_path / "resumed")]
+    assert anew == resumed[:2] and len(resumed) == 5
+    assert (parameters["client.optimizer.lr"], parameters["rounds"], tags["rounds"]) == ("0.1", "2", "4")
+    assert (status, silenced) == ("FINISHED", "true")
+
+
+def wandb_records(path):
+    """After 7 bytes of its own, the file is a LevelDB log. A short one has whole records, each with 7 before it."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rest = path.read_bytes()[7:]
+    while rest:
+        end = 7 + int.from_bytes(rest[4:6], "little")
+        yield Record.FromString(rest[7:end])
+        rest = rest[end:]
+
+
+def test_wandb_offline_continues_one_run(tmp_path):
+    tracker = {"name": "wandb", "project": "p", "offline": True}
+    write_job(tmp_path, PLAIN, eval={"every": 1}, checkpoint={"every": 1}, log={"trackers": tracker})
+    run_off_the_network(THREE_STARTS, tmp_path, "wandb")
+    files = sorted(tmp_path.glob("run/wandb/offline-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    starts = [list(wandb_records(path)) for path in files]
+
+    def curve(records):
+        rows = [record.history for record in records if record.HasField("history")]
+        items = ((row.step.num, item) for row in rows for item in row.item)
+        return [(step, float(item.value_json)) for step, item in items if "test/loss" in (item.key, *item.nested_key)]
+
+    losses = [(line["round"], line["test"]["loss"]) for line in lines(tmp_path / "resumed")]
+    assert list(map(curve, starts)) == [losses[:3], losses[3:], losses[:2]]
+    first, second, anew = (next(record.run for record in records if record.HasField("run")) for records in starts)
+    assert first.run_id == second.run_id != anew.run_id and first.project == "p"
+    assert not (first.host or first.git.commit)
+    assert {item.key: item.value_json for record in starts[1] for item in record.config.update}["rounds"] == "4"
+    assert not {"stats", "output_raw", "files"} & {record.WhichOneof("record_type") for record in starts[0]}

@@ -79,7 +79,8 @@ class LogSettings(Section):
     every: Count | None = None
     """Prints a client's loss after every so many of its steps."""
     trackers: Annotated[tuple[Named, ...], BeforeValidator(listed)] = ()
-    """Where else the metrics go: `tensorboard`, `comet`, or your own as `file.py:Class`. One, or a list."""
+    """Where else the metrics go: `tensorboard`, `wandb`, `mlflow`, `comet`, or your own as `file.py:Class`. One, or a
+    list."""
 
 
 class Tls(Section):

@@ -1,13 +1,12 @@
 """Experiments on Comet."""
 
-import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedloom.errors import require
+from fedloom.report.trackers.bookmark import Bookmark
 from fedloom.tracker import Tracker
 
 #: Comet would otherwise send code, the git patch, the host's details and the terminal's output.
@@ -37,21 +36,17 @@ class Comet(Tracker):
         self._project, self._workspace, self._offline = project, workspace, offline
 
     def start(self, folder: Path, settings: Mapping[str, Any], history: Mapping[int, Mapping[str, float]]) -> None:
-        self._record = folder / "comet" / "experiment.json"
-        self._record.parent.mkdir(exist_ok=True)
-        known = json.loads(self._record.read_bytes()) if history and self._record.exists() else {}
-        self._key, self._sent = known.get("key", uuid.uuid4().hex), known.get("sent", -1)
-        self._remember()
+        self._bookmark = Bookmark(folder / "comet" / "experiment.json", bool(history))
         # An offline archive is written on closing, so a killed master leaves none to continue.
-        offline_mode = "get" if self._sent >= 0 else "create"
+        offline_mode = "get" if self._bookmark.sent >= 0 else "create"
         self._experiment = self._library.start(
             project=self._project,
             workspace=self._workspace,
-            experiment_key=self._key,
+            experiment_key=self._bookmark.key,
             online=not self._offline,
             mode=offline_mode if self._offline else "get_or_create",
             experiment_config=self._library.ExperimentConfig(
-                name=folder.name, offline_directory=str(self._record.parent), **_NOTHING_ELSE
+                name=folder.name, offline_directory=str(folder / "comet"), **_NOTHING_ELSE
             ),
         )
         self._experiment.log_parameters({key: value for key, value in settings.items() if value is not None})
@@ -59,16 +54,10 @@ class Comet(Tracker):
             self.log(round, metrics)
 
     def log(self, round: int, metrics: Mapping[str, float]) -> None:
-        if round > self._sent:
+        if round > self._bookmark.sent:
             self._experiment.log_metrics(dict(metrics), step=round)
-            self._sent = round
+            self._bookmark.sent = round
 
     def close(self) -> None:
         self._experiment.end()
-        self._remember()
-
-    def _remember(self) -> None:
-        """Keeps the last round that Comet is known to have."""
-        partial = self._record.with_suffix(".partial")
-        partial.write_text(json.dumps({"key": self._key, "sent": self._sent}))
-        partial.replace(self._record)
+        self._bookmark.save()

@@ -13,7 +13,7 @@ import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
-from fedloom.federation import policy, stats, visits
+from fedloom.federation import policy, secure_stats, stats, visits
 from fedloom.federation.executor import SiteExecutor, check_paths
 from fedloom.federation.guard import Guard, GuardedChannel
 from fedloom.federation.handover import take_model
@@ -25,10 +25,12 @@ from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
+from fedloom.secure.party import Party
 from fedloom.system.processes import die_with_parent, handling
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
+from fedloom.worker.secure import data_of
 
 log = logging.getLogger("fedloom")
 
@@ -48,6 +50,11 @@ def load_approved(guard: Guard, settings: SiteSettings, cluster: ClusterSettings
     return replace(program, overridden=())
 
 
+def _party(guard: Guard, settings: SiteSettings) -> Party:
+    advice = "The site's operator can allow it with `fedloom site approve`."
+    return Party(guard.job.site.key(), guard.job.openings, advice, settings.policy.peers, guard.refuse)
+
+
 def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worker:
     def open_executor(own: Program, sent: str, _index: int, device: torch.device) -> SiteExecutor:
         return SiteExecutor(own, sent, device, guard, settings.policy.min_examples)
@@ -56,7 +63,7 @@ def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worke
         guard.job.note_trouble(None)
         guard.job.audit.note("joined")
 
-    return Worker(program, name=guard.name, open_executor=open_executor, on_join=on_join)
+    return Worker(program, name=guard.name, open_executor=open_executor, on_join=on_join, party=_party(guard, settings))
 
 
 def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> None:
@@ -68,7 +75,12 @@ def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Non
     program = load_approved(guard, settings, cluster)
     if job.offer().stats:
         send = partial(visits.send_stats, site.address, cluster)
-        stats.answer(guard, *read_clients(program), settings.policy.min_examples, send)
+        clients, outline = read_clients(program)
+        sums = stats.sums_of(guard, clients, outline, settings.policy.min_examples)
+        if program.job.secure:
+            secure_stats.take_part(job, _party(guard, settings), data_of(program), sums, outline, send)
+        else:
+            stats.answer(job, sums, send)
         return
     try:
         site_worker(guard, program, settings).run(connect)

@@ -13,6 +13,7 @@ from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.offer import stats_offer
+from fedloom.federation.secure_stats import SecureStatsGate
 from fedloom.federation.stats import StatsGate
 from fedloom.launch.federation import everywhere
 from fedloom.launch.load import load_program
@@ -66,6 +67,10 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     program = load_program(path, overrides)
     clients, outline = _all_clients(program)
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
+    if program.job.secure:
+        log.info("with server.aggregate: secure, only the pooled figures are shown")
+        whole = [sum_up(joined(clients.values()), len(clients), outline, 1)]
+        return _head(program, Pool(whole, outline).figures(whole), outline) | {"clients": {}, "other_clients": None}
     sizes = sorted(rows.examples for rows in clients.values())
     shown = {client: sum_up(clients.pop(client), 1, outline, 1) for client in largest}
     others = [sum_up(joined(clients.values()), len(clients), outline, 1)] if clients else []
@@ -88,7 +93,8 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.
     outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
-    gate = StatsGate(federation, offer := stats_offer(task, job.seed), outline)
+    offer = stats_offer(task, job.seed, job.secure)
+    gate = (SecureStatsGate if job.secure else StatsGate)(federation, offer, outline)
     service = Service(listen or everywhere(federation.settings.address), job.cluster, gate)
     try:
         service.start(lambda _: None, dict)  # the gate lets no worker through
@@ -101,14 +107,11 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
             some_of(names),
         )
         answers, missing = gate.gather(enough, job.cluster.heartbeat_timeout)
+        if not answers:
+            raise FedloomError("no site has given statistics, for the reasons above")
+        if missing:
+            log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(missing)))
+        figures = gate.figures(answers)
     finally:
         service.stop()
-    if not answers:
-        raise FedloomError("no site has given statistics, for the reasons above")
-    if missing:
-        log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(missing)))
-    pool = Pool(everyone := list(answers.values()), outline)
-    return _head(program, pool.figures(everyone), outline) | {
-        "sites": {name: pool.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()},
-        "missing_sites": missing,
-    }
+    return _head(program, figures["pooled"], outline) | figures | {"missing_sites": missing}

@@ -7,9 +7,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from fedloom.aggregation.pipeline import RoundSum
+from fedloom.algorithm import Server, Updates
 from fedloom.errors import FedloomError, Finished, user_code
 from fedloom.evaluation.history import Line
 from fedloom.master.dispatcher import Dispatcher, Obsolete
@@ -25,9 +25,15 @@ Begun = TypeVar("Begun")
 log = logging.getLogger("fedloom")
 
 
+class Total(Protocol):
+    def finish(self, server: Server) -> Updates | None:
+        """None if there is nothing to make a new model from."""
+
+
 class Driver(ABC):
     #: The newest global model, as workers receive it.
     version: Version
+    _evaluation = Evaluation
 
     def __init__(self, run: Run, dispatcher: Dispatcher, halt: Halt, on_line: Callable[[Line], None]) -> None:
         self._run, self._dispatcher, self._halt, self._on_line = run, dispatcher, halt, on_line
@@ -61,7 +67,7 @@ class Driver(ABC):
     def _train(self) -> None:
         """The loop. It begins again from the last commit whenever it raises `Obsolete`."""
 
-    def _step_and_commit(self, round: int, total: RoundSum, line: Line, states: Mapping[str, Path]) -> None:
+    def _step_and_commit(self, round: int, total: Total, line: Line, states: Mapping[str, Path]) -> None:
         run, pipeline, server, began = self._run, self._pipeline, self._server, time.monotonic()
         if pipeline.private:  # what a round spends is written before it is used
             run.folder.check()
@@ -119,7 +125,7 @@ class Driver(ABC):
 
     def _evaluate(self, line: Line, meanwhile: Callable[[int], Begun] | None) -> Begun | None:
         self.phase, begun = "evaluating", None
-        evaluation = Evaluation(self._run, line["round"], self.version)
+        evaluation = self._evaluation(self._run, line["round"], self.version)
         evaluation.on_workers(self._dispatcher)
         # A worker in this process would share its random streams with the master's evaluation.
         if meanwhile and evaluation.master_tests and self._job.cluster.workers and self.goes_on():

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
@@ -9,13 +10,14 @@ from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import CONFUSION, spread
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
+from fedloom.master.membership import Site
 from fedloom.master.store.run import Run
 from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
 
-_SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
+SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
 
 log = logging.getLogger("fedloom")
 
@@ -36,7 +38,7 @@ class Evaluation:
         job, roster, round, version = self._run.job, self._run.roster, self._round, self._version
         pipeline, entered, work = self._run.pipeline, max(round, 1), []
         if self._workers_test:
-            shards = [(site, index) for index in range(TEST_SHARDS) for site in roster.sites(entered)]
+            shards = [(site, index) for index in self._shards() for site in roster.sites(entered)]
             work += [Work(pb.Work.TEST, round, site, version, shard=index) for site, index in shards]
         if overrides(self._run.task, "validation_data") or roster.validates:
             chosen = roster.by_site(chosen_clients(job, roster.clients(entered)), entered)
@@ -44,24 +46,36 @@ class Evaluation:
             wanted = {pb.Work.VALIDATION: not job.client.local, pb.Work.PERSONAL: pipeline.personal}
             for kind in filter(wanted.get, wanted):
                 stateful = kind == pb.Work.PERSONAL and pipeline.own_models and pipeline.keeps_client_state
-                groups = cut_apart(chosen, dispatcher.overdue(kind))
+                groups = self._groups(chosen, dispatcher.overdue(kind))
                 work += [Work(kind, round, site, version, clients, stateful=stateful) for site, clients in groups]
         request = Request(work, job.round.timeout, obsolete=roster.leaving)
-        missing = dispatcher.collect(request, self._add) if work else []
+        missing = self._collect(dispatcher, request) if work else []
         for part in missing:
-            self._unscored[_SECTIONS[part.kind]] |= dict.fromkeys(part.owners, "no answer")
+            self._unscored[SECTIONS[part.kind]] |= dict.fromkeys(part.owners, "no answer")
         if absent := sorted({client for part in missing for client in part.owners}):
             log.warning("round %d was evaluated without the site or sites of %s", round, some_of(absent))
-        for section in {_SECTIONS[part.kind] for part in work}:
+        for section in {SECTIONS[part.kind] for part in work}:
             self._unscored[section] |= {first: "retired" for until, _, first in roster.retired if until == round + 1}
+
+    def _shards(self) -> range:
+        return range(TEST_SHARDS)
+
+    def _groups(
+        self, chosen: Mapping[Site, Sequence[str]], overdue: Mapping[str, int]
+    ) -> list[tuple[Site, Sequence[str]]]:
+        return cut_apart(chosen, overdue)
+
+    def _collect(self, dispatcher: Dispatcher, request: Request) -> list[Work]:
+        """Gives the work that came too late."""
+        return dispatcher.collect(request, self._add)
 
     def _add(self, result: Result) -> bool:
         by_client, round = {}, self._round
-        scores = self._scores.setdefault(_SECTIONS[result.work.kind], Scores())
+        scores = self._scores.setdefault(SECTIONS[result.work.kind], Scores())
         for report in result.message.clients:
             if report.outcome == pb.ClientReport.RAISED:
                 log.warning("round %d does not validate the client %r: %.4000s", round, report.client, report.error)
-                self._unscored[_SECTIONS[result.work.kind]][report.client] = "raised"
+                self._unscored[SECTIONS[result.work.kind]][report.client] = "raised"
             else:
                 values = dict(sorted(report.metrics.items()))
                 # Two sites may each have a test client of one name, and neither must hide the other.

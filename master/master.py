@@ -15,6 +15,7 @@ from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
 from fedloom.master.membership import Retired, Worker
 from fedloom.master.rounds import Rounds
+from fedloom.master.secure_rounds import SecureRounds
 from fedloom.master.session import Session
 from fedloom.master.staging import Staging
 from fedloom.master.store.run import Run
@@ -35,7 +36,8 @@ class Master:
         self.dispatcher, self.halt = dispatcher, halt
         self._admission = Admission(run.program, run.model, run.roster, run.progress.name)
         self._staging = Staging(run.folder.scratch)
-        self._driver = (Buffered if run.job.asynchronous else Rounds)(run, dispatcher, halt, on_line)
+        driver = Buffered if run.job.asynchronous else SecureRounds if run.job.secure else Rounds
+        self._driver = driver(run, dispatcher, halt, on_line)
         self._sessions: set[threading.Thread] = set()
         #: Once training has begun, even a launched worker that cannot join no longer ends the run.
         self.begun = False

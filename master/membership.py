@@ -12,7 +12,7 @@ from fedloom.master.store.sites import Site as Site
 from fedloom.master.store.sites import SiteFiles, digest_of
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel
-from fedloom.transport.wire import probed
+from fedloom.transport.wire import HIDDEN_SIZE, probed
 
 log = logging.getLogger("fedloom")
 
@@ -194,6 +194,12 @@ def _conflict(known: Site, new: Site, shared: str) -> str:
             f"{len(known.ids)}). Workers must hold exactly the same clients, or none in common."
         )
     client = _other_size(known, new)
+    if new.sizes[client] >= HIDDEN_SIZE:
+        return (
+            f"the run knows a client {client!r} with another size, or at a site with another key. If these are "
+            "different parties, give them different ids. Replicas must share cluster.site_dir, and a site must keep "
+            "that folder. Else retire the old site with `fedloom retire`, or begin a new run."
+        )
     return (
         f"its client {client!r} has {new.sizes[client]} examples, but the run knows one of that id with "
         f"{known.sizes[client]}. If these are different parties, give them different ids. If its data has changed, "

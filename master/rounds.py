@@ -66,6 +66,11 @@ class Rounds(Driver):
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))
         lap = self._run.clock.lap(round, repeats) if self._run.clock else None
+        work = self._cut(round, repeats)
+        return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats, lap)
+
+    def _cut(self, round: int, repeats: Counter[str]) -> list[Work]:
+        roster, pipeline = self._run.roster, self._pipeline
         # A client that repeats needs a sum of its own, and one that has hung must not hold up others again.
         # These go last, in the order of how often they have hung.
         apart = {client: 0 for client, times in repeats.items() if times > 1} | self._dispatcher.overdue(pb.Work.TRAIN)
@@ -77,8 +82,7 @@ class Rounds(Driver):
             )
             for site, clients in cut_apart(roster.by_site(sorted(repeats), round), apart, pipeline.group_size)
         ]
-        work = in_spans(work, pipeline, apart)
-        return Cohort(Request(work, settings.timeout, settings.min_clients or 1, roster.leaving), repeats, lap)
+        return in_spans(work, pipeline, apart)
 
     def _train_round(self, round: int, request: Request, repeats: Counter[str], lap: Lap | None) -> None:
         run, pipeline, server = self._run, self._pipeline, self._server

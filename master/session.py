@@ -20,6 +20,7 @@ from fedloom.master.store.client_states import ClientStates, opened
 from fedloom.master.work import Result, Work
 from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.messages import Answer
 from fedloom.system.state_files import RECEIPT, file_name
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
@@ -81,9 +82,9 @@ class Session:
         first, version = bundle[0], bundle[0].version
         message, *more = (pb.Work(kind=w.kind, round=w.round, clients=w.clients, shard=w.shard) for w in bundle)
         message.more.extend(more)
-        message.merge = merged
+        message.merge, message.step = merged, first.step
         message.announce = first.stateful or first.losses > 0 or self.pipeline.job.round.timeout is not None
-        if new := self._version != version.number and first.kind != pb.Work.COUNT:
+        if new := self._version != version.number and first.kind not in (pb.Work.COUNT, pb.Work.SUM):
             message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
             rest = self.link.enclose(version.tensors, message)
         self.worker.channel.send(pb.Message(work=message))
@@ -162,12 +163,18 @@ class Session:
             if report.outcome not in _Report.Outcome.values():
                 raise Faulty(f"it gave the client {report.client!r:.80} an unknown outcome")
         trained = [report for report in message.clients if training and report.outcome == _Report.DONE]
-        for report in trained:
+        for report in trained if work.expects is None else ():
             self._check_weight(report, work)
         if training and not math.isfinite(message.totals.sums.get("loss", 0)):
             raise Faulty("its training loss is not finite")
         specs = read_specs(message.tensors)
-        if problem := mismatch(self.pipeline.wire(work.round, summed), specs):
+        if work.expects is not None:
+            try:
+                result.answer = Answer.model_validate_json(message.answer or "{}")
+            except ValueError:
+                raise Faulty("its answer in a secure sum makes no sense") from None
+        masked = work.expects if result.answer.uploads else {}
+        if problem := mismatch(self.pipeline.wire(work.round, summed) if work.expects is None else masked or {}, specs):
             raise Faulty(f"its update has the wrong size or type: {problem}")
         if training and work.stateful and result.states.keys() != {report.client for report in trained}:
             raise Faulty("the states that it sent are not those of the clients that it trained")

@@ -82,6 +82,15 @@ class Tally:
         if self._job.eval.per_client:
             self._by_client |= {client.id: client.metrics for client in clients}
 
+    def add_sums(self, totals: Totals, counts: Mapping[str, int], examples: int) -> None:
+        """Of all clients together, where their results hold none."""
+        self._totals.add(totals)
+        self._counts.update(counts)
+        self._sums["examples"] += examples
+
+    def leave_out(self, clients: Sequence[str], reason: str) -> None:
+        self._left_out |= dict.fromkeys(clients, reason)
+
     def _answered(self, cohort: int, missing: Sequence[Work]) -> int:
         return cohort - len(self._raised) - sum(len(work.clients) for work in missing)
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from fedloom.aggregation.pipeline import Uploads
 from fedloom.evaluation.evaluator import shard
 from fedloom.evaluation.metrics import Totals
 from fedloom.master.membership import Site, Worker
 from fedloom.master.staging import Staged
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.messages import Answer
 
 Key = TypeVar("Key")
 GROUPS = 32
@@ -71,6 +73,9 @@ class Work:
     after: int = 0
     #: Whether a worker may add it to the groups before it in its span.
     mergeable: bool = False
+    #: Under secure aggregation: the step of a sum, and the only tensors that may come back.
+    step: bytes = b""
+    expects: Uploads | None = None
     #: Whether the driver waits for this very result, which may then have the buffer that is kept for it.
     due: bool = False
     # The rest is the dispatcher's.
@@ -102,6 +107,7 @@ class Result:
     message: pb.Result = field(default_factory=pb.Result)
     totals: Totals = field(default_factory=Totals)
     upload: Staged | None = None
+    answer: Answer = field(default_factory=Answer)
     states: dict[str, Path] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0

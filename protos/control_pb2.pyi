@@ -147,7 +147,7 @@ class Started(_message.Message):
     def __init__(self) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "merge", "enclosed")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "merge", "enclosed", "step")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -155,11 +155,13 @@ class Work(_message.Message):
         VALIDATION: _ClassVar[Work.Kind]
         COUNT: _ClassVar[Work.Kind]
         PERSONAL: _ClassVar[Work.Kind]
+        SUM: _ClassVar[Work.Kind]
     TRAIN: Work.Kind
     TEST: Work.Kind
     VALIDATION: Work.Kind
     COUNT: Work.Kind
     PERSONAL: Work.Kind
+    SUM: Work.Kind
     class Broadcast(_message.Message):
         __slots__ = ("tensors",)
         TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +176,7 @@ class Work(_message.Message):
     MORE_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     kind: Work.Kind
     round: int
     clients: _containers.RepeatedScalarFieldContainer[str]
@@ -183,7 +186,8 @@ class Work(_message.Message):
     more: _containers.RepeatedCompositeFieldContainer[Work]
     merge: bool
     enclosed: bytes
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., merge: bool = ..., enclosed: _Optional[bytes] = ...) -> None: ...
+    step: bytes
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)
@@ -273,7 +277,7 @@ class ClientReport(_message.Message):
     def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed")
+    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -289,6 +293,7 @@ class Result(_message.Message):
     PEAK_RESERVED_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     clients: _containers.RepeatedCompositeFieldContainer[ClientReport]
     totals: Totals
     counts: _containers.ScalarMap[str, int]
@@ -297,7 +302,8 @@ class Result(_message.Message):
     peak_reserved: int
     more: _containers.RepeatedCompositeFieldContainer[Result]
     enclosed: bytes
-    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ...) -> None: ...
+    answer: bytes
+    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "bad_input")

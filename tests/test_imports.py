@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
-ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "protos", "transport"}
+ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -24,10 +24,11 @@ MAY_IMPORT = {
     "algorithm": BASE,
     "program": BASE | {"algorithm"},
     "algorithms": BASE | {"algorithm"},
-    "aggregation": BASE | {"algorithm", "algorithms", "evaluation"},
+    "secure": BASE | {"algorithm", "evaluation"},
+    "aggregation": BASE | {"secure", "algorithm", "algorithms", "evaluation"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
-    "stats": BASE | {"tasks"},
+    "stats": BASE | {"secure", "tasks"},
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,

@@ -20,6 +20,7 @@ from fedloom.model.devices import claim_device, peak_memory, platform_of
 from fedloom.model.tensors import Recycler, Tensors, aligned, prefixed
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.party import Party
 from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
 from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
@@ -29,7 +30,8 @@ from fedloom.transport.wire import allocate, describe, joined, pack_totals, read
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor, open_serial
 from fedloom.worker.job import check_transport
-from fedloom.worker.states import SiteStates, site_dir
+from fedloom.worker.secure import SecureWork, data_of, digest_of, rehearsing_party
+from fedloom.worker.states import SiteStates, home_of_site, site_dir
 
 #: The longest pause between two attempts to connect.
 MAX_BACKOFF_SECONDS = 2.0
@@ -56,8 +58,10 @@ class Worker:
         name: str | None = None,
         open_executor: Callable[[Program, str, int, torch.device], Executor] = open_serial,
         on_join: Callable[[], None] = lambda: None,
+        party: Party | None = None,
     ) -> None:
         """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU."""
+        self._party, self._start_digest = party, b""
         self._program, self._index, self._open_executor, self._on_join = program, index, open_executor, on_join
         self._name = name or f"{socket.gethostname()}:{os.getpid()}"
         self._device = claim_device(program.job.cluster.device, local_index)
@@ -134,7 +138,8 @@ class Worker:
             self._welcome = welcome
         executor = self._executor
         states = self._site_states(executor, welcome)
-        self._announce(executor, channel)
+        secure = self._secure_work(executor, welcome) if executor.job.secure else None
+        self._announce(executor, channel, secure.hidden_sizes() if secure else executor.served.sizes)
 
         admit = channel.expect("admit")
         check_transport(self._program, admit.transport)
@@ -149,13 +154,16 @@ class Worker:
             if not executor.started:
                 start = allocate(read_specs(admit.start))
                 link.receive(start)
+                self._start_digest = digest_of(start) if secure else b""
                 executor.start(start)
                 del start
+            if secure:
+                secure.start(self._start_digest)
             channel.send(pb.Message(started=pb.Started()))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
             with _unsticking(executor, channel):
-                Session(executor, channel, link, states).serve()
+                Session(executor, channel, link, states, secure).serve()
         except _Stuck:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
             self._executor = None  # it may have been in the middle of anything
@@ -178,7 +186,11 @@ class Worker:
             )
         return None
 
-    def _announce(self, executor: Executor, channel: Channel) -> None:
+    def _secure_work(self, executor: Executor, welcome: pb.Welcome) -> SecureWork:
+        home = home_of_site(site_dir(self._program.job, self._index), executor.served.ids[0])
+        return SecureWork(executor, self._party or rehearsing_party(home / "sums"), welcome, data_of(self._program))
+
+    def _announce(self, executor: Executor, channel: Channel, sizes: list[int]) -> None:
         served = executor.served
         for at in range(0, len(served.ids), _IDS_PER_MESSAGE):
             channel.send(pb.Message(client_ids=pb.ClientIds(ids=served.ids[at : at + _IDS_PER_MESSAGE])))
@@ -186,7 +198,7 @@ class Worker:
             fingerprint=[
                 pb.Ready.Described(name=name, description=text) for name, text in executor.fingerprint.items()
             ],
-            sizes=served.sizes,
+            sizes=sizes,
             platform=platform_of(self._device),
             gpu=gpu_id(self._device),
             validates=overrides(served.task, "validation_data"),
@@ -240,10 +252,17 @@ def _final_word(channel: Channel, patience: float | None) -> Disconnected:
 class Session:
     """An admitted worker's conversation with the master: take work, have the executor do it, send the result."""
 
-    def __init__(self, executor: Executor, channel: Channel, link: Link, states: SiteStates | None) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        channel: Channel,
+        link: Link,
+        states: SiteStates | None,
+        secure: SecureWork | None = None,
+    ) -> None:
         """Without `states`, the master keeps the clients' state."""
         self._executor, self._channel, self._link, self._states = executor, channel, link, states
-        self._work = pb.Work()
+        self._work, self._carry_out = pb.Work(), (secure or executor).carry_out
         self._memory, self._reported_at = Recycler(), time.monotonic()
         self._span_memory = Recycler()
 
@@ -264,7 +283,7 @@ class Session:
         span = SpanSum(executor.pipeline, work.round, self._span_memory) if work.merge else None
         for index, piece in enumerate(pieces):
             piece.announce = work.announce
-            result, totals, upload = executor.carry_out(piece, self)
+            result, totals, upload = self._carry_out(piece, self)
             if span is not None:
                 trained = (report for report in result.clients if report.outcome == pb.ClientReport.DONE)
                 span.add((ClientResult(r.client, r.examples, r.steps, score=r.score) for r in trained), upload)

@@ -67,6 +67,11 @@ def _report_overruled(own: Program, served: Program) -> None:
         if any(key.partition(".")[0] == "privacy" for key in own.overridden):
             raise InputError(f"{problem}. Only the master can provide it, so set it there.")
         log.warning("%s. The master's holds", problem)
+    if own.job.secure and not served.job.secure:
+        raise InputError(
+            "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
+            "there, or remove it here."
+        )
     if shared := set(own.job.client.local) - set(served.job.client.local):
         raise InputError(
             f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "

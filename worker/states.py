@@ -23,13 +23,17 @@ def site_dir(job: Job, worker: int = 0) -> Path:
     return Path(str(job.cluster.site_dir or job.out / "site").replace("{worker}", str(worker)))
 
 
+def home_of_site(folder: Path, first_client: str) -> Path:
+    return folder / hashlib.sha256(first_client.encode()).hexdigest()[:16]
+
+
 class SiteStates:
     def __init__(self, folder: Path, run: str, first_client: str = "") -> None:
         """`folder` is `cluster.site_dir`, which holds a folder for each site, and in that one for each run."""
         if not (run.isascii() and run.isalnum()):
             raise InputError(f"the master's name for its run, {run!r:.40}, makes no sense")
         self._folder, self._run = folder, run
-        self._own = folder / hashlib.sha256(first_client.encode()).hexdigest()[:16] / run
+        self._own = home_of_site(folder, first_client) / run
 
     def read(self, client: str, receipt: Tensors) -> Tensors:
         if not receipt:  # it has not counted yet

@@ -74,9 +74,16 @@ class Checkpoints:
         #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
         self.rounds: list[int] = []
         self._digest = 0
+        #: Whether every round is saved. Those that `checkpoint.every` does not ask for last only until the next.
+        self.each_round = False
 
     def _path(self, round: int) -> Path:
         return self._folder / f"round-{round:06d}"
+
+    def _kept(self, rounds: list[int]) -> list[int]:
+        if not (self.each_round and (every := self._settings.every)):
+            return rounds[-self._settings.keep :]
+        return sorted({*[round for round in rounds if round % every == 0][-self._settings.keep :], *rounds[-1:]})
 
     def _on_disk(self) -> list[int]:
         names = (path.name.removeprefix("round-") for path in self._folder.glob("round-*"))
@@ -142,7 +149,7 @@ class Checkpoints:
             "clients_digest": self._states.digest,
             "previous": max((round for round in self.rounds if round < progress.round), default=-1),
         }
-        self.rounds = sorted({*self.rounds[-self._settings.keep :], progress.round})
+        self.rounds = sorted({*self._kept(self.rounds), progress.round})
         unsynced = [*self._states.take_unsynced(), *also_sync]
         self._writing = self._writer.submit(self._write, progress.round, manifest, tensors, unsynced, began)
         if wait:
@@ -171,7 +178,7 @@ class Checkpoints:
                 sync(self._folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            for old in self._on_disk()[: -self._settings.keep]:
+            for old in sorted({*self._on_disk()} - {*self._kept(self._on_disk())}):
                 # Renamed first, so that half a deletion is no damaged checkpoint.
                 shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)

@@ -20,6 +20,7 @@ from fedloom.federation.visits import Unwelcome, Version, Visit, Wish
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.protos.control_pb2_grpc import MasterStub
+from fedloom.system import keys
 from fedloom.transport.access import HEALTH_CHECK
 from fedloom.transport.channel import PROTOCOL, Disconnected, Ending
 from fedloom.transport.control import DialedChannel, open_grpc
@@ -141,7 +142,7 @@ def test_mistakes_with_requests_and_invitations(consortium, tmp_path):
     federation, va, invite = consortium.federation, consortium.site("va"), tmp_path / "invite"
     twin, other = SiteFolder.create(tmp_path / "twin", "VA"), Consortium(tmp_path / "other")
     other.federation.add(va.folder / "request.pem", tmp_path / "foreign")
-    (tmp_path / "changed.pem").write_bytes(identity.make_request("../va", identity.new_key()))
+    (tmp_path / "changed.pem").write_bytes(identity.make_request("../va", keys.new_key()))
     (twin.folder / "site.yaml").write_text("policy: {min_example: 3}")
     before = va.tls.cert.read_bytes(), federation.members()
     mistakes = {

@@ -312,7 +312,7 @@ def test_the_guard_knows_every_field_that_a_worker_can_send():
         pb.Started: "",
         pb.Begin: "client",
         pb.ClientState: "client tensors kept",
-        pb.Result: "clients totals counts tensors peak_allocated peak_reserved more",
+        pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer",
         pb.ClientReport: "client outcome examples steps score metrics error",
         pb.Totals: "count sums stats counts",
         pb.Failure: "text bad_input",

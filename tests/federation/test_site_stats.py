@@ -101,7 +101,7 @@ def test_two_answers_never_differ_by_a_few_examples(consortium):
 
     def answer(values):
         rows = Rows(len(values), None, np.array([values], np.float32))
-        stats.answer(Guard(job), {"all": rows}, Outline(None, {"x": ()}), 10, sent.append)
+        stats.answer(job, stats.sums_of(Guard(job), {"all": rows}, Outline(None, {"x": ()}), 10), sent.append)
 
     first = list(range(100))
     answer(first)

@@ -142,7 +142,7 @@ class Pipeline:
         self.personal = self.own_models or job.eval.finetune is not None
         kept = (algorithm.keeps_client_state, job.client.state == "keep", job.client.steps, job.client.local)
         self.keeps_client_state = any(kept)
-        self.state_at = job.client.state_at or ("site" if self.own_models else "master")
+        self.state_at = job.client.state_at or ("site" if self.own_models or job.secure else "master")
         #: What each client gives in a round.
         self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))
 

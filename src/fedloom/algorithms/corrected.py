@@ -30,6 +30,11 @@ class Corrected(Algorithm):
                 f"server.weighting: {name}'s correction cancels weights that change from round to round. "
                 "Use examples or uniform, or use fedavg."
             )
+        if job.secure and self._weight(2) > 1:
+            raise InputError(
+                f"server.weighting: {name} would need all clients' sizes, which server.aggregate: secure hides. "
+                "Use uniform."
+            )
 
     def _weight(self, examples: int) -> int:
         chosen = self.job.server.weighting
@@ -41,7 +46,8 @@ class Corrected(Algorithm):
         return "variates" if self._weight(2) == 1 else "weighted-variates"
 
     def _mean(self, server: Server) -> Tensor:
-        return server.state[self._sum] / max(1, sum(map(self._weight, server.sizes.values())))
+        sizes = server._sizes(server.round)  # under secure aggregation, they tell only which clients are empty
+        return server.state[self._sum] / max(1, sum(map(self._weight, sizes.values())))
 
     def start(self, server: Server) -> None:
         super().start(server)

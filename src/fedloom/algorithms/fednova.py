@@ -11,6 +11,8 @@ class FedNova(Algorithm):
     _needs_steps = True
 
     def check(self, job: Job) -> None:
+        if job.secure:
+            raise InputError("fednova reads each client's number of steps, which server.aggregate: secure hides.")
         for key, optimizer in job.client.optimizers().items():
             options = optimizer.options
             if optimizer.name != "sgd" or options.get("nesterov") or options.get("dampening"):

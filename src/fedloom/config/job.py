@@ -88,6 +88,10 @@ class Job(Section):
             section[last] = value
         return Job.model_validate(data)
 
+    @property
+    def secure(self) -> bool:
+        return bool(self.server.aggregate.name == "secure")
+
     def tests_on_workers(self, sharded: bool = False) -> bool:
         """By default the master tests, unless the model is so large that workers are `sharded`."""
         return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))

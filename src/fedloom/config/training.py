@@ -19,6 +19,7 @@ AGGREGATORS = {
     "trimmed_mean": "fedloom.aggregation.robust:OrderStatistic",
     "krum": "fedloom.aggregation.distances:Krum",
     "geometric_median": "fedloom.aggregation.distances:GeometricMedian",
+    "secure": "fedloom.aggregation.secure:SecureSum",
 }
 
 
@@ -108,8 +109,8 @@ class ClientSettings(Section):
     local: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Patterns of `state_dict` names, such as `head.*`. Each client keeps these tensors, which are not averaged."""
     state_at: Literal["site", "master"] | None = None
-    """Where clients' state is kept. The default is `site` when clients have models of their own or in a federation,
-    and else `master`."""
+    """Where clients' state is kept. The default is `site` when clients have models of their own, under secure
+    aggregation and in a federation, and else `master`."""
     switch: Switch | None = None
     """Another optimizer from a given round on. Stored optimizer state is dropped then."""
     autocast: Literal["bf16", "fp16"] | None = None
@@ -172,7 +173,7 @@ class Weighting(Section):
 class Aggregate(Section):
     name: Literal[*AGGREGATORS] = "mean"  # type: ignore[valid-type]
     """`median` and `trimmed_mean` work coordinate by coordinate, and `krum` and `geometric_median` on whole deltas.
-    All four count every client alike."""
+    All four count every client alike. `secure` is the mean, of which the master sees no site's part."""
     fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
     """For `trimmed_mean`: the share of clients dropped at each end, 0.1 by default."""
     bad_clients: Index | None = None

@@ -11,6 +11,7 @@ from fedloom.config.section import Section
 from fedloom.errors import InputError, suggest
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
+from fedloom.system import keys
 from fedloom.system.files import write_file
 from fedloom.transport.addresses import split_address
 
@@ -44,7 +45,7 @@ class Federation:
         self.settings = folders.read_settings(folder / "federation.yaml", Settings)
         self.certificate = folders.read_small(folder / "authority.pem")
         with folders.intact(path := folder / "authority.key"):
-            self.authority = identity.Authority(identity.read_key(folders.read_small(path)))
+            self.authority = identity.Authority(keys.read_key(folders.read_small(path)))
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Federation":
@@ -52,9 +53,9 @@ class Federation:
         if not port or host in ("0.0.0.0", "::"):
             raise InputError(f"no site could dial {address}. Give the name and the port by which they reach this host.")
         identity.host_name(host)
-        key = identity.new_key()
+        key = keys.new_key()
         files = {
-            "authority.key": identity.key_pem(key),
+            "authority.key": keys.key_pem(key),
             "authority.pem": identity.pem(identity.Authority(key).own_certificate()),
             "sites.json": b"{}",
             "federation.yaml": yamlfile.dump({"address": address, "data": {}}).encode(),
@@ -79,7 +80,7 @@ class Federation:
         """Let a site in, or renew its certificate. Gives its name."""
         name, key = identity.read_request(folders.read_small(request))
         certificate = self.authority.for_site(name, key, life)
-        member = Member(fingerprint=identity.fingerprint(key), expires=certificate.not_valid_after_utc)
+        member = Member(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
         if invitation.exists() and b'"authority"' not in folders.read_small(invitation):
             raise InputError(f"{invitation} exists, and is no invitation. Choose another name for --out.")
         with folders.locked(self.folder / ".lock"):

@@ -29,6 +29,7 @@ from fedloom.transport.wire import probed
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
 from fedloom.worker.job import ServedJob
+from fedloom.worker.secure import log_step
 
 log = logging.getLogger("fedloom")
 
@@ -174,9 +175,7 @@ class SiteExecutor(Executor):
     def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
         def stepped(client: LocalClient) -> None:
             master.tick()
-            if (every := self.job.log.every) and client.steps % every == 0:
-                loss = client.totals().values({}).get("loss", float("nan"))
-                log.info("round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, loss)
+            log_step(client, self.job.log.every)
 
         return LocalClient(self._resident, self.message, self._without_rare_values(data, plan), plan, stepped)
 

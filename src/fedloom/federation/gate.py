@@ -27,6 +27,7 @@ from fedloom.master.gate import Gate
 from fedloom.master.master import Master
 from fedloom.master.membership import Site
 from fedloom.protos import control_pb2 as pb
+from fedloom.system import keys
 from fedloom.system.text import printable
 from fedloom.transport.access import Refusals
 from fedloom.transport.addresses import host_of_peer, split_address
@@ -116,10 +117,10 @@ class FederationGate(Gate):
 
     def _certify(self) -> grpc.ServerCertificateConfiguration:
         """The master's own key is never stored, and it signs itself a new one long before the old one expires."""
-        federation, key = self._federation, identity.new_key()
+        federation, key = self._federation, keys.new_key()
         certificate = federation.authority.for_master(split_address(federation.settings.address)[0], key.public_key())
         self._renew_at = identity.now() + identity.MASTER_LIFE / 2
-        pair = (identity.key_pem(key), identity.pem(certificate))
+        pair = (keys.key_pem(key), identity.pem(certificate))
         return grpc.ssl_server_certificate_configuration([pair], federation.certificate)
 
     def services(self) -> list[grpc.GenericRpcHandler]:
@@ -149,7 +150,7 @@ class FederationGate(Gate):
         """The name and the fingerprint of the member that calls."""
         shown: Any = context.auth_context()["x509_pem_cert"]  # a list, whatever the stubs say
         certificate = x509.load_pem_x509_certificate(shown[0])
-        name, fingerprint = identity.name_of(certificate), identity.fingerprint(certificate.public_key())
+        name, fingerprint = identity.name_of(certificate), keys.fingerprint(certificate.public_key())
         if reason := refusal(self._federation.members(), name, fingerprint):
             self._turn_away(context, reason)
         self._seen_at[name] = time.monotonic()

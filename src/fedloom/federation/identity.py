@@ -1,6 +1,5 @@
-"""Keys and certificates: a site's request, and what the federation's authority signs."""
+"""Certificates: a site's request, and what the federation's authority signs."""
 
-import hashlib
 import ipaddress
 import re
 from datetime import UTC, datetime, timedelta
@@ -9,18 +8,11 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes as PublicKey
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    PublicFormat,
-    load_pem_private_key,
-)
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedloom.errors import InputError
+from fedloom.system.keys import Key, PublicKey, fingerprint
 
-Key = ec.EllipticCurvePrivateKey
 SITE_LIFE, MASTER_LIFE, AUTHORITY_LIFE = timedelta(days=365), timedelta(days=30), timedelta(days=30 * 365)
 #: A monthly job meets the warning at least twice.
 WARNING = timedelta(days=90)
@@ -33,27 +25,8 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def new_key() -> Key:
-    return ec.generate_private_key(ec.SECP256R1())  # the curve that gRPC takes everywhere
-
-
-def key_pem(key: Key) -> bytes:
-    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-
-
-def read_key(data: bytes) -> Key:
-    if not isinstance(key := load_pem_private_key(data, None), Key):
-        raise ValueError("it is another kind of key")
-    return key
-
-
 def pem(signed: x509.Certificate | x509.CertificateSigningRequest) -> bytes:
     return signed.public_bytes(Encoding.PEM)
-
-
-def fingerprint(key: PublicKey) -> str:
-    """Of the key and not of a certificate, so that it outlasts a renewal."""
-    return "sha256:" + hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
 def check_name(name: str) -> str:

@@ -16,6 +16,7 @@ from fedloom.federation import policy, steps
 from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
+from fedloom.secure.record import Openings
 from fedloom.system.files import write_file, writing
 
 State = Literal["pending", "approved", "refused", "done"]
@@ -38,6 +39,7 @@ class SiteJob:
         self.model, self.stats = self.run / "model.safetensors", self.run / "stats.json"
         #: The hash of the master's file, from which `model` was made, or of `stats`.
         self._receipt = self.run / "received"
+        self.openings = Openings(site.folder / "sums", id)
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
 
@@ -100,6 +102,8 @@ class SiteJob:
         if reason := self._forbidden(self.site.settings()):
             raise InputError(f"this job cannot be approved: {reason}")
         self._decide("approved")
+        if wish := self.openings.approve():
+            self.audit.note("allowed", sum=wish)
         self._breach.unlink(missing_ok=True)  # the data may have been mended
 
     def refuse(self) -> None:

@@ -133,9 +133,10 @@ def make_offer(job: Job) -> Offer:
         raise InputError(f"no site would take this job: {error}") from None
 
 
-def stats_offer(task: dict[str, Any], seed: int) -> Offer:
+def stats_offer(task: dict[str, Any], seed: int, secure: bool = False) -> Offer:
     """It has only what decides the data, so a change to the training needs no new approval."""
     bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
+    bare |= {"server": {"aggregate": {"name": "secure"}}} if secure else {}
     whole = make_offer(load_job(bare).job)
     return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
 

@@ -11,6 +11,7 @@ from fedloom.errors import InputError
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
 from fedloom.federation.policy import SiteSettings
+from fedloom.system import keys
 from fedloom.system.files import write_file
 from fedloom.transport.addresses import split_address
 
@@ -31,21 +32,23 @@ class SiteFolder:
         self.audit, self.log = Audit(folder), folder / "site.log"
         self.tls = Tls(ca=folder / "authority.pem", cert=folder / "certificate.pem", key=folder / "site.key")
         self.name, key = identity.read_request(folders.read_small(folder / "request.pem"))
-        self.fingerprint = identity.fingerprint(key)
+        self.fingerprint = keys.fingerprint(key)
 
     @classmethod
     def create(cls, folder: Path, name: str) -> "SiteFolder":
-        key = identity.new_key()
+        key = keys.new_key()
         request = identity.make_request(identity.check_name(name), key)
-        folders.create(
-            folder, {"request.pem": request, "site.yaml": _SETTINGS.encode(), "site.key": identity.key_pem(key)}
-        )
+        folders.create(folder, {"request.pem": request, "site.yaml": _SETTINGS.encode(), "site.key": keys.key_pem(key)})
         made = cls(folder)
         made.audit.note("created", site=name, fingerprint=made.fingerprint)
         return made
 
     def settings(self) -> SiteSettings:
         return folders.read_settings(self.folder / "site.yaml", SiteSettings)
+
+    def key(self) -> keys.Key:
+        with folders.intact(path := self.folder / "site.key"):
+            return keys.read_key(folders.read_small(path))
 
     def _certificate(self, name: str) -> x509.Certificate:
         with folders.intact(self.folder / name):
@@ -81,15 +84,15 @@ class SiteFolder:
             raise InputError(
                 f"{invitation} is no invitation, or has been changed. Ask the coordinator for it."
             ) from None
-        if (identity.name_of(own), identity.fingerprint(own.public_key())) != (self.name, self.fingerprint):
+        if (identity.name_of(own), keys.fingerprint(own.public_key())) != (self.name, self.fingerprint):
             raise InputError(f"{invitation} is for another site or key. Send the coordinator this site's request.pem.")
         if own.not_valid_after_utc < identity.now():
             raise InputError(
                 f"{invitation} expired on {own.not_valid_after_utc:%F}. Ask the coordinator for a new one."
             )
-        theirs, renewal = identity.fingerprint(authority.public_key()), (self.folder / "address").exists()
+        theirs, renewal = keys.fingerprint(authority.public_key()), (self.folder / "address").exists()
         # Approvals were given to one coordinator, and must not pass to another.
-        if renewal and identity.fingerprint(self._certificate("authority.pem").public_key()) != theirs:
+        if renewal and keys.fingerprint(self._certificate("authority.pem").public_key()) != theirs:
             raise InputError(f"{self.folder} belongs to another federation. Make a new site folder for this one.")
         expires = own.not_valid_after_utc.isoformat()
         self.audit.note("renewed" if renewal else "joined", address=address, federation=theirs, expires=expires)

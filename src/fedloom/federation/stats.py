@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import grpc
 import numpy as np
@@ -15,13 +16,14 @@ from fedloom.federation import visits
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.guard import Guard
+from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.visits import Visit
-from fedloom.stats.pooling import fits
+from fedloom.stats.pooling import Pool, fits
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.summing import sum_up
 from fedloom.stats.sums import Sums
-from fedloom.system.files import write_file
+from fedloom.system.files import write_file, writing
 
 _WATCH_SECONDS = 0.1
 _DIGEST_BYTES = 8
@@ -29,10 +31,8 @@ _DIGEST_BYTES = 8
 log = logging.getLogger("fedloom")
 
 
-def answer(
-    guard: Guard, clients: Mapping[str, Rows], outline: Outline, minimum: int, send: Callable[[bytes], None]
-) -> None:
-    """At a site. It speaks of all its clients together, and keeps a copy of what it says."""
+def sums_of(guard: Guard, clients: Mapping[str, Rows], outline: Outline, minimum: int) -> Sums:
+    """At a site. It speaks of all its clients together."""
     job, rows = guard.job, joined(clients.values())
     if rows.examples < minimum:
         raise guard.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
@@ -43,12 +43,23 @@ def answer(
                 f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
                 "the difference of the two would tell of them"
             )
-    content = sum_up(rows, len(clients), outline, minimum).model_dump_json().encode()
-    receipt = hashlib.sha256(content).hexdigest()
+    with writing(record):
+        record.parent.mkdir(exist_ok=True)
+    write_file(record, [digests])
+    return sum_up(rows, len(clients), outline, minimum)
+
+
+def keep(job: SiteJob, sums: Sums) -> str:
+    """Store a copy of what the site says, and give its hash."""
+    receipt = hashlib.sha256(content := sums.model_dump_json().encode()).hexdigest()
     if receipt != job.received:
         job.make_room(receipt)
-    write_file(record, [digests])
     write_file(job.stats, [content])
+    return receipt
+
+
+def answer(job: SiteJob, sums: Sums, send: Callable[[bytes], object]) -> None:
+    receipt, content = keep(job, sums), sums.model_dump_json().encode()
     job.audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
     try:
         send(job.id.encode() + content)
@@ -78,7 +89,8 @@ class StatsGate(FederationGate):
     def __init__(self, federation: Federation, offer: Offer, outline: Outline) -> None:
         super().__init__(federation)
         self._offer, self._outline = offer, outline
-        self._answers: dict[str, Sums] = {}
+        #: Each site's sums or, under secure aggregation, its word that it has them ready.
+        self._answers: dict[str, Any] = {}
         self._receipts: dict[str, str] = {}
 
     def services(self) -> list[grpc.GenericRpcHandler]:
@@ -111,7 +123,7 @@ class StatsGate(FederationGate):
         self._answers[name], self._receipts[name] = sums, receipt
         return b""
 
-    def gather(self, enough: int | None, patience: float) -> tuple[dict[str, Sums], dict[str, str]]:
+    def gather(self, enough: int | None, patience: float) -> tuple[dict[str, Any], dict[str, str]]:
         """Wait until each member has answered, refused or failed, or until `enough` have answered and none is at it.
 
         A site that is silent for `patience` seconds is not at it. Gives the answers, and why each other one is missing.
@@ -130,3 +142,9 @@ class StatsGate(FederationGate):
             if not awaited or (enough and len(answers) >= enough and not at_it):
                 return answers, {name: reason or "it has not answered yet" for name, reason in reasons.items()}
             time.sleep(_WATCH_SECONDS)
+
+    def figures(self, answers: dict[str, Any]) -> dict[str, Any]:
+        """Of the answers that `gather` has given."""
+        pool = Pool(everyone := list(answers.values()), self._outline)
+        sites = {name: pool.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()}
+        return {"pooled": pool.figures(everyone), "sites": sites}

@@ -103,6 +103,7 @@ def fetch(address: str, cluster: ClusterSettings, wish: Wish) -> Iterator[bytes]
         yield from channel.unary_stream(f"/{SERVICE}/Fetch")(wish.model_dump_json().encode())
 
 
-def send_stats(address: str, cluster: ClusterSettings, content: bytes) -> None:
+def send_stats(address: str, cluster: ClusterSettings, content: bytes) -> bytes:
+    """Under secure aggregation, the master answers with the next step."""
     with _calling(address, cluster) as channel:
-        channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_VISIT_SECONDS)
+        return bytes(channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_VISIT_SECONDS))

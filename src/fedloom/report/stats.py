@@ -26,7 +26,7 @@ class Row:
 
 
 def rows_of(stats: Figures) -> list[Row]:
-    named = list((stats.get("sites") or stats["clients"]).items())
+    named = list(stats["sites" if "sites" in stats else "clients"].items())
     if others := stats.get("other_clients"):
         named.append((counted(others["clients"], "other client"), others))
     rows = [Row(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]

@@ -9,7 +9,7 @@ from fedloom.stats.rows import Outline
 from fedloom.stats.sums import MAX_CLASSES, ColumnSums, Counts, Sums
 
 #: The bins reach this many deviations from the pooled mean. One more on each side takes the rest.
-_REACH = 3
+REACH = 3
 
 
 def bin_width(deviation: float) -> float:
@@ -95,8 +95,6 @@ def _edges(sites: Sequence[ColumnSums]) -> list[float]:
     width = max(bin_width(deviation), *(site.width for site in sites))
     if width < 1e-100:  # a constant
         return [mean]
-    low, high = (
-        min(max(end, min(shown)), max(shown)) for end in (mean - _REACH * deviation, mean + _REACH * deviation)
-    )
+    low, high = (min(max(end, min(shown)), max(shown)) for end in (mean - REACH * deviation, mean + REACH * deviation))
     first = math.floor(low / width)
-    return [(first + at) * width for at in range(min(math.floor(high / width) - first, 6 * _REACH) + 2)]
+    return [(first + at) * width for at in range(min(math.floor(high / width) - first, 6 * REACH) + 2)]

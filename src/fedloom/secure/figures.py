@@ -1,0 +1,97 @@
+"""Weights, counts and metrics in a secure sum. End to end they are one huge integer, which is masked as a whole."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fedloom.secure.messages import FORMATS, SITES, FormatName, Slot, Terms
+
+#: A slot's top bits: one for the sign, ten for the carries of a thousand sites, and the rest to count the unfit.
+_SPARE_BITS, _CARRY_BITS = 24, 11
+
+
+class Misfit(Exception):
+    """The terms do not fit the site's input."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    format: FormatName
+    values: Any
+    #: A weight, by which the values are multiplied without rounding.
+    times: int = 1
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(format=self.format, shape=np.shape(self.values))
+
+
+Figures = Mapping[str, Figure]
+
+
+def _limit(name: FormatName) -> int:
+    return 1 << 8 * FORMATS[name].size - _SPARE_BITS
+
+
+def _encoded(figure: Figure) -> Iterator[bytes]:
+    """A value that is not finite, or is too large, sets a bit that the master finds. So none is ever clipped."""
+    (size, fraction_bits), limit = FORMATS[figure.format], _limit(figure.format)
+    for value in np.ravel(figure.values).tolist():
+        fixed = limit
+        if not isinstance(value, float) or math.isfinite(value):
+            above, below = value.as_integer_ratio()
+            fixed = (above * figure.times << fraction_bits) // below
+        yield (fixed + limit if abs(fixed) < limit else limit << _CARRY_BITS).to_bytes(size, "little")
+
+
+def pack(terms: Terms, figures: Figures, values: int = 0) -> np.ndarray:
+    """A site's upload before its masks, with room for the values. A figure that the site lacks is zero."""
+    if terms.values != values:
+        raise Misfit(f"the master asks for {terms.values} values, and the site has {values}")
+    head, figures = bytearray(), {**figures, SITES: Figure("whole", 1)}
+    for name, slot in terms.slots.items():
+        if (figure := figures.get(name)) and figure.slot == slot:
+            head += b"".join(_encoded(figure))
+        else:
+            head += next(_encoded(Figure(slot.format, 0))) * math.prod(slot.shape)
+    words = np.empty(terms.head + terms.values, np.uint32)
+    words[: terms.head] = np.frombuffer(head, np.uint32)
+    return words
+
+
+class Opened:
+    """A sum without its masks."""
+
+    def __init__(self, terms: Terms, words: np.ndarray) -> None:
+        self.terms, self.head, self.values = terms, words[: terms.head].tobytes(), words[terms.head :].view(np.int32)
+        self._starts, at = dict[str, int](), 0
+        for name, slot in terms.slots.items():
+            self._starts[name], at = at, at + slot.nbytes
+
+    def _fixed(self, name: str) -> Iterator[int | None]:
+        slot, start = self.terms.slots[name], self._starts[name]
+        size, limit = FORMATS[slot.format].size, _limit(slot.format)
+        for at in range(start, start + slot.nbytes, size):
+            total = int.from_bytes(self.head[at : at + size], "little")
+            yield total - limit * len(self.terms.members) if total < limit << _CARRY_BITS else None
+
+    def exact(self, name: str) -> list[Fraction | None]:
+        """None where a site's value did not fit."""
+        unit = 1 << FORMATS[self.terms.slots[name].format].fraction_bits
+        return [None if fixed is None else Fraction(fixed, unit) for fixed in self._fixed(name)]
+
+    def wholes(self, name: str) -> list[int]:
+        return [fixed or 0 for fixed in self._fixed(name)]  # any count fits
+
+    def floats(self, name: str, over: int = 1) -> np.ndarray:
+        """In the figure's shape, with NaN where a site's value did not fit."""
+        slot = self.terms.slots[name]
+        unit = over << FORMATS[slot.format].fraction_bits
+        fits = (
+            math.nan if fixed is None or abs(fixed) >> 1023 >= unit else fixed / unit for fixed in self._fixed(name)
+        )
+        return np.fromiter(fits, np.float64).reshape(slot.shape)

@@ -1,0 +1,108 @@
+"""What the master and the sites say to each other about a secure sum. It travels as JSON."""
+
+import math
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+#: With two, each site could take its own part from the sum and have the other's.
+MIN_SITES = 3
+MAX_SITES, MAX_FIGURE_BYTES = 1000, 1 << 30
+#: The figure to which each site adds 1. It shows whether the masks have cancelled.
+SITES = "sites"
+#: The name of a masked upload, where it travels as a tensor.
+MASKED = "masked"
+
+Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$", max_length=400)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Format(NamedTuple):
+    """Of a fixed-point number that is so wide that it needs no scale."""
+
+    size: int
+    fraction_bits: int
+
+
+#: `real` holds any float32 times a weight without rounding, and `exact` any float64.
+FORMATS = {"whole": Format(16, 0), "real": Format(48, 160), "exact": Format(272, 1074)}
+FormatName = Literal["whole", "real", "exact"]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def pack(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class Slot(_Message):
+    """The place of one figure in a sum."""
+
+    format: FormatName
+    shape: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=32)] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * FORMATS[self.format].size
+
+
+class Member(_Message):
+    """A site in a sum."""
+
+    #: Its public key, in DER.
+    identity: Hex
+    #: Of its clients in the sum.
+    cohort: Digest
+    #: A keyed hash of its input. It shows whether two inputs are the same, and nothing else.
+    tag: Digest
+
+
+class Terms(_Message):
+    """All that the sites of an attempt must agree on, beside the model and the settings that each has received."""
+
+    run: str
+    round: int
+    purpose: str
+    members: Annotated[list[Member], Field(max_length=MAX_SITES)]
+    slots: dict[str, Slot]
+    #: How many 32-bit values follow the figures.
+    values: Annotated[int, Field(ge=0)] = 0
+    #: What an earlier sum has settled: each tensor's scale, or each column's bins.
+    settled: dict[str, list[float]] = {}
+
+    @property
+    def head(self) -> int:
+        """The 32-bit words that the figures take."""
+        return sum(slot.nbytes for slot in self.slots.values()) // 4
+
+    @model_validator(mode="after")
+    def _counts_sites_and_is_bounded(self) -> Self:
+        self.slots[SITES] = Slot(format="whole")
+        if 4 * self.head > MAX_FIGURE_BYTES:
+            raise ValueError(f"the figures would take over {MAX_FIGURE_BYTES >> 20} MiB")
+        return self
+
+
+class SignedKey(_Message):
+    key: Digest
+    signature: Hex
+
+
+class Step(_Message):
+    """With `terms` it asks for a key, with all the `keys` for the upload, and with neither for the own mask's seed."""
+
+    attempt: Hex
+    terms: Terms | None = None
+    keys: list[SignedKey] | None = None
+
+
+class Answer(_Message):
+    """An empty one says that the site has nothing to add, or that it knows nothing of the attempt."""
+
+    #: Once it has done its work: who it is, and the figures that depend on its task.
+    member: Member | None = None
+    slots: dict[str, Slot] = {}
+    key: SignedKey | None = None
+    uploads: bool = False
+    seed: Digest | None = None

@@ -93,9 +93,12 @@ def test_at_the_limit_no_step_is_most_of_the_upload(steps, momentum):
 def test_the_defaults_are_the_real_ones():
     for name, defaults in OPTIMIZERS.items():
         assert defaults.items() <= arguments_of(name).items()
-    for name, defaults in PULLS.items():
+    for name, keys in PULLS.items():
         parameters = inspect.signature(find_class("algorithm", name, object, algorithms.BUILT_IN, Path())[1]).parameters
-        assert {key: parameter.default for key, parameter in parameters.items()} == defaults
+        assert list(parameters) == keys
+    # Without a `mu`, ditto's 0.1 fades the first step over 60, and fedprox's 0.01 does not.
+    slow = {"optimizer": {"lr": 1}, "batch_size": 1}
+    assert [bool(doubt(job(name, **slow), 10, 60)) for name in ("ditto", "fedprox")] == [True, False]
 
 
 def test_such_a_job_waits_for_a_person(consortium):

@@ -3,20 +3,16 @@
 Nobody reads a job under `approve: builtin`. So if a step is small, only the settings that are listed here pass.
 """
 
+import inspect
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
+from fedloom import algorithms
 from fedloom.config.job import ClientSettings, Job
 
-#: The algorithms that add up their steps, with the key and the default of their pull towards the global model.
-PULLS: dict[str, dict[str, float]] = {
-    "ditto": {"mu": 0.1},
-    "fedavg": {},
-    "feddyn": {"alpha": 0.01},
-    "fednova": {},
-    "fedprox": {"mu": 0.01},
-    "scaffold": {},
-}
+#: The algorithms that add up their steps, with the keys of their pull towards the global model.
+PULLS = {"ditto": ["mu"], "fedavg": [], "feddyn": ["alpha"], "fednova": [], "fedprox": ["mu"], "scaffold": []}
 #: torch's defaults, for the arguments that decide how fast a step fades.
 OPTIMIZERS: dict[str, dict[str, float]] = {
     "sgd": {"lr": 0.001, "weight_decay": 0, "momentum": 0},
@@ -56,7 +52,8 @@ def _unlisted(job: Job, steps: int) -> Iterator[str]:
     if algorithm.name not in PULLS:
         yield f"the algorithm {algorithm.name:.80}"
         return
-    pulls = PULLS[algorithm.name] | algorithm.options
+    pulls = {key: _default(algorithm.name, key) for key in PULLS[algorithm.name] if key not in algorithm.options}
+    pulls |= algorithm.options
     if odd := [key for key, value in pulls.items() if key not in PULLS[algorithm.name] or not _within(value, *_PULL)]:
         yield f"algorithm.{odd[0]:.80}"
         return
@@ -67,6 +64,11 @@ def _unlisted(job: Job, steps: int) -> Iterator[str]:
     if client.autocast == "fp16":  # it skips the steps that overflow
         yield "client.autocast"
     yield from _unlisted_optimizers(client, algorithm.name, pulls, steps)
+
+
+def _default(algorithm: str, key: str) -> Any:
+    """This imports torch, which `fedloom site serve` is otherwise spared. A real master's offer has every key."""
+    return inspect.signature(pkgutil.resolve_name(algorithms.BUILT_IN[algorithm])).parameters[key].default
 
 
 def _unlisted_optimizers(client: ClientSettings, algorithm: str, pulls: dict[str, float], steps: int) -> Iterator[str]:

@@ -1,5 +1,8 @@
+import hashlib
+import hmac
 import shutil
 import stat
+import struct
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 
 import fedloom
 from fedloom.aggregation import accounting, privacy
+from fedloom.model import noise
 from support.jobs import PLAIN, bits, merged, write_job
 from support.own_algorithms import Wide
 from support.reference import ODD, assert_weights, cohorts, flat, gradient, seeded, setting
@@ -140,9 +144,15 @@ def test_the_secret_is_its_owners_alone_and_a_resume_needs_the_ledger(train):
         train(PRIVATE, rounds=3, out=run.out)
 
 
+def test_keys_and_draws_are_those_of_stored_runs():
+    assert noise.key_for(b"secret", "noise", 3, 0.5) == hmac.digest(b"secret", b"noise 3 0.5", "sha256")
+    words = struct.unpack("<3Q", hashlib.shake_256(b"key").digest(24))
+    assert noise.uniform(b"key", 3).tolist() == [((word >> 12) + 0.5) / 2**52 for word in words]
+
+
 def test_noise_differs_between_stretches(monkeypatch):
-    monkeypatch.setattr(privacy, "_DRAWS_AT_ONCE", 8)
-    privacy.add_noise(total := torch.zeros(32), 1.0, b"key")
+    monkeypatch.setattr(noise, "_DRAWS_AT_ONCE", 8)
+    noise.add_noise(total := torch.zeros(32), 1.0, b"key")
     assert len(total.unique()) == 32
 
 

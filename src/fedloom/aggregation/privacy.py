@@ -1,12 +1,9 @@
 """Client-level differential privacy (McMahan et al. 2018): secret sampling, clipped deltas, Gaussian noise."""
 
-import hashlib
-import hmac
 import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,27 +15,15 @@ from fedloom.algorithm import Algorithm, Client, Server, replaces
 from fedloom.config.job import Job
 from fedloom.errors import Finished, InputError, require
 from fedloom.model.flat import FlatModel, sendable
+from fedloom.model.noise import add_noise, digest, key_for, uniform
 from fedloom.model.tensors import Tensors, memory_of
 from fedloom.system.files import write_file
 
 _SECRET_BYTES = 32
-_DRAWS_AT_ONCE = 1 << 18
 #: The sampling rate, the noise and the expected cohort, fixed in round 1.
 _TERMS = "privacy-terms"
 #: A mark of the secret, and the budget spent: by these a checkpoint shows that its secret or ledger has changed.
 _SEAL = "privacy-seal"
-
-
-def _uniform(key: bytes, count: int) -> Tensor:
-    """Numbers in (0, 1) from SHAKE-256. Workers know the job's seed, and torch's generator keeps 32 bits."""
-    words = np.frombuffer(hashlib.shake_256(key).digest(8 * count), "<u8")
-    return torch.from_numpy(((words >> 12) + 0.5) / 2**52)
-
-
-def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
-    for index, part in enumerate(total.split(_DRAWS_AT_ONCE)):
-        noise = torch.special.ndtri(_uniform(key + index.to_bytes(8, "little"), len(part)))
-        part.copy_(noise.mul_(deviation).add_(part))
 
 
 class NoisyMean(Aggregator):
@@ -98,7 +83,7 @@ class NoisyMean(Aggregator):
             raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
 
     def _key(self, *purpose: object) -> bytes:
-        return hmac.digest(self._secret, " ".join(map(str, purpose)).encode(), "sha256")
+        return key_for(self._secret, *purpose)
 
     def _seal(self) -> Tensor:
         mark = int.from_bytes(self._key("seal")[:4])
@@ -116,9 +101,9 @@ class NoisyMean(Aggregator):
         rate, noise, expected = server.state[_TERMS].tolist()
         return accounting.Terms(rate, noise), expected
 
-    def _affords(self, server: Server, round: int, digest: str | None = None) -> bool:
+    def _affords(self, server: Server, round: int, mark: str | None = None) -> bool:
         budget, (terms, _) = self._settings.epsilon, self._terms(server)
-        if not budget or self._ledger.covers(round, digest):
+        if not budget or self._ledger.covers(round, mark):
             return True
         return self._ledger.spent_after(round, terms, self._settings.delta) <= budget
 
@@ -131,7 +116,7 @@ class NoisyMean(Aggregator):
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
         if not self._affords(server, server.round):
             raise Finished("privacy budget")
-        draws = _uniform(self._key("cohort", server.round), len(server.clients))
+        draws = uniform(self._key("cohort", server.round), len(server.clients))
         chosen = (draws < self._terms(server)[0].rate).nonzero().view(-1)
         return [server.clients[index] for index in chosen.tolist()]
 
@@ -146,14 +131,12 @@ class NoisyMean(Aggregator):
         total, (terms, expected) = self._total, self._terms(server)
         del self._total
         # The same draws on another sum would give their difference away, and at another scale the sum itself.
-        key = self._key(
-            "noise", server.round, *terms, self._settings.clip, hashlib.sha256(memory_of(total)).hexdigest()
-        )
-        digest = self._key("ledger", key.hex()).hex()
-        if not self._affords(server, server.round, digest):
+        key = self._key("noise", server.round, *terms, self._settings.clip, digest([memory_of(total)]))
+        mark = self._key("ledger", key.hex()).hex()
+        if not self._affords(server, server.round, mark):
             raise Finished("privacy budget")
-        if not self._ledger.covers(server.round, digest):
-            self._ledger.record(server.round, terms, digest)
+        if not self._ledger.covers(server.round, mark):
+            self._ledger.record(server.round, terms, mark)
         add_noise(total, terms.noise * self._settings.clip, key)
         server.state[_SEAL] = self._seal()
         server.log |= {"epsilon": server.state[_SEAL][1].item(), "noise": terms.noise}

@@ -1,0 +1,46 @@
+"""Random numbers for privacy. They come from a secret: others know the job's seed, and torch keeps 32 bits of one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives import hashes, hmac
+from torch import Tensor
+
+from fedloom.model.tensors import memory_of
+
+_DRAWS_AT_ONCE = 1 << 18
+
+
+def key_for(secret: bytes, *purpose: object) -> bytes:
+    mac = hmac.HMAC(secret, hashes.SHA256())
+    mac.update(" ".join(map(str, purpose)).encode())
+    return mac.finalize()
+
+
+def digest(pieces: Iterable[bytes | memoryview]) -> str:
+    sha = hashes.Hash(hashes.SHA256())
+    for piece in pieces:
+        sha.update(piece)
+    return sha.finalize().hex()
+
+
+def pieces_of(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """For `digest`. Neither the tensors' order nor their device counts."""
+    for name, tensor in sorted(tensors.items()):
+        yield repr((name, tensor.dtype, tuple(tensor.shape))).encode()
+        yield memory_of(tensor.to_dense())
+
+
+def uniform(key: bytes, count: int) -> Tensor:
+    """Numbers in (0, 1) from SHAKE-256."""
+    shake = hashes.Hash(hashes.SHAKE256(8 * max(count, 1)))
+    shake.update(key)
+    words = np.frombuffer(shake.finalize(), "<u8", count)
+    return torch.from_numpy(((words >> 12) + 0.5) / 2**52)
+
+
+def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
+    for index, part in enumerate(total.split(_DRAWS_AT_ONCE)):
+        noise = torch.special.ndtri(uniform(key + index.to_bytes(8, "little"), len(part)))
+        part.copy_(noise.to(part.device).mul_(deviation).add_(part))

@@ -150,6 +150,9 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
     if issubclass(algorithm.cls, algorithms.Local) and not job.client.local:
         job = job.replace({"client.local": ["*"]})
+    if issubclass(algorithm.cls, algorithms.Pooled):
+        decided = "client.state" in found.given or job.client.optimizer.name == "lbfgs"
+        job = job.replace({"clients_per_round": 1.0} | ({} if decided else {"client.state": "keep"}))
     with user_code("the algorithm's check()"):
         check_job(job, built := algorithm.build())
     check_own_loop(job, task.cls, built)

@@ -1,6 +1,5 @@
 """A sweep's points as programs, and all that can be known of them before the first starts."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fedloom.config.components import WORKER
+from fedloom.config.components import by_worker
 from fedloom.config.grid import Point
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
@@ -47,16 +46,11 @@ class Findings:
     libraries: list[str]
 
 
-def _by_worker(job: Job) -> bool:
-    text = json.dumps([job.task.options, job.algorithm.options], default=str)
-    return WORKER in text or '{"worker": null}' in text
-
-
 def _needs_workers(found: JobFile) -> bool:
     """Otherwise a point has the same bits in one process, and leaves the other cores to the other points."""
     job, asked = found.job, "cluster.workers" in found.given and {"cluster", "cluster.workers"} & set(found.overridden)
     by_the_clock = (job.round.timeout or job.asynchronous) and not job.simulate
-    return bool(asked or by_the_clock or _by_worker(job) or job.cluster.parallel)
+    return bool(asked or by_the_clock or by_worker(job) or job.cluster.parallel)
 
 
 @contextmanager
@@ -112,7 +106,7 @@ def _count_clients(program: Program) -> int | None:
         raise
     except FedloomError:
         return None  # the user's code has raised, which fails this point alone
-    return None if _by_worker(program.job) else count
+    return None if by_worker(program.job) else count
 
 
 def _needs(point: Point, job: Job, gpus: int) -> Pending:

@@ -28,7 +28,9 @@ class Program:
 
     def build_task(self, worker: int = 0) -> Task:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
-        return self.task.build(worker)
+        task = self.task.build(worker)
+        # A baseline, such as pooled, gives the task other data.
+        return adapt(task, self.job) if (adapt := getattr(self.algorithm.cls, "_adapt", None)) else task
 
     def code_digests(self) -> dict[str, str]:
         """Of the files that hold the user's own classes. Comments, spacing and line ends do not count."""

@@ -117,6 +117,10 @@ def test_a_rule_that_cannot_be_enforced_refuses_every_job(site, rule):
     assert standing(site, job).reason.startswith(f"policy.{next(iter(rule))}: ")
 
 
+def test_a_site_does_not_pool_its_clients(site):
+    assert "not for a federation" in standing(site, offered(site, TABLE, algorithm="pooled")).reason
+
+
 def test_the_policy_knows_every_path_of_a_built_in_part():
     for section, names in (("task", tasks.BUILT_IN), ("algorithm", algorithms.BUILT_IN)):
         for name in names:

@@ -10,7 +10,8 @@ BUILT_IN = {
     "fedkseed": "fedloom.algorithms.kseed.algorithm:FedKSeed",
     "fednova": "fedloom.algorithms.fednova:FedNova",
     "fedprox": "fedloom.algorithms.fedprox:FedProx",
-    "local": "fedloom.algorithms.personal:Local",
+    "local": "fedloom.algorithms.baselines:Local",
+    "pooled": "fedloom.algorithms.baselines:Pooled",
     "scaffold": "fedloom.algorithms.scaffold:Scaffold",
 }
 

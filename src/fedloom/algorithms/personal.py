@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import Tensor
 
-from fedloom.algorithm import Algorithm, Client, Server, Updates, Upload
+from fedloom.algorithm import Client
 from fedloom.algorithms.fedprox import FedProx
-from fedloom.config.job import Job, ServerSettings
+from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import Tensors
@@ -41,23 +41,3 @@ class Ditto(FedProx):
 
     def gradient(self, client: Client, batch: Any) -> Tensor:
         return super().gradient(client, batch) if "pulled" in client.scratch else client.backward(batch)
-
-
-class Local(Algorithm):
-    """No federation, as a baseline. Loading its job sets `client.local` to every tensor."""
-
-    def check(self, job: Job) -> None:
-        if job.client.local != ("*",):
-            raise InputError("with the algorithm local, each client keeps every tensor. Remove client.local.")
-        if job.server != ServerSettings() or job.privacy or job.compression:
-            raise InputError("with the algorithm local, nothing is uploaded. Remove server, privacy and compression.")
-
-    def uploads(self) -> dict[str, Upload]:
-        return {}
-
-    def upload(self, client: Client) -> Tensors:
-        client.model.changes(client.message)  # which refuses what no client could keep
-        return {}
-
-    def update(self, server: Server, updates: Updates) -> None:
-        pass

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedloom.config.job import Named
+from fedloom.config.job import Job, Named
 from fedloom.config.jobfile import absolute
 from fedloom.config.section import input_error
 from fedloom.errors import InputError, suggest, user_code
@@ -120,6 +120,12 @@ def _for_worker(value: Any, index: int) -> Any:
         return index if leaf == WORKER else leaf.replace(WORKER, str(index))
 
     return _map_leaves(substitute, value)
+
+
+def by_worker(job: Job) -> bool:
+    """Whether the task or the algorithm differs from worker to worker."""
+    options = [job.task.options, job.algorithm.options]
+    return bool(_for_worker(options, 0) != _for_worker(options, 1))
 
 
 def _mentions(annotation: Any, kind: type) -> bool:

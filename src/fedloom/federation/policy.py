@@ -97,6 +97,8 @@ def check(job: Job, settings: SiteSettings) -> None:
             raise Refusal(f"policy.{key}: the site sets it, and its fedloom cannot enforce it, so it takes no job")
     if job.cluster.transport != "grpc":
         raise Refusal("transport: a site uses only cluster.transport: grpc")
+    if job.algorithm.name == "pooled":  # it would also hide which clients an upload comes from
+        raise Refusal("algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg.")
     _check_places(job, settings)
     if client.steps and (most := client.steps * client.batch_size * client.accumulate) < policy.min_examples:
         raise Refusal(

@@ -97,9 +97,10 @@ class Local(Algorithm):
                         return {}
                 seed_all(job.seed)
                 data = task.test_data()
+                if data is None:
+                    return {}
                 sets = {str(key): data[key] for key in data} if isinstance(data, Mapping) else {"": data}
-            if sets := {key: data for key, data in sets.items() if data is not None}:
-                log.info("the task has no validation data, so `personal` scores each client's model on test data")
+            log.info("the task has no validation data, so `personal` scores each client's model on test data")
             return sets
 
         whole = cache(lambda: _joined(list(test_sets().values())))

@@ -27,6 +27,7 @@ from fedloom.secure.opener import MAX_ATTEMPTS, Forgotten, open_sum
 from fedloom.secure.totals import all_slots
 from fedloom.secure.values import DELTA, SCALE
 from fedloom.system.files import read_sealed, write_sealed, writing
+from fedloom.system.text import some_of
 
 Found = TypeVar("Found")
 log = logging.getLogger("fedloom")
@@ -105,6 +106,10 @@ class Gathering:
                 self.recalled = record.sites
                 return Opened(record.terms, np.frombuffer(bytes.fromhex(record.head), np.uint32))
             if absent := [work for work in self.missing if work.site.digest in record.sites]:
+                clients = some_of([client for work in absent for client in work.owners])
+                log.warning(
+                    "round %d must wait for %s, since its sum may have been opened with them", self._round, clients
+                )
                 self._gather(Request(absent, obsolete=self._request.obsolete))
                 return self.open(purpose, slots, values, **settled)
         while len(sites := self.members) >= MIN_SITES:

@@ -47,7 +47,7 @@ def test_an_approval_is_for_the_code_and_the_settings_that_decide_what_leaves(si
     others.append(offered(site, job))
     assert [standing(site, other).state for other in others] == 5 * ["pending"]
 
-    configure(site, peers=["sha256:00"])
+    configure(site, require=["secure_aggregation"])
     assert standing(site, first).state == "refused"
     configure(site)
     stored = site.folder / "jobs" / first.id / "offer.json"
@@ -109,7 +109,9 @@ def test_bytes_that_are_no_offer(site, content):
     assert standing(site, SiteJob.receive(site, content)) == ("refused", "the offer is malformed")
 
 
-@pytest.mark.parametrize("rule", [{"require": ["example_privacy"]}, {"max_epsilon": 3}, {"peers": ["sha256:00"]}])
+@pytest.mark.parametrize(
+    "rule", [{"require": ["example_privacy"]}, {"max_epsilon": 3}, {"require": ["secure_aggregation"]}]
+)
 def test_a_rule_that_cannot_be_enforced_refuses_every_job(site, rule):
     job = offered(site, TABLE)
     assert standing(site, job).state == "approved"

@@ -8,7 +8,7 @@ from fedloom.errors import InputError
 from fedloom.federation import policy
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
-from fedloom.federation.policy import SiteSettings
+from fedloom.federation.policy import Policy, SiteSettings
 from fedloom.system.text import printable
 
 #: What a built-in algorithm uploads, where that is not the plain delta.
@@ -19,7 +19,9 @@ _UPLOADS = {
 }
 
 
-def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
+def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
+    minimum = rules.min_examples
+    yield from _of_masks(offer, rules)
     yield from _of_stats() if offer.stats else _of_training(offer)
     if not offer.stats:
         yield "The master can ask for any round again, as it must after a crash. The audit records each upload."
@@ -31,6 +33,17 @@ def _leaving(offer: Offer, minimum: int) -> Iterator[str]:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
 
 
+def _of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
+    if not offer.job.secure:
+        yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
+        return
+    yield "Every figure below leaves under masks, so that the master sees only its sum over at least three sites."
+    if rules.peers:
+        yield f"The other sites must be among the {len(rules.peers)} of policy.peers."
+    else:
+        yield "But policy.peers is empty, so a master could invent the other sites and see this one's figures."
+
+
 def _of_stats() -> Iterator[str]:
     yield "Statistics of all clients together, each time the master asks. Nothing is trained."
     yield "The numbers of clients and of examples, the examples in each class, and policy.min_examples."
@@ -40,7 +53,8 @@ def _of_stats() -> Iterator[str]:
 def _of_training(offer: Offer) -> Iterator[str]:
     job, client = offer.job, offer.job.client
     ids = "a number for each client" if policy.ids_are_data(job) else "each client's id, such as its file's name"
-    yield f"On joining: {ids}, clients' numbers of examples, torch's version and the kind of device."
+    sizes = "which clients are empty" if job.secure else "clients' numbers of examples"
+    yield f"On joining: {ids}, {sizes}, torch's version and the kind of device."
     work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
     upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
     upload = "whatever the algorithm's code uploads" if ":" in job.algorithm.name else upload
@@ -85,7 +99,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
     rows += [
         "",
         "What would leave this site:",
-        *(f"  - {row}" for row in _leaving(offer, settings.policy.min_examples)),
+        *(f"  - {row}" for row in _leaving(offer, settings.policy)),
     ]
     rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]
     for name, text in offer.files.items():

@@ -1,11 +1,12 @@
 """A site's rules, and what can be told of an offer without running it. `executor` enforces the rest on the data."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedloom import tasks
 from fedloom.config.components import SITE
@@ -26,13 +27,20 @@ class Hold(Refusal):
     """The policy does not approve this job by itself, but a person may."""
 
 
+def _fingerprint(text: str) -> str:
+    digits = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch("[0-9a-f]{64}", digits):
+        raise ValueError(f"{text!r:.80} is no fingerprint. Give all 64 digits, as `fedloom site init` prints them")
+    return f"sha256:{digits}"
+
+
 class Policy(Section):
     approve: Literal["each", "builtin"] = "each"
     min_examples: Count = 10
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    peers: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
 
 
 def _named_paths(names: Any) -> Any:
@@ -92,9 +100,11 @@ def places_of(task: str) -> tuple[str, ...]:
 def check(job: Job, settings: SiteSettings) -> None:
     """Raises `Refusal`."""
     policy, client = settings.policy, job.client
-    for key in ("require", "max_epsilon", "peers"):
-        if getattr(policy, key):
+    for key, asked in (("require", "example_privacy" in policy.require), ("max_epsilon", policy.max_epsilon)):
+        if asked:
             raise Refusal(f"policy.{key}: the site sets it, and its fedloom cannot enforce it, so it takes no job")
+    if "secure_aggregation" in policy.require and not job.secure:
+        raise Refusal("policy.require: the site wants secure aggregation. Set server.aggregate: secure.")
     if job.cluster.transport != "grpc":
         raise Refusal("transport: a site uses only cluster.transport: grpc")
     if job.algorithm.name == "pooled":  # it would also hide which clients an upload comes from

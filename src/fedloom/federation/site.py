@@ -21,6 +21,8 @@ data: {}
 policy:
   approve: each     # or builtin: built-in tasks and algorithms need no approval
   min_examples: 10  # no upload, metric or statistic comes from fewer
+  require: []       # secure_aggregation: take only jobs in which the master sees nothing but sums over sites
+  peers: []         # the fingerprints of the sites with which this one will form such a sum
 """
 
 

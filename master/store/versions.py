@@ -9,22 +9,26 @@ from safetensors.torch import load_file
 
 from fedloom.errors import InputError
 from fedloom.master.work import Version
-from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.model.tensors import Tensors, payload, safetensors_pieces
 from fedloom.system.files import writing
 from fedloom.system.state_files import file_name, is_whole, versions
+
+#: So much stays in memory too. For a small model, mapping its file costs a tenth of a client's training.
+_COPIED_BYTES = 16 << 20
 
 
 class _Stored(Version):
     path: Path
+    copy: Tensors
 
-    def __init__(self, path: Path, like: Version, sent: list[int]) -> None:
-        vars(self).update(vars(like), path=path, sent=sent)
+    def __init__(self, path: Path, like: Version, sent: list[int], copy: Tensors) -> None:
+        vars(self).update(vars(like), path=path, sent=sent, copy=copy)
         del vars(self)["tensors"]
 
     @property
     def tensors(self) -> Tensors:
         """Mapped anew for each use. Only what is read takes memory, and only until the user lets go of it."""
-        return load_file(self.path)
+        return self.copy or load_file(self.path)
 
 
 class Versions:
@@ -54,7 +58,9 @@ class Versions:
             self._keep(round, draft.replace(self._folder / file_name(round, crc)), version)
 
     def _keep(self, round: int, path: Path, like: Version) -> None:
-        self._kept[round] = self._alive[like.number] = _Stored(path, like, self._sent)
+        small = sum(payload(version.copy) for version in self._alive.values()) + payload(like.tensors) <= _COPIED_BYTES
+        copy = {name: tensor.detach().clone() for name, tensor in like.tensors.items()} if small else {}
+        self._kept[round] = self._alive[like.number] = _Stored(path, like, self._sent, copy)
         self._files.add(path)
         self._synced.discard(path)
 

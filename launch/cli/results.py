@@ -4,7 +4,7 @@ import json
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -54,6 +54,7 @@ def report(
     select: Annotated[str | None, typer.Option(metavar="NAME", help="Picks each method's setting, or none.")] = None,
     tune: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key that is tuned. Repeatable.")] = None,
     target: Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Adds the rounds and bytes to it.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="METHOD", help="Adds differences from this one.")] = None,
     digits: Annotated[int | None, typer.Option(metavar="N", help="Decimal places in the table.")] = None,
 ) -> None:
     """Write one HTML page that compares runs and needs no network, and tables and figures for a paper."""
@@ -61,7 +62,8 @@ def report(
 
     if by and not figure:
         raise InputError("--by is the axis of a figure. Add --figure FILE, or leave it out.")
-    options = {"metrics": metric or None, "select": select, "tune": tune or None, "target": target, "digits": digits}
+    options: dict[str, Any] = {"metrics": metric or None, "select": select, "tune": tune or None, "target": target}
+    options |= {"against": against, "digits": digits}
     asked = {key: value for key, value in options.items() if value is not None}
     write_report(runs, out, asked, csv=csv, tables=table or [], figure=figure, by=by or Axis.ROUND)
     print(printable(f"Wrote {', '.join(str(path) for path in (out, csv, *(table or []), figure) if path)}"))

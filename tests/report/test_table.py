@@ -81,6 +81,13 @@ def test_the_user_may_pick_otherwise_and_is_told_of_test_data(runs, table):
     assert table(runs, metrics=columns, digits=2)[2].endswith("| 0.25 ± 0.00 | 0.25 ± 0.00 |")
 
 
+def test_a_difference_is_taken_seed_by_seed(runs, table):
+    lines = table(runs[::-1], metrics=["test.accuracy"], against="fedavg")
+    assert lines[0].endswith("| test.accuracy, less fedavg |") and lines[2].endswith("| -0.200 ± 0.424 |")
+    with pytest.raises(InputError, match="Did you mean 'fedavg'"):
+        table(runs, against="fedav")
+
+
 def test_with_no_validation_data_nothing_is_picked(table, tmp_path):
     runs = [make_run(tmp_path / f"run{lr}", {"client.optimizer.lr": lr}, [lr]) for lr in (0.1, 0.2)]
     assert len(lines := table(runs)) == 6 and "none is picked" in lines[-1]

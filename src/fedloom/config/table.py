@@ -33,6 +33,8 @@ class TableSettings(Section):
     """The keys in which the settings of one method differ."""
     target: Annotated[str, Field(max_length=300)] | None = None
     """Adds the rounds and bytes until a metric first reaches a value."""
+    against: str | None = None
+    """A method whose value under the same seed is taken from each, in a second set of columns."""
     digits: Annotated[int, Field(ge=0, le=17)] = 3
 
     @field_validator("target")

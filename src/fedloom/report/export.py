@@ -62,7 +62,7 @@ def runs_as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def as_csv(table: Table) -> str:
-    head = [f"{title} {part}" for title in table.columns for part in ("mean", "deviation", "n")]
+    head = [f"{title} {part}" for title in table.titles for part in ("mean", "deviation", "n")]
     rows: list[list[Any]] = [["method", "setting", "seeds", *head]]
     for row in (row for row in table.rows if row.picked):
         numbers = [part for cell in table.cells(row) for part in (cell.mean, cell.deviation, len(cell.values))]
@@ -80,7 +80,7 @@ def as_latex(table: Table) -> str:
 
     lines = table.text()
     head, *rows = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
-    numbers = len(table.columns) + 1
+    numbers = len(table.titles) + 1
     return "\n".join(
         [
             *(f"% {_one_line(note)}" for note in [r"Needs \usepackage{booktabs}.", *table.notes]),

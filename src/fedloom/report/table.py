@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from fedloom.config.grid import VARIANT, value_text
@@ -96,6 +97,14 @@ class Table:
         for rows in methods.values():
             if len(rows) > 1 and settings.select != "none":
                 self._pick(rows)
+        self.titles, self._rival = list(self.columns), None
+        if settings.against is not None:
+            if len(rivals := [row for row in methods.get(settings.against, []) if row.picked]) == 1:
+                self._rival = rivals[0]
+                self.titles += [f"{title}, less {settings.against}" for title in self.columns]
+            else:
+                hint = "" if rivals else suggest(settings.against, methods)[:300]
+                self.mistakes.append(f"against: {len(rivals)} rows have the method '{settings.against:.80}'. {hint}")
 
     def _row(self, entries: list[Entry]) -> Row:
         def tuned(key: str) -> bool:
@@ -120,7 +129,16 @@ class Table:
         return next((value for value in values if value is not None), None)
 
     def cells(self, row: Row) -> list[Cell]:
-        return [row.cell(partial(self.measure, names)) for names in self.columns.values()]
+        """One for each of the `titles`."""
+        measures = [self.measure, *([self._lead] if self._rival else [])]
+        return [row.cell(partial(measure, names)) for measure in measures for names in self.columns.values()]
+
+    def _lead(self, names: Sequence[str], record: Record) -> float | None:
+        assert self._rival is not None
+        seed = record.run.settings.get("seed")
+        rival = next((other for other in self._rival.finished if other.run.settings.get("seed") == seed), None)
+        ours, theirs = self.measure(names, record), self.measure(names, rival) if rival else None
+        return None if ours is None or theirs is None else ours - theirs
 
     def _pick(self, rows: list[Row]) -> None:
         """Among the settings that have a value for every seed. One that diverged once is no best setting."""
@@ -164,10 +182,10 @@ class Table:
         """A head and rows, as people read them."""
         rows = [row for row in self.rows if all_rows or row.picked]
         digits = [1 if names[0] in TO_TARGET else self.settings.digits for names in self.columns.values()]
-        lines = [["Method", "Setting", "Seeds", *self.columns]]
+        lines = [["Method", "Setting", "Seeds", *self.titles]]
         for row in rows:
             done, seeds = len(row.finished), len(row.entries)
-            cells = [_cell_text(cell, places, done) for cell, places in zip(self.cells(row), digits, strict=True)]
+            cells = [_cell_text(cell, places, done) for cell, places in zip(self.cells(row), cycle(digits))]
             lines.append([row.method, row.setting, str(seeds) if done == seeds else f"{done} of {seeds}", *cells])
         return lines if any(row.setting for row in rows) else [[line[0], *line[2:]] for line in lines]
 

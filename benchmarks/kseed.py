@@ -1,9 +1,10 @@
 """FedKSeed's rebuild, local step and peak memory, each beside its baseline.
 
-    python benchmarks/kseed.py [--device cuda] [--layers 48 --width 1600] [--directions gaussian]
+    python benchmarks/kseed.py [--device cuda] [--layers 48 --width 1600] [--directions gaussian] [--count]
 
 The model is a GPT-2 in fp32 with random weights, by default of distilgpt2's size. Needs the `llm`
-extra and Linux. Exits with 1 if a target is missed.
+extra and Linux. Exits with 1 if a target is missed. With --count it times nothing, and
+counts the hooks and the launches that a step has on a GPU. That works on any device.
 """
 
 import argparse
@@ -12,10 +13,12 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from fedloom.algorithms.kseed import kernels, probe, weights
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.kernels import kernel_for
 from fedloom.algorithms.kseed.walk import Walk
@@ -46,6 +49,19 @@ def forget_peak(device):
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def count(step):
+    """The calls of Python hooks, and of the kernel."""
+    hook = mock.Mock(wraps=probe._Probed.__torch_function__)
+    with (
+        mock.patch.object(
+            probe._Probed, "__torch_function__", classmethod(lambda _, *args, **kwargs: hook(*args, **kwargs))
+        ),
+        mock.patch.object(kernels, "add", wraps=kernels.add) as add,
+    ):
+        step()
+    return hook.call_count, add.call_count
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -54,6 +70,7 @@ def main():
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--count", action="store_true")
     options = parser.parse_args()
     device = options.device
     torch.set_num_threads(options.threads)
@@ -81,6 +98,13 @@ def main():
             torch.manual_seed(seed)
             for parameter in model.parameters():
                 parameter.add_(torch.normal(0.0, 1.0, parameter.shape, device=device), alpha=-1e-6)
+
+    if options.count:
+        on_gpu = weights.sizes_on(torch.device("cuda"), sum(parameter.numel() for parameter in model.parameters()))
+        with mock.patch.object(weights, "sizes_on", return_value=on_gpu):
+            walk = Walk(model, Directions(0, options.directions))
+        print("a step has {} hooks and {} launches of the kernel".format(*count(step)))
+        return True
 
     for _ in range(2):
         two_passes()

@@ -94,3 +94,12 @@ def test_zeros_cost_no_words():
     scalars = np.zeros(4096)
     scalars[[3, 4, 4000]] = 1
     assert len(Directions(0, "sign").combine(np.arange(4096), scalars).keys) == 2
+
+
+@pytest.mark.parametrize("seeds", [[], [5], range(70)])
+def test_a_combination_reaches_a_device_whole_in_one_transfer(seeds, monkeypatch):
+    sent = []
+    monkeypatch.setattr("fedloom.algorithms.kseed.directions.to_device", lambda data, _: sent.append(data) or data)
+    here = Directions(0, "sign").combine(seeds, [0.5] * len(seeds))
+    there = here.to(torch.device("cuda"))
+    assert len(sent) == 1 and torch.equal(there.keys, here.keys) and torch.equal(there.tables, here.tables)

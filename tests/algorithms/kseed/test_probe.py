@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 from fedloom.algorithms.kseed import probe
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
-from fedloom.algorithms.kseed.weights import Weights
+from fedloom.algorithms.kseed.weights import Sizes, Weights
 from fedloom.model.flat import FlatModel
 
 CHANGE = Directions(0, "gaussian").combine([3], [0.05])
@@ -151,3 +151,33 @@ def test_a_kernel_outside_torch_reads_perturbed_memory():
         read = ctypes.c_float.from_address(model.weight.data_ptr()).value
     weights.add(CHANGE)
     assert read == model.weight.item()
+
+
+def test_a_block_costs_one_hook_and_one_launch_and_leaves_nothing_in_its_layers(monkeypatch):
+    model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(14))), torch.randn(2, 8)  # seven in a block
+    FlatModel(model, x.device)
+    with torch.no_grad():
+        with perturbed(Weights(model), CHANGE):
+            through_hooks = x
+            for layer in model:
+                through_hooks = nn.functional.linear(through_hooks, *layer.parameters())
+        hooks, launches, hook, add = [], [], probe._Probed.__torch_function__, probe.kernels.add
+        counted = classmethod(lambda _, *args: hooks.append(args[0]) or hook(*args))
+        monkeypatch.setattr(probe._Probed, "__torch_function__", counted)
+        monkeypatch.setattr(probe.kernels, "add", lambda out, *rest: launches.append(out.numel()) or add(out, *rest))
+        with perturbed(Weights(model), CHANGE):
+            assert torch.equal(model(x), through_hooks)
+    assert len(hooks) == 2 and launches == [504, 504]
+    assert all(type(layer.weight) is type(layer.bias) is nn.Parameter for layer in model)
+
+
+def test_a_gpus_larger_blocks_change_no_bit(monkeypatch):
+    model, x = nn.Sequential(Tied(), nn.Linear(300, 3), *(nn.Linear(3, 3) for _ in range(99))), torch.randn(2, 5, 8)
+    FlatModel(model, x.device)
+    results = []
+    for sizes in (Sizes(512, 512), Sizes(1280, 512, 80)):
+        monkeypatch.setattr("fedloom.algorithms.kseed.weights.sizes_on", lambda *_, sizes=sizes: sizes)
+        with perturbed(Weights(model), CHANGE), torch.no_grad():
+            results.append((model[0](x), model(x)))
+    assert torch.equal(results[0][0], results[1][0])
+    torch.testing.assert_close(results[0][1], results[1][1])

@@ -108,7 +108,7 @@ def test_a_flat_model_moves_as_a_plain_one_does_even_after_a_parameter_has_left_
     for blocks in (1, 3):
         for walk in walks:
             walk.descend(blocks, 0.25, dither=0)
-        assert len(walks[1].weights.blocks()) == blocks and torch.equal(vector(flat), vector(plain))
+        assert len(walks[1].weights._stretches) == blocks and torch.equal(vector(flat), vector(plain))
         flat[0].bias.data = flat[0].bias.data.clone()
 
 

@@ -53,7 +53,9 @@ class Combination:
     def to(self, device: torch.device) -> "Combination":
         if self.keys.device == device:
             return self
-        return replace(self, keys=to_device(self.keys, device), tables=to_device(self.tables, device))
+        # One transfer. The tables go first, so that both stay aligned.
+        both, size = to_device(torch.cat([self.tables.view(-1), self.keys]), device), self.tables.numel()
+        return replace(self, keys=both[size:], tables=both[:size].view(self.tables.shape))
 
 
 class Directions:

@@ -2,9 +2,11 @@
 
 While a probe lasts, the trainable parameters have a class whose `__torch_function__` hands each
 operation a perturbed copy. So it does not matter which module reads a weight, or how often, and
-operations on activations alone cost nothing more.
+operations on activations alone cost nothing more. Weights are copied in blocks, and while a
+block's copy lasts, the plain layers in it hold their parts of it: so a block costs one hook.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
@@ -30,46 +32,51 @@ def perturbed(weights: Weights, combination: Combination) -> Iterator[None]:
     """Inside, the model computes as if the combination had been added to its weights."""
     probe = _Probe(weights, combination)
     with ExitStack() as undo:
-        undo.callback(_release, probe.marked)
+        undo.callback(probe.drop_block)
         if torch_private.compiler_is_loaded():  # a compiled graph would read the weights directly
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for parameter in weights.parameters:
-            if type(parameter) is nn.Parameter and id(parameter) not in weights.scripted:
-                _Probed.probes[id(parameter)] = probe
-                probe.marked.append(parameter)
-                parameter.__class__ = _Probed
-            else:  # out of reach of __torch_function__, so its copy lasts the whole probe
-                undo.callback(setattr, parameter, "data", parameter.data)
-                with torch.no_grad():
-                    parameter.data = probe.copy(parameter)
+        for parameter in weights.special:  # out of reach of __torch_function__, so its copy lasts the whole probe
+            undo.callback(setattr, parameter, "data", parameter.data)
+            with torch.no_grad():
+                parameter.data = probe.copy(parameter)
+        undo.callback(_release, weights.ordinary)
+        for parameter in weights.ordinary:
+            _Probed.probes[id(parameter)] = probe
+            parameter.__class__ = _Probed
         yield
 
 
 def _release(parameters: list[nn.Parameter]) -> None:
     for parameter in parameters:
         parameter.__class__ = nn.Parameter
-        del _Probed.probes[id(parameter)]
+        _Probed.probes.pop(id(parameter), None)
 
 
 class _Probe:
     def __init__(self, weights: Weights, combination: Combination) -> None:
-        self.starts = dict(zip(map(id, weights.parameters), weights.starts, strict=True))
+        self.starts, self.sizes, self.blocks = weights.start_of, weights.sizes, weights.block_of()
         self.combinations = {device: combination.to(device) for device in weights.devices}
-        self.block_size = weights.block_size
-        self.blocks = {id(p): block for block in weights.blocks() if block.parameters[1:] for p in block.parameters}
-        #: The latest block's perturbed copy. Its other parameters are likely to be read next.
-        self.latest: dict[Block, Tensor] = {}
+        #: The latest block, and its perturbed copy. Its other parameters are likely to be read next.
+        self.latest: tuple[Block, Tensor] | None = None
         self.pinned: dict[int, Tensor] = {}
-        self.marked: list[nn.Parameter] = []
 
     def copy(self, weight: Tensor) -> Tensor:
         start, block = self.starts[id(weight)], self.blocks.get(id(weight))
         if block is None:
             return self._moved(weight, start)
-        if block not in self.latest:
-            self.latest.clear()
-            self.latest[block] = self._moved(block.values, block.start)
-        return self.latest[block].as_strided(weight.shape, weight.stride(), start - block.start)
+        if self.latest is None or self.latest[0] is not block:
+            self.drop_block()
+            self.latest = block, self._moved(block.values, block.start)
+            # An attribute is found before a parameter of its name, so these layers now run with no hook.
+            view_of = self.latest[1].as_strided
+            for attributes, name, view in block.places:
+                attributes[name] = view_of(*view)
+        return self.latest[1].as_strided(weight.shape, weight.stride(), start - block.start)
+
+    def drop_block(self) -> None:
+        for attributes, name, _ in self.latest[0].places if self.latest else ():
+            attributes.pop(name, None)
+        self.latest = None
 
     def _moved(self, values: Tensor, start: int) -> Tensor:
         out = torch.empty_like(values)
@@ -78,6 +85,8 @@ class _Probe:
 
     def address(self, weight: Tensor) -> int:
         """For a kernel outside torch, which reads the memory after this has returned."""
+        if self.latest:  # it may have taken another address from a layer that holds a copy
+            self.pinned[id(self.latest[1])] = self.latest[1]
         if id(weight) not in self.pinned:
             self.pinned[id(weight)] = self.copy(weight)
         return self.pinned[id(weight)].data_ptr()
@@ -89,23 +98,21 @@ class _Probe:
         return out.view(*tokens.shape, weight.shape[1])
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        limit = self.block_size(weight)
-        if weight.numel() <= 2 * limit or weight.ndim != 2 or inputs.is_nested:
+        sizes, combination = self.sizes[weight.device], self.combinations[weight.device]
+        if weight.numel() <= 2 * sizes.slice or weight.ndim != 2 or inputs.is_nested:
             return functional.linear(inputs, self.copy(weight), bias)
-        self.latest.clear()
+        self.drop_block()
         features, width = weight.shape
-        step = max(64, limit // width // 64 * 64)
-        buffer = weight.new_empty(step, width)
-        for first in range(0, features, step):
-            part = slice(first, first + step)
-            rows = buffer[: min(step, features - first)]
-            start = self.starts[id(weight)] + first * width
-            kernels.add(rows, weight[part], self.combinations[weight.device], start)
-            result = functional.linear(inputs, rows, None if bias is None else bias.expand(features)[part])
-            if first == 0:  # only now is the dtype known, under autocast
-                out = result.new_empty(*result.shape[:-1], features)
-            out[..., part] = result
-        return out
+        step = max(64, sizes.slice // width // 64 * 64)
+        at_once = step * (sizes.block // sizes.slice)
+        biases = itertools.repeat(None) if bias is None else iter(bias.expand(features).split(step))
+        buffer, results = weight.new_empty(min(at_once, features), width), []
+        for first in range(0, features, at_once):
+            rows = buffer[: features - first]
+            kernels.add(rows, weight[first : first + at_once], combination, self.starts[id(weight)] + first * width)
+            results += [functional.linear(inputs, part, next(biases)) for part in rows.split(step)]
+        del buffer, rows
+        return torch.cat(results, dim=-1)
 
 
 class _Probed(nn.Parameter):

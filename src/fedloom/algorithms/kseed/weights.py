@@ -1,7 +1,9 @@
 """A model's trainable parameters as one vector, which the directions index."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +13,36 @@ from fedloom.algorithms.kseed.directions import Combination
 from fedloom.errors import InputError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-#: A block has at most this many entries. A GPU needs larger ones to stay busy, and gets a share of the model.
-BLOCK, GPU_SHARE = 2**21, 20
+#: On a CPU, a block or a slice has at most this many entries.
+BLOCK = 2**21
+#: A GPU waits for launches, so there they are shares of the model. The last bits of a loss may depend on the slices.
+GPU_BLOCKS, GPU_SLICES = 8, 20
+
+
+class Sizes(NamedTuple):
+    """In entries."""
+
+    #: What a probe copies at once.
+    block: int
+    #: The part of a large linear layer that it multiplies by.
+    slice: int
+    #: What vectors may add to a full block. A bias that is parted from its weight makes a layer hold two blocks.
+    slack: int = 0
+
+
+def sizes_on(device: torch.device, entries: int) -> Sizes:
+    if device.type == "cpu":
+        return Sizes(BLOCK, BLOCK)
+    block = max(BLOCK, entries // GPU_BLOCKS)
+    return Sizes(block, max(BLOCK, entries // GPU_SLICES), block // 16)
+
+
+class Place(NamedTuple):
+    """A layer's parameter, and where it lies in its block."""
+
+    attributes: dict[str, Any]
+    name: str
+    view: tuple[torch.Size, tuple[int, ...], int]
 
 
 @dataclass(eq=False)
@@ -22,17 +52,26 @@ class Block:
     values: Tensor
     start: int
     parameters: list[Tensor]
+    #: Of the parameters whose layers may be handed a perturbed copy ahead of time.
+    places: list[Place] = field(default_factory=list)
 
-    def take(self, parameter: Tensor, limit: int) -> bool:
-        values, size = self.values, self.values.numel() + parameter.numel()
-        if size > limit or not (values.is_contiguous() and parameter.is_contiguous()):
+    def take(self, parameter: Tensor) -> bool:
+        values = self.values
+        if not (values.is_contiguous() and parameter.is_contiguous()):
             return False
         one_buffer = values.untyped_storage().data_ptr() == parameter.untyped_storage().data_ptr()
         follows = parameter.data_ptr() == values.data_ptr() + values.nbytes and parameter.dtype == values.dtype
         if one_buffer and follows:
-            self.values = values.as_strided((size,), (1,))
+            self.values = values.as_strided((values.numel() + parameter.numel(),), (1,))
             self.parameters.append(parameter)
         return one_buffer and follows
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether a layer only passes its weights to torch, as those of torch and transformers with no parts do.
+    An embedding needs only some rows, and an RNN keeps a list of its weights."""
+    known = type(layer).__module__.startswith(("torch.nn.modules.", "transformers."))
+    return known and not isinstance(layer, nn.Embedding | nn.RNNBase) and next(layer.children(), None) is None
 
 
 class Weights:
@@ -53,23 +92,51 @@ class Weights:
         *self.starts, self.size = itertools.accumulate((p.numel() for p in self.parameters), initial=0)
         self.devices = {p.device for p in self.parameters}
         scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
-        self.scripted = {id(p) for module in scripts for p in module.parameters()}
+        scripted = {id(p) for module in scripts for p in module.parameters()}
+        self.start_of = dict(zip(map(id, self.parameters), self.starts, strict=True))
+        self.sizes = {device: sizes_on(device, self.size) for device in self.devices}
+        #: Those that a probe can give its own class, and the rest.
+        self.ordinary = [p for p in self.parameters if type(p) is nn.Parameter and id(p) not in scripted]
+        self.special = [p for p in self.parameters if type(p) is not nn.Parameter or id(p) in scripted]
         self._addresses: list[int] = []
-        self._blocks: list[Block] = []
+        self._stretches: list[Block] = []
+        self._block_of: dict[int, Block] = {}
 
-    def block_size(self, tensor: Tensor) -> int:
-        return BLOCK if tensor.is_cpu else max(BLOCK, self.size // GPU_SHARE)
-
-    def blocks(self) -> list[Block]:
-        addresses = [parameter.data_ptr() for parameter in self.parameters]
-        if addresses != self._addresses:  # cuDNN's RNNs and `p.data = ...` move parameters
-            self._addresses, self._blocks = addresses, []
-            for parameter, start in zip(self.parameters, self.starts, strict=True):
-                if not (self._blocks and self._blocks[-1].take(parameter, self.block_size(parameter))):
-                    self._blocks.append(Block(parameter.detach(), start, [parameter]))
-        return self._blocks
+    def block_of(self) -> dict[int, Block]:
+        """By id, the block of each parameter that shares one."""
+        self._follow_moves()
+        return self._block_of
 
     def add(self, combination: Combination) -> None:
+        """In place, so one call of the kernel can cover any number of entries."""
+        self._follow_moves()
         copies = {device: combination.to(device) for device in self.devices}
-        for block in self.blocks():
-            kernels.add(block.values, block.values, copies[block.values.device], block.start)
+        for stretch in self._stretches:
+            kernels.add(stretch.values, stretch.values, copies[stretch.values.device], stretch.start)
+
+    def _follow_moves(self) -> None:
+        """cuDNN's RNNs and `p.data = ...` move parameters."""
+        addresses = [parameter.data_ptr() for parameter in self.parameters]
+        if addresses == self._addresses:
+            return
+        self._addresses, self._stretches = addresses, self._joined(lambda block, parameter: True)
+        self._block_of = {id(p): b for b in self._joined(self._fits) if b.parameters[1:] for p in b.parameters}
+        ordinary = set(map(id, self.ordinary))
+        for layer in filter(_is_plain, self.model.modules()):
+            for name, parameter in layer.named_parameters(recurse=False):
+                if id(parameter) in ordinary and (block := self._block_of.get(id(parameter))):
+                    view = parameter.shape, parameter.stride(), self.start_of[id(parameter)] - block.start
+                    block.places.append(Place(vars(layer), name, view))
+
+    def _fits(self, block: Block, parameter: Tensor) -> bool:
+        sizes = self.sizes[parameter.device]
+        if max(block.parameters[0].numel(), parameter.numel()) > 2 * sizes.slice:  # it may be read in slices
+            return False
+        return block.values.numel() + parameter.numel() <= sizes.block + sizes.slack * (parameter.ndim == 1)
+
+    def _joined(self, fits: Callable[[Block, Tensor], bool]) -> list[Block]:
+        blocks: list[Block] = []
+        for parameter, start in zip(self.parameters, self.starts, strict=True):
+            if not (blocks and fits(blocks[-1], parameter) and blocks[-1].take(parameter)):
+                blocks.append(Block(parameter.detach(), start, [parameter]))
+        return blocks

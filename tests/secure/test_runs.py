@@ -1,16 +1,33 @@
 """Secure aggregation under `fedloom run`, with a process for each site."""
 
+import itertools
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fedloom.errors import FedloomError, InputError
+from fedloom.errors import InputError
 from fedloom.master.session import Session
-from support.jobs import bits, lines, merged, weights
+from support.jobs import bits, lines, merged, weights, write_job
 from support.silos import HERE, SECURE, SILOS, Unequal
+from support.tiny_llama import WORDS, save_tiny_llama
 
 SGD = {"optimizer": {"name": "sgd", "lr": 0.1}}
+
+
+@pytest.fixture
+def quick(cli):
+    """Like `train`, but its workers need not import torch again."""
+    numbers = itertools.count()
+
+    def run(job, code=0, **changes):
+        job = merged({"out": str(cli.folder / f"quick{next(numbers)}")} | job, changes)
+        output = cli("run", write_job(cli.folder, job), code=code)
+        return SimpleNamespace(out=Path(job["out"]), history=lines(job["out"]), output=output)
+
+    return run
 
 
 def assert_close(secure, plain):
@@ -23,11 +40,11 @@ def assert_close(secure, plain):
             assert ours.get(key) == (pytest.approx(theirs[key], rel=1e-4) if key in theirs else None), key
 
 
-def test_deltas_of_any_size_from_sites_of_any_size(train):
+def test_deltas_of_any_size_from_sites_of_any_size(quick):
     task = {"name": f"{HERE}:Unequal", "site": "{worker}"}
     client = {"optimizer": {"name": "sgd", "lr": 1.0}, "batch_size": 3000}
     job = {"task": task, "rounds": 1, "client": client, "cluster": {"workers": 3, "device": "cpu"}}
-    plain, secure = weights(train(job).out), weights(train(job, server={"aggregate": "secure"}).out)
+    plain, secure = weights(quick(job).out), weights(quick(job, server={"aggregate": "secure"}).out)
     inputs = [Unequal(site).clients()[f"c{site}"].tensors[0].double() for site in range(3)]
     for at in range(7):
         size, name = 10.0 ** (2 * at - 8), f"parts.{at}"
@@ -40,13 +57,13 @@ def test_deltas_of_any_size_from_sites_of_any_size(train):
     assert secure["seen"] == round((3**2 + 100**2 + 3000**2) / 3103)
 
 
-def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same_bits(train, monkeypatch):
+def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same_bits(quick, train, monkeypatch):
     heard, follow = [], Session._follow
     monkeypatch.setattr(Session, "_follow", lambda *given: heard.append(found := follow(*given)) or found)
     monkeypatch.setattr(Session, "_note", lambda *given: heard.append(given))
     job = merged(SECURE, {"algorithm": "scaffold", "client": SGD, "eval": {"where": "workers"}, "log": {"every": 1}})
     job["server"] = {"aggregate": "secure", "optimizer": {"name": "sgd", "momentum": 0.9}}
-    runs = [train(job, cluster={"transport": transport}) for transport in ("gloo", "grpc", "rpc")]
+    runs = [train(job), *(quick(job, cluster={"transport": transport}) for transport in ("grpc", "rpc"))]
     assert len({bits(run.out) for run in runs}) == 1
     assert len(heard) > 100
     for result in heard:
@@ -55,7 +72,7 @@ def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same
     roster = json.loads((runs[0].out / "checkpoints" / "roster.json").read_text())
     assert min(size for site in roster["sites"].values() for size in site["sizes"].values()) >= 1 << 40
     assert json.loads((runs[0].out / "clients.json").read_text()) == {}
-    assert_close(runs[0], train(job, server={"aggregate": "mean"}))
+    assert_close(runs[0], quick(job, server={"aggregate": "mean"}))
 
 
 @pytest.mark.parametrize(
@@ -65,21 +82,21 @@ def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same
         {"client": SGD | {"local": ["1.*", "5.*"], "state": "keep"}, "server": {"optimizer": "sgd"}},
     ],
 )
-def test_it_gives_what_the_plain_mean_does(train, changes):
+def test_it_gives_what_the_plain_mean_does(quick, changes):
     job = merged(merged(SILOS, {"client": SGD}), changes)
-    assert_close(train(job, server={"aggregate": "secure"}), train(job))
+    assert_close(quick(job, server={"aggregate": "secure"}), quick(job))
 
 
-def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(train):
+def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(quick):
     changes = {"clients_per_round": 3, "rounds": 7, "eval": {"clients": 3}, "checkpoint": {"every": 2, "keep": 2}}
-    run = train(SECURE, **changes, algorithm="scaffold")
+    run = quick(SECURE, **changes, algorithm="scaffold")
     assert [line["clients"] for line in run.history[1:]] == [3] * 7 and all("validation" in one for one in run.history)
     assert sorted(path.name[-1] for path in (run.out / "checkpoints").glob("round-*")) == ["4", "6", "7"]
     assert {path.name[0] for path in (run.out / "privacy" / "sums").iterdir()} == set("4567")
     before = bits(run.out)
     for round in "67":
         (run.out / "checkpoints" / f"round-00000{round}" / "manifest.json").write_text("damaged")
-    assert bits(train(SECURE, **changes, algorithm="scaffold", out=run.out).out) == before
+    assert bits(quick(SECURE, **changes, algorithm="scaffold", out=str(run.out)).out) == before
 
 
 @pytest.mark.parametrize(
@@ -100,7 +117,6 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(tra
         ({"algorithm": "fedkseed"}, "fedkseed"),
         ({"asynchronous": {"buffer": 3}}, "asynchronous"),
         ({"simulate": {"dropout": 0.1}}, "simulate"),
-        ({"algorithm": {"name": f"{HERE}:Curious", "wants": "each"}}, "reduce='each'"),
     ],
 )
 def test_what_needs_single_clients_is_refused_by_name(train, changes, cause):
@@ -112,21 +128,30 @@ def test_what_needs_single_clients_is_refused_by_name(train, changes, cause):
     ("changes", "cause"),
     [
         ({"task": {"first": 0}}, "the run has 1. Workers that hold the same clients are one site"),
+        ({"algorithm": {"name": f"{HERE}:Curious", "wants": "each"}}, "reduce='each'"),
         ({"algorithm": {"name": f"{HERE}:Curious", "wants": "sizes"}}, "server.sizes"),
         ({"algorithm": {"name": f"{HERE}:Curious", "wants": "one site"}}, "at least 3 sites"),
         ({"algorithm": {"name": f"{HERE}:Curious", "wants": "examples"}}, "reads a client's examples"),
     ],
 )
-def test_what_only_the_run_shows_is_refused_too(train, changes, cause):
-    with pytest.raises(InputError, match=cause):
-        train(SECURE, **changes)
+def test_what_only_the_run_shows_is_refused_too(quick, changes, cause):
+    assert cause in quick(SECURE, code=2, **changes).output
 
 
-def test_a_site_without_an_update_does_not_count_as_one_of_three(train, tmp_path):
+def test_a_site_without_an_update_does_not_count_as_one_of_three(quick, tmp_path):
     task = {"name": f"{HERE}:Spoilt", "site": "{worker}"}
     job = merged(SECURE, {"task": task, "client": SGD}) | {"task": task}
-    with pytest.raises(FedloomError, match="round 1 has 2 sites with an update"):
-        train(job, out=tmp_path / "three")
+    assert "round 1 has 2 sites with an update" in quick(job, code=1, out=str(tmp_path / "three")).output
     assert not list((tmp_path / "three" / "privacy" / "sums").glob("1-*"))
-    line = lines(train(job, cluster={"workers": 4}).out)[1]
+    line = lines(quick(job, cluster={"workers": 4}).out)[1]
     assert (line["clients"], line["left_out"]) == (3, {"c01": "not finite"})
+
+
+def test_lora(quick, tmp_path):
+    save_tiny_llama(tmp_path / "llama")
+    for site in range(3):
+        records = [{"prompt": f"{WORDS[site]} {word}", "answer": word} for word in WORDS[: 3 + 2 * site]]
+        (tmp_path / f"site{site}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    task = {"name": "sft", "model": "llama", "data": "site{worker}.jsonl", "lora": {"r": 2}}
+    job = {"task": task, "rounds": 2, "client": SGD, "eval": {"every": 0}, "cluster": {"workers": 3, "device": "cpu"}}
+    assert_close(quick(job, server={"aggregate": "secure"}), quick(job))

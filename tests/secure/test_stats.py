@@ -1,0 +1,51 @@
+"""Statistics from secure sums, beside those that a master makes of each site's own."""
+
+import numpy as np
+import pytest
+
+from fedloom.secure.figures import Opened, pack
+from fedloom.secure.masks import add_upload
+from fedloom.secure.messages import Member, Terms
+from fedloom.stats.pooling import Pool
+from fedloom.stats.rows import Outline, Rows
+from fedloom.stats.secure import STATISTICS, histograms, pooled, statistics
+from fedloom.stats.summing import sum_up
+
+OUTLINE = Outline(["no", "yes"], {"age": (), "time": (), "same": (), "empty": (), "rare": (), "ward": ["a", "b", "c"]})
+
+
+def rows(size, shift):
+    draw, gaps = np.random.default_rng(size), np.full(size, np.nan)
+    age = np.where(np.arange(size) % 7, draw.normal(50 + shift, 9, size), np.nan)
+    rare = np.where(np.arange(size) < 3, 1.0, gaps) if shift else draw.normal(size=size)
+    cells = [age, 1.7e9 + 1000 * draw.normal(size=size), np.full(size, 0.1), gaps, rare, draw.integers(0, 3, size)]
+    return Rows(size, draw.integers(0, 2, size), np.array(cells, np.float32))
+
+
+@pytest.mark.parametrize("least", [1, 10])
+def test_they_are_the_pooled_figures(least):
+    sites = [rows(40, 0), rows(300, 5), rows(900, -4)]
+    everyone = [sum_up(site, 1, OUTLINE, least) for site in sites]
+
+    def add_up(purpose, slots, bins):
+        members = [Member(identity="", cohort="0" * 64, tag="0" * 64)] * 3
+        terms = Terms(run="", round=0, purpose=purpose, members=members, slots=slots, settled=bins)
+        total = np.zeros(terms.head, np.uint32)
+        for sums in everyone:
+            figures = statistics(sums, OUTLINE) if purpose == STATISTICS else histograms(sums, OUTLINE, terms)
+            add_upload(total, terms.head, pack(terms, figures))
+        return Opened(terms, total)
+
+    found, expected = pooled(OUTLINE, add_up), Pool(everyone, OUTLINE).figures(everyone)
+    for at, (name, column) in enumerate(found["columns"].items()):
+        if histogram := column.pop("histogram", None):
+            values = np.concatenate([site.cells[at] for site in sites]).astype(float)
+            true = np.histogram(values[~np.isnan(values)], [-np.inf, *histogram["edges"], np.inf])[0]
+            counts, theirs = [count or 0 for count in histogram["counts"]], expected["columns"][name].pop("histogram")
+            assert len(counts) == len(true) and (counts <= true).all()
+            assert sum(counts) + histogram["withheld"] == sum(filter(None, theirs["counts"])) + theirs["withheld"]
+            assert histogram["withheld"] == theirs["withheld"]
+            for key in ("mean", "deviation"):
+                value = expected["columns"][name].pop(key)
+                assert column.pop(key) == (value and pytest.approx(value, rel=1e-9))
+    assert found == expected

@@ -150,5 +150,7 @@ def check_points(
 
 
 def _libraries() -> list[str]:
+    with torch.enable_grad():  # a first step has torch import half a second's worth of modules
+        torch.ones(1, requires_grad=True).backward(torch.ones(1))
     files = {name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items())}
     return [name for name, file in files.items() if is_installed(file) and not name.endswith("__main__")]

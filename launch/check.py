@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from fedloom.aggregation.combination import build_pipeline, check_model
 from fedloom.aggregation.pipeline import Pipeline
 from fedloom.algorithm import Server
 from fedloom.config.job import Job
+from fedloom.dpsgd import accountant, spending
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.load import load_program
@@ -29,7 +31,8 @@ from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
 from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import POSITION, Executor, open_serial
+from fedloom.worker.executors.private import open_executor
+from fedloom.worker.executors.serial import POSITION, Executor
 
 #: Clients may be made lazily, so only this many are measured.
 _MEASURED = 200
@@ -56,13 +59,14 @@ class _NoMaster:
         pass
 
 
-def _one_step_executor(program: Program) -> Executor:
+def _one_step_executor(program: Program, site: str) -> Executor:
     job = program.job
     changes = {"client.epochs": None, "client.steps": 1, "round.on_error": "stop"}
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
     # A model that is to be sharded may not fit on one GPU.
     device = claim_device("cpu" if job.cluster.parallel else job.cluster.device, 0)
-    return open_serial(replace(program, overridden=()), json.dumps(job.replace(changes).plain() | named), 0, device)
+    own = replace(program, job=job.replace({"cluster.site_dir": site}), overridden=())
+    return open_executor(own, json.dumps(job.replace(changes).plain() | named), 0, device)
 
 
 def _start(program: Program, executor: Executor) -> Pipeline:
@@ -134,9 +138,21 @@ def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: i
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"
 
 
+def _privacy_text(job: Job, examples: int) -> str:
+    assert job.privacy is not None
+    cost = spending.round_cost(job, examples)
+    spent = accountant.epsilon([cost] * job.rounds, job.privacy.delta)
+    size = counted(examples, "example")
+    return f"noise {number(cost.noise)}, and epsilon {number(spent)} after all rounds, for a client of {size}"
+
+
 def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
     """Lines to print, each as soon as it is known. Writes nothing to the run folder."""
-    program = load_program(path, overrides)
+    with tempfile.TemporaryDirectory() as site:  # for a privacy ledger: the step is sent nowhere, so it costs nothing
+        yield from _check(load_program(path, overrides), site)
+
+
+def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
     check_settings(job)
     build_trackers(job)
@@ -146,7 +162,7 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
     task, algorithm = (section.name.rpartition(":")[2] for section in (job.task, job.algorithm))
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"
 
-    executor = _one_step_executor(program)
+    executor = _one_step_executor(program, site)
     with user_code("the task's clients()"):
         measured = sample(executor.served.ids, min(_MEASURED, len(executor.served.ids)), job.seed)
         sizes = {client: size_of(executor.served.data(client), client) for client in measured}
@@ -161,5 +177,9 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")
-    yield f"one step:  loss {number(loss)} on the client {client!r}"
+    if job.protects_examples():
+        yield f"one step:  with noise, on the client {client!r}"
+        yield f"privacy:   {_privacy_text(job, min(filter(None, sizes.values())))}"
+    else:
+        yield f"one step:  loss {number(loss)} on the client {client!r}"
     yield f"a round:   {_round_text(job, executor, pipeline, master.state_bytes)}"

@@ -14,6 +14,7 @@ import torch
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.federation import policy, secure_stats, stats, visits
+from fedloom.federation.budget import open_at_site
 from fedloom.federation.executor import SiteExecutor, check_paths
 from fedloom.federation.guard import Guard, GuardedChannel
 from fedloom.federation.handover import take_model
@@ -57,7 +58,7 @@ def _party(guard: Guard, settings: SiteSettings) -> Party:
 
 def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worker:
     def open_executor(own: Program, sent: str, _index: int, device: torch.device) -> SiteExecutor:
-        return SiteExecutor(own, sent, device, guard, settings.policy.min_examples)
+        return open_at_site(own, sent, device, guard, settings)
 
     def on_join() -> None:
         guard.job.note_trouble(None)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from fedloom.algorithm import Server, Updates
+from fedloom.dpsgd import spending
 from fedloom.errors import FedloomError, Finished, user_code
 from fedloom.evaluation.history import Line
 from fedloom.master.dispatcher import Dispatcher, Obsolete
@@ -82,6 +83,8 @@ class Driver(ABC):
             seed_all(derive(self._job.seed, "update", round))
             pipeline.optimizer_state.update(server, updates.tensors)
             pipeline.algorithm.update(server, updates)
+        if self._job.protects_examples():
+            spending.note(server.state, line)
         line["time"]["aggregation"] = time.monotonic() - began
         run.commit(round, states, with_log(line, server.log))
         self.consistent = True
@@ -105,8 +108,10 @@ class Driver(ABC):
         if not round:
             line |= {"seconds": 0.0} | dict.fromkeys(SUMS, 0)
             line |= self._pipeline.aggregator.opening_line()
+            line |= {"epsilon": 0.0} if self._job.protects_examples() else {}
             line |= {"simulated_seconds": 0.0} if self._job.simulate else {}
         last = round == self._job.rounds or self._pipeline.aggregator.exhausted(self._server, round + 1)
+        last = last or spending.exhausted(self._server.state)
         if due := every and (round % every == 0 or last):
             begun = self._evaluate(line, None if last else meanwhile)
         if run.monitor.watch(line) and self._job.stop.keep_best:

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-from fedloom.errors import user_code
+from fedloom.dpsgd import spending
+from fedloom.errors import Finished, user_code
 from fedloom.master.clock import Lap
 from fedloom.master.dispatcher import Obsolete
 from fedloom.master.driver import Driver
@@ -62,6 +63,8 @@ class Rounds(Driver):
     def _sample(self, round: int) -> Cohort:
         """Choose the round's clients, and cut them into groups."""
         roster, pipeline, settings = self._run.roster, self._pipeline, self._job.round
+        if spending.exhausted(self._server.state):
+            raise Finished("privacy budget")
         self._let_sites_in(round)
         seed_all(derive(self._job.seed, "select", round))
         repeats = Counter(pipeline.aggregator.select(self._server, pipeline.algorithm))

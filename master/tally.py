@@ -54,6 +54,7 @@ class Tally:
         self._raised: dict[str, str] = {}
         self._left_out: dict[str, str] = {}
         self._memory: dict[str, dict[str, int]] = {}
+        self._epsilon, self._budget_spent = 0.0, False
         self._by_client: dict[str, dict[str, float]] = {}
 
     def add(self, result: Result, clients: Sequence[ClientResult], client_bytes: int) -> None:
@@ -72,6 +73,8 @@ class Tally:
                 log.warning("round %d leaves out the client %r: %.4000s", self._round, report.client, why)
         self._busy.update(result.seconds)
         self._totals.add(result.totals)
+        self._epsilon = max(self._epsilon, message.epsilon)
+        self._budget_spent |= message.budget_spent
         self._counts.update(dict(sorted(message.counts.items())))
         self._sums.update(clients=len(clients), examples=sum(client.examples for client in clients))
         self._sums.update(bytes_up=result.bytes_up, bytes_down=result.bytes_down, client_bytes_up=client_bytes)
@@ -136,7 +139,9 @@ class Tally:
         line |= {key: self._sums[key] for key in SUMS}
         line["bytes_down"] += model_bytes
         line["train"] = self._totals.values(metrics)
-        if self._round == 1 and self._sums["clients"] and not line["train"]:
+        if self._job.protects_examples():
+            line |= {"epsilon": self._epsilon, "budget_spent": self._budget_spent}
+        elif self._round == 1 and self._sums["clients"] and not line["train"]:
             log.warning("no training metrics: they come from client.backward(), or from what train_client() returns")
         line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
         extras = {

@@ -277,7 +277,7 @@ class ClientReport(_message.Message):
     def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer")
+    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer", "epsilon", "budget_spent")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -294,6 +294,8 @@ class Result(_message.Message):
     MORE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_SPENT_FIELD_NUMBER: _ClassVar[int]
     clients: _containers.RepeatedCompositeFieldContainer[ClientReport]
     totals: Totals
     counts: _containers.ScalarMap[str, int]
@@ -303,7 +305,9 @@ class Result(_message.Message):
     more: _containers.RepeatedCompositeFieldContainer[Result]
     enclosed: bytes
     answer: bytes
-    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ...) -> None: ...
+    epsilon: float
+    budget_spent: bool
+    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., budget_spent: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "bad_input")

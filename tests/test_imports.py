@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
+ENGINE |= {"dpsgd"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -25,14 +26,15 @@ MAY_IMPORT = {
     "program": BASE | {"algorithm"},
     "algorithms": BASE | {"algorithm"},
     "secure": BASE | {"algorithm", "evaluation"},
-    "aggregation": BASE | {"secure", "algorithm", "algorithms", "evaluation"},
+    "dpsgd": BASE | {"algorithm", "algorithms"},
+    "aggregation": BASE | {"dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
     "stats": BASE | {"secure", "tasks"},
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
-    "federation": ENGINE | {"tasks", "stats", "master", "worker"},
+    "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker"},
     "report": BASE | {"evaluation", "tracker"},
 }
 

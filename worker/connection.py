@@ -27,8 +27,9 @@ from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, F
 from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.worker.executors import private
 from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import Executor, open_serial
+from fedloom.worker.executors.serial import Executor
 from fedloom.worker.job import check_transport
 from fedloom.worker.secure import SecureWork, data_of, digest_of, rehearsing_party
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
@@ -56,7 +57,7 @@ class Worker:
         index: int = 0,
         local_index: int = 0,
         name: str | None = None,
-        open_executor: Callable[[Program, str, int, torch.device], Executor] = open_serial,
+        open_executor: Callable[[Program, str, int, torch.device], Executor] = private.open_executor,
         on_join: Callable[[], None] = lambda: None,
         party: Party | None = None,
     ) -> None:
@@ -135,7 +136,7 @@ class Worker:
         if self._executor is None or welcome != self._welcome:
             self._executor = None  # frees the old model first
             self._executor = self._open_executor(self._program, welcome.settings, self._index, self._device)
-            self._welcome = welcome
+            self._welcome, self._executor.run = welcome, welcome.run
         executor = self._executor
         states = self._site_states(executor, welcome)
         secure = self._secure_work(executor, welcome) if executor.job.secure else None

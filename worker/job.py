@@ -14,6 +14,7 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
+from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
@@ -62,9 +63,12 @@ def check_transport(own: Program, transport: str) -> None:
 
 def _report_overruled(own: Program, served: Program) -> None:
     """The master decides all but the task and the connection. Say so where the worker was told otherwise."""
-    if own.job.privacy and own.job.privacy != served.job.privacy:
+    wanted, given = own.job.privacy, served.job.privacy
+    if wanted and given and not wanted.rounds:  # the master fills these in
+        wanted = wanted.model_copy(update={"rounds": given.rounds})
+    if wanted and wanted != given:
         problem = f"this worker's job has privacy ({own.job.privacy}), but the master's has {served.job.privacy}"
-        if any(key.partition(".")[0] == "privacy" for key in own.overridden):
+        if own.job.protects_examples() or any(key.partition(".")[0] == "privacy" for key in own.overridden):
             raise InputError(f"{problem}. Only the master can provide it, so set it there.")
         log.warning("%s. The master's holds", problem)
     if own.job.secure and not served.job.secure:
@@ -118,6 +122,9 @@ class ServedJob:
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
         self.algorithm, self.code = program.algorithm.build(index), program.code_digests()
+        if job.protects_examples():  # the master has not seen this worker's task, or its cluster.parallel
+            dpsgd.check_job(job, self.algorithm)
+            dpsgd.check_task(self.task)
 
     def _probe(self, client: str) -> int:
         try:

@@ -132,6 +132,8 @@ class SecureWork:
             result, own, tensors = executor.carry_out(part, master)
             totals.add(own)
             counts.update(result.counts)
+            told.epsilon = max(told.epsilon, result.epsilon)
+            told.budget_spent |= result.budget_spent
             for report in result.clients:
                 present = min(report.examples, 1) if work.kind == pb.Work.COUNT else 0
                 told.clients.add(client=report.client, outcome=report.outcome, error=report.error, examples=present)

@@ -92,14 +92,17 @@ class RunFolder:
         path = self.checkpoints / "name"
         with contextlib.suppress(OSError, ValueError):
             return bytes.fromhex(path.read_text()).hex()[:16] or "run"
-        write_file(path, [(name := secrets.token_hex(8)).encode()])
+        return self.new_name()
+
+    def new_name(self) -> str:
+        write_file(self.checkpoints / "name", [(name := secrets.token_hex(8)).encode()])
         return name
 
     def clear(self, keep_privacy: bool, name: str) -> None:
         """Remove an earlier run's files, and nothing else."""
         with writing(self.path):
             stored = [path for pattern in _STORED for path in sorted(self.checkpoints.glob(pattern))]
-            for path in [*stored, *self._results, *self.path.glob(f"site/*/{name}")]:
+            for path in [*stored, *self._results, self.path / "site" / "privacy", *self.path.glob(f"site/*/{name}")]:
                 if path.is_dir() and not (keep_privacy and path.name == "privacy"):
                     shutil.rmtree(path)
                 elif path.is_file():

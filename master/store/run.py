@@ -130,6 +130,8 @@ class Run:
             self.pipeline.algorithm.start(self.server)
             self.server._separate()
         self.folder.clear(keep_privacy=not overwrite, name=self.progress.name)
+        if overwrite and self.job.protects_examples():  # sites count privacy.epsilon under the run's name
+            self.progress.name = self.folder.new_name()
         self.model.store()
         write_file(self.folder.metrics, [])
 

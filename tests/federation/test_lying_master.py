@@ -1,28 +1,23 @@
 """A site's worker in this process, and the test as a master that asks for what it likes."""
 
-import json
 import os
 import socket
-import threading
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 from fedloom.errors import FedloomError
-from fedloom.federation.guard import Guard, GuardedChannel
+from fedloom.federation.guard import Guard
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Refusal
 from fedloom.launch.site import own_cluster
-from fedloom.launch.site_job import load_approved, site_worker
+from fedloom.launch.site_job import load_approved
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
-from fedloom.transport.link import StreamLink
-from fedloom.transport.wire import allocate, describe, read_specs, read_totals
 from support.federation import TABLE, audit, configure, offered, write_table
 from support.jobs import merged
+from support.site_master import Heard, Master
 
 ONE_HOT = """
 import torch
@@ -54,69 +49,6 @@ class Hasty(fedloom.Algorithm):
     def train(self, client):
         self.step(client, next(client.batches()))
 """
-
-
-class Heard(Exception):
-    """The site has sent a failure."""
-
-
-class Master:
-    def __init__(self, job, welcome=None, approve=True):
-        if approve:
-            job.approve()
-        self.guard, settings = Guard(job), job.site.settings()
-        program = load_approved(self.guard, settings, own_cluster(job.site, ["cluster.device=cpu"]))
-        sent = program.job.plain() | {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-        self._welcome = pb.Welcome(settings=json.dumps(merged(sent, welcome or {})), run="run")
-        self._worker, self.said, self._receipt = site_worker(self.guard, program, settings), [], {}
-
-    def __enter__(self):
-        self._channel, theirs = MemoryChannel.pair()
-        self._link = StreamLink(self._channel)
-
-        def attend():
-            with suppress(Disconnected, FedloomError):
-                self._worker.attend(GuardedChannel(theirs, self.guard))
-
-        self._thread = threading.Thread(target=attend)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._channel.close(Ending.REFUSED)
-        self._thread.join()
-
-    def receive(self):
-        self.said.append(message := self._channel.receive())
-        if message.HasField("failure"):
-            raise Heard(message.failure.text)
-        return message
-
-    def admit(self, transport="grpc"):
-        self.receive()
-        self._channel.send(pb.Message(welcome=self._welcome))
-        self.ids, _ = list(self.receive().client_ids.ids), self.receive()
-        self._channel.send(pb.Message(admit=pb.Admit(transport=transport)))
-        self.receive()
-        return self
-
-    def ask(self, kind=pb.Work.TRAIN, round=1, clients=None, shard=0):
-        """Gives the result, its upload and its totals. The client's state goes on from one request to the next."""
-        weights = {role: flat.clone() for role, flat in self._worker._executor.model.weights().items()}
-        clients = ([] if kind == pb.Work.TEST else self.ids) if clients is None else clients
-        work = pb.Work(kind=kind, round=round, clients=clients, shard=shard, announce=True)
-        work.broadcast.tensors.extend(describe(weights))
-        self._channel.send(pb.Message(work=work))
-        self._link.send(weights)
-        while not (message := self.receive()).HasField("result"):
-            if message.HasField("begin"):
-                self._channel.send(pb.Message(client_state=pb.ClientState(tensors=describe(self._receipt))))
-                self._link.send(self._receipt)
-            elif message.HasField("client_state"):
-                self._receipt = allocate(read_specs(message.client_state.tensors))
-                self._link.receive(self._receipt)
-        self._link.receive(upload := allocate(read_specs(message.result.tensors)))
-        return message.result, upload, read_totals(message.result.totals, self._link.receive)
 
 
 @pytest.fixture

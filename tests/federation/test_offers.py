@@ -112,7 +112,7 @@ def test_bytes_that_are_no_offer(site, content):
 @pytest.mark.parametrize(
     "rule", [{"require": ["example_privacy"]}, {"max_epsilon": 3}, {"require": ["secure_aggregation"]}]
 )
-def test_a_rule_that_cannot_be_enforced_refuses_every_job(site, rule):
+def test_a_new_rule_refuses_a_job_that_was_approved(site, rule):
     job = offered(site, TABLE)
     assert standing(site, job).state == "approved"
     configure(site, approve="builtin", **rule)

@@ -20,7 +20,6 @@ from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
-from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import overrides
 from fedloom.transport.channel import Disconnected
@@ -108,6 +107,8 @@ class Executor:
         self.message: Tensors = {}
         self.inbox = device
         self.started = False
+        #: The master's name for the run.
+        self.run = ""
 
     def start(self, tensors: Tensors) -> None:
         """Become the job's starting model."""
@@ -295,10 +296,6 @@ def _check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str
     for name, version in versions.items():
         if name not in client.message or torch_private.version(client.message[name]) != version:
             raise UnskippableError(f"the algorithm changed client.message[{name!r}], which clients share. Clone it.")
-
-
-def open_serial(own: Program, settings: str, index: int, device: torch.device) -> Executor:
-    return Executor(ServedJob(own, settings, index), device)
 
 
 def _failure(error: Exception | SystemExit, doing: str, size_key: str) -> FedloomError:

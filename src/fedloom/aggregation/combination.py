@@ -10,6 +10,7 @@ from fedloom.aggregation.staleness import Discount
 from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.config.training import AGGREGATORS, COMPRESSIONS
+from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError
 from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel
@@ -24,7 +25,8 @@ def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout])
     stages += [Clip(job)] if job.server.clip else []
     if job.compression is not None:
         stages.append(pkgutil.resolve_name(COMPRESSIONS[job.compression])(job))
-    return Pipeline(algorithm, layout, stages, NoisyMean(job) if job.privacy else aggregator(job))
+    noisy = job.privacy and job.privacy.unit == "client"
+    return Pipeline(algorithm, layout, stages, NoisyMean(job) if noisy else aggregator(job))
 
 
 def _no_model_yet() -> Layout:
@@ -41,6 +43,8 @@ def check_job(job: Job, algorithm: Algorithm) -> None:
             raise InputError(f"{place}: sparseadam's state cannot be averaged. Use client.state: keep or reset.")
     optimizers.check(job.server.optimizer, "server.optimizer")
 
+    if job.protects_examples():
+        dpsgd.check_job(job, algorithm)
     pipeline = build_pipeline(job, algorithm, _no_model_yet)
     if (key := pipeline.needs(Need.DELTAS)) and not algorithm.sends_weights:
         raise InputError(f"{key} acts on deltas, and {job.algorithm.name} sends none. Drop one.")
@@ -79,6 +83,8 @@ def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
     """The rules that need the model, which is built only if one does."""
     if pipeline.job.client.local and not model().parameters and not replaces(pipeline.algorithm, "uploads"):
         raise InputError("client.local leaves no parameter to share. To train each client alone, use algorithm: local.")
+    if pipeline.job.protects_examples():
+        dpsgd.check_layers(model().module)
     key = pipeline.needs(Need.NO_OTHER_UPLOADS)
     if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
         raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")

@@ -141,7 +141,7 @@ class Pipeline:
         self.own_models = bool(job.client.local or replaces(algorithm, "personalize"))
         self.personal = self.own_models or job.eval.finetune is not None
         kept = (algorithm.keeps_client_state, job.client.state == "keep", job.client.steps, job.client.local)
-        self.keeps_client_state = any(kept)
+        self.keeps_client_state = any(kept) or job.protects_examples()  # which keeps its place in the site's ledger
         self.state_at = job.client.state_at or ("site" if self.own_models or job.secure else "master")
         #: What each client gives in a round.
         self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))

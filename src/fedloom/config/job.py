@@ -51,7 +51,7 @@ class Job(Section):
     server: ServerSettings = ServerSettings()
     """How the master makes the next model from the clients' deltas."""
     privacy: Privacy | None = None
-    """Client-level differential privacy. Needs the `dp` extra."""
+    """Differential privacy, for each client or for each example. Needs the `dp` extra."""
     compression: Literal[*COMPRESSIONS] | None = None  # type: ignore[valid-type]
     """`int8` uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
     asynchronous: Asynchronous | None = None
@@ -95,6 +95,9 @@ class Job(Section):
     def tests_on_workers(self, sharded: bool = False) -> bool:
         """By default the master tests, unless the model is so large that workers are `sharded`."""
         return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
+
+    def protects_examples(self) -> bool:
+        return self.privacy is not None and self.privacy.unit == "example"
 
     def cohort_size(self, roster_size: int) -> int:
         """The clients that train at once."""

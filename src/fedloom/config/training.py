@@ -215,14 +215,16 @@ class ServerSettings(Section):
 
 
 class Privacy(Section):
+    unit: Literal["client", "example"] = "client"
+    """What is protected: all of a `client`'s data, by noise on the master, or each `example`, by DP-SGD at the site."""
     clip: Positive
-    """The bound on the norm of each client's delta."""
+    """The bound on the norm of each client's delta, or of each example's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
     """The δ of the (ε, δ) guarantee."""
     noise: Positive | None = None
-    """The deviation of the noise on the sum of deltas, in units of `clip`. Give this, `epsilon`, or both."""
+    """The deviation of the noise on the sum of those, in units of `clip`. Give this, `epsilon`, or both."""
     epsilon: Positive | None = None
-    """The budget: the run stops before it would spend more. Without `noise`, the noise is derived from it."""
+    """The run's budget: it stops before it would spend more. Without `noise`, the noise is derived from it."""
     rounds: Count | None = None
     """The rounds that derived noise must last for. By default the job's `rounds` at the first start."""
 

@@ -59,7 +59,14 @@ def _of_training(offer: Offer) -> Iterator[str]:
     upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
     upload = "whatever the algorithm's code uploads" if ":" in job.algorithm.name else upload
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
-    yield "With it: each client's number of examples and of steps, and the metrics of its training."
+    if (privacy := job.privacy) and job.protects_examples():
+        terms = [
+            f"{key} {value:g}" for key in ("clip", "noise", "epsilon", "delta") if (value := getattr(privacy, key))
+        ]
+        yield f"Each step has the noise of DP-SGD, which protects single examples ({', '.join(terms)})."
+        yield "With it: each client's number of examples and of steps, and the privacy that it has spent."
+    else:
+        yield "With it: each client's number of examples and of steps, and the metrics of its training."
     if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
         yield "Each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
     if client.local:
@@ -79,6 +86,21 @@ def _figures(job: Job) -> str:
     return f"metrics on the task's {data}, if it has any{', for each client' if job.eval.per_client else ''}"
 
 
+def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
+    folder, rules = job.site.folder, settings.policy
+    if not (names and (rules.max_epsilon or (folder / policy.LEDGER).exists())):
+        return []
+    from fedloom.dpsgd.ledger import Ledger, Source  # it imports torch
+
+    spent = dict.fromkeys(names, 0.0)
+    if (folder / policy.LEDGER).exists():
+        with (ledger := Ledger(folder / policy.LEDGER)).held():
+            spent = {name: ledger.spent(Source(name, settings.place(name, folder)), rules.delta) for name in names}
+    limit = f" of {rules.max_epsilon:g}" if rules.max_epsilon else ""
+    heading = f"Privacy spent so far by all jobs with DP-SGD, at δ = {rules.delta:g}:"
+    return ["", heading, *(f"  {name}: ε = {epsilon:.3f}{limit}" for name, epsilon in spent.items())]
+
+
 def _quoted(text: str) -> list[str]:
     """The margin keeps the offer's text from passing for ours. Python also ends a line at a carriage return."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
@@ -96,6 +118,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
     names = sorted(set(policy.names_in([offer.job.task.options, offer.job.algorithm.options])))
     places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}
     rows += [f"  {name}: {places.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
+    rows += _spent(job, settings, [name for name in names if name in settings.data])
     rows += [
         "",
         "What would leave this site:",

@@ -71,7 +71,7 @@ class SiteJob:
 
     def _forbidden(self, settings: SiteSettings) -> str:
         try:
-            policy.check(self.offer().job, settings)
+            policy.check((offer := self.offer()).job, settings, offer.stats)
         except InputError as error:
             return str(error)
         return ""

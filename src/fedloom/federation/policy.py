@@ -12,11 +12,14 @@ from fedloom import tasks
 from fedloom.config.components import SITE
 from fedloom.config.job import Job
 from fedloom.config.section import Count, Positive, Section, listed
+from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
 from fedloom.federation.offer import CODE
 
 #: The keys in which a built-in task names something to read, and the further ones of a language task.
 _PLACES, MODEL_PLACES = ("data", "test"), ("model", "tokenizer", "chat_template")
+#: In a site's folder: the secret of DP-SGD, and the ledger of what each data set has spent.
+LEDGER = "privacy"
 
 
 class Refusal(UnskippableError):
@@ -39,7 +42,7 @@ class Policy(Section):
     min_examples: Count = 10
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5
     peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
 
 
@@ -54,6 +57,9 @@ def _named_paths(names: Any) -> Any:
 class SiteSettings(Section):
     data: Annotated[dict[str, Path], BeforeValidator(_named_paths)] = Field(default_factory=dict)
     policy: Policy = Policy()
+
+    def place(self, name: str, folder: Path) -> str:
+        return os.path.realpath(folder / os.path.expanduser(self.data[name]))
 
     def missing(self, folder: Path) -> list[str]:
         """The data sets that this user cannot find."""
@@ -84,10 +90,28 @@ def unnamed(key: str) -> Refusal:
     return Refusal(f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here.")
 
 
+def unprotected(kind: str) -> Refusal:
+    return Refusal(
+        f"policy.max_epsilon: no noise would cover the figures on {kind} data. Remove that data from the task, or set "
+        f"{'eval.where: master or ' if kind == 'test' else ''}eval.every: 0."
+    )
+
+
+def trained_on(job: Job) -> list[str]:
+    """The data sets that pay for a job's training."""
+    others = set(places_of(job.task.name)) - {"data"}
+    options = [value for key, value in job.task.options.items() if key not in others]
+    return sorted(set(names_in([options, job.algorithm.options])))
+
+
+def _partition(job: Job) -> Any:
+    partition = job.task.options.get("partition")
+    return partition.get("name") if isinstance(partition, dict) else partition
+
+
 def ids_are_data(job: Job) -> bool:
     """Whether a built-in task reads its clients' ids from inside the data. They are then replaced by numbers."""
-    partition = job.task.options.get("partition")
-    by_column = (partition.get("name") if isinstance(partition, dict) else partition) == "column"
+    by_column = _partition(job) == "column"
     return job.task.name in tasks.BUILT_IN and (by_column or job.task.name in ("femnist", "shakespeare"))
 
 
@@ -97,12 +121,9 @@ def places_of(task: str) -> tuple[str, ...]:
     return _PLACES + (MODEL_PLACES if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm.") else ())
 
 
-def check(job: Job, settings: SiteSettings) -> None:
+def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
     """Raises `Refusal`."""
     policy, client = settings.policy, job.client
-    for key, asked in (("require", "example_privacy" in policy.require), ("max_epsilon", policy.max_epsilon)):
-        if asked:
-            raise Refusal(f"policy.{key}: the site sets it, and its fedloom cannot enforce it, so it takes no job")
     if "secure_aggregation" in policy.require and not job.secure:
         raise Refusal("policy.require: the site wants secure aggregation. Set server.aggregate: secure.")
     if job.cluster.transport != "grpc":
@@ -110,6 +131,7 @@ def check(job: Job, settings: SiteSettings) -> None:
     if job.algorithm.name == "pooled":  # it would also hide which clients an upload comes from
         raise Refusal("algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg.")
     _check_places(job, settings)
+    _check_privacy(job, policy, stats)
     if client.steps and (most := client.steps * client.batch_size * client.accumulate) < policy.min_examples:
         raise Refusal(
             f"policy.min_examples: the site wants {policy.min_examples} examples in each upload, and client.steps, "
@@ -120,6 +142,27 @@ def check(job: Job, settings: SiteSettings) -> None:
             "policy.min_examples: with client.steps and its state elsewhere, the master could choose where two "
             "uploads start, and so have them differ by one batch. Set client.state_at: site."
         )
+
+
+def _check_privacy(job: Job, policy: Policy, stats: bool) -> None:
+    """`budget` enforces the rest."""
+    if not (key := "max_epsilon" if policy.max_epsilon else "require" if "example_privacy" in policy.require else ""):
+        return
+    if stats:
+        raise Refusal(f"policy.{key}: the site wants example-level privacy, and statistics have no noise")
+    if not job.protects_examples():
+        raise Refusal(f"policy.{key}: the site wants example-level privacy. Set privacy.unit: example.")
+    if not policy.max_epsilon or job.task.name not in tasks.BUILT_IN:
+        return
+    if _partition(job) not in (None, "iid", "quantity"):
+        raise Refusal(
+            "policy.max_epsilon: this task.partition reads the examples, so the clients' sizes would count their "
+            "values. Remove it, or use iid."
+        )
+    if job.eval.every and job.task.options.get("validation"):
+        raise unprotected("validation")
+    if job.eval.every and job.tests_on_workers() and job.task.options.get("test"):
+        raise unprotected("test")
 
 
 def _check_places(job: Job, settings: SiteSettings) -> None:

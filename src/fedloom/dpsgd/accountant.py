@@ -1,0 +1,136 @@
+"""The ε of DP-SGD's steps, from their privacy loss distributions (PLD) in Google's `dp-accounting`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedloom.errors import InputError, require
+
+#: Below this noise a loss is too wide for any grid, so a looser formula bounds ε.
+_LEAST_NOISE = 0.1
+_MOST_NOISE = 10_000.0
+#: The accountant's own rounding errors are near 1e-15, and must not count beside δ.
+LEAST_DELTA = 1e-12
+
+
+class Steps(NamedTuple):
+    """`count` looks at Poisson samples of one client's examples, each through Gaussian noise."""
+
+    rate: float
+    noise: float
+    count: int  # type: ignore[assignment]
+
+
+#: All that one client has released.
+History = tuple[Steps, ...]
+
+
+def history_of(releases: Iterable[Steps]) -> History:
+    counts: Counter[tuple[float, float]] = Counter()
+    for rate, noise, count in releases:
+        counts[rate, noise] += count
+    return tuple(Steps(*terms, count) for terms, count in sorted(counts.items()))
+
+
+def _library() -> Any:
+    return require("dp_accounting.pld", "dp")
+
+
+def _grid(steps: Sequence[Steps]) -> float:
+    """The spacing of losses: fine beside a step's own spread, but with a bounded number of points."""
+    spread = min(min(rate * math.expm1(noise**-2) ** 0.5, 1 / noise) for rate, noise, _ in steps)
+    width = max(10 / noise + noise**-2 for _, noise, _ in steps)
+    return 2.0 ** math.floor(math.log2(max(spread / 16, width / 50_000, 1e-5)))
+
+
+@lru_cache(32)
+def _one_step(rate: float, noise: float, grid: float) -> Any:
+    make = _library().privacy_loss_distribution.from_gaussian_mechanism
+    return make(noise, sampling_prob=rate, value_discretization_interval=grid)
+
+
+def _together(losses: Iterable[Any]) -> Any:
+    return reduce(lambda one, other: one.compose(other), losses)
+
+
+def _loss(history: History, grid: float) -> Any:
+    return _together(_one_step(rate, noise, grid).self_compose(count) for rate, noise, count in history)
+
+
+def _plain_bound(splits: Iterable[Iterable[History]], delta: float) -> float:
+    """It gives no credit for the sampling (Bun and Steinke 2016)."""
+    rho = sum(max(sum(count / noise / noise for _, noise, count in one) for one in split) for split in splits) / 2
+    return rho + 2 * math.sqrt(rho * -math.log(delta))
+
+
+def _covers(one: History, other: History) -> bool:
+    """Whether `one` plainly tells at least as much."""
+    return len(one) == len(other) and all(
+        a.rate >= b.rate and a.noise <= b.noise and a.count >= b.count for a, b in zip(one, other, strict=True)
+    )
+
+
+@lru_cache(64)
+def _worst(histories: frozenset[History], grid: float) -> Any:
+    """A loss that bounds each one's at every ε. The worst client at one δ need not stay the worst after more jobs."""
+    uncovered = [one for one in histories if not any(other != one and _covers(other, one) for other in histories)]
+    losses = [_loss(history, grid) for history in uncovered]
+    if len(losses) == 1:
+        return losses[0]
+    top = math.ceil(min(max(loss.get_epsilon_for_delta(LEAST_DELTA / 10) for loss in losses), 100) / grid) + 1
+    epsilons = np.arange(-top, top + 1) * grid
+    deltas = np.max([loss.get_delta_for_epsilon(epsilons) for loss in losses], axis=0).clip(0, 1)
+    deltas = np.maximum.accumulate(deltas[::-1])[::-1]  # rounding must not make them rise
+    library = _library()
+    bound = library.pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, -top, top, deltas)
+    return library.privacy_loss_distribution.PrivacyLossDistribution(bound)
+
+
+@lru_cache(4096)
+def _epsilon(splits: tuple[frozenset[History], ...], delta: float) -> float:
+    steps, bound = [one for split in splits for history in split for one in history], _plain_bound(splits, delta)
+    if min(one.noise for one in steps) < _LEAST_NOISE or max(one.noise for one in steps) > _MOST_NOISE:
+        return bound
+    grid = _grid(steps)
+    if len(splits) == 1:
+        return min(bound, max(_of_one(history, delta) for history in splits[0]))
+    return min(bound, float(_together(_worst(split, grid) for split in splits).get_epsilon_for_delta(delta)))
+
+
+@lru_cache(4096)
+def _of_one(history: History, delta: float) -> float:
+    return float(_loss(history, _grid(history)).get_epsilon_for_delta(delta))
+
+
+def epsilon_of_data(splits: Iterable[Iterable[History]], delta: float) -> float:
+    """Of the worst example. A split is the clients into which a job has cut the data, and an example is in one each."""
+    known = tuple(filter(None, (frozenset(filter(None, split)) for split in splits)))
+    return _epsilon(known, delta) if known else 0.0
+
+
+def epsilon(releases: Iterable[Steps], delta: float) -> float:
+    """Of one client."""
+    return epsilon_of_data([[history_of(releases)]], delta)
+
+
+@lru_cache(4096)
+def noise_for(budget: float, rate: float, steps: int, delta: float) -> float:
+    """Within a thousandth, the least noise at which so many steps stay inside the budget."""
+
+    def excess(power: float) -> float:
+        return epsilon([Steps(rate, noise_at(power), steps)], delta) - budget
+
+    def noise_at(power: float) -> float:
+        return round(1.001 ** round(power), 6)  # on a fixed ladder, so that every machine finds the same
+
+    low, high = (math.floor(math.log(noise, 1.001)) for noise in (_LEAST_NOISE / 100, _MOST_NOISE))
+    if excess(high) > 0:
+        raise InputError(f"privacy.epsilon: no noise keeps {steps} steps within {budget}. Raise it, or delta.")
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if excess(middle) <= 0 else (middle, high)
+    return noise_at(high)

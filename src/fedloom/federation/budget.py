@@ -1,0 +1,141 @@
+"""Example-level privacy at a site: each data set's budget over all jobs, and what must then stay unsaid."""
+
+import json
+import logging
+import math
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from fedloom.config.components import ParentKeys
+from fedloom.datasets.cells import Numbers
+from fedloom.datasets.features import Column
+from fedloom.dpsgd.ledger import Release, Source
+from fedloom.errors import user_code
+from fedloom.federation import policy
+from fedloom.federation.executor import SiteExecutor
+from fedloom.federation.guard import Guard
+from fedloom.federation.policy import SiteSettings
+from fedloom.model.noise import digest
+from fedloom.program import Program
+from fedloom.protos import control_pb2 as pb
+from fedloom.tasks.tabular import Csv
+from fedloom.worker.executors.client import LocalClient, Plan
+from fedloom.worker.executors.private import PrivateExecutor
+from fedloom.worker.executors.private_client import PrivateClient
+from fedloom.worker.executors.serial import Master
+
+#: With less noise than this, a batch that happens to be small shows its few examples.
+_AMPLE_NOISE = 0.5
+_NO_CLASS = -1
+
+log = logging.getLogger("fedloom")
+
+
+@cache
+def _warn_of_unread(column: str, effect: str) -> None:
+    log.warning("the job cannot read some cells of %r, so %s. policy.max_epsilon keeps this from it", column, effect)
+
+
+@dataclass(frozen=True)
+class _QuietColumn(Column):
+    decimal: str | None = None
+
+    def read(self, cell: str, numbers: Numbers, trained: bool = False) -> float | None:
+        """By the cell alone: one row must not decide the decimal mark of the others."""
+        try:
+            value = super().read(cell, own := Numbers(self.decimal))
+            return own.settle(cell, ",") if value is None else value
+        except ValueError:
+            _warn_of_unread(self.name, "their rows teach it nothing" if self.required else "they count as gaps")
+            return _NO_CLASS if self.required and self.codes else math.nan
+
+
+class _QuietCsv(Csv):
+    """No cell makes it fail. Else a master could leave a value out of a list, and learn whether anyone has it."""
+
+    def __init__(self, **kwargs: ParentKeys) -> None:
+        super().__init__(**kwargs)
+        schema = self.schema
+        *features, target = (
+            _QuietColumn(**vars(column), decimal=schema.decimal) for column in (*schema.features, schema.target)
+        )
+        self.schema = replace(schema, features=features, target=target)
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        """DP-SGD gives it one example at a time, and drops a gradient that is not finite."""
+        if not self.schema.target.codes:
+            return super().loss(output, target)
+        return super().loss(output, target.clamp(min=0)) * (target != _NO_CLASS).all()
+
+
+class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
+    def __init__(self, own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> None:
+        self._policy, site, job = settings.policy, guard.job.site, guard.job.offer().job
+        names = policy.trained_on(job)
+        # A task that names no data set has its own, or finds it by itself.
+        self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names) or (
+            Source(f"task {own.task.portable()['name']}", ""),
+        )
+        task = own.task.portable()
+        if self._policy.max_epsilon and own.task.cls is Csv:
+            own = replace(own, task=replace(own.task, cls=_QuietCsv))
+        super().__init__(
+            own, sent, device, guard, self._policy.min_examples, folder=site.folder / policy.LEDGER, task=task
+        )
+        if self._policy.max_epsilon and self.job.eval.every:
+            with user_code("looking for held-out data"):
+                self._refuse_figures()
+
+    def _refuse_figures(self) -> None:
+        """Work on held-out data that the site does not have gives no figures, so it may still come."""
+        task = self.served.task
+        if any(task.validation_data(self.served.key(client)) is not None for client in self.served.ids):
+            raise self._guard.refuse(str(policy.unprotected("validation")))
+        if pb.Work.TEST in self._kinds and self.evaluator.test_data is not None:
+            raise self._guard.refuse(str(policy.unprotected("test")))
+
+    def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
+        client = super()._client(data, plan, master)
+        assert isinstance(client, PrivateClient)
+        unwatched = not (self._guard.job.decided or self._policy.max_epsilon)
+        if unwatched and self._minimum > 1 and client.cost.noise < _AMPLE_NOISE:
+            raise self._guard.refuse(
+                f"policy.min_examples: a random batch can have fewer than {self._minimum} examples, and a noise below "
+                f"{_AMPLE_NOISE} hardly hides them. A person at the site must approve this job.",
+                policy.Hold,
+            )
+        return client
+
+    @cached_property
+    def _split(self) -> str:
+        """Under one name, an example stays in one client. Other keys give another name, even for the same data."""
+        clients = [(client, self._data_digest(client)) for client in self.served.ids]
+        return digest([json.dumps([self._task_settings, clients]).encode()])[:32]
+
+    def _release(self, client: PrivateClient, mark: str, output: str, after: str) -> Release:
+        return super()._release(client, mark, output, after)._replace(sources=self._sources, split=self._split)
+
+    def _overdrawn(self, release: Release) -> str:
+        limit, delta = self._policy.max_epsilon, self._policy.delta
+        if limit and release.mark not in self._ledger.releases:
+            for source in self._sources:
+                if self._ledger.spent(source, delta, [release]) > limit:
+                    keep = f" To keep the model so far, run the job with rounds={release.round - 1}."
+                    return (
+                        f"policy.max_epsilon: this round would take {source.name!r} past its budget of {limit:g} at "
+                        f"δ = {delta:g}.{keep if release.after else ''}"
+                    )
+        return super()._overdrawn(release)
+
+    def _refusal(self, reason: str) -> Exception:
+        return self._guard.refuse(reason)
+
+
+def open_at_site(own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> SiteExecutor:
+    """`own` is the approved job, and the executor holds the master to it."""
+    if own.job.protects_examples():
+        return PrivateSiteExecutor(own, sent, device, guard, settings)
+    return SiteExecutor(own, sent, device, guard, settings.policy.min_examples)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedloom.aggregation.combination import build_pipeline, check_model
-from fedloom.aggregation.pipeline import Pipeline
+from fedloom.aggregation.download import Download
+from fedloom.aggregation.pipeline import Need, Pipeline
 from fedloom.algorithm import Server
 from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, spending
@@ -121,6 +122,8 @@ def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: i
     key = "asynchronous.buffer" if job.asynchronous else "clients_per_round"
     if cohort > len(executor.served.ids):
         return f"{key} is {cohort}, so other workers must bring more clients"
+    if pipeline.needs(Need.CLIENT_STATE) and pipeline.state_at == "master":
+        state_bytes += executor.message["parameters"].nbytes  # the residual
     groups = [
         clients for _, clients in cut({0: executor.served.ids[:cohort]}, 1 if job.asynchronous else pipeline.group_size)
     ]
@@ -129,6 +132,7 @@ def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: i
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
     added = [upload for name, upload in pipeline.uploads(1).items() if name not in pipeline.algorithm.uploads()]
     message = payload(executor.message) + max((upload.size * upload.dtype.itemsize for upload in added), default=0)
+    message -= download.saved_bytes() if (download := pipeline.stage(Download)) else 0
     # In a buffered round, nearly every client may have a version of its own.
     down = (
         cohort if job.asynchronous else min(max(1, job.cluster.workers), len(groups))

@@ -91,6 +91,7 @@ class Admission:
                 raise reported_error(answer.failure)
             if not answer.HasField("started"):
                 raise Faulty(f"it sent '{answer.WhichOneof('kind')}' where 'started' was due")
+            worker.holds = answer.started.holds[:64]
         except BaseException:
             link.release()
             raise

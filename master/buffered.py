@@ -154,7 +154,7 @@ class Buffered(Driver):
             )
             if not total.add(clients, result.upload.tensors() if result.upload else {}):
                 return False
-            tally.add(result, clients, pipeline.client_bytes(round, clients))
+            tally.add(result, clients, pipeline)
             run.note_sizes(clients)
             states.update(result.states)
             result.states = {}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from fedloom.aggregation.download import Download
 from fedloom.algorithm import Server, Updates
 from fedloom.dpsgd import spending
 from fedloom.errors import FedloomError, Finished, user_code
@@ -39,6 +40,7 @@ class Driver(ABC):
     def __init__(self, run: Run, dispatcher: Dispatcher, halt: Halt, on_line: Callable[[Line], None]) -> None:
         self._run, self._dispatcher, self._halt, self._on_line = run, dispatcher, halt, on_line
         self._job, self._pipeline, self._server, self._progress = run.job, run.pipeline, run.server, run.progress
+        self._download = run.pipeline.stage(Download)
         self.phase = "waiting for workers"
         self.last_line: Line = {}
         #: The roster that `version` was made for.
@@ -82,7 +84,8 @@ class Driver(ABC):
         else:
             seed_all(derive(self._job.seed, "update", round))
             pipeline.optimizer_state.update(server, updates.tensors)
-            pipeline.algorithm.update(server, updates)
+            with self._download.stepping(server) if self._download else contextlib.nullcontext():
+                pipeline.algorithm.update(server, updates)
         if self._job.protects_examples():
             spending.note(server.state, line)
         line["time"]["aggregation"] = time.monotonic() - began
@@ -98,7 +101,8 @@ class Driver(ABC):
             self._run.recount(clients_left=roster.replaces_clients(server.round))
         seed_all(derive(self._job.seed, "broadcast", server.round))
         with user_code("the algorithm's broadcast()"):
-            self.version = Version(pipeline.algorithm.broadcast(server) | pipeline.optimizer_state.broadcast(server))
+            tensors = pipeline.algorithm.broadcast(server) | pipeline.optimizer_state.broadcast(server)
+        self.version = Version(tensors, checksum=self._download.publish(server, tensors) if self._download else "")
         self._clients = clients
 
     def _evaluate_and_record(self, meanwhile: Callable[[int], Begun] | None = None) -> Begun | None:

@@ -24,6 +24,8 @@ class Worker:
     channel: Channel
     name: str = "(unnamed)"
     pid: int = 0
+    #: With `compression.download`: the checksum of the parameters that it has.
+    holds: str = ""
     site: Site | None = None
     phase: str = "joining"
     client: str = ""

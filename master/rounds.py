@@ -96,7 +96,7 @@ class Rounds(Driver):
             clients = trained_clients(result, repeats)
             if not total.count(result, clients):
                 return False
-            tally.add(result, clients, pipeline.client_bytes(round, clients))
+            tally.add(result, clients, pipeline)
             run.note_sizes(clients)
             states.update(result.states)
             result.states = {}

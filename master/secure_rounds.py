@@ -156,7 +156,7 @@ class SecureRounds(Rounds):
         for result in sites.results:
             own = [report.client for report in result.message.clients if report.outcome == pb.ClientReport.DONE]
             counted = [ClientResult(client, 0, 0) for client in own if opened]
-            tally.add(result, counted, pipeline.client_bytes(round, counted))
+            tally.add(result, counted, pipeline)
             done += own
             states |= result.states
         tally.close(len(repeats), sites.missing)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load_file
 
+from fedloom.aggregation.download import Download
 from fedloom.aggregation.pipeline import Pipeline, mismatch
 from fedloom.master.admission import reported_error
 from fedloom.master.dispatcher import Dispatcher, Orders
@@ -85,13 +86,17 @@ class Session:
         message.merge, message.step = merged, first.step
         message.announce = first.stateful or first.losses > 0 or self.pipeline.job.round.timeout is not None
         if new := self._version != version.number and first.kind not in (pb.Work.COUNT, pb.Work.SUM):
-            message.broadcast.CopyFrom(pb.Work.Broadcast(tensors=describe(version.tensors)))
-            rest = self.link.enclose(version.tensors, message)
+            tensors, steps = version.tensors, None
+            if download := self.pipeline.stage(Download):
+                tensors, steps = download.shorten(tensors, self.worker.holds, version.checksum)
+            broadcast = pb.Work.Broadcast(tensors=describe(tensors), steps=steps, checksum=version.checksum)
+            message.broadcast.CopyFrom(broadcast)
+            rest = self.link.enclose(tensors, message)
         self.worker.channel.send(pb.Message(work=message))
         if new:
             self.link.send(rest)
-            self._version = version.number
-            version.sent.append(payload(version.tensors))
+            self._version, self.worker.holds = version.number, version.checksum
+            version.sent.append(payload(tensors))
 
     def _follow(self, results: list[Result]) -> pb.Result:
         given = {client: result for result in results for client in result.work.clients}

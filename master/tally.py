@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedloom.aggregation.download import Download
+from fedloom.aggregation.pipeline import Pipeline
 from fedloom.algorithm import ClientResult
 from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError
@@ -57,8 +59,9 @@ class Tally:
         self._epsilon, self._budget_spent = 0.0, False
         self._by_client: dict[str, dict[str, float]] = {}
 
-    def add(self, result: Result, clients: Sequence[ClientResult], client_bytes: int) -> None:
-        message = result.message
+    def add(self, result: Result, clients: Sequence[ClientResult], pipeline: Pipeline) -> None:
+        message, client_bytes = result.message, pipeline.client_bytes(self._round, clients)
+        saved = download.saved_bytes() if (download := pipeline.stage(Download)) else 0
         for report in message.clients:
             if report.outcome == _Report.EMPTY:
                 self._empty.append(report.client)
@@ -78,7 +81,7 @@ class Tally:
         self._counts.update(dict(sorted(message.counts.items())))
         self._sums.update(clients=len(clients), examples=sum(client.examples for client in clients))
         self._sums.update(bytes_up=result.bytes_up, bytes_down=result.bytes_down, client_bytes_up=client_bytes)
-        self._sums.update(client_bytes_down=len(result.work.clients) * payload(result.work.version.tensors))
+        self._sums.update(client_bytes_down=len(result.work.clients) * (payload(result.work.version.tensors) - saved))
         peaks = self._memory.setdefault(result.worker.name, {"allocated": 0, "reserved": 0})
         peaks["allocated"] = max(peaks["allocated"], message.peak_allocated)
         peaks["reserved"] = max(peaks["reserved"], message.peak_reserved)

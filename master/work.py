@@ -52,6 +52,8 @@ class Version:
     number: int = field(default_factory=itertools.count(1).__next__)
     #: The bytes of each transfer so far. A list, since several sessions add to it.
     sent: list[int] = field(default_factory=list)
+    #: Of its parameters, with `compression.download`.
+    checksum: str = ""
 
 
 @dataclass(eq=False)

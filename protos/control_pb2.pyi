@@ -143,8 +143,10 @@ class Linked(_message.Message):
     def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("holds",)
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    holds: str
+    def __init__(self, holds: _Optional[str] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "merge", "enclosed", "step")
@@ -163,10 +165,14 @@ class Work(_message.Message):
     PERSONAL: Work.Kind
     SUM: Work.Kind
     class Broadcast(_message.Message):
-        __slots__ = ("tensors",)
+        __slots__ = ("tensors", "steps", "checksum")
         TENSORS_FIELD_NUMBER: _ClassVar[int]
+        STEPS_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
         tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-        def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+        steps: int
+        checksum: str
+        def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., steps: _Optional[int] = ..., checksum: _Optional[str] = ...) -> None: ...
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]

@@ -27,6 +27,7 @@ from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, F
 from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
 from fedloom.worker.executors import private
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor
@@ -158,9 +159,10 @@ class Worker:
                 self._start_digest = digest_of(start) if secure else b""
                 executor.start(start)
                 del start
+                offer_own_model(executor)
             if secure:
                 secure.start(self._start_digest)
-            channel.send(pb.Message(started=pb.Started()))
+            channel.send(pb.Message(started=pb.Started(holds=held_model(executor))))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
             with _unsticking(executor, channel):
@@ -263,7 +265,7 @@ class Session:
     ) -> None:
         """Without `states`, the master keeps the clients' state."""
         self._executor, self._channel, self._link, self._states = executor, channel, link, states
-        self._work, self._carry_out = pb.Work(), (secure or executor).carry_out
+        self._work, self._carry_out = pb.Work(), with_feedback(executor, (secure or executor).carry_out)
         self._memory, self._reported_at = Recycler(), time.monotonic()
         self._span_memory = Recycler()
 
@@ -274,11 +276,7 @@ class Session:
     def _do(self, work: pb.Work) -> None:
         executor, self._work = self._executor, work
         if work.HasField("broadcast"):
-            executor.message, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
-            message = {name: self._memory.empty(name, s.shape, s.dtype, executor.inbox) for name, s in specs.items()}
-            with self._link.tensors_of(work) as link:
-                link.receive(message)
-            executor.message = message
+            self._receive_model(work)
         pieces, results = (work, *work.more), []
         uploads: Tensors = {}
         span = SpanSum(executor.pipeline, work.round, self._span_memory) if work.merge else None
@@ -305,6 +303,17 @@ class Session:
         rest = self._link.enclose(uploads, result)
         self._channel.send(pb.Message(result=result))
         self._link.send(rest)
+
+    def _receive_model(self, work: pb.Work) -> None:
+        executor, as_steps = self._executor, work.broadcast.HasField("steps")
+        held = executor.message.get("parameters") if as_steps else None
+        executor.message, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
+        if as_steps:
+            self._memory.clear()  # it has room for a whole model
+        message = {name: self._memory.empty(name, s.shape, s.dtype, executor.inbox) for name, s in specs.items()}
+        with self._link.tensors_of(work) as link:
+            link.receive(message)
+        executor.message = rebuilt(executor, held, work.broadcast, message) if as_steps else message
 
     def tick(self) -> None:
         if self._channel.closed:

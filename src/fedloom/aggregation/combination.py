@@ -1,9 +1,11 @@
 """A job's pipeline, and the refusal of settings that do not combine."""
 
+import logging
 import pkgutil
 from collections.abc import Callable
 
 from fedloom.aggregation.clipping import Clip
+from fedloom.aggregation.download import Download
 from fedloom.aggregation.pipeline import Need, Pipeline, Stage
 from fedloom.aggregation.privacy import NoisyMean
 from fedloom.aggregation.staleness import Discount
@@ -18,13 +20,16 @@ from fedloom.model.layout import SEGMENTS, Layout
 
 _OF_CLIENTS = ("train.", "validation.", "personal.")
 
+log = logging.getLogger("fedloom")
+
 
 def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
     aggregator = pkgutil.resolve_name(AGGREGATORS[job.server.aggregate.name])
     stages: list[Stage] = [Discount(job)] if job.asynchronous else []
     stages += [Clip(job)] if job.server.clip else []
     if job.compression is not None:
-        stages.append(pkgutil.resolve_name(COMPRESSIONS[job.compression])(job))
+        codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job)
+        stages += [codec, Download(codec)] if job.compression.download else [codec]
     noisy = job.privacy and job.privacy.unit == "client"
     return Pipeline(algorithm, layout, stages, NoisyMean(job) if noisy else aggregator(job))
 
@@ -55,6 +60,8 @@ def check_job(job: Job, algorithm: Algorithm) -> None:
             raise InputError(f"client.state: average would pass optimizer state around {key}. Use keep or reset.")
         if algorithm._needs_plain_mean:
             raise InputError(f"{algorithm._needs_plain_mean}. Use fedavg or fedprox, or remove {key}.")
+    if (key := pipeline.needs(Need.GROUPS_OF_ONE)) and (job.cluster.group_size or 1) != 1:
+        raise InputError(f"{key} acts on each client's own delta, so on groups of one. Remove cluster.group_size.")
     if (key := pipeline.needs(Need.EQUAL_WEIGHTS)) and job.server.weighting and pipeline.weighting.name != "uniform":
         raise InputError(f"with {key}, every client counts the same. Remove server.weighting.")
     if (key := pipeline.needs(Need.NO_OTHER_UPLOADS)) and (job.stop.metric or "").startswith(_OF_CLIENTS):
@@ -85,6 +92,9 @@ def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
         raise InputError("client.local leaves no parameter to share. To train each client alone, use algorithm: local.")
     if pipeline.job.protects_examples():
         dpsgd.check_layers(model().module)
+    key = pipeline.needs(Need.CLIENT_STATE)
+    if key and pipeline.state_at == "master" and not pipeline.job.client.state_at:
+        log.warning("%s's state crosses the link uncompressed. To save those bytes, set client.state_at: site", key)
     key = pipeline.needs(Need.NO_OTHER_UPLOADS)
     if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
         raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")

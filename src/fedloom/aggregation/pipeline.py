@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Flag, auto
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
@@ -36,6 +36,10 @@ class Need(Flag):
     EQUAL_WEIGHTS = auto()
     #: Nothing else about a client reaches the model, or chooses it.
     NO_OTHER_UPLOADS = auto()
+    #: It acts on each client's delta at the worker.
+    GROUPS_OF_ONE = auto()
+    #: It keeps something in each client's stored state.
+    CLIENT_STATE = auto()
 
 
 class Part:
@@ -73,6 +77,9 @@ class Part:
 class Stage(Part):
     """Changes an upload on its way. As it stands, it changes nothing."""
 
+    #: What the algorithm uploads. The pipeline sets it.
+    uploads: Callable[[], Uploads]
+
     def declare(self, uploads: Uploads) -> Uploads:
         """What `encode` makes of these."""
         return uploads
@@ -84,6 +91,9 @@ class Stage(Part):
     def decode(self, tensors: Tensors) -> Tensors:
         """On the master. It may change the tensors in place."""
         return tensors
+
+
+OneStage = TypeVar("OneStage", bound=Stage)
 
 
 class Aggregator(Part):
@@ -131,10 +141,14 @@ class Pipeline:
         job = self.job = aggregator.job
         algorithm.job, algorithm._layout = job, layout
         self.algorithm, self.stages, self.aggregator = algorithm, stages, aggregator
+        for stage in stages:
+            stage.uploads = algorithm.uploads
         self.parts: list[Part] = [aggregator, *stages]
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
-        self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) else job.cluster.group_size
+        self.group_size = (
+            1 if self.needs(Need.SINGLE_DELTAS) or self.needs(Need.GROUPS_OF_ONE) else job.cluster.group_size
+        )
         #: Whether clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
         #: Whether each client has a model of its own, and whether one is evaluated.
@@ -142,6 +156,7 @@ class Pipeline:
         self.personal = self.own_models or job.eval.finetune is not None
         kept = (algorithm.keeps_client_state, job.client.state == "keep", job.client.steps, job.client.local)
         self.keeps_client_state = any(kept) or job.protects_examples()  # which keeps its place in the site's ledger
+        self.keeps_client_state |= bool(self.needs(Need.CLIENT_STATE))
         self.state_at = job.client.state_at or ("site" if self.own_models or job.secure else "master")
         #: What each client gives in a round.
         self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))
@@ -149,6 +164,9 @@ class Pipeline:
     def needs(self, need: Need) -> str | None:
         """The key of the first part that has this need."""
         return next((part.key for part in self.parts if need in part.needs), None)
+
+    def stage(self, kind: type[OneStage]) -> OneStage | None:
+        return next((stage for stage in self.stages if isinstance(stage, kind)), None)
 
     def wire(self, round: int, clients: int) -> Uploads:
         """What travels for a group in which `clients` clients count."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
@@ -17,9 +17,9 @@ from fedloom.config.run import (
 from fedloom.config.run import Tls as Tls
 from fedloom.config.section import Index, Named, Section
 from fedloom.config.timing import Asynchronous, Simulate
-from fedloom.config.training import COMPRESSIONS, ClientSettings, Privacy, ServerSettings
 from fedloom.config.training import Aggregate as Aggregate
 from fedloom.config.training import ClientOptimizer as ClientOptimizer
+from fedloom.config.training import ClientSettings, Compression, Privacy, ServerSettings
 from fedloom.config.training import ServerOptimizer as ServerOptimizer
 from fedloom.config.training import Weighting as Weighting
 
@@ -52,8 +52,8 @@ class Job(Section):
     """How the master makes the next model from the clients' deltas."""
     privacy: Privacy | None = None
     """Differential privacy, for each client or for each example. Needs the `dp` extra."""
-    compression: Literal[*COMPRESSIONS] | None = None  # type: ignore[valid-type]
-    """`int8` uploads deltas in 8 bits, with a scale for each block and unbiased rounding."""
+    compression: Compression | None = None
+    """Fewer bytes for deltas, and perhaps for the model."""
     asynchronous: Asynchronous | None = None
     """Buffered rounds (FedBuff), which do not wait for the slowest client."""
     simulate: Simulate | None = None

@@ -10,7 +10,9 @@ from fedloom.config.section import Count, Index, Named, Positive, Section, liste
 
 #: The values of `compression`, each with its stage.
 COMPRESSIONS = {
-    "int8": "fedloom.aggregation.int8:Int8",
+    "int8": "fedloom.aggregation.rounding:Int8",
+    "int4": "fedloom.aggregation.rounding:Int4",
+    "topk": "fedloom.aggregation.topk:TopK",
 }
 #: The values of `server.aggregate`, each with its aggregator.
 AGGREGATORS = {
@@ -212,6 +214,33 @@ class ServerSettings(Section):
     """How the clients' deltas become one."""
     clip: Positive | None = None
     """A bound on the norm of each client's delta, which the master enforces."""
+
+
+class Compression(Section):
+    name: Literal[*COMPRESSIONS]  # type: ignore[valid-type]
+    """`int8` and `int4` send each value in so many bits, with a scale for each block. `topk` sends the largest values
+    alone."""
+    fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """For `topk`: the share of the values that is sent, 0.01 by default."""
+    error_feedback: bool = False
+    """Each client keeps what compression has lost of its delta, and adds it to its next one."""
+    download: bool = False
+    """The server's steps are compressed too, and workers receive those in the place of the model."""
+
+    @model_validator(mode="after")
+    def _fraction_is_for_topk(self) -> Self:
+        if self.name != "topk" and self.fraction is not None:
+            raise ValueError("only topk takes a fraction")
+        if self.name == "topk" and self.fraction is None:
+            self.__dict__["fraction"] = 0.01
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        """Algorithms may compare `job.compression` with a name."""
+        return self.name == other if isinstance(other, str) else super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 class Privacy(Section):

@@ -12,6 +12,7 @@ import pty
 import subprocess
 import sys
 import traceback
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -151,6 +152,27 @@ def check_data_formats():
         Path("pictures/train/a", label).mkdir(parents=True)
         Image.new("RGB", (20, 20), "gray").save(f"pictures/train/a/{label}/1.png")
     train("images", {"name": "image-folder", "data": "pictures", "classes": ["dark", "light"], "size": 16}, rounds=1)
+
+
+def check_tables():
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    from fedloom.tasks.tabular import Csv
+
+    Path("tables").mkdir()
+    table = pa.table({"a": np.arange(20_000) / 8, "b": ["u", "v"] * 10_000, "y": [0, 1] * 10_000})
+    parquet.write_table(table, "tables/north.parquet")
+    with pa.CompressedOutputStream("tables/south.csv.zst", "zstd") as file:  # large enough to be read in bulk
+        csv.write_csv(table, file)
+    cell = "<table:table-cell office:value-type='string' office:string-value='{}'/>"
+    rows = "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in ("aby", "1u0"))
+    with zipfile.ZipFile("tables/west.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f"<table:table table:name='one'>{rows}</table:table>")
+    clients = Csv(Path("tables"), "y", ["a", "b"], categories={"b": ["u", "v"]}).clients()
+    assert {name: len(data) for name, data in clients.items()} == {"north": 20_000, "south": 20_000, "west": 1}
 
 
 def check_plots():

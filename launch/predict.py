@@ -18,7 +18,7 @@ from fedloom.tasks.description import DESCRIPTION_FILE, described_task, read_des
 from fedloom.tasks.tabular import Csv
 
 #: They say how a file is written, and not what the model means.
-_FREE_KEYS = ("task.columns", "task.decimal", "task.missing")
+_FREE_KEYS = ("task.columns", "task.decimal", "task.encoding", "task.missing")
 _ROWS_AT_ONCE = 4096
 
 

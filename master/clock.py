@@ -88,14 +88,16 @@ class Clock:
 
 def read_seconds(path: Path) -> dict[str, float]:
     table, numbers, measured = Table(path, _COLUMNS, columns=_COLUMNS), Numbers(None), {}
-    rows = [*table, *filter(None, [table.totals])]  # a client may well be named "total"
-    for _, (_, cell) in rows:  # some may show the decimal mark that others leave open
+    rows = [(line, cells[table.picks[0]], cells[table.picks[1]]) for line, cells in table.rows()]
+    for *_, cell in rows:  # some may show the decimal mark that others leave open
         with suppress(ValueError):
-            numbers.read(cell)
-    for line, (client, cell) in rows:
+            numbers.read(cell, "seconds")
+    for line, client, cell in rows:
         seconds = math.nan
         with suppress(ValueError):
-            seconds = numbers.settle(cell, table.separator) if (read := numbers.read(cell)) is None else read
+            seconds = (
+                numbers.settle(cell, table.way == ";") if (read := numbers.read(cell, "seconds")) is None else read
+            )
         if not 0 < seconds <= MAX_SECONDS:
             raise table.error(
                 line,

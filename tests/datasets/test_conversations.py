@@ -2,6 +2,7 @@ import gzip
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from fedloom.datasets.conversations import examples_in, pairs_in
@@ -130,7 +131,8 @@ def rows(*categories):
     return [{"prompt": f"q{at}", "response": "a", "Category": name} for at, name in enumerate(categories)]
 
 
-def prompts(groups):
+def prompts(selection):
+    groups = selection.load()
     return {name: [example.prompt[0]["content"] for example in group] for name, group in groups.items()}
 
 
@@ -148,8 +150,8 @@ def test_listed_test_tasks_are_no_clients(tmp_path):
     for name in "abc":
         write(tmp_path / "tasks" / f"{name}.json", *rows("x"))
     (tmp_path / "test_tasks.txt").write_text("a\nc\n")
-    assert list(Corpus(examples_in, tmp_path / "tasks", tmp_path / "test_tasks.txt").clients()) == ["b"]
-    assert len(Corpus(examples_in, tmp_path / "tasks", tmp_path / "on the master").clients()) == 3
+    assert list(Corpus(examples_in, tmp_path / "tasks", tmp_path / "test_tasks.txt").clients().groups) == ["b"]
+    assert len(Corpus(examples_in, tmp_path / "tasks", tmp_path / "on the master").clients().groups) == 3
 
 
 def test_a_held_out_category_reaches_no_client(tmp_path):
@@ -180,7 +182,7 @@ def test_mistakes_in_the_split_are_named(tmp_path):
 
 
 def test_mistakes_in_the_files_are_named(tmp_path):
-    with pytest.raises(InputError, match=r"no \.json or \.jsonl file"):
+    with pytest.raises(InputError, match=r"no \.json, \.jsonl, .* file"):
         files_at(tmp_path)
     write(tmp_path / "a.json", {}), write(tmp_path / "a.jsonl", {})
     with pytest.raises(InputError, match="would both be 'a'"):
@@ -191,22 +193,22 @@ def test_mistakes_in_the_files_are_named(tmp_path):
 
 
 def test_a_draw_splits_without_loss():
-    some, rest = draw(list(range(20)), 5)
+    some, rest = map(list, draw(np.arange(20), 5))
     assert len(some) == 5 and some != [0, 1, 2, 3, 4]
     assert sorted(some + rest) == list(range(20))
-    assert draw([1, 2], 5) == ([1, 2], [])
+    assert list(map(list, draw(np.array([1, 2]), 5))) == [[1, 2], []]
 
 
 def test_dolly(real_data):
     corpus = Corpus(examples_in, real_data / "dolly", partition=Partition(name="column"), holdout="closed_qa")
-    clients = corpus.clients()
+    clients = corpus.clients().groups
     assert (len(clients), len(clients["open_qa"]), sum(map(len, clients.values()))) == (7, 3742, 15011 - 1773)
 
 
 def test_natural_instructions_has_a_client_for_each_listed_task(real_data):
     splits = real_data / "natural-instructions/splits/default"
     corpus = Corpus(examples_in, splits / "train_tasks.txt", splits / "test_tasks.txt")
-    clients, tests = corpus.clients(), corpus.tests()
+    clients, tests = corpus.clients().load(), corpus.tests().load()
     assert (len(clients), sum(map(len, clients.values()))) == (8, 1429)
     assert (len(tests), sum(map(len, tests.values()))) == (4, 962)
     assert sum(len(test.answers) > 1 for test in tests["task121_zest_text_modification"]) == 5

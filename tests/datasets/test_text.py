@@ -1,54 +1,108 @@
+import bz2
 import gzip
+import io
+import logging
+import lzma
+import re
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
+from pydantic import TypeAdapter
+from xopen import xopen
 
-from fedloom.datasets import text
+from fedloom.datasets import reading, text
 from fedloom.errors import InputError
 
-READERS = [text.read_text, lambda path: "".join(line for _, line in text.read_lines(path))]
+
+def read(path, encoding=None, **options):
+    return "".join(text.read_blocks(path, encoding, **options))
 
 
-@pytest.mark.parametrize("read", READERS)
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def zipped(content, names=("folder/", "folder/rows", "__MACOSX/folder/._rows", ".DS_Store")):
+    with ZipFile(file := io.BytesIO(), "w", ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def zstd(content):
+    with xopen(file := io.BytesIO(), "wb", threads=0, format="zst") as packed:
+        packed.write(content)
+    return file.getvalue()
+
+
+PACKS = [gzip.compress, bz2.compress, lzma.compress, zstd, zipped]
+
+
+@pytest.mark.parametrize("pack", [bytes, *PACKS])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_any_encoding_and_line_ending_reads_alike(tmp_path, read, pack, encoding):
-    path = tmp_path / "file"
+def test_any_packing_encoding_and_line_ending_reads_alike(tmp_path, pack, encoding):
+    path = tmp_path / "file.gz"  # A browser may unpack a file and keep its name.
     path.write_bytes(pack("Zürich\r\n🙂\u2028b\rc\n".encode(encoding)))
-    assert read(path) == "Zürich\n🙂\u2028b\nc\n"
+    assert list(text.read_lines(path)) == [(1, "Zürich\n"), (2, "🙂\u2028b\n"), (3, "c\n")]
 
 
-@pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (gzip.compress(b"a line\n" * 99)[:-12], "cut off"),
+        *((pack(b"a line\n" * 99)[:-12], "cut off") for pack in PACKS),
         ("ab".encode("utf-16")[:-1], "cut off"),
-        (b"one\nZ\xfcrich\n", "line 2: this is not UTF-8"),
+        (b"one\nZ\xfcrich\n", "line 2: this is not UTF-8 text.*task.encoding"),
         (b"one\ntwo\n\0\0\0", "line 3: this is not UTF-8"),
-        (b"PK\x03\x04....", "zip or Excel"),
+        (zipped(b"", ["a.csv", "b.csv"]), "holds 2 files.*Unpack it"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_content_is_named(tmp_path, read, content, message):
+def test_bad_content_is_named(tmp_path, content, message):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read(tmp_path / "file")
 
 
-@pytest.mark.parametrize("read", READERS)
-def test_missing_file_folder_and_limits(tmp_path, read, monkeypatch):
+def test_missing_file_folder_and_limits(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="absent does not exist"):
         read(tmp_path / "absent")
     with pytest.raises(InputError, match=r"site:heart does not exist\. Only a federation"):
         read(tmp_path / "site:heart")
     with pytest.raises(InputError, match="cannot be read"):
         read(tmp_path)
+    monkeypatch.setattr(text, "BLOCK", 1)
     monkeypatch.setattr(text, "MAX_LINE", 10)
-    monkeypatch.setattr(text, "MAX_TEXT", 10)
     (tmp_path / "long").write_text("x" * 11)
     with pytest.raises(InputError, match="10 characters"):
-        read(tmp_path / "long")
+        read(tmp_path / "long", lines=True)
 
 
-def test_windows_code_page_on_request(tmp_path):
-    (tmp_path / "file").write_bytes("Zürich €\n".encode("cp1252"))
-    assert list(text.read_lines(tmp_path / "file", windows_1252=True)) == [(1, "Zürich €\n")]
+def test_a_table_may_mix_lines_of_utf8_and_windows_1252(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(text, "BLOCK", 4)
+    (tmp_path / "file").write_bytes("plain\nŁódź\n".encode() + "„Fuß“ €\n".encode("cp1252"))
+    assert read(tmp_path / "file", lines=True, table=True) == "plain\nŁódź\n„Fuß“ €\n"
+    assert "line 3: this is not UTF-8, and is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "words"), [("cp1250", "Łódź"), ("gbk", "年龄"), ("shift-jis", "年齢")])
+def test_a_named_encoding_holds_unless_the_file_has_a_mark(tmp_path, caplog, encoding, words):
+    for own in (encoding, "utf-8-sig", "utf-16"):
+        (tmp_path / "file").write_bytes(words.encode(own))
+        assert read(tmp_path / "file", encoding) == words
+    assert not caplog.messages
+
+
+def test_a_named_encoding_that_is_wrong(tmp_path, caplog):
+    (tmp_path / "file").write_bytes("Zürich".encode())
+    read(tmp_path / "file", "cp1250")
+    assert "looks like UTF-8" in caplog.text
+    with pytest.raises(InputError, match="line 1: this is not ascii text"):
+        read(tmp_path / "file", "ascii")
+    for name in ("ansi-ish", "zlib"):
+        with pytest.raises(ValueError, match="is not an encoding"):
+            TypeAdapter(text.Encoding).validate_python(name)
+
+
+def test_a_long_read_shows_a_bar(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(reading, "PROGRESS_SECONDS", 0)
+    for name in "ab":
+        (tmp_path / name).write_text("some text")
+    with caplog.at_level(logging.INFO, "fedloom"), reading.reading([tmp_path / "a", tmp_path / "b"]):
+        read(tmp_path / "a")
+    assert re.fullmatch(r"reading 2 files \[#{10} {10}\] 50%, \d+ s left", caplog.messages[0])

@@ -1,12 +1,15 @@
 import math
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
 
 from fedloom.datasets import mapped
+from fedloom.datasets.features import Schema
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
 from fedloom.tasks.models import Standardize
@@ -46,12 +49,53 @@ def test_a_file_for_each_site_with_held_out_rows(tmp_path):
     assert list(Csv(paths[0].parent, "y", ["x"]).clients()) == ["train"]
 
 
-def test_a_folder_leaves_out_the_test_file_and_names_what_it_cannot_read(tmp_path, caplog):
-    for name in ("north.csv", "north.xlsx", "test.csv", "east.xlsx", "README.txt"):
+def test_a_folder_leaves_out_the_test_file_and_names_what_it_does_not_read(tmp_path, caplog):
+    for name in ("north.csv", "north.xlsx", "test.csv", "west.txt", "README.txt"):
         (tmp_path / name).write_text("x,y\n1,2\n")
+    pd.DataFrame({"x": [1], "y": [3]}).to_parquet(tmp_path / "east.parquet")
+    pd.DataFrame({"column": ["x"], "meaning": ["age"]}).to_excel(tmp_path / "codes.xlsx")
+    with ZipFile(tmp_path / "south.zip", "w") as archive:
+        archive.writestr("export/rows.csv", "x,y\n1,4\n")
+    (tmp_path / "older").mkdir()
     task = Csv(tmp_path, "y", ["x"], test=tmp_path / "test.csv")
-    assert (list(task.clients()), list(task.test_data())) == (["north"], ["test"])
-    assert caplog.messages == [f"'east.xlsx' in {tmp_path} is not read. If it holds data, save it as .csv."]
+    assert (targets(task.clients()), list(task.test_data())) == ({"east": [3], "north": [2], "south": [4]}, ["test"])
+    (warning,) = caplog.messages
+    assert warning.startswith(f"{tmp_path / 'codes.xlsx'} and 3 more: not read.")
+
+
+def test_clients_that_differ_only_in_case_are_reported(tmp_path, caplog):
+    (path := tmp_path / "all.csv").write_text("x,y,site\n1,1,North\n1,2,north\n1,3,South\n")
+    clients = Csv(path, "y", ["x"], partition=Partition(name="column", column="site")).clients()
+    assert targets(clients) == {"North": [1], "South": [3], "north": [2]}
+    assert caplog.messages == [
+        "the clients 'North' and 'north' differ only in case or spaces. Spell them alike to make one."
+    ]
+
+
+@pytest.mark.parametrize("values", [["a", "A"], ["250.1", "250.10"], ["01", "1"], ["NO", "0"]])
+def test_values_that_the_job_lists_apart_are_distinct(tmp_path, values):
+    (path := tmp_path / "a.csv").write_text("b,y\n{1},{0}\n{0},{1}\nX,x\n".format(*values))
+    x, y = Csv(path, "y", ["b"], [*values, "x"], {"b": [*values, "x"]}).clients()["a"].tensors
+    assert (x.argmax(1).tolist(), y.tolist()) == ([1, 0, 2], [0, 1, 2])
+
+
+def test_clients_in_another_code_page(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_bytes("x;y;city\n1;0;Łódź\n3;1;Gdańsk\n".encode("cp1250"))
+    keys = {"partition": Partition(name="column", column="city")}
+    assert list(Csv(path, "y", ["x"], encoding="cp1250", **keys).clients()) == ["Gdańsk", "Łódź"]
+    assert not caplog.messages
+    Csv(path, "y", ["x"], **keys).clients()
+    (warning,) = caplog.messages
+    assert "a.csv, line 2 and 1 more: " in warning and "task.encoding" in warning
+
+
+def test_warnings_come_again_from_the_cache(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(mapped, "MIN_BYTES", 0)
+    (path := tmp_path / "a.csv").write_text("id,x,y\na,1,2\nb,3,4\nTotal,4,6\n")
+    Csv(path, "y", ["x"]).clients()
+    monkeypatch.delattr(Schema, "read")
+    assert targets(Csv(path, "y", ["x"]).clients()) == {"a": [2, 4]}
+    assert caplog.messages == [f"{path}, line 4: this row sums up those above it, and is left out."] * 2
 
 
 def test_a_large_target_is_learnt_with_its_scale_and_warns_without(train, tmp_path, caplog):

@@ -1,26 +1,28 @@
 """Instructions, chats and preference pairs in their usual layouts, each read as a prompt and its answers."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.datasets.records import Record
-from fedloom.errors import InputError, suggest
+from fedloom.datasets.fields import NAMES, first_of, lowered, note_unused, shown
+from fedloom.datasets.messages import (
+    Message,
+    history_in,
+    is_marked_bad,
+    merged,
+    message,
+    messages_in,
+    paragraphs,
+    text_of,
+    tools_in,
+    transcript,
+)
+from fedloom.datasets.reading import note
+from fedloom.datasets.records import Record, decoded
+from fedloom.errors import InputError
 
-#: A `role` and its `content`, as chat templates take them.
-Message = dict[str, str]
-
-_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_ROLES |= {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"}
-_PROMPTS = ("instruction", "prompt", "question")
-_CONTEXTS = ("context", "input")
-_ANSWERS = ("response", "output", "completion", "answer")
-_CHATS = ("messages", "conversations", "conversation")
-
-_TURN = re.compile(r"(?:\A\s{0,8}|\r?\n\r?\n)(Human|Assistant):")
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_ASKING = (*NAMES["prompt"], *NAMES["messages"], *NAMES["context"])
+_MARKED = "an answer marked as not to be learnt"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,41 +35,83 @@ class Conversation:
     where: str
     #: Why the example is of no use, in words that follow "dropped for".
     flaw: str | None = None
+    #: The schemas of the tools that the model may call.
+    tools: Sequence[dict[str, Any]] = ()
+    #: The tool calls that go with each answer, if any has some.
+    calls: Sequence[list[dict[str, Any]]] = ()
 
 
 def examples_in(record: Record) -> Iterator[Conversation]:
     """What a record holds for supervised tuning. Of a preference pair, that is the chosen side."""
-    fields = _lowered(record.fields)
+    fields, where = _fields(record), record.where
     if "instances" in fields:
-        yield from _instances(fields, record.where)
+        yield from _instances(fields, where)
         return
-    answer, chat = _first(fields, (*_ANSWERS, "chosen")), _first(fields, _CHATS)
+    answer, chat = first_of(fields, (*NAMES["answer"], *NAMES["chosen"])), first_of(fields, NAMES["messages"])
     if chat and (not answer or fields[answer] is None):
-        messages = _with_system(_messages(fields[chat], chat, record.where), fields, record.where)
+        messages, used = _with_earlier(messages_in(fields[chat], chat, where), fields, where), [chat]
     elif answer:
-        messages = _dialogue(fields, answer, record.where)
+        messages, used = _dialogue(fields, answer, where)
     else:
-        raise _missing("answer", fields, record.where, "'instruction' and 'response', or 'messages'")
-    while len(messages) > 2 and messages[-1]["role"] != "assistant":
-        messages.pop()  # A last question that nobody answered teaches nothing.
-    prompt, reply = _last_answer(messages)
-    yield Conversation(prompt, (reply,), fields, record.where, _flaw(prompt, reply))
+        raise _missing("answer", fields, where, "'instruction' and 'response', or 'messages'")
+    _note_unused(fields, used, messages, where)
+    flaw = _MARKED if _is_marked_bad(fields, where) else None
+    learnt = [at for at, one in enumerate(messages) if one["role"] == "assistant" and "weight" not in one]
+    if any("weight" in one for one in messages):
+        if learnt:
+            note("an answer is marked as not to be learnt, and is not.", where)
+        else:
+            flaw = _MARKED
+    if learnt and learnt[-1] and messages[learnt[-1] + 1 :]:
+        note("the turns after the last answer to learn teach nothing, and are left out.", where)
+        del messages[learnt[-1] + 1 :]
+    yield _conversation([messages], fields, where, flaw)
 
 
 def pairs_in(record: Record) -> Iterator[Conversation]:
     """A record's preference pair."""
-    fields = _lowered(record.fields)
-    for side in ("chosen", "rejected"):
-        if side not in fields:
-            raise _missing(f"'{side}'", fields, record.where, "'chosen' and 'rejected'")
-    prompt, chosen = _last_answer(_dialogue(fields, "chosen", record.where))
-    other_prompt, rejected = _last_answer(_dialogue(fields, "rejected", record.where))
-    flaw = _flaw(prompt, chosen, rejected)
-    if not flaw and prompt != other_prompt:
-        flaw = "two different prompts"
-    elif not flaw and chosen.strip() == rejected.strip():
-        flaw = "equal answers"
-    yield Conversation(prompt, (chosen, rejected), fields, record.where, flaw)
+    fields, where = _fields(record), record.where
+    names = [first_of(fields, NAMES[side]) for side in ("chosen", "rejected")]
+    if not names[0] or not names[1]:
+        raise _missing("'rejected'" if names[0] else "'chosen'", fields, where, "'chosen' and 'rejected'")
+    (chosen, used), (rejected, _) = _dialogue(fields, names[0], where), _dialogue(fields, names[1], where)
+    _note_unused(fields, used, chosen + rejected, where)
+    is_marked = _is_marked_bad(fields, where) or any("weight" in one for one in chosen[-1:])
+    yield _conversation([chosen, rejected], fields, where, _MARKED if is_marked else None)
+
+
+def _conversation(sides: list[list[Message]], fields: dict[str, Any], where: str, flaw: str | None) -> Conversation:
+    prompts, replies = zip(*map(_last_answer, sides), strict=True)
+    answers, calls = tuple(one["content"] for one in replies), [one.get("tool_calls", []) for one in replies]
+    flaw = flaw or _flaw(prompts[0], replies)
+    if not flaw and len(sides) == 2:
+        if prompts[0] != prompts[1]:
+            flaw = "two different prompts"
+        elif answers[0].strip() == answers[1].strip() and calls[0] == calls[1]:
+            flaw = "equal answers"
+    tools = tools_in(fields[name], where) if (name := first_of(fields, NAMES["tools"])) else []
+    return Conversation(prompts[0], answers, fields, where, flaw, tools, calls if any(calls) else ())
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    fields = lowered(record.fields)
+    if isinstance(inner := fields.get("input"), dict) and "messages" in inner:  # OpenAI's preference pairs
+        fields |= lowered(fields.pop("input"))
+    for name in NAMES["messages"]:
+        if name in fields:
+            fields[name] = decoded(fields[name])
+    return fields
+
+
+def _is_marked_bad(fields: dict[str, Any], where: str) -> bool:
+    if (label := fields.get("label")) is not False and label in (0, "0"):
+        note("its label is 0, and it is learnt. If 0 marks a bad answer, set task.fields.label to label.", where)
+    return is_marked_bad(fields, NAMES["label"], where)
+
+
+def _note_unused(fields: dict[str, Any], used: list[str], messages: list[Message], where: str) -> None:
+    others = [first_of(fields, NAMES[meaning]) for meaning in ("history", "tools", "rejected")]
+    note_unused(fields, used + others, [one["content"] for one in messages], where)
 
 
 def _instances(task: dict[str, Any], where: str) -> Iterator[Conversation]:
@@ -79,136 +123,89 @@ def _instances(task: dict[str, Any], where: str) -> Iterator[Conversation]:
     task.setdefault("category", next(iter(_texts(task.get("categories", []), "Categories", where)), None))
     for number, instance in enumerate(instances, 1):
         place = f"{where}, instance {number}"
-        own = _lowered(instance) if isinstance(instance, dict) else {}
+        own = lowered(instance) if isinstance(instance, dict) else {}
         if "output" not in own:
             raise _missing("'output'", own, place, "'input' and 'output'")
-        prompt = [_message("user", _paragraphs(definition, _text(own.get("input"), "input", place)))]
+        prompt = [message("user", paragraphs(definition, text_of(own.get("input"), "input", place)))]
         answers = tuple(text for text in _texts(own["output"], "output", place) if text.strip()) or ("",)
-        yield Conversation(prompt, answers, task, place, _flaw(prompt, *answers))
+        note_unused(own, ("input", "output"), [], place)
+        yield Conversation(prompt, answers, task, place, _flaw(prompt, [message("assistant", answers[0])]))
 
 
-def _dialogue(fields: dict[str, Any], name: str, where: str) -> list[Message]:
-    """The whole conversation that ends with the field `name`."""
-    value = fields[name]
-    asked = _first(fields, (*_PROMPTS, *_CHATS, *_CONTEXTS))
+def _dialogue(fields: dict[str, Any], name: str, where: str) -> tuple[list[Message], list[str]]:
+    """The whole conversation that ends with the field `name`, and the fields that it has whole."""
+    value, asked = fields[name], first_of(fields, _ASKING)
     if isinstance(value, list | dict):
-        reply = _messages(value, name, where)
+        reply = messages_in(value, name, where)
     else:
-        text = _text(value, name, where)
+        text = text_of(value, name, where)
         # Beside a prompt, only hh-rlhf's own opening tells a transcript from an answer that is a dialogue.
         whole = not asked or text.startswith("\n\nHuman:")
-        reply = (_transcript(text) if whole else None) or [_message("assistant", text)]
-    if any(message["role"] == "user" for message in reply):
-        return _with_system(reply, fields, where)
+        reply = (transcript(text) if whole else None) or [message("assistant", text)]
+    if any(one["role"] == "user" for one in reply):
+        return _with_earlier(reply, fields, where), [name]
     if not asked:
-        if not _last_answer(reply)[1].strip():
-            return []
+        if not _last_answer(reply)[1]["content"].strip():
+            return [], [name]
         raise _missing("prompt", fields, where, "a 'prompt' or an 'instruction'")
 
     if isinstance(fields[asked], list | dict):
-        prompt = _messages(fields[asked], asked, where)
-    elif transcript := _transcript(_text(fields[asked], asked, where)):
-        prompt = transcript
+        prompt = messages_in(fields[asked], asked, where)
+    elif turns := transcript(text_of(fields[asked], asked, where)):
+        prompt = turns
         if reply and prompt[-1]["role"] == "assistant":  # The answer goes on from "Assistant:".
             reply[0]["content"] = (prompt.pop()["content"] + reply[0]["content"]).strip()
     else:
-        parts = (_text(fields.get(key), key, where) for key in dict.fromkeys((asked, *_CONTEXTS)))
-        prompt = [_message("user", _paragraphs(*parts))]
-    return _with_system(prompt + reply, fields, where)
+        prompt = [message("user", _question(fields, asked, where))]
+    return _with_earlier(prompt + reply, fields, where), [name, asked]
 
 
-def _transcript(text: str) -> list[Message] | None:
-    """The turns of an hh-rlhf transcript, or None for other text."""
-    before, *turns = _TURN.split(text)
-    if before or turns[:1] != ["Human"]:
-        return None
-    pairs = zip(turns[::2], turns[1::2], strict=True)
-    return _merged([_message(_ROLES[role.lower()], content.strip()) for role, content in pairs])
+def _question(fields: dict[str, Any], asked: str, where: str) -> str:
+    """A second prompt is added, unless one of them has the other, as a formatted copy does."""
+    parts = [text_of(fields.get(key), key, where) for key in dict.fromkeys((asked, *NAMES["context"]))]
+    for key in NAMES["prompt"]:
+        if key != asked and isinstance(fields.get(key), str):
+            text, first = text_of(fields[key], key, where), parts[0].strip()
+            if not any(text.strip() in part for part in parts) and not (first and first in text):
+                parts.append(text)
+    return paragraphs(*parts)
 
 
-def _messages(value: Any, name: str, where: str) -> list[Message]:
-    messages = []
-    for item in value if isinstance(value, list) else [] if value is None else [value]:
-        own = _lowered(item) if isinstance(item, dict) else {}
-        role, content = _first(own, ("role", "from")), _first(own, ("content", "value"))
-        if not role or not content:
-            raise InputError(
-                f"{where}: '{name}' must be a list of messages, each with a 'role' and a 'content', "
-                f"but it holds {_shown(item)}."
+def _with_earlier(messages: list[Message], fields: dict[str, Any], where: str) -> list[Message]:
+    """With the record's system prompt and history."""
+    if not messages:
+        return messages
+    own = int(messages[0]["role"] == "system")
+    if name := first_of(fields, NAMES["history"]):
+        earlier = history_in(fields[name], name, where)
+        if earlier != messages[own : own + len(earlier)]:
+            messages = (
+                merged([*messages[:own], *earlier, messages[own]]) + messages[own + 1 :] if messages[own:] else []
             )
-        speaker = _text(own[role], role, where).strip().lower()
-        if speaker not in _ROLES:
-            raise InputError(f"{where}: {_shown(speaker)} is not a role. {suggest(speaker, {*_ROLES.values()})}")
-        parts = own[content] if isinstance(own[content], list) else [own[content]]
-        texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
-        messages.append(_message(_ROLES[speaker], "".join(_text(text, content, where) for text in texts)))
-    return _merged(messages)
-
-
-def _merged(messages: list[Message]) -> list[Message]:
-    """One message for a speaker's turns in a row, since many chat templates need roles to alternate."""
-    merged: list[Message] = []
-    for message in messages:
-        if merged and merged[-1]["role"] == message["role"]:
-            merged[-1]["content"] = _paragraphs(merged[-1]["content"], message["content"])
-        else:
-            merged.append(message)
-    return merged
-
-
-def _with_system(messages: list[Message], fields: dict[str, Any], where: str) -> list[Message]:
-    system = _text(fields.get("system"), "system", where)
-    if system.strip() and messages and messages[0]["role"] != "system":
-        return [_message("system", system), *messages]
+    name = first_of(fields, NAMES["system"])
+    if name and (system := text_of(fields[name], name, where)).strip() and messages and messages[0]["role"] != "system":
+        return [message("system", system), *messages]
     return messages
 
 
-def _last_answer(messages: list[Message]) -> tuple[list[Message], str]:
+def _last_answer(messages: list[Message]) -> tuple[list[Message], Message]:
     if messages and messages[-1]["role"] == "assistant":
-        return messages[:-1], messages[-1]["content"]
-    return messages, ""
+        return messages[:-1], messages[-1]
+    return messages, message("assistant", "")
 
 
-def _flaw(prompt: list[Message], *answers: str) -> str | None:
-    if not all(answer.strip() for answer in answers):
+def _flaw(prompt: list[Message], replies: Sequence[Message]) -> str | None:
+    if not all(one["content"].strip() or "tool_calls" in one for one in replies):
         return "an empty answer"
-    return None if any(message["content"].strip() for message in prompt) else "an empty prompt"
-
-
-def _text(value: Any, name: str, where: str) -> str:
-    if isinstance(value, list | dict):
-        raise InputError(f"{where}: '{name}' must be text, not {_shown(value)}.")
-    if isinstance(value, str):
-        # JSON can escape half of an emoji that was cut in two, and tokenizers refuse that.
-        return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
-    return "" if value is None or value != value else json.dumps(value)  # NaN is pandas' empty cell.
+    return None if any(one["content"].strip() for one in prompt) else "an empty prompt"
 
 
 def _texts(value: Any, name: str, where: str) -> list[str]:
-    return [_text(item, name, where) for item in (value if isinstance(value, list) else [value])]
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text.strip())
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in fields.items()}
-
-
-def _first(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    """The first of `names` with a value. A table that joins layouts has null for the fields of the others."""
-    present = [name for name in names if name in fields]
-    return next((name for name in present if fields[name] is not None), present[0] if present else None)
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value)[:80]
+    return [text_of(item, name, where) for item in (value if isinstance(value, list) else [value])]
 
 
 def _missing(what: str, fields: dict[str, Any], where: str, needed: str) -> InputError:
-    return InputError(f"{where}: found no {what} among the fields {_shown(list(fields))}. It needs {needed}.")
+    return InputError(
+        f"{where}: found no {what} among the fields {shown(list(fields))}. It needs {needed}. "
+        "If they have other names, give those in task.fields, as in {prompt: q, answer: a}."
+    )

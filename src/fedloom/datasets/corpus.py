@@ -1,33 +1,47 @@
-"""Conversations dealt out to clients, to their validation sets and to the test set."""
+"""Conversations dealt out to clients, to their validation sets and to the test set.
+
+A first pass over the files counts the examples and takes their labels. From then on an example is its number.
+"""
 
 import json
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self
 
 import numpy as np
 
 from fedloom.datasets.conversations import Conversation
-from fedloom.datasets.partition import Partition
-from fedloom.datasets.records import Record, read_records
+from fedloom.datasets.fields import NAMES, lowered, renamed, sources_in
+from fedloom.datasets.folders import stem_of, tables_in
+from fedloom.datasets.mapped import Arrays, parse_once
+from fedloom.datasets.partition import Labels, Partition
+from fedloom.datasets.reading import note, reading
+from fedloom.datasets.records import SUFFIXES, Record, read_records
+from fedloom.datasets.subsets import consecutive
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError, suggest
 
-_ENDING = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+Groups = dict[str, list[Conversation]]
+
+#: What Hugging Face's `save_to_disk` writes beside the data.
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
-def files_at(path: Path) -> dict[str, Path]:
-    """By name: one file, a folder's JSON files, or the tasks that a Natural Instructions split lists."""
+def files_at(path: Path, apart_from: Path | None = None, fits: Callable[[Path], bool] = bool) -> dict[str, Path]:
+    """By name: one file, a folder's files, or the tasks that a Natural Instructions split lists."""
     if path.is_dir():
-        files = [file for file in path.iterdir() if _ENDING.search(file.name) and file.name[0] != "."]
+        metadata = [path / name for name in _METADATA]
+        known = (metadata if any(map(Path.exists, metadata[:-1])) else []) + ([apart_from] if apart_from else [])
+        files = tables_in(path, SUFFIXES[:3], SUFFIXES[3:], known, fits)
         if not files:
-            raise InputError(f"{path} holds no .json or .jsonl file. Name the folder that does, or one file.")
+            raise InputError(f"{path} holds no {', '.join(SUFFIXES)} file. Name the folder that does, or one file.")
     else:
         files = (path.suffix.lower() == ".txt" and _listed(path)) or [path]
     named: dict[str, Path] = {}
     for file in sorted(files):
-        name = _ENDING.sub("", file.name)
+        name = stem_of(file, SUFFIXES)
         if named.setdefault(name, file) != file:
             raise InputError(f"{named[name]} and {file} would both be '{name}'. Move or rename one.")
     return named
@@ -38,7 +52,7 @@ def _listed(split: Path) -> list[Path]:
     folders = [split.parent, *(folder / "tasks" for folder in split.absolute().parents[:3])]
     files = []
     for number, line in read_lines(split):
-        name = _ENDING.sub("", line.strip())
+        name = line.strip().removesuffix(".gz").removesuffix(".json")
         if name.startswith(("{", "[")):  # JSON under another name
             return []
         if not name or name.startswith("#"):
@@ -53,8 +67,69 @@ def _listed(split: Path) -> list[Path]:
     return files
 
 
-T = TypeVar("T")
-Groups = dict[str, list[Conversation]]
+def identity(function: Callable[..., Any]) -> str | None:
+    """What stands for a function in the cache. None for a user's own, which may change while the files do not."""
+    module = getattr(function, "__module__", None) or ""
+    return f"{module}.{function.__qualname__}" if module.startswith("fedloom.") else None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files, and how to read them."""
+
+    files: list[Path]
+    read: Callable[[Record], Iterable[Conversation]]
+    fields: Mapping[str, list[str]]
+    encoding: str | None
+
+    @property
+    def _names(self) -> set[str]:
+        return {name for listed in (*NAMES.values(), *self.fields.values()) for name in listed}
+
+    def fits(self, file: Path) -> bool:
+        """Whether its first record has any field of a conversation."""
+        with reading([]):
+            first = next(read_records(file, self.encoding, self._names), None)
+        return first is not None and not self._names.isdisjoint(lowered(first.fields).keys() - {"label"})
+
+    def examples(self, file: Path) -> Iterator[Conversation]:
+        for record in read_records(file, self.encoding, self._names):
+            yield from self.read(renamed(record, self.fields) if self.fields else record)
+
+    def parse_once(self, settings: object, parse: Callable[[], Arrays], *, keep: bool = True, again: bool) -> Arrays:
+        """A pass that comes `again` does not repeat the first one's warnings."""
+        reader = identity(self.read)
+        settings = reader, self.fields, self.encoding, settings
+        return parse_once(self.files, settings, parse, keep=keep and reader is not None, quiet=again)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a source's examples, in groups."""
+
+    source: Source
+    #: The numbers of each group's examples, in rising order.
+    groups: Mapping[str, np.ndarray]
+
+    def at_most(self, size: int | None) -> Self:
+        return replace(self, groups={name: draw(numbers, size)[0] for name, numbers in self.groups.items()})
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return np.sort(np.concatenate([np.empty(0, np.int64), *self.groups.values()]))
+
+    def __iter__(self) -> Iterator[tuple[int, Conversation]]:
+        """Each example with its number, in the order of the files."""
+        examples = enumerate(example for file in self.source.files for example in self.source.examples(file))
+        for wanted in self.numbers:
+            if not (found := next((pair for pair in examples if pair[0] == wanted), None)):
+                raise InputError(f"{self.source.files[-1]} or a file beside it changed while it was read. Run again.")
+            yield found
+
+    def load(self) -> Groups:
+        with reading(self.source.files):
+            found = dict(iter(self))
+        return {name: [found[number] for number in numbers] for name, numbers in self.groups.items()}
 
 
 class Corpus:
@@ -67,57 +142,81 @@ class Corpus:
         test: Path | None = None,
         partition: Partition | None = None,
         holdout: str | int | list[str | int] | None = None,
+        fields: Mapping[Any, str | list[str] | None] | None = None,
+        encoding: str | None = None,
     ):
         names = holdout if isinstance(holdout, list) else [] if holdout is None else [holdout]
         if test and names:
             raise InputError("task.test and task.holdout both name the test set. Remove one.")
-        self.read, self.data, self.test, self.partition = read, data, test, partition
+        self.data, self.test, self.partition = data, test, partition
         self.holdout = [str(name) for name in names]
+        self._source = Source([], read, sources_in(fields or {}), encoding)
         self._column = ((partition and partition.column) or "category").strip().lower()
 
-    def clients(self) -> Groups:
-        files = files_at(self.data)
-        if self.test and self.test.exists() and self.test.resolve() != self.data.resolve():
-            # Test files may lie among the clients' files. A site need not have them.
-            tests = {file.resolve() for file in files_at(self.test).values()}
-            files = {name: file for name, file in files.items() if file.resolve() not in tests}
-        groups = self._read(files)
+    def clients(self) -> Selection:
+        everything, index = self._data
+        groups, codes = everything.groups, index["codes"]
         if self.holdout:
-            groups = {
-                name: kept
-                for name, group in groups.items()
-                if (kept := [example for example in group if self._label(example) not in self.holdout])
-            }
+            kept = ~np.isin(index["names"], self.holdout)[codes]
+            groups = {name: own[kept[own]] for name, own in groups.items() if kept[own].any()}
         if not groups:
             raise InputError(f"{self.data} holds nothing but the test set. Check task.test and task.holdout.")
-        if not self.partition:
-            return groups
-        pooled = [example for group in groups.values() for example in group]
-        labels = [self._label(example) for example in pooled] if self.partition.needs_labels else None
-        parts = self.partition.indices(len(pooled), labels)
-        return {client: [pooled[row] for row in rows] for client, rows in parts.items()}
+        if self.partition:
+            pooled = np.concatenate(list(groups.values()))
+            if self.partition.needs_labels:
+                parts = self.partition.by_names(index["names"], codes[pooled])
+            else:
+                parts = self.partition.indices(len(pooled))
+            groups = {client: pooled[rows] for client, rows in parts.items()}
+        return replace(everything, groups=groups)
 
-    def tests(self) -> Groups:
+    def tests(self) -> Selection:
         """By file, or by held-out category."""
         if not self.holdout:
-            return self._read(files_at(self.test)) if self.test else {}
-        categories: Groups = {}
-        for group in self._read(files_at(self.data)).values():
-            for example in group:
-                categories.setdefault(self._label(example), []).append(example)
+            return self._index(self._test_files if self.test else {}, labelled=False)[0]
+        everything, index = self._data
+        names = index["names"].tolist()
         for name in self.holdout:
-            if name not in categories:
+            if name not in names:
                 raise InputError(
                     f"task.holdout: no example in {self.data} has the {self._column} '{name}'. "
-                    + suggest(name, categories)[:300]
+                    + suggest(name, names)[:300]
                 )
-        return {name: categories[name] for name in self.holdout}
+        groups = {name: np.flatnonzero(index["codes"] == names.index(name)) for name in self.holdout}
+        return replace(everything, groups=groups)
 
-    def _read(self, files: dict[str, Path]) -> Groups:
-        return {
-            name: [example for record in read_records(file) for example in self.read(record)]
-            for name, file in files.items()
-        }
+    @cached_property
+    def _test_files(self) -> dict[str, Path]:
+        assert self.test
+        return files_at(self.test, fits=self._source.fits)
+
+    @cached_property
+    def _data(self) -> tuple[Selection, Arrays]:
+        files = files_at(self.data, self.test if self.test != self.data else None, self._source.fits)
+        if self.test and self.test.exists() and self.test.resolve() != self.data.resolve():
+            # Test files may lie among the clients' files. A site need not have them.
+            tests = {file.resolve() for file in self._test_files.values()}
+            files = {name: file for name, file in files.items() if file.resolve() not in tests}
+        return self._index(files, labelled=bool(self.holdout or (self.partition and self.partition.needs_labels)))
+
+    def _index(self, files: dict[str, Path], labelled: bool) -> tuple[Selection, Arrays]:
+        source = replace(self._source, files=list(files.values()))
+
+        def parse() -> Arrays:
+            labels, ends, count = Labels(), list[int](), 0
+            for file in source.files:
+                for example in source.examples(file):
+                    count += 1
+                    if labelled:
+                        labels.add(self._label(example))
+                if count == (ends[-1] if ends else 0):
+                    note("this file has no examples.", file)
+                ends.append(count)
+            return labels.arrays() | {"ends": np.array(ends, np.int64)}
+
+        index = source.parse_once(labelled and self._column, parse, again=False)
+        spans = consecutive(files, index["ends"])
+        return Selection(source, {name: np.arange(span.start, span.stop) for name, span in spans.items()}), index
 
     def _label(self, example: Conversation) -> str:
         value = example.fields.get(self._column)
@@ -131,12 +230,12 @@ class Corpus:
         return str(value).strip()
 
 
-def draw(examples: list[T], size: int | None) -> tuple[list[T], list[T]]:
-    """`size` examples at random, and the rest, both in their old order.
+def draw(numbers: np.ndarray, size: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """`size` of them at random, and the rest, both in their old order.
 
     The draw ignores the job's seed, so that runs with different seeds are tested alike.
     """
     if size is None:
-        return examples, []
-    order = np.random.default_rng(0).permutation(len(examples))
-    return [examples[row] for row in np.sort(order[:size])], [examples[row] for row in np.sort(order[size:])]
+        return numbers, numbers[:0]
+    order = np.random.default_rng(0).permutation(len(numbers))
+    return numbers[np.sort(order[:size])], numbers[np.sort(order[size:])]

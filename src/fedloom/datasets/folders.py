@@ -1,15 +1,24 @@
 """A data set's folder: finding its files, and downloading them once, however many processes ask."""
 
+import contextlib
+import logging
 import shutil
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from http.client import HTTPException
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 from filelock import FileLock
 
+from fedloom.datasets.text import members
 from fedloom.errors import InputError, not_found
 from fedloom.system.files import cache_folder
+
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_NO_DATA = ("readme", "license", "licence", "citation", "thumbs", "desktop")
+
+log = logging.getLogger(__name__)
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -30,19 +39,57 @@ def subfolder(folder: Path, name: str) -> Path | None:
 
 
 def data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """The files with one of these suffixes, plain or gzipped."""
+    """The files with one of these suffixes, plain or packed. An archive beside what it holds is left out."""
     found: dict[str, Path] = {}
-    for path in visible_entries(folder):
+    for path in sorted(visible_entries(folder), key=lambda path: path.suffix.lower() in _PACKED[1:]):
         name = unpacked_name(path)
-        if name.lower().endswith(tuple(suffixes)) and not path.is_dir():
-            if name in found:
-                raise InputError(f"{found[name]} is also there as {path.name}. Remove one, or it counts twice.")
-            found[name] = path
+        is_data = name.lower().endswith(tuple(suffixes)) and not path.is_dir()
+        if is_data and found.setdefault(name, path) != path and path.suffix.lower() not in _PACKED[1:]:
+            raise InputError(f"{found[name]} is also there as {path.name}. Remove one, or it counts twice.")
     return [found[name] for name in sorted(found)]
 
 
+def tables_in(
+    folder: Path, usual: Sequence[str], others: Sequence[str], known: Collection[Path], fits: Callable[[Path], bool]
+) -> list[Path]:
+    """The folder's files of data, without those that are `known` to be something else. It reports the rest.
+
+    Beside files with a `usual` suffix, one of the `others` may be a copy or a code book. It is read if its name is
+    new, and it `fits` the task.
+    """
+    apart = {path.resolve() for path in known}
+    files = data_files(folder, usual)
+    stems, alone = {stem_of(file, usual) for file in files}, not files
+    for file in data_files(folder, others):
+        if stem_of(file, others) not in stems and file.resolve() not in apart and (alone or fits(file)):
+            files.append(file)
+            stems.add(stem_of(file, others))
+    read = set(files)
+    warn_of_unread(
+        [path for path in visible_entries(folder) if path not in read and path.resolve() not in apart],
+        f"A file is read if it ends in {', '.join([*usual, *others])}, is no copy of another, and fits the task.",
+    )
+    return sorted((file for file in files if file.resolve() not in apart), key=unpacked_name)
+
+
+def warn_of_unread(paths: Sequence[Path], rule: str) -> None:
+    if unread := [path for path in paths if path.name.lower().partition(".")[0] not in _NO_DATA]:
+        log.warning("%s%s: not read. %s", unread[0], f" and {len(unread) - 1:,} more" * (len(unread) > 1), rule)
+
+
 def unpacked_name(path: Path) -> str:
-    return path.stem if path.suffix.lower() == ".gz" else path.name
+    """A zip file may show its kind only inside."""
+    name = path.stem if path.suffix.lower() in _PACKED else path.name
+    if path.suffix.lower() == ".zip":
+        with contextlib.suppress(OSError, BadZipFile, ValueError), ZipFile(path) as archive:
+            (inner,) = members(archive)
+            return name.removesuffix(Path(inner).suffix) + Path(inner).suffix
+    return name
+
+
+def stem_of(path: Path, suffixes: Sequence[str]) -> str:
+    name = Path(unpacked_name(path))
+    return name.stem if name.suffix.lower() in suffixes else path.name
 
 
 #: How long a server may stay silent. torchvision sets no limit of its own.

@@ -24,12 +24,13 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from fedloom.datasets.reading import reading, warn
 from fedloom.system.files import cache_folder
 
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 3
+FORMAT = 4
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
 #: A claim lapses after this long. It is more than clusters let a job run.
@@ -38,8 +39,25 @@ CLAIM_SECONDS = 30 * 24 * 3600
 log = logging.getLogger(__name__)
 
 
-def parse_once(sources: Sequence[Path], settings: object, parse: Callable[[], Arrays]) -> Arrays:
-    """What `parse` gives, from the cache unless a source or `repr(settings)` has changed."""
+def parse_once(
+    sources: Sequence[Path], settings: object, parse: Callable[[], Arrays], *, keep: bool = True, quiet: bool = False
+) -> Arrays:
+    """What `parse` gives, from the cache unless a source or `repr(settings)` has changed.
+
+    The readers' warnings are kept with it, so that every run shows them.
+    """
+
+    def watched() -> Arrays:
+        with reading(sources) as own:
+            return parse() | {"notes": np.array(own.notes, str)}
+
+    arrays = _cached(sources, settings, watched) if keep else watched()
+    notes = arrays.pop("notes").tolist()
+    warn([] if quiet else notes)
+    return arrays
+
+
+def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Arrays]) -> Arrays:
     try:
         stats = _stats(sources)
     except OSError:

@@ -1,5 +1,8 @@
 """Cut one data set into clients."""
 
+import logging
+import unicodedata
+from array import array
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -9,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.datasets.subsets import Subsets
-from fedloom.errors import InputError
+from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import split_seed
 
 _OWN_KEYS = {
@@ -17,6 +20,30 @@ _OWN_KEYS = {
     "alpha": ("dirichlet", "quantity"),
     "shards_per_client": ("shards",),
 }
+
+log = logging.getLogger(__name__)
+
+
+class Labels:
+    """A name for each of many examples, kept as its code."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, int] = {}
+        self._codes = array("i")
+
+    def code(self, name: str) -> int:
+        return self._names.setdefault(name, len(self._names))
+
+    def add(self, name: str) -> None:
+        self._codes.append(self.code(name))
+
+    def extend(self, codes: np.ndarray) -> None:
+        self._codes.frombytes(codes.astype(np.int32).tobytes())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The sorted `names`, and each example's place among them."""
+        names, places = np.unique(np.array(list(self._names), str), return_inverse=True)
+        return {"names": names, "codes": places.astype(np.int32)[np.frombuffer(self._codes, np.int32)]}
 
 
 class Partition(BaseModel):
@@ -60,21 +87,32 @@ class Partition(BaseModel):
         """Each client's part of `dataset`, made on demand. A `TensorDataset` gives `TensorDataset`s.
 
         `labels` has a number or a string for each example. By default they are `dataset.targets`,
-        or else the second item of each example.
+        or else the second item of each example. Of examples that are dicts, they are the item `column`, or `label`.
         """
         size = len(dataset)  # type: ignore[arg-type]
+        if labels is None and size and (self.column or self.needs_labels) and _has_dicts(dataset):
+            labels = _column_of(dataset, size, self.column)
         if labels is None and self.column:
             raise InputError(f"partition.column is '{self.column}', but this data has no columns. Remove the key.")
         if labels is None and self.needs_labels:
             labels = _labels_of(dataset, size)
         return Subsets(dataset, self.indices(size, labels))
 
+    def by_names(self, names: np.ndarray, codes: np.ndarray) -> dict[str, np.ndarray]:
+        """`indices`, for the arrays of `Labels`."""
+        parts = self.indices(len(codes), codes)
+        if self.name == "column":
+            parts = {str(names[int(code)]): rows for code, rows in parts.items()}
+            _warn_of_twins(list(parts))
+        return parts
+
     def indices(self, size: int, labels: Any = None) -> dict[str, np.ndarray]:
         """Each client's rows, in rising order, among `size` examples."""
         if self.needs_labels:
             names, classes = _classes(labels, size)
         if self.name == "column":
-            return dict(zip(names, _rows_by_class(classes, np.arange(size)), strict=True)) if size else {}
+            _warn_of_twins(names)
+            return dict(zip(names, _rows_by_class(classes), strict=True)) if size else {}
         pieces = self.clients * (self.shards_per_client if self.name == "shards" else 1)
         if pieces > size:
             what = "shards" if self.name == "shards" else "clients"
@@ -128,8 +166,18 @@ def _softmax(logs: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _rows_by_class(classes: np.ndarray, order: np.ndarray) -> list[np.ndarray]:
-    by_class = order[np.argsort(classes[order], kind="stable")]
+def _warn_of_twins(clients: list[str]) -> None:
+    seen: dict[str, str] = {}
+    keys = {name: "".join(unicodedata.normalize("NFKC", name).casefold().split()) for name in clients}
+    if twins := [(first, name) for name, key in keys.items() if (first := seen.setdefault(key, name)) != name]:
+        more = f", as do {len(twins) - 1:,} more" * (len(twins) > 1)
+        log.warning(
+            "the clients %r and %r differ only in case or spaces%s. Spell them alike to make one.", *twins[0], more
+        )
+
+
+def _rows_by_class(classes: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
+    by_class = np.argsort(classes, kind="stable") if order is None else order[np.argsort(classes[order], kind="stable")]
     return np.split(by_class, np.bincount(classes).cumsum()[:-1])
 
 
@@ -141,8 +189,25 @@ def _classes(labels: Any, size: int) -> tuple[list[str], np.ndarray]:
             f"this partition needs one label for each of {size} examples, and got shape {values.shape}. "
             "Pass labels= with a number or a string for each."
         )
-    names, classes = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
-    return [str(name) for name in names], classes.reshape(size)
+    values = values.astype(str) if values.dtype == object else values
+    names = np.unique(values)  # `return_inverse` would take several times the memory.
+    return [str(name) for name in names], np.searchsorted(names, values.reshape(size))
+
+
+def _has_dicts(dataset: Any) -> bool:
+    """One with `targets` is not asked for an example, which might draw random numbers."""
+    return type(dataset) is not TensorDataset and not hasattr(dataset, "targets") and isinstance(dataset[0], Mapping)
+
+
+def _column_of(dataset: Any, size: int, column: str | None) -> Any:
+    names = list(dataset[0])
+    name = column or ("labels" if "labels" in names else "label")
+    if name not in names:
+        advice = f"Pass labels=, or set partition.column. {suggest(name, names)}"
+        raise InputError(f"the examples have no '{name}' to be grouped by. {advice}")
+    if hasattr(dataset, "select_columns"):  # Hugging Face's, which then decodes no picture
+        return dataset.with_format(None).select_columns(name)[:][name]
+    return [(label.tolist() if isinstance(label := dataset[row][name], torch.Tensor) else label) for row in range(size)]
 
 
 def _labels_of(dataset: Dataset, size: int) -> Any:

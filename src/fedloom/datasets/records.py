@@ -1,115 +1,74 @@
-"""JSON objects from a file, each with its place, for messages."""
+"""Records from a file of any format, each with its place, for messages."""
 
+import ast
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedloom.datasets.text import read_text
-from fedloom.errors import InputError
+from fedloom.datasets.folders import unpacked_name
+from fedloom.datasets.formats import format_of, read_batches
+from fedloom.datasets.jsonfile import read_json
+from fedloom.datasets.table import read_named_rows
+from fedloom.datasets.text import open_bytes
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined with `cat` have marks in the middle.
-_DECODER = json.JSONDecoder()
-# Strings are matched too, so that what looks like a comment or a comma inside them is passed over.
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
-_COMMENT = re.compile(rf"{_STRING}|/\*(?s:(?P<inside>.*?)\*/|.*)|(?P<rest>(?://|#|```).*)")
-_LAST_COMMA = re.compile(rf"{_STRING}|(?P<comma>,)(?=\s*+[]}}])")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls", ".ods")
+
+#: How a list of messages, or one message, begins when it is written into a cell.
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     fields: dict[str, Any]
-    path: Path
-    line: int
-
-    @property
-    def where(self) -> str:
-        return f"{self.path}, line {self.line}"
+    where: str
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The objects of a JSON array or of JSON Lines. A file of one object gives one record.
-
-    Comments, trailing commas and a Markdown code fence are passed over.
-    """
-    cursor = _Cursor(read_text(path), path)
-    if not cursor.peek():
-        raise InputError(f"{path} is empty. It should hold a JSON array, or a JSON object on each line.")
-    while cursor.peek():
-        if cursor.take("["):
-            yield from _array(cursor)
-        else:
-            yield cursor.record()
-            cursor.take(",")
-
-
-def _array(cursor: "_Cursor") -> Iterator[Record]:
-    while not cursor.take("]"):
-        if not cursor.peek():
-            raise cursor.error("the file ends inside its array. It is cut off: copy it again.")
-        yield cursor.record()
-        if not cursor.take(",") and cursor.peek() not in ("]", ""):
-            raise cursor.error("not valid JSON: a ',' is missing before this.")
+def read_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[Record]:
+    """The objects of a JSON file, or the rows of a table, whose header is the row with the most of `names`."""
+    kind = format_of(path)
+    if kind == "text" and not _is_delimited(path):
+        for line, fields in read_json(path, encoding):
+            yield Record(fields, f"{path}, line {line}")
+    elif kind in ("text", "workbook"):
+        for where, cells in read_named_rows(path, names, encoding):
+            fields = {name: decoded(cell) if _MESSAGES.match(cell) else cell or None for name, cell in cells.items()}
+            yield Record(fields, where)
+    else:
+        batches = read_batches(path, kind, rows=256)
+        next(batches)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Record(_without_padding(row), f"{path}, row {number}")
 
 
-def _blank(found: re.Match[str]) -> str:
-    return re.sub(".", " ", found[0]) if found.lastgroup else found[0]
+def _is_delimited(path: Path) -> bool:
+    if not unpacked_name(path).lower().endswith((".csv", ".tsv")):
+        return False
+    with open_bytes(path) as stream:
+        return not re.match(rb'[\s\[]*\{\s*"', stream.peek(80))
 
 
-class _Cursor:
-    def __init__(self, text: str, path: Path):
-        self.text, self.path = text, path
-        self.at, self.line = 0, 1
-        self._tidied = False
+def decoded(value: Any) -> Any:
+    """The list or the object that a cell spells, as JSON or as pandas writes it. Other values stay."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                # NumPy leaves out the commas between objects.
+                return parse(re.sub(r"\}\n +\{", "}, {", value.strip()))
+    return value
 
-    def peek(self) -> str:
-        """The next character that is not space or a comment, or "" at the end."""
-        if space := _SPACE.match(self.text, self.at):
-            self._move(space.end())
-        if self.text.startswith(("/", "#", "`"), self.at) and self._tidy():
-            return self.peek()
-        return self.text[self.at : self.at + 1]
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.at += found
-        return found
-
-    def record(self) -> Record:
-        try:
-            value, end = _DECODER.raw_decode(self.text, self.at)
-        except json.JSONDecodeError as error:
-            if self._tidy():
-                return self.record()
-            raise self.error(self._explain(error)) from None
-        except RecursionError:
-            raise self.error("this record is nested too deeply. Keep it under 100 levels.") from None
-        except ValueError:
-            raise self.error("this record has a number with thousands of digits.") from None
-        if not isinstance(value, dict):
-            raise self.error(f"a record must be a JSON object, {{...}}, not {json.dumps(value)[:40]}.")
-        record = Record(value, self.path, self.line)
-        self._move(end)
-        return record
-
-    def error(self, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {cause}")
-
-    def _tidy(self) -> bool:
-        """Put spaces for comments and trailing commas, which keeps every place. A clean file never needs it."""
-        if self._tidied:
-            return False
-        self.text, self._tidied = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, self.text)), True
-        return True
-
-    def _explain(self, error: json.JSONDecodeError) -> str:
-        if error.msg.startswith("Unterminated") or not self.text[error.pos : error.pos + 80].strip("-+.eE \n"):
-            return "the file ends inside this record. It is cut off: copy it again."
-        cause = error.msg.removesuffix(" at")
-        return f"this record is not valid JSON: {cause} at line {error.lineno}, column {error.colno}."
-
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+def _without_padding(value: Any, inside: bool = False) -> Any:
+    """Arrow gives all objects in a column the same keys, so each tool has a null for every other's arguments."""
+    if isinstance(value, list):
+        return [_without_padding(item, inside) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _without_padding(item, inside or key in ("tools", "functions", "tool_calls", "function_call"))
+            for key, item in value.items()
+            if item is not None or not inside
+        }
+    return value

@@ -1,6 +1,7 @@
 """Clients as rows of one data set."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,35 +10,11 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from fedloom.model.seeding import derive, permutation
 
 
-class Subsets(Mapping[str, Dataset]):
-    """Makes a client's data set when it is asked for, so that nothing is copied up front."""
-
-    def __init__(self, dataset: Dataset, rows: Mapping[str, np.ndarray | range]):
-        self._dataset, self._rows = dataset, rows
-
-    def __getitem__(self, client: str) -> Dataset:
-        rows = self._rows[client]
-        # A subclass may augment in its own __getitem__, so it is not taken apart.
-        if type(self._dataset) is not TensorDataset:
-            return Subset(self._dataset, rows if isinstance(rows, range) else rows.tolist())
-        index = slice(rows.start, rows.stop) if isinstance(rows, range) else torch.from_numpy(rows)
-        return TensorDataset(*(tensor[index] for tensor in self._dataset.tensors))
-
-    def __contains__(self, client: object) -> bool:
-        return client in self._rows
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-
 class OnDemand(Mapping[str, Dataset]):
     """Calls `make` for a client's data set when it is asked for."""
 
     def __init__(self, clients: Iterable[str], make: Callable[[str], Dataset]):
-        self._clients, self._make = dict.fromkeys(clients), make
+        self._clients, self._make = clients if isinstance(clients, dict) else dict.fromkeys(clients), make
 
     def __getitem__(self, client: str) -> Dataset:
         if client not in self._clients:
@@ -52,6 +29,22 @@ class OnDemand(Mapping[str, Dataset]):
 
     def __len__(self) -> int:
         return len(self._clients)
+
+
+class Subsets(OnDemand):
+    """Makes a client's part of one data set when it is asked for, so that nothing is copied up front."""
+
+    def __init__(self, dataset: Dataset, rows: Mapping[str, np.ndarray | range]):
+        super().__init__(rows, partial(_part, dataset, rows))
+
+
+def _part(dataset: Dataset, by_client: Mapping[str, np.ndarray | range], client: str) -> Dataset:
+    rows = by_client[client]
+    # A subclass may augment in its own __getitem__, so it is not taken apart.
+    if type(dataset) is not TensorDataset:
+        return Subset(dataset, rows if isinstance(rows, range) else rows.tolist())
+    index = slice(rows.start, rows.stop) if isinstance(rows, range) else torch.from_numpy(rows)
+    return TensorDataset(*(tensor[index] for tensor in dataset.tensors))
 
 
 def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:

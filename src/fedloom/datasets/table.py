@@ -1,32 +1,26 @@
-"""Delimited tables as people save them: any usual separator, titles above the header, empty rows."""
+"""The table in a file: where it starts, which column is which, and which rows are none."""
 
-import csv
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from fedloom.datasets.cells import readings, totals_label
-from fedloom.datasets.text import read_lines
+from fedloom.datasets.cells import readings
+from fedloom.datasets.grids import Bulk, Columns, Delimited, Row, open_grid
+from fedloom.datasets.reading import note
 from fedloom.errors import InputError, suggest
 
-#: The table must start within this many lines.
-MAX_TITLE_LINES = 100
-
-_SEPARATORS = ";\t|, "  # Decimal commas can pass for separators, so the comma is tried late.
 _COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
-#: Where a table starts: the line's index, the separator and the columns' keys.
-_Start = tuple[int, str, list[str]]
-#: A line's number, and its cells.
-Row = tuple[int, list[str]]
+
+
+class OtherTableError(InputError):
+    """The file lacks a column that was asked for."""
 
 
 class Table:
-    """The `wanted` columns of a file. `columns` names all of them, for a file that has no header.
+    """The rows of a file that has the `wanted` columns. `columns` names all of them, for a file with no header.
 
-    With `whole`, all of a row's cells follow the wanted ones. A file with no header may lack the column `optional`.
+    Such a file may lack the column `optional`.
     """
 
     def __init__(
@@ -34,112 +28,128 @@ class Table:
         path: Path,
         wanted: Sequence[str],
         columns: Sequence[str] | None = None,
-        whole: bool = False,
+        encoding: str | None = None,
         optional: str | None = None,
     ):
-        self.path = path
-        lines = (line for _, line in read_lines(path, windows_1252=True))
-        head = list(islice(lines, MAX_TITLE_LINES))
+        self.path, self.grid = path, open_grid(path, encoding)
         keys = [column_key(name) for name in wanted]
-        found = header = _find_header(head, keys)
-        if columns and not header:
+        heads = {way: self.grid.head(way) for way in self.grid.ways}
+        starts = ((way, index, row) for way, head in heads.items() for index, row in enumerate(head))
+        if found := next((start for start in starts if set(keys) <= set(_names(start[2]))), None):
+            self.way, self._start, header = found
+            self._again = _names(header)
+            #: The names of all columns, as they are written.
+            self.header = _aligned(header[: len(self._again)], heads[self.way][self._start + 1 :], self.way, self.grid)
+        elif columns and not isinstance(self.grid, Columns):
             shorter = [name for name in columns if optional is None or column_key(name) != column_key(optional)]
+            needed = max((at + 1 for at, name in enumerate(columns) if column_key(name) in keys), default=0)
             try:
-                found = self._find_first_row(head, columns)
+                first = self._first_row(heads, len(columns), len(columns) if optional else needed)
             except InputError:
                 if len(shorter) == len(columns):
                     raise
-                found = self._find_first_row(head, columns := shorter)
-        if not found:
-            raise self._no_header(head, wanted)
-        self._start, self.separator, self._names = found
-        #: The names of all columns, as they are written.
-        self.header = _split(head[self._start], self.separator)[: len(self._names)] if header else list(columns or ())
-        self._refuse_rows_above(head[: self._start])
-        self._lines = chain(head[self._start :], lines)
+                first = self._first_row(heads, len(columns := shorter), len(shorter))
+            if not first:
+                raise self._no_header(heads, wanted, f", and no row with the {len(columns)} cells of task.columns")
+            (self.way, self._start), self.header, self._again = first, list(columns), _names(columns)
+        else:
+            raise self._no_header(heads, wanted, ". If the file has no header, name all its columns in task.columns")
+        names = [column_key(name) for name in self.header]
+        for index, row in enumerate(heads[self.way][: self._start], 1):
+            if _is_data(row, len(names)):
+                raise self.error(index, f"this row is above the header, on line {self._start + 1}. Move it.")
         for key, name in zip(keys, wanted, strict=True):
-            if key not in self._names:
+            if key not in names:
                 raise InputError(f"task.columns lacks the column '{name}'. Add it at its place.")
-            if self._names.count(key) > 1:
+            if names.count(key) > 1:
                 raise self.error(self._start + 1, f"the column '{name}' is there twice. Rename one.")
-        self._picks = [self._names.index(key) for key in keys] + list(range(len(self._names) if whole else 0))
+        #: The places of the wanted columns.
+        self.picks = [names.index(key) for key in keys]
         #: The lines among the rows that were passed over: empty rows, comments and further headers.
         self.skipped: list[int] = []
-        #: Once the rows are read: the last one, if it looks like a row of totals.
-        self.totals: Row | None = None
 
-    def __iter__(self) -> Iterator[Row]:
-        """Each row but `totals`. Can be run once."""
-        labels = set()
-        for line, cells in self._rows():
-            if self.totals:
-                yield self.totals
-                self.totals = None
-            row = line, [cells[pick] for pick in self._picks]
-            # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
-            if (label := totals_label(cells)) and label not in labels:
-                labels.add(label)
-                self.totals = row
-            else:
-                yield row
+    def rows(self, bulk: Bulk | None = None) -> Iterator[Row]:
+        """Each row that `bulk` does not take, with a cell for every column. Can be run once."""
+        width, needed = len(self.header), max(self.picks) + 1
+        for line, cells in self.grid.rows(self.way, self._start, bulk):
+            # The header comes again where files were joined.
+            if _is_filler(cells, width) or (column_key(cells[0]) == self._again[0] and _names(cells) == self._again):
+                self.skipped += [line] * (line > self._start + 1)
+                continue
+            if len(cells) < needed or any(cells[width:]):
+                raise self.error(line, _wrong_width(cells, width, "the table"))
+            if len(cells) < width:
+                note("this row ends early, but has every column that is read. Check its cells.", self.place(line))
+            yield line, cells[:width] + [""] * (width - len(cells))
 
-    def _rows(self) -> Iterator[Row]:
-        reader = _reader(self._lines, self.separator)
-        width, first = len(self._names), self._picks[0]
-        line = self._start + 1
-        try:
-            for raw in reader:
-                cells = [cell.strip() for cell in raw]
-                # The header comes again where files were joined.
-                is_header = len(cells) > first and column_key(cells[first]) == self._names[first]
-                if not (_is_filler(cells, width) or (is_header and _names(cells) == self._names)):
-                    if not _fits(cells, width):
-                        raise self.error(line, _wrong_width(cells, width))
-                    yield line, cells
-                elif line > self._start + 1:
-                    self.skipped.append(line)
-                line = self._start + reader.line_num + 1
-        except csv.Error as error:
-            raise self.error(line, f"{error}. Check this row's quotes, and that the file is whole.") from None
+    def place(self, line: int | None) -> str:
+        return str(self.path) if line is None else self.grid.place(self.way, line)
 
     def error(self, line: int, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {cause}")
+        return InputError(f"{self.place(line)}: {cause}")
 
-    def _find_first_row(self, head: list[str], columns: Sequence[str]) -> _Start | None:
-        width = len(columns)
-        for index, line in enumerate(head):
-            # Spaces part the cells of a row of numbers, but not the words of a title.
-            marks = _SEPARATORS if re.match(r"\s*[-+.?\d]", line) else _SEPARATORS[:-1]
-            splits = {mark: cells for mark in marks if sum(map(bool, cells := _split(line, mark))) > 1}
-            if _COMMENT.match(line):
+    def _first_row(self, heads: dict[str, list[list[str]]], width: int, needed: int) -> tuple[str, int] | None:
+        """Spaces part the cells of a row of numbers, but not the words of a title."""
+        spaced = ((" ", index) for index, row in enumerate(heads.get(" ", [])) if _is_data(row, width))
+        for index in range(max(map(len, heads.values()), default=0)):
+            rows = {way: head[index] for way, head in heads.items() if head[index:] and sum(map(bool, head[index])) > 1}
+            if any(_COMMENT.match(" ".join(row)) for row in rows.values()):
                 continue
-            for mark, cells in splits.items():
-                if _fits(cells, width):
-                    return index, mark, [column_key(name) for name in columns]
-            if splits:
-                raise self.error(index + 1, _wrong_width(max(splits.values(), key=len), width, "task.columns"))
-        return None
+            if " " in rows and not re.match(r"[-+.?\d]", rows[" "][0]):
+                del rows[" "]
+            for way, row in rows.items():
+                if _fits(row, width) or (needed <= len(row) < width and any(_fits(one, width) for one in heads[way])):
+                    return min((way, index), next(spaced, (way, index))) if way == " " else (way, index)
+            if rows and not (earlier := next(spaced, None)):
+                way = max(rows, key=lambda way: len(rows[way]))
+                raise InputError(f"{self.grid.place(way, index + 1)}: {_wrong_width(rows[way], width, 'task.columns')}")
+            if rows:
+                return earlier
+        return next(spaced, None)
 
-    def _refuse_rows_above(self, titles: list[str]) -> None:
-        for index, line in enumerate(titles):
-            cells = _split(line, self.separator)
-            is_full = _fits(cells, len(self._names)) and sum(map(bool, cells)) > len(self._names) / 2
-            if is_full and any(map(readings, cells)) and not _COMMENT.match(line):
-                raise self.error(index + 1, f"this row is above the header, on line {len(titles) + 1}. Move it.")
-
-    def _no_header(self, head: list[str], wanted: Sequence[str]) -> InputError:
-        if not "".join(head).strip():
-            return InputError(f"{self.path} is empty.")
+    def _no_header(self, heads: dict[str, list[list[str]]], wanted: Sequence[str], advice: str) -> InputError:
         keys = set(map(column_key, wanted))
-        lines = [(index, _names(_split(line, mark))) for index, line in enumerate(head) for mark in _SEPARATORS]
-        index, names = max(lines, key=lambda found: len(keys.intersection(found[1])))
-        if not keys.intersection(names):
-            return InputError(
-                f"{self.path} has no header with the column '{wanted[0]}'. "
-                "If the file has no header, name all its columns in task.columns."
-            )
+        rows = [(way, index, _names(row)) for way, head in heads.items() for index, row in enumerate(head, 1)]
+        if not any(names for *_, names in rows) and not "".join(getattr(self.grid, "lines", "")).strip():
+            return OtherTableError(f"{self.path} is empty.")
+        way, index, names = max(rows, key=lambda found: (len(keys.intersection(found[2])), -found[1]))
         absent = next(name for name in wanted if column_key(name) not in names)
-        return self.error(index + 1, f"the header has no column '{absent}'. {suggest(absent, names[:50])}")
+        hint = suggest(absent, names[:50])
+        if isinstance(self.grid, Delimited) and not "".join(self.grid.lines[index - 1 : index]).isascii():
+            hint += " If the file is not in UTF-8 or Windows-1252, set task.encoding."
+        if isinstance(self.grid, Columns):
+            message = f"{self.path} has no column '{absent}'. {hint}"
+        elif keys.intersection(names):
+            message = f"{self.grid.place(way, index)}: the header has no column '{absent}'. {hint}"
+        else:
+            message = f"{self.path} has no header with the column '{absent}'{advice}."
+            message += " If its letters come out wrong, set task.encoding." * ("task.encoding" in hint)
+        return OtherTableError(message)
+
+
+def read_named_rows(path: Path, names: Collection[str], encoding: str | None) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's place and its cells by name, with their spaces. The header has the most of `names`."""
+    grid = open_grid(path, encoding, keep_spaces=True)
+    starts = [
+        (sum(cell.lower() in names for cell in row), -index, len(row), way, row)
+        for way in grid.ways
+        for index, row in enumerate(grid.head(way))
+        if any(row) and way != " "
+    ]
+    if not starts:
+        raise InputError(f"{path} is empty.")
+    *_, way, header = best = max(starts, key=lambda start: start[:3])
+    header = header[: len(again := _names(header))]
+    if len(named := [name.lower() for name in header if name]) > len(set(named)):
+        raise InputError(f"{grid.place(way, 1 - best[1])}: two columns have the same name. Rename one.")
+    for line, cells in grid.rows(way, -best[1], None):
+        if "".join(cells).strip() not in ("", "```", "\x1a") and _names([cell[:200] for cell in cells]) != again:
+            if not _fits(cells, len(header)):
+                if _is_filler(cells, len(header)):
+                    note("this line is taken for a comment.", grid.place(way, line))
+                    continue
+                raise InputError(f"{grid.place(way, line)}: {_wrong_width(cells, len(header), 'the table')}")
+            yield grid.place(way, line), dict(zip(header, cells, strict=False))
 
 
 def column_key(name: str) -> str:
@@ -148,45 +158,46 @@ def column_key(name: str) -> str:
     return "_".join(words)
 
 
-def _find_header(head: list[str], keys: list[str]) -> _Start | None:
-    for separator in _SEPARATORS:
-        for index, line in enumerate(head):
-            names = _names(_split(line, separator))
-            if set(keys) <= set(names):
-                return index, separator, names
-    return None
-
-
-def _names(cells: list[str]) -> list[str]:
+def _names(cells: Sequence[str]) -> list[str]:
     names = [column_key(cell) for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names
 
 
-def _reader(lines: Iterable[str], separator: str) -> Any:
-    if separator == " ":
-        lines = (line.strip() for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-
-
-def _split(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(_reader([line], separator), [])]
-    except csv.Error:
-        return []
+def _aligned(header: list[str], below: list[list[str]], way: str, grid: object) -> list[str]:
+    """NumPy begins a header with "# ", and R gives its row names no header."""
+    rows = [row for row in below if not _is_filler(row, len(header))]
+    if not isinstance(grid, Delimited) or not rows:
+        return header
+    if header[0] == "#" and all(len(row) < len(header) for row in rows):
+        return header[1:]
+    if all(len(row) == len(header) + 1 for row in rows) and any(row[-1] for row in rows):
+        quoted = all(line.startswith('"') for line in grid.lines[-len(below) - 1 :] if line.strip())
+        # A decimal comma would make a row too long as well.
+        counted = way != "," and len(rows) > 1 and all(row[0] == str(at) for at, row in enumerate(rows, 1))
+        if (quoted and len({row[0] for row in rows}) == len(rows)) or counted:
+            return ["", *header]
+    return header
 
 
 def _fits(cells: list[str], width: int) -> bool:
     return len(cells) >= width and not any(cells[width:])
 
 
+def _is_data(cells: list[str], width: int) -> bool:
+    is_full = _fits(cells, width) and sum(map(bool, cells)) > width / 2
+    return is_full and any(map(readings, cells)) and not _COMMENT.match(" ".join(cells))
+
+
 def _is_filler(cells: list[str], width: int) -> bool:
     """An empty row, a comment, the end of a Markdown code fence, or the end-of-file mark of DOS."""
     if not any(cells) or cells in (["```"], ["\x1a"]):
         return True
-    return bool(_COMMENT.match(" ".join(cells))) and not (_fits(cells, width) and any(cells[1:]))
+    return (
+        cells[0][:1] == "#" and bool(_COMMENT.match(" ".join(cells))) and not (_fits(cells, width) and any(cells[1:]))
+    )
 
 
-def _wrong_width(cells: list[str], width: int, source: str = "the table") -> str:
+def _wrong_width(cells: list[str], width: int, source: str) -> str:
     return f"{source} has {width} columns, and this row has {len(cells)}. Mend or remove the row."

@@ -1,108 +1,104 @@
-"""Text files as people save them: plain or gzipped, UTF-8, -16 or -32, with any line ending."""
+"""From a file to its bytes, unpacked, and from those to text."""
 
-import codecs
-import gzip
 import io
+import json
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Annotated, Any
+from zipfile import ZipFile
 
+from pydantic import AfterValidator
+from xopen import xopen
+
+from fedloom.datasets.reading import WatchedFile, note
 from fedloom.errors import InputError, not_found
 
-#: The most characters in a line of a file that is read line by line, and in a file that is read whole.
+#: The characters in a block, and the most in a line.
+BLOCK = 2**22
 MAX_LINE = 2**26
-MAX_TEXT = 2**30
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_ARCHIVES = {b"PK\x03\x04": "zip or Excel", b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd"}
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+def _known(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r:.40} is not an encoding. Name one such as cp1250, gbk or shift-jis") from None
+    return encoding
+
+
+Encoding = Annotated[str, AfterValidator(_known)]
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """A binary stream with `peek`, unpacked if the content is gzip. A failed read is an `InputError`."""
+    """A stream with `peek`. Its content, and not its name, says how it is packed."""
     try:
-        with ExitStack() as stack:
-            stream: Any = stack.enter_context(open(path, "rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = stack.enter_context(gzip.open(stream))
+        with io.BufferedReader(WatchedFile(path)) as file, xopen(_unzipped(file, path), "rb", threads=0) as stream:
             yield stream
+    except InputError:
+        raise
     except FileNotFoundError:
         raise InputError(not_found(path)) from None
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise InputError(f"{path} is cut off or damaged: it does not unpack. Copy it again.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except Exception as error:  # Each format's library has errors of its own.
+        cause = getattr(error, "strerror", None) or f"it is cut off, damaged or locked ({error!s:.200}). Copy it again"
+        raise InputError(f"{path} cannot be read: {cause}.") from None
 
 
-def read_lines(path: Path, *, windows_1252: bool = False) -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1. A line ends in "\\n", except perhaps the last.
-
-    With `windows_1252`, a line that is not UTF-8 is read in that code page, as spreadsheets save it.
-    """
-    with _open_text(path) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise InputError(
-                    f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters. "
-                    "Put each record on a line of its own."
-                )
-            if windows_1252 and _UNDECODED.search(line):
-                line = line.encode(errors="surrogateescape").decode("cp1252", errors="surrogateescape")
-            _check_decoded(line, path, number)
-            yield number, line
+def members(archive: ZipFile) -> list[str]:
+    return [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.[^./]|__MACOSX)", name)]
 
 
-def read_text(path: Path) -> str:
-    """The whole file, with "\\n" for every line ending."""
-    pieces: list[str] = []
-    size = 0
-    with _open_text(path) as stream:
-        while piece := stream.read(2**22):
-            size += len(piece)
-            if size > MAX_TEXT:
-                raise InputError(f"{path} has more than {MAX_TEXT:,} characters. Split it into several files.")
-            pieces.append(piece)
-            if "\0" in piece:
-                break
-    text = "".join(pieces)
-    _check_decoded(text, path, 1)
-    return text
+def _unzipped(file: Any, path: Path) -> Any:
+    if file.peek(4)[:4] != b"PK\3\4":
+        return file
+    names = members(archive := ZipFile(file))
+    if {"[Content_Types].xml", "mimetype"} & set(names):  # a workbook
+        file.seek(0)
+        return file
+    if len(names) != 1:
+        raise InputError(f"{path} holds {len(names)} files, and may hold only one. Unpack it, and name the folder.")
+    return archive.open(names[0])
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
+def read_blocks(path: Path, encoding: str | None = None, *, lines: bool = False, table: bool = False) -> Iterator[str]:
+    """The text, with "\\n" for every line ending. It may come in whole `lines`. A `table` may be Windows-1252."""
     with open_bytes(path) as stream:
-        head = stream.peek(8)[:8]
-        for magic, kind in _ARCHIVES.items():
-            if head.startswith(magic):
-                raise InputError(f"{path} is a {kind} file. Save it as plain or gzipped text.")
-        encoding = _encoding(head)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        try:
-            yield io.TextIOWrapper(stream, encoding, errors)
-        except UnicodeError:
-            raise InputError(f"{path} is cut off, or is not text. Save it again as UTF-8.") from None
+        codec, line = json.detect_encoding(stream.peek(4)[:4]), 1  # UTF-8, -16 or -32, by its mark or its zeros
+        if encoding and codec == "utf-8" and "utf" not in encoding.lower() and _is_utf8(stream.peek()):
+            note(f"this looks like UTF-8, but is read as {encoding}. Check task.encoding.", path)
+        text = io.TextIOWrapper(stream, encoding if encoding and codec == "utf-8" else codec, "surrogateescape")
+        while block := text.read(BLOCK):
+            block += (rest := text.readline(MAX_LINE) if lines else "")
+            if len(rest) == MAX_LINE:
+                raise InputError(f"{path} has a line of over {MAX_LINE:,} characters. Break it into several.")
+            if "\0" in block or (not block.isascii() and _UNDECODED.search(block)):
+                parts = enumerate(block.split("\n"), line)
+                block = "\n".join(_mended(part, f"{path}, line {at}", encoding, table) for at, part in parts)
+            line += block.count("\n")
+            yield block
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, the zero byte beside an ASCII first character gives UTF-16 away.
-    zeros = [byte == 0 for byte in head[:2]]
-    if zeros == [False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False] else "utf-8-sig"
+def _is_utf8(head: bytes) -> bool:
+    return not head.isascii() and "\ufffd" not in head.decode(errors="replace")[:-1]
 
 
-def _check_decoded(text: str, path: Path, first_line: int) -> None:
-    at = text.find("\0")
-    if at < 0 and not text.isascii() and (found := _UNDECODED.search(text)):
-        at = found.start()
-    if at >= 0:
-        line = first_line + text.count("\n", 0, at)
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+def _mended(line: str, where: str, encoding: str | None, table: bool) -> str:
+    if table and not encoding and _UNDECODED.search(line):
+        line = line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
+        note("this is not UTF-8, and is read as Windows-1252. If letters come out wrong, set task.encoding.", where)
+    if _UNDECODED.search(line):
+        raise InputError(f"{where}: this is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set task.encoding.")
+    return line
+
+
+def lines_of(block: str) -> list[str]:
+    return io.StringIO(block).readlines()
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1."""
+    return enumerate((line for block in read_blocks(path, encoding, lines=True) for line in lines_of(block)), 1)

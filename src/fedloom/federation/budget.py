@@ -43,11 +43,11 @@ def _warn_of_unread(column: str, effect: str) -> None:
 class _QuietColumn(Column):
     decimal: str | None = None
 
-    def read(self, cell: str, numbers: Numbers, trained: bool = False) -> float | None:
+    def read(self, cell: str, numbers: Numbers, trained: bool = False, line: int | None = None) -> float | None:
         """By the cell alone: one row must not decide the decimal mark of the others."""
         try:
             value = super().read(cell, own := Numbers(self.decimal))
-            return own.settle(cell, ",") if value is None else value
+            return own.settle(cell, semicolons=False) if value is None else value
         except ValueError:
             _warn_of_unread(self.name, "their rows teach it nothing" if self.required else "they count as gaps")
             return _NO_CLASS if self.required and self.codes else math.nan

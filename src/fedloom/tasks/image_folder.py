@@ -1,24 +1,25 @@
 """One's own pictures, with a folder for each class."""
 
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
-from PIL import Image, ImageOps
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import pil_to_tensor
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.folders import subfolder, visible_entries
+from fedloom.datasets.folders import subfolder, visible_entries, warn_of_unread
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.pictures import is_picture, read_picture
 from fedloom.errors import InputError, suggest
 from fedloom.tasks.classifier import crop_and_flip, scale
 from fedloom.tasks.models import ImageModel, image_model
 from fedloom.tasks.splits import SplitClassifier
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_RULE = "Only pictures that Pillow opens are read, in the class folders under train/ and test/."
 
 
 class ImageFolder(SplitClassifier):
@@ -41,7 +42,7 @@ class ImageFolder(SplitClassifier):
         self.labels = {_class_key(name): label for label, name in enumerate(classes)}
         if len(self.labels) < len(classes):
             raise InputError("task.classes names a class twice. Letter case and leading zeros do not count.")
-        self.classes = len(classes)
+        self.classes, self._reported = len(classes), set[Path]()
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
@@ -51,30 +52,47 @@ class ImageFolder(SplitClassifier):
         train = subfolder(self.data, "train")
         if not train:
             raise InputError(f"{self.data} has no train/ folder. Put the pictures in train/CLIENT/CLASS/.")
+        unread = [path for path in visible_entries(self.data) if path not in (train, subfolder(self.data, "test"))]
+        clients: Mapping[str, Dataset]
         if self.partition:
-            return self.partition.split(self._pictures(train, self.augment and training))
-        clients = _folders(train)
-        if all(_class_key(client.name) in self.labels and not _folders(client) for client in clients):
-            raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
-        return {client.name: self._pictures(client, self.augment and training) for client in clients}
+            clients = self.partition.split(self._pictures(train, self.augment and training, unread))
+        else:
+            folders = {unicodedata.normalize("NFC", folder.name): folder for folder in _folders(train)}
+            if twins := set(_folders(train)) - set(folders.values()):
+                raise InputError(f"{min(twins)} is there twice, in two Unicode forms. Join the folders, or rename one.")
+            if all(_class_key(name) in self.labels and not _folders(folder) for name, folder in folders.items()):
+                raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
+            unread += [path for path in visible_entries(train) if not path.is_dir()]
+            clients = {name: self._pictures(one, self.augment and training, unread) for name, one in folders.items()}
+        self._report(unread)
+        return clients
 
     def _test_set(self) -> Dataset | None:
-        test = subfolder(self.data, "test")
-        return self._pictures(test, augment=False) if test else None
+        test, unread = subfolder(self.data, "test"), list[Path]()
+        pictures = self._pictures(test, False, unread) if test else None
+        self._report(unread)
+        return pictures
 
-    def _pictures(self, folder: Path, augment: bool) -> "_Pictures":
-        if stray := next(filter(_is_picture, visible_entries(folder)), None):
+    def _report(self, unread: list[Path]) -> None:
+        """The folders are listed anew for training, for validation and for held-out clients."""
+        warn_of_unread([path for path in unread if path not in self._reported], _RULE)
+        self._reported.update(unread)
+
+    def _pictures(self, folder: Path, augment: bool, unread: list[Path]) -> "_Pictures":
+        loose = [path for path in visible_entries(folder) if not path.is_dir()]
+        if stray := next(filter(is_picture, loose), None):
             raise InputError(f"{stray} has no class. Move it into a folder named after its class.")
+        unread += loose
         paths, targets = [], []
         for class_folder in _folders(folder):
             label = self.labels.get(_class_key(class_folder.name))
             if label is None:
                 raise InputError(f"{class_folder} is not in task.classes. {suggest(class_folder.name, self.labels)}")
-            found = _pictures_under(class_folder)
+            found = _pictures_under(class_folder, unread)
             paths += found
             targets += [label] * len(found)
         if not paths:
-            raise InputError(f"{folder} has no pictures in class folders. These are read: {' '.join(_SUFFIXES)}")
+            raise InputError(f"{folder} has no pictures in class folders. Every kind that Pillow opens is read.")
         return _Pictures(paths, targets, self.size, augment)
 
 
@@ -88,29 +106,16 @@ class _Pictures(Dataset):
         return len(self.paths)
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        image = _decode(self.paths[row], self.size)
+        image = pil_to_tensor(read_picture(self.paths[row], self.size))
         return scale(crop_and_flip(image) if self.augment else image), self.targets[row]
 
 
-def _decode(path: str, size: int) -> Tensor:
-    try:
-        with Image.open(path, formats=["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]) as file:
-            file.draft("RGB", (size, size))  # A large JPEG decodes several times faster at a smaller scale.
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white.
-                image = image.convert("I").point(lambda value: value / 257)
-            return pil_to_tensor(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from None
-
-
-def _pictures_under(folder: Path) -> list[str]:
-    own = [str(path) for path in visible_entries(folder) if _is_picture(path)]
-    return own + [path for inner in _folders(folder) for path in _pictures_under(inner)]
-
-
-def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+def _pictures_under(folder: Path, unread: list[Path]) -> list[str]:
+    own: list[Path] = []
+    for path in visible_entries(folder):
+        if not path.is_dir():
+            (own if is_picture(path) else unread).append(path)
+    return [*map(str, own), *(path for inner in _folders(folder) for path in _pictures_under(inner, unread))]
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -118,5 +123,5 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def _class_key(name: str | int) -> str:
-    text = str(name).casefold()
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", str(name)).casefold())
     return str(int(text)) if text.isdecimal() else text

@@ -13,22 +13,23 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.cells import category
-from fedloom.datasets.features import Column, Schema
-from fedloom.datasets.folders import data_files, unpacked_name
+from fedloom.datasets.cells import category, spelling
+from fedloom.datasets.features import Column, Key, Schema
+from fedloom.datasets.folders import tables_in, unpacked_name
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.reading import reading
 from fedloom.datasets.subsets import Subsets, consecutive, holdout
-from fedloom.datasets.table import column_key
+from fedloom.datasets.table import OtherTableError, column_key
+from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError, suggest
-from fedloom.system.text import some_of
 from fedloom.task import Metric
 from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import FillGaps, Standardize, dense
 
 Value = bool | int | float | str
 _SUFFIXES = (".csv", ".tsv", ".data")
-_UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".txt")
+_OTHERS = (".parquet", ".arrow", ".feather", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Csv(Classifier):
         hidden: list[PositiveInt] | None = None,
         standardize: bool = True,
         target_scale: PositiveFloat = 1.0,
+        encoding: Encoding | None = None,
         **kwargs: ParentKeys,
     ):
         if not classes and (key := next((key for key, value in kwargs.items() if value), None)):
@@ -90,7 +92,8 @@ class Csv(Classifier):
             Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
             for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
         ]
-        self.schema = Schema(inputs, Column(target, _codes(classes, target), required=True), columns, decimal)
+        output = Column(target, _codes(classes, target), required=True)
+        self.schema = Schema(inputs, output, columns, decimal, encoding)
         #: The keys that make the model and read a row for it. They name no file.
         self.description: dict[str, Any] = {
             "target": target,
@@ -124,7 +127,7 @@ class Csv(Classifier):
     def test_data(self) -> Mapping[str, Dataset] | None:
         if not self.test:
             return None
-        files = _files(self.test)
+        files = self._files(self.test)
         arrays, dataset = self._read(files, None)
         return Subsets(dataset, consecutive(_client_ids(files), arrays["ends"]))
 
@@ -140,18 +143,36 @@ class Csv(Classifier):
 
     @cached_property
     def _parts(self) -> tuple[Subsets, Subsets]:
-        files = _files(self.data, apart_from=self.test)
+        files = self._files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by)
         if not self.schema.target.codes and (size := float(abs(arrays["y"]).mean())) > 100 * self.target_scale:
             log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
         if self.partition:
-            labels = arrays["groups" if self.group_by else "y"]
-            return holdout(dataset, self.partition.indices(len(dataset), labels), self.validation)
+            if self.group_by:
+                return holdout(dataset, self.partition.by_names(arrays["names"], arrays["codes"]), self.validation)
+            return holdout(dataset, self.partition.indices(len(dataset), arrays["y"]), self.validation)
         return holdout(dataset, consecutive(_client_ids(files), arrays["ends"]), self.validation)
 
     def _read(self, files: list[Path], group_by: str | None) -> tuple[Arrays, TensorDataset]:
         arrays = parse_once(files, (self.schema, group_by), lambda: self.schema.read(files, group_by))
         return arrays, TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
+
+    def _files(self, given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
+        """A folder's files leave out those that `apart_from` names."""
+        files = []
+        for path in _paths(given):
+            files += tables_in(path, _SUFFIXES, _OTHERS, _paths(apart_from), self._fits) if path.is_dir() else [path]
+        if not files:
+            suffixes = ", ".join(_SUFFIXES + _OTHERS)
+            raise InputError(f"there is no {suffixes} file to read in {given}. Name the files themselves.")
+        return files
+
+    def _fits(self, file: Path) -> bool:
+        try:
+            with reading([]):
+                return bool(self.schema.open(file))
+        except OtherTableError:
+            return False
 
 
 def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: Sequence[str]) -> None:
@@ -160,39 +181,30 @@ def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: S
             raise InputError(f"{key}: '{name}' is not among the task's columns. {suggest(name, known)}")
 
 
-def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[str | float, int] | None:
-    """Numbers the values. Those in an inner list share a number."""
-    codes: dict[str | float, int] = {}
+def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Key, int] | None:
+    """Numbers the values. Those in an inner list share a number.
+
+    Texts that would count as one, such as "a" and "A", are told apart by their spelling if they have two numbers.
+    """
+    alike: dict[Key, list[tuple[Value, int]]] = {}
     for code, entry in enumerate(values or []):
         for value in entry if isinstance(entry, list) else [entry]:
-            if codes.setdefault(category(value), code) != code:
-                raise InputError(f"the task lists {value!r} twice among the values of '{column}'.")
+            alike.setdefault(category(value), []).append((value, code))
+    codes: dict[Key, int] = {}
+    for key, listed in alike.items():
+        apart = len({code for _, code in listed}) > 1
+        for value, code in listed:
+            is_text = isinstance(value, str)
+            if (apart and not is_text) or codes.setdefault(spelling(str(value)) if apart else key, code) != code:
+                raise InputError(
+                    f"the task lists {value!r} twice among the values of '{column}'. "
+                    "If they differ in spelling, as 250.1 and 250.10 do, put each in quotes."
+                )
     return codes or None
 
 
 def _paths(given: Path | list[Path] | None) -> list[Path]:
     return [Path(path) for path in (given if isinstance(given, list) else [given] if given else [])]
-
-
-def _warn_of_unread(folder: Path, tables: list[Path]) -> None:
-    known = {"readme", "license", *(Path(unpacked_name(file)).stem.lower() for file in tables)}
-    if unread := [file.name for file in data_files(folder, _UNREAD) if file.stem.lower() not in known]:
-        log.warning("%s in %s is not read. If it holds data, save it as .csv.", some_of(unread), folder)
-
-
-def _files(given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
-    """A folder's files leave out those that `apart_from` names."""
-    others, files = {path.resolve() for path in _paths(apart_from)}, []
-    for path in _paths(given):
-        if path.is_dir():
-            tables = data_files(path, _SUFFIXES)
-            _warn_of_unread(path, tables)
-            files += [file for file in tables if file.resolve() not in others]
-        else:
-            files.append(path)
-    if not files:
-        raise InputError(f"there is no {', '.join(_SUFFIXES)} file to read in {given}. Name the files themselves.")
-    return files
 
 
 def _client_ids(files: list[Path]) -> list[str]:

@@ -232,3 +232,61 @@ def test_every_template_of_trl():
             assert tokens.counted[-1] and tokens.ids[-1] == chat.end_id, file.name
             # GLM's templates write no end token.
             assert "glm" in name or all(tokens.ids[edges[1::2] - 1] == chat.earlier_end_id), file.name
+
+
+def test_an_answer_of_weight_0_does_not_count():
+    chat, conversation = Chat(tiny_tokenizer(None), 100), talk("cat", "red", "dog", answers=("blue",))
+    conversation.prompt[1]["weight"] = 0
+    assert shown(chat, chat.example(conversation)) == (
+        "<s>\n\nHuman: cat\n\nAssistant: red</s>\n\nHuman: dog\n\nAssistant:[ blue</s>]"
+    )
+
+
+def calling(ends_with_call=False):
+    """What the model must not learn is called Q, and what it must learn is called A."""
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "fetch", "arguments": {"city": "A1"}}}
+    schema = {"type": "object", "properties": {"city": {"type": "string", "description": "a city"}}}
+    tools = [{"type": "function", "function": {"name": "fetch", "description": "Q0", "parameters": schema}}]
+    prompt = [{"role": "user", "content": "Q1"}]
+    if ends_with_call:
+        return Conversation(prompt, ("",), {}, "a.jsonl, line 3", None, tools, [[call]])
+    prompt.append({"role": "assistant", "content": "", "tool_calls": [call]})
+    prompt.append({"role": "tool", "content": "Q2", "name": "fetch", "tool_call_id": "abcdefghi"})
+    return Conversation(prompt, ("A2",), {}, "a.jsonl, line 3", None, tools)
+
+
+def test_a_call_counts_and_its_result_does_not():
+    chat = Chat(tiny_tokenizer(None), 999)
+    call = '\n\nHuman: Q1\n\nAssistant:[ <tool_call>{"name": "fetch", "arguments": {"city": "A1"}}</tool_call></s>]'
+    assert shown(chat, chat.example(calling())).endswith(f"{call}\n\nTool: Q2\n\nAssistant:[ A2</s>]")
+    assert shown(chat, chat.example(calling(ends_with_call=True))).endswith(call)
+    assert '"description": "Q0"' in chat.tokenizer.decode(chat.prompt(calling(), 4))
+    with pytest.raises(InputError, match="line 3: the chat template leaves out a tool call"):
+        Chat(tiny_tokenizer(), 999).example(calling())
+
+
+#: Some templates of these families write no call in the form that transformers gives it.
+MAY_REFUSE = ("mistral_v2", "deepseekv3", "deepseek_r1")
+
+
+def test_tool_calls_in_every_template_of_trl():
+    trl = find_spec("trl") or pytest.skip("needs trl")
+    files = [
+        file for file in Path(trl.origin).parent.glob("chat_templates/*.jinja") if "tool_calls" in file.read_text()
+    ]
+    assert files
+    for file in sorted(files):
+        tokenizer = tiny_tokenizer(file.read_text())
+        tokenizer.add_tokens(sorted(set(SPECIAL.findall(file.read_text()))), special_tokens=True)
+        chat = Chat(tokenizer, 99999)
+        for conversation, answers in [(calling(), ["A1", "A2"]), (calling(ends_with_call=True), ["A1"])]:
+            try:
+                tokens = chat.example(conversation)
+            except InputError as error:
+                assert file.name.startswith(MAY_REFUSE) and "task.chat_template" in str(error), file.name
+                continue
+            parts = [
+                tokenizer.decode(part) for part in np.split(tokens.ids, np.flatnonzero(np.diff(tokens.counted)) + 1)
+            ]
+            assert [re.findall(r"[QA]\d", part) for part in parts[1::2]] == [[one] for one in answers], file.name
+            assert "fetch" in parts[1] and ("Q0" in parts[0] or chat.remark(conversation)), file.name

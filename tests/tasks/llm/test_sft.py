@@ -106,7 +106,7 @@ def test_dropped_examples_do_not_empty_a_validation_set(llama, tmp_path):
 def test_generation_is_greedy_whatever_the_batch(task):
     model, chat = task.model().eval(), task.chat
     chat.max_length = 20
-    prompts = [chat.prompt(example, 6) for example in task.corpus.clients()["a"]] + [
+    prompts = [chat.prompt(example, 6) for example in task.corpus.clients().load()["a"]] + [
         [0, 9],
         list(range(4, 21)),
     ]

@@ -1,8 +1,6 @@
 """What supervised and preference tuning share: the model, the clients' data and the export."""
 
-import logging
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,30 +11,16 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedloom.datasets.conversations import Conversation
-from fedloom.datasets.corpus import Corpus, Groups, draw
+from fedloom.datasets.corpus import Corpus, Groups, Selection
+from fedloom.datasets.fields import Fields
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.records import Record
-from fedloom.errors import InputError
+from fedloom.datasets.text import Encoding
 from fedloom.task import Task
 from fedloom.tasks.llm.adapters import Lora, save_adapter
-from fedloom.tasks.llm.chat import Chat, Tokens
+from fedloom.tasks.llm.chat import Chat
 from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, noise_rates, save_whole
-
-log = logging.getLogger(__name__)
-
-#: An example: one row of tokens, or a pair's two.
-Rows = tuple[Tokens, ...]
-
-
-class Examples(Dataset):
-    def __init__(self, items: list[Rows]):
-        self.items = items
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: int) -> Rows:
-        return self.items[index]
+from fedloom.tasks.llm.tokens import Examples, Rows, tokenised
 
 
 class LanguageTask(Task):
@@ -60,11 +44,13 @@ class LanguageTask(Task):
         attention: Attention | None = None,
         gradient_checkpointing: bool = False,
         quantize: Quantize | None = None,
+        fields: Fields | None = None,
+        encoding: Encoding | None = None,
     ):
         self.pretrained = Pretrained(
             str(model), lora, dtype, attention, gradient_checkpointing, self.dropout, quantize=quantize
         )
-        self.corpus = Corpus(self.read, data, test, partition, holdout)
+        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding)
         self.frozen_base = lora is not None
         self._validation, self._max_examples, self._max_test = validation, max_examples, max_test_examples
         self._max_length, self._chat_template = max_length, chat_template
@@ -91,9 +77,9 @@ class LanguageTask(Task):
         return (self._client_data[1][client] or None) if self._validation else None
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
-        if not self.test_conversations:
+        if not self._tests.groups:
             return None
-        parts = self._encoded(self.test_conversations, "test")
+        parts = self._tokenised(self._tests, "test")
         return parts if len(parts) > 1 else next(iter(parts.values()))
 
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
@@ -121,42 +107,19 @@ class LanguageTask(Task):
 
     @cached_property
     def test_conversations(self) -> Groups:
-        return {name: draw(group, self._max_test)[0] for name, group in self.corpus.tests().items()}
+        return self._tests.load()
+
+    @cached_property
+    def _tests(self) -> Selection:
+        return self.corpus.tests().at_most(self._max_test)
 
     @cached_property
     def _client_data(self) -> tuple[dict[str, Examples], dict[str, Examples]]:
-        groups = {name: draw(group, self._max_examples)[0] for name, group in self.corpus.clients().items()}
-        training, held = self._encoded(groups, "training"), {}
+        training, held = self._tokenised(self.corpus.clients().at_most(self._max_examples), "training"), {}
         for client, data in training.items():  # After the drops, which could else empty a validation set.
             size = min(max(round(self._validation * len(data)), 1), len(data) - 1) if self._validation else 0
-            own, data.items = draw(data.items, max(size, 0))
-            held[client] = Examples(own)
+            held[client], training[client] = data.split(max(size, 0))
         return training, held
 
-    def _encoded(self, groups: Groups, use: str) -> dict[str, Examples]:
-        parts = {name: Examples([]) for name in groups}
-        dropped: Counter[str] = Counter()
-        first: dict[str, str] = {}
-        for name, group in groups.items():
-            for conversation in group:
-                rows = conversation.flaw or self.encode(conversation)
-                if isinstance(rows, str):
-                    dropped[rows] += 1
-                    first.setdefault(rows, conversation.where)
-                    continue
-                if max(row.ids.max() for row in rows) >= self._vocabulary:
-                    raise InputError(
-                        f"{conversation.where}: the tokenizer gives a token that the model lacks. "
-                        "Check that task.model holds a model with its own tokenizer."
-                    )
-                parts[name].items.append(rows)
-
-        kept = [rows for part in parts.values() for rows in part.items]
-        cut = sum(any(row.cut for row in rows) for rows in kept)
-        report = f"{use} data: {len(kept):,} examples, {cut:,} cut to {self.chat.max_length} tokens, "
-        report += f"{dropped.total():,} dropped"
-        report += "".join(f"; {count:,} for {why} (first: {first[why]})" for why, count in dropped.items())
-        if not kept:
-            raise InputError(f"{report}. Nothing is left: check the files, and task.max_length.")
-        log.log(logging.WARNING if cut or dropped else logging.INFO, "%s.", report)
-        return parts
+    def _tokenised(self, selection: Selection, use: str) -> dict[str, Examples]:
+        return tokenised(selection, self.encode, self.chat, self._vocabulary, use)

@@ -1,11 +1,16 @@
 """Conversations as tokens, with the answers marked."""
 
+import hashlib
+import tempfile
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedloom.datasets.conversations import Conversation, Message
+from fedloom.datasets.conversations import Conversation
+from fedloom.datasets.messages import Message
 from fedloom.tasks.llm.template import Template
 
 
@@ -27,13 +32,29 @@ class Chat:
         #: The token that ends an answer when the conversation goes on. Most templates have one for both.
         self.earlier_end_id: int = tokenizer.convert_tokens_to_ids(self._template.earlier_end)
 
+    def fingerprint(self) -> str:
+        """Of all that decides the tokens of a conversation."""
+        digest = hashlib.sha256(repr((self.max_length, version("transformers"), version("tokenizers"))).encode())
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                digest.update(file.read_bytes())
+        return digest.hexdigest()
+
+    def remark(self, conversation: Conversation) -> str | None:
+        """What the tokens lack, in words that follow a count."""
+        if conversation.tools and not self._template.writes_tools:
+            return "without their list of tools, which the chat template does not write"
+        return None
+
     def example(self, conversation: Conversation) -> Tokens | None:
-        """Every answer in the conversation counts. None if the last one is empty."""
-        messages = self._messages(conversation, conversation.answers[0])
-        turns = [turn for turn, message in enumerate(messages) if turn and _is_answer(message)]
+        """Every answer in the conversation counts, unless its weight is 0. None if the last one is empty."""
+        messages = self._messages(conversation, 0)
+        unlearnt = {turn for turn, message in enumerate(conversation.prompt) if "weight" in message}
+        turns = [turn for turn, message in enumerate(messages) if turn and _is_answer(message) and turn not in unlearnt]
         if not _is_answer(messages[-1]):
             return None
-        text, (*earlier, (start, _)) = self._template.mark(messages, turns, conversation.where)
+        text, (*earlier, (start, _)) = self._template.about(conversation).mark(messages, turns)
         ids = self._encode(text)
         first = self._boundary(ids, text[:start])
         counted = np.arange(len(ids)) >= first
@@ -44,11 +65,11 @@ class Chat:
     def pair(self, conversation: Conversation) -> tuple[Tokens, Tokens] | None:
         """The last answers count, after one prompt. None if one is empty."""
         sides, firsts = [], []
-        for answer in conversation.answers:
+        for answer in range(len(conversation.answers)):
             messages = self._messages(conversation, answer)
             if not _is_answer(messages[-1]):
                 return None
-            text, [(start, _)] = self._template.mark(messages, [len(messages) - 1], conversation.where)
+            text, [(start, _)] = self._template.about(conversation).mark(messages, [len(messages) - 1])
             sides.append(self._encode(text))
             firsts.append(self._boundary(sides[-1], text[:start]))
         first, longest = min(firsts), max(map(len, sides))
@@ -57,7 +78,7 @@ class Chat:
 
     def prompt(self, conversation: Conversation, room: int) -> list[int]:
         """The tokens to generate from, cut to leave `room` for an answer, or half the length."""
-        text = self._template.render(self._messages(conversation, "")[:-1], conversation.where, ask=True)
+        text = self._template.about(conversation).render(self._messages(conversation, 0)[:-1], ask=True)
         ids = self._encode(text)
         return ids[self._kept(ids, len(ids), len(ids) + room)].tolist()
 
@@ -83,10 +104,13 @@ class Chat:
         differing = np.flatnonzero(own != ids[: len(own)])
         return int(differing[0]) if len(differing) else len(own)
 
-    def _messages(self, conversation: Conversation, answer: str) -> list[Message]:
+    def _messages(self, conversation: Conversation, answer: int) -> list[Message]:
+        last: Message = {"role": "assistant", "content": conversation.answers[answer]}
+        if conversation.calls and conversation.calls[answer]:
+            last["tool_calls"] = conversation.calls[answer]
+        messages = [{key: one[key] for key in one if key != "weight"} for one in (*conversation.prompt, last)]
         return [
-            message | {"content": self._open(message["content"])} if message["role"] == "assistant" else message
-            for message in (*conversation.prompt, {"role": "assistant", "content": answer})
+            one | {"content": self._open(one["content"])} if one["role"] == "assistant" else one for one in messages
         ]
 
     def _open(self, answer: str) -> str:
@@ -101,4 +125,4 @@ class Chat:
 
 
 def _is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip())
+    return message["role"] == "assistant" and bool(message["content"].strip() or "tool_calls" in message)

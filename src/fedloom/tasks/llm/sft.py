@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -58,7 +59,8 @@ class Sft(LanguageTask):
         self, model: nn.Module, batch_size: int, most: int | None = None, tick: Callable[[], object] = lambda: None
     ) -> tuple[dict[str, float], list[dict[str, str]]]:
         """The metrics of greedy answers to `most` of the test prompts, always the same ones; and the answers."""
-        tests = draw([test for group in self.test_conversations.values() for test in group if not test.flaw], most)[0]
+        tests = [test for group in self.test_conversations.values() for test in group if not test.flaw]
+        tests = [tests[at] for at in draw(np.arange(len(tests)), most)[0]]
         if not tests:
             return {}, []
         prompts = [self.chat.prompt(test, self.max_new_tokens) for test in tests]

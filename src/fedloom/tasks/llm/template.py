@@ -4,19 +4,25 @@ A template is a program. It may trim or rewrite a message, end the last turn oth
 move the system text about. So a message is not searched for: it is changed, and the two texts are compared.
 """
 
+import copy
 import re
 from bisect import bisect_left
 from datetime import datetime
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-from fedloom.datasets.conversations import Message
+from fedloom.datasets.conversations import Conversation
+from fedloom.datasets.messages import Message
 from fedloom.errors import InputError
 
 #: For a model with no chat template: hh-rlhf's transcripts, with the end token after each answer.
 _PLAIN = (
+    "{% if tools %}{{ '\\n\\nTools: ' }}{{ tools | tojson }}{% endif %}"
     "{% for message in messages %}"
     "{{ '\\n\\n' + ('Human' if message.role == 'user' else message.role | capitalize) + ': ' }}"
-    "{{ message.content | trim }}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{{ (message.content or '') | trim }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
@@ -31,6 +37,10 @@ _PROBE = [
     {"role": "user", "content": "Steady?"},
     {"role": "assistant", "content": "Off we go"},
 ]
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
+}
 
 Span = tuple[int, int]
 
@@ -43,10 +53,14 @@ class Template:
         elif not tokenizer.chat_template:
             starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
             tokenizer.chat_template = "{{ bos_token }}" * starts + _PLAIN
-        # transformers lets no argument stand in for its clock, so the calls are replaced.
-        self._source = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+        # A model may have another template for tools. transformers lets no argument stand in for its clock.
+        self._sources = [
+            _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
+            for tools in (None, [_TOOL])
+        ]
+        self._where, self._tools = "task.model", list[dict[str, Any]]()
 
-        _, found, closing = self.render(_PROBE[:2], "task.model").rpartition(_PROBE[1]["content"])
+        _, found, closing = self.render(_PROBE[:2]).rpartition(_PROBE[1]["content"])
         if not found:
             raise InputError("the chat template leaves out the assistant's answers. Set task.chat_template.")
         written = self._special_token(closing)
@@ -61,27 +75,45 @@ class Template:
         lead, token, _ = between.partition(self.earlier_end)
         self._closing = re.compile(rf"\s*{re.escape((lead + token).lstrip())}" if token else "")
 
-    def render(self, messages: list[Message], where: str, ask: bool = False) -> str:
+    def about(self, conversation: Conversation) -> Self:
+        """The template with the conversation's tools, and with its place for errors."""
+        own = copy.copy(self)
+        own._where, own._tools = conversation.where, list(conversation.tools)
+        return own
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        own = copy.copy(self)
+        own._tools = [_TOOL]
+        return "probe_tool" in own.render(_PROBE[:1], ask=True)
+
+    def render(self, messages: list[Message], ask: bool = False) -> str:
+        source, tools = self._sources[bool(self._tools)], self._tools or None
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, add_generation_prompt=ask
+                messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=ask
             )
         except Exception as error:  # Jinja passes on Python's own errors, such as for text added to a list.
             raise InputError(
-                f"{where}: the chat template fails: {error}. Change the messages, or task.chat_template."
+                f"{self._where}: the chat template fails: {error}. Change the messages, or task.chat_template."
             ) from None
 
-    def mark(self, messages: list[Message], turns: list[int], where: str) -> tuple[str, list[Span]]:
+    def mark(self, messages: list[Message], turns: list[int]) -> tuple[str, list[Span]]:
         """The text through the last answer's end token, and the span of each answer in `turns`, the last among them."""
-        text, ends = self._as_asked(messages, where)
+        text, ends = self._as_asked(messages)
+        for message, at in zip(messages, ends, strict=True):
+            if at is None and "tool_calls" in message:
+                raise self._left_out("a tool call", "Use a model whose template knows tools")
         spans = []
         for turn in turns:
             prompt_end, answer_end = ends[turn - 1] or 0, ends[turn]
             if answer_end is not None and answer_end < prompt_end:
-                raise _unmaskable(where)
-            start = self._start(text, messages[:turn], prompt_end, where)
+                raise self._unmaskable()
+            start = self._start(text, messages[:turn], prompt_end)
             end = max(start, answer_end or 0)
-            if turn < len(messages) - 1:
+            if "tool_calls" in messages[turn]:
+                end = self._end_of_calls(text, end, messages[: turn + 1])
+            elif turn < len(messages) - 1:
                 closing = self._closing.match(text, end)  # An end token further on is another message's.
                 end = closing.end() if closing else end
             elif self._writes_end and self.end in text[end:]:
@@ -94,48 +126,66 @@ class Template:
             if message["role"] == "assistant" or not message["content"].strip():
                 continue
             if at is None:
-                raise InputError(
-                    f"{where}: the chat template leaves out a {message['role']} message. "
-                    "Move its text into a message that the template writes, or set task.chat_template."
-                )
+                advice = "Move its text into a message that the template writes"
+                raise self._left_out(f"a {message['role']} message", advice)
             if at > spans[-1][0] or any(start < at <= end for start, end in spans):
-                raise _unmaskable(where)
+                raise self._unmaskable()
         text = text[: spans[-1][1]]
-        return text if text.endswith(self.end) else text + self.end, spans
+        # A call may have an end token of its own.
+        closed = text.endswith(self.end) or (self._writes_end and "tool_calls" in messages[-1])
+        return text if closed else text + self.end, spans
 
-    def _as_asked(self, messages: list[Message], where: str) -> tuple[str, list[int | None]]:
+    def _as_asked(self, messages: list[Message]) -> tuple[str, list[int | None]]:
         """The text, with the prompt as the model gets it in use, and where each message ends in that text."""
-        text, prompt = self.render(messages, where), messages[:-1]
-        ends = [self._end_of(turn, messages, text, where) for turn in range(len(messages))]
-        asked = self.render(prompt, where, ask=True)
+        text, prompt = self.render(messages), messages[:-1]
+        ends = [self._end_of(turn, messages, text) for turn in range(len(messages))]
+        asked = self.render(prompt, ask=True)
         if ends[-2] is None or text.startswith(asked) or (None not in ends and _shared(text, asked) >= ends[-2]):
             return text, ends
         # Mistral's templates write the system text only while the user has the last word.
-        own = [self._end_of(turn, prompt, asked, where, ask=True) for turn in range(len(prompt))]
+        own = [self._end_of(turn, prompt, asked, ask=True) for turn in range(len(prompt))]
         if own[-1] is None or not text.startswith(asked[own[-1] :][:1], ends[-2]):
-            raise _unmaskable(where)
+            raise self._unmaskable()
         return asked[: own[-1]] + text[ends[-2] :], [*own, ends[-1] and ends[-1] + own[-1] - ends[-2]]
 
-    def _end_of(self, turn: int, messages: list[Message], text: str, where: str, ask: bool = False) -> int | None:
-        """Where a message's content ends in the messages' `text`. None if the template leaves it out."""
-        content = messages[turn]["content"]
-        words = content.rstrip()
-        marked = messages[turn] | {"content": words + _MARK + content[len(words) :]}
-        other = self.render([*messages[:turn], marked, *messages[turn + 1 :]], where, ask)
-        return None if other == text else len(text) - _shared(text[::-1], other[::-1])
+    def _end_of(self, turn: int, messages: list[Message], text: str, ask: bool = False) -> int | None:
+        """Where a message's content, or its last call's name, ends in the messages' `text`. None if it is left out."""
+        message = messages[turn]
+        if calls := message.get("tool_calls"):
+            function = calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _MARK}
+            marked = message | {"tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
+        else:
+            words = message["content"].rstrip()
+            marked = message | {"content": words + _MARK + message["content"][len(words) :]}
+        other = self.render([*messages[:turn], marked, *messages[turn + 1 :]], ask)
+        if other == text:
+            return None
+        # A call's name may come again with its result.
+        return _shared(text, other) if calls else len(text) - _shared(text[::-1], other[::-1])
 
-    def _start(self, text: str, prompt: list[Message], prompt_end: int, where: str) -> int:
+    def _end_of_calls(self, text: str, name_end: int, messages: list[Message]) -> int:
+        """As far as `text` goes on like a conversation that ends with the calls, and no further than an end token."""
+        alone = self.render(messages)
+        rest = alone[self._end_of(len(messages) - 1, messages, alone) or 0 :]
+        for token in (self.end, self.earlier_end) if self._writes_end else ():
+            rest = "".join(rest.partition(token)[:2])
+        body = rest.removesuffix(self.end)
+        if text.startswith(body + self.earlier_end, name_end):
+            return name_end + len(body + self.earlier_end)
+        return name_end + len(rest[: _shared(text[name_end:], rest)].rstrip())
+
+    def _start(self, text: str, prompt: list[Message], prompt_end: int) -> int:
         """Where the answer to `prompt` starts: after as much of the request for an answer as `text` has."""
-        asked = self.render(prompt, where, ask=True)
+        asked = self.render(prompt, ask=True)
         if text.startswith(asked):
             return len(asked)
-        own_end = self._end_of(len(prompt) - 1, prompt, asked, where, ask=True) or 0
+        own_end = self._end_of(len(prompt) - 1, prompt, asked, ask=True) or 0
         return prompt_end + _shared(text[prompt_end:], asked[own_end:])
 
     def _between_turns(self) -> str:
         """What stands between an answer and the next question."""
         try:
-            text = self.render(_PROBE, "task.model")
+            text = self.render(_PROBE)
         except InputError:  # It takes one turn only. If the data has more, that error names the record.
             return ""
         return text.partition(_PROBE[1]["content"])[2].partition(_PROBE[2]["content"])[0]
@@ -149,14 +199,16 @@ class Template:
                 return added[at].content
         return tokenizer.eos_token if tokenizer.eos_token and tokenizer.eos_token in text else None
 
+    def _left_out(self, what: str, advice: str) -> InputError:
+        return InputError(f"{self._where}: the chat template leaves out {what}. {advice}, or set task.chat_template.")
+
+    def _unmaskable(self) -> InputError:
+        return InputError(
+            f"{self._where}: the chat template mixes the answers with the other messages, so they cannot be scored "
+            "alone. Set task.chat_template to one that writes each message once, in order."
+        )
+
 
 def _shared(one: str, other: str) -> int:
     """The length of the common prefix."""
     return bisect_left(range(1, len(other) + 1), True, key=lambda size: not one.startswith(other[:size]))
-
-
-def _unmaskable(where: str) -> InputError:
-    return InputError(
-        f"{where}: the chat template mixes the answers with the other messages, so they cannot be scored alone. "
-        "Set task.chat_template to one that writes each message once, in order."
-    )

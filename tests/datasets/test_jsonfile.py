@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedloom.datasets.records import read_records
+from fedloom.datasets import jsonfile, text
 from fedloom.errors import InputError
 
 
 def read(tmp_path, content):
     (tmp_path / "data.json").write_text(content, encoding="utf-8")
-    return [(record.line, record.fields) for record in read_records(tmp_path / "data.json")]
+    return list(jsonfile.read_json(tmp_path / "data.json"))
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,21 @@ def read(tmp_path, content):
         ('```json\n[{"a": 1},\n{"a": 2}]\n```\n', (2, 3)),
     ],
 )
-def test_records_know_their_line(tmp_path, content, lines):
+@pytest.mark.parametrize("block", [2, 7, 24, text.BLOCK])
+def test_records_know_their_line(tmp_path, monkeypatch, content, lines, block):
+    monkeypatch.setattr(text, "BLOCK", block)
+    monkeypatch.setattr(jsonfile, "BLOCK", block)
     assert read(tmp_path, content) == [(lines[0], {"a": 1}), (lines[1], {"a": 2})]
+
+
+@pytest.mark.parametrize("join", [lambda lines: "\n".join(lines), lambda lines: f"[{','.join(lines)}]"])
+def test_only_plain_json_may_be_longer_than_what_is_held_at_once(tmp_path, monkeypatch, join):
+    for module, name, size in [(text, "BLOCK", 64), (jsonfile, "BLOCK", 64), (jsonfile, "MAX_TEXT", 256)]:
+        monkeypatch.setattr(module, name, size)
+    lines = [json.dumps({"a": row}) for row in range(200)]
+    assert [fields["a"] for _, fields in read(tmp_path, join(lines))] == list(range(200))
+    with pytest.raises(InputError, match="has over 256 characters, and a long or faulty record"):
+        read(tmp_path, join(['{"a": 1,}', *lines]))
 
 
 @given(st.lists(st.text('/*#`,]}"\\ \na', max_size=8), min_size=1))

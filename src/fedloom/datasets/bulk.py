@@ -1,0 +1,120 @@
+"""Many rows at once, through pyarrow. It takes only regular rows, and gives what reading them one by one would.
+
+Whatever is unusual gives None, and those rows are then read one by one, where each has its line for a message.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from fedloom.datasets.cells import GAPS, LARGEST, Numbers
+from fedloom.datasets.formats import cells_of
+from fedloom.datasets.summaries import WORDS
+
+_SUMMARY = rf"(grand )?({'|'.join(WORDS)})[ :.]*"
+_GAPS = pa.array(sorted(GAPS))
+
+
+def columns_of(rows: Any, separator: str, width: int, picks: Sequence[int]) -> list[Any] | None:
+    """The picked columns of some whole lines, or of a batch."""
+    if not isinstance(rows, str):
+        texts = (_plain(column) for column in rows.columns[:3])
+        labelled = any(_is_text(text) and _has(text, rf"(?i)^\s*{_SUMMARY}$") for text in texts)
+        return None if labelled else [_plain(rows.column(pick)) for pick in picks]
+    text, mark = pa.array([rows], pa.large_string()), re.escape(separator).replace("\\\t", "\t").replace("\\ ", " ")
+    cell = rf'("([^"\n]|"")*"|[^"\n{mark}]*)'
+    if '"' in rows and not _has(text, rf"^({cell}[\n{mark}])*{cell}$"):
+        return None
+    if separator == " " and _has(text, r"(?m)^[ \t]|[ \t]$|  "):
+        return None
+    first = rows.partition("\n")[0]
+    count = width + (first.endswith(separator) and first.count(separator) == width)  # Rows may end in a separator.
+    names, wanted = [str(at) for at in range(count)], [str(at) for at in sorted({0, *picks, *range(width, count)})]
+    data = text.buffers()[2]
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            csv.ConvertOptions(
+                include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if count > width and _has(table[str(width)], "."):
+        return None
+    if _has(table["0"], rf"(?i)^\s*({_SUMMARY})?$") and _has(text, rf'(?im)^[ "{mark}]*{_SUMMARY}["{mark}\n]'):
+        return None
+    return [table[str(pick)].combine_chunks() for pick in picks]
+
+
+def by_value(column: Any, read: Callable[[str], float | None]) -> np.ndarray | None:
+    """`read` is asked once for each distinct cell."""
+    try:
+        encoded = pc.dictionary_encode(column, null_encoding="encode")
+        values = [read(cell) for cell in cells_of(encoded.dictionary)]
+    except (ValueError, pa.ArrowNotImplementedError):
+        return None
+    return None if None in values else np.array(values, np.float64)[encoded.indices.to_numpy()]
+
+
+def plain_numbers(column: Any, name: str, numbers: Numbers, gaps: Sequence[float]) -> np.ndarray | None:
+    """A column that has nothing but numbers with no unit and no groups of digits, and gaps."""
+    if pa.types.is_integer(column.type) or pa.types.is_float32(column.type) or pa.types.is_float64(column.type):
+        values = column.to_numpy(zero_copy_only=False)
+        values = values if values.dtype.kind == "f" else values.astype(np.float64)
+        if (abs(values) >= LARGEST).any():
+            return None
+    elif _is_text(column) and not (gaps and numbers.mark == ","):
+        if (values := _parsed(column, name, numbers)) is None:
+            column = pc.utf8_trim_whitespace(column)
+            column = pc.if_else(pc.is_in(pc.ascii_lower(column), _GAPS), None, column)
+            if (values := _parsed(column, name, numbers)) is None:
+                return None
+    else:
+        return None
+    if gaps:
+        values = np.where(np.isin(values, np.array(gaps, values.dtype)), np.nan, values)
+    if (abs(values) > 0).any():
+        try:
+            numbers.use("", name)
+        except ValueError:
+            return None
+    return values
+
+
+def _parsed(column: Any, name: str, numbers: Numbers) -> np.ndarray | None:
+    mark, texts = numbers.mark, column
+    if mark != "." and pc.any(pc.match_substring(column, ".")).as_py():
+        return None
+    try:
+        column[:64].cast(pa.float64()) if mark != "," else (texts := pc.replace_substring(column, ",", "."))
+        values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    if np.count_nonzero(abs(values) < LARGEST) + column.null_count < len(values):
+        return None
+    if mark and not numbers.decimal and not numbers.trusted:
+        # If the file turns out to have both marks, a number such as 1.234 must be refused.
+        short = column.filter(pc.less_equal(pc.binary_length(column), 8))
+        for cell in short.filter(pc.match_substring_regex(short, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"))[:1].to_pylist():
+            numbers.trusted = None, name, cell
+    return values
+
+
+def _plain(column: Any) -> Any:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_text(column: Any) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def _has(texts: Any, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())

@@ -1,0 +1,121 @@
+"""A record's fields: their usual names, `task.fields`, and those that look like content but are not used."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from fedloom.datasets.reading import note
+from fedloom.datasets.records import Record
+
+#: What a field can mean, and its usual names. `task.fields` gives a field the first.
+NAMES = {
+    "prompt": ("instruction", "prompt", "question"),
+    "context": ("context", "input"),
+    "answer": ("response", "output", "completion", "answer"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
+    "history": ("history", "chat_history", "conversation_history"),
+    "messages": ("messages", "conversations", "conversation"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "tools": ("tools", "functions"),
+    "label": ("label", "kto_tag"),
+}
+Meaning = Literal[
+    "prompt", "context", "answer", "system", "history", "messages", "chosen", "rejected", "tools", "label"
+]
+#: For each meaning: a field, several whose texts are joined, or None if no field has that meaning.
+Fields = dict[Meaning, str | list[str] | None]
+
+_CONTENT = {name for meaning, names in NAMES.items() if meaning != "label" for name in names}
+_CONTENT |= {"text", "query", "passage", "document", "choices", "options", "solution", "explanation", "rationale"}
+_CONTENT |= {"reasoning", "reasoning_content", "thinking", "refusal", "image", "images", "audio", "video"}
+#: Under any other name, text counts as content from this many words on.
+_SENTENCE = 6
+
+
+def lowered(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in fields.items()}
+
+
+def first_of(fields: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    """The first of `names` with a value. A table that joins layouts has null for the fields of the others."""
+    present = [name for name in names if name in fields]
+    return next((name for name in present if fields[name] is not None), present[0] if present else None)
+
+
+def sources_in(mapping: Mapping[Any, str | list[str] | None]) -> dict[str, list[str]]:
+    listed = {meaning: [names] if isinstance(names, str) else names or [] for meaning, names in mapping.items()}
+    return {meaning: [name.strip().lower() for name in names] for meaning, names in listed.items()}
+
+
+def renamed(record: Record, sources: Mapping[str, list[str]]) -> Record:
+    """The record under the usual names. Where it lacks a named field, it keeps those that it has."""
+    own, values = lowered(record.fields), {}
+    for meaning, names in sources.items():
+        try:
+            values[meaning] = [_at(own, name) for name in names]
+        except KeyError as error:
+            note(f"this record has no field {error}, which task.fields.{meaning} names.", record.where)
+    taken = {name for meaning in values for name in sources[meaning]}
+    replaced = {name for meaning in values for name in NAMES.get(meaning, (meaning,))}
+    usual = {name for names in NAMES.values() for name in names}
+    fields = {name: value for name, value in own.items() if name not in replaced | (taken & usual)}
+    for meaning, parts in values.items():
+        if len(parts) > 1:
+            texts = (
+                "\n".join(map(str, part)) if isinstance(part, list) else str(part) for part in parts if part is not None
+            )
+            parts = ["\n\n".join(filter(str.strip, texts))]
+        if parts:
+            fields[NAMES.get(meaning, (meaning,))[0]] = parts[0]
+    if isinstance(label := fields.get("label"), int | float | str) and "label" in values:
+        fields["label"] = label not in (0, "0") and label
+    for name in taken & own.keys() - usual:
+        fields[name] = Used(own[name]) if isinstance(own[name], str | int) else None  # It may name the client too.
+    return replace(record, fields=fields)
+
+
+class Used(str):
+    """The text of a field that `task.fields` has put to use under another name."""
+
+
+def _at(fields: dict[str, Any], name: str) -> Any:
+    """A dot leads into an object, as in `answers.text`."""
+    outer, dot, inner = name.partition(".")
+    if name not in fields and dot and isinstance(fields.get(outer), dict):
+        return _at(lowered(fields[outer]), inner)
+    return fields[name]
+
+
+def note_unused(fields: Mapping[str, Any], used: Collection[str | None], said: list[str], where: str) -> None:
+    """Report each other field that looks like content, unless the texts in `said` have it anyway."""
+    for name, value in fields.items():
+        if name in used or isinstance(value, Used):
+            continue
+        for text in _texts_in(value):
+            is_content = name in _CONTENT or len(text.split(maxsplit=_SENTENCE)) >= _SENTENCE or _is_cjk(text)
+            if is_content and text.strip() and not any(text.strip() in part for part in said):
+                note(f"the field {name!r:.60} is not used. If it should be, name it in task.fields.", where)
+                break
+
+
+def _is_cjk(text: str) -> bool:
+    """Whether it is a sentence in a script that has no spaces."""
+    return not text.isascii() and sum("\u0e00" <= letter <= "\u9fff" for letter in text[:80]) >= 2 * _SENTENCE
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            pending += [inner for key, inner in item.items() if key not in ("role", "from")]
+        elif isinstance(item, list):
+            pending += item
+        elif isinstance(item, str | bytes):
+            yield item if isinstance(item, str) else "\0"
+
+
+def shown(value: Any) -> str:
+    return json.dumps(value, default=str)[:80]

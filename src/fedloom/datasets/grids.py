@@ -1,0 +1,146 @@
+"""A file as rows of cells. It may be split in several ways: by each separator, or sheet by sheet."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from io import StringIO
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from fedloom.datasets.cells import GAPS, readings
+from fedloom.datasets.formats import cells_of, format_of, read_batches, read_sheets
+from fedloom.datasets.reading import note
+from fedloom.datasets.text import lines_of, read_blocks
+from fedloom.errors import InputError
+
+#: A table must start within this many lines.
+HEAD = 100
+#: Less text than this is read row by row.
+MIN_BULK = 2**16
+
+#: A line's number, and its cells.
+Row = tuple[int, list[str]]
+#: Takes many rows at once, as whole lines or as an Arrow batch, and says whether it could.
+Bulk = Callable[[Any], bool]
+
+
+def open_grid(path: Path, encoding: str | None, keep_spaces: bool = False) -> "Delimited | Sheets | Columns":
+    if (kind := format_of(path)) == "text":
+        return Delimited(path, encoding, keep_spaces)
+    return Sheets(path, keep_spaces) if kind == "workbook" else Columns(path, kind)
+
+
+class Delimited:
+    ways = ";\t|, "  # Decimal commas can pass for separators, so the comma is tried late.
+
+    def __init__(self, path: Path, encoding: str | None, keep_spaces: bool):
+        self._path, self._keep_spaces = path, keep_spaces
+        self._blocks = read_blocks(path, encoding, lines=True, table=True)
+        first = StringIO(next(self._blocks, ""))
+        self.lines, self._rest = list(islice(first, HEAD)), first.read()
+
+    def place(self, way: str, line: int) -> str:
+        return f"{self._path}, line {line}"
+
+    def head(self, way: str) -> list[list[str]]:
+        """The row that would begin on each of the first lines."""
+        return [self._split(self.lines[index:], way) for index in range(len(self.lines))]
+
+    def rows(self, way: str, start: int, bulk: Bulk | None) -> Iterator[Row]:
+        pending, blocks, line = deque(self.lines[start:]), chain([self._rest], self._blocks), start + 1
+        taken: list[str] = []
+
+        def feed() -> Iterator[str]:
+            while pending or (block := next(filter(None, blocks), "")):
+                pending.extend(() if pending else lines_of(block))
+                taken.append(pending.popleft())
+                yield taken[-1]
+
+        # Spaces after a separator belong to a text, unless the header has them too.
+        reader = self._reader(feed(), way, skip_spaces=not self._keep_spaces or f"{way} " in self.lines[start])
+        while pending or (block := next(filter(None, blocks), "")):
+            if not pending and bulk and len(block) >= MIN_BULK and _has_arrow(self._path, block) and bulk(block):
+                line += block.count("\n")
+                continue
+            pending.extend(() if pending else lines_of(block))
+            try:
+                cells = next(reader)
+                if len(taken) > 1 and _are_rows(taken, way):
+                    raise csv.Error("a quote joins this row and the next, as a ditto or an inch mark would")
+            except csv.Error as error:
+                cause = f"{error}. Check this row's quotes, and that the file is whole."
+                raise InputError(f"{self.place(way, line)}: {cause}") from None
+            yield line, cells if self._keep_spaces else [cell.strip() for cell in cells]
+            line += len(taken)
+            taken.clear()
+
+    def _reader(self, lines: Iterable[str], way: str, skip_spaces: bool = True) -> Any:
+        lines = map(str.strip, lines) if way == " " else lines
+        return csv.reader(lines, delimiter=way, skipinitialspace=skip_spaces, strict=True)
+
+    def _split(self, lines: list[str], way: str) -> list[str]:
+        try:
+            return [cell.strip() for cell in next(self._reader(lines, way), [])]
+        except csv.Error:
+            return []
+
+
+def _are_rows(lines: list[str], separator: str) -> bool:
+    """Whether the lines of one quoted cell would be rows without the quotes, with numbers in the same columns."""
+    first, *others = (re.split(" +" if separator == " " else re.escape(separator), line.strip(" \n")) for line in lines)
+    numbers = [at for at, cell in enumerate(first) if readings(cell.strip())]
+    rows = [row for row in others if any(row)]
+    return bool(numbers) and all(
+        len(row) == len(first) and all(readings(cell := row[at].strip()) or cell.casefold() in GAPS for at in numbers)
+        for row in rows
+    )
+
+
+def _has_arrow(path: Path, block: str) -> bool:
+    if not (found := bool(find_spec("pyarrow"))) and len(block) > 32 * MIN_BULK:
+        note("a large table is read many times faster with the 'parquet' extra: pip install '.[parquet]'", path)
+    return found
+
+
+class Sheets:
+    def __init__(self, path: Path, keep_spaces: bool):
+        self._path, self._sheets = path, read_sheets(path, keep_spaces)
+        self.ways = list(self._sheets)
+
+    def place(self, way: str, line: int) -> str:
+        return f"{self._path}, sheet {way!r}, row {line}"
+
+    def head(self, way: str) -> list[list[str]]:
+        return [[cell.strip() for cell in row] for row in self._sheets[way][:HEAD]]
+
+    def rows(self, way: str, start: int, bulk: Bulk | None) -> Iterator[Row]:
+        for other in self.ways:
+            if other != way:
+                note("this sheet is not read. If it has examples, save it as a file.", f"{self._path}, sheet {other!r}")
+        return enumerate(self._sheets[way][start:], start + 1)
+
+
+class Columns:
+    """Parquet or Arrow."""
+
+    ways = ("",)
+
+    def __init__(self, path: Path, kind: str):
+        self._path, self._batches = path, read_batches(path, kind)
+        self._names = next(self._batches)
+
+    def place(self, way: str, line: int) -> str:
+        return f"{self._path}, row {line}"
+
+    def head(self, way: str) -> list[list[str]]:
+        return [self._names]
+
+    def rows(self, way: str, start: int, bulk: Bulk | None) -> Iterator[Row]:
+        line = 1
+        for batch in self._batches:
+            if len(batch) and not (bulk and bulk(batch)):
+                yield from enumerate(map(list, zip(*map(cells_of, batch.columns), strict=True)), line)
+            line += len(batch)

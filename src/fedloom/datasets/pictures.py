@@ -1,0 +1,77 @@
+"""Pictures as a viewer shows them."""
+
+import logging
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fedloom.errors import InputError
+
+#: Pillow only names these, or runs another program for them.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+#: White, in the usual kinds of grey picture: floats or a mask, 8 bits, 12 bits and 16 bits.
+_WHITES = (1, 255, 4095, 65535)
+_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # of TIFF
+
+log = logging.getLogger(__name__)
+_warned_of_frames = False
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_DECODED]
+
+
+def is_picture(path: Path) -> bool:
+    """By its suffix, so that a damaged picture is an error. A file with an unknown suffix is asked itself."""
+    if kind := Image.registered_extensions().get(path.suffix.lower()):
+        return kind in _formats() or kind == "MPO"
+    try:
+        with Image.open(path, formats=_formats()):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def read_picture(path: str, size: int) -> Image.Image:
+    """In RGB, upright, and scaled and cropped to a square."""
+    global _warned_of_frames
+    try:
+        with Image.open(path, formats=_formats()) as file:
+            if file.format != "MPO" and getattr(file, "is_animated", False) and not _warned_of_frames:
+                _warned_of_frames = True
+                log.warning("%s has several frames. Of it and of others like it, only the first is read.", path)
+            file.draft("RGB", (size, size))  # A large JPEG decodes several times faster at a smaller scale.
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith(("I", "F")):
+                image = _in_8_bits(np.asarray(image, np.float64))
+                if getattr(file, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow minds it up to 8 bits.
+                    image = ImageOps.invert(image)
+            elif image.mode.endswith(("A", "a")) or "transparency" in image.info or image.mode == "P":
+                image = _on_paper(image.convert("RGBA"))
+            return ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR)
+    except (OSError, SyntaxError, ValueError, EOFError, NotImplementedError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from None
+
+
+def _in_8_bits(values: np.ndarray) -> Image.Image:
+    """A file does not say how many of its bits are in use. A usual range holds if the picture fills an eighth of it."""
+    known = values[np.isfinite(values)]
+    low, high = (known.min(), known.max()) if known.size else (0, 0)
+    if low >= 0 and (white := next((white for white in _WHITES if white / 8 <= high <= white), None)):
+        low, high = 0, white
+    elif low == high:
+        low, high = min(low, 0), max(high, 1)
+    levels = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * 255 / (high - low)
+    return Image.fromarray((levels + 1e-9).astype(np.uint8))
+
+
+def _on_paper(image: Image.Image) -> Image.Image:
+    """On white, or on black if nothing would be left to see on white."""
+    white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if white.convert("L").getextrema() != (255, 255) or image.getchannel("A").getextrema() == (0, 0):
+        return white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)

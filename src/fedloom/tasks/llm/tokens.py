@@ -1,0 +1,109 @@
+"""Examples as tokens: made once, kept in the cache, and mapped by every process."""
+
+import hashlib
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from fedloom.datasets.conversations import Conversation
+from fedloom.datasets.corpus import Selection, draw, identity
+from fedloom.datasets.mapped import Arrays
+from fedloom.errors import InputError
+from fedloom.tasks.llm.chat import Chat, Tokens
+
+log = logging.getLogger(__name__)
+
+#: An example: one row of tokens, or a pair's two.
+Rows = tuple[Tokens, ...]
+
+
+class Examples(Dataset):
+    """Some of the examples in `arrays`, by their places there."""
+
+    def __init__(self, arrays: Arrays, places: np.ndarray):
+        self._arrays, self._places = arrays, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Rows:
+        ids, counted, ends, cut, firsts = (self._arrays[name] for name in ("ids", "counted", "ends", "cut", "firsts"))
+        place = self._places[index]
+        spans = {row: slice(ends[row], ends[row + 1]) for row in range(firsts[place], firsts[place + 1])}
+        return tuple(
+            Tokens(np.array(ids[span]), np.array(counted[span]), bool(cut[row])) for row, span in spans.items()
+        )
+
+    @property
+    def items(self) -> list[Rows]:
+        return [self[index] for index in range(len(self))]
+
+    def split(self, size: int) -> tuple["Examples", "Examples"]:
+        """`size` examples at random, and the rest."""
+        some, rest = draw(self._places, size)
+        return Examples(self._arrays, some), Examples(self._arrays, rest)
+
+
+def tokenised(
+    selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat, vocabulary: int, use: str
+) -> dict[str, Examples]:
+    """Each group's examples. `encode` gives an example's tokens, or the reason to drop it."""
+    settings = identity(encode), chat.fingerprint(), vocabulary, hashlib.sha256(selection.numbers.data).hexdigest()
+    arrays = selection.source.parse_once(
+        settings, lambda: _encoded(selection, encode, chat, vocabulary), keep=settings[0] is not None, again=True
+    )
+    kept, (counts, *remarks) = arrays["numbers"], arrays["report"].tolist()
+    report = "; ".join([f"{use} data: {counts}", *remarks])
+    if not len(kept):
+        raise InputError(f"{report}. Nothing is left: check the files, and task.max_length.")
+    log.log(logging.WARNING if remarks or arrays["cut"].any() else logging.INFO, "%s.", report)
+    parts = {}
+    for name, numbers in selection.groups.items():
+        places = np.searchsorted(kept, numbers).clip(max=len(kept) - 1)
+        parts[name] = Examples(arrays, places[kept[places] == numbers])
+    return parts
+
+
+def _encoded(selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat, vocabulary: int) -> Arrays:
+    """All rows end to end, where each `ends`, and the `firsts` among them and the `numbers` of the kept examples."""
+    ids, counted, cut, ends, firsts, numbers = array("i"), bytearray(), bytearray(), array("q", [0]), [0], array("q")
+    remarks: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    shortened = 0
+    for number, conversation in selection:
+        rows = conversation.flaw or encode(conversation)
+        remark = f"for {rows}" if isinstance(rows, str) else chat.remark(conversation)
+        if remark:
+            remarks[remark] += 1
+            first.setdefault(remark, conversation.where)
+        if isinstance(rows, str):
+            continue
+        for row in rows:
+            if row.ids.max() >= vocabulary:
+                raise InputError(
+                    f"{conversation.where}: the tokenizer gives a token that the model lacks. "
+                    "Check that task.model holds a model with its own tokenizer."
+                )
+            ids.frombytes(row.ids.astype(np.int32).tobytes())
+            counted += row.counted.astype(bool).tobytes()
+            cut.append(bool(row.cut))
+            ends.append(len(ids))
+        shortened += any(row.cut for row in rows)
+        firsts.append(len(cut))
+        numbers.append(number)
+    dropped = len(selection.numbers) - len(numbers)
+    report = [f"{len(numbers):,} examples, {shortened:,} cut to {chat.max_length} tokens, {dropped:,} dropped"]
+    report += [f"{count:,} {remark} (first: {first[remark]})" for remark, count in remarks.items()]
+    return {
+        "ids": np.frombuffer(ids, np.int32),
+        "counted": np.frombuffer(counted, bool),
+        "cut": np.frombuffer(cut, bool),
+        "ends": np.frombuffer(ends, np.int64),
+        "firsts": np.array(firsts),
+        "numbers": np.frombuffer(numbers, np.int64),
+        "report": np.array(report),
+    }

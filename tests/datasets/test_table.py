@@ -1,0 +1,251 @@
+"""Tables in each format, and as common tools and people write them."""
+
+import gzip
+import math
+import os
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+
+from fedloom.datasets import bulk, grids, text
+from fedloom.datasets.features import Column, Schema
+from fedloom.datasets.reading import reading
+from fedloom.errors import InputError
+
+
+def rows(path, content=None, columns=None, decimal=None, b=None):
+    """Each as [a, b, y]."""
+    if content is not None:
+        path = path / "t.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    arrays = Schema([Column("a"), b or Column("b")], Column("y", required=True), columns, decimal).read([path])
+    return np.column_stack([arrays["x"], arrays["y"]])
+
+
+def same(found, expected):
+    np.testing.assert_array_equal(found, np.array(expected, np.float32))
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, lines in sheets.items():
+        sheet = book.create_sheet(name)
+        for line in lines:
+            sheet.append(line)
+    book.save(path)
+    return path
+
+
+def arrow_stream(frame, path):
+    with pa.ipc.new_stream(str(path), (table := pa.table(frame)).schema) as writer:
+        writer.write(table)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("decimal", [None, ","])
+@pytest.mark.parametrize(
+    "write",
+    [pd.DataFrame.to_parquet, pd.DataFrame.to_feather, arrow_stream, pd.DataFrame.to_excel],
+    ids=lambda write: write.__name__,
+)
+def test_typed_formats_have_no_doubt_about_a_decimal_point(tmp_path, write, decimal, pack):
+    frame = pd.DataFrame({"Y": [True, False], "note": ["x", None], "A": [1.234, 35.0], "b": [None, 4]})
+    write(frame, path := tmp_path / "t.xlsx")
+    path.write_bytes(pack(path.read_bytes()))
+    same(rows(path, decimal=decimal), [[1.234, math.nan, 1], [35, 4, 0]])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "values"),
+    [
+        (pa.array([Decimal("1.250"), None]), pa.array(["v", "U"]).dictionary_encode(), [1.25, math.nan]),
+        (pa.array(["1,5", " NA "]), pa.array(["v", "u"], pa.large_string()), [1.5, math.nan]),
+        (pa.array([2**40, -1]), pa.array([0.1, 7], pa.float32()), [2**40, -1]),
+    ],
+)
+def test_arrows_types(tmp_path, a, b, values):
+    parquet.write_table(pa.table({"a": a, "b": b, "y": [0, 1], "nested": [[1], []]}), tmp_path / "t")
+    found = rows(tmp_path / "t", b=Column("b", {"u": 0, 7.0: 0, "v": 1, 0.1: 1}))
+    same(found, [[values[0], 0, 1, 0], [values[1], 1, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"y": [0, None]}, "t, row 2, column 'y': the target is missing"),
+        ({"a": [1, math.inf]}, "t, row 2, column 'a': 'inf' is not a number"),
+        ({"a": [[1], [2]]}, r"t, row 1, column 'a': '\[1\]' is not a number"),
+        ({"y": None, "yy": [0, 1]}, "t has no column 'y'. Did you mean 'yy'"),
+    ],
+)
+def test_a_bad_parquet_file_names_row_and_column(tmp_path, columns, message):
+    columns = {name: cells for name, cells in ({"a": [1, 2], "b": [3, 4], "y": [0, 1]} | columns).items() if cells}
+    parquet.write_table(pa.table(columns), tmp_path / "t")
+    with pytest.raises(InputError, match=message):
+        rows(tmp_path / "t")
+
+
+def test_a_cut_off_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
+    table = pa.table({"a": [1], "b": [2], "y": [0]})
+    parquet.write_table(table, tmp_path / "p"), feather.write_feather(table, str(tmp_path / "f"))
+    workbook(tmp_path / "x", one=[["a", "b", "y"], [1, 2, 0]])
+    for name in "pfx":
+        with pytest.raises(InputError, match="cut off"):
+            rows(tmp_path, (tmp_path / name).read_bytes()[:-30])
+    for module in ("pyarrow", "pyarrow.ipc", "python_calamine"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for name, extra in [("p", "parquet"), ("x", "excel")]:
+        with pytest.raises(InputError, match=rf"is not installed.*pip install '\.\[{extra}\]'"):
+            rows(tmp_path / name)
+    monkeypatch.setattr(grids, "MIN_BULK", 1)
+    same(rows(tmp_path, "a,b,y\n" + "1,2,0\n" * 200), [[1, 2, 0]] * 200)
+
+
+def test_a_workbook_reports_its_other_sheets_its_totals_and_its_gaps(tmp_path, caplog):
+    data = [["Patients"], [], ["id", "a", "b", "y"], ["p", 1, "#DIV/0!", 0], ["q", " 2,5", 4, 1], ["Total", 3.5, 4, 1]]
+    path = workbook(tmp_path / "t.xlsx", notes=[["Read me"]], data=data)
+    same(rows(path), [[1, math.nan, 0], [2.5, 4, 1]])
+    places = [message.removeprefix(f"{path}, ").partition(":")[0] for message in caplog.messages]
+    assert places == ["sheet 'notes'", "sheet 'data', row 4", "sheet 'data', row 6"]
+    same(rows(workbook(path, bare=[[1, 2, 0]]), columns=["a", "b", "y"]), [[1, 2, 0]])
+    with pytest.raises(InputError, match="sheet 'one', row 2, column 'b': 'high' is not a number"):
+        rows(workbook(path, one=[["a", "b", "y"], [1, "high", 0]]))
+
+
+TWO = [[1, 2, 10], [3, 4, 20]]
+HEAD = "id,a,b,y\np,1,2,10\nq,3,4,20\n"
+
+
+@pytest.mark.parametrize(
+    ("end", "more", "warning"),
+    [
+        ("Total,4,6,30\nAverage,2,3,15", [], "line 4 and 1 more: this row sums up"),
+        ("Mean,2,3,15\nMax,3,4,20\nSum,4,6,30", [], "line 4 and 2 more: this row sums up"),
+        ("Mittelwert:,2,,15", [], "line 4: this row sums up"),
+        ("Max,3,4,20", [[3, 4, 20]], "line 4: this row is labelled like a summary, and is read"),
+        ("Average,2,3,16", [[2, 3, 16]], "line 4: this row is labelled like a summary"),
+        ("Max,5,5,5\nTotal,9,11,35", [[5, 5, 5]], "line 4: this row is labelled like a summary"),
+        ("Subtotal,4,6,30\nr,1,1,1", [[4, 6, 30], [1, 1, 1]], "line 4: this row is labelled like a summary"),
+        ("r,1,1,1\nAll of them,5,7,31", [[1, 1, 1], [5, 7, 31]], "the last row has the sums of those above"),
+    ],
+)
+def test_a_summary_is_left_out_if_its_numbers_prove_it_and_is_reported_either_way(tmp_path, end, more, warning):
+    with reading([]) as own:
+        same(rows(tmp_path, HEAD + end), TWO + more)
+    assert any(warning in note for note in own.notes)
+
+
+def test_a_category_is_no_summary(tmp_path, caplog):
+    found = rows(tmp_path, "b,a,y\nGood,1,10\nGood,3,20\nAverage,2,15", b=Column("b", {"good": 0, "average": 1}))
+    assert (found[:, 0].tolist(), caplog.messages) == ([1, 3, 2], [])
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ('a,b,y,"Notes\n(free text)"\n1,2,10,x\n3,4,20,"one\ntwo, three, four, five"', None),
+        ('"a" "b" "y"\n"p" 1 2 10\n"q" 3 4 20\n', None),
+        ('"a","b","y"\n"1",1,2,10\n"2",3,4,20\n', None),
+        ("a\tb\ty\n1\t1\t2\t10\n2\t3\t4\t20\n", None),
+        ("# a b y\n1.0e+00 2.0e+00 1.0e+01\n3 4 20\n", None),
+        ("# a,b,y\n1,2,10\n3,4,20\n", None),
+        ("# a b y\n7 1 2 10\n8 3 4 20\n", None),
+        ("Our proteins\nP_ONE    1  2  10\nP_THREE  3  4  20\n", ["name", "a", "b", "y"]),
+        ("first  1  2  10\n2nd    3  4  20\n", ["name", "a", "b", "y"]),
+        ('"two\nlines",1,2,10\nq,3,4,20\n', ["name", "a", "b", "y"]),
+        ("a,b,y\n$1.00,200%,10 €\n3,400 %,20€\n", None),
+    ],
+)
+def test_tables_as_tools_write_them(tmp_path, caplog, content, columns):
+    same(rows(tmp_path, content, columns), TWO)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("head", "columns"), [("a,b,y,note,by\n", None), ("", ["a", "b", "y", "note", "by"])])
+def test_a_row_may_end_before_columns_that_are_not_read(tmp_path, caplog, head, columns):
+    same(rows(tmp_path, f"{head}1,2,10\n3,4,20,fine,me\n", columns), TWO)
+    assert f"line {1 + bool(head)}: this row ends early" in caplog.text
+
+
+@pytest.mark.parametrize("gap", ["<NA>", "NaT", "nan", "-nan", "NA", "NA_real_", r"\N", "NULL", "(null)", "#NV", "—"])
+def test_gaps_as_tools_write_them(tmp_path, gap):
+    same(rows(tmp_path, f"a,b,y\n{gap},{gap},0\n", b=Column("b", {"u": 0})), [[math.nan, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [("7.5%", 0.075), ("-12 %", -0.12), ("$1,200.00", 1200), ("-$5", -5), ("($5.50)", -5.5), ("1.200,50 €", 1200.5)],
+)
+def test_amounts(tmp_path, cell, value):
+    same(rows(tmp_path, f"a\tb\ty\n{cell}\t1\t0\n"), [[value, 1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\tb\tc\ty\n1\t35.000\t72,5\t0\n", r"line 2, column 'b': '35\.000' may be 35 or 35000\. Set task\.decimal"),
+        ("a;b;y\n1;2,5;0\n1;1.234;0\n1;2.5;0\n", r"line 3, column 'b': '1\.234' may be"),
+        ('a\tb\ty\tn\n1\t2\t0\t"\n3\t4\t1\t"\n5\t6\t0\tok\n', "line 2: a quote joins this row and the next"),
+        ('n,a,b,y\n"pipe,1,2,0\nbolt,3,4,1\nnut 5",5,6,0\n', "line 2: a quote joins this row and the next"),
+        ("a,b,y\n1,12%,0\n2,12,1\n", "line 3, column 'b': this column has numbers in % and with no unit"),
+        ("a,b,y\n1,$5,0\n2,€5,1\n", r"line 3, column 'b': this column has numbers in \$ and in €"),
+        ("a,b,y\n1,2,5,0\n2,3,5,1\n", "line 2: the table has 3 columns, and this row has 4"),
+        ("年龄,b,y\n1,2,0\n".encode("gbk"), r"no column 'a'.*set task\.encoding"),
+    ],
+)
+def test_what_reads_two_ways_is_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        rows(tmp_path, content)
+
+
+def test_a_pipe_is_read_once():
+    out, into = os.pipe()
+    os.write(into, HEAD.encode()), os.close(into)
+    same(rows(Path(f"/dev/fd/{out}")), TWO)
+    os.close(out)
+
+
+ODD = ["", "NA", " 7 ", "-0", "1.234", "2,5", "0.5", "1e3", "+4", ".5", "5%", "$3", "yes", "inf", "nan", "1e39", "0x1F"]
+ODD += ['"8"', '"1,5"', '"x\ny"', '"', 'a"b', '"a"b', "Total", "mean", "# note", "u", "V", "9", "b", "1 000"]
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(",;\t| "),
+    st.sampled_from(["1", "1.5", "1.234", '"1,5"']),
+    st.sampled_from([None, None, ".", ","]),
+    st.lists(st.tuples(st.integers(0, 11), st.integers(0, 5), st.sampled_from(ODD)), max_size=3),
+)
+def test_many_rows_at_once_give_what_one_by_one_gives(tmp_path_factory, separator, usual, decimal, changes):
+    lines = [[f"p{row}", usual, "uv"[row % 2], str(row), "north", ""] for row in range(12)]
+    for row, column, cell in changes:
+        lines[row][column] = cell
+    body = "".join(separator.join(line if line[-1] else line[:-1]) + "\n" for line in lines)
+    (path := tmp_path_factory.getbasetemp() / "bulk.csv").write_text(separator.join("iabyg") + "\n" + body)
+    features = [Column("a", gaps=[9.0]), Column("b", {"u": 0, "v": 1})]
+    schema, results = Schema(features, Column("y", required=True), None, decimal), []
+    for least in (1, 2**30):
+        with pytest.MonkeyPatch.context() as patch, reading([]) as own:
+            patch.setattr(grids, "MIN_BULK", least), patch.setattr(grids, "HEAD", 2), patch.setattr(text, "BLOCK", 64)
+            try:
+                results.append([{name: one.tobytes() for name, one in schema.read([path], "g").items()}, own.notes])
+            except InputError as error:
+                results.append("may be" in str(error) or str(error))  # Only one way knows a doubtful number's line.
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("line", ["1.5,NA,0\n", '"1.5",,0\n', "1,5;;0\n", "1.5 nan 0\n", "1.5,?,0,\n"])
+def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch, line):
+    monkeypatch.delattr(bulk, "by_value")
+    monkeypatch.setattr(grids, "lines_of", None)
+    separator = next(mark for mark in "; ," if mark in line)
+    same(rows(tmp_path, separator.join("aby") + "\n" + line * 20_000), [[1.5, math.nan, 0]] * 20_000)

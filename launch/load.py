@@ -19,6 +19,7 @@ from fedloom.config.components import Component, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
 from fedloom.errors import InputError, user_code
+from fedloom.master.answers import check_generate
 from fedloom.model.devices import parse_device
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
@@ -156,4 +157,5 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
     with user_code("the algorithm's check()"):
         check_job(job, built := algorithm.build())
     check_own_loop(job, task.cls, built)
+    check_generate(job, task.cls)
     return Program(job, task, algorithm, found.given, found.overridden)

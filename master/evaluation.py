@@ -8,6 +8,7 @@ from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import CONFUSION, spread
+from fedloom.master.answers import add_answers
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
 from fedloom.master.membership import Site
@@ -97,6 +98,7 @@ class Evaluation:
                 if found.by_client:
                     line.setdefault("per_client", {})[section] = found.by_client
                     line.setdefault("spread", {})[section] = spread(found.by_client)
+        add_answers(run, line, self.master_tests, halt.check_stop)
         if run.pipeline.personal and not self._round and "personal" not in line:
             log.warning("clients' own models are scored on validation data, and the task has none. Set task.validation")
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:

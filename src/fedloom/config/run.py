@@ -15,6 +15,16 @@ class Finetune(Section):
     """Their learning rate. The default is the optimizer's, with no schedule."""
 
 
+class Generate(Section):
+    every: Count | None = None
+    """Rounds between generations, a multiple of `eval.every`, which is the default. There is also one before round 1
+    and in round `rounds`."""
+    examples: Count | None = None
+    """Answers only this many test prompts, the same each time. By default all."""
+    show: Annotated[int, Field(ge=0, le=100)] = 3
+    """How many of the answers are printed, and kept for the report."""
+
+
 class EvalSettings(Section):
     every: Index = 10
     """Rounds between evaluations. There is also one before round 1 and after the last. 0 turns them off."""
@@ -28,6 +38,9 @@ class EvalSettings(Section):
     """Records each client's metrics, with their mean and that of the worst tenth."""
     finetune: Finetune | None = None
     """Also scores, under `personal`, a copy of each client's model that has first trained on its data."""
+    generate: Generate | None = None
+    """For `sft`: the master also answers the test prompts, and records Rouge-L and a few answers. `{}` takes the
+    defaults."""
 
 
 class Chance(Section):

@@ -12,6 +12,8 @@ from fedloom.system.text import strict
 Line = dict[str, Any]
 #: The parts of a line that hold the task's metrics.
 SECTIONS = ("train", "test", "validation", "personal")
+#: The key of the answers that `eval.generate` keeps.
+ANSWERS = "test_answers"
 #: The keys that an algorithm's `server.log` may not have.
 RESERVED = {
     "round",

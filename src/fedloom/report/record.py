@@ -7,11 +7,12 @@ from typing import Any
 
 from fedloom.config.jobfile import flatten
 from fedloom.evaluation.direction import lower_is_better
-from fedloom.evaluation.history import SECTIONS, Line, logged
+from fedloom.evaluation.history import ANSWERS, SECTIONS, Line, logged
 from fedloom.report.run import Run, numbers_in
 from fedloom.system.text import some_of
 
 _MAX_EVENTS = 100
+_LATEST_ANSWERS = 3
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Record:
         self.by_client: dict[str, dict[str, Any]] = {}
         #: Each metric's last value, unless that is not finite.
         self.latest: dict[str, float] = {}
+        #: By prompt and reference: the round and the text of the first answer, and of the latest few.
+        self.answers: dict[tuple[str, str], list[tuple[int, str]]] = {}
         self._newest: Line = {}
         for line in run.lines():
             self._add(line)
@@ -103,6 +106,11 @@ class Record:
         self.time.update(numbers_in(line.get("time")))
         for section, clients in _mapping(line.get("per_client")).items():
             self.by_client.setdefault(section, {}).update(_mapping(clients))
+        for said in map(_mapping, line[ANSWERS] if isinstance(line.get(ANSWERS), list) else ()):
+            if "answer" in said:
+                kept = self.answers.setdefault((str(said.get("prompt")), str(said.get("reference"))), [])
+                kept.append((line["round"], str(said["answer"])))
+                del kept[1:-_LATEST_ANSWERS]
         if events := _events(line):
             self.troubled_rounds += 1
             if len(self.events) < _MAX_EVENTS:

@@ -172,8 +172,7 @@ class SecureRounds(Rounds):
         del opened
         tally.refuse_futility(self._progress, len(self._server.clients), pipeline.private)
         self._step_and_commit(round, _Total(updates), tally.line(run.metrics, sum(self.version.sent)), states)
-        # No resume may need this opening again, since one of its sites may be gone by then.
-        run.checkpoint(self._dispatcher.gone, wait=True)
+        run.checkpoint(self._dispatcher.gone)
 
     def _updates(self, opened: Opened, values: Values, clients: Sequence[str]) -> Updates:
         tensors = values.decode(opened, opened.wholes(WEIGHT)[0], self._pipeline.aggregator.memory)

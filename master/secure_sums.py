@@ -147,7 +147,12 @@ class Gathering:
                 self._drop([one.site.digest for one in late])
                 raise _Late
 
-        opened = open_sum(terms, ask, lambda: self._write(path, record))
+        def before_opening() -> None:
+            if terms.purpose == DELTA:  # no resume may need the last round's opening, whose sites may be gone by then
+                self._run.checkpoints.wait()
+            self._write(path, record)
+
+        opened = open_sum(terms, ask, before_opening)
         if terms.purpose != DELTA:
             self._write(path, record._replace(head=opened.head.hex()))
         return opened

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from fedloom.model.tensors import Recycler, Tensors, memory_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.figures import Figure, Figures, Misfit, pack
-from fedloom.secure.masks import digest
+from fedloom.secure.masks import Parts, digest
 from fedloom.secure.messages import MASKED, Answer, Terms
 from fedloom.secure.party import Encoder, Input, Party
 from fedloom.secure.record import Openings
@@ -60,11 +61,14 @@ def data_of(program: Program) -> str:
     return json.dumps(sorted({str(program.task.options[key]) for key in program.task.path_keys} - {"None"}))
 
 
+def _bytes_of(tensors: Tensors) -> Parts:
+    for name, tensor in sorted(tensors.items()):
+        yield f"{name} {tensor.dtype} {list(tensor.shape)}".encode()
+        yield memory_of(tensor)
+
+
 def digest_of(tensors: Tensors) -> bytes:
-    parts = (
-        (f"{name} {one.dtype} {list(one.shape)}".encode(), memory_of(one)) for name, one in sorted(tensors.items())
-    )
-    return digest(part for pair in parts for part in pair)
+    return digest(_bytes_of(tensors))
 
 
 def log_step(client: LocalClient, every: int | None) -> None:
@@ -172,6 +176,6 @@ class SecureWork:
         executor, welcome = self._executor, self._welcome
         self._model = self._model or digest([self._base, digest_of(executor.message)])
         numbers: Sequence[object] = [(name, np.ravel(one.values).tolist()) for name, one in sorted(figures.items())]
-        content = digest([json.dumps(numbers).encode(), digest_of(tensors)])
+        content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
         settings = digest([welcome.settings.encode()])
         return Input(welcome.run, work.round, work.clients, self._data, self._model, settings, content, encoders)

@@ -13,7 +13,7 @@ from measure import measure
 from trials import BIG, Trial
 
 #: Thirty sites on one host need a smaller model.
-MEDIUM = 5_000_000
+SMALL, MEDIUM = 1_000_000, 5_000_000
 
 
 def ours(aggregate: str, parameters: int, sites: int, rounds: int) -> Trial:
@@ -21,12 +21,13 @@ def ours(aggregate: str, parameters: int, sites: int, rounds: int) -> Trial:
     return Trial("secure", "fedloom", "silos.yaml", rounds, sites, options, f"{aggregate}-{sites}-sites-{parameters}")
 
 
+def flower(parameters: int) -> Trial:
+    return Trial("secure", "flower", "flower_secagg.py", 4, 3, (f"--parameters={parameters}",), f"flower-{parameters}")
+
+
 WORKLOADS = {
     "three": [ours("mean", BIG, 3, 8), ours("secure", BIG, 3, 8)],
-    "flower": [
-        ours("secure", BIG, 3, 8),
-        Trial("secure", "flower", "flower_secagg.py", 3, 3, (f"--parameters={BIG}",), f"flower-3-sites-{BIG}"),
-    ],
+    "flower": [trial for size in (SMALL, MEDIUM, BIG) for trial in (ours("secure", size, 3, 8), flower(size))],
     "sites": [ours(aggregate, MEDIUM, sites, 6) for sites in (3, 10, 30) for aggregate in ("mean", "secure")],
 }
 

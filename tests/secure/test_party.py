@@ -39,7 +39,7 @@ class Site:
             return words
 
         self.member = self.party.hold(
-            Input(run, round, ["c"], data, model, settings, bytes([extra]), {"delta": encode})
+            Input(run, round, ["c"], data, model, settings, [bytes([extra])], {"delta": encode})
         )
 
     def ask(self, attempt, **step):

@@ -53,7 +53,7 @@ def take_part(
         STATISTICS: lambda terms: pack(terms, statistics(sums, outline)),
         HISTOGRAMS: lambda terms: pack(terms, histograms(sums, outline, terms)),
     }
-    call = _Call(member=party.hold(Input(job.id, 0, (), data, b"", job.id.encode(), receipt.encode(), encoders)))
+    call = _Call(member=party.hold(Input(job.id, 0, (), data, b"", job.id.encode(), [receipt.encode()], encoders)))
     while True:
         try:
             step = send(job.id.encode() + call.model_dump_json().encode())

@@ -8,15 +8,34 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 #: Values at a time: few enough that they stay in the cache while each mask passes over them.
 CHUNK = 1 << 15
+_AT_ONCE = 1 << 28  # bytes, since OpenSSL counts them in 32 bits
 _ZEROS = memoryview(bytes(4 * CHUNK))
 
 
-def digest(parts: Iterable[bytes | memoryview]) -> bytes:
+Parts = Iterable[bytes | memoryview]
+
+
+def _framed(parts: Parts) -> Parts:
+    """So that no two lists of parts read alike."""
+    for part in map(memoryview, parts):
+        yield len(part).to_bytes(8)
+        yield from (part[at : at + _AT_ONCE] for at in range(0, len(part), _AT_ONCE))
+
+
+def digest(parts: Parts) -> bytes:
     hasher = hashes.Hash(hashes.SHA256())
-    for part in parts:
-        hasher.update(len(part).to_bytes(8))  # so that no two lists of parts hash alike
+    for part in _framed(parts):
         hasher.update(part)
     return hasher.finalize()
+
+
+def secret_digest(key: bytes, parts: Parts) -> bytes:
+    """GMAC, which is ten times as fast as SHA-256. Its nonce never changes, so the result must stay secret too."""
+    hasher = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor()
+    for part in _framed(parts):
+        hasher.authenticate_additional_data(part)
+    hasher.finalize()
+    return hasher.tag
 
 
 def _add_to_head(words: np.ndarray, head: int, amount: int) -> None:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from fedloom.errors import InputError
 from fedloom.secure.figures import Misfit
-from fedloom.secure.masks import add_masks, digest
+from fedloom.secure.masks import Parts, add_masks, digest, secret_digest
 from fedloom.secure.messages import MIN_SITES, Answer, Member, SignedKey, Step, Terms
 from fedloom.secure.record import Openings
 from fedloom.system.keys import Key, fingerprint, key_pem, public_der
@@ -35,10 +35,11 @@ class Input:
     cohort: Sequence[str]
     #: The site's own name for its data. No other site or master sees it.
     data: str
-    #: Hashes of the model and of the settings, as the site has received them, and of the input itself.
+    #: Hashes of the model and of the settings, as the site has received them.
     model: bytes
     settings: bytes
-    content: bytes
+    #: All of the input's bytes. They are read once.
+    content: Parts
     #: By the purposes for which it may be summed.
     encoders: Mapping[str, Encoder]
 
@@ -71,7 +72,7 @@ class Party:
         """`advice` tells how to allow a sum that `openings` objects to. Without `peers`, any site may take part."""
         self._key, self._openings, self._advice, self._refuse = key, openings, advice, refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None
-        self._secret = _derive(key_pem(key), [b"tags"])
+        self._secret, self._content_key = (_derive(key_pem(key), [use]) for use in (b"tags", b"content"))
         self._held: tuple[Input, Member] | None = None
         self._attempt: _Attempt | None = None
 
@@ -86,7 +87,7 @@ class Party:
 
     def hold(self, held: Input) -> Member:
         cohort = digest(client.encode() for client in held.cohort)
-        tag = self.tag(held.model, cohort, held.content)
+        tag = self.tag(held.model, cohort, secret_digest(self._content_key, held.content))
         member = Member(identity=public_der(self._key.public_key()).hex(), cohort=cohort.hex(), tag=tag.hex())
         self._held, self._attempt = (held, member), None
         return member

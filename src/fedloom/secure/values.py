@@ -123,7 +123,7 @@ class Values:
 
     def decode(self, opened: Opened, weight: int, memory: Recycler) -> Tensors:
         """The round's reduced uploads. `weight` is that of all sites."""
-        uploads, cpu = self._uploads.items(), torch.device("cpu")
+        uploads, cpu, buffer = self._uploads.items(), torch.device("cpu"), np.empty(CHUNK)
         tensors = {name: memory.empty(name, (upload.size,), upload.dtype, cpu) for name, upload in uploads}
         for piece, format in self._wide.items():
             over, target = self._times(piece, weight), piece.of(tensors)
@@ -134,7 +134,7 @@ class Values:
         for (piece, place), scale in zip(self._places(opened.values), opened.terms.settled[SCALE], strict=True):
             target, step = piece.of(tensors), 2.0**scale / self._times(piece, weight)
             for at in range(0, piece.size, CHUNK):
-                part = torch.from_numpy(place[at : at + CHUNK] * step)
+                part = torch.from_numpy(np.multiply(place[at : at + CHUNK], step, out=buffer[: piece.size - at]))
                 if piece.upload in self._bases:
                     base = piece.of(self._bases)[at : at + CHUNK]
                     part = base + (part if base.is_floating_point() else part.round().long())

@@ -160,7 +160,8 @@ def test_a_run_does_not_go_on_with_another_ledger(train, tmp_path):
         {"client": {"state": "average", "optimizer": {"name": "adam", "lr": 0.01, "eps": 0.01}}},
         {"server": {"aggregate": "median", "clip": 0.05, "optimizer": {"name": "fedadam", "lr": 0.01}}},
         {"cluster": {"group_size": 2}, "round": {"timeout": 600}, "simulate": {"dropout": 0.3}},
-        {"compression": "int8"},
+        *({"task": task("Kinds", kind=kind)} for kind in ("tied", "sparse", "lstm", "image", "float64")),
+        {"compression": {"name": "int8", "error_feedback": True, "download": True}},
         {"client": {"autocast": "bf16"}},
     ],
     ids=str,
@@ -181,11 +182,22 @@ def test_secure_aggregation_gives_the_same_model_and_stops_at_the_same_budget(tr
     torch.testing.assert_close(weights(secure.out), weights(plain.out), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "records"), [("sft", instructions), ("dpo", preferences)])
-def test_lora(train, tmp_path, name, records):
+def documents(count):
+    return [{"text": " ".join(map(str, record.values()))} for record in instructions(count)]
+
+
+@pytest.mark.parametrize(
+    ("name", "records", "options"),
+    [
+        ("sft", instructions, {"quantize": "nf4"}),
+        ("dpo", preferences, {"gradient_checkpointing": True}),
+        ("text", documents, {"max_length": 8}),
+    ],
+)
+def test_lora(train, tmp_path, name, records, options):
     write_jsonl(tmp_path / "data.jsonl", records(6))
     settings = {"name": name, "model": str(save_tiny_llama(tmp_path / "llama")), "data": str(tmp_path / "data.jsonl")}
-    settings |= {"lora": {"r": 2}, "gradient_checkpointing": True, "partition": {"clients": 1}}
+    settings |= {"lora": {"r": 2}, "partition": {"clients": 1}, **options}
     job = merged(PRIVATE, ONE_STEP) | {"task": settings}
     start, run = train(job, rounds=0), train(job, privacy={"noise": 1e-9, "clip": 1e-4})
     moved = torch.cat([(weights(run.out)[name] - old).flatten() for name, old in weights(start.out).items()])

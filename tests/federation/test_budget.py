@@ -113,6 +113,21 @@ def test_a_list_that_lacks_a_value_does_not_tell_the_master_so(site, caplog, tas
         first_round(job)
 
 
+@pytest.mark.parametrize("columns", [["Doe", "55", "1"], ["Doe", "other", "1"]])
+def test_a_row_that_is_given_as_the_columns_names_still_counts(site, columns):
+    """Else the size, or a failure, would tell whether that row is there."""
+    (site.folder / "heart.csv").write_text("Roe,60,0\n" * 30 + "Doe,55,1\n" + "Roe,60,0\n" * 29)
+    job = offered(site, PRIVATE, task={"columns": columns, "features": ["Doe"], "target": "1"})
+    assert first_round(job)[0].clients[0].examples == 60
+
+
+def test_a_header_below_a_title_is_not_looked_for(site, caplog):
+    (site.folder / "heart.csv").write_text("Ward 7\n" + (site.folder / "heart.csv").read_text())
+    with pytest.raises(Heard, match="InputError at the site"):
+        first_round(offered(site, PRIVATE))
+    assert "line 2: here the header must be the first line" in caplog.text
+
+
 def test_a_row_of_an_unlisted_class_has_no_gradient(site):
     (site.folder / "heart.csv").write_text("age,chol,ill\n" + "50,200,2\n" * 60)
     configure(site, approve="builtin", max_epsilon=1e30)

@@ -105,6 +105,42 @@ class Layered(Plain):
         return nn.Sequential(nn.Linear(4, 4), *layers[self.layer], nn.Linear(4, 3))
 
 
+class _Mixed(nn.Module):
+    """Tied, sparse, recurrent, convolutional, frozen and unused parameters."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.unused = kind, nn.Linear(1, 1)
+        self.words, self.head = nn.Embedding(3, 4, sparse=kind == "sparse"), nn.Linear(4, 3)
+        self.lstm, self.norm = nn.LSTM(4, 4, 2, batch_first=True), nn.BatchNorm1d(4).requires_grad_(False)
+        self.image = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4)).to(
+            memory_format=torch.channels_last
+        )
+        if kind == "tied":
+            self.head.weight = self.words.weight
+
+    def train(self, mode=True):
+        super().train(mode).norm.eval()
+        return self
+
+    def forward(self, x):
+        x = self.norm(x.to(self.head.weight.dtype)) + self.words(x[:, :3].argmax(1))
+        if self.kind == "lstm":
+            x = self.lstm(x[:, None].expand(-1, 3, -1))[0][:, -1]
+        if self.kind == "image":
+            x = self.image(x[:, :, None, None] * torch.eye(2)).mean((2, 3))
+        return self.head(x)
+
+
+class Kinds(Plain):
+    def __init__(self, kind: str):
+        super().__init__()
+        self.kind = kind
+
+    def model(self):
+        return _Mixed(self.kind).to(torch.float64 if self.kind == "float64" else torch.float32)
+
+
 class Sampling(Plain):
     def make_sampler(self, data):
         return range(len(data))

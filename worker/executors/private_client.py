@@ -163,7 +163,7 @@ class PrivateClient(LocalClient):
         alone, same, mixed = (part.batch for part in self._resident.loader.load(self._data, draws))
         with seeded(self._resident.streams, self.seed):
             self._add(self._new_sum(), alone, together=False)  # an error here is the task's own, and not vmap's
-        self._refuse_mixing(same, mixed)
+        self._refuse_mixing(alone, same, mixed)
         _check_unchanged(before, self._versions())
         try:
             with warnings.catch_warnings(), seeded(self._resident.streams, self.seed):
@@ -178,17 +178,18 @@ class PrivateClient(LocalClient):
         return True
 
     @torch.no_grad()
+    def _first_output(self, batch: Any) -> Tensor:
+        seed_all(self.seed, self.model.device)
+        with seeded(self._resident.streams, self.seed), autocast(self._resident.job, self.model.device):
+            output, _ = self._resident.task.forward(self.model.module, batch)
+        return next(tensors_in(output), torch.zeros(())).double()
+
     def _refuse_mixing(self, *batches: Any) -> None:
-        """They differ only in their second example. Batches of one would hide the mixing, and learn nonsense."""
-        firsts = []
-        for batch in batches:
-            seed_all(self.seed, self.model.device)
-            with seeded(self._resident.streams, self.seed), autocast(self._resident.job, self.model.device):
-                output, _ = self._resident.task.forward(self.model.module, batch)
-            firsts.append([tensor[0].double() for tensor in tensors_in(output) if tensor.shape[:1] == (2,)][:1])
-        for one, other in zip(*firsts, strict=False):
-            if one.shape == other.shape and not one.allclose(other, 1e-3, 1e-5, equal_nan=True):
-                raise UnskippableError(
-                    f"with {KEY}, no layer may mix examples, and this model's output for one depends on the others in "
-                    "its batch. Replace what works across the batch, as by GroupNorm or LayerNorm."
-                )
+        """Of one example, and of it with each of two others. Batches of one would hide mixing, and learn nonsense."""
+        alone, one, other = map(self._first_output, batches)
+        by_example = alone.shape[:1] == (1,) and one.shape == other.shape == (2, *alone.shape[1:])
+        if by_example and not one[0].allclose(other[0], 1e-3, 1e-5, equal_nan=True):
+            raise UnskippableError(
+                f"with {KEY}, no layer may mix examples, and this model's output for one depends on the others in "
+                "its batch. Replace what works across the batch, as by GroupNorm or LayerNorm."
+            )

@@ -91,10 +91,12 @@ class Schema:
     columns: Sequence[str] | None
     decimal: str | None
     encoding: str | None = None
+    #: Whether a header is looked for among the rows.
+    search: bool = True
 
     def open(self, path: Path, group_by: str | None = None) -> Table:
         names = [column.name for column in (*self.features, self.target)] + ([group_by] if group_by else [])
-        return Table(path, names, self.columns, self.encoding)
+        return Table(path, names, self.columns, self.encoding, search=self.search)
 
     def read(self, files: Sequence[Path], group_by: str | None = None) -> Arrays:
         """`x`, with NaN for a missing number and categories one-hot; `y`; where each file `ends`;

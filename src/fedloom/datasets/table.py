@@ -20,7 +20,8 @@ class OtherTableError(InputError):
 class Table:
     """The rows of a file that has the `wanted` columns. `columns` names all of them, for a file with no header.
 
-    Such a file may lack the column `optional`.
+    Such a file may lack the column `optional`. Without `search`, no row of data is compared with the names: the
+    header is the first line, or there is none if `columns` is given.
     """
 
     def __init__(
@@ -30,11 +31,13 @@ class Table:
         columns: Sequence[str] | None = None,
         encoding: str | None = None,
         optional: str | None = None,
+        search: bool = True,
     ):
         self.path, self.grid = path, open_grid(path, encoding)
         keys = [column_key(name) for name in wanted]
         heads = {way: self.grid.head(way) for way in self.grid.ways}
-        starts = ((way, index, row) for way, head in heads.items() for index, row in enumerate(head))
+        depth = None if search else int(not columns or isinstance(self.grid, Columns))
+        starts = ((way, index, row) for way, head in heads.items() for index, row in enumerate(head[:depth]))
         if found := next((start for start in starts if set(keys) <= set(_names(start[2]))), None):
             self.way, self._start, header = found
             self._again = _names(header)
@@ -51,7 +54,11 @@ class Table:
                 first = self._first_row(heads, len(columns := shorter), len(shorter))
             if not first:
                 raise self._no_header(heads, wanted, f", and no row with the {len(columns)} cells of task.columns")
-            (self.way, self._start), self.header, self._again = first, list(columns), _names(columns)
+            (self.way, self._start), self.header, self._again = (
+                first,
+                list(columns),
+                _names(columns) if search else [""],
+            )
         else:
             raise self._no_header(heads, wanted, ". If the file has no header, name all its columns in task.columns")
         names = [column_key(name) for name in self.header]
@@ -113,7 +120,8 @@ class Table:
         if not any(names for *_, names in rows) and not "".join(getattr(self.grid, "lines", "")).strip():
             return OtherTableError(f"{self.path} is empty.")
         way, index, names = max(rows, key=lambda found: (len(keys.intersection(found[2])), -found[1]))
-        absent = next(name for name in wanted if column_key(name) not in names)
+        if (absent := next((name for name in wanted if column_key(name) not in names), None)) is None:
+            return OtherTableError(f"{self.grid.place(way, index)}: here the header must be the first line. Move it.")
         hint = suggest(absent, names[:50])
         if isinstance(self.grid, Delimited) and not "".join(self.grid.lines[index - 1 : index]).isascii():
             hint += " If the file is not in UTF-8 or Windows-1252, set task.encoding."

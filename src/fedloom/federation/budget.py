@@ -36,7 +36,7 @@ log = logging.getLogger("fedloom")
 
 @cache
 def _warn_of_unread(column: str, effect: str) -> None:
-    log.warning("the job cannot read some cells of %r, so %s. policy.max_epsilon keeps this from it", column, effect)
+    log.warning("the job cannot read some cells of %r, so %s. Its master is not told", column, effect)
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,17 @@ class _QuietColumn(Column):
         """By the cell alone: one row must not decide the decimal mark of the others."""
         try:
             value = super().read(cell, own := Numbers(self.decimal))
-            return own.settle(cell, semicolons=False) if value is None else value
+            if value is None:
+                _warn_of_unread(self.name, "without task.decimal it takes the dot in 1.234 for a decimal point")
+                return own.settle(cell, semicolons=False)
+            return value
         except ValueError:
             _warn_of_unread(self.name, "their rows teach it nothing" if self.required else "they count as gaps")
             return _NO_CLASS if self.required and self.codes else math.nan
 
 
 class _QuietCsv(Csv):
-    """No cell makes it fail. Else a master could leave a value out of a list, and learn whether anyone has it."""
+    """No cell makes it fail, or is taken for a column's name. Else a master could learn whether anyone has a value."""
 
     def __init__(self, **kwargs: ParentKeys) -> None:
         super().__init__(**kwargs)
@@ -62,7 +65,7 @@ class _QuietCsv(Csv):
         *features, target = (
             _QuietColumn(**vars(column), decimal=schema.decimal) for column in (*schema.features, schema.target)
         )
-        self.schema = replace(schema, features=features, target=target)
+        self.schema = replace(schema, features=features, target=target, search=False)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         """DP-SGD gives it one example at a time, and drops a gradient that is not finite."""

@@ -23,6 +23,7 @@ policy:
   min_examples: 10  # no upload, metric or statistic comes from fewer
   require: []       # secure_aggregation: take only jobs in which the master sees nothing but sums over sites
   peers: []         # the fingerprints of the sites with which this one will form such a sum
+  max_epsilon: null # a privacy budget for each data set: only jobs with privacy.unit: example can then use it
 """
 
 

@@ -72,8 +72,13 @@ def tables_in(
     return sorted((file for file in files if file.resolve() not in apart), key=unpacked_name)
 
 
+def is_about_data(path: Path) -> bool:
+    """Whether it is a README, a licence or the like."""
+    return path.name.lower().partition(".")[0] in _NO_DATA
+
+
 def warn_of_unread(paths: Sequence[Path], rule: str) -> None:
-    if unread := [path for path in paths if path.name.lower().partition(".")[0] not in _NO_DATA]:
+    if unread := [path for path in paths if not is_about_data(path)]:
         log.warning("%s%s: not read. %s", unread[0], f" and {len(unread) - 1:,} more" * (len(unread) > 1), rule)
 
 

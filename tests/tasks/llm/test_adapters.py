@@ -86,12 +86,15 @@ def test_a_packed_layer_has_half_a_byte_a_weight_and_an_evaluation_changes_no_bi
     assert weight.nbytes == 64 * 128 // 2
 
 
-def test_qlora_works_with_dpo_text_and_fedkseed(models, tmp_path):
+def test_qlora_works_with_dpo_text_privacy_and_fedkseed(models, tmp_path):
     task = {"lora": {}, "quantize": "nf4"}
     first, *_, last = run(models / "llama", tmp_path / "dpo", task | {"name": "dpo"}, preferences)
     assert last["test"]["loss"] < first["test"]["loss"] == pytest.approx(0.693147)
+    private = {"unit": "example", "clip": 1.0, "noise": 0.1, "delta": 1e-5}
     texts = lambda count: [{"text": "red cat runs"}] * count  # noqa: E731
-    first, *_, last = run(models / "llama", tmp_path / "text", task | {"name": "text"}, texts)
+    first, *_, last = run(
+        models / "llama", tmp_path / "text", task | {"name": "text", "max_length": 4}, texts, privacy=private
+    )
     assert last["test"]["loss"] < first["test"]["loss"]
     keys = {"algorithm": "fedkseed", "client.optimizer": {"name": "sgd", "lr": 1e-4}, "client.batch_size": 8}
     first, *_, last = run(models / "llama", tmp_path / "kseed", task, **keys)

@@ -47,13 +47,21 @@ def test_files_and_subfolders_are_clients_and_the_rest_is_reported(tmp_path, cap
     write(tmp_path / "a.txt", "one\n")
     write(tmp_path / "b" / "deep" / "x.md", "two")
     (tmp_path / "b" / "y.txt.gz").write_bytes(gzip.compress(b"three"))
-    write_jsonl(tmp_path / "b" / "z.jsonl", [{"text": "four"}, {"text": ""}])
+    write_jsonl(tmp_path / "b" / "z.jsonl", [{"text": "four\ud800"}, {"text": ""}])
     write(tmp_path / "b" / "picture.png", "")
+    write(tmp_path / "README.md", "about the data")
     task = Text(tmp_path, config=GPT, test=write(tmp_path / "test.txt", "five"))
     found = {client: targets(task, data) for client, data in task.clients().items()}
-    assert found == {"a": f"one\n{END}", "b": f"two{END}three{END}four{END}"}
+    assert found == {"a": f"one\n{END}", "b": f"two{END}three{END}four\ufffd{END}"}
     assert targets(task, task.test_data()) == f"five{END}"
     assert "picture.png" in caplog.text and "z.jsonl, line 2" in caplog.text
+
+
+def test_fields_and_encoding_read_a_table_and_unused_content_is_reported(tmp_path, caplog):
+    (tmp_path / "a.csv").write_bytes("Title,Body,Summary\nžal,two,one two three four five six\n".encode("cp1250"))
+    task = Text(tmp_path, config=GPT, fields={"text": ["title", "body"]}, encoding="cp1250")
+    assert targets(task, task.clients()["a"]) == f"žal\n\ntwo{END}"
+    assert "'summary' is not used" in caplog.text
 
 
 def test_a_long_file_keeps_its_text_through_pieces_and_the_cache(tmp_path, monkeypatch):
@@ -64,7 +72,7 @@ def test_a_long_file_keeps_its_text_through_pieces_and_the_cache(tmp_path, monke
     for _ in range(2):
         task = Text(file, config=GPT)
         assert targets(task, task.clients()["a"]) == text + END
-        monkeypatch.setattr(packing, "_tokenised", None)
+        monkeypatch.setattr(packing.Reader, "_parse", None)
 
 
 def test_holdout_validation_and_clients_share_no_token(tmp_path):
@@ -157,10 +165,9 @@ def test_bad_keys_are_refused(tmp_path, keys, message):
     ("name", "content", "message"),
     [
         ("a.jsonl", json.dumps({"body": "x"}), "line 1: this record has no 'text'"),
-        ("a.jsonl", json.dumps({"text": ["x"]}), "must be a string"),
-        ("a.jsonl", '{"text": "\\ud800"}', "line 1"),
+        ("a.jsonl", json.dumps({"text": ["x"]}), "must be text"),
         ("a.txt", "", "a.txt"),
-        ("a.csv", "x", "holds no file"),
+        ("a.pdf", "x", "holds no .txt"),
     ],
 )
 def test_bad_files_are_refused(tmp_path, name, content, message):

@@ -34,12 +34,7 @@ class Chat:
 
     def fingerprint(self) -> str:
         """Of all that decides the tokens of a conversation."""
-        digest = hashlib.sha256(repr((self.max_length, version("transformers"), version("tokenizers"))).encode())
-        with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
-            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                digest.update(file.read_bytes())
-        return digest.hexdigest()
+        return f"{self.max_length} {tokenizer_digest(self.tokenizer)}"
 
     def remark(self, conversation: Conversation) -> str | None:
         """What the tokens lack, in words that follow a count."""
@@ -126,3 +121,13 @@ class Chat:
 
 def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or "tool_calls" in message)
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of all that decides the tokens of a text, and of the chat template."""
+    digest = hashlib.sha256(repr((version("transformers"), version("tokenizers"))).encode())
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,10 +1,8 @@
 """Documents as one stream of tokens, and that stream as sequences of one length."""
 
-import hashlib
 import json
-import logging
-import re
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,41 +10,41 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from fedloom.datasets.folders import data_files, unpacked_name, visible_entries
+from fedloom.datasets.fields import lowered, note_unused, renamed
+from fedloom.datasets.folders import data_files, is_about_data, stem_of, unpacked_name, visible_entries, warn_of_unread
 from fedloom.datasets.mapped import Arrays, parse_once
-from fedloom.datasets.records import Record, read_records
+from fedloom.datasets.messages import text_of
+from fedloom.datasets.partition import Labels
+from fedloom.datasets.reading import note
+from fedloom.datasets.records import SUFFIXES, read_records
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError
+from fedloom.tasks.llm.chat import tokenizer_digest
 
-_PLAIN, _RECORDS = (".txt", ".text", ".md"), (".json", ".jsonl", ".ndjson")
+_ENDINGS = (".txt", ".text", ".md", *SUFFIXES)
 #: A tokenizer needs a hundred times its input's memory, so a long file goes in pieces of about this many characters.
 _PIECE = 2**18
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-
-log = logging.getLogger(__name__)
 
 
 def sources_at(path: Path) -> dict[str, list[Path]]:
     """By name: one file, or each of a folder's files, and each of its subfolders with all the files below it."""
     if not path.is_dir():
-        return {_name(path): [path]}
+        return {stem_of(path, _ENDINGS): [path]}
     unread: list[Path] = []
     named: dict[str, list[Path]] = {}
     for entry, files in _entries(path, unread):
-        if named.setdefault(name := entry.name if entry.is_dir() else _name(entry), files) is not files:
+        if named.setdefault(name := entry.name if entry.is_dir() else stem_of(entry, _ENDINGS), files) is not files:
             raise InputError(f"{named[name][0]} and {entry} would both be '{name}'. Move or rename one.")
-    endings = ", ".join(_PLAIN + _RECORDS)
     if not named:
-        raise InputError(f"{path} holds no file that ends in {endings}. Name the folder that does, or one file.")
-    if unread:
-        log.warning("%d files are not read, since they end in none of %s (first: %s).", len(unread), endings, unread[0])
+        raise InputError(f"{path} holds no {', '.join(_ENDINGS)} file. Name the folder that does, or one file.")
+    warn_of_unread(unread, f"A file is read if it ends in {', '.join(_ENDINGS)}, and is no copy of another.")
     return named
 
 
 def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path]]]:
-    readable = set(data_files(folder, _PLAIN + _RECORDS))
+    readable = set(data_files(folder, _ENDINGS))
     for entry in visible_entries(folder):
-        if entry in readable:
+        if entry in readable and not is_about_data(entry):
             yield entry, [entry]
         elif not entry.is_dir():
             unread.append(entry)
@@ -56,89 +54,71 @@ def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path
             yield entry, files
 
 
-def _name(file: Path) -> str:
-    return Path(unpacked_name(file)).stem
-
-
 @dataclass(frozen=True)
-class Documents:
-    """The tokens of some files. Every document ends with the end token."""
+class Reader:
+    """How files become documents. `column` is the field that labels a record, if labels are needed."""
 
-    tokens: np.ndarray
-    #: For each document: where it starts and stops, the number of its file, and its label if one was asked for.
-    spans: np.ndarray
-    files: np.ndarray
-    labels: np.ndarray
+    fields: Mapping[str, list[str]]
+    encoding: str | None
+    column: str | None = None
 
-    @classmethod
-    def read(cls, files: Sequence[Path], tokenizer: Any, column: str | None) -> "Documents":
-        rules = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
-        settings = "text", rules, tokenizer.eos_token_id, column
-        arrays = parse_once(files, settings, lambda: _tokenised(files, tokenizer, column))
-        if len(empty := arrays["empty"]):
-            log.warning("%d documents are empty and left out (first: %s).", arrays["empties"][0], empty[0])
-        return cls(arrays["tokens"], arrays["spans"], arrays["files"], arrays["labels"])
+    def tokenised(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
+        """The `tokens`, with the end token after each document. For each document, its row of `spans`, which is where
+        it starts and stops, and the number of its file in `files`. And the arrays of their `Labels`."""
+        return parse_once(files, (self, tokenizer_digest(tokenizer)), lambda: self._parse(files, tokenizer))
 
-
-def _tokenised(files: Sequence[Path], tokenizer: Any, column: str | None) -> Arrays:
-    dtype = np.min_scalar_type(len(tokenizer))
-    pieces, spans, numbers, labels, empty = [np.zeros(0, dtype)], [], [], [], []
-    size = 0
-    for number, file in enumerate(files):
-        for where, texts, label in _documents(file, column):
-            own = [np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype) for text in texts]
-            if not (length := sum(map(len, own))):
-                empty.append(where)
-                continue
-            pieces += [*own, np.array([tokenizer.eos_token_id], dtype)]
-            spans.append((size, size := size + length + 1))
-            numbers.append(number)
-            labels.append(label)
-    return {
-        "tokens": np.concatenate(pieces),
-        "spans": np.array(spans, np.int64).reshape(-1, 2),
-        "files": np.array(numbers, np.int64),
-        "labels": np.array(labels, str),
-        "empty": np.array(empty[:1], str),
-        "empties": np.array([len(empty)]),
-    }
-
-
-def _documents(file: Path, column: str | None) -> Iterator[tuple[str, Iterator[str], str]]:
-    """Each document's place, its text in pieces, and its label."""
-    if unpacked_name(file).lower().endswith(_RECORDS):
-        for record in read_records(file):
-            if not isinstance(text := _field(record, "text"), str):
-                raise InputError(f"{record.where}: 'text' must be a string, not {json.dumps(text)[:40]}.")
-            if _HALF_CHARACTER.search(text):
-                raise InputError(f"{record.where}: 'text' has half of a character, as in \\ud800. Mend or remove it.")
-            yield record.where, iter([text]), str(_field(record, column)).strip() if column else ""
-    elif column:
-        raise InputError(f"{file} is plain text, with no '{column}' to be grouped by. Use partition: iid, or records.")
-    else:
-        yield str(file), _in_pieces(file), ""
-
-
-def _field(record: Record, name: str) -> Any:
-    fields = {key.strip().lower(): value for key, value in record.fields.items()}
-    if fields.get(name) is None:
-        raise InputError(
-            f"{record.where}: this record has no '{name}'. Its fields are {json.dumps(list(fields))[:200]}."
+    def _parse(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
+        tokens, spans, numbers, labels = (
+            array("H" if len(tokenizer) <= 2**16 else "I"),
+            array("q"),
+            array("q"),
+            Labels(),
         )
-    return fields[name]
+        for number, file in enumerate(files):
+            for where, pieces, label in self._documents(file):
+                start = len(tokens)
+                for piece in pieces:
+                    tokens.extend(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+                if len(tokens) == start:
+                    note("this document is empty, and is left out.", where)
+                    continue
+                tokens.append(tokenizer.eos_token_id)
+                spans.extend((start, len(tokens)))
+                numbers.append(number)
+                labels.add(label)
+        found = {"tokens": np.asarray(tokens), "spans": np.asarray(spans).reshape(-1, 2), "files": np.asarray(numbers)}
+        return found | labels.arrays()
+
+    def _documents(self, file: Path) -> Iterator[tuple[str, Iterable[str], str]]:
+        """Each document's place, its text in pieces, and its label."""
+        if not unpacked_name(file).lower().endswith(SUFFIXES):
+            if self.column:
+                raise InputError(f"{file} is plain text, with no '{self.column}' to be grouped by. Use partition: iid.")
+            yield str(file), _in_pieces(line for _, line in read_lines(file, self.encoding)), ""
+            return
+        for record in read_records(file, self.encoding, {"text", *self.fields.get("text", ())}):
+            fields, where = lowered(renamed(record, self.fields).fields), record.where
+            for name, key in (("text", "fields.text"), (self.column, "partition.column")):
+                if name and (name not in fields or (name == self.column and fields[name] is None)):
+                    known = json.dumps(list(fields))[:200]
+                    raise InputError(f"{where}: this record has no '{name}'. Its fields are {known}. Set task.{key}.")
+            text = text_of(fields["text"], "text", where)
+            note_unused(fields, ("text", self.column), [text], where)
+            label = str(fields[self.column]).strip() if self.column else ""
+            yield where, _in_pieces(text.splitlines(keepends=True)), label
 
 
-def _in_pieces(file: Path) -> Iterator[str]:
-    lines: list[str] = []
+def _in_pieces(lines: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
     size = 0
-    for _, line in read_lines(file):
+    for line in lines:
         # Before a line that begins with a word, where hardly any tokenizer has a token across the cut.
         if size >= _PIECE and (not line[0].isspace() or size >= 4 * _PIECE):
-            yield "".join(lines)
-            lines, size = [], 0
-        lines.append(line)
+            yield "".join(held)
+            held, size = [], 0
+        held.append(line)
         size += len(line)
-    yield "".join(lines)
+    yield "".join(held)
 
 
 class Packed(Dataset):

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -12,12 +13,15 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedloom.datasets.fields import sources_in
+from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.subsets import Subsets, holdout
+from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError
 from fedloom.task import Metric, Task
 from fedloom.tasks.llm.adapters import Lora, save_adapter
-from fedloom.tasks.llm.packing import Documents, Packed, cut_at, sources_at
+from fedloom.tasks.llm.packing import Packed, Reader, cut_at, sources_at
 from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, save_whole
 from fedloom.tasks.llm.scoring import MAX_TOKENS
 from fedloom.tasks.llm.untrained import Untrained, is_config_alone
@@ -49,6 +53,8 @@ class Text(Task):
         attention: Attention | None = None,
         gradient_checkpointing: bool = False,
         quantize: Quantize | None = None,
+        fields: dict[Literal["text"], str | list[str]] | None = None,
+        encoding: Encoding | None = None,
     ):
         if (model is None) == (config is None):
             raise InputError("give either task.model, to start from its weights, or task.config, for random ones")
@@ -75,6 +81,7 @@ class Text(Task):
                 log.warning("%s holds a config and no weights, so training starts from random ones.", model)
         self.frozen_base = lora is not None
         self._data, self._test, self._holdout, self._validation = data, test, holdout, validation
+        self._reader = Reader(sources_in(fields or {}), encoding)
         self._partition, self._max_length = partition, max_length
 
     def model(self) -> nn.Module:
@@ -92,10 +99,12 @@ class Text(Task):
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         if self._test:
             documents, rows = self._read(sources_at(self._test), None)
-            parts = {name: self._packed(documents, documents.spans[own]) for name, own in rows.items()}
+            parts = {name: self._packed(documents, documents["spans"][own]) for name, own in rows.items()}
         elif self._holdout:
             documents, rows = self._training_files
-            parts = {name: self._packed(documents, self._split(documents.spans[own])[1]) for name, own in rows.items()}
+            parts = {
+                name: self._packed(documents, self._split(documents["spans"][own])[1]) for name, own in rows.items()
+            }
         else:
             return None
         return parts if len(parts) > 1 else next(iter(parts.values()))
@@ -146,7 +155,7 @@ class Text(Task):
         return self.pretrained.length(self._max_length)
 
     @cached_property
-    def _training_files(self) -> tuple[Documents, dict[str, np.ndarray]]:
+    def _training_files(self) -> tuple[Arrays, dict[str, np.ndarray]]:
         sources = sources_at(self._data)
         if self._test and self._test.exists() and self._test.resolve() != self._data.resolve():
             # Test files may lie among the clients' files. A site need not have them.
@@ -162,30 +171,35 @@ class Text(Task):
     def _client_data(self) -> dict[str, tuple[Subsets, Subsets]]:
         """For each client, mappings that hold its training data and its validation data."""
         (documents, rows), partition = self._training_files, self._partition
-        spans = np.concatenate([self._split(documents.spans[own])[0] for own in rows.values()])
+        spans = np.concatenate([self._split(documents["spans"][own])[0] for own in rows.values()])
         if partition and not partition.needs_labels:
             pooled = self._packed(documents, spans)
             parts = {client: (pooled, own) for client, own in partition.indices(len(pooled)).items()}
         else:
             if partition:
                 (left,) = np.nonzero(spans[:, 1] > spans[:, 0])
-                rows = {name: left[own] for name, own in partition.indices(len(left), documents.labels[left]).items()}
+                dealt = partition.by_names(documents["names"], documents["codes"][left])
+                rows = {client: left[own] for client, own in dealt.items()}
             packed = {client: self._packed(documents, spans[own]) for client, own in rows.items()}
             parts = {client: (data, np.arange(len(data))) for client, data in packed.items()}
         log.info("training data: %s tokens, in sequences of %d.", f"{np.diff(spans).sum():,}", self._length)
         return {client: holdout(data, {client: own}, self._validation) for client, (data, own) in parts.items()}
 
-    def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Documents, dict[str, np.ndarray]]:
+    def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Arrays, dict[str, np.ndarray]]:
         """The files' documents, and the numbers of each source's."""
-        documents = Documents.read([file for files in sources.values() for file in files], self.tokenizer, column)
-        ends = documents.files.searchsorted(np.cumsum([len(files) for files in sources.values()]))
-        rows = dict(zip(sources, np.split(np.arange(len(documents.files)), ends[:-1]), strict=True))
+        documents = replace(self._reader, column=column).tokenised(
+            [file for files in sources.values() for file in files], self.tokenizer
+        )
+        ends = documents["files"].searchsorted(np.cumsum([len(files) for files in sources.values()]))
+        rows = dict(zip(sources, np.split(np.arange(len(documents["files"])), ends[:-1]), strict=True))
         for name, own in rows.items():
             if not len(own):
                 raise InputError(f"{sources[name][0]} holds no text. Fill it, or remove it.")
-        if documents.tokens.max() >= (known := self.pretrained.stored_config().get_text_config().vocab_size):
+        if (largest := documents["tokens"].max()) >= (
+            known := self.pretrained.stored_config().get_text_config().vocab_size
+        ):
             raise InputError(
-                f"the tokenizer gives the token {documents.tokens.max()}, but the model has only {known}. "
+                f"the tokenizer gives the token {largest}, but the model has only {known}. "
                 "Use the model's own tokenizer, or raise the config's vocab_size."
             )
         return documents, rows
@@ -196,8 +210,8 @@ class Text(Task):
         held = min(max(round(self._holdout * (stop - start)), 1), stop - start - 1) if self._holdout else 0
         return cut_at(spans, stop - held)
 
-    def _packed(self, documents: Documents, spans: np.ndarray) -> Packed:
-        return Packed(documents.tokens, spans, self._length, first=self.tokenizer.eos_token_id)
+    def _packed(self, documents: Arrays, spans: np.ndarray) -> Packed:
+        return Packed(documents["tokens"], spans, self._length, first=self.tokenizer.eos_token_id)
 
 
 class _Perplexity:

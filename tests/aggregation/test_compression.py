@@ -17,6 +17,7 @@ from support.reference import assert_weights, flat, gradient, mean, setting
 BOTH = {"error_feedback": True, "download": True}
 TOP_FIFTH = {"name": "topk", "fraction": 0.2}
 INT4 = {"compression": {"name": "int4"} | BOTH, "cluster": {"group_size": None}}
+EXAMPLE_PRIVACY = {"unit": "example", "clip": 0.5, "noise": 1.5, "delta": 1e-5}
 WHOLE, STEP = 4 * 51, 26 + 4  # bytes of PLAIN's model, and of its step in int4
 
 
@@ -97,11 +98,13 @@ def test_a_worker_whose_steps_go_astray_fetches_the_whole_model(train, monkeypat
         {"algorithm": "scaffold", "client": {"state": "average"}},
         {"client": {"local": ["1.*"]}, "server": {"clip": 0.05}},
         {"server": {"aggregate": "median"}, "compression": {"name": "int8"}},
+        {"task": PLAIN["task"], "clients_per_round": 3, "privacy": EXAMPLE_PRIVACY},
         {"asynchronous": {"buffer": 3, "concurrency": 10}, "simulate": {"seconds": {"name": "lognormal"}}},
     ],
 )
 def test_with_other_features_a_resume_changes_no_bit(train, tmp_path, changes):
     job = merged(merged(merged(FRAGILE, INT4), {"cluster": {"workers": 0}, "eval": {"every": 0}}), changes)
+    job["cluster"]["site_dir"] = str(tmp_path / "site")  # with one secret for both runs
     train(job, rounds=2, out=tmp_path / "resumed")
     resumed, whole = train(job, rounds=3, out=tmp_path / "resumed").out, train(job, rounds=3).out
     assert (bits(resumed), results(resumed)) == (bits(whole), results(whole))

@@ -13,6 +13,7 @@ TASKS = Path(__file__).with_name("tasks.py")
 MOMENTUM = {"name": "sgd", "lr": 0.2, "momentum": 0.9, "weight_decay": 0.01}
 # A large eps, or Adam would blow the rounding of tiny gradients up.
 ADAM = {"name": "adamw", "lr": 0.02, "eps": 1e-2}
+TOP_HALF = {"name": "topk", "fraction": 0.5, "error_feedback": True, "download": True}
 
 
 @pytest.mark.parametrize(
@@ -23,8 +24,9 @@ ADAM = {"name": "adamw", "lr": 0.02, "eps": 1e-2}
         (2, {"name": "Weighted", "algorithm": "fednova", "client": {"optimizer": MOMENTUM, "accumulate": 2}}, 2e-6),
         # Rounding may tip a value over to the next of int8's levels.
         (2, {"algorithm": f"{TASKS}:HalfStep", "compression": "int8", "cluster": {"loader_workers": 1}}, 1e-3),
+        (2, {"compression": TOP_HALF, "cluster": {"group_size": 1}}, 2e-6),
     ],
-    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8"],
+    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8", "topk-both-ways"],
 )
 def test_several_ranks_match_one(run, odd_job, assert_alike, ranks, changes, tolerance):
     job = odd_job(**changes)

@@ -215,22 +215,42 @@ def test_a_pipe_is_read_once():
 
 
 ODD = ["", "NA", " 7 ", "-0", "1.234", "2,5", "0.5", "1e3", "+4", ".5", "5%", "$3", "yes", "inf", "nan", "1e39", "0x1F"]
-ODD += ['"8"', '"1,5"', '"x\ny"', '"', 'a"b', '"a"b', "Total", "mean", "# note", "u", "V", "9", "b", "1 000"]
+ODD += [
+    '"8"',
+    '"1,5"',
+    '"x\ny"',
+    '"',
+    'a"b',
+    '"a"b',
+    "Total",
+    "mean",
+    "# note",
+    "u",
+    "V",
+    "9",
+    "b",
+    "1 000",
+    "+nan",
+    "\t2",
+]
 
 
 @settings(max_examples=400)
 @given(
     st.sampled_from(",;\t| "),
-    st.sampled_from(["1", "1.5", "1.234", '"1,5"']),
+    st.sampled_from(["1", "1.5", "1.234", "1.2345", '"1,5"']),
     st.sampled_from([None, None, ".", ","]),
-    st.lists(st.tuples(st.integers(0, 11), st.integers(0, 5), st.sampled_from(ODD)), max_size=3),
+    st.booleans(),
+    st.lists(st.tuples(st.integers(0, 15), st.integers(0, 5), st.sampled_from(ODD)), max_size=3),
 )
-def test_many_rows_at_once_give_what_one_by_one_gives(tmp_path_factory, separator, usual, decimal, changes):
-    lines = [[f"p{row}", usual, "uv"[row % 2], str(row), "north", ""] for row in range(12)]
+def test_many_rows_at_once_give_what_one_by_one_gives(tmp_path_factory, separator, usual, decimal, has_id, changes):
+    lines = [[f"p{row}", usual, "uv"[row % 2], str(row), "north", ""] for row in range(16)]
     for row, column, cell in changes:
         lines[row][column] = cell
-    body = "".join(separator.join(line if line[-1] else line[:-1]) + "\n" for line in lines)
-    (path := tmp_path_factory.getbasetemp() / "bulk.csv").write_text(separator.join("iabyg") + "\n" + body)
+    body = "".join(separator.join(line[1 - has_id : 6 if line[-1] else 5]) + "\n" for line in lines)
+    (path := tmp_path_factory.getbasetemp() / "bulk.csv").write_text(
+        separator.join("iabyg"[1 - has_id :]) + "\n" + body
+    )
     features = [Column("a", gaps=[9.0]), Column("b", {"u": 0, "v": 1})]
     schema, results = Schema(features, Column("y", required=True), None, decimal), []
     for least in (1, 2**30):

@@ -3,8 +3,7 @@
 Whatever is unusual gives None, and those rows are then read one by one, where each has its line for a message.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,39 +16,50 @@ from fedloom.datasets.formats import cells_of
 from fedloom.datasets.summaries import WORDS
 
 _SUMMARY = rf"(grand )?({'|'.join(WORDS)})[ :.]*"
+_DOUBTFUL = r"[1-9]\d{0,2}[.,]\d{3}"
 _GAPS = pa.array(sorted(GAPS))
 
 
-def columns_of(rows: Any, separator: str, width: int, picks: Sequence[int]) -> list[Any] | None:
-    """The picked columns of some whole lines, or of a batch."""
-    if not isinstance(rows, str):
-        texts = (_plain(column) for column in rows.columns[:3])
-        labelled = any(_is_text(text) and _has(text, rf"(?i)^\s*{_SUMMARY}$") for text in texts)
-        return None if labelled else [_plain(rows.column(pick)) for pick in picks]
-    text, mark = pa.array([rows], pa.large_string()), re.escape(separator).replace("\\\t", "\t").replace("\\ ", " ")
-    cell = rf'("([^"\n]|"")*"|[^"\n{mark}]*)'
-    if '"' in rows and not _has(text, rf"^({cell}[\n{mark}])*{cell}$"):
+def batch_columns(batch: Any, picks: Sequence[int]) -> list[Any] | None:
+    texts = filter(_is_text, map(_plain, batch.columns[:3]))
+    labelled = any(_has(text, rf"(?i)^\s*{_SUMMARY}$") for text in texts)
+    return None if labelled else [_plain(batch.column(pick)) for pick in picks]
+
+
+def text_columns(
+    lines: str, separator: str, width: int, picks: Sequence[int], numbers: Numbers, floats: Collection[int]
+) -> list[Any] | None:
+    """The picked columns. Those in `floats` may come as numbers, which is quicker than as text."""
+    text = pa.array([lines], pa.large_string())
+    cell = rf'("([^"\n]|"")*"|[^"\n{separator}]*)'
+    if '"' in lines and not _has(text, rf"^({cell}[\n{separator}])*{cell}$"):
         return None
     if separator == " " and _has(text, r"(?m)^[ \t]|[ \t]$|  "):
         return None
-    first = rows.partition("\n")[0]
+    if not numbers.mark or (not (numbers.decimal or numbers.trusted) and _has(text, rf"(^|\D){_DOUBTFUL}(\D|$)")):
+        floats = ()
+    first = lines[: lines.find("\n")]
     count = width + (first.endswith(separator) and first.count(separator) == width)  # Rows may end in a separator.
-    names, wanted = [str(at) for at in range(count)], [str(at) for at in sorted({0, *picks, *range(width, count)})]
-    data = text.buffers()[2]
+    types = {str(at): pa.float64() if at in floats else pa.string() for at in (0, *picks, *range(width, count))}
     try:
         table = csv.read_csv(
-            pa.BufferReader(data),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pa.BufferReader(text.buffers()[2]),
+            csv.ReadOptions(column_names=[str(at) for at in range(count)], block_size=2**19),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(
-                include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string()), check_utf8=False
+                include_columns=list(types),
+                column_types=types,
+                null_values=[spelt for gap in GAPS for spelt in (gap, gap.upper())],
+                decimal_point=numbers.mark or ".",
+                check_utf8=False,
             ),
         )
     except pa.ArrowInvalid:
-        return None
+        return text_columns(lines, separator, width, picks, numbers, ()) if floats else None
     if count > width and _has(table[str(width)], "."):
         return None
-    if _has(table["0"], rf"(?i)^\s*({_SUMMARY})?$") and _has(text, rf'(?im)^[ "{mark}]*{_SUMMARY}["{mark}\n]'):
+    may_be_label = table["0"].null_count if 0 in floats else _has(table["0"], rf"(?i)^\s*({_SUMMARY})?$")
+    if may_be_label and _has(text, rf'(?im)^[ "{separator}]*{_SUMMARY}["{separator}\n]'):
         return None
     return [table[str(pick)].combine_chunks() for pick in picks]
 
@@ -90,11 +100,12 @@ def plain_numbers(column: Any, name: str, numbers: Numbers, gaps: Sequence[float
 
 
 def _parsed(column: Any, name: str, numbers: Numbers) -> np.ndarray | None:
-    mark, texts = numbers.mark, column
+    mark = numbers.mark
     if mark != "." and pc.any(pc.match_substring(column, ".")).as_py():
         return None
+    texts = pc.replace_substring(column, ",", ".") if mark == "," else column
     try:
-        column[:64].cast(pa.float64()) if mark != "," else (texts := pc.replace_substring(column, ",", "."))
+        texts[:64].cast(pa.float64())  # A cast goes on to the end after its first failure.
         values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
@@ -103,7 +114,7 @@ def _parsed(column: Any, name: str, numbers: Numbers) -> np.ndarray | None:
     if mark and not numbers.decimal and not numbers.trusted:
         # If the file turns out to have both marks, a number such as 1.234 must be refused.
         short = column.filter(pc.less_equal(pc.binary_length(column), 8))
-        for cell in short.filter(pc.match_substring_regex(short, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"))[:1].to_pylist():
+        for cell in short.filter(pc.match_substring_regex(short, f"^[-+]?{_DOUBTFUL}$"))[:1].to_pylist():
             numbers.trusted = None, name, cell
     return values
 

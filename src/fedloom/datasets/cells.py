@@ -10,7 +10,19 @@ GAPS = frozenset(
     [
         *("", "?", "-", "--", "–", "—", ".", "n/a", "n.a.", "nil", "missing"),
         *("na", "<na>", "na_real_", "na_integer_", "na_character_"),  # R
-        *("nan", "-nan", "nat", "none", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"),  # pandas
+        *(
+            "nan",
+            "-nan",
+            "+nan",
+            "nat",
+            "none",
+            "#na",
+            "#n/a n/a",
+            "1.#ind",
+            "-1.#ind",
+            "1.#qnan",
+            "-1.#qnan",
+        ),  # pandas
         *("null", "\\n", "(null)", "[null]", "<null>", "undefined"),  # databases, whose \N is in lower case here
         *("#n/a", "#nv", "#n/d", "#n/b", "#null!"),  # spreadsheets
     ]

@@ -161,6 +161,8 @@ class _Reader:
         self._waiting: list[tuple[int, int, int, str]] = []
         #: The last rows, as long as they are labelled like summaries.
         self._held: list[tuple[str, Row]] = []
+        #: The columns that had only plain numbers, when many rows were last taken at once.
+        self._floats: set[int] = set()
         #: Of a table with no target: its rows, and the lines that have nothing but gaps.
         self.rows: list[Row] = []
         self.blank: list[int] = []
@@ -237,29 +239,36 @@ class _Reader:
         if len(self._pending) == _ROWS_AT_ONCE:
             self._flush()
 
-    def _add_many(self, rows: Any) -> bool:
+    def _add_many(self, rows: Any) -> int:
         from fedloom.datasets import bulk  # It needs pyarrow, which is an extra.
 
         self._release()
-        arrays = bulk.columns_of(rows, self.table.way, len(self.table.header), self.table.picks)
-        columns = []
-        for column, cells in zip(self._columns, arrays or (), strict=False):
+        picks, numbers, columns = self.table.picks, self._numbers, []
+        if isinstance(rows, str):
+            arrays = bulk.text_columns(rows, self.table.way, len(self.table.header), picks, numbers, self._floats)
+        else:
+            arrays = bulk.batch_columns(rows, picks)
+        if not arrays:
+            return 0
+        self._floats = set()
+        for column, pick, cells in zip(self._columns, picks, arrays, strict=False):
             gaps = [gap for gap in column.gaps if not isinstance(gap, str)]
-            values = None if column.codes else bulk.plain_numbers(cells, column.name, self._numbers, gaps)
+            values = None if column.codes else bulk.plain_numbers(cells, column.name, numbers, gaps)
             if values is None:
-                values = bulk.by_value(cells, partial(column.read, numbers=self._numbers))
+                values = bulk.by_value(cells, partial(column.read, numbers=numbers))
+            elif picks.count(pick) == 1 and not (gaps and numbers.mark != "."):
+                self._floats.add(pick)
             if values is None or (column.required and np.isnan(values).any()):
-                return False
+                return 0
             columns.append(values)
-        if arrays and self._groups:
+        if self._groups:
             labels = self._groups[1]
             if (codes := bulk.by_value(arrays[-1], lambda cell: labels.code(_client(cell)))) is None:
-                return False
+                return 0
             labels.extend(codes)
-        if arrays:
-            self._flush()
-            self._values.add(columns)
-        return bool(arrays)
+        self._flush()
+        self._values.add(columns)
+        return len(columns[0])
 
     def _flush(self) -> None:
         if self._pending:

@@ -23,8 +23,8 @@ MIN_BULK = 2**16
 
 #: A line's number, and its cells.
 Row = tuple[int, list[str]]
-#: Takes many rows at once, as whole lines or as an Arrow batch, and says whether it could.
-Bulk = Callable[[Any], bool]
+#: Takes many rows at once, as whole lines or as an Arrow batch, and gives their number, or 0 if it cannot.
+Bulk = Callable[[Any], int]
 
 
 def open_grid(path: Path, encoding: str | None, keep_spaces: bool = False) -> "Delimited | Sheets | Columns":
@@ -62,8 +62,9 @@ class Delimited:
         # Spaces after a separator belong to a text, unless the header has them too.
         reader = self._reader(feed(), way, skip_spaces=not self._keep_spaces or f"{way} " in self.lines[start])
         while pending or (block := next(filter(None, blocks), "")):
-            if not pending and bulk and len(block) >= MIN_BULK and _has_arrow(self._path, block) and bulk(block):
-                line += block.count("\n")
+            is_large = not pending and len(block) >= MIN_BULK
+            if bulk and is_large and _has_arrow(self._path, block) and (count := bulk(block)):
+                line += count
                 continue
             pending.extend(() if pending else lines_of(block))
             try:

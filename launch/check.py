@@ -20,6 +20,7 @@ from fedloom.launch.load import load_program
 from fedloom.master.clock import read_seconds
 from fedloom.master.spans import span_sizes
 from fedloom.master.store.arrivals import check_replay
+from fedloom.master.store.run import file_checksums, open_fork
 from fedloom.master.work import cut
 from fedloom.model.build import read_model
 from fedloom.model.devices import claim_device
@@ -160,6 +161,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
     check_settings(job)
     build_trackers(job)
+    if job.fork:
+        open_fork(program, file_checksums(program))
     check_replay(job)
     if job.simulate and job.simulate.seconds.file:
         read_seconds(job.simulate.seconds.file)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fedloom.errors import FedloomError, Interrupted, StoppedError
@@ -91,7 +92,7 @@ def run_in_process(program: Program, overwrite: bool, may_exit: bool = True) -> 
         # A daemon, so that task code which blocks in it cannot keep the process from ending.
         threading.Thread(target=_fulfil, args=(running, master.run), name="fedloom-master", daemon=True).start()
         try:
-            worker, ending = Worker(program, name="0"), Ending.LOST
+            worker, ending = Worker(replace(program, overridden=()), name="0"), Ending.LOST
             while ending is Ending.LOST and not running.done():
                 ours, theirs = MemoryChannel.pair()
                 master.accept(theirs)

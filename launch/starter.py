@@ -53,6 +53,7 @@ def job_schema() -> Schema:
     ]
     local = sections["ClientSettings"]["properties"]["local"]
     local["anyOf"] = [{"type": local.pop("type"), "items": local.pop("items")}, {"type": "string"}]
+    keys["fork"]["anyOf"].append({"type": "string", "pattern": "@[0-9]+$"})
     del keys["out"]["default"]  # it depends on the job file's name
     schema["$defs"] = {name: _with_short_forms(section) for name, section in sections.items()}
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "A fedloom job"}

@@ -41,7 +41,9 @@ class Admission:
         settings["log"].pop("trackers", None)  # they may name code to import
         settings["simulate"] = None  # it may name a file, as a replay does
         settings["asynchronous"] = settings["asynchronous"] and settings["asynchronous"] | {"replay": None}
-        self._settings = json.dumps({key: value for key, value in settings.items() if key not in ("out", "init")})
+        self._settings = json.dumps(
+            {key: value for key, value in settings.items() if key not in ("out", "init", "fork")}
+        )
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)
         self._platform = ""

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -13,4 +14,12 @@ Lists = Annotated[
     typer.Argument(metavar="[KEY=VALUE,VALUE]...", help="Overrides. A key with several values is swept."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, in place of resuming.")]
+From = Annotated[
+    str | None, typer.Option("--from", metavar="RUN@ROUND", help="Go on from this checkpoint of another run.")
+]
 MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")]
+
+
+def with_fork(overrides: list[str] | None, source: str | None) -> list[str]:
+    """`--from` is the job's key `fork`."""
+    return [*(overrides or []), *([] if source is None else [f"fork={json.dumps(source)}"])]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedloom.errors import InputError
-from fedloom.launch.cli.arguments import JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder
+from fedloom.launch.cli.arguments import From, JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder, with_fork
 from fedloom.system.text import printable, some_of
 
 
@@ -32,17 +32,19 @@ def run(
     overrides: Overrides = None,
     overwrite: Overwrite = False,
     check: Annotated[bool, typer.Option("--check", help="Only try one batch, and print the job's sizes.")] = False,
+    source: From = None,
 ) -> None:
     """Run a job: a master and its workers. An unfinished run resumes."""
+    overrides = with_fork(overrides, source)
     if check:
         from fedloom.launch.check import check_job
 
-        for row in check_job(job, overrides or []):
+        for row in check_job(job, overrides):
             print(printable(row), flush=True)
     else:
         from fedloom.launch.commands import run_job
 
-        run_job(job, overrides or [], overwrite)
+        run_job(job, overrides, overwrite)
 
 
 def sweep(
@@ -54,11 +56,12 @@ def sweep(
     overwrite: Overwrite = False,
     check: Annotated[bool, typer.Option("--check", help="Only check the points, and list them.")] = False,
     point: Annotated[int | None, typer.Option(min=0, metavar="N", help="Run only this one of the list.")] = None,
+    source: From = None,
 ) -> None:
     """Run a job for each combination of values, and print the table. An unfinished sweep resumes."""
     from fedloom.config.grid import command_line_layer, load_plan
 
-    plan = load_plan(job, command_line_layer(overrides or []))
+    plan = load_plan(job, command_line_layer(with_fork(overrides, source)))
     from fedloom.launch.sweep.run import sweep_command
 
     sweep_command(plan, overwrite, parallel, point, check)
@@ -72,16 +75,18 @@ def master(
         Path | None, typer.Option(metavar="FED", help="Offer the job to this federation's sites, at its address.")
     ] = None,
     overwrite: Overwrite = False,
+    source: From = None,
 ) -> None:
     """Be the master alone. Round 1 starts when cluster.workers workers have joined."""
+    overrides = with_fork(overrides, source)
     if federation:
         from fedloom.launch.federation import be_coordinator
 
-        be_coordinator(job, overrides or [], federation, listen, overwrite)
+        be_coordinator(job, overrides, federation, listen, overwrite)
     elif listen:
         from fedloom.launch.commands import be_master
 
-        be_master(job, overrides or [], listen, overwrite)
+        be_master(job, overrides, listen, overwrite)
     else:
         raise InputError("say where workers connect, with --listen HOST:PORT, or name a federation with --federation")
 

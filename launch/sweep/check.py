@@ -20,7 +20,7 @@ from fedloom.launch.debugging import is_installed
 from fedloom.launch.load import program_of
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
-from fedloom.master.store.run import changes, file_checksums, settle, warn_of_edits
+from fedloom.master.store.run import changes, file_checksums, open_fork, settle, warn_of_edits
 from fedloom.model.seeding import seed_all
 from fedloom.program import Program
 from fedloom.report.tracking import build_trackers
@@ -137,10 +137,13 @@ def check_points(
         with _naming(point):
             check_settings(job)
             build_trackers(job)
-            if job.init and not folders.isdisjoint([job.init, *job.init.parents]):
-                raise InputError("init names one of the sweep's own runs. Copy that model elsewhere.")
+            for start in filter(None, [job.init, job.fork and job.fork.run]):
+                if not folders.isdisjoint([start, *start.parents]):
+                    raise InputError(f"it starts from {start}, one of the sweep's own runs. Choose another 'out'.")
             if not overwrite and _has_finished(program):
                 continue
+            if job.fork and (overwrite or not any(job.out.glob("checkpoints/round-*"))):
+                open_fork(program, file_checksums(program))
             if (task := job.task.model_dump_json()) not in counts:
                 counts[task] = _count_clients(program) if with_data else None
             if (count := counts[task]) and isinstance(job.clients_per_round, int) and job.clients_per_round > count:

@@ -21,6 +21,7 @@ from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, w
 #: The format that is written, and all that are read.
 FORMAT, FORMATS = 2, (1, 2)
 _MANIFEST, _STATE = "manifest.json", "state.safetensors"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _COST_SHARE = 0.04
 _MIN_SECONDS = 1.0
 
@@ -85,25 +86,34 @@ class Checkpoints:
             return rounds[-self._settings.keep :]
         return sorted({*[round for round in rounds if round % every == 0][-self._settings.keep :], *rounds[-1:]})
 
-    def _on_disk(self) -> list[int]:
+    def on_disk(self) -> list[int]:
         names = (path.name.removeprefix("round-") for path in self._folder.glob("round-*"))
         return sorted(int(name) for name in names if name.isdigit())
 
     def find(self) -> Progress | None:
         """The newest checkpoint that is whole. Changes nothing."""
-        rounds = self._on_disk()
+        rounds = self.on_disk()
         for round in reversed(rounds):
             try:
                 return self._verify(round)
             except InputError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            except _DAMAGE as error:
                 log.warning("the checkpoint of round %d is damaged (%s); trying the one before", round, error)
         if rounds:
             raise InputError(
                 f"every checkpoint in {self._folder} is damaged. Restore one, or start again with --overwrite."
             )
         return None
+
+    def read(self, round: int) -> tuple[Progress, int, Tensors]:
+        """One checkpoint, with the digest of its clients' states. Changes nothing."""
+        try:
+            return self._verify(round), self._digest, load_file(self._path(round) / _STATE)
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"{self._path(round)} is damaged ({error}). Restore it, or name another round.") from None
 
     def _verify(self, round: int) -> Progress:
         manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
@@ -124,10 +134,10 @@ class Checkpoints:
     def roll_back(self, found: Progress) -> Tensors:
         """Drop all that is newer than what `find` gave, and read its tensors."""
         with writing(self._folder):
-            for path in [*self._folder.glob(".round-*"), *(self._path(r) for r in self._on_disk() if r > found.round)]:
+            for path in [*self._folder.glob(".round-*"), *(self._path(r) for r in self.on_disk() if r > found.round)]:
                 shutil.rmtree(path)
             self._states.roll_back(found.round, self._digest)
-        self.rounds = self._on_disk()
+        self.rounds = self.on_disk()
         return {name: tensor.clone() for name, tensor in load_file(self._path(found.round) / _STATE).items()}
 
     def due(self, round: int) -> bool:
@@ -178,7 +188,7 @@ class Checkpoints:
                 sync(self._folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            for old in sorted({*self._on_disk()} - {*self._kept(self._on_disk())}):
+            for old in sorted({*self.on_disk()} - {*self._kept(self.on_disk())}):
                 # Renamed first, so that half a deletion is no damaged checkpoint.
                 shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)

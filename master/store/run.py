@@ -30,9 +30,11 @@ from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints, Progress
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
+from fedloom.master.store.fork import Fork, check_apart
 from fedloom.master.store.model import MasterModel
 from fedloom.model.build import model_file
 from fedloom.model.devices import configure_torch
+from fedloom.model.layout import SEGMENTS
 from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.tensors import Tensors, under
 from fedloom.program import Program
@@ -50,6 +52,7 @@ class Run:
         job = program.job
         check_settings(job)
         check_replay(job)
+        check_apart(job)
         configure_torch(job)
         self.task = program.build_task()
         with user_code("the task's metrics()"):
@@ -64,7 +67,8 @@ class Run:
         cleanup.callback(self.checkpoints.close)
         files = file_checksums(program)
         stored = None if overwrite else self._find_stored(program, files)
-        job = self.job = settle(job, stored)
+        fork = open_fork(program, files) if job.fork and not stored else None
+        job = self.job = settle(job, fork.progress if fork else stored)
         self.program = replace(program, job=job)
 
         algorithm = program.algorithm.build()
@@ -79,7 +83,9 @@ class Run:
         self.also_needed: Callable[[], list[Path]] = list
         self.monitor = Monitor(job, self.pipeline.private)
         self._best = BestModel(folder.best, folder.checkpoints / "best")
-        _check_schedules(job, stored)
+        _check_schedules(job, fork.progress if fork else stored)
+        if fork:
+            stored = self._begin_fork(fork, files)
         if (weighting := self.pipeline.weighting).metric and not weighting.mode:
             say_guess(weighting.metric, "server.weighting.mode")
         if stored:
@@ -134,6 +140,26 @@ class Run:
             self.progress.name = self.folder.new_name()
         self.model.store()
         write_file(self.folder.metrics, [])
+
+    def _begin_fork(self, fork: Fork, files: dict[str, int]) -> Progress | None:
+        """The checkpoint comes last. So a fork that is refused or cut short is made anew by the next attempt."""
+        folder, server, job = self.folder, self.server, self.job
+        folder.clear(keep_privacy=False, name=folder.run_name())
+        copied = fork.copy_files(job, self.pipeline, name := folder.new_name())
+        self.model.restore()
+        tensors = fork.tensors(job)
+        if fork.changes_algorithm:  # it starts on the checkpoint's model, and adds its own state to that
+            self.model.get().load({role: tensors[key] for role in SEGMENTS if (key := f"state/{role}") in tensors})
+            seed_all(derive(job.seed, "server", 0))
+            with user_code("the algorithm's start()"):
+                self.pipeline.algorithm.start(server)
+                server._separate()
+            tensors = server.snapshot() | tensors
+        with user_code("the algorithm's uploads()"):
+            check_model(self.pipeline, server.model)
+        self.states.roll_back(fork.round, fork.digest)
+        self.checkpoints.save(fork.announce(job, files, name), tensors, copied, wait=True)
+        return self.checkpoints.find()
 
     def _resume(self, stored: Progress) -> None:
         self.model.restore()
@@ -250,6 +276,14 @@ class Run:
         return summary
 
 
+def open_fork(program: Program, files: dict[str, int]) -> Fork:
+    """Raises unless the job can go on from the checkpoint that it names. Changes nothing."""
+    fork = Fork(program.job)
+    job = settle(program.job, fork.progress).replace({"fork": None})
+    fork.check(program, changes(fork.progress, program, job, files))
+    return fork
+
+
 def settle(job: Job, stored: Progress | None) -> Job:
     """Fill in what is derived from `rounds`. It is fixed at the first start."""
     derived = [
@@ -258,7 +292,8 @@ def settle(job: Job, stored: Progress | None) -> Job:
     if job.privacy and job.privacy.noise is None:
         derived.append("privacy.rounds")
     given, earlier = flatten(job.plain()), flatten(stored.job) if stored else {}
-    return job.replace({key: earlier.get(key) or max(1, job.rounds) for key in derived if given[key] is None})
+    origin = {"fork": stored.job.get("fork")} if stored and not job.fork else {}
+    return job.replace({key: earlier.get(key) or max(1, job.rounds) for key in derived if given[key] is None} | origin)
 
 
 def _check_schedules(job: Job, stored: Progress | None) -> None:
@@ -307,6 +342,8 @@ def changes(stored: Progress, program: Program, job: Job, files: dict[str, int])
     same_place = stored.job["init"] == job.plain()["init"]
     if not same_place and ("init" not in files or files["init"] != stored.files.get("init")):
         found.append(f"init was {stored.job['init']} and is now {job.init}")
+    if job.fork and (fork := job.plain()["fork"]) != stored.job.get("fork"):
+        found.append(f"fork was {stored.job.get('fork')} and is now {fork}")
     return found
 
 

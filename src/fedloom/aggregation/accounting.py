@@ -79,6 +79,12 @@ class Ledger:
     def covers(self, round: int, digest: str | None = None) -> bool:
         return round in self._rounds and (digest is None or digest in self._digests)
 
+    def until(self, last: int) -> str:
+        """The lines of the rounds up to this one."""
+        rounds = {str(round) for round in self._rounds if round <= last}
+        lines = self._path.read_text(errors="replace").splitlines()
+        return "\n".join(line for line in lines if line.partition(" ")[0] in rounds)
+
     def spent(self, delta: float) -> float:
         return epsilon(Counter(self._rounds.values()), delta)
 

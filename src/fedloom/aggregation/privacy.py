@@ -21,9 +21,9 @@ from fedloom.system.files import write_file
 
 _SECRET_BYTES = 32
 #: The sampling rate, the noise and the expected cohort, fixed in round 1.
-_TERMS = "privacy-terms"
+TERMS = "privacy-terms"
 #: A mark of the secret, and the budget spent: by these a checkpoint shows that its secret or ledger has changed.
-_SEAL = "privacy-seal"
+SEAL = "privacy-seal"
 
 
 class NoisyMean(Aggregator):
@@ -76,11 +76,18 @@ class NoisyMean(Aggregator):
             write_file(path, [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
         self._secret = path.read_bytes() if path.exists() else b""
         whole = len(self._secret) == _SECRET_BYTES and all(map(self._ledger.covers, range(1, rounds_done + 1)))
-        if whole and _SEAL in state:
-            (mark, spent), (mark_then, spent_then) = self._seal().tolist(), state[_SEAL].tolist()
+        if whole and SEAL in state:
+            (mark, spent), (mark_then, spent_then) = self._seal().tolist(), state[SEAL].tolist()
             whole = mark == mark_then and spent >= spent_then * (1 - 1e-9)
         if not whole:
             raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
+
+    def hand_over(self, folder: Path, fork: Path, round: int, state: Tensors) -> None:
+        """Give a fork what was spent up to its round, and a secret of its own: it must share no sample and no noise."""
+        self.open(folder, fork, round, state)
+        (fork / "privacy").mkdir(mode=0o700)
+        write_file(fork / "privacy" / "secret", [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
+        write_file(fork / "privacy" / "ledger", [self._ledger.until(round).encode()])
 
     def _key(self, *purpose: object) -> bytes:
         return key_for(self._secret, *purpose)
@@ -91,14 +98,14 @@ class NoisyMean(Aggregator):
 
     def _terms(self, server: Server) -> tuple[accounting.Terms, float]:
         """The run's terms, and its expected cohort."""
-        if _TERMS not in server.state:
+        if TERMS not in server.state:
             settings, wanted, clients = self._settings, self.job.clients_per_round, len(server.clients)
             rate = wanted / clients if isinstance(wanted, int) else wanted
             noise = settings.noise or accounting.noise_for(
                 settings.epsilon or 0, rate, settings.delta, settings.rounds or 1
             )
-            server.state[_TERMS] = torch.tensor([rate, noise, rate * clients], dtype=torch.float64)
-        rate, noise, expected = server.state[_TERMS].tolist()
+            server.state[TERMS] = torch.tensor([rate, noise, rate * clients], dtype=torch.float64)
+        rate, noise, expected = server.state[TERMS].tolist()
         return accounting.Terms(rate, noise), expected
 
     def _affords(self, server: Server, round: int, mark: str | None = None) -> bool:
@@ -138,8 +145,8 @@ class NoisyMean(Aggregator):
         if not self._ledger.covers(server.round, mark):
             self._ledger.record(server.round, terms, mark)
         add_noise(total, terms.noise * self._settings.clip, key)
-        server.state[_SEAL] = self._seal()
-        server.log |= {"epsilon": server.state[_SEAL][1].item(), "noise": terms.noise}
+        server.state[SEAL] = self._seal()
+        server.log |= {"epsilon": server.state[SEAL][1].item(), "noise": terms.noise}
         return {"parameters": total.div_(expected)} | _unchanged(server.state)
 
 

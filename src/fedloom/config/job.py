@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from fedloom.config.fork import ForkPoint
 from fedloom.config.run import (
     CheckpointSettings,
     ClusterSettings,
@@ -42,6 +43,8 @@ class Job(Section):
     """Decides the initial model, the cohorts, the batches and every other random choice."""
     init: Path | None = None
     """A run folder or a safetensors file to start from."""
+    fork: ForkPoint | None = None
+    """Another run's checkpoint to go on from, with all its state. `RUN@ROUND` is short for its two keys."""
     clients_per_round: Annotated[int | float, BeforeValidator(_count_or_fraction)] = 1.0
     """An integer is a count, and a float a fraction: 1 is one client, and 1.0 is everyone."""
     algorithm: Named = Named(name="fedavg")
@@ -113,6 +116,7 @@ FREE_KEYS = (
     *(
         "rounds",
         "out",
+        "fork",
         "eval",
         "stop",
         "round",

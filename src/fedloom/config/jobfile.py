@@ -19,6 +19,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 _PATH_KEYS: tuple[str, ...] = (
     "out",
     "init",
+    "fork.run",
     "cluster.site_dir",
     "cluster.tls.ca",
     "cluster.tls.cert",

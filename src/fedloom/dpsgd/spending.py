@@ -8,7 +8,7 @@ from fedloom.config.job import Job
 from fedloom.dpsgd import accountant
 from fedloom.model.tensors import Tensors
 
-_EPSILON, _EXHAUSTED = "example-epsilon", "example-budget-spent"
+_EPSILON, EXHAUSTED = "example-epsilon", "example-budget-spent"
 
 
 def expected_batch(job: Job, examples: int) -> int:
@@ -30,9 +30,9 @@ def note(state: Tensors, line: dict[str, Any]) -> None:
     """The line comes with what its own cohort has said, and leaves with the largest ε so far."""
     line["epsilon"] = max(line["epsilon"], float(state.get(_EPSILON, 0)))
     state[_EPSILON] = torch.tensor(line["epsilon"], dtype=torch.float64)
-    state[_EXHAUSTED] = torch.tensor(line.pop("budget_spent"))
+    state[EXHAUSTED] = torch.tensor(line.pop("budget_spent"))
 
 
 def exhausted(state: Tensors) -> bool:
     """Whether some client could not pay for another round. `state` is the server's."""
-    return bool(state.get(_EXHAUSTED, False))
+    return bool(state.get(EXHAUSTED, False))

@@ -25,7 +25,7 @@ _ENCODING, _UTF8 = re.compile(r"coding[:=][ \t]*([-\w.]+)"), ("utf-8", "utf8", "
 #: Keys that may change under an approval. Any other needs a new one, and so does a key that is added later.
 _FREE = (
     *("out", "init", "stop", "checkpoint", "log", "round.timeout", "round.min_clients", "cluster.workers"),
-    *("simulate", "asynchronous.replay"),
+    *("simulate", "asynchronous.replay", "fork"),
     *(f"cluster.{key}" for key in WORKER_KEYS),
 )
 

@@ -11,7 +11,7 @@ task:
 rounds: 12
 client:
   optimizer: {name: adamw, lr: 2e-3, betas: [0.9, 0.95], weight_decay: 0.1}
-  steps: 100
+  steps: 50
   batch_size: 4
   clip: 1.0
   state: keep                          # AdamW's moments last from round to round,

@@ -10,7 +10,7 @@ from functools import partial
 from fedloom.launch.load import load_program
 from fedloom.launch.torchrun import TorchrunWorld
 from fedloom.program import Program
-from fedloom.system.processes import handling
+from fedloom.system.processes import handling, reuse_large_blocks
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
@@ -67,6 +67,7 @@ def run_worker(
 
     `locate` gives the master's address and token, and is asked before each attempt to connect.
     """
+    reuse_large_blocks()
     leaving = threading.Event()
 
     def leave(_: signal.Signals) -> None:

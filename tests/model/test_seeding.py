@@ -1,7 +1,8 @@
 import hashlib
 from collections import Counter
+from itertools import islice
 
-from fedloom.model.seeding import derive, sample
+from fedloom.model.seeding import derive, sample, series
 
 
 def test_seeds_are_pinned_and_identities_do_not_run_together():
@@ -15,3 +16,7 @@ def test_samples_are_pinned_uniform_and_cheap():
     counts = Counter(tuple(sample("abcd", 2, seed)) for seed in range(6000))
     assert len(counts) == 6
     assert all(900 < count < 1100 for count in counts.values())
+
+
+def test_a_series_has_the_derived_seeds():
+    assert list(islice(series(7, "load"), 12)) == [derive(7, "load", number) for number in range(12)]

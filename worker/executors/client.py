@@ -23,7 +23,7 @@ from fedloom.model.advice import advise
 from fedloom.model.devices import autocast
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Draw, Loader
-from fedloom.model.seeding import derive, permutation, seed_all
+from fedloom.model.seeding import derive, permutation, seed_all, series
 from fedloom.model.streams import Streams, seeded, streams_in_passes
 from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task, overrides
@@ -77,12 +77,18 @@ class Plan:
             )
         return order
 
-    def draws(self) -> Iterator[Draw]:
+    def _batches(self, convert: Callable[[Tensor], Any]) -> Iterator[Any]:
         first_pass, skipped = divmod(self._first, self._per_pass)
-        orders = map(self._order, count(first_pass))
+        orders = map(convert, map(self._order, count(first_pass)))
         batches = (order[at : at + self._size] for order in orders for at in range(0, self._length, self._size))
-        for index, indices in enumerate(islice(batches, skipped, skipped + self.end - self._first)):
-            yield indices, derive(self.seed, "load", index)
+        return islice(batches, skipped, skipped + self.end - self._first)
+
+    def draws(self) -> Iterator[Draw]:
+        return zip(self._batches(lambda order: order), series(self.seed, "load"), strict=False)
+
+    def indices(self, offset: int) -> Iterator[Any]:
+        """Those of `draws`, plus `offset`, as numpy arrays, which are quicker to cut."""
+        return self._batches(lambda order: order.numpy() + offset)
 
     def has_single(self) -> bool:
         """Whether some batch may hold just one example."""
@@ -155,7 +161,7 @@ class LocalClient:
         self._plan, self._tick = plan, tick
         #: The last step whose gradients have been clipped.
         self.clipped_at = -1
-        #: The metrics of the task's own loop, if it has one.
+        #: The metrics of steps that it did not take itself: in the task's own loop, or in lockstep.
         self.reported: Totals | None = None
         self._loss, self._meter = Loss(resident.task), Meter(resident.metrics)
         #: The current batch's readings. None until its first pass.
@@ -190,6 +196,11 @@ class LocalClient:
                 yield batch
                 self._keep_readings()
                 self._tick(self)
+
+    def stepped_to(self, steps: int) -> None:
+        """Report steps that were taken for it."""
+        self.steps = steps
+        self._tick(self)
 
     def _keep_readings(self) -> None:
         for reading in self._readings or ():

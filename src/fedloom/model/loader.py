@@ -103,19 +103,24 @@ class Loader:
         self._may_slice = not overrides(task, "collate")
         self._streams = {} if self._may_slice else streams_of({"task": task})
 
+    def slices(self, dataset: Dataset) -> bool:
+        """Whether a batch is just some rows of each of the data set's `tensors`."""
+        return self._may_slice and type(dataset) is TensorDataset
+
     def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Any, None, None]:
         """A `Loaded` for each draw. Closing it ends its processes."""
+        if self.slices(dataset):
+            return self._sliced(dataset.tensors, draws)  # type: ignore[attr-defined]
+        return self._collated(dataset, draws)
+
+    def _sliced(self, tensors: Iterable[Tensor], draws: Iterable[Draw]) -> Generator[Any, None, None]:
+        for indices, _ in draws:
+            batch = [one.index_select(0, indices if one.is_cpu else indices.to(one.device)) for one in tensors]
+            yield Loaded(to_device(batch, self._device), indices.numel())
+
+    def _collated(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Any, None, None]:
         draws, sizes = tee(draws)
-        batches: Generator[Any, None, None]
-        if self._may_slice and type(dataset) is TensorDataset:
-            batches = (
-                [
-                    tensor.index_select(0, indices if tensor.is_cpu else indices.to(tensor.device))
-                    for tensor in dataset.tensors
-                ]
-                for indices, _ in draws
-            )
-        elif self._processes:
+        if self._processes:
             batches = self._from_processes(dataset, draws)
         else:
             source = _Batches(self._task, dataset, self._streams)

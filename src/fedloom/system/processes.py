@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 _PR_SET_PDEATHSIG = 1
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def die_with_parent(parent: int) -> None:
@@ -41,6 +41,13 @@ def share_one_heap() -> None:
     """Have threads that start from now on reuse each other's freed memory. glibc would give each a heap of its own."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def reuse_large_blocks() -> None:
+    """Keep freed blocks of up to 128 MiB for the next step's gradients. glibc would return them to the kernel, and
+    faulting their pages in again takes as long as the product that fills them."""
+    if platform.libc_ver()[0] == "glibc" and ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 20):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 #: What `call_in_main_thread` has sent and the main thread has yet to call. By default SIGURG does nothing.

@@ -32,8 +32,8 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
+from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.private import open_executor
 from fedloom.worker.executors.serial import POSITION, Executor
 
 #: Clients may be made lazily, so only this many are measured.

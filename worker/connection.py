@@ -28,7 +28,7 @@ from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
-from fedloom.worker.executors import private
+from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor
 from fedloom.worker.job import check_transport
@@ -58,7 +58,7 @@ class Worker:
         index: int = 0,
         local_index: int = 0,
         name: str | None = None,
-        open_executor: Callable[[Program, str, int, torch.device], Executor] = private.open_executor,
+        open_executor: Callable[[Program, str, int, torch.device], Executor] = open_executor,
         on_join: Callable[[], None] = lambda: None,
         party: Party | None = None,
     ) -> None:

@@ -19,14 +19,11 @@ from fedloom.errors import UnskippableError
 from fedloom.model.loader import Loader
 from fedloom.model.noise import digest, key_for, pieces_of
 from fedloom.model.tensors import Tensors, memory_of, prefixed, tensors_in
-from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import overrides
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.private_client import PrivateClient
 from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
-from fedloom.worker.job import ServedJob
-from fedloom.worker.states import site_dir
 
 #: In a client's stored state: the mark of its last release. By it, a site notices that its ledger is not the run's.
 _AFTER = "privacy-mark"
@@ -146,11 +143,3 @@ class PrivateExecutor(Executor):
 
 def _mark(base: bytes, attempt: int) -> str:
     return key_for(base, "mark", attempt).hex()[:32]
-
-
-def open_executor(own: Program, settings: str, index: int, device: torch.device) -> Executor:
-    """The one that the master's job needs."""
-    served = ServedJob(own, settings, index)
-    if not served.job.protects_examples():
-        return Executor(served, device)
-    return PrivateExecutor(served, device, folder=site_dir(own.job, index) / "privacy", task=own.task.portable())

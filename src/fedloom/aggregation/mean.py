@@ -14,6 +14,8 @@ from fedloom.model.tensors import Recycler, Tensors
 
 #: Values that `merge` takes at once on a CPU, so that they stay in its cache.
 _CACHED = 1 << 16
+#: Values that `add_difference` takes at once. With fewer, the calls cost more than the cache saves.
+_FUSED = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -82,3 +84,17 @@ class Fold:
                 self.tensors[name].lerp_(tensor, weight / self._weight)
             else:
                 merge(self._uploads[name], self.tensors[name], tensor, 1)
+
+    def add_difference(self, name: str, start: Tensor, end: Tensor, weight: Weight) -> None:
+        """Add `start - end` to a mean, and set `end` to `start`. Each slice is read from memory once."""
+        self._weight += weight
+        if first := name not in self.tensors:
+            self.tensors[name] = self._memory.empty(name, start.shape, start.dtype, start.device)
+        tensors = (self.tensors[name], start, end)
+        slices = zip(*(tensor.split(_FUSED) for tensor in tensors), strict=True) if len(start) > _FUSED else [tensors]
+        for mean, old, new in slices:
+            if first:
+                torch.sub(old, new, out=mean)
+            else:
+                mean.lerp_(torch.sub(old, new, out=new), weight / self._weight)
+            new.copy_(old)

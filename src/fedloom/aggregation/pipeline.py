@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
@@ -146,9 +148,8 @@ class Pipeline:
         self.parts: list[Part] = [aggregator, *stages]
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
-        self.group_size = (
-            1 if self.needs(Need.SINGLE_DELTAS) or self.needs(Need.GROUPS_OF_ONE) else job.cluster.group_size
-        )
+        wanted = job.cluster.group_size
+        self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) or self.needs(Need.GROUPS_OF_ONE) else wanted
         #: Whether clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
         #: Whether each client has a model of its own, and whether one is evaluated.
@@ -225,6 +226,20 @@ class GroupSum:
         if self._fold is not None:
             self._fold.add(reduced, self._pipeline.weight(client))
         self._tensors |= reduced if self._fold is None else self._fold.tensors
+        self._clients.append(client.id)
+
+    def add_mean(self, clients: Sequence[ClientResult], delta: Tensor) -> None:
+        """For several clients that upload a delta alone: their weighted mean."""
+        assert self._fold is not None
+        self._fold.add({"parameters": delta}, self._pipeline.group_weight(clients))
+        self._tensors |= self._fold.tensors
+        self._clients += [client.id for client in clients]
+
+    def add_difference(self, client: ClientResult, start: Tensor, end: Tensor) -> None:
+        """For one of several clients that upload a delta alone. `end` becomes `start`."""
+        assert self._fold is not None
+        self._fold.add_difference("parameters", start, end, self._pipeline.weight(client))
+        self._tensors |= self._fold.tensors
         self._clients.append(client.id)
 
     def encode(self) -> Tensors:

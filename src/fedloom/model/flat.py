@@ -151,10 +151,15 @@ class FlatModel:
         if not all(part.training == mode and type(part).train is nn.Module.train for part in self.module.modules()):
             self.module.train(mode)
 
-    def changes(self, start: Mapping[str, Tensor]) -> Tensors:
-        """What a client uploads for each segment, given the weights that it loaded."""
+    def checked_runs(self) -> list[Tensor]:
+        """The buffers of `runs` after training, which must have changed nothing that cannot be averaged."""
         self._side_effects.check()
         self._bind()
+        return [buffer for _, buffer in self.runs]
+
+    def changes(self, start: Mapping[str, Tensor]) -> Tensors:
+        """What a client uploads for each segment, given the weights that it loaded."""
+        self.checked_runs()
         delta = self._memory.empty("delta", start["parameters"].shape, start["parameters"].dtype, self.device)
         for place, buffer in self.runs:
             loaded = start["parameters"][place]

@@ -1,0 +1,17 @@
+"""Which executor a worker of one process uses."""
+
+import torch
+
+from fedloom.program import Program
+from fedloom.worker.executors.fused import FusedExecutor
+from fedloom.worker.executors.private import PrivateExecutor
+from fedloom.worker.executors.serial import Executor
+from fedloom.worker.job import ServedJob
+from fedloom.worker.states import site_dir
+
+
+def open_executor(own: Program, settings: str, index: int, device: torch.device) -> Executor:
+    served = ServedJob(own, settings, index)
+    if served.job.protects_examples():
+        return PrivateExecutor(served, device, folder=site_dir(own.job, index) / "privacy", task=own.task.portable())
+    return FusedExecutor(served, device)

@@ -34,6 +34,7 @@ from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
+from fedloom.worker.executors.lockstep.hint import hint
 from fedloom.worker.executors.serial import POSITION, Executor
 
 #: Clients may be made lazily, so only this many are measured.
@@ -190,3 +191,6 @@ def _check(program: Program, site: str) -> Iterator[str]:
     else:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     yield f"a round:   {_round_text(job, executor, pipeline, master.state_bytes)}"
+    with user_code("trying client.lockstep"):
+        if said := hint(executor, pipeline, list(sizes.values())):
+            yield f"lockstep:  {said}"

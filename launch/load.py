@@ -24,6 +24,7 @@ from fedloom.model.devices import parse_device
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
 from fedloom.task import Task
+from fedloom.worker.executors.lockstep.limits import check_lockstep
 from fedloom.worker.executors.own_loop import check_own_loop
 
 T = TypeVar("T")
@@ -158,4 +159,5 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
         check_job(job, built := algorithm.build())
     check_own_loop(job, task.cls, built)
     check_generate(job, task.cls)
+    check_lockstep(job, task.cls, built)
     return Program(job, task, algorithm, found.given, found.overridden)

@@ -64,7 +64,7 @@ class Evaluation:
     def _groups(
         self, chosen: Mapping[Site, Sequence[str]], overdue: Mapping[str, int]
     ) -> list[tuple[Site, Sequence[str]]]:
-        return cut_apart(chosen, overdue)
+        return cut_apart(chosen, overdue, self._run.pipeline.group_size if self._run.job.client.lockstep else None)
 
     def _collect(self, dispatcher: Dispatcher, request: Request) -> list[Work]:
         """Gives the work that came too late."""

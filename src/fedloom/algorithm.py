@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -188,6 +188,15 @@ class Upload:
             raise InputError(f"an Upload's reduce is {self.reduce!r}. Choose from: mean, sum, max, each.")
 
 
+class Correction(NamedTuple):
+    """What an algorithm adds to each of a client's gradients: `pull`·(local − global) + `shift`. Tensors are flat."""
+
+    pull: float = 0.0
+    shift: Tensor | None = None
+    #: Gets the sum of the gradients as they were before.
+    sums: Tensor | None = None
+
+
 class Algorithm:
     """Override what differs from FedAvg. The constructor gets the job's `algorithm.*` keys.
 
@@ -287,6 +296,13 @@ class Algorithm:
     def extra_loss(self, client: Client, batch: Any, output: Any) -> Tensor | float:
         """A mean to add to the task's loss. `batch` is as the task's `forward` got it, and `output` as that gave it."""
         return 0.0
+
+    def _correction(self, client: Client) -> Correction:
+        """All that this class's `train`, `step` and `gradient` do to a step. `client.lockstep` asks in their place."""
+        return Correction()
+
+    def _corrected(self, client: Client, correction: Correction) -> None:
+        """What this class's `train` does after the last step."""
 
     def upload(self, client: Client) -> Tensors:
         """What the trained client sends. Under "parameters" is its delta: global minus local."""

@@ -15,6 +15,7 @@ from fedloom.federation.policy import Refusal
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
 from fedloom.protos import control_pb2 as pb
+from fedloom.worker.executors.lockstep.executor import LockstepExecutor
 from support.federation import TABLE, audit, configure, offered, write_table
 from support.jobs import merged
 from support.site_master import Heard, Master
@@ -193,6 +194,17 @@ def test_no_shard_of_the_test_data_and_no_step_has_figures_of_its_own(site):
     assert [totals.count for *_, totals in answers] == [20] + 15 * [0]
     assert [report.client for report in answers[0][0].clients] == ["va/other"]
     assert not any(message.HasField("progress") for message in master.said)
+
+
+def test_lockstep_at_a_site_uploads_the_same_and_says_no_more(site):
+    task, uploads = {"partition": {"name": "iid", "clients": 3}}, []
+    for lockstep in (False, True):
+        job = offered(site, TABLE, task=task, client={"lockstep": lockstep, "batch_size": 10})
+        with Master(job, {"log": {"every": 1}}) as master:
+            uploads.append(master.admit().ask()[1])
+        assert isinstance(master._worker._executor, LockstepExecutor) == lockstep
+        assert not any(message.HasField("progress") for message in master.said)
+    torch.testing.assert_close(*uploads)
 
 
 def test_no_cell_host_or_path_is_in_what_a_site_says_of_itself(site):

@@ -37,6 +37,24 @@ def test_buffers_and_wrappers():
     assert [issubclass(kind, torch_private.BatchNorm) for kind in kinds] == [True, True, True, False]
 
 
+def test_the_rows_behind_vmap():
+    rows, layer = torch.arange(6.0).view(2, 3), nn.Linear(1, 1, bias=False)
+    assert torch_private.own_parameters(layer) == {"weight": layer.weight, "bias": None}
+    assert torch_private.transform_level() is None and torch_private.behind(rows) is rows
+
+    def doubled(column):
+        level = torch_private.transform_level()
+        assert torch_private.behind(column).numel() == 6 and torch_private.rows_of(rows, level) is None
+        assert torch.equal(torch_private.rows_of(column, level), rows.T)
+        with torch_private.outside_transform():
+            assert torch_private.transform_level() is None
+        return torch_private.as_batched(2 * rows, 1, level)
+
+    assert torch.equal(torch.vmap(doubled, in_dims=1)(rows), 2 * rows.T)
+    torch_private.copy_each_to([rows[0]], [rows[1]])
+    assert rows.tolist() == [[3, 4, 5]] * 2
+
+
 def test_tensors():
     tensor = torch.ones(2)
     before = torch_private.version(tensor)

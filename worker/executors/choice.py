@@ -4,6 +4,7 @@ import torch
 
 from fedloom.program import Program
 from fedloom.worker.executors.fused import FusedExecutor
+from fedloom.worker.executors.lockstep.executor import LockstepExecutor
 from fedloom.worker.executors.private import PrivateExecutor
 from fedloom.worker.executors.serial import Executor
 from fedloom.worker.job import ServedJob
@@ -14,4 +15,4 @@ def open_executor(own: Program, settings: str, index: int, device: torch.device)
     served = ServedJob(own, settings, index)
     if served.job.protects_examples():
         return PrivateExecutor(served, device, folder=site_dir(own.job, index) / "privacy", task=own.task.portable())
-    return FusedExecutor(served, device)
+    return (LockstepExecutor if served.job.client.lockstep else FusedExecutor)(served, device)

@@ -185,9 +185,12 @@ class Executor:
             else:
                 algorithm.train(client)
             optimizer = self._optimizer_state.export(client)
-            upload = {name: tensor.detach() for name, tensor in algorithm.upload(client).items()}
-        _check_conduct(algorithm, client, versions)
+            upload = self._upload(client)
+        check_conduct(algorithm, client, versions)
         return self._trained(client, plan, upload, optimizer, master)
+
+    def _upload(self, client: LocalClient) -> Tensors:
+        return {name: tensor.detach() for name, tensor in self.algorithm.upload(client).items()}
 
     def _trained(self, client: LocalClient, plan: Plan, upload: Tensors, optimizer: Tensors, master: Master) -> Trained:
         """The resident model must hold the client's trained weights."""
@@ -211,13 +214,16 @@ class Executor:
         if not (finite and all(map(is_finite, (*upload.values(), *state.values())))):
             report.outcome = _Report.NOT_FINITE
             return None
-        report.examples, report.steps, report.score = client.examples, client.steps, trained.score
-        # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
-        report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else {}))
         if pipeline.keeps_client_state:
             master.store(client.id, state)
-        group.add(ClientResult(client.id, client.examples, client.steps, score=trained.score), upload)
+        group.add(self._report(client, totals, report, trained.score), upload)
         return totals
+
+    def _report(self, client: LocalClient, totals: Totals, report: _Report, score: float = 0.0) -> ClientResult:
+        report.examples, report.steps, report.score = client.examples, client.steps, score
+        # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
+        report.metrics.update(totals.values(self.served.metrics if self.job.eval.per_client else {}))
+        return ClientResult(client.id, client.examples, client.steps, score=score)
 
     def _score(self, client: str, master: Master) -> float:
         """The weighting metric of the model that the client just trained, on its own validation data."""
@@ -281,7 +287,7 @@ class Executor:
         return lasting or (self.pipeline.private and torch_private.is_out_of_memory(error))
 
 
-def _check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str, int]) -> None:
+def check_conduct(algorithm: Algorithm, client: LocalClient, versions: dict[str, int]) -> None:
     """Refuse what would be lost, or would reach the worker's next client. `versions` are the message's."""
     if client.state and not algorithm.keeps_client_state:
         raise UnskippableError(

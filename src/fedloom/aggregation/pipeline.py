@@ -23,6 +23,8 @@ from fedloom.model.seeding import derive
 from fedloom.model.tensors import Recycler, Tensors, is_finite, payload, under
 
 Uploads = dict[str, Upload]
+#: The default size of a group under `client.lockstep`.
+LOCKSTEP_GROUP = 64
 #: A worker holds a span's sum beside a group's. Past this size, its device may have no room for that.
 _LARGEST_SPAN_SUM = 1 << 30
 
@@ -148,7 +150,7 @@ class Pipeline:
         self.parts: list[Part] = [aggregator, *stages]
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
-        wanted = job.cluster.group_size
+        wanted = job.cluster.group_size or (LOCKSTEP_GROUP if job.client.lockstep else None)
         self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) or self.needs(Need.GROUPS_OF_ONE) else wanted
         #: Whether clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))

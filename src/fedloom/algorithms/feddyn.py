@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import Tensor
 
-from fedloom.algorithm import Client, Server, Updates
+from fedloom.algorithm import Client, Correction, Server, Updates
 from fedloom.algorithms.corrected import Corrected
 from fedloom.algorithms.fedprox import pull
 from fedloom.config.job import Job
@@ -38,6 +38,9 @@ class FedDyn(Corrected):
             elif correction.any():  # unused in this round, but not in an earlier one
                 parameter.grad = correction.to(parameter.dtype).neg()
         return loss
+
+    def _correction(self, client: Client) -> Correction:
+        return Correction(self.alpha, -self._own(client))
 
     def upload(self, client: Client) -> Tensors:
         changes = super().upload(client)

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedloom.algorithm import Algorithm, Client
+from fedloom.algorithm import Algorithm, Client, Correction
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 
@@ -26,6 +26,9 @@ class FedProx(Algorithm):
         loss = super().gradient(client, batch)
         pull(client, self.mu)
         return loss
+
+    def _correction(self, client: Client) -> Correction:
+        return Correction(self.mu)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedloom.algorithm import Client, Server, Updates, Upload
+from fedloom.algorithm import Client, Correction, Server, Updates, Upload
 from fedloom.algorithms.corrected import Corrected
 from fedloom.model.tensors import Tensors
 
@@ -25,14 +25,21 @@ class Scaffold(Corrected):
         server.state[self._sum] += updates["variates"]
 
     def train(self, client: Client) -> None:
-        own = self._own(client)
-        gradients = torch.zeros_like(own)
-        client.scratch["sums"] = self.layout.split(gradients)
-        client.scratch["corrections"] = self.layout.split(client.message["variate"] - own)
+        correction: Any = self._correction(client)
+        client.scratch["sums"] = self.layout.split(correction.sums)
+        client.scratch["corrections"] = self.layout.split(correction.shift)
         super().train(client)
+        self._corrected(client, correction)
+
+    def _correction(self, client: Client) -> Correction:
+        own = self._own(client)
+        return Correction(shift=client.message["variate"] - own, sums=torch.zeros_like(own))
+
+    def _corrected(self, client: Client, correction: Correction) -> None:
+        assert correction.sums is not None
         # The mean raw gradient. The paper's formula from the delta equals it for plain SGD alone.
-        client.state["variate"] = gradients.div_(client.steps)
-        client.scratch["change"] = gradients - own
+        own, client.state["variate"] = client.state["variate"], correction.sums.div_(client.steps)
+        client.scratch["change"] = correction.sums - own
 
     def gradient(self, client: Client, batch: Any) -> Tensor:
         loss = super().gradient(client, batch)

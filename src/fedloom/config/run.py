@@ -127,7 +127,8 @@ class ClusterSettings(Section):
     `grpc` across firewalls or with TLS. A model of up to 64 KiB travels inside the control messages."""
     group_size: Count | None = None
     """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups, of
-    which a worker uploads several as one. The result's last bits depend on it."""
+    which a worker uploads several as one, or with `client.lockstep` into groups of up to 64. The result's last bits
+    depend on it."""
     loader_workers: Index = 0
     """Processes that load batches for each worker."""
     parallel: Literal["fsdp", "tensor"] | None = None

@@ -1,10 +1,11 @@
 """Evaluation in fixed shards with ordered sums: the same numbers on the master and on any workers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import Dataset
@@ -12,16 +13,29 @@ from torch.utils.data import Dataset
 from fedloom.config.job import Job
 from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Meter, Totals, metrics_of
+from fedloom.evaluation.together import Together
 from fedloom.model.advice import advise
+from fedloom.model.batched import UnbatchableError, signature, stacked
 from fedloom.model.devices import autocast
 from fedloom.model.flat import FlatModel
-from fedloom.model.loader import Loader, size_of
+from fedloom.model.loader import Loaded, Loader, size_of
 from fedloom.model.seeding import derive, sample, seed_all
 from fedloom.model.streams import seeded, streams_in_passes
+from fedloom.model.torch_private import is_out_of_memory
 from fedloom.task import Task
 
 TEST_SHARDS = 16
+_MAX_WAITING = 128
 Tick = Callable[[], object]
+
+
+class _Small(NamedTuple):
+    """Under `client.lockstep`, a client whose data is one short batch, and that waits for others like it."""
+
+    dataset: Dataset
+    seed: int
+    loaded: Loaded
+    totals: Totals
 
 
 @dataclass
@@ -86,26 +100,75 @@ class Evaluator:
         """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
         return self._score("validation", [client], lambda _: self._task.validation_data(key), tick)
 
+    def validate_all(self, clients: Sequence[str], key_of: Callable[[str], Any], tick: Tick) -> Scores:
+        return self._score("validation", clients, lambda client: self._task.validation_data(key_of(client)), tick)
+
     def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None], tick: Tick) -> Scores:
-        scores = Scores()
+        size, batching = self._job.eval.batch_size, self._job.client.lockstep and len(clients) > 1
+        found: dict[str, Totals] = {}
+        waiting: list[_Small] = []
         for client in clients:
             seed = derive(self._job.seed, kind, client)
             # The seed of a client's training data, so that a split made on first use is one split.
             seed_all(derive(self._job.seed, "data", client) if kind == "validation" else seed)
             if (dataset := data_of(client)) is None:
                 continue
-            starts = range(0, size_of(dataset, f"the {kind} data of {client!r}"), self._job.eval.batch_size)
-            totals = self._measure(dataset, seed, starts, tick)
+            examples = size_of(dataset, f"the {kind} data of {client!r}")
+            if batching and 0 < examples <= size // 2:
+                (loaded,) = self._loader.load(dataset, [(torch.arange(examples), derive(seed, "load", 0))])
+                waiting.append(_Small(dataset, seed, loaded, found.setdefault(client, Totals())))
+            else:
+                found[client] = self._measure(dataset, seed, range(0, examples, size), tick)
+            if len(waiting) == _MAX_WAITING:
+                self._measure_small(waiting, tick)
+                waiting = []
+        self._measure_small(waiting, tick)
+        scores = Scores()
+        for client, totals in found.items():
             scores.totals.add(totals)
             if self._job.eval.per_client and totals.count:
                 scores.by_client[client] = totals.values(self._metrics)
         return scores
 
+    def _measure_small(self, clients: list[_Small], tick: Tick) -> None:
+        """Clients whose batches have one shape share a pass, of up to `eval.batch_size` examples."""
+        alike: dict[object, list[_Small]] = defaultdict(list)
+        for client in clients:
+            try:
+                alike[client.loaded.examples, signature(client.loaded.batch)].append(client)
+            except UnbatchableError:
+                alike[id(client)].append(client)
+        for same in alike.values():
+            width = self._job.eval.batch_size // same[0].loaded.examples
+            for part in (same[at : at + width] for at in range(0, len(same), width)):
+                tick()
+                try:
+                    found = self._measure_together(part)
+                except Exception as error:  # One by one, they show whether a client is at fault.
+                    if is_out_of_memory(error):
+                        raise
+                    found = [self._measure(client.dataset, client.seed, [0], tick) for client in part]
+                for client, totals in zip(part, found, strict=True):
+                    client.totals.add(totals)
+
+    @torch.no_grad()
+    def _measure_together(self, clients: list[_Small]) -> list[Totals]:
+        model, first, found = self._model, clients[0], [Totals() for _ in clients]
+        model.reset()
+        model.set_training(False)
+        buffers = list(model.module.buffers())  # Each client gets copies, since a pass may write them.
+        batch, copies = stacked([(client.loaded.batch, buffers) for client in clients])
+        with seeded(self._streams, derive(first.seed, 0)):
+            seed_all(derive(first.seed, 0), model.device)
+            together = Together(self._job, self._task, model, self._metrics, buffers, confusion=True)
+            together.forward(batch, first.loaded.examples, found, copies)
+        return found
+
     @torch.no_grad()
     def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
         size, meter = self._job.eval.batch_size, Meter(self._metrics, confusion=True)
         self._model.reset()
-        self._model.module.eval()
+        self._model.set_training(False)
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
         batches = self._loader.load(dataset, draws)
         with closing(batches), self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):

@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedloom.errors import InputError
+from fedloom.model.torch_private import behind
 from fedloom.task import Task, overrides
 
 Count = int | float | Tensor
@@ -53,9 +54,18 @@ class _Labels(NamedTuple):
     even: bool
 
 
+def _readable(tensor: Tensor) -> bool:
+    """Whether its values are at hand: neither on a GPU, nor those of several clients under vmap."""
+    return tensor.is_cpu and behind(tensor) is tensor
+
+
 def _labels(target: Tensor, weight: Tensor | None = None, ignore_index: int = -100) -> _Labels:
     keep = target != ignore_index
-    kept: Count = int(keep.sum()) if target.is_cpu else keep.sum()
+    kept: Count
+    if _readable(target):
+        kept = int(keep.sum())
+    else:
+        kept = target.numel() if target.is_cpu and behind(keep).all() else keep.sum()
     if weight is None:
         return _Labels(target, ignore_index, kept, kept, False, isinstance(kept, int) and kept == target.numel())
     exact = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
@@ -68,7 +78,7 @@ def _on_labels(function: Any, input: Tensor, target: Tensor, **options: Any) -> 
     if target.is_floating_point() or options.get("reduction", "mean") != "mean" or loss.ndim:
         return loss, None
     labels = _labels(target, options.get("weight"), options.get("ignore_index", -100))
-    if not target.is_cpu:
+    if not (isinstance(labels.weight, int) or _readable(target)):
         return torch.where(labels.weight != 0, loss, 0), labels  # type: ignore[arg-type]
     return (loss if labels.weight else function(input, target, **options | {"reduction": "sum"})), labels
 
@@ -127,7 +137,7 @@ class _Watch(TorchFunctionMode):
             return args[0].numel() if of_batch else None
         first, *others = [self._of(item) for item in args if isinstance(item, Tensor)] or [None]
         if function in _DIVIDE and first is _SUMMED and others and others[0] is _SUMMED:
-            return None if args[1].requires_grad else args[1].abs()
+            return None if behind(args[1]).requires_grad else args[1].abs()
         if function in _SCALE or function in _DIVIDE or (function in _FLOOR and first is _SUMMED):
             return None if others else first
         if function in _SHIFT:
@@ -196,7 +206,9 @@ class _Habit(NamedTuple):
     def fits(self, target: Any, examples: int) -> bool:
         if not (type(target) is Tensor and target.shape == (examples, *self.shape)):
             return False
-        return self.ignore_index is None or (target.is_cpu and self.ignore_index not in target.tolist())
+        if self.ignore_index is None or not target.is_cpu:
+            return self.ignore_index is None
+        return self.ignore_index not in (target if (rows := behind(target)) is target else rows.flatten()).tolist()
 
 
 class Loss:

@@ -100,6 +100,10 @@ class Totals:
         for name, tensor in other.stats.items():
             self._add_stats(name, tensor)
 
+    def add_confusion(self, output: Any, target: Any) -> None:
+        if (counts := _confusion(output, target)) is not None:
+            self._add_stats(CONFUSION, counts)
+
     def _add_sum(self, name: str, value: float, count: float) -> None:
         self.sums[name] = self.sums.get(name, 0.0) + value
         self.counts[name] = self.counts.get(name, 0.0) + count
@@ -153,6 +157,18 @@ class Reading:
     means: dict[str, tuple[Any, Count]]
     stats: Tensors
 
+    def add_rows(self, totals: Sequence[Totals]) -> None:
+        """For a reading of several clients, whose tensors have a row for each: add the means to each one's totals."""
+
+        def rows(item: Any) -> list[float]:
+            return item.flatten().tolist() if isinstance(item, Tensor) else [item] * len(totals)
+
+        for own, count in zip(totals, rows(self.count), strict=True):
+            own.count += count
+        for name, (value, over) in self.means.items():
+            for own, mean, count in zip(totals, rows(value), rows(over), strict=True):
+                own._add_sum(name, mean * count if count else 0.0, count)
+
 
 class Meter:
     """Adds up batches without waiting for the device at each one."""
@@ -161,6 +177,7 @@ class Meter:
         self._means = {name: metric for name, metric in metrics.items() if not _is_summed(metric)}
         self._summed = {name: metric for name, metric in metrics.items() if _is_summed(metric)}
         self._confusion = confusion
+        self.has_stats = bool(self._summed)
         self._pending: list[Reading] = []
         self._held = 0
         self._totals = Totals()

@@ -15,7 +15,7 @@ from fedloom.datasets.features import Column
 from fedloom.dpsgd.ledger import Release, Source
 from fedloom.errors import user_code
 from fedloom.federation import policy
-from fedloom.federation.executor import SiteExecutor
+from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
 from fedloom.federation.guard import Guard
 from fedloom.federation.policy import SiteSettings
 from fedloom.model.noise import digest
@@ -141,4 +141,5 @@ def open_at_site(own: Program, sent: str, device: torch.device, guard: Guard, se
     """`own` is the approved job, and the executor holds the master to it."""
     if own.job.protects_examples():
         return PrivateSiteExecutor(own, sent, device, guard, settings)
-    return SiteExecutor(own, sent, device, guard, settings.policy.min_examples)
+    kind = LockstepSiteExecutor if own.job.client.lockstep else SiteExecutor
+    return kind(own, sent, device, guard, settings.policy.min_examples)

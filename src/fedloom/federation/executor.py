@@ -27,6 +27,7 @@ from fedloom.task import overrides
 from fedloom.tasks.tabular import Csv
 from fedloom.transport.wire import probed
 from fedloom.worker.executors.client import LocalClient, Plan
+from fedloom.worker.executors.lockstep.executor import LockstepExecutor
 from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
 from fedloom.worker.job import ServedJob
 from fedloom.worker.secure import log_step
@@ -214,6 +215,10 @@ class SiteExecutor(Executor):
                 append_line(path, line)
             figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
             log.info("round %d: %s %s%s", work.round, section, figures, f" ({some_of(clients)})" if clients else "")
+
+
+class LockstepSiteExecutor(SiteExecutor, LockstepExecutor):
+    """A stack's clients get their plans and their data from the site's methods too."""
 
 
 def _distinct(draws: Iterable[Any], enough: int) -> int:

@@ -60,6 +60,8 @@ _TORCH = {
     if inspect.isclass(cls) and issubclass(cls, Optimizer) and cls is not Optimizer
 }
 _ALL: dict[str, Any] = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
+#: Those that treat each value on its own, and so can step on slices of tensors, or on several clients' at once.
+ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 _SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
 _NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
 

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 #: Inside, a subclass's `__torch_function__` is not called.
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+#: Inside, operations do not pass through the innermost transform of `torch.func`.
+outside_transform = temporarily_pop_interpreter_stack
 #: The attribute under which `torch.compile` keeps the module that it wraps.
 COMPILED_MODULE = "_orig_mod"
 #: torch's guard around this method imports its compiler, which takes almost as long as importing torch.
@@ -23,6 +26,10 @@ unguarded_add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own table of buffers, with those that are None. Not a copy."""
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def non_persistent(module: nn.Module) -> set[str]:
@@ -45,6 +52,30 @@ def add_each(tensors: Sequence[Any], others: Sequence[Any], alpha: float) -> Non
 def copy_each(tensors: Sequence[Any]) -> Sequence[Tensor]:
     """In one launch."""
     return torch._foreach_mul(tensors, 1)  # type: ignore[call-overload]
+
+
+def copy_each_to(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def transform_level() -> int | None:
+    """Of the innermost transform of `torch.func` that is running."""
+    return torch._C._functorch.maybe_current_level()
+
+
+def rows_of(tensor: Tensor, level: Any) -> Tensor | None:
+    """The values that a tensor stands for under this vmap, as rows. None if it is the same for all rows."""
+    rows, dim = torch._C._functorch._unwrap_batched(tensor, level)
+    return None if dim is None else rows.movedim(dim, 0) if dim else rows
+
+
+def as_batched(rows: Tensor, dim: int, level: Any) -> Tensor:
+    return torch._C._functorch._add_batch_dim(rows, dim, level)
+
+
+def behind(tensor: Tensor) -> Tensor:
+    """Under vmap, the values of all rows, in any order. Otherwise the tensor itself."""
+    return torch._C._functorch.get_unwrapped(tensor) if torch._C._functorch.is_batchedtensor(tensor) else tensor
 
 
 def end_loader_processes(batches: Any) -> None:

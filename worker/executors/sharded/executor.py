@@ -18,6 +18,7 @@ from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import Totals
+from fedloom.model.optimizers import ELEMENTWISE
 from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
@@ -34,8 +35,6 @@ from fedloom.worker.executors.sharded.sockets import Follower, Leader
 from fedloom.worker.executors.sharded.tensor import TensorParallel
 from fedloom.worker.job import ServedJob
 
-#: Optimizers that treat each weight on its own.
-_ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 _ON_WORKERS = ("load", "train", "step", "gradient", "extra_loss", "upload", "uploads")
 
 
@@ -54,13 +53,15 @@ def check(job: Job, algorithm: Algorithm) -> None:
                 "where a rank holds slices. Use a built-in algorithm, or one that changes the master's methods alone."
             )
     for key, optimizer in job.client.optimizers().items():
-        if optimizer.name not in _ELEMENTWISE:
+        if optimizer.name not in ELEMENTWISE:
             raise InputError(
                 f"{key}: with cluster.parallel, a rank steps on slices of dense tensors, which {optimizer.name} "
-                f"cannot. Choose from: {', '.join(_ELEMENTWISE)}."
+                f"cannot. Choose from: {', '.join(ELEMENTWISE)}."
             )
     if job.client.compile or job.client.cuda_graphs:
         raise InputError("cluster.parallel works with neither client.compile nor client.cuda_graphs. Remove them.")
+    if job.client.lockstep:
+        raise InputError("client.lockstep needs a whole model for each client. Remove it, or cluster.parallel.")
     if job.round.on_error == "skip":
         raise InputError(
             "cluster.parallel: an error in one rank leaves the others waiting, so the worker cannot skip the client. "

@@ -1,0 +1,90 @@
+"""The loss and the metrics of several clients' batches, from one pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedloom.config.job import Job
+from fedloom.evaluation.means import Loss, Measured
+from fedloom.evaluation.metrics import Meter, Reading, Totals
+from fedloom.model.batched import Slots, for_each_row, row_of
+from fedloom.model.devices import autocast
+from fedloom.model.flat import FlatModel
+from fedloom.model.tensors import map_tensors
+from fedloom.task import Metric, Task
+
+
+class Passed(NamedTuple):
+    #: The clients' losses.
+    loss: Tensor
+    #: By their place among the weights, the tensors that the pass assigned to the model in place of those.
+    assigned: dict[int, Tensor]
+
+
+class Together:
+    """For one set of clients. What it learns of the task must not outlast them, or it would reach the bits."""
+
+    def __init__(
+        self,
+        job: Job,
+        task: Task,
+        model: FlatModel,
+        metrics: Mapping[str, Metric],
+        own: Sequence[Tensor] = (),
+        confusion: bool = False,
+    ) -> None:
+        """`own` are the model's tensors of which each client has its own."""
+        self._job, self._task, self._model, self._metrics = job, task, model, metrics
+        self._slots, self._loss, self._meter = Slots(model.module, own), Loss(task), Meter(metrics)
+        self._confusion = confusion
+        #: Whether the metrics are read client by client, as those must be that keep statistics or leave torch.
+        self._apart = self._meter.has_stats
+
+    def forward(self, batch: Any, examples: int, totals: Sequence[Totals], weights: Sequence[Tensor] = ()) -> Passed:
+        """`batch` and `weights` are stacked. Each client's figures are added to its `totals`."""
+
+        def one(inputs: tuple[Any, Sequence[Tensor]]) -> Any:
+            return self._pass(*inputs, examples)
+
+        with autocast(self._job, self._model.device):
+            if len(totals) == 1:  # quicker without vmap
+                batch, weights = row_of((batch, weights), 0)
+                assigned, measured, output, target, reading = one((batch, weights))
+                self._read_apart(totals[0], (weights, measured, output, target), reading)
+                return Passed(measured.loss, map_tensors(lambda tensor: tensor[None], assigned))
+            assigned, measured, output, target, reading = for_each_row(one, (batch, weights), self._model.device)
+            if reading is None:
+                for row, own in enumerate(totals):
+                    self._read_apart(own, row_of((weights, measured, output, target), row))
+            else:
+                reading.add_rows(totals)
+                if isinstance(output, Tensor) and isinstance(target, Tensor) and (output.ndim, target.ndim) == (3, 2):
+                    totals[0].add_confusion(output.flatten(0, 1), target.flatten())  # only their sum is ever shown
+        return Passed(measured.loss, assigned)
+
+    def _pass(self, batch: Any, weights: Sequence[Tensor], examples: int) -> Any:
+        module, reading = self._model.module, None
+        with self._slots.holding(weights):
+            output, target = self._task.forward(module, batch)
+            measured = self._loss(output, target, examples)
+            if not self._apart:
+                try:
+                    reading = self._meter.read(module, output, target, measured)
+                except Exception:  # if vmap is not the cause, it is raised again for the client that is
+                    self._apart = True
+            pairs = enumerate(zip(self._slots.held(), weights, strict=True))
+            assigned = {index: now for index, (now, before) in pairs if now is not before}
+        needed = reading is None or self._confusion
+        return assigned, measured, output if needed else None, target if needed else None, reading
+
+    def _read_apart(self, totals: Totals, row: tuple[Any, Measured, Any, Any], known: Reading | None = None) -> None:
+        (weights, measured, output, target), meter = row, Meter(self._metrics)
+        if known is None:
+            with self._slots.holding(weights), torch.no_grad():
+                known = meter.read(self._model.module, output, target, measured)
+        meter.add(known)
+        totals.add(meter.totals())
+        if self._confusion:
+            totals.add_confusion(output, target)

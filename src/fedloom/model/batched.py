@@ -1,0 +1,93 @@
+"""One pass through a model for several clients, by `torch.vmap`. A stacked tensor has a row for each client."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.model import torch_private
+from fedloom.model.cpu_rules import CpuRules
+from fedloom.model.tensors import map_tensors
+
+
+class UnbatchableError(Exception):
+    """Why some clients cannot share a pass."""
+
+
+def _plain_value(leaf: Any) -> Any:
+    if not isinstance(leaf, str | bytes | int | float | None):
+        raise UnbatchableError(
+            f"a batch holds a {type(leaf).__name__}, and not tuples, dicts or dataclasses of tensors"
+        )
+    return leaf
+
+
+def signature(batch: Any) -> str:
+    """Equal for batches that can be stacked."""
+    form: Any = lambda tensor: (*tensor.shape, tensor.dtype)  # noqa: E731
+    return repr(map_tensors(form, batch, _plain_value))
+
+
+def _flattened(nest: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, nest)  # type: ignore[func-returns-value]
+    return found
+
+
+def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+    rest = iter(tensors)
+    return map_tensors(lambda _: next(rest), nest)
+
+
+def stacked(batches: Sequence[Any]) -> Any:
+    return _refilled(batches[0], [torch.stack(column) for column in zip(*map(_flattened, batches), strict=True)])
+
+
+def row_of(nest: Any, index: int) -> Any:
+    return map_tensors(lambda tensor: tensor[index], nest)
+
+
+def for_each_row(function: Callable[[Any], Any], nest: Any, device: torch.device) -> Any:
+    """What `function` gives for each row of `nest`, stacked. Each row gets random numbers of its own from torch."""
+    given = None
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        nonlocal given
+        with CpuRules() if device.type == "cpu" else nullcontext():
+            given = function(_refilled(nest, tensors))
+        return _flattened(given)
+
+    results = torch.vmap(flat, randomness="different")(*_flattened(nest))
+    return _refilled(given, results)
+
+
+class Slots:
+    """The places at which a module holds some of its parameters and buffers. A tied one has several."""
+
+    def __init__(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
+        places: dict[int, list[tuple[Any, str]]] = {id(tensor): [] for tensor in tensors}
+        for owner in module.modules() if tensors else ():
+            for table in (torch_private.own_parameters(owner), torch_private.own_buffers(owner)):
+                for name, tensor in table.items():
+                    places.get(id(tensor), []).append((table, name))
+        self._places = list(places.values())
+
+    def held(self) -> list[Any]:
+        return [table[name] for (table, name), *_ in self._places]
+
+    def _put(self, tensors: Sequence[Tensor]) -> None:
+        for places, tensor in zip(self._places, tensors, strict=True):
+            for table, name in places:
+                table[name] = tensor
+
+    @contextmanager
+    def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Like `torch.func.functional_call`, but for all of a task's methods, and in a tenth of the time."""
+        before = self.held()
+        self._put(tensors)
+        try:
+            yield
+        finally:
+            self._put(before)

@@ -1,0 +1,125 @@
+"""Under `torch.vmap`, a few functions batched in ways that suit a CPU.
+
+vmap's own rules copy images between a convolution and a pooling, and give a linear layer a transposed gradient. With
+them, a step of LeNet-5 is no faster in a batch than alone.
+
+A rule takes stacked tensors, and gives its result with the dimension that holds the rows. Or it gives None, which
+leaves the call to vmap.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedloom.model import torch_private
+
+Batched = tuple[Tensor, int] | None
+_FEW_CLASSES = 16
+
+
+class _Linear(torch.autograd.Function):
+    """`baddbmm`, with the weight's gradient laid out as the weight is."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input, weight)
+        return torch.bmm(input, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), input, weight.mT)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), needed = context.saved_tensors, context.needs_input_grad
+        return (
+            torch.bmm(gradient, weight) if needed[0] else None,
+            torch.bmm(gradient.mT, input) if needed[1] else None,
+            gradient.sum(1) if needed[2] else None,
+        )
+
+
+def _linear(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Batched:
+    if weight.ndim != 3 or (bias is not None and bias.ndim != 2) or torch.is_autocast_enabled("cpu"):
+        return None
+    if input.ndim == 3:
+        return _Linear.apply(input, weight, bias), 0
+    output = _Linear.apply(input.reshape(len(input), -1, input.shape[-1]), weight, bias)
+    return output.view(*input.shape[:-1], output.shape[-1]), 0
+
+
+def _on_channels(function: Callable[[Tensor], Tensor], images: Tensor) -> Batched:
+    """Lays the rows' channels side by side, and last in memory, where they fill the processor's vectors."""
+    if images.ndim != 5:
+        return None
+    merged = images.transpose(0, 1).flatten(1, 2).contiguous(memory_format=torch.channels_last)
+    return function(merged).unflatten(1, (len(images), -1)), 1
+
+
+def _convolve(
+    function: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Batched:
+    settings = (None if bias is None else bias.flatten(), stride, padding, dilation, groups * len(weight))
+    return _on_channels(lambda merged: function(merged, weight.flatten(0, 1), *settings), input)
+
+
+def _pool(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Batched:
+    return _on_channels(lambda merged: function(merged, *args, **kwargs), input)
+
+
+def _cross_entropy(function: Any, input: Tensor, target: Tensor, **options: Any) -> Batched:
+    """With few classes, a softmax is quicker across the examples. The options are those that torch passes on."""
+    usual = options["reduction"] == "mean" and options["size_average"] is options["reduce"] is options["weight"] is None
+    if not usual or input.ndim != 3 or input.shape[2] > _FEW_CLASSES or target.is_floating_point():
+        return None
+    losses = function(input.mT, target, **options | {"reduction": "none"})
+    return losses.sum(1) / (target != options["ignore_index"]).sum(1), 0
+
+
+_RULES: dict[Any, Callable[..., Batched]] = {
+    functional.linear: _linear,
+    functional.conv2d: _convolve,
+    functional.max_pool2d: _pool,
+    functional.avg_pool2d: _pool,
+    functional.adaptive_avg_pool2d: _pool,
+    functional.cross_entropy: _cross_entropy,
+}
+_VIEWS = (Tensor.view, Tensor.view_as)
+
+
+class CpuRules(TorchFunctionMode):
+    """To be made inside the vmap to which it applies."""
+
+    def __init__(self) -> None:
+        self._level = torch_private.transform_level()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _RULES and (result := self._apply(function, args, kwargs)) is not None:
+            return result
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError:
+            if function not in _VIEWS:
+                raise
+            return function(
+                args[0].contiguous(), *args[1:], **kwargs
+            )  # The model counts on a layout that rules change.
+
+    def _apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        # A model may use torch.func itself.
+        if torch_private.transform_level() != self._level or any(isinstance(one, Tensor) for one in kwargs.values()):
+            return None
+        with torch_private.outside_transform():
+            rows = [torch_private.rows_of(one, self._level) if isinstance(one, Tensor) else one for one in args]
+            if any(row is None and one is not None for row, one in zip(rows, args, strict=True)):
+                return None  # It is the same for all rows.
+            found = _RULES[function](function, *rows, **kwargs)
+        return None if found is None else torch_private.as_batched(*found, self._level)

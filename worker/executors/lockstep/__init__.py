@@ -1,0 +1,1 @@
+"""`client.lockstep`: a group's clients take each step together, as one batched pass."""

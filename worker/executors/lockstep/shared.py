@@ -1,0 +1,45 @@
+"""Clients that take a single step of SGD need no weights of their own.
+
+All of them start from the global model, and the step is linear in the gradient. So their mean delta is that of one step
+on their mean gradient, which one backward pass gives.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.together import Together
+from fedloom.model.batched import UnbatchableError
+from fedloom.model.seeding import derive, seed_all
+from fedloom.worker.executors.client import Resident
+from fedloom.worker.executors.lockstep.feed import Part
+from fedloom.worker.executors.serial import Member
+
+
+def may_share(resident: Resident, round: int) -> bool:
+    """For a job that takes only deltas. An algorithm without state can only pull, which a first step does not feel."""
+    settings = resident.job.client
+    linear = settings.optimizer_at(round).name == "sgd" and not settings.clip
+    return linear and next(resident.model.module.buffers(), None) is None
+
+
+def mean_gradient(
+    resident: Resident, members: Sequence[Member], parts: list[Part], shares: Sequence[float], totals: Sequence[Totals]
+) -> None:
+    """Leaves their mean gradient in the resident model."""
+    model = resident.model
+    together = Together(resident.job, resident.task, model, resident.metrics)
+    learning = [parameter for parameter in model.trained if parameter.requires_grad]
+    factors = torch.tensor(shares, dtype=model.layout.dtype()).to(model.device)
+    sums: list[Tensor | None] = []
+    for part in parts:
+        seed_all(derive(members[part.rows.start].plan.seed, 0), model.device)
+        losses = together.forward(part.batch, part.examples, totals[part.rows]).loss.flatten()
+        found = torch.autograd.grad((losses * factors[part.rows]).sum(), learning, allow_unused=True)
+        if sums and [one is None for one in found] != [one is None for one in sums]:
+            raise UnbatchableError("a step reaches some parameters for some clients alone")
+        sums = [new if old is None else old + new for old, new in zip(sums or [None] * len(found), found, strict=True)]
+    for parameter, gradient in zip(learning, sums, strict=True):
+        parameter.grad = gradient

@@ -97,8 +97,10 @@ def measure(trial: Trial) -> Run:
 
 def _figures(watcher: _Watcher, rounds: list[dict[str, Any]]) -> Run:
     warm_up = min(1, len(rounds) - 1)
+    seconds = [line["seconds"] for line in rounds]
+    seconds[-1] -= rounds[-1].get("time", {}).get("evaluation", 0)  # the peers' last test is in no round either
     run = {
-        "round": statistics.median(line["seconds"] for line in rounds[warm_up:]),
+        "round": statistics.median(seconds[warm_up:]),
         "rounds": len(rounds),
         "start": watcher.start,
         "memory": watcher.peak,

@@ -15,14 +15,16 @@ from pathlib import Path
 
 import capacity
 import prepare
-from results import NAMES, Results
+from results import NAMES, NETWORKS, Results
 from targets import model_sizes, verdicts
 from trials import TRANSPORTS
 
 PAGE = prepare.HERE.parents[1] / "docs" / "performance.md"
 PLOT = "performance.svg"
 _COUNTED = {
-    "many clients": "many/fedloom",
+    "small MLP": "small/pfl",
+    "LeNet-5": "many/pfl",
+    "wide MLP": "wide/pfl",
     "big model": "big/fedloom",
     "latency": "latency/fedloom",
     "lazy clients": "scale/gloo-1m-clients",
@@ -47,14 +49,17 @@ def _machine(results: Results) -> str:
 
 def _comparison(results: Results) -> str:
     rows = {
-        "Many clients: a round": ("many", "round", "loop"),
-        "Many clients: test accuracy": ("many", "accuracy", "loop"),
+        **{
+            f"{title}: {what}": (workload, figure, "loop")
+            for workload, title in NETWORKS.items()
+            for what, figure in (("a round", "round"), ("test accuracy", "accuracy"))
+        },
         "Start": ("many", "start", "loop"),
         "Big model: a round": ("big", "round", "gloo"),
         "Big model: the server's peak memory": ("big", "memory", "gloo"),
         "Latency: a round": ("latency", "round", ""),
     }
-    columns = ("fedloom", "pfl", "flower", "nvflare")
+    columns = ("fedloom", "lockstep", "pfl", "flower", "nvflare")
     return _table(
         ["", *(NAMES[name] for name in columns), "No framework"],
         (
@@ -62,6 +67,14 @@ def _comparison(results: Results) -> str:
             for title, (workload, figure, bare) in rows.items()
         ),
     )
+
+
+def _ratios(results: Results) -> str:
+    def over_ours(workload: str, ours: str) -> str:
+        return f"{results.median(f'{workload}/pfl') / results.median(f'{workload}/{ours}'):.2f}"
+
+    rows = ([title, over_ours(name, "fedloom"), over_ours(name, "lockstep")] for name, title in NETWORKS.items())
+    return _table(["pfl's time over fedloom's", "Without lockstep", "With lockstep"], rows)
 
 
 def _targets(results: Results) -> str:
@@ -106,6 +119,7 @@ _BLOCKS: dict[str, Callable[[Results], str]] = {
     "machine": _machine,
     "plot": lambda _: f"![The time of a round for fedloom and its peers]({PLOT})",
     "comparison": _comparison,
+    "ratios": _ratios,
     "targets": _targets,
     "memory": _memory,
     "scale": _scale,

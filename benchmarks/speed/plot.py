@@ -5,19 +5,20 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import NAMES, Results, show
+from results import NAMES, NETWORKS, Results, show
 
-PANELS = {"many": "Many clients", "big": "Big model", "latency": "Latency"}
+PANELS = NETWORKS | {"big": "Big model", "latency": "Latency"}
 
 
 def draw(results: Results) -> Figure:
-    figure = Figure(figsize=(9, 2.1), layout="constrained")
-    for axes, (workload, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    for place, (workload, title) in enumerate(PANELS.items(), 1):
+        axes = figure.add_subplot(2, len(NETWORKS), place)
         keys = {name: key for contender, name in NAMES.items() if (key := f"{workload}/{contender}") in results.runs}
         for name, key in keys.items():
             values, median = results.values(key), results.median(key)
             whiskers = [[median - min(values)], [max(values) - median]]
-            colour = "#2563eb" if name == "fedloom" else "#b4b9c2"
+            colour = "#2563eb" if key.endswith(("fedloom", "lockstep")) else "#b4b9c2"
             bar = axes.barh(name, median, xerr=whiskers, color=colour, error_kw={"linewidth": 1})
             axes.bar_label(bar, [show("round", median)], padding=3)
         axes.set(title=title, xticks=[], xmargin=0.35)

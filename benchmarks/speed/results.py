@@ -8,12 +8,15 @@ from typing import Any, Self
 
 NAMES = {
     "fedloom": "fedloom",
+    "lockstep": "with lockstep",
     "pfl": "pfl",
     "flower": "Flower",
     "nvflare": "NVFlare",
     "loop": "one-thread loop",
     "gloo": "raw gloo",
 }
+#: The workloads of many clients.
+NETWORKS = {"small": "Small MLP", "many": "LeNet-5", "wide": "Wide MLP"}
 
 
 def show(figure: str, value: float) -> str:

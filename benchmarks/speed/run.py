@@ -30,7 +30,7 @@ from results import Results, show
 from rich.console import Console
 from rich.table import Table
 from targets import verdicts
-from trials import FEDLOOM, Trial, workloads
+from trials import FEDLOOM, MANY, Trial, workloads
 
 _FIGURES = {"round": "round", "start": "start", "accuracy": "accuracy", "memory": "server peak", "cpu": "server CPU"}
 
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--minutes", type=float, default=math.inf, help="leave out repeats that would end later than this")
     add("--rounds", type=int, help="in place of each trial's own number")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an override of fedloom's jobs")
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="where `many` and `start` train")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where many clients train")
     add("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="Fashion-MNIST's gzipped files")
     add("--save", type=Path, default=prepare.WORK / "results.json", help="the JSON file to write")
     add("--prepare", action="store_true", help="only install the peers and unpack the data")
@@ -142,7 +142,7 @@ def main() -> None:
     trials = _choose(parser, options, gpus)
     for environment in sorted({trial.environment for trial in trials if trial.environment}):
         prepare.install(environment)
-    if on_images := any(trial.workload in ("many", "start") for trial in trials):
+    if on_images := any(trial.workload in (*MANY, "start") for trial in trials):
         prepare.unpack_fashion(options.data)
     if options.prepare:
         return

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from results import Results
+from results import NETWORKS, Results
 from trials import BIG, TRANSPORTS
 
 _BIG_MASTERS = ("memory/2-workers-2-clients", "memory/8-workers-8-clients", "memory/8-workers-200-clients")
@@ -28,8 +28,8 @@ def _ratio(above: list[str], below: str, results: Results, figure: str = "round"
     return min(results.median(key, figure) for key in above) / results.median(below, figure)
 
 
-def _speed(workload: str, *peers: str) -> Callable[[Results], float]:
-    return partial(_ratio, [f"{workload}/{peer}" for peer in peers], f"{workload}/fedloom")
+def _speed(workload: str, *peers: str, ours: str = "fedloom") -> Callable[[Results], float]:
+    return partial(_ratio, [f"{workload}/{peer}" for peer in peers], f"{workload}/{ours}")
 
 
 def _time(workload: str, floor: str) -> Callable[[Results], float]:
@@ -41,10 +41,14 @@ def _start(results: Results) -> float:
     return _ratio([f"{workload}/pfl"], f"{workload}/fedloom", results, "start")
 
 
-def _accuracy_gap(results: Results) -> float:
-    ours = results.median("many/fedloom", "accuracy")
-    peers = [key for key in ("many/pfl", "many/flower") if key in results.runs] or ["many/loop"]
-    return max(abs(results.median(key, "accuracy") - ours) for key in peers)
+def _accuracy_gap(workload: str, results: Results) -> float:
+    ours, peers = (
+        [results.median(key, "accuracy") for name in names if (key := f"{workload}/{name}") in results.runs]
+        for names in (("fedloom", "lockstep"), ("pfl", "flower", "loop"))
+    )
+    if not (ours and peers):
+        raise KeyError(f"the accuracies of {workload}")
+    return max(abs(one - other) for one in ours for other in peers)
 
 
 def _loss_gap(workload: str, results: Results) -> float:
@@ -70,14 +74,21 @@ def _help(results: Results) -> float:
 
 
 TARGETS = [
-    Target("Many clients: speed over pfl's", _speed("many", "pfl"), 1.1, at_least=True),
-    Target("Many clients: speed over Flower's", _speed("many", "flower"), 3, at_least=True),
-    Target("Many clients: time over the one-thread loop's", _time("many", "loop"), 0.7),
-    Target("Many clients: largest gap to a peer's accuracy", _accuracy_gap, 0.02),
+    Target("Small MLP: lockstep's speed over pfl's", _speed("small", "pfl", ours="lockstep"), 5, at_least=True),
+    Target("LeNet-5: lockstep's speed over pfl's", _speed("many", "pfl", ours="lockstep"), 1.3, at_least=True),
+    Target("LeNet-5: lockstep's speed over Flower's", _speed("many", "flower", ours="lockstep"), 3, at_least=True),
+    Target("LeNet-5: speed over pfl's, without lockstep", _speed("many", "pfl"), 1.1, at_least=True),
+    Target("LeNet-5: time over the one-thread loop's, without lockstep", _time("many", "loop"), 0.7),
+    Target("Wide MLP: lockstep's speed over pfl's", _speed("wide", "pfl", ours="lockstep"), 1.4, at_least=True),
+    Target("Wide MLP: speed over pfl's, without lockstep", _speed("wide", "pfl"), 1.4, at_least=True),
+    *(
+        Target(f"{title}: largest gap to a peer's accuracy", partial(_accuracy_gap, workload), 0.02)
+        for workload, title in NETWORKS.items()
+    ),
     Target("Big model: speed over the faster peer's", _speed("big", "flower", "nvflare"), 8, at_least=True),
     Target("Big model: time over raw gloo's", _time("big", "gloo"), 2),
     Target("Big model: largest gap to a peer's loss", partial(_loss_gap, "big"), 1e-4),
-    Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1, at_least=True),
+    Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1.5, at_least=True),
     Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
     Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 5.5),
     Target("Master memory: highest peak over lowest", _growth, 1.1),

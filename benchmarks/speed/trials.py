@@ -10,6 +10,8 @@ CONTENDERS = HERE / "contenders"
 FEDLOOM = Path(sys.executable).with_name("fedloom")
 TINY, BIG, HUGE = 1_000, 25_000_000, 540_000_000  # parameters, of 4 bytes each
 TRANSPORTS = ("gloo", "grpc")
+#: The workloads of many clients, each with its batch size, rate and rounds. `contenders/common.py` has the networks.
+MANY = {"small": (10, 0.05, 40), "many": (20, 0.05, 10), "wide": (60, 0.01, 3)}
 
 
 @dataclass(frozen=True)
@@ -60,20 +62,29 @@ def _gpu_variants(ours: Trial) -> list[Trial]:
         "4-workers": ("cluster.workers=4",),
         "graphs-1-worker": ("client.cuda_graphs=true", "cluster.workers=1"),
         "graphs": ("client.cuda_graphs=true",),
+        "lockstep-1-worker": ("client.lockstep=true", "cluster.workers=1", "cluster.group_size=100"),
     }
     return [replace(ours, variant=name, options=(*ours.options, *keys)) for name, keys in variants.items()]
 
 
-def _many(gpus: int) -> list[Trial]:
-    device, rounds = "cuda" if gpus else "cpu", 10
-    options = (f"--data={FASHION}", f"--device={device}")
+def _many(workload: str, gpus: int) -> list[Trial]:
+    device, (batch, lr, rounds) = "cuda" if gpus else "cpu", MANY[workload]
+    options = (f"--data={FASHION}", f"--device={device}", f"--network={workload}", f"--batch={batch}", f"--lr={lr}")
     # pfl needs a GPU for each of its processes.
     torchrun = ("-m", "torch.distributed.run", f"--nproc-per-node={min(2, gpus or 2)}", "--master-addr=127.0.0.1")
-    ours = Trial("many", "fedloom", "many.yaml", rounds, 100, (f"cluster.device={device}",))
-    return [
+    keys = (f"cluster.device={device}", f"task.network={workload}")
+    keys += (f"client.batch_size={batch}", f"client.optimizer.lr={lr}")
+    ours = Trial(workload, "fedloom", "many.yaml", rounds, 100, keys)
+    trials = [
         ours,
+        replace(ours, variant="lockstep", options=(*keys, "client.lockstep=true")),
+        Trial(workload, "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
+    ]
+    if workload != "many":
+        return trials
+    return [
+        *trials,
         Trial("many", "loop", "bare_loop.py", rounds, 100, options),
-        Trial("many", "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
         *(_gpu_variants(ours) if gpus else [Trial("many", "flower", "flower_many.py", rounds, 100, options)]),
     ]
 
@@ -119,12 +130,13 @@ def _scale(link: str) -> list[Trial]:
 
 def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
     """With `gpus`, many clients train on them."""
+    starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "lockstep")]
     return {
-        "many": _many(gpus),
+        **{workload: _many(workload, gpus) for workload in MANY},
         "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 4, "nvflare": 4}),
         "latency": _two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 20}),
         "memory": _memory(),
         # Runs of `many` measure the start too. Alone, two rounds are enough.
-        "start": [replace(trial, workload="start", rounds=2) for trial in _many(gpus) if trial.contender != "loop"],
+        "start": [replace(trial, workload="start", rounds=2) for trial in starting],
         "scale": [trial for link in TRANSPORTS for trial in _scale(link)],
     }

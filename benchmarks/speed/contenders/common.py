@@ -1,7 +1,10 @@
 """The models, data and settings that every contender shares. Needs only torch and numpy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,25 +14,48 @@ CLIENTS, COHORT, EXAMPLES, BATCH, LR = 1000, 100, 60, 20, 0.05
 _FEATURES, _CLASSES, _BLOCK = 99, 10, 1_000_000
 
 
-def lenet() -> nn.Module:
-    """LeNet-5, always with the same weights, so that contenders' accuracies can be compared early on."""
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 6, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
-    )
+def _seeded(model: nn.Sequential) -> nn.Module:
+    """Always the same weights, so that contenders' accuracies can be compared early on."""
     random = torch.Generator().manual_seed(0)
     for layer in model:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu", generator=random)
             nn.init.zeros_(layer.bias)
-    return model.to(memory_format=torch.channels_last)
+    return model
 
 
-def fashion(data: Path, part: str) -> tuple[Tensor, Tensor]:
+def lenet() -> nn.Module:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+    return _seeded(model).to(memory_format=torch.channels_last)
+
+
+def mlp(*widths: int) -> nn.Module:
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return _seeded(nn.Sequential(*layers[:-1]))
+
+
+class Network(NamedTuple):
+    build: Callable[[], nn.Module]
+    #: Makes its inputs of the images.
+    inputs: Callable[[Tensor], Tensor]
+
+
+#: Those of many clients, by workload.
+NETWORKS = {
+    "many": Network(lenet, lambda images: images),
+    "small": Network(partial(mlp, 49, 64, 10), lambda images: nn.functional.avg_pool2d(images, 4).flatten(1)),
+    "wide": Network(partial(mlp, 784, 4096, 2048, 10), lambda images: images.flatten(1)),
+}
+
+
+def fashion(data: Path, part: str, network: str = "many") -> tuple[Tensor, Tensor]:
     """Ready tensors, mapped from the files that `prepare.py` wrote."""
     x, y = (torch.from_numpy(np.load(data / f"{part}-{name}.npy", mmap_mode="c")) for name in "xy")
-    return x, y
+    return NETWORKS[network].inputs(x), y
 
 
 def share(x: Tensor, y: Tensor, client: int) -> tuple[Tensor, Tensor]:
@@ -70,9 +96,9 @@ def train(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, data: Path) -> float:
+def accuracy(model: nn.Module, data: Path, network: str = "many") -> float:
     device = next(model.parameters()).device
-    x, y = fashion(data, "test")
+    x, y = fashion(data, "test", network)
     return (torch.cat([model(part.to(device)).argmax(1) for part in x.split(256)]).cpu() == y).float().mean().item()
 
 

@@ -12,18 +12,18 @@ from fedloom.task import Metric
 
 
 class Many(fedloom.Task):
-    def __init__(self, data: Path) -> None:
-        self.data = data
+    def __init__(self, data: Path, network: str = "many") -> None:
+        self.data, self.network = data, network
 
     def model(self) -> nn.Module:
-        return common.lenet()
+        return common.NETWORKS[self.network].build()
 
     def clients(self) -> Mapping[str, Dataset]:
-        x, y = common.fashion(self.data, "train")
+        x, y = common.fashion(self.data, "train", self.network)
         return {str(client): TensorDataset(*common.share(x, y, client)) for client in range(common.CLIENTS)}
 
     def test_data(self) -> Dataset:
-        return TensorDataset(*common.fashion(self.data, "test"))
+        return TensorDataset(*common.fashion(self.data, "test", self.network))
 
     def metrics(self) -> Mapping[str, Metric]:
         return {"accuracy": lambda output, target, model: (output.argmax(1) == target).float().mean()}

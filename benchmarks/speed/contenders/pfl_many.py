@@ -22,12 +22,12 @@ from torch import Tensor, nn
 
 
 class Net(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, network: str) -> None:
         super().__init__()
-        self.lenet = common.lenet()
+        self.layers = common.NETWORKS[network].build()
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(self.lenet(x), y)
+        return nn.functional.cross_entropy(self.layers(x), y)
 
     def metrics(self, x: Tensor, y: Tensor) -> dict[str, Weighted]:
         """pfl evaluates every client twice in its first round. This spares it that work."""
@@ -36,7 +36,7 @@ class Net(nn.Module):
 
 class Timer(TrainingProcessCallback):
     def __init__(self, options: Namespace) -> None:
-        self._log, self._data = protocol.Log(options.out), options.data
+        self._log, self._data = protocol.Log(options.out), (options.data, options.network)
 
     def after_central_iteration(
         self, aggregate_metrics: Metrics, model: PyTorchModel, *, central_iteration: int
@@ -45,16 +45,16 @@ class Timer(TrainingProcessCallback):
         return False, Metrics()
 
     def on_train_end(self, *, model: PyTorchModel) -> None:
-        self._log.write(test={"accuracy": common.accuracy(model.pytorch_model.lenet, self._data)})
+        self._log.write(test={"accuracy": common.accuracy(model.pytorch_model.layers, *self._data)})
 
 
 def main() -> None:
     options = protocol.arguments()
     np.random.seed(0)  # every process must draw the same cohort
-    x, y = (tensor.to(options.device) for tensor in common.fashion(options.data, "train"))
+    x, y = (tensor.to(options.device) for tensor in common.fashion(options.data, "train", options.network))
     clients = [Dataset(common.share(x, y, client)) for client in range(common.CLIENTS)]
     federation = FederatedDataset(clients.__getitem__, get_user_sampler("random", range(common.CLIENTS)))
-    net = Net().to(options.device)
+    net = Net(options.network).to(options.device)
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(
             central_num_iterations=options.rounds,
@@ -65,7 +65,7 @@ def main() -> None:
         backend=SimulatedBackend(federation, federation),
         model=PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
         model_train_params=NNTrainHyperParams(
-            local_batch_size=common.BATCH, local_num_epochs=1, local_learning_rate=common.LR
+            local_batch_size=options.batch, local_num_epochs=1, local_learning_rate=options.lr
         ),
         model_eval_params=NNEvalHyperParams(local_batch_size=None),
         callbacks=[Timer(options)] if os.environ["RANK"] == "0" else [],

@@ -137,7 +137,7 @@ def check_points(
         with _naming(point):
             check_settings(job)
             build_trackers(job)
-            for start in filter(None, [job.init, job.fork and job.fork.run]):
+            for start in filter(None, [job.init, job.fork.run if job.fork else None]):
                 if not folders.isdisjoint([start, *start.parents]):
                     raise InputError(f"it starts from {start}, one of the sweep's own runs. Choose another 'out'.")
             if not overwrite and _has_finished(program):

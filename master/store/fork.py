@@ -148,7 +148,9 @@ class Fork:
         files += [stored / "best" / self.progress.best] if self.progress.best else []
         if self._changes("task", "seed"):  # the clients' sizes are counted again
             files = [path for path in files if not path.name.endswith("-sizes.json")]
-        homes = (versions(home) for home in stored.glob("clients/*/*"))
+        if not pipeline.keeps_client_state:  # or a fork of this one would take them for current
+            self.digest = 0
+        homes = (versions(home) for home in stored.glob("clients/*/*") if pipeline.keeps_client_state)
         states = [kept for home in homes if (kept := [path for since, path in home if since <= self.round])]
         with writing(job.out):
             for path in [*files, *(path for kept in states for path in kept)]:

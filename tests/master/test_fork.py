@@ -104,6 +104,12 @@ def test_what_a_fork_cannot_do_is_refused_and_can_be_mended(train, tmp_path):
         train(job, fork=f"{first}@2")
 
 
+def test_a_fork_that_keeps_no_clients_state_takes_none(train):
+    first = train(SIMPLE, client={"optimizer": "adam", "state": "keep", "state_at": "site"})
+    fork = train(SIMPLE, fork=f"{first.out}@2")
+    assert fork.summary["rounds"] == 4 and not list(fork.out.glob("checkpoints/clients/*"))
+
+
 def test_a_fork_says_when_it_lacks_a_sites_folder_and_shares_one_without_harm(train, tmp_path):
     job = merged(SIMPLE, {"client": {"local": "2.*"}})
     first = train(job).out

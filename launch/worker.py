@@ -27,7 +27,7 @@ class Placement:
 
 def trusting_its_master(program: Program) -> Program:
     """For a worker that was launched with the master's own job: with no `ca`, it expects that job's certificate."""
-    tls = program.job.cluster.tls
+    tls, program = program.job.cluster.tls, replace(program, overridden=())  # the master has obeyed them
     if tls is None or tls.ca:
         return program
     return replace(program, job=program.job.replace({"cluster.tls.ca": tls.cert}))

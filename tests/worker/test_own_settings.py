@@ -34,6 +34,11 @@ def test_tls_with_tensors_in_the_clear_is_warned_of_at_both_ends(cli, tmp_path, 
         assert ("tensors travel in the clear" in process.wait(0)) == (transport == "gloo")
 
 
+def test_keys_that_the_master_keeps_to_itself_are_not_reported_by_its_own_worker(cli, tmp_path):
+    job = write_job(tmp_path, PLAIN)
+    assert "no effect" not in cli("run", job, "cluster.workers=0", "simulate.seconds.sigma=2")
+
+
 def test_a_key_that_the_master_overrules_is_reported(cli, tmp_path):
     job, address = write_job(tmp_path, PLAIN, cluster={"workers": 1}), free_address()
     master = cli.start("master", job, "--listen", address, "seed=3")

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
@@ -23,19 +24,39 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["fedloom.launch.cli", "fedloom.launch.commands", "torch._dynamo", __name__])
 
 
-def _main(arguments, folder, environment, log):
+def _settle(folder, environment, out, err):
     gc.freeze()  # or the first full collection copies every page of the server
-    os.setsid()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+
+
+def _main(arguments, folder, environment, log):
+    os.setsid()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    _settle(folder, environment, descriptor, descriptor)
     sys.argv = ["fedloom", *arguments]
     from fedloom.launch.cli import main
 
     main()
+
+
+def _supervise(master, folder, environment, streams):
+    _settle(folder, environment, *(stream.fileno() for stream in streams))
+    from fedloom.launch import local
+
+    local._supervise(master)
+
+
+def fork_supervisor(workers, fork):
+    """Stands in for `LocalWorkers._spawn`, whose new interpreter would import torch."""
+    workers._pipe, theirs = multiprocessing.Pipe()
+    with theirs, Connection(os.dup(1)) as out, Connection(os.dup(2)) as err:
+        child = _forks.Process(target=_supervise, args=(theirs, os.getcwd(), dict(os.environ), (out, err)))
+        child.start()
+    workers._wait, workers._kill = child.join, child.kill
 
 
 def wait_until(condition, what="a condition", patience=PATIENCE):

@@ -8,9 +8,9 @@ client: {optimizer: {name: sgd}, batch_size: 245}
 eval: {every: 100, batch_size: 4096}
 stop: {diverged: false}
 variants:
-  example, 1 client: {task.clients: 1, grid: {client.optimizer.lr: [1, 2, 4, 8]}}
-  example, 4 clients: {task.clients: 4, grid: {client.optimizer.lr: [1, 2, 4, 8]}}
+  example, 1 client: {task.clients: 1, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
+  example, 4 clients: {task.clients: 4, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
   client, 212 clients:
     {privacy.unit: client, rounds: 10, client.optimizer.lr: 1, client.batch_size: 50, grid: {privacy.clip: [0.3, 1, 3, 10]}}
   client, 4 clients: {privacy.unit: client, task.clients: 4, client.optimizer.lr: 1, grid: {privacy.clip: [0.3, 1, 3, 10]}}
-table: {metrics: [test.accuracy], select: none}
+table: {metrics: [test.accuracy], select: test.accuracy, tune: [client.optimizer.lr, privacy.clip]}

@@ -128,6 +128,10 @@ class Server:
     @property
     def sizes(self) -> Mapping[str, int]:
         """Each client's number of examples. The first use has the sites count them, and the run remembers."""
+        if self._job.secure:
+            raise InputError(
+                "the algorithm reads server.sizes, which server.aggregate: secure hides. Upload what it needs to a sum."
+            )
         return self._sizes(self.round)
 
     def sample(self, count: int) -> list[str]:

@@ -51,7 +51,8 @@ class FedDyn(Corrected):
         if any(client.repeats > 1 for client in updates.clients):
             raise InputError("feddyn cannot count a client twice in a round. Have select() name each one once.")
         # Each correction has grown by α times its client's delta, so their sum follows from the mean delta.
-        weight = sum(self._weight(client.examples) for client in updates.clients)
+        uniform = self._weight(2) == 1  # it then needs no sizes, which secure aggregation hides
+        weight = len(updates.clients) if uniform else sum(client.examples for client in updates.clients)
         server.state[self._sum].add_(updates["parameters"], alpha=self.alpha * weight)
         updates["parameters"].add_(self._mean(server), alpha=1 / self.alpha)
         super().update(server, updates)

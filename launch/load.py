@@ -107,8 +107,9 @@ def load(
 ) -> Component[T]:
     """`load_component`, also for what `take_objects` took."""
     spec = getattr(found.job, section)
+    written = found.words[section] if isinstance(found.words.get(section), Mapping) else {}
     if not spec.name.startswith(_PLACE):
-        return load_component(section, spec, kind, built_in, found.base)
+        return load_component(section, spec, kind, built_in, found.base, written=written)
     name, given = spec.name.removeprefix(_PLACE), objects.get(section)
     if given is None or found.job.cluster.workers:
         otherwise = "" if given is None else ", or set cluster.workers to 0"
@@ -117,7 +118,7 @@ def load(
             f"Move the class to a file and give {section}.name as my_{section}.py:{name}{otherwise}."
         )
     if isinstance(given, type):
-        return load_component(section, spec, kind, built_in, found.base, given)
+        return load_component(section, spec, kind, built_in, found.base, given, written)
     _check(section, given, spec.options)  # overrides may have added keys
     return _Instance(section, spec.name, type(given), {}, instance=given)
 

@@ -64,6 +64,20 @@ def test_a_folder_of_several_formats_reports_what_it_leaves(tmp_path, caplog):
     assert warning.startswith(f"{tmp_path / 'sizes.csv'} and 1 more: not read.")
 
 
+@pytest.mark.parametrize(("name", "content"), [("b.csv", b""), ("b.csv", b"x,y\n1,2,3"), ("b.xlsx", b"PK\3\4")])
+def test_a_broken_table_beside_json_files_is_reported_and_stops_nothing(tmp_path, caplog, name, content):
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "A"}])
+    (tmp_path / name).write_bytes(content)
+    assert list(map(texts, load(tmp_path))) == [["Q", "A"]]
+    assert caplog.messages[0].startswith(f"{name} is passed over: {tmp_path / name}")
+
+
+def test_an_answer_in_a_table_may_look_like_rows(tmp_path, caplog):
+    pd.DataFrame({"prompt": ["Primes?"], "completion": ["2\n3, 5, 7"]}).to_csv(tmp_path / "a.csv")
+    assert list(map(texts, load(tmp_path))) == [["Primes?", "2\n3, 5, 7"]]
+    assert "line 2: a quote joins this row and the next" in caplog.text
+
+
 def test_a_typed_table_and_one_with_no_rows(tmp_path, caplog):
     (tmp_path / "a.csv").write_text('prompt, completion\nWhy?, "So, then"\n')
     (tmp_path / "b.csv").write_text("prompt,completion\n")

@@ -207,6 +207,23 @@ def test_what_reads_two_ways_is_refused(tmp_path, content, message):
         rows(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("t.tar.gz", pd.DataFrame.to_csv, "such as tar"),
+        ("t.pkl", pd.DataFrame.to_pickle, "a pickle"),
+        ("t.dta", pd.DataFrame.to_stata, "Stata"),
+        ("t.xls", pd.DataFrame.to_html, "looks like HTML"),
+        ("t.json", pd.DataFrame.to_json, "or JSON"),
+        ("t.parquet", lambda _, path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+    ],
+)
+def test_a_format_that_is_not_read_is_the_cause(tmp_path, name, write, message):
+    write(pd.DataFrame({"a": [1], "b": [2], "y": [0]}), tmp_path / name)
+    with pytest.raises(InputError, match=message):
+        rows(tmp_path / name)
+
+
 def test_a_pipe_is_read_once():
     out, into = os.pipe()
     os.write(into, HEAD.encode()), os.close(into)

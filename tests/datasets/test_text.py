@@ -48,7 +48,7 @@ def test_any_packing_encoding_and_line_ending_reads_alike(tmp_path, pack, encodi
         *((pack(b"a line\n" * 99)[:-12], "cut off") for pack in PACKS),
         ("ab".encode("utf-16")[:-1], "cut off"),
         (b"one\nZ\xfcrich\n", "line 2: this is not UTF-8 text.*task.encoding"),
-        (b"one\ntwo\n\0\0\0", "line 3: this is not UTF-8"),
+        (b"one\ntwo\n\0\0\0", "line 3: this is no text.*such as tar"),
         (zipped(b"", ["a.csv", "b.csv"]), "holds 2 files.*Unpack it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

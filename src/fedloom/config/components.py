@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -132,6 +132,42 @@ def _mentions(annotation: Any, kind: type) -> bool:
     return annotation is kind or any(_mentions(inner, kind) for inner in typing.get_args(annotation))
 
 
+def _takes_names_or_numbers(annotation: Any) -> bool:
+    inner = typing.get_args(annotation)
+    is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
+    return (is_union and str in inner and int in inner) or any(map(_takes_names_or_numbers, inner))
+
+
+def _fits(annotation: Any, value: Any) -> bool:
+    try:
+        _validate("", annotation, _for_worker(value, 0))
+    except InputError:
+        return False
+    return True
+
+
+def _with_words(value: Any, written: Any, keys_only: bool) -> Any:
+    """`value`, with the words of `written` in place of its truth values. As keys, those have become text."""
+    if isinstance(value, dict) and isinstance(written, dict) and len(value) == len(written):
+        return {
+            word if key in ("true", "false") and isinstance(word, str) else key: _with_words(item, own, keys_only)
+            for (key, item), (word, own) in zip(value.items(), written.items(), strict=True)
+        }
+    if isinstance(value, list) and isinstance(written, list):
+        return [_with_words(item, own, keys_only) for item, own in zip(value, written, strict=True)]
+    return written if isinstance(value, bool) and isinstance(written, str) and not keys_only else value
+
+
+def _as_meant(value: Any, written: Any, annotation: Any) -> Any:
+    """YAML reads `NO` as false. Where the constructor takes text and no truth value, it is the word."""
+    if (words := _with_words(value, written, keys_only=False)) == value or not _fits(annotation, words):
+        return value
+    # Where a name may be a number too, false would pass for 0.
+    if (_takes_names_or_numbers(annotation) and not _mentions(annotation, bool)) or not _fits(annotation, value):
+        return words
+    return _with_words(value, written, keys_only=True) if _mentions(annotation, str) else value
+
+
 def _resolve_paths(value: Any, annotation: Any, base: Path) -> tuple[Any, bool]:
     """`value` with its paths made absolute, and whether it had any."""
     if not _mentions(annotation, Path):
@@ -173,10 +209,11 @@ def load_component(
     built_in: Mapping[str, str],
     base: Callable[[str], Path],
     cls: type[T] | None = None,
+    written: Mapping[str, Any] = {},
 ) -> Component[T]:
     """Import what `spec` names and check its arguments. `base(key)` is where a relative path starts.
 
-    `cls` is the class itself, when a program gives one in place of a name.
+    `cls` is the class itself, when a program gives one in place of a name. `written` is the section of `JobFile.words`.
     """
     name, source = spec.name, None
     if cls is None:
@@ -193,6 +230,7 @@ def load_component(
             if parameter.default is parameter.empty:
                 raise InputError(f"the key '{section}.{key}' is missing: {cls.__name__} needs it")
             continue
+        options[key] = _as_meant(options[key], written.get(key), parameter.annotation)
         options[key], is_path = _resolve_paths(options[key], parameter.annotation, base(f"{section}.{key}"))
         if is_path:
             path_keys.add(key)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,8 @@ _PATH_KEYS: tuple[str, ...] = (
 )
 _PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
 _MAX_PATH_BYTES = 4096
+#: A path through its last part that names a variable.
+_TO_VARIABLE = re.compile(r"(?s).*(?<!\s)(\$\{?[A-Za-z_]\w*\}?|%[A-Z_]{3,}%)[^/]*")
 EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 
 
@@ -41,6 +44,8 @@ class JobFile:
     given: frozenset[str] = frozenset()
     #: For each override that a sweep file gives, that file's folder.
     origins: Mapping[str, Path] = field(default_factory=dict)
+    #: The sections as they are written, with `yes`, `no`, `on` and `off` as text.
+    words: Mapping[str, Any] = field(default_factory=dict)
 
     def base(self, key: str) -> Path:
         """The folder that a relative path under `key` starts from."""
@@ -52,6 +57,11 @@ def absolute(path: Path, base: Path) -> Path:
     try:
         if len(os.fsencode(path)) > _MAX_PATH_BYTES:
             raise ValueError(f"it has over {_MAX_PATH_BYTES:,} bytes")
+        if (found := _TO_VARIABLE.match(str(path))) and not os.path.lexists(base / os.path.expanduser(found[0])):
+            raise ValueError(
+                f"{found[1]:.80} is not expanded in a job. Write ~ for your home folder, "
+                "or give the path as an override, where your shell expands it."
+            )
         return (base / os.path.expanduser(path)).resolve()
     except (ValueError, OSError, RuntimeError) as error:  # such as a null character, or a loop of links
         raise InputError(f"{str(path)!r:.80} cannot be a path: {error}") from None
@@ -71,7 +81,7 @@ def _is_plain_text(value: str) -> bool:
     return lone_sign or value.startswith(("{worker}", "#")) or " #" in value
 
 
-def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides, words: bool = False) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return dict(overrides)
     parsed: dict[str, Any] = {}
@@ -82,7 +92,8 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if (levels := key.count(".") + 1) >= yamlfile.MAX_DEPTH:
             raise InputError(f"the override of {key:.80} is nested over {yamlfile.MAX_DEPTH} deep")
         parsed.pop(key, None)  # a key that is given again takes effect in its later place
-        parsed[key] = text if _is_plain_text(text) else yamlfile.parse(text, f"the override of {key:.80}", levels)
+        source = f"the override of {key:.80}"
+        parsed[key] = text if _is_plain_text(text) else yamlfile.parse(text, source, levels, words)
     return parsed
 
 
@@ -104,20 +115,24 @@ def load_job(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), origins: Mapping[str, Path] = {}
 ) -> JobFile:
     if isinstance(source, Mapping):
-        data, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "job"
+        data, words, folder, name = copy.deepcopy(dict(source)), dict(source), Path.cwd(), "job"
     else:
-        path = Path(source)
-        data, folder, name = yamlfile.read(path), path.absolute().parent, path.stem
+        text = yamlfile.read_text(path := Path(source))
+        data, words = (yamlfile.parse(text, str(path), words=as_words) for as_words in (False, True))
+        folder, name = path.absolute().parent, path.stem
         if not isinstance(data, dict):
             raise InputError(f"{path} is not a job: it needs at least the keys 'task' and 'rounds'")
     data.setdefault("out", f"runs/{name}")
     data.setdefault("algorithm", "fedavg")  # so that an override of one of its keys has a name beside it
 
+    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     changes = parse_overrides(overrides)
     for key, value in changes.items():
         _set(data, key, value)
         if key in EXCLUDES and value is not None and f"client.{EXCLUDES[key]}" not in changes:
             data["client"].pop(EXCLUDES[key], None)
+    for key, value in parse_overrides(overrides, words=True).items():
+        _set(words, key, value)
     try:
         found = JobFile(Job.model_validate(data), folder, tuple(changes), origins=origins)
     except ValidationError as error:
@@ -126,4 +141,4 @@ def load_job(
     given = frozenset(flatten(found.job.model_dump(exclude_unset=True)))
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
     paths = {key: absolute(values[key], found.base(key)) for key in _PATH_KEYS if values.get(key)}
-    return JobFile(found.job.replace(paths), folder, found.overridden, given, origins)
+    return JobFile(found.job.replace(paths), folder, found.overridden, given, origins, words)

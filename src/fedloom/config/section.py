@@ -83,4 +83,8 @@ def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> In
         return InputError(f"{key}: {first['msg'].removeprefix('Value error, '):.1000}")
     wanted = "should hold keys and values" if first["type"] == "model_type" else first["msg"]
     hint = f". Did you mean '{key}s'?" if first["type"] == "model_type" and f"{key}s" in _fields(annotation) else ""
+    if first["type"] == "string_type" and isinstance(first["input"], bool):
+        hint = ". YAML reads yes, no, on and off as true or false, so put such a word in quotes"
+    if first["type"] in ("list_type", "tuple_type"):
+        hint = f". Write a list in square brackets, as in [{str(first['input']).strip('()'):.80}]"
     return InputError(f"{key}: {wanted.removeprefix('Input ')}, not {first['input']!r:.80}{hint}")

@@ -73,6 +73,16 @@ _Loader.add_constructor(
 )
 
 
+class _WordLoader(_Loader):
+    """Leaves `yes`, `no`, `on` and `off` as they are written, since NO may be a column or a country."""
+
+
+_WordLoader.add_constructor(
+    f"{_TAG}bool", lambda loader, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
+)
+_TAB_OR_QUOTED = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)|\t""")
+
+
 def _fits_its_tag(node: yaml.Node) -> bool:
     name = node.tag.removeprefix(_TAG)
     if not isinstance(node, _KINDS.get(node.tag, ())):
@@ -140,10 +150,12 @@ def _check(loader: _Loader, root: yaml.Node, depth: int) -> None:
             raise _refusal(f"expands to over {MAX_CHARACTERS:,} characters; use fewer aliases", node.start_mark)
 
 
-def parse(text: str, source: str, under: int = 0) -> Any:
-    """The value of `text`, which will lie `under` so many keys of a job."""
+def parse(text: str, source: str, under: int = 0, words: bool = False) -> Any:
+    """The value of `text`, which will lie `under` so many keys of a job. With `words`, `yes` and `no` are text."""
+    if text.lstrip().startswith("{"):  # JSON allows tabs between its parts, and PyYAML does not.
+        text = _TAB_OR_QUOTED.sub(lambda found: found[1] or " ", text)
     try:
-        loader = _Loader(text)
+        loader = (_WordLoader if words else _Loader)(text)
         loader.depth = under
         root = loader.get_single_node()
         if root is None:
@@ -160,6 +172,10 @@ def parse(text: str, source: str, under: int = 0) -> Any:
 
 
 def read(path: Path) -> Any:
+    return parse(read_text(path), str(path))
+
+
+def read_text(path: Path) -> str:
     raw = read_start(path, MAX_BYTES + 1, f"the job file {path}")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a job file")
@@ -170,7 +186,7 @@ def read(path: Path) -> Any:
         text = raw.decode("cp1252", errors="replace")  # what Windows calls ANSI
     # Text pasted from a web page has no-break spaces or a code fence, and editors leave tabs at the ends of lines.
     lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a").splitlines()
-    return parse("\n".join("" if line.startswith("```") else line.rstrip() for line in lines), str(path))
+    return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)
 
 
 def dump(data: Any) -> str:

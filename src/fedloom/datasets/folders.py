@@ -61,7 +61,11 @@ def tables_in(
     files = data_files(folder, usual)
     stems, alone = {stem_of(file, usual) for file in files}, not files
     for file in data_files(folder, others):
-        if stem_of(file, others) not in stems and file.resolve() not in apart and (alone or fits(file)):
+        if (
+            stem_of(file, others) not in stems
+            and file.resolve() not in apart
+            and (alone or _opens_and_fits(file, fits))
+        ):
             files.append(file)
             stems.add(stem_of(file, others))
     read = set(files)
@@ -70,6 +74,15 @@ def tables_in(
         f"A file is read if it ends in {', '.join([*usual, *others])}, is no copy of another, and fits the task.",
     )
     return sorted((file for file in files if file.resolve() not in apart), key=unpacked_name)
+
+
+def _opens_and_fits(file: Path, fits: Callable[[Path], bool]) -> bool:
+    """A file that may be no data at all does not stop the run."""
+    try:
+        return fits(file)
+    except InputError as error:
+        log.warning("%s is passed over: %s", file.name, error)
+        return False
 
 
 def is_about_data(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedloom.datasets.cells import Exact
 from fedloom.datasets.text import open_bytes
-from fedloom.errors import require
+from fedloom.errors import InputError, require
 
 _BATCH_ROWS = 2**16
 _MAGIC = {
@@ -25,6 +25,8 @@ def format_of(path: Path) -> str:
         return "text"
     with open_bytes(path) as stream:
         head = stream.read(8)
+    if head == b"version " and path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes():
+        raise InputError(f"{path} is a pointer of Git LFS, and not the data. Fetch that with: git lfs pull")
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), "text")
 
 

@@ -70,7 +70,10 @@ class Delimited:
             try:
                 cells = next(reader)
                 if len(taken) > 1 and _are_rows(taken, way):
-                    raise csv.Error("a quote joins this row and the next, as a ditto or an inch mark would")
+                    cause = "a quote joins this row and the next, as a ditto or an inch mark would"
+                    if not self._keep_spaces:  # An answer may well hold a table of its own.
+                        raise csv.Error(cause)
+                    note(f"{cause}. They are read as one. Check this row's quotes.", self.place(way, line))
             except csv.Error as error:
                 cause = f"{error}. Check this row's quotes, and that the file is whole."
                 raise InputError(f"{self.place(way, line)}: {cause}") from None

@@ -125,7 +125,9 @@ class Table:
         hint = suggest(absent, names[:50])
         if isinstance(self.grid, Delimited) and not "".join(self.grid.lines[index - 1 : index]).isascii():
             hint += " If the file is not in UTF-8 or Windows-1252, set task.encoding."
-        if isinstance(self.grid, Columns):
+        if isinstance(self.grid, Delimited) and "".join(self.grid.lines).lstrip().startswith(("<", "{", "[{", "[\n")):
+            message = f"{self.path} looks like HTML, XML or JSON, and is no table. Save it as CSV, Parquet or .xlsx."
+        elif isinstance(self.grid, Columns):
             message = f"{self.path} has no column '{absent}'. {hint}"
         elif keys.intersection(names):
             message = f"{self.grid.place(way, index)}: the header has no column '{absent}'. {hint}"

@@ -87,6 +87,11 @@ def _is_utf8(head: bytes) -> bool:
 
 
 def _mended(line: str, where: str, encoding: str | None, table: bool) -> str:
+    if "\0" in line:
+        raise InputError(
+            f"{where}: this is no text, since it has zero bytes. The file is cut off or damaged, or of a kind that is "
+            "not read here, such as tar, a pickle or Stata's. Unpack it, or save it as UTF-8 text."
+        )
     if table and not encoding and _UNDECODED.search(line):
         line = line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
         note("this is not UTF-8, and is read as Windows-1252. If letters come out wrong, set task.encoding.", where)

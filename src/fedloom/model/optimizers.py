@@ -111,6 +111,13 @@ def step(optimizer: Optimizer) -> None:
         ) from None
 
 
+def _is_like(value: Any, usual: tuple[Any, ...]) -> bool:
+    """Adafactor's `eps` may hold None."""
+    if not (isinstance(value, list | tuple) and len(value) == len(usual)):
+        return False
+    return all(isinstance(one, int | float) or one is default for one, default in zip(value, usual, strict=True))
+
+
 def check(spec: ClientOptimizer, key: str) -> None:
     """Refuse an unknown optimizer, argument or value. `key` is its place in the job."""
     on_server = isinstance(spec, ServerOptimizer)
@@ -124,10 +131,15 @@ def check(spec: ClientOptimizer, key: str) -> None:
     for argument, value in spec.options.items():
         if argument not in defaults:
             hint = "Did you mean 'lr'?" if "rate" in argument else suggest(argument, defaults)
+            if argument.endswith(")"):  # Inside braces, the comma of (0.9, 0.99) begins another key.
+                hint = "Write several numbers in square brackets, as in [0.9, 0.99]."
             raise InputError(f"unknown key '{key}.{argument}': {spec.name} has no such argument. {hint}")
         if isinstance(defaults[argument], int | float) and not isinstance(value, int | float):
             wanted = "true or false" if isinstance(defaults[argument], bool) else "a number"
             raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r}")
+        if isinstance(usual := defaults[argument], tuple) and not _is_like(value, usual):
+            wanted = f"{len(usual)} numbers in square brackets, as in {list(usual)}"
+            raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r:.80}")
     try:
         build(spec, [nn.Parameter(torch.zeros(1, 1))])
     except InputError as error:

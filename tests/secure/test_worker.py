@@ -13,7 +13,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
 from fedloom.secure.opener import open_sum
 from fedloom.secure.values import SCALE, Values
-from fedloom.worker.executors.serial import open_serial
+from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.secure import SecureWork, rehearsing_party
 from support.jobs import PLAIN, merged
 
@@ -30,7 +30,7 @@ def settings_of(program):
 class Site:
     def __init__(self, folder, index, run="run", nudge=0.0, start=b""):
         program = load_program(JOB)
-        self.executor = executor = open_serial(program, settings_of(program), index, torch.device("cpu"))
+        self.executor = executor = open_executor(program, settings_of(program), index, torch.device("cpu"))
         executor.start({})
         executor.message = executor.model.weights()
         executor.message["parameters"][0] += nudge
@@ -78,4 +78,4 @@ def test_a_scale_that_would_clip_is_refused(tmp_path):
 def test_a_worker_that_expects_masks_takes_no_plain_job():
     plain = load_program(merged(JOB, {"server": {"aggregate": "mean"}}))
     with pytest.raises(InputError, match="would see its updates"):
-        open_serial(load_program(JOB), settings_of(plain), 0, torch.device("cpu"))
+        open_executor(load_program(JOB), settings_of(plain), 0, torch.device("cpu"))

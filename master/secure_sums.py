@@ -180,6 +180,12 @@ class Gathering:
         record = _Record(Terms.model_validate(stored["terms"]), stored["sites"], stored["head"])
         for site, member in zip(record.sites, record.terms.members, strict=True):
             if site not in self._work or (site in self._results and self._results[site].answer.member != member):
+                if record.head is not None and record.terms.purpose != SCALE and self._round:
+                    log.warning(
+                        "round %d was evaluated before, with another result. If the sites refuse, undo any change "
+                        "under 'eval' until the run has passed that round",
+                        self._round,
+                    )
                 return None
         return record
 

@@ -183,7 +183,7 @@ class Worker:
             return SiteStates(site_dir(own, self._index), welcome.run, executor.served.ids[0])
         if pipeline.keeps_client_state and own.client.state_at == "site":
             raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
-        if pipeline.keeps_client_state and own.cluster.site_dir:
+        if pipeline.keeps_client_state and own.cluster.site_dir and not executor.job.protects_examples():
             log.warning(
                 "cluster.site_dir is not used, since the master keeps the state. Set client.state_at: site there"
             )

@@ -84,6 +84,7 @@ class Run:
         self.monitor = Monitor(job, self.pipeline.private)
         self._best = BestModel(folder.best, folder.checkpoints / "best")
         _check_schedules(job, fork.progress if fork else stored)
+        _check_privacy_rounds(job)
         if fork:
             stored = self._begin_fork(fork, files)
         if (weighting := self.pipeline.weighting).metric and not weighting.mode:
@@ -308,6 +309,18 @@ def _check_schedules(job: Job, stored: Progress | None) -> None:
             if stored and job.rounds > stored.job["rounds"]:
                 raise InputError(f"{problem}.")
             log.warning("%s", problem)
+
+
+def _check_privacy_rounds(job: Job) -> None:
+    if not (job.privacy and job.privacy.rounds):
+        return
+    if job.privacy.noise:
+        log.warning("privacy.rounds has no effect, since privacy.noise is given")
+    elif job.rounds > job.privacy.rounds:
+        log.warning(
+            "the noise is derived for privacy.rounds=%d, so the budget may end the run before round %d",
+            *(job.privacy.rounds, job.rounds),
+        )
 
 
 def file_checksums(program: Program) -> dict[str, int]:

@@ -142,6 +142,29 @@ def test_a_replay_is_free_only_if_it_is_exact(train, monkeypatch):
     assert [line["epsilon"] for line in fresh.history] == [line["epsilon"] for line in first.history]
 
 
+def test_class_weights_count_when_the_loss_takes_its_own_mean(train):
+    job = merged(
+        PRIVATE, ONE_STEP | {"privacy": {"clip": 1000, "noise": 1e-12}, "task": task("Weighted", reduction="none")}
+    )
+    torch.testing.assert_close(weights(train(job).out), weights(train(job, privacy=None).out))
+
+
+def test_a_costly_fork_does_not_end_another_run_of_the_site(train, tmp_path, caplog):
+    job = merged(PRIVATE, {"rounds": 4, "privacy": {"noise": 5, "epsilon": 3}, "cluster": site(tmp_path / "site")})
+    first = train(job)
+    train(job, fork=f"{first.out}@2", rounds=3, privacy={"noise": 0.5, "epsilon": 50})
+    assert bits(train(job).out) == bits(first.out)
+    assert "site_dir is not used" not in caplog.text
+    with pytest.raises(fedloom.InputError, match=r"cannot change .*privacy.delta"):
+        train(job, fork=f"{first.out}@2", privacy={"delta": 0.01})
+
+
+@pytest.mark.parametrize(("noise", "warning"), [(1.5, "privacy.rounds has no effect"), (None, "before round 2")])
+def test_privacy_rounds_that_do_not_hold_are_reported(train, caplog, noise, warning):
+    train(PRIVATE, rounds=2, privacy={"noise": noise, "epsilon": 8, "rounds": 1})
+    assert warning in caplog.text
+
+
 def test_a_run_does_not_go_on_with_another_ledger(train, tmp_path):
     run = train(PRIVATE)
     with pytest.raises(fedloom.InputError, match=r"lacks this client's earlier rounds. Point cluster.site_dir"):
@@ -216,6 +239,8 @@ TABLE = {"name": "csv", "data": "heart.csv", "features": ["age"], "target": "ill
         ({"task": task("Layered", layer="batch without statistics")}, "the BatchNorm '1'"),
         ({"task": task("Layered", layer="instance")}, "track_running_stats=False"),
         ({"task": task("Layered", layer="centre")}, "depends on the others in its batch"),
+        ({"task": task("Collating", layer="centre")}, "depends on the others in its batch"),
+        ({"task": task("Weighted", reduction="mean")}, "give it reduction='none'"),
         ({"task": task("Layered", layer="observer")}, "a forward pass changed '1.largest'"),
         ({"task": task("Layered", layer="max_norm")}, "a forward pass changed '1.weight'"),
         ({"task": task("Sampling")}, "Remove the task's make_sampler"),

@@ -46,6 +46,16 @@ def test_a_kill_at_any_step_changes_no_bit(cli):
     assert without_bytes(rig.out) == without_bytes(cli.folder / "calm")
 
 
+def test_a_replica_stands_by_and_takes_over(cli):
+    rig = Rig(cli, JOB, troubled=False, rounds=3, cluster={"transport": "grpc"})
+    rig.run("out=calm").wait(0)
+    rig.plan("SIGKILL", "site-delta-masking", round=2, client="c03")
+    master = rig.master("cluster.workers=4")
+    start_sites(rig, 3), rig.worker("--index", 1)
+    master.wait(0)
+    assert len(rig.hits()) == 1 and bits(rig.out) == bits(cli.folder / "calm")
+
+
 @pytest.fixture
 def four(cli):
     return Rig(cli, JOB, troubled=False, cluster={"workers": 4}, round={"timeout": 6}, eval={"every": 0}, rounds=3)

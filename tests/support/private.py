@@ -105,6 +105,19 @@ class Layered(Plain):
         return nn.Sequential(nn.Linear(4, 4), *layers[self.layer], nn.Linear(4, 3))
 
 
+class Collating(Layered, Alone):
+    pass
+
+
+class Weighted(Plain):
+    def __init__(self, reduction: str):
+        super().__init__()
+        self.reduction = reduction
+
+    def loss(self, output, target):
+        return nn.functional.cross_entropy(output, target, torch.tensor([9.0, 1, 1]), reduction=self.reduction).mean()
+
+
 class _Mixed(nn.Module):
     """Tied, sparse, recurrent, convolutional, frozen and unused parameters."""
 

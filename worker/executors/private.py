@@ -111,7 +111,9 @@ class PrivateExecutor(Executor):
             # A resumed run replays rounds that the ledger has already, and its lines must not show those early.
             so_far = (one.steps for one in ledger.of_client(release) if one.round <= release.round)
             self._epsilon = max(self._epsilon, accountant.epsilon(so_far, self._privacy.delta))
-            following = ledger.following.get(release.mark, release._replace(mark="next", after=release.mark))
+            following = ledger.following.get(release.mark)
+            if following is None or following.steps != release.steps:  # a fork may have gone on at another cost
+                following = release._replace(mark="next", after=release.mark)
             self._exhausted |= bool(self._overdrawn(following._replace(run=self.run)))
         return True
 

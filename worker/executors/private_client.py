@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain, islice, tee
 from typing import Any
@@ -16,6 +16,7 @@ from fedloom.dpsgd.gradients import ClippedSum, most_together
 from fedloom.dpsgd.rules import KEY
 from fedloom.dpsgd.spending import expected_batch, round_cost
 from fedloom.errors import UnskippableError
+from fedloom.evaluation.means import cancels_class_weights
 from fedloom.model import torch_private
 from fedloom.model.advice import advise
 from fedloom.model.devices import autocast
@@ -45,6 +46,12 @@ def _check_unchanged(before: Mapping[str, object], after: Mapping[str, object]) 
                 f"with {KEY}, no layer may keep anything of the examples, and a forward pass changed '{name}'. "
                 "Give it fixed values that do not come from the data, or use a layer such as LayerNorm."
             )
+
+
+def _begin_alike(one: Any, other: Any) -> bool:
+    """Whether two batches have the same tensors for their first example."""
+    pairs = zip(tensors_in(one), tensors_in(other), strict=False)
+    return all(a.shape == b.shape and (not a.ndim or a[:1].equal(b[:1])) for a, b in pairs)
 
 
 class _Hidden:
@@ -156,15 +163,17 @@ class PrivateClient(LocalClient):
     @cached_property
     def _together(self) -> bool:
         """Whether `vmap` can take many examples at once. It is tried for each client, so no other affects the bits."""
-        if overrides(self._resident.task, "collate"):  # it may pad or mix, so it gets one example at a time
-            return False
         draws = [(torch.tensor(rows), self.seed) for rows in ([0], [0, 0], [0, self.examples - 1])]
         before = self._versions()
-        alone, same, mixed = (part.batch for part in self._resident.loader.load(self._data, draws))
-        with seeded(self._resident.streams, self.seed):
-            self._add(self._new_sum(), alone, together=False)  # an error here is the task's own, and not vmap's
+        with torch.no_grad():
+            alone, same, mixed = (part.batch for part in self._resident.loader.load(self._data, draws))
+        self._refuse_cancelled_weights(alone)
         self._refuse_mixing(alone, same, mixed)
         _check_unchanged(before, self._versions())
+        if overrides(self._resident.task, "collate"):  # it may pad or mix, so it gets one example at a time
+            return False
+        with seeded(self._resident.streams, self.seed):
+            self._add(self._new_sum(), alone, together=False)  # an error here is the task's own, and not vmap's
         try:
             with warnings.catch_warnings(), seeded(self._resident.streams, self.seed):
                 warnings.filterwarnings("error", "There is a performance drop")
@@ -177,15 +186,36 @@ class PrivateClient(LocalClient):
             return False
         return True
 
-    @torch.no_grad()
+    @contextmanager
+    def _probing(self) -> Iterator[None]:
+        job, device = self._resident.job, self.model.device
+        seed_all(self.seed, device)
+        try:
+            with torch.no_grad(), seeded(self._resident.streams, self.seed), autocast(job, device):
+                yield
+        except Exception as error:
+            advise(error, job)
+            raise
+
+    def _refuse_cancelled_weights(self, alone: Any) -> None:
+        task = self._resident.task
+        with self._probing():
+            cancelled = cancels_class_weights(task, *task.forward(self.model.module, alone))
+        if cancelled:
+            raise UnskippableError(
+                f"with {KEY}, each example has a loss of its own, and cross-entropy divides that by its class weight. "
+                "To keep the weights, give it reduction='none' and take the mean."
+            )
+
     def _first_output(self, batch: Any) -> Tensor:
-        seed_all(self.seed, self.model.device)
-        with seeded(self._resident.streams, self.seed), autocast(self._resident.job, self.model.device):
+        with self._probing():
             output, _ = self._resident.task.forward(self.model.module, batch)
         return next(tensors_in(output), torch.zeros(())).double()
 
     def _refuse_mixing(self, *batches: Any) -> None:
         """Of one example, and of it with each of two others. Batches of one would hide mixing, and learn nonsense."""
+        if overrides(self._resident.task, "collate") and not _begin_alike(*batches[1:]):
+            return  # the difference may be its padding
         alone, one, other = map(self._first_output, batches)
         by_example = alone.shape[:1] == (1,) and one.shape == other.shape == (2, *alone.shape[1:])
         if by_example and not one[0].allclose(other[0], 1e-3, 1e-5, equal_nan=True):

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from fedloom.aggregation.pipeline import RoundSum
 from fedloom.aggregation.staleness import Discount
-from fedloom.errors import InputError, user_code
+from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.master.dispatcher import Obsolete
 from fedloom.master.driver import Driver
 from fedloom.master.schedule import Schedule, holds
@@ -20,6 +20,9 @@ from fedloom.master.store.versions import Versions
 from fedloom.master.tally import Tally, trained_clients
 from fedloom.master.trips import Trips
 from fedloom.master.work import Result, cut
+
+#: How often all the clients at work may miss `round.timeout`, with no answer in between.
+_MAX_TURNS = 3
 
 log = logging.getLogger("fedloom")
 
@@ -125,10 +128,17 @@ class Buffered(Driver):
 
     def _let_clients_arrive(self) -> None:
         """In real time. Whenever a client answers, another begins."""
+        misses, round = 0, self._schedule.latest.round
         while not self._schedule.full:
             client, answered = self._trips.next_answer()
+            misses = 0 if answered else misses + 1
+            if misses > _MAX_TURNS * len(self._schedule.training):
+                raise FedloomError(
+                    f"in round {round}, {misses} clients in a row have not answered within round.timeout, and the "
+                    f"last was {client!r}. Bring their sites back or raise round.timeout, then run the job again."
+                )
             if not answered:
-                log.warning("round %d goes on without %r, which has not answered", self._schedule.latest.round, client)
+                log.warning("round %d goes on without %r, which has not answered", round, client)
             self._schedule.end(client, "" if answered else "no answer")
             self._hand_out_all()
 

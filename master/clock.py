@@ -1,5 +1,6 @@
 """`simulate`: how long each client takes, and whether it drops out. Nothing sleeps, and nothing here reads the time."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ from fedloom.model.seeding import derive
 DROPPED = "dropped out"
 _COLUMNS = ("client", "seconds")
 
+log = logging.getLogger("fedloom")
+
 
 class Lap(NamedTuple):
     """A synchronous round on the simulated clock."""
@@ -36,6 +39,13 @@ class Clock:
     def __init__(self, job: Job, sizes: Callable[[int], Mapping[str, int]]) -> None:
         """`sizes` gives the examples of a round's clients."""
         assert job.simulate is not None
+        if job.simulate.dropout and job.round.min_clients:
+            raise InputError(
+                "simulate.dropout cannot work with round.min_clients, since a round that lost too many clients would "
+                "lose them again at each resume. Drop one."
+            )
+        if job.round.timeout:
+            log.warning("round.timeout counts real seconds, and leaves out no client for its simulated time")
         self._job, self._sizes, self._speeds, self._dropout = job, sizes, job.simulate.seconds, job.simulate.dropout
         self._measured = read_seconds(self._speeds.file) if self._speeds.file else None
         self._clients: list[str] | None = None

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
+from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError
 from fedloom.system.files import seal, writing
 
@@ -70,14 +71,20 @@ def check_replay(job: Job) -> None:
             f"asynchronous.replay: {source} has no round in {ARRIVALS}. Name an asynchronous run's folder."
         )
     theirs = yamlfile.read(source / "job.yaml")
-    settings = theirs.get("asynchronous") if isinstance(theirs, dict) else None
-    for key in ("buffer", "concurrency", "max_staleness"):
-        if (ours := getattr(job.asynchronous, key)) != (
-            was := settings.get(key) if isinstance(settings, dict) else "?"
-        ):
+    was = _sizes(flatten(theirs) if isinstance(theirs, dict) else {})
+    for name, (key, ours) in _sizes(flatten(job.plain())).items():
+        if repr(ours) != repr(was[name][1]):  # 1 is a client, and 1.0 is all
             raise InputError(
-                f"asynchronous.{key} is {ours}, but the arrivals in {source} were made with {was}. Set it to that."
+                f"{key} is {ours}, but the arrivals in {source} were made with {was[name][1]}. Set it to that."
             )
+
+
+def _sizes(job: Mapping[str, object]) -> dict[str, tuple[str, object]]:
+    """What a replay must share with its source, each with the key that sets it."""
+    keys = {name: f"asynchronous.{name}" for name in ("buffer", "concurrency", "max_staleness")}
+    if not job.get(keys["concurrency"]):
+        keys["concurrency"] = "clients_per_round"
+    return {name: (key, job.get(key)) for name, key in keys.items()}
 
 
 class ArrivalsFile:

@@ -172,6 +172,29 @@ def test_a_replay_repeats_real_arrivals(train):
     assert len(lines(train(job, out=replayed.out, rounds=10).out)) == 11
 
 
+def test_a_replay_needs_as_many_clients_at_work_under_either_key(train):
+    job = merged(SEVEN, {"rounds": 3, "clients_per_round": 4, "asynchronous": {"buffer": 2}})
+    first = train(job).out
+    assert bits(train(job, clients_per_round=1.0, asynchronous={"replay": first, "concurrency": 4}).out) == bits(first)
+    with pytest.raises(fedloom.InputError, match=r"clients_per_round is 3, but .* made with 4"):
+        train(job, clients_per_round=3, asynchronous={"replay": first})
+
+
+def test_a_run_in_which_nobody_answers_fails(train, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import threading\nfrom support.tasks import Plain\n\n"
+        "class Stuck(Plain):\n    def loss(self, output, target):\n        threading.Event().wait()\n"
+    )
+    keys = {"asynchronous": {"buffer": 2}, "round": {"timeout": 0.3}, "eval": {"every": 0}, "cluster": {"workers": 1}}
+    with pytest.raises(fedloom.FedloomError, match="13 clients in a row have not answered"):
+        train(PLAIN, task={"name": f"{tmp_path}/stuck.py:Stuck"}, **keys)
+
+
+def test_a_time_limit_is_said_to_count_real_seconds(train, caplog):
+    run = train(PLAIN, simulate={"seconds": {"median": 1000}}, round={"timeout": 300})
+    assert "round.timeout counts real seconds" in caplog.text and "left_out" not in run.history[-1]
+
+
 def test_damage_is_named_unless_it_lies_after_the_checkpoint(train):
     job = merged(SEVEN, {"asynchronous": {"buffer": 2}, "simulate": {}})
     out = train(job, rounds=5).out
@@ -240,6 +263,7 @@ class Choosy(fedloom.Algorithm):
         ({"asynchronous": {"replay": "nowhere"}, "simulate": {}}, "both decide the order"),
         ({"simulate": {"seconds": "absent.csv"}}, "absent.csv"),
         ({"simulate": {"seconds": {"name": "csv"}}}, "csv needs a file"),
+        ({"asynchronous": None, "simulate": {"dropout": 0.1}, "round": {"min_clients": 2}}, "again at each resume"),
         ({"simulate": {"dropout": 1}}, "simulate.dropout"),
     ],
 )

@@ -105,3 +105,15 @@ def test_any_value_gives_a_folder_of_its_own_inside_the_sweeps(plan):
 def test_a_bad_sweep_is_refused(plan, text, overrides, message):
     with pytest.raises(InputError, match=message):
         plan(text, *overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides"),
+    [
+        ("client.optimizer.lr: 0.05\ngrid: {client.optimizer: [sgd, adam]}", []),
+        ("", ["client.optimizer.lr=0.05", "client.optimizer=sgd,adam"]),
+    ],
+)
+def test_a_key_holds_beside_its_swept_section(plan, text, overrides):
+    specs = [point.load().job.client.optimizer for point in plan(f"job: ../job.yaml\n{text}", *overrides).points]
+    assert [(spec.name, spec.options) for spec in specs] == [("sgd", {"lr": 0.05}), ("adam", {"lr": 0.05})]

@@ -143,3 +143,11 @@ def test_simulated_time_is_an_axis_and_a_cost_only_if_all_runs_have_it(runs, tab
     assert "simulated minutes" in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match="not all of these do"):
         write_report(runs, tmp_path / "report.html", figure=tmp_path / "a.svg", by="simulated")
+
+
+def test_picking_local_by_its_personal_score_gets_a_note(tmp_path):
+    runs = [make_run(tmp_path / str(lr), {"algorithm": "local", "client.optimizer.lr": lr}, [lr]) for lr in (0.1, 0.2)]
+    for run in runs:
+        (path := run / "metrics.jsonl").write_text(path.read_text().replace('"test"', '"personal"'))
+    write_report(runs, tmp_path / "report.html")
+    assert "local measures that on the test data" in (tmp_path / "report.html").read_text()

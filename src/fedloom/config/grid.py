@@ -106,11 +106,16 @@ def make_layer(fixed: Any, grid: Any, place: str, origin: Path | None = None) ->
 def _stack(*layers: Layer) -> Layer:
     """A key takes the place of those that earlier layers have at it or below it."""
     stacked: Layer = {}
-    for key, axis in (item for layer in layers for item in layer.items()):
-        axis = replace(axis, swept=axis.swept or (key in stacked and stacked[key].swept))
-        rival = f"client.{EXCLUDES[key]}" if key in EXCLUDES and None not in axis.values else None
-        stacked = {old: kept for old, kept in stacked.items() if old != rival and not f"{old}.".startswith(f"{key}.")}
-        stacked[key] = axis
+    for layer in layers:
+        own: Layer = {}
+        # Within a layer, a section goes before its keys, so that both hold.
+        for key in sorted(layer, key=lambda key: sum(key.startswith(f"{other}.") for other in layer)):
+            axis = own[key] = replace(layer[key], swept=layer[key].swept or (key in stacked and stacked[key].swept))
+            rival = f"client.{EXCLUDES[key]}" if key in EXCLUDES and None not in axis.values else None
+            stacked = {
+                old: kept for old, kept in stacked.items() if old != rival and not f"{old}.".startswith(f"{key}.")
+            }
+        stacked |= own
     return stacked
 
 

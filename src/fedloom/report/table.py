@@ -142,6 +142,7 @@ class Table:
 
     def _pick(self, rows: list[Row]) -> None:
         """Among the settings that have a value for every seed. One that diverged once is no best setting."""
+        algorithms = {record.run.settings.get("algorithm.name") for row in rows for record in row.finished}
         for name in [self.settings.select] if self.settings.select else _SELECTING:
             cells = [row.cell(partial(self.measure, [name])) for row in rows]
             sign = -1 if name in TO_TARGET or lower_is_better(name) else 1
@@ -152,6 +153,8 @@ class Table:
                 goal = self.settings.goal
                 if "test" in (goal.metric if goal and name in TO_TARGET else name).split("."):
                     note += " That is measured on the test data, so the figures are too hopeful."
+                elif "personal" in name.split(".") and "local" in algorithms:
+                    note += " If the task has no validation data, local measures that on the test data."
                 break
         else:
             wanted = self.settings.select or "a validation metric"

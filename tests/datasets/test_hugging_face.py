@@ -6,6 +6,7 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.datasets.partition import Partition
+from fedloom.tasks.llm.packing import sources_at
 
 datasets = pytest.importorskip("datasets")
 
@@ -68,3 +69,9 @@ def test_a_partition_takes_the_labels_from_the_examples():
     assert {name: {row["label"] for row in data} for name, data in clients.items()} == {"0": {0}, "1": {1}}
     with pytest.raises(fedloom.InputError, match=r"no 'sit' to be grouped by.*Did you mean 'site'"):
         Partition(name="column", column="sit").split(table())
+
+
+def test_a_saved_folder_gives_its_data_alone(tmp_path, caplog):
+    table().save_to_disk(tmp_path)
+    assert [file.suffix for files in sources_at(tmp_path).values() for file in files] == [".arrow"]
+    assert not caplog.messages

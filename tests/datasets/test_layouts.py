@@ -8,6 +8,7 @@ import pytest
 from fedloom.datasets.conversations import examples_in, pairs_in
 from fedloom.datasets.corpus import Corpus
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.records import read_records
 from fedloom.errors import InputError
 from support.tiny_llama import write_jsonl
 
@@ -261,3 +262,36 @@ def test_a_broken_tool_call(read):
     for call, message in [({"id": "1"}, "needs a 'name'"), (CALL | {"arguments": '{"ci'}, "must be a JSON object")]:
         with pytest.raises(InputError, match=f"line 1: a tool call.*{message}"):
             read({"messages": [say("user", "Q"), say("assistant", "", tool_calls=[call])]})
+
+
+def test_an_answered_chat_beside_an_answer_is_learnt_once(read, caplog):
+    chat = [say("user", "6 x 7?"), say("assistant", "It is 42.")]
+    assert list(map(texts, read({"messages": chat, "answer": "42"}))) == [["6 x 7?", "It is 42."]]
+    assert list(map(texts, read({"messages": chat[:1], "answer": "42"}))) == [["6 x 7?", "42"]]
+    pairs = read({"messages": chat, "chosen": "It is 42.", "rejected": "41"}, reader=pairs_in)
+    assert list(map(texts, pairs)) == [["6 x 7?", "It is 42.", "41"]]
+    read({"messages": chat, "answer": "Forty-two"})
+    assert "the field 'answer' is not used" in caplog.text
+
+
+@pytest.mark.parametrize(("bad", "good"), [("0.0", "1.0"), ("no", "Yes"), ("f", "t"), ("FALSE", "")])
+def test_a_named_label_marks_bad_answers_in_any_spelling(tmp_path, bad, good):
+    (tmp_path / "a.csv").write_text(f"prompt,answer,ok\nQ,wrong,{bad}\nQ,right,{good}\n")
+    assert [one.answers for one in load(tmp_path, fields={"label": "ok"}) if not one.flaw] == [("right",)]
+
+
+def test_a_named_label_that_is_neither_good_nor_bad_is_refused(read):
+    with pytest.raises(InputError, match=r"line 1: task.fields.label names a field whose value is -1"):
+        read({"prompt": "Q", "answer": "A", "ok": -1}, fields={"label": "ok"})
+
+
+@pytest.mark.parametrize("answer", ['{"from": "Paris", "to": "Rome"}', '{"value": 3}', '[{"role": "cook"}]'])
+def test_an_answer_in_a_table_may_be_json(tmp_path, answer):
+    pd.DataFrame({"prompt": ["Q"], "completion": [answer]}).to_csv(tmp_path / "a.csv")
+    assert list(map(texts, load(tmp_path))) == [["Q", answer]]
+
+
+def test_a_table_of_one_column_has_no_separator(tmp_path):
+    (tmp_path / "a.csv").write_text('text\nint x = 1;\nFirst; second, third\n"Quoted, this\none"\n')
+    found = [record.fields["text"] for record in read_records(tmp_path / "a.csv", names=["text"])]
+    assert found == ["int x = 1;", "First; second, third", "Quoted, this\none"]

@@ -286,3 +286,21 @@ def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch, lin
     monkeypatch.setattr(grids, "lines_of", None)
     separator = next(mark for mark in "; ," if mark in line)
     same(rows(tmp_path, separator.join("aby") + "\n" + line * 20_000), [[1.5, math.nan, 0]] * 20_000)
+
+
+@pytest.mark.parametrize("ending", ["Total,all,6,60,3\nAverage,all,2,20,1", "Mean (n=3),,2,20,1"])
+def test_a_summary_may_have_other_text(tmp_path, ending):
+    content = f"id,site,a,b,y\n1,n,1,10,1\n2,n,2,20,1\n3,s,3,30,1\n{ending}\n"
+    same(rows(tmp_path, content), [[1, 10, 1], [2, 20, 1], [3, 30, 1]])
+
+
+@pytest.mark.parametrize(("row", "note"), [("Total,knee,9,9,0", "like a summary"), ("# 2,n,9,9,0", "like a comment")])
+def test_a_doubtful_row_is_read_and_reported(tmp_path, caplog, row, note):
+    same(rows(tmp_path, f"id,site,a,b,y\n1,n,1,10,1\n{row}\n"), [[1, 10, 1], [9, 9, 0]])
+    assert note in caplog.text
+
+
+@pytest.mark.parametrize("between", ["", "5,6\n"])
+def test_ditto_marks_are_refused_whatever_lies_beside_them(tmp_path, between):
+    with pytest.raises(InputError, match="line 2: a quote joins"):
+        rows(tmp_path, f'id,a,b,y,n\n2,3,4,1,"\n{between}2b,5,6,0,"\n4,7,8,1,ok\n')

@@ -63,6 +63,12 @@ def test_a_folder_leaves_out_the_test_file_and_names_what_it_does_not_read(tmp_p
     assert warning.startswith(f"{tmp_path / 'codes.xlsx'} and 3 more: not read.")
 
 
+def test_a_gap_that_names_a_client_is_reported(tmp_path, caplog):
+    (path := tmp_path / "all.csv").write_text("x,y,site\n1,1,North\n1,2,NA\n")
+    assert list(Csv(path, "y", ["x"], partition=Partition(name="column", column="site")).clients()) == ["NA", "North"]
+    assert "whose client is 'NA'" in caplog.text
+
+
 def test_clients_that_differ_only_in_case_are_reported(tmp_path, caplog):
     (path := tmp_path / "all.csv").write_text("x,y,site\n1,1,North\n1,2,north\n1,3,South\n")
     clients = Csv(path, "y", ["x"], partition=Partition(name="column", column="site")).clients()

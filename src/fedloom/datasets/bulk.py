@@ -15,7 +15,8 @@ from fedloom.datasets.cells import GAPS, LARGEST, Numbers
 from fedloom.datasets.formats import cells_of
 from fedloom.datasets.summaries import WORDS
 
-_SUMMARY = rf"(grand )?({'|'.join(WORDS)})[ :.]*"
+#: The first cell of a row that may be a summary, or a comment.
+_SUMMARY = rf"((grand )?({'|'.join(WORDS)})[ :.]*(\(.*)?|#+\s.*)"
 _DOUBTFUL = r"[1-9]\d{0,2}[.,]\d{3}"
 _GAPS = pa.array(sorted(GAPS))
 

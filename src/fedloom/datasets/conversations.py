@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.datasets.fields import NAMES, first_of, lowered, note_unused, shown
+from fedloom.datasets.fields import NAMES, first_of, lowered, note_unused, shown, truth_of
 from fedloom.datasets.messages import (
     Message,
     history_in,
@@ -48,7 +48,7 @@ def examples_in(record: Record) -> Iterator[Conversation]:
         yield from _instances(fields, where)
         return
     answer, chat = first_of(fields, (*NAMES["answer"], *NAMES["chosen"])), first_of(fields, NAMES["messages"])
-    if chat and (not answer or fields[answer] is None):
+    if chat and (not answer or fields[answer] is None or (answer in NAMES["answer"] and _is_answered(fields, where))):
         messages, used = _with_earlier(messages_in(fields[chat], chat, where), fields, where), [chat]
     elif answer:
         messages, used = _dialogue(fields, answer, where)
@@ -103,8 +103,18 @@ def _fields(record: Record) -> dict[str, Any]:
     return fields
 
 
+def _is_answered(fields: dict[str, Any], where: str) -> bool:
+    """Whether the only prompt is a chat that ends with an answer of its own."""
+    asked = first_of(fields, _ASKING)
+    if asked not in NAMES["messages"] or not isinstance(fields[asked], list):
+        return False
+    return any(last["role"] == "assistant" for last in messages_in(fields[asked], asked, where)[-1:])
+
+
 def _is_marked_bad(fields: dict[str, Any], where: str) -> bool:
-    if (label := fields.get("label")) is not False and label in (0, "0"):
+    if truth_of(fields.get("kto_tag")) is False:
+        return True
+    if truth_of(label := fields.get("label")) is False and str(label).strip().lower() != "false":
         note("its label is 0, and it is learnt. If 0 marks a bad answer, set task.fields.label to label.", where)
     return is_marked_bad(fields, NAMES["label"], where)
 
@@ -151,6 +161,8 @@ def _dialogue(fields: dict[str, Any], name: str, where: str) -> tuple[list[Messa
 
     if isinstance(fields[asked], list | dict):
         prompt = messages_in(fields[asked], asked, where)
+        if _is_answered(fields, where) and prompt.pop()["content"] != fields.get("chosen"):
+            note(f"the last answer in {asked!r} is left out, since {name!r} takes its place.", where)
     elif turns := transcript(text_of(fields[asked], asked, where)):
         prompt = turns
         if reply and prompt[-1]["role"] == "assistant":  # The answer goes on from "Assistant:".

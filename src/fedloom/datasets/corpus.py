@@ -25,16 +25,11 @@ from fedloom.errors import InputError, suggest
 
 Groups = dict[str, list[Conversation]]
 
-#: What Hugging Face's `save_to_disk` writes beside the data.
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-
 
 def files_at(path: Path, apart_from: Path | None = None, fits: Callable[[Path], bool] = bool) -> dict[str, Path]:
     """By name: one file, a folder's files, or the tasks that a Natural Instructions split lists."""
     if path.is_dir():
-        metadata = [path / name for name in _METADATA]
-        known = (metadata if any(map(Path.exists, metadata[:-1])) else []) + ([apart_from] if apart_from else [])
-        files = tables_in(path, SUFFIXES[:3], SUFFIXES[3:], known, fits)
+        files = tables_in(path, SUFFIXES[:3], SUFFIXES[3:], [apart_from] if apart_from else [], fits)
         if not files:
             raise InputError(f"{path} holds no {', '.join(SUFFIXES)} file. Name the folder that does, or one file.")
     else:

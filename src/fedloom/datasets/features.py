@@ -18,7 +18,7 @@ from fedloom.datasets.grids import Row, Sheets
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Labels
 from fedloom.datasets.reading import note
-from fedloom.datasets.summaries import ends_in_sums, first_summary, is_sum, label_of
+from fedloom.datasets.summaries import ends_in_sums, first_summary, is_bare, is_sum, label_of
 from fedloom.datasets.table import Table
 from fedloom.datasets.users import MAX_ID
 from fedloom.errors import InputError
@@ -187,7 +187,7 @@ class _Reader:
         held = [(label, [cells[self.table.picks[at]] for at in numeric]) for label, (_, cells) in self._held]
         first = first_summary(held, above)
         summaries, self._held = [line for _, (line, _) in self._held[first:]], self._held[:first]
-        if self._held and not summaries and is_sum(self._held[-1][0]):
+        if not summaries and any(is_sum(label) and is_bare(label, cells) for label, (_, cells) in self._held[-1:]):
             raise self.table.error(
                 self._held[-1][1][0],
                 "this last row is labelled like a row of totals, but its numbers are not the sums of those above. "

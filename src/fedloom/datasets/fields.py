@@ -1,12 +1,14 @@
 """A record's fields: their usual names, `task.fields`, and those that look like content but are not used."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from fedloom.datasets.cells import GAPS, category
 from fedloom.datasets.reading import note
 from fedloom.datasets.records import Record
+from fedloom.errors import InputError
 
 #: What a field can mean, and its usual names. `task.fields` gives a field the first.
 NAMES = {
@@ -69,11 +71,22 @@ def renamed(record: Record, sources: Mapping[str, list[str]]) -> Record:
             parts = ["\n\n".join(filter(str.strip, texts))]
         if parts:
             fields[NAMES.get(meaning, (meaning,))[0]] = parts[0]
-    if isinstance(label := fields.get("label"), int | float | str) and "label" in values:
-        fields["label"] = label not in (0, "0") and label
+    if "label" in values and str(label := fields.get("label")).strip().casefold() not in GAPS:
+        if (truth := truth_of(label)) is None:
+            raise InputError(
+                f"{record.where}: task.fields.label names a field whose value is {shown(label)}. "
+                "Mark a good answer with 1, true or yes, and a bad one with 0, false or no."
+            )
+        fields["label"] = truth
     for name in taken & own.keys() - usual:
         fields[name] = Used(own[name]) if isinstance(own[name], str | int) else None  # It may name the client too.
     return replace(record, fields=fields)
+
+
+def truth_of(value: Any) -> bool | None:
+    """Of 0 and 1 and their other spellings, such as "0.0" and "no". Postgres writes "t" and "f"."""
+    truths: dict[object, bool] = {0: False, "f": False, 1: True, "t": True}
+    return truths.get(category(value) if isinstance(value, str) else value) if isinstance(value, Hashable) else None
 
 
 class Used(str):

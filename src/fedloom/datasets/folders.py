@@ -17,14 +17,18 @@ from fedloom.system.files import cache_folder
 
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _NO_DATA = ("readme", "license", "licence", "citation", "thumbs", "desktop")
+#: What Hugging Face's `save_to_disk` writes beside the data, along with a state.json.
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 
 log = logging.getLogger(__name__)
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """What the folder holds, sorted, without the files that macOS, Excel and editors leave in it."""
+    """What the folder holds, sorted, without the files that macOS, Excel, editors and `save_to_disk` leave in it."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
+        found = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
+        is_saved = any(path.name in _METADATA for path in found)
+        return [path for path in found if not (is_saved and path.name in (*_METADATA, "state.json"))]
     except FileNotFoundError:
         raise InputError(not_found(folder)) from None
     except NotADirectoryError:

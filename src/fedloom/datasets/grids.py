@@ -93,8 +93,14 @@ class Delimited:
 
 
 def _are_rows(lines: list[str], separator: str) -> bool:
-    """Whether the lines of one quoted cell would be rows without the quotes, with numbers in the same columns."""
+    """Whether the lines of one quoted cell would be rows without the quotes.
+
+    They are if the quotes stand alone in one column, or if the lines have numbers in the same columns.
+    """
     first, *others = (re.split(" +" if separator == " " else re.escape(separator), line.strip(" \n")) for line in lines)
+    ends = zip(first, others[-1], strict=False)
+    if len(first) == len(others[-1]) > 1 and any(one.strip() == other.strip() == '"' for one, other in ends):
+        return True
     numbers = [at for at, cell in enumerate(first) if readings(cell.strip())]
     rows = [row for row in others if any(row)]
     return bool(numbers) and all(

@@ -11,6 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.datasets.cells import GAPS
 from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import split_seed
@@ -103,7 +104,7 @@ class Partition(BaseModel):
         parts = self.indices(len(codes), codes)
         if self.name == "column":
             parts = {str(names[int(code)]): rows for code, rows in parts.items()}
-            _warn_of_twins(list(parts))
+            _warn_of_names(list(parts))
         return parts
 
     def indices(self, size: int, labels: Any = None) -> dict[str, np.ndarray]:
@@ -111,7 +112,7 @@ class Partition(BaseModel):
         if self.needs_labels:
             names, classes = _classes(labels, size)
         if self.name == "column":
-            _warn_of_twins(names)
+            _warn_of_names(names)
             return dict(zip(names, _rows_by_class(classes), strict=True)) if size else {}
         pieces = self.clients * (self.shards_per_client if self.name == "shards" else 1)
         if pieces > size:
@@ -166,7 +167,9 @@ def _softmax(logs: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _warn_of_twins(clients: list[str]) -> None:
+def _warn_of_names(clients: list[str]) -> None:
+    if gap := next((name for name in clients if name.casefold() in GAPS), None):
+        log.warning("the examples whose client is %r make one client. If that marks a gap, fill it in.", gap)
     seen: dict[str, str] = {}
     keys = {name: "".join(unicodedata.normalize("NFKC", name).casefold().split()) for name in clients}
     if twins := [(first, name) for name, key in keys.items() if (first := seen.setdefault(key, name)) != name]:

@@ -35,13 +35,22 @@ def read_records(path: Path, encoding: str | None = None, names: Collection[str]
             yield Record(fields, f"{path}, line {line}")
     elif kind in ("text", "workbook"):
         for where, cells in read_named_rows(path, names, encoding):
-            fields = {name: decoded(cell) if _MESSAGES.match(cell) else cell or None for name, cell in cells.items()}
+            fields = {name: _messages_or_text(cell) for name, cell in cells.items()}
             yield Record(fields, where)
     else:
         batches = read_batches(path, kind, rows=256)
         next(batches)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield Record(_without_padding(row), f"{path}, row {number}")
+
+
+def _messages_or_text(cell: str) -> Any:
+    """An answer may be JSON too, as in {"from": "Paris", "to": "Rome"}."""
+    if _MESSAGES.match(cell) and isinstance(value := decoded(cell), list | dict):
+        first = value[0] if isinstance(value, list) else value
+        if {"role", "from"} & first.keys() and {"content", "value", "tool_calls", "function_call"} & first.keys():
+            return value
+    return cell or None
 
 
 def _is_delimited(path: Path) -> bool:

@@ -18,15 +18,21 @@ ColumnAt = Callable[[int], np.ndarray]
 
 
 def label_of(cells: Sequence[str]) -> str | None:
-    """The word "Total" or the like, if the row begins with it and has nothing else but numbers."""
+    """The word "Total" or the like, if the row begins with it, and has some number or no other text."""
     label = next(filter(None, cells), "")
-    if _word(label) in _WORDS and all(cell == label or cell.casefold() in GAPS or amount(cell)[0] for cell in cells):
+    if _word(label) in _WORDS and (is_bare(label, cells) or any(amount(cell)[0] for cell in cells)):
         return label
     return None
 
 
+def is_bare(label: str, cells: Sequence[str]) -> bool:
+    """Whether the row has nothing but its label and numbers."""
+    return all(cell == label or cell.casefold() in GAPS or amount(cell)[0] for cell in cells)
+
+
 def _word(label: str) -> str:
-    return label.casefold().removeprefix("grand ").rstrip(" :.")
+    """Without a remark, as in "Mean (n=20)"."""
+    return label.casefold().removeprefix("grand ").partition("(")[0].rstrip(" :.")
 
 
 def is_sum(label: str) -> bool:

@@ -11,6 +11,8 @@ from fedloom.datasets.reading import note
 from fedloom.errors import InputError, suggest
 
 _COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
+#: For a table of one column, in whose texts a comma or a semicolon is just that. No text has a zero byte.
+_NO_SEPARATOR = "\0"
 
 
 class OtherTableError(InputError):
@@ -85,6 +87,8 @@ class Table:
                 continue
             if len(cells) < needed or any(cells[width:]):
                 raise self.error(line, _wrong_width(cells, width, "the table"))
+            if cells[0][:1] == "#" and _COMMENT.match(cells[0]):
+                note("this row begins like a comment, and is read. Remove it if it is no example.", self.place(line))
             if len(cells) < width:
                 note("this row ends early, but has every column that is read. Check its cells.", self.place(line))
             yield line, cells[:width] + [""] * (width - len(cells))
@@ -149,6 +153,8 @@ def read_named_rows(path: Path, names: Collection[str], encoding: str | None) ->
     if not starts:
         raise InputError(f"{path} is empty.")
     *_, way, header = best = max(starts, key=lambda start: start[:3])
+    if len(header) == 1 and isinstance(grid, Delimited):
+        way = _NO_SEPARATOR
     header = header[: len(again := _names(header))]
     if len(named := [name.lower() for name in header if name]) > len(set(named)):
         raise InputError(f"{grid.place(way, 1 - best[1])}: two columns have the same name. Rename one.")

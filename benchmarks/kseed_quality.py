@@ -1,9 +1,9 @@
 """What FedKSeed and LoRA learn on Dolly, when each is tuned alike on the clients' validation data.
 
-    python benchmarks/kseed_quality.py DOLLY [--out runs/kseed-quality] [--rounds 2 6 12 20] [KEY=VALUE ...]
+    python benchmarks/kseed_quality.py DOLLY [--out runs/kseed-quality] [--rounds 2 5 10 30] [KEY=VALUE ...]
 
-Each method starts with four rates. After each number of rounds, the half with the lower validation loss goes on. Only
-the last rate that is left sees the test set. All runs in one process. Run it again to go on after a stop.
+Each method starts with five rates. After each number of rounds, the half with the lower validation loss goes on. Only
+the best run at the end sees the test set. All runs in one process. Run it again to go on after a stop.
 """
 
 import argparse
@@ -19,12 +19,15 @@ from fedloom.launch.saved import SavedRun
 
 JOB = Path(__file__).parents[1] / "examples" / "fedkseed.yaml"
 SIZE = ["task.max_length=96", "task.max_examples=210", "task.validation=0.05", "task.max_test_examples=200"]
-SETTINGS = [*SIZE, "client.steps=100", "eval.every=0", "cluster.workers=0"]
+SETTINGS = ["task.model=EleutherAI/pythia-14m", *SIZE, "client.steps=100", "eval.every=0", "cluster.workers=0"]
 #: Each method's keys, and the rates that it tries.
 METHODS = {
-    "fedkseed": ([], [1e-7, 3e-7, 1e-6, 3e-6]),
-    "lora": (["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw}"], [3e-5, 1e-4, 3e-4, 1e-3]),
-    "pro": (["algorithm.pro=true", "algorithm.seeds=1024"], [1e-7, 3e-7, 1e-6, 3e-6]),
+    "fedkseed": ([], [3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
+    "lora": (
+        ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw}"],
+        [3e-5, 1e-4, 3e-4, 1e-3, 3e-3],
+    ),
+    "pro": (["algorithm.pro=true", "algorithm.seeds=1024"], [3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
 }
 
 
@@ -78,28 +81,29 @@ def main():
     parser.add_argument("keys", nargs="*", help="overrides of every job, such as task.max_length=1024")
     parser.add_argument("--out", type=Path, default=Path("runs/kseed-quality"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["fedkseed", "lora"])
-    parser.add_argument("--rounds", nargs="+", type=int, default=[2, 6, 12, 20])
+    parser.add_argument("--rounds", nargs="+", type=int, default=[2, 5, 10, 30])
     options = parser.parse_args()
     torch.set_num_threads(1)
 
     print("| Data | Method | Rate | Rounds | Loss | Without the end token | Rouge-L | Bytes |")
-    start = {figure: measured(options, "fedkseed", 0, 0, figure) for figure in (validation, test)}
-    print(f"| validation | start | | 0 | {cells(start[validation], start[validation])} | | |")
-    print(f"| test | start | | 0 | {cells(start[test], start[test])} | {start[test]['rouge_l']:.3f} | |", flush=True)
+    start = measured(options, "fedkseed", 0, 0, validation)
+    print(f"| validation | start | | 0 | {cells(start, start)} | | |", flush=True)
     left = {method: METHODS[method][1] for method in options.methods}
     for rounds in options.rounds:
         for method, rates in left.items():
             scores = {}
             for rate in rates:
                 found = measured(options, method, rate, rounds, validation)
-                scores[rate] = found["losses"][:, 0].sum()
-                row = f"{method} | {rate:g} | {rounds} | {cells(found, start[validation])}"
-                print(f"| validation | {row} | | |", flush=True)
-            if len(rates) == 1:
-                found = measured(options, method, rates[0], rounds, test)
-                row = f"{method} | {rates[0]:g} | {rounds} | {cells(found, start[test])}"
-                print(f"| test | {row} | {found['rouge_l']:.3f} | {found['bytes']:,} |", flush=True)
+                scores[rate] = np.nan_to_num(found["losses"][:, 0].sum(), nan=math.inf)
+                print(f"| validation | {method} | {rate:g} | {rounds} | {cells(found, start)} | | |", flush=True)
             left[method] = sorted(rates, key=scores.__getitem__)[: math.ceil(len(rates) / 2)]
+
+    start = measured(options, "fedkseed", 0, 0, test)
+    print(f"| test | start | | 0 | {cells(start, start)} | {start['rouge_l']:.3f} | |")
+    for method, (rate, *_) in left.items():
+        found = measured(options, method, rate, rounds, test)
+        row = f"{method} | {rate:g} | {rounds} | {cells(found, start)} | {found['rouge_l']:.3f} | {found['bytes']:,}"
+        print(f"| test | {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def test_job_keys_in_the_text_exist(page):
     known = set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / "job.md").read_text()))  # it is generated
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
-    others = r"server\.(state|clients)|client\.(message|model)|"
+    others = r"server\.(state|clients|sizes)|client\.(message|model|data|loss|backward)|"
     others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json|txt)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
@@ -258,7 +258,7 @@ def test_a_sampler_and_a_loop_of_ones_own(train):
 
 
 def test_ones_own_task_takes_a_partition(train):
-    [block] = blocks_on("datasets.md", "python")
+    block, _ = blocks_on("datasets.md", "python")
     task = type("Whole", (executed(block, my_dataset=Plain().test_data)["Mine"],), {"model": lambda _: Plain().model()})
     line = train({"task": {"name": task, "partition": {"name": "dirichlet", "clients": 5}}, "rounds": 1}).history[-1]
     assert (line["clients"], line["examples"]) == (5, 50)

@@ -138,7 +138,8 @@ class ServedJob:
         return self._keys.get(client, client)
 
     def data(self, client: str) -> Dataset:
-        seed_all(derive(self.job.seed, "data", client))  # a lazy client is the same whenever it is made
+        if type(self._clients) is not dict:  # a lazy client is the same whenever it is made
+            seed_all(derive(self.job.seed, "data", client))
         dataset = self._clients[self.key(client)]
         size_of(dataset, f"the data of the client {client!r}")
         return dataset

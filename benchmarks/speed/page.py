@@ -93,7 +93,7 @@ def _scale(results: Results) -> str:
         "10k-clients": "10,000 lazy clients, 1,000 a round",
         "1m-clients": "1,000,000 lazy clients, 1,000 a round",
         "32-workers": "32 workers, a client each",
-        "2gib": "One worker, a model of 2.16 GB (its first round)",
+        "2gib": "One worker, a model of 2.16 GB",
     }
     return _table(
         ["A round with", *(f"`{link}`" for link in TRANSPORTS)],

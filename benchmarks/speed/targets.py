@@ -88,6 +88,7 @@ TARGETS = [
     Target("Big model: speed over the faster peer's", _speed("big", "flower", "nvflare"), 8, at_least=True),
     Target("Big model: time over raw gloo's", _time("big", "gloo"), 2),
     Target("Big model: largest gap to a peer's loss", partial(_loss_gap, "big"), 1e-4),
+    Target("A model of 2.16 GB: time over raw gloo's", partial(_ratio, ["scale/gloo-2gib"], "scale/raw-2gib"), 2),
     Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1.5, at_least=True),
     Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
     Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 5.5),

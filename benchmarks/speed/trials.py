@@ -123,7 +123,7 @@ def _scale(link: str) -> list[Trial]:
         "10k-clients": _ballast("scale", TINY, 6, cohort=1000, clients=10_000, link=link),
         "1m-clients": _ballast("scale", TINY, 6, cohort=1000, clients=1_000_000, link=link),
         "32-workers": replace(_ballast("scale", TINY, 20, workers=32, cohort=32, link=link), repeated=False),
-        "2gib": replace(_ballast("scale", HUGE, 1, workers=1, cohort=1, link=link), repeated=False, needs=8 * 4 * HUGE),
+        "2gib": replace(_ballast("scale", HUGE, 5, workers=1, cohort=1, link=link), repeated=False, needs=8 * 4 * HUGE),
     }
     return [replace(trial, variant=f"{link}-{name}") for name, trial in variants.items()]
 
@@ -131,6 +131,9 @@ def _scale(link: str) -> list[Trial]:
 def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
     """With `gpus`, many clients train on them."""
     starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "lockstep")]
+    huge = Trial(
+        "scale", "gloo", "raw_gloo.py", 5, 1, (f"--parameters={HUGE}", "--workers=1"), "raw-2gib", repeated=False
+    )
     return {
         **{workload: _many(workload, gpus) for workload in MANY},
         "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 4, "nvflare": 4}),
@@ -138,5 +141,5 @@ def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
         "memory": _memory(),
         # Runs of `many` measure the start too. Alone, two rounds are enough.
         "start": [replace(trial, workload="start", rounds=2) for trial in starting],
-        "scale": [trial for link in TRANSPORTS for trial in _scale(link)],
+        "scale": [trial for link in TRANSPORTS for trial in _scale(link)] + [huge],
     }

@@ -102,7 +102,7 @@ class Fork:
                     f"would be lost. {_INSTEAD}"
                 )
         # An algorithm that sends no weights makes the model from its settings and the seed.
-        fixed = _FIXED if program.algorithm.cls.sends_weights else (*_FIXED, "algorithm", "seed")
+        fixed: tuple[str, ...] = _FIXED if program.algorithm.cls.sends_weights else (*_FIXED, "algorithm", "seed")
         fixed += ("privacy.delta",) if job.protects_examples() else ()  # the master keeps only the ε so far
         if found := self._changes(*fixed):
             raise InputError(f"a fork cannot change what its state means, but {found[0]}. {_INSTEAD}")

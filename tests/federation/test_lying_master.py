@@ -253,10 +253,11 @@ def test_the_guard_knows_every_field_that_a_worker_can_send():
         pb.Hello: "protocol name pid offer",
         pb.ClientIds: "ids",
         pb.Ready: "fingerprint sizes platform gpu validates started task sharded code",
-        pb.Started: "",
+        pb.Started: "holds",
         pb.Begin: "client",
         pb.ClientState: "client tensors kept",
-        pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer",
+        pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer "
+        "epsilon budget_spent",
         pb.ClientReport: "client outcome examples steps score metrics error",
         pb.Totals: "count sums stats counts",
         pb.Failure: "text bad_input",

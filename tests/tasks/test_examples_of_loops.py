@@ -17,6 +17,7 @@ def run(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     monkeypatch.chdir(home)
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path / "matplotlib"))  # torchmetrics imports it
 
     def run(example, folder, keys):
         common = {"out": str(tmp_path / folder), "rounds": 3, "cluster.workers": 0, "cluster.device": "cpu"}

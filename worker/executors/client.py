@@ -156,17 +156,28 @@ class LocalClient:
         self.model, self.message, self.data, self.seed = resident.model, message, data, plan.seed
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
-        self.counts: Counter[str] = Counter()
         self._resident, self._settings = resident, resident.job.client
         self._plan, self._tick = plan, tick
         #: The last step whose gradients have been clipped.
         self.clipped_at = -1
         #: The metrics of steps that it did not take itself: in the task's own loop, or in lockstep.
         self.reported: Totals | None = None
-        self._loss, self._meter = Loss(resident.task), Meter(resident.metrics)
         #: The current batch's readings. None until its first pass.
         self._readings: list[Reading] | None = None
         self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
+
+    # In lockstep, a client needs none of these three.
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter()
+
+    @cached_property
+    def _loss(self) -> Loss:
+        return Loss(self._resident.task)
+
+    @cached_property
+    def _meter(self) -> Meter:
+        return Meter(self._resident.metrics)
 
     @cached_property
     def lr(self) -> float:

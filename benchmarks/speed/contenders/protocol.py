@@ -33,4 +33,5 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int)
     parser.add_argument("--lr", type=float)
     parser.add_argument("--parameters", type=int)
+    parser.add_argument("--workers", type=int, choices=(1, 2), default=2)
     return parser.parse_args()

@@ -12,7 +12,7 @@ from fedloom.federation.relay import Relay, Uploads
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
 
-#: These hold nothing but clients' ids, the shapes of tensors, or nothing at all.
+#: These hold nothing but clients' ids, the shapes of tensors, or the checksum of a model before its training.
 _AS_THEY_ARE = ("client_ids", "started", "begin", "client_state")
 _KINDS = {name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
 

@@ -76,12 +76,17 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
 
+_LEAVES = frozenset([int, float, bool, str, type(None)])
+
+
 def map_tensors(
     function: Callable[[Tensor], Tensor], value: Any, other: Callable[[Any], Any] = lambda leaf: leaf
 ) -> Any:
     """`value` with `function` applied to each tensor. `other` gets whatever is no container either."""
     if isinstance(value, Tensor):
         return function(value)
+    if type(value) in _LEAVES:  # the tests below are slow
+        return other(value)
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
         data, sizes, *indices = value
         return PackedSequence(function(data), sizes, *map_tensors(function, indices))

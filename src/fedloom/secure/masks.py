@@ -17,7 +17,7 @@ Parts = Iterable[bytes | memoryview]
 
 def _framed(parts: Parts) -> Parts:
     """So that no two lists of parts read alike."""
-    for part in map(memoryview, parts):
+    for part in (memoryview(part) for part in parts):
         yield len(part).to_bytes(8)
         yield from (part[at : at + _AT_ONCE] for at in range(0, len(part), _AT_ONCE))
 

@@ -1,6 +1,7 @@
 """The weights of several clients side by side, and their gradients from batched passes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,7 +34,10 @@ class Stack:
         self.parameters = self.tensors[: len(model.trained)]
         self._learning = [index for index, parameter in enumerate(model.trained) if parameter.requires_grad]
         self._together = Together(resident.job, resident.task, model, resident.metrics, [*model.trained, *buffers])
-        self._rows = list(zip(*(tensor.unbind() for tensor in self.tensors), strict=True))
+
+    @cached_property
+    def _rows(self) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(tensor.unbind() for tensor in self.tensors), strict=True))
 
     def _resident(self) -> list[Tensor]:
         return self._trained + self._buffers.held()  # a pass may have assigned another tensor to a buffer

@@ -54,9 +54,10 @@ def over_links(name, overrides):
         before = sum(lab.interface_bytes("head"))
         lines = lab.run([JOB, *overrides, f"rounds={ROUNDS}", "eval.every=0"], Path(folder, "run"), [[]] * SITES)
     seconds = statistics.median(line["seconds"] for line in lines if line["round"] > 1)
+    training = statistics.median(line["time"]["training"] for line in lines if line["round"] > 1)
     tensors = sum(line.get("bytes_up", 0) + line.get("bytes_down", 0) for line in lines)
     counted = sum(lab.interface_bytes("head")) - before
-    return f"| {name} | {seconds:.2f} s | {tensors / 1e6:.2f} MB | {counted / 1e6:.2f} MB |"
+    return f"| {name} | {seconds:.2f} s | {training:.2f} s | {tensors / 1e6:.2f} MB | {counted / 1e6:.2f} MB |"
 
 
 def links(overrides):
@@ -64,7 +65,7 @@ def links(overrides):
         for host in ("head", *(f"node{site}" for site in range(1, SITES + 1))):
             subprocess.run(lab.hosts("shape", host, RATE), check=True)
         rows = [over_links("fp32", overrides), over_links("int4 both ways", [*overrides, INT4])]
-    print("| | A round after the first | Tensors | On the master's interface |", *rows, sep="\n")
+    print("| | A round after the first | Its training | Tensors | On the master's interface |", *rows, sep="\n")
 
 
 if __name__ == "__main__":

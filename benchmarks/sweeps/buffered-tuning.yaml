@@ -8,7 +8,7 @@ client: {optimizer: {name: sgd}, batch_size: 20}
 server: {optimizer: {name: sgd}}
 eval: {batch_size: 4096}
 stop: {target: 0.85, keep_best: false}
-grid: {client.optimizer.lr: [0.4, 0.8], server.optimizer.lr: [1, 2], server.optimizer.momentum: [0.5, 0.8]}
+grid: {client.optimizer.lr: [0.4, 0.8, 1.6], server.optimizer.lr: [1, 2, 4], server.optimizer.momentum: [0.5, 0.8]}
 variants:
   # Both have 50 clients at work, are scored after every 50 uploads, and may take 2,500.
   Synchronous: {rounds: 50, eval.every: 1}

@@ -11,6 +11,13 @@ variants:
   example, 1 client: {task.clients: 1, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
   example, 4 clients: {task.clients: 4, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
   client, 212 clients:
-    {privacy.unit: client, rounds: 10, client.optimizer.lr: 1, client.batch_size: 50, grid: {privacy.clip: [0.3, 1, 3, 10]}}
-  client, 4 clients: {privacy.unit: client, task.clients: 4, client.optimizer.lr: 1, grid: {privacy.clip: [0.3, 1, 3, 10]}}
+    privacy.unit: client
+    rounds: 10
+    client.batch_size: 50
+    grid: {client.optimizer.lr: [1, 2, 4], privacy.clip: [0.3, 1, 3]}
+  client, 4 clients:
+    {privacy.unit: client, task.clients: 4, grid: {client.optimizer.lr: [1, 2, 4], privacy.clip: [0.3, 1, 3]}}
+  none, 1 client: {privacy: null, task.clients: 1, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
+  none, 4 clients: {privacy: null, task.clients: 4, grid: {client.optimizer.lr: [1, 2, 4, 8, 16, 32]}}
+  none, 212 clients: {privacy: null, rounds: 10, client.batch_size: 50, grid: {client.optimizer.lr: [1, 2, 4]}}
 table: {metrics: [test.accuracy], select: test.accuracy, tune: [client.optimizer.lr, privacy.clip]}

@@ -12,17 +12,18 @@ variants:
   example, 4 clients: {task.clients: 4, client.optimizer.lr: 16, grid: {privacy.epsilon: [1, 3, 8]}}
   client, 212 clients:
     privacy.unit: client
+    privacy.clip: 3
     rounds: 10
-    client.optimizer.lr: 1
+    client.optimizer.lr: 4
     client.batch_size: 50
     grid: {privacy.epsilon: [1, 3, 8]}
   client, 4 clients:
     privacy.unit: client
-    privacy.clip: 3
+    privacy.clip: 0.3
     task.clients: 4
-    client.optimizer.lr: 1
+    client.optimizer.lr: 2
     grid: {privacy.epsilon: [1, 3, 8]}
-  none, 1 client: {privacy: null, task.clients: 1, client.optimizer.lr: 1}
-  none, 4 clients: {privacy: null, task.clients: 4, client.optimizer.lr: 1}
-  none, 212 clients: {privacy: null, rounds: 10, client.optimizer.lr: 1, client.batch_size: 50}
+  none, 1 client: {privacy: null, task.clients: 1, client.optimizer.lr: 8}
+  none, 4 clients: {privacy: null, task.clients: 4, client.optimizer.lr: 8}
+  none, 212 clients: {privacy: null, rounds: 10, client.optimizer.lr: 4, client.batch_size: 50}
 table: {metrics: [test.accuracy, epsilon]}

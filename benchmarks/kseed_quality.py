@@ -2,7 +2,7 @@
 
     python benchmarks/kseed_quality.py DOLLY [--out runs/kseed-quality] [--rounds 2 5 10 30] [KEY=VALUE ...]
 
-Each method starts with five rates. After each number of rounds, the half with the lower validation loss goes on. Only
+Each method starts with seven rates. After each number of rounds, the half with the lower validation loss goes on. Only
 the best run at the end sees the test set. All runs in one process. Run it again to go on after a stop.
 """
 
@@ -22,12 +22,12 @@ SIZE = ["task.max_length=96", "task.max_examples=210", "task.validation=0.05", "
 SETTINGS = ["task.model=EleutherAI/pythia-14m", *SIZE, "client.steps=100", "eval.every=0", "cluster.workers=0"]
 #: Each method's keys, and the rates that it tries.
 METHODS = {
-    "fedkseed": ([], [3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
+    "fedkseed": ([], [3e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
     "lora": (
         ["algorithm=fedavg", "task.lora={r: 8}", "client.optimizer={name: adamw}"],
-        [3e-5, 1e-4, 3e-4, 1e-3, 3e-3],
+        [3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3],
     ),
-    "pro": (["algorithm.pro=true", "algorithm.seeds=1024"], [3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
+    "pro": (["algorithm.pro=true", "algorithm.seeds=1024"], [3e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6]),
 }
 
 

@@ -1,5 +1,5 @@
 # DiLoCo (Douillard et al. 2023): each site takes many AdamW steps by itself, and the master takes one Nesterov step
-# on their mean. This trains a GPT of 0.45 million weights on bytes, from random weights. Needs the llm extra.
+# on their mean. This trains a GPT of 0.44 million weights on bytes, from random weights. Needs the llm extra.
 # data/tinyshakespeare.txt is data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn.
 task:
   name: text

@@ -30,7 +30,7 @@ SPEED = ["task.dtype=float32", "client.batch_size=2", "client.accumulate=1", "ev
 def print_memory(name, keys):
     """Of the frozen tensors with their scales, and what the process gains by loading the model."""
     task, process = load_program(JOB, keys).build_task(), psutil.Process()
-    before = process.memory_info().rss
+    before = process.memory_info()
     model = task.model()
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     frozen += [weight.quant_state.absmax for weight in frozen if hasattr(weight, "quant_state")]
@@ -38,7 +38,9 @@ def print_memory(name, keys):
         weight.detach().view(-1).view(torch.uint8).max()
     gc.collect()
     embedding, whole = model.get_input_embeddings().weight.nbytes, sum(weight.nbytes for weight in frozen)
-    sizes = (whole - embedding, embedding, whole, process.memory_info().rss - before)
+    after = process.memory_info()
+    mapped = after.shared - before.shared
+    sizes = (whole - embedding, embedding, whole, after.rss - before.rss - mapped, mapped)
     print(f"| {name} |", " | ".join(f"{size / 1e6:.0f} MB" for size in sizes), "|", flush=True)
 
 
@@ -53,7 +55,7 @@ def main(data, *overrides):
     for library in ("bitsandbytes", "peft"):  # so that they do not count as the model's memory
         importlib.import_module(library)
     keys = [f"task.data={Path(data).resolve()}", *overrides]
-    print("| Base | Layers | Embedding and head | All tensors | The process grows by |", flush=True)
+    print("| Base | Layers | Embedding and head | All tensors | The process gains: its own memory | Mapped files |", flush=True)
     for name, changes in {"bf16": [], "nf4": [NF4]}.items():
         child = multiprocessing.get_context("fork").Process(target=print_memory, args=(name, keys + changes))
         child.start()

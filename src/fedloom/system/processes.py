@@ -50,6 +50,12 @@ def reuse_large_blocks() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps the pages of freed blocks that lie between blocks in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 #: What `call_in_main_thread` has sent and the main thread has yet to call. By default SIGURG does nothing.
 _interruptions: list[Callable[[], None]] = []
 

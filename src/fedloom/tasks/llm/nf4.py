@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fedloom.errors import InputError, require
+from fedloom.system.processes import return_freed_memory
 
 
 def _library() -> Any:
@@ -57,6 +58,7 @@ def prepare(base: nn.Module, trained_whole: Sequence[str]) -> None:
             raise InputError(f"task.lora.modules_to_save: '{ending}' is in 4 bits, so it cannot train. Remove it.")
         # Or else an evaluation on such a CPU would rewrite the weights, for a kernel that has no backward pass.
         layer.support_avx512bf16_for_cpu = False
+    return_freed_memory()  # The scratch space of rounding can be several times the packed layers' size.
 
 
 @torch.no_grad()

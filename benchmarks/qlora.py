@@ -55,7 +55,7 @@ def main(data, *overrides):
     for library in ("bitsandbytes", "peft"):  # so that they do not count as the model's memory
         importlib.import_module(library)
     keys = [f"task.data={Path(data).resolve()}", *overrides]
-    print("| Base | Layers | Embedding and head | All tensors | The process gains: its own memory | Mapped files |", flush=True)
+    print("| Base | Layers | Embedding and head | All tensors | Own memory gained | Mapped files |", flush=True)
     for name, changes in {"bf16": [], "nf4": [NF4]}.items():
         child = multiprocessing.get_context("fork").Process(target=print_memory, args=(name, keys + changes))
         child.start()

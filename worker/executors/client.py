@@ -156,6 +156,7 @@ class LocalClient:
         self.model, self.message, self.data, self.seed = resident.model, message, data, plan.seed
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter()
         self._resident, self._settings = resident, resident.job.client
         self._plan, self._tick = plan, tick
         #: The last step whose gradients have been clipped.
@@ -166,11 +167,7 @@ class LocalClient:
         self._readings: list[Reading] | None = None
         self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
 
-    # In lockstep, a client needs none of these three.
-    @cached_property
-    def counts(self) -> Counter[str]:
-        return Counter()
-
+    # In lockstep, a client needs neither of these two.
     @cached_property
     def _loss(self) -> Loss:
         return Loss(self._resident.task)

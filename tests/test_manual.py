@@ -114,7 +114,7 @@ def test_job_keys_in_the_text_exist(page):
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
     others = r"server\.(state|clients|sizes)|client\.(message|model|data|loss|backward)|"
-    others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json|txt)"
+    others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json|txt|yaml)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
 

@@ -42,3 +42,10 @@ def test_that_refusal_ends_a_run_that_skips_other_errors(train, monkeypatch):
     monkeypatch.setattr(capture, "_MAX_SHAPES", 0)
     with pytest.raises(InputError, match=r"client\.deterministic: false"):
         train(PLAIN, client={"batch_size": 4, "compile": True}, round={"on_error": "skip"})
+
+
+def test_a_host_with_no_compiler_is_told_the_cure(cli, tmp_path):
+    job = write_job(tmp_path, merged(PLAIN, {"client": {"batch_size": 4, "compile": True}}))
+    bare = {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    said = cli("run", job, env=IMPORTABLE | bare, cold=True, code=2)  # torch reads CXX when it is imported
+    assert "such as g++" in said and "Traceback" not in said

@@ -26,6 +26,7 @@ _CURES = {
     ),
     r"Can't call numpy\(\) on Tensor that requires grad": "Call .detach().cpu() before .numpy()",
     r"to be on the same device": "Keep the model's tensors in buffers, and give a batch object a to(device) method",
+    r"No working C\+\+ compiler": "Install one, such as g++, or name it in CXX, or remove client.compile",
 }
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import inspect
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ from fedloom.config.components import Component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
 from fedloom.model.seeding import seed_job
-from fedloom.task import Task
+from fedloom.task import Task, hidden_methods
+
+log = logging.getLogger("fedloom")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Program:
     def build_task(self, worker: int = 0) -> Task:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
         task = self.task.build(worker)
+        for name in hidden_methods(task):  # not refused, since a job need not call every method
+            log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
         # A baseline, such as pooled, gives the task other data.
         return adapt(task, self.job) if (adapt := getattr(self.algorithm.cls, "_adapt", None)) else task
 

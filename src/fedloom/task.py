@@ -109,6 +109,16 @@ def _may_unpack(batch: Any) -> bool:
     return isinstance(batch, Iterable) and not isinstance(batch, Mapping | Tensor)
 
 
+def hidden_methods(task: Task) -> list[str]:
+    """The methods whose names the task's attributes took. A function in a method's place, such as a loss, is fine."""
+    return [
+        name
+        for name, value in vars(task).items()
+        if callable(vars(Task).get(name))
+        and (not callable(value) or (name == "model" and isinstance(value, nn.Module)))
+    ]
+
+
 def overrides(task: Task, method: str) -> bool:
     """Whether the task replaces one of the defaults."""
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)

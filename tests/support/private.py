@@ -52,7 +52,8 @@ class Drifting(Plain):
     """Its results depend on something that no request shows."""
 
     def loss(self, output, target):
-        return super().loss(output, target) * float(os.environ.get("DRIFT", 1))
+        # Clipping would cancel a factor on the loss itself.
+        return super().loss(output * float(os.environ.get("DRIFT", 1)), target)
 
 
 class Restless(Plain):

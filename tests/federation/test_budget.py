@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fedloom.dpsgd.accountant import Steps, epsilon
+from fedloom.federation.budget import _warn_of_unread
 from fedloom.federation.disclosure import describe
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
@@ -105,6 +106,7 @@ def test_a_result_has_nothing_from_the_data_but_the_upload(site):
     ids=str,
 )
 def test_a_list_that_lacks_a_value_does_not_tell_the_master_so(site, caplog, task):
+    _warn_of_unread.cache_clear()  # it warns once in a process
     job = offered(site, PRIVATE, task=task)
     assert first_round(job)[0].clients[0].outcome == pb.ClientReport.DONE
     assert "the job cannot read some cells" in caplog.text

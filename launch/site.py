@@ -26,7 +26,7 @@ from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.visits import Notice, Version, Visit
 from fedloom.report.logs import keep_messages
-from fedloom.system.processes import STOP_SIGNALS, handling
+from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
 
 OWN_KEYS = ("cluster.device", "cluster.proxy", "cluster.heartbeat_timeout")
@@ -183,6 +183,7 @@ class _Server:
 
 
 def serve(folder: Path, overrides: list[str]) -> NoReturn:
+    @unless_echo
     def stop(number: signal.Signals) -> NoReturn:
         log.info("stopped by %s", number.name)
         raise Interrupted(0)

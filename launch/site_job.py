@@ -27,7 +27,7 @@ from fedloom.launch.stats import read_clients
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.party import Party
-from fedloom.system.processes import die_with_parent, handling
+from fedloom.system.processes import die_with_parent, handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
@@ -96,6 +96,7 @@ def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Non
         log.info("the final model is in %s", job.model)
 
 
+@unless_echo
 def _leave(_: signal.Signals) -> NoReturn:
     raise Leave
 

@@ -10,10 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 from fedloom.errors import Interrupted, StoppedError
 from fedloom.master.halt import Halt
-from fedloom.system.processes import STOP_SIGNALS, call_in_main_thread, handling, interruptible
+from fedloom.system.processes import ECHO_SECONDS, STOP_SIGNALS, call_in_main_thread, handling, interruptible, note_stop
 
-#: Launchers and terminals may deliver one signal twice. An echo this early must not cut a checkpoint short.
-_ECHO_SECONDS = 2.0
 #: How long the main thread may take to unwind, before the process exits under it.
 _UNWIND_SECONDS = 3.0
 _POLL_SECONDS = 0.1
@@ -47,7 +45,7 @@ def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterato
                     first, name = time.monotonic(), signal.Signals(number[0]).name
                     log.info("got %s, so stopping at the next safe point. Send it again to stop at once.", name)
                 elif number[0] in (signal.SIGINT, signal.SIGTERM):
-                    early = first + _ECHO_SECONDS - time.monotonic()
+                    early = first + ECHO_SECONDS - time.monotonic()  # an echo must not cut a checkpoint short
                     ended.wait(max(0, early))
                     while early > 0 and saving() and not ended.wait(_POLL_SECONDS):
                         pass
@@ -58,6 +56,7 @@ def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterato
                             os._exit(StoppedError.exit_code)
 
     def stop(number: signal.Signals) -> None:
+        note_stop()
         halt.set(StoppedError(f"stopped by {number.name}. Run the job again to resume."))
 
     reading, writing = os.pipe()

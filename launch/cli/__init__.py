@@ -13,7 +13,7 @@ from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.cli import cluster, data, federation, results, training
 from fedloom.launch.debugging import from_users_frame, under_debugger
 from fedloom.report.logs import show_messages
-from fedloom.system.processes import STOP_SIGNALS, handling
+from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 
 app = typer.Typer(
     help="Federated learning for PyTorch.", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
@@ -31,6 +31,7 @@ app.add_typer(federation.federation, name="federation")
 app.add_typer(federation.site, name="site")
 
 
+@unless_echo
 def _stop(number: signal.Signals) -> NoReturn:
     logging.getLogger("fedloom").error("stopped by %s", number.name)
     raise Interrupted(StoppedError.exit_code)

@@ -26,7 +26,7 @@ from fedloom.launch.sweep.check import Pending, load_point
 from fedloom.report.logs import show_messages
 from fedloom.report.sweep_folder import ERROR, LOG
 from fedloom.system.files import writing
-from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling
+from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling, unless_echo
 from fedloom.transport.access import token_from_environment
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ _POLL_SECONDS = 0.5
 log = logging.getLogger("fedloom")
 
 
+@unless_echo
 def _leave(_: signal.Signals) -> NoReturn:
     raise Interrupted(StoppedError.exit_code)
 

@@ -1,6 +1,7 @@
 """Ordinary accidents: a site that never returns, a broken replica, a client that hangs, a folder that is deleted."""
 
 import ctypes
+import math
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import fedloom
+from fedloom.system import processes
 from support.faults import Rig
 from support.gate import IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, results, write_job
@@ -195,3 +197,15 @@ def test_a_storm_of_signals_shows_no_traceback(cli, tmp_path):
     assert "Traceback" not in run.wait(None)
     rounds = len(lines(tmp_path / "run")) + 1
     assert fedloom.run(tmp_path / "job.yaml", {"rounds": rounds, "cluster.workers": 0}).summary["rounds"] == rounds
+
+
+def test_a_handler_that_raises_lets_echoes_pass_but_not_a_later_signal(monkeypatch):
+    monkeypatch.setattr(processes, "_stopping_since", -math.inf)
+    monkeypatch.setattr(processes, "ECHO_SECONDS", 3600)
+    taken = []
+    handle = processes.unless_echo(taken.append)
+    handle(signal.SIGTERM)
+    handle(signal.SIGINT)
+    monkeypatch.setattr(processes, "ECHO_SECONDS", 0)
+    handle(signal.SIGUSR1)
+    assert taken == [signal.SIGTERM, signal.SIGUSR1]

@@ -1,11 +1,13 @@
 """This process: signal handlers for one block, interrupting the main thread, dying with the parent, and its heap."""
 
 import ctypes
+import math
 import os
 import platform
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -22,6 +24,26 @@ def die_with_parent(parent: int) -> None:
 
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+#: Launchers and terminals may deliver one signal twice. One that follows another this soon is an echo.
+ECHO_SECONDS = 2.0
+_stopping_since = -math.inf
+
+
+def note_stop() -> None:
+    """Say that this process has just taken a stop signal."""
+    global _stopping_since
+    _stopping_since = time.monotonic()
+
+
+def unless_echo(handler: Callable[[signal.Signals], None]) -> Callable[[signal.Signals], None]:
+    """For a handler that raises. Raising again would break into the clean-up that an earlier signal began."""
+
+    def handle(number: signal.Signals) -> None:
+        if time.monotonic() - _stopping_since >= ECHO_SECONDS:
+            note_stop()
+            handler(number)
+
+    return handle
 
 
 @contextmanager

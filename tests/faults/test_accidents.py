@@ -149,7 +149,13 @@ def test_a_master_whose_folder_is_deleted_leaves_its_successor_alone(cli, train,
     pause = rig.plan("pause", phase, round=2)
     first = rig.run("seed=1")
     first.until(lambda: rig.hits(pause))
-    shutil.rmtree(rig.out)
+    if phase == "checkpointing":  # training goes on until the next checkpoint is due
+        first.until(lambda: len(lines(rig.out)) == 4)
+    else:  # the writer of checkpoints goes on
+        first.until((rig.out / "checkpoints" / "round-000001").exists)
+    # It goes in one step, since the master never stops rewriting its status file.
+    rig.out.rename(cli.folder / "deleted")
+    shutil.rmtree(cli.folder / "deleted", ignore_errors=True)
     rig.run().wait(0)
     files = {path: path.read_bytes() for path in rig.out.rglob("*") if path.is_file() and path.name != "metrics.jsonl"}
     rig.release(pause)

@@ -47,7 +47,10 @@ class Rig:
         return self.start("worker", "--master", self.address, *overrides, **options)
 
     def plan(self, action, phase, round=0, client=None, repeat=False):
-        """The first process to reach `phase` in `round` or later does `action`. Gives the fault's name."""
+        """The first process to reach `phase` in `round` or later does `action`. Gives the fault's name.
+
+        A pause holds one thread. A master trains, writes checkpoints and writes its status in three.
+        """
         name = str(next(self._names))
         draft = self._faults / name
         draft.write_text(json.dumps({"action": action, "round": round, "client": client, "repeat": repeat}))

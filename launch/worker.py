@@ -10,7 +10,7 @@ from functools import partial
 from fedloom.launch.load import load_program
 from fedloom.launch.torchrun import TorchrunWorld
 from fedloom.program import Program
-from fedloom.system.processes import handling, reuse_large_blocks
+from fedloom.system.processes import handling, note_stop, reuse_large_blocks
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
@@ -71,6 +71,7 @@ def run_worker(
     leaving = threading.Event()
 
     def leave(_: signal.Signals) -> None:
+        note_stop()
         if not leaving.is_set():
             leaving.set()
             raise Leave

@@ -26,7 +26,7 @@ from fedloom.launch.sweep.check import Pending, load_point
 from fedloom.report.logs import show_messages
 from fedloom.report.sweep_folder import ERROR, LOG
 from fedloom.system.files import writing
-from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling, unless_echo
+from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling, note_stop, unless_echo
 from fedloom.transport.access import token_from_environment
 
 T = TypeVar("T")
@@ -143,6 +143,7 @@ class Pool:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def _count_signal(self, _: signal.Signals) -> None:
+        note_stop()
         self.signals += 1
 
     def _pass_on(self, told: int) -> None:

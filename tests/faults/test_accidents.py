@@ -13,6 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 import fedloom
+from fedloom.launch.load import load_program
+from fedloom.launch.sweep.pool import Pool
+from fedloom.launch.worker import Placement, run_worker
 from fedloom.system import processes
 from support.faults import Rig
 from support.gate import IMPORTABLE
@@ -215,3 +218,26 @@ def test_a_handler_that_raises_lets_echoes_pass_but_not_a_later_signal(monkeypat
     monkeypatch.setattr(processes, "ECHO_SECONDS", 0)
     handle(signal.SIGUSR1)
     assert taken == [signal.SIGTERM, signal.SIGUSR1]
+
+
+def stop_a_worker(tmp_path):
+    program = load_program(write_job(tmp_path, PLAIN))
+    assert not run_worker(program, Placement(), lambda: signal.raise_signal(signal.SIGTERM))
+
+
+def stop_a_sweep(tmp_path):
+    pool = Pool([], 0, None)
+    pool._count_signal(signal.SIGTERM)
+    assert not list(pool.run())
+
+
+@pytest.mark.parametrize("stop", [stop_a_worker, stop_a_sweep])
+def test_an_echo_passes_once_the_part_that_took_the_signal_has_ended(monkeypatch, tmp_path, stop):
+    monkeypatch.setattr(processes, "_stopping_since", -math.inf)
+    monkeypatch.setattr(processes, "ECHO_SECONDS", 3600)
+    monkeypatch.setattr("fedloom.launch.worker.reuse_large_blocks", lambda: None)  # it would last for later tests
+    taken = []
+    with processes.handling([signal.SIGTERM], processes.unless_echo(taken.append)):
+        stop(tmp_path)
+        signal.raise_signal(signal.SIGTERM)
+    assert not taken

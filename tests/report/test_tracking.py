@@ -86,6 +86,7 @@ def test_a_failing_tracker_warns_once_and_stops_nothing(tmp_path, caplog, at):
 def test_a_hanging_tracker_stops_nothing(train, caplog, monkeypatch):
     monkeypatch.setattr(tracking, "_CLOSE_SECONDS", 0.1)
     monkeypatch.setitem(sys.modules, "hanging", sys.modules[__name__])
+    RELEASED.clear()
     try:
         assert train(PLAIN, log={"trackers": "hanging:Hanging"}).summary["rounds"] == 2
     finally:

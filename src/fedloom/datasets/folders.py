@@ -99,9 +99,13 @@ def warn_of_unread(paths: Sequence[Path], rule: str) -> None:
         log.warning("%s%s: not read. %s", unread[0], f" and {len(unread) - 1:,} more" * (len(unread) > 1), rule)
 
 
+def is_packed(path: Path) -> bool:
+    return path.suffix.lower() in _PACKED
+
+
 def unpacked_name(path: Path) -> str:
     """A zip file may show its kind only inside."""
-    name = path.stem if path.suffix.lower() in _PACKED else path.name
+    name = path.stem if is_packed(path) else path.name
     if path.suffix.lower() == ".zip":
         with contextlib.suppress(OSError, BadZipFile, ValueError), ZipFile(path) as archive:
             (inner,) = members(archive)

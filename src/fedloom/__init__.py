@@ -1,7 +1,14 @@
 """Federated learning for PyTorch. Names load on first use, so that the command line starts without torch."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise SystemExit(
+        "fedloom needs the signals and file locks of Linux or macOS. On Windows, run `wsl --install` once, and then "
+        "install and run fedloom inside WSL."
+    )
 
 if TYPE_CHECKING:
     from fedloom.algorithm import Algorithm, Upload

@@ -67,17 +67,27 @@ def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
     return _parameters_of([vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)])
 
 
+def _signature(function: Callable[..., None]) -> inspect.Signature:
+    """Its annotations are left unevaluated, since they may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function)
+
+
 def _parameters_of(inits: list[Callable[..., None]]) -> tuple[dict[str, inspect.Parameter], bool]:
     """Those of the first constructor. If it has **kwargs, it is taken to pass them on to the next."""
     if not inits:
         return {}, False
     init, *parents = inits
+    parameters = list(_signature(init).parameters.values())[1:]
     try:
         hints = typing.get_type_hints(init, include_extras=True)
     except NameError:  # annotations imported for type checkers alone
-        hints = {key: Path for key, hint in init.__annotations__.items() if hint == "Path"}
+        hints = {parameter.name: Path for parameter in parameters if parameter.annotation == "Path"}
     own, kwargs = {}, None
-    for parameter in list(inspect.signature(init).parameters.values())[1:]:
+    for parameter in parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
             kwargs = parameter.name
         elif parameter.kind is not parameter.VAR_POSITIONAL:

@@ -83,10 +83,6 @@ visit()
 """
 
 
-def test_a_callers_precision_does_not_reach_the_job_and_is_given_back():
-    subprocess.run([sys.executable, "-P", "-c", CALLER], check=True)
-
-
 def test_a_strict_operator_alone_sees_the_strict_mode():
     def put():
         return torch.zeros(2).put_(torch.tensor([1]), torch.ones(1)).tolist()
@@ -112,3 +108,15 @@ def test_strict_attention_has_the_same_gradient():
     with torch.library._scoped_library("aten", "IMPL") as library:
         make_strict(library, "_scaled_dot_product_flash_attention_for_cpu_backward", "CPU")
         assert torch.equal(gradient(), plain)
+
+
+def test_a_callers_precision_is_given_back_and_the_compiler_is_not_imported():
+    program = CALLER + "import sys; assert not {'torch._inductor', 'torch._dynamo'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+def test_other_accelerators_are_taken_in_turn_too():
+    assert [str(pick_device("xpu", index, 2)) for index in range(3)] == ["xpu:0", "xpu:1", "xpu:0"]
+    assert pick_device("mps", 3, 1) == torch.device("mps:0")
+    with pytest.raises(InputError, match="mps, but this process sees 0 GPUs of that kind"):
+        pick_device("mps", 0, 0)

@@ -21,7 +21,7 @@ class Images(fedloom.Task):
             nn.MaxPool2d(2),
             nn.Conv2d(16, 32, 3, padding=1),
             nn.ReLU(),
-            nn.AdaptiveMaxPool2d(1),
+            nn.MaxPool2d(self.size // 2),  # over the whole picture
             nn.Flatten(),
             nn.Linear(32, self.classes),
         )

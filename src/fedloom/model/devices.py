@@ -18,7 +18,10 @@ import torch
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError
+from fedloom.model.torch_private import set_deterministic_mode
 
+#: What torch does at an operation that has no deterministic kernel.
+_OFF, _WARN, _ERROR = 0, 1, 2
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 #: What has an `fp32_precision`, each before those that inherit from it.
 _PRECISIONS: list[Any] = [
@@ -28,41 +31,54 @@ _PRECISIONS: list[Any] = [
 
 
 def parse_device(name: str) -> torch.device | None:
-    """None stands for `auto`."""
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[1-9]?[0-9])?", name):
-        raise InputError(f"cluster.device: '{name}' is no device. Use auto, cpu, cuda or cuda:N.")
-    return None if name == "auto" else torch.device(name)
+    """None stands for `auto`. Any accelerator will do that has a module in torch, as `torch.xpu` is."""
+    if name == "auto":
+        return None
+    if re.fullmatch(r"cpu|(?!cpu:)\w+(:[1-9]?[0-9])?", name):  # torch would wrap a large index around
+        with contextlib.suppress(RuntimeError):
+            device = torch.device(name)
+            torch.get_device_module(device)
+            return device
+    raise InputError(
+        f"cluster.device: '{name}' is no device. Use auto, cpu, cuda or cuda:N, or another accelerator that torch "
+        "knows, such as mps or xpu. If a package adds it to torch, import that in the task's file."
+    )
+
+
+def count_devices(name: str) -> int:
+    """How many accelerators of the kind that `name` asks for this process can use. `auto` asks for CUDA."""
+    device = parse_device(name) or torch.device("cuda")
+    backend = torch.get_device_module(device)
+    # The count alone includes GPUs whose driver is too old to use.
+    return backend.device_count() if device.type != "cpu" and backend.is_available() else 0
 
 
 def pick_device(name: str, local_index: int, gpus: int) -> torch.device:
     """The device of a host's `local_index`th worker. With more workers than GPUs, they share."""
     device = parse_device(name) or torch.device("cuda" if gpus else "cpu")
-    if device.type != "cuda":
+    if device.type == "cpu":
         return device
-    if not gpus or (device.index or 0) >= gpus:
-        raise InputError(f"cluster.device is {name}, but this process sees {gpus} GPUs. Use auto or cpu.")
-    return torch.device("cuda", local_index % gpus) if device.index is None else device
+    if (device.index or 0) >= gpus:
+        raise InputError(f"cluster.device is {name}, but this process sees {gpus} GPUs of that kind. Use auto or cpu.")
+    return torch.device(device.type, local_index % gpus) if device.index is None else device
 
 
 def claim_device(name: str, local_index: int) -> torch.device:
     # cuBLAS reads this when it starts, and needs it for deterministic kernels.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    # The count alone includes GPUs whose driver is too old to use.
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    device = pick_device(name, local_index, gpus)
+    device = pick_device(name, local_index, count_devices(name))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         make_attention_strict()
-    elif device.type == "mps" and not torch.backends.mps.is_available():
-        raise InputError("cluster.device is mps, which this host lacks. Use auto or cpu.")
+    elif device.index:
+        torch.accelerator.set_device_index(device.index)
     return device
 
 
 def configure_torch(job: Job) -> None:
     deterministic, backends = job.client.deterministic, torch.backends
     torch.set_num_threads(job.cluster.threads)
-    # The debug mode is use_deterministic_algorithms(warn_only=True), without its slow import of inductor.
-    torch.set_deterministic_debug_mode("warn" if deterministic else "default")
+    set_deterministic_mode(_WARN if deterministic else _OFF)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     backends.cudnn.benchmark = not deterministic
     backends.cuda.enable_cudnn_sdp(not deterministic)  # it has no deterministic gradient, and the others have
@@ -83,7 +99,7 @@ def torch_settings_restored() -> Iterator[None]:
     backends = torch.backends
     switches: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         (torch.get_num_threads, torch.set_num_threads),
-        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_deterministic_debug_mode, set_deterministic_mode),
         _switch(torch.utils.deterministic, "fill_uninitialized_memory"),
         _switch(backends.cudnn, "benchmark"),
         (backends.cuda.cudnn_sdp_enabled, backends.cuda.enable_cudnn_sdp),
@@ -118,8 +134,10 @@ def platform_of(device: torch.device) -> str:
     """What the bits depend on, beside the job."""
     if device.type == "cuda":
         kind = torch.cuda.get_device_name(device)
+    elif device.type == "cpu":
+        kind = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
     else:
-        kind = f"{device.type} ({torch.backends.cpu.get_cpu_capability()})"
+        kind = device.type
     return f"torch {torch.__version__} on {kind}"
 
 
@@ -134,7 +152,6 @@ def peak_memory(device: torch.device) -> tuple[int, int]:
 
 
 _ATTENTION = ("_scaled_dot_product_flash_attention_backward", "_scaled_dot_product_efficient_attention_backward")
-_WARN, _ERROR = 1, 2
 
 
 def make_strict(library: torch.library.Library, operator: str, backend: str) -> None:
@@ -143,11 +160,11 @@ def make_strict(library: torch.library.Library, operator: str, backend: str) -> 
 
     def strictly(keys: Any, *arguments: Any, **options: Any) -> Any:
         mode = torch.get_deterministic_debug_mode()
-        torch.set_deterministic_debug_mode(_ERROR if mode == _WARN else mode)
+        set_deterministic_mode(_ERROR if mode == _WARN else mode)
         try:
             return kernel.call_boxed(keys, *arguments, **options)
         finally:
-            torch.set_deterministic_debug_mode(mode)
+            set_deterministic_mode(mode)
 
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         library.impl(operator, strictly, backend, with_keyset=True)

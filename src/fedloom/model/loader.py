@@ -99,7 +99,9 @@ class Loaded(NamedTuple):
 
 class Loader:
     def __init__(self, task: Task, device: torch.device, processes: int = 0) -> None:
-        self._task, self._device, self._processes = task, device, processes
+        self._task, self._device = task, device
+        # They must be forked, since a new interpreter cannot import the task's file. Only Linux does that safely.
+        self._processes = processes if sys.platform == "linux" else 0
         self._may_slice = not overrides(task, "collate")
         self._streams = {} if self._may_slice else streams_of({"task": task})
 
@@ -137,7 +139,7 @@ class Loader:
             collate_fn=_unchanged,
             num_workers=self._processes,
             worker_init_fn=partial(_start_loader, os.getpid()),
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            multiprocessing_context="fork",
         )
         batches = iter(loader)
         try:

@@ -42,10 +42,12 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
-    if device is not None and device.type == "cuda":
+    if device is None or device.type == "cpu":
+        return
+    if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device is not None and device.type == "mps":
-        torch.mps.manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def seed_job(seed: int) -> None:

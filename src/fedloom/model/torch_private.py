@@ -100,6 +100,18 @@ def is_from_a_collective(error: BaseException) -> bool:
     return from_gloo or isinstance(error, torch.distributed.DistError)
 
 
+def set_deterministic_mode(mode: int) -> None:
+    """As `torch.set_deterministic_debug_mode`, which takes a second to import the compiler and tell it too."""
+    torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+def has_gradient_hooks(module: nn.Module) -> bool:
+    """Whether a hook waits for the gradient of any of its layers or parameters."""
+    layers = any(layer._backward_hooks or layer._backward_pre_hooks for layer in module.modules())
+    tensors = any(one._backward_hooks or one._post_accumulate_grad_hooks for one in module.parameters())
+    return layers or tensors
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

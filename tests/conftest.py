@@ -1,6 +1,7 @@
 import itertools
 import os
 import re
+import uuid
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,18 @@ from hypothesis import settings
 
 import fedloom
 from fedloom.launch.local import LocalWorkers
+from support import DEPRECATIONS, OURS
 from support.jobs import merged
 from support.lab import lab  # noqa: F401  (a fixture)
 from support.processes import Launcher, fork_supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    for category in DEPRECATIONS:
+        config.addinivalue_line("filterwarnings", f"error::{category.__name__}:{OURS}")
 
 
 @pytest.fixture(scope="session")
@@ -26,8 +33,15 @@ def real_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep parsed data and compiled kernels out of the user's own cache."""
+    """Keep parsed data, compiled kernels, secrets and ledgers out of the user's own folders."""
+    os.environ["FEDLOOM_STATE"] = str(tmp_path_factory.mktemp("state"))
     os.environ["FEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path_factory, monkeypatch):
+    """No test finds another's secrets and ledgers."""
+    monkeypatch.setenv("FEDLOOM_STATE", str(tmp_path_factory.getbasetemp() / "states" / uuid.uuid4().hex))
 
 
 @pytest.fixture

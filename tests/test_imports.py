@@ -35,7 +35,7 @@ MAY_IMPORT = {
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
     "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker"},
-    "report": BASE | {"evaluation", "tracker"},
+    "report": BASE | {"evaluation", "tracker", "dpsgd"},
 }
 
 

@@ -14,7 +14,7 @@ from support.jobs import PLAIN
 from support.reference import mean, seeded
 from support.zoo import NOT_IN_HALF, REFUSED, SIZES, WORKING, Case, Extra
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 HALF = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -1,5 +1,6 @@
 """Models, data sets and metrics as users write them. `WORKING` should train; `REFUSED` should say what to change."""
 
+import warnings
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -85,6 +86,12 @@ def convolutional():
     return model.to(memory_format=torch.channels_last)
 
 
+def scripted(module):
+    """Older releases of torch give users this function as `torch.jit.script`."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit._script.script(module)
+
+
 def pruned():
     model = layers()
     prune.l1_unstructured(model[0], "weight", 0.5)
@@ -93,8 +100,9 @@ def pruned():
 
 def qat(warm):
     model = nn.Sequential(quantization.QuantStub(), layers(nn.ReLU()), quantization.DeQuantStub())
-    model.qconfig = quantization.get_default_qat_qconfig("x86")
-    model = quantization.prepare_qat(model)
+    with warnings.catch_warnings(action="ignore"):  # deprecated, but users' models still do it
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        model = quantization.prepare_qat(model)
     if warm:
         model(torch.randn(8, 4))
     return model
@@ -190,7 +198,7 @@ WORKING = {
     "pruned": Case(pruned),
     "batch_norm": Case(lambda: layers(nn.BatchNorm1d(4, momentum=None), nn.PReLU())),
     "checkpointed": Case(lambda: Net(lambda m, x: checkpoint.checkpoint(m.net, x, use_reentrant=False), net=layers())),
-    "scripted": Case(lambda: torch.jit.script(layers(nn.GELU()))),
+    "scripted": Case(lambda: scripted(layers(nn.GELU()))),
     "traced_by_fx": Case(lambda: torch.fx.symbolic_trace(layers(nn.GELU()))),
     "temperature": Case(lambda: Net(lambda m, x: m.net(x) * m.t.exp(), net=layers(), t=nn.Parameter(torch.zeros(())))),
     "fourier": Case(lambda: Net(lambda m, x: m.b(torch.fft.fft(m.a(x)).real), a=nn.Linear(4, 4), b=layers())),

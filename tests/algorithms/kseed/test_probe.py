@@ -1,6 +1,5 @@
 import copy
 import ctypes
-import warnings
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
 from fedloom.algorithms.kseed.weights import Sizes, Weights
 from fedloom.model.flat import FlatModel
+from support import zoo
 
 CHANGE = Directions(0, "gaussian").combine([3], [0.05])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -54,8 +54,7 @@ class Unusual(nn.Module):
 
 
 def scripted():
-    with warnings.catch_warnings(action="ignore"):
-        return nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.Linear(8, 2))
+    return nn.Sequential(zoo.scripted(nn.Linear(8, 8)), nn.Linear(8, 2))
 
 
 def convolution():

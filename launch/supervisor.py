@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import math
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from fedloom.errors import FedloomError, pack_error, unpack_error
+from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import die_with_parent, handling
 
 #: Runs a worker, given its index and a function to call once it has joined. True if the job finished.
@@ -24,6 +26,8 @@ _MAX_FALSE_STARTS = 5
 _GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
 _JOINED = b"joined"
+
+log = logging.getLogger("fedloom")
 
 
 def _child(body: Body, index: int, parent: int, report: Connection) -> None:
@@ -55,6 +59,7 @@ class Supervisor:
         self._body = body
         self._context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._slots: list[_Slot] = []
+        self._exits = ExitWatch()
 
     def _start(self, index: int, false_starts: int) -> None:
         reports, report = self._context.Pipe(duplex=False)
@@ -134,12 +139,13 @@ class Supervisor:
             return
         if slot.verdict:
             raise unpack_error(slot.verdict)
+        how = self._exits.describe(code)
         if slot.false_starts >= _MAX_FALSE_STARTS:
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             raise FedloomError(
                 f"worker {slot.index} {how} before it could join, {_MAX_FALSE_STARTS} times in a row. "
                 "It may lack the memory for its model or data. Look for a crash with cluster.workers=0."
             )
+        log.warning("worker %d %s, and starts again", slot.index, how)
         self._start(slot.index, slot.false_starts)
 
     def _stop_all(self) -> None:

@@ -11,12 +11,13 @@ from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import payload
 from support.faults import Rig
-from support.jobs import FRAGILE, PLAIN, bits, lines, merged, results
+from support.jobs import FRAGILE, PLAIN, bits, lines, merged, results, weights
 from support.reference import assert_weights, flat, gradient, mean, setting
 
 BOTH = {"error_feedback": True, "download": True}
 TOP_FIFTH = {"name": "topk", "fraction": 0.2}
 INT4 = {"compression": {"name": "int4"} | BOTH, "cluster": {"group_size": None}}
+LOCKSTEP = {"client": {"lockstep": True}}
 EXAMPLE_PRIVACY = {"unit": "example", "clip": 0.5, "noise": 1.5, "delta": 1e-5}
 WHOLE, STEP = 4 * 51, 26 + 4  # bytes of PLAIN's model, and of its step in int4
 
@@ -53,6 +54,25 @@ def test_the_rule_in_plain_pytorch(train, settings, squeeze):
             step, lost = squeeze(step), step - squeeze(step)
         x = x - step
     assert_weights(train(PLAIN, rounds=4, compression=settings, server={"optimizer": {"name": "sgd", "lr": 0.5}}), x)
+
+
+@pytest.mark.parametrize("grouping", [{"cluster": {"group_size": 2}}, {"cluster": {"group_size": 4}}, LOCKSTEP])
+@pytest.mark.parametrize(("compression", "packed"), [(TOP_FIFTH, 80), ({"name": "int8"}, 55), ({"name": "int4"}, STEP)])
+def test_each_clients_own_delta_is_compressed_whatever_its_group(train, grouping, compression, packed):
+    job = merged(PLAIN, {"rounds": 3, "compression": compression})
+    alone, grouped = train(job), train(job, **grouping)
+    torch.testing.assert_close(weights(grouped.out), weights(alone.out), atol=1e-6, rtol=0)
+    size = grouping.get("cluster", {}).get("group_size", 4)
+    assert grouped.history[1]["client_bytes_up"] == 4 * packed
+    assert grouped.history[1]["bytes_up"] == 4 // size * min(size * packed, WHOLE)
+
+
+def test_a_group_with_an_empty_client_and_other_uploads_is_compressed_alike(train):
+    job = merged(PLAIN, {"task": {"sizes": [5, 0, 7, 3, 9]}, "algorithm": "scaffold", "compression": "int4"})
+    alone = train(job)
+    for size in (2, 5):
+        grouped = train(job, cluster={"group_size": size})
+        torch.testing.assert_close(weights(grouped.out), weights(alone.out), atol=1e-6, rtol=0)
 
 
 def test_only_steps_and_packed_deltas_travel_and_a_resume_sends_the_model_once(train, tmp_path, caplog):

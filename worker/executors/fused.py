@@ -25,6 +25,7 @@ def only_deltas(pipeline: Pipeline, model: FlatModel) -> bool:
         or job.client.state != "reset"
         or pipeline.weighting.metric
         or pipeline.private
+        or pipeline.packing
         or layout.entries["buffers"]
         or layout.entries["counters"]
         or [buffer.dtype for _, buffer in model.runs] != [layout.dtype()]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from fedloom.aggregation.packed_deltas import Packing
 from fedloom.aggregation.pipeline import Need, Stage, Uploads
 from fedloom.algorithm import Upload
 from fedloom.config.job import Job
@@ -16,7 +17,7 @@ RESIDUAL = "compression-residual"
 class Codec(Stage, ABC):
     """A subclass says how one flat tensor is packed. The packed tensors are named `parameters` and `parameter-*`."""
 
-    #: With error feedback, on a worker: the residual of the client at work. `encode` replaces it.
+    #: With error feedback, on a worker: the residual of the client at work. `pack_delta` replaces it.
     residual: Tensor | None = None
 
     def __init__(self, job: Job) -> None:
@@ -44,17 +45,12 @@ class Codec(Stage, ABC):
         flat -= (kept := self.unpack(packed, len(flat)))
         return packed, kept
 
-    def declare(self, uploads: Uploads) -> Uploads:
-        return uploads | self.packed(uploads["parameters"])
+    def packing(self) -> Packing:
+        return self
 
-    def encode(self, tensors: Tensors, seed: int) -> Tensors:
-        delta = tensors["parameters"]
+    def pack_delta(self, delta: Tensor, seed: int) -> Tensors:
+        """Of one client. The seed follows from the job, the round and the client."""
         if not self.settings.error_feedback:
-            return tensors | self.pack(delta, seed)
+            return self.pack(delta, seed)
         self.residual = delta.clone() if self.residual is None else self.residual.to(delta.device).add_(delta)
-        return tensors | self.pack_with_feedback(self.residual)[0]
-
-    def decode(self, tensors: Tensors) -> Tensors:
-        delta = self.uploads()["parameters"]
-        packed = {name: tensors.pop(name) for name in self.packed(delta)}
-        return tensors | {"parameters": self.unpack(packed, delta.size)}
+        return self.pack_with_feedback(self.residual)[0]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedloom.aggregation.compression import RESIDUAL, Codec
+from fedloom.aggregation.packed_deltas import bytes_of
 from fedloom.aggregation.pipeline import Stage, mismatch
 from fedloom.algorithm import Server, Upload
 from fedloom.errors import InputError
@@ -48,9 +49,7 @@ class Download(Stage):
     def saved_bytes(self) -> int:
         """How much smaller a step is than the parameters."""
         whole = self.uploads()["parameters"]
-        return whole.size * whole.dtype.itemsize - sum(
-            part.size * part.dtype.itemsize for part in self._codec.packed(whole).values()
-        )
+        return bytes_of({"parameters": whole}) - bytes_of(self._codec.packed(whole))
 
     # On the master
 

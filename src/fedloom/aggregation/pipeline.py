@@ -1,7 +1,7 @@
 """An upload's way from a trained client to the algorithm's `update`.
 
-A worker adds up a group of clients and has each stage encode the sum. The master has the stages decode it, in the
-reverse order, and gives it to the aggregator.
+A worker adds up a group of clients, or packs each one's delta if the job has compression. The master unpacks them,
+has the stages decode the group's mean, in the reverse order, and gives it to the aggregator.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fedloom.aggregation import packed_deltas
 from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
+from fedloom.aggregation.packed_deltas import DELTA, PackedDeltas, Packing, bytes_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config.job import Job, Weighting
@@ -84,13 +86,9 @@ class Stage(Part):
     #: What the algorithm uploads. The pipeline sets it.
     uploads: Callable[[], Uploads]
 
-    def declare(self, uploads: Uploads) -> Uploads:
-        """What `encode` makes of these."""
-        return uploads
-
-    def encode(self, tensors: Tensors, seed: int) -> Tensors:
-        """On a worker. The seed follows from the job, the round and the group."""
-        return tensors
+    def packing(self) -> Packing | None:
+        """How it packs each client's delta at the worker, if it does."""
+        return None
 
     def decode(self, tensors: Tensors) -> Tensors:
         """On the master. It may change the tensors in place."""
@@ -148,6 +146,7 @@ class Pipeline:
         for stage in stages:
             stage.uploads = algorithm.uploads
         self.parts: list[Part] = [aggregator, *stages]
+        self.packing = next(filter(None, (stage.packing() for stage in stages)), None)
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
         wanted = job.cluster.group_size or (LOCKSTEP_GROUP if job.client.lockstep else None)
@@ -179,18 +178,18 @@ class Pipeline:
         for name, upload in self.uploads(round).items():
             names = [f"{index}/{name}" for index in range(clients)] if upload.reduce == "each" else [name]
             wire |= dict.fromkeys(names, upload)
-        for stage in self.stages:
-            wire = stage.declare(wire)
+        if self.packing:
+            wire |= packed_deltas.declare(self.packing, wire[DELTA], clients)
         return wire
 
     def wire_bytes(self, round: int, clients: int) -> int:
-        return sum(upload.size * upload.dtype.itemsize for upload in self.wire(round, clients).values())
+        return bytes_of(self.wire(round, clients))
 
     def client_bytes(self, round: int, clients: Sequence[ClientResult]) -> int:
         """What these clients would upload if each were a device. `RoundSum.add` must have seen them."""
-        alike = (upload for upload in self.wire(round, 1).values() if upload.reduce != "each")
+        alike = {name: upload for name, upload in self.wire(round, 1).items() if upload.reduce != "each"}
         each = sum(payload(client.tensors) for client in clients)
-        return len(clients) * sum(upload.size * upload.dtype.itemsize for upload in alike) + each
+        return len(clients) * bytes_of(alike) + each
 
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)
@@ -217,11 +216,15 @@ class GroupSum:
         self._fold = Fold(self._uploads, memory) if size > 1 else None  # one client's tensors need no copy
         self._tensors: Tensors = {}
         self._clients: list[str] = []
+        self._packed = PackedDeltas(pipeline.packing, self._uploads[DELTA], memory) if pipeline.packing else None
 
     def add(self, client: ClientResult, upload: Tensors) -> None:
         reduced = {}
         for name, tensor in upload.items():
-            if self._uploads[name].reduce == "each":
+            if name == DELTA and self._packed:
+                seed = derive(self._pipeline.job.seed, "rounding", self._round, client.id)
+                self._packed.add(tensor, self._pipeline.weight(client), seed)
+            elif self._uploads[name].reduce == "each":
                 self._tensors[f"{len(self._clients)}/{name}"] = tensor.clone()
             else:
                 reduced[name] = tensor
@@ -245,10 +248,7 @@ class GroupSum:
         self._clients.append(client.id)
 
     def encode(self) -> Tensors:
-        tensors = self._tensors
-        for stage in self._pipeline.stages if self._clients else ():
-            tensors = stage.encode(tensors, derive(stage.job.seed, "rounding", self._round, self._clients[0]))
-        return tensors
+        return self._tensors | self._packed.tensors() if self._packed else self._tensors
 
 
 class SpanSum:
@@ -283,6 +283,9 @@ class RoundSum:
         if not clients:
             return True
         tensors = dict(wire)
+        if packing := self._pipeline.packing:
+            weights = [self._pipeline.weight(client) for client in clients]
+            tensors = packed_deltas.unpack_mean(packing, self._uploads[DELTA], tensors, weights)
         for stage in reversed(self._pipeline.stages):
             tensors = stage.decode(tensors)
         if not all(map(is_finite, tensors.values())):

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 import fedloom
 from fedloom.algorithms import FedProx
 from fedloom.launch.check import check_job
+from fedloom.model import torch_private, vmap_rules
 from fedloom.model.devices import torch_settings_restored
 from fedloom.worker.executors.lockstep import executor, limits
 from support.jobs import FRAGILE, PLAIN, bits, merged, results, weights, write_job
@@ -195,6 +196,61 @@ def test_an_own_upload_finds_its_clients_model_and_optimizer(compare):
     compare(Unequal(), algorithm=Reading, client={"optimizer": ADAM})
 
 
+class Words(Case):
+    """Sentences that are mostly padding, and a model that adds up their words."""
+
+    def __init__(self, dropout=0.0, look_up=lambda words, ids: words(ids), **options):
+        def forward(model, ids):
+            return model.head(model.dropout(look_up(model.words, ids).sum(1)))
+
+        def build():
+            words = nn.Embedding(6, 4, **options)
+            return Net(forward, words=words, dropout=nn.Dropout(dropout), head=nn.Linear(4, 3))
+
+        super().__init__(build, lambda x, y: ((x * 3).long().clamp(0, 5), y))
+
+    def clients(self):
+        return {f"c{at}": self.examples(at, 8) for at in range(5)}
+
+
+EMBEDDINGS = {
+    "padding": Words(padding_idx=0),
+    "last_row": Words(look_up=lambda words, ids: functional.embedding(5 - ids, words.weight, -1)),
+    "raw": Words(look_up=lambda words, ids: torch.embedding(words.weight, ids, 0)),
+    "bag": Words(look_up=lambda words, ids: functional.embedding_bag(ids, words.weight, padding_idx=0)[:, None]),
+    "by_frequency": Words(padding_idx=0, scale_grad_by_freq=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_size", [4, 8])  # with 8, clients share the global weights where they may
+@pytest.mark.parametrize("name", EMBEDDINGS)
+def test_embeddings(compare, name, batch_size, device):
+    compare(EMBEDDINGS[name], client={"batch_size": batch_size}, cluster={"device": device})
+
+
+def test_the_padding_row_stays_zero_under_dropout(train):
+    run = train(JOB, task=Words(0.5, padding_idx=0), client={"lockstep": True})
+    assert not run.model.words.weight[0].any()
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_the_rehearsal_finds_a_rule_that_is_right_for_the_first_client_alone(train, monkeypatch, dropout):
+    def right_for_the_first(input, weight, padding_idx=None, **options):
+        rows = torch_private.behind(weight)
+        if rows.ndim == 2:
+            return functional.embedding(input, weight, padding_idx)
+        with torch_private.outside_transform():
+            places = torch_private.behind(input) + rows.shape[1] * torch.arange(len(rows)).view(-1, 1, 1)
+            vectors = functional.embedding(places, rows.flatten(0, 1), padding_idx)
+        return torch_private.as_batched(vectors, 0, torch_private.transform_level())
+
+    monkeypatch.setitem(vmap_rules._CORRECTED, functional.embedding, right_for_the_first)
+    with pytest.raises(fedloom.InputError, match="other gradients"):
+        train(JOB, task=Words(dropout, padding_idx=0), client={"lockstep": True})
+
+
 class Twins(Plain):
     def model(self):
         return nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.5), nn.Linear(32, 3))
@@ -256,9 +312,25 @@ class Sharper(FedProx):
 
 
 def hooked():
+    """Its hook does nothing to the first batch."""
     layer = nn.Linear(4, 3)
-    layer.weight.register_hook(lambda gradient: gradient * 0)
+    layer.weight.register_hook(lambda gradient: gradient.clamp(-100, 100))
     return layer
+
+
+def hooked_layer():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    model[1].register_full_backward_hook(lambda layer, inputs, outputs: (inputs[0].clamp(-100, 100),))
+    return model
+
+
+class Aliased(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.aliases = [self.bias]
+
+    def forward(self, x):
+        return functional.linear(x, self.weight, self.aliases[0])
 
 
 def branching(model, x):
@@ -286,7 +358,10 @@ REFUSED = {
     "vmap cannot run": {"task": WORKING["lstm"]},
     "holds a Graph": {"task": WORKING["graph"]},
     "changes a parameter": {"task": WORKING["max_norm"]},
-    "other gradients": {"task": Case(hooked)},
+    "a hook waits for a gradient": {"task": Case(hooked)},
+    "a hook waits": {"task": Case(hooked_layer)},
+    "(max_norm|other gradients)": {"task": Words(max_norm=100)},
+    "other gradients": {"task": Case(Aliased)},
 }
 
 

@@ -6,14 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedloom.model import torch_private
-from fedloom.model.cpu_rules import CpuRules
 from fedloom.model.tensors import map_tensors
-
-
-class UnbatchableError(Exception):
-    """Why some clients cannot share a pass."""
+from fedloom.model.vmap_rules import UnbatchableError, VmapRules
 
 
 def _plain_value(leaf: Any) -> Any:
@@ -55,11 +52,13 @@ def for_each_row(function: Callable[[Any], Any], nest: Any, device: torch.device
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         nonlocal given
-        with CpuRules() if device.type == "cpu" else nullcontext():
+        with VmapRules(device):
             given = function(_refilled(nest, tensors))
         return _flattened(given)
 
-    results = torch.vmap(flat, randomness="different")(*_flattened(nest))
+    # Before torch 2.14, CUDA's fused attention takes a batched tensor for one that needs no gradient.
+    with sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext():
+        results = torch.vmap(flat, randomness="different")(*_flattened(nest))
     return _refilled(given, results)
 
 

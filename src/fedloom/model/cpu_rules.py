@@ -13,9 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
-
-from fedloom.model import torch_private
 
 Batched = tuple[Tensor, int] | None
 _FEW_CLASSES = 16
@@ -83,7 +80,7 @@ def _cross_entropy(function: Any, input: Tensor, target: Tensor, **options: Any)
     return losses.sum(1) / (target != options["ignore_index"]).sum(1), 0
 
 
-_RULES: dict[Any, Callable[..., Batched]] = {
+CPU_RULES: dict[Any, Callable[..., Batched]] = {
     functional.linear: _linear,
     functional.conv2d: _convolve,
     functional.max_pool2d: _pool,
@@ -91,35 +88,3 @@ _RULES: dict[Any, Callable[..., Batched]] = {
     functional.adaptive_avg_pool2d: _pool,
     functional.cross_entropy: _cross_entropy,
 }
-_VIEWS = (Tensor.view, Tensor.view_as)
-
-
-class CpuRules(TorchFunctionMode):
-    """To be made inside the vmap to which it applies."""
-
-    def __init__(self) -> None:
-        self._level = torch_private.transform_level()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in _RULES and (result := self._apply(function, args, kwargs)) is not None:
-            return result
-        try:
-            return function(*args, **kwargs)
-        except RuntimeError:
-            if function not in _VIEWS:
-                raise
-            return function(
-                args[0].contiguous(), *args[1:], **kwargs
-            )  # The model counts on a layout that rules change.
-
-    def _apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        # A model may use torch.func itself.
-        if torch_private.transform_level() != self._level or any(isinstance(one, Tensor) for one in kwargs.values()):
-            return None
-        with torch_private.outside_transform():
-            rows = [torch_private.rows_of(one, self._level) if isinstance(one, Tensor) else one for one in args]
-            if any(row is None and one is not None for row, one in zip(rows, args, strict=True)):
-                return None  # It is the same for all rows.
-            found = _RULES[function](function, *rows, **kwargs)
-        return None if found is None else torch_private.as_batched(*found, self._level)

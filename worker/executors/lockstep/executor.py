@@ -24,7 +24,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.client import tolerate_single_values
 from fedloom.worker.executors.fused import FusedExecutor
-from fedloom.worker.executors.lockstep import limits, shared, steps
+from fedloom.worker.executors.lockstep import limits, rehearsal, shared, steps
 from fedloom.worker.executors.lockstep.feed import Feed
 from fedloom.worker.executors.lockstep.stack import Stack
 from fedloom.worker.executors.serial import Group, Master, Member, Outcome, check_conduct
@@ -39,8 +39,10 @@ class LockstepExecutor(FusedExecutor):
         self._said: set[str] = set()
         # The master's job has been checked, but not with this worker's task and ranks.
         limits.check_lockstep(self.job, type(self.served.task), self.algorithm)
-        if reason := limits.examine(self.served, self._resident)[0]:
-            raise limits.refusal(reason)
+        findings = rehearsal.examine(self.served, self._resident)
+        if findings.obstacle:
+            raise limits.refusal(findings.obstacle)
+        self._may_share = findings.may_share and self._only_deltas
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
@@ -49,7 +51,7 @@ class LockstepExecutor(FusedExecutor):
 
     def _train_members(self, group: Group) -> None:
         feed, clients = Feed(self._resident.loader, self.model.device), group.work.clients
-        may_share = self._only_deltas and shared.may_share(self._resident, group.work.round)
+        may_share = self._may_share and shared.may_share(self._resident, group.work.round)
         # By whether they share the global weights: those that wait for a stack to fill, and its size.
         waiting: dict[bool, list[Member]] = {False: [], True: []}
         sizes: dict[bool, int] = {}

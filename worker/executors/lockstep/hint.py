@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedloom.aggregation.pipeline import LOCKSTEP_GROUP, Pipeline
 from fedloom.task import overrides
 from fedloom.worker.executors.fused import only_deltas
-from fedloom.worker.executors.lockstep import limits, shared
+from fedloom.worker.executors.lockstep import limits, rehearsal, shared
 from fedloom.worker.executors.serial import Executor
 
 #: With fewer clients in a pass, vmap costs about what it saves.
@@ -27,8 +27,8 @@ def hint(executor: Executor, pipeline: Pipeline, sizes: Sequence[int]) -> str | 
     unlikely = group < _WORTHWHILE or overrides(served.task, "collate")
     if not job.client.lockstep and (unlikely or limits.obstacle(job, type(served.task), executor.algorithm)):
         return None
-    reason, widths = limits.examine(served, executor._resident)
-    sharing = only_deltas(pipeline, executor.model) and shared.may_share(executor._resident, 1)
+    reason, widths, may_share = rehearsal.examine(served, executor._resident)
+    sharing = may_share and only_deltas(pipeline, executor.model) and shared.may_share(executor._resident, 1)
     one_step = job.client.epochs == 1 and max(sizes) <= job.client.batch_size
     width = widths.shared if sharing and one_step else widths.stacked
     together = 1 if reason else _clients_in_a_pass(sizes[: min(group, width)], job.client.batch_size)

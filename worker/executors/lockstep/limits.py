@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,24 +14,17 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.evaluation.means import Loss
-from fedloom.evaluation.metrics import Totals
-from fedloom.model import torch_private
-from fedloom.model.batched import UnbatchableError, signature, stacked
 from fedloom.model.devices import autocast
 from fedloom.model.loader import Loaded
 from fedloom.model.seeding import seed_all
 from fedloom.model.streams import seeded
 from fedloom.model.tensors import map_tensors, tensors_in
+from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.task import Task
 from fedloom.worker.executors.client import Plan, Resident, tolerate_single_values
-from fedloom.worker.executors.lockstep.feed import Part
-from fedloom.worker.executors.lockstep.stack import Gradients, Stack
-from fedloom.worker.job import ServedJob
 
 #: The bytes that a stack's step may work on. On a CPU, a step that does not fit the cache gains nothing.
 _CPU_BYTES, _GPU_BYTES = 32 << 20, 2 << 30
-#: How many clients are tried for a batch to rehearse with.
-_TRIED = 20
 _STEP_METHODS = ("train", "step", "gradient", "extra_loss")
 #: Past so many bytes of weights, clients train one by one, since a device may have no room for a second copy.
 _LARGEST = 256 << 20
@@ -90,20 +82,20 @@ def reason_of(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _trial(resident: Resident) -> Iterator[None]:
+def trial(resident: Resident, training: bool = True, seed: int = 0) -> Iterator[None]:
     """For passes that leave no trace in the model."""
     model = resident.model
     model.reset()
-    model.set_training(True)
-    seed_all(0, model.device)
+    model.set_training(training)
+    seed_all(seed, model.device)
     try:
-        with model.buffers_kept(), tolerate_single_values(model.module), seeded(resident.streams, 0):
+        with model.buffers_kept(), tolerate_single_values(model.module), seeded(resident.streams, seed):
             yield
     finally:
         model.reset()
 
 
-def _plain_loss(resident: Resident, loaded: Loaded) -> Tensor:
+def plain_loss(resident: Resident, loaded: Loaded) -> Tensor:
     batch = map_tensors(Tensor.clone, loaded.batch)  # a pass may change it
     with autocast(resident.job, resident.model.device):
         return Loss(resident.task)(*resident.task.forward(resident.model.module, batch), loaded.examples).loss
@@ -114,20 +106,8 @@ def first_batch(resident: Resident, data: Any, plan: Plan) -> Loaded:
         return next(batches)
 
 
-def examine(served: ServedJob, resident: Resident) -> tuple[str | None, Widths]:
-    """Why the task cannot be batched, if it cannot, and how many clients can."""
-    for id in served.ids[: _TRIED * (_weights(resident) <= _LARGEST)]:
-        with contextlib.suppress(Exception):  # Its training will report that, or skip the client.
-            if len(data := served.data(id)):  # type: ignore[arg-type]
-                before = _sums(resident.model.trained)
-                found = widths(resident, loaded := first_batch(resident, data, resident.plan(1, id, data)))
-                changed = _sums(resident.model.trained) != before
-                return "its forward pass changes a parameter" if changed else _rehearse(resident, loaded), found
-    return None, Widths()
-
-
-def _sums(tensors: Iterable[Tensor]) -> str:
-    return repr([tensor.sum().item() for tensor in tensors])  # as text, so that NaN equals NaN
+def is_too_large(resident: Resident) -> bool:
+    return _weights(resident) > _LARGEST
 
 
 def _weights(resident: Resident) -> int:
@@ -142,61 +122,13 @@ def widths(resident: Resident, loaded: Loaded) -> Widths:
         saved.append(tensor.numel() * tensor.itemsize)
         return tensor.detach()
 
-    if (weights := _weights(resident)) > _LARGEST:
+    if is_too_large(resident):
         return Widths()
-    with _trial(resident), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        _plain_loss(resident, loaded)
+    weights = _weights(resident)
+    with trial(resident), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        plain_loss(resident, loaded)
     # A pass saves most weights too, beside what grows with the batch.
     activations = max(1, sum(saved) - weights, sum(tensor.nbytes for tensor in tensors_in(loaded.batch)))
     activations = activations * resident.job.client.batch_size // loaded.examples
     room = _CPU_BYTES if resident.model.device.type == "cpu" else _GPU_BYTES
     return Widths(max(1, room // (2 * weights + activations)), max(1, max(room, 2 * weights) // activations))
-
-
-def _flat(gradients: Gradients, weights: Any) -> Tensor:
-    pairs = zip(gradients, weights, strict=True)
-    return torch.cat(
-        [(torch.zeros_like(weight) if one is None else one.to_dense()).float().flatten() for one, weight in pairs]
-    )
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
-def _rehearse(resident: Resident, loaded: Loaded) -> str | None:
-    """Compares a batched step with a plain one, and gives what is wrong. Raises what the plain one does."""
-    model = resident.model
-    with _trial(resident):
-        drawn = _random_state(model.device)
-        _plain_loss(resident, loaded).backward()
-        expected = _flat([parameter.grad for parameter in model.trained], model.trained)
-        is_random = not torch.equal(drawn, _random_state(model.device))
-    try:
-        signature(loaded.batch)
-        # A row alone runs without vmap, and so draws the plain step's random numbers.
-        found = [_first_gradient(resident, loaded, rows) for rows in (1, 2)]
-    except Exception as error:
-        if torch_private.is_out_of_memory(error):
-            raise
-        return reason_of(error)
-    for gradient in found[: 1 if is_random or resident.job.client.autocast else 2]:
-        if torch.dist(gradient, expected) > _tolerance(model.trained) * expected.norm() + 1e-6:
-            return (
-                "a batched step gives other gradients than a plain one, as it does if a parameter has a hook or is "
-                "reached other than through its module"
-            )
-    return None
-
-
-def _tolerance(parameters: Any) -> float:
-    return max(0.01, *(32 * torch.finfo(parameter.dtype).eps for parameter in parameters))
-
-
-def _first_gradient(resident: Resident, loaded: Loaded, rows: int) -> Tensor:
-    with _trial(resident), warnings.catch_warnings(action="ignore"):
-        stack, totals = Stack(resident, rows), [Totals() for _ in range(rows)]
-        # A second step meets what the first has left in the model.
-        parts = (Part(slice(rows), stacked([loaded.batch] * rows), loaded.examples) for _ in range(2))
-        first, _ = (stack.joined([stack.gradients(part, totals)]) for part in parts)
-        return _flat([None if one is None else one[0] for one in first], [one[0] for one in stack.parameters])

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Together
-from fedloom.model.batched import UnbatchableError
 from fedloom.model.seeding import derive, seed_all
+from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.lockstep.feed import Part
 from fedloom.worker.executors.serial import Member

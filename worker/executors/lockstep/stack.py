@@ -9,7 +9,8 @@ from torch import Tensor
 from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Together
 from fedloom.model import torch_private
-from fedloom.model.batched import Slots, UnbatchableError
+from fedloom.model.batched import Slots
+from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.lockstep.feed import Part
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from fedloom.algorithm import Correction
 from fedloom.config.job import ClientOptimizer
 from fedloom.model import optimizers
-from fedloom.model.batched import UnbatchableError
 from fedloom.model.layout import Layout
+from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.executors.lockstep.stack import Gradients, Stack
 
 

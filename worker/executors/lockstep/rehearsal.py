@@ -1,0 +1,192 @@
+"""Before training, one batched step is compared with plain ones, for each client and each parameter."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.together import Together
+from fedloom.model import torch_private
+from fedloom.model.batched import signature, stacked
+from fedloom.model.loader import Loaded
+from fedloom.worker.executors.client import Resident
+from fedloom.worker.executors.lockstep import limits
+from fedloom.worker.executors.lockstep.feed import Part
+from fedloom.worker.executors.lockstep.stack import Stack
+from fedloom.worker.job import ServedJob
+
+#: How many clients take the step, and how many are tried for batches to take it on.
+_ROWS, _TRIED = 3, 20
+#: How far each client's weights lie from those of the one before.
+_APART = 1e-3
+_HOOKED = "a hook waits for a gradient, and a batched step would not call it"
+_DIFFERENT = (
+    "a batched step gives other gradients than a plain one, as it does if a parameter is reached other than through "
+    "its module"
+)
+
+#: Of one client: a dense tensor for each trained parameter.
+Gradient = list[Tensor]
+
+
+class Findings(NamedTuple):
+    #: Why the task cannot be batched, if it cannot.
+    obstacle: str | None = None
+    widths: limits.Widths = limits.Widths()
+    #: Whether one backward pass gives the mean gradient of clients that share their weights.
+    may_share: bool = True
+
+
+def examine(served: ServedJob, resident: Resident) -> Findings:
+    if limits.is_too_large(resident):
+        return Findings()
+    if torch_private.has_gradient_hooks(resident.model.module):
+        return Findings(_HOOKED)
+    before = _sums(resident.model.trained)
+    batches, widths = _batches(served, resident)
+    if not batches:
+        return Findings()
+    if _sums(resident.model.trained) != before:
+        return Findings("its forward pass changes a parameter")
+    try:
+        with warnings.catch_warnings(action="ignore"), _weights_kept(resident):
+            return _rehearse(resident, _alike(batches))._replace(widths=widths)
+    except Exception as error:
+        if torch_private.is_out_of_memory(error):
+            raise
+        return Findings(limits.reason_of(error))
+
+
+def _sums(tensors: Iterable[Tensor]) -> str:
+    return repr([tensor.sum().item() for tensor in tensors])  # as text, so that NaN equals NaN
+
+
+def _batches(served: ServedJob, resident: Resident) -> tuple[list[Loaded], limits.Widths]:
+    """The first batches of the first clients that can train plainly, and the widths for the first of them."""
+    batches: list[Loaded] = []
+    widths = limits.Widths()
+    for id in served.ids[:_TRIED]:
+        with contextlib.suppress(Exception):  # Its training will report that, or skip the client.
+            data = served.data(id)
+            if len(data):  # type: ignore[arg-type]
+                loaded = limits.first_batch(resident, data, resident.plan(1, id, data))
+                _plain_gradient(resident, loaded, training=True)
+                widths = widths if batches else limits.widths(resident, loaded)
+                batches.append(loaded)
+        if len(batches) == _ROWS:
+            break
+    return batches, widths
+
+
+def _alike(batches: Sequence[Loaded]) -> list[Loaded]:
+    """A batch for each row, all of the first one's shape."""
+    kind = signature(batches[0].batch)
+    fitting = [loaded for loaded in batches if signature(loaded.batch) == kind]
+    return [fitting[row % len(fitting)] for row in range(_ROWS)]
+
+
+@contextlib.contextmanager
+def _weights_kept(resident: Resident) -> Iterator[None]:
+    kept = Stack(resident, 1)
+    try:
+        yield
+    finally:
+        kept.give(0)
+
+
+def _rehearse(resident: Resident, batches: Sequence[Loaded]) -> Findings:
+    first = batches[0]
+    plain = _plain_gradient(resident, first, training=True)
+    # A row alone runs without vmap, and so draws the plain step's random numbers.
+    (alone,) = _batched_gradients(resident, Stack(resident, 1), [first], training=True)
+    if _differ(resident, alone, plain):
+        return Findings(_DIFFERENT)
+    if not _is_random(resident, first, training=True):
+        return _compare(resident, batches, training=True)
+    _batched_gradients(resident, Stack(resident, _ROWS), batches, training=True)  # vmap must be able to run it
+    # Under vmap, dropout draws other numbers, so the comparison is made without it.
+    with contextlib.suppress(Exception), _without_fused_attention():  # only training needs to run under vmap
+        if not _is_random(resident, first, training=False):
+            return _compare(resident, batches, training=False)
+    return Findings(may_share=False)
+
+
+@contextlib.contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """Outside training, attention would take a batched tensor for one that needs no gradient."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _compare(resident: Resident, batches: Sequence[Loaded], training: bool) -> Findings:
+    """Each row has a batch and weights of its own, so that a rule which mixes rows up cannot pass."""
+    may_share = _may_share(resident, batches, training)
+    stack = Stack(resident, len(batches))
+    expected = []
+    for row, loaded in enumerate(batches):
+        stack.take(row)
+        expected.append(_plain_gradient(resident, loaded, training))
+        for parameter, gradient in zip(resident.model.trained, expected[-1], strict=True):
+            parameter.detach().sub_(gradient.sign(), alpha=_APART)
+    found = _batched_gradients(resident, stack, batches, training)
+    if any(_differ(resident, *pair) for pair in zip(found, expected, strict=True)):
+        return Findings(_DIFFERENT)
+    return Findings(may_share=may_share)
+
+
+def _may_share(resident: Resident, batches: Sequence[Loaded], training: bool) -> bool:
+    model = resident.model
+    if next(model.module.buffers(), None) is not None:
+        return False
+    each = [_plain_gradient(resident, loaded, training) for loaded in batches]
+    expected = [torch.stack(gradients).sum(0) for gradients in zip(*each, strict=True)]
+    part = _part(batches)
+    with limits.trial(resident, training):
+        together = Together(resident.job, resident.task, model, resident.metrics)
+        together.forward(part.batch, part.examples, [Totals() for _ in batches]).loss.sum().backward()
+        return not _differ(resident, _dense(resident, [one.grad for one in model.trained]), expected)
+
+
+def _is_random(resident: Resident, loaded: Loaded, training: bool) -> bool:
+    one, other = (_plain_gradient(resident, loaded, training, seed) for seed in (0, 1))
+    return not all(map(torch.equal, one, other))
+
+
+def _dense(resident: Resident, gradients: Sequence[Tensor | None]) -> Gradient:
+    pairs = zip(gradients, resident.model.trained, strict=True)
+    return [torch.zeros_like(weight) if gradient is None else gradient.to_dense() for gradient, weight in pairs]
+
+
+def _plain_gradient(resident: Resident, loaded: Loaded, training: bool, seed: int = 0) -> Gradient:
+    with limits.trial(resident, training, seed):
+        limits.plain_loss(resident, loaded).backward()
+        return _dense(resident, [parameter.grad for parameter in resident.model.trained])
+
+
+def _part(batches: Sequence[Loaded]) -> Part:
+    return Part(slice(len(batches)), stacked([loaded.batch for loaded in batches]), batches[0].examples)
+
+
+def _batched_gradients(resident: Resident, stack: Stack, batches: Sequence[Loaded], training: bool) -> list[Gradient]:
+    totals = [Totals() for _ in batches]
+    with limits.trial(resident, training):
+        rows = stack.joined([stack.gradients(_part(batches), totals)])
+        stack.gradients(_part(batches), totals)  # A second step meets what the first has left in the model.
+    return [_dense(resident, [None if one is None else one[row] for one in rows]) for row in range(len(batches))]
+
+
+def _differ(resident: Resident, found: Gradient, expected: Gradient) -> bool:
+    """By more than rounding, in any parameter. A gradient that should be zero holds rounding from the others."""
+    is_half = resident.job.client.autocast or any(parameter.itemsize < 4 for parameter in resident.model.trained)
+    of_own, of_whole = (0.25, 0.1) if is_half else (0.01, 1e-3)
+    norms = torch.stack([gradient.float().norm() for gradient in expected])
+    errors = torch.stack([torch.dist(one.float(), other.float()) for one, other in zip(found, expected, strict=True)])
+    return bool((errors > of_own * norms + of_whole * norms.norm() + 1e-6).any())

@@ -99,6 +99,9 @@ class Job(Section):
         """By default the master tests, unless the model is so large that workers are `sharded`."""
         return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
 
+    def protects_clients(self) -> bool:
+        return self.privacy is not None and self.privacy.unit == "client"
+
     def protects_examples(self) -> bool:
         return self.privacy is not None and self.privacy.unit == "example"
 

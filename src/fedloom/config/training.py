@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedloom.config.section import Count, Index, Named, Positive, Section, listed
+from fedloom.errors import InputError
 
 #: The values of `compression`, each with its stage.
 COMPRESSIONS = {
@@ -252,7 +253,7 @@ class Privacy(Section):
     clip: Positive
     """The bound on the norm of each client's delta, or of each example's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
-    """The δ of the (ε, δ) guarantee."""
+    """The δ of the (ε, δ) guarantee. For the unit `client`, it must be below 1 over the number of clients."""
     noise: Positive | None = None
     """The deviation of the noise on the sum of those, in units of `clip`. Give this, `epsilon`, or both."""
     epsilon: Positive | None = None
@@ -265,3 +266,10 @@ class Privacy(Section):
         if self.noise is None and self.epsilon is None:
             raise ValueError("give noise, or the epsilon to derive it from")
         return self
+
+    def check_delta(self, clients: int) -> None:
+        if self.delta * clients >= 1:
+            raise InputError(
+                f"privacy.delta is {self.delta:g}, which with {clients:,} clients would allow all of some client's "
+                f"data to be published. Set it well below 1/{clients:,}, such as {min(1e-5, 0.1 / clients):.0e}."
+            )

@@ -1,0 +1,1 @@
+"""What runs with either unit of differential privacy may show, and what they have spent together."""

@@ -1,0 +1,47 @@
+"""Checksums of a finished run's results, by which their readers notice damage."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedloom.errors import InputError
+from fedloom.system.files import crc_of, read_sealed, write_sealed
+from fedloom.system.state_files import versions
+
+CHECKSUMS = "checkpoints/results.json"
+_RESULTS = ("model.safetensors", "summary.json", "clients.json")
+_BEST = "best.safetensors"
+
+
+def note_results(run: Path, summary_crc: int, files: Iterable[Path]) -> None:
+    """Call before the summary is written, since that says that the run has finished."""
+    checksums = {path.name: crc_of(path) for path in files if path.exists()}
+    write_sealed(run / CHECKSUMS, checksums | {"summary.json": summary_crc})
+
+
+def check_result(path: Path) -> None:
+    """Raise if this is a run's result, and has changed. Without the run's checkpoints, that cannot be known."""
+    if path.name == _BEST:
+        _check_best(path)
+    elif path.name in _RESULTS:
+        expected = _checksums(path.parent).get(path.name)
+        if expected is not None and crc_of(path) != expected:
+            raise InputError(f"{path} is damaged. Run the job again, which writes it anew from the last checkpoint.")
+
+
+def _checksums(run: Path) -> dict[str, int]:
+    try:
+        return read_sealed(run / CHECKSUMS)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{run / CHECKSUMS} is damaged. Run the job again, which writes it anew.") from None
+
+
+def _check_best(path: Path) -> None:
+    """It is a link to one of the files whose names end in their checksums."""
+    kept = versions(path.parent / "checkpoints" / "best")
+    if not kept:
+        return
+    ending = f"-{crc_of(path):08x}"
+    if not any(file.stem.endswith(ending) for _, file in kept):
+        raise InputError(f"{path} is damaged. Restore it, or use the run's model.safetensors.")

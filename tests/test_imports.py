@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
-ENGINE |= {"dpsgd"}
+ENGINE |= {"dpsgd", "privacy"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -27,7 +27,8 @@ MAY_IMPORT = {
     "algorithms": BASE | {"algorithm"},
     "secure": BASE | {"algorithm", "evaluation"},
     "dpsgd": BASE | {"algorithm", "algorithms"},
-    "aggregation": BASE | {"dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
+    "privacy": BASE | {"dpsgd", "evaluation"},
+    "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
     "stats": BASE | {"secure", "tasks"},
@@ -35,7 +36,7 @@ MAY_IMPORT = {
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
     "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker"},
-    "report": BASE | {"evaluation", "tracker", "dpsgd"},
+    "report": BASE | {"evaluation", "tracker", "privacy"},
 }
 
 

@@ -48,6 +48,8 @@ class Plan:
         #: The examples in one pass.
         self._length = len(self._order(0)) if sampler else examples
         self._per_pass = math.ceil(self._length / settings.batch_size)
+        if settings.steps and job.protects_clients():  # which stores no position
+            position = (round - 1) * settings.steps * settings.accumulate
         self._first = position if settings.steps else 0
         #: How many batches each step accumulates. A step does not span two passes over the data.
         self.steps = list(islice(self._step_sizes(), settings.steps or self._epoch_steps(settings.epochs or 1)))

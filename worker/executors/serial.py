@@ -197,7 +197,7 @@ class Executor:
         for part in self.pipeline.parts:
             part.check_upload(client, upload)
         state = prefixed("algorithm", client.state) | self.personal.local_state()
-        if self.job.client.steps:
+        if self.pipeline.keeps_position:
             state[POSITION] = torch.tensor(plan.end)
         return Trained(upload, state, optimizer, self._score(client.id, master))
 

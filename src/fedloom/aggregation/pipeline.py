@@ -128,8 +128,8 @@ class Aggregator(Part):
         """The tensors are valid during the call alone."""
         self._fold.add(tensors, weight)
 
-    def finish(self, server: Server) -> Tensors:
-        """Empty when there is nothing to update the model with."""
+    def finish(self, server: Server) -> Tensors | None:
+        """Empty when no client has given anything. None leaves the model as it is, whatever they gave."""
         tensors, self._fold.tensors = self._fold.tensors, {}
         return tensors
 
@@ -156,7 +156,9 @@ class Pipeline:
         #: Whether each client has a model of its own, and whether one is evaluated.
         self.own_models = bool(job.client.local or replaces(algorithm, "personalize"))
         self.personal = self.own_models or job.eval.finetune is not None
-        kept = (algorithm.keeps_client_state, job.client.state == "keep", job.client.steps, job.client.local)
+        #: Whether a client stores the batch at which it goes on. That would show who was in a secret sample.
+        self.keeps_position = bool(job.client.steps) and not job.protects_clients()
+        kept = (algorithm.keeps_client_state, job.client.state == "keep", self.keeps_position, job.client.local)
         self.keeps_client_state = any(kept) or job.protects_examples()  # which keeps its place in the site's ledger
         self.keeps_client_state |= bool(self.needs(Need.CLIENT_STATE))
         self.state_at = job.client.state_at or ("site" if self.own_models or job.secure else "master")
@@ -301,7 +303,10 @@ class RoundSum:
     def finish(self, server: Server) -> Updates | None:
         """None if there is nothing to make a new model from."""
         pipeline = self._pipeline
-        tensors, clients = pipeline.aggregator.finish(server), [] if pipeline.private else self._clients
+        tensors = pipeline.aggregator.finish(server)
+        if tensors is None:
+            return None
+        clients = [] if pipeline.private else self._clients
         whole = total(pipeline.weight(client) for client in clients for _ in range(client.repeats))
         for client in clients:
             client.weight = pipeline.weight(client) / whole * client.repeats

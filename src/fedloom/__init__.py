@@ -4,11 +4,16 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fedloom.system.hub_kernels import forbid_hub_kernels
+
 if sys.platform == "win32":
     raise SystemExit(
         "fedloom needs the signals and file locks of Linux or macOS. On Windows, run `wsl --install` once, and then "
         "install and run fedloom inside WSL."
     )
+
+# It must come before a task's own import of transformers.
+forbid_hub_kernels()
 
 if TYPE_CHECKING:
     from fedloom.algorithm import Algorithm, Upload

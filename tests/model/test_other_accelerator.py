@@ -1,4 +1,4 @@
-"""Varied jobs on an accelerator that fedloom has never heard of. It keeps CUDA's rules of devices, and lacks float64."""
+"""Varied jobs on an accelerator that fedloom does not name. It keeps CUDA's rules of devices, and lacks float64."""
 
 import os
 import subprocess

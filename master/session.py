@@ -119,7 +119,9 @@ class Session:
     def _note(self, progress: pb.Progress, work: Work) -> None:
         worker = self.worker
         worker.client, worker.step, worker.loss = progress.client[:256], progress.step, progress.loss
-        if (every := self.pipeline.job.log.every) and progress.step % every == 0:
+        every = self.pipeline.job.log.every
+        # Under client-level privacy, the line would name a client of the secret sample.
+        if every and progress.step % every == 0 and not self.pipeline.private:
             where = f"round {work.round}, worker {worker.name}, client {worker.client!r}"
             log.info("%s: step %d, loss %.4f", where, progress.step, progress.loss)
 

@@ -28,10 +28,11 @@ from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
+from fedloom.worker.errors import hides_data, withheld
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor
-from fedloom.worker.job import check_transport
+from fedloom.worker.job import agreed_job, check_transport
 from fedloom.worker.secure import SecureWork, data_of, digest_of, rehearsing_party
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
 
@@ -61,8 +62,13 @@ class Worker:
         open_executor: Callable[[Program, str, int, torch.device], Executor] = open_executor,
         on_join: Callable[[], None] = lambda: None,
         party: Party | None = None,
+        keeps_errors: bool = False,
     ) -> None:
-        """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU."""
+        """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU.
+
+        With `keeps_errors`, the text of errors stays here in a job that hides the data from the master.
+        """
+        self._keeps_errors, self._discreet = keeps_errors, False
         self._party, self._start_digest = party, b""
         self._program, self._index, self._open_executor, self._on_join = program, index, open_executor, on_join
         self._name = name or f"{socket.gethostname()}:{os.getpid()}"
@@ -121,8 +127,11 @@ class Worker:
         except Exception as error:
             failure = explain(error, "the worker")
             text = str(failure)[-20_000:].encode(errors="replace").decode()
+            bad_input = isinstance(failure, InputError)
+            if self._discreet:
+                text = withheld(text, bad_input)
             with contextlib.suppress(Disconnected):
-                channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=isinstance(failure, InputError))))
+                channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=bad_input)))
             # The master may be evaluating the round before, for any length of time.
             if (end := _final_word(channel, patience=None)).ending is Ending.FINISHED:
                 raise end from None  # the run has stopped before the round that failed
@@ -136,6 +145,8 @@ class Worker:
         self._heard = True
         if self._executor is None or welcome != self._welcome:
             self._executor = None  # frees the old model first
+            self._discreet = False  # a refusal of the settings quotes no data
+            self._discreet = self._keeps_errors and hides_data(agreed_job(self._program, welcome.settings))
             self._executor = self._open_executor(self._program, welcome.settings, self._index, self._device)
             self._welcome, self._executor.run = welcome, welcome.run
         executor = self._executor
@@ -149,8 +160,6 @@ class Worker:
             log.warning("this worker %s", warning)
         if admit.transport != "grpc" and self._program.job.cluster.tls:
             log.warning(IN_THE_CLEAR, admit.transport)
-        if admit.transport == "rpc" and self._program.job.cluster.transport != "rpc":
-            log.warning("the master has chosen rpc, which runs any code it is sent. To refuse, set cluster.transport")
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
         try:
             if not executor.started:
@@ -166,7 +175,7 @@ class Worker:
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
             self._on_join()
             with _unsticking(executor, channel):
-                Session(executor, channel, link, states, secure).serve()
+                Session(executor, channel, link, states, secure, self._discreet).serve()
         except _Stuck:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
             self._executor = None  # it may have been in the middle of anything
@@ -252,6 +261,13 @@ def _final_word(channel: Channel, patience: float | None) -> Disconnected:
         timer.cancel()
 
 
+def _withhold_errors(result: pb.Result) -> None:
+    for part in (result, *result.more):
+        for report in part.clients:
+            if report.error:
+                report.error = withheld(report.error)
+
+
 class Session:
     """An admitted worker's conversation with the master: take work, have the executor do it, send the result."""
 
@@ -262,8 +278,10 @@ class Session:
         link: Link,
         states: SiteStates | None,
         secure: SecureWork | None = None,
+        discreet: bool = False,
     ) -> None:
-        """Without `states`, the master keeps the clients' state."""
+        """Without `states`, the master keeps the clients' state. `discreet` withholds errors and peaks of memory."""
+        self._discreet = discreet
         self._executor, self._channel, self._link, self._states = executor, channel, link, states
         self._work, self._carry_out = pb.Work(), with_feedback(executor, (secure or executor).carry_out)
         self._memory, self._reported_at = Recycler(), time.monotonic()
@@ -299,7 +317,10 @@ class Session:
             result.tensors.extend(describe(span.tensors))
             uploads = prefixed("0", span.tensors) | uploads
         result.more.extend(results[1:])
-        result.peak_allocated, result.peak_reserved = peak_memory(executor.model.device)
+        if self._discreet:
+            _withhold_errors(result)
+        else:  # these tell of the longest example
+            result.peak_allocated, result.peak_reserved = peak_memory(executor.model.device)
         rest = self._link.enclose(uploads, result)
         self._channel.send(pb.Message(result=result))
         self._link.send(rest)

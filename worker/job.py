@@ -23,8 +23,7 @@ from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
 
-#: `grpc` opens no port and can be encrypted. `rpc` runs any code that it is sent.
-_RISKS = {"grpc": 0, "gloo": 1, "nccl": 1, "rpc": 2}
+_RISKS = {"gloo": "opens a port here", "nccl": "is not encrypted", "rpc": "runs any code that it is sent"}
 
 log = logging.getLogger("fedloom")
 
@@ -41,46 +40,58 @@ def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]
     return replace(own, options=own.options | {k: v for k, v in wanted.options.items() if k not in own.path_keys})
 
 
-def _merge(own: Program, settings: str) -> Program:
+def agreed_job(own: Program, settings: str) -> Job:
+    """The master's job with this worker's own keys. Refuses one that protects less than the worker's own job asks."""
     theirs = json.loads(settings)
     cluster = theirs["cluster"] | {key: own.job.plain()["cluster"][key] for key in WORKER_KEYS}
     job: Job = load_job(theirs | {"task": own.task.plain(), "cluster": cluster}).job
     check_transport(own, job.cluster.transport)
+    _check_protections(own.job, job)
+    return job
+
+
+def _merge(own: Program, settings: str) -> Program:
+    job = agreed_job(own, settings)
     program = Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
     _report_overruled(own, program)
     return program
 
 
 def check_transport(own: Program, transport: str) -> None:
-    """A worker that names a transport takes no less safe one from its master."""
+    """A worker takes an unsafe transport only if its own job names it, and none but grpc if it names that."""
     named = own.job.cluster.transport
-    if transport not in _RISKS or ("cluster.transport" in own.given and _RISKS[transport] > _RISKS[named]):
+    if transport in (named, "grpc") or (transport == "gloo" and named != "grpc"):
+        return
+    why = _RISKS.get(transport, "is unknown")
+    raise InputError(
+        f"the master asks for the transport {transport:.20}, which is less safe than this worker's {named}: it {why}. "
+        f"Set cluster.transport={named} on the master, or accept the other by naming it here."
+    )
+
+
+def _check_protections(own: Job, served: Job) -> None:
+    wanted, given = own.privacy, served.privacy
+    if wanted and given and not wanted.rounds:  # the master fills these in
+        wanted = wanted.model_copy(update={"rounds": given.rounds})
+    if wanted and wanted != given:
         raise InputError(
-            f"the master asks for the transport {transport:.20}, which is less safe than this worker's {named}. "
-            f"Set cluster.transport={named} on the master, or accept the other by naming it here."
+            f"this worker's job has privacy ({own.privacy}), but the master's has {given}. "
+            "Only the master can provide it, so set it there."
+        )
+    if own.secure and not served.secure:
+        raise InputError(
+            "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
+            "there, or remove it here."
+        )
+    if shared := set(own.client.local) - set(served.client.local):
+        raise InputError(
+            f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
+            "Set the same there, or remove it here."
         )
 
 
 def _report_overruled(own: Program, served: Program) -> None:
     """The master decides all but the task and the connection. Say so where the worker was told otherwise."""
-    wanted, given = own.job.privacy, served.job.privacy
-    if wanted and given and not wanted.rounds:  # the master fills these in
-        wanted = wanted.model_copy(update={"rounds": given.rounds})
-    if wanted and wanted != given:
-        problem = f"this worker's job has privacy ({own.job.privacy}), but the master's has {served.job.privacy}"
-        if own.job.protects_examples() or any(key.partition(".")[0] == "privacy" for key in own.overridden):
-            raise InputError(f"{problem}. Only the master can provide it, so set it there.")
-        log.warning("%s. The master's holds", problem)
-    if own.job.secure and not served.job.secure:
-        raise InputError(
-            "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
-            "there, or remove it here."
-        )
-    if shared := set(own.job.client.local) - set(served.job.client.local):
-        raise InputError(
-            f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
-            "Set the same there, or remove it here."
-        )
     ours, theirs = (flatten(one.job.plain() | {"algorithm": one.algorithm.portable()}) for one in (own, served))
     for key in own.overridden:
         under = [name for name in ours | theirs if f"{name}.".startswith(f"{key}.")]

@@ -82,10 +82,10 @@ def test_without_an_agent_rank_0_holds_the_store_and_ranks_hold_their_own_data(c
 
 
 def test_a_given_token_is_not_stored_and_a_late_rank_learns_of_the_end(cli, store, tmp_path):
-    job, token = write_job(tmp_path, PLAIN), {"FEDLOOM_TOKEN": "given-secret"}
+    job, token = write_job(tmp_path, PLAIN), {"FEDLOOM_TOKEN": "a given secret token"}
     master = cli.start("run", job, env=torchrun(0, 2, store.port) | token)
     master.until("listening on")
-    assert b"port" in store.get("fedloom/master") and b"given-secret" not in store.get("fedloom/master")
+    assert b"port" in store.get("fedloom/master") and b"a given secret token" not in store.get("fedloom/master")
     cli("run", job, env=torchrun(1, 2, store.port) | token)
     master.wait()
     assert cli("run", job, env=torchrun(1, 2, store.port)) == ""

@@ -69,7 +69,10 @@ def test_three_nodes_outlive_a_worker_and_resume_after_the_master(lab, gate, tra
 
 
 def test_each_rank_of_a_standalone_worker_has_its_own_index(lab, cli, train, tmp_path):
-    job, token = write_job(tmp_path, FRAGILE, task={"clients": 7, "first": "{worker}"}), {"FEDLOOM_TOKEN": "shared"}
+    job, token = (
+        write_job(tmp_path, FRAGILE, task={"clients": 7, "first": "{worker}"}),
+        {"FEDLOOM_TOKEN": "a secret for the lab"},
+    )
     master = cli.start("master", job, "--listen", "0.0.0.0:50051", prefix=lab.on("head"), env=token)
     lab.start(*lab.on("node1"), "bash", "-c", WORKERS, env=token).wait()
     assert master.wait().count("joined with 7 clients") == 2

@@ -70,14 +70,14 @@ def test_when_evaluation_happens_and_that_it_changes_nothing(train):
 
 
 def test_the_run_folder(cli, tmp_path):
-    cli("run", write_job(tmp_path, PLAIN), "cluster.workers=2", env={"FEDLOOM_TOKEN": "hush-hush"})
+    cli("run", write_job(tmp_path, PLAIN), "cluster.workers=2", env={"FEDLOOM_TOKEN": "hush-hush-hush-hush"})
     run = tmp_path / "run"
     line = lines(run)[1]
     assert (line["round"], line["clients"], line["examples"], line["bytes_up"]) == (1, 4, 29, 4 * 4 * 51)
     assert line["bytes_down"] in (4 * 51, 2 * 4 * 51)
     assert sum(line["time"].values()) == pytest.approx(line["seconds"], abs=1e-4)
     assert json.loads((run / "clients.json").read_text()) == {"c00": 5, "c01": 9, "c02": 3, "c03": 12}
-    assert not any(b"hush-hush" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert not any(b"hush-hush-hush-hush" in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
     written = yaml.safe_load((run / "job.yaml").read_text())
     assert (written["task"]["hidden"], written["eval"]["batch_size"]) == (6, 256)

@@ -20,7 +20,7 @@ from support.jobs import PLAIN, bits, lines, write_job
 from support.pages import ROOT
 from support.processes import free_address
 
-TOKEN = {"FEDLOOM_TOKEN": "shared"}
+TOKEN = {"FEDLOOM_TOKEN": "a secret for the lab"}
 #: On eth0, only the masters' own ports are open.
 FIREWALL = """table ip wall {
     chain in { type filter hook input priority 0; iifname eth0 tcp dport != { 5000, 5001 } drop; }

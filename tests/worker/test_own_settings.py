@@ -8,18 +8,22 @@ from support.processes import free_address
 
 
 @pytest.mark.parametrize(
-    ("transport", "refusing"), [("gloo", ["grpc"]), ("rpc", ["grpc", "gloo", "nccl"]), ("grpc", [])]
+    ("transport", "refusing", "taking"),
+    [
+        ("gloo", ["grpc"], None),
+        ("nccl", [None, "rpc"], "nccl"),
+        ("rpc", [None, "grpc", "gloo", "nccl"], "rpc"),
+        ("grpc", [], "rpc"),
+    ],
 )
-def test_a_worker_takes_no_transport_that_is_less_safe_than_its_own(cli, tmp_path, transport, refusing):
+def test_a_worker_takes_no_transport_that_is_less_safe_than_its_own(cli, tmp_path, transport, refusing, taking):
     job, address = write_job(tmp_path, PLAIN, cluster={"workers": 1}), free_address()
     master = cli.start("master", job, "--listen", address, f"cluster.transport={transport}")
     for own in refusing:
-        named = write_job(tmp_path, PLAIN, "own.yaml", cluster={"transport": own})
-        for arguments in ([job, f"cluster.transport={own}"], [named]):
-            assert f"less safe than this worker's {own}" in cli("worker", *arguments, "--master", address, code=2)
-    said = cli("worker", job, "--master", address, *(["cluster.transport=rpc"] if transport == "grpc" else []))
-    assert ("runs any code it is sent" in said) == (transport == "rpc")
-    assert master.wait(0).count("less safe") == 2 * len(refusing)
+        named = write_job(tmp_path, PLAIN, "own.yaml", cluster={"transport": own} if own else {})
+        assert f"less safe than this worker's {own or 'gloo'}" in cli("worker", named, "--master", address, code=2)
+    cli("worker", job, "--master", address, *([f"cluster.transport={taking}"] if taking else []))
+    assert master.wait(0).count("less safe") == len(refusing)
 
 
 @pytest.mark.parametrize("transport", ["gloo", "grpc"])
@@ -45,11 +49,11 @@ def test_a_key_that_the_master_overrules_is_reported(cli, tmp_path):
     privacy = "privacy={clip: 1, noise: 1, delta: 1e-5}"
     assert "Only the master can provide it" in cli("worker", job, "--master", address, privacy, code=2)
     private = write_job(tmp_path, PLAIN, "private.yaml", privacy={"clip": 1, "noise": 1, "delta": 1e-5})
+    assert "this worker's job has privacy" in cli("worker", private, "--master", address, code=2)
     keys = ["client.optimizer.lr=7", "algorithm=fedprox", "seed=3", "cluster.device=cpu", "task.hidden=6"]
-    said = cli("worker", private, "--master", address, *keys)
+    said = cli("worker", job, "--master", address, *keys)
     assert [line.split()[1] for line in said.splitlines() if "has no effect" in line] == [
         "client.optimizer.lr",
         "algorithm",
     ]
-    assert "this worker's job has privacy" in said
     master.wait(0)

@@ -123,8 +123,12 @@ class ClusterSettings(Section):
     """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one, and a host's workers take its GPUs in
     turn."""
     transport: Literal["gloo", "nccl", "rpc", "grpc"] = "gloo"
-    """What carries tensors: `gloo` on a trusted network, `nccl` between GPUs, `rpc` for `torch.distributed.rpc`, and
-    `grpc` across firewalls or with TLS. A model of up to 64 KiB travels inside the control messages."""
+    """What carries tensors: `gloo`, or `grpc` across firewalls. `nccl` between GPUs and `rpc` for
+    `torch.distributed.rpc` are not encrypted, so each worker's own job must name them too. A model of up to 64 KiB
+    travels inside the control messages."""
+    encrypt: bool = True
+    """`false` leaves `gloo`'s tensors between hosts in the clear, for a fast and trusted network. The master and each
+    worker must both say so."""
     group_size: Count | None = None
     """Clients that a worker trains and sums before it uploads. By default a cohort is cut into about 32 groups, of
     which a worker uploads several as one, or with `client.lockstep` into groups of up to 64. The result's last bits
@@ -143,6 +147,6 @@ class ClusterSettings(Section):
     reconnect_timeout: Seconds = 600.0
     """Seconds for which a worker tries to reach the master before it exits."""
     tls: Tls | None = None
-    """Encrypts the gRPC connection."""
+    """Your own certificates for the control stream, in place of those that follow from the token."""
     proxy: str | None = None
     """On a worker: an HTTP proxy on the way to the master, as `HOST:PORT`."""

@@ -7,13 +7,19 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
 
+from fedloom.errors import InputError
+from fedloom.system.files import read_start
 from fedloom.transport.addresses import host_of_peer
 
 TOKEN_VARIABLE = "FEDLOOM_TOKEN"
+TOKEN_FILE_VARIABLE = "FEDLOOM_TOKEN_FILE"
+MAKE_A_TOKEN = f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
+_SHORTEST_TOKEN, _LONGEST_FILE = 16, 4096
 _HEADER = "fedloom-token-bin"
 #: Needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
@@ -29,7 +35,20 @@ log = logging.getLogger("fedloom")
 
 
 def token_from_environment() -> str:
-    return os.environ.get(TOKEN_VARIABLE, "").strip()
+    """Empty if none is set."""
+    source, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        file = os.environ.get(TOKEN_FILE_VARIABLE)
+        if not file:
+            return ""
+        source = f"{TOKEN_FILE_VARIABLE} ({file})"
+        token = os.fsdecode(read_start(Path(file), _LONGEST_FILE, source)).strip()
+    if len(token) < _SHORTEST_TOKEN:
+        raise InputError(
+            f"the token in {source} has {len(token)} characters, so it could be guessed. It needs at least "
+            f"{_SHORTEST_TOKEN}, as from: {MAKE_A_TOKEN}"
+        )
+    return token
 
 
 def token_metadata(token: str) -> tuple[tuple[str, bytes], ...]:

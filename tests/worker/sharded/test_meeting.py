@@ -46,7 +46,7 @@ def test_nobody_waits_for_ever_and_a_rank_of_an_earlier_attempt_is_not_let_in():
 
 def test_ranks_on_two_nodes_train_as_they_do_on_one(lab, cli, odd_job, run, tmp_path):
     """Each node's name is 127.0.1.1 to itself, and only a node whose own rank died counts a restart."""
-    job, token = odd_job(rounds=1, eval={"every": 0}), {"FEDLOOM_TOKEN": "shared"}
+    job, token = odd_job(rounds=1, eval={"every": 0}), {"FEDLOOM_TOKEN": "a secret for the lab"}
     master = cli.start("master", job, "--listen", ":5000", prefix=lab.on("head"), env=token)
     arguments, nodes = ("worker", job, "--master", "head:5000", "cluster.parallel=fsdp"), []
     for rank in (0, 1):

@@ -1,0 +1,36 @@
+"""What a master may hear of an error whose text, which can quote the data, stays at the worker."""
+
+import builtins
+import logging
+import re
+import secrets
+
+from fedloom.config.job import Job
+
+_KINDS = {name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
+
+log = logging.getLogger("fedloom")
+
+
+def hides_data(job: Job) -> bool:
+    """Whether the job promises that the master learns nothing of a worker's single examples."""
+    return job.secure or job.protects_examples()
+
+
+def log_error(text: str, bad_input: bool = False) -> tuple[str, str]:
+    """Log it under a new reference. Gives its kind and that reference."""
+    reference = secrets.token_hex(4)
+    log.error("%s: %s", reference, text)
+    if "out of memory" in text:
+        return "MemoryError", reference
+    if bad_input:
+        return "InputError", reference
+    # Only Python's own names pass, so that nothing in the text can.
+    kinds = [word for word in re.findall(r"(?m)^(\w+)(?::|$)", text) if word in _KINDS]
+    return (kinds[-1] if kinds else "an error"), reference
+
+
+def withheld(text: str, bad_input: bool = False) -> str:
+    """Log it, and give the words that go to the master in its place."""
+    kind, reference = log_error(text, bad_input)
+    return f"{kind}, whose text stays at the worker. Its own output has it under the reference {reference}."

@@ -41,7 +41,8 @@ class Evaluation:
         if self._workers_test:
             shards = [(site, index) for index in self._shards() for site in roster.sites(entered)]
             work += [Work(pb.Work.TEST, round, site, version, shard=index) for site, index in shards]
-        if overrides(self._run.task, "validation_data") or roster.validates:
+        # Client-level privacy does not cover figures on the clients' own data.
+        if not pipeline.private and (overrides(self._run.task, "validation_data") or roster.validates):
             chosen = roster.by_site(chosen_clients(job, roster.clients(entered)), entered)
             # Without the tensors that clients keep, the global model's figures would mean nothing.
             wanted = {pb.Work.VALIDATION: not job.client.local, pb.Work.PERSONAL: pipeline.personal}
@@ -99,10 +100,9 @@ class Evaluation:
                     line.setdefault("per_client", {})[section] = found.by_client
                     line.setdefault("spread", {})[section] = spread(found.by_client)
         add_answers(run, line, self.master_tests, halt.check_stop)
-        if run.pipeline.personal and not self._round and "personal" not in line:
+        if run.pipeline.personal and not run.pipeline.private and not self._round and "personal" not in line:
             log.warning("clients' own models are scored on validation data, and the task has none. Set task.validation")
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
             line["unscored"] = unscored
-        public = ("test",) if run.pipeline.private else ("test", "validation", "personal")
-        matrices = (scores[section].totals.stats.get(CONFUSION) for section in public if section in scores)
+        matrices = (scores[section].totals.stats.get(CONFUSION) for section in SECTIONS.values() if section in scores)
         run.progress.confusion = next((m.tolist() for m in matrices if m is not None and m.numel()), None)

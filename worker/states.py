@@ -16,7 +16,13 @@ from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors, safetensors_pieces
 from fedloom.system.files import sync, write_file, writing
-from fedloom.system.state_files import RECEIPT, file_name, home_of, is_whole, versions
+from fedloom.system.state_files import RECEIPT, file_name, home_of, is_whole, receipt_name, site_file, versions
+
+_MOVE_OR_RESTORE = (
+    "Point cluster.site_dir (for export, --site-dir) at the site's folder, which its replicas must share, or restore "
+    "that. Else go on without the site by `fedloom retire`, or start again with --overwrite."
+)
+_RESTORE = "Restore it from a backup. Else ask the coordinator to start again with --overwrite, or to remove this site."
 
 
 def site_dir(job: Job, worker: int = 0) -> Path:
@@ -28,28 +34,33 @@ def home_of_site(folder: Path, first_client: str) -> Path:
 
 
 class SiteStates:
-    def __init__(self, folder: Path, run: str, first_client: str = "") -> None:
+    def __init__(self, folder: Path, run: str, first_client: str = "", federated: bool = False) -> None:
         """`folder` is `cluster.site_dir`, which holds a folder for each site, and in that one for each run."""
         if not (run.isascii() and run.isalnum()):
             raise InputError(f"the master's name for its run, {run!r:.40}, makes no sense")
         self._folder, self._run = folder, run
+        self._advice = _RESTORE if federated else _MOVE_OR_RESTORE  # a federation's site cannot choose the folder
         self._own = home_of_site(folder, first_client) / run
 
     def read(self, client: str, receipt: Tensors) -> Tensors:
         if not receipt:  # it has not counted yet
             return {}
-        round, crc = receipt[RECEIPT].tolist()
-        path = home_of(self._own, client) / file_name(round, crc)
-        if not path.exists():  # the site may have had other clients then
-            path = next(self._folder.glob(str("*" / path.relative_to(self._own.parent))), path)
+        round, number = receipt[RECEIPT].tolist()
+        path = self._find(client, round, number)
+        state = f"the state of the client {client!r} after round {round}"
+        if path is None:
+            raise InputError(f"{state} is missing in {self._folder}. {self._advice}")
         if not is_whole(path):
-            raise InputError(
-                f"the state of the client {client!r} after round {round} is {'damaged' if path.exists() else 'missing'}"
-                f" in {self._folder}. Point cluster.site_dir (for export, --site-dir) at the site's folder, which its "
-                "replicas must share, or restore that. "
-                "Else go on without the site by `fedloom retire`, or start again with --overwrite."
-            )
+            raise InputError(f"{state} is damaged in {path}. {self._advice}")
         return load_file(path)
+
+    def _find(self, client: str, round: int, number: int) -> Path | None:
+        if path := site_file(home_of(self._own, client), round, number):
+            return path
+        for folder in self._folder.glob(f"*/{self._run}"):  # the site may have had other clients then
+            if path := site_file(home_of(folder, client), round, number):
+                return path
+        return None
 
     def write(self, client: str, round: int, state: Tensors) -> Tensors:
         """Gives the receipt, once the file is safe on disk."""
@@ -67,11 +78,14 @@ class SiteStates:
         return {RECEIPT: torch.tensor([round, crc])}
 
     def prune(self, client: str, round: int, kept: Collection[str]) -> None:
-        """Drop what is older than `round`, apart from the files that the master still has a receipt for."""
+        """Drop what is older than `round`, apart from the files that the master still has a receipt for.
+
+        `kept` has their names, or just the round where the master cannot read its receipt.
+        """
         home = home_of(self._own, client)
         with writing(home):
             for since, path in versions(home):
-                if since < round and path.name not in kept:
+                if since < round and receipt_name(path) not in kept and str(since) not in kept:
                     path.unlink(missing_ok=True)
             for path in home.glob(".*"):  # left by a crash
                 if (since_text := path.name.lstrip(".").partition("-")[0]).isdigit() and int(since_text) < round:

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from fedloom.errors import FedloomError
 from fedloom.model.tensors import DTYPES, Tensors, is_finite, payload, safetensors_header
 from fedloom.system.files import crc_of, writing
-from fedloom.system.state_files import home_of, is_whole, versions
+from fedloom.system.state_files import RECEIPT, file_name, home_of, is_whole, versions
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec
@@ -61,6 +61,13 @@ class ClientStates:
         if not is_whole(path := found[-1][1]):
             raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
         return path
+
+    def kept_at_site(self, client: str) -> list[str]:
+        """The site's files for which the client has a receipt. A damaged one stands for every file of its round."""
+        names = []
+        for round, path in self.all_of(client):
+            names.append(file_name(*load_file(path)[RECEIPT].tolist()) if is_whole(path) else str(round))
+        return names
 
     def read(self, clients: Iterable[str]) -> Iterator[tuple[str, Tensors]]:
         """The newest state of each of these clients that has one."""
@@ -109,9 +116,9 @@ class ClientStates:
             for since, path in [version for version in versions(home) if version[0] <= round][-1:]:
                 found ^= _mark(path)
                 if since > checked_until and not is_whole(path):
-                    raise ValueError(f"{path.name} of a client is damaged")
+                    raise ValueError(f"the file {path} of a client is damaged")
         if found != digest:
-            raise ValueError("a client's state is missing")
+            raise ValueError(f"a client's state is missing in {self._folder}")
 
     def roll_back(self, round: int, digest: int) -> None:
         self.digest = digest

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedloom.system.files import crc_of
 
-#: What the master keeps for a state that stays at the site: a tensor of its round and its CRC-32.
+#: What the master keeps for a state that stays at the site: a tensor of its round and its file's number.
 RECEIPT = "receipt"
 
 
@@ -17,6 +17,17 @@ def home_of(folder: Path, client: str) -> Path:
 
 def file_name(round: int, crc: int) -> str:
     return f"{round}-{crc:08x}.safetensors"
+
+
+def receipt_name(path: Path) -> str:
+    """The `file_name` of the receipt for a site's file, whose own name may go on with a checksum."""
+    return "-".join(path.stem.split("-")[:2]) + path.suffix
+
+
+def site_file(home: Path, round: int, number: int) -> Path | None:
+    """The file in a site's folder that a receipt names, whole or not."""
+    wanted = file_name(round, number)
+    return next((path for _, path in versions(home) if receipt_name(path) == wanted), None)
 
 
 def versions(home: Path) -> list[tuple[int, Path]]:

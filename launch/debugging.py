@@ -2,14 +2,10 @@
 
 import sysconfig
 import traceback
-from pathlib import Path
 from types import FrameType, TracebackType
 
+from fedloom.config.code import is_installed
 from fedloom.errors import FedloomError
-
-
-def is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _is_ours(frame: FrameType) -> bool:

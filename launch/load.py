@@ -15,6 +15,7 @@ from torch import nn
 from fedloom import algorithms, tasks
 from fedloom.aggregation.combination import check_job
 from fedloom.algorithm import Algorithm
+from fedloom.config.code import IN_MEMORY
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
@@ -23,6 +24,7 @@ from fedloom.master.answers import check_generate
 from fedloom.model.devices import parse_device
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
+from fedloom.system.forks import watching_imports
 from fedloom.task import Task
 from fedloom.worker.executors.lockstep.limits import check_lockstep
 from fedloom.worker.executors.own_loop import check_own_loop
@@ -30,8 +32,6 @@ from fedloom.worker.executors.own_loop import check_own_loop
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-#: Stands in a job where the file or module would.
-_PLACE = "<memory>:"
 _KINDS: dict[str, type] = {"task": Task, "algorithm": Algorithm}
 
 log = logging.getLogger("fedloom")
@@ -54,12 +54,12 @@ class _Instance(Component[Any]):
 def _name_of(given: Any) -> str:
     """The name by which another process would find a class, if there is one."""
     if not isinstance(given, type):
-        return f"{_PLACE}{type(given).__name__}"
+        return f"{IN_MEMORY}{type(given).__name__}"
     name, module = given.__name__, sys.modules.get(given.__module__)
     file = getattr(module, "__file__", None)
     # A worker that imported the main script would start the run again.
     if not file or given.__module__ == "__main__" or getattr(module, name, None) is not given:
-        return f"{_PLACE}{name}"
+        return f"{IN_MEMORY}{name}"
     alone = file.endswith(".py") and not getattr(module, "__package__", None)
     return f"{Path(file).absolute() if alone else given.__module__}:{name}"
 
@@ -94,7 +94,7 @@ def take_objects(source: Source) -> tuple[Source, dict[str, Any]]:
         if given is not None and not isinstance(given, str):
             _check(section, given, options)
             job[section] = {"name": _name_of(given), **options}
-            if job[section]["name"].startswith(_PLACE):
+            if job[section]["name"].startswith(IN_MEMORY):
                 objects[section] = given
     cluster = job.get("cluster") or {}
     if objects and isinstance(cluster, Mapping):
@@ -108,9 +108,9 @@ def load(
     """`load_component`, also for what `take_objects` took."""
     spec = getattr(found.job, section)
     written = found.words[section] if isinstance(found.words.get(section), Mapping) else {}
-    if not spec.name.startswith(_PLACE):
+    if not spec.name.startswith(IN_MEMORY):
         return load_component(section, spec, kind, built_in, found.base, written=written)
-    name, given = spec.name.removeprefix(_PLACE), objects.get(section)
+    name, given = spec.name.removeprefix(IN_MEMORY), objects.get(section)
     if given is None or found.job.cluster.workers:
         otherwise = "" if given is None else ", or set cluster.workers to 0"
         raise InputError(
@@ -125,7 +125,7 @@ def load(
 
 def warn_of_unseen_edits(job: Job) -> None:
     """Running a notebook's cell again would otherwise give the old model without a word."""
-    made = [name.removeprefix(_PLACE) for name in (job.task.name, job.algorithm.name) if name.startswith(_PLACE)]
+    made = [name.removeprefix(IN_MEMORY) for name in (job.task.name, job.algorithm.name) if name.startswith(IN_MEMORY)]
     if made and any(job.out.glob("checkpoints/round-*")):
         log.warning(
             "%s holds a run, which is kept even if %s has changed since. To start again, pass overwrite=True.",
@@ -142,6 +142,7 @@ def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: 
     return program_of(load_job(source, overrides), objects)
 
 
+@watching_imports()
 def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
     parse_device(found.job.cluster.device)
     if (name := found.job.algorithm.name.lower()) in _SERVER_SIDE:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fedloom.config.code import is_installed
 from fedloom.config.components import by_worker
 from fedloom.config.grid import Point
 from fedloom.config.job import Job
@@ -16,7 +17,6 @@ from fedloom.config.jobfile import JobFile
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.evaluator import load_test_data
 from fedloom.evaluation.stopping import check_settings
-from fedloom.launch.debugging import is_installed
 from fedloom.launch.load import program_of
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates

@@ -1,0 +1,102 @@
+"""A checksum of the user's own code, by which runs from before and after an edit are told apart."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom.config.components import Component
+
+#: Among a run's checksums of files.
+CODE = "code"
+#: Stands in a job where the file or module would, for a class that no other process can import.
+IN_MEMORY = "<memory>:"
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(source: bytes) -> tuple[str, list[tuple[int, str]]]:
+    """The code without comments and spacing, and each name that it may import, with the dots before that."""
+    tree = ast.parse(source)
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imports += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
+    return ast.unparse(tree), imports
+
+
+def _files_of(name: str, folder: Path) -> Iterator[Path]:
+    """Those that importing a dotted name from this folder may run."""
+    for part in name.split("."):
+        yield folder / f"{part}.py"
+        folder = folder / part
+        yield folder / "__init__.py"
+
+
+def _file_texts(component: Component[Any]) -> list[str]:
+    """Of the file that the job names, and of all that it imports from the folder in which it or its package lies."""
+    if component.source:
+        first, root, package = component.source, component.source.parent, ""
+    else:
+        module = component.name.rpartition(":")[0]
+        origin = getattr(sys.modules.get(module), "__file__", None)
+        if origin is None:
+            return []
+        first, package = Path(origin), module.partition(".")[0]
+        root = first.parents[module.count(".") + (first.stem == "__init__")]
+    texts: dict[Path, str] = {}
+    waiting = [first]
+    while waiting:
+        file = waiting.pop()
+        if file in texts or not file.is_file():
+            continue
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # an import that never runs may name any file
+            texts[file], imports = _parse(file.read_bytes())
+            for level, imported in imports:
+                top = imported.partition(".")[0]
+                if 0 < level <= len(file.parents):
+                    waiting += _files_of(imported, file.parents[level - 1])
+                elif top == package or not (top == "fedloom" or is_installed(str(root))):
+                    waiting += _files_of(imported, root)
+    return sorted(texts.values())
+
+
+def _method_texts(cls: type) -> list[str]:
+    """The rest of a script or a notebook is left out, since it also holds the calls that start runs."""
+    texts = []
+    for owner in cls.__mro__:
+        if not owner.__module__.startswith("fedloom."):
+            for method in filter(inspect.isfunction, vars(owner).values()):
+                with contextlib.suppress(OSError):  # it was typed at a prompt
+                    texts.append(inspect.getsource(method))
+    return texts
+
+
+def code_checksum(components: Iterable[Component[Any]]) -> dict[str, int]:
+    """Under the key `CODE`, or empty if all are built in. Comments, spacing and where the files lie do not count."""
+    texts = []
+    for component in components:
+        if component.name.startswith(IN_MEMORY):
+            texts += _method_texts(component.cls)
+        elif ":" in component.name and not component.name.startswith("fedloom."):
+            texts += _file_texts(component)
+    return {CODE: zlib.crc32("\0".join(texts).encode(errors="backslashreplace"))} if texts else {}
+
+
+def edited_files(before: Mapping[str, int], now: Mapping[str, int]) -> list[str]:
+    """What has changed in effect between two sets of a run's checksums, in words."""
+    keys = before.keys() & now.keys()
+    if CODE in keys:
+        keys -= {"task", "algorithm"}  # These count comments too. Runs of earlier releases have only them.
+    changed = [key for key in sorted(keys) if before[key] != now[key]]
+    return ["the code of the task or the algorithm" if key == CODE else f"the {key} file" for key in changed]

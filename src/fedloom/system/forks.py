@@ -1,0 +1,65 @@
+"""What a forked child shares with its parent: each open file's position, and each connection. It has no threads."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+
+_DESCRIPTORS = "/proc/self/fd"
+_imports_left_something_open = False
+
+
+def _open_files() -> dict[int, os.stat_result]:
+    """By descriptor, without the standard streams. Only Linux forks."""
+    found = {}
+    for descriptor in map(int, os.listdir(_DESCRIPTORS)) if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            if descriptor > 2:
+                found[descriptor] = os.fstat(descriptor)
+    return found
+
+
+def _holdings() -> set[object]:
+    return {*threading.enumerate(), *((descriptor, file.st_ino) for descriptor, file in _open_files().items())}
+
+
+@contextlib.contextmanager
+def watching_imports() -> Iterator[None]:
+    """Notes whether the user's code in the block leaves a file or a connection open, or a thread running."""
+    global _imports_left_something_open
+    before = _holdings()
+    yield
+    if not _holdings() <= before:
+        _imports_left_something_open = True
+
+
+def may_fork() -> bool:
+    """Whether a forked child would run the code that has been imported as a new process would."""
+    return sys.platform == "linux" and not _imports_left_something_open
+
+
+def file_positions() -> dict[int, int]:
+    """By descriptor, of the files that are open for reading. Take them just before a fork, for `reopen_files`."""
+    positions = {}
+    for descriptor, file in _open_files().items():
+        with contextlib.suppress(OSError):  # another thread has closed it
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if stat.S_ISREG(file.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def reopen_files(positions: Mapping[int, int]) -> None:
+    """In a forked child, give each file a position of its own, so that no other process's seek moves it."""
+    for descriptor, file in _open_files().items():
+        if descriptor in positions and stat.S_ISREG(file.st_mode):
+            # Another user's process may have opened it for us, and it is then none of the task's.
+            with contextlib.suppress(PermissionError):
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+                own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
+                os.lseek(own, positions[descriptor], os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)

@@ -46,7 +46,8 @@ class FromTorchmetrics:
         for (key, start), part in zip(self._start.items(), parts, strict=True):
             state = start + part.view(start.shape)
             fractions = not start.is_floating_point() and bool(state.frac().any())  # as after `0 + loss`
-            setattr(metric, key, state.float() if fractions else state.to(start.dtype))
+            # A state may have grown to float64, and a difference of sums, as in R², needs all of those digits.
+            setattr(metric, key, state if fractions or start.is_floating_point() else state.to(start.dtype))
         # The class's own method: that of the object would also gather the states of all ranks.
         return type(metric).compute(metric)
 

@@ -29,6 +29,7 @@ RESERVED = {
 }
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
 _OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise", "simulated_seconds"}
+_OURS |= {"epsilon_total", "delta_total"}
 
 
 def logged(line: Line) -> Line:

@@ -21,6 +21,7 @@ _STORED = (
     "best",
     "sites",
     "versions",
+    "broadcasts",
     "roster.json",
     "model.json",
     "start.safetensors",

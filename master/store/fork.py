@@ -28,7 +28,7 @@ from fedloom.model import optimizers
 from fedloom.model.tensors import Tensors, under
 from fedloom.program import Program
 from fedloom.system.files import writing
-from fedloom.system.state_files import RECEIPT, file_name, is_whole, versions
+from fedloom.system.state_files import RECEIPT, is_whole, site_file, versions
 
 _INSTEAD = "To start from its weights alone, use init."
 #: Keys that say what the stored state means.
@@ -39,7 +39,7 @@ _FIXED = (
 #: Sections that both runs must have, or neither.
 _BOTH_OR_NEITHER = ("privacy", "asynchronous", "simulate")
 _WITH_RESIDUAL = ("error_feedback", "download")
-_COPIED = ("model.json", "start.safetensors", "roster.json", "sites/*", "versions/*")
+_COPIED = ("model.json", "start.safetensors", "roster.json", "sites/*", "versions/*", "broadcasts/*")
 
 log = logging.getLogger("fedloom")
 
@@ -194,10 +194,14 @@ class Fork:
         for folder in folders.values():
             folder.mkdir(0o700, parents=True, exist_ok=True)
         for *older, newest in receipts:
-            for receipt in (*older, newest):
-                place = Path(*receipt.parts[-3:-1], file_name(*load_file(receipt)[RECEIPT].tolist()))
-                if first := next((first for first in folders if is_whole(first / place)), None):
-                    self._copy(first / place, folders[first] / place)
+            for receipt in (*filter(is_whole, older), newest):
+                home = Path(*receipt.parts[-3:-1])
+                round, number = load_file(receipt)[RECEIPT].tolist()
+                found = {first: site_file(first / home, round, number) for first in folders}
+                whole = [(first, path) for first, path in found.items() if path and is_whole(path)]
+                if whole:
+                    first, path = whole[0]
+                    self._copy(path, folders[first] / home / path.name)
                 elif receipt == newest:
                     raise InputError(
                         f"a fork needs the sites' folders at hand, and {next(reversed(self._sites(job)))} lacks a "

@@ -269,10 +269,9 @@ class Run:
             write_file(self.folder.clients, [json.dumps(progress.client_sizes, sort_keys=True).encode()])
             self._sizes_written = len(progress.client_sizes)
 
-    def write_summary(self) -> dict[str, Any]:
-        summary = strict(
-            {"rounds": self.progress.round, **self.monitor.summary(), "confusion": self.progress.confusion}
-        )
+    def write_summary(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        summary = {"rounds": self.progress.round, **self.monitor.summary(), "confusion": self.progress.confusion}
+        summary = strict({**summary, **(more or {})})
         write_file(self.folder.summary, [json.dumps(summary).encode()])
         return summary
 

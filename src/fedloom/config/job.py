@@ -134,4 +134,14 @@ FREE_KEYS = (
 )
 
 #: Keys that a worker takes from its own job file. The master never sends them.
-WORKER_KEYS = ("device", "parallel", "ranks", "heartbeat_timeout", "reconnect_timeout", "tls", "proxy", "site_dir")
+WORKER_KEYS = (
+    "device",
+    "parallel",
+    "ranks",
+    "heartbeat_timeout",
+    "reconnect_timeout",
+    "tls",
+    "proxy",
+    "site_dir",
+    "encrypt",
+)

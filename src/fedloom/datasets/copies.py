@@ -1,28 +1,64 @@
 """Files that hold the same data. Read twice, one person's example would pass for several people's."""
 
 import hashlib
+import logging
+import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fedloom.datasets.folders import is_packed
+from fedloom.datasets.folders import files_under, is_packed
 from fedloom.datasets.text import open_bytes
 from fedloom.errors import InputError
 
 _HEAD_BYTES = 2**13
 
+log = logging.getLogger(__name__)
+
 
 def refuse_copies(files: Iterable[Path]) -> None:
     """Raises InputError if a file is there twice: by its name, through a link, or as a copy, packed or not."""
     for original, copy in find_copies(files):
-        if original == copy:
-            raise InputError(f"{copy} is named twice, perhaps through its folder. Name it once.")
-        if original.samefile(copy):
-            raise InputError(f"{original} and {copy} are one file, so its examples would count twice. Remove one.")
-        raise InputError(
-            f"{copy} is a copy of {original}, so its examples would count twice. Remove one. "
-            "If they are other examples that happen to be equal, give them ids that tell them apart."
-        )
+        raise _counts_twice(original, copy)
+
+
+def without_copies(clients: Mapping[str, Collection[Path]], copies: list[tuple[Path, Path]]) -> dict[str, list[Path]]:
+    """For files that are one example each, among which a few copies are usual. A client of copies alone is refused."""
+    originals = {copy: original for original, copy in copies}
+    kept = {}
+    for name, files in clients.items():
+        kept[name] = [file for file in files if file not in originals]
+        if files and not kept[name]:
+            copy = next(iter(files))
+            raise _counts_twice(originals[copy], copy)
+    if copies:
+        original, copy = copies[0]
+        more = f" and {len(copies) - 1:,} more" if copies[1:] else ""
+        log.warning("%s%s: not read, since a copy counts once. The first is a copy of %s.", copy, more, original)
+    return kept
+
+
+def _counts_twice(original: Path, copy: Path) -> InputError:
+    if original == copy:
+        return InputError(f"{copy} is named twice, perhaps through its folder. Name it once.")
+    if original.samefile(copy):
+        return InputError(f"{original} and {copy} are one file, so its examples would count twice. Remove one.")
+    return InputError(
+        f"{copy} is a copy of {original}, so its examples would count twice. Remove one. "
+        "If two records only happen to be equal, tell them apart by a field such as an id."
+    )
+
+
+def find_shared(places: Sequence[Path]) -> tuple[Path, Path] | None:
+    """A file that two of these files or folders both hold, as each has it. Copies within one place do not count."""
+    owners: dict[Path, int] = {}
+    for number, place in enumerate(places):
+        for file in files_under(place):
+            if owners.setdefault(file, number) != number:
+                return file, file
+    return next((pair for pair in find_copies(owners) if owners[pair[0]] != owners[pair[1]]), None)
 
 
 def find_copies(files: Iterable[Path]) -> list[tuple[Path, Path]]:
@@ -43,8 +79,8 @@ def find_copies(files: Iterable[Path]) -> list[tuple[Path, Path]]:
     groups = [list(sizes)]
     if not any(map(is_packed, sizes)):
         groups = _alike(groups, sizes.__getitem__)
-    groups = _alike(groups, _head_digest)
-    groups = _alike(groups, _digest)
+    groups = _alike(groups, partial(_digest, whole=False))
+    groups = _alike(groups, partial(_digest, whole=True))
     return pairs + [(group[0], copy) for group in groups for copy in group[1:]]
 
 
@@ -58,11 +94,18 @@ def _alike(groups: list[list[Path]], key: Callable[[Path], Hashable]) -> list[li
     return [part for part in parts.values() if len(part) > 1]
 
 
-def _head_digest(file: Path) -> bytes:
-    with open_bytes(file) as stream:
-        return hashlib.sha256(stream.read(_HEAD_BYTES)).digest()
+def _digest(file: Path, whole: bool) -> bytes:
+    """Of the unpacked content or, if the file does not unpack, of its own bytes."""
+    try:
+        with open_bytes(file) as stream:
+            return _digest_of(stream, whole)
+    except InputError:
+        if not os.access(file, os.R_OK):
+            raise
+    with file.open("rb") as stream:
+        return _digest_of(stream, whole)
 
 
-def _digest(file: Path) -> bytes:
-    with open_bytes(file) as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
+def _digest_of(stream: Any, whole: bool) -> bytes:
+    digest = hashlib.file_digest(stream, "sha256") if whole else hashlib.sha256(stream.read(_HEAD_BYTES))
+    return digest.digest()

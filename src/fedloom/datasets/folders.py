@@ -37,6 +37,30 @@ def visible_entries(folder: Path) -> list[Path]:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
 
 
+def files_under(place: Path) -> list[Path]:
+    """The file itself, or those in the folder at any depth, through links, without READMEs and hidden files."""
+    if not place.is_dir():
+        return [place]
+    files = []
+    folders = [place]
+    seen = {place.resolve()}  # A link may lead back.
+    while folders:
+        for path in visible_entries(folders.pop()):
+            if not path.is_dir():
+                if not (is_about_data(path) and path.suffix.lower() in ("", ".md", ".txt")):
+                    files.append(path)
+            elif path.resolve() not in seen:
+                seen.add(path.resolve())
+                folders.append(path)
+    return files
+
+
+def refuse_loop(folder: Path) -> None:
+    """Or else the files below it would be read again and again."""
+    if folder.is_symlink() and any(folder.samefile(above) for above in folder.absolute().parents):
+        raise InputError(f"{folder} is a link to a folder above it. Remove the link.")
+
+
 def subfolder(folder: Path, name: str) -> Path | None:
     """The folder of that name, in any letter case."""
     return next((path for path in visible_entries(folder) if path.name.lower() == name and path.is_dir()), None)

@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 log = logging.getLogger("fedloom")
 
 
-def _signature(tensor: Tensor) -> int:
+def signature(tensor: Tensor) -> int:
     """A sum of the tensor's bits, each word weighted by its place. It is exact, and made on the tensor's device."""
     data = as_bytes(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)  # type: ignore[attr-defined]
     words = data.view({1: torch.uint8, 2: torch.int16}.get(tensor.dtype.itemsize, torch.int32))
@@ -33,7 +33,7 @@ def _extra_text(layer: nn.Module) -> str:
     def plain(leaf: Any) -> Any:
         return leaf.tobytes() if isinstance(leaf, np.ndarray) else re.sub(r" at 0x\w+", "", repr(leaf))
 
-    return repr(map_tensors(_signature, layer.get_extra_state(), plain))  # type: ignore[arg-type]
+    return repr(map_tensors(signature, layer.get_extra_state(), plain))  # type: ignore[arg-type]
 
 
 def _numbers(layer: nn.Module) -> dict[str, str]:
@@ -52,7 +52,7 @@ class SideEffects:
             if name in non_persistent(owner) and not (buffer is not None and buffer.is_meta)
         ]
         self._frozen = {name: (tensor, version(tensor)) for name, tensor in frozen.items()}
-        self._signatures = {name: _signature(tensor) for name, tensor in frozen.items()}
+        self._signatures = {name: signature(tensor) for name, tensor in frozen.items()}
         self._checked = False
         self._numbers = [(path, owner, _numbers(owner)) for path, owner, _ in self._owners]
         self._extras = [
@@ -88,7 +88,7 @@ class SideEffects:
         # off, and a write through `.data` leaves it as it was, so after the first client all are compared.
         for name, (tensor, seen) in self._frozen.items():
             if version(tensor) != seen or not self._checked:
-                if self._signatures[name] != _signature(tensor):
+                if self._signatures[name] != signature(tensor):
                     raise InputError(f"training changed the frozen parameter {name}. To average it, make it a buffer.")
                 self._frozen[name] = tensor, version(tensor)
         if not self._checked:

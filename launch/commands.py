@@ -1,5 +1,6 @@
 """What `fedloom run`, `master` and `worker` do."""
 
+import logging
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,8 @@ from pathlib import Path
 import torch
 
 from fedloom.config.jobfile import load_job
+from fedloom.errors import FedloomError
+from fedloom.launch.exit_file import read_exit
 from fedloom.launch.load import load_program
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process, run_master
@@ -18,6 +21,9 @@ from fedloom.launch.worker import Placement, run_worker
 from fedloom.launch.world import World, number_in
 from fedloom.transport.access import token_from_environment
 from fedloom.transport.addresses import split_address
+from fedloom.worker.connection import Leave
+
+log = logging.getLogger("fedloom")
 
 
 def find_world() -> World | None:
@@ -53,14 +59,14 @@ def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
         run_in_process(program, overwrite)
 
 
-def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool) -> None:
+def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool, metrics: str | None) -> None:
     split_address(listen)
-    run_master(load_program(job, overrides), listen, token_from_environment(), overwrite)
+    run_master(load_program(job, overrides), listen, token_from_environment(), overwrite, metrics=metrics)
 
 
-def be_worker(job: Path, overrides: list[str], master: str, index: int | None) -> None:
+def be_worker(job: Path, overrides: list[str], master: str, index: int | None, exit_file: Path | None) -> None:
     split_address(master)
-    world, locate = find_world(), partial(_given, master)
+    world, locate = find_world(), partial(_locate, master, exit_file)
     if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
         placement = Placement(index or 0, index or 0)
         run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
@@ -70,7 +76,13 @@ def be_worker(job: Path, overrides: list[str], master: str, index: int | None) -
         supervise(partial(_work, job, overrides, locate, world.local_rank), world.rank if index is None else index)
 
 
-def _given(master: str) -> tuple[str, str]:
+def _locate(master: str, exit_file: Path | None) -> tuple[str, str]:
+    code = read_exit(exit_file) if exit_file else None
+    if code == 0:
+        log.info("the master has finished the run, says %s", exit_file)
+        raise Leave
+    if code is not None:
+        raise FedloomError(f"the master has failed, says {exit_file}. Its own output tells why.")
     return master, token_from_environment()
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom.errors import FedloomError, Interrupted, StoppedError
+from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.stop import stoppable
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
@@ -29,17 +30,38 @@ log = logging.getLogger("fedloom")
 
 @contextmanager
 def open_master(
-    program: Program, overwrite: bool, launched: bool, may_exit: bool, on_lost: Callable[[int], None] = lambda pid: None
+    program: Program,
+    overwrite: bool,
+    launched: bool,
+    may_exit: bool,
+    on_lost: Callable[[int], None] = lambda pid: None,
+    metrics: str | None = None,
 ) -> Iterator[Master]:
-    """A master that holds its run folder, and that signals stop. `may_exit` says that the process is fedloom's own."""
+    """A master that holds its run folder, and that signals stop.
+
+    `may_exit` says that the process is fedloom's own, and `metrics` is the address at which to serve Prometheus.
+    """
     halt, reporter = Halt(), Reporter(program.job)
     master: Master | None = None
+
+    def show(line: Line) -> None:
+        reporter.show(line)
+        if figures:
+            figures.show(line)
+
     with ExitStack() as cleanup:
+        figures = None
+        if metrics is not None:  # before the run folder is touched, since the port may be taken
+            from fedloom.launch.prometheus import serving
+
+            figures = cleanup.enter_context(serving(metrics))
         cleanup.enter_context(stoppable(halt, lambda: bool(master and master.status()["phase"] == "saving"), may_exit))
         dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
-        master = Master(Run(program, overwrite, dispatcher, cleanup), dispatcher, halt, launched, reporter.show)
+        master = Master(Run(program, overwrite, dispatcher, cleanup), dispatcher, halt, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):
+                if figures:
+                    figures.follow(master.status, read_history(master.store.folder.metrics))
                 yield master
         except FedloomError as error:
             if overwrite and master.status()["round"] and master.holds_folder():
@@ -65,13 +87,14 @@ def run_master(
     linger: bool = True,
     on_lost: Callable[[int], None] = lambda pid: None,
     may_exit: bool = True,
+    metrics: str | None = None,
 ) -> Summary:
     """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
     if may_exit and program.job.cluster.transport == "grpc":
         share_one_heap()  # or each worker's threads would keep a few megabytes of old messages
     service = Service(listen, program.job.cluster, token)
     try:
-        with open_master(program, overwrite, launched, may_exit, on_lost) as master:
+        with open_master(program, overwrite, launched, may_exit, on_lost, metrics) as master:
             service.start(master.accept, master.status)
             if on_listening is None:
                 log.info("listening on %s, for %d workers", service.address, max(1, program.job.cluster.workers))

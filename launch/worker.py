@@ -65,7 +65,8 @@ def run_worker(
 ) -> bool:
     """True when the job has finished, and False when a signal made the worker leave.
 
-    `locate` gives the master's address and token, and is asked before each attempt to connect.
+    `locate` gives the master's address and token, and is asked before each attempt to connect. It raises `Leave` if
+    it knows that the job has finished.
     """
     reuse_large_blocks()
     leaving = threading.Event()

@@ -8,7 +8,17 @@ import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import From, JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder, with_fork
+from fedloom.launch.exit_file import recording_exit
 from fedloom.system.text import printable, some_of
+
+ExitFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        envvar="FEDLOOM_EXIT_FILE",
+        help="A shared file in which the master leaves its exit code, so that no worker waits for it after its end.",
+    ),
+]
 
 
 class Template(StrEnum):
@@ -76,19 +86,26 @@ def master(
     ] = None,
     overwrite: Overwrite = False,
     source: From = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus /metrics and /healthz, over plain HTTP.")
+    ] = None,
+    exit_file: ExitFile = None,
 ) -> None:
     """Be the master alone. Round 1 starts when cluster.workers workers have joined."""
     overrides = with_fork(overrides, source)
-    if federation:
-        from fedloom.launch.federation import be_coordinator
+    with recording_exit(exit_file):
+        if federation:
+            from fedloom.launch.federation import be_coordinator
 
-        be_coordinator(job, overrides, federation, listen, overwrite)
-    elif listen:
-        from fedloom.launch.commands import be_master
+            be_coordinator(job, overrides, federation, listen, overwrite)
+        elif listen:
+            from fedloom.launch.commands import be_master
 
-        be_master(job, overrides, listen, overwrite)
-    else:
-        raise InputError("say where workers connect, with --listen HOST:PORT, or name a federation with --federation")
+            be_master(job, overrides, listen, overwrite, metrics)
+        else:
+            raise InputError(
+                "say where workers connect, with --listen HOST:PORT, or name a federation with --federation"
+            )
 
 
 def worker(
@@ -98,11 +115,12 @@ def worker(
     index: Annotated[
         int | None, typer.Option(min=0, help="Replaces {worker} in the task's keys, and picks the GPU.")
     ] = None,
+    exit_file: ExitFile = None,
 ) -> None:
     """Be a worker. It may start before the master, and join or leave at any time."""
     from fedloom.launch.commands import be_worker
 
-    be_worker(job, overrides or [], master, index)
+    be_worker(job, overrides or [], master, index, exit_file)
 
 
 def retire(

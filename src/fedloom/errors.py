@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -63,9 +64,16 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{error.name} is not installed. It comes with the '{extra}' extra: "
-            f"in a clone of fedloom, run pip install '.[{extra}]'"
+            f"{error.name} is not installed. It comes with the '{extra}' extra: {how_to_install(extra)}"
         ) from None
+
+
+def how_to_install(extra: str) -> str:
+    in_image = os.environ.get("FEDLOOM_IMAGE_EXTRAS")  # set by docker/Dockerfile
+    if in_image is None:
+        return f"in a clone of fedloom, run pip install '.[{extra}]'"
+    extras = ",".join(filter(None, [in_image, extra]))
+    return f"build the image again, with --build-arg EXTRAS={extras}, or in compose with FEDLOOM_EXTRAS={extras}"
 
 
 def user_traceback(error: BaseException) -> str:

@@ -151,6 +151,13 @@ class _Watch(TorchFunctionMode):
         return None if (over := self._of(value)) is _SUMMED else over
 
 
+def divides_by_class_weight(compute_loss: Callable[[], object]) -> bool:
+    """Whether the loss of a batch of one example is divided by the very class weight that multiplies it."""
+    with _Watch(None, 1) as watch:
+        compute_loss()
+    return any(labels.weighted and labels.target.numel() == 1 for labels in watch.labels)
+
+
 def cancels_class_weights(task: Task, output: Any, target: Any) -> bool:
     """Whether the loss of this batch of one example is divided by the very class weight that multiplies it."""
     with _Watch(target, 1) as watch:

@@ -40,6 +40,25 @@ def _by_client(line: Line, section: str, name: str) -> dict[str, float | None]:
     return {client: value if value is not None and math.isfinite(value) else None for client, value in found.items()}
 
 
+def _why_no_figures(job: Job, private: bool) -> str:
+    """Of a run in which no figure of an evaluation may steer it."""
+    if not job.eval.every:
+        return "eval.every is 0, so nothing is evaluated. Raise it."
+    if private and job.client.local:
+        return (
+            "Under client-level privacy only the global model's test figures may steer a run, and with client.local "
+            "that model is not scored. Remove the rules under 'stop'."
+        )
+    if private:
+        return (
+            "Under client-level privacy only test figures may steer a run, and the task has no test data. Give it "
+            "some, or remove the rules under 'stop'."
+        )
+    if job.client.local:
+        return "With client.local only validation data is scored, and the task has none. Give it some."
+    return "The task has no test or validation data."
+
+
 def check_settings(job: Job) -> None:
     if _worst_of(job.stop.metric) and not (job.eval.per_client and job.eval.every):
         raise InputError(
@@ -79,6 +98,7 @@ class Monitor:
         rules = self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
         self._sections = ("test",) if private else SECTIONS
+        self._why_no_figures = _why_no_figures(job, private)
         self._after_training = _after_training(job)
         self._at_sites = ("validation.", "personal.", *(["test."] if job.tests_on_workers() else []))
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
@@ -124,7 +144,7 @@ class Monitor:
             awaited = "per_client" not in line or not line.keys() & SECTIONS[1:]
         due = not (awaited or "unscored" in line or line.get("updated") is False)
         if metric is None and due and (named or rules.target is not None or rules.patience):
-            hint = suggest(named, values) if values else "The task has no test or validation data."
+            hint = suggest(named, values) if values else self._why_no_figures
             if self._worst_of:
                 hint = f"It needs the metric '{self._worst_of}' on data that is divided by client. {hint}"
             raise InputError(f"stop.metric: the run has no metric '{named or 'test.loss'}'. {hint}")

@@ -1,9 +1,11 @@
 """Batches from a data set, each under its own seed, so that loader processes change nothing."""
 
+import functools
+import logging
 import os
 import signal
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import tee
@@ -13,16 +15,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, UnskippableError
 from fedloom.model.seeding import seed_all
 from fedloom.model.streams import Streams, seeded, streams_of
-from fedloom.model.tensors import to_device
+from fedloom.model.tensors import tensors_in, to_device
 from fedloom.model.torch_private import end_loader_processes
+from fedloom.system.forks import file_positions, reopen_files
+from fedloom.system.limits import ExitWatch, free_shared_memory
 from fedloom.system.processes import die_with_parent
 from fedloom.task import Task, overrides
 
 #: The indices of a batch's examples, and the seed to load them under.
 Draw = tuple[Tensor, int]
+#: For each loader process: the two that it loads ahead, and as many for other workers that look at the same time.
+_ROOM_IN_BATCHES = 4
+
+log = logging.getLogger("fedloom")
 
 
 def size_of(dataset: Any, what: str) -> int:
@@ -83,7 +91,30 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_loader(parent: int, _index: int) -> None:
+class _NoRoom:
+    """Comes in place of a batch that the shared memory may not hold."""
+
+
+class _SharedBatches(Dataset):
+    """In a loader process. Batches pass through /dev/shm, which has only 64 MiB in a container by default."""
+
+    def __init__(self, batches: _Batches, processes: int) -> None:
+        self._batches = batches
+        self._processes = processes
+
+    def __getitem__(self, draw: Draw) -> Any:
+        batch = self._batches[draw]
+        size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(batch) if tensor.layout == torch.strided)
+        return batch if free_shared_memory() > _ROOM_IN_BATCHES * self._processes * size else _NoRoom()
+
+
+@functools.cache
+def _warn_of_shared_memory() -> None:
+    log.warning("/dev/shm is too small for cluster.loader_workers to help. Enlarge it, as with docker's --shm-size")
+
+
+def _start_loader(parent: int, positions: Mapping[int, int], _index: int) -> None:
+    reopen_files(positions)  # or a data set that seeks would move every other process's place in its file
     # A loader that outlived its worker would keep the worker's sockets open, and hide its death.
     die_with_parent(parent)
     # Launchers signal every process. torch would report a loader that died of it as the client's error.
@@ -132,21 +163,33 @@ class Loader:
                 yield Loaded(to_device(batch, self._device), indices.numel())
 
     def _from_processes(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Any, None, None]:
+        source = _Batches(self._task, dataset, self._streams)
+        draws, their_draws = tee(draws)
         loader = DataLoader(
-            _Batches(self._task, dataset, self._streams),
+            _SharedBatches(source, self._processes),
             batch_size=None,
-            sampler=((indices.numpy(), seed) for indices, seed in draws),
+            sampler=((indices.numpy(), seed) for indices, seed in their_draws),
             collate_fn=_unchanged,
             num_workers=self._processes,
-            worker_init_fn=partial(_start_loader, os.getpid()),
+            worker_init_fn=partial(_start_loader, os.getpid(), file_positions()),
             multiprocessing_context="fork",
         )
+        exits = ExitWatch()
         batches = iter(loader)
         try:
-            for batch in batches:
+            for batch, draw in zip(batches, draws, strict=True):
                 if isinstance(batch, InputError):
                     raise batch
+                if isinstance(batch, _NoRoom):
+                    _warn_of_shared_memory()
+                    batch = source[draw]
                 yield batch
+        except RuntimeError:
+            if exits.killed_for_memory(-signal.SIGKILL):
+                raise UnskippableError(
+                    "a loader process was killed for lack of memory. Lower cluster.loader_workers or client.batch_size."
+                ) from None
+            raise
         finally:
             # A traceback would keep them until their thread ends and kills them, and torch raises at that.
             end_loader_processes(batches)

@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "program": BASE | {"algorithm"},
     "algorithms": BASE | {"algorithm"},
     "secure": BASE | {"algorithm", "evaluation"},
-    "dpsgd": BASE | {"algorithm", "algorithms"},
+    "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
     "datasets": BASE,

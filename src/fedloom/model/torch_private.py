@@ -105,11 +105,28 @@ def set_deterministic_mode(mode: int) -> None:
     torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of the hooks that wait for its gradient. Not copies."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
 def has_gradient_hooks(module: nn.Module) -> bool:
     """Whether a hook waits for the gradient of any of its layers or parameters."""
     layers = any(layer._backward_hooks or layer._backward_pre_hooks for layer in module.modules())
-    tensors = any(one._backward_hooks or one._post_accumulate_grad_hooks for one in module.parameters())
-    return layers or tensors
+    return layers or any(map(tensor_hooks, module.parameters()))
+
+
+@contextmanager
+def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Inside, a backward pass calls none of these tensors' own hooks."""
+    kept = [(table, dict(table)) for tensor in tensors for table in tensor_hooks(tensor)]
+    for table, _ in kept:
+        table.clear()  # in place, since autograd holds the table itself
+    try:
+        yield
+    finally:
+        for table, hooks in kept:
+            table.update(hooks)
 
 
 def compiler_is_loaded() -> bool:

@@ -185,7 +185,9 @@ def test_a_master_and_two_sites(cli, calls_in, tmp_path):
     (tmp_path / "its-own").mkdir()
     (tmp_path / "its-own" / "north.csv").write_text("x,y\n1,2\n2,4\n")
     write_job(tmp_path, {"task": {"name": "csv", "data": "absent", "features": ["x"], "target": "y"}, "rounds": 1})
-    for process in [cli.start(*call, env={"FEDLOOM_TOKEN": "a secret of some length"}) for call in (master, worker, worker)]:
+    for process in [
+        cli.start(*call, env={"FEDLOOM_TOKEN": "a secret of some length"}) for call in (master, worker, worker)
+    ]:
         process.wait(0)
     assert lines(tmp_path / "run")[-1]["examples"] == 2
 

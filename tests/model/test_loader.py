@@ -1,11 +1,13 @@
 import os
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from torch.utils.data import Dataset
 
+from fedloom.model import loader
 from fedloom.model.loader import Loader
 from support.gate import DEVICE_TASKS
 from support.jobs import PLAIN, bits
@@ -26,6 +28,16 @@ class Origins(Dataset):
 def load(indices):
     loaded = Loader(Plain(), torch.device("cpu"), 2).load(Origins(), ((torch.tensor([at]), at) for at in indices))
     return (part.batch for part in loaded)
+
+
+def test_batches_that_the_shared_memory_cannot_hold_are_loaded_by_the_worker_itself(monkeypatch):
+    monkeypatch.setattr(loader, "free_shared_memory", lambda: 100)
+    assert [tuple(map(int, batch)) for batch in load(range(3))] == [(index, os.getpid()) for index in range(3)]
+
+
+def test_off_linux_there_are_no_loader_processes(monkeypatch):
+    monkeypatch.setattr(loader, "sys", SimpleNamespace(platform="darwin"))
+    assert {int(pid) for _, pid in load(range(3))} == {os.getpid()}
 
 
 def test_loader_processes_keep_the_order_and_end_with_their_client():

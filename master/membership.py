@@ -14,6 +14,8 @@ from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel
 from fedloom.transport.wire import HIDDEN_SIZE, probed
 
+_REPLACE = "begin a new run or, if the run has other sites too, retire the old one with `fedloom retire`."
+
 log = logging.getLogger("fedloom")
 
 
@@ -79,17 +81,21 @@ class Roster:
         self._sites[site.digest] = site
         self._owners.update(dict.fromkeys(site.ids, site))
 
-    def announce(self, ids: list[str], sizes: Sequence[int], party: str = "") -> Site:
+    def announce(self, ids: list[str], sizes: Sequence[int], party: str = "", data: Sequence[str] = ()) -> Site:
         """The site of a worker that holds these sorted clients. Call `leave` when the worker has gone.
 
         A `party` has proven its name and has one worker, so other clients or sizes mean that its data has changed.
+        `data` is the worker's digest of its examples, if it has made one.
         """
         new = Site(digest_of(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
+        if data:
+            new.data[data[0]] = set(data[1:3])
         if (request := self.files.request(new)).exists():
             raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
         with self._lock:
             known = self._sites.get(new.digest)
-            if known and not _other_size(known, new):
+            if known and not _other_size(known, new) and not _other_data(known, new):
+                known.data = new.data | known.data
                 known.sizes = {client: max(size, new.sizes[client]) for client, size in known.sizes.items()}
                 known.workers += 1
                 self._successors.pop(known, None)
@@ -189,6 +195,11 @@ def _other_size(known: Site, new: Site) -> str:
     return next((client for client, sizes in both if len(sizes - {-1}) > 1), "")
 
 
+def _other_data(known: Site, new: Site) -> bool:
+    """Only digests that leave out the same can be compared."""
+    return any(known.data.get(left_out, digests).isdisjoint(digests) for left_out, digests in new.data.items())
+
+
 def _conflict(known: Site, new: Site, shared: str) -> str:
     if known.digest != new.digest:
         return (
@@ -196,14 +207,21 @@ def _conflict(known: Site, new: Site, shared: str) -> str:
             f"{len(known.ids)}). Workers must hold exactly the same clients, or none in common."
         )
     client = _other_size(known, new)
+    if not client:
+        return (
+            f"its clients, such as {shared!r}, have the ids and sizes of another worker's, but other examples or "
+            "another order of them. If these are different parties, give them different ids. Replicas need the same "
+            "data and, under secure aggregation or example-level privacy, one cluster.site_dir. If the data was "
+            "changed on purpose, stop the master and the other workers, and start them again: the run resumes."
+        )
     if new.sizes[client] >= HIDDEN_SIZE:
         return (
             f"the run knows a client {client!r} with another size, or at a site with another key. If these are "
             "different parties, give them different ids. Replicas must share cluster.site_dir, and a site must keep "
-            "that folder. Else retire the old site with `fedloom retire`, or begin a new run."
+            f"that folder. Else {_REPLACE}"
         )
     return (
         f"its client {client!r} has {new.sizes[client]} examples, but the run knows one of that id with "
         f"{known.sizes[client]}. If these are different parties, give them different ids. If its data has changed, "
-        "retire the old site with `fedloom retire`, or begin a new run."
+        f"{_REPLACE}"
     )

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Site:
     admitted: bool = False
     #: Its workers that are connected, or still joining.
     workers: int = 0
+    #: Digests of its examples, by what they leave out. They are not stored, so a run can resume on mended data.
+    data: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def party(self) -> str:

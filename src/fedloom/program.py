@@ -28,6 +28,8 @@ class Program:
     #: The job's keys that its file or an override gives, and those of the overrides.
     given: frozenset[str] = frozenset()
     overridden: tuple[str, ...] = ()
+    #: Whether any other worker with these clients is sure to read the same data, so that none need be compared.
+    same_data: bool = False
 
     def build_task(self, worker: int = 0) -> Task:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere

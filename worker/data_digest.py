@@ -1,0 +1,190 @@
+"""A digest of a worker's examples, by which the master tells replicas from workers that only share ids and sizes.
+
+It is one hash over all that is read, so it shows no single client or column. Where the job keeps the data from the
+master, it is keyed by a secret that the replicas share, so that no guess can be tested against it.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from fedloom.model.loader import Draw, Loader
+from fedloom.model.seeding import derive, draws_kept
+from fedloom.model.tensors import memory_of
+from fedloom.program import Program
+from fedloom.system.files import write_file, writing
+from fedloom.transport.wire import probed
+from fedloom.worker.job import ServedJob
+from fedloom.worker.states import home_of_site, site_dir
+
+#: What is read of all clients together: values, and examples that must be loaded one by one.
+_MAX_VALUES = 1 << 21
+_MAX_LOADED = 64
+_MAX_DEPTH = 5
+#: Replicas on other CPUs may compute an example's floats with other last bits.
+_TOLERANCE = 1e-4
+
+
+@dataclass
+class _Sketch:
+    """Of one part of a client's examples, such as the inputs or the labels."""
+
+    seed: int
+    #: The hash of all but the floats.
+    exact: bytes = b""
+    #: A random projection of the floats, and their number.
+    projection: float = 0.0
+    floats: int = 0
+
+    def add(self, leaf: torch.Tensor | str) -> None:
+        if isinstance(leaf, str):
+            self._hash(leaf.encode(errors="replace"))
+            return
+        leaf = leaf.detach().cpu().to_dense()
+        self._hash(repr((leaf.dtype, tuple(leaf.shape))).encode())
+        if leaf.is_complex():
+            leaf = torch.view_as_real(leaf)
+        if not leaf.is_floating_point():
+            self._hash(memory_of(leaf.contiguous()))
+        elif leaf.numel():
+            self._project(leaf.double().flatten().numpy())
+
+    def _hash(self, content: bytes | memoryview) -> None:
+        self.exact = hashlib.sha256(self.exact + bytes(content)).digest()
+
+    def _project(self, values: np.ndarray) -> None:
+        finite = np.isfinite(values)
+        self._hash(finite.tobytes())
+        values = np.where(finite, values, 0.0)
+        # On a logarithmic scale, neither a column of huge numbers nor a table of tiny ones hides a difference.
+        unit = min(1.0, float(np.abs(values).mean())) or 1.0
+        scaled = np.arcsinh(values / unit) + math.log(unit)
+        # RandomState's stream is the same in every release of numpy.
+        draws = np.random.RandomState(derive(self.seed, self.floats) % 2**32).uniform(-1, 1, len(values))
+        self.projection += float((scaled * (draws + np.sign(draws))).sum())
+        self.floats += len(values)
+
+
+def _members(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return {key: value[key] for key in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return getattr(value, "__dict__", {})
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[torch.Tensor | str]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, str):
+        if not os.path.exists(value):  # each host may keep its files elsewhere
+            yield value
+    elif isinstance(value, int | float | np.number | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
+        yield torch.from_numpy(np.array(value))
+    elif depth < _MAX_DEPTH:
+        for member in _members(value).values():
+            yield from _leaves(member, depth + 1)
+
+
+def _parts(batch: Any) -> Mapping[Any, Any]:
+    return _members(batch) if isinstance(batch, Mapping | list | tuple) else {"all": batch}
+
+
+def _spread(size: int, count: int) -> torch.Tensor:
+    """At most `count` indices, from the first to the last."""
+    count = max(2, count)
+    if size <= count:
+        return torch.arange(size)
+    return torch.arange(count) * (size - 1) // (count - 1)
+
+
+def _sketches(loader: Loader, data: Any, client: str, clients: int) -> dict[str, _Sketch]:
+    """By part. Each example loads under a fixed seed, so random augmentation is the same on all replicas."""
+    room = _MAX_VALUES // clients
+    draws: list[Draw]
+    if loader.slices(data):
+        width = sum(math.prod(tensor.shape[1:]) for tensor in data.tensors)
+        draws = [(_spread(len(data), room // max(1, width)), 0)]
+    else:
+        indices = _spread(len(data), _MAX_LOADED // clients).tolist()
+        draws = [(torch.tensor([index]), derive("digest", index)) for index in indices]
+    sketches: dict[str, _Sketch] = {}
+    with closing(loader.load(data, draws)) as batches:
+        for loaded in batches:
+            for key, part in _parts(loaded.batch).items():
+                sketch = sketches.setdefault(str(key), _Sketch(derive(client, str(key))))
+                for leaf in _leaves(part):
+                    sketch.add(leaf)
+                    room -= 1 if isinstance(leaf, str) else leaf.numel()
+            if room <= 0:
+                break
+    return sketches
+
+
+def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
+    """What cannot be compared, and the sketches of all else."""
+    # With loader processes, a data set may count on opening its files in those alone.
+    loader = Loader(served.task, torch.device("cpu"), min(1, served.job.cluster.loader_workers))
+    clients = [served.ids[at] for at in probed(len(served.ids))]
+    unreadable: list[str] = []
+    unseeded: set[str] = set()
+    readings = []
+    for client in clients:
+        try:
+            data = served.data(client)
+            first = _sketches(loader, data, client, len(clients))
+            second = _sketches(loader, data, client, len(clients))
+        except Exception:  # training meets the same error, and the job says what follows from it
+            unreadable.append(client)
+            continue
+        unseeded.update(part for part in first | second if first.get(part) != second.get(part))
+        readings.append(first)
+    sketches = [sketch for parts in readings for part, sketch in parts.items() if part not in unseeded]
+    return [*unreadable, "", *sorted(unseeded)], sketches
+
+
+def _shared_secret(home: Path) -> bytes:
+    """Any content will do, so one that is damaged or lost only makes the master refuse a worker until it restarts."""
+    path = home / "digest.key"
+    with writing(home):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(home / ".digest.lock"):
+            if not path.exists() or path.stat().st_size != 32:
+                write_file(path, [secrets.token_bytes(32)], mode=0o600)
+            return path.read_bytes()
+
+
+def data_digest(own: Program, served: ServedJob, run: str, index: int) -> list[str]:
+    """Three hashes: of what was left out, and twice of the data. Replicas agree in at least one of the latter two.
+
+    Those round the floats' projection on two grids that are half a step apart, so last bits cannot change both.
+    """
+    if own.same_data:
+        return []
+    secret = b""
+    if served.job.secure or served.job.protects_examples():
+        secret = _shared_secret(home_of_site(site_dir(own.job, index), served.ids[0]))
+
+    def keyed(*content: object) -> str:
+        # With the run and the seed, a master can compare nothing but the workers of one run.
+        text = json.dumps([run, served.job.seed, *content])
+        return hmac.digest(secret, text.encode(), "sha256").hex()[:16]
+
+    with draws_kept():
+        left_out, sketches = _read(served)
+    exact = [sketch.exact.hex() for sketch in sketches]
+    step = _TOLERANCE * math.sqrt(1 + sum(sketch.floats for sketch in sketches))
+    position = sum(sketch.projection for sketch in sketches) / step
+    return [keyed(left_out), *(keyed(exact, shift, math.floor(position + shift)) for shift in (0.25, 0.75))]

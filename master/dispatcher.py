@@ -107,6 +107,8 @@ class Dispatcher:
         self._open: dict[Request, _Open] = {}
         self._numbers, self._said_at = itertools.count(), 0.0
         self._farewell: tuple[Ending, str] | None = None
+        #: False where nobody may learn who was sampled. A site that is missed is then known by its first client.
+        self.names_clients = True
         # Published for other threads. Each value is replaced whole, and never changed.
         self.workers: tuple[Worker, ...] = ()
         self.connected = self.farewells = 0
@@ -425,7 +427,8 @@ class Dispatcher:
 
     def _say_who_is_missed(self) -> None:
         orphans = [ticket for site, waiting in self._waiting.items() if not self._served[site] for ticket in waiting]
-        clients = sorted({client for ticket in orphans for client in ticket.work.owners})
+        missed = (ticket.work.owners if self.names_clients else ticket.work.site.ids[:1] for ticket in orphans)
+        clients = sorted(set(itertools.chain.from_iterable(missed)))
         awaited = any(not (ticket.request.timeout and ticket.work.site.digest in self.gone) for ticket in orphans)
         if awaited and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
             log.warning("round %d is waiting for a worker that holds %s", orphans[0].work.round, some_of(clients))

@@ -80,7 +80,7 @@ class Driver(ABC):
         self.consistent = False
         if updates is None:
             line["updated"] = False
-            log.warning("no client counts in round %d, so the model stays as it was", round)
+            log.warning("too few clients count in round %d, so the model stays as it was", round)
         else:
             seed_all(derive(self._job.seed, "update", round))
             pipeline.optimizer_state.update(server, updates.tensors)

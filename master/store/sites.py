@@ -46,23 +46,25 @@ class SiteFiles:
 
     def __init__(self, run: Path) -> None:
         self._folder, self._requests = run / "checkpoints", run / RETIRED
+        #: Under client-level privacy, nothing that depends on a client's data goes to disk.
+        self.hides_sizes = False
 
     def _path(self, site: str, kind: str = "") -> Path:
         return self._folder / "sites" / f"{site}{kind}.json"
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, path: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
-                f"the roster in {self._folder} is damaged ({error}). Restore it, or start again with --overwrite."
+                f"the roster in {path} is damaged ({error}). Restore it, or start again with --overwrite."
             ) from None
 
     def read(self, changes: int = 0) -> tuple[list[Site], dict[str, Any]]:
         """The sites, and what `write` was given beside them. A checkpoint has seen so many `changes`."""
-        with self._reading():
-            path = self._folder / "roster.json"
+        path = self._folder / "roster.json"
+        with self._reading(path):
             record = json.loads(path.read_bytes())
             if changes or "crc" in record:
                 record = read_sealed(path)
@@ -74,10 +76,13 @@ class SiteFiles:
                 raise ValueError("it is older than the checkpoint")
             sites = []
             for digest, entry in record.pop("sites").items():
-                ids = json.loads(self._path(digest).read_bytes())
-                if digest_of(ids) != digest:
-                    raise ValueError(f"the site {digest} has changed")
-                sites.append(Site(digest, ids, entry["sizes"], entry["since"], admitted=True))
+                sites.append(Site(digest, [], entry["sizes"], entry["since"], admitted=True))
+        for site in sites:
+            path = self._path(site.digest)
+            with self._reading(path):
+                site.ids = json.loads(path.read_bytes())
+                if digest_of(site.ids) != site.digest:
+                    raise ValueError(f"the site {site.digest} has changed")
         return sites, record
 
     def add(self, site: Site) -> None:
@@ -87,20 +92,28 @@ class SiteFiles:
         write_file(self._path(site.digest), [json.dumps(site.ids).encode()])
 
     def write(self, sites: Sequence[Site], beside: dict[str, Any]) -> None:
-        entries = {site.digest: {"since": site.since, "sizes": site.sizes} for site in sites}
+        entries = {site.digest: {"since": site.since, "sizes": self._stored_sizes(site)} for site in sites}
         write_sealed(self._folder / "roster.json", {"sites": entries, **beside})
+
+    def _stored_sizes(self, site: Site) -> dict[str, int]:
+        return dict.fromkeys(site.sizes, -1) if self.hides_sizes else site.sizes
 
     def read_sizes(self, site: Site) -> list[int] | None:
         """Of all its clients, if they have been counted."""
-        with self._reading():
-            return read_sealed(path)["sizes"] if (path := self._path(site.digest, "-sizes")).exists() else None
+        path = self._path(site.digest, "-sizes")
+        with self._reading(path):
+            return read_sealed(path)["sizes"] if path.exists() else None
 
     def write_sizes(self, site: Site, sizes: list[int]) -> None:
-        write_sealed(self._path(site.digest, "-sizes"), {"sizes": sizes})
+        if not self.hides_sizes:
+            write_sealed(self._path(site.digest, "-sizes"), {"sizes": sizes})
 
     def request(self, site: Site) -> Path:
         """The file that retires the site for as long as it exists. One with the same ids but other data has another."""
-        return self._requests / f"{site.digest}-{seal(site.sizes):08x}"
+        exact = self._requests / f"{site.digest}-{seal(site.sizes):08x}"
+        if not self.hides_sizes or exact.exists():
+            return exact
+        return self._requests / f"{site.digest}-{seal(self._stored_sizes(site)):08x}"
 
     def ask(self, site: Site, **why: Any) -> None:
         with writing(self._requests):

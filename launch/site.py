@@ -8,6 +8,7 @@ import math
 import os
 import queue
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -22,10 +23,11 @@ from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError, Interrupted
 from fedloom.federation import folders, identity, visits
 from fedloom.federation.jobs import SiteJob, Standing
-from fedloom.federation.policy import SiteSettings
-from fedloom.federation.site import SiteFolder
+from fedloom.federation.policy import Refusal, SiteSettings
+from fedloom.federation.site import NO_ROOM, SiteFolder
 from fedloom.federation.visits import Notice, Version, Visit
 from fedloom.report.logs import keep_messages
+from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
 
@@ -33,6 +35,8 @@ OWN_KEYS = ("cluster.device", "cluster.proxy", "cluster.heartbeat_timeout")
 _VISIT_SECONDS, _GRACE_SECONDS, _DAY = 1.0, 5.0, 86400.0
 #: A job that keeps ending is started less and less often, down to this pause.
 _LONGEST_PAUSE = 60.0
+#: The master hears of a job's process that has died so often in a row, each time soon after its start.
+_MAX_DEATHS = 3
 
 log = logging.getLogger("fedloom")
 
@@ -55,7 +59,12 @@ class _Server:
         self._start, self._said = "", set[str]()
         self._pause = self._started_at = self._next_start = 0.0
         self._warn_at = -math.inf
-        open_grpc(site.address, self._cluster).close()  # refuses bad files or a bad proxy
+        self._process, self._trouble = secrets.token_hex(8), ""
+        self._exits, self._deaths = ExitWatch(), 0
+        address = site.address
+        site.key()  # raises if it is damaged
+        self._warn_of_expiry()
+        open_grpc(address, self._cluster).close()  # refuses a bad proxy
 
     def run(self) -> NoReturn:
         # On a thread, so that a master which is slow to answer cannot keep a job going that has been refused.
@@ -67,18 +76,27 @@ class _Server:
                     answer = self._answers.get(timeout=_VISIT_SECONDS)
                 try:
                     self._step(answer)
+                    self._trouble = ""
                 except Exception as error:  # such as a mistake in site.yaml, or a full disk
+                    self._trouble = self._words_for(error)
                     self._stop_child()
                     self._say_once(logging.ERROR, f"no job runs until this is mended: {error}")
-                    reason = "the site has trouble with its own files. Its site.log tells what."
-                    self._saying = self._saying.model_copy(update={"state": "refused", "reason": reason})
         finally:
             self._stop_child()
 
+    def _words_for(self, error: Exception) -> str:
+        """What the master may know of it."""
+        if isinstance(error, Refusal):
+            return str(error)
+        if self._site.blames_disk(str(error)):
+            return f"it {NO_ROOM}"
+        return "it has trouble with its own files. Its site.log tells what."
+
     def _keep_visiting(self) -> None:
         while True:
+            saying = self._saying.model_copy(update={"process": self._process, "trouble": self._trouble})
             try:
-                self._answers.put(visits.visit(self._site.address, self._cluster, self._saying))
+                self._answers.put(visits.visit(self._site.address, self._cluster, saying))
             except (FedloomError, OSError) as error:
                 self._answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
             time.sleep(_VISIT_SECONDS)
@@ -89,12 +107,19 @@ class _Server:
             log.log(level, "%s", text)
         return new
 
+    def _warn_of_expiry(self) -> None:
+        if time.monotonic() >= self._warn_at:
+            warning = identity.expiry_warning(self._site.name, self._site.certificate.not_valid_after_utc)
+            self._warn_at = time.monotonic() + _DAY
+            if warning:
+                log.warning("%s", warning)
+
     def _step(self, answer: Notice | FedloomError | None) -> None:
         site = self._site
-        if time.monotonic() >= self._warn_at:
-            self._warn_at = time.monotonic() + _DAY
-            if warning := identity.expiry_warning(site.name, site.certificate.not_valid_after_utc):
-                log.warning("%s", warning)
+        site.check_room()
+        if self._trouble:  # or it would seem mended between two attempts to write
+            site.check_writable()
+        self._warn_of_expiry()
         notice = self._read(answer)
         if self._job is None:
             return
@@ -108,7 +133,7 @@ class _Server:
         if not wanted or settings != self._settings:
             self._stop_child()
             self._settings, self._pause, self._next_start = settings, 0.0, 0.0
-        self._reap()
+        self._reap(job)
         if wanted and notice and self._child is None and time.monotonic() >= self._next_start:
             self._start_child(job)
 
@@ -155,18 +180,24 @@ class _Server:
                 job.audit.note("approved", by="policy.approve")
 
     def _start_child(self, job: SiteJob) -> None:
+        self._site.check_writable()  # or the child could not even say why it fails
         # With -P, nothing is imported from the current folder. In a session of its own, it hears no Ctrl-C.
         command = [sys.executable, "-P", "-m", "fedloom.launch.site_job", str(os.getpid()), str(self._site.folder)]
         arguments = [*command, job.id, *self._overrides]
         self._child = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, start_new_session=True)
         self._started_at = time.monotonic()
 
-    def _reap(self) -> None:
+    def _reap(self, job: SiteJob) -> None:
         if self._child is None or (code := self._child.poll()) is None:
             return
-        if code < 0:
-            log.warning("the job's process was ended by signal %d, and will be started again", -code)
         lasted = time.monotonic() - self._started_at > _LONGEST_PAUSE
+        self._deaths = self._deaths + 1 if code and not lasted else 0
+        if code:
+            ending = self._exits.describe(code)
+            log.warning("the job's process %s, and will be started again", ending)
+            if self._deaths >= _MAX_DEATHS:
+                cause = "runs out of memory" if "memory" in ending else "crashes"
+                job.note_trouble(f"its process at the site {self._site.name} {cause} again and again")
         self._pause = 0.5 if lasted else min(_LONGEST_PAUSE, max(0.5, 2 * self._pause))
         self._next_start = time.monotonic() + self._pause
         self._stop_child()
@@ -190,13 +221,15 @@ def serve(folder: Path, overrides: list[str]) -> NoReturn:
 
     site = SiteFolder(folder)
     settings = site.settings()
-    server = _Server(site, overrides)
+    os.umask(0o077)  # also for the job's process
+    site.make_private()
     with ExitStack() as cleanup:
         try:
             cleanup.enter_context(folders.locked(site.folder / ".lock", wait=False))
         except BlockingIOError:
             raise InputError(f"another `fedloom site serve` is using {folder}. Stop that one first.") from None
         keep_messages(site.log)
+        server = _Server(site, overrides)
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
         log.info("serving as the site %s, for the master at %s", site.name, site.address)
         for name in settings.missing(site.folder):

@@ -48,7 +48,7 @@ def load_approved(guard: Guard, settings: SiteSettings, cluster: ClusterSettings
     own = {f"cluster.{key}": value for key, value in cluster.model_dump(mode="json").items() if key in WORKER_KEYS}
     program = load_program(offer.settings | parts, own)
     check_paths(program, offer, guard)
-    return replace(program, overridden=())
+    return replace(program, overridden=(), same_data=True)  # a site has one worker
 
 
 def _party(guard: Guard, settings: SiteSettings) -> Party:
@@ -61,6 +61,7 @@ def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worke
         return open_at_site(own, sent, device, guard, settings)
 
     def on_join() -> None:
+        guard.job.folder_for(guard.run)  # so that the state which this run leaves is known, and can be pruned
         guard.job.note_trouble(None)
         guard.job.audit.note("joined")
 
@@ -96,6 +97,13 @@ def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Non
         log.info("the final model is in %s", job.model)
 
 
+def _note_failure(guard: Guard, settings: SiteSettings, failure: FedloomError) -> None:
+    if guard.refusal:
+        guard.job.note_breach(guard.refusal, settings)
+    else:
+        guard.job.note_trouble(guard.told or guard.words_for(str(failure), isinstance(failure, InputError)))
+
+
 @unless_echo
 def _leave(_: signal.Signals) -> NoReturn:
     raise Leave
@@ -111,11 +119,8 @@ def main(parent: str, folder: str, id: str, *overrides: str) -> None:
         try:
             _work(guard, settings, own_cluster(site, list(overrides)))
         except Exception as error:
-            if guard.refusal:
-                guard.job.note_breach(guard.refusal, settings)
-            else:
-                failure = explain(error, "the job")
-                guard.job.note_trouble(guard.told or guard.words_for(str(failure), isinstance(failure, InputError)))
+            with suppress(FedloomError):  # the disk is full, which `fedloom site serve` finds and tells by itself
+                _note_failure(guard, settings, explain(error, "the job"))
 
 
 if __name__ == "__main__":

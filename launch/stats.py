@@ -8,14 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedloom.config.components import WORKER
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
+from fedloom.federation.attendance import check_count
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.secure_stats import SecureStatsGate
 from fedloom.federation.stats import StatsGate
-from fedloom.launch.federation import everywhere
+from fedloom.launch.federation import count_of_sites, everywhere
 from fedloom.launch.load import load_program
 from fedloom.master.service import Service
 from fedloom.model.loader import size_of
@@ -48,11 +51,18 @@ def read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Ou
     return clients, outline
 
 
+def _same_rows(one: Rows, other: Rows) -> bool:
+    for ours, theirs in ((one.labels, other.labels), (one.cells, other.cells)):
+        if ours is not None and theirs is not None and not np.array_equal(ours, theirs, equal_nan=True):
+            return False
+    return one.examples == other.examples
+
+
 def _all_clients(program: Program) -> tuple[dict[str, Rows], Outline]:
     clients, outline = read_clients(program)
     for worker in range(1, program.job.cluster.workers if WORKER in json.dumps(program.task.options) else 1):
         for client, rows in read_clients(program, worker)[0].items():
-            if clients.setdefault(client, rows).examples != rows.examples:
+            if not _same_rows(clients.setdefault(client, rows), rows):
                 raise InputError(f"two workers have a client {client!r}, with different data. Give each its own id.")
     return clients, outline
 
@@ -85,10 +95,9 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
 def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
     federation, program = Federation(folder), load_program(path, overrides)
     job, task = program.job, program.task.plain()
-    names = [name for name, member in federation.members().items() if not member.removed]
-    enough = job.cluster.workers if "cluster.workers" in program.given else None
-    if not names:
-        raise InputError(f"{folder} has no site. `fedloom federation add` lets one in.")
+    names = federation.names()
+    enough = count_of_sites(job, program.given)
+    check_count(federation, enough, job.secure)
     if "test" in program.task.path_keys and task["test"] and not policy.is_named(task["test"]):
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.

@@ -30,8 +30,8 @@ def note_loss(work: Work, worker: Worker) -> FedloomError | None:
         cause = f"{culprit} lost {MAX_LOSSES} workers in round {work.round}, the last while {phase}"
     else:
         return None
-    advice = "If it ran out of memory, lower the batch size; otherwise look for a crash with cluster.workers=0."
-    return FedloomError(f"{cause}. {advice}")
+    where = f"in the log of the site {worker.channel.party}" if worker.channel.party else "with cluster.workers=0"
+    return FedloomError(f"{cause}. If it ran out of memory, lower the batch size; otherwise look for a crash {where}.")
 
 
 def note_errors(result: Result) -> None:

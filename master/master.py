@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedloom.errors import FedloomError, InputError, Interrupted, StoppedError, explain
@@ -43,8 +43,11 @@ class Master:
         self.begun = False
         self._retired_workers = 0
         self.summary: dict[str, Any] | None = None
-        #: What its gate adds to the status.
+        #: A gate may replace these: whether round 1 has its workers, and what it adds to the status and the summary.
+        self.is_complete: Callable[[Sequence[Worker]], bool] = self._has_its_count
         self.more_status: Callable[[], dict[str, Any]] = dict
+        self.more_summary: Callable[[], dict[str, Any]] = dict
+        self._reminded_at = time.monotonic()
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and give the run's summary. Workers are told how it ended."""
@@ -64,20 +67,24 @@ class Master:
         self._say_goodbye(Ending.FINISHED, "")
         return self.summary
 
+    def _has_its_count(self, workers: Sequence[Worker]) -> bool:
+        wanted = max(1, self._job.cluster.workers - self._retired_workers)
+        if len(workers) < wanted and time.monotonic() - self._reminded_at >= _REMIND_SECONDS:
+            log.info("waiting for workers: %d of %d have joined", len(workers), wanted)
+            self._reminded_at = time.monotonic()
+        return len(workers) >= wanted
+
     def _gather(self) -> None:
-        """Wait for `cluster.workers` workers, or on a resume for no more than the round needs."""
-        wanted, minimum = max(1, self._job.cluster.workers), self._job.round.min_clients or 1
+        """Wait for all workers, or on a resume for no more than the round needs."""
+        minimum = self._job.round.min_clients or 1
         patient = not self.store.progress.round
-        said_at = began = time.monotonic()
-        while len(workers := self.dispatcher.workers) < max(1, wanted - self._retired_workers):
+        began = time.monotonic()
+        while not self.is_complete(workers := self.dispatcher.workers):
             held = sum(len(site.ids) for site in {worker.site for worker in workers} if site)
             # Workers that were launched with this master are on their way, and should not miss a round's timeout.
             coming = self._launched and time.monotonic() - began < _START_SECONDS
             if not patient and held >= minimum and not (coming and self._job.round.timeout):
                 break
-            if time.monotonic() - said_at >= _REMIND_SECONDS:
-                log.info("waiting for workers: %d of %d have joined", len(workers), wanted)
-                said_at = time.monotonic()
             self.halt.wait()
         self.halt.check()
         self.store.folder.check()
@@ -109,7 +116,7 @@ class Master:
             log.warning("server.optimizer had no effect, since the algorithm never calls server.step()")
         run.checkpoint(self.dispatcher.gone, wait=True)
         run.save_model(self._driver.version.tensors, run.folder.model)
-        return run.write_summary()
+        return run.write_summary(self.more_summary())
 
     def _salvage(self, error: BaseException) -> None:
         stopped, self._driver.phase = isinstance(error, StoppedError | KeyboardInterrupt | Interrupted), "saving"
@@ -183,12 +190,15 @@ class Master:
 
     def status(self) -> dict[str, Any]:
         fields = ("name", "pid", "phase", "client", "step", "loss")
+        workers = [{key: getattr(worker, key) for key in fields} for worker in self.dispatcher.workers]
+        if self._job.protects_clients():  # what a worker does would tell who was sampled
+            workers = [worker | {"phase": "joined", "client": "", "step": 0, "loss": None} for worker in workers]
         last = self._driver.last_line
         return {
             "phase": self._driver.phase,
             "round": self.store.progress.round,
             "rounds": self._job.rounds,
-            "workers": [{key: getattr(worker, key) for key in fields} for worker in self.dispatcher.workers],
+            "workers": workers,
             "waiting_for": self.dispatcher.waiting_for[:1000],
             "metrics": {key: last[key] for key in SECTIONS if key in last},
             **self.more_status(),

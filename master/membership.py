@@ -174,6 +174,11 @@ class Roster:
             active = [site for site in self._sites.values() if site.since is not None and site.since <= round]
         return sorted(active, key=lambda site: site.ids[0])
 
+    def parties(self, round: int) -> set[str]:
+        """In a federation: the names of the sites that have been in the roster up to `round`."""
+        retired = {first.partition("/")[0] for until, _, first in self.retired if until > 1}
+        return retired | {site.party for site in self.sites(round)}
+
     def clients(self, round: int) -> list[str]:
         """The sorted clients of `round`: the same list for as long as no site enters."""
         if (active := self.sites(round)) != self._active:

@@ -2,12 +2,15 @@
 
 import json
 import logging
+import sys
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import Overrides
 from fedloom.system.text import printable
 
@@ -32,6 +35,21 @@ def _warn_of_expiry(name: str, expires: datetime) -> None:
         logging.getLogger("fedloom").warning("%s", warning)
 
 
+def _confirm(expected: str | None, whose: str, fingerprint: str, known: bool) -> None:
+    """Whoever can swap a request or an invitation on its way could otherwise take its sender's place."""
+    if expected is not None:
+        digits = expected.strip().lower().removeprefix("sha256:")
+        if f"sha256:{digits}" != fingerprint:
+            raise InputError(
+                f"the file gives {whose} the fingerprint {fingerprint}, and not the one in --fingerprint, so nothing "
+                "has changed. Give all 64 digits. If they differ, the file is not its sender's: ask for it again."
+            )
+    elif not known and sys.stdin is not None and sys.stdin.isatty():
+        print(printable(f"The file gives {whose} this fingerprint:\n  {fingerprint}"), file=sys.stderr)
+        if not typer.confirm("Has its sender told you the same by another way, such as a call?", err=True):
+            raise InputError("the fingerprint is not confirmed, so nothing has changed. Compare it, and try again.")
+
+
 @federation.command("init")
 def init_federation(
     folder: FederationFolder,
@@ -49,12 +67,15 @@ def add(
     folder: FederationFolder,
     request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.pem.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The invitation to write, for the site.")],
+    fingerprint: Annotated[
+        str | None, typer.Option(metavar="SHA256", help="The site's, as you were told it. Else it asks.")
+    ] = None,
 ) -> None:
     """Let a site in, or renew its certificate. A running master takes it at once."""
     from fedloom.federation.coordinator import Federation
 
     ours = Federation(folder)
-    name, member = ours.add(request, out)
+    name, member = ours.add(request, out, confirm=partial(_confirm, fingerprint))
     _say(
         f"The site {name} is a member until {member.expires:%F}. Send it {out}, and compare these by another way.",
         f"Site's fingerprint:       {member.fingerprint}",
@@ -98,13 +119,18 @@ def init_site(folder: Folder, name: Annotated[str, typer.Option(help="The site's
 
 @site.command()
 def join(
-    folder: Folder, invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")]
+    folder: Folder,
+    invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")],
+    fingerprint: Annotated[
+        str | None,
+        typer.Option(metavar="SHA256", help="The federation's, as you were told it. Else it asks."),
+    ] = None,
 ) -> None:
     """Join a federation, or take a renewed certificate. A site that is being served needs no restart."""
     from fedloom.federation.site import SiteFolder
 
     ours = SiteFolder(folder)
-    theirs = ours.join(invitation)
+    theirs = ours.join(invitation, partial(_confirm, fingerprint))
     _say(
         f"The site {ours.name} has joined the federation at {ours.address}, until "
         f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
@@ -151,7 +177,9 @@ def show(folder: Folder, id: JobId) -> None:
     from fedloom.federation.site import SiteFolder
 
     ours = SiteFolder(folder)
-    print(describe(SiteJob(ours, id), ours.settings()))
+    job = SiteJob(ours, id)
+    job.note_shown()
+    print(describe(job, ours.settings()))
 
 
 @site.command()

@@ -52,7 +52,8 @@ def test_an_approval_is_for_the_code_and_the_settings_that_decide_what_leaves(si
     configure(site)
     stored = site.folder / "jobs" / first.id / "offer.json"
     stored.write_bytes(others[0].offer().content)
-    assert standing(site, first) == ("refused", "the site's copy of the offer has changed")
+    state, reason = standing(site, first)
+    assert state == "refused" and f"jobs/{first.id}/offer.json is damaged" in reason
     assert [line["job"] for line in audit(site.folder, "approved")] == [first.id]
 
 
@@ -167,8 +168,7 @@ def test_a_master_cannot_fill_the_disk_with_offers(site, monkeypatch):
 def test_each_run_of_a_job_has_a_folder_of_its_own(site):
     job = offered(site, TABLE)
     for run, line in (("january", "a"), ("january", "b"), ("february", "c")):
-        job.make_room(run)
-        with (job.run / "metrics.jsonl").open("a") as file:
+        with (job.folder_for(run) / "metrics.jsonl").open("a") as file:
             file.write(line)
     assert [(folder / "metrics.jsonl").read_text() for folder in (job.run.with_suffix(".1"), job.run)] == ["ab", "c"]
 

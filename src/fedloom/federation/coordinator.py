@@ -1,10 +1,11 @@
 """The coordinator's folder: the authority's key, and the list of sites."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from fedloom.config import yamlfile
 from fedloom.config.section import Section
@@ -12,7 +13,7 @@ from fedloom.errors import InputError, suggest
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
 from fedloom.system import keys
-from fedloom.system.files import write_file
+from fedloom.system.files import write_sealed
 from fedloom.transport.addresses import split_address
 
 
@@ -24,6 +25,8 @@ class Settings(Section):
 
 
 class Member(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     fingerprint: str
     #: Of its newest certificate.
     expires: datetime
@@ -35,6 +38,15 @@ class Member(BaseModel):
 
 
 _MEMBERS = TypeAdapter(dict[str, Member])
+#: The members' key in sites.json, where the first format has them at the top. No site can have this name.
+_ALL = "all sites"
+
+
+def _check_address(address: str) -> None:
+    host, port = split_address(address)
+    if not port or host in ("0.0.0.0", "::"):
+        raise InputError(f"no site could dial {address}. Give the name and the port by which they reach this host.")
+    identity.host_name(host)
 
 
 class Federation:
@@ -43,16 +55,20 @@ class Federation:
             raise InputError(f"{folder} is not a federation's folder. `fedloom federation init` makes one.")
         self.folder, self.audit = folder.absolute(), Audit(folder.absolute())
         self.settings = folders.read_settings(folder / "federation.yaml", Settings)
-        self.certificate = folders.read_small(folder / "authority.pem")
-        with folders.intact(path := folder / "authority.key"):
-            self.authority = identity.Authority(keys.read_key(folders.read_small(path)))
+        certificate = folders.read_authority(folder / "authority.pem")
+        self.certificate = identity.pem(certificate)
+        with folders.intact(folder / "authority.key") as content:
+            self.authority = identity.Authority(keys.read_key(content))
+            if self.authority.fingerprint != keys.fingerprint(certificate.public_key()):
+                raise ValueError("it is not the key of authority.pem")
+        try:
+            _check_address(self.settings.address)
+        except InputError as error:
+            raise InputError(f"{folder / 'federation.yaml'}: address: {error}") from None
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Federation":
-        host, port = split_address(address)
-        if not port or host in ("0.0.0.0", "::"):
-            raise InputError(f"no site could dial {address}. Give the name and the port by which they reach this host.")
-        identity.host_name(host)
+        _check_address(address)
         key = keys.new_key()
         files = {
             "authority.key": keys.key_pem(key),
@@ -69,16 +85,31 @@ class Federation:
         """By name, with those that were removed."""
         path = self.folder / "sites.json"
         try:
-            return _MEMBERS.validate_json(path.read_bytes())
-        except (OSError, ValueError):
+            record = folders.read_record(path)
+            return _MEMBERS.validate_python(record.get(_ALL, record))
+        except (OSError, *folders.DAMAGE):
             raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
 
-    def _write(self, members: dict[str, Member]) -> None:
-        write_file(self.folder / "sites.json", [_MEMBERS.dump_json(dict(sorted(members.items())), indent=1)])
+    def names(self) -> list[str]:
+        """Of the sites that have not been removed."""
+        return [name for name, member in self.members().items() if not member.removed]
 
-    def add(self, request: Path, invitation: Path, life: timedelta = identity.SITE_LIFE) -> tuple[str, Member]:
-        """Let a site in, or renew its certificate. Gives its name."""
+    def _write(self, members: dict[str, Member]) -> None:
+        content = _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")
+        write_sealed(self.folder / "sites.json", {_ALL: content}, indent=1)
+
+    def add(
+        self,
+        request: Path,
+        invitation: Path,
+        life: timedelta = identity.SITE_LIFE,
+        confirm: Callable[[str, str, bool], None] = lambda whose, fingerprint, known: None,
+    ) -> tuple[str, Member]:
+        """Let a site in, or renew its certificate. Gives its name. `confirm` may raise, before anything is written."""
         name, key = identity.read_request(folders.read_small(request))
+        earlier = self.members().get(name)
+        renewal = earlier is not None and not earlier.removed and earlier.fingerprint == keys.fingerprint(key)
+        confirm(f"the site {name}", keys.fingerprint(key), renewal)
         certificate = self.authority.for_site(name, key, life)
         member = Member(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
         if invitation.exists() and b'"authority"' not in folders.read_small(invitation):

@@ -1,31 +1,42 @@
 """What the coordinator's folder and a site's have in common."""
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from pydantic import BaseModel, ValidationError
 
 from fedloom.config import yamlfile
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
-from fedloom.system.files import read_start, write_file
+from fedloom.system.files import read_sealed, read_start, write_file
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _MAX_BYTES = 64 << 10
+#: What reading or verifying raises for a changed key, certificate or record.
+DAMAGE = (
+    *(ValueError, TypeError, KeyError, AttributeError, RecursionError),
+    *(InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion),
+)
 
 
 def create(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Only its owner can enter a new folder, or read a key."""
+    """Only its owner can enter the folder, or read a key."""
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise InputError(f"{folder / taken[0]} exists, and may be in use. Choose another folder.")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
     except OSError as error:
-        raise InputError(f"cannot make {folder}: {error.strerror}. Choose another folder.") from None
+        raise InputError(
+            f"cannot make {folder} a private folder: {error.strerror}. Choose another, such as a new one inside it."
+        ) from None
     for name, content in files.items():
         write_file(folder / name, [content], 0o600 if name.endswith(".key") else 0o666)
 
@@ -39,13 +50,26 @@ def read_small(path: Path) -> bytes:
 
 
 @contextmanager
-def intact(path: Path) -> Iterator[None]:
+def intact(path: Path, cure: str = "Restore it from a backup.") -> Iterator[bytes]:
+    """Gives a small file of the folder. If the block cannot make sense of it, the error names the file."""
+    content = read_small(path)
     try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is damaged. Restore it from a backup.") from None
+        yield content
+    except DAMAGE:
+        raise InputError(f"{path} is damaged. {cure}") from None
+
+
+def read_authority(path: Path) -> x509.Certificate:
+    with intact(path) as content:
+        certificate = x509.load_pem_x509_certificate(content)
+        certificate.verify_directly_issued_by(certificate)
+    return certificate
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A sealed file, or one of the first format, which has no checksum. Raises ValueError if it has changed."""
+    content = dict(json.loads(path.read_bytes()))
+    return read_sealed(path) if isinstance(content.get("crc"), int) else content
 
 
 def read_settings(path: Path, kind: type[Settings]) -> Settings:

@@ -7,7 +7,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, explain
 from fedloom.federation import identity, visits
 from fedloom.federation.coordinator import Federation, refusal
+from fedloom.federation.copies import Copies
 from fedloom.federation.offer import Offer
 from fedloom.federation.relay import Relay, Uploads
 from fedloom.federation.visits import Notice, Version, Visit, Wish
@@ -33,11 +34,12 @@ from fedloom.transport.access import Refusals
 from fedloom.transport.addresses import host_of_peer, split_address
 from fedloom.transport.channel import PIECE_BYTES, Channel, Ending, Faulty
 
-_WATCH_SECONDS, _DAY = 0.5, 86400.0
+_WATCH_SECONDS, _REMIND_SECONDS, _DAY = 0.5, 60.0, 86400.0
 _FAILED_HANDSHAKE = (
     "no call followed the TLS handshake. A certificate is missing, has expired or is of another federation, unless "
     "something only probed the port."
 )
+_WHY_MISSING = {"absent": "it has not called", "pending": "it has yet to approve the job", "refused": "it refuses"}
 
 log = logging.getLogger("fedloom")
 
@@ -102,6 +104,10 @@ class FederationGate(Gate):
         self._seen_at: dict[str, float] = {}
         self._entered: set[Site] = set()
         self._renew_at, self._warn_at = identity.now(), -math.inf
+        self._copies = Copies()
+        #: The sites that `remind` last named, and when.
+        self._reminded: Sequence[str] = ()
+        self._reminded_at = -math.inf
 
     # For the service
 
@@ -172,13 +178,29 @@ class FederationGate(Gate):
             visit = Visit.model_validate_json(request)
         except ValueError:
             self._turn_away(context, f"the visit of the site {name} makes no sense")
+        if visit.process:  # a job's own process visits too, with none
+            self._refuse_a_copy(name, visit.process, context)
         model, run = self._result(name)
         if problem := visits.mismatch(name, visit.version, Version()):
             self._hear(name, _Heard("refused", problem))
+        elif visit.trouble:
+            self._hear(name, _Heard("unable", visit.trouble))
         elif visit.job == self._offer.id:
             self._note_visit(name, visit, model)
         offer = None if visit.job == self._offer.id else self._offer.content.decode()
         return Notice(start=self._start, offer=offer, model=model, run=run).model_dump_json().encode()
+
+    def _refuse_a_copy(self, name: str, process: str, context: grpc.ServicerContext) -> None:
+        channel = self._channels.get(name)
+        verdict = self._copies.judge(name, process, working=channel is not None and not channel.closed)
+        if verdict == "undecided":
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"it is checking that the site {name} is served only once")
+        if verdict == "copy":
+            self._turn_away(
+                context,
+                f"the site {name} is served twice, as from a copy of its folder. The one that came first goes on. "
+                "Stop the `fedloom site serve` that is not wanted.",
+            )
 
     def _result(self, name: str) -> tuple[str, str]:
         """The hash of the final model, once there is one for this site, and the run's name."""
@@ -243,7 +265,6 @@ class FederationGate(Gate):
         """Offer the job, and keep the run in step with the list of sites."""
         self._master, self._offer, ended = master, offer, threading.Event()
         self._entered = set(master.store.roster.sites(math.inf))
-        master.more_status = self.status
 
         def watch() -> None:
             try:
@@ -309,6 +330,20 @@ class FederationGate(Gate):
                 self._master.halt.wait()
         if names := lacking():
             log.warning("%s did not fetch the model. To hand it over, run this command again.", ", ".join(names))
+
+    def why_missing(self, name: str) -> str:
+        """Of a member that has not joined."""
+        heard, member = self._heard.get(name, _Heard()), self._members.get(name)
+        if member is not None and member.state == "expired":
+            return "its certificate has expired"
+        return _one_line(heard.reason) or _WHY_MISSING.get(heard.state, "it has approved the job, but not joined")
+
+    def remind(self, missing: Sequence[str], advice: str = "") -> None:
+        """Say for whom the command waits: when that changes, and then once a minute."""
+        if missing != self._reminded or time.monotonic() - self._reminded_at >= _REMIND_SECONDS:
+            self._reminded, self._reminded_at = missing, time.monotonic()
+            listed = "; ".join(f"{name} ({self.why_missing(name):.200})" for name in missing)
+            log.info("waiting for %s.%s", listed, advice)
 
     def _states(self) -> dict[str, _Heard]:
         return {name: self._heard.get(name, _Heard()) for name, member in self._members.items() if not member.removed}

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,11 +13,12 @@ from safetensors.torch import load
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.errors import FedloomError, user_code
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.runs import MODEL
 from fedloom.federation.visits import Notice, Wish
-from fedloom.model.build import build_module, read_model
+from fedloom.model.build import build_module, read_model, saved_extras, saved_roles
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS
-from fedloom.model.tensors import Tensors, safetensors_pieces, under
+from fedloom.model.tensors import Tensors, payload, safetensors_pieces, under
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
 from fedloom.task import Task
@@ -24,39 +26,84 @@ from fedloom.tasks.description import describe
 from fedloom.worker.states import SiteStates, site_dir
 
 Fetch = Callable[[Wish], Iterator[bytes]]
+#: Beside its tensors, a model file has a header with an entry for each.
+_HEADER_BYTES, _ENTRY_BYTES = 64 << 10, 256
+_LIST_BYTES = 64 << 20
+#: A client's state may be this many times the model, and a little more for small models. It is only held in memory.
+_STATE_FACTOR, _STATE_EXTRA = 64, 256 << 20
 
 
 def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> None:
+    """The site's last model stays in its place until this one is whole."""
+    task, folder = program.build_task(), job.folder_for(notice.run)
+    fetched, model = folder / "global.safetensors", folder / MODEL
+    try:
+        shared = _fetch_model(job.id, program, task, notice, fetch, fetched)
+        clients = _fetch_clients(job.id, task, fetch)
+        limit = _STATE_FACTOR * payload(shared) + _STATE_EXTRA
+        own_models = _own_models(program, task, shared, clients, notice.run, partial(_state, job.id, fetch, limit))
+        if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
+            describe(task, folder)
+        for client, own in own_models:
+            path = model if len(clients) == 1 else _place(folder, client.removeprefix(f"{job.site.name}/"))
+            write_file(path, safetensors_pieces(own))
+        if len(clients) > 1:
+            describe(task, folder / "clients")
+        if len(clients) != 1:
+            with writing(model):
+                fetched.replace(model)
+    except BaseException:
+        fetched.unlink(missing_ok=True)
+        raise
+    job.audit.note("model", sha256=notice.model)
+    job.note_trouble(None)
+    job.runs.finish(folder, notice.model)
+
+
+def _at_most(limit: int, pieces: Iterable[bytes], what: str) -> Iterator[bytes]:
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        if size > limit:
+            raise FedloomError(f"the master sends over {limit:,} bytes as {what}, more than the approved job can have")
+        yield piece
+
+
+def _fetch_model(job: str, program: Program, task: Task, notice: Notice, fetch: Fetch, path: Path) -> Tensors:
+    """It must be the file that the master has announced, and fit the approved model."""
+    module = build_module(task, program.job.seed, outline=task.frozen_base)
+    model = FlatModel(module, torch.device("cpu"), program.job.client.local)
+    extras = {name: value for name, value in saved_extras(model, task).items() if torch.is_tensor(value)}
+    expected = model.named(*saved_roles(task)) | extras
+    limit = _HEADER_BYTES + payload(expected) + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in expected)
+
     def checked() -> Iterator[bytes]:
         digest = hashlib.sha256()
-        for piece in fetch(Wish(job=job.id, part="model")):
+        for piece in _at_most(limit, fetch(Wish(job=job, part="model")), "the final model"):
             digest.update(piece)
             yield piece
         if digest.hexdigest() != notice.model:
             raise FedloomError("the final model that came is not the one that the master announced")
 
-    job.make_room(notice.run)
-    write_file(fetched := job.run / "global.safetensors", checked())
-    shared = read_model(fetched)
-    clients = json.loads(b"".join(fetch(Wish(job=job.id, part="clients"))))
-    task = program.build_task()
-    for client, own in _own_models(program, task, shared, clients, notice.run, lambda c: _state(job, c, fetch)):
-        path = job.model if len(clients) == 1 else _place(job.run, client.removeprefix(f"{job.site.name}/"))
-        write_file(path, safetensors_pieces(own))
-    if len(clients) > 1:
-        describe(task, job.run / "clients")
-    if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
-        describe(task, job.run)
-    if len(clients) != 1:
-        with writing(job.model):
-            fetched.replace(job.model)
-    job.audit.note("model", sha256=notice.model)
-    job.note_trouble(None)
-    job.note_received(notice.model)
+    write_file(path, checked())
+    shared = read_model(path)
+    model.load_named(shared, "the final model", SEGMENTS)
+    return shared
 
 
-def _state(job: SiteJob, client: str, fetch: Fetch) -> Tensors:
-    content = b"".join(fetch(Wish(job=job.id, part="state", client=client)))
+def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
+    """Those that have models of their own. Each gets a file, so the master must not make them up."""
+    clients = json.loads(b"".join(_at_most(_LIST_BYTES, fetch(Wish(job=job, part="clients")), "a list of clients")))
+    if not (isinstance(clients, list) and all(isinstance(client, str) for client in clients)):
+        raise FedloomError("the master's list of this site's clients makes no sense")
+    with user_code("the task's clients()"):
+        if len(clients) > 1 and len(clients) > len(task.clients()):
+            raise FedloomError(f"the master has models for {len(clients):,} clients, more than this site holds")
+    return clients
+
+
+def _state(job: str, fetch: Fetch, limit: int, client: str) -> Tensors:
+    content = b"".join(_at_most(limit, fetch(Wish(job=job, part="state", client=client)), "a client's state"))
     return load(content) if content else {}
 
 
@@ -77,7 +124,7 @@ def _own_models(
     for client in clients:
         stored = state_of(client)
         if pipeline.state_at == "site":
-            stored = SiteStates(site_dir(job), run).read(client, stored)
+            stored = SiteStates(site_dir(job), run, federated=True).read(client, stored)
         model.load_named(shared, "the final model")
         model.load_named(under("local", stored), "the client's state")
         with user_code("the algorithm's personalize()"):

@@ -1,10 +1,9 @@
 """The offers that a site has had, what it has decided on each, and what each has left behind."""
 
 import hashlib
-import itertools
-import json
 import os
 import pwd
+import secrets
 import shutil
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,12 +11,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import policy, steps
+from fedloom.federation import folders, policy, runs, steps
 from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.secure.record import Openings
-from fedloom.system.files import write_file, writing
+from fedloom.system.files import read_sealed, write_file, write_sealed, writing
 
 State = Literal["pending", "approved", "refused", "done"]
 #: Past this many, the oldest offers on which nobody has decided are forgotten, so that a master cannot fill the disk.
@@ -30,15 +29,24 @@ class Standing(NamedTuple):
     reason: str = ""
 
 
+class _Decision(NamedTuple):
+    verdict: str = ""
+    #: The whole hash of the offer. An id is short enough that a master could make two offers with the same one.
+    offer: str = ""
+    #: Differs from one decision to the next.
+    mark: str = ""
+
+
 class SiteJob:
     def __init__(self, site: SiteFolder, id: str) -> None:
         self.site, self.id, self.audit = site, id, site.audit.about(job=id)
-        self._folder, self.run = site.folder / "jobs" / id, site.folder / "runs" / id
+        self._folder = site.folder / "jobs" / id
         self._offer, self._decision = self._folder / "offer.json", self._folder / "decision"
         self._breach, self._trouble = self._folder / "breach.json", self._folder / "trouble"
-        self.model, self.stats = self.run / "model.safetensors", self.run / "stats.json"
-        #: The hash of the master's file, from which `model` was made, or of `stats`.
-        self._receipt = self.run / "received"
+        self._shown = self._folder / "shown"
+        self.runs = runs.Runs(site.folder, id)
+        self.run = self.runs.last
+        self.model, self.stats = self.run / runs.MODEL, self.run / runs.STATS
         self.openings = Openings(site.folder / "sums", id)
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
@@ -48,10 +56,16 @@ class SiteJob:
         """Keep an offer, as text under its hash. None of its own file names is used before it is approved."""
         content = content[: MAX_BYTES + 1]
         folder = site.folder / "jobs" / (id := id_of(content))
-        with suppress(OSError):
-            if (folder / "offer.json").read_bytes() == content:
+        with suppress(FileNotFoundError):
+            stored = (folder / "offer.json").read_bytes()
+            if stored == content:
                 return cls(site, id)
-        undecided = [job for job in jobs_of(site) if not (job.decided or job.run.exists())]
+            if id_of(stored) == id:
+                raise policy.Refusal(f"approval: the master offers other content under the id {id}")
+        with suppress(FileNotFoundError):  # an approval of the first format is for the lost copy, whatever that was
+            if (folder / "decision").read_bytes() == b"approved":
+                (folder / "decision").unlink()
+        undecided = [job for job in jobs_of(site) if not (job.decided or job.run.exists() or job._shown.exists())]
         with writing(folder):
             for job in undecided[: 1 - MAX_UNDECIDED]:
                 shutil.rmtree(job._folder)
@@ -64,10 +78,53 @@ class SiteJob:
     def offered(self) -> datetime:
         return datetime.fromtimestamp(self._offer.stat().st_mtime, UTC)
 
+    def _damaged(self, path: Path, cure: str = "Its operator must approve or refuse the job again.") -> InputError:
+        """The master hears this, so it has no absolute path."""
+        return InputError(f"the site's file {path.relative_to(self.site.folder)} is damaged. {cure}")
+
     def offer(self) -> Offer:
         if id_of(content := self._offer.read_bytes()) != self.id:
-            raise InputError("the site's copy of the offer has changed")
+            raise self._damaged(self._offer, "The site fetches it anew when `fedloom site serve` is started again.")
         return Offer.read(content)
+
+    def _offer_hash(self) -> str:
+        return hashlib.sha256(self._offer.read_bytes()).hexdigest()
+
+    def note_shown(self) -> None:
+        """An offer that a person has read is never forgotten, so that no other can take its id before they decide."""
+        with suppress(OSError):  # reading needs no right to write
+            self._shown.touch()
+
+    def _read_decision(self) -> _Decision:
+        if not self.decided:
+            return _Decision()
+        content = self._decision.read_bytes()
+        if content in (b"approved", b"refused"):  # the first format
+            return _Decision(content.decode())
+        try:
+            decision = _Decision(**read_sealed(self._decision))
+        except folders.DAMAGE:
+            raise self._damaged(self._decision) from None
+        if decision.verdict == "approved" and decision.offer != self._offer_hash():
+            self.offer()  # raises if that is the file which has changed
+            raise InputError("approval: it was given for other content under this id")
+        return decision
+
+    @property
+    def approval(self) -> str:
+        """Names the approval that is in force. Each `approve()` gives a new name."""
+        mark = self._read_decision().mark
+        return f"{self.id}:{mark}" if mark else self.id
+
+    def _read_breach(self, settings: SiteSettings) -> Standing | None:
+        try:
+            breach = folders.read_record(self._breach)
+            standing = Standing("pending" if breach.get("hold") else "refused", str(breach["reason"]))
+            return standing if breach["under"] == _digest(settings) else None
+        except FileNotFoundError:
+            return None
+        except folders.DAMAGE:
+            raise self._damaged(self._breach) from None
 
     def _forbidden(self, settings: SiteSettings) -> str:
         try:
@@ -78,24 +135,24 @@ class SiteJob:
 
     def standing(self, settings: SiteSettings) -> Standing:
         """It follows from site.yaml as that is now, so no approval outlasts a stricter policy."""
-        decision = self._decision.read_text() if self.decided else ""
+        try:
+            decision = self._read_decision().verdict
+            breach = self._read_breach(settings)
+        except InputError as error:
+            return Standing("refused", str(error))
         if decision == "refused":
             return Standing("refused", "the site's operator has refused it")
         if reason := self._forbidden(settings):
             return Standing("refused", reason)
-        with suppress(OSError, ValueError):
-            if (breach := json.loads(self._breach.read_bytes()))["under"] == _digest(settings):
-                if not breach.get("hold"):
-                    return Standing("refused", breach["reason"])
-                if decision != "approved":
-                    return Standing("pending", breach["reason"])
+        if breach:
+            return breach
         if decision != "approved":
             if settings.policy.approve != "builtin" or not (offer := self.offer()).built_in:
                 return Standing("pending")
             if not offer.stats and (reason := steps.doubt(offer.job, settings.policy.min_examples)):
                 return Standing("pending", reason)
-        with suppress(FileNotFoundError):
-            return Standing("approved", self._trouble.read_text())
+        with suppress(FileNotFoundError, *folders.DAMAGE):  # the job's next attempt writes it anew
+            return Standing("approved", read_sealed(self._trouble)["words"])
         return Standing("done" if self.received else "approved")
 
     def approve(self) -> None:
@@ -108,6 +165,7 @@ class SiteJob:
 
     def refuse(self) -> None:
         self._decide("refused")
+        self._breach.unlink(missing_ok=True)
 
     def _decide(self, decision: str) -> None:
         try:
@@ -115,19 +173,19 @@ class SiteJob:
         except KeyError:  # as in a container
             user = str(os.getuid())
         self.audit.note(decision, by=os.environ.get("SUDO_USER", user))
-        write_file(self._decision, [decision.encode()])
+        write_sealed(self._decision, _Decision(decision, self._offer_hash(), secrets.token_hex(8))._asdict())
 
     def note_breach(self, refusal: policy.Refusal, settings: SiteSettings) -> None:
         """Of a rule that only the data shows. It holds until site.yaml changes, or the job is approved again."""
         breach = {"reason": str(refusal), "hold": isinstance(refusal, policy.Hold), "under": _digest(settings)}
-        write_file(self._breach, [json.dumps(breach).encode()])
+        write_sealed(self._breach, breach)
 
     def note_trouble(self, words: str | None) -> None:
         """Why an approved job has failed, in words for the master. None once it works."""
         if words is None:
             self._trouble.unlink(missing_ok=True)
         else:
-            write_file(self._trouble, [words.encode()])
+            write_sealed(self._trouble, {"words": words})
 
     @property
     def decided(self) -> bool:
@@ -136,21 +194,19 @@ class SiteJob:
 
     @property
     def received(self) -> str:
-        kept = self._receipt.exists() and (self.model.exists() or self.stats.exists())
-        return self._receipt.read_text() if kept else ""
+        """The hash of the master's file from which `model` was made, or of `stats`. Empty if the site lacks it."""
+        return self.runs.received
 
-    def note_received(self, digest: str) -> None:
-        write_file(self._receipt, [digest.encode()])
+    def folder_for(self, run: str) -> Path:
+        """Where a run of the job keeps its metrics. The last model stays in its place until this run has one."""
+        return self.runs.folder_for(run)
 
     def make_room(self, run: str) -> None:
-        """A job can run again under its approval. What its last run left then moves to ID.1, ID.2 and so on."""
-        name = self.run / "name"
-        with writing(self.run):
-            if self.received or (name.exists() and name.read_text() != run):
-                places = (self.run.with_suffix(f".{number}") for number in itertools.count(1))
-                self.run.rename(next(place for place in places if not place.exists()))
-            self.run.mkdir(parents=True, exist_ok=True)
-        write_file(name, [run.encode()])
+        """For new statistics. The earlier ones move to ID.1, ID.2 and so on."""
+        self.runs.open(self.run, run)
+
+    def note_received(self, digest: str) -> None:
+        self.runs.finish(self.run, digest)
 
     def unpack(self, offer: Offer) -> Path:
         """Write an approved job's code, and give its folder."""

@@ -1,13 +1,17 @@
 """A site's folder: its key, its certificate, and its own settings."""
 
+import errno
 import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 
 from fedloom.config.job import Tls
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
 from fedloom.federation.policy import SiteSettings
@@ -15,6 +19,11 @@ from fedloom.system import keys
 from fedloom.system.files import write_file
 from fedloom.transport.addresses import split_address
 
+#: What the master hears, after the site's name.
+NO_ROOM = "cannot write its files, since its disk is full or failing. Its operator must make room."
+#: A site leaves a hundredth of its disk free, or so many bytes, whatever a master makes it write.
+_RESERVE = 256 << 20
+_JOIN_AGAIN = "Restore it, or run `fedloom site join` with the site's invitation again."
 _SETTINGS = """\
 # A job says task.data: site:heart, and can name no other path here. Example: {heart: /srv/heart.csv}
 data: {}
@@ -34,7 +43,8 @@ class SiteFolder:
         self.folder = folder = folder.absolute()
         self.audit, self.log = Audit(folder), folder / "site.log"
         self.tls = Tls(ca=folder / "authority.pem", cert=folder / "certificate.pem", key=folder / "site.key")
-        self.name, key = identity.read_request(folders.read_small(folder / "request.pem"))
+        with folders.intact(folder / "request.pem") as content:
+            self.name, key = identity.read_request(content)
         self.fingerprint = keys.fingerprint(key)
 
     @classmethod
@@ -50,40 +60,78 @@ class SiteFolder:
         return folders.read_settings(self.folder / "site.yaml", SiteSettings)
 
     def key(self) -> keys.Key:
-        with folders.intact(path := self.folder / "site.key"):
-            return keys.read_key(folders.read_small(path))
-
-    def _certificate(self, name: str) -> x509.Certificate:
-        with folders.intact(self.folder / name):
-            return x509.load_pem_x509_certificate(folders.read_small(self.folder / name))
+        with folders.intact(self.folder / "site.key") as content:
+            key = keys.read_key(content)
+            if keys.fingerprint(key.public_key()) != self.fingerprint:
+                raise ValueError("it is not the key of request.pem")
+        return key
 
     @property
     def address(self) -> str:
         if not (path := self.folder / "address").exists():
             raise InputError(f"{self.folder} has joined no federation. Run `fedloom site join` with its invitation.")
-        return folders.read_small(path).decode(errors="replace").strip()
+        with folders.intact(path, _JOIN_AGAIN) as content:
+            if not content.endswith(b"\n"):
+                raise ValueError("it is cut short")
+            address = content.decode().strip()
+            identity.host_name(split_address(address)[0])
+        return address
 
     @property
     def certificate(self) -> x509.Certificate:
-        return self._certificate("certificate.pem")
+        authority = folders.read_authority(self.folder / "authority.pem")
+        with folders.intact(self.folder / "certificate.pem", _JOIN_AGAIN) as content:
+            certificate = x509.load_pem_x509_certificate(content)
+            certificate.verify_directly_issued_by(authority)
+            if keys.fingerprint(certificate.public_key()) != self.fingerprint:
+                raise ValueError("it is for another key")
+        return certificate
 
-    def join(self, invitation: Path) -> str:
-        """Take the first certificate, or a renewed one. Gives the authority's fingerprint."""
+    def make_private(self) -> None:
+        """Its log and its metrics tell of the data. A folder that another user owns, such as a volume, stays open."""
+        for path in (self.folder, self.folder / "runs", self.folder / "state", self.folder / "jobs"):
+            with suppress(OSError):
+                path.chmod(0o700)
+
+    def check_room(self) -> None:
+        """Raises if the disk is nearly full."""
+        disk = shutil.disk_usage(self.folder)
+        if disk.free < min(disk.total // 100, _RESERVE):
+            raise FedloomError(f"cannot write {self.folder}: its disk has only {disk.free:,} bytes free. Make room.")
+
+    def check_writable(self) -> None:
+        """Raises where the disk has room that this user cannot take, as under a quota."""
+        probe = self.folder / ".probe"
+        write_file(probe, [bytes(4096)])
+        probe.unlink()
+
+    def blames_disk(self, error: str) -> bool:
+        signs = (f"cannot write {self.folder}", os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+        return any(sign in error for sign in signs)
+
+    def note_error(self, job: str, error: str, kind: str, reference: str) -> bool:
+        """Put a job's error in the audit. False if the disk is at fault, so that the log may lack it too."""
+        try:
+            self.audit.note("error", job=job, kind=kind, reference=reference)
+        except FedloomError:
+            return False
+        return not self.blames_disk(error)
+
+    def join(
+        self, invitation: Path, confirm: Callable[[str, str, bool], None] = lambda whose, fingerprint, known: None
+    ) -> str:
+        """Take the first certificate, or a renewed one. Gives the authority's fingerprint.
+
+        `confirm` may raise, before anything is written.
+        """
         text = folders.read_small(invitation)
         try:
             content = json.loads(text)
             authority, own = (x509.load_pem_x509_certificate(content[k].encode()) for k in ("authority", "certificate"))
+            authority.verify_directly_issued_by(authority)
             own.verify_directly_issued_by(authority)
             identity.host_name(split_address(address := content["address"])[0])
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-            InvalidSignature,
-            UnsupportedAlgorithm,
-        ):
+        except folders.DAMAGE:
             raise InputError(
                 f"{invitation} is no invitation, or has been changed. Ask the coordinator for it."
             ) from None
@@ -93,10 +141,13 @@ class SiteFolder:
             raise InputError(
                 f"{invitation} expired on {own.not_valid_after_utc:%F}. Ask the coordinator for a new one."
             )
-        theirs, renewal = keys.fingerprint(authority.public_key()), (self.folder / "address").exists()
+        theirs = keys.fingerprint(authority.public_key())
+        known = self.folder / "authority.pem"
+        renewal = known.exists() or (self.folder / "address").exists()
         # Approvals were given to one coordinator, and must not pass to another.
-        if renewal and keys.fingerprint(self._certificate("authority.pem").public_key()) != theirs:
+        if renewal and keys.fingerprint(folders.read_authority(known).public_key()) != theirs:
             raise InputError(f"{self.folder} belongs to another federation. Make a new site folder for this one.")
+        confirm(f"the federation at {address}", theirs, renewal)
         expires = own.not_valid_after_utc.isoformat()
         self.audit.note("renewed" if renewal else "joined", address=address, federation=theirs, expires=expires)
         write_file(self.folder / "authority.pem", [identity.pem(authority)])

@@ -40,6 +40,10 @@ class Visit(BaseModel):
     model: _Word = ""
     #: The last start of a master that it has heard of.
     start: _Word = ""
+    #: Differs from one `fedloom site serve` to the next.
+    process: _Word = ""
+    #: Why it can run no job at all, such as a full disk.
+    trouble: Annotated[str, Field(max_length=MAX_REASON)] = ""
 
 
 class Notice(BaseModel):

@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from contextlib import suppress
 from datetime import datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
+from fedloom.system.files import writing
 from fedloom.system.text import printable
 
 
@@ -55,8 +57,21 @@ class _Stamped(logging.Formatter):
         return _time(record) + _text(record)
 
 
+class _FileHandler(WatchedFileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # opening a rotated file again
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk, standard error still has the message."""
+
+
 def keep_messages(path: Path) -> None:
-    """Also append them to a file, which may be rotated meanwhile."""
-    handler = WatchedFileHandler(path, errors="backslashreplace")
+    """Also append them to a file, which may be rotated meanwhile. They may quote data, so only its owner reads it."""
+    with writing(path):
+        path.touch(0o600)
+        handler = _FileHandler(path, errors="backslashreplace")
+    with suppress(PermissionError):  # it is another user's
+        path.chmod(0o600)
     handler.setFormatter(_Stamped())
     logging.getLogger("fedloom").addHandler(handler)

@@ -1,0 +1,71 @@
+"""Whom a federation's round 1 waits for, and who took no part in a run."""
+
+import logging
+from collections.abc import Sequence
+
+from fedloom.errors import InputError
+from fedloom.federation.coordinator import Federation
+from fedloom.federation.gate import FederationGate
+from fedloom.master.master import Master
+from fedloom.master.membership import Worker
+from fedloom.secure.messages import MIN_SITES
+from fedloom.system.text import some_of
+
+_ADVICE = " To start with fewer sites, give their number as cluster.workers, or use `fedloom federation remove`."
+
+log = logging.getLogger("fedloom")
+
+
+def check_count(federation: Federation, count: int | None, secure: bool) -> None:
+    """Raises if a new run, or `fedloom stats`, would wait for ever. `count` is `cluster.workers`, if it is given."""
+    names = federation.names()
+    if not names:
+        raise InputError(f"{federation.folder} has no site. `fedloom federation add` lets one in.")
+    if secure and len(names) < MIN_SITES:
+        raise InputError(
+            f"server.aggregate: secure needs {MIN_SITES} sites, and the federation has only {some_of(names)}. "
+            "`fedloom federation add` lets another in."
+        )
+    if count and count > len(names):
+        raise InputError(
+            f"cluster.workers is {count}, but the federation has only {some_of(names, 20)}. Remove that key to wait "
+            "for every member, or first let the others in with `fedloom federation add`."
+        )
+
+
+class Attendance:
+    """Without a `count`, it waits for every member, also for one that is added meanwhile."""
+
+    def __init__(self, federation: Federation, gate: FederationGate, master: Master, count: int | None) -> None:
+        self._federation, self._gate, self._master, self._count = federation, gate, master, count
+        self._missing: list[str] = []
+
+    def is_complete(self, workers: Sequence[Worker]) -> bool:
+        run = self._master.store
+        is_new = not run.progress.round
+        if is_new:
+            check_count(self._federation, self._count, run.job.secure)
+        names = self._federation.names()
+        joined = {worker.channel.party for worker in workers}.intersection(names)
+        missing = [name for name in names if name not in joined]
+        complete = bool(joined) and len(joined) >= (self._count or len(names))
+        if is_new:
+            self._missing = [] if complete else missing
+            if not complete:
+                self._gate.remind(missing, _ADVICE)
+            elif missing:
+                log.warning("starting without %s, since cluster.workers is %d", some_of(missing, 20), self._count)
+        return complete
+
+    def status(self) -> dict[str, object]:
+        return self._gate.status() | {"yet_to_join": self._missing}
+
+    def summary(self, job: str) -> dict[str, object]:
+        """At the run's end. It is also written to the log and the audit."""
+        run = self._master.store
+        took_part = run.roster.parties(max(1, run.progress.round))
+        missing = {name: self._gate.why_missing(name) for name in self._federation.names() if name not in took_part}
+        for name, reason in missing.items():
+            log.warning("the site %s took no part: %s", name, reason)
+            self._federation.audit.note("absent", job=job, site=name, reason=reason)
+        return {"missing_sites": missing}

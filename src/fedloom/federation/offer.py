@@ -124,7 +124,7 @@ def make_offer(job: Job) -> Offer:
         if place.endswith(".py"):
             source = Path(place)
             settings[section]["name"] = f"{source.name}:{class_name}"
-            for name, text in _with_neighbours(source).items():
+            for name, text in with_neighbours(source).items():
                 if files.setdefault(name, text) != text:
                     raise InputError(f"the task and the algorithm each have a file named {name}. Rename one.")
     try:
@@ -141,7 +141,7 @@ def stats_offer(task: dict[str, Any], seed: int, secure: bool = False) -> Offer:
     return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
 
 
-def _with_neighbours(source: Path) -> dict[str, str]:
+def with_neighbours(source: Path) -> dict[str, str]:
     """The file, and those beside or below it that its import statements reach."""
     root, waiting, found = source.parent, [source], {}
     while waiting:
@@ -151,7 +151,7 @@ def _with_neighbours(source: Path) -> dict[str, str]:
                 found[name] = decode_source(path.read_bytes())
                 modules = list(_imports(ast.parse(found[name]), name.split("/")[:-1]))
             except (OSError, SyntaxError, ValueError) as error:
-                raise InputError(f"{path} cannot be offered to the sites: {error}") from None
+                raise InputError(f"{path} cannot be read as Python: {error}") from None
             for module in (root.joinpath(*parts[: end + 1]) for parts in modules for end in range(len(parts))):
                 waiting += [module.with_suffix(".py"), module / "__init__.py"]
     return found

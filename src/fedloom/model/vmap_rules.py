@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from fedloom.model import torch_private
 from fedloom.model.cpu_rules import CPU_RULES
 
-_VIEWS = (Tensor.view, Tensor.view_as)
+#: These may fail on images whose channels come last in memory. `group_norm` does so in torch 2.11.
+_BOUND_TO_LAYOUT = (Tensor.view, Tensor.view_as, functional.group_norm)
 
 
 class UnbatchableError(Exception):
@@ -57,7 +58,7 @@ class VmapRules(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except RuntimeError:
-            if function not in _VIEWS:
+            if function not in _BOUND_TO_LAYOUT:
                 raise
             # The model counts on a layout that rules change.
             return function(args[0].contiguous(), *args[1:], **kwargs)

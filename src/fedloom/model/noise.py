@@ -43,4 +43,5 @@ def uniform(key: bytes, count: int) -> Tensor:
 def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
     for index, part in enumerate(total.split(_DRAWS_AT_ONCE)):
         noise = torch.special.ndtri(uniform(key + index.to_bytes(8, "little"), len(part)))
-        part.copy_(noise.to(part.device).mul_(deviation).add_(part))
+        noisy = noise.mul_(deviation).add_(part.cpu())  # in float64, which not every device has
+        part.copy_(noisy.to(part.dtype))

@@ -1,17 +1,30 @@
+import errno
+import fcntl
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from fedloom.dpsgd import accountant
+from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps, epsilon
-from fedloom.dpsgd.ledger import Ledger, Release, Source
+from fedloom.dpsgd.ledger import Ledger, Release, Source, releases_in
 from fedloom.errors import InputError
+from fedloom.federation.budget import account_of
 
 STEPS, HEART = Steps(0.2, 2.0, 5), Source("heart", "/srv/tables/heart.csv")
 
 
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "site" / "privacy"
+
+
 def record(ledger, mark, client="a", run="one", split="s", source=HEART):
     with ledger.held():
-        ledger.record(Release(mark, "output", "", run, 1, client, STEPS, (source,), split))
+        ledger.record(Release(mark, "output", "", run, 1, client, STEPS, (source,), split, terms="terms"))
 
 
 def reopened(folder):
@@ -19,39 +32,108 @@ def reopened(folder):
         return ledger
 
 
-def test_replicas_make_one_secret_and_lose_no_line(tmp_path):
+def test_replicas_make_one_secret_and_lose_no_line(folder):
     def replica(number):
-        ledger = Ledger(tmp_path)
+        ledger = Ledger(folder)
         for line in range(10):
             record(ledger, f"{number}-{line}")
         return ledger.key("purpose")
 
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(replica, range(4)))) == 1
-    assert len(reopened(tmp_path).releases) == 40
-    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("secret", "ledger")] == [0o600] * 2
+    assert len(reopened(folder).releases) == 40
+    assert [(folder / name).stat().st_mode & 0o777 for name in ("secret", "ledger")] == [0o600] * 2
 
 
-def test_what_counts_against_a_data_set(tmp_path):
-    ledger = Ledger(tmp_path)
+def test_what_counts_against_a_data_set(folder):
+    ledger = Ledger(folder)
     record(ledger, "first")
     record(ledger, "first", run="replay")
     record(ledger, "beside", client="b")
     record(ledger, "elsewhere", source=Source("lung", "/srv/lung.csv"))
     for same in (HEART, HEART._replace(name="renamed"), HEART._replace(path="/moved"), Source("all", "/srv/tables")):
-        assert reopened(tmp_path).spent(same, 1e-5) == epsilon([STEPS], 1e-5)
-    assert ledger.spent(Source("new", "/srv/new.csv"), 1e-5) == 0
+        assert account_of(reopened(folder), same).spent(1e-5) == epsilon([STEPS], 1e-5)
+    assert account_of(ledger, Source("new", "/srv/new.csv")).spent(1e-5) == 0
     record(ledger, "cut otherwise", client="c", split="t")
-    assert ledger.spent(HEART, 1e-5) == pytest.approx(epsilon([STEPS] * 2, 1e-5), rel=1e-6)
+    assert account_of(ledger, HEART).spent(1e-5) == pytest.approx(epsilon([STEPS] * 2, 1e-5), rel=1e-6)
 
 
-@pytest.mark.parametrize(("lost", "marks"), [(1, ["a", "b", "c"]), (30, ["a", "c"])])
-def test_only_a_last_line_that_is_not_whole_is_dropped(tmp_path, lost, marks):
-    for mark in "ab":
-        record(Ledger(tmp_path), mark)
-    (tmp_path / "ledger").write_bytes((tmp_path / "ledger").read_bytes()[:-lost])
-    record(Ledger(tmp_path), "c")
-    assert list(reopened(tmp_path).releases) == marks
+@pytest.mark.parametrize(("lost", "marks"), [(0, ["a", "b", "c"]), (1, ["a", "b", "c"]), (30, ["a", "c"])])
+def test_a_crash_before_the_anchors_drops_only_a_last_line_that_is_not_whole(folder, lost, marks):
+    record(Ledger(folder), "a")
+    anchors = {path: path.read_bytes() for path in folder.parent.rglob("*seal")}
+    record(Ledger(folder), "b")
+    os.truncate(folder / "ledger", (folder / "ledger").stat().st_size - lost)
+    for path, content in anchors.items():
+        path.write_bytes(content)
+    record(Ledger(folder), "c")
+    assert list(reopened(folder).releases) == marks
+
+
+@pytest.mark.parametrize("lost_anchor", ["none", "privacy/seal", "privacy.seal"])
+def test_a_ledger_that_is_cut_anywhere_is_refused_and_left_as_it_is(folder, lost_anchor):
+    running = Ledger(folder)
+    for mark in "abc":
+        record(Ledger(folder), mark)
+    (folder.parent / lost_anchor).unlink(missing_ok=True)
+    path, whole = folder / "ledger", (folder / "ledger").read_bytes()
+    for size in (0, 17, whole.index(b"\n") + 1, whole.rindex(b"\n", 0, -1) + 1, len(whole) - 2):
+        path.write_bytes(whole[:size])
+        for use in (reopened, releases_in, lambda _: record(running, "d")):
+            with pytest.raises(InputError, match=f"{path} has lost its last lines"):
+                use(folder)
+        assert path.read_bytes() == whole[:size]
+    path.write_bytes(whole)
+    assert list(reopened(folder).releases) == ["a", "b", "c"]
+
+
+def test_a_folder_that_is_gone_or_comes_from_an_old_backup_is_refused(folder, tmp_path):
+    record(Ledger(folder), "a")
+    shutil.copytree(folder, tmp_path / "backup")
+    record(Ledger(folder), "b")
+    shutil.rmtree(folder)
+    with pytest.raises(InputError, match=f"{folder / 'ledger'} is missing"):
+        reopened(folder)
+    shutil.copytree(tmp_path / "backup", folder, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="has lost its last lines"):
+        reopened(folder)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 3)])
+def test_one_anchor_mends_the_other_and_the_loss_of_both_is_refused(folder, damage):
+    record(Ledger(folder), "a")
+    anchors = list(folder.parent.rglob("*seal"))
+    damage(anchors[0])
+    reopened(folder)
+    assert anchors[0].read_bytes() == anchors[1].read_bytes()
+    for anchor in anchors:
+        damage(anchor)
+    with pytest.raises(InputError, match="seal is missing or damaged"):
+        reopened(folder)
+
+
+def test_a_file_system_without_locks_is_named(folder, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with pytest.raises(InputError, match=f"cannot lock {folder}.*file system with locks"):
+        Ledger(folder)
+
+
+def test_a_clients_round_takes_no_more_work_at_a_site_of_more_clients(monkeypatch):
+    """Of a data set's second job, in which each client has a size and a noise of its own."""
+    made = []
+    monkeypatch.setattr(accountant, "_loss", lambda *terms, loss=accountant._loss: made.append(terms) or loss(*terms))
+    costs = {f"c{index}": Steps(0.2 + index / 1000, 3 + index / 100, 3) for index in range(12)}
+    account = Account()
+    for split in ("first", "second"):
+        for client, steps in costs.items():
+            made.clear()
+            spent = account.spent_after(split, client, steps, 1e-5)
+            account.charge(f"{split} {client}", split, client, steps)
+            assert len(made) == 1 or (split, client) == ("second", "c0")
+    assert epsilon([steps] * 2, 1e-5) * 0.999 <= spent <= account.spent(1e-5) < epsilon([Steps(0.212, 3, 6)], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +148,10 @@ def test_only_a_last_line_that_is_not_whole_is_dropped(tmp_path, lost, marks):
         ("secret", lambda content: content[::-1]),
     ],
 )
-def test_damage_is_never_a_fresh_start(tmp_path, name, change):
+def test_damage_is_never_a_fresh_start(folder, name, change):
     for mark in "ab":
-        record(Ledger(tmp_path), mark)
-    path = tmp_path / name
+        record(Ledger(folder), mark)
+    path = folder / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match="missing or damaged"):
-        reopened(tmp_path)
+        reopened(folder)

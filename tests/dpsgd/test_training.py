@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import torch
 
 import fedloom
 from fedloom.dpsgd.accountant import Steps, epsilon
+from fedloom.dpsgd.ledger import releases_in
+from fedloom.system.state_folder import find_privacy_folder
 from support.jobs import PLAIN, bits, lines, merged, results, weights, write_job
 from support.processes import free_address
 from support.reference import flat, seeded
@@ -33,7 +34,7 @@ def site(folder):
 
 
 def ledger(folder):
-    return [json.loads(line.partition(" ")[2]) for line in (folder / "privacy" / "ledger").read_text().splitlines()]
+    return releases_in(find_privacy_folder(folder / "privacy"))
 
 
 def forget_rounds_after(run, round):
@@ -96,7 +97,7 @@ def test_lines_have_the_worst_clients_epsilon_and_no_training_figures(train, cap
 def test_a_budget_gives_the_noise_and_ends_the_run(train):
     run = train(PRIVATE, rounds=3, privacy={"noise": None, "epsilon": 2})
     assert 1.99 < run.history[-1]["epsilon"] <= 2
-    assert len({entry["steps"][1] for entry in ledger(run.out / "site")}) == 4  # each size has its own noise
+    assert len({release.steps.noise for release in ledger(run.out / "site")}) == 4  # each size has its own noise
     before, again = bits(run.out), train(PRIVATE, rounds=9, privacy={"noise": None, "epsilon": 2}, out=run.out)
     assert (again.summary["reason"], bits(run.out), len(ledger(run.out / "site"))) == ("privacy budget", before, 12)
 
@@ -167,7 +168,7 @@ def test_privacy_rounds_that_do_not_hold_are_reported(train, caplog, noise, warn
 
 def test_a_run_does_not_go_on_with_another_ledger(train, tmp_path):
     run = train(PRIVATE)
-    with pytest.raises(fedloom.InputError, match=r"lacks this client's earlier rounds. Point cluster.site_dir"):
+    with pytest.raises(fedloom.InputError, match=r"lacks this client's earlier rounds.* point cluster.site_dir"):
         train(PRIVATE, out=run.out, rounds=3, cluster={"site_dir": str(tmp_path / "elsewhere")})
 
 

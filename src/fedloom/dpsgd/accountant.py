@@ -74,11 +74,20 @@ def _covers(one: History, other: History) -> bool:
     )
 
 
+def uncovered(histories: Iterable[History]) -> frozenset[History]:
+    """Those that can be the worst."""
+    kept: list[History] = []
+    for history in set(histories):
+        if not any(_covers(other, history) for other in kept):
+            kept = [other for other in kept if not _covers(history, other)]
+            kept.append(history)
+    return frozenset(kept)
+
+
 @lru_cache(64)
 def _worst(histories: frozenset[History], grid: float) -> Any:
     """A loss that bounds each one's at every ε. The worst client at one δ need not stay the worst after more jobs."""
-    uncovered = [one for one in histories if not any(other != one and _covers(other, one) for other in histories)]
-    losses = [_loss(history, grid) for history in uncovered]
+    losses = [_loss(history, grid) for history in uncovered(histories)]
     if len(losses) == 1:
         return losses[0]
     top = math.ceil(min(max(loss.get_epsilon_for_delta(LEAST_DELTA / 10) for loss in losses), 100) / grid) + 1
@@ -90,6 +99,11 @@ def _worst(histories: frozenset[History], grid: float) -> Any:
     return library.privacy_loss_distribution.PrivacyLossDistribution(bound)
 
 
+@lru_cache(8)
+def _all_of(splits: tuple[frozenset[History], ...], grid: float) -> Any:
+    return _together(_worst(split, grid) for split in splits)
+
+
 @lru_cache(4096)
 def _epsilon(splits: tuple[frozenset[History], ...], delta: float) -> float:
     steps, bound = [one for split in splits for history in split for one in history], _plain_bound(splits, delta)
@@ -98,7 +112,9 @@ def _epsilon(splits: tuple[frozenset[History], ...], delta: float) -> float:
     grid = _grid(steps)
     if len(splits) == 1:
         return min(bound, max(_of_one(history, delta) for history in splits[0]))
-    return min(bound, float(_together(_worst(split, grid) for split in splits).get_epsilon_for_delta(delta)))
+    # The clients of a job that is running differ in the last split alone, so the others are composed only once.
+    loss = _all_of(splits[:-1], grid).compose(_worst(splits[-1], grid))
+    return min(bound, float(loss.get_epsilon_for_delta(delta)))
 
 
 @lru_cache(4096)

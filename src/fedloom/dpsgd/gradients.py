@@ -1,6 +1,6 @@
 """The sum of single examples' gradients, each clipped, with noise."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedloom.model.noise import add_noise
 from fedloom.model.tensors import map_tensors
+from fedloom.model.torch_private import hooks_suspended
 
 #: The most values of gradients that are held at once.
 _AT_ONCE = 1 << 23
@@ -25,6 +26,13 @@ class _WithLoss(nn.Module):
 
 def most_together(parameters: Iterable[Tensor]) -> int:
     return max(1, _AT_ONCE // sum(parameter.numel() for parameter in parameters))
+
+
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Dense, and without the parameters' own hooks, which are for a whole step's gradient."""
+    with hooks_suspended(parameters):
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return [gradient.to_dense() for gradient in gradients]
 
 
 class ClippedSum:
@@ -51,13 +59,16 @@ class ClippedSum:
             return torch.func.functional_call(whole, weights, (map_tensors(lambda row: row[None], example),))
 
         weights = {names[id(parameter)]: parameter.detach() for parameter in self._parameters}
-        gradients = torch.func.vmap(torch.func.grad(loss), (None, 0), randomness="different")(weights, batch)
+        for_each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0), randomness="different")
+        gradients, losses = for_each(weights, batch)
+        if losses.requires_grad:  # that part of the gradient would be lost
+            raise RuntimeError("the loss reaches a parameter by another way than through its module")
         self._add(gradients[name] for name in weights)
 
     def add_alone(self, example: Any) -> None:
         """A batch of one."""
-        gradients = torch.autograd.grad(self._loss_of(example), self._parameters, materialize_grads=True)
-        self._add(gradient.to_dense()[None] for gradient in gradients)
+        gradients = gradients_of(self._loss_of(example), self._parameters)
+        self._add(gradient[None] for gradient in gradients)
 
     def _add(self, gradients: Iterable[Tensor]) -> None:
         rows = [gradient.reshape(len(gradient), -1).to(self._total.dtype) for gradient in gradients]
@@ -70,9 +81,15 @@ class ClippedSum:
         for part, row in zip(self._parts, rows, strict=True):
             part.addmv_(row.T, factors)
 
-    def finish(self, noise: float, key: bytes, expected: int) -> None:
+    def finish(self, noise: float, key: bytes, expected: int, padding_rows: Mapping[int, int]) -> None:
         """Leave the noisy mean in each parameter's `grad`. `expected` is the mean size of a batch."""
         add_noise(self._total, noise, key)
         self._total.mul_(self._clip / expected)
+        gradients = []
         for parameter, part in zip(self._parameters, self._parts, strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+            gradient = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+            if id(parameter) in padding_rows:
+                gradient[padding_rows[id(parameter)]] = 0
+            gradients.append(gradient)
+        # Through autograd, so that the parameters' hooks act on it as they do on a batch's gradient.
+        torch.autograd.backward(self._parameters, gradients)

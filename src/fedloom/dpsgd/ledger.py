@@ -2,22 +2,27 @@
 
 import json
 import os
+import re
 import secrets
+import shutil
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
-from fedloom.dpsgd import accountant
+from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps
 from fedloom.errors import UnskippableError
 from fedloom.model.noise import key_for
 from fedloom.system.files import sync, write_file, writing
+from fedloom.system.state_folder import LEDGER, SECRET, SECRET_BYTES
 
-_SECRET_BYTES = 32
+_SEAL_DIGITS = 16
+_NO_LINE = "0" * _SEAL_DIGITS
 
 
 class Source(NamedTuple):
@@ -35,7 +40,7 @@ class Source(NamedTuple):
 class Release(NamedTuple):
     """One client's training in one round."""
 
-    #: Stands for its batches and its noise, and `output` for what came of them.
+    #: Stands for its batches and its noise, and `output` for what came of them. That is empty until it has trained.
     mark: str
     output: str
     #: The mark of the release that the client's state came from.
@@ -44,42 +49,88 @@ class Release(NamedTuple):
     round: int
     client: str
     steps: Steps
-    #: In a federation: the data sets that the job reads, and a name for the way that it cuts them into clients.
+    #: In a federation: the data sets that the job reads.
     sources: tuple[Source, ...] = ()
+    #: A name for the way that the job cuts the data into clients.
     split: str = ""
+    #: In a federation: the approval that paid for it.
+    approval: str = ""
+    #: A digest of the job's other settings. The lines of a ledger that was stored without anchors have none.
+    terms: str = ""
+
+
+#: The split under which an account counts a release, or None if the release is not that account's.
+SplitOf = Callable[[Release], str | None]
+
+
+def damaged(path: Path, problem: str = "is missing or damaged") -> UnskippableError:
+    return UnskippableError(
+        f"{path} {problem}, so the privacy that has been spent is not known. Restore it as it was after the last "
+        "round. A site with a new folder would begin a new account, which lacks what its data has already given away."
+    )
+
+
+def _anchors_of(folder: Path) -> tuple[Path, Path]:
+    """Each holds the ledger's last seal. The second outlasts the folder's loss, and its return from an old backup."""
+    return folder / "seal", folder.with_name(f"{folder.name}.seal")
 
 
 class Ledger:
-    """A line for each release. Its seal covers the lines before it, and fits only the secret that it was made with."""
+    """A line for each release before its training, and one after it.
+
+    A line's seal covers the lines before it, and fits only the secret that it was made with.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / "ledger"
-        self._read_to, self._seal = 0, ""
+        self.folder = folder
+        self.path = folder / LEDGER
+        self._anchors = _anchors_of(folder)
+        self._read_to = 0
+        self._seal = ""
+        self._seals = {_NO_LINE}
+        self._lines: list[Release] = []
         #: By mark. An exact replay in another run has a line of its own, but is the same release.
         self.releases: dict[str, Release] = {}
-        #: By a release's mark, the newest that went on from it.
-        self.following: dict[str, Release] = {}
+        #: By a release's mark and a cost, the newest that went on from it. A fork may have gone on at another cost.
+        self.following: dict[tuple[str, Steps], Release] = {}
         self._by_client: dict[tuple[str, str], dict[str, Release]] = defaultdict(dict)
-        self._by_source: dict[Source, dict[str, Release]] = defaultdict(dict)
-        secret = folder / "secret"
+        self._by_source: dict[Source, set[str]] = defaultdict(set)
+        self._accounts: list[tuple[Account, SplitOf]] = []
         with writing(folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = FileLock(folder / "lock")
-            with self._lock:
-                if not secret.exists() and not (self._path.exists() and self._path.stat().st_size):
-                    write_file(self._path, [], 0o600)
-                    write_file(secret, [secrets.token_bytes(_SECRET_BYTES)], 0o600)
-                    for parent in folder.parents[:2]:
-                        sync(parent)
-                self._secret = secret.read_bytes() if secret.exists() else b""
-        if len(self._secret) != _SECRET_BYTES:
-            raise self._damaged()
+        self._lock = FileLock(folder / "lock")
+        try:
+            self._lock.acquire()
+        except OSError as error:
+            raise UnskippableError(
+                f"cannot lock {folder}: {error.strerror}. A ledger needs a file system with locks, so that replicas "
+                "lose no line. Keep it on another, by cluster.site_dir or FEDLOOM_STATE."
+            ) from None
+        try:
+            with writing(folder):
+                self._secret = self._find_secret()
+        finally:
+            self._lock.release()
 
-    def _damaged(self) -> UnskippableError:
-        return UnskippableError(
-            f"the secret or the ledger in {self.folder} is missing or damaged, so the privacy that has been spent is "
-            "not known. Restore them."
-        )
+    @staticmethod
+    def is_anchored(folder: Path) -> bool:
+        return any(anchor.exists() for anchor in _anchors_of(folder))
+
+    def _find_secret(self) -> bytes:
+        path = self.folder / SECRET
+        if not path.exists():
+            if self.is_anchored(self.folder) and not self.path.exists():
+                raise damaged(self.path)
+            if any(file.exists() and file.stat().st_size for file in (self.path, *self._anchors)):
+                raise damaged(path)
+            write_file(self.path, [], 0o600)
+            write_file(path, [secrets.token_bytes(SECRET_BYTES)], 0o600)
+            for parent in self.folder.parents[:2]:
+                sync(parent)
+        secret = path.read_bytes()
+        if len(secret) != SECRET_BYTES:
+            raise damaged(path)
+        return secret
 
     def key(self, *purpose: object) -> bytes:
         return key_for(self._secret, *purpose)
@@ -87,63 +138,130 @@ class Ledger:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Inside, the record is up to date and nobody else adds to it. Afterwards it is safe on disk."""
-        with writing(self._path), self._lock:
-            if not self._path.exists() or self._path.stat().st_size < self._read_to:
-                raise self._damaged()
-            with self._path.open("r+b") as self._file:
-                self._catch_up()
+        with writing(self.path), self._lock:
+            if not self.path.exists():
+                raise damaged(self.path)
+            if self.path.stat().st_size < self._read_to:
+                raise damaged(self.path, "has lost its last lines")
+            anchored = self._read_anchors()
+            with self.path.open("r+b") as self._file:
+                self._catch_up(anchored)
+                if not anchored:  # before the first line, so that a line without an anchor shows a loss
+                    anchored = self._move_anchors(anchored)
                 yield
                 self._file.flush()
                 os.fsync(self._file.fileno())  # also for a replay: the line's writer may have died before its own
+            self._move_anchors(anchored)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, anchored: dict[Path, str]) -> None:
+        """Changes the file only once it is known to be whole."""
         self._file.seek(self._read_to)
+        ended = True
         for line in self._file.readlines():
             seal, _, text = line.decode(errors="replace").rstrip("\n").partition(" ")
             if seal == self._seal_for(text):
                 fields = json.loads(text)
-                sources = tuple(Source(*source) for source in fields["sources"])
-                self._add(Release(**fields | {"steps": Steps(*fields["steps"]), "sources": sources}), seal)
-                self._read_to += len(line) + (0 if line.endswith(b"\n") else self._file.write(b"\n"))
+                fields["steps"] = Steps(*fields["steps"])
+                fields["sources"] = tuple(Source(*source) for source in fields["sources"])
+                self._add(Release(**fields), seal)
+                self._read_to += len(line)
+                ended = line.endswith(b"\n")
             elif line.endswith(b"\n"):
-                raise self._damaged()
-            else:  # a crash cut it short, so it was never released
-                self._file.truncate(self._file.seek(self._read_to))
+                raise damaged(self.path, f"or {self.folder / SECRET} is missing or damaged")
+        for anchor, seal in anchored.items():
+            if seal not in self._seals:
+                raise damaged(self.path, f"has lost its last lines, as {anchor} shows")
+        if not anchored and self.is_anchored(self.folder):
+            raise damaged(next(anchor for anchor in self._anchors if anchor.exists()))
+        if not anchored and self._lines and self._lines[-1].terms:
+            raise damaged(self._anchors[0])
+        # A line past the anchors that is not whole was cut short by a crash, so nothing was trained under it.
+        self._file.truncate(self._file.seek(self._read_to))
+        if not ended:
+            self._read_to += self._file.write(b"\n")
+
+    def _read_anchors(self) -> dict[Path, str]:
+        """The seals in those that are whole."""
+        texts = {anchor: anchor.read_text(errors="replace") for anchor in self._anchors if anchor.exists()}
+        return {anchor: text for anchor, text in texts.items() if re.fullmatch(f"[0-9a-f]{{{_SEAL_DIGITS}}}", text)}
+
+    def _move_anchors(self, anchored: dict[Path, str]) -> dict[Path, str]:
+        seal = self._seal or _NO_LINE
+        for anchor in self._anchors:
+            if anchor not in anchored:
+                write_file(anchor, [seal.encode()], 0o600)
+            elif anchored[anchor] != seal:
+                with anchor.open("r+b", buffering=0) as file:  # so few bytes in place are written whole, and faster
+                    file.write(seal.encode())
+                    os.fsync(file.fileno())
+        return dict.fromkeys(self._anchors, seal)
 
     def _seal_for(self, text: str) -> str:
-        return self.key("seal", self._seal, text).hex()[:16]
+        return self.key("seal", self._seal, text).hex()[:_SEAL_DIGITS]
 
     def _add(self, release: Release, seal: str) -> None:
         self._seal = seal
-        self.releases.setdefault(release.mark, release)
-        self.following[release.after] = release
+        self._seals.add(seal)
+        self._lines.append(release)
+        first = self.releases.get(release.mark, release)
+        self.releases[release.mark] = first._replace(output=first.output or release.output)
+        self.following[release.after, release.steps] = release
         self._by_client[release.run, release.client][release.mark] = release
         for source in release.sources:
-            self._by_source[source].setdefault(release.mark, release)
+            self._by_source[source].add(release.mark)
+        for account, split_of in self._accounts:
+            _charge(account, split_of, release)
 
     def record(self, release: Release) -> None:
-        """Inside `held`."""
+        """Inside `held`. What the ledger has already is not written again."""
+        in_run = release.mark in self._by_client[release.run, release.client]
         in_sources = all(release.mark in self._by_source[source] for source in release.sources)
-        if not (in_sources and release.mark in self._by_client[release.run, release.client]):
-            seal = self._seal_for(text := json.dumps(release._asdict()))
-            self._read_to += self._file.write(f"{seal} {text}\n".encode())
-            self._add(release, seal)
+        if in_run and in_sources and release.output in ("", self.releases[release.mark].output):
+            return
+        text = json.dumps(release._asdict())
+        seal = self._seal_for(text)
+        self._read_to += self._file.write(f"{seal} {text}\n".encode())
+        self._add(release, seal)
 
     def of_client(self, release: Release) -> list[Release]:
         """This one, all of its client's in its run, and those of any run that its state goes back to."""
-        found, mark = self._by_client[release.run, release.client] | {release.mark: release}, release.after
+        found = self._by_client[release.run, release.client] | {release.mark: release}
+        mark = release.after
         while mark:
             mark = found.setdefault(mark, self.releases[mark]).after
         return list(found.values())
 
-    def spent(self, source: Source, delta: float, more: Iterable[Release] = ()) -> float:
-        """The data set's ε over all jobs, with `more` as if they had been recorded."""
-        found: dict[str, Release] = {}
-        for other, releases in self._by_source.items():
-            if source.overlaps(other):
-                found = releases | found
-        splits: dict[str, dict[str, list[Steps]]] = defaultdict(lambda: defaultdict(list))
-        for release in ({release.mark: release for release in more} | found).values():
-            splits[release.split][release.client].append(release.steps)
-        histories = (map(accountant.history_of, splits[split].values()) for split in sorted(splits))
-        return accountant.epsilon_of_data(histories, delta)
+    def account(self, split_of: SplitOf) -> Account:
+        """Of some of the releases. It follows the ledger from now on."""
+        account = Account()
+        for release in self._lines:
+            _charge(account, split_of, release)
+        self._accounts.append((account, split_of))
+        return account
+
+    def spent(self, source: Source, delta: float) -> float:
+        """The data set's ε over all jobs."""
+        return self.account(lambda one: one.split if any(map(source.overlaps, one.sources)) else None).spent(delta)
+
+
+def _charge(account: Account, split_of: SplitOf, release: Release) -> None:
+    split = split_of(release)
+    if split is not None:
+        account.charge(release.mark, split, release.client, release.steps)
+
+
+def releases_in(folder: Path) -> list[Release]:
+    """From a copy, since opening a ledger writes to its folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch) / folder.name
+        copy.mkdir()
+        # The anchors come first, since a ledger that is in use may be ahead of them, but never behind.
+        for path in (*_anchors_of(folder), folder / SECRET, folder / LEDGER):
+            if path.exists():
+                shutil.copyfile(path, scratch / path.relative_to(folder.parent))
+        try:
+            ledger = Ledger(copy)
+            with ledger.held():
+                return list(ledger.releases.values())
+        except UnskippableError as error:
+            raise UnskippableError(str(error).replace(scratch, str(folder.parent))) from None

@@ -1,6 +1,6 @@
 """What a job with `privacy.unit: example` cannot have. All else follows from the noisy gradients, and so is covered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -8,11 +8,18 @@ from fedloom.algorithm import Algorithm
 from fedloom.algorithms.personal import Ditto
 from fedloom.config.job import Job
 from fedloom.dpsgd.accountant import LEAST_DELTA
-from fedloom.errors import InputError, require
+from fedloom.errors import InputError, UnskippableError, require
 from fedloom.model import torch_private
 from fedloom.task import Task, overrides
 
 KEY = "privacy.unit: example"
+
+
+class UnfitError(UnskippableError):
+    """What a task does rules out DP-SGD, whatever its data."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"with {KEY}, {problem}")
 
 
 def check_job(job: Job, algorithm: Algorithm) -> None:
@@ -74,3 +81,25 @@ def check_layers(model: nn.Module) -> None:
                 f"with {KEY}, no noise would cover the statistics of the layer '{name}'. "
                 "Give it track_running_stats=False."
             )
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.scale_grad_by_freq:
+            raise InputError(
+                f"with {KEY}, no layer may mix examples, and '{name}' counts each word over the whole batch. "
+                "Remove its scale_grad_by_freq."
+            )
+
+
+def loose_delta(key: str, delta: float, sizes: Iterable[int], hidden: bool) -> str:
+    """Why this δ protects nobody among clients of these sizes, if so: it would allow some example to be published.
+
+    Where sizes are `hidden`, their sum is rounded up to a power of two. Else a master could find it by trying each δ.
+    """
+    examples = 0
+    for size in sizes:
+        examples += size
+        bound = 1 << (examples - 1).bit_length() if hidden and examples else examples
+        if delta * bound >= 1:
+            return (
+                f"{key}: a δ of {delta:g} would allow some example to be published whole. Set it well below 1 over "
+                f"the site's number of examples, such as {min(delta / 100, 1e-6):.0e}."
+            )
+    return ""

@@ -5,22 +5,27 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.cells import Numbers
+from fedloom.datasets.copies import find_shared
 from fedloom.datasets.features import Column
-from fedloom.dpsgd.ledger import Release, Source
-from fedloom.errors import user_code
+from fedloom.dpsgd.account import Account
+from fedloom.dpsgd.ledger import Ledger, Release, Source, damaged
+from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
 from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
 from fedloom.federation.guard import Guard
 from fedloom.federation.policy import SiteSettings
+from fedloom.federation.site import SiteFolder
 from fedloom.model.noise import digest
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.system.state_folder import LEDGER
 from fedloom.tasks.tabular import Csv
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.private import PrivateExecutor
@@ -30,6 +35,7 @@ from fedloom.worker.executors.serial import Master
 #: With less noise than this, a batch that happens to be small shows its few examples.
 _AMPLE_NOISE = 0.5
 _NO_CLASS = -1
+_EVENT = "ledger"
 
 log = logging.getLogger("fedloom")
 
@@ -74,10 +80,54 @@ class _QuietCsv(Csv):
         return super().loss(output, target.clamp(min=0)) * (target != _NO_CLASS).all()
 
 
+def _was_begun(site: SiteFolder) -> bool:
+    """By the audit, which also shows a ledger that is gone with all its anchors."""
+    mention = json.dumps({"event": _EVENT})[1:-1].encode()
+    path = site.folder / "audit.jsonl"
+    if not path.exists():
+        return False
+    with path.open("rb") as lines:
+        return any(mention in line for line in lines)
+
+
+def open_ledger(site: SiteFolder) -> Ledger:
+    folder = site.folder / policy.LEDGER
+    anchored = Ledger.is_anchored(folder)
+    if not anchored and _was_begun(site):
+        raise damaged(folder / LEDGER)
+    ledger = Ledger(folder)
+    with ledger.held():
+        pass  # it raises unless the ledger is whole, and makes the anchors
+    if not anchored:
+        site.audit.note(_EVENT)
+    return ledger
+
+
+def account_of(ledger: Ledger, source: Source) -> Account:
+    """It also has what was spent on a link to one of its files, or on a copy that is still there."""
+
+    @cache
+    def same_data(other: Source) -> bool:
+        if source.overlaps(other):
+            return True
+        return bool(source.path and other.path and find_shared([Path(source.path), Path(other.path)]))
+
+    return ledger.account(lambda release: release.split if any(map(same_data, release.sources)) else None)
+
+
+def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[str, float]:
+    """Each data set's ε over all jobs, at the policy's δ."""
+    ledger = open_ledger(site)
+    sources = (Source(name, settings.place(name, site.folder)) for name in names)
+    return {source.name: account_of(ledger, source).spent(settings.policy.delta) for source in sources}
+
+
 class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
     def __init__(self, own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> None:
-        self._policy, site, job = settings.policy, guard.job.site, guard.job.offer().job
-        names = policy.trained_on(job)
+        self._policy = settings.policy
+        self._approval = guard.job.approval
+        site = guard.job.site
+        names = policy.trained_on(guard.job.offer().job)
         # A task that names no data set has its own, or finds it by itself.
         self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names) or (
             Source(f"task {own.task.portable()['name']}", ""),
@@ -85,20 +135,25 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         task = own.task.portable()
         if self._policy.max_epsilon and own.task.cls is Csv:
             own = replace(own, task=replace(own.task, cls=_QuietCsv))
-        super().__init__(
-            own, sent, device, guard, self._policy.min_examples, folder=site.folder / policy.LEDGER, task=task
-        )
-        if self._policy.max_epsilon and self.job.eval.every:
+        folder = open_ledger(site).folder
+        super().__init__(own, sent, device, guard, self._policy.min_examples, folder=folder, task=task)
+        if self._policy.privacy_key and self.job.eval.every:
             with user_code("looking for held-out data"):
                 self._refuse_figures()
+        if self._policy.max_epsilon:
+            self._check_delta("policy.delta", self._policy.delta)
+
+    @property
+    def _may_try_real_examples(self) -> bool:
+        return not self._policy.privacy_key
 
     def _refuse_figures(self) -> None:
         """Work on held-out data that the site does not have gives no figures, so it may still come."""
         task = self.served.task
         if any(task.validation_data(self.served.key(client)) is not None for client in self.served.ids):
-            raise self._guard.refuse(str(policy.unprotected("validation")))
+            raise self._guard.refuse(str(policy.unprotected(self._policy, "validation")))
         if pb.Work.TEST in self._kinds and self.evaluator.test_data is not None:
-            raise self._guard.refuse(str(policy.unprotected("test")))
+            raise self._guard.refuse(str(policy.unprotected(self._policy, "test")))
 
     def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
         client = super()._client(data, plan, master)
@@ -118,23 +173,39 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         clients = [(client, self._data_digest(client)) for client in self.served.ids]
         return digest([json.dumps([self._task_settings, clients]).encode()])[:32]
 
-    def _release(self, client: PrivateClient, mark: str, output: str, after: str) -> Release:
-        return super()._release(client, mark, output, after)._replace(sources=self._sources, split=self._split)
+    def _release(self, client: PrivateClient, after: str) -> Release:
+        return super()._release(client, after)._replace(sources=self._sources, approval=self._approval)
 
-    def _overdrawn(self, release: Release) -> str:
+    @cached_property
+    def _data_accounts(self) -> dict[str, Account]:
+        return {source.name: account_of(self._ledger, source) for source in self._sources}
+
+    @cached_property
+    def _account(self) -> Account:
+        """What `privacy.epsilon` limits: all runs under one approval."""
+        approval = self._approval
+        return self._ledger.account(lambda release: release.split if release.approval == approval else None)
+
+    def _overdrawn(self, release: Release) -> UnskippableError | None:
         limit, delta = self._policy.max_epsilon, self._policy.delta
-        if limit and release.mark not in self._ledger.releases:
-            for source in self._sources:
-                if self._ledger.spent(source, delta, [release]) > limit:
+        if limit:
+            for name, account in self._data_accounts.items():
+                if self._exceeds(account, release, limit, delta):
                     keep = f" To keep the model so far, run the job with rounds={release.round - 1}."
-                    return (
-                        f"policy.max_epsilon: this round would take {source.name!r} past its budget of {limit:g} at "
+                    return policy.Refusal(
+                        f"policy.max_epsilon: this round would take {name!r} past its budget of {limit:g} at "
                         f"δ = {delta:g}.{keep if release.after else ''}"
                     )
         return super()._overdrawn(release)
 
-    def _refusal(self, reason: str) -> Exception:
-        return self._guard.refuse(reason)
+    def _spent_by_other_runs(self) -> UnskippableError:
+        return policy.Hold(
+            f"approval: privacy.epsilon is {self._privacy.epsilon:g} for all runs under one approval, and this round "
+            "would spend more. The site's operator can allow as much again with `fedloom site approve`."
+        )
+
+    def _refusal(self, error: UnskippableError) -> UnskippableError:
+        return self._guard.refuse(str(error), policy.Hold if isinstance(error, policy.Hold) else policy.Refusal)
 
 
 def open_at_site(own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> SiteExecutor:

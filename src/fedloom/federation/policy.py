@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedloom import tasks
 from fedloom.config.components import SITE
@@ -44,6 +44,20 @@ class Policy(Section):
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5
     peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
+
+    @model_validator(mode="after")
+    def _peers_require_masks(self) -> Self:
+        """Else a master could get round the list by a job without masks."""
+        if self.peers and "secure_aggregation" not in self.require:
+            object.__setattr__(self, "require", (*self.require, "secure_aggregation"))  # the section is frozen
+        return self
+
+    @property
+    def privacy_key(self) -> str:
+        """The key by which the site demands example-level privacy, if it does."""
+        if self.max_epsilon:
+            return "policy.max_epsilon"
+        return "policy.require" if "example_privacy" in self.require else ""
 
 
 def _named_paths(names: Any) -> Any:
@@ -90,10 +104,10 @@ def unnamed(key: str) -> Refusal:
     return Refusal(f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here.")
 
 
-def unprotected(kind: str) -> Refusal:
+def unprotected(policy: Policy, kind: str) -> Refusal:
     return Refusal(
-        f"policy.max_epsilon: no noise would cover the figures on {kind} data. Remove that data from the task, or set "
-        f"{'eval.where: master or ' if kind == 'test' else ''}eval.every: 0."
+        f"{policy.privacy_key}: no noise would cover the figures on {kind} data. Remove that data from the task, or "
+        f"set {'eval.where: master or ' if kind == 'test' else ''}eval.every: 0."
     )
 
 
@@ -125,7 +139,8 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
     """Raises `Refusal`."""
     policy, client = settings.policy, job.client
     if "secure_aggregation" in policy.require and not job.secure:
-        raise Refusal("policy.require: the site wants secure aggregation. Set server.aggregate: secure.")
+        key = "policy.peers" if policy.peers else "policy.require"
+        raise Refusal(f"{key}: the site wants secure aggregation. Set server.aggregate: secure.")
     if job.cluster.transport != "grpc":
         raise Refusal("transport: a site uses only cluster.transport: grpc")
     if job.algorithm.name == "pooled":  # it would also hide which clients an upload comes from
@@ -146,23 +161,24 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
 
 def _check_privacy(job: Job, policy: Policy, stats: bool) -> None:
     """`budget` enforces the rest."""
-    if not (key := "max_epsilon" if policy.max_epsilon else "require" if "example_privacy" in policy.require else ""):
+    key = policy.privacy_key
+    if not key:
         return
     if stats:
-        raise Refusal(f"policy.{key}: the site wants example-level privacy, and statistics have no noise")
+        raise Refusal(f"{key}: the site wants example-level privacy, and statistics have no noise")
     if not job.protects_examples():
-        raise Refusal(f"policy.{key}: the site wants example-level privacy. Set privacy.unit: example.")
-    if not policy.max_epsilon or job.task.name not in tasks.BUILT_IN:
+        raise Refusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
+    if job.task.name not in tasks.BUILT_IN:
         return
-    if _partition(job) not in (None, "iid", "quantity"):
+    if policy.max_epsilon and _partition(job) not in (None, "iid", "quantity"):
         raise Refusal(
             "policy.max_epsilon: this task.partition reads the examples, so the clients' sizes would count their "
             "values. Remove it, or use iid."
         )
     if job.eval.every and job.task.options.get("validation"):
-        raise unprotected("validation")
+        raise unprotected(policy, "validation")
     if job.eval.every and job.tests_on_workers() and job.task.options.get("test"):
-        raise unprotected("test")
+        raise unprotected(policy, "test")
 
 
 def _check_places(job: Job, settings: SiteSettings) -> None:

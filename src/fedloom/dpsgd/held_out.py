@@ -1,0 +1,35 @@
+"""Test figures have no noise, so they must not come from the examples that DP-SGD protects."""
+
+from pathlib import Path
+
+from fedloom.datasets.copies import find_copies
+from fedloom.datasets.folders import is_about_data, visible_entries
+from fedloom.task import Task
+
+
+def _places(value: object) -> list[Path]:
+    return [place for place in (value if isinstance(value, list) else [value]) if isinstance(place, Path)]
+
+
+def _files_in(place: Path) -> list[Path]:
+    if not place.is_dir():
+        return [place]
+    return [entry for entry in visible_entries(place) if entry.is_file() and not is_about_data(entry)]
+
+
+def tests_on_training_data(task: Task) -> bool:
+    """Whether a built-in task's `test` has a file of its `data`: by its name, through a link, or as a copy."""
+    owner = getattr(task, "corpus", task)
+    test_places = [place.resolve() for place in _places(getattr(owner, "test", None))]
+    tested = {file.resolve() for place in test_places for file in _files_in(place)}
+    if not tested:
+        return False
+    trained = set()
+    for place in _places(getattr(owner, "data", None)):
+        files = {file.resolve() for file in _files_in(place)}
+        keeps_apart = place.is_dir() and place.resolve() not in test_places  # the task leaves a folder's test files out
+        trained |= files - tested if keeps_apart else files
+    if trained & tested:
+        return True
+    pairs = find_copies([*sorted(trained), *sorted(tested)])
+    return any(earlier in trained and later in tested for earlier, later in pairs)

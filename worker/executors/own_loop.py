@@ -1,9 +1,13 @@
 """Training a client by the task's own loop, and holding that loop to the job's settings."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -11,10 +15,18 @@ from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import ClientSettings, Job
 from fedloom.errors import InputError, UnskippableError
 from fedloom.evaluation.metrics import Totals
+from fedloom.model import torch_private
+from fedloom.model.devices import torch_settings_restored
+from fedloom.model.flat import FlatModel
 from fedloom.model.seeding import derive, seed_all
+from fedloom.model.snapshot import Snapshot
 from fedloom.model.streams import seeded, streams_of
 from fedloom.task import Task, overrides
 from fedloom.worker.executors.client import LocalClient, Plan, Resident
+
+log = logging.getLogger("fedloom")
+
+_warned: WeakSet[FlatModel] = WeakSet()
 
 
 def check_own_loop(job: Job, task: type[Task], algorithm: Algorithm) -> None:
@@ -77,10 +89,18 @@ class LoopClient:
             yield loaded.batch
 
 
+@dataclass
+class _Steps:
+    #: Whether any optimizer has stepped, and whether one has done so on a gradient of the model.
+    taken: bool = False
+    on_model: bool = False
+
+
 @contextmanager
-def _watching_steps(client: LocalClient, tick: Callable[[LocalClient], None]) -> Iterator[None]:
+def _watching_steps(client: LocalClient, tick: Callable[[LocalClient], None]) -> Iterator[_Steps]:
     """Clip and count each step of any optimizer of the model. torch's hooks also see every other in the process."""
     trained, begun = set(map(id, client.model.trained)), False
+    steps = _Steps()
 
     def moves_model(optimizer: Optimizer) -> bool:
         return any(id(parameter) in trained for group in optimizer.param_groups for parameter in group["params"])
@@ -94,26 +114,94 @@ def _watching_steps(client: LocalClient, tick: Callable[[LocalClient], None]) ->
 
     def after(optimizer: Optimizer, *_: Any) -> None:
         nonlocal begun
+        steps.taken = True
         # An optimizer that wraps or subclasses another calls each hook twice in a step.
         if begun and moves_model(optimizer):
             begun = False
             client.steps += 1
+            steps.on_model = steps.on_model or any(parameter.grad is not None for parameter in client.model.trained)
             tick(client)
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-        yield
+        yield steps
+
+
+@contextmanager
+def _torch_kept(device: torch.device) -> Iterator[None]:
+    """What a loop sets for the whole process would reach the next client and the evaluation, on this worker alone."""
+    dtype = torch.get_default_dtype()
+    default_device = torch.get_default_device()
+    casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    try:
+        with torch_settings_restored(), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_default_device() != default_device:
+            torch.set_default_device(default_device)
+        if torch.amp.is_autocast_available(device.type):
+            torch.set_autocast_enabled(device.type, casts)
+
+
+def _take_back(client: LocalClient, snapshot: Snapshot) -> None:
+    """Put the trained values where they belong, whatever the loop has wrapped, cast, moved or replaced."""
+    if change := snapshot.other_structure():
+        raise UnskippableError(
+            f"train_client() left another model than it got: {change}. Make that change in model(), or undo it "
+            "before train_client() returns."
+        )
+    snapshot.keep_values()
+    snapshot.restore_tensors()
+    client.model.checked_runs()  # while the attributes are still as the loop left them
+
+
+def _versions(client: LocalClient) -> list[int]:
+    return [torch_private.version(parameter) for parameter in client.model.trained]
+
+
+def _is_untouched(client: LocalClient, versions: list[int]) -> bool:
+    """A write through `.data` leaves the versions as they were, so the values are compared too."""
+    if versions != _versions(client) or "parameters" not in client.message:
+        return False
+    start = client.message["parameters"]
+    return all(torch.equal(buffer, start[place].to(buffer)) for place, buffer in client.model.runs)
+
+
+def _check_steps(client: LocalClient, steps: _Steps, versions: list[int], job: Job) -> None:
+    if steps.on_model:
+        return
+    if not _is_untouched(client, versions):
+        if job.client.clip:
+            raise UnskippableError(
+                "client.clip had no effect, since no optimizer stepped on the model that train_client() got. "
+                "Clip in that loop, and remove the key."
+            )
+    elif steps.taken:
+        raise UnskippableError(
+            "train_client() took steps, and left the model that it got as it was. If it trains a copy, end with "
+            "model.load_state_dict(copy.state_dict()). Otherwise call backward() before each step."
+        )
+    elif client.model not in _warned:  # Only a warning, since a loop may pass over a client on purpose.
+        _warned.add(client.model)
+        log.warning(
+            "train_client() took no step for the client %r in round %d, and left the model as it was",
+            *(client.id, client.round),
+        )
 
 
 def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick: Callable[[LocalClient], None]) -> None:
     module = client.model.module
+    snapshot, versions = Snapshot(module), _versions(client)
     with ExitStack() as cleanup:
         # Trainer calls torch.manual_seed, which `split_seed` would take for the program's wish to split its data so.
         cleanup.callback(seed_all, derive(plan.seed, "after"), client.model.device)
+        cleanup.callback(snapshot.restore)
+        cleanup.enter_context(_torch_kept(client.model.device))
         cleanup.enter_context(seeded(streams_of({"data": client.data}) | resident.streams, plan.seed))
-        cleanup.enter_context(_watching_steps(client, tick))
+        steps = cleanup.enter_context(_watching_steps(client, tick))
         seen = LoopClient(client, resident, plan, cleanup)
         metrics = resident.task.train_client(module, seen)
-    module.to(client.model.device)  # Lightning leaves it on the CPU
+        _take_back(client, snapshot)
     _refuse_ignored(resident, seen._used)
     try:
         if not isinstance(metrics, Mapping | None):
@@ -121,6 +209,7 @@ def train_by_own_loop(client: LocalClient, resident: Resident, plan: Plan, tick:
         sums = {str(name): float(value) * client.examples for name, value in (metrics or {}).items()}
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnskippableError(f"train_client() must return a dict of numbers, or None ({error})") from None
+    _check_steps(client, steps, versions, resident.job)
     client.reported = Totals(client.examples, sums, counts=dict.fromkeys(sums, client.examples))
 
 

@@ -1,7 +1,6 @@
 """A saved run's model: loading it, scoring it for `fedloom eval`, and writing it out for `fedloom export`."""
 
 import contextlib
-import json
 import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +20,7 @@ from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.launch.load import load_program
 from fedloom.master.store.client_states import ClientStates
+from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broadcast, read_record
 from fedloom.master.store.sites import SiteFiles
 from fedloom.model.build import (
     MODEL_FILE,
@@ -73,16 +73,22 @@ class SavedRun:
         self.model = FlatModel(build_module(self.task, self.job.seed), device, self.job.client.local)
         self.folder, self._file, self._trained, self._program = folder, model_file(run), trained, program
         if self.task.frozen_base:
-            self._check_base(folder / "checkpoints" / "model.json", intended=bool(overrides))
+            self._check_base(intended=bool(overrides))
         if runs_model and replaces(self.task, "start"):
             # The run's own copy is the safe one: the run that `init` names may have gone on since.
-            kept = folder / "checkpoints" / "start.safetensors"
-            if start := kept if kept.is_file() else self.job.init:
+            start = folder / "checkpoints" / START if self._record else self.job.init
+            if start:
                 self.model.load_named(read_model(start), str(model_file(start)))
             with user_code("the task's start()"):
                 self.task.start(self.model.module)
         self.model.load_named(trained, str(model_file(run)), saved_roles(self.task))
         self.model.module.eval()
+
+    @cached_property
+    def _record(self) -> dict[str, Any] | None:
+        """None for a folder without its checkpoints."""
+        checkpoints = self.folder / "checkpoints"
+        return read_record(checkpoints) if (checkpoints / RECORD).exists() else None
 
     @cached_property
     def clients(self) -> Mapping[Any, Any]:
@@ -132,6 +138,8 @@ class SavedRun:
         self.model.reset()
         self.model.load_named(self._trained, str(self._file))
         with user_code(f"making the model of the client {client!r}"):
+            if needs_broadcast(self.pipeline.algorithm):
+                self.pipeline.algorithm.load(self.model, self._broadcast)
             personal.load(client, self._state(client, sites), data, lambda: None)
         self.model.module.eval()
 
@@ -146,30 +154,46 @@ class SavedRun:
             )
         return rounds[-1]
 
+    @cached_property
+    def _progress(self) -> dict[str, Any]:
+        """Of the newest checkpoint."""
+        try:
+            return read_sealed(max(self.folder.glob("checkpoints/round-*/manifest.json")))["progress"]
+        except (OSError, ValueError, KeyError, AttributeError):
+            raise InputError(
+                f"clients' own models need the run's checkpoints, which {self.folder} lacks, or has only damaged"
+            ) from None
+
+    @cached_property
+    def _round(self) -> int:
+        """Of the model file."""
+        return self._progress["round"] if self._file.name == MODEL_FILE else self._best_round
+
+    @cached_property
+    def _broadcast(self) -> Tensors:
+        message = read_broadcast(self.folder / "checkpoints", self._round)
+        return {name: tensor.to(self.model.device) for name, tensor in message.items()}
+
     def _state(self, client: str, sites: Path | None) -> Tensors:
         if not self.pipeline.own_models:
             return {}
         checkpoints = self.folder / "checkpoints"
-        try:
-            progress = read_sealed(max(checkpoints.glob("round-*/manifest.json")))["progress"]
-        except (OSError, ValueError, KeyError, AttributeError):
-            raise InputError(f"clients' own models need the run's checkpoints, which {self.folder} lacks") from None
-        round = progress["round"] if self._file.name == MODEL_FILE else self._best_round
+        name, round = self._progress["name"], self._round
         path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
         stored = load_file(path) if path else {}
         if self.pipeline.state_at == "site":
             folder = sites or site_dir(self.job.replace({"out": self.folder}))
-            stored = SiteStates(folder, progress["name"]).read(client, stored)
+            stored = SiteStates(folder, name).read(client, stored)
         if not stored:
             log.warning("the client %r had not trained by round %d, so it has nothing of its own", client, round)
-        return {name: tensor.to(self.model.device) for name, tensor in stored.items()}
+        return {key: tensor.to(self.model.device) for key, tensor in stored.items()}
 
-    def _check_base(self, record: Path, intended: bool) -> None:
-        try:
-            recorded = json.loads(record.read_bytes())["tensors"]
-        except (OSError, ValueError, KeyError, TypeError):
-            log.warning("%s cannot be read, so the frozen weights are not checked against the run's", record)
+    def _check_base(self, intended: bool) -> None:
+        if self._record is None:
+            missing = self.folder / "checkpoints" / RECORD
+            log.warning("%s cannot be read, so the frozen weights are not checked against the run's", missing)
             return
+        recorded = self._record["tensors"]
         ours = fingerprint(self.model, self.task, sends_weights=True)
         if recorded and (found := first_difference(recorded, ours, "in the run", "now")):
             problem = f"the model is not the one that the run trained on: {found}"

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
+from fedloom.algorithm import Algorithm, check_load, has_own_load, replaces
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, load_test_data
@@ -17,7 +19,7 @@ from fedloom.model.build import (
     fingerprint,
     first_difference,
     layers_digest,
-    read_model,
+    read_init,
     saved_extras,
     saved_roles,
     warn_of_unsaved,
@@ -27,14 +29,54 @@ from fedloom.model.devices import claim_device
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout, Role
 from fedloom.model.tensors import Tensors, safetensors_pieces
-from fedloom.system.files import crc_of, write_file
+from fedloom.system.files import crc_of, seal, write_file, write_sealed, writing
+from fedloom.system.state_files import file_name, is_whole, versions
 from fedloom.task import Task, overrides
+
+RECORD, START, _BROADCASTS = "model.json", "start.safetensors", "broadcasts"
+
+
+def _damaged(path: Path, why: object) -> InputError:
+    return InputError(f"{path} is damaged ({why}). Restore it, or start again with --overwrite.")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """What a run's checkpoints say of its starting model. Raises unless the record and that model are whole."""
+    try:
+        record = dict(json.loads((folder / RECORD).read_bytes()))
+        sealed = record.pop("crc", None)  # earlier releases wrote none
+        if record.keys() != {"start_crc", "tensors"} or sealed not in (None, seal(record)):
+            raise ValueError("it has changed")
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise _damaged(folder / RECORD, error) from None
+    try:
+        if crc_of(folder / START) != record["start_crc"]:
+            raise ValueError("it has changed")
+    except (OSError, ValueError) as error:
+        raise _damaged(folder / START, error) from None
+    return record
+
+
+def needs_broadcast(algorithm: Algorithm) -> bool:
+    """Whether its `personalize` may use something that its `load` took from the broadcast, beside the weights."""
+    return has_own_load(algorithm) and replaces(algorithm, "personalize") is not None
+
+
+def read_broadcast(folder: Path, round: int) -> Tensors:
+    """What `MasterModel.keep_broadcast` kept."""
+    for since, path in versions(folder / _BROADCASTS):
+        if since == round and is_whole(path):
+            return load_file(path)
+    raise InputError(
+        f"clients' own models need the algorithm's broadcast after round {round}, and {folder / _BROADCASTS} has no "
+        "whole file of it. Restore it. For the final model, running the job again writes it, and trains nothing."
+    )
 
 
 class MasterModel:
     def __init__(self, job: Job, task: Task, sends_weights: bool, folder: Path) -> None:
         self._job, self._task, self._sends_weights = job, task, sends_weights
-        self._record, self._start_file = folder / "model.json", folder / "start.safetensors"
+        self._folder, self._start_file = folder, folder / START
         self._lock = threading.Lock()
         self._model: FlatModel | None = None
         self._layout: Layout | None = None
@@ -65,7 +107,7 @@ class MasterModel:
     def begin(self) -> None:
         """Make a new run's starting model. Writes nothing."""
         if self._job.init:
-            self.start = read_model(self._job.init)
+            self.start = read_init(self._job.init)
         if self._sends_weights:
             roles: tuple[Role, ...] = ("local",) if self._task.frozen_base else ("local", "frozen")
             start = self.get().named(*roles, *(SEGMENTS if overrides(self._task, "start") else ()))
@@ -79,19 +121,12 @@ class MasterModel:
         self._write_record()
 
     def _write_record(self) -> None:
-        write_file(self._record, [json.dumps({"start_crc": self._start_crc, "tensors": self._fingerprint}).encode()])
+        write_sealed(self._folder / RECORD, {"start_crc": self._start_crc, "tensors": self._fingerprint})
         self._recorded = True
 
     def restore(self) -> None:
-        try:
-            record = json.loads(self._record.read_bytes())
-            self._fingerprint, self._start_crc = record["tensors"], record["start_crc"]
-            if crc_of(self._start_file) != self._start_crc:
-                raise ValueError(f"{self._start_file.name} has changed")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self._record.parent} is damaged ({error}). Restore it, or start again with --overwrite."
-            ) from None
+        record = read_record(self._folder)
+        self._fingerprint, self._start_crc = record["tensors"], record["start_crc"]
         self.start, self._recorded = load_file(self._start_file), True
         if self._sends_weights or self.evaluates:
             self.get()
@@ -149,6 +184,27 @@ class MasterModel:
         evaluator = Evaluator(self._job, self._task, self.get())
         evaluator.test_data = self._test_data
         return evaluator
+
+    def load(self, algorithm: Algorithm, message: Tensors) -> None:
+        """Become the model that a broadcast stands for."""
+        model = self.get()
+        message = {name: tensor.to(model.device) for name, tensor in message.items()}
+        check_load(algorithm, model, message)
+        algorithm.load(model, message)
+
+    def keep_broadcast(self, algorithm: Algorithm, message: Tensors, round: int) -> None:
+        """For the model that has just been saved. Those of the best models stay too."""
+        if not needs_broadcast(algorithm):
+            return
+        folder = self._folder / _BROADCASTS
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            crc = write_file(folder / "draft", safetensors_pieces(message))
+            kept = (folder / "draft").rename(folder / file_name(round, crc))
+            best = {since for since, _ in versions(self._folder / "best")}
+            for since, path in versions(folder):
+                if path != kept and (since == round or since not in best):
+                    path.unlink()
 
     def save(self, path: Path) -> None:
         model = self.get()

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedloom.config.job import Job
-from fedloom.errors import InputError, UnskippableError
+from fedloom.errors import InputError, UnskippableError, user_code
 from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel, sendable
 from fedloom.model.layout import SEGMENTS, Layout
+from fedloom.model.load_check import load_checked
 from fedloom.model.seeding import derive, sample
 from fedloom.model.tensors import Tensors, prefixed, under
 
@@ -274,7 +275,10 @@ class Algorithm:
     # Wherever the model runs
 
     def load(self, model: FlatModel, message: Tensors) -> None:
-        """Make `model` the global model: before each client, and before it is evaluated or saved."""
+        """Make `model` the global model: before each client, and before it is evaluated or saved.
+
+        It may set trainable parameters and buffers alone, to values that follow from `message` alone.
+        """
         model.load(message)
 
     def personalize(self, model: FlatModel, state: Tensors) -> None:
@@ -316,3 +320,15 @@ class Algorithm:
 def replaces(algorithm: Algorithm, *methods: str) -> str | None:
     """The first of these methods that the algorithm has a version of its own of."""
     return next((name for name in methods if getattr(type(algorithm), name) is not getattr(Algorithm, name)), None)
+
+
+def has_own_load(algorithm: Algorithm) -> bool:
+    """Whether its `load` is a user's."""
+    return not type(algorithm).load.__module__.startswith("fedloom.")
+
+
+def check_load(algorithm: Algorithm, model: FlatModel, message: Tensors) -> None:
+    """Call it before a broadcast is first loaded. It raises if the saved model would not be the one that is scored."""
+    if has_own_load(algorithm):
+        with user_code("the algorithm's load()"):
+            load_checked(model, lambda: algorithm.load(model, message))

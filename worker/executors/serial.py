@@ -10,7 +10,7 @@ import torch
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.aggregation.pipeline import GroupSum, mismatch
-from fedloom.algorithm import Algorithm, ClientResult, check_tensors, replaces
+from fedloom.algorithm import Algorithm, ClientResult, check_load, check_tensors, replaces
 from fedloom.errors import FedloomError, InputError, Interrupted, UnskippableError, explain, suggest, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores
 from fedloom.evaluation.metrics import Totals
@@ -121,6 +121,8 @@ class Executor:
         self.started = True
 
     def carry_out(self, work: pb.Work, master: Master) -> Outcome:
+        if work.HasField("broadcast") and not self.job.cluster.parallel:
+            check_load(self.algorithm, self.model, self.message)
         if work.kind == pb.Work.COUNT:
             return self._count(work, master)
         return self._train_group(work, master) if work.kind == pb.Work.TRAIN else self._evaluate(work, master)

@@ -14,11 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
+from fedloom.config import yamlfile
+from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, user_code
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Role, extra_state
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Tensors, checksums
+from fedloom.system.results import check_result
 from fedloom.system.text import some_of
 from fedloom.task import Task
 
@@ -117,7 +120,31 @@ def read_model(path: Path) -> Tensors:
     path = model_file(path)
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a finished run's folder, or a safetensors file.")
+    check_result(path)
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Pickled models are not read.") from None
+
+
+def check_init(path: Path) -> None:
+    """Refuse a run's model that is not whole, because its clients kept some tensors to themselves."""
+    file = model_file(path)
+    folder = file.parent
+    if not (file.name in (MODEL_FILE, "best.safetensors") and (folder / "job.yaml").is_file()):
+        return
+    if not (folder / "metrics.jsonl").is_file():
+        return  # a job file that only lies beside a model
+    job = yamlfile.read(folder / "job.yaml")
+    if isinstance(job, dict) and (patterns := flatten(job).get("client.local")):
+        raise InputError(
+            f"init: the run in {folder} has client.local, so in its model the tensors {some_of(patterns)} are "
+            "untrained. To go on with the clients' own, use --from RUN@ROUND. To start all from one client's, name "
+            "what `fedloom export RUN DIR --client ID` writes. To start them afresh, name a copy of the model file "
+            "outside the run's folder."
+        )
+
+
+def read_init(path: Path) -> Tensors:
+    check_init(path)
+    return read_model(path)

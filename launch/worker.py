@@ -23,6 +23,8 @@ class Placement:
     #: Its place among the workers of its host, which picks its GPU.
     local_index: int = 0
     name: str | None = None
+    #: Whether the master started it, on the master's own host.
+    local: bool = False
 
 
 def trusting_its_master(program: Program) -> Program:
@@ -35,8 +37,11 @@ def trusting_its_master(program: Program) -> Program:
 
 @contextmanager
 def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[Worker]:
+    keeps_errors = not placement.local
     if program.job.cluster.parallel is None:
-        yield Worker(program, placement.index, placement.local_index, placement.name, on_join=on_join)
+        yield Worker(
+            program, placement.index, placement.local_index, placement.name, on_join=on_join, keeps_errors=keeps_errors
+        )
         return
     # Importing FSDP takes a second.
     from fedloom.worker.executors.sharded.executor import ShardedExecutor
@@ -53,7 +58,9 @@ def _worker(program: Program, placement: Placement, on_join: Callable[[], None])
         def open_sharded(own: Program, settings: str, index: int, _device: object) -> ShardedExecutor:
             return ShardedExecutor(team.ranks, team.leader, own, settings, index)
 
-        yield Worker(program, placement.index, team.gpu, placement.name, open_sharded, on_join)
+        yield Worker(
+            program, placement.index, team.gpu, placement.name, open_sharded, on_join, keeps_errors=keeps_errors
+        )
 
 
 def run_worker(

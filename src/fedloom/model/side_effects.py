@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedloom.errors import InputError, UnskippableError
+from fedloom.errors import UnskippableError
 from fedloom.model.tensors import as_bytes, map_tensors
 from fedloom.model.torch_private import non_persistent, own_buffers, version
 from fedloom.system.text import some_of
@@ -74,7 +74,7 @@ class SideEffects:
         for path, owner, known in self._owners:
             for name, buffer in own_buffers(owner).items():
                 if buffer is not None and known.get(name) is None and name not in non_persistent(owner):
-                    raise InputError(
+                    raise UnskippableError(
                         f"the buffer {f'{path}.{name}'.lstrip('.')} first got a tensor in training, so it cannot be "
                         "averaged. Give it one in __init__, or register it with persistent=False."
                     )
@@ -89,7 +89,9 @@ class SideEffects:
         for name, (tensor, seen) in self._frozen.items():
             if version(tensor) != seen or not self._checked:
                 if self._signatures[name] != signature(tensor):
-                    raise InputError(f"training changed the frozen parameter {name}. To average it, make it a buffer.")
+                    raise UnskippableError(
+                        f"training changed the frozen parameter {name}. To average it, make it a buffer."
+                    )
                 self._frozen[name] = tensor, version(tensor)
         if not self._checked:
             self._warn_of_counters()

@@ -158,13 +158,6 @@ def divides_by_class_weight(compute_loss: Callable[[], object]) -> bool:
     return any(labels.weighted and labels.target.numel() == 1 for labels in watch.labels)
 
 
-def cancels_class_weights(task: Task, output: Any, target: Any) -> bool:
-    """Whether the loss of this batch of one example is divided by the very class weight that multiplies it."""
-    with _Watch(target, 1) as watch:
-        task.loss(output, target)
-    return any(labels.weighted and labels.target.numel() == 1 for labels in watch.labels)
-
-
 @cache
 def _warn_of_mixture(task: type) -> None:
     log.warning(

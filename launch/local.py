@@ -6,7 +6,6 @@ import json
 import logging
 import multiprocessing
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -27,10 +26,15 @@ from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
+from fedloom.system.forks import may_fork
+from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS
+from fedloom.transport.token_keys import new_token, strengthened
 
 _MAX_RESPAWNS = 20  # without a round in between
 _STOP_SECONDS = 10.0
+
+log = logging.getLogger("fedloom")
 
 
 def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> bool:
@@ -65,17 +69,18 @@ class LocalWorkers:
         self._brief = {"job": program.job.plain(), "token": token, "path": sys.path}
         self._stopping, self._lock = False, threading.Lock()
         self._watcher: threading.Thread | None = None
-        self._spawn(fork=fresh and sys.platform == "linux" and not has_gpu_driver())
+        self._exits = ExitWatch()
+        self._spawn(fork=fresh and may_fork() and not has_gpu_driver())
 
     def _spawn(self, fork: bool) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
-        self._wait: Callable[[], object]
+        self._wait: Callable[[], int]
         if not fork:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
             self._wait, self._kill = process.wait, process.kill
         elif pid := _flush_and_fork():
-            self._wait, self._kill = partial(os.waitpid, pid, 0), partial(os.kill, pid, signal.SIGKILL)
+            self._wait, self._kill = partial(_exit_code, pid), partial(os.kill, pid, signal.SIGKILL)
         else:
             try:
                 self._pipe.close()
@@ -105,14 +110,15 @@ class LocalWorkers:
             verdict = b""
             with contextlib.suppress(EOFError, OSError):
                 verdict = self._pipe.recv_bytes()
-            self._wait()
+            code = self._wait()
             if verdict not in (b"", b"0"):
                 master.halt.set(unpack_error(verdict))
             with self._lock:
                 self._pipe.close()
                 if verdict or self._stopping or master.halt.error:
                     return
-                self._spawn(fork=False)  # the supervisor itself was killed
+                log.warning("the process that starts the workers %s, and starts again", self._exits.describe(code))
+                self._spawn(fork=False)
             earlier, round = round, master.status()["round"]
             respawns = respawns + 1 if round == earlier else 0
         master.halt.set(FedloomError("the process that starts the workers keeps dying; see its messages above"))
@@ -131,6 +137,10 @@ class LocalWorkers:
             self._watcher.join()
 
 
+def _exit_code(pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
 def _flush_and_fork() -> int:
     sys.stdout.flush()
     sys.stderr.flush()
@@ -139,7 +149,7 @@ def _flush_and_fork() -> int:
 
 
 def run_locally(program: Program, overwrite: bool, token: str = "", fresh: bool = False) -> Summary:
-    token = token or secrets.token_hex(32)
+    token = strengthened(token) if token else new_token()  # so that no worker pays for the slow hash
     workers = LocalWorkers(program, token, fresh)
     try:
         return run_master(

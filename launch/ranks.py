@@ -8,7 +8,6 @@ import contextlib
 import json
 import logging
 import os
-import secrets
 import signal
 import socket
 import sys
@@ -27,8 +26,10 @@ from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.system.processes import handling
-from fedloom.transport.access import token_from_environment
+from fedloom.transport.access import TOKEN_VARIABLE, token_from_environment
 from fedloom.transport.addresses import first_reachable, join_address
+from fedloom.transport.token_keys import new_token
+from fedloom.worker.errors import hides_data, withheld
 
 _START_POLL_SECONDS = 1.0
 _LOOK_SECONDS = 5.0
@@ -55,20 +56,24 @@ def be_master_rank(world: World, load: Callable[[], Program], overwrite: bool) -
 
 def _serve(world: World, program: Program, overwrite: bool) -> None:
     given, out = token_from_environment(), program.job.out
-    token = given or secrets.token_hex(32)
+    token = given or new_token()
     hosts = ["127.0.0.1"] if world.one_host else world.hosts()
     ended = threading.Event()
 
     def announce(service: Service, master: Master) -> None:
         if overwrite:
             world.mark_begun(out)
-        world.write("master", json.dumps({"hosts": hosts, "port": service.port, "token": "" if given else token}))
+        note = {"hosts": hosts, "port": service.port, "token": ""}
+        if not given:
+            offering = world.offer_token(token, lambda: master.dispatcher.connected < world.size - 1)
+            note["token"] = cleanup.enter_context(offering)
+        world.write("master", json.dumps(note))
         log.info("listening on %s, for %d workers", join_address(hosts[0], service.port), world.size - 1)
         watcher.submit(_watch_the_start, world, master, program.job.cluster.reconnect_timeout, ended)
 
     # A restart repeats the command line, but must not throw away what this launch has trained.
     overwrite = overwrite and not world.began(out)
-    with ThreadPoolExecutor(1, "fedloom-start") as watcher:
+    with ThreadPoolExecutor(1, "fedloom-start") as watcher, contextlib.ExitStack() as cleanup:
         try:
             run_master(program, "127.0.0.1:0" if world.one_host else "0.0.0.0:0", token, overwrite, True, announce)
         finally:
@@ -121,6 +126,7 @@ def be_worker_rank(world: World, load: Callable[[], Program]) -> None:
 def _work(world: World, load: Callable[[], Program], index: int, on_join: Callable[[], None]) -> bool:
     log.setLevel(logging.WARNING)
     name, joined = f"{index}@{socket.gethostname()}", False
+    may_quote = world.is_private
 
     def note_join() -> None:
         nonlocal joined
@@ -129,12 +135,14 @@ def _work(world: World, load: Callable[[], Program], index: int, on_join: Callab
 
     try:
         program = trusting_its_master(load())
+        may_quote = may_quote and not hides_data(program.job)
         locate = partial(_locate, world, program.job.cluster.reconnect_timeout)
         return run_worker(program, Placement(index, world.local_index, name), locate, note_join)
     except InputError as error:
         if not joined:
+            cause = str(error) if may_quote else withheld(str(error), bad_input=True)
             with contextlib.suppress(FedloomError):
-                world.write("failure", f"worker {name} cannot start: {error}")
+                world.write("failure", f"worker {name} cannot start: {cause}")
         raise
 
 
@@ -146,7 +154,8 @@ def _locate(world: World, patience: float) -> tuple[str, str]:
             raise FedloomError("the master has ended")
         if text := world.read("master"):
             note = json.loads(text)
-            return first_reachable(note["hosts"], note["port"]), note["token"] or token_from_environment()
+            if token := _token(world, note["token"]):
+                return first_reachable(note["hosts"], note["port"]), token
         waited = time.monotonic() - started
         if waited > patience:
             raise FedloomError(f"no word from the master for {patience:g} s. {world.advice}")
@@ -154,6 +163,15 @@ def _locate(world: World, patience: float) -> tuple[str, str]:
             log.warning("still no word from the master. %s", world.advice)
             reminded = True
         time.sleep(min(1.0, 0.05 + waited / 20))
+
+
+def _token(world: World, offer: str) -> str | None:
+    """The user's own comes first, and there is no connection without one, since a stranger may have left the note."""
+    if given := token_from_environment():
+        return given
+    if not offer:
+        raise InputError(f"rank 0 has {TOKEN_VARIABLE}, and this rank has not. Set it on every node, or on none.")
+    return world.fetch_token(offer)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from fedloom.errors import FedloomError, InputError
@@ -18,6 +19,8 @@ _IDENTITY = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN
 
 
 class SrunWorld(World):
+    is_private = True
+
     @staticmethod
     def launched() -> bool:
         """Not in a batch script, a step of one task, or the shell of `srun --pty`."""
@@ -56,6 +59,12 @@ class SrunWorld(World):
                 f"cannot write in {self._folder}, where srun's tasks find each other. "
                 f"Set {FOLDER_VARIABLE} to a folder of yours that the nodes share."
             ) from None
+
+    def offer_token(self, token: str, is_wanted: Callable[[], bool]) -> contextlib.AbstractContextManager[str]:
+        return contextlib.nullcontext(token)
+
+    def fetch_token(self, offer: str) -> str | None:
+        return offer
 
     def hosts(self) -> list[str]:
         # Slurm reaches nodes by their NodeAddr, so other nodes need not know this one's name.

@@ -2,12 +2,15 @@
 
 import os
 import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 
 from torch.distributed import DistError, TCPStore
 
 from fedloom.errors import FedloomError
+from fedloom.launch.handover import ByFile, ByPublicKey
 from fedloom.launch.world import World, number_in
 from fedloom.transport.addresses import join_address
 
@@ -37,6 +40,7 @@ class TorchrunWorld(World):
         self._restarts = number_in("TORCHELASTIC_RESTART_COUNT", 0)
         #: The store of torchrun's agent outlives restarts. Without one, rank 0 holds the store.
         self._lasting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._handover = ByFile() if self.one_host else ByPublicKey(self)
 
     def _store(self) -> TCPStore:
         if os.getpid() not in _stores:
@@ -67,6 +71,12 @@ class TorchrunWorld(World):
             raise FedloomError(
                 f"cannot use the ranks' store at {self._address}. Check MASTER_ADDR, or choose another MASTER_PORT."
             ) from None
+
+    def offer_token(self, token: str, is_wanted: Callable[[], bool]) -> AbstractContextManager[str]:
+        return self._handover.offer(token, is_wanted)
+
+    def fetch_token(self, offer: str) -> str | None:
+        return self._handover.fetch(offer)
 
     def hosts(self) -> list[str]:
         return [self._host]

@@ -2,6 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from fedloom.errors import InputError
@@ -19,7 +21,7 @@ def number_in(variable: str, default: int | None = None) -> int:
 class World(ABC):
     """Rank 0 is the master. The notes are:
 
-    - `master`: its hosts, port and token;
+    - `master`: its hosts and port, and what `offer_token` gave;
     - `exit`: its exit code, once it has ended;
     - `failure`: why a worker could not even try to reach it.
     """
@@ -34,6 +36,8 @@ class World(ABC):
 
     #: What to try when the master leaves no note.
     advice = ""
+    #: Whether only this user can read the notes.
+    is_private = False
 
     @abstractmethod
     def read(self, key: str) -> str | None: ...
@@ -41,6 +45,14 @@ class World(ABC):
     @abstractmethod
     def write(self, key: str, text: str | None) -> None:
         """None removes the note."""
+
+    @abstractmethod
+    def offer_token(self, token: str, is_wanted: Callable[[], bool]) -> AbstractContextManager[str]:
+        """On rank 0. Gives what the note must hold, so that the other ranks can get the token while this lasts."""
+
+    @abstractmethod
+    def fetch_token(self, offer: str) -> str | None:
+        """None if it is not to be had yet."""
 
     @abstractmethod
     def hosts(self) -> list[str]:

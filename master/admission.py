@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import secrets
 from operator import lt
 
 from fedloom.config.job import WORKER_KEYS
@@ -13,7 +14,7 @@ from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
 from fedloom.transport.channel import PROTOCOL, Channel, Faulty
-from fedloom.transport.connect import IN_THE_CLEAR, choose_transport, gpu_id, open_link
+from fedloom.transport.connect import choose_transport, gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, describe, probed
 
@@ -80,10 +81,11 @@ class Admission:
         )
         if why:
             self._warn_once(f"using gloo in place of nccl, since {why}")
-        if transport != "grpc" and self._cluster.tls:
-            self._warn_once(IN_THE_CLEAR % transport)
         start = {} if ready.started else self._model.start
         admit = pb.Admit(transport=transport, session=next(self._sessions), start=describe(start), warnings=warnings)
+        if transport != "grpc":
+            admit.link_key = secrets.token_bytes(32)
+            admit.in_the_clear = not self._cluster.encrypt
         channel.send(pb.Message(admit=admit))
         link = open_link(admit, channel, 0, self._model.device, self._cluster)
         try:

@@ -4,10 +4,11 @@ import grpc
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
-from fedloom.transport.access import TOKEN_VARIABLE, Refusals, TokenGate
+from fedloom.transport.access import MAKE_A_TOKEN, Refusals, TokenGate, proof_metadata
 from fedloom.transport.addresses import is_loopback, split_address
 from fedloom.transport.channel import Channel
-from fedloom.transport.tls import server_credentials
+from fedloom.transport.tls import check_links, server_credentials
+from fedloom.transport.token_keys import master_pems
 
 
 class Gate:
@@ -18,11 +19,14 @@ class Gate:
         if not self._token and not is_loopback(split_address(address)[0]):
             raise InputError(
                 f"anyone who can reach {address} could join and read the model. Set the same secret on the master "
-                f"and its workers, as in: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
+                f"and its workers, as in: {MAKE_A_TOKEN}"
             )
 
     def credentials(self, cluster: ClusterSettings) -> grpc.ServerCredentials | None:
-        return server_credentials(cluster.tls, self.refusals.note_handshake) if cluster.tls else None
+        check_links(cluster)
+        if cluster.tls:
+            return server_credentials(cluster.tls, self.refusals.note_handshake)
+        return grpc.ssl_server_credentials([master_pems(self._token)]) if self._token else None
 
     def interceptor(self) -> grpc.ServerInterceptor:
         return TokenGate(self._token, self.refusals)
@@ -33,6 +37,8 @@ class Gate:
 
     def check(self, context: grpc.ServicerContext, call: str) -> None:
         """Before each of the master's calls, which it may abort."""
+        if self._token:
+            context.send_initial_metadata(proof_metadata(self._token, "master"))
 
     def screen(self, channel: Channel, context: grpc.ServicerContext) -> Channel:
         """A worker's stream as the master gets it."""

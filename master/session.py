@@ -9,7 +9,6 @@ import time
 from dataclasses import dataclass
 
 import torch
-from safetensors.torch import load_file
 
 from fedloom.aggregation.download import Download
 from fedloom.aggregation.pipeline import Pipeline, mismatch
@@ -22,7 +21,7 @@ from fedloom.master.work import Result, Work
 from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import Answer
-from fedloom.system.state_files import RECEIPT, file_name
+from fedloom.system.state_files import RECEIPT
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec, describe, read_specs, read_totals
@@ -130,8 +129,7 @@ class Session:
         with opened(self.states.newest(client) if result.work.stateful else None) as (specs, file):
             state = pb.ClientState(client=client, tensors=describe(specs))
             if self._at_site and result.work.kind == pb.Work.TRAIN:
-                receipts = (load_file(path)[RECEIPT].tolist() for _, path in self.states.all_of(client))
-                state.kept.extend(file_name(*receipt) for receipt in receipts)
+                state.kept.extend(self.states.kept_at_site(client))
             self.worker.channel.send(pb.Message(client_state=state))
             if size := payload(specs):
                 self.link.send_file(file, size)

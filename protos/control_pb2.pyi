@@ -69,7 +69,7 @@ class ClientIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded", "code")
+    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded", "code", "data_digest")
     class Described(_message.Message):
         __slots__ = ("name", "description")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class Ready(_message.Message):
     TASK_FIELD_NUMBER: _ClassVar[int]
     SHARDED_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    DATA_DIGEST_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.RepeatedCompositeFieldContainer[Ready.Described]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     platform: str
@@ -102,19 +103,24 @@ class Ready(_message.Message):
     task: str
     sharded: bool
     code: _containers.ScalarMap[str, str]
-    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    data_digest: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ..., data_digest: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("transport", "session", "start", "warnings")
+    __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear")
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    LINK_KEY_FIELD_NUMBER: _ClassVar[int]
+    IN_THE_CLEAR_FIELD_NUMBER: _ClassVar[int]
     transport: str
     session: int
     start: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    link_key: bytes
+    in_the_clear: bool
+    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., link_key: _Optional[bytes] = ..., in_the_clear: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")

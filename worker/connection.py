@@ -24,7 +24,7 @@ from fedloom.secure.party import Party
 from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
 from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
-from fedloom.transport.connect import IN_THE_CLEAR, gpu_id, open_link
+from fedloom.transport.connect import gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
@@ -32,7 +32,7 @@ from fedloom.worker.errors import hides_data, withheld
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.serial import Executor
-from fedloom.worker.job import agreed_job, check_transport
+from fedloom.worker.job import agreed_job, check_link
 from fedloom.worker.secure import SecureWork, data_of, digest_of, rehearsing_party
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
 
@@ -155,11 +155,9 @@ class Worker:
         self._announce(executor, channel, secure.hidden_sizes() if secure else executor.served.sizes)
 
         admit = channel.expect("admit")
-        check_transport(self._program, admit.transport)
+        check_link(self._program, admit)
         for warning in admit.warnings:
             log.warning("this worker %s", warning)
-        if admit.transport != "grpc" and self._program.job.cluster.tls:
-            log.warning(IN_THE_CLEAR, admit.transport)
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
         try:
             if not executor.started:
@@ -189,7 +187,8 @@ class Worker:
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
         own, pipeline = self._program.job, executor.pipeline
         if pipeline.state_at == "site":
-            return SiteStates(site_dir(own, self._index), welcome.run, executor.served.ids[0])
+            folder = site_dir(own, self._index)
+            return SiteStates(folder, welcome.run, executor.served.ids[0], federated=self._party is not None)
         if pipeline.keeps_client_state and own.client.state_at == "site":
             raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
         if pipeline.keeps_client_state and own.cluster.site_dir and not executor.job.protects_examples():

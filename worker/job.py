@@ -21,6 +21,7 @@ from fedloom.model.devices import configure_torch
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
+from fedloom.protos import control_pb2 as pb
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
 
 _RISKS = {"gloo": "opens a port here", "nccl": "is not encrypted", "rpc": "runs any code that it is sent"}
@@ -67,6 +68,17 @@ def check_transport(own: Program, transport: str) -> None:
         f"the master asks for the transport {transport:.20}, which is less safe than this worker's {named}: it {why}. "
         f"Set cluster.transport={named} on the master, or accept the other by naming it here."
     )
+
+
+def check_link(own: Program, admit: pb.Admit) -> None:
+    """Tensors travel in the clear only if this worker's own job says so."""
+    check_transport(own, admit.transport)
+    cluster = own.job.cluster
+    if admit.in_the_clear and cluster.encrypt and cluster.transport not in ("nccl", "rpc"):
+        raise InputError(
+            "the master has cluster.encrypt: false, so tensors would travel in the clear. "
+            "Remove it there, or accept that by setting it here too."
+        )
 
 
 def _check_protections(own: Job, served: Job) -> None:

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedloom.report import status_file
 from fedloom.report.run import Run
+from fedloom.transport.addresses import split_address
+from fedloom.transport.token_keys import MASTER_NAME
 from support.jobs import PLAIN, lines, write_job
 from support.processes import PATIENCE, free_address
 
@@ -25,7 +28,10 @@ def test_a_master_and_its_folder_tell_the_same_from_start_to_end(cli, tmp_path):
     assert (asked["phase"], asked["round"], asked["workers"]) == ("waiting for workers", 0, [])
     assert asked.items() <= json.loads(cli("status", run, "--json")).items()
 
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    # As a probe that has no token, and takes whatever certificate it is shown.
+    shown = grpc.ssl_channel_credentials(ssl.get_server_certificate(split_address(address)).encode())
+    options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", MASTER_NAME)]
+    with grpc.secure_channel(address, shown, options) as channel:
         health = health_pb2_grpc.HealthStub(channel)
         assert health.Check(health_pb2.HealthCheckRequest(), PATIENCE).status == health_pb2.HealthCheckResponse.SERVING
         with pytest.raises(grpc.RpcError) as refusal:

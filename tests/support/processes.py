@@ -56,7 +56,12 @@ def fork_supervisor(workers, fork):
     with theirs, Connection(os.dup(1)) as out, Connection(os.dup(2)) as err:
         child = _forks.Process(target=_supervise, args=(theirs, os.getcwd(), dict(os.environ), (out, err)))
         child.start()
-    workers._wait, workers._kill = child.join, child.kill
+
+    def wait():
+        child.join()
+        return child.exitcode
+
+    workers._wait, workers._kill = wait, child.kill
 
 
 def wait_until(condition, what="a condition", patience=PATIENCE):

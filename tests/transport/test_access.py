@@ -41,7 +41,7 @@ def test_every_call_needs_the_token():
     service = Service("127.0.0.1:0", ClusterSettings(), SECRET)
     service.start(pytest.fail, pytest.fail)
     try:
-        with open_grpc(service.address, ClusterSettings()) as channel:
+        with open_grpc(service.address, ClusterSettings(), SECRET) as channel:
             methods = pb.DESCRIPTOR.services_by_name["Master"].methods_by_name
             assert {"Join", "Status"} < set(methods)
             for method in methods:
@@ -130,15 +130,16 @@ def files_of(folder, role):
     return {"ca": folder / "ca.pem", "cert": folder / f"{role}.pem", "key": folder / f"{role}.key"}
 
 
-def ask(address, **files):
-    with open_grpc(address, ClusterSettings(tls=files or None)) as channel, contextlib.suppress(grpc.RpcError):
+def ask(address, token="", **files):
+    """It trusts a master with this token, but shows no proof of it."""
+    with open_grpc(address, ClusterSettings(tls=files or None), token) as channel, contextlib.suppress(grpc.RpcError):
         return channel.unary_unary("/fedloom.Master/Status")(b"", timeout=60)
 
 
 def test_a_flood_of_refusals_is_counted_in_two_lines(caplog):
     with serving(SECRET) as address:
         for _ in range(50):
-            ask(address)
+            ask(address, SECRET)
         assert caplog.messages == ["refused a connection from 127.0.0.1: its token is missing"]
     assert caplog.messages[1:] == ["refused 49 connections, the last from 127.0.0.1: its token is missing"]
 
@@ -190,7 +191,7 @@ def test_grpc_has_the_last_word_on_a_certificate(certs, monkeypatch):
     with serving(**files_of(certs / "ours", "master")) as address:
         check_tls(address, ClusterSettings(tls=files_of(certs / "ours", "worker")))
         with pytest.raises(InputError, match="a doubt"):
-            check_tls(address, ClusterSettings())
+            check_tls(address, ClusterSettings(tls=files_of(certs / "theirs", "worker")))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """What keeps NCCL from hanging or ending a process. Without a GPU, a stand-in blocks where NCCL does."""
 
+import multiprocessing
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,12 +18,18 @@ from fedloom.config.job import ClusterSettings
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport import connect, group_link
 from fedloom.transport.channel import Faulty, MemoryChannel
+from fedloom.transport.rendezvous import ChannelStore
 from fedloom.worker.executors.sharded import team
 from support.jobs import FRAGILE, write_job
 from support.lab import Command
 from support.processes import free_address
 
-FATAL = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING")
+FATAL = [
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_ENABLE_MONITORING",
+    "TORCH_NCCL_BLOCKING_WAIT",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +76,7 @@ def test_a_link_that_cannot_connect_fails_at_both_ends_and_leaves_the_channel_al
             list(threads.map(open_end, (0, 1)))
     finally:
         over.set()
-    assert [group.variables for group in made] == [["0"] * 3] * 2
+    assert [group.variables for group in made] == [["0"] * 4] * 2
     for group in made:
         group.store.set("exception_dump", b"0")  # as the watchdog does on any error
     for end, other in (ends, ends[::-1]):
@@ -77,12 +86,39 @@ def test_a_link_that_cannot_connect_fails_at_both_ends_and_leaves_the_channel_al
 
 def test_the_ranks_own_group_does_not_answer_for_a_links_error_but_keeps_its_timeout(monkeypatch):
     monkeypatch.setattr(team, "Ranks", lambda *_: [os.environ[name] for name in FATAL])
-    assert team.Place(ClusterSettings(device="cpu"), 0, 2, 0).take(dist.HashStore(), "lo") == ["1", "0", "1"]
+    assert team.Place(ClusterSettings(device="cpu"), 0, 2, 0).take(dist.HashStore(), "lo") == ["1", "0", "1", "1"]
 
 
 def test_torch_still_reads_these_variables():
-    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
-    assert [name for name in FATAL if f'"{name}"' not in header.read_text()] == []
+    headers = (Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d").glob("*NCCL*.hpp")
+    text = "".join(header.read_text() for header in headers)
+    assert [name for name in FATAL if f'"{name}"' not in text] == []
+
+
+def _make_a_group(report):
+    store = dist.HashStore()
+    group = group_link.nccl_group(store, 1, torch.device("cuda:5"), timedelta(seconds=5))
+    report.send((group.bound_device_id, store.num_keys()))
+    os._exit(0)  # with no driver, the group's destructor would abort
+
+
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="needs a torch with the new ProcessGroupNCCL")
+def test_the_real_group_takes_the_links_gpu_and_does_not_connect_in_its_constructor():
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("forkserver").Process(target=_make_a_group, args=(theirs,))
+    process.start()
+    theirs.close()
+    assert ours.recv() == (torch.device("cuda:5"), 0)
+    process.join()
+
+
+def test_the_links_store_answers_the_calls_with_which_nccl_shares_its_id():
+    stores = [ChannelStore(end) for end in MemoryChannel.pair()]
+    master, worker = (dist.PrefixStore("nccl2", store) for store in stores)
+    master.set("id", b"\0\xff")
+    for store in (master, worker):
+        store.wait(["id"], timedelta(seconds=5))
+        assert store.multi_get(["id"]) == [b"\0\xff"]
 
 
 def start(cli, host, *arguments, **variables):
@@ -107,11 +143,9 @@ def test_a_worker_whose_nccl_cannot_connect_is_refused_and_the_master_goes_on(cl
 _LINKED = """
 import sys, time, torch, torch.distributed as dist
 from datetime import timedelta
-from fedloom.model.torch_private import group_options
-from fedloom.transport.environment import outlive_nccl_peers
-outlive_nccl_peers()
+from fedloom.transport.group_link import nccl_group
 rank, store = int(sys.argv[1]), dist.FileStore("store", 2)
-group = dist.ProcessGroupNCCL(store, rank, 2, group_options(dist.ProcessGroupNCCL, timedelta(seconds=5)))
+group = nccl_group(store, rank, torch.device("cuda:0"), timedelta(seconds=5))
 byte = [torch.zeros(1, device="cuda")]
 (group.recv if rank else group.send)(byte, 1 - rank, 0).wait(timedelta(seconds=60))
 if rank:
@@ -133,7 +167,7 @@ def test_an_error_that_the_watchdog_sees_does_not_end_the_process(tmp_path):
     ]
     try:
         ranks[0].until("still here")
-        assert "timeout" in ranks[0].output.lower()
+        assert re.search("timeout|timed out", ranks[0].output.lower())
     finally:
         for rank in ranks:
             rank.kill()

@@ -26,16 +26,22 @@ def test_a_worker_takes_no_transport_that_is_less_safe_than_its_own(cli, tmp_pat
     assert master.wait(0).count("less safe") == len(refusing)
 
 
-@pytest.mark.parametrize("transport", ["gloo", "grpc"])
-def test_tls_with_tensors_in_the_clear_is_warned_of_at_both_ends(cli, tmp_path, transport):
+def test_tensors_travel_in_the_clear_only_if_the_worker_says_so_too(cli, tmp_path):
+    job, address = write_job(tmp_path, PLAIN, cluster={"workers": 1}), free_address()
+    master = cli.start("master", job, "--listen", address, "cluster.encrypt=false")
+    assert "the master has cluster.encrypt: false" in cli("worker", job, "--master", address, code=2)
+    assert "no effect" not in cli("worker", job, "--master", address, "cluster.encrypt=false")
+    assert master.wait(0).count("joined") == 1
+
+
+@pytest.mark.parametrize("key", ["cluster.transport=nccl", "cluster.transport=rpc", "cluster.encrypt=false"])
+def test_tls_with_tensors_in_the_clear_is_refused_at_both_ends(cli, tmp_path, key):
     make_certs(tmp_path, [])
-    tls = {"ca": "ca.pem", "cert": "master.pem", "key": "master.key"}
-    job, address = (
-        write_job(tmp_path, PLAIN, cluster={"workers": 1, "tls": tls, "transport": transport}),
-        free_address(),
-    )
-    for process in (cli.start("master", job, "--listen", address), cli.start("worker", job, "--master", address)):
-        assert ("tensors travel in the clear" in process.wait(0)) == (transport == "gloo")
+    job = write_job(tmp_path, PLAIN, cluster={"tls": {"ca": "ca.pem", "cert": "master.pem", "key": "master.key"}})
+    for command, option in (("master", "--listen"), ("worker", "--master")):
+        said = cli(command, job, option, free_address(), key, code=2)
+        assert f"with {key.replace('=', ': ')} tensors would travel in the clear" in said
+    assert not (tmp_path / "run").exists()
 
 
 def test_keys_that_the_master_keeps_to_itself_are_not_reported_by_its_own_worker(cli, tmp_path):

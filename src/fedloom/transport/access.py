@@ -8,19 +8,20 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
 from fedloom.errors import InputError
 from fedloom.system.files import read_start
 from fedloom.transport.addresses import host_of_peer
+from fedloom.transport.token_keys import derive
 
 TOKEN_VARIABLE = "FEDLOOM_TOKEN"
 TOKEN_FILE_VARIABLE = "FEDLOOM_TOKEN_FILE"
 MAKE_A_TOKEN = f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
 _SHORTEST_TOKEN, _LONGEST_FILE = 16, 4096
-_HEADER = "fedloom-token-bin"
+PROOF_HEADER = "fedloom-proof-bin"
 #: Needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _TICK_SECONDS = 1.0
@@ -51,8 +52,20 @@ def token_from_environment() -> str:
     return token
 
 
-def token_metadata(token: str) -> tuple[tuple[str, bytes], ...]:
-    return ((_HEADER, os.fsencode(token)),) if token else ()
+def proof_metadata(token: str, role: Literal["master", "worker"]) -> tuple[tuple[str, bytes], ...]:
+    """Shows that this end holds the token. Send it only inside TLS."""
+    return ((PROOF_HEADER, derive(token, f"proof of a {role}")),) if token else ()
+
+
+def is_proven(metadata: Any, token: str, role: Literal["master", "worker"]) -> bool:
+    """Whether the other end's metadata shows that it holds the token, if there is one."""
+    offered = dict(metadata or ()).get(PROOF_HEADER, b"")
+    return all(hmac.compare_digest(offered, proof) for _, proof in proof_metadata(token, role))
+
+
+def token_problem(has_one: bool) -> str:
+    """What to tell a caller that the master does not let in."""
+    return f"{'the token is wrong' if has_one else 'it needs a token'}. Set {TOKEN_VARIABLE} to the master's value."
 
 
 class Refusals:
@@ -117,22 +130,21 @@ class Refusals:
 
 
 class TokenGate(grpc.ServerInterceptor):
-    """Refuses every call that lacks the token, before any of its messages is read."""
+    """Refuses every call that lacks proof of the token, before any of its messages is read."""
 
     def __init__(self, token: str, refusals: Refusals) -> None:
-        self._token, self._refusals = os.fsencode(token), refusals
+        self._token, self._refusals = token, refusals
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         self._refusals.note_call()
-        offered = dict(details.invocation_metadata).get(_HEADER, b"")
-        if not self._token or details.method == HEALTH_CHECK or hmac.compare_digest(offered, self._token):
+        if details.method == HEALTH_CHECK or is_proven(details.invocation_metadata, self._token, "worker"):
             return continuation(details)
+        offered = PROOF_HEADER in dict(details.invocation_metadata)
 
         def refuse(_requests: Any, context: grpc.ServicerContext) -> Any:
             self._refusals.note_refusal(
                 f"its token is {'wrong' if offered else 'missing'}", host_of_peer(context.peer())
             )
-            problem = "the token is wrong" if offered else "it needs a token"
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Set {TOKEN_VARIABLE} to the master's value.")
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, token_problem(offered))
 
         return grpc.stream_stream_rpc_method_handler(refuse)

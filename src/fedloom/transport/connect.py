@@ -1,5 +1,7 @@
 """Choosing a transport for a worker, and opening its link from either end."""
 
+import hmac
+import logging
 import os
 import re
 from datetime import timedelta
@@ -7,19 +9,19 @@ from datetime import timedelta
 import torch
 
 from fedloom.config.job import ClusterSettings
+from fedloom.model.tensors import memory_of
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.addresses import address_towards, interface_addresses
+from fedloom.transport.addresses import address_towards, interface_addresses, is_loopback
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import Link, PinnedLink, StreamLink
 from fedloom.transport.rendezvous import ChannelStore, Rendezvous
+from fedloom.transport.sealed_link import SealedLink
 
 _EXTRA_SECONDS = 5
 _NCCL_ADVICE = "NCCL picks its own interface, whatever these addresses: name the right one in NCCL_SOCKET_IFNAME. "
 
-IN_THE_CLEAR = (
-    "cluster.tls does not cover %s, so tensors travel in the clear. Set cluster.transport: grpc on the master"
-)
+log = logging.getLogger("fedloom")
 
 
 def gpu_id(device: torch.device) -> str:
@@ -38,22 +40,54 @@ def choose_transport(wanted: str, master_gpu: str, worker_gpu: str) -> tuple[str
     return ("gloo", "a worker shares the master's GPU") if master_gpu == worker_gpu else ("nccl", "")
 
 
-def _build(transport: str, rendezvous: Rendezvous) -> Link:
-    if transport == "rpc":
+def _build(admit: pb.Admit, rendezvous: Rendezvous, one_host: bool) -> Link:
+    if admit.transport == "rpc":
         from fedloom.transport.rpc_link import RpcLink  # it uses pickle, so only when chosen
 
         return RpcLink(rendezvous)
-    return GroupLink(rendezvous, rendezvous.device if transport == "nccl" else torch.device("cpu"))
+    if admit.transport == "nccl":
+        return GroupLink(rendezvous, rendezvous.device)
+    if one_host or admit.in_the_clear:
+        return GroupLink(rendezvous, torch.device("cpu"))
+    return SealedLink(rendezvous, admit.link_key)
 
 
-def _own_address(transport: str, channel: Channel, store: ChannelStore, rank: int) -> str:
-    """The master goes first. gloo needs one family at both ends, and only the master sees which one gRPC chose."""
-    theirs = store.get("master's address").decode(errors="replace") if rank else ""
+def _exchange_addresses(transport: str, channel: Channel, store: ChannelStore, rank: int) -> tuple[str, bool]:
+    """This end's address, and whether the link stays on one host.
+
+    The master goes first. gloo needs one family at both ends, and only the master sees which one gRPC chose. The
+    control stream's own addresses do not tell where the link runs, since that stream may pass through a tunnel.
+    """
+    masters = store.get("master's address").decode(errors="replace") if rank else ""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] if transport == "gloo" else ""
-    ours = (interface and interface_addresses().get(interface)) or address_towards(channel.peer_host, like=theirs)
+    named = interface_addresses().get(interface)
+    ours = named or address_towards(channel.peer_host, like=masters)
     if not rank:
         store.set("master's address", ours)
-    return ours
+    store.set(f"place {rank}", "" if interface and not named else _place(ours))
+    places = {store.get("place 0"), store.get("place 1")}
+    return ours, len(places) == 1 and b"" not in places
+
+
+def _place(address: str) -> str:
+    """Equal for two ends only if they are on one host."""
+    return "loopback" if is_loopback(address) else address
+
+
+def _prove(link: Link, key: bytes, rank: int, peer_host: str) -> None:
+    """Anyone can connect to a link's port, but only the two ends of the control stream know its key."""
+    for sender in (0, 1):
+        proof = hmac.digest(key, f"proof of rank {sender}".encode(), "sha256")
+        tensor = torch.zeros(len(proof), dtype=torch.uint8)
+        if sender == rank:
+            memory_of(tensor)[:] = proof
+            link.send({"proof": tensor})
+            continue
+        link.receive({"proof": tensor})
+        if not hmac.compare_digest(bytes(memory_of(tensor)), proof):
+            problem = f"something else answered on the link to {peer_host}"
+            log.warning("%s, so the link is closed", problem)
+            raise Disconnected(problem)
 
 
 def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
@@ -70,9 +104,9 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
     store, link, ours = ChannelStore(channel), None, pb.Linked()
     try:
         try:
-            ours.address = _own_address(admit.transport, channel, store, rank)
+            ours.address, one_host = _exchange_addresses(admit.transport, channel, store, rank)
             rendezvous = Rendezvous(channel, store, rank, admit.session, ours.address, device, timeout)
-            link = _build(admit.transport, rendezvous)
+            link = _build(admit, rendezvous, one_host)
         except (Disconnected, OSError, RuntimeError) as error:
             ours.error = re.sub(r"\[\S+:\d+\] ", "", str(error))  # without gloo's source file and line
         theirs = store.conclude(ours)
@@ -87,6 +121,7 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
                 f"{_NCCL_ADVICE if admit.transport == 'nccl' else ''}"
                 "Set cluster.transport: grpc to use the master's one port alone."
             )
+        _prove(link, admit.link_key, rank, channel.peer_host)
     except BaseException:
         if link is not None:
             link.release()

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import ssl
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,12 +14,20 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
 from fedloom.protos.control_pb2 import Leaving
 from fedloom.protos.control_pb2_grpc import MasterStub
-from fedloom.transport.access import HEALTH_CHECK, token_metadata
-from fedloom.transport.addresses import host_of_peer, join_address, split_address
-from fedloom.transport.channel import Disconnected, Ending
+from fedloom.transport.access import (
+    HEALTH_CHECK,
+    PROOF_HEADER,
+    TOKEN_VARIABLE,
+    is_proven,
+    proof_metadata,
+    token_problem,
+)
+from fedloom.transport.addresses import host_of_peer, is_loopback, join_address, split_address
+from fedloom.transport.channel import Disconnected, Ending, Faulty
 from fedloom.transport.environment import with_variables
 from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
-from fedloom.transport.tls import client_credentials, probe
+from fedloom.transport.tls import check_links, client_credentials, mismatch, probe, shown_certificate
+from fedloom.transport.token_keys import MASTER_NAME, authority_pem, is_from_a_token
 
 _NAME_HEADER = "fedloom-stream"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
@@ -59,7 +68,10 @@ def _proxy(cluster: ClusterSettings) -> SplitResult | None:
     raise InputError("cluster.proxy must be a plain HTTP proxy. Write HOST:PORT, or USER:PASSWORD@HOST:PORT.")
 
 
-def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
+def _open(
+    address: str, cluster: ClusterSettings, credentials: grpc.ChannelCredentials | None, name: str | None
+) -> grpc.Channel:
+    """`name` is the one in the master's certificate, if that is not its host's."""
     settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
     # Despite its name, this limits an attempt to connect.
     settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * min(20, max(2, cluster.heartbeat_timeout)))))
@@ -68,28 +80,64 @@ def open_grpc(address: str, cluster: ClusterSettings) -> grpc.Channel:
     target = f"dns:///{join_address(*split_address(address))}"
     # gRPC lets `no_proxy` overrule a channel's own proxy, but reads this variable in its place.
     with with_variables({"no_grpc_proxy": ""} if proxy else {}):
-        if cluster.tls is None:
+        if credentials is None:
             return grpc.insecure_channel(target, settings)
-        if cluster.tls.server_name:
-            settings.append(("grpc.ssl_target_name_override", cluster.tls.server_name))
-        return grpc.secure_channel(target, client_credentials(cluster.tls), settings)
+        if name:
+            settings.append(("grpc.ssl_target_name_override", name))
+        return grpc.secure_channel(target, credentials, settings)
 
 
-def check_tls(address: str, cluster: ClusterSettings) -> None:
-    """After a call has failed to connect, raise `InputError` if TLS settings are the cause.
+def open_grpc(address: str, cluster: ClusterSettings, token: str = "") -> grpc.Channel:
+    """It trusts the authority in `cluster.tls`, or else the one that follows from the token."""
+    if cluster.tls:
+        return _open(address, cluster, client_credentials(cluster.tls), cluster.tls.server_name)
+    if token:
+        return _open(address, cluster, grpc.ssl_channel_credentials(authority_pem(token)), MASTER_NAME)
+    return _open(address, cluster, None, None)
+
+
+def _try_call(channel: grpc.Channel, method: str, metadata: Any = ()) -> grpc.StatusCode:
+    """Make an empty call, and close the channel."""
+    with channel:
+        call: Any = channel.unary_unary(method)
+        try:
+            call(b"", timeout=_CHECK_SECONDS, metadata=metadata)
+        except grpc.RpcError as error:
+            return error.code()
+    return grpc.StatusCode.OK
+
+
+def _be_refused(address: str, cluster: ClusterSettings, shown: bytes, has_token: bool) -> None:
+    """gRPC tells a master nothing of a failed handshake. A call that proves nothing puts the cause in its log."""
+    credentials = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(shown).encode())
+    metadata = [(PROOF_HEADER, b"")] if has_token else []
+    _try_call(_open(address, cluster, credentials, MASTER_NAME), "/fedloom.Master/Status", metadata)
+
+
+def check_tls(address: str, cluster: ClusterSettings, token: str = "") -> None:
+    """After a call has failed to connect, raise `InputError` if the token or the TLS settings are the cause.
 
     gRPC gives the cause only as text, or not at all. A handshake of our own finds it. That one trusts other public
     authorities, and may meet a master that has only just started, so gRPC has the last word.
     """
-    if (cause := probe(address, cluster.tls, _proxy(cluster))) is None:
+    tls, proxy = cluster.tls, _proxy(cluster)
+    name = (tls and tls.server_name) or split_address(address)[0]
+    shown = shown_certificate(address, name, proxy)
+    if shown is None:
         return
-    with open_grpc(address, cluster) as channel:
-        check: Any = channel.unary_unary(HEALTH_CHECK)
-        try:
-            check(b"", timeout=_CHECK_SECONDS)
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.UNAVAILABLE:
-                raise InputError(f"cannot connect to the master at {address}: {cause}") from None
+    cause = mismatch(shown, tls, token) or (tls and probe(address, name, tls, proxy))
+    if not cause or _try_call(open_grpc(address, cluster, token), HEALTH_CHECK) is not grpc.StatusCode.UNAVAILABLE:
+        return
+    if tls is None and is_from_a_token(shown):
+        _be_refused(address, cluster, shown, bool(token))
+    raise InputError(f"cannot connect to the master at {address}: {cause}")
+
+
+def _check_protected(address: str, cluster: ClusterSettings, token: str) -> None:
+    check_links(cluster)
+    host = split_address(address)[0]
+    if not (token or cluster.tls or host in ("0.0.0.0", "::") or is_loopback(host)):
+        raise InputError(f"cannot connect to the master at {address}: {token_problem(has_one=False)}")
 
 
 class DialedChannel(PacedChannel):
@@ -98,9 +146,12 @@ class DialedChannel(PacedChannel):
     def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
         super().__init__(cluster.heartbeat_timeout)
         self.peer_host = split_address(address)[0]
-        self._grpc = open_grpc(address, cluster)
-        self._address, self._cluster = address, cluster
-        self._stub, self._name, self._metadata = MasterStub(self._grpc), secrets.token_hex(16), token_metadata(token)
+        _check_protected(address, cluster, token)
+        self._grpc = open_grpc(address, cluster, token)
+        self._address, self._cluster, self._token = address, cluster, token
+        self._stub, self._name = MasterStub(self._grpc), secrets.token_hex(16)
+        self._metadata = proof_metadata(token, "worker")
+        self._master_is_proven = False
         join: Any = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries bare frames
         self._call = join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
         self._over = threading.Event()
@@ -109,9 +160,14 @@ class DialedChannel(PacedChannel):
 
     def _read(self) -> bytes:
         try:
-            return next(self._call)
+            frame = next(self._call)
         except (StopIteration, grpc.RpcError):
             raise Disconnected(self._call.details(), _ENDINGS.get(self._call.code(), Ending.LOST)) from None
+        if not self._master_is_proven:  # a certificate from cluster.tls says nothing of the token
+            if not is_proven(self._call.initial_metadata(), self._token, "master"):
+                raise Faulty(f"the master at {self._address} lacks this worker's token. Set {TOKEN_VARIABLE} there.")
+            self._master_is_proven = True
+        return frame
 
     def leave(self) -> None:
         if not self.closed:
@@ -120,7 +176,7 @@ class DialedChannel(PacedChannel):
         self.close()
 
     def check_setup(self, failure: Disconnected) -> None:
-        check_tls(self._address, self._cluster)
+        check_tls(self._address, self._cluster, self._token)
 
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
         self._outbox.shut()

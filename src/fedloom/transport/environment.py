@@ -32,3 +32,4 @@ def outlive_nccl_peers() -> None:
     confine_nccl_errors()
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or the watchdog answers a lost peer by ending the process
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # or the monitor does, when that peer has stalled the watchdog
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "0"  # or a waiting thread frees the communicator while `abort` does

@@ -34,6 +34,20 @@ def _abort(group: Any) -> None:
         group.abort()
 
 
+def nccl_group(store: dist.Store, rank: int, device: torch.device, timeout: timedelta) -> Any:
+    """A group of two, which connects at its first operation, and whose errors do not end the process."""
+    outlive_nccl_peers()
+    c10d: Any = dist
+    backend = c10d.ProcessGroupNCCL
+    options = torch_private.group_options(backend, timeout)
+    if backend is not getattr(c10d, "ProcessGroupNCCL2", None):
+        return backend(store, rank, 2, options)
+    # The implementation of torch 2.16 would take the GPU with the rank's number, and connect in its constructor.
+    if hasattr(options, "lazy_init"):
+        options.lazy_init = True
+    return backend(store, rank, 2, options, device_id=device)
+
+
 @contextlib.contextmanager
 def _patient_threads() -> Iterator[None]:
     """Threads started inside push no other off its core when they wake, on Linux.
@@ -81,10 +95,8 @@ class GroupLink(Link):
             options = torch_private.group_options(c10d.ProcessGroupGloo, rendezvous.timeout / 5, device)
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
         else:
-            outlive_nccl_peers()
             torch.cuda.set_device(self._wire)
-            options = torch_private.group_options(c10d.ProcessGroupNCCL, _CHUNK_TIMEOUT)
-            self._group = c10d.ProcessGroupNCCL(self._store, rendezvous.rank, 2, options)
+            self._group = nccl_group(self._store, rendezvous.rank, self._wire, _CHUNK_TIMEOUT)
         # NCCL connects at first use, which must come while the store still has the channel to itself.
         greeting = [torch.zeros(1, dtype=torch.uint8, device=self._wire)]
         self._transfer(greeting, sending=rendezvous.rank == 0, timeout=rendezvous.timeout)
@@ -133,7 +145,7 @@ class GroupLink(Link):
 
         return wait
 
-    def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta = _CHUNK_TIMEOUT) -> None:
+    def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta) -> None:
         pending = []
         for chunk in chunks:
             if chunk.device == self._wire:
@@ -152,11 +164,11 @@ class GroupLink(Link):
 
     def _send(self, chunks: list[Tensor]) -> None:
         if chunks:
-            self._run(lambda: self._transfer(chunks, sending=True))
+            self._run(lambda: self._transfer(chunks, sending=True, timeout=_CHUNK_TIMEOUT))
 
     def _receive(self, chunks: list[Tensor]) -> None:
         if chunks:
-            self._run(lambda: self._transfer(chunks, sending=False))
+            self._run(lambda: self._transfer(chunks, sending=False, timeout=_CHUNK_TIMEOUT))
 
     def release(self) -> None:
         if (group := self._group) is not None:

@@ -14,9 +14,11 @@ from urllib.parse import SplitResult
 import grpc
 from cryptography import x509
 
-from fedloom.config.job import Tls
+from fedloom.config.job import ClusterSettings, Tls
 from fedloom.errors import InputError
+from fedloom.transport.access import TOKEN_VARIABLE, token_problem
 from fedloom.transport.addresses import split_address
+from fedloom.transport.token_keys import is_from_a_token, is_signed_by
 
 _PROBE_SECONDS = 3.0
 _OTHER_NAME = "its certificate is for another name. Use that name in its address, or set cluster.tls.server_name."
@@ -30,6 +32,17 @@ _BAD_CERTIFICATES = {
 _UNSIGNED = "its certificate is not trusted, since cluster.tls.ca did not sign it. Check both."
 #: OpenSSL's reasons, which differ by version, for an answer that is no TLS record.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
+#: Nothing answers, or the name is no host's.
+_NO_ANSWER = (OSError, ValueError, http.client.HTTPException)
+
+
+def check_links(cluster: ClusterSettings) -> None:
+    """Whoever sets `cluster.tls` expects all of the traffic to be encrypted."""
+    if cluster.tls is None or cluster.transport == "grpc":
+        return
+    if cluster.transport != "gloo" or not cluster.encrypt:
+        key = "cluster.encrypt: false" if cluster.transport == "gloo" else f"cluster.transport: {cluster.transport}"
+        raise InputError(f"cluster.tls is set, but with {key} tensors would travel in the clear. Remove one of them.")
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -108,25 +121,45 @@ def _hangs_up(secure: ssl.SSLSocket) -> bool:
         return True
 
 
-def probe(address: str, tls: Tls | None, proxy: SplitResult | None) -> str | None:
-    """What a handshake with the master shows to be wrong with these settings, if anything. It sends no data."""
-    context = _context(tls or Tls())
-    if tls is None:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    name = (tls and tls.server_name) or split_address(address)[0]
+def shown_certificate(address: str, name: str, proxy: SplitResult | None) -> bytes | None:
+    """What a server shows, unchecked, as DER. It is empty if the server speaks no TLS, and None if none answers."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
     try:
         with _dial(address, proxy) as plain, context.wrap_socket(plain, server_hostname=name) as secure:
-            if tls is None:
-                return "it uses TLS. Set cluster.tls.ca here, and cert and key if it asks for them."
+            return secure.getpeercert(binary_form=True)
+    except ssl.SSLError as error:
+        return b"" if error.reason in _NOT_TLS else None
+    except _NO_ANSWER:
+        return None
+
+
+def mismatch(shown: bytes, tls: Tls | None, token: str) -> str | None:
+    """What is wrong, if the master and this end do not protect their connection in the same way."""
+    if tls is not None:
+        if shown and not is_from_a_token(shown):
+            return None
+        return "it does not use TLS with certificates of yours. Remove cluster.tls here, or set it on the master."
+    if not shown:
+        advice = f"Set the same {TOKEN_VARIABLE} there, and check that the address is the master's."
+        return f"it has no token, or is an older fedloom. {advice}" if token else None
+    if not is_from_a_token(shown):
+        return "it uses TLS. Set cluster.tls.ca here, and cert and key if it asks for them."
+    return None if token and is_signed_by(token, shown) else token_problem(bool(token))
+
+
+def probe(address: str, name: str, tls: Tls, proxy: SplitResult | None) -> str | None:
+    """What a handshake with the master shows to be wrong with these files, if anything. It sends no data."""
+    context = _context(tls)
+    try:
+        with _dial(address, proxy) as plain, context.wrap_socket(plain, server_hostname=name) as secure:
             if not _hangs_up(secure):
                 return None
     except ssl.SSLCertVerificationError as error:
         return _BAD_CERTIFICATES.get(error.verify_code, _UNSIGNED)
-    except ssl.SSLError as error:
-        if tls is None or error.reason not in _NOT_TLS:
-            return None
-        return "it does not use TLS. Remove cluster.tls here, or set it on the master."
-    except (OSError, ValueError, http.client.HTTPException):  # nothing answers, or the name is no host's
+    except _NO_ANSWER:
         return None
     if problem := _out_of_date(tls):
         return f"it refuses this certificate: {problem}"

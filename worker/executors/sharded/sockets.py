@@ -46,8 +46,12 @@ def _read(line: Connection) -> bytes | None:
 class Leader:
     """Rank 0's end of every line. An error in another rank becomes its own, and so does a death."""
 
-    def __init__(self, lines: list[Connection], interrupt: Callable[[], None] = lambda: None) -> None:
-        """`interrupt` releases the main thread from a collective that a failed rank will never join."""
+    def __init__(self, lines: list[Connection], interrupt: Callable[[], None], ending: Callable[[int], str]) -> None:
+        """`interrupt` releases the main thread from a collective that a failed rank will never join.
+
+        `ending` says how a rank's process has ended, in words that follow its name.
+        """
+        self._ending = ending
         self._lines, self._interrupt, self._closing = lines, interrupt, False
         self._failures: queue.SimpleQueue[FedloomError] = queue.SimpleQueue()
         if lines:
@@ -63,7 +67,7 @@ class Leader:
                 self._failures.put(unpack_error(words, f"rank {rank}: "))
                 self._interrupt()
                 return
-        self._lose(f"rank {min(heard)} has ended")
+        self._lose(f"rank {min(heard)} {self._ending(min(heard))}")
 
     def _lose(self, why: str) -> NoReturn:
         # To the master, and to whatever restarts workers, this is the death of one worker.

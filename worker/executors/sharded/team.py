@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +23,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, InputError
 from fedloom.model.devices import claim_device, parse_device
 from fedloom.program import Program
+from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import die_with_parent
 from fedloom.transport.addresses import interface_with
 from fedloom.transport.environment import confine_nccl_errors, with_variables
@@ -34,6 +36,7 @@ from fedloom.worker.executors.sharded.sockets import Follower, Leader
 _PATIENCE = 20
 _LOOPBACK = "127.0.0.1"
 _INTERFACE = "GLOO_SOCKET_IFNAME"
+_ENDED = "has ended"
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,11 @@ def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], 
 
 
 @contextmanager
-def _leading(place: Place, lines: list[Connection], join: Callable[[], Ranks]) -> Iterator[Team]:
+def _leading(
+    place: Place, lines: list[Connection], join: Callable[[], Ranks], ending: Callable[[int], str] = lambda _: _ENDED
+) -> Iterator[Team]:
     joined: Future[Ranks] = Future()
-    leader = Leader(lines, interrupt=lambda: joined.result().abort())
+    leader = Leader(lines, interrupt=lambda: joined.result().abort(), ending=ending)
     with ExitStack() as cleanup:
         try:
             with leader.together():
@@ -152,15 +157,24 @@ def start_children(cluster: ClusterSettings, local_index: int, program: Callable
     context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
     listening = socket.create_server((_LOOPBACK, 0))
     port, lines = listening.getsockname()[1], []
+    exits = ExitWatch()
+    children: dict[int, BaseProcess] = {}
+
+    def ending(rank: int) -> str:
+        children[rank].join(1)
+        code = children[rank].exitcode
+        return _ENDED if code is None else f"{_ENDED}: it {exits.describe(code)}"
+
     with ExitStack() as cleanup:
         for rank in range(1, place.count):
             ours, theirs = context.Pipe()
             their_place = replace(place, rank=rank, gpu=place.gpu + rank)
             child = context.Process(target=_child, args=(program, their_place, port, theirs, os.getpid()))
             child.start()
+            children[rank] = child
             cleanup.callback(child.join)
             cleanup.callback(child.kill)
             theirs.close()
             lines.append(ours)
-        with _leading(place, lines, lambda: _take_on_loopback(place, port, listening.detach())) as team:
+        with _leading(place, lines, lambda: _take_on_loopback(place, port, listening.detach()), ending) as team:
             yield team

@@ -12,11 +12,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from fedloom.config.components import by_worker
 from fedloom.errors import FedloomError, pack_error, unpack_error
 from fedloom.launch.load import load_program
 from fedloom.launch.master import Summary, run_master
@@ -41,7 +43,9 @@ def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> boo
     sys.path[:] = brief["path"]
     show_messages(logging.WARNING)
     program = trusting_its_master(load_program(brief["job"], {"cluster.proxy": None}))
-    return run_worker(program, Placement(index, index, str(index)), lambda: (brief["address"], brief["token"]), on_join)
+    program = replace(program, same_data=not by_worker(program.job))
+    placement = Placement(index, index, str(index))
+    return run_worker(program, placement, lambda: (brief["address"], brief["token"]), on_join)
 
 
 def _supervise(master: Connection) -> None:

@@ -99,8 +99,9 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
         master.halt.set(error)
 
 
-def supervise(body: Body, index: int) -> None:
-    Supervisor(partial(_stoppable, body, os.getpid())).run([index])
+def supervise(body: Body, index: int) -> bool:
+    """True if the job has finished, and False if the worker was stopped."""
+    return Supervisor(partial(_stoppable, body, os.getpid())).run([index])
 
 
 def _stoppable(body: Body, supervisor: int, index: int, on_join: Callable[[], None]) -> bool:

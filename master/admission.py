@@ -73,7 +73,7 @@ class Admission:
         ids, ready = _read_announcement(channel)
         self._model.verify({entry.name: entry.description for entry in ready.fingerprint}, "on the worker")
         warnings = self._compare(worker, ready)
-        site = worker.site = self._roster.announce(ids, ready.sizes, channel.party)
+        site = worker.site = self._roster.announce(ids, ready.sizes, channel.party, ready.data_digest)
         channel.on_close(lambda: self._roster.leave(site))
 
         transport, why = choose_transport(

@@ -28,6 +28,7 @@ from fedloom.transport.connect import gpu_id, open_link
 from fedloom.transport.link import Link
 from fedloom.transport.wire import allocate, describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
+from fedloom.worker.data_digest import data_digest
 from fedloom.worker.errors import hides_data, withheld
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.client import LocalClient
@@ -102,10 +103,10 @@ class Worker:
                     heard_at, pause, said = time.monotonic(), 0.0, False
                 if time.monotonic() - heard_at > limit:
                     channel.check_setup(end)  # a certificate may have expired meanwhile
-                    raise FedloomError(
-                        f"no answer from the master at {target} for {limit:g} s ({end}). "
-                        "Check its address and cluster.tls, or raise cluster.reconnect_timeout."
-                    ) from None
+                    problem = f"no answer from the master at {target} for {limit:g} s ({end})."
+                    if self._party is None:  # a federation's site can set neither
+                        problem += " Check its address, or raise cluster.reconnect_timeout."
+                    raise FedloomError(problem) from None
                 if not said:
                     log.info("waiting for the master at %s (%s)", target, end)
                     said = True
@@ -218,6 +219,8 @@ class Worker:
             task=json.dumps(self._program.task.portable()),
             code=served.code | {"model": executor.layers_digest},
         )
+        if channel.peer_host:
+            ready.data_digest.extend(data_digest(self._program, served, executor.run, self._index))
         channel.send(pb.Message(ready=ready))
 
 

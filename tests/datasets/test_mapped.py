@@ -1,8 +1,10 @@
 import contextlib
 import multiprocessing
 import os
+import pwd
 import shutil
 import socket
+import tempfile
 import time
 
 import numpy as np
@@ -60,6 +62,37 @@ def test_a_damaged_or_unusable_cache_is_survived(tmp_path, read, caplog):
     (tmp_path / "cache").touch()
     assert read().sum() == mapped.MIN_BYTES
     assert "FEDLOOM_CACHE" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["x.npy", "none.npy", "notes.npy", "checksums.json", "*.claim"])
+@pytest.mark.parametrize("place", [0, 20, -1, None], ids=["first", "early", "last", "emptied"])
+def test_no_changed_byte_of_the_cache_reaches_the_data(tmp_path, read, caplog, pattern, place):
+    read()
+    (file,) = tmp_path.rglob(pattern)
+    content, before = bytearray(file.read_bytes()), file.stat()
+    if place is not None:
+        content[place] ^= 0x40
+    file.write_bytes(b"" if place is None else content)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (read() == 1).all() and isinstance(read(), np.memmap)
+    if pattern != "*.claim":
+        assert (tmp_path / "parses").read_text() == "xx"
+        assert str(file.parent) in caplog.text and "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("home", ["none", "unwritable"])
+def test_a_user_who_cannot_write_at_home_gets_a_private_cache(tmp_path, read, monkeypatch, caplog, home):
+    monkeypatch.delenv("FEDLOOM_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "source"))  # Not even root can make a folder in a file.
+    if home == "none":
+        monkeypatch.delenv("HOME")
+        monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = tmp_path / f"fedloom-cache-{os.getuid()}"
+    assert read().filename.is_relative_to(folder) and folder.stat().st_mode & 0o777 == 0o700
+    folder.chmod(0o777)
+    assert not isinstance(read(), np.memmap) and "is not private" in caplog.text
 
 
 @pytest.fixture

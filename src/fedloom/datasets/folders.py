@@ -148,11 +148,11 @@ TIMEOUT_SECONDS = 60
 
 def download_once(name: str, fetch: Callable[[Path], object]) -> Path:
     """The folder that `fetch` has filled. It appears whole or not at all."""
-    folder = cache_folder() / "downloads" / name
-    if folder.is_dir():
-        return folder
-    partial = folder.with_suffix(".partial")
     try:
+        folder = cache_folder() / "downloads" / name
+        if folder.is_dir():
+            return folder
+        partial = folder.with_suffix(".partial")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():

@@ -13,7 +13,9 @@ hosts where locks do not reach across hosts.
 import contextlib
 import fcntl
 import hashlib
+import json
 import logging
+import re
 import shutil
 import socket
 import time
@@ -25,16 +27,18 @@ import numpy as np
 from filelock import FileLock
 
 from fedloom.datasets.reading import reading, warn
-from fedloom.system.files import cache_folder
+from fedloom.system.files import cache_folder, crc_of
 
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 4
+FORMAT = 5
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
 #: A claim lapses after this long. It is more than clusters let a job run.
 CLAIM_SECONDS = 30 * 24 * 3600
+#: An entry's file that names its arrays, each with its CRC-32.
+_CHECKSUMS = "checksums.json"
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +69,17 @@ def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Array
     if sum(size for size, *_ in stats) < MIN_BYTES:
         return parse()
 
-    home = cache_folder() / "data" / _digest(FORMAT, [str(source.resolve()) for source in sources], settings)
     host, arrays = _digest(socket.gethostname()), None
     try:
+        home = cache_folder() / "data" / _digest(FORMAT, [str(source.resolve()) for source in sources], settings)
         home.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             entry = home / _claim(home / f"{host}.claim", sources, _digest(stats))
             _prune(home)
-            if (found := _load(entry)) is not None:
-                return found
+            if entry.exists():
+                if found := _load(entry):
+                    return found
+                shutil.rmtree(entry)
             _prune_abandoned(home.parent)
             arrays = parse()
             if _stats(sources) != stats:
@@ -92,7 +98,7 @@ def _stats(sources: Sequence[Path]) -> list[tuple[int, int, int]]:
 def _claim(claim: Path, sources: Sequence[Path], stamp: str) -> str:
     """Claim the sources' entry, and give its name. They are read only if their sizes or times, `stamp`, are new."""
     name, _, earlier = (claim.read_text(errors="replace") if claim.exists() else "").partition(" ")
-    if earlier != stamp:
+    if earlier != stamp or not re.fullmatch("[0-9a-f]{24}", name):
         name = _digest([_content(source) for source in sources])
     draft = claim.with_suffix(".draft")
     draft.write_text(f"{name} {stamp}")
@@ -106,10 +112,19 @@ def _content(source: Path) -> str:
 
 
 def _load(entry: Path) -> Arrays | None:
+    """None if the entry is damaged."""
+    file = entry / _CHECKSUMS
+    arrays = {}
     try:
-        return {name: _map(entry / f"{name}.npy") for name in (entry / "names").read_text().split()} or None
-    except (OSError, ValueError, EOFError):
+        for name, crc in dict(json.loads(file.read_bytes())).items():
+            file = entry / f"{name}.npy"
+            if crc_of(file) != crc:
+                raise ValueError("it has changed")
+            arrays[name] = _map(file)
+    except (FileNotFoundError, ValueError, TypeError):
+        log.warning("%s in the cache is damaged, so the data is parsed again.", file)
         return None
+    return arrays or None
 
 
 def _map(path: Path) -> np.ndarray:
@@ -128,9 +143,7 @@ def _save(arrays: Arrays, entry: Path, draft: Path) -> None:
         draft.mkdir(exist_ok=True)
         for name, array in arrays.items():
             np.save(draft / f"{name}.npy", array, allow_pickle=False)
-        (draft / "names").write_text("\n".join(arrays))
-        if entry.exists() and _load(entry) is None:
-            shutil.rmtree(entry)
+        (draft / _CHECKSUMS).write_text(json.dumps({name: crc_of(draft / f"{name}.npy") for name in arrays}))
         if not entry.exists():  # or else a host that our lock does not reach was quicker
             draft.rename(entry)
     finally:

@@ -2,9 +2,10 @@
 
 import json
 import os
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,26 @@ def crc_of(path: Path) -> int:
 
 
 def cache_folder() -> Path:
+    """Raises OSError if there is none."""
     if chosen := os.environ.get("FEDLOOM_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fedloom"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fedloom"
+    if usual.is_absolute():  # or else the user has no home
+        with suppress(OSError):
+            usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    return _temporary_cache()
+
+
+def _temporary_cache() -> Path:
+    """The cache holds training data and code that is loaded, so a folder that another user has made will not do."""
+    folder = Path(tempfile.gettempdir(), f"fedloom-cache-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or folder.is_symlink() or status.st_mode & 0o077:
+        raise PermissionError(f"there is no home folder to write to, and {folder} is not private")
+    return folder
 
 
 def seal(content: Mapping[str, Any]) -> int:

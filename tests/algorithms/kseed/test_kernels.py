@@ -148,3 +148,12 @@ def test_a_kernel_that_gives_other_numbers_is_not_used(uncompiled, tmp_path, mon
 def test_a_cache_that_cannot_be_written_still_gives_the_compiled_kernel(uncompiled):
     uncompiled.write_text("a file, not a folder")
     assert kernels.kernel_for(CPU) is c_kernel.add
+
+
+def test_a_damaged_kernel_is_compiled_again(uncompiled, tmp_path, monkeypatch):
+    c_kernel.load.__wrapped__(torch.backends.cpu.get_cpu_capability())
+    (built,) = uncompiled.rglob("*.so")
+    (cut := tmp_path / "other" / "kernels" / built.name).parent.mkdir(parents=True)
+    cut.write_bytes(built.read_bytes()[:2000])  # Loading this would end the process.
+    monkeypatch.setenv("FEDLOOM_CACHE", str(tmp_path / "other"))
+    assert kernels.kernel_for(CPU) is c_kernel.add

@@ -1,5 +1,6 @@
 """kernel.c, compiled on first use for this CPU's vector instructions."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.kseed.directions import Combination, dropped_bits
-from fedloom.system.files import cache_folder
+from fedloom.system.files import cache_folder, crc_of
 
 SOURCE = Path(__file__).with_name("kernel.c")
 VECTOR_FLAGS = {"AVX512": ["-mavx512f"], "AVX2": ["-mavx2"]}
@@ -59,12 +60,12 @@ def load(instructions: str) -> Callable[..., None]:
     command += VECTOR_FLAGS.get(instructions, [])
     # Hosts of different kinds may share a home folder.
     identity = repr((SOURCE.read_bytes(), command, platform.machine(), platform.libc_ver()))
-    library = cache_folder() / "kernels" / f"kseed-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    name = f"kseed-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     try:
-        function = _open_or_build(command, library)
+        function = _open_or_build(command, cache_folder() / "kernels", name)
     except OSError:  # the cache may be read-only
         with tempfile.TemporaryDirectory() as folder:
-            function = _open_or_build(command, Path(folder) / library.name)
+            function = _open_or_build(command, Path(folder), name)
     pointer, long, word = ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint32
     weights = (pointer, pointer, long, long, pointer, long)
     function.argtypes = (*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int, ctypes.c_int)
@@ -72,17 +73,19 @@ def load(instructions: str) -> Callable[..., None]:
     return function
 
 
-def _open_or_build(command: list[str], library: Path) -> "ctypes._NamedFuncPointer":
-    try:
-        return ctypes.CDLL(str(library)).add_combination
-    except OSError:
-        library.parent.mkdir(parents=True, exist_ok=True)
+def _open_or_build(command: list[str], home: Path, name: str) -> "ctypes._NamedFuncPointer":
+    """A library's name ends in its checksum, since loading a damaged one can end the process."""
+    for library in home.glob(f"{name}-*.so"):
+        with contextlib.suppress(OSError):
+            if library.stem == f"{name}-{crc_of(library):08x}":
+                return ctypes.CDLL(str(library)).add_combination
+    home.mkdir(parents=True, exist_ok=True)
     # Workers may compile at the same time, so each moves a whole file into place.
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        built = Path(folder) / library.name
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        built = Path(folder) / f"{name}.so"
         for threading in (["-fopenmp"], []):
             done = subprocess.run([*command, *threading, SOURCE, "-o", built], capture_output=True, text=True)
             if done.returncode == 0:
-                built.replace(library)
+                library = built.replace(home / f"{name}-{crc_of(built):08x}.so")
                 return ctypes.CDLL(str(library)).add_combination
     raise OSError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")

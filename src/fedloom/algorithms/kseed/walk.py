@@ -35,7 +35,7 @@ class Snapshot:
             self._file.flush()
         except OSError as error:
             raise FedloomError(
-                f"fedkseed could not keep a copy of the weights under {cache_folder()}: {error.strerror}. "
+                f"fedkseed could not keep a copy of the weights in the cache: {error.strerror}. "
                 "Set FEDLOOM_CACHE to a folder with room for twice the model."
             ) from None
 

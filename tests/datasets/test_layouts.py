@@ -295,3 +295,14 @@ def test_a_table_of_one_column_has_no_separator(tmp_path):
     (tmp_path / "a.csv").write_text('text\nint x = 1;\nFirst; second, third\n"Quoted, this\none"\n')
     found = [record.fields["text"] for record in read_records(tmp_path / "a.csv", names=["text"])]
     assert found == ["int x = 1;", "First; second, third", "Quoted, this\none"]
+
+
+@pytest.mark.parametrize("key", ["text", "value", "content"])
+def test_a_message_may_come_in_parts_of_text_but_of_no_other_type(tmp_path, key):
+    parts = [{"type": "text", key: "Is it "}, {"type": "text", key: "open?"}]
+    write_jsonl(path := tmp_path / "a.jsonl", [{"messages": [say("user", parts), say("assistant", "Yes")]}])
+    assert load(path)[0].prompt == [say("user", "Is it open?")]
+    parts.append({"type": "image_url", "text": None, "value": "ward.png"})
+    write_jsonl(path, [{"messages": [say("user", parts), say("assistant", "Yes")]}])
+    with pytest.raises(InputError, match="must be text"):
+        load(path)

@@ -3,6 +3,7 @@
 Whatever is unusual gives None, and those rows are then read one by one, where each has its line for a message.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -31,11 +32,13 @@ def text_columns(
     lines: str, separator: str, width: int, picks: Sequence[int], numbers: Numbers, floats: Collection[int]
 ) -> list[Any] | None:
     """The picked columns. Those in `floats` may come as numbers, which is quicker than as text."""
+    if separator == " ":
+        lines = lines.replace("\t", " ")
     text = pa.array([lines], pa.large_string())
     cell = rf'("([^"\n]|"")*"|[^"\n{separator}]*)'
     if '"' in lines and not _has(text, rf"^({cell}[\n{separator}])*{cell}$"):
         return None
-    if separator == " " and _has(text, r"(?m)^[ \t]|[ \t]$|  "):
+    if separator == " " and _has(text, r"(?m)^ | $|  "):
         return None
     if not numbers.mark or (not (numbers.decimal or numbers.trusted) and _has(text, rf"(^|\D){_DOUBTFUL}(\D|$)")):
         floats = ()
@@ -121,7 +124,17 @@ def _parsed(column: Any, name: str, numbers: Numbers) -> np.ndarray | None:
 
 
 def _plain(column: Any) -> Any:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    """Without a dictionary, and with text in a type that all of pyarrow's functions take."""
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary).take(column.indices)
+    if pa.types.is_string_view(column.type):
+        return column.cast(pa.large_string())
+    if pa.types.is_binary_view(column.type):
+        column = column.cast(pa.large_binary())
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        with contextlib.suppress(pa.ArrowInvalid):  # It is no text.
+            return column.cast(pa.large_string())
+    return column
 
 
 def _is_text(column: Any) -> bool:

@@ -21,6 +21,7 @@ from fedloom.datasets.reading import note
 from fedloom.datasets.summaries import ends_in_sums, first_summary, is_bare, is_sum, label_of
 from fedloom.datasets.table import Table
 from fedloom.datasets.users import MAX_ID
+from fedloom.datasets.workbooks import UNCOMPUTED, Uncomputed
 from fedloom.errors import InputError
 
 #: A value in the form that `category` gives, or that `spelling` gives.
@@ -216,6 +217,10 @@ class _Reader:
         if label and not self._is_value(label):
             note("this row is labelled like a summary, and is read. Remove it if it is no example.", table.place(line))
         self._numbers.glance(cells)
+        if isinstance(table.grid, Sheets):
+            for pick in table.picks:
+                if isinstance(cells[pick], Uncomputed):
+                    raise self._error(line, table.header[pick], ValueError(UNCOMPUTED))
         for at, (column, pick) in enumerate(zip(self._columns, table.picks, strict=False)):
             try:
                 value = column.read(cells[pick], self._numbers, not self._values.target, line)
@@ -224,7 +229,7 @@ class _Reader:
             if value is None:
                 self._waiting.append((self._values.rows + len(self._pending), at, line, cells[pick]))
             elif not cells[pick] and isinstance(table.grid, Sheets):
-                note("a cell is empty, or has an error or a formula with no result, and is a gap.", table.place(line))
+                note("a cell is empty or has an error, and is a gap.", table.place(line))
             own.append(value or 0)
         if self._groups:
             name, labels = self._groups

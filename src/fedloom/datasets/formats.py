@@ -1,6 +1,6 @@
-"""The formats that are not text: Parquet, Arrow and workbooks."""
+"""The formats that are not text: which one a file has, and Parquet and Arrow."""
 
-import io
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from fedloom.datasets.text import open_bytes
 from fedloom.errors import InputError, require
 
 _BATCH_ROWS = 2**16
+#: As for nanoseconds, the year 10000 and an unknown time zone.
+_NO_PYTHON_VALUE = (ValueError, OverflowError, KeyError, NotImplementedError)
 _MAGIC = {
     b"PAR1\x15": "parquet",
     b"ARROW1\0": "arrow",
@@ -45,25 +47,50 @@ def read_batches(path: Path, kind: str, rows: int = _BATCH_ROWS) -> Iterator[Any
             yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
-def read_sheets(path: Path, keep_spaces: bool) -> dict[str, list[list[str]]]:
-    """The cells of each sheet that has any, from its first row and column on."""
-    calamine = require("python_calamine", "excel")
-    with open_bytes(path) as stream:
-        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    return {name: [[_cell(one, keep_spaces) for one in row] for row in rows] for name, rows in sheets.items() if rows}
-
-
 def cells_of(column: Any) -> list[str]:
     """An Arrow array's values, as a text file would have them."""
     if str(column.type).startswith(("float", "double", "decimal")):  # Python would write float32's 0.1 at length.
         return [Exact(text or "") for text in column.cast("string").to_pylist()]
-    return list(map(_cell, column.to_pylist()))
+    return list(map(cell_of, values_of(column)))
 
 
-def _cell(value: Any, keep_spaces: bool = False) -> str:
+def values_of(column: Any) -> list[Any]:
+    """An Arrow array's values, whatever its type. One that Python cannot hold must not stop a task that ignores it."""
+    try:
+        return column.to_pylist()
+    except _NO_PYTHON_VALUE:
+        return [_value_of(scalar) for scalar in column]
+
+
+def _value_of(scalar: Any) -> Any:
+    with contextlib.suppress(*_NO_PYTHON_VALUE):
+        return scalar.as_py()
+    arrow = require("pyarrow", "parquet")
+    if isinstance(scalar, arrow.StructScalar):
+        return {field.name: _value_of(scalar[at]) for at, field in enumerate(scalar.type)}
+    if isinstance(scalar, arrow.ListScalar):
+        return values_of(scalar.values)
+    if isinstance(scalar, arrow.StringScalar):  # It is not UTF-8.
+        return scalar.as_buffer().to_pybytes()
+    with contextlib.suppress(*_NO_PYTHON_VALUE):
+        return scalar.cast(arrow.string()).as_py()
+    inner = scalar.value
+    return _value_of(inner) if isinstance(inner, arrow.Scalar) else inner
+
+
+def as_text(value: bytes) -> str | bytes:
+    """Impala and older Spark store text as plain bytes. Other bytes stay as they are."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value
+
+
+def cell_of(value: Any, keep_spaces: bool = False) -> str:
     if isinstance(value, float):
         return Exact(repr(value).removesuffix(".0"))
+    if isinstance(value, bytes):
+        value = as_text(value)
     if isinstance(value, str):
         return value if keep_spaces else value.strip()
     return "" if value is None else str(value)

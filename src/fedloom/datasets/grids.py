@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.datasets.cells import GAPS, readings
-from fedloom.datasets.formats import cells_of, format_of, read_batches, read_sheets
+from fedloom.datasets.formats import cells_of, format_of, read_batches
 from fedloom.datasets.reading import note
 from fedloom.datasets.text import lines_of, read_blocks
-from fedloom.errors import InputError
+from fedloom.datasets.workbooks import read_sheets
+from fedloom.errors import InputError, how_to_install
 
 #: A table must start within this many lines.
 HEAD = 100
@@ -33,14 +34,22 @@ def open_grid(path: Path, encoding: str | None, keep_spaces: bool = False) -> "D
     return Sheets(path, keep_spaces) if kind == "workbook" else Columns(path, kind)
 
 
-class Delimited:
-    ways = ";\t|, "  # Decimal commas can pass for separators, so the comma is tried late.
+def rows_of(
+    grid: "Delimited | Sheets | Columns", way: str, start: int, width: int, headed: bool, bulk: Bulk | None = None
+) -> Iterator[Row]:
+    """From the line `start` on, which is the header if the table is `headed`."""
+    return grid.rows(way, start, width, headed) if isinstance(grid, Sheets) else grid.rows(way, start, bulk)
 
+
+class Delimited:
     def __init__(self, path: Path, encoding: str | None, keep_spaces: bool):
         self._path, self._keep_spaces = path, keep_spaces
         self._blocks = read_blocks(path, encoding, lines=True, table=True)
         first = StringIO(next(self._blocks, ""))
         self.lines, self._rest = list(islice(first, HEAD)), first.read()
+        self.ways = ";\t|, "  # Decimal commas can pass for separators, so the comma is tried late.
+        if not keep_spaces and _tabs_are_blanks(self.lines):
+            self.ways = self.ways.replace("\t", "")
 
     def place(self, way: str, line: int) -> str:
         return f"{self._path}, line {line}"
@@ -82,7 +91,8 @@ class Delimited:
             taken.clear()
 
     def _reader(self, lines: Iterable[str], way: str, skip_spaces: bool = True) -> Any:
-        lines = map(str.strip, lines) if way == " " else lines
+        if way == " ":
+            lines = (line.strip().replace("\t", " ") for line in lines)
         return csv.reader(lines, delimiter=way, skipinitialspace=skip_spaces, strict=True)
 
     def _split(self, lines: list[str], way: str) -> list[str]:
@@ -92,12 +102,23 @@ class Delimited:
             return []
 
 
+def _tabs_are_blanks(lines: list[str]) -> bool:
+    """Whether the lines are equally wide only if blanks part cells too, and no blank lies within a text."""
+    rows = [line.rstrip() for line in lines if line.strip() and not line.startswith("#")]
+    if len({len(row.split()) for row in rows}) != 1 or len({row.count("\t") for row in rows}) == 1:
+        return False
+    spaced = (cell.split() for row in rows[1:] for cell in row.split("\t") if " " in cell.strip())
+    return all(readings(word) or word.casefold() in GAPS for words in spaced for word in words)
+
+
 def _are_rows(lines: list[str], separator: str) -> bool:
     """Whether the lines of one quoted cell would be rows without the quotes.
 
     They are if the quotes stand alone in one column, or if the lines have numbers in the same columns.
     """
-    first, *others = (re.split(" +" if separator == " " else re.escape(separator), line.strip(" \n")) for line in lines)
+    first, *others = (
+        re.split(r"[ \t]+" if separator == " " else re.escape(separator), line.strip(" \n")) for line in lines
+    )
     ends = zip(first, others[-1], strict=False)
     if len(first) == len(others[-1]) > 1 and any(one.strip() == other.strip() == '"' for one, other in ends):
         return True
@@ -111,7 +132,7 @@ def _are_rows(lines: list[str], separator: str) -> bool:
 
 def _has_arrow(path: Path, block: str) -> bool:
     if not (found := bool(find_spec("pyarrow"))) and len(block) > 32 * MIN_BULK:
-        note("a large table is read many times faster with the 'parquet' extra: pip install '.[parquet]'", path)
+        note(f"a large table is read many times faster with the 'parquet' extra: {how_to_install('parquet')}", path)
     return found
 
 
@@ -124,13 +145,27 @@ class Sheets:
         return f"{self._path}, sheet {way!r}, row {line}"
 
     def head(self, way: str) -> list[list[str]]:
-        return [[cell.strip() for cell in row] for row in self._sheets[way][:HEAD]]
+        sheet = self._sheets[way]
+        rows = enumerate(sheet.rows[:HEAD])
+        return [[] if number in sheet.looks.hidden_rows else [cell.strip() for cell in row] for number, row in rows]
 
-    def rows(self, way: str, start: int, bulk: Bulk | None) -> Iterator[Row]:
+    def rows(self, way: str, start: int, width: int, headed: bool) -> Iterator[Row]:
+        """The rows of a table of `width` columns. Those that are hidden, or a part of its header, are empty."""
         for other in self.ways:
             if other != way:
                 note("this sheet is not read. If it has examples, save it as a file.", f"{self._path}, sheet {other!r}")
-        return enumerate(self._sheets[way][start:], start + 1)
+        sheet = self._sheets[way]
+        first = sheet.header_end(start) if headed else start
+        sheet.spread_across(first)
+        for number, row in enumerate(sheet.rows[start:], start):
+            if number in sheet.looks.hidden_rows and any(row):
+                note("this row is hidden, and is not read. Show it if it is an example.", self.place(way, number + 1))
+            if number in sheet.looks.hidden_rows or number < first:
+                row = []
+            if any(row[width:]) and not row[width]:
+                note("a cell lies apart from the table, and is not read.", self.place(way, number + 1))
+                row = row[:width]
+            yield number + 1, row + [""] * (width - len(row))
 
 
 class Columns:

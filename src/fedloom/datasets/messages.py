@@ -23,6 +23,7 @@ _ROLES = {
     )
     for name in names
 }
+_TEXT_TYPES = ("text", "input_text", "output_text")
 _TURN = re.compile(r"(?:\A\s{0,8}|\r?\n\r?\n)(Human|Assistant):")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -60,7 +61,7 @@ def _message(item: Any, name: str, where: str) -> Message:
     said = own[content] if content else None
     if speaker == "function_call":  # ShareGPT's way
         calls, said = said, None
-    parts = [part.get("text", part) if isinstance(part, dict) else part for part in _listed(said)]
+    parts = [_text_of_part(part) for part in _listed(said)]
     if _ROLES[speaker] == "tool" and any(isinstance(part, dict | list) for part in parts):
         parts = [json.dumps(said, ensure_ascii=False, default=str)]
     found = message(_ROLES[speaker], "".join(text_of(part, content or "content", where) for part in parts))
@@ -77,9 +78,18 @@ def _message(item: Any, name: str, where: str) -> Message:
     return found
 
 
+def _text_of_part(part: Any) -> Any:
+    """Under `value` or `content`, a part of another type may hold a picture's path or a tool's call."""
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") in _TEXT_TYPES:
+        return part.get(first_of(part, ("text", "value", "content")), part)
+    return part if part.get("text") is None else part["text"]  # A table gives a picture a null text.
+
+
 def is_marked_bad(fields: dict[str, Any], flags: tuple[str, ...], where: str) -> bool:
     """Whether the weight is 0, or one of `flags` is false."""
-    weight = str(fields.get("weight")).strip().removesuffix(".0").lower()
+    weight = re.sub(r"\.0+$", "", str(fields.get("weight")).strip().lower())
     if weight not in ("0", "1", "false", "true", "none", "nan", ""):
         note("a weight other than 0 or 1 counts as 1.", where)
     return weight in ("0", "false") or any(str(fields.get(flag)).strip().lower() == "false" for flag in flags)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.datasets.folders import unpacked_name
-from fedloom.datasets.formats import format_of, read_batches
+from fedloom.datasets.formats import as_text, format_of, read_batches, values_of
 from fedloom.datasets.jsonfile import read_json
 from fedloom.datasets.table import read_named_rows
 from fedloom.datasets.text import open_bytes
@@ -39,9 +39,10 @@ def read_records(path: Path, encoding: str | None = None, names: Collection[str]
             yield Record(fields, where)
     else:
         batches = read_batches(path, kind, rows=256)
-        next(batches)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record(_without_padding(row), f"{path}, row {number}")
+        columns = next(batches)
+        rows = (row for batch in batches for row in zip(*map(values_of, batch.columns), strict=True))
+        for number, row in enumerate(rows, 1):
+            yield Record(_as_in_json(dict(zip(columns, row, strict=True))), f"{path}, row {number}")
 
 
 def _messages_or_text(cell: str) -> Any:
@@ -70,14 +71,14 @@ def decoded(value: Any) -> Any:
     return value
 
 
-def _without_padding(value: Any, inside: bool = False) -> Any:
+def _as_in_json(value: Any, inside: bool = False) -> Any:
     """Arrow gives all objects in a column the same keys, so each tool has a null for every other's arguments."""
     if isinstance(value, list):
-        return [_without_padding(item, inside) for item in value]
+        return [_as_in_json(item, inside) for item in value]
     if isinstance(value, dict):
         return {
-            key: _without_padding(item, inside or key in ("tools", "functions", "tool_calls", "function_call"))
+            key: _as_in_json(item, inside or key in ("tools", "functions", "tool_calls", "function_call"))
             for key, item in value.items()
             if item is not None or not inside
         }
-    return value
+    return as_text(value) if isinstance(value, bytes) else value

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from fedloom.datasets.cells import readings
-from fedloom.datasets.grids import Bulk, Columns, Delimited, Row, open_grid
+from fedloom.datasets.grids import Bulk, Columns, Delimited, Row, open_grid, rows_of
 from fedloom.datasets.reading import note
+from fedloom.datasets.workbooks import UNCOMPUTED, ErrorCell, Uncomputed
 from fedloom.errors import InputError, suggest
 
 _COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
@@ -40,7 +41,9 @@ class Table:
         heads = {way: self.grid.head(way) for way in self.grid.ways}
         depth = None if search else int(not columns or isinstance(self.grid, Columns))
         starts = ((way, index, row) for way, head in heads.items() for index, row in enumerate(head[:depth]))
-        if found := next((start for start in starts if set(keys) <= set(_names(start[2]))), None):
+        found = next((start for start in starts if set(keys) <= set(_names(start[2]))), None)
+        self._headed = found is not None
+        if found:
             self.way, self._start, header = found
             self._again = _names(header)
             #: The names of all columns, as they are written.
@@ -80,7 +83,7 @@ class Table:
     def rows(self, bulk: Bulk | None = None) -> Iterator[Row]:
         """Each row that `bulk` does not take, with a cell for every column. Can be run once."""
         width, needed = len(self.header), max(self.picks) + 1
-        for line, cells in self.grid.rows(self.way, self._start, bulk):
+        for line, cells in rows_of(self.grid, self.way, self._start, width, self._headed, bulk):
             # The header comes again where files were joined.
             if _is_filler(cells, width) or (column_key(cells[0]) == self._again[0] and _names(cells) == self._again):
                 self.skipped += [line] * (line > self._start + 1)
@@ -158,14 +161,26 @@ def read_named_rows(path: Path, names: Collection[str], encoding: str | None) ->
     header = header[: len(again := _names(header))]
     if len(named := [name.lower() for name in header if name]) > len(set(named)):
         raise InputError(f"{grid.place(way, 1 - best[1])}: two columns have the same name. Rename one.")
-    for line, cells in grid.rows(way, -best[1], None):
+    for line, cells in rows_of(grid, way, -best[1], len(header), headed=True):
         if "".join(cells).strip() not in ("", "```", "\x1a") and _names([cell[:200] for cell in cells]) != again:
             if not _fits(cells, len(header)):
                 if _is_filler(cells, len(header)):
                     note("this line is taken for a comment.", grid.place(way, line))
                     continue
                 raise InputError(f"{grid.place(way, line)}: {_wrong_width(cells, len(header), 'the table')}")
-            yield grid.place(way, line), dict(zip(header, cells, strict=False))
+            where = grid.place(way, line)
+            yield where, _computed(dict(zip(header, cells, strict=False)), names, where)
+
+
+def _computed(cells: dict[str, str], names: Collection[str], where: str) -> dict[str, str]:
+    for name, cell in cells.items():
+        if isinstance(cell, Uncomputed):
+            if name.lower() in names:
+                raise InputError(f"{where}, column '{name}': {UNCOMPUTED}.")
+            cells[name] = ""
+        elif isinstance(cell, ErrorCell) and name.lower() in names:
+            note("a cell has an error, and is taken for empty.", where)
+    return cells
 
 
 def column_key(name: str) -> str:

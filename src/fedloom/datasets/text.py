@@ -19,6 +19,7 @@ from fedloom.errors import InputError, not_found
 BLOCK = 2**22
 MAX_LINE = 2**26
 
+_HEAD_BYTES = 2**13
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -68,7 +69,7 @@ def read_blocks(path: Path, encoding: str | None = None, *, lines: bool = False,
     """The text, with "\\n" for every line ending. It may come in whole `lines`. A `table` may be Windows-1252."""
     with open_bytes(path) as stream:
         codec, line = json.detect_encoding(stream.peek(4)[:4]), 1  # UTF-8, -16 or -32, by its mark or its zeros
-        if encoding and codec == "utf-8" and "utf" not in encoding.lower() and _is_utf8(stream.peek()):
+        if encoding and codec == "utf-8" and "utf" not in encoding.lower() and _is_utf8(stream.peek(_HEAD_BYTES)):
             note(f"this looks like UTF-8, but is read as {encoding}. Check task.encoding.", path)
         text = io.TextIOWrapper(stream, encoding if encoding and codec == "utf-8" else codec, "surrogateescape")
         while block := text.read(BLOCK):

@@ -148,7 +148,7 @@ def test_each_file_is_a_client_but_the_test_file(tmp_path):
 
 def test_listed_test_tasks_are_no_clients(tmp_path):
     for name in "abc":
-        write(tmp_path / "tasks" / f"{name}.json", *rows("x"))
+        write(tmp_path / "tasks" / f"{name}.json", *rows(name))
     (tmp_path / "test_tasks.txt").write_text("a\nc\n")
     assert list(Corpus(examples_in, tmp_path / "tasks", tmp_path / "test_tasks.txt").clients().groups) == ["b"]
     assert len(Corpus(examples_in, tmp_path / "tasks", tmp_path / "on the master").clients().groups) == 3

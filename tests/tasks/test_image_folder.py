@@ -1,17 +1,20 @@
+import struct
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.pictures import read_picture
 from fedloom.errors import InputError
 from fedloom.tasks.image_folder import ImageFolder
 
 
 def save(path, image=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("RGB", (40, 24), "red")).save(path, **options)
+    width = 40 + ord(path.name[0]) % 8  # or two of them would be copies
+    (image or Image.new("RGB", (width, 24), "red")).save(path, **options)
 
 
 def test_labels_come_from_the_job_and_not_from_what_a_site_has(tmp_path):
@@ -116,3 +119,23 @@ def test_bad_folders_and_pictures(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"1\.jpg cannot be read as a picture"):
         task.test_data()[0]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_a_photograph_is_turned_whatever_its_other_tags(tmp_path, orientation, suffix):
+    image = Image.fromarray(np.arange(256, dtype=np.uint8).reshape(16, 16))
+    plain = Image.Exif()
+    plain[0x0112] = orientation
+    save(tmp_path / f"plain.{suffix}", image, exif=plain)
+    # Its resolution is text, where a fraction belongs.
+    tags = struct.pack("<H HHIHH HHI4s I", 2, 0x0112, 3, 1, orientation, 0, 0x011A, 2, 4, b"n/a", 0)
+    save(tmp_path / f"odd.{suffix}", image, exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    with Image.open(tmp_path / f"plain.{suffix}") as file:
+        expected = ImageOps.exif_transpose(file).convert("RGB")
+    assert read_picture(str(tmp_path / f"odd.{suffix}"), 16).tobytes() == expected.tobytes()
+
+
+def test_a_tiff_is_turned_once_and_unreadable_tags_turn_nothing(tmp_path):
+    assert seen(tmp_path / "1", "a.tif", halves(5, 250), tiffinfo={0x0112: 3}) == [250, 5]
+    assert seen(tmp_path / "2", "a.png", halves(5, 250), exif=b"Exif\0\0no tags at all") == [5, 250]

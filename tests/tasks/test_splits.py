@@ -37,7 +37,7 @@ def test_workers_get_validation_work_only_if_it_is_asked_for():
 def test_only_training_examples_are_augmented(tmp_path):
     for name in ("a/cat/1", "a/cat/2", "b/dog/1"):
         (path := tmp_path / f"train/{name}.png").parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (16, 16), "white").save(path)
+        Image.new("RGB", (16, 15 + int(name[-1])), "white").save(path)
     task = ImageFolder(tmp_path, ["cat", "dog"], size=16, augment=True, validation=0.5, holdout="b")
     torch.manual_seed(0)
     parts = (task.clients()["a"], task.validation_data("a"), task.test_data()["b"])

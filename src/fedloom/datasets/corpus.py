@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedloom.datasets.conversations import Conversation
+from fedloom.datasets.copies import refuse_copies
 from fedloom.datasets.fields import NAMES, lowered, renamed, sources_in
 from fedloom.datasets.folders import stem_of, tables_in
 from fedloom.datasets.mapped import Arrays, parse_once
@@ -211,6 +212,7 @@ class Corpus:
 
         index = source.parse_once(labelled and self._column, parse, again=False)
         spans = consecutive(files, index["ends"])
+        refuse_copies(files[name] for name, span in spans.items() if span)
         return Selection(source, {name: np.arange(span.start, span.stop) for name, span in spans.items()}), index
 
     def _label(self, example: Conversation) -> str:

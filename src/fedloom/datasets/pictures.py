@@ -1,11 +1,12 @@
 """Pictures as a viewer shows them."""
 
 import logging
+import struct
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from fedloom.errors import InputError
 
@@ -14,6 +15,16 @@ _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 #: White, in the usual kinds of grey picture: floats or a mask, 8 bits, 12 bits and 16 bits.
 _WHITES = (1, 255, 4095, 65535)
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # of TIFF
+#: By EXIF's orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 log = logging.getLogger(__name__)
 _warned_of_frames = False
@@ -45,7 +56,7 @@ def read_picture(path: str, size: int) -> Image.Image:
                 _warned_of_frames = True
                 log.warning("%s has several frames. Of it and of others like it, only the first is read.", path)
             file.draft("RGB", (size, size))  # A large JPEG decodes several times faster at a smaller scale.
-            image = ImageOps.exif_transpose(file)
+            image = _upright(file)
             if image.mode.startswith(("I", "F")):
                 image = _in_8_bits(np.asarray(image, np.float64))
                 if getattr(file, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow minds it up to 8 bits.
@@ -53,8 +64,20 @@ def read_picture(path: str, size: int) -> Image.Image:
             elif image.mode.endswith(("A", "a")) or "transparency" in image.info or image.mode == "P":
                 image = _on_paper(image.convert("RGBA"))
             return ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR)
-    except (OSError, SyntaxError, ValueError, EOFError, NotImplementedError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many types.
         raise InputError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from None
+
+
+def _upright(file: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes all tags back, and fails on any that has an unusual type."""
+    file.load()  # This turns a TIFF, and removes its tag.
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # A viewer passes over tags that it cannot read.
+        return file
+    return file.transpose(_TURNS[orientation]) if orientation in _TURNS else file
 
 
 def _in_8_bits(values: np.ndarray) -> Image.Image:

@@ -1,7 +1,7 @@
 """Data that comes divided by user: LEAF's JSON (Caldas et al. 2018), and TensorFlow Federated's HDF5 files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
+from fedloom.datasets.copies import refuse_copies
 from fedloom.datasets.folders import data_files, subfolder
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.records import Record, read_records
@@ -73,8 +74,9 @@ def leaf_files(data: Path, part: str) -> list[Path]:
     raise InputError(f"{data / part} has no .json(.gz) files. Set task.data to the folder that holds train/ and test/.")
 
 
-def read_leaf(files: Iterable[Path]) -> Iterator[UserData]:
+def read_leaf(files: Sequence[Path]) -> Iterator[UserData]:
     """`num_samples` is often wrong, so it is not read."""
+    refuse_copies(files)
     for path in files:
         for record in read_records(path):
             yield from _users(record)
@@ -100,8 +102,9 @@ def tff_files(data: Path, only_digits: bool) -> list[Path]:
     return [path for path in files if ("digitsonly" in path.name) == only_digits] or files
 
 
-def read_tff(files: Iterable[Path]) -> Iterator[UserData]:
+def read_tff(files: Sequence[Path]) -> Iterator[UserData]:
     h5py = require("h5py", "hdf5")
+    refuse_copies(files)
     for path in files:
         try:
             with h5py.File(path, "r") as file:

@@ -1,9 +1,11 @@
 """One's own pictures, with a folder for each class."""
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -11,7 +13,8 @@ from torch.utils.data import Dataset
 from torchvision.transforms.functional import pil_to_tensor
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.folders import subfolder, visible_entries, warn_of_unread
+from fedloom.datasets.copies import find_copies, without_copies
+from fedloom.datasets.folders import refuse_loop, subfolder, visible_entries, warn_of_unread
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.pictures import is_picture, read_picture
 from fedloom.errors import InputError, suggest
@@ -20,6 +23,11 @@ from fedloom.tasks.models import ImageModel, image_model
 from fedloom.tasks.splits import SplitClassifier
 
 _RULE = "Only pictures that Pillow opens are read, in the class folders under train/ and test/."
+
+
+class _Listing(NamedTuple):
+    paths: list[str]
+    targets: list[int]
 
 
 class ImageFolder(SplitClassifier):
@@ -42,58 +50,67 @@ class ImageFolder(SplitClassifier):
         self.labels = {_class_key(name): label for label, name in enumerate(classes)}
         if len(self.labels) < len(classes):
             raise InputError("task.classes names a class twice. Letter case and leading zeros do not count.")
-        self.classes, self._reported = len(classes), set[Path]()
+        self.classes = len(classes)
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 3, self.size, self.classes)
 
     def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+        augment = self.augment and training
+        clients = {name: _Pictures(*listing, self.size, augment) for name, listing in self._training_files.items()}
+        return self.partition.split(clients["train"]) if self.partition else clients
+
+    def _test_set(self) -> Dataset | None:
+        test = subfolder(self.data, "test")
+        if not test:
+            return None
+        return _Pictures(*self._listed({"test": test}, [])["test"], self.size, augment=False)
+
+    @cached_property
+    def _training_files(self) -> dict[str, _Listing]:
         train = subfolder(self.data, "train")
         if not train:
             raise InputError(f"{self.data} has no train/ folder. Put the pictures in train/CLIENT/CLASS/.")
         unread = [path for path in visible_entries(self.data) if path not in (train, subfolder(self.data, "test"))]
-        clients: Mapping[str, Dataset]
         if self.partition:
-            clients = self.partition.split(self._pictures(train, self.augment and training, unread))
-        else:
-            folders = {unicodedata.normalize("NFC", folder.name): folder for folder in _folders(train)}
-            if twins := set(_folders(train)) - set(folders.values()):
-                raise InputError(f"{min(twins)} is there twice, in two Unicode forms. Join the folders, or rename one.")
-            if all(_class_key(name) in self.labels and not _folders(folder) for name, folder in folders.items()):
-                raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
-            unread += [path for path in visible_entries(train) if not path.is_dir()]
-            clients = {name: self._pictures(one, self.augment and training, unread) for name, one in folders.items()}
-        self._report(unread)
-        return clients
+            return self._listed({"train": train}, unread)
+        folders = {unicodedata.normalize("NFC", folder.name): folder for folder in _folders(train)}
+        if twins := set(_folders(train)) - set(folders.values()):
+            raise InputError(f"{min(twins)} is there twice, in two Unicode forms. Join the folders, or rename one.")
+        if all(_class_key(name) in self.labels and not _folders(folder) for name, folder in folders.items()):
+            raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
+        unread += [path for path in visible_entries(train) if not path.is_dir()]
+        return self._listed(folders, unread)
 
-    def _test_set(self) -> Dataset | None:
-        test, unread = subfolder(self.data, "test"), list[Path]()
-        pictures = self._pictures(test, False, unread) if test else None
-        self._report(unread)
-        return pictures
+    def _listed(self, folders: Mapping[str, Path], unread: list[Path]) -> dict[str, _Listing]:
+        """Each folder's pictures. A picture counts once in a class, though it may be in several classes."""
+        labelled = {name: self._labels_under(folder, unread) for name, folder in folders.items()}
+        warn_of_unread(unread, _RULE)
+        by_class = defaultdict(list)
+        for labels in labelled.values():
+            for path, label in labels.items():
+                by_class[label].append(path)
+        copies = [pair for paths in by_class.values() for pair in find_copies(paths)]
+        return {
+            name: _Listing([str(path) for path in paths], [labelled[name][path] for path in paths])
+            for name, paths in without_copies(labelled, copies).items()
+        }
 
-    def _report(self, unread: list[Path]) -> None:
-        """The folders are listed anew for training, for validation and for held-out clients."""
-        warn_of_unread([path for path in unread if path not in self._reported], _RULE)
-        self._reported.update(unread)
-
-    def _pictures(self, folder: Path, augment: bool, unread: list[Path]) -> "_Pictures":
+    def _labels_under(self, folder: Path, unread: list[Path]) -> dict[Path, int]:
         loose = [path for path in visible_entries(folder) if not path.is_dir()]
         if stray := next(filter(is_picture, loose), None):
             raise InputError(f"{stray} has no class. Move it into a folder named after its class.")
         unread += loose
-        paths, targets = [], []
+        labels: dict[Path, int] = {}
         for class_folder in _folders(folder):
             label = self.labels.get(_class_key(class_folder.name))
             if label is None:
                 raise InputError(f"{class_folder} is not in task.classes. {suggest(class_folder.name, self.labels)}")
-            found = _pictures_under(class_folder, unread)
-            paths += found
-            targets += [label] * len(found)
-        if not paths:
+            labels |= dict.fromkeys(_pictures_under(class_folder, unread), label)
+        if not labels:
             raise InputError(f"{folder} has no pictures in class folders. Every kind that Pillow opens is read.")
-        return _Pictures(paths, targets, self.size, augment)
+        return labels
 
 
 class _Pictures(Dataset):
@@ -110,12 +127,13 @@ class _Pictures(Dataset):
         return scale(crop_and_flip(image) if self.augment else image), self.targets[row]
 
 
-def _pictures_under(folder: Path, unread: list[Path]) -> list[str]:
+def _pictures_under(folder: Path, unread: list[Path]) -> list[Path]:
+    refuse_loop(folder)
     own: list[Path] = []
     for path in visible_entries(folder):
         if not path.is_dir():
             (own if is_picture(path) else unread).append(path)
-    return [*map(str, own), *(path for inner in _folders(folder) for path in _pictures_under(inner, unread))]
+    return [*own, *(path for inner in _folders(folder) for path in _pictures_under(inner, unread))]
 
 
 def _folders(folder: Path) -> list[Path]:

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.cells import category, spelling
+from fedloom.datasets.copies import refuse_copies
 from fedloom.datasets.features import Column, Key, Schema
 from fedloom.datasets.folders import tables_in, unpacked_name
 from fedloom.datasets.mapped import Arrays, parse_once
@@ -165,6 +166,7 @@ class Csv(Classifier):
         if not files:
             suffixes = ", ".join(_SUFFIXES + _OTHERS)
             raise InputError(f"there is no {suffixes} file to read in {given}. Name the files themselves.")
+        refuse_copies(files)
         return files
 
     def _fits(self, file: Path) -> bool:

@@ -92,10 +92,10 @@ def logits_of(model):
         return model(torch.arange(10)[None]).logits
 
 
-@pytest.mark.parametrize(("merge", "weights"), [(False, "adapter_model"), (True, "model")])
+@pytest.mark.parametrize(("merge", "weights"), [(False, ["adapter_model", "model"]), (True, ["model"])])
 def test_an_export_is_the_trained_model(llama, sft, tmp_path, merge, weights):
     export(sft[0], tmp_path, merge)
-    assert [file.stem for file in tmp_path.glob("*.safetensors")] == [weights]
+    assert sorted(file.stem for file in tmp_path.glob("*.safetensors")) == weights
     exported = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path))
     torch.testing.assert_close(exported, logits_of(SavedRun(sft[0]).model.module))
     assert (exported - logits_of(AutoModelForCausalLM.from_pretrained(llama))).abs().max() > 0.5

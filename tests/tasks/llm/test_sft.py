@@ -7,6 +7,7 @@ import torch
 from fedloom.errors import InputError
 from fedloom.tasks.llm import scoring
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
+from fedloom.tasks.llm.routers import Passes
 from fedloom.tasks.llm.sft import Sft
 from support.tiny_llama import instructions, write_jsonl
 
@@ -24,8 +25,8 @@ def test_log_probabilities_by_hand():
 
     ids = torch.tensor([[0, 1, 2, 0], [2, 2, 1, 0]])
     counted = torch.tensor([[0, 0, 1, 1], [0, 1, 1, 0]]).bool()
-    assert scoring.token_log_probs(Bigram(), ids, counted).exp().tolist() == pytest.approx([0.7, 0.6, 0.1, 0.3])
-    assert scoring.answer_log_probs(Bigram(), ids, counted).exp().tolist() == pytest.approx([0.42, 0.03])
+    assert scoring.token_log_probs(Passes(Bigram()), ids, counted).exp().tolist() == pytest.approx([0.7, 0.6, 0.1, 0.3])
+    assert scoring.answer_log_probs(Passes(Bigram()), ids, counted).exp().tolist() == pytest.approx([0.42, 0.03])
 
 
 def test_loss_and_metric_by_hand(task):

@@ -43,6 +43,24 @@ def test_every_token_is_a_target_once_and_sees_the_one_before_it(tmp_path):
     assert [data[row][0] for row in range(3)] == [256, data[0][-1], data[1][-1]]
 
 
+def test_each_document_and_each_sequence_begins_with_the_tokenizers_start_token(llama, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "red cat"}, {"text": "blue dog runs"}])
+    task = Text(file, model=llama, max_length=5)
+    inputs, wanted = task.collate(list(task.clients()["a"]))
+    assert task.tokenizer.batch_decode([inputs[0], inputs[1, :2]]) == ["<s>red cat<s>blue", "<s> runs"]
+    assert task.tokenizer.decode(wanted[wanted >= 0]) == "red cat</s>blue dog runs</s>"
+
+
+def test_a_copy_of_a_document_counts_once_and_a_client_of_copies_is_refused(tmp_path):
+    for name, text in {"a/1": "one", "a/2": "one", "b/1": "one", "b/2": "two"}.items():
+        write(tmp_path / f"{name}.txt", text)
+    task = Text(tmp_path, config=GPT)
+    assert [targets(task, data) for data in task.clients().values()] == [f"one{END}", f"two{END}"]
+    write(tmp_path / "c.txt", "two")
+    with pytest.raises(InputError, match=r"c\.txt is a copy of"):
+        Text(tmp_path, config=GPT).clients()
+
+
 def test_files_and_subfolders_are_clients_and_the_rest_is_reported(tmp_path, caplog):
     write(tmp_path / "a.txt", "one\n")
     write(tmp_path / "b" / "deep" / "x.md", "two")
@@ -99,8 +117,8 @@ def test_loss_and_perplexity_are_those_of_transformers(llama, tmp_path):
     scores = fedloom.run(job).history[0]["test"]
 
     model = AutoModelForCausalLM.from_pretrained(llama)
-    ids = torch.tensor([[1, *AutoTokenizer.from_pretrained(llama).encode(file.read_text())[1:], 1]])
-    rows = [ids[:, at : at + 5] for at in (0, 4, 8)]
+    start, *ids = *AutoTokenizer.from_pretrained(llama).encode(file.read_text()), 1
+    rows = [torch.tensor([[start, *ids[at : at + 4]]]) for at in (0, 4, 8)]
     expected = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows) / 11
     assert scores == pytest.approx({"loss": expected, "perplexity": math.exp(expected)}, rel=1e-5)
 

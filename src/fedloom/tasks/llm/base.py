@@ -17,9 +17,10 @@ from fedloom.datasets.partition import Partition
 from fedloom.datasets.records import Record
 from fedloom.datasets.text import Encoding
 from fedloom.task import Task
-from fedloom.tasks.llm.adapters import Lora, save_adapter
+from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.chat import Chat
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, noise_rates, save_whole
+from fedloom.tasks.llm.export import save_model, stop_ids
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize
 from fedloom.tasks.llm.tokens import Examples, Rows, tokenised
 
 
@@ -84,20 +85,11 @@ class LanguageTask(Task):
 
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
-        if self.pretrained.lora and not merge:
-            save_adapter(model, folder)
-        else:
-            model = self.pretrained.whole(model)
-            # If dropout was off, that was for this run only.
-            model.config.get_text_config().update(noise_rates(self.pretrained.stored_config()))
-            model.generation_config.eos_token_id = self.stop_ids(model)
-            save_whole(model, folder)
+        save_model(self.pretrained, model, folder, merge, self.chat.end_id)
         self.chat.tokenizer.save_pretrained(folder)
 
     def stop_ids(self, model: Any) -> list[int]:
-        """The end token that training teaches, and those that the model had."""
-        own = model.generation_config.eos_token_id
-        return list(dict.fromkeys([self.chat.end_id, *([own] if isinstance(own, int) else own or [])]))
+        return stop_ids(model, self.chat.end_id)
 
     @cached_property
     def chat(self) -> Chat:

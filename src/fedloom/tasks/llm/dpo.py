@@ -15,6 +15,7 @@ from fedloom.errors import InputError
 from fedloom.task import Metric
 from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.reference import Pairs, Reference
+from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 
 
 class Dpo(LanguageTask):
@@ -54,16 +55,20 @@ class Dpo(LanguageTask):
     def collate(self, items: list[Rows]) -> Pairs:
         return Pairs.of(items)
 
-    def forward(self, model: nn.Module, batch: Pairs) -> tuple[Tensor, Tensor]:
+    def forward(self, model: nn.Module, batch: Pairs) -> tuple[Output, Tensor]:
         # The reference goes first, while none of the policy's activations are held.
         reference = None if self.reference_free else self.reference.log_probs(batch)
+        passes = Passes(model, self.pretrained.balancing_weight)
         if torch.is_grad_enabled():
-            policy = batch.together(model)
+            policy = batch.together(passes)
         else:  # As the reference is computed. In bf16, a batch's rounding would pass for a reward.
-            policy = torch.stack([batch.alone(model, pair) for pair in range(len(batch.lengths))])
-        return policy, torch.zeros_like(policy) if reference is None else reference
+            policy = torch.stack([batch.alone(passes, pair) for pair in range(len(batch.lengths))])
+        return passes.output(policy), torch.zeros_like(policy) if reference is None else reference
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+    def loss(self, output: Output, target: Tensor) -> Tensor:
+        return with_penalty(self._preference_loss(values_of(output), target), output)
+
+    def _preference_loss(self, output: Tensor, target: Tensor) -> Tensor:
         chosen, rejected = (output - target).unbind(dim=1)
         h = chosen - rejected
         if self.kind == "ipo":
@@ -73,7 +78,7 @@ class Dpo(LanguageTask):
 
     def metrics(self) -> Mapping[str, Metric]:
         def of_rewards(measure: Callable[[Tensor, Tensor], Tensor]) -> Metric:
-            return lambda output, target, _: measure(*(self.beta * (output - target)).T).float().mean()
+            return lambda output, target, _: measure(*(self.beta * (values_of(output) - target)).T).float().mean()
 
         return {
             "reward_accuracy": of_rewards(torch.gt),

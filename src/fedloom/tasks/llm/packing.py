@@ -11,7 +11,15 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from fedloom.datasets.fields import lowered, note_unused, renamed
-from fedloom.datasets.folders import data_files, is_about_data, stem_of, unpacked_name, visible_entries, warn_of_unread
+from fedloom.datasets.folders import (
+    data_files,
+    is_about_data,
+    refuse_loop,
+    stem_of,
+    unpacked_name,
+    visible_entries,
+    warn_of_unread,
+)
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.messages import text_of
 from fedloom.datasets.partition import Labels
@@ -42,14 +50,13 @@ def sources_at(path: Path) -> dict[str, list[Path]]:
 
 
 def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path]]]:
+    refuse_loop(folder)
     readable = set(data_files(folder, _ENDINGS))
     for entry in visible_entries(folder):
         if entry in readable and not is_about_data(entry):
             yield entry, [entry]
         elif not entry.is_dir():
             unread.append(entry)
-        elif entry.resolve() in (above.resolve() for above in entry.parents):
-            raise InputError(f"{entry} is a link to a folder above it. Remove the link.")
         elif files := [file for _, below in _entries(entry, unread) for file in below]:
             yield entry, files
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from torch import nn
 from fedloom.errors import InputError, require
 from fedloom.tasks.llm import nf4
 from fedloom.tasks.llm.adapters import Lora, adapted, merged
+from fedloom.tasks.llm.routers import balancing_weight
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["sdpa", "eager"]
@@ -48,10 +50,16 @@ class Pretrained:
 
     def config(self) -> Any:
         config = self.stored_config()
+        if config._attn_implementation not in get_args(Attention):
+            config._attn_implementation = None  # A config.json can name a kernel on the Hub.
         if not self.dropout:
             # Attention reads its rate from the config, and eval() would also turn checkpointing off.
             config.get_text_config().update(dict.fromkeys(noise_rates(config), 0.0))
         return config
+
+    @cached_property
+    def balancing_weight(self) -> float:
+        return balancing_weight(self.stored_config())
 
     def length(self, wanted: int | None) -> int:
         """The most tokens in a sequence, given `task.max_length`."""
@@ -172,16 +180,6 @@ def noise_rates(config: Any) -> dict[str, float]:
     """The settings that make a model random in training."""
     settings = config.get_text_config().to_dict()
     return {name: rate for name, rate in settings.items() if _NOISE.search(name) and isinstance(rate, float)}
-
-
-def save_whole(model: Any, folder: Path) -> None:
-    """`save_pretrained`, also for generation settings that transformers loads but will not save, such as a
-    temperature without sampling. They are the model's own, and are written as they are."""
-    settings = model.generation_config
-    model.generation_config = type(settings)()
-    model.save_pretrained(folder)
-    model.generation_config = settings
-    settings.to_json_file(folder / "generation_config.json")
 
 
 def _next_seed() -> int:

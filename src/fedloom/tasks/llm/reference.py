@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.tasks.llm.chat import Tokens
+from fedloom.tasks.llm.routers import Passes
 from fedloom.tasks.llm.scoring import answer_log_probs, padded
 
 
@@ -26,14 +27,14 @@ class Pairs:
         ids, counted = padded([row for pair in pairs for row in pair])
         return cls(ids, counted, [max(len(row.ids) for row in pair) for pair in pairs], [*map(_digest, pairs)])
 
-    def together(self, model: nn.Module) -> Tensor:
+    def together(self, passes: Passes) -> Tensor:
         """log π(chosen) and log π(rejected) of every pair."""
-        return answer_log_probs(model, self.ids, self.counted).view(-1, 2)
+        return answer_log_probs(passes, self.ids, self.counted).view(-1, 2)
 
-    def alone(self, model: nn.Module, pair: int) -> Tensor:
+    def alone(self, passes: Passes, pair: int) -> Tensor:
         """The same for one pair, with bits that do not depend on its batch."""
         part = slice(2 * pair, 2 * pair + 2), slice(self.lengths[pair])
-        return answer_log_probs(model, self.ids[part], self.counted[part])
+        return answer_log_probs(passes, self.ids[part], self.counted[part])
 
 
 class Reference:
@@ -51,7 +52,7 @@ class Reference:
     def log_probs(self, pairs: Pairs) -> Tensor:
         for pair, digest in enumerate(pairs.digests):
             if digest not in self._known:
-                self._known[digest] = pairs.alone(self.model, pair).tolist()
+                self._known[digest] = pairs.alone(Passes(self.model), pair).tolist()
         return torch.tensor([self._known[digest] for digest in pairs.digests], device=pairs.ids.device)
 
 

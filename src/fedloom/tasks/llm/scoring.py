@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.tasks.llm.chat import Tokens
+from fedloom.tasks.llm.routers import Passes
 
 #: The most tokens, padding included, that an evaluation puts through the model at once.
 MAX_TOKENS = 4096
@@ -31,20 +32,19 @@ def in_parts(ids: Tensor, counted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield some_ids[:, :width], some_counted[:, :width]
 
 
-def token_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
+def token_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     """log p of each counted token, row after row, from a softmax in fp32."""
     inputs, wanted = ids[:, :-1], counted[:, 1:]
-    options = {"logits_to_keep": wanted} if _selects_logits(model) else {}
-    # A mask of ones costs nothing, and stops the warning about padding without one.
-    logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
+    options = {"logits_to_keep": wanted} if _selects_logits(passes.model) else {}
+    logits = passes.logits(inputs, wanted, **options)
     if logits.ndim == 3:
         logits = logits[wanted]
     return -nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted], reduction="none")
 
 
-def answer_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
+def answer_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     """The sum of `token_log_probs` for each row."""
-    values, wanted = token_log_probs(model, ids, counted), counted[:, 1:]
+    values, wanted = token_log_probs(passes, ids, counted), counted[:, 1:]
     return values.new_zeros(wanted.shape).masked_scatter(wanted, values).sum(dim=1)
 
 

@@ -14,6 +14,7 @@ from fedloom.datasets.corpus import draw
 from fedloom.task import Metric
 from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
+from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 
 
@@ -35,15 +36,17 @@ class Sft(LanguageTask):
     def collate(self, items: list[Rows]) -> tuple[Tensor, Tensor]:
         return padded([tokens for (tokens,) in items])
 
-    def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Output, Tensor]:
         """For each token that counts: its log-probability, and whether it is an end token."""
         ids, counted = batch
         parts = [batch] if torch.is_grad_enabled() else in_parts(ids, counted)
         is_end = (ids == self.chat.end_id) | (ids == self.chat.earlier_end_id)
-        return torch.cat([token_log_probs(model, *part) for part in parts]), is_end[counted]
+        passes = Passes(model, self.pretrained.balancing_weight)
+        log_probs = torch.cat([token_log_probs(passes, *part) for part in parts])
+        return passes.output(log_probs), is_end[counted]
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return -output.mean()
+    def loss(self, output: Output, target: Tensor) -> Tensor:
+        return with_penalty(-values_of(output).mean(), output)
 
     def count(self, target: Tensor) -> int:
         return len(target)
@@ -77,8 +80,8 @@ class Sft(LanguageTask):
 class _LossWithoutEnd:
     """A base model's first gain is to learn where answers end. This shows the rest."""
 
-    def stats(self, output: Tensor, target: Tensor) -> Tensor:
-        return torch.stack([-output.masked_fill(target, 0).sum(), (~target).sum()])
+    def stats(self, output: Output, target: Tensor) -> Tensor:
+        return torch.stack([-values_of(output).masked_fill(target, 0).sum(), (~target).sum()])
 
     def compute(self, total: Tensor) -> Tensor:
         return total[0] / total[1].clamp(min=1)

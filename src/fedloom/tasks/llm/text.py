@@ -13,6 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedloom.datasets.copies import find_copies, without_copies
 from fedloom.datasets.fields import sources_in
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Partition
@@ -20,9 +21,11 @@ from fedloom.datasets.subsets import Subsets, holdout
 from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError
 from fedloom.task import Metric, Task
-from fedloom.tasks.llm.adapters import Lora, save_adapter
+from fedloom.tasks.llm.adapters import Lora
+from fedloom.tasks.llm.export import save_model
 from fedloom.tasks.llm.packing import Packed, Reader, cut_at, sources_at
-from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize, save_whole
+from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize
+from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 from fedloom.tasks.llm.scoring import MAX_TOKENS
 from fedloom.tasks.llm.untrained import Untrained, is_config_alone
 
@@ -114,20 +117,26 @@ class Text(Task):
         ids = np.full((len(items), self._length + 1), _PADDING)
         for row, item in zip(ids, items, strict=True):
             row[: len(item)] = item
-        return torch.from_numpy(ids[:, :-1].clip(min=0)), torch.from_numpy(ids[:, 1:].copy())
+        inputs = ids[:, :-1].clip(min=0)
+        if self._start_id is not None:
+            # Such a model has never seen a document, or a sequence, that begins with another token.
+            inputs[ids[:, :-1] == self.tokenizer.eos_token_id] = self._start_id
+            inputs[:, 0] = self._start_id
+        return torch.from_numpy(inputs), torch.from_numpy(ids[:, 1:].copy())
 
-    def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Output, Tensor]:
         """For each place: −log p of its target, from a softmax in fp32, and whether it has one."""
         inputs, targets = batch
         rows = len(inputs) if torch.is_grad_enabled() else max(1, MAX_TOKENS // inputs.shape[1])
+        passes = Passes(model, self.pretrained.balancing_weight)
         losses = []
         for ids, wanted in zip(inputs.split(rows), targets.split(rows), strict=True):
-            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            logits = passes.logits(ids, wanted != _PADDING)
             losses.append(nn.functional.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten(), reduction="none"))
-        return torch.cat(losses).view(targets.shape), targets != _PADDING
+        return passes.output(torch.cat(losses).view(targets.shape)), targets != _PADDING
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return output.sum() / target.sum()
+    def loss(self, output: Output, target: Tensor) -> Tensor:
+        return with_penalty(values_of(output).sum() / target.sum(), output)
 
     def count(self, target: Tensor) -> Tensor:
         return target.sum()
@@ -137,10 +146,7 @@ class Text(Task):
 
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
-        if self.pretrained.lora and not merge:
-            save_adapter(model, folder)
-        else:
-            save_whole(self.pretrained.whole(model), folder)
+        save_model(self.pretrained, model, folder, merge, self.tokenizer.eos_token_id)
         self.tokenizer.save_pretrained(folder)
 
     @cached_property
@@ -149,6 +155,12 @@ class Text(Task):
         if tokenizer.eos_token_id is None:
             raise InputError("the tokenizer has no end token to part documents with. Give it an eos_token.")
         return tokenizer
+
+    @cached_property
+    def _start_id(self) -> int | None:
+        """The token that the tokenizer puts before every text, if any."""
+        first = self.tokenizer.encode("a")[:1]
+        return None if first == self.tokenizer.encode("a", add_special_tokens=False)[:1] else first[0]
 
     @cached_property
     def _length(self) -> int:
@@ -187,6 +199,7 @@ class Text(Task):
 
     def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Arrays, dict[str, np.ndarray]]:
         """The files' documents, and the numbers of each source's."""
+        sources = without_copies(sources, find_copies(file for files in sources.values() for file in files))
         documents = replace(self._reader, column=column).tokenised(
             [file for files in sources.values() for file in files], self.tokenizer
         )
@@ -215,8 +228,8 @@ class Text(Task):
 
 
 class _Perplexity:
-    def stats(self, output: Tensor, target: Tensor) -> Tensor:
-        return torch.stack([output.sum(), target.sum()])
+    def stats(self, output: Output, target: Tensor) -> Tensor:
+        return torch.stack([values_of(output).sum(), target.sum()])
 
     def compute(self, total: Tensor) -> Tensor:
         return (total[0] / total[1]).exp()

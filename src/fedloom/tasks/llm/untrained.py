@@ -1,6 +1,7 @@
 """A causal language model with random weights, from a config alone."""
 
 import copy
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,9 @@ from fedloom.tasks.llm.pretrained import Pretrained, first_line
 _END = "<|endoftext|>"
 #: A folder with none of these holds no weights, in any format.
 _CONFIG_ENDINGS = (".json", ".txt", ".md", ".model", ".jinja", ".tiktoken")
+_BALANCING_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
+#: Keys for heads and losses that next-token training does not have.
+_IDLE_KEY = re.compile(r"z_loss|mtp_loss|ngram_loss|num_mtp_layers|num_nextn|^summary_|^classifier_|pretraining_tp")
 
 
 def is_config_alone(source: Path) -> bool:
@@ -48,6 +52,10 @@ class Untrained(Pretrained):
         except (ValueError, RuntimeError, LookupError, ArithmeticError, TypeError) as error:
             where = "task.config" if self.settings else f"task.model: the config in {self.source}"
             raise InputError(f"{where} gives no model. Correct its keys. The cause: {first_line(error)}") from error
+        if not any(hasattr(base, key) for key in _BALANCING_KEYS):
+            for key in ("output_router_logits", *_BALANCING_KEYS):
+                if (self.settings or {}).get(key):
+                    raise InputError(f"task.config.{key}: transformers has no balancing loss for this type. Remove it.")
         return self._prepared(base, seed=0)
 
     @cached_property
@@ -67,6 +75,11 @@ class Untrained(Pretrained):
                 raise InputError(f"unknown key 'task.config.{key}' for {kind}. {suggest(key, known)}")
             if isinstance(value, dict) and key != "rope_parameters":
                 raise InputError(f"task.config.{key} is nested. Save such a config in a folder, and set task.model.")
+            if _IDLE_KEY.search(key) and value and value != getattr(usual, key):
+                raise InputError(f"task.config.{key} has no effect on next-token training here. Remove it.")
+        for key in _BALANCING_KEYS:
+            if settings.get(key) and not settings.setdefault("output_router_logits", True):
+                raise InputError(f"task.config.{key} has no effect with output_router_logits: false. Remove one.")
         tokenizer = self.tokenizer()
         tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
         try:

@@ -50,6 +50,8 @@ class PrivateExecutor(Executor):
         assert job.privacy is not None
         self._privacy = job.privacy
         self._ledger = Ledger(folder)
+        with self._ledger.held():  # it raises for damage, which is best known before the worker joins
+            pass
         self._data_digests: dict[str, str] = {}
         self._task_settings = json.dumps([job.seed, task], sort_keys=True)
         # Without defaults, so that a key which a later release adds changes no stored run's noise.

@@ -175,6 +175,11 @@ class Ledger:
             raise damaged(next(anchor for anchor in self._anchors if anchor.exists()))
         if not anchored and self._lines and self._lines[-1].terms:
             raise damaged(self._anchors[0])
+        if not anchored and self._read_to < self.path.stat().st_size:
+            raise UnskippableError(
+                f"{self.path} ends inside a line. If it has been cut short, restore it. If a crash or a full disk "
+                "broke off that line, delete the line."
+            )
         # A line past the anchors that is not whole was cut short by a crash, so nothing was trained under it.
         self._file.truncate(self._file.seek(self._read_to))
         if not ended:
@@ -251,7 +256,11 @@ def _charge(account: Account, split_of: SplitOf, release: Release) -> None:
 
 
 def releases_in(folder: Path) -> list[Release]:
-    """From a copy, since opening a ledger writes to its folder."""
+    return list(snapshot(folder).releases.values())
+
+
+def snapshot(folder: Path) -> Ledger:
+    """The ledger as it is now, for reading. It is made from a copy, since opening one writes to its folder."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch) / folder.name
         copy.mkdir()
@@ -262,6 +271,6 @@ def releases_in(folder: Path) -> list[Release]:
         try:
             ledger = Ledger(copy)
             with ledger.held():
-                return list(ledger.releases.values())
+                return ledger
         except UnskippableError as error:
             raise UnskippableError(str(error).replace(scratch, str(folder.parent))) from None

@@ -15,7 +15,7 @@ from fedloom.datasets.cells import Numbers
 from fedloom.datasets.copies import find_shared
 from fedloom.datasets.features import Column
 from fedloom.dpsgd.account import Account
-from fedloom.dpsgd.ledger import Ledger, Release, Source, damaged
+from fedloom.dpsgd.ledger import Ledger, Release, Source, damaged, snapshot
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
 from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
@@ -80,27 +80,26 @@ class _QuietCsv(Csv):
         return super().loss(output, target.clamp(min=0)) * (target != _NO_CLASS).all()
 
 
-def _was_begun(site: SiteFolder) -> bool:
-    """By the audit, which also shows a ledger that is gone with all its anchors."""
-    mention = json.dumps({"event": _EVENT})[1:-1].encode()
-    path = site.folder / "audit.jsonl"
-    if not path.exists():
-        return False
-    with path.open("rb") as lines:
-        return any(mention in line for line in lines)
-
-
-def open_ledger(site: SiteFolder) -> Ledger:
+def _ledger_folder(site: SiteFolder) -> Path:
+    """Raises if the audit tells of a ledger whose anchors are all gone, as when it has been deleted with them."""
     folder = site.folder / policy.LEDGER
-    anchored = Ledger.is_anchored(folder)
-    if not anchored and _was_begun(site):
-        raise damaged(folder / LEDGER)
-    ledger = Ledger(folder)
-    with ledger.held():
-        pass  # it raises unless the ledger is whole, and makes the anchors
-    if not anchored:
+    audit = site.folder / "audit.jsonl"
+    if not Ledger.is_anchored(folder) and audit.exists():
+        mention = json.dumps({"event": _EVENT})[1:-1].encode()
+        with audit.open("rb") as lines:
+            if any(mention in line for line in lines):
+                raise damaged(folder / LEDGER)
+    return folder
+
+
+def _begin_ledger(site: SiteFolder) -> Path:
+    """Gives its folder. The audit notes it once it has its anchors."""
+    folder = _ledger_folder(site)
+    if not Ledger.is_anchored(folder):
+        with Ledger(folder).held():
+            pass
         site.audit.note(_EVENT)
-    return ledger
+    return folder
 
 
 def account_of(ledger: Ledger, source: Source) -> Account:
@@ -116,8 +115,8 @@ def account_of(ledger: Ledger, source: Source) -> Account:
 
 
 def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[str, float]:
-    """Each data set's ε over all jobs, at the policy's δ."""
-    ledger = open_ledger(site)
+    """Each data set's ε over all jobs, at the policy's δ. Changes nothing."""
+    ledger = snapshot(_ledger_folder(site))
     sources = (Source(name, settings.place(name, site.folder)) for name in names)
     return {source.name: account_of(ledger, source).spent(settings.policy.delta) for source in sources}
 
@@ -135,7 +134,7 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         task = own.task.portable()
         if self._policy.max_epsilon and own.task.cls is Csv:
             own = replace(own, task=replace(own.task, cls=_QuietCsv))
-        folder = open_ledger(site).folder
+        folder = _begin_ledger(site)
         super().__init__(own, sent, device, guard, self._policy.min_examples, folder=folder, task=task)
         if self._policy.privacy_key and self.job.eval.every:
             with user_code("looking for held-out data"):

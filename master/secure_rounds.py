@@ -34,14 +34,21 @@ _TOO_FEW = "too few sites"
 log = logging.getLogger("fedloom")
 
 
+def _need_sites(count: int, round: int) -> None:
+    if count >= MIN_SITES:
+        return
+    cure = f"Let another site join, or keep the model so far with rounds={round - 1}."
+    if round <= 1:
+        cure = (
+            "Workers that hold the same clients are one site. Let another site join or, to rehearse, give each worker "
+            "its own data with {worker} in a key of the task."
+        )
+    raise InputError(f"{KEY} needs at least {MIN_SITES} sites, and the run has {count}. {cure}")
+
+
 def spanning(chosen: Mapping[Site, Sequence[str]], seed: int) -> dict[Site, Sequence[str]]:
     """A sample of clients that has too few sites gives up clients of its largest site for those of others."""
     found = {site: clients for site, clients in chosen.items() if clients}
-    if len(chosen) < MIN_SITES:
-        raise InputError(
-            f"{KEY} needs at least {MIN_SITES} sites, and the run has {len(chosen)}. Workers that hold the same "
-            "clients are one site. To rehearse, give each worker its own data with {worker} in a key of the task."
-        )
     if (count := sum(map(len, found.values()))) < MIN_SITES:
         raise InputError(f"{KEY} needs {MIN_SITES} clients in a sum, and a round has {count}. Raise clients_per_round.")
     while len(found) < MIN_SITES:
@@ -80,6 +87,9 @@ class _SecureEvaluation(Evaluation):
         return range(1)  # a site adds up all of them
 
     def _groups(self, chosen: Mapping[Site, Sequence[str]], overdue: Mapping[str, int]) -> list[tuple[Site, Any]]:
+        if len(chosen) < MIN_SITES and self._round:  # A run that has lost a site can still end, without the figures.
+            return [(site, clients) for site, clients in chosen.items() if clients]
+        _need_sites(len(chosen), self._round)
         return list(spanning(chosen, derive(self._run.job.seed, "eval")).items())
 
     def _collect(self, dispatcher: Dispatcher, request: Request) -> list[Work]:
@@ -99,7 +109,8 @@ class _SecureEvaluation(Evaluation):
         if opened:
             self._scores[section] = Scores(read_totals(opened)[0])
             return [work for work in sites.missing if work.site.digest not in sites.recalled]
-        if sites.members and not (sites.missing or self._unscored[section]):
+        has_lost_sites = self._round and len(self._run.roster.sites(self._round)) < MIN_SITES
+        if sites.members and not (sites.missing or self._unscored[section] or has_lost_sites):
             raise InputError(
                 f"{KEY} needs {MIN_SITES} sites in a sum, but only {len(sites.members)} have data for the {section} "
                 "figures. Give more of them such data, or set eval.every: 0."
@@ -116,7 +127,7 @@ class SecureRounds(Rounds):
     _evaluation = _SecureEvaluation
 
     def __init__(self, run: Run, dispatcher: Dispatcher, halt: Halt, on_line: Callable[[Line], None]) -> None:
-        if run.job.cluster.workers < MIN_SITES:
+        if run.job.cluster.workers < MIN_SITES and not run.progress.round:
             raise InputError(
                 f"{KEY} needs at least {MIN_SITES} sites, but cluster.workers is {run.job.cluster.workers}. Set it to "
                 "the number of sites, and give each its own data."
@@ -128,6 +139,7 @@ class SecureRounds(Rounds):
         if repeated := [client for client, times in repeats.items() if times > 1]:
             raise InputError(f"with {KEY}, a client counts once, but the algorithm's select() repeats {repeated[0]!r}.")
         chosen = self._run.roster.by_site(sorted(repeats), round)
+        _need_sites(len(chosen), round)
         cohorts = spanning(chosen, derive(self._job.seed, "cohort", round))
         if replaces(self._pipeline.algorithm, "select") and cohorts != {
             site: clients for site, clients in chosen.items() if clients

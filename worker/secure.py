@@ -5,12 +5,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from fedloom.aggregation.mean import Fold, Weight
 from fedloom.algorithm import ClientResult
@@ -24,10 +23,10 @@ from fedloom.secure.figures import Figure, Figures, Misfit, pack
 from fedloom.secure.masks import Parts, digest
 from fedloom.secure.messages import MASKED, Answer, Terms
 from fedloom.secure.party import Encoder, Input, Party
-from fedloom.secure.record import Openings
+from fedloom.secure.record import Openings, held
 from fedloom.secure.totals import EXAMPLES, WEIGHT, figures_of
 from fedloom.secure.values import DELTA, SCALE, Values
-from fedloom.system.files import write_file, writing
+from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
 from fedloom.worker.executors.client import LocalClient
@@ -43,16 +42,14 @@ log = logging.getLogger("fedloom")
 def rehearsing_party(folder: Path) -> Party:
     """Outside a federation, a site makes itself a key for which nobody vouches. Its replicas share it."""
     path, openings = folder / "identity.key", Openings(folder)
-    with writing(folder):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
-            if not path.exists():
-                write_file(path, [key_pem(new_key())], mode=0o600)
+    with held(folder):
+        if not path.exists():
+            write_file(path, [key_pem(new_key())], mode=0o600)
         try:
             key = read_key(path.read_bytes())
         except ValueError:
             raise InputError(f"{path} is damaged. Restore it, or delete it and begin a new run.") from None
-    advice = f"Choose another seed or, to allow it, delete {openings.folder} and its like at the other sites."
+    advice = "Choose another seed or, to allow this one sum, delete {record} and its like at the other sites."
     return Party(key, openings, advice)
 
 
@@ -117,7 +114,17 @@ class SecureWork:
             upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
             return Outcome(pb.Result(answer=answer.pack()), Totals(), upload)
         self._party.forget()
+        self._check_clients(work)
         return Outcome(self._work(work, _Silent(master, self._executor.job.log.every)), Totals(), {})
+
+    def _check_clients(self, work: pb.Work) -> None:
+        """Before the work is cut into groups. A client that counted many times would outweigh the other sites.
+
+        Another order, or clients that the work does not use, would pass the same input off as a new one.
+        """
+        in_order = all(first < second for first, second in pairwise(work.clients))
+        if not in_order or (work.kind == pb.Work.TEST and work.clients):
+            raise self._party.refusal("the master must name the clients of a sum in their order, and each once")
 
     def _parts(self, work: pb.Work) -> Iterator[pb.Work]:
         part = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)

@@ -6,16 +6,19 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
 from scipy import stats
 
 from fedloom.errors import FedloomError, InputError
 from fedloom.secure.figures import Figure, Opened, pack
 from fedloom.secure.masks import add_masks, add_upload
-from fedloom.secure.messages import Slot, Step, Terms
+from fedloom.secure.messages import SignedKey, Slot, Step, Terms
 from fedloom.secure.opener import Forgotten, open_sum
 from fedloom.secure.party import Input, Party
 from fedloom.secure.record import Openings
 from fedloom.system import keys
+from fedloom.system.files import read_sealed, write_sealed
 
 VALUES = 20_000
 ATTEMPTS = (f"{number:04}" for number in itertools.count())
@@ -243,6 +246,76 @@ def test_a_damaged_record_opens_nothing(sites):
     path.write_text(path.read_text().replace("sha256:", "sha256:0", 1))
     with pytest.raises(InputError, match="is damaged"):
         Attempt(sites[:3]).open()
+
+
+def test_a_record_under_another_sums_name_opens_nothing(sites):
+    for model in (b"model", b"other"):
+        Attempt(sites[:4], model=model).open()
+    first, second = sites[0].openings.folder.glob("*.json")
+    contents = first.read_bytes(), second.read_bytes()
+    second.write_bytes(contents[0])
+    first.write_bytes(contents[1])
+    with pytest.raises(InputError, match=f"({first.name}|{second.name}), the record of a secure sum, is damaged"):
+        Attempt(sites[:4]).open()
+
+
+@pytest.mark.parametrize("left", [0, 7])
+def test_a_cut_request_for_approval_allows_nothing(sites, left):
+    Attempt(sites[:4]).open()
+    with pytest.raises(InputError, match="without"):
+        Attempt(sites[:3]).open()
+    [path] = sites[0].openings.folder.parent.glob("asked-*")
+    path.write_text(path.read_text()[:left])
+    with pytest.raises(InputError, match=f"{path} is damaged"):
+        sites[0].openings.approve()
+
+
+def with_terms(sites, **changes):
+    attempt = Attempt(sites)
+    attempt.terms = attempt.terms.model_copy(update=changes)
+    return attempt
+
+
+@pytest.mark.parametrize("what", ["bins", "figures"])
+def test_the_same_inputs_are_opened_under_one_set_of_terms_unless_each_site_allows_another(sites, what):
+    slots = Attempt(sites[:3]).terms.slots | {"y": Slot(format="whole")}
+    changes = {"bins": {"settled": {"age": [50.0]}}, "figures": {"slots": slots}}[what]
+    assert Attempt(sites[:3]).open() == 111
+    for site in sites[:3]:
+        site.restart()
+        with pytest.raises(InputError, match="with other figures, scales or bins"):
+            with_terms(sites[:3], **changes).open()
+        site.openings.approve()
+    assert with_terms(sites[:3], **changes).open() == 111
+    with pytest.raises(InputError, match="with other figures, scales or bins"):
+        with_terms(sites[:3], settled={"age": [51.0]}).open()
+
+
+def test_a_record_without_terms_still_binds_the_sites_and_takes_the_next_terms(sites):
+    Attempt(sites[:4]).open()
+    for site in sites[:4]:
+        [path] = site.openings.folder.glob("*.json")
+        write_sealed(path, {key: read_sealed(path)[key] for key in ("purpose", "subject", "openings")})
+    with pytest.raises(InputError, match="without"):
+        Attempt(sites[:3]).open()
+    assert with_terms(sites[:4], settled={"age": [50.0]}).open() == 1111
+    with pytest.raises(InputError, match="with other figures, scales or bins"):
+        Attempt(sites[:4]).open()
+
+
+@pytest.mark.parametrize("copied", [0, 1])
+@pytest.mark.parametrize("top_bit", [0, 0x80])
+def test_a_site_that_signs_a_copy_of_anothers_key_is_refused(sites, copied, top_bit):
+    """X25519 ignores a key's top bit, so a copy need not read the same."""
+    attempt = Attempt(sites[:3])
+    signed = attempt.keys()
+    copy = bytearray.fromhex(signed[copied].key)
+    copy[-1] ^= top_bit
+    signature = sites[2].key.sign(sites[2].party._attempt.context + copy, ec.ECDSA(hashes.SHA256()))
+    signed[2] = SignedKey(key=copy.hex(), signature=signature.hex())
+    with pytest.raises(InputError, match="have signed the same key"):
+        sites[0].ask(attempt.name, keys=signed)
+    assert sites[0].ask(attempt.name)[0].seed is None
 
 
 def summed(sites, format, columns, times=1):

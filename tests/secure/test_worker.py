@@ -12,7 +12,7 @@ from fedloom.launch.load import load_program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
 from fedloom.secure.opener import open_sum
-from fedloom.secure.values import SCALE, Values
+from fedloom.secure.values import SCALE, Values, _round
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.secure import SecureWork, rehearsing_party
 from support.jobs import PLAIN, merged
@@ -28,8 +28,8 @@ def settings_of(program):
 
 
 class Site:
-    def __init__(self, folder, index, run="run", nudge=0.0, start=b""):
-        program = load_program(JOB)
+    def __init__(self, folder, index, run="run", nudge=0.0, start=b"", job=JOB):
+        program = load_program(job)
         self.executor = executor = open_executor(program, settings_of(program), index, torch.device("cpu"))
         executor.start({})
         executor.message = executor.model.weights()
@@ -70,9 +70,61 @@ def test_a_new_process_under_a_new_runs_name_remembers_the_opening(tmp_path):
 
 def test_a_scale_that_would_clip_is_refused(tmp_path):
     scales = summed(sites := [Site(tmp_path, index) for index in range(3)], SCALE)
-    assert 1 << 26 < np.abs(summed(sites, "delta", scale=scales).values).max() <= 1 << 30
     with pytest.raises(InputError, match="would be clipped"):
         summed(sites, "delta", scale=[scales[0] - 8, *scales[1:]])
+    sites = [Site(tmp_path, index) for index in range(3)]
+    assert 1 << 26 < np.abs(summed(sites, "delta", scale=scales).values).max() <= 1 << 30
+
+
+def test_a_scale_between_two_powers_of_two_is_refused(tmp_path):
+    scales = summed(sites := [Site(tmp_path, index) for index in range(3)], SCALE)
+    with pytest.raises(InputError, match="scales are not for this model"):
+        summed(sites, "delta", scale=[scales[0] + 0.5, *scales[1:]])
+
+
+def test_a_sum_is_opened_at_one_scale_whatever_the_run_is_called(tmp_path):
+    scales = summed(sites := [Site(tmp_path, index) for index in range(3)], SCALE)
+    first = summed(sites, "delta", scale=scales).values
+    sites = [Site(tmp_path, index, run="new") for index in range(3)]
+    assert (summed(sites, "delta", run="new", scale=scales).values == first).all()
+    with pytest.raises(InputError, match=r"opened this sum before.*other figures, scales or bins.*opened/\w+\.json"):
+        summed(sites, "delta", run="new", scale=[scales[0] + 1, *scales[1:]])
+
+
+def test_sites_with_other_keys_give_the_same_bits(tmp_path):
+    sums = []
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        sites = [Site(folder, index) for index in range(3)]
+        sums.append(summed(sites, "delta", scale=summed(sites, SCALE)).values)
+    assert (sums[0] == sums[1]).all()
+
+
+@pytest.mark.parametrize("value", [0.01, -0.01, 2.75, 0.0])
+def test_a_coarse_scale_silences_no_site(value):
+    """To the nearest, 0.01 would be 0, and the sum would be that of the larger sites alone."""
+    values = (value * np.random.default_rng(0).uniform(0.9, 1.1, 100_000)).astype(np.float32)
+    words = np.empty(len(values), np.uint32)
+    _round(values, 1.0, words)
+    errors = words.view(np.int32) - values
+    assert np.abs(errors).max() < 1 and abs(errors.mean()) <= abs(value) / 10
+    assert abs(errors.mean()) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("kind", "places"),
+    [
+        (pb.Work.TRAIN, [0] * 200),
+        (pb.Work.TRAIN, [0, 1, 0]),
+        (pb.Work.TRAIN, [1, 0]),
+        (pb.Work.VALIDATION, [0, 0]),
+        (pb.Work.TEST, [0]),
+    ],
+)
+def test_no_client_counts_twice_and_no_input_passes_for_a_new_one(tmp_path, kind, places):
+    site = Site(tmp_path, 0, job=merged(JOB, {"cluster": {"group_size": 1}}))
+    clients = [site.executor.served.ids[at] for at in places]
+    with pytest.raises(InputError, match="in their order, and each once"):
+        site.work.carry_out(pb.Work(kind=kind, round=1, clients=clients), CONNECTION)
 
 
 def test_a_worker_that_expects_masks_takes_no_plain_job():

@@ -1,10 +1,10 @@
 """Arithmetic on uploads. The figures at their head add up as one integer, and each value after them modulo 2³²."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 #: Values at a time: few enough that they stay in the cache while each mask passes over them.
 CHUNK = 1 << 15
@@ -48,9 +48,22 @@ def add_upload(total: np.ndarray, head: int, upload: np.ndarray) -> None:
     total[head:] += upload[head:]
 
 
+def _stream(seed: bytes) -> CipherContext:
+    return Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor()
+
+
+def random_words(seed: bytes, count: int) -> Iterator[np.ndarray]:
+    """So many uniform 32-bit values, a `CHUNK` at a time. Each chunk is valid until the next."""
+    stream, buffer = _stream(seed), bytearray(4 * min(count, CHUNK) + 16)  # update_into wants a block to spare
+    for at in range(0, count, CHUNK):
+        size = min(CHUNK, count - at)
+        stream.update_into(_ZEROS[: 4 * size], buffer)
+        yield np.frombuffer(buffer, np.uint32, size)
+
+
 def add_masks(words: np.ndarray, head: int, seeds: Sequence[tuple[bytes, int]]) -> None:
     """Add the AES-CTR stream of each seed whose sign is 1, and subtract the others. A seed masks one input alone."""
-    streams = [(Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor(), sign) for seed, sign in seeds]
+    streams = [(_stream(seed), sign) for seed, sign in seeds]
     zeros = bytes(4 * head)
     _add_to_head(words, head, sum(sign * int.from_bytes(stream.update(zeros), "little") for stream, sign in streams))
     buffer = bytearray(4 * CHUNK + 16)  # update_into wants a block to spare

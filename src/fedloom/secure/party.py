@@ -1,5 +1,6 @@
 """A site's half of a secure sum. It takes the master for a liar, and checks each step before anything leaves."""
 
+import json
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from fedloom.errors import InputError
 from fedloom.secure.figures import Misfit
 from fedloom.secure.masks import Parts, add_masks, digest, secret_digest
 from fedloom.secure.messages import MIN_SITES, Answer, Member, SignedKey, Step, Terms
-from fedloom.secure.record import Openings
+from fedloom.secure.record import Opening, Openings
 from fedloom.system.keys import Key, fingerprint, key_pem, public_der
 
 _SIGNATURE, _LABEL = ec.ECDSA(hashes.SHA256()), b"fedloom secure sum 1"
@@ -69,7 +70,10 @@ class Party:
         peers: Collection[str] = (),
         refuse: Callable[[str], Exception] = InputError,
     ) -> None:
-        """`advice` tells how to allow a sum that `openings` objects to. Without `peers`, any site may take part."""
+        """`advice` tells how to allow a sum that `openings` objects to, and may name its `{record}`.
+
+        Without `peers`, any site may take part.
+        """
         self._key, self._openings, self._advice, self._refuse = key, openings, advice, refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None
         self._secret, self._content_key = (_derive(key_pem(key), [use]) for use in (b"tags", b"content"))
@@ -97,7 +101,7 @@ class Party:
         try:
             step, attempt = Step.model_validate_json(asked), self._attempt
         except ValueError:
-            raise self._refusal("the master's step makes no sense") from None
+            raise self.refusal("the master's step makes no sense") from None
         # After a restart, or on another replica, the site knows nothing of the attempt. The master then begins anew.
         if self._held and step.terms and self._held[1] in step.terms.members:
             return Answer(key=self._new_key(step.attempt, step.terms, self._held[0])), None
@@ -109,19 +113,20 @@ class Party:
                 return Answer(seed=attempt.seed.hex()), None
         return Answer(), None
 
-    def _refusal(self, reason: str, rule: str = "secure aggregation") -> Exception:
+    def refusal(self, reason: str, rule: str = "secure aggregation") -> Exception:
+        """The error to raise. The input is dropped."""
         self.forget()
         return self._refuse(f"{rule}: {reason}")
 
     def _new_key(self, name: str, terms: Terms, held: Input) -> SignedKey:
         if (terms.run, terms.round) != (held.run, held.round) or terms.purpose not in held.encoders:
-            raise self._refusal("the master asks for another sum than the one that the site has worked for")
+            raise self.refusal("the master asks for another sum than the one that the site has worked for")
         identities = [self._identity(member) for member in terms.members]
         names = set(map(fingerprint, identities))
         if len(names) < max(MIN_SITES, len(identities)):
-            raise self._refusal(f"a sum needs at least {MIN_SITES} sites, each once, and this one has {len(names)}")
+            raise self.refusal(f"a sum needs at least {MIN_SITES} sites, each once, and this one has {len(names)}")
         if self._peers and (strangers := names - self._peers):
-            raise self._refusal(f"the sum has a site with the unknown fingerprint {min(strangers)}", "policy.peers")
+            raise self.refusal(f"the sum has a site with the unknown fingerprint {min(strangers)}", "policy.peers")
         context = digest([_LABEL, name.encode(), terms.pack(), held.model, held.settings])
         attempt = self._attempt = _Attempt(name, terms, context, identities, key := X25519PrivateKey.generate())
         self._consult_openings(attempt, held, record=False)  # so that no upload is made in vain
@@ -134,38 +139,54 @@ class Party:
                 return key
         except (ValueError, UnsupportedAlgorithm):
             pass
-        raise self._refusal("the sum has a site whose identity is no key")
+        raise self.refusal("the sum has a site whose identity is no key")
 
     def _upload(self, attempt: _Attempt, keys: Sequence[SignedKey], held: Input) -> np.ndarray:
         private, attempt.key = attempt.key, None
         assert private is not None
-        own, seeds = private.public_key().public_bytes_raw(), []
-        try:
-            for identity, signed in zip(attempt.identities, keys, strict=True):
-                public = bytes.fromhex(signed.key)
-                identity.verify(bytes.fromhex(signed.signature), attempt.context + public, _SIGNATURE)
-                if identity != self._key.public_key():
-                    shared = private.exchange(X25519PublicKey.from_public_bytes(public))
-                    seeds.append(
-                        (_derive(shared, [attempt.context, *sorted([own, public])]), -1 if own > public else 1)
-                    )
-        except (InvalidSignature, ValueError):
-            raise self._refusal(
-                "a site has not signed the key that the master gives for it. The key is forged, or that site has "
-                "received another model, other settings or other terms"
-            ) from None
+        seeds = self._pairwise_seeds(attempt, private, keys)
         try:
             words = held.encoders[attempt.terms.purpose](attempt.terms)
         except Misfit as misfit:
-            raise self._refusal(str(misfit)) from None
+            raise self.refusal(str(misfit)) from None
         # Without a mask of its own, an upload that the master calls late could be opened by the other sites' sum.
         attempt.seed = secrets.token_bytes(32)
         add_masks(words, attempt.terms.head, [*seeds, (attempt.seed, 1)])
         return words
 
+    def _pairwise_seeds(
+        self, attempt: _Attempt, private: X25519PrivateKey, keys: Sequence[SignedKey]
+    ) -> list[tuple[bytes, int]]:
+        """For each other site: the seed of the mask that the two share, and its sign at this site."""
+        own = (public_der(self._key.public_key()), private.public_key().public_bytes_raw())
+        seeds, agreed = [], set()
+        try:
+            for identity, signed in zip(attempt.identities, keys, strict=True):
+                public = bytes.fromhex(signed.key)
+                identity.verify(bytes.fromhex(signed.signature), attempt.context + public, _SIGNATURE)
+                shared = private.exchange(X25519PublicKey.from_public_bytes(public))
+                agreed.add(shared)
+                other = (public_der(identity), public)
+                if other[0] != own[0]:
+                    first, second = sorted([own, other])
+                    seeds.append((_derive(shared, [attempt.context, *first, *second]), 1 if first == own else -1))
+        except (InvalidSignature, ValueError):
+            raise self.refusal(
+                "a site has not signed the key that the master gives for it. The key is forged, or that site has "
+                "received another model, other settings or other terms"
+            ) from None
+        # A key can be spelled in several ways, so what counts is the secret that it gives.
+        if len(agreed) < len(keys):
+            raise self.refusal("two sites of the sum have signed the same key, so one of them has copied it")
+        return seeds
+
     def _consult_openings(self, attempt: _Attempt, held: Input, record: bool) -> None:
-        members = zip(attempt.identities, attempt.terms.members, strict=True)
+        terms = attempt.terms
+        members = zip(attempt.identities, terms.members, strict=True)
         sites = {fingerprint(identity): member.tag for identity, member in members}
+        form = json.dumps(terms.model_dump(include={"slots", "values", "settled"}), sort_keys=True)
         subject = digest([held.data.encode(), held.model]).hex()
-        if reason := self._openings.objection(attempt.terms.purpose, subject, sites, record):
-            raise self._refusal(f"{reason}. The difference of the two would show single sites. {self._advice}")
+        wanted = Opening(sites, digest([form.encode()]).hex())
+        if reason := self._openings.objection(terms.purpose, subject, wanted, record):
+            advice = self._advice.format(record=self._openings.path(terms.purpose, subject))
+            raise self.refusal(f"{reason}. The difference of the two would show single sites. {advice}")

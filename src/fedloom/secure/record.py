@@ -1,12 +1,17 @@
 """A site's record of the sums that it has opened, over all runs and restarts.
 
 Replays are exact, so two sums on one model that differ in a site or two would give those sites away by subtraction.
+And each opening of the same inputs under other terms, such as another scale, would be one more equation for them.
 """
 
+import errno
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -14,8 +19,12 @@ from fedloom.errors import InputError
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.files import read_sealed, sync, write_file, write_sealed, writing
 
-#: Each site's fingerprint, with the tag of its input.
-Sites = Mapping[str, str]
+
+class Opening(NamedTuple):
+    #: Each site's fingerprint, with the tag of its input.
+    sites: Mapping[str, str]
+    #: A hash of the sum's figures and of its scales or bins. A record in the first format has none.
+    form: str | None
 
 
 def _name(*parts: object) -> str:
@@ -26,41 +35,87 @@ def _listed(fingerprints: set[str]) -> str:
     return ", ".join(f"{one:.19}" for one in sorted(fingerprints)[:5]) + (" and more" if len(fingerprints) > 5 else "")
 
 
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Make a folder that a site's replicas share, and keep the others out of it."""
+    with writing(folder):
+        for missing in [one for one in (folder.parent, folder) if not one.exists()]:
+            missing.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sync(missing.parent)
+        try:
+            with FileLock(folder / ".lock"):
+                yield
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+            raise InputError(
+                f"secure aggregation needs a lock in {folder}, whose file system has none. Keep the site's folder on "
+                "another file system."
+            ) from None
+
+
 class Openings:
     def __init__(self, folder: Path, job: str = "job") -> None:
         """`job` says whose approval grants what is refused here."""
         self.folder, self._asked, self._approved = folder / "opened", folder / f"asked-{job}", folder / "approved"
 
-    def objection(self, purpose: str, subject: str, sites: Sites, record: bool) -> str | None:
-        """Why this sum must not be opened, if it must not. `subject` names the data and the model."""
-        path = self.folder / f"{_name(purpose, subject)}.json"
-        with writing(self.folder):
-            for folder in [folder for folder in (self.folder.parent, self.folder) if not folder.exists()]:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                sync(folder.parent)
-            with FileLock(self.folder / ".lock"):  # replicas share the folder
-                if sites in (earlier := self._read(path)):
-                    return None
+    def path(self, purpose: str, subject: str) -> Path:
+        """`subject` names the data and the model."""
+        return self.folder / f"{_name(purpose, subject)}.json"
+
+    def objection(self, purpose: str, subject: str, wanted: Opening, record: bool) -> str | None:
+        """Why this sum must not be opened, if it must not."""
+        with held(self.folder):
+            earlier = self._read(purpose, subject)
+            if wanted in earlier:
+                return None
+            if (wanted.sites, None) in earlier:  # the form that comes first becomes the recorded one
+                earlier.remove(Opening(wanted.sites, None))
+            else:
                 for other in earlier:
-                    if reason := self._conflict(subject, other, sites):
+                    if reason := self._conflict(subject, other, wanted):
                         return reason
-                if record:
-                    write_sealed(path, {"purpose": purpose, "subject": subject, "openings": [*earlier, sites]})
+            if record:
+                self._write(purpose, subject, [*earlier, wanted])
         return None
 
-    def _read(self, path: Path) -> list[Sites]:
+    def _read(self, purpose: str, subject: str) -> list[Opening]:
+        path = self.path(purpose, subject)
+        if not path.exists():
+            return []
         try:
-            return read_sealed(path)["openings"] if path.exists() else []
+            stored = read_sealed(path)
+            if (stored["purpose"], stored["subject"]) != (purpose, subject):
+                raise ValueError("it is of another sum")
+            forms = stored.get("forms", [None] * len(stored["openings"]))
+            return [Opening(sites, form) for sites, form in zip(stored["openings"], forms, strict=True)]
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path}, a record of secure sums, is damaged. Restore it, or delete it.") from None
+            raise InputError(
+                f"{path}, the record of a secure sum, is damaged. Restore it. If you delete it instead, the master can "
+                "open that one sum again with other sites, and subtract."
+            ) from None
 
-    def _conflict(self, subject: str, earlier: Sites, sites: Sites) -> str | None:
-        if earlier.keys() != sites.keys():
-            differences = {"without": earlier.keys() - sites.keys(), "with": sites.keys() - earlier.keys()}
+    def _write(self, purpose: str, subject: str, openings: list[Opening]) -> None:
+        content = {
+            "purpose": purpose,
+            "subject": subject,
+            "openings": [opening.sites for opening in openings],
+            "forms": [opening.form for opening in openings],
+        }
+        write_sealed(self.path(purpose, subject), content)
+
+    def _conflict(self, subject: str, earlier: Opening, wanted: Opening) -> str | None:
+        before, sites = earlier.sites, wanted.sites
+        if before.keys() != sites.keys():
+            differences = {"without": before.keys() - sites.keys(), "with": sites.keys() - before.keys()}
             how = " and ".join(f"{word} {_listed(found)}" for word, found in differences.items() if found)
             wish = _name(subject, sorted(sites))
-        elif len(changed := {site for site, tag in sites.items() if tag != earlier[site]}) < MIN_SITES:
-            how, wish = f"with another input from {_listed(changed)} alone", _name(subject, sites)
+        elif before == sites:
+            how = "with other figures, scales or bins"
+            wish = _name(subject, sites, wanted.form)
+        elif len(changed := {site for site, tag in sites.items() if tag != before[site]}) < MIN_SITES:
+            how = f"with another input from {_listed(changed)} alone"
+            wish = _name(subject, sites)
         else:
             return None
         if (self._approved / wish).exists():
@@ -72,6 +127,10 @@ class Openings:
         """Allow the sum that was last refused, if one was. Gives its name."""
         if not self._asked.exists():
             return None
+        wish = self._asked.read_text(errors="replace")
+        if not re.fullmatch("[0-9a-f]{32}", wish):
+            raise InputError(f"{self._asked} is damaged. Delete it, and approve the job again if it is refused anew.")
         with writing(self._approved):
             self._approved.mkdir(exist_ok=True)
-            return self._asked.rename(self._approved / self._asked.read_text()).name
+            self._asked.rename(self._approved / wish)
+        return wish

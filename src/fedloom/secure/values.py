@@ -15,7 +15,7 @@ from fedloom.model.flat import sendable
 from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.tensors import Recycler, Tensors
 from fedloom.secure.figures import Figure, Misfit, Opened
-from fedloom.secure.masks import CHUNK
+from fedloom.secure.masks import CHUNK, digest, random_words, secret_digest
 from fedloom.secure.messages import FormatName, Slot, Terms
 
 #: The purposes of a round's two sums. The first is also the name of its figure, and of what that settles.
@@ -75,7 +75,9 @@ class Values:
 
     def _plain(self, piece: _Piece, tensors: Tensors) -> Tensor:
         values = piece.of(tensors)
-        return values.double() - piece.of(self._bases).to(values.device) if piece.upload in self._bases else values
+        if piece.upload not in self._bases:
+            return values
+        return values.cpu().double() - piece.of(self._bases).cpu()  # not every device has float64
 
     def _places(self, values: np.ndarray) -> Iterator[tuple[_Piece, np.ndarray]]:
         at = 0
@@ -98,16 +100,13 @@ class Values:
         self, terms: Terms, tensors: Tensors, weight: int, bounds: list[Fraction | float], words: np.ndarray
     ) -> None:
         """Fill in the values of what `pack` has given."""
-        scales, buffer = terms.settled.get(SCALE, []), np.empty(CHUNK)
-        if len(scales) != len(bounds):
+        scales = terms.settled.get(SCALE, [])
+        if len(scales) != len(bounds) or not all(float(scale).is_integer() for scale in scales):
             raise Misfit("the master's scales are not for this model")
         for (piece, place), scale, bound in zip(self._places(words[terms.head :]), scales, bounds, strict=True):
             if not (abs(scale) <= _MAX_SCALE and bound <= 2.0 ** (scale + _BITS)):
                 raise Misfit("the master's scale is too fine for the site's values, which would be clipped")
-            values, factor = _array(self._plain(piece, tensors)), np.float64(self._times(piece, weight) / 2.0**scale)
-            for at in range(0, piece.size, CHUNK):
-                part = np.multiply(values[at : at + CHUNK], factor, out=buffer[: piece.size - at])
-                place[at : at + CHUNK].view(np.int32)[:] = np.rint(part, out=part)
+            _round(_array(self._plain(piece, tensors)), self._times(piece, weight) / 2.0**scale, place)
 
     # On the master
 
@@ -140,6 +139,20 @@ class Values:
                     part = base + (part if base.is_floating_point() else part.round().long())
                 target[at : at + CHUNK] = part
         return tensors
+
+
+def _round(values: np.ndarray, factor: float, words: np.ndarray) -> None:
+    """Round each product up or down at random, without bias.
+
+    Rounded to the nearest, a smaller site would add only zeros at a coarse scale, and leave the largest alone in the
+    sum. The draws follow from the values, which the master does not know, so every run has the same bits.
+    """
+    seed = digest([secret_digest(bytes(32), [values.view(np.uint8).data]), factor.hex().encode()])
+    fixed, with_fraction = np.empty(min(CHUNK, len(values)), np.int64), np.float64(factor * 2**32)
+    for at, draws in zip(range(0, len(values), CHUNK), random_words(seed, len(values)), strict=True):
+        part = np.multiply(values[at : at + CHUNK], with_fraction, out=fixed[: len(draws)], casting="unsafe")
+        part += draws
+        np.right_shift(part, 32, out=words[at : at + CHUNK], casting="unsafe")
 
 
 def _array(tensor: Tensor) -> np.ndarray:

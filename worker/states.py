@@ -16,7 +16,7 @@ from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors, safetensors_pieces
 from fedloom.system.files import sync, write_file, writing
-from fedloom.system.state_files import RECEIPT, file_name, home_of, is_whole, receipt_name, site_file, versions
+from fedloom.system.state_files import RECEIPT, home_of, is_whole, receipt_name, site_file, versions
 
 _MOVE_OR_RESTORE = (
     "Point cluster.site_dir (for export, --site-dir) at the site's folder, which its replicas must share, or restore "
@@ -65,17 +65,19 @@ class SiteStates:
     def write(self, client: str, round: int, state: Tensors) -> Tensors:
         """Gives the receipt, once the file is safe on disk."""
         home = home_of(self._own, client)
+        # Any checksum would tell the master of the state, if only whether two are equal.
+        number = secrets.randbits(63)
         with writing(home):
             new = [folder for folder in (home, *home.parents) if not folder.exists()]
             for folder in reversed(new):
                 folder.mkdir(mode=0o700 if folder == self._own else 0o777, exist_ok=True)
                 sync(folder.parent)
             # A name of its own, since a worker that is taken for lost may write beside its successor.
-            draft = home / f".{round}-{secrets.token_hex(4)}"
+            draft = home / f".{round}-{number:08x}"
             crc = write_file(draft, safetensors_pieces(state))
-            draft.replace(home / file_name(round, crc))
+            draft.replace(home / f"{round}-{number:08x}-{crc:08x}.safetensors")
             sync(home)
-        return {RECEIPT: torch.tensor([round, crc])}
+        return {RECEIPT: torch.tensor([round, number])}
 
     def prune(self, client: str, round: int, kept: Collection[str]) -> None:
         """Drop what is older than `round`, apart from the files that the master still has a receipt for.

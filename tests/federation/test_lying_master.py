@@ -89,7 +89,8 @@ def test_other_settings_than_the_approved_ones_are_refused(site, welcome, key):
         {"round": 4},
         {"round": 0},
         {"clients": ["heart"]},
-        {"clients": ["va/heart", "va/heart"]},
+        {"clients": ["va/heart"]},
+        {"clients": ["va/0", "va/0"]},
         {"kind": pb.Work.VALIDATION},
         {"kind": pb.Work.TEST},
     ],
@@ -192,7 +193,7 @@ def test_no_shard_of_the_test_data_and_no_step_has_figures_of_its_own(site):
         answers = [master.ask(pb.Work.TEST, shard=shard) for shard in range(16)]
         master.ask()
     assert [totals.count for *_, totals in answers] == [20] + 15 * [0]
-    assert [report.client for report in answers[0][0].clients] == ["va/other"]
+    assert [report.client for report in answers[0][0].clients] == ["va/0"]
     assert not any(message.HasField("progress") for message in master.said)
 
 

@@ -12,12 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.errors import InputError
+from fedloom.evaluation.counting import plain_counting
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.means import Count, Measured
 from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task
 
 CONFUSION = "__confusion__"
+#: Where a site has merged small cells of a metric's counts, these begin the names of three means over sites: of their
+#: own figures, of those of the sites that sent no counts, and of what the merging has taken from the others' figures.
+_OWN, _WITHHELD, _LOST = "__own__", "__withheld__", "__lost__"
 _MAX_CLASSES = 256
 _FLUSH_EVERY = 256  # batches held as tensors before they are added up
 _MAX_HELD_STATS = 1 << 21  # values, since a histogram for each of so many batches would fill the memory
@@ -104,6 +108,16 @@ class Totals:
         if (counts := _confusion(output, target)) is not None:
             self._add_stats(CONFUSION, counts)
 
+    def note_merged(self, name: str, exact: float, merged: float | None) -> None:
+        """At a site: the metric's figure from its exact counts, and from those that leave, if any do."""
+        if exact == merged or not math.isfinite(exact):
+            return
+        self._add_sum(_OWN + name, exact * self.count, self.count)
+        if merged is None:
+            self._add_sum(_WITHHELD + name, exact * self.count, self.count)
+        elif math.isfinite(merged):
+            self._add_sum(_LOST + name, (exact - merged) * self.count, self.count)
+
     def _add_sum(self, name: str, value: float, count: float) -> None:
         self.sums[name] = self.sums.get(name, 0.0) + value
         self.counts[name] = self.counts.get(name, 0.0) + count
@@ -121,12 +135,28 @@ class Totals:
     def values(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         if not self.count:
             return {}
-        names = ("loss", *metrics, *sorted(self.sums))  # a task's own loop reports what it likes
+        # A task's own loop reports what it likes.
+        reported = [name for name in sorted(self.sums) if not name.startswith((_OWN, _WITHHELD, _LOST))]
+        names = ("loss", *metrics, *reported)
         values = {name: self.sums[name] / self.counts[name] for name in names if self.counts.get(name)}
         for name in metrics:
             if name in self.stats and _is_summed(metrics[name]):
                 values[name] = float(_number(name, metrics[name].compute(self.stats[name])))
+            if self.is_estimate(name):
+                values[name] = self._estimate(name, values.get(name, math.nan))
         return values
+
+    def is_estimate(self, name: str) -> bool:
+        return bool(self.counts.get(_OWN + name))
+
+    def _estimate(self, name: str, pooled: float) -> float:
+        """`pooled` is the figure of the counts that the sites have sent."""
+        sent = self.count - self.counts.get(_WITHHELD + name, 0.0)
+        if not (math.isfinite(pooled) and sent > 0):
+            return self.sums[_OWN + name] / self.counts[_OWN + name]
+        if lost := self.sums.get(_LOST + name):  # only built-in metrics are merged, and they lie between 0 and 1
+            pooled = min(max(pooled + lost / sent, 0.0), 1.0)
+        return (pooled * sent + self.sums.get(_WITHHELD + name, 0.0)) / self.count
 
 
 def _floats(items: Sequence[Any]) -> list[float]:
@@ -184,7 +214,7 @@ class Meter:
 
     def read(self, model: nn.Module, output: Any, target: Any, measured: Measured) -> Reading:
         reading = Reading(measured.count, {"loss": (measured.loss.detach(), measured.over)}, {})
-        with torch.set_grad_enabled(False):  # quicker than no_grad
+        with torch.set_grad_enabled(False), plain_counting():  # quicker than no_grad
             for name, function in self._means.items():
                 value, over = measured.mean(function, output, target, model)
                 reading.means[name] = _number(name, value), over

@@ -88,14 +88,11 @@ def _figures(job: Job) -> str:
 
 def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
     folder, rules = job.site.folder, settings.policy
-    if not (names and (rules.max_epsilon or (folder / policy.LEDGER).exists())):
+    if not (names and (rules.max_epsilon or any(folder.glob(f"{policy.LEDGER}*")))):
         return []
-    from fedloom.dpsgd.ledger import Ledger, Source  # it imports torch
+    from fedloom.federation import budget  # it imports torch
 
-    spent = dict.fromkeys(names, 0.0)
-    if (folder / policy.LEDGER).exists():
-        with (ledger := Ledger(folder / policy.LEDGER)).held():
-            spent = {name: ledger.spent(Source(name, settings.place(name, folder)), rules.delta) for name in names}
+    spent = budget.spent(job.site, settings, names)
     limit = f" of {rules.max_epsilon:g}" if rules.max_epsilon else ""
     heading = f"Privacy spent so far by all jobs with DP-SGD, at δ = {rules.delta:g}:"
     return ["", heading, *(f"  {name}: ε = {epsilon:.3f}{limit}" for name, epsilon in spent.items())]

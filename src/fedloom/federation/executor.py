@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
 from fedloom.federation.guard import Guard
 from fedloom.federation.offer import CODE, Offer, binding
+from fedloom.federation.pseudonyms import Pseudonyms
+from fedloom.federation.same_data import refuse_repeats
+from fedloom.federation.small_cells import without_small_cells
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors
@@ -43,11 +48,14 @@ def check_paths(program: Program, offer: Offer, guard: Guard) -> None:
             unused = component.options[key] is None and not (built_in and key == "data")
             if not (unused or policy.is_named(asked.get(key))):
                 raise guard.refuse(str(policy.unnamed(f"{component.section}.{key}")))
+    refuse_repeats(offer.job, guard)
 
 
 def approved_settings(sent: str, own: Program, offer: Offer, guard: Guard) -> str:
     """The master's settings, if they are the approved ones."""
     theirs = json.loads(sent)
+    if not isinstance(theirs, dict):  # `load_job` would take a text for the path of a file here
+        raise guard.refuse("approval: the master's settings are no job")
     both = (binding(job.plain()) for job in (load_job(theirs).job, offer.job))
     found, approved = (flatten({key: value for key, value in one.items() if key not in CODE}) for one in both)
     changed = [key for key in found | approved if found.get(key) != approved.get(key)]
@@ -60,17 +68,12 @@ def approved_settings(sent: str, own: Program, offer: Offer, guard: Guard) -> st
     return json.dumps(theirs | {"algorithm": own.algorithm.portable()})
 
 
-def _named(site: str, ids: Sequence[str], hidden: bool) -> dict[str, str]:
-    """The sorted `ids`, by what the master calls them."""
-    return {f"{site}/{number if hidden else id}": id for number, id in enumerate(ids)}
-
-
 class _SiteClients(ServedJob):
-    """Its clients carry the site's name."""
+    """Its clients go by what the master calls them."""
 
-    def __init__(self, own: Program, settings: str, site: str, hidden: bool) -> None:
+    def __init__(self, own: Program, settings: str, pseudonyms: Pseudonyms) -> None:
         super().__init__(own, settings, 0)
-        self._keys = {name: self.key(id) for name, id in _named(site, self.ids, hidden).items()}
+        self._keys = {name: self.key(id) for name, id in pseudonyms.assign("clients", self.ids).items()}
         self.ids = sorted(self._keys)
         with user_code("the task's clients()"):
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
@@ -89,23 +92,25 @@ class _WholeTest(Evaluator):
 class SiteExecutor(Executor):
     def __init__(self, own: Program, settings: str, device: torch.device, guard: Guard, minimum: int) -> None:
         offer = guard.job.offer()
-        hidden = policy.ids_are_data(offer.job)
-        super().__init__(_SiteClients(own, approved_settings(settings, own, offer, guard), guard.name, hidden), device)
+        settings = approved_settings(settings, own, offer, guard)
+        self._pseudonyms = Pseudonyms(guard.job, guard.run)
+        super().__init__(_SiteClients(own, settings, self._pseudonyms), device)
         job, self._guard, self._minimum, self._ids = self.job, guard, minimum, frozenset(self.served.ids)
         self.evaluator = _WholeTest(job, self.served.task, self.model)
         self._kinds = {pb.Work.TRAIN, pb.Work.COUNT}
         if job.eval.every:
             self._kinds |= {pb.Work.VALIDATION, *([pb.Work.PERSONAL] if self.pipeline.personal else [])}
             self._kinds |= {pb.Work.TEST} if job.tests_on_workers() and not job.client.local else set()
-        #: The lines that the site's metrics have. None until the first piece of work.
-        self._recorded: set[str] | None = None
+        #: The site's own metrics, and the lines that they have. None until the first piece of work.
+        self._metrics: Path | None = None
+        self._recorded: set[str] = set()
         #: The clients that have raised under `round.on_error: skip`, and so have yet to be counted.
         self._unread: set[str] = set()
         self._blanked: set[tuple[str, str]] = set()
         with user_code("counting the examples"):
             self._check_clients(self.served.ids)
             if pb.Work.TEST in self._kinds:
-                self._check_test_data(hidden)
+                self._check_test_data()
 
     def _need(self, size: int, what: str) -> None:
         if 0 < size < self._minimum:
@@ -135,13 +140,13 @@ class SiteExecutor(Executor):
                 raise
             self._unread.add(client)
 
-    def _check_test_data(self, hidden: bool) -> None:
+    def _check_test_data(self) -> None:
         data = self.evaluator.test_data
         if not isinstance(data, Mapping):
             self._need(0 if data is None else size_of(data, "test_data()"), "the test figures")
             return
         keys = {str(key): key for key in data}
-        parts = {name: data[keys[id]] for name, id in _named(self._guard.name, sorted(keys), hidden).items()}
+        parts = {name: data[keys[id]] for name, id in self._pseudonyms.assign("test", sorted(keys)).items()}
         sizes = [size_of(parts[name], "test_data()") for name in chosen_clients(self.job, sorted(parts))]
         for size in sizes if self.job.eval.per_client else [sum(sizes)]:
             self._need(size, "the test figures")
@@ -153,9 +158,26 @@ class SiteExecutor(Executor):
         if work.kind not in self._kinds or not in_run or not known or (work.kind == pb.Work.TEST and work.clients):
             raise self._guard.refuse("approval: the master asks for work that the approved job does not have")
         self._check_clients(sorted(self._unread.intersection(work.clients)))
+        if self._metrics is None:
+            self._metrics = self._open_folder()
         outcome = super().carry_out(work, master)
-        self._record(work, outcome)
-        return outcome
+        values = outcome.totals.values(self.served.metrics)
+        if values:
+            self._record(self._metrics, work, values)
+        if self.job.secure:
+            return outcome
+        least = self._minimum * self._passes(work, outcome.result)
+        return outcome._replace(totals=without_small_cells(outcome.totals, self.served.metrics, values, least))
+
+    def _passes(self, work: pb.Work, result: pb.Result) -> int:
+        """How often one example can count in the work's metrics."""
+        if work.kind != pb.Work.TRAIN:
+            return 1
+        client = self.job.client
+        if not client.steps:
+            return client.epochs or 1
+        used = client.steps * client.batch_size * client.accumulate
+        return max((math.ceil(used / report.examples) for report in result.clients if report.examples), default=1)
 
     def _plan(self, round: int, client: str, data: Any, position: int) -> Plan:
         """At the end of a pass, a few steps may meet too few examples. They then start a batch later."""
@@ -199,22 +221,24 @@ class SiteExecutor(Executor):
                 )
         return TensorDataset(inputs.masked_fill(rare, torch.nan), *others)
 
-    def _record(self, work: pb.Work, outcome: Outcome) -> None:
+    def _open_folder(self) -> Path:
+        """Gives the path of the run's metrics."""
+        folder = self._guard.job.folder_for(self._guard.run)
+        self._pseudonyms.explain(folder)
+        path = folder / "metrics.jsonl"
+        with suppress(FileNotFoundError):
+            self._recorded.update(path.read_text(errors="replace").splitlines())
+        return path
+
+    def _record(self, path: Path, work: pb.Work, values: Mapping[str, float]) -> None:
         """Keep the site's own metrics. A round that runs again gives the same line, which is not written twice."""
-        path = self._guard.job.run / "metrics.jsonl"
-        if self._recorded is None:
-            self._guard.job.make_room(self._guard.run)
-            self._recorded = set()
-            with suppress(FileNotFoundError):
-                self._recorded.update(path.read_text().splitlines())
-        if values := outcome.totals.values(self.served.metrics):
-            section, clients = pb.Work.Kind.Name(work.kind).lower(), list(work.clients)
-            line = strict({"round": work.round, "clients": clients, section: values})
-            if (text := json.dumps(line)) not in self._recorded:
-                self._recorded.add(text)
-                append_line(path, line)
-            figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-            log.info("round %d: %s %s%s", work.round, section, figures, f" ({some_of(clients)})" if clients else "")
+        section, clients = pb.Work.Kind.Name(work.kind).lower(), list(work.clients)
+        line = strict({"round": work.round, "clients": clients, section: values})
+        if (text := json.dumps(line)) not in self._recorded:
+            self._recorded.add(text)
+            append_line(path, line)
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+        log.info("round %d: %s %s%s", work.round, section, figures, f" ({some_of(clients)})" if clients else "")
 
 
 class LockstepSiteExecutor(SiteExecutor, LockstepExecutor):

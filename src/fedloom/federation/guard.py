@@ -1,22 +1,17 @@
 """A site's way out. Every message of its worker passes here, and only what is listed here goes on."""
 
-import builtins
 import json
-import logging
-import re
-import secrets
 
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import Hold, Refusal
 from fedloom.federation.relay import Relay, Uploads
+from fedloom.federation.site import NO_ROOM
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
+from fedloom.worker.errors import log_error
 
 #: These hold nothing but clients' ids, the shapes of tensors, or the checksum of a model before its training.
 _AS_THEY_ARE = ("client_ids", "started", "begin", "client_state")
-_KINDS = {name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
-
-log = logging.getLogger("fedloom")
 
 
 class Guard:
@@ -40,12 +35,9 @@ class Guard:
         if self.refusal:
             verb = "has yet to approve" if isinstance(self.refusal, Hold) else "refuses"
             return f"the site {self.name} {verb} the job: {self.refusal}"
-        # Only Python's own names pass, so that nothing in the text can.
-        kinds = [word for word in re.findall(r"(?m)^(\w+)(?::|$)", error) if word in _KINDS]
-        kind = "InputError" if bad_input else kinds[-1] if kinds else "an error"
-        kind, reference = "MemoryError" if "out of memory" in error else kind, secrets.token_hex(4)
-        log.error("%s: %s", reference, error)
-        self.job.audit.note("error", kind=kind, reference=reference)
+        kind, reference = log_error(error, bad_input)
+        if not self.job.site.note_error(self.job.id, error, kind, reference):
+            return f"the site {self.name} {NO_ROOM}"
         return f"{kind} at the site {self.name}. Its site.log has it under the reference {reference}."
 
 

@@ -6,12 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
 import numpy as np
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, InputError
 from fedloom.federation import visits
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.gate import FederationGate
@@ -23,7 +24,7 @@ from fedloom.stats.pooling import Pool, fits
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.summing import sum_up
 from fedloom.stats.sums import Sums
-from fedloom.system.files import write_file, writing
+from fedloom.system.files import read_sealed, write_file, write_sealed, writing
 
 _WATCH_SECONDS = 0.1
 _DIGEST_BYTES = 8
@@ -36,17 +37,35 @@ def sums_of(guard: Guard, clients: Mapping[str, Rows], outline: Outline, minimum
     job, rows = guard.job, joined(clients.values())
     if rows.examples < minimum:
         raise guard.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
-    record, digests = job.run.with_name(f"{job.id}.examples"), _digests(rows)
-    with suppress(FileNotFoundError):
-        if 0 < _changed(record.read_bytes(), digests) < minimum:
-            raise guard.refuse(
-                f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
-                "the difference of the two would tell of them"
-            )
+    record, digests = job.run.with_name(f"{job.id}.examples.json"), _digests(rows)
+    before = _answered_from(record)
+    if before is not None and 0 < _changed(before, digests) < minimum:
+        raise guard.refuse(
+            f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
+            "the difference of the two would tell of them"
+        )
     with writing(record):
         record.parent.mkdir(exist_ok=True)
-    write_file(record, [digests])
+        write_sealed(record, {"digests": digests.hex()})
+        record.with_suffix("").unlink(missing_ok=True)
     return sum_up(rows, len(clients), outline, minimum)
+
+
+def _answered_from(record: Path) -> bytes | None:
+    """The digests of the examples behind the site's last answer. The first format has them bare, with no suffix."""
+    path = record if record.exists() else record.with_suffix("")
+    try:
+        digests = bytes.fromhex(read_sealed(path)["digests"]) if path == record else path.read_bytes()
+        if not digests or len(digests) % _DIGEST_BYTES:
+            raise ValueError("it is cut short")
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{path}, the record of the site's last statistics, is damaged. Restore it. If you delete it instead, the "
+            "difference between that answer and the next may tell of a few examples."
+        ) from None
+    return digests
 
 
 def keep(job: SiteJob, sums: Sums) -> str:
@@ -141,6 +160,7 @@ class StatsGate(FederationGate):
             at_it = any(states[name].state == "approved" and self._seen_at[name] > since for name in awaited)
             if not awaited or (enough and len(answers) >= enough and not at_it):
                 return answers, {name: reason or "it has not answered yet" for name, reason in reasons.items()}
+            self.remind(awaited)
             time.sleep(_WATCH_SECONDS)
 
     def figures(self, answers: dict[str, Any]) -> dict[str, Any]:

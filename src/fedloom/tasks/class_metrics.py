@@ -5,6 +5,7 @@ rest. None has a value on data of a single class.
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import Literal
 
 import torch
@@ -17,9 +18,20 @@ MAX_CLASSES = 256
 _BINARY_BINS, _BINS = 4096, 1024
 #: Bins of log-odds are of equal width below about the first, and grow with the value up to the second.
 _LINEAR, _LARGEST = 0.1, 1e4
+#: Up to this share of a site's examples can pass for the other kind without much harm to the pooled figure.
+_RARE = 0.2
 
 
-class _FromDecisions:
+class FromCounts(ABC):
+    @abstractmethod
+    def compute(self, total: Tensor) -> float: ...
+
+    @abstractmethod
+    def merged(self, total: Tensor, least: int) -> Tensor | None:
+        """What `compute` takes in place of `total`, with no cell of under `least` examples, if it can be had."""
+
+
+class _FromDecisions(FromCounts):
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class: its examples, the predictions of it, and the right ones."""
         classes = torch.arange(output.shape[1], device=output.device)
@@ -30,8 +42,29 @@ class _FromDecisions:
         true, predicted, right = total.double()
         return float(self._value(true, predicted, right)) if true.count_nonzero() > 1 else math.nan
 
+    def merged(self, total: Tensor, least: int) -> Tensor | None:
+        """Right and wrong decisions are merged apart, since the accuracy tells how many there are of each."""
+        true, predicted, right = total
+        if 0 < right.sum() < least or 0 < (true - right).sum() < least:
+            return None
+        missed = _merged_classes(true - right, least)
+        mistaken = missed.flip(0) if len(true) == 2 else _merged_classes(predicted - right, least)
+        right = _merged_classes(right, least)
+        return torch.stack([right + missed, right + mistaken, right])
+
     def _value(self, true: Tensor, predicted: Tensor, right: Tensor) -> Tensor:
         raise NotImplementedError
+
+
+def _merged_classes(counts: Tensor, least: int) -> Tensor:
+    """The small counts go to the largest of them or, if they are too few even together, to the next larger one."""
+    small = counts.where(counts < least, 0)
+    merged = counts - small
+    if small.sum() >= least:
+        merged[small.argmax()] += small.sum()
+    else:
+        merged[merged.where(merged > 0, counts.sum() + 1).argmin()] += small.sum()
+    return merged
 
 
 class F1(_FromDecisions):
@@ -45,7 +78,7 @@ class BalancedAccuracy(_FromDecisions):
         return (right / true).nanmean()
 
 
-class _FromRanks:
+class _FromRanks(FromCounts):
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class, histograms of its negatives' and its positives' scores. A last bin counts NaN."""
         classes, odds = torch.arange(output.shape[1], device=output.device), _log_odds(output.float())
@@ -61,8 +94,33 @@ class _FromRanks:
     def compute(self, total: Tensor) -> float:
         if total[..., -1].any():
             return math.nan
+        if total.shape[1] == 4:
+            total = _spread_out(*total.double().chunk(2, dim=1))
         negatives, positives = total[total.sum(2).all(1)].flip(2).double().unbind(1)
         return float(self._values(negatives, positives).mean())
+
+    def merged(self, total: Tensor, least: int) -> Tensor | None:
+        """Neighbouring scores of one kind form groups, each of which counts in the bin of its mean.
+
+        Two further rows hold the groups' sums of squared distances from their means.
+        """
+        examples = int(total[0].sum())
+        if examples < least:
+            return None
+        merged = total.new_zeros(len(total), 4, total.shape[2])
+        if total[..., -1].any():
+            merged[:, 0, -1] = examples
+            return merged
+        for histograms, rows in zip(total, merged, strict=True):
+            sizes = histograms.sum(1)
+            if 0 < sizes.min() < least:
+                if sizes.min() > _RARE * examples:
+                    return None
+                # The rare kind passes for the other, which hides even how rare it is.
+                histograms = histograms.sum(0) * (sizes == sizes.max())[:, None]
+            for kind, histogram in enumerate(histograms):
+                rows[kind], rows[2 + kind] = _grouped(histogram, least)
+        return merged
 
     def _values(self, negatives: Tensor, positives: Tensor) -> Tensor:
         """Each row is a class that has both kinds of example, with its highest scores first."""
@@ -77,8 +135,33 @@ class Auroc(_FromRanks):
 
 class AveragePrecision(_FromRanks):
     def _values(self, negatives: Tensor, positives: Tensor) -> Tensor:
-        precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clamp(min=1)
+        precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clamp(min=1e-9)
         return (positives * precision).sum(1) / positives.sum(1)
+
+
+def _grouped(histogram: Tensor, least: int) -> tuple[Tensor, Tensor]:
+    """For each bin: the examples of the groups whose mean lies there, and their squared distances from it."""
+    places = torch.repeat_interleave(histogram)
+    counts, squares = torch.zeros_like(histogram), torch.zeros_like(histogram)
+    if len(places):
+        groups = torch.arange(len(places)) * (len(places) // least) // len(places)
+        sizes = torch.bincount(groups)
+        sums = torch.zeros_like(sizes).index_add_(0, groups, places)
+        means = ((sums + sizes // 2) // sizes)[groups]
+        counts.index_add_(0, means, torch.ones_like(places))
+        squares.index_add_(0, means, (places - means) ** 2)
+    return counts, squares
+
+
+def _spread_out(counts: Tensor, squares: Tensor) -> Tensor:
+    """Histograms in which each group lies evenly around its mean, with its own variance. Its last bin stays empty."""
+    bins = counts.shape[2] - 1
+    reach = (3 * squares / counts.clamp(min=1)).sqrt().round().long()
+    first = (torch.arange(bins + 1) - reach).clamp(0, bins - 1)
+    after = (torch.arange(bins + 1) + reach).clamp(0, bins - 1) + 1
+    height = counts / (after - first)
+    steps = torch.zeros_like(counts).scatter_add_(2, first, height).scatter_add_(2, after, -height)
+    return steps.cumsum(2).clamp(min=0)
 
 
 def _log_odds(logits: Tensor) -> Tensor:

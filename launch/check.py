@@ -1,4 +1,4 @@
-"""`fedloom run --check`: one training step by a worker's own code, and the sizes that a run would have."""
+"""`fedloom run --check`: a step and an evaluation by a worker's own code, and the sizes that a run would have."""
 
 import json
 import math
@@ -11,55 +11,34 @@ from pathlib import Path
 from fedloom.aggregation.combination import build_pipeline, check_model
 from fedloom.aggregation.download import Download
 from fedloom.aggregation.pipeline import Need, Pipeline
-from fedloom.algorithm import Server
+from fedloom.algorithm import Server, check_load
 from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, spending
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.stopping import check_settings
+from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.load import load_program
 from fedloom.master.clock import read_seconds
 from fedloom.master.spans import span_sizes
 from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.run import file_checksums, open_fork
 from fedloom.master.work import cut
-from fedloom.model.build import read_model
+from fedloom.model.build import read_init
 from fedloom.model.devices import claim_device
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import sample
-from fedloom.model.tensors import Tensors, payload
+from fedloom.model.tensors import payload
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
 from fedloom.worker.executors.choice import open_executor
-from fedloom.worker.executors.client import LocalClient
 from fedloom.worker.executors.lockstep.hint import hint
-from fedloom.worker.executors.serial import POSITION, Executor
+from fedloom.worker.executors.serial import Executor
 
 #: Clients may be made lazily, so only this many are measured.
 _MEASURED = 200
-
-
-class _NoMaster:
-    """Stands where a worker's connection would, and notes how much state a client keeps."""
-
-    def __init__(self, job: Job) -> None:
-        # Only the check's single step makes a job with epochs keep its position in the data.
-        self._unkept = () if job.client.steps else (POSITION,)
-        self.state_bytes = 0
-
-    def begin(self, client: str) -> Tensors:
-        return {}
-
-    def store(self, client: str, state: Tensors) -> None:
-        self.state_bytes = payload({name: tensor for name, tensor in state.items() if name not in self._unkept})
-
-    def stepped(self, client: LocalClient) -> None:
-        pass
-
-    def tick(self) -> None:
-        pass
 
 
 def _one_step_executor(program: Program, site: str) -> Executor:
@@ -76,7 +55,7 @@ def _start(program: Program, executor: Executor) -> Pipeline:
     """Give the executor what a master would send it before round 1."""
     job = program.job
     if job.init:
-        executor.model.load_named(read_model(job.init), f"init ({job.init})", ("parameters",))
+        executor.model.load_named(read_init(job.init), f"init ({job.init})", ("parameters",))
     executor.start({})
     pipeline = build_pipeline(job, program.algorithm.build(), lambda: executor.model.layout)
     server = Server(
@@ -89,6 +68,7 @@ def _start(program: Program, executor: Executor) -> Pipeline:
         executor.message = {
             name: tensor.to(executor.model.device) for name, tensor in pipeline.algorithm.broadcast(server).items()
         }
+    check_load(executor.algorithm, executor.model, executor.message)
     return pipeline
 
 
@@ -175,12 +155,14 @@ def _check(program: Program, site: str) -> Iterator[str]:
         measured = sample(executor.served.ids, min(_MEASURED, len(executor.served.ids)), job.seed)
         sizes = {client: size_of(executor.served.data(client), client) for client in measured}
     yield f"clients:   {_clients_text(executor.served.ids, sizes)}"
+    if job.privacy and job.protects_clients() and not job.fork:
+        job.privacy.check_delta(len(executor.served.ids))
     yield f"test data: {_test_text(executor)}"
     yield f"model:     {_model_text(executor)}"
 
     if (client := next((client for client in sizes if sizes[client]), None)) is None:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
-    pipeline, master = _start(program, executor), _NoMaster(job)
+    pipeline, master = _start(program, executor), NoMaster(job)
     result = executor.carry_out(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
@@ -190,6 +172,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
         yield f"privacy:   {_privacy_text(job, min(filter(None, sizes.values())))}"
     else:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
+    if job.eval.every:
+        yield from check_scoring(executor)
     yield f"a round:   {_round_text(job, executor, pipeline, master.state_bytes)}"
     with user_code("trying client.lockstep"):
         if said := hint(executor, pipeline, list(sizes.values())):

@@ -4,7 +4,16 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.launch.check import check_job
 from fedloom.model.devices import torch_settings_restored
 from fedloom.report.wording import byte_size
-from support.jobs import PLAIN, TASKS, write_job
+from support.jobs import FRAGILE, PLAIN, TASKS, write_job
+
+ODD_METRIC = """
+class Odd:
+    def stats(self, output, target):
+        return torch.ones(1)
+
+    def compute(self, total):
+        return 1 / 0
+"""
 
 
 def check(folder, **changes):
@@ -52,9 +61,36 @@ def test_its_step_starts_from_init(tmp_path, train):
         ("def loss(self, output, target): return output.sum() / 0", FedloomError, "not finite"),
         ("def test_data(self): return open('absent.csv')", InputError, "absent.csv does not exist"),
         ("def clients(self): return {'a': []}", InputError, "no client has an example"),
+        ("def test_data(self): return [(torch.ones(7), 0)]", FedloomError, "testing round 0 failed"),
+        ("def validation_data(self, client): return {'c00': None}[client]", FedloomError, "KeyError: 'c01'"),
+        ("def validation_data(self, client): return [(torch.ones(4), 9)]", FedloomError, "9 is out of bounds"),
+        ("def metrics(self): return {'odd': Odd()}", FedloomError, "ZeroDivisionError"),
     ],
 )
 def test_a_fault_of_the_task_is_found(tmp_path, body, error, said):
-    (tmp_path / "broken.py").write_text(f"{TASKS.read_text()}\nclass Broken(Plain):\n    {body}\n")
+    (tmp_path / "broken.py").write_text(f"{TASKS.read_text()}{ODD_METRIC}\nclass Broken(Plain):\n    {body}\n")
     with pytest.raises(error, match=said):
         check(tmp_path, task={"name": "broken.py:Broken"}, round={"on_error": "skip"})
+
+
+def test_its_scores_are_those_of_round_0(tmp_path, train):
+    changes = FRAGILE | {"eval": {"finetune": {"steps": 2}}, "rounds": 0}
+    line, said = train(PLAIN, **changes).history[0], check(tmp_path, **changes)
+    for section in ("test", "validation", "personal"):
+        assert f"{section} loss {line[section]['loss']:.4g} before training" in said
+    assert "scores" not in check(tmp_path, eval={"every": 0})
+
+
+def test_a_rule_that_has_no_figure_to_watch_is_found(tmp_path):
+    with pytest.raises(InputError, match=r"Did you mean 'test\.accuracy'"):
+        check(tmp_path, stop={"metric": "test.acuracy"})
+    with pytest.raises(InputError, match=r"With client\.local only validation data is scored"):
+        check(tmp_path, stop={"patience": 2}, client={"local": ["2.*"]})
+    private = {"privacy": {"clip": 1, "noise": 1, "delta": 1e-5}, "task": FRAGILE["task"]}
+    with pytest.raises(InputError, match=r"with client\.local that model is not scored"):
+        check(tmp_path, stop={"patience": 2}, client={"local": ["1.*"]}, **private)
+
+
+def test_a_long_evaluation_is_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedloom.launch.check_scoring.SECONDS", 0)
+    assert "'test', and the rest was not tried" in check(tmp_path, eval={"batch_size": 1}, stop={"patience": 2})

@@ -1,0 +1,95 @@
+"""The part of `fedloom run --check` that scores the starting model, as round 0 of a run would."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from fedloom.config.job import Job
+from fedloom.errors import user_code
+from fedloom.evaluation.evaluator import TEST_SHARDS, chosen_clients
+from fedloom.evaluation.history import Line
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.stopping import Monitor
+from fedloom.model.tensors import Tensors, payload
+from fedloom.protos import control_pb2 as pb
+from fedloom.report.wording import number
+from fedloom.task import overrides
+from fedloom.worker.executors.client import LocalClient
+from fedloom.worker.executors.serial import POSITION, Executor
+
+#: For each kind of score. A check must stay short, whatever the size of the data.
+SECONDS = 10.0
+_MAX_CLIENTS = 1000
+
+
+class _OutOfTime(BaseException):
+    """It is no Exception, which would pass for a client's error."""
+
+
+class NoMaster:
+    """Stands where a worker's connection would. It notes how much state a client keeps, and ends a long evaluation
+    after at least one batch."""
+
+    def __init__(self, job: Job) -> None:
+        # Only the check's single step makes a job with epochs keep its position in the data.
+        self._unkept = () if job.client.steps else (POSITION,)
+        self.state_bytes = 0
+        self._deadline = math.inf
+
+    def begin(self, client: str) -> Tensors:
+        return {}
+
+    def store(self, client: str, state: Tensors) -> None:
+        self.state_bytes = payload({name: tensor for name, tensor in state.items() if name not in self._unkept})
+
+    def stepped(self, client: LocalClient) -> None:
+        pass
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if now >= self._deadline:
+            raise _OutOfTime
+        self._deadline = min(self._deadline, now + SECONDS)
+
+
+def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
+    job, work = executor.job, {}
+    if not job.client.local and executor.evaluator.test_data is not None:
+        work["test"] = [pb.Work(kind=pb.Work.TEST, shard=shard) for shard in range(TEST_SHARDS)]
+    if overrides(executor.served.task, "validation_data") and not executor.pipeline.private:
+        clients = chosen_clients(job, sorted(executor.served.ids))[:_MAX_CLIENTS]
+        if not job.client.local:
+            work["validation"] = [pb.Work(kind=pb.Work.VALIDATION, clients=[client]) for client in clients]
+        if executor.pipeline.personal:
+            work["personal"] = [pb.Work(kind=pb.Work.PERSONAL, clients=[client]) for client in clients]
+    return work
+
+
+def check_scoring(executor: Executor) -> Iterator[str]:
+    """A line to print for each kind of score that the job has."""
+    job = executor.job
+    line: Line = {"round": 0}
+    whole = True
+    for section, work in _work_by_section(executor).items():
+        master, totals, done = NoMaster(job), Totals(), 0
+        by_client: dict[str, dict[str, float]] = {}
+        with suppress(_OutOfTime):
+            for part in work:
+                outcome = executor.carry_out(part, master)
+                totals.add(outcome.totals)
+                by_client |= {report.client: dict(report.metrics) for report in outcome.result.clients}
+                done += 1
+        with user_code("computing the task's metrics"):
+            values = totals.values(executor.served.metrics)
+        if values:
+            line[section] = values
+        if by_client:
+            line.setdefault("per_client", {})[section] = by_client
+        whole = whole and (bool(values) or done == len(work))
+        if done < len(work):
+            yield f"scores:    no error in the first {SECONDS:g} s of '{section}', and the rest was not tried"
+        elif values:
+            yield f"scores:    {section} loss {number(values.get('loss', math.nan))} before training"
+    if whole:
+        Monitor(job, executor.pipeline.private).watch(line)

@@ -11,7 +11,7 @@ from fedloom.errors import InputError, UnskippableError, suggest
 from fedloom.model import torch_private
 from fedloom.model.layout import SEGMENTS, Entry, Layout, Role, extra_state, named_tensors
 from fedloom.model.side_effects import SideEffects
-from fedloom.model.tensors import Recycler, Tensors, checksums
+from fedloom.model.tensors import Recycler, Tensors, checksums, device_for
 
 
 def sendable(buffers: Tensor) -> Tensor:
@@ -34,6 +34,21 @@ def _tie_shared_storage(module: nn.Module) -> None:
                     f"the parameter {f'{path}.{name}'.lstrip('.')} shares its memory with a different one. Give it "
                     "a clone, or keep one parameter and take the view in forward(), as in F.linear(x, weight.t())."
                 )
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    """The module, without the buffers whose type the device lacks."""
+    staying = [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in torch_private.own_buffers(owner).items()
+        if buffer is not None and device_for(buffer.dtype, device) != device
+    ]
+    for owner, name, _ in staying:
+        setattr(owner, name, None)
+    module.to(device)
+    for owner, name, buffer in staying:
+        setattr(owner, name, buffer)
 
 
 def _same_shape(entry: Entry, buffer: Tensor | None) -> Tensor:
@@ -69,13 +84,15 @@ class FlatModel:
         for dtype, stretch in groupby(self.layout.entries["parameters"], key=lambda entry: entry.dtype):
             entries = list(stretch)
             start, end = entries[0].offset, entries[-1].offset + entries[-1].size
+            if device_for(dtype, device) != device:
+                raise InputError(f"{entries[0].name} is float64, which {device} lacks. Use float32, or the CPU.")
             buffer = torch.empty(end - start, dtype=dtype, device=device)
             self.runs.append((slice(start, end), buffer))
             self._views += [entry.view(buffer, start) for entry in entries]
         self._bind()
         self._find_buffers(tensors)
         if not any(tensor.is_meta for tensor in tensors.values()):
-            module.to(device)
+            _move(module, device)
             self._bind()
         self._side_effects = SideEffects(module, {})
 
@@ -108,7 +125,7 @@ class FlatModel:
                 parameter.data = view
 
     def _gather(self, role: Role) -> Tensor:
-        flat = self.layout.zeros(role, self.device)
+        flat = self.layout.zeros(role, device_for(self.layout.dtype(role), self.device))
         for entry, ((owner, name), *_) in zip(self.layout.entries[role], self._homes[role], strict=True):
             entry.view(flat).copy_(_same_shape(entry, getattr(owner, name)))
         return flat

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -164,6 +165,20 @@ def safetensors_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memory
     yield from map(memory_of, tensors.values())
 
 
+def device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """Where a worker on `device` keeps such a tensor. Apple's GPUs have no float64, so that stays on the CPU."""
+    return device if dtype != torch.float64 or _has_float64(device) else torch.device("cpu")
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 class Recycler:
     """Gives large tensors on memory that it has given before, since new host memory costs more than a pass over it.
 
@@ -176,6 +191,7 @@ class Recycler:
 
     def empty(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
+        device = device_for(dtype, device)
         if device.type != "cpu" or size < _RECYCLED_BYTES:  # their allocators are quick
             return torch.empty(shape, dtype=dtype, device=device)
         block, lease = self._blocks.get(name, (None, lambda: None))

@@ -84,14 +84,14 @@ class Standardize(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         columns = self.sums.shape[1]
-        x = inputs[:, :columns].double()
+        x = inputs[:, :columns].to(self.sums.device).double()  # on the CPU, if the device has no float64
         if self.training:
             self.sums += torch.stack([x.isfinite().sum(0), x.nansum(0), x.square().nansum(0)]).detach()
         mean, square = self.sums[1:] / self.sums[0]
         variance = square - mean.square()
         # A column that has been constant or absent so far tells nothing.
         scaled = torch.where(variance > 1e-12 * square, (x - mean) * variance.rsqrt(), 0).nan_to_num(0)
-        return torch.cat([scaled.to(inputs.dtype), inputs[:, columns:]], dim=1)
+        return torch.cat([scaled.to(inputs.dtype).to(inputs.device), inputs[:, columns:]], dim=1)
 
 
 class FillGaps(nn.Module):

@@ -45,7 +45,9 @@ class Reference:
 
     def __init__(self, model: nn.Module):
         shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-        self.model = copy.deepcopy(model, shared).requires_grad_(False).eval()
+        # Not every device can copy a tensor's storage, as deepcopy would.
+        buffers = {id(buffer): buffer.clone() for buffer in model.buffers()}
+        self.model = copy.deepcopy(model, shared | buffers).requires_grad_(False).eval()
         self._known: dict[bytes, list[float]] = {}
 
     @torch.no_grad()

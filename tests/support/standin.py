@@ -17,7 +17,8 @@ from support.jobs import FRAGILE, PLAIN, merged
 ADAM = {"name": "adam", "lr": 0.01}
 NOISE = {"clip": 1.0, "noise": 1.0, "delta": 1e-5}
 STEADY = merged(PLAIN, {"client": {"batch_size": 4}, "eval": {"every": 1}})
-TABLE = {"name": "csv", "data": "table.csv", "target": "ill", "partition": {"name": "iid", "clients": 3}}
+TABLE = {"name": "csv", "data": "table.csv", "features": ["age", "chol"], "target": "ill", "classes": [0, 1]}
+TABLE |= {"partition": {"name": "iid", "clients": 3}, "validation": 0.25}
 LANGUAGE = {"clients_per_round": 2, "rounds": 1, "client": {"optimizer": ADAM, "steps": 1, "batch_size": 4}}
 LLAMA = {"model": "llama", "partition": {"name": "iid", "clients": 3}, "validation": 0.25}
 
@@ -28,10 +29,10 @@ SAME_AS_CPU = {
     "scaffold": {"algorithm": "scaffold", "client": {"optimizer": ADAM, "state": "keep", "state_at": "site"}},
     "feddyn": {"algorithm": {"name": "feddyn", "alpha": 0.1}},
     "fednova": {"algorithm": "fednova", "client": {"accumulate": 2, "clip": 0.5}},
-    "ditto": {"algorithm": "ditto"},
+    "ditto": {"task": TABLE, "algorithm": "ditto"},
     "personal": {"client": {"local": "2.*"}, "eval": {"finetune": {"steps": 1}}},
     "softmax": {
-        "task": TABLE | {"validation": 0.25},
+        "task": TABLE,
         "server": {"weighting": {"name": "softmax", "metric": "loss"}, "optimizer": "fedyogi"},
     },
     "median": {"server": {"aggregate": "median", "clip": 0.1}},
@@ -41,7 +42,7 @@ SAME_AS_CPU = {
     "lockstep_one_step": {"client": {"lockstep": True, "batch_size": 100}},
     "buffered": {"asynchronous": {"buffer": 2, "concurrency": 3}, "simulate": {"seconds": {"name": "lognormal"}}},
     "table": {
-        "task": TABLE | {"classes": 2, "validation": 0.25, "metrics": ["accuracy", "auroc"]},
+        "task": TABLE | {"metrics": ["accuracy", "auroc"]},
         "eval": {"where": "workers"},
     },
     "fedkseed": {"algorithm": {"name": "fedkseed", "seeds": 8}, "client": {"optimizer": {"name": "sgd", "lr": 1e-3}}},

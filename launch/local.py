@@ -44,7 +44,7 @@ def _work(brief: dict[str, Any], index: int, on_join: Callable[[], None]) -> boo
     show_messages(logging.WARNING)
     program = trusting_its_master(load_program(brief["job"], {"cluster.proxy": None}))
     program = replace(program, same_data=not by_worker(program.job))
-    placement = Placement(index, index, str(index))
+    placement = Placement(index, index, str(index), local=True)
     return run_worker(program, placement, lambda: (brief["address"], brief["token"]), on_join)
 
 

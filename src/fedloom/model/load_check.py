@@ -1,8 +1,13 @@
 """Holding an algorithm's own `load` to what a model file keeps, so that the saved model is the one that was scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
 
 from fedloom.errors import UnskippableError
+from fedloom.model import torch_private
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Role
 from fedloom.model.side_effects import signature
@@ -15,13 +20,41 @@ def _signatures(model: FlatModel, *roles: Role) -> dict[str, int]:
     return {name: signature(tensor) for name, tensor in tensors.items() if tensor.numel() and not tensor.is_meta}
 
 
-def _changed(before: dict[str, int], after: dict[str, int]) -> list[str]:
-    return [name for name in before if before[name] != after[name]]
+def _content(value: Any, depth: int = 2) -> Any:
+    """Equal for equal values, as far as `depth` steps into containers and objects."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel() and not value.is_meta:
+        return signature(value)
+    if isinstance(value, bool | int | float | str):
+        return repr(value)
+    if depth and isinstance(value, list | tuple):
+        return [_content(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {key: _content(item, depth - 1) for key, item in value.items()}
+    if depth and hasattr(value, "__dict__") and not callable(value):  # such as a config
+        return _content(vars(value), depth)
+    return id(value)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """What the layers hold beside their parameters, buffers and modes. That includes their hooks."""
+    found = {}
+    for path, layer in module.named_modules():
+        tables = (torch_private.own_parameters(layer), torch_private.own_buffers(layer))
+        for name, value in vars(layer).items():
+            if name != "training" and not any(value is table for table in tables):
+                found[f"{path}.{name}".lstrip(".")] = _content(value)
+    return found
+
+
+def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [name for name in after if name not in before or before[name] != after[name]]
 
 
 def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
     """Processes load a model more or less often, so nothing may depend on the loads before."""
-    snapshot, frozen = Snapshot(model.module), _signatures(model, "frozen")
+    snapshot = Snapshot(model.module)
+    frozen = _signatures(model, "frozen")
+    attributes = _attributes(model.module)
     load()
     if change := snapshot.other_structure():
         raise UnskippableError(f"the algorithm's load() rebuilt the model: {change}. Build it in the task's model().")
@@ -30,7 +63,7 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
             f"the algorithm's load() changed the frozen {some_of(names)}, so the saved model would not be the one "
             "that is scored. Have the model keep that change in a buffer, with register_buffer(), and load that."
         )
-    if names := snapshot.changed_attributes():
+    if names := _changed(attributes, _attributes(model.module)):
         raise UnskippableError(
             f"the algorithm's load() set the model's plain attribute {some_of(names)}, which no model file holds. "
             "If the model's output depends on it, make it a buffer. If only training does, set it in train()."

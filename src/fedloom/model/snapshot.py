@@ -1,7 +1,6 @@
 """A model as it stands, to put it back after code that may have wrapped, cast, moved or rebuilt it."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,6 @@ from fedloom.system.text import some_of
 
 #: The attributes of every module that hold its tensors, children and hooks.
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
-_PLAIN = (bool, int, float, str, type(None))
 
 
 def _tensors_of(module: nn.Module) -> dict[int, Tensor]:
@@ -26,17 +24,17 @@ class _Layer:
         self.path = path
         self.module = module
         self.kind = type(module)
-        self.attributes = dict(vars(module))
-        self._tables = {name: copy.copy(self.attributes[name]) for name in _TABLES if name in self.attributes}
+        self._attributes = dict(vars(module))
+        self._tables = {name: copy.copy(self._attributes[name]) for name in _TABLES if name in self._attributes}
 
     def restore(self) -> None:
         if type(self.module) is not self.kind:  # as after a parametrization
             self.module.__class__ = self.kind
         vars(self.module).clear()
-        vars(self.module).update(self.attributes)
+        vars(self.module).update(self._attributes)
         for name, content in self._tables.items():
-            self.attributes[name].clear()
-            self.attributes[name].update(content)
+            self._attributes[name].clear()
+            self._attributes[name].update(content)
 
 
 class _Held:
@@ -105,19 +103,6 @@ class Snapshot:
         for name, tensor in self._successors().items():
             if tensor is not None:
                 self._held[id(self._named[name])].take(tensor)
-
-    def changed_attributes(self) -> list[str]:
-        """The names of the plain attributes that are new or have another value."""
-
-        def same(one: Any, other: Any) -> bool:
-            return one is other or (isinstance(one, _PLAIN) and isinstance(other, _PLAIN) and one == other)
-
-        return [
-            f"{layer.path}.{name}".lstrip(".")
-            for layer in self._layers
-            for name, value in vars(layer.module).items()
-            if name != "training" and not (name in layer.attributes and same(value, layer.attributes[name]))
-        ]
 
     def restore_tensors(self) -> None:
         for held in self._held.values():

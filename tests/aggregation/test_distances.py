@@ -14,7 +14,7 @@ from fedloom.algorithm import ClientResult
 from fedloom.config.job import Job
 from fedloom.model.tensors import Recycler
 from support.jobs import FRAGILE, PLAIN, bits
-from support.reference import assert_weights, gradient, setting
+from support.reference import ODD, assert_weights, gradient, setting
 
 SHOUTING = f"{Path(__file__).parents[1]}/support/own_algorithms.py:Shouting"
 
@@ -59,7 +59,8 @@ def combine(tmp_path, monkeypatch):
             client, group = ClientResult(str(at), at + 1, 1, repeats=times), GroupSum(pipeline, 1, 1, Recycler())
             group.add(client, {name: rows[at].clone() for name, rows in tensors.items()})
             total.add([client], group.encode())
-        return total.finish(SimpleNamespace(round=1)).tensors
+        updates = total.finish(SimpleNamespace(round=1))
+        return updates and updates.tensors
 
     return combine
 
@@ -106,17 +107,21 @@ def test_with_clipping_compression_repeats_and_buffers(combine, aggregate, refer
     found = combine(aggregate, deltas[:, :8], rest=deltas[:, 8:], buffers=buffers, counters=torch.arange(7)[:, None])
     close(torch.cat([found["parameters"], found["rest"]]), reference(deltas))
     close(found["buffers"], reference(buffers), 0.1)
-    assert found["counters"] == 6
+    assert found["counters"] == 3
 
 
-def test_krum_says_what_it_does_when_clients_are_missing(combine, caplog):
+def test_krum_gives_no_update_when_clients_are_missing(combine, caplog):
     deltas = noise(6, 9)
-    close(combine(rule(2, 6), deltas)["parameters"], krum(deltas, 1, 5))
-    close(combine(rule(2), deltas[:2])["parameters"], deltas[:2].mean(0))
-    assert caplog.messages == [
-        "only 6 clients count in round 1, so krum withstands 1 bad ones, and keeps 5",
-        "only 2 clients count in round 1, so krum withstands 0 bad ones, and keeps 2",
-    ]
+    assert combine(rule(1, 6), deltas) is None
+    assert combine(rule(2), deltas[:2]) is None
+    assert caplog.messages == [f"krum needs 7 clients, and only {count} count in round 1" for count in (6, 2)]
+
+
+def test_a_run_keeps_its_model_when_too_few_count_for_krum(train):
+    task = {"name": f"{ODD}:Odd", "broken": ["c00", "c02"]}
+    run = train(PLAIN, task=task, algorithm=SHOUTING, server={"aggregate": rule(0)})
+    assert bits(run.out) == bits(train(PLAIN, task=task, rounds=0).out)
+    assert [line["updated"] for line in run.history[1:]] == [False, False]
 
 
 @pytest.mark.parametrize(("aggregate", "reference"), [(rule(0), krum), ("geometric_median", geometric_median)])

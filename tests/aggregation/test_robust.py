@@ -1,17 +1,20 @@
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
 import torch
+from torch import nn
 
 import fedloom
 from fedloom.aggregation import robust
 from fedloom.aggregation.clipping import clip_norm
 from fedloom.aggregation.mean import Weight
 from fedloom.config.job import Job
-from support.jobs import PLAIN
-from support.reference import assert_weights, gradient, mean, setting
+from support.jobs import PLAIN, weights
+from support.reference import ODD, assert_weights, gradient, mean, setting
+from support.tasks import Plain
 
 SHOUTING = f"{Path(__file__).parents[1]}/support/own_algorithms.py:Shouting"
 
@@ -39,13 +42,81 @@ def test_the_median_of_a_run_ignores_a_shouting_client(train):
     assert_weights(run, x - torch.from_numpy(np.median(torch.stack(deltas).numpy(), 0)))
 
 
-def test_the_master_bounds_each_clients_norm(train):
-    run = train(PLAIN, rounds=1, algorithm=SHOUTING, server={"clip": 0.07})
+@pytest.mark.parametrize(("weighting", "shares"), [(None, (1, 1, 1, 1)), ("examples", (5, 9, 3, 12))])
+def test_the_master_bounds_each_clients_norm(train, weighting, shares):
+    run = train(PLAIN, rounds=1, algorithm=SHOUTING, server={"clip": 0.07, "weighting": weighting})
     model, x, clients = setting()
     deltas = [0.1 * gradient(model, x, data) for data in clients.values()]
     assert min(d.norm() for d in deltas) < 0.07 < max(d.norm() for d in deltas)
     bounded = [d * (0.07 / d.norm() if d.norm() > 0.07 or i == 1 else 1) for i, d in enumerate(deltas)]
-    assert_weights(run, x - mean(bounded, (5, 9, 3, 12)))
+    assert_weights(run, x - mean(bounded, shares))
+
+
+def lying(buffers=None, counters=None):
+    """An algorithm in which the client c01 sends this for every value of its buffers, or of its counters."""
+
+    class Lying(fedloom.Algorithm):
+        def upload(self, client):
+            changes = super().upload(client)
+            for name, value in (("buffers", buffers), ("counters", counters)):
+                if client.id == "c01" and value is not None:
+                    changes[name] = torch.full_like(changes[name], value)
+            return changes
+
+    return Lying
+
+
+class Moments(Plain):
+    """Its buffers are each client's number of examples times a constant, whatever its weights."""
+
+    def model(self):
+        return nn.Sequential(Counting(), nn.Linear(4, 3))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(2))
+        self.register_buffer("constant", torch.tensor([0.1, math.inf]))
+        self.register_buffer("seen", torch.tensor(0))
+
+    def forward(self, inputs):
+        if self.training:
+            self.sums += len(inputs) * torch.tensor([3.0, 4.0])
+            self.seen += len(inputs)
+        return inputs
+
+
+@pytest.mark.parametrize(
+    ("sizes", "clip", "mean_size"), [((5, 9, 3, 12), 0.1, 4.5), ((5, 9, 3, 12), 50, 6.75), ((5,), 10, 2)]
+)
+def test_buffers_move_no_further_than_the_clip_or_the_median_client(train, sizes, clip, mean_size):
+    found = weights(train(PLAIN, task={"name": Moments, "sizes": sizes}, rounds=1, server={"clip": clip}).out)
+    torch.testing.assert_close(found["0.sums"], mean_size * torch.tensor([3.0, 4.0]))
+    assert torch.equal(found["0.constant"], Counting().constant)
+
+
+@pytest.mark.parametrize("aggregate", ["mean", "median", "geometric_median"])
+@pytest.mark.parametrize("value", [1e38, -1e38])
+def test_the_clip_bounds_a_client_that_lies_about_its_buffers(train, aggregate, value):
+    job = {"task": {"name": Moments, "sizes": (5, 9)}, "rounds": 1, "server": {"clip": 0.1, "aggregate": aggregate}}
+    found = weights(train(PLAIN, algorithm=lying(value, int(math.copysign(2**62, value))), **job).out)
+    assert found["0.sums"].norm() <= 25 and abs(found["0.seen"]) <= 5
+
+
+def test_one_client_cannot_make_a_variance_negative(train):
+    job = {"task": {"name": f"{ODD}:Odd", "kind": "batchnorm", "sizes": (5, 9)}, "server": {"clip": 100}}
+    run = train(PLAIN, algorithm=lying(-10), **job)
+    assert math.isfinite(run.history[-1]["test"]["loss"])
+
+
+@pytest.mark.parametrize(
+    "aggregate",
+    ["median", {"name": "trimmed_mean", "fraction": 0.25}, {"name": "krum", "bad_clients": 0}, "geometric_median"],
+)
+def test_integer_buffers_take_the_median_under_robust_rules(train, aggregate):
+    job = {"task": {"name": Moments}, "rounds": 1, "server": {"aggregate": aggregate}}
+    assert weights(train(PLAIN, algorithm=lying(counters=2**62), **job).out)["0.seen"] == 5
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 3e38])

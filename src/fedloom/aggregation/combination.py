@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from fedloom.aggregation.clipping import Clip
 from fedloom.aggregation.download import Download
-from fedloom.aggregation.pipeline import Need, Pipeline, Stage
+from fedloom.aggregation.pipeline import Aggregator, Need, Pipeline, Stage
 from fedloom.aggregation.privacy import NoisyMean
+from fedloom.aggregation.robust import ClippedMean
 from fedloom.aggregation.staleness import Discount
 from fedloom.algorithm import Algorithm, replaces
-from fedloom.config.job import Job
+from fedloom.config.job import Job, Weighting
 from fedloom.config.training import AGGREGATORS, COMPRESSIONS
 from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError
@@ -24,14 +25,23 @@ log = logging.getLogger("fedloom")
 
 
 def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
-    aggregator = pkgutil.resolve_name(AGGREGATORS[job.server.aggregate.name])
     stages: list[Stage] = [Discount(job)] if job.asynchronous else []
     stages += [Clip(job)] if job.server.clip else []
     if job.compression is not None:
         codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job)
         stages += [codec, Download(codec)] if job.compression.download else [codec]
-    noisy = job.privacy and job.privacy.unit == "client"
-    return Pipeline(algorithm, layout, stages, NoisyMean(job) if noisy else aggregator(job))
+    pipeline = Pipeline(algorithm, layout, stages, _aggregator(job))
+    if job.server.clip and not job.server.weighting:  # or a client could outweigh all others by claiming examples
+        pipeline.weighting = Weighting(name="uniform")
+    return pipeline
+
+
+def _aggregator(job: Job) -> Aggregator:
+    if job.protects_clients():
+        return NoisyMean(job)
+    if job.server.clip and job.server.aggregate.name == "mean":
+        return ClippedMean(job)
+    return pkgutil.resolve_name(AGGREGATORS[job.server.aggregate.name])(job)
 
 
 def _no_model_yet() -> Layout:

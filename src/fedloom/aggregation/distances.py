@@ -48,12 +48,12 @@ class Krum(_ByDistance):
         return cohort
 
     def _refuse_too_few(self, cohort: int) -> None:
-        if self._limits(cohort) != (wanted := self._wanted) or cohort < 3:
-            bad, keep = wanted
+        if cohort < self._needed:
+            bad, keep = self._wanted
             key = "asynchronous.buffer" if self.job.asynchronous else "clients_per_round"
             raise InputError(
                 f"server.aggregate: krum with bad_clients: {bad} and keep: {keep} needs a cohort of "
-                f"{max(2 * bad + 3, bad + keep)}, and has {cohort}. Raise {key}, or lower those keys."
+                f"{self._needed}, and has {cohort}. Raise {key}, or lower those keys."
             )
 
     @property
@@ -61,22 +61,20 @@ class Krum(_ByDistance):
         rule = self.job.server.aggregate
         return rule.bad_clients or 0, rule.keep or 1
 
-    def _limits(self, clients: int) -> tuple[int, int]:
-        """The bad clients that so many can withstand, and the deltas to keep. Of two, neither is the better."""
+    @property
+    def _needed(self) -> int:
         bad, keep = self._wanted
-        bad = min(bad, (clients - 3) // 2)
-        return (bad, min(keep, clients - bad)) if clients >= 3 else (0, clients)
+        return max(2 * bad + 3, bad + keep)
 
-    def finish(self, server: Server) -> Tensors:
-        if self._rows and ((limits := self._limits(self._rows)) != self._wanted or self._rows < 3):
-            # Or else one client could end the run by not answering.
-            message = "only %d clients count in round %d, so krum withstands %d bad ones, and keeps %d"
-            log.warning(message, self._rows, server.round, *limits)
-        return super().finish(server)
+    def _has_enough(self, server: Server) -> bool:
+        """A short round is no error, or one client could end the run by not answering."""
+        if self._rows < self._needed:
+            log.warning("krum needs %d clients, and only %d count in round %d", self._needed, self._rows, server.round)
+        return self._rows >= self._needed
 
     def _weights(self, parts: list[Deltas]) -> Tensor:
         clients = self._rows
-        bad, keep = self._limits(clients)
+        bad, keep = self._wanted
         scores = []
         for band in torch.arange(clients).split(max(1, _DISTANCES_AT_ONCE // clients)):
             squares = torch.zeros(len(band), clients, dtype=torch.float64)

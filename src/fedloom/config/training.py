@@ -213,11 +213,12 @@ class ServerSettings(Section):
     schedule: Schedule = Schedule()
     """A factor on the server's learning rate, by round."""
     weighting: Weighting | None = None
-    """How much each client counts. The default is the algorithm's: `examples` for most, `uniform` for `scaffold`."""
+    """How much each client counts. The default is `uniform` with `server.clip` and for `scaffold`, and else `examples`
+    unless the algorithm has its own."""
     aggregate: Aggregate = Aggregate()
     """How the clients' deltas become one."""
     clip: Positive | None = None
-    """A bound on the norm of each client's delta, which the master enforces."""
+    """A bound on the norm of each client's delta, which the master enforces. It bounds changes of buffers too."""
 
 
 class Compression(Section):

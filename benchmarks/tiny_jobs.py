@@ -124,6 +124,7 @@ def run(changes, mode, out):
         "cluster": {"workers": 0, "device": "cpu"},
         "out": str(out),
     }
+    os.environ["FEDLOOM_STATE"] = str(out / "state")  # runs with one secret would else share a ledger
     if "privacy" in changes and mode != "resume":
         fedloom.run(job, changes | {"rounds": 0})
         (out / "privacy" / "secret").write_bytes(bytes(range(32)))

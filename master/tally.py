@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedloom.aggregation.download import Download
@@ -44,10 +44,16 @@ def trained_clients(result: Result, repeats: Mapping[str, int]) -> list[ClientRe
     ]
 
 
+def _say_nothing(*message: object) -> None:
+    pass
+
+
 class Tally:
     def __init__(self, job: Job, round: int, known_empty: set[str]) -> None:
         """`known_empty` has the empty clients that earlier rounds have named."""
         self._job, self._round, self._known_empty = job, round, known_empty
+        # Under client-level privacy, a warning would tell who was sampled.
+        self._warn: Callable[..., None] = _say_nothing if job.protects_clients() else log.warning
         self._busy: Counter[str] = Counter()
         self._totals = Totals()
         self._sums: Counter[str] = Counter()
@@ -67,13 +73,13 @@ class Tally:
                 self._empty.append(report.client)
                 if report.client not in self._known_empty and len(self._known_empty) < _NAMED_EMPTY:
                     self._known_empty.add(report.client)
-                    log.warning("the client %r has no examples, so it never counts", report.client)
+                    self._warn("the client %r has no examples, so it never counts", report.client)
             elif report.outcome == _Report.RAISED:
                 self._raised[report.client] = report.error
             if report.outcome in (_Report.NOT_FINITE, _Report.RAISED):
                 self._left_out[report.client] = "raised" if report.outcome == _Report.RAISED else "not finite"
                 why = report.error or "its update is not finite"
-                log.warning("round %d leaves out the client %r: %.4000s", self._round, report.client, why)
+                self._warn("round %d leaves out the client %r: %.4000s", self._round, report.client, why)
         self._busy.update(result.seconds)
         self._totals.add(result.totals)
         self._epsilon = max(self._epsilon, message.epsilon)
@@ -115,7 +121,7 @@ class Tally:
                 "round.timeout, then run the job again to resume."
             )
         if absent:
-            log.warning("round %d closed without %s", self._round, some_of(absent))
+            self._warn("round %d closed without %s", self._round, some_of(absent))
 
     def refuse_futility(self, progress: Progress, clients: int, private: bool) -> None:
         """Skipping clients must not end in a model that nobody trained. `clients` is the roster's size."""
@@ -131,6 +137,7 @@ class Tally:
         if (causes or failing) and (untrained or (everyone and not private)):
             client, reason = next(iter(causes.items())) if causes else (failing[0], "it raised an error")
             since = f"since round {self._round - progress.idle_rounds}" if progress.trained else "in any round"
+            progress.futile = not progress.trained
             raise FedloomError(
                 f"no client has counted {since}. Mend the cause, and run the job again. "
                 f"By round {self._round}, it had left out the client {client!r}: {reason}"
@@ -145,7 +152,7 @@ class Tally:
         if self._job.protects_examples():
             line |= {"epsilon": self._epsilon, "budget_spent": self._budget_spent}
         elif self._round == 1 and self._sums["clients"] and not line["train"]:
-            log.warning("no training metrics: they come from client.backward(), or from what train_client() returns")
+            self._warn("no training metrics: they come from client.backward(), or from what train_client() returns")
         line["time"] = {part: seconds / len(self._memory) for part, seconds in self._busy.items()}  # a worker's mean
         extras = {
             "left_out": self._left_out,

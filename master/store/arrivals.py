@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +58,12 @@ def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:
         return
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def check_arrivals(run: Path, rounds: int) -> None:
+    whole = sum(1 for _ in islice(_read(run / ARRIVALS), rounds))
+    if whole < rounds:
+        raise InputError(f"{run / ARRIVALS} is damaged at round {whole + 1}. Restore it.")
 
 
 def check_replay(job: Job) -> None:

@@ -58,9 +58,8 @@ class BestModel:
                 return
             self._shown.unlink(missing_ok=True)
         if name:
-            log.warning(
-                "the best model, of round %d, is missing or damaged. It stays so until a round is better", since
-            )
+            message = "the best model, of round %d, is missing or damaged (%s). It stays so until a round is better"
+            log.warning(message, since, self._folder / name)
 
     def _show(self, path: Path) -> None:
         draft = self._shown.with_name(f".{self._shown.name}.partial")

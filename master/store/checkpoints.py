@@ -59,8 +59,12 @@ class Progress:
     trained: bool = True
     idle_rounds: int = 0
     failing: list[str] = field(default_factory=list)
+    #: Whether the run has failed because no client ever counted.
+    futile: bool = False
     #: With `simulate`: the time at the end of the round.
     simulated_seconds: float = 0.0
+    #: Whether `server.clip` makes `uniform` the default weighting. A run keeps the default that it began with.
+    clip_weighs_alike: bool = False
 
 
 class Checkpoints:
@@ -92,17 +96,19 @@ class Checkpoints:
 
     def find(self) -> Progress | None:
         """The newest checkpoint that is whole. Changes nothing."""
-        rounds = self.on_disk()
-        for round in reversed(rounds):
+        found = []
+        for round in reversed(self.on_disk()):
             try:
                 return self._verify(round)
             except InputError:
                 raise
             except _DAMAGE as error:
                 log.warning("the checkpoint of round %d is damaged (%s); trying the one before", round, error)
-        if rounds:
+                found.append(error)
+        if found:
             raise InputError(
-                f"every checkpoint in {self._folder} is damaged. Restore one, or start again with --overwrite."
+                f"{found[0]}, and every checkpoint in {self._folder} is damaged. Restore one, or start again with "
+                "--overwrite."
             )
         return None
 
@@ -116,17 +122,19 @@ class Checkpoints:
             raise InputError(f"{self._path(round)} is damaged ({error}). Restore it, or name another round.") from None
 
     def _verify(self, round: int) -> Progress:
-        manifest = json.loads((self._path(round) / _MANIFEST).read_bytes())
+        path, state = self._path(round) / _MANIFEST, self._path(round) / _STATE
+        try:
+            manifest = json.loads(path.read_bytes())
+            format, sealed = manifest["format"], manifest.pop("crc", None)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ValueError(f"{path} cannot be read") from None
         # A later format may seal itself in another way. Damage that hits our own number shows by the seal.
-        sealed = manifest.pop("crc", None)
-        if manifest["format"] not in FORMATS and all(sealed != seal(manifest | {"format": ours}) for ours in FORMATS):
-            raise InputError(
-                f"{self._path(round)} has format {manifest['format']}, and this fedloom reads {FORMAT}. Upgrade it."
-            )
+        if format not in FORMATS and all(sealed != seal(manifest | {"format": ours}) for ours in FORMATS):
+            raise InputError(f"{self._path(round)} has format {format}, and this fedloom reads {FORMAT}. Upgrade it.")
         if sealed != seal(manifest):
-            raise ValueError(f"{_MANIFEST} has changed")
-        if manifest["progress"]["round"] != round or crc_of(self._path(round) / _STATE) != manifest["state_crc"]:
-            raise ValueError(f"{_STATE} has changed")
+            raise ValueError(f"{path} has changed")
+        if manifest["progress"]["round"] != round or crc_of(state) != manifest["state_crc"]:
+            raise ValueError(f"{state} has changed")
         self._states.verify(round, manifest["clients_digest"], manifest["previous"])
         self._digest = manifest["clients_digest"]
         return Progress(**manifest["progress"])

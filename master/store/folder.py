@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import secrets
 import shutil
@@ -11,7 +12,10 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.master.store.arrivals import ARRIVALS
 from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
+from fedloom.privacy.totals import SPENT, Accounts
 from fedloom.system.files import write_file, writing
+from fedloom.system.results import CHECKSUMS
+from fedloom.system.state_folder import move_out
 
 #: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
 _STORED = (
@@ -28,6 +32,8 @@ _STORED = (
 )
 _OF_TRACKERS = ("tensorboard", "comet/experiment.json", "mlflow/run.json", "wandb/run.json")
 
+log = logging.getLogger("fedloom")
+
 
 class RunFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
@@ -39,11 +45,14 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.clients = path / "clients.json"
         self.checkpoints = path / "checkpoints"
+        self.checksums = path / CHECKSUMS
+        self.privacy = path / "privacy"
+        self.site_privacy = path / "site" / "privacy"
         self.scratch = path / ".scratch"
-        others = (path / name for name in ("privacy", RETIRED, ARRIVALS, *_OF_TRACKERS))
+        others = (path / name for name in (RETIRED, ARRIVALS, *_OF_TRACKERS))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
-        foreign = [found for found in (self.job, *self._results) if os.path.exists(found)]
+        foreign = [found for found in (self.job, *self._results, self.privacy) if os.path.exists(found)]
         ours = os.path.isdir(self.checkpoints) and any(
             map(os.path.exists, (path / ".lock", self.checkpoints / "model.json"))
         )
@@ -102,12 +111,27 @@ class RunFolder:
     def clear(self, keep_privacy: bool, name: str) -> None:
         """Remove an earlier run's files, and nothing else."""
         with writing(self.path):
+            privacy = [] if keep_privacy else self._close_accounts()
             stored = [path for pattern in _STORED for path in sorted(self.checkpoints.glob(pattern))]
-            for path in [*stored, *self._results, self.path / "site" / "privacy", *self.path.glob(f"site/*/{name}")]:
-                if path.is_dir() and not (keep_privacy and path.name == "privacy"):
+            for path in [*stored, *self._results, self.checksums, *privacy, *self.path.glob(f"site/*/{name}")]:
+                if path.is_dir():
                     shutil.rmtree(path)
                 elif path.is_file():
                     path.unlink()
+
+    def _close_accounts(self) -> list[Path]:
+        """What the earlier run has spent stays known, and its ledgers stay. Gives the files that may then go."""
+        move_out(self.privacy)
+        move_out(self.site_privacy)
+        try:
+            runs = Accounts.read(self.path).runs
+        except InputError as error:
+            log.warning("no total will count the run that is replaced: %s", error)
+            runs = {}
+        if not runs:
+            return [self.privacy, self.site_privacy]
+        Accounts(runs=runs).write(self.path)
+        return [*(path for path in self.privacy.iterdir() if path != self.path / SPENT), self.site_privacy]
 
     def close(self) -> None:
         if self.is_ours():

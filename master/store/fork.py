@@ -2,8 +2,7 @@
 
 import logging
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,17 +17,22 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.components import WORKER, find_class
 from fedloom.config.job import ClientOptimizer, Job
 from fedloom.dpsgd import spending
-from fedloom.dpsgd.ledger import Ledger, Release
+from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.errors import InputError
-from fedloom.master.store.arrivals import ARRIVALS
+from fedloom.evaluation import history
+from fedloom.master.store.arrivals import ARRIVALS, check_arrivals
 from fedloom.master.store.checkpoints import Checkpoints, Progress
 from fedloom.master.store.client_states import ClientStates
-from fedloom.master.store.sites import RETIRED
+from fedloom.master.store.model import read_record
+from fedloom.master.store.sites import RETIRED, SiteFiles
 from fedloom.model import optimizers
 from fedloom.model.tensors import Tensors, under
+from fedloom.privacy.covered import keep_covered
 from fedloom.program import Program
 from fedloom.system.files import writing
+from fedloom.system.results import begins_with
 from fedloom.system.state_files import RECEIPT, is_whole, site_file, versions
+from fedloom.system.state_folder import find_privacy_folder, site_privacy_folder
 
 _INSTEAD = "To start from its weights alone, use init."
 #: Keys that say what the stored state means.
@@ -83,6 +87,25 @@ class Fork:
             raise InputError(f"rounds is {job.rounds}, but the fork begins after round {round}. Raise it.")
         self._was = Job.model_validate(self.progress.job)
         self._written: list[Path] = []
+        self._check_files()
+
+    def _check_files(self) -> None:
+        """Here, so that an error names the first run's file, and no fork is left with a damaged copy."""
+        source, progress = self._source, self.progress
+        read_record(self._stored)
+        sites = SiteFiles(source)
+        for site in sites.read(progress.roster_changes)[0]:
+            sites.read_sizes(site)
+        if self._was.asynchronous:
+            check_arrivals(source, self.round)
+        models = [path for since, path in versions(self._stored / "versions") if since <= self.round]
+        if progress.best:
+            models.append(self._stored / "best" / progress.best)
+        damaged = [path for path in models if path.exists() and not is_whole(path)]
+        if not begins_with(source / "metrics.jsonl", progress.history_crc):
+            damaged.append(source / "metrics.jsonl")
+        if damaged:
+            raise InputError(f"fork: {damaged[0]} is damaged. Restore it. {_INSTEAD}")
 
     def check(self, program: Program, changes: list[str]) -> None:
         """`changes` each begin with a key whose value the fork does not share with the first run."""
@@ -106,6 +129,9 @@ class Fork:
         fixed += ("privacy.delta",) if job.protects_examples() else ()  # the master keeps only the ε so far
         if found := self._changes(*fixed):
             raise InputError(f"a fork cannot change what its state means, but {found[0]}. {_INSTEAD}")
+        if job.privacy and (terms := self._tensors.get(f"state/{privacy.TERMS}")) is not None:
+            rate, _, cohort = terms.tolist()
+            job.privacy.check_delta(round(cohort / rate))
         if self.changes_algorithm:
             before = find_class("algorithm", was.algorithm.name, Algorithm, algorithms.BUILT_IN, Path.cwd())[1]
             has_state = before.keeps_client_state or before.start is not Algorithm.start
@@ -144,10 +170,10 @@ class Fork:
     def copy_files(self, job: Job, pipeline: Pipeline, name: str) -> list[Path]:
         """All but the checkpoint itself. Gives the files that must be on disk before it. `name` is the new run's."""
         source, stored = self._source, self._stored
-        files = [source / "metrics.jsonl", *source.glob(f"{RETIRED}/*")]
+        files = list(source.glob(f"{RETIRED}/*"))
         files += [path for pattern in _COPIED for path in stored.glob(pattern)]
         files += [stored / "best" / self.progress.best] if self.progress.best else []
-        if self._changes("task", "seed"):  # the clients' sizes are counted again
+        if self._changes("task", "seed") or pipeline.private:  # the clients' sizes are counted again
             files = [path for path in files if not path.name.endswith("-sizes.json")]
         if not pipeline.keeps_client_state:  # or a fork of this one would take them for current
             self.digest = 0
@@ -156,6 +182,7 @@ class Fork:
         with writing(job.out):
             for path in [*files, *(path for kept in states for path in kept)]:
                 self._copy(path, job.out / path.relative_to(source))
+            self._copy_history(job)
             self._copy(source / ARRIVALS, job.out / ARRIVALS, until=self.round)
             try:
                 ClientStates(job.out / "checkpoints" / "clients", job.out).verify(self.round, self.digest, -1)
@@ -175,6 +202,21 @@ class Fork:
             elif job.privacy:
                 NoisyMean(self._was).hand_over(source, job.out, self.round, under("state", self._tensors))
         return list(dict.fromkeys(self._written))
+
+    def _copy_history(self, job: Job) -> None:
+        source, target = self._source / "metrics.jsonl", job.out / "metrics.jsonl"
+        if not job.protects_clients():
+            self._copy(source, target)
+            return
+        # A stored run's lines may hold more than the guarantee covers.
+        last, crc = self.round - (self.progress.unfinished is not None), 0
+        target.write_bytes(b"")
+        for line in history.read_history(source):
+            if line["round"] <= last:
+                keep_covered(line)
+                crc = history.append(target, line, crc)
+        self.progress.history_crc = crc
+        self._written += [target, target.parent]
 
     def _sites(self, job: Job) -> dict[Path, Path]:
         """For each folder in which the first run's workers may have kept state, the one that the fork's will use."""
@@ -221,9 +263,10 @@ class Fork:
         """A site that keeps its folder keeps one ledger for both runs. A new folder gets a new secret."""
         for theirs, own in self._sites(job).items():
             if theirs != own and (theirs / "privacy").is_dir():
-                ledger = Ledger(own / "privacy")
+                releases = releases_in(find_privacy_folder(theirs / "privacy"))
+                ledger = Ledger(site_privacy_folder(own, job.out))
                 with ledger.held():
-                    for release in _releases_in(theirs / "privacy"):
+                    for release in releases:
                         if release.round <= self.round:  # under the fork's name, so that all of it counts there
                             ledger.record(release._replace(run=name) if release.run == self.progress.name else release)
 
@@ -247,18 +290,5 @@ class Fork:
             log.warning("rounds is %d, so the fork has nothing to train. Raise it", job.rounds)
         if self._changes("seed"):
             log.warning("if the task splits its data by the seed, the fork's clients hold other examples than before")
-        if job.privacy:
-            log.warning(
-                "the fork's epsilon counts the first run up to round %d. Whoever also sees that run's later rounds, "
-                "or another fork, learns more than either epsilon says",
-                self.round,
-            )
-        return replace(self.progress, job=job.plain(), files=self.progress.files | files, name=name)
-
-
-def _releases_in(folder: Path) -> Iterator[Release]:
-    """From a copy, since opening a ledger writes to its folder."""
-    with tempfile.TemporaryDirectory() as scratch:
-        ledger = Ledger(shutil.copytree(folder, Path(scratch) / "privacy"))
-        with ledger.held():
-            yield from ledger.releases.values()
+        files = self.progress.files | files
+        return replace(self.progress, job=job.plain(), files=files, name=name, clip_weighs_alike=True)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +14,8 @@ from typing import Any
 from fedloom.aggregation.combination import build_pipeline, check_model
 from fedloom.algorithm import ClientResult, Server
 from fedloom.config import yamlfile
-from fedloom.config.job import FREE_KEYS, Job
+from fedloom.config.code import code_checksum, edited_files
+from fedloom.config.job import FREE_KEYS, Job, Weighting
 from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
@@ -32,13 +34,17 @@ from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
 from fedloom.master.store.fork import Fork, check_apart
 from fedloom.master.store.model import MasterModel
+from fedloom.master.store.spent import Spent
 from fedloom.model.build import model_file
 from fedloom.model.devices import configure_torch
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.tensors import Tensors, under
+from fedloom.privacy.covered import keep_covered
 from fedloom.program import Program
 from fedloom.system.files import crc_of, write_file
+from fedloom.system.results import note_results
+from fedloom.system.state_folder import privacy_folder
 from fedloom.system.text import strict
 
 _MAX_SIZES = 10_000  # of clients, for reports: a sample is enough, and memory stays flat
@@ -47,8 +53,10 @@ log = logging.getLogger("fedloom")
 
 
 class Run:
-    def __init__(self, program: Program, overwrite: bool, dispatcher: Dispatcher, cleanup: ExitStack) -> None:
-        """Checks all that it can before it changes a stored run."""
+    def __init__(
+        self, program: Program, overwrite: bool, dispatcher: Dispatcher, cleanup: ExitStack, launched: bool = False
+    ) -> None:
+        """Checks all that it can before it changes a stored run. `launched` workers share the master's folders."""
         job = program.job
         check_settings(job)
         check_replay(job)
@@ -75,6 +83,10 @@ class Run:
         self.model = MasterModel(job, self.task, algorithm.sends_weights, folder.checkpoints)
         self.pipeline = build_pipeline(job, algorithm, self.model.layout)
         self.roster = Roster(folder.path)
+        if self.pipeline.private:
+            self.roster.files.hides_sizes = True
+            dispatcher.names_clients = False
+            log.info("with client-level privacy, no figure of the clients or of their data is recorded")
         sizes = Sizes(self.roster, job, self.pipeline.private, dispatcher)
         self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.of_round)
         # Privacy can allow it the sizes, since a synchronous round's model does not depend on its time.
@@ -85,6 +97,9 @@ class Run:
         self._best = BestModel(folder.best, folder.checkpoints / "best")
         _check_schedules(job, fork.progress if fork else stored)
         _check_privacy_rounds(job)
+        self._spent = Spent(job, self.pipeline.aggregator, resumes=bool(stored)) if job.privacy else None
+        if stored and launched and job.protects_examples() and folder.site_privacy.exists():
+            privacy_folder(folder.site_privacy)  # its workers would refuse only after the run had changed
         if fork:
             stored = self._begin_fork(fork, files)
         if (weighting := self.pipeline.weighting).metric and not weighting.mode:
@@ -97,11 +112,11 @@ class Run:
             unfinished = {"round": 0} if job.eval.every else None
             self.progress = Progress(0, unfinished, None, job.plain(), files, history_crc=0, trained=False)
             self.progress.name = folder.run_name()
+            self.progress.clip_weighs_alike = True
             self._begin(overwrite)
         self._sizes_written = 0
         if job.client.local and job.eval.every:
             log.info("with client.local, the global model is not whole, so only clients' own models are scored")
-        self.pipeline.aggregator.open(folder.path, folder.scratch, self.progress.round, self.server.state)
         self.model.release_memory()
         write_file(folder.job, [yamlfile.dump(job.plain()).encode()])
 
@@ -141,6 +156,12 @@ class Run:
             self.progress.name = self.folder.new_name()
         self.model.store()
         write_file(self.folder.metrics, [])
+        self._open_aggregator()
+        if self._spent:
+            self._spent.begin()
+
+    def _open_aggregator(self) -> None:
+        self.pipeline.aggregator.open(self.folder.path, self.folder.scratch, self.progress.round, self.server.state)
 
     def _begin_fork(self, fork: Fork, files: dict[str, int]) -> Progress | None:
         """The checkpoint comes last. So a fork that is refused or cut short is made anew by the next attempt."""
@@ -159,7 +180,9 @@ class Run:
         with user_code("the algorithm's uploads()"):
             check_model(self.pipeline, server.model)
         self.states.roll_back(fork.round, fork.digest)
-        self.checkpoints.save(fork.announce(job, files, name), tensors, copied, wait=True)
+        if self._spent:
+            self._spent.begin()
+        self.checkpoints.save(self._to_store(fork.announce(job, files, name)), tensors, copied, wait=True)
         return self.checkpoints.find()
 
     def _resume(self, stored: Progress) -> None:
@@ -168,7 +191,13 @@ class Run:
             check_model(self.pipeline, self.server.model)
         if stored.round:
             self.roster.restore(stored.round, stored.roster_changes)
+        job = self.job
+        if job.server.clip and not job.server.weighting and not stored.clip_weighs_alike:
+            self.pipeline.weighting = Weighting(name=self.pipeline.algorithm.weighting)
+            if job.server.aggregate.name == "mean" and self.pipeline.weighting.name != "uniform":
+                log.warning("this run goes on weighing clients by the examples that they claim. A fork of it would not")
         self.server.restore(self.checkpoints.roll_back(stored))
+        self._open_aggregator()
         self._resume_history(stored)
         if stored.history_crc is None:  # format 1
             self._adopt_best()
@@ -177,6 +206,7 @@ class Run:
         else:
             self._best.roll_back(stored.best)
         self.folder.summary.unlink(missing_ok=True)
+        self.folder.checksums.unlink(missing_ok=True)
         chosen_by = (self.job.stop.metric, self.job.stop.mode)
         if self.folder.best.exists() and (stored.job["stop"]["metric"], stored.job["stop"]["mode"]) != chosen_by:
             log.warning("%s stays the choice of the old stop.metric, until a new round is best", self.folder.best)
@@ -228,13 +258,20 @@ class Run:
         self.folder.check()
         best = self._best.needed(self.checkpoints.rounds) if self.pipeline.own_models else []
         self.states.commit(round, states, [*self.checkpoints.rounds, *best])
+        if self.pipeline.private:
+            keep_covered(line)
         self.progress.round, self.progress.unfinished = round, line
-        if self.clock:
-            self.progress.simulated_seconds = line["simulated_seconds"]
+        self.progress.simulated_seconds = line.get("simulated_seconds", 0.0) if self.clock else 0.0
         self.folder.model.unlink(missing_ok=True)  # of the round at which the run had finished before
 
     def record(self, line: Line) -> None:
+        """Leaves the line as it was recorded, which is how anyone may be shown it."""
         self.folder.check()
+        if self._spent:
+            self._spent.note(line["epsilon"])
+            line |= self._spent.figures()
+        if self.pipeline.private:
+            keep_covered(line)
         self.progress.history_crc = history.append(self.folder.metrics, line, self.progress.history_crc or 0)
         self.progress.unfinished, self.progress.monitor = None, self.monitor.snapshot()
 
@@ -245,17 +282,19 @@ class Run:
 
     def load_model(self, message: Tensors) -> None:
         """Make the master's own module the model that a broadcast stands for."""
-        model = self.model.get()
-        self.pipeline.algorithm.load(model, {name: tensor.to(model.device) for name, tensor in message.items()})
+        self.model.load(self.pipeline.algorithm, message)
 
     def save_model(self, message: Tensors, path: Path) -> None:
         with user_code("the algorithm's load()"):
             self.load_model(message)
         self.folder.check()
         self.model.save(path)
+        self.model.keep_broadcast(self.pipeline.algorithm, message, self.progress.round)
         self.model.release_memory()
 
     def note_sizes(self, clients: Iterable[ClientResult]) -> None:
+        if self.pipeline.private:
+            return
         for client in clients:
             if len(self.progress.client_sizes) < _MAX_SIZES:
                 self.progress.client_sizes[client.id] = client.examples
@@ -264,15 +303,27 @@ class Run:
         self.folder.check()
         progress = self.progress
         progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
-        self.checkpoints.save(progress, self.server.snapshot(), [self.folder.metrics, *self.also_needed()], wait)
-        if wait or len(progress.client_sizes) != self._sizes_written:
+        needed = [self.folder.metrics, *self.also_needed()]
+        self.checkpoints.save(self._to_store(progress), self.server.snapshot(), needed, wait)
+        if not self.pipeline.private and (wait or len(progress.client_sizes) != self._sizes_written):
             write_file(self.folder.clients, [json.dumps(progress.client_sizes, sort_keys=True).encode()])
             self._sizes_written = len(progress.client_sizes)
 
+    def _to_store(self, progress: Progress) -> Progress:
+        """Under client-level privacy, a checkpoint must not even show that a round's sample was empty."""
+        if not self.pipeline.private:
+            return progress
+        trained = progress.round > 0 and not progress.futile
+        return replace(progress, client_sizes={}, trained=trained, idle_rounds=0, failing=[], simulated_seconds=0.0)
+
     def write_summary(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         summary = {"rounds": self.progress.round, **self.monitor.summary(), "confusion": self.progress.confusion}
+        if self._spent:
+            summary |= self._spent.figures()
         summary = strict({**summary, **(more or {})})
-        write_file(self.folder.summary, [json.dumps(summary).encode()])
+        text = json.dumps(summary).encode()
+        note_results(self.folder.path, zlib.crc32(text), [self.folder.model, self.folder.clients])
+        write_file(self.folder.summary, [text])
         return summary
 
 
@@ -326,7 +377,8 @@ def file_checksums(program: Program) -> dict[str, int]:
     init = program.job.init and model_file(program.job.init)
     files = {"task": program.task.source, "algorithm": program.algorithm.source, "init": init}
     files["simulate.seconds"] = program.job.simulate.seconds.file if program.job.simulate else None
-    return {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
+    checksums = {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
+    return checksums | code_checksum([program.task, program.algorithm])
 
 
 def _deciding(data: dict[str, Any], program: Program) -> dict[str, Any]:
@@ -360,7 +412,6 @@ def changes(stored: Progress, program: Program, job: Job, files: dict[str, int])
 
 
 def warn_of_edits(stored: Progress, files: dict[str, int]) -> None:
-    for key in stored.files.keys() & files.keys():
-        if stored.files[key] != files[key]:
-            effect = "the run goes on from its checkpoint" if key == "init" else "the result may differ"
-            log.warning("the %s file has changed since the run's last checkpoint; %s", key, effect)
+    for what in edited_files(stored.files, files):
+        effect = "the run goes on from its checkpoint" if what == "the init file" else "the result may differ"
+        log.warning("%s has changed since the run's last checkpoint; %s", what, effect)

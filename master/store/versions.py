@@ -72,7 +72,7 @@ class Versions:
             if round in needed and not (round in found and is_whole(found[round])):
                 raise InputError(
                     f"clients were training on the model of round {round}, which is missing or damaged in "
-                    f"{self._folder}. Restore it, or start again with --overwrite."
+                    f"{found.get(round, self._folder)}. Restore it, or start again with --overwrite."
                 )
             if round in found:
                 self._keep(round, found[round], Version({}))

@@ -1,20 +1,23 @@
 import hashlib
 import hmac
+import secrets
 import shutil
-import stat
 import struct
+from collections import defaultdict
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import scipy.stats
 import torch
 
 import fedloom
-from fedloom.aggregation import accounting, privacy
+from fedloom.dpsgd import accountant
 from fedloom.model import noise
+from fedloom.system.state_folder import find_privacy_folder
 from support.jobs import PLAIN, bits, merged, write_job
-from support.own_algorithms import Wide
-from support.reference import ODD, assert_weights, cohorts, flat, gradient, seeded, setting
+from support.own_algorithms import Shouting, Wide
+from support.reference import ODD, assert_weights, flat, gradient, seeded, setting
 
 OWN = Path(__file__).parents[1] / "support" / "own_algorithms.py"
 TERMS = {"clip": 0.05, "noise": 1.1, "delta": 1e-5}
@@ -25,11 +28,26 @@ PRIVATE = merged(PLAIN, {"privacy": TERMS, "clients_per_round": 0.5, "checkpoint
 def known_secrets(monkeypatch):
     """Secrets differ from run to run, but not from one test session to the next."""
     made = iter(range(1, 100))
-    monkeypatch.setattr(privacy.secrets, "token_bytes", lambda size: bytes([next(made)]) * size)
+    random = secrets.token_bytes
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes([next(made)]) * size if size == 32 else random(size))
+
+
+@pytest.fixture
+def watched():
+    """An algorithm whose `cohorts` tell who trained, since no record of the run does."""
+
+    class Watched(Shouting):
+        cohorts: ClassVar = defaultdict(list)
+
+        def train(self, client):
+            self.cohorts[client.round].append(client.id)
+            super().train(client)
+
+    return Watched
 
 
 def spends(rate, noise, rounds):
-    return accounting.epsilon({accounting.Terms(rate, noise): rounds}, 1e-5)
+    return accountant.epsilon([accountant.Steps(rate, noise, rounds)], 1e-5)
 
 
 def forget_rounds_after(run, round):
@@ -39,40 +57,49 @@ def forget_rounds_after(run, round):
 
 
 @pytest.mark.parametrize("rate", [0.5, 1e-9])
-def test_the_noise_is_gaussian_with_the_stated_deviation_even_for_an_empty_cohort(train, rate):
-    run = train(PRIVATE, task={"name": f"{OWN}:Wide"}, rounds=1, clients_per_round=rate, eval={"every": 0})
+def test_the_noise_is_gaussian_with_the_stated_deviation_even_for_an_empty_cohort(train, watched, rate):
+    job = {"task": {"name": f"{OWN}:Wide"}, "algorithm": watched, "eval": {"every": 0}}
+    run = train(PRIVATE, rounds=1, clients_per_round=rate, **job)
     noise = (flat(run.model) - flat(seeded(Wide().model))) / (1.1 * 0.05 / (rate * 4))
     assert noise.std() == pytest.approx(1, abs=0.01)
     assert scipy.stats.kstest(noise.numpy(), "norm").statistic < 0.01
-    assert (run.history[0]["clients"] == 0) == (rate < 0.1)
+    assert bool(watched.cohorts) == (rate > 0.1)
 
 
-def test_no_client_moves_the_sum_by_more_than_the_clip(train):
-    job = {"algorithm": f"{OWN}:Shouting", "rounds": 4, "eval": {"per_client": True}, "clients_per_round": 0.9}
+def test_no_client_moves_the_sum_by_more_than_the_clip(train, watched):
+    job = {"algorithm": watched, "rounds": 4, "clients_per_round": 0.9}
     run = train(PRIVATE, privacy={"noise": 1e-7}, **job)
     model, x, clients = setting()
-    for cohort in cohorts(run):
+    for cohort in watched.cohorts.values():
         deltas = {c: 0.1 * gradient(model, x, clients[c]) for c in cohort}
         x = x - sum(d * (0.05 / d.norm() if d.norm() > 0.05 or c == "c01" else 1) for c, d in deltas.items()) / 3.6
-    assert any("c01" in cohort for cohort in cohorts(run))
+    assert any("c01" in cohort for cohort in watched.cohorts.values())
     assert_weights(run, x)
 
 
-def test_sampling_is_independent_and_does_not_follow_from_the_seed(train):
+def test_sampling_is_independent_and_does_not_follow_from_the_seed(train, watched):
     job = merged(PRIVATE, {"task": {"sizes": [1] * 40}, "rounds": 10, "clients_per_round": 10, "eval": {"every": 0}})
-    one, other = ([line["clients"] for line in train(job).history] for _ in range(2))
+
+    def cohort_sizes():
+        train(job, algorithm=watched)
+        return [len(watched.cohorts.pop(round, [])) for round in range(1, 11)]
+
+    one, other = cohort_sizes(), cohort_sizes()
     assert one != other
     assert len(set(one)) > 2
     assert 160 < sum(one + other) < 240
 
 
-@pytest.mark.parametrize(("rate", "noise", "rounds"), [(0.01, 1.1, 1000), (0.1, 1.0, 100), (1.0, 5.0, 20), (0.5, 2, 7)])
-def test_epsilon_agrees_with_opacus(rate, noise, rounds):
-    from opacus.accountants import RDPAccountant
+@pytest.mark.parametrize(("rate", "noise", "rounds"), [(0.1, 1.0, 30), (1.0, 5.0, 20), (0.5, 2, 7)])
+def test_a_runs_epsilon_agrees_with_the_tighter_of_opacus_accountants(train, caplog, rate, noise, rounds):
+    from opacus.accountants import PRVAccountant, RDPAccountant
 
-    other = RDPAccountant()
-    other.history = [(noise, rate, rounds)]
-    assert spends(rate, noise, rounds) == pytest.approx(other.get_epsilon(1e-5), rel=0.01)
+    tight, loose = PRVAccountant(), RDPAccountant()
+    tight.history = loose.history = [(noise, rate, rounds)]
+    spent = train(PRIVATE, clients_per_round=rate, privacy={"noise": noise}, rounds=rounds).history[-1]["epsilon"]
+    assert spent == pytest.approx(tight.get_epsilon(1e-5), rel=0.01)
+    assert spent < 0.95 * loose.get_epsilon(1e-5)
+    assert not [record for record in caplog.records if record.name == "absl"]
 
 
 def test_epsilon_sets_the_noise_and_raising_rounds_buys_nothing(train, tmp_path):
@@ -113,7 +140,7 @@ def test_a_round_repeated_with_other_data_gets_new_noise_and_is_charged(train, t
     forget_rounds_after(first.out, 1)
     task.write_text(task.read_text().replace("pass", "\n    def loss(self, o, t): return 0.5 * super().loss(o, t)"))
     again = train(job)
-    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 1.1, 3))
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(1.0, 1.1, 3), rel=1e-4)  # on another grid
     assert (flat(again.model) - before).norm() > 2 * 0.05, "further apart than two clipped means can be"
 
 
@@ -130,18 +157,48 @@ def test_a_run_that_starts_again_on_other_terms_keeps_what_it_spent(train):
     assert torch.cosine_similarity(before, flat(again.model) - start, 0).abs() < 0.02
 
 
-def test_the_secret_is_its_owners_alone_and_a_resume_needs_the_ledger(train):
-    run = train(PRIVATE)
-    secret = run.out / "privacy" / "secret"
-    assert (stat.S_IMODE(secret.stat().st_mode), stat.S_IMODE(secret.parent.stat().st_mode)) == (0o600, 0o700)
-    others = [path for path in run.out.rglob("*") if path.is_file() and path != secret]
-    assert not any(
-        secret.read_bytes() in (data := path.read_bytes()) or secret.read_bytes().hex().encode() in data
-        for path in others
-    )
-    (run.out / "privacy" / "ledger").unlink()
-    with pytest.raises(fedloom.InputError, match="ledger"):
-        train(PRIVATE, rounds=3, out=run.out)
+def test_the_secret_is_not_in_the_run_folder_and_a_resume_without_it_changes_nothing(train, tmp_path, monkeypatch):
+    out = train(PRIVATE).out
+    folder = find_privacy_folder(out / "privacy")
+    secret = (folder / "secret").read_bytes()
+    files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and path.name != ".lock"}
+    assert not folder.is_relative_to(out)
+    assert not any(secret in data or secret.hex().encode() in data for data in files.values())
+    monkeypatch.setenv("FEDLOOM_STATE", str(tmp_path / "another user's"))
+    with pytest.raises(fedloom.InputError, match=f"should be .*another user's/privacy/{folder.name}/secret"):
+        train(PRIVATE, rounds=3, out=out)
+    assert [path.name for path, data in files.items() if path.read_bytes() != data] in ([], ["roster.json"])
+
+
+def test_a_moved_run_and_its_copy_share_one_ledger(train, tmp_path):
+    moved = train(PRIVATE).out.rename(tmp_path / "moved")
+    copy = shutil.copytree(moved, tmp_path / "copy")
+    further = train(PRIVATE, rounds=5, out=moved)
+    assert train(PRIVATE, rounds=3, out=copy).history[-1]["epsilon"] == pytest.approx(spends(0.5, 1.1, 5))
+    assert bits(train(PRIVATE, rounds=5, out=copy).out) == bits(further.out)
+
+
+def test_overwriting_a_run_keeps_its_ledger_and_begins_another(train):
+    first = train(PRIVATE)
+    ledger = find_privacy_folder(first.out / "privacy") / "ledger"
+    before, model = ledger.read_bytes(), bits(first.out)
+    again = fedloom.run(PRIVATE | {"out": first.out}, overwrite=True)
+    assert ledger.read_bytes() == before and bits(again.out) != model
+    assert again.history[-1]["epsilon"] == pytest.approx(spends(0.5, 1.1, 2))
+    assert again.history[-1]["epsilon_total"] == pytest.approx(spends(0.5, 1.1, 4))
+
+
+def test_a_ledger_that_lost_releases_past_the_checkpoint_is_damaged(train):
+    out = train(PRIVATE, rounds=4).out
+    forget_rounds_after(out, 1)
+    ledger = find_privacy_folder(out / "privacy") / "ledger"
+    whole = ledger.read_bytes()
+    ledger.write_bytes(whole.rpartition(b"\n")[0])
+    with pytest.raises(fedloom.InputError, match=f"{ledger} is missing or damaged"):
+        train(PRIVATE, rounds=4, out=out)
+    ledger.write_bytes(whole + b"\n5 0.5 1.")  # as a crash leaves it
+    assert train(PRIVATE, rounds=5, out=out).history[-1]["epsilon"] == pytest.approx(spends(0.5, 1.1, 5))
+    assert train(PRIVATE, rounds=6, out=out).history[-1]["epsilon"] == pytest.approx(spends(0.5, 1.1, 6))
 
 
 def test_keys_and_draws_are_those_of_stored_runs():
@@ -169,6 +226,8 @@ def test_noise_differs_between_stretches(monkeypatch):
         ({"client": {"state": "average"}}, "around privacy"),
         ({"stop": {"metric": "train.loss"}}, "Stop on a test metric"),
         ({"round": {"timeout": 60}}, "one slow client can push others out"),
+        ({"privacy": {"delta": 0.25}}, "with 4 clients would allow all of some client's data to be published"),
+        ({"privacy": {"delta": 1e-13}}, "too small to account for"),
         ({"privacy": {"noise": None}}, "give noise"),
         ({"privacy": {"noise": 0}}, "greater than 0"),
     ],

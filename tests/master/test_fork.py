@@ -1,12 +1,12 @@
 """Forks: all of a run's state goes on in another folder, and the run itself is only read."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
 import fedloom
-from fedloom.aggregation import accounting
+from fedloom.dpsgd import accountant
+from fedloom.system.state_folder import find_privacy_folder
 from support.jobs import FRAGILE, PLAIN, bits, lines, merged, results, weights, write_job
 from support.silos import SECURE
 
@@ -122,20 +122,22 @@ def test_a_fork_says_when_it_lacks_a_sites_folder_and_shares_one_without_harm(tr
     assert before.items() < {path: content for path, (_, content) in contents(moved).items()}.items()
 
 
-def test_client_privacy_goes_on_from_what_was_spent_with_other_noise(train, caplog):
+def test_client_privacy_goes_on_from_what_was_spent_with_other_noise(train):
     job = merged(SIMPLE, {"privacy": {"clip": 1, "noise": 1, "delta": 1e-5}})
     first = train(job)
     before = contents(first.out)
     same, other = train(job, fork=f"{first.out}@2"), train(job, fork=f"{first.out}@2", privacy={"noise": 2})
-    assert contents(first.out) == before and "learns more than either epsilon says" in caplog.text
+    assert contents(first.out) == before
     assert [line["epsilon"] for line in same.history] == [line["epsilon"] for line in first.history]
     assert bits(same.out) != bits(first.out)
-    rounds = {accounting.Terms(1.0, 1.0): 2, accounting.Terms(1.0, 2.0): 2}
-    assert other.history[-1]["epsilon"] == pytest.approx(accounting.epsilon(rounds, 1e-5))
+    rounds = [accountant.Steps(1.0, 1.0, 2), accountant.Steps(1.0, 2.0, 2)]
+    assert other.history[-1]["epsilon"] == pytest.approx(accountant.epsilon(rounds, 1e-5))
     tight = train(job, fork=f"{first.out}@2", privacy={"epsilon": first.history[3]["epsilon"] + 0.01})
     assert (tight.summary["reason"], tight.summary["rounds"]) == ("privacy budget", 3)
 
-    Path(first.out / "privacy" / "ledger").write_text("")
+    with pytest.raises(fedloom.InputError, match=r"privacy\.delta is 0\.5"):
+        train(job, fork=f"{first.out}@2", privacy={"delta": 0.5})
+    (find_privacy_folder(first.out / "privacy") / "ledger").write_text("")
     with pytest.raises(fedloom.InputError, match="ledger"):
         train(job, fork=f"{first.out}@2")
 

@@ -12,6 +12,7 @@ from fedloom.config.job import Job
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.stopping import Monitor
 from fedloom.launch.saved import evaluate, export
+from fedloom.system.state_folder import find_privacy_folder
 from support.faults import Rig
 from support.jobs import PLAIN, bits, lines, merged, write_job
 from support.personal import Validated
@@ -141,10 +142,11 @@ def test_a_changed_digit_in_the_roster_is_damage(train, tmp_path, format):
 @pytest.mark.parametrize(("file", "old", "new"), [("ledger", b" 1.1 ", b" 9.1 "), ("secret", b"", b"")])
 def test_a_changed_ledger_or_secret_is_damage(train, file, old, new):
     job = PLAIN | {"privacy": {"clip": 1, "noise": 1.1, "delta": 1e-5}}
-    path = train(job).out / "privacy" / file
+    out = train(job).out
+    path = find_privacy_folder(out / "privacy") / file
     path.write_bytes(path.read_bytes().replace(old, new, 1) if old else path.read_bytes()[::-1])
-    with pytest.raises(fedloom.InputError, match="missing or damaged"):
-        train(job, rounds=3, out=path.parents[1])
+    with pytest.raises(fedloom.InputError, match=f"{path} is missing or damaged"):
+        train(job, rounds=3, out=out)
 
 
 def test_sigkill_loses_no_clients_size(cli, train):

@@ -1,33 +1,31 @@
 """Client-level differential privacy (McMahan et al. 2018): secret sampling, clipped deltas, Gaussian noise."""
 
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from fedloom.aggregation import accounting
 from fedloom.aggregation.clipping import clip_norm
+from fedloom.aggregation.ledger import Ledger, Release, Terms, damaged
 from fedloom.aggregation.mean import Weight
 from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
 from fedloom.algorithm import Algorithm, Client, Server, replaces
 from fedloom.config.job import Job
+from fedloom.dpsgd import accountant
 from fedloom.errors import Finished, InputError, require
 from fedloom.model.flat import FlatModel, sendable
 from fedloom.model.noise import add_noise, digest, key_for, uniform
 from fedloom.model.tensors import Tensors, memory_of
-from fedloom.system.files import write_file
+from fedloom.system.state_folder import SECRET, SECRET_BYTES, find_privacy_folder, privacy_folder
 
-_SECRET_BYTES = 32
 #: The sampling rate, the noise and the expected cohort, fixed in round 1.
 TERMS = "privacy-terms"
-#: A mark of the secret, and the budget spent: by these a checkpoint shows that its secret or ledger has changed.
+#: A mark of the secret, the ε spent, and the number of releases: by these a checkpoint knows its secret and ledger.
 SEAL = "privacy-seal"
 
 
 class NoisyMean(Aggregator):
-    """Its secret and its ledger lie in a folder of their own, which a resume never rolls back."""
+    """Its secret and its ledger lie in the state folder, which a resume never rolls back."""
 
     key = "privacy"
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS | Need.NO_OTHER_UPLOADS
@@ -68,51 +66,61 @@ class NoisyMean(Aggregator):
 
     def open(self, folder: Path, scratch: Path, rounds_done: int, state: Tensors) -> None:
         super().open(folder, scratch, rounds_done, state)
-        folder /= "privacy"
-        self._ledger = accounting.Ledger(folder / "ledger")
-        path = folder / "secret"
-        if not rounds_done and not path.exists():
-            folder.mkdir(mode=0o700, exist_ok=True)
-            write_file(path, [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
-        self._secret = path.read_bytes() if path.exists() else b""
-        whole = len(self._secret) == _SECRET_BYTES and all(map(self._ledger.covers, range(1, rounds_done + 1)))
-        if whole and SEAL in state:
-            (mark, spent), (mark_then, spent_then) = self._seal().tolist(), state[SEAL].tolist()
-            whole = mark == mark_then and spent >= spent_then * (1 - 1e-9)
-        if not whole:
-            raise InputError(f"the secret or the ledger in {folder} is missing or damaged. Restore them to resume.")
+        if rounds_done:
+            self._read(find_privacy_folder(folder / "privacy"), rounds_done, state)  # before anything is moved
+        self._read(privacy_folder(folder / "privacy"), rounds_done, state)
+
+    def _read(self, folder: Path, rounds_done: int, state: Tensors) -> None:
+        """Raises unless the secret and the ledger are those that the checkpoint with this `state` was made with."""
+        self._secret = (folder / SECRET).read_bytes()
+        mark, _, *releases = state[SEAL].tolist() if SEAL in state else (self._mark(), 0)
+        if len(self._secret) != SECRET_BYTES or mark != self._mark():
+            raise damaged(folder / SECRET)
+        ledger = self.ledger = Ledger(folder)
+        if not all(map(ledger.covers, range(1, rounds_done + 1))) or len(ledger.releases) < sum(releases):
+            raise damaged(ledger.path)
+        if TERMS in state:  # a ledger that has just been moved has no checksum yet
+            rate, noise, _ = state[TERMS].tolist()
+            first = self.job.fork.round + 1 if self.job.fork else 1
+            for round in range(first, rounds_done + 1):
+                if ledger.rounds[round].rate < rate or ledger.rounds[round].noise > noise:
+                    raise damaged(ledger.path)
 
     def hand_over(self, folder: Path, fork: Path, round: int, state: Tensors) -> None:
         """Give a fork what was spent up to its round, and a secret of its own: it must share no sample and no noise."""
-        self.open(folder, fork, round, state)
-        (fork / "privacy").mkdir(mode=0o700)
-        write_file(fork / "privacy" / "secret", [secrets.token_bytes(_SECRET_BYTES)], mode=0o600)
-        write_file(fork / "privacy" / "ledger", [self._ledger.until(round).encode()])
+        self._read(find_privacy_folder(folder / "privacy"), round, state)
+        ledger = Ledger(privacy_folder(fork / "privacy"))
+        with ledger.held():
+            ledger.record(release for release in self.ledger.releases if release.round <= round)
 
     def _key(self, *purpose: object) -> bytes:
         return key_for(self._secret, *purpose)
 
-    def _seal(self) -> Tensor:
-        mark = int.from_bytes(self._key("seal")[:4])
-        return torch.tensor([mark, self._ledger.spent(self._settings.delta)], dtype=torch.float64)
+    def _mark(self) -> int:
+        return int.from_bytes(self._key("seal")[:4])
 
-    def _terms(self, server: Server) -> tuple[accounting.Terms, float]:
+    def _terms(self, server: Server) -> tuple[Terms, float]:
         """The run's terms, and its expected cohort."""
         if TERMS not in server.state:
             settings, wanted, clients = self._settings, self.job.clients_per_round, len(server.clients)
+            settings.check_delta(clients)
+            if settings.delta < accountant.LEAST_DELTA:
+                raise InputError(f"privacy.delta is too small to account for. Set it to {accountant.LEAST_DELTA:g}.")
             rate = wanted / clients if isinstance(wanted, int) else wanted
-            noise = settings.noise or accounting.noise_for(
-                settings.epsilon or 0, rate, settings.delta, settings.rounds or 1
-            )
+            if rate > 1:
+                raise InputError(f"clients_per_round is {wanted}, but the workers hold {clients} clients. Lower it.")
+            noise = settings.noise
+            if noise is None:
+                noise = accountant.noise_for(settings.epsilon or 0, rate, settings.rounds or 1, settings.delta)
             server.state[TERMS] = torch.tensor([rate, noise, rate * clients], dtype=torch.float64)
         rate, noise, expected = server.state[TERMS].tolist()
-        return accounting.Terms(rate, noise), expected
+        return Terms(rate, noise), expected
 
     def _affords(self, server: Server, round: int, mark: str | None = None) -> bool:
         budget, (terms, _) = self._settings.epsilon, self._terms(server)
-        if not budget or self._ledger.covers(round, mark):
+        if not budget or self.ledger.covers(round, mark):
             return True
-        return self._ledger.spent_after(round, terms, self._settings.delta) <= budget
+        return self.ledger.spent_after(round, terms, self._settings.delta) <= budget
 
     def opening_line(self) -> dict[str, float]:
         return {"epsilon": 0.0}
@@ -140,13 +148,15 @@ class NoisyMean(Aggregator):
         # The same draws on another sum would give their difference away, and at another scale the sum itself.
         key = self._key("noise", server.round, *terms, self._settings.clip, digest([memory_of(total)]))
         mark = self._key("ledger", key.hex()).hex()
-        if not self._affords(server, server.round, mark):
-            raise Finished("privacy budget")
-        if not self._ledger.covers(server.round, mark):
-            self._ledger.record(server.round, terms, mark)
+        with self.ledger.held():
+            if not self._affords(server, server.round, mark):
+                raise Finished("privacy budget")
+            if not self.ledger.covers(server.round, mark):
+                self.ledger.record([Release(server.round, terms, mark)])
         add_noise(total, terms.noise * self._settings.clip, key)
-        server.state[SEAL] = self._seal()
-        server.log |= {"epsilon": server.state[SEAL][1].item(), "noise": terms.noise}
+        spent = self.ledger.spent(self._settings.delta)
+        server.state[SEAL] = torch.tensor([self._mark(), spent, len(self.ledger.releases)], dtype=torch.float64)
+        server.log |= {"epsilon": spent, "noise": terms.noise}
         return {"parameters": total.div_(expected)} | _unchanged(server.state)
 
 

@@ -39,7 +39,8 @@ class Experiment:
     def takes(self, record: Record, settings: dict[str, Any]) -> bool:
         """A second run of one seed differs in something unseen, such as the task's code."""
         seeds = [other.run.settings.get("seed") for other in self.records]
-        return settings == self.settings and record.run.settings.get("seed") not in seeds
+        same_code = len({one.run.code for one in (record, *self.records)} - {None}) < 2
+        return same_code and settings == self.settings and record.run.settings.get("seed") not in seeds
 
 
 @dataclass(frozen=True)

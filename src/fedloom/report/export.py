@@ -1,6 +1,7 @@
 """Results as CSV, LaTeX and Markdown, in each of which users' text stays text."""
 
 import csv
+import errno
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.config.grid import value_text
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.report.comparison import Comparison
 from fedloom.report.table import Table
 from fedloom.system.text import printable
@@ -112,4 +113,8 @@ def save(path: Path, content: str | bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise FedloomError(
+                f"cannot write {path}: {error.strerror}. Make room, and run the command again."
+            ) from None
         raise InputError(f"cannot write {path}: {error.strerror}. Name another file.") from None

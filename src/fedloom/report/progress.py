@@ -31,6 +31,9 @@ def summary_text(summary: Mapping[str, Any], folder: Path) -> str:
     text = f"The run {ending(summary)}."
     if best := summary["best"]:
         text += f" Its best {summary['metric']} is {number(best['value'])}, in round {best['round']}."
+    if "epsilon_total" in summary:
+        epsilon, delta = number(summary["epsilon_total"]), number(summary["delta_total"])
+        text += f" With the runs before it, it has spent epsilon {epsilon} at delta {delta}."
     return f"{text}\nResults are in {folder}"
 
 

@@ -99,7 +99,7 @@ class Record:
         self.seconds += spent.get("seconds", 0)
         # Format 1 has only the workers' bytes, which depend on their number.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
-        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon")})
+        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon", "epsilon_total")})
         metrics |= numbers_in(logged(line), "log/")
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics, spent.get("simulated_seconds"))
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics

@@ -42,7 +42,7 @@ class Reporter:
             yield
 
     def show(self, line: Mapping[str, Any]) -> None:
-        self._latest = self._latest | {key: line[key] for key in (*SECTIONS, "epsilon") if key in line}
+        self._latest = self._latest | {key: line[key] for key in (*SECTIONS, "epsilon", "epsilon_total") if key in line}
         if line["round"]:
             self._timings.append(line["seconds"])
             self._round_seconds = fmean(self._timings)

@@ -12,6 +12,8 @@ from fedloom.config import yamlfile
 from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError
 from fedloom.evaluation.history import Line, read_history
+from fedloom.privacy.covered import keep_covered
+from fedloom.system.results import check_history, check_result, checkpointed
 
 log = logging.getLogger("fedloom")
 
@@ -48,20 +50,35 @@ class Run:
             raise InputError(f"{self.folder / 'job.yaml'} is not a job. Restore it, or run the job again.")
         return {key: value for key, value in flatten(job).items() if key != "cluster.proxy"}
 
+    @property
+    def protects_clients(self) -> bool:
+        """A stored run of this kind may hold figures that must not be passed on."""
+        return self.settings.get("privacy.unit") == "client"
+
     def lines(self) -> Iterator[Line]:
-        path, read = self.folder / "metrics.jsonl", 0
+        """Raises if the run's checkpoint or its summary shows that they are damaged."""
+        path, read, last = self.folder / "metrics.jsonl", 0, 0
+        rounds = self.summary.get("rounds")
         try:
+            check_history(self.folder)
             # Counted first, since a master may be adding to them. A crash may have cut the last one short.
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 whole = sum(text.endswith("\n") and not text.isspace() for text in file)
             for line in read_history(path):
                 read += 1
+                last = line["round"]
+                if self.protects_clients:
+                    keep_covered(line)
                 yield line
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         if whole and not read:
             raise InputError(
                 f'{path} has no round in it. It must be UTF-8, with an object such as {{"round": 1}} on each line.'
+            )
+        if isinstance(rounds, int) and last < rounds:
+            raise InputError(
+                f"{path} ends at round {last}, but summary.json says that the run did {rounds}. Restore it."
             )
         if read < whole and not self._warned:
             log.warning("%d of the %d lines of %s cannot be read, and are left out", whole - read, whole, path)
@@ -73,14 +90,30 @@ class Run:
         return self._json("summary.json")
 
     @cached_property
+    def _progress(self) -> dict[str, Any]:
+        return checkpointed(self.folder)
+
+    @property
+    def code(self) -> int | None:
+        """The checksum of the user's code at the newest checkpoint, if that is known."""
+        return self._progress.get("files", {}).get("code")
+
+    @cached_property
     def client_sizes(self) -> dict[str, float]:
-        return numbers_in(self._json("clients.json"))
+        if self.protects_clients:
+            return {}
+        stored = self._progress.get("client_sizes")  # under a checksum, even while the run goes on
+        return numbers_in(stored or self._json("clients.json"))
 
     def _json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
         try:
-            return dict(json.loads((self.folder / name).read_bytes()))
+            check_result(path)
+            return dict(json.loads(path.read_bytes()))
         except FileNotFoundError:
             return {}
+        except InputError:
+            raise
         except (OSError, ValueError, TypeError, RecursionError) as error:
-            log.warning("%s is left out, since it cannot be read: %s", self.folder / name, error)
+            log.warning("%s is left out, since it cannot be read: %s", path, error)
             return {}

@@ -1,6 +1,7 @@
 """A run's status through its folder, for those who share a disk with the master but cannot call it."""
 
 import json
+import logging
 import os
 import socket
 import time
@@ -11,17 +12,21 @@ from typing import Any
 
 from fedloom.evaluation.history import SECTIONS
 from fedloom.report.run import Run
+from fedloom.system.files import read_sealed, seal
 from fedloom.system.text import strict
 
 _NAME = ".status.json"
 #: Long enough for a network file system's caches, and for clocks that differ a little.
 _STALE_SECONDS = 120.0
 
+log = logging.getLogger("fedloom")
+
 
 def publish(folder: Path, status: Mapping[str, Any]) -> None:
     partial = folder / f"{_NAME}.partial"
     with suppress(OSError):  # a full disk is reported by what must be written
-        partial.write_text(json.dumps({"host": socket.gethostname(), "pid": os.getpid(), "status": strict(status)}))
+        record = {"host": socket.gethostname(), "pid": os.getpid(), "status": strict(status)}
+        partial.write_text(json.dumps(record | {"crc": seal(record)}))  # it need not outlast a crash
         partial.replace(folder / _NAME)
 
 
@@ -33,8 +38,14 @@ def withdraw(folder: Path) -> None:
 
 def _published(folder: Path) -> dict[str, Any] | None:
     """The status, if the master that wrote it still runs."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((folder / _NAME).read_bytes())
+    try:
+        record = read_sealed(folder / _NAME)
+    except OSError:
+        return None
+    except (ValueError, TypeError):
+        log.warning("%s is damaged, so it is not known whether a master still runs", folder / _NAME)
+        return None
+    with suppress(OSError):
         if record["host"] == socket.gethostname():
             with suppress(PermissionError):  # another user's process
                 os.kill(record["pid"], 0)
@@ -51,6 +62,7 @@ def folder_status(run: Run) -> dict[str, Any]:
     for line in run.lines():
         done = line["round"]
         metrics |= {section: line[section] for section in SECTIONS if isinstance(line.get(section), dict)}
+        metrics |= {key: line[key] for key in ("epsilon", "epsilon_total") if key in line}
     phase = "finished" if run.summary else "stopped"
     status = {"phase": phase, "round": done, "rounds": run.settings.get("rounds"), "metrics": metrics}
     return status | {"workers": [], "waiting_for": []} | ({"reason": run.summary.get("reason")} if run.summary else {})

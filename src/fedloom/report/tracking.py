@@ -10,6 +10,7 @@ from typing import Any
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
+from fedloom.errors import InputError
 from fedloom.report import trackers
 from fedloom.report.run import Run, scalars_of
 from fedloom.tracker import Tracker
@@ -40,7 +41,11 @@ class Guarded:
             self._tracker.start(run.folder, run.settings, history)
             self._started = True
 
-        history = {line["round"]: scalars_of(line) for line in run.lines()}
+        try:
+            history = {line["round"]: scalars_of(line) for line in run.lines()}
+        except InputError as error:
+            log.warning("the tracker %s gets no earlier rounds: %s", self._name, error)
+            history = {}
         threading.Thread(target=self._serve, name="fedloom-tracker", daemon=True).start()
         self._post(call).wait(_CLOSE_SECONDS)
 

@@ -49,7 +49,11 @@ def metrics_rows(line: Mapping[str, Any]) -> list[str]:
         for section in SECTIONS
         if line.get(section)
     ]
-    return [*rows, *([f"epsilon {number(line['epsilon'])}"] if "epsilon" in line else [])]
+    if "epsilon_total" in line:
+        rows.append(f"epsilon {number(line['epsilon'])}, and {number(line['epsilon_total'])} with earlier runs")
+    elif "epsilon" in line:
+        rows.append(f"epsilon {number(line['epsilon'])}")
+    return rows
 
 
 def workers_rows(status: Mapping[str, Any]) -> list[str]:
@@ -66,6 +70,8 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
             rows.append(f"site {name}: {site['state']}: {site['reason']}")
     if unapproved := status.get("yet_to_approve"):
         rows.append(f"yet to approve the job {status['job']}: {', '.join(unapproved)}")
+    if missing := status.get("yet_to_join"):
+        rows.append(f"round 1 waits for the sites {', '.join(missing)}")
     return [*rows, *([f"waiting for {some_of(status['waiting_for'])}"] if status["waiting_for"] else [])]
 
 

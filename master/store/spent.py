@@ -1,0 +1,67 @@
+"""A private run's account, kept up to date beside those of the runs that came before it."""
+
+import logging
+from dataclasses import replace
+
+from fedloom.aggregation.pipeline import Aggregator
+from fedloom.aggregation.privacy import NoisyMean
+from fedloom.config.job import Job
+from fedloom.evaluation.history import read_history
+from fedloom.privacy.totals import Account, Accounts, run_of
+
+log = logging.getLogger("fedloom")
+
+
+class Spent:
+    def __init__(self, job: Job, aggregator: Aggregator, resumes: bool) -> None:
+        """Reads what the run goes on from, and changes nothing."""
+        assert job.privacy is not None
+        self._job, self._aggregator = job, aggregator
+        self._own = Account(job.privacy.unit, 0.0, job.privacy.delta)
+        self._before = Accounts()
+        if resumes:
+            self._accounts = Accounts.read(job.out)
+            self._own = self._accounts.runs.get(self._accounts.own, self._own)
+        elif job.fork:
+            self._before = Accounts.read(job.fork.run)
+            self._inherit(job)
+        elif job.init:
+            source = run_of(job.init)
+            self._before = Accounts.read(source)
+            if (source / "checkpoints" / "model.json").exists() and self._before.own not in self._before.runs:
+                log.warning("the run in %s had no privacy, so no epsilon covers the data that it trained on", source)
+
+    def _inherit(self, job: Job) -> None:
+        assert job.fork is not None
+        first = self._before.runs.get(self._before.own)
+        if first:
+            lines = read_history(job.fork.run / "metrics.jsonl")
+            spent = max((line.get("epsilon") or 0 for line in lines if line["round"] <= job.fork.round), default=0)
+            self._own = replace(self._own, includes={self._before.own: spent})
+
+    def begin(self) -> None:
+        """For a new run, once its folder has been cleared."""
+        accounts = self._accounts = Accounts.read(self._job.out)
+        last_attempt = accounts.runs.get(accounts.own)
+        if last_attempt and last_attempt.unit != self._own.unit:
+            accounts = self._accounts = Accounts(runs=accounts.runs)
+        accounts.add(self._before.runs)
+        for sentence in accounts.describe():
+            log.info("before this run, %s", sentence)
+        accounts.add({accounts.own: self._own})
+        accounts.write(self._job.out)
+
+    def note(self, epsilon: float) -> None:
+        self._own = replace(self._own, epsilon=epsilon)
+        if isinstance(self._aggregator, NoisyMean):
+            inherited = self._job.fork.round if self._job.fork and self._own.includes else 0
+            self._own = replace(self._own, history=self._aggregator.ledger.history(after=inherited))
+        self._accounts.add({self._accounts.own: self._own})
+        self._accounts.write(self._job.out)
+
+    def figures(self) -> dict[str, float]:
+        """What stands beside the run's own ε. It is empty if no other run has spent any."""
+        accounts, unit = self._accounts, self._own.unit
+        others = [one for id, one in accounts.runs.items() if id != accounts.own and one.unit == unit and one.epsilon]
+        total = accounts.total(unit) if others else None
+        return {"epsilon_total": total.epsilon, "delta_total": total.delta} if total else {}

@@ -64,16 +64,16 @@ def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool, met
     run_master(load_program(job, overrides), listen, token_from_environment(), overwrite, metrics=metrics)
 
 
-def be_worker(job: Path, overrides: list[str], master: str, index: int | None, exit_file: Path | None) -> None:
+def be_worker(job: Path, overrides: list[str], master: str, index: int | None, exit_file: Path | None) -> bool:
+    """True when the job has finished, and False when a signal made the worker leave."""
     split_address(master)
     world, locate = find_world(), partial(_locate, master, exit_file)
     if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
         placement = Placement(index or 0, index or 0)
-        run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
-    else:
-        world.hide()
-        torch.set_num_threads(1)
-        supervise(partial(_work, job, overrides, locate, world.local_rank), world.rank if index is None else index)
+        return run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
+    world.hide()
+    torch.set_num_threads(1)
+    return supervise(partial(_work, job, overrides, locate, world.local_rank), world.rank if index is None else index)
 
 
 def _locate(master: str, exit_file: Path | None) -> tuple[str, str]:

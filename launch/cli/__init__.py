@@ -25,7 +25,9 @@ for command in (training.init, training.run, training.sweep, training.master, tr
 for command in (results.status, results.report):
     app.command()(command)
 app.command("eval")(results.evaluate)
-for command in (results.export, results.predict, data.stats, training.retire, cluster.slurm, cluster.certs):
+for command in (results.export, results.predict, data.stats, training.retire):
+    app.command()(command)
+for command in (cluster.slurm, cluster.kubernetes, cluster.certs):
     app.command()(command)
 app.add_typer(federation.federation, name="federation")
 app.add_typer(federation.site, name="site")

@@ -1,8 +1,9 @@
-"""The commands that prepare a cluster: `slurm` and `certs`."""
+"""The commands that prepare a cluster: `slurm`, `kubernetes` and `certs`."""
 
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,24 @@ def slurm(
             raise FedloomError("sbatch refused the script. Leave out --submit to see it and edit it.")
     except OSError as error:
         raise InputError(f"cannot run sbatch ({error.strerror}). Use a login node, or leave out --submit.") from None
+
+
+def kubernetes(
+    job: JobFile,
+    image: Annotated[str, typer.Option(help="An image with fedloom, which the cluster can pull.")],
+    overrides: Overrides = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, cluster.workers.")] = None,
+    gpus: Annotated[int, typer.Option(min=0, max=64, metavar="N", help="NVIDIA GPUs for each worker.")] = 0,
+    data: Annotated[str | None, typer.Option(metavar="CLAIM", help="A volume claim to mount at /data.")] = None,
+    storage: Annotated[str, typer.Option(metavar="SIZE", help="The size of the run's volume.")] = "10Gi",
+) -> None:
+    """Print Kubernetes manifests that run a job, for `kubectl apply`. They hold a new token."""
+    from fedloom.launch.kubernetes import Request, manifests
+
+    overrides = [*(overrides or []), *([f"cluster.workers={workers}"] if workers else [])]
+    with redirect_stdout(sys.stderr):  # the user's code may print as it is imported
+        text = manifests(job, overrides, Request(image, gpus, storage, data))
+    print(text, end="")
 
 
 def certs(

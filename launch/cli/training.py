@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, StoppedError
 from fedloom.launch.cli.arguments import From, JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder, with_fork
 from fedloom.launch.exit_file import recording_exit
 from fedloom.system.text import printable, some_of
@@ -97,7 +97,7 @@ def master(
         if federation:
             from fedloom.launch.federation import be_coordinator
 
-            be_coordinator(job, overrides, federation, listen, overwrite)
+            be_coordinator(job, overrides, federation, listen, overwrite, metrics)
         elif listen:
             from fedloom.launch.commands import be_master
 
@@ -116,11 +116,16 @@ def worker(
         int | None, typer.Option(min=0, help="Replaces {worker} in the task's keys, and picks the GPU.")
     ] = None,
     exit_file: ExitFile = None,
+    until_finished: Annotated[
+        bool, typer.Option("--until-finished", help="Exit with 75, not 0, if a signal comes before the run's end.")
+    ] = False,
 ) -> None:
     """Be a worker. It may start before the master, and join or leave at any time."""
     from fedloom.launch.commands import be_worker
 
-    be_worker(job, overrides or [], master, index, exit_file)
+    finished = be_worker(job, overrides or [], master, index, exit_file)
+    if until_finished and not finished:
+        raise StoppedError("stopped before the run's end")
 
 
 def retire(

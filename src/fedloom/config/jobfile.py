@@ -17,7 +17,7 @@ from fedloom.errors import InputError
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_PATH_KEYS: tuple[str, ...] = (
+PATH_KEYS: tuple[str, ...] = (
     "out",
     "init",
     "fork.run",
@@ -26,7 +26,7 @@ _PATH_KEYS: tuple[str, ...] = (
     "cluster.tls.cert",
     "cluster.tls.key",
 )
-_PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
+PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
 _MAX_PATH_BYTES = 4096
 #: A path through its last part that names a variable.
 _TO_VARIABLE = re.compile(r"(?s).*(?<!\s)(\$\{?[A-Za-z_]\w*\}?|%[A-Z_]{3,}%)[^/]*")
@@ -140,5 +140,5 @@ def load_job(
 
     given = frozenset(flatten(found.job.model_dump(exclude_unset=True)))
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
-    paths = {key: absolute(values[key], found.base(key)) for key in _PATH_KEYS if values.get(key)}
+    paths = {key: absolute(values[key], found.base(key)) for key in PATH_KEYS if values.get(key)}
     return JobFile(found.job.replace(paths), folder, found.overridden, given, origins, words)

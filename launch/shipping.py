@@ -1,0 +1,70 @@
+"""A job for hosts that share no disk with this one: the files that go with it, and the paths that cannot."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedloom.config.components import Component
+from fedloom.config.jobfile import PATH_KEYS, JobFile, flatten
+from fedloom.errors import InputError
+from fedloom.federation.offer import with_neighbours
+from fedloom.program import Program
+from fedloom.report.tracking import load_trackers
+
+JOB_FILE = "job.yaml"
+
+
+@dataclass
+class Shipment:
+    #: Where the other hosts will have the files.
+    folder: str
+    #: By their paths below that folder.
+    files: dict[str, bytes]
+    #: What makes the job name its code there.
+    overrides: list[str] = field(default_factory=list)
+
+    def add_code(self, component: Component[Any]) -> str:
+        """Gives the name under which the other hosts find the class."""
+        if component.source is None:
+            return component.name
+        for name in with_neighbours(component.source):
+            content = (component.source.parent / name).read_bytes()
+            if self.files.setdefault(name, content) != content:
+                raise InputError(f"the job's code has two files named {name}. Rename one.")
+        return f"{self.folder}/{component.source.name}:{component.name.rpartition(':')[2]}"
+
+
+def ship(job_file: Path, found: JobFile, program: Program, folder: str) -> Shipment:
+    """The job file as it is written, with the Python files that it names and those that they import. No data."""
+    shipment = Shipment(folder, {JOB_FILE: job_file.read_bytes()})
+    for component in (program.task, program.algorithm):
+        if component.source:
+            shipment.overrides.append(f"{component.section}.name={json.dumps(shipment.add_code(component))}")
+    trackers = load_trackers(found)
+    if any(tracker.source for tracker in trackers):
+        written = zip(found.job.log.trackers, trackers, strict=True)
+        moved = [{**spec.options, "name": shipment.add_code(tracker)} for spec, tracker in written]
+        shipment.overrides.append(f"log.trackers={json.dumps(moved)}")
+    return shipment
+
+
+def relative_paths(found: JobFile, program: Program) -> Iterator[tuple[str, str]]:
+    """Each key that names a file by where the job or the user is, with that name. `out` is left out."""
+    written = {key: value for key, value in flatten(found.words).items() if key in (*PATH_KEYS, "fork")}
+    written.pop("out", None)
+    specs = (found.job.task, found.job.algorithm, *found.job.log.trackers)
+    for spec, component in zip(specs, (program.task, program.algorithm, *load_trackers(found)), strict=True):
+        options = component.defaults | spec.options
+        written |= {f"{component.section}.{key}": options.get(key) for key in sorted(component.path_keys)}
+    for key, value in written.items():
+        yield from ((key, path) for path in _texts_in(value) if not Path(path).is_absolute())
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

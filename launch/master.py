@@ -57,11 +57,12 @@ def open_master(
             figures = cleanup.enter_context(serving(metrics))
         cleanup.enter_context(stoppable(halt, lambda: bool(master and master.status()["phase"] == "saving"), may_exit))
         dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
-        master = Master(Run(program, overwrite, dispatcher, cleanup), dispatcher, halt, launched, show)
+        run = Run(program, overwrite, dispatcher, cleanup, launched)
+        master = Master(run, dispatcher, halt, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):
                 if figures:
-                    figures.follow(master.status, read_history(master.store.folder.metrics))
+                    figures.follow(master.status, read_history(run.folder.metrics))
                 yield master
         except FedloomError as error:
             if overwrite and master.status()["round"] and master.holds_folder():

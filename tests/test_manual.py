@@ -43,6 +43,7 @@ RECORDER = r"""
 fedloom() { printf '%s\t' fedloom "$@" >> calls; echo >> calls; }
 torchrun() { fedloom "$@"; }
 srun() { fedloom "$@"; }
+docker() { [[ " $* " != *" fedloom "* ]] || fedloom "$@"; }
 PATH=/nonexistent
 """
 

@@ -17,7 +17,7 @@ from fedloom.aggregation.pipeline import SpanSum
 from fedloom.algorithm import ClientResult
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.model.devices import claim_device, peak_memory, platform_of
-from fedloom.model.tensors import Recycler, Tensors, aligned, prefixed
+from fedloom.model.tensors import Recycler, Tensors, aligned, device_for, prefixed
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.party import Party
@@ -348,7 +348,10 @@ class Session:
         stored = receive_joined(read_specs(answer.tensors), self._link.receive, device)
         if self._states is None:
             return stored
-        stored = {name: tensor.to(device, copy=True) for name, tensor in self._states.read(client, stored).items()}
+        stored = {
+            name: tensor.to(device_for(tensor.dtype, device), copy=True)
+            for name, tensor in self._states.read(client, stored).items()
+        }
         if self._work.kind == pb.Work.TRAIN:
             self._states.prune(client, self._work.round, answer.kept)
         return stored

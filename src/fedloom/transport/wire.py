@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedloom.evaluation.metrics import Totals
-from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, as_bytes
+from fedloom.model.tensors import DTYPE_NAMES, DTYPES, Tensors, as_bytes, device_for
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Faulty
 
@@ -56,7 +56,10 @@ def read_specs(messages: Iterable[pb.TensorSpec]) -> dict[str, Spec]:
 
 
 def allocate(specs: Mapping[str, Spec], device: torch.device | None = None) -> Tensors:
-    return {name: torch.empty(spec.shape, dtype=spec.dtype, device=device) for name, spec in specs.items()}
+    return {
+        name: torch.empty(spec.shape, dtype=spec.dtype, device=device and device_for(spec.dtype, device))
+        for name, spec in specs.items()
+    }
 
 
 def joined(tensors: Mapping[str, Tensor]) -> Tensor:

@@ -90,7 +90,7 @@ def test_a_result_has_nothing_from_the_data_but_the_upload(site):
         result, upload = first_round(offered(site, PRIVATE, eval={"per_client": True}), change.__name__, change)
         del result.tensors[:]
         result.ClearField("enclosed")
-        report = pb.ClientReport(client="va/heart", examples=60, steps=4)
+        report = pb.ClientReport(client="va/0", examples=60, steps=4)
         assert result == pb.Result(clients=[report], totals=pb.Totals(), epsilon=epsilon([ROUND], 1e-5))
         assert upload.isfinite().all()
 

@@ -17,6 +17,7 @@ ACTS_THE_SAME = [
 COMPARING = [
     *("cox", "cox with dropout", "cox beside cross-entropy", "contrastive", "contrastive in forward", "ranking"),
     *("root", "dice", "hardest", "variance", "mixup", "clamping activation hook", "ragged cox"),
+    "cox with no event in sight",
 ]
 UNFIT = {
     "squeeze": r"batch of one.*squeeze\(-1\)",
@@ -99,9 +100,9 @@ class _Model(nn.Module):
         return hidden @ self.words.weight.T if kind == "padding tied by function" else self.head(hidden)
 
 
-def _cox(output, times):
+def _cox(output, times, events=True):
     risk, alive = output[:, 0], times[None, :] >= times[:, None]
-    return (risk[None, :].masked_fill(~alive, -torch.inf).logsumexp(1) - risk).mean()
+    return ((risk[None, :].masked_fill(~alive, -torch.inf).logsumexp(1) - risk) * events).mean()
 
 
 def _contrastive(output):
@@ -129,6 +130,7 @@ def _squeezed(output, labels):
 _LOSSES = {
     **dict.fromkeys(("cox", "cox with dropout", "ragged cox"), lambda out, _, times: _cox(out, times)),
     "cox beside cross-entropy": lambda out, labels, times: _each(out, labels).mean() + 0.1 * _cox(out, times),
+    "cox with no event in sight": lambda out, _, times: _cox(out, times, events=times < 0.1),
     "contrastive": lambda out, _, __: _contrastive(out),
     "ranking": lambda out, _, times: (1 - out[:, :1] + out[:, 0]).relu()[times[:, None] > times].mean(),
     "root": lambda out, _, times: functional.mse_loss(out[:, 0], times).sqrt(),

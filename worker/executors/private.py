@@ -36,6 +36,9 @@ from fedloom.worker.executors.serial import Executor, Master, Outcome, Trained
 #: In a client's stored state: the mark of its last release. By it, a site notices that its ledger is not the run's.
 _AFTER = "privacy-mark"
 _HASHED_AT_ONCE = 64
+_TRIED_CLIENTS = 4
+_TRIED_EXAMPLES = 64
+_MANY_CLIENTS = 1000
 #: The keys that are in the noise's key already, and those that cannot change a client's training.
 _NO_TERMS = ("task", "algorithm", "client", "privacy", "init", "server.aggregate", *FREE_KEYS)
 
@@ -81,8 +84,8 @@ class PrivateExecutor(Executor):
 
     def _check_delta(self, key: str, delta: float) -> None:
         served = self.served
-        if delta * max(served.sizes) * len(served.ids) < 0.1:  # far below, so lazy clients need not all be made
-            return
+        if len(served.ids) > _MANY_CLIENTS and delta * max(served.sizes) * len(served.ids) < 0.1:
+            return  # it is far below by the sizes that are known, so lazy clients need not all be made
         sizes = (len(served.data(client)) for client in served.ids)  # type: ignore[arg-type]
         reason = rules.loose_delta(key, delta, sizes, hidden=self.job.secure)
         if reason:
@@ -121,17 +124,17 @@ class PrivateExecutor(Executor):
             swap()
 
     def _try_task(self) -> None:
-        """On the first client that has examples, so that every replica finds the same."""
+        """On the first clients that have examples, so that every replica finds the same."""
         all_data: Iterator[Any] = map(self.served.data, self.served.ids)
-        data = next((data for data in all_data if len(data)), None)
-        if data is None:
+        tried = list(itertools.islice(filter(len, all_data), 1 if self._built_in else _TRIED_CLIENTS))
+        if not tried:
             return
         trial = Trial(self._resident)
-        (example,) = samples.read(data, 1)
+        (example,) = samples.read(tried[0], 1)
         if self._built_in:  # its loss is known to be a mean over examples, and no example changes its way
             self._padding_rows = trial.padding_rows(example)
         elif self._may_try_real_examples:
-            trial.on_real(data)
+            trial.on_real([one for data in tried for one in samples.read(data, _TRIED_EXAMPLES // len(tried))])
             self._padding_rows = trial.padding_rows(example)
         else:
             trial.on_made_up(example)

@@ -30,6 +30,9 @@ from fedloom.worker.executors.client import LocalClient, Resident
 from fedloom.worker.executors.private_client import Pass, PrivateClient, forward_and_loss
 
 Examples = Sequence[Any]
+#: What rounding may change of a gradient, in float32 and in 16 bits.
+_TOLERANCE = 0.005
+_TOLERANCE_OF_HALVES = 0.2
 
 
 _COMPARES = (
@@ -43,6 +46,17 @@ _CANCELS = (
     "batch of one. To keep cross-entropy's weights, give it reduction='none' and take the mean. Divide any other sum "
     "by the number of examples, and take no root of it."
 )
+
+
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """A pass that the task cannot take says nothing of it. The trial's own verdicts still count."""
+    try:
+        yield
+    except UnfitError:
+        raise
+    except Exception:
+        return
 
 
 def _nodes_behind(loss: Tensor) -> set[Any]:
@@ -65,7 +79,7 @@ class Trial:
         self._loader = Loader(resident.task, self._model.device)
         self._parameters = [parameter for parameter in self._model.trained if parameter.requires_grad]
         halved = any(one.is_floating_point() and one.itemsize < 4 for one in self._model.module.parameters())
-        self._tolerance = 0.2 if halved else 0.03 if resident.job.client.tf32 else 0.005
+        self._tolerance = _TOLERANCE_OF_HALVES if halved or resident.job.client.tf32 else _TOLERANCE
         #: Autocast's rounding would hide a difference, so it is used only if the model fails without it.
         self._autocast = False
 
@@ -80,48 +94,72 @@ class Trial:
         return {}
 
     def on_made_up(self, example: Any) -> None:
-        """Numbers that the task cannot take say nothing of it."""
         for examples in samples.made_up(example):
-            try:
+            with _unless_it_fails():
                 self._check(examples)
-            except UnfitError:
-                raise
-            except Exception:
-                continue
 
-    def on_real(self, data: Any) -> None:
-        examples = samples.read(data, samples.SIZE**2)
+    def on_real(self, examples: Examples) -> None:
         try:
             self._check(examples)
         except Exception as error:
             advise(error, self._resident.job)
             raise
+        # The real ones may lack what a loss compares, such as a rare event. These may not suit the task otherwise.
+        for made_up in samples.made_up(examples[0]):
+            with _unless_it_fails():
+                self._check_batch(made_up, compare=False)
 
     def _check(self, examples: Examples) -> None:
-        spread = examples[:: -(-len(examples) // samples.SIZE)]
-        spread = [*spread, *spread] if len(spread) == 1 else spread
-        if self._resident.job.client.autocast and self._try_gradient(spread[:1]) is None:
+        """Only examples of one shape are compared. Padding may change a result, and DP-SGD does well without it."""
+        if self._resident.job.client.autocast and self._try_gradient(examples[:1]) is None:
             self._autocast = True
-            self._tolerance = 0.2
-        whole = self._try_gradient(spread)
-        singles = [self._alone(example, whole is not None) for example in spread]
-        self._check_class_weights(spread[0])
-        self._check_memory(spread[0], spread[-1])
-        if whole is not None and comparison.vanishes_alone(whole, singles):
-            raise UnfitError(_COMPARES)
-        alike = self._alike(examples)
-        if len(alike) > 1:
-            self._check_outputs(alike)
-            self._check_gradients(alike)
-
-    def _alike(self, examples: Examples) -> Examples:
-        """The most that have one shape. Padding may change a result, and DP-SGD is none the worse for having none."""
+            self._tolerance = _TOLERANCE_OF_HALVES
         by_shape = defaultdict(list)
         for example in examples:
             shapes = tuple(tensor.shape for tensor in tensors_in(self._collate([example], 0)))
             by_shape[shapes].append(example)
-        most = max(by_shape.values(), key=len)
-        return most[:: -(-len(most) // samples.SIZE)]
+        alike = samples.batches_of(max(by_shape.values(), key=len))
+        self._check_outputs(alike[0])
+        for batch in alike:
+            self._check_batch(batch, compare=True)
+        if len(by_shape) > 1:
+            for batch in samples.batches_of(examples):
+                self._check_batch(batch, compare=False)
+        self._check_class_weights(examples[0])
+        self._check_memory(examples[0], examples[-1])
+
+    def _check_batch(self, examples: Examples, compare: bool) -> None:
+        whole = self._try_gradient(examples)
+        singles = self._singles(examples, batch_works=whole is not None)
+        if whole is None:
+            return
+        if comparison.vanishes_alone(whole, singles):
+            raise UnfitError(_COMPARES)
+        if not compare:
+            return
+        if self._repeats(examples, whole):
+            self._compare(examples, whole, singles)
+            return
+        self._model.set_training(False)  # dropout's draws differ between a batch and its examples
+        try:
+            whole = self._try_gradient(examples)
+            if whole is not None and self._repeats(examples, whole):
+                self._compare(examples, whole, self._singles(examples, batch_works=True))
+        finally:
+            self._model.set_training(True)
+
+    def _repeats(self, examples: Examples, gradient: Tensor) -> bool:
+        """Whether another seed gives the same, so that the task draws no random numbers."""
+        again = self._try_gradient(examples, seed=1)
+        return again is not None and comparison.is_close(gradient, again, gradient.norm(), 1e-4)
+
+    def _compare(self, examples: Examples, whole: Tensor, singles: list[Tensor]) -> None:
+        if comparison.is_mean_or_sum(whole, singles, self._tolerance):
+            return
+        if not comparison.is_weighted_mean(whole, singles, self._tolerance):
+            raise UnfitError(_COMPARES)
+        if not self._has_tokens(examples[0]):
+            raise UnfitError(_CANCELS)
 
     def _collate(self, examples: Examples, seed: int) -> Any:
         copies = [map_tensors(torch.clone, example) for example in examples]  # a task may change its batch in place
@@ -155,28 +193,33 @@ class Trial:
 
     def _try_gradient(self, examples: Examples, seed: int = 0) -> Tensor | None:
         """None where there is nothing to compare with, as for a batch that is too large for the device."""
-        try:
+        with _unless_it_fails():
             gradient = self._gradient(examples, seed)
-        except UnfitError:
-            raise
-        except Exception:
-            return None
-        return gradient if gradient.isfinite().all() else None
+            return gradient if gradient.isfinite().all() else None
+        return None
 
-    def _alone(self, example: Any, batch_works: bool) -> Tensor:
+    def _singles(self, examples: Examples, batch_works: bool) -> list[Tensor]:
         """As in training, a gradient that is not finite counts as zero."""
-        try:
-            gradient = self._gradient([example])
-        except Exception as error:
-            if isinstance(error, FedloomError) or not batch_works:
+        gradients = []
+        errors = []
+        for example in examples:
+            try:
+                gradient = self._gradient([example])
+                gradients.append(gradient if gradient.isfinite().all() else torch.zeros_like(gradient))
+            except FedloomError:
                 raise
-            said = str(error).strip().partition("\n")[0]
+            except Exception as error:
+                errors.append(error)
+        if batch_works and not gradients:
+            said = str(errors[0]).strip().partition("\n")[0]
             raise UnfitError(
                 f"each example goes through the model as a batch of one, and there the task fails ({said:.300}). "
                 "If it calls squeeze(), name the dimension, as in squeeze(-1). A loss that needs several examples "
                 "cannot be used."
-            ) from None
-        return gradient if gradient.isfinite().all() else torch.zeros_like(gradient)
+            )
+        if errors:
+            raise errors[0]
+        return gradients
 
     def _check_graph(self, loss: Tensor) -> None:
         """`autograd.grad` would pass these over, where `backward` does not."""
@@ -229,33 +272,10 @@ class Trial:
             )
 
     def _first_output(self, examples: Examples) -> Tensor | None:
-        with suppress(Exception), self._passing(0):
+        with _unless_it_fails(), self._passing(0):
             output = next(tensors_in(self._forward(examples).output)).detach().cpu().double()
             return output if output.isfinite().all() else None
         return None
-
-    def _check_gradients(self, examples: Examples) -> None:
-        """Dropout's draws differ between a batch and its examples, so then it is done in eval mode."""
-        if not self._compare(examples):
-            self._model.set_training(False)
-            try:
-                self._compare(examples)
-            finally:
-                self._model.set_training(True)
-
-    def _compare(self, examples: Examples) -> bool:
-        """False if the task fails or draws random numbers, so that nothing can be told."""
-        whole, again = (self._try_gradient(examples, seed) for seed in (0, 1))
-        if whole is None or again is None or not comparison.is_close(whole, again, whole.norm(), 1e-4):
-            return False
-        singles = [self._alone(example, True) for example in examples]
-        if comparison.is_mean_or_sum(whole, singles, self._tolerance):
-            return True
-        if not comparison.is_weighted_mean(whole, singles, self._tolerance):
-            raise UnfitError(_COMPARES)
-        if not self._has_tokens(examples[0]):
-            raise UnfitError(_CANCELS)
-        return True
 
     def _has_tokens(self, example: Any) -> bool:
         """Whether an example may have several labels, by whose number a batch's mean weighs it."""

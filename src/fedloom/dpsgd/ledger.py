@@ -244,10 +244,6 @@ class Ledger:
         self._accounts.append((account, split_of))
         return account
 
-    def spent(self, source: Source, delta: float) -> float:
-        """The data set's ε over all jobs."""
-        return self.account(lambda one: one.split if any(map(source.overlaps, one.sources)) else None).spent(delta)
-
 
 def _charge(account: Account, split_of: SplitOf, release: Release) -> None:
     split = split_of(release)

@@ -1,6 +1,7 @@
 """A few examples on which to try a task before it trains: a client's own, or made-up ones of the same shapes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedloom.model.streams import seeded, streams_of
 from fedloom.model.tensors import map_tensors
 
 #: The examples in a batch that is tried.
-SIZE = 8
+_SIZE = 8
 #: The least whole number, and whether floats are whole too. One kind may suit labels, and another flags or lengths.
 _KINDS = ((0, False), (0, True), (1, False))
 
@@ -26,12 +27,20 @@ def read(data: Any, count: int) -> list[Any]:
         return [data[index] for index in indices]
 
 
+def batches_of(examples: Sequence[Any]) -> list[Sequence[Any]]:
+    """Each takes from all over the examples, and has at least two."""
+    if len(examples) == 1:
+        return [[*examples, *examples]]
+    count = math.ceil(len(examples) / _SIZE)
+    return [examples[start::count] for start in range(count)]
+
+
 def made_up(example: Any) -> Iterator[list[Any]]:
     """Some batches of examples that have none of this one's numbers."""
     generator = torch.Generator().manual_seed(0)
     for least, whole in _KINDS:
         tensor_like = partial(_tensor_like, generator, least, whole)
-        yield [map_tensors(tensor_like, example, partial(_leaf_like, tensor_like)) for _ in range(SIZE)]
+        yield [map_tensors(tensor_like, example, partial(_leaf_like, tensor_like)) for _ in range(_SIZE)]
 
 
 def _tensor_like(generator: torch.Generator, least: int, whole: bool, tensor: Tensor) -> Tensor:
@@ -41,7 +50,7 @@ def _tensor_like(generator: torch.Generator, least: int, whole: bool, tensor: Te
     return values.to(tensor.dtype)
 
 
-def _leaf_like(tensor_like: Any, leaf: Any) -> Any:
+def _leaf_like(tensor_like: Callable[[Tensor], Tensor], leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf":
         array = tensor_like(torch.from_numpy(np.zeros(leaf.shape, leaf.dtype))).numpy()
         return array if isinstance(leaf, np.ndarray) else array[()]

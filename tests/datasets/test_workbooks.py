@@ -1,8 +1,10 @@
 """A workbook is read as its owner sees it."""
 
 import datetime
+import io
 import math
 import re
+import struct
 from zipfile import ZipFile
 
 import numpy as np
@@ -12,6 +14,8 @@ import pytest
 from fedloom.datasets.features import Column, Schema
 from fedloom.datasets.number_formats import shown
 from fedloom.datasets.records import read_records
+from fedloom.datasets.sheet_xml import SparseSheetError
+from fedloom.datasets.xlsb import check_xlsb
 from fedloom.errors import InputError
 
 TABLE = [["ward", "a", "b", "y"], ["east", 1, 2, 0], ["east", 3, 4, 1], ["west", 5, 6, 0]]
@@ -71,6 +75,13 @@ def test_a_header_of_two_rows(save, header, merged):
     sheet = sheet_of([*header, *TABLE[1:]])
     for cells in merged:
         sheet.merge_cells(cells)
+    assert read(save(sheet))[0] == ROWS
+
+
+def test_a_tall_box_beside_the_table_is_no_part_of_its_header(save):
+    sheet = sheet_of([[*TABLE[0], None, "Ask Ann before you edit this"], *TABLE[1:]])
+    sheet.merge_cells("F1:G3")
+    sheet.merge_cells("D4:E4")
     assert read(save(sheet))[0] == ROWS
 
 
@@ -163,6 +174,26 @@ def test_rows_and_cells_need_not_be_numbered(save):
     sheet = sheet_of(TABLE)
     sheet.row_dimensions[3].hidden = True
     assert read(rewritten(save(sheet), rb' r="\w+"', b""))[0] == ROWS[::2]
+
+
+def test_parts_may_be_named_with_backslashes(save, tmp_path):
+    with ZipFile(save(sheet_of(TABLE))) as source, ZipFile(tmp_path / "windows.xlsx", "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name.replace("/", "\\"), source.read(name))
+    assert read(tmp_path / "windows.xlsx")[0] == ROWS
+
+
+def test_a_far_cell_of_a_binary_workbook_is_found():
+    def archive(*places):
+        row_and_number = (struct.pack("<BBI13x BBI4xd", 0, 17, row, 5, 16, column, 1.5) for row, column in places)
+        with ZipFile(content := io.BytesIO(), "w") as file:
+            file.writestr("xl/worksheets/sheet1.bin", b"\x91\x01\x00" + b"".join(row_and_number))
+        return ZipFile(content)
+
+    check_xlsb(archive((0, 0), (999, 99)))
+    with pytest.raises(SparseSheetError) as caught:
+        check_xlsb(archive((0, 0), (1_048_575, 16_383)))
+    assert caught.value.args == ("sheet1", (1_048_575, 16_383))
 
 
 def ods(path, rows):

@@ -156,7 +156,7 @@ class Sheets:
                 note("this sheet is not read. If it has examples, save it as a file.", f"{self._path}, sheet {other!r}")
         sheet = self._sheets[way]
         first = sheet.header_end(start) if headed else start
-        sheet.spread_across(first)
+        sheet.spread_across(first, width)
         for number, row in enumerate(sheet.rows[start:], start):
             if number in sheet.looks.hidden_rows and any(row):
                 note("this row is hidden, and is not read. Show it if it is an example.", self.place(way, number + 1))

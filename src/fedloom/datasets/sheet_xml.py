@@ -54,7 +54,7 @@ class Xlsx:
         self._mended: dict[str, bytes] = {}
         self._names = {name.replace("\\", "/").lower(): name for name in archive.namelist()}
         book_path = self._targets("", "")["officeDocument"]
-        targets = self._targets(*posixpath.split(book_path))
+        targets = self._targets(*posixpath.split(book_path.replace("\\", "/")))
         book = self._tree(book_path)
         self._sheets = {
             sheet.get("name"): targets.get(link, "")
@@ -88,7 +88,7 @@ class Xlsx:
         looks.strays = _strays(filled)
         for number, column in looks.strays:
             filled[number].remove(column)
-        _check_density(
+        check_density(
             sheet, {number: max(row) for number, row in filled.items() if row}, sum(map(len, filled.values()))
         )
         if looks.strays or overlong:
@@ -198,7 +198,7 @@ def _before_gap(numbers: Iterable[int], gap: int) -> int:
     return next((one for one, following in pairwise(ordered) if following - one > gap), ordered[-1])
 
 
-def _check_density(sheet: str, last_columns: dict[int, int], cells: int) -> None:
+def check_density(sheet: str, last_columns: dict[int, int], cells: int) -> None:
     last = (max(last_columns, default=0), max(last_columns.values(), default=0))
     if (last[0] + 1) * (last[1] + 1) > _MAX_EMPTY_CELLS + 16 * cells:
         raise SparseSheetError(sheet, last)
@@ -234,7 +234,7 @@ def _ods_sheet(name: str, table: Element) -> Looks:
         if row.get(f"{_TABLE}visibility", "visible") != "visible" and number + rows - 1 in last_columns:
             hidden.append(range(number, number + rows))
         number += rows
-    _check_density(name, last_columns, filled)
+    check_density(name, last_columns, filled)
     looks.hidden_rows.update(*hidden)
     return looks
 

@@ -12,6 +12,7 @@ from fedloom.datasets.number_formats import pads_with_zeros, shown
 from fedloom.datasets.reading import note
 from fedloom.datasets.sheet_xml import Looks, Place, SparseSheetError, Xlsx, ods_looks
 from fedloom.datasets.text import open_bytes
+from fedloom.datasets.xlsb import check_xlsb
 from fedloom.errors import InputError, require
 
 UNCOMPUTED = "this formula has no saved result. Open the workbook in a spreadsheet program, and save it"
@@ -39,16 +40,22 @@ class Sheet:
                 if value and any(row):
                     self.put(number, left, value)
 
-    def spread_across(self, start: int) -> None:
-        """The same for the columns, from the row `start` on. A title or a footnote stays alone in its row."""
+    def spread_across(self, start: int, width: int) -> None:
+        """The same for the columns of a table that begins at the row `start`. A footnote stays alone in its row."""
         for (top, left), (bottom, right) in self.looks.merged:
             for row in self.rows[max(top, start) : bottom + 1]:
                 if any(row[:left]) or any(row[right + 1 :]):
-                    row[left : right + 1] = row[left : left + 1] * len(row[left : right + 1])
+                    for column in range(left + 1, min(right + 1, width, len(row))):
+                        row[column] = row[left]
 
     def header_end(self, start: int) -> int:
-        """The row after a header that begins at `start`, and whose merged cells may reach further down."""
-        return 1 + max((bottom for (top, _), (bottom, _) in self.looks.merged if top == start), default=start)
+        """The row after the header in the row `start`. It goes on for as long as most of its names are merged down."""
+        bottoms = [bottom for (top, _), (bottom, _) in self.looks.merged if top <= start <= bottom]
+        names = sum(map(bool, self.rows[start]))
+        end = start + 1
+        while 2 * sum(bottom >= end for bottom in bottoms) > names:
+            end += 1
+        return end
 
     def at(self, row: int, column: int) -> str:
         return self.rows[row][column] if row < len(self.rows) and column < len(self.rows[row]) else ""
@@ -94,7 +101,9 @@ class _Workbook:
             return {name: self._sheet(book, name, looks[name], merges=False) for name in self._visible(book)}
         book = self._load(self._content)
         looks = {name: Looks() for name in self._visible(book)}
-        if archive and not any(name.lower().endswith("workbook.bin") for name in members):
+        if archive and any(name.lower().endswith("workbook.bin") for name in members):
+            check_xlsb(archive)
+        elif archive:
             xlsx = Xlsx(archive, is_wanted=bool if self._as_text else pads_with_zeros)
             looks = {name: xlsx.looks(name) for name in looks}
             if mended := xlsx.mended():

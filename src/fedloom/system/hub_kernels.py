@@ -1,6 +1,7 @@
 """Keeps libraries from running code off the Hugging Face Hub, which no site has approved and no offline node has."""
 
 import gc
+import logging
 import os
 import sys
 
@@ -34,6 +35,7 @@ def forbid_hub_kernels() -> None:
     own = os.environ.get("LOCAL_KERNELS", "")
     entries = [f"{name}={_NOWHERE}" for name in _UNSWITCHED if f"{name}=" not in own]
     os.environ["LOCAL_KERNELS"] = ":".join(filter(None, [own, *entries]))
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It warns that it lacks its kernel.
 
 
 def _reset_loaded_models() -> None:

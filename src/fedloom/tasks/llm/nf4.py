@@ -1,6 +1,5 @@
 """QLoRA's frozen base (Dettmers et al. 2023): linear layers in 4 bits, through bitsandbytes."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,6 @@ from fedloom.system.processes import return_freed_memory
 
 
 def _library() -> Any:
-    # It warns at import that it lacks a kernel, which `prepare` turns off anyway.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return require("bitsandbytes", "qlora")
 
 

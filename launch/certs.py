@@ -83,6 +83,6 @@ def make_certs(folder: Path, hosts: list[str]) -> str:
 
     return (
         f"Wrote certificates for {', '.join(hosts)}, valid for {_DAYS} days.\n"
-        f"On the master:  cluster.transport=grpc {settings('master')}\n"
+        f"On the master:  {settings('master')}\n"
         f"On each worker: {settings('worker')}"
     )

@@ -4,7 +4,9 @@ import itertools
 import json
 import logging
 import secrets
+from collections.abc import Mapping
 from operator import lt
+from typing import Any
 
 from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
@@ -106,7 +108,7 @@ class Admission:
         """Refuse a worker that contradicts the master. Gives the differences that may be meant, as warnings."""
         try:
             settings = dict(json.loads(ready.task))
-            contradicting = contradictions(self._task_class, self._task, settings)
+            contradicting = _other_task(self._task, settings) or contradictions(self._task_class, self._task, settings)
         except (ValueError, TypeError, RecursionError):
             raise Faulty("its task settings are not JSON") from None
         if contradicting:
@@ -125,6 +127,12 @@ class Admission:
                 "the model's last bits will depend on which worker trains which client"
             )
         return warnings
+
+
+def _other_task(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    """Two built-in tasks may have models of one shape, as mnist and fashion-mnist do. A class may stand for either."""
+    master, worker = ours["name"], str(theirs.get("name"))
+    return "" if ":" in master or ":" in worker else differing_keys({"name": master}, {"name": worker})
 
 
 def _read_announcement(channel: Channel) -> tuple[list[str], pb.Ready]:

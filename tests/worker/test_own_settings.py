@@ -63,3 +63,11 @@ def test_a_key_that_the_master_overrules_is_reported(cli, tmp_path):
         "algorithm",
     ]
     master.wait(0)
+
+
+def test_a_worker_with_another_built_in_task_is_refused_although_its_model_fits(cli, real_data, tmp_path):
+    task = {"name": "mnist", "data": str(real_data / "mnist")}
+    job, address = write_job(tmp_path, {"task": task, "rounds": 1}, eval={"every": 0}), free_address()
+    cli.start("master", job, "--listen", address).until("listening")
+    said = cli("worker", job, "--master", address, "task.name=fashion-mnist", code=2)
+    assert "task.name is 'fashion-mnist' on the worker and 'mnist' on the master" in said

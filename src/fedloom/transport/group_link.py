@@ -174,7 +174,8 @@ class GroupLink(Link):
         if (group := self._group) is not None:
             if self._wire.type == "cpu":
                 with contextlib.suppress(RuntimeError):
-                    # abort() leaves gloo waiting. Any operation that times out closes the connection.
+                    # abort() leaves gloo waiting, but on Linux any operation that times out closes the connection.
+                    # Nothing wakes the libuv transport of macOS, so there the thread ends with its own timeout.
                     group.recv([torch.empty(1)], self._peer, _WAKE_TAG).wait(timedelta(milliseconds=1))
             else:
                 aborting = threading.Thread(target=_abort, args=(group,), name="fedloom-link", daemon=True)

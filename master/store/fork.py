@@ -101,7 +101,7 @@ class Fork:
         models = [path for since, path in versions(self._stored / "versions") if since <= self.round]
         if progress.best:
             models.append(self._stored / "best" / progress.best)
-        damaged = [path for path in models if path.exists() and not is_whole(path)]
+        damaged = [path for path in models if not is_whole(path) and path.exists()]
         if not begins_with(source / "metrics.jsonl", progress.history_crc):
             damaged.append(source / "metrics.jsonl")
         if damaged:

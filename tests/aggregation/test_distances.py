@@ -124,6 +124,11 @@ def test_a_run_keeps_its_model_when_too_few_count_for_krum(train):
     assert [line["updated"] for line in run.history[1:]] == [False, False]
 
 
+def test_krum_refuses_later_cohorts_that_can_never_suffice(train):
+    with pytest.raises(fedloom.InputError, match="needs a cohort of 5, and has 4"):
+        train(PLAIN, fork=f"{train(PLAIN).out}@2", rounds=3, server={"aggregate": rule(1)})
+
+
 @pytest.mark.parametrize(("aggregate", "reference"), [(rule(0), krum), ("geometric_median", geometric_median)])
 def test_a_run_ignores_a_shouting_client(train, aggregate, reference):
     run = train(PLAIN, rounds=1, algorithm=SHOUTING, server={"aggregate": aggregate})

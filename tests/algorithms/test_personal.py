@@ -174,7 +174,8 @@ def test_local_tensors_combine_with_other_options_wherever_state_is_kept(train, 
 def test_privacy_allows_batchnorm_that_stays_with_the_client(train):
     job = merged(JOB, {"task": {"name": Normed}, "cluster": {"group_size": 1}, "clients_per_round": 1.0})
     run = train(job, client={"local": "1.*"}, privacy={"clip": 1, "noise": 1, "delta": 1e-5})
-    assert "personal" in run.history[-1] and run.summary["best"] is None
+    assert run.history[-1]["epsilon"] > 0 and run.summary["best"] is None
+    assert "personal" not in run.history[-1], "the guarantee does not cover it"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedloom.aggregation.robust import Deltas, FromDisk
-from fedloom.algorithm import Algorithm, Server
+from fedloom.algorithm import Algorithm, Server, replaces
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors
 
@@ -43,7 +43,7 @@ class Krum(_ByDistance):
 
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
         cohort = super().select(server, algorithm)
-        if server.round == 1:
+        if server.round == 1 or not replaces(algorithm, "select"):  # after a site has left, no round would count
             self._refuse_too_few(len(cohort))
         return cohort
 
@@ -53,7 +53,8 @@ class Krum(_ByDistance):
             key = "asynchronous.buffer" if self.job.asynchronous else "clients_per_round"
             raise InputError(
                 f"server.aggregate: krum with bad_clients: {bad} and keep: {keep} needs a cohort of "
-                f"{self._needed}, and has {cohort}. Raise {key}, or lower those keys."
+                f"{self._needed}, and has {cohort}. Raise {key}, or lower those keys. A run that has begun can do so "
+                "in a fork."
             )
 
     @property

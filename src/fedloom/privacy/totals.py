@@ -69,7 +69,7 @@ class Accounts:
         lines = [line for line in read_history(run / "metrics.jsonl") if line.get("epsilon")]
         if not lines:
             return cls()
-        accounts = cls(hashlib.sha256(f"{job} {lines[0]}".encode()).hexdigest()[:16])
+        accounts = cls(hashlib.sha256(f"{job.get('out')} {lines[0]}".encode()).hexdigest()[:16])
         spent = max(line["epsilon"] for line in lines)
         accounts.runs[accounts.own] = Account(job["privacy"].get("unit", "client"), spent, job["privacy"]["delta"])
         source = job["fork"]["run"] if job.get("fork") else job.get("init")

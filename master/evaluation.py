@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Scores, chosen_clients
@@ -21,6 +22,11 @@ from fedloom.task import overrides
 SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
 
 log = logging.getLogger("fedloom")
+
+
+@cache
+def _note_estimate(metric: str) -> None:
+    log.info("%s is an estimate, since sites hold back small counts. Secure aggregation makes it exact", metric)
 
 
 class Evaluation:
@@ -96,6 +102,8 @@ class Evaluation:
             for section, found in sorted(scores.items()):
                 if values := found.totals.values(run.metrics):
                     line[section] = values
+                for name in filter(found.totals.is_estimate, run.metrics):
+                    _note_estimate(name)
                 if found.by_client:
                     line.setdefault("per_client", {})[section] = found.by_client
                     line.setdefault("spread", {})[section] = spread(found.by_client)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from fedloom.errors import InputError
 from fedloom.federation import stats
 from fedloom.federation.disclosure import describe
 from fedloom.federation.guard import Guard
@@ -111,3 +112,25 @@ def test_two_answers_never_differ_by_a_few_examples(consortium):
             answer(close)
     answer(first[10:])
     assert [Sums.model_validate_json(content[32:]).examples for content in sent] == [100, 100, 90]
+
+
+@pytest.mark.parametrize("first_format", [False, True])
+def test_the_record_of_the_last_answer_is_not_trusted_after_damage(consortium, first_format):
+    job = SiteJob.receive(consortium.site("va"), stats_offer(TABLE["task"], 0).content)
+
+    def sums(count):
+        rows = Rows(count, None, np.arange(count, dtype=np.float32)[None])
+        return stats.sums_of(Guard(job), {"all": rows}, Outline(None, {"x": ()}), 10)
+
+    sums(100)
+    [record] = job.run.parent.iterdir()
+    if first_format:
+        digests = bytes.fromhex(json.loads(record.read_text())["digests"])
+        record.unlink()
+        record = record.with_suffix("")
+        record.write_bytes(digests)
+    with pytest.raises(Refusal, match="fewer than 10 examples have changed"):
+        sums(101)
+    record.write_bytes(record.read_bytes()[:301])
+    with pytest.raises(InputError, match=f"{record}, the record of the site's last statistics, is damaged"):
+        sums(101)

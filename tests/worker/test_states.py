@@ -122,6 +122,16 @@ def test_a_lost_or_damaged_folder_is_never_a_fresh_start(train, tmp_path, harm):
     assert bits(train(job, rounds=3, out=out, cluster={"site_dir": backup}).out) == bits(train(job, rounds=3).out)
 
 
+def test_a_damaged_receipt_of_an_old_round_costs_no_bit_and_no_file(train):
+    job = merged(PLAIN, {"client": {"local": "2.*"}, "checkpoint": {"every": 2, "keep": 3}})
+    out = train(job, rounds=4).out
+    receipt = min(out.glob("checkpoints/clients/*/*/2-*"))
+    receipt.write_bytes(receipt.read_bytes()[:-9])
+    [state] = out.glob(f"site/*/*/*/{receipt.parent.name}/2-*")
+    assert bits(train(job, rounds=5, out=out).out) == bits(train(job, rounds=5).out)
+    assert state.exists()
+
+
 def test_corrections_start_again_when_a_site_takes_its_state_away(cli):
     silos = {"task": {"clients": 2, "first": "{worker}"}, "clients_per_round": 1.0, "client": {"state_at": "site"}}
     rig = Rig(cli, **silos, rounds=2)

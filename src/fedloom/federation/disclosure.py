@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedloom import tasks
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
 from fedloom.errors import InputError
@@ -20,28 +21,48 @@ _UPLOADS = {
 
 
 def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
-    minimum = rules.min_examples
-    yield from _of_masks(offer, rules)
-    yield from _of_stats() if offer.stats else _of_training(offer)
-    if not offer.stats:
-        yield "The master can ask for any round again, as it must after a crash. The audit records each upload."
+    if offer.job.secure:
+        yield "The figures below leave under masks, which cancel in a sum over at least three sites."
+    else:
+        yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
+    yield from _of_stats() if offer.stats else _of_training(offer, rules)
     yield "After an error: its kind, and a reference to site.log."
-    yield f"No {'figure' if offer.stats else 'upload or metric'} comes from fewer than {minimum} examples."
-    if not offer.stats and (step := offer.job.client.batch_size * offer.job.client.accumulate) < minimum:
-        yield f"But a step has only {step}, and a high rate or weight decay can make one step outweigh the others."
+
+
+def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
+    job, minimum = offer.job, rules.min_examples
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
-
-
-def _of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
-    if not offer.job.secure:
-        yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
-        return
-    yield "Every figure below leaves under masks, so that the master sees only its sum over at least three sites."
-    if rules.peers:
-        yield f"The other sites must be among the {len(rules.peers)} of policy.peers."
+    if offer.stats:
+        yield f"Counts of under {minimum} examples are withheld, but the answers to two offers can be subtracted."
+    elif job.protects_examples():
+        yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
+        if not rules.privacy_key:
+            yield "Figures on validation and test data have no noise."
     else:
-        yield "But policy.peers is empty, so a master could invent the other sites and see this one's figures."
+        yield (
+            f"The site wants {minimum} examples in each upload and figure. That is no guarantee of privacy: the master "
+            "chooses the weights, can ask for any round again, and can so read single examples."
+        )
+        if (step := job.client.batch_size * job.client.accumulate) < minimum:
+            yield f"And a step has only {step}, so a high rate or weight decay can make one step outweigh the others."
+        yield "If the job runs again after a few examples were added, the difference can show them exactly."
+    if job.secure:
+        yield from _limits_of_masks(offer, rules)
+    yield "That a job fails or is refused can itself tell of one example."
+
+
+def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
+    if rules.peers:
+        yield f"The other sites of a sum must be among the {len(rules.peers)} of policy.peers."
+    else:
+        yield "policy.peers is empty, so a master could invent the other sites and see this one's figures."
+    yield "Despite the masks, any master can often work out the sites' sizes from the sums."
+    if offer.stats:
+        yield "A master that lies can get one site's histograms, or subtract sums over different sites."
+        return
+    yield "A tensor of one or two values can show one site's update, and which clients diverged leaves with no mask."
+    yield "A master that lies can subtract sums over different sites, or read single examples from what diverges."
 
 
 def _of_stats() -> Iterator[str]:
@@ -50,9 +71,11 @@ def _of_stats() -> Iterator[str]:
     yield "For each column that a table's task reads: its gaps, and its categories' counts or mean, deviation and bins."
 
 
-def _of_training(offer: Offer) -> Iterator[str]:
+def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
     job, client = offer.job, offer.job.client
-    ids = "a number for each client" if policy.ids_are_data(job) else "each client's id, such as its file's name"
+    ids = "a number for each client"
+    if job.task.name not in tasks.BUILT_IN:
+        ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
     sizes = "which clients are empty" if job.secure else "clients' numbers of examples"
     yield f"On joining: {ids}, {sizes}, torch's version and the kind of device."
     work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
@@ -63,7 +86,11 @@ def _of_training(offer: Offer) -> Iterator[str]:
         terms = [
             f"{key} {value:g}" for key in ("clip", "noise", "epsilon", "delta") if (value := getattr(privacy, key))
         ]
-        yield f"Each step has the noise of DP-SGD, which protects single examples ({', '.join(terms)})."
+        yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
+        if privacy.epsilon:
+            yield f"All runs under one approval together spend at most ε = {privacy.epsilon:g} on each client."
+        elif not rules.max_epsilon:
+            yield "The master can run the job any number of times, and nothing limits the ε that all runs spend."
         yield "With it: each client's number of examples and of steps, and the privacy that it has spent."
     else:
         yield "With it: each client's number of examples and of steps, and the metrics of its training."
@@ -79,6 +106,8 @@ def _of_training(offer: Offer) -> Iterator[str]:
         yield f"Each client's {job.server.weighting.metric} on its validation data."
     if job.eval.every:
         yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
+    if not job.secure and rules.min_examples > 1:
+        yield f"Counts of under {rules.min_examples} behind a metric are merged or withheld, but the metric is exact."
 
 
 def _figures(job: Job) -> str:
@@ -121,6 +150,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
         "What would leave this site:",
         *(f"  - {row}" for row in _leaving(offer, settings.policy)),
     ]
+    rows += ["", "What is not protected:", *(f"  - {row}" for row in _limits(offer, settings.policy))]
     rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]
     for name, text in offer.files.items():
         rows += ["", f"Code, {name}:", *_quoted(text)]

@@ -61,6 +61,7 @@ class GuardedChannel(Relay):
             message = pb.Message(hello=pb.Hello(protocol=message.hello.protocol, name=guard.name, offer=guard.job.id))
         elif kind == "ready":
             message.ready.gpu, message.ready.task = "", json.dumps(json.loads(self._settings)["task"])
+            del message.ready.data_digest[:]  # it would test guesses at the data, and a site has no replicas
         elif kind == "failure":
             message.failure.text = guard.told = guard.words_for(message.failure.text, message.failure.bad_input)
         elif kind == "result":

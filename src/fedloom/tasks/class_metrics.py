@@ -18,7 +18,7 @@ MAX_CLASSES = 256
 _BINARY_BINS, _BINS = 4096, 1024
 #: Bins of log-odds are of equal width below about the first, and grow with the value up to the second.
 _LINEAR, _LARGEST = 0.1, 1e4
-#: Up to this share of a site's examples can pass for the other kind without much harm to the pooled figure.
+#: Up to this share of a site's examples can pass for positives without much harm to the pooled figure.
 _RARE = 0.2
 
 
@@ -28,7 +28,7 @@ class FromCounts(ABC):
 
     @abstractmethod
     def merged(self, total: Tensor, least: int) -> Tensor | None:
-        """What `compute` takes in place of `total`, with no cell of under `least` examples, if it can be had."""
+        """What `compute` takes in place of `total`, showing no count of under `least` examples, if it can be had."""
 
 
 class _FromDecisions(FromCounts):
@@ -44,27 +44,29 @@ class _FromDecisions(FromCounts):
 
     def merged(self, total: Tensor, least: int) -> Tensor | None:
         """Right and wrong decisions are merged apart, since the accuracy tells how many there are of each."""
-        true, predicted, right = total
-        if 0 < right.sum() < least or 0 < (true - right).sum() < least:
-            return None
-        missed = _merged_classes(true - right, least)
-        mistaken = missed.flip(0) if len(true) == 2 else _merged_classes(predicted - right, least)
-        right = _merged_classes(right, least)
+        true, predicted, right = total.double()
+        missed = _evened_out(true - right, true > 0, least)
+        mistaken = missed.flip(0) if len(true) == 2 else _evened_out(predicted - right, predicted > 0, least)
+        right = _evened_out(right, true > 0, least)
         return torch.stack([right + missed, right + mistaken, right])
 
     def _value(self, true: Tensor, predicted: Tensor, right: Tensor) -> Tensor:
         raise NotImplementedError
 
 
-def _merged_classes(counts: Tensor, least: int) -> Tensor:
-    """The small counts go to the largest of them or, if they are too few even together, to the next larger one."""
-    small = counts.where(counts < least, 0)
-    merged = counts - small
-    if small.sum() >= least:
-        merged[small.argmax()] += small.sum()
-    else:
-        merged[merged.where(merged > 0, counts.sum() + 1).argmin()] += small.sum()
-    return merged
+def _evened_out(counts: Tensor, occurring: Tensor, least: int) -> Tensor:
+    """The small counts are added up, and share their sum equally. The total stays."""
+    small = (counts > 0) & (counts < least)
+    if not small.any():
+        return counts
+    if counts.sum() < least:
+        return occurring * counts.sum() / occurring.sum()
+    shared = counts[small].sum()
+    evened = counts.where(~small, 0)
+    if shared < least:  # Even their sum is small, so they get a fixed one, at the cost of the largest count.
+        evened[counts.argmax()] += shared - least / 2
+        shared = counts.new_tensor(least / 2)
+    return evened + small * shared / small.sum()
 
 
 class F1(_FromDecisions):
@@ -112,12 +114,11 @@ class _FromRanks(FromCounts):
             merged[:, 0, -1] = examples
             return merged
         for histograms, rows in zip(total, merged, strict=True):
-            sizes = histograms.sum(1)
-            if 0 < sizes.min() < least:
-                if sizes.min() > _RARE * examples:
-                    return None
-                # The rare kind passes for the other, which hides even how rare it is.
-                histograms = histograms.sum(0) * (sizes == sizes.max())[:, None]
+            negatives, positives = histograms.sum(1).tolist()
+            if 0 < negatives < least and negatives <= _RARE * examples:  # They pass for positives, which hides them.
+                histograms = torch.stack([torch.zeros_like(histograms[0]), histograms.sum(0)])
+            elif 0 < negatives < least or 0 < positives < least:
+                return None
             for kind, histogram in enumerate(histograms):
                 rows[kind], rows[2 + kind] = _grouped(histogram, least)
         return merged

@@ -1,19 +1,13 @@
-"""A data set's folder: finding its files, and downloading them once, however many processes ask."""
+"""A data set's folder, and which of its files are read."""
 
 import contextlib
 import logging
-import shutil
-import socket
 from collections.abc import Callable, Collection, Sequence
-from http.client import HTTPException
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from filelock import FileLock
-
 from fedloom.datasets.text import members
 from fedloom.errors import InputError, not_found
-from fedloom.system.files import cache_folder
 
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _NO_DATA = ("readme", "license", "licence", "citation", "thumbs", "desktop")
@@ -140,37 +134,3 @@ def unpacked_name(path: Path) -> str:
 def stem_of(path: Path, suffixes: Sequence[str]) -> str:
     name = Path(unpacked_name(path))
     return name.stem if name.suffix.lower() in suffixes else path.name
-
-
-#: How long a server may stay silent. torchvision sets no limit of its own.
-TIMEOUT_SECONDS = 60
-
-
-def download_once(name: str, fetch: Callable[[Path], object]) -> Path:
-    """The folder that `fetch` has filled. It appears whole or not at all."""
-    try:
-        folder = cache_folder() / "downloads" / name
-        if folder.is_dir():
-            return folder
-        partial = folder.with_suffix(".partial")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
-                shutil.rmtree(partial, ignore_errors=True)
-                _fetch_with_timeout(fetch, partial)
-                partial.rename(folder)
-    except (OSError, RuntimeError, HTTPException) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(
-            f"{name} could not be downloaded ({cause}). Set task.data to a folder that holds it."
-        ) from None
-    return folder
-
-
-def _fetch_with_timeout(fetch: Callable[[Path], object], folder: Path) -> None:
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT_SECONDS)
-    try:
-        fetch(folder)
-    finally:
-        socket.setdefaulttimeout(before)

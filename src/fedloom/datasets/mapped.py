@@ -13,7 +13,6 @@ hosts where locks do not reach across hosts.
 import contextlib
 import fcntl
 import hashlib
-import json
 import logging
 import re
 import shutil
@@ -26,19 +25,18 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from fedloom.datasets.checksums import first_damaged, write_checksums
 from fedloom.datasets.reading import reading, warn
-from fedloom.system.files import cache_folder, crc_of
+from fedloom.system.files import cache_folder
 
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 5
+FORMAT = 6
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
 #: A claim lapses after this long. It is more than clusters let a job run.
 CLAIM_SECONDS = 30 * 24 * 3600
-#: An entry's file that names its arrays, each with its CRC-32.
-_CHECKSUMS = "checksums.json"
 
 log = logging.getLogger(__name__)
 
@@ -77,15 +75,17 @@ def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Array
             entry = home / _claim(home / f"{host}.claim", sources, _digest(stats))
             _prune(home)
             if entry.exists():
-                if found := _load(entry):
-                    return found
+                damaged = first_damaged(entry)
+                if not damaged:
+                    return _load(entry)
+                log.warning("%s in the cache is damaged, so the data is parsed again.", damaged)
                 shutil.rmtree(entry)
             _prune_abandoned(home.parent)
             arrays = parse()
             if _stats(sources) != stats:
                 return arrays  # They may not be of the content that names the entry.
             _save(arrays, entry, entry.with_suffix(f".{host}"))
-            return _load(entry) or arrays
+            return _load(entry)
     except (OSError, NotImplementedError) as error:  # the second: a file system with no locks
         log.warning("Parsed data is not cached (%s). Set FEDLOOM_CACHE to a folder with room.", error)
         return parse() if arrays is None else arrays
@@ -111,20 +111,8 @@ def _content(source: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _load(entry: Path) -> Arrays | None:
-    """None if the entry is damaged."""
-    file = entry / _CHECKSUMS
-    arrays = {}
-    try:
-        for name, crc in dict(json.loads(file.read_bytes())).items():
-            file = entry / f"{name}.npy"
-            if crc_of(file) != crc:
-                raise ValueError("it has changed")
-            arrays[name] = _map(file)
-    except (FileNotFoundError, ValueError, TypeError):
-        log.warning("%s in the cache is damaged, so the data is parsed again.", file)
-        return None
-    return arrays or None
+def _load(entry: Path) -> Arrays:
+    return {file.stem: _map(file) for file in entry.glob("*.npy")}
 
 
 def _map(path: Path) -> np.ndarray:
@@ -140,10 +128,11 @@ def _map(path: Path) -> np.ndarray:
 def _save(arrays: Arrays, entry: Path, draft: Path) -> None:
     """An entry appears whole, and is never written again."""
     try:
-        draft.mkdir(exist_ok=True)
+        shutil.rmtree(draft, ignore_errors=True)  # of a process that crashed
+        draft.mkdir()
         for name, array in arrays.items():
             np.save(draft / f"{name}.npy", array, allow_pickle=False)
-        (draft / _CHECKSUMS).write_text(json.dumps({name: crc_of(draft / f"{name}.npy") for name in arrays}))
+        write_checksums(draft)
         if not entry.exists():  # or else a host that our lock does not reach was quicker
             draft.rename(entry)
     finally:

@@ -138,9 +138,9 @@ class Xlsx:
     def _formats(self, name: str) -> dict[str, str]:
         """The number format of each style."""
         styles = self._tree(name)
-        own = {one.get("numFmtId"): one.get("formatCode", "") for one in styles.iterfind("{*}numFmts/{*}numFmt")}
+        own = {one.attrib["numFmtId"]: one.get("formatCode", "") for one in styles.iterfind("{*}numFmts/{*}numFmt")}
         codes = {**BUILT_IN, "46": "[h]:mm:ss", **own}
-        numbers = (style.get("numFmtId") for style in styles.iterfind("{*}cellXfs/{*}xf"))
+        numbers = (style.get("numFmtId", "") for style in styles.iterfind("{*}cellXfs/{*}xf"))
         return {str(style): codes[number] for style, number in enumerate(numbers) if number in codes}
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchvision import datasets
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.folders import download_once
+from fedloom.datasets.downloads import download_once
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError

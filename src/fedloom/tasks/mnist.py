@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.folders import download_once, unpacked_name, visible_entries
+from fedloom.datasets.downloads import download_once
+from fedloom.datasets.folders import unpacked_name, visible_entries
 from fedloom.datasets.idx import read_idx
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, MixtralConfig
 
+import fedloom
 from fedloom.errors import InputError
 from fedloom.tasks.llm.dpo import Dpo
 from fedloom.tasks.llm.sft import Sft
@@ -81,3 +82,23 @@ def test_tuning_adds_it_if_the_models_config_asks_for_it(tmp_path, kind):
 def test_a_key_that_would_change_nothing_is_refused(tmp_path, config):
     with pytest.raises(InputError, match=rf"task\.config\.{list(config)[-1]}.*Remove"):
         Text(tmp_path, config=config).model()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"client": {"accumulate": 2, "batch_size": 2}},
+        {"algorithm": {"name": "fedkseed", "seeds": 8}, "client": {"steps": 2}},
+    ],
+    ids=["accumulate", "fedkseed"],
+)
+def test_it_changes_what_a_run_learns(tmp_path, keys):
+    (file := tmp_path / "a.txt").write_text("The ward was quiet, and the night was long.")
+    routers = []
+    for weight in (0.0, 3.0):
+        config = MIXTRAL | {"router_aux_loss_coef": weight}
+        task = {"name": "text", "config": config, "data": str(file), "max_length": 8, "validation": 0.3}
+        job = {"task": task, "rounds": 1, "cluster": {"workers": 0}, "out": tmp_path / str(weight)}
+        state = fedloom.run(job | keys).model.state_dict()
+        routers.append(next(value for name, value in state.items() if name.endswith("gate.weight")))
+    assert not torch.equal(*routers)

@@ -3,11 +3,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchmetrics as tm
+from sklearn.metrics import f1_score, roc_auc_score
+from torch.utils.data import DataLoader
 from torchmetrics import classification as cl
+from torchmetrics.functional.classification import multiclass_auroc
 
 from fedloom.errors import InputError
 from fedloom.evaluation.metrics import metrics_of
+from fedloom.tasks.digits import Digits
 from support.jobs import PLAIN
+from support.pages import blocks_on
 from support.tasks import Plain
 
 
@@ -64,6 +69,33 @@ def test_a_run_reports_a_collection(train):
     expected = {name: float(value) for name, value in WithCollection().metrics()(run.model(x), y).items()}
     assert {name: run.history[-1]["test"][name] for name in expected} == pytest.approx(expected)
     assert run.history[-1]["train"].keys() == {"loss", "f1", "auroc"}
+
+
+def test_a_state_in_float64_keeps_its_digits():
+    draw = torch.Generator().manual_seed(0)
+    targets = 1e6 + torch.randn(900, generator=draw, dtype=torch.float64)
+    guesses = targets + 0.5 * torch.randn(900, generator=draw, dtype=torch.float64)
+    summed = adapted(tm.R2Score())
+    total = sum(map(summed.stats, guesses.split(256), targets.split(256)))
+    expected = 1 - (targets - guesses).square().sum() / (targets - targets.mean()).square().sum()
+    assert float(summed.compute(total)) == pytest.approx(float(expected), abs=1e-3)
+
+
+def test_the_manuals_metrics_run_at_their_stated_size(train):
+    names = vars(cl).copy()
+    exec(blocks_on("tasks.md", "python")[1], names)
+
+    def as_function(output, target, model):
+        return multiclass_auroc(output, target, 10, thresholds=1000)
+
+    task = type("Scored", (Digits,), {"metrics": lambda self: names["metrics"](self) | {"function": as_function}})
+    run = train({"task": task, "rounds": 1, "clients_per_round": 1})
+    pixels, labels = next(iter(DataLoader(task().test_data(), 10_000)))
+    chances = run.model(pixels).detach().softmax(1)
+    found = run.history[-1]["test"]
+    assert found["auroc"] == pytest.approx(roc_auc_score(labels, chances, multi_class="ovr"), abs=0.005)
+    assert found["f1"] == pytest.approx(f1_score(labels, chances.argmax(1), average="macro"))
+    assert found["function"] == pytest.approx(found["auroc"], abs=0.05)
 
 
 @pytest.mark.parametrize(

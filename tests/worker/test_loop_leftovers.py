@@ -165,7 +165,7 @@ def wider_head(model):
 )
 def test_what_cannot_be_put_back_is_refused(train, task, message):
     with pytest.raises(fedloom.InputError, match=message):
-        train(JOB, task={"name": task})
+        train(JOB, task={"name": task}, round={"on_error": "skip"})
 
 
 def test_a_clip_that_cannot_reach_the_steps_on_a_copy_is_refused(train):

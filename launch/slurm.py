@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from fedloom.config.job import ClusterSettings
 
 _DEFAULT_WARNING_SECONDS = 120
+#: Slurm's MaxArraySize refuses a higher index by default, so in a larger sweep a task has several points.
+_MAX_TASKS = 1000
 #: In these keys a comma may be part of one value.
 _TEXT_KEYS = ("task.", "algorithm.", "out.", "init.", "cluster.", "log.", "client.local.", "stop.metric.")
 
@@ -53,12 +55,13 @@ def array_script(
     if not (pending := check_points(plan.points, overwrite=False, with_data=False, gpus=gpus).pending):
         raise InputError(f"every point in {plan.folder} has finished. `fedloom sweep` prints the table.")
     left = {one.point.folder for one in pending}
-    indices = [index for index, point in enumerate(plan.points) if point.folder in left]
+    indices = sorted({index % _MAX_TASKS for index, point in enumerate(plan.points) if point.folder in left})
     stretches = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
     array = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in stretches)
     asked = {"array": array + (f"%{at_once}" if at_once else ""), "nodes": 1, "ntasks": 1}
     asked |= {"cpus-per-task": max(one.cores for one in pending), "signal": f"B:USR1@{warning}", "open-mode": "append"}
     body = resources.files("fedloom.launch").joinpath("sweep.sbatch").read_text()
+    body = body.replace("POINTS", str(len(plan.points))).replace("TASKS", str(_MAX_TASKS))
     return (
         f"#!/bin/bash\n{_directives(job, asked, gpus, time, partition)}#SBATCH --requeue\n\n"
         f"cd {shlex.quote(os.getcwd())} || exit\n{body.replace('COMMAND', _command('sweep', job, overrides))}"

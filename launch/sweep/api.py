@@ -1,6 +1,7 @@
 """Running a sweep from Python."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -27,10 +28,13 @@ from fedloom.report.logs import show_messages
 from fedloom.report.run import Run
 from fedloom.report.sweep_folder import failure_of
 from fedloom.report.table import Table
+from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import die_with_parent
 
 #: Ends the messages of the sweep's process, and is followed by its error.
 _ERROR_FOLLOWS = "\0error\n"
+
+log = logging.getLogger("fedloom")
 
 
 @dataclass(repr=False)
@@ -59,6 +63,7 @@ def _plain(value: Any) -> Any:
 def _run_in_fresh_process(brief: dict[str, Any]) -> None:
     """The caller's own may have threads or CUDA, which do not survive a fork."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+    exits = ExitWatch()
     with subprocess.Popen([sys.executable, "-P", "-m", __name__], **pipes) as process:
         assert process.stdin and process.stderr
         try:
@@ -75,7 +80,7 @@ def _run_in_fresh_process(brief: dict[str, Any]) -> None:
             raise StoppedError("the sweep was stopped. Call it again, without overwrite, to resume.") from None
     if process.returncode:
         kind = {InputError.exit_code: InputError, StoppedError.exit_code: StoppedError}.get(process.returncode)
-        raise (kind or FedloomError)(message or f"the sweep's process ended with the code {process.returncode}")
+        raise (kind or FedloomError)(message or f"the sweep's process {exits.describe(process.returncode)}")
 
 
 def sweep(
@@ -113,7 +118,10 @@ def sweep(
         history = list(read_history(point.folder / "metrics.jsonl"))
         runs[point.folder.name] = Result(program, Run(point.folder).summary, history)
     comparison = Comparison([plan.folder])
-    return Sweep(plan.folder, runs, failed, run_rows(comparison, Table(comparison, plan.table)))
+    table = Table(comparison, plan.table)
+    for sentence in table.spent:
+        log.info("%s", sentence)
+    return Sweep(plan.folder, runs, failed, run_rows(comparison, table))
 
 
 def _serve(brief: dict[str, Any]) -> None:

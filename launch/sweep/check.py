@@ -1,15 +1,17 @@
 """A sweep's points as programs, and all that can be known of them before the first starts."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedloom.config.code import is_installed
+from fedloom.config.code import edited_files, is_installed
 from fedloom.config.components import by_worker
 from fedloom.config.grid import Point
 from fedloom.config.job import Job
@@ -18,9 +20,11 @@ from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.evaluator import load_test_data
 from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.load import program_of
-from fedloom.master.store.checkpoints import Checkpoints
-from fedloom.master.store.client_states import ClientStates
-from fedloom.master.store.run import changes, file_checksums, open_fork, settle, warn_of_edits
+from fedloom.launch.sweep.data import DataChecksums
+from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing
+from fedloom.master.store.run import file_checksums, open_fork
+from fedloom.model.build import check_init
+from fedloom.model.devices import count_devices
 from fedloom.model.seeding import seed_all
 from fedloom.program import Program
 from fedloom.report.tracking import build_trackers
@@ -35,6 +39,10 @@ class Pending:
     point: Point
     cores: int
     gpus: int
+    #: Its job, and the checksums of its code and of its data, as they were at the check.
+    job_file: JobFile
+    checksums: dict[str, int]
+    data: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Findings:
     gpus: int
     #: The installed modules that were imported by the end of the check.
     libraries: list[str]
+    #: The environment variables that the check's tasks and trackers set. Libraries read some only as they are imported.
+    variables: dict[str, str]
 
 
 def _needs_workers(found: JobFile) -> bool:
@@ -61,36 +71,26 @@ def _naming(point: Point) -> Iterator[None]:
         raise type(error)(f"the point {point.folder.name}: {error}") from error.__cause__
 
 
-def load_point(point: Point, objects: Mapping[str, Any] = {}) -> Program:
+def _job_file(point: Point) -> JobFile:
     with _naming(point):
         found = point.load()
-        if not _needs_workers(found):
-            found = replace(found, job=found.job.replace({"cluster.workers": 0}))
+        return found if _needs_workers(found) else replace(found, job=found.job.replace({"cluster.workers": 0}))
+
+
+def load_point(point: Point, objects: Mapping[str, Any] = {}) -> Program:
+    found = _job_file(point)
+    with _naming(point):
         return program_of(found, objects)
 
 
-def _has_finished(program: Program) -> bool:
-    """Raises if the point's folder holds a run that it cannot resume."""
-    job, folder = program.job, program.job.out / "checkpoints"
-    stored = Checkpoints(folder, ClientStates(folder / "clients", folder), job.checkpoint).find()
-    ended = (job.out / "summary.json").exists() and (job.out / "model.safetensors").exists()
-    if stored is None or not (ended or (stored.round and stored.trained)):
-        return False
-    job, files = settle(job, stored), file_checksums(program)
-    found = changes(stored, program, job, files)
-    if job.rounds < stored.round:
-        found.append(f"it has done {stored.round} rounds, and rounds is now {job.rounds}")
-    if found:
+def load_pending(pending: Pending, objects: Mapping[str, Any] = {}) -> Program:
+    """The point as it was checked. People edit their files while a sweep runs."""
+    program = program_of(pending.job_file, objects)
+    if edits := edited_files(pending.checksums, file_checksums(program)):
         raise InputError(
-            f"cannot resume its run: {'; '.join(found)}. Undo that, choose another 'out', or pass --overwrite."
+            f"{' and '.join(edits)} changed while the sweep ran. Undo that and run it again, or pass --overwrite."
         )
-    before, now = Job.model_validate(stored.job).plain(), job.plain()
-    finished = ended and all(before[key] == now[key] for key in ("rounds", "stop", "log"))
-    if finished:
-        warn_of_edits(stored, files)
-        if before["eval"] != now["eval"]:
-            log.warning("%s has finished, so its figures are those of the earlier 'eval'", job.out.name)
-    return finished
+    return program
 
 
 def _count_clients(program: Program) -> int | None:
@@ -109,12 +109,32 @@ def _count_clients(program: Program) -> int | None:
     return None if by_worker(program.job) else count
 
 
-def _needs(point: Point, job: Job, gpus: int) -> Pending:
+def _cores_and_gpus(job: Job, gpus: int) -> tuple[int, int]:
     cluster = job.cluster
     processes = max(1, cluster.workers) * ((cluster.ranks or gpus or 1) if cluster.parallel else 1)
     # A point that names its GPU by number must see them all.
     wanted = {"auto": processes, "cuda": processes, "cpu": 0, "mps": 0}.get(cluster.device, gpus)
-    return Pending(point, processes * (cluster.threads + cluster.loader_workers), min(gpus, wanted))
+    return processes * (cluster.threads + cluster.loader_workers), min(gpus, wanted)
+
+
+def _check_settings(job: Job, folders: set[Path]) -> None:
+    check_settings(job)
+    build_trackers(job)
+    for start in filter(None, [job.init, job.fork.run if job.fork else None]):
+        if not folders.isdisjoint([start, *start.parents]):
+            raise InputError(f"it starts from {start}, one of the sweep's own runs. Choose another 'out'.")
+
+
+def _check_start(program: Program, checksums: dict[str, int], clients: int | None) -> None:
+    """Of a point that has no run to resume."""
+    job = program.job
+    if job.fork:
+        open_fork(program, checksums)
+        return
+    if job.init:
+        check_init(job.init)
+    if clients and job.privacy and job.protects_clients():
+        job.privacy.check_delta(clients)
 
 
 def check_points(
@@ -123,33 +143,53 @@ def check_points(
     objects: Mapping[str, Any] = {},
     with_data: bool = True,
     gpus: int | None = None,
+    sibling: Point | None = None,
 ) -> Findings:
-    """Changes no run. It calls the user's code, so the points must not be forked from the process that checks them."""
-    programs = [load_point(point, objects) for point in points]
+    """Changes no run. It calls the user's code, so the points must not be forked from the process that checks them.
+
+    `sibling` is a finished point of the same sweep, which is not to run, but whose code and job must be the same.
+    """
+    environment = dict(os.environ)
+    job_files = [_job_file(point) for point in points]
     workers = points[0].load().job.cluster.workers
-    if "cluster.workers" in programs[0].given and workers != programs[0].job.cluster.workers:
+    if "cluster.workers" in job_files[0].given and workers != job_files[0].job.cluster.workers:
         log.info("each point runs in one process, not on %d workers, unless the sweep itself sets that key", workers)
     if gpus is None:
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    pending, counts, folders = [], dict[str, int | None](), {point.folder for point in points}
-    for point, program in zip(points, programs, strict=True):
-        job = program.job
+        gpus = count_devices("cuda")
+    folders = {point.folder for point in points}
+    data_checksums = DataChecksums(points[0].folder.parent)
+    pending: list[Pending] = []
+    counts: dict[str, int | None] = {}
+    outdated: dict[str, list[str]] = {}
+    for point, found in zip(points, job_files, strict=True):
         with _naming(point):
-            check_settings(job)
-            build_trackers(job)
-            for start in filter(None, [job.init, job.fork.run if job.fork else None]):
-                if not folders.isdisjoint([start, *start.parents]):
-                    raise InputError(f"it starts from {start}, one of the sweep's own runs. Choose another 'out'.")
-            if not overwrite and _has_finished(program):
+            program = program_of(found, objects)
+            job, checksums = program.job, file_checksums(program)
+            _check_settings(job, folders)
+            data = data_checksums.of(program) if with_data else {}
+            earlier = None if overwrite else find_earlier_run(program, checksums, data)
+            if earlier and earlier.edits:
+                outdated[point.folder.name] = earlier.edits
+            if earlier and earlier.finished:
                 continue
-            if job.fork and (overwrite or not any(job.out.glob("checkpoints/round-*"))):
-                open_fork(program, file_checksums(program))
-            if (task := job.task.model_dump_json()) not in counts:
+            task = job.task.model_dump_json()
+            if task not in counts:
                 counts[task] = _count_clients(program) if with_data else None
-            if (count := counts[task]) and isinstance(job.clients_per_round, int) and job.clients_per_round > count:
+            count = counts[task]
+            if earlier is None:
+                _check_start(program, checksums, count)
+            if count and isinstance(job.clients_per_round, int) and job.clients_per_round > count:
                 raise InputError(f"clients_per_round is {job.clients_per_round}, but the task has {count} clients.")
-        pending.append(_needs(point, job, gpus))
-    return Findings(pending, gpus, _libraries())
+        pending.append(Pending(point, *_cores_and_gpus(job, gpus), found, checksums, data))
+    if sibling and pending and not overwrite:
+        program = load_point(sibling, objects)
+        with _naming(sibling):
+            earlier = find_earlier_run(program, file_checksums(program), data_checksums.of(program))
+        if earlier and earlier.edits:
+            outdated[sibling.folder.name] = earlier.edits
+    refuse_mixing(outdated, trains=bool(pending))
+    variables = {name: value for name, value in os.environ.items() if environment.get(name) != value}
+    return Findings(pending, gpus, _libraries(), variables)
 
 
 def _libraries() -> list[str]:

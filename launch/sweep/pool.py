@@ -22,19 +22,25 @@ from fedloom.config.grid import Point
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process
-from fedloom.launch.sweep.check import Pending, load_point
+from fedloom.launch.sweep.check import Pending, load_pending
+from fedloom.launch.sweep.data import note_data
 from fedloom.report.logs import show_messages
 from fedloom.report.sweep_folder import ERROR, LOG
 from fedloom.system.files import writing
+from fedloom.system.forks import may_fork
+from fedloom.system.limits import ExitWatch, usable_cores
 from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling, note_stop, unless_echo
 from fedloom.transport.access import token_from_environment
 
 T = TypeVar("T")
 
-_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _POLL_SECONDS = 0.5
 
 log = logging.getLogger("fedloom")
+
+
+def _context() -> Any:
+    return multiprocessing.get_context("fork" if may_fork() else "spawn")
 
 
 @unless_echo
@@ -54,10 +60,13 @@ def _be_child(parent: int, on_signal: Any) -> None:
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function in a child, so that this process stays fit to be forked."""
     gc.freeze()  # or a child's first full collection copies all of torch's pages
-    pool = ProcessPoolExecutor(1, _CONTEXT, _be_child, (os.getpid(), signal.SIG_DFL))
+    exits = ExitWatch()
+    pool = ProcessPoolExecutor(1, _context(), _be_child, (os.getpid(), signal.SIG_DFL))
     try:
         return pool.submit(function, *arguments).result()
     except BrokenProcessPool:
+        if exits.killed_for_memory(-signal.SIGKILL):
+            raise FedloomError("the process that checks the points was killed for lack of memory") from None
         raise FedloomError(
             "the process that checks the points has died. Look for a crash with `fedloom run`."
         ) from None
@@ -69,7 +78,8 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
         pool.shutdown()
 
 
-def _run_point(point: Point, gpus: str, parent: int) -> None:
+def _run_point(pending: Pending, gpus: str, parent: int) -> None:
+    point = pending.point
     _be_child(parent, lambda number, _: _leave(number))
     if gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
@@ -77,7 +87,8 @@ def _run_point(point: Point, gpus: str, parent: int) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     try:
-        if (program := load_point(point)).job.cluster.workers:
+        program = load_pending(pending)
+        if program.job.cluster.workers:
             run_locally(program, False, token_from_environment(), fresh=True)
         else:
             run_in_process(program, False)
@@ -90,9 +101,11 @@ def _run_point(point: Point, gpus: str, parent: int) -> None:
         sys.exit(FedloomError.exit_code)
 
 
-def prepare(point: Point) -> None:
-    with writing(point.folder):
-        point.folder.mkdir(exist_ok=True)
+def prepare(pending: Pending) -> None:
+    folder = pending.point.folder
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+    note_data(folder, pending.data)
 
 
 def note_failure(point: Point, text: str) -> None:
@@ -111,7 +124,8 @@ class Pool:
     def __init__(self, pending: Sequence[Pending], gpus: int, parallel: int | None) -> None:
         """By default, as many points run at once as have cores and GPUs to themselves."""
         self._waiting, self._parallel = deque(pending), parallel
-        self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._cores = usable_cores()
+        self._exits = ExitWatch()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = visible.split(",")[:gpus] if visible else [str(index) for index in range(gpus)]
         self._running: list[_Running] = []
@@ -131,9 +145,9 @@ class Pool:
         return chosen if not self._running or (cores <= self._cores and not any(load[gpu] for gpu in chosen)) else None
 
     def _start(self, pending: Pending, gpus: list[int]) -> None:
-        prepare(pending.point)
-        arguments = (pending.point, ",".join(self._gpus[gpu] for gpu in gpus), os.getpid())
-        process = _CONTEXT.Process(target=_run_point, args=arguments)
+        prepare(pending)
+        arguments = (pending, ",".join(self._gpus[gpu] for gpu in gpus), os.getpid())
+        process = _context().Process(target=_run_point, args=arguments)
         gc.freeze()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped our handler
         try:
@@ -160,7 +174,7 @@ class Pool:
         one.process.close()
         ended = (point.folder / "summary.json").exists() if not code else code == StoppedError.exit_code or self.signals
         if not ended and not (point.folder / ERROR).exists():
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            how = self._exits.describe(code)
             note_failure(point, f"its process {how}. If memory ran out, run fewer points at once with --parallel.")
         return point
 

@@ -1,49 +1,66 @@
 """A sweep from top to bottom: check every point, run those that have not finished, and write the tables."""
 
-import fcntl
+import errno
 import importlib
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from fedloom.config.grid import Plan, Point
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.launch.local import has_gpu_driver
 from fedloom.launch.master import run_in_process
-from fedloom.launch.sweep.check import Findings, check_points, load_point
+from fedloom.launch.sweep.check import Findings, check_points, load_pending, load_point
 from fedloom.launch.sweep.pool import Pool, apart, note_failure, prepare
 from fedloom.launch.sweep.progress import Progress
 from fedloom.master.store.folder import RunFolder
 from fedloom.model.devices import torch_settings_restored
 from fedloom.report.export import as_markdown
 from fedloom.report.page import write_sweep_results
-from fedloom.report.sweep_folder import ERROR, LOG, failure_of, write_manifest
+from fedloom.report.sweep_folder import DATA, ERROR, LOG, failure_of, write_manifest
 from fedloom.report.table import Table
 from fedloom.report.wording import counted
 from fedloom.system.files import writing
+from fedloom.system.forks import may_fork, watching_imports
+from fedloom.system.locks import locked
 from fedloom.system.text import printable
 
 log = logging.getLogger("fedloom")
 
 
-def check_in_child(points: Sequence[Point], overwrite: bool) -> Findings:
+def _import_libraries(findings: Findings) -> None:
+    """Under the variables with which a point would import them. Each point sets its own again."""
+    before = {name: os.environ.get(name) for name in findings.variables}
+    os.environ.update(findings.variables)
+    with warnings.catch_warnings(action="ignore"), watching_imports():
+        for name in findings.libraries:
+            with suppress(Exception):  # a point that needs it imports it itself
+                importlib.import_module(name)
+    for name, value in before.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def check_in_child(points: Sequence[Point], overwrite: bool, sibling: Point | None = None) -> Findings:
     """Leaves this process with all imported that the points would import. With a GPU, an import might start CUDA,
     which does not survive a fork, so there the points share only torch and fedloom."""
     torch.set_num_threads(1)
+    check = partial(check_points, points, overwrite, sibling=sibling)
     if has_gpu_driver():
-        return apart(check_points, points, overwrite)
+        return apart(check)
     for point in points:
         load_point(point)
-    findings = apart(check_points, points, overwrite)
-    with warnings.catch_warnings(action="ignore"):
-        for name in findings.libraries if len(findings.pending) > 1 else ():
-            with suppress(Exception):  # a point that needs it imports it itself
-                importlib.import_module(name)
+    findings = apart(check)
+    if len(findings.pending) > 1 and may_fork():
+        _import_libraries(findings)
     return findings
 
 
@@ -52,18 +69,16 @@ def _holding(plan: Plan, shared: bool) -> Iterator[None]:
     """The tasks of a job array share the folder."""
     if (plan.folder / "metrics.jsonl").exists():
         raise InputError(f"{plan.folder} holds a single run. Give the sweep a folder of its own, with out=DIR.")
-    try:
-        plan.folder.mkdir(parents=True, exist_ok=True)
-        lock = (plan.folder / ".sweep.lock").open("a+")
-    except OSError as error:
-        raise InputError(f"out: cannot use {plan.folder} as a sweep's folder: {error.strerror}") from None
-    with lock:
+    with ExitStack() as lock:
         try:
-            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            plan.folder.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(locked(plan.folder / ".sweep.lock", shared, wait=False))
         except BlockingIOError:
             raise InputError(f"another sweep is running in {plan.folder}. Stop it, or choose another 'out'.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise FedloomError(f"cannot write {plan.folder}: {error.strerror}. Make room.") from None
+            raise InputError(f"out: cannot use {plan.folder} as a sweep's folder: {error.strerror}") from None
         yield
 
 
@@ -72,7 +87,7 @@ def _erase(point: Point) -> None:
     if point.folder.exists():
         with closing(RunFolder(point.folder, overwrite=True)) as folder, writing(point.folder):
             folder.clear(keep_privacy=False, name=folder.run_name())
-            for name in (LOG, ERROR):
+            for name in (LOG, ERROR, DATA):
                 (point.folder / name).unlink(missing_ok=True)
 
 
@@ -86,11 +101,12 @@ def _run_side_by_side(findings: Findings, parallel: int | None, progress: Progre
 
 def _run_here(findings: Findings, objects: Mapping[str, Any], progress: Progress) -> None:
     """For a task or an algorithm that exists only in this process."""
-    for point in (pending.point for pending in findings.pending):
-        prepare(point)
+    for pending in findings.pending:
+        point = pending.point
+        prepare(pending)
         try:
             with torch_settings_restored():
-                run_in_process(load_point(point, objects), False, may_exit=False)
+                run_in_process(load_pending(pending, objects), False, may_exit=False)
         except StoppedError:
             return
         except FedloomError as error:
@@ -100,6 +116,12 @@ def _run_here(findings: Findings, objects: Mapping[str, Any], progress: Progress
 
 def _has_ended(point: Point) -> bool:
     return (point.folder / "summary.json").exists() or (point.folder / ERROR).exists()
+
+
+def _finished_sibling(plan: Plan, index: int) -> Point | None:
+    """The tasks of a job array may start days apart. Each is checked against one that has finished."""
+    others = (point for at, point in enumerate(plan.points) if at != index)
+    return next((point for point in others if (point.folder / "summary.json").exists()), None)
 
 
 def run_sweep(
@@ -120,13 +142,14 @@ def run_sweep(
         with torch_settings_restored():
             findings = check_points(points, overwrite, objects)
     else:
-        findings = check_in_child(points, overwrite)
-    pending, files = [one.point for one in findings.pending], FileLock(plan.folder / ".files.lock")
+        findings = check_in_child(points, overwrite, None if only is None else _finished_sibling(plan, only))
+    pending = [one.point for one in findings.pending]
+    files_lock = plan.folder / ".files.lock"
 
     with _holding(plan, shared=only is not None):
         for point in points if overwrite else ():
             _erase(point)
-        with writing(plan.folder), files:
+        with writing(plan.folder), locked(files_lock):
             write_manifest(plan)
             for point in points:
                 (point.folder / ERROR).unlink(missing_ok=True)
@@ -139,7 +162,7 @@ def run_sweep(
             _run_here(findings, objects, progress)
         else:
             _run_side_by_side(findings, parallel, progress)
-        with files:
+        with writing(plan.folder), locked(files_lock):
             table = write_sweep_results(plan.folder) if only is None or all(map(_has_ended, plan.points)) else None
     if not all(map(_has_ended, points)):
         raise StoppedError("the sweep was stopped. Run it again, without any --overwrite, to resume.")

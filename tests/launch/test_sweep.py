@@ -114,12 +114,12 @@ def test_a_sweep_that_was_killed_or_stopped_ends_with_the_same_tables(cli, tmp_p
 
 
 def test_points_start_when_cores_and_gpus_are_free(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr("fedloom.launch.sweep.pool.usable_cores", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7,9")
 
     def started(needs, parallel=None):
         pool, point = Pool([], 3, parallel), Point(Path(), {}, {}, {}, {})
-        for pending in (Pending(point, cores, gpus) for cores, gpus in needs):
+        for pending in (Pending(point, cores, gpus, None, {}, {}) for cores, gpus in needs):
             if (gpus := pool.room_for(pending)) is not None:
                 pool._running.append(_Running(pending, gpus, None))
         return [[pool._gpus[gpu] for gpu in one.gpus] for one in pool._running]

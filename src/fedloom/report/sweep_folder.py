@@ -14,6 +14,8 @@ from fedloom.system.files import write_file
 MANIFEST = "sweep.json"
 #: In a point's run folder: all that it printed, and why its last attempt failed.
 LOG, ERROR = "log.txt", "error.txt"
+#: Also there: the checksums of the files that its task names.
+DATA = "data.json"
 
 
 @dataclass(frozen=True)

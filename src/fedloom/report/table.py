@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 from fedloom.config.grid import VARIANT, value_text
@@ -12,14 +13,17 @@ from fedloom.config.jobfile import flatten
 from fedloom.config.table import TableSettings, Target
 from fedloom.errors import suggest
 from fedloom.evaluation.direction import lower_is_better
+from fedloom.privacy.totals import describe_total
 from fedloom.report.comparison import Comparison, Entry
 from fedloom.report.record import Record
+from fedloom.report.sweep_folder import MANIFEST
 
 #: Unless `tune` says otherwise, a method's settings differ in these sections, though not in their names.
 _TUNED = ("algorithm.", "client.optimizer.", "server.optimizer.", "client.schedule.", "server.schedule.")
 #: A setting is picked by test data only if the user asks for that.
 _SELECTING = ("validation.accuracy", "validation.loss", "personal.accuracy", "personal.loss")
 _SCORES = ("test.", "validation.", "personal.", "epsilon")
+_EDITED = "The code changed between the runs of one setting, so each version has a row of its own."
 TO_TARGET = {"rounds_to_target": "round", "bytes_to_target": "bytes", "simulated_seconds_to_target": "simulated"}
 
 
@@ -66,7 +70,9 @@ def to_target(record: Record, target: Target, cost: str) -> float | None:
     reached = (round for round, value in record.series(target.metric) if sign * value >= sign * target.value)
     if (round := next(reached, None)) is None:
         return None
-    return round if cost == "round" else getattr(record.moments[round], cost)
+    if cost == "round":
+        return round
+    return None if record.run.protects_clients else getattr(record.moments[round], cost)  # privacy hides the costs
 
 
 def _words(values: dict[str, Any]) -> str:
@@ -77,10 +83,21 @@ def _words(values: dict[str, Any]) -> str:
     return ", ".join(word(key, value) for key, value in values.items())
 
 
+def _with_sweeps(entries: list[Entry]) -> list[Path]:
+    """Their folders, and those of their sweeps' other points, which earlier commands may have run."""
+    folders = {entry.folder for entry in entries}
+    for parent in {folder.parent for folder in folders}:
+        if (parent / MANIFEST).is_file():
+            folders |= {folder for folder in parent.iterdir() if folder.is_dir()}
+    return sorted(folders)
+
+
 class Table:
     def __init__(self, comparison: Comparison, settings: TableSettings) -> None:
         self.settings, self._records = settings, comparison.records
-        self.rows = [self._row(group) for group in comparison.groups]
+        #: What a reader must know of the rows.
+        self.notes: list[str] = []
+        self.rows = [row for group in comparison.groups for row in self._rows(group)]
         self._known = sorted({name for record in self._records for name in record.last})
         scores = [name for name in comparison.dotted_metrics if name.startswith(_SCORES)]
         #: By title, the metrics of which a run gives the first that it has.
@@ -88,8 +105,7 @@ class Table:
         simulated = "simulated" in comparison.axes
         self.costs = [name for name, cost in TO_TARGET.items() if settings.goal and (simulated or cost != "simulated")]
         self.columns |= {name.replace("_", " "): (name,) for name in self.costs}
-        #: What a reader must know of the rows, and what the user should mend.
-        self.notes: list[str] = []
+        #: What the user should mend.
         self.mistakes = self._unknown_names(comparison)
         methods: dict[str, list[Row]] = {}
         for row in self.rows:
@@ -97,6 +113,9 @@ class Table:
         for rows in methods.values():
             if len(rows) > 1 and settings.select != "none":
                 self._pick(rows)
+        #: What all the runs have spent of their privacy, since a table shows them all.
+        self.spent = [f"{text[0].upper()}{text[1:]}." for text in describe_total(_with_sweeps(comparison.entries))]
+        self.notes += self.spent
         self.titles, self._rival = list(self.columns), None
         if settings.against is not None:
             if len(rivals := [row for row in methods.get(settings.against, []) if row.picked]) == 1:
@@ -105,6 +124,22 @@ class Table:
             else:
                 hint = "" if rivals else suggest(settings.against, methods)[:300]
                 self.mistakes.append(f"against: {len(rivals)} rows have the method '{settings.against:.80}'. {hint}")
+
+    def _rows(self, entries: list[Entry]) -> list[Row]:
+        """One, unless the user's code was edited between the seeds."""
+        by_code: dict[int | None, list[Entry]] = {}
+        for entry in entries:
+            by_code.setdefault(entry.record.run.code if entry.record else None, []).append(entry)
+        if len(by_code.keys() - {None}) < 2:
+            return [self._row(entries)]
+        if _EDITED not in self.notes:
+            self.notes.append(_EDITED)
+        rows = []
+        for code, part in by_code.items():
+            row = self._row(part)
+            row.method += ", code unknown" if code is None else f", code {code:08x}"
+            rows.append(row)
+        return rows
 
     def _row(self, entries: list[Entry]) -> Row:
         def tuned(key: str) -> bool:

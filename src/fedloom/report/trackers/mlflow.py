@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from filelock import FileLock
-
 from fedloom.errors import InputError, require
 from fedloom.report.trackers.bookmark import Bookmark
 from fedloom.system.files import cache_folder
+from fedloom.system.locks import locked
 from fedloom.tracker import Tracker
 
 _MAX_KEY, _MAX_VALUE = 250, 6000
@@ -40,7 +39,7 @@ class MLflow(Tracker):
     def start(self, folder: Path, settings: Mapping[str, Any], history: Mapping[int, Mapping[str, float]]) -> None:
         bookmark = Bookmark(folder / "mlflow" / "run.json", bool(history))
         cache_folder().mkdir(parents=True, exist_ok=True)
-        with FileLock(cache_folder() / "mlflow.lock"):  # a sweep's points would each make the database's tables
+        with locked(cache_folder() / "mlflow.lock"):  # a sweep's points would each make the database's tables
             client = self._client = self._library.MlflowClient(self._uri)
             found = client.get_experiment_by_name(self._experiment)
             experiment = found.experiment_id if found else client.create_experiment(self._experiment)

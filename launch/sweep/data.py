@@ -1,0 +1,78 @@
+"""Checksums of the files that a point's task names, by which a later sweep notices other data."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.program import Program
+from fedloom.report.sweep_folder import DATA
+from fedloom.system.files import crc_of, read_sealed, write_sealed
+
+#: Of one path, so many bytes are read. Its further files count by their names and sizes.
+_MAX_READ = 256 << 20
+_MAX_FILES_READ = 1000
+
+
+def _paths_in(value: Any) -> Iterator[Path]:
+    if isinstance(value, str) and Path(value).is_absolute():
+        yield Path(value)
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(item)
+
+
+class DataChecksums:
+    """Reads each path once."""
+
+    def __init__(self, sweep: Path) -> None:
+        self._sweep = sweep
+        self._known: dict[Path, int] = {}
+
+    def of(self, program: Program) -> dict[str, int]:
+        """By the task's keys. A folder counts only for a built-in task, since another may write into it."""
+        task, checksums = program.task, {}
+        built_in = ":" not in task.name
+        for key in task.path_keys:
+            with suppress(OSError):  # the task has the better message
+                paths = _paths_in(task.options[key])
+                found = [self._checksum(path) for path in paths if path.is_file() or (built_in and path.is_dir())]
+                if found:
+                    checksums[f"task.{key}"] = zlib.crc32(repr(found).encode())
+        return checksums
+
+    def _checksum(self, path: Path) -> int:
+        if path not in self._known:
+            entries: list[tuple[str, int]] = []
+            room = _MAX_READ
+            for file in self._files(path):
+                size = file.stat().st_size
+                read = size <= room and len(entries) < _MAX_FILES_READ
+                room -= size if read else 0
+                entries.append((str(file.relative_to(path)), crc_of(file) if read else size))
+            self._known[path] = zlib.crc32(repr(entries).encode())
+        return self._known[path]
+
+    def _files(self, path: Path) -> list[Path]:
+        if path.is_file():
+            return [path]
+        if self._sweep.is_relative_to(path):  # it holds results too
+            return []
+        shown = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
+        return sorted(file for file in shown if file.is_file())
+
+
+def note_data(point: Path, checksums: dict[str, int]) -> None:
+    if checksums or (point / DATA).exists():
+        write_sealed(point / DATA, checksums)
+
+
+def noted_data(point: Path) -> dict[str, int]:
+    try:
+        return read_sealed(point / DATA)
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{point / DATA} is damaged. If the task's data is as it was, delete that file.") from None

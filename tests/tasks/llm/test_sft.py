@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from fedloom.errors import InputError
+from fedloom.program import contradictions
 from fedloom.tasks.llm import scoring
+from fedloom.tasks.llm.dpo import Dpo
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
 from fedloom.tasks.llm.routers import Passes
 from fedloom.tasks.llm.sft import Sft
@@ -127,3 +129,9 @@ def test_rouge_l_by_hand():
     # The longest common subsequence, "the cat ran", has 3 of the answer's 4 words and 3 of the reference's 6.
     assert rouge_l(["The cats never ran."], [["a dog", "the big cat ran off home"]]) == pytest.approx(0.6)
     assert rouge_l(["", "yes"], [["no"], ["Yes!"]]) == 0.5
+
+
+@pytest.mark.parametrize("task", [Sft, Dpo])
+def test_a_site_with_another_chat_template_contradicts_the_master(task):
+    assert "chat_template" in contradictions(task, {"chat_template": "one"}, {"chat_template": "another"})
+    assert not contradictions(task, {"chat_template": "one", "data": "a"}, {"chat_template": "one", "data": "b"})

@@ -22,7 +22,15 @@ class Dpo(LanguageTask):
     """Output and target have a row for each pair: the log-probabilities of its chosen and its
     rejected answer, under the policy and under the reference."""
 
-    _meaning_keys = ("lora.alpha", "lora.use_rslora", "loss", "beta", "label_smoothing", "reference_free")
+    _meaning_keys = (
+        "lora.alpha",
+        "lora.use_rslora",
+        "chat_template",
+        "loss",
+        "beta",
+        "label_smoothing",
+        "reference_free",
+    )
 
     read = staticmethod(pairs_in)
     dropout = False

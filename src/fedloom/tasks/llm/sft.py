@@ -21,7 +21,7 @@ from fedloom.tasks.llm.scoring import in_parts, padded, token_log_probs
 class Sft(LanguageTask):
     """The loss is the mean of −log p over the answers' tokens, their end tokens included."""
 
-    _meaning_keys = ("lora.alpha", "lora.use_rslora")
+    _meaning_keys = ("lora.alpha", "lora.use_rslora", "chat_template")
 
     read = staticmethod(examples_in)
 

@@ -77,7 +77,8 @@ def test_of_many_clients_the_largest_are_shown(tmp_path):
 
 
 def test_pictures_are_counted_and_not_decoded(tmp_path):
-    files = {f"train/{name}.png": "no picture" for name in ("x/cat/1", "x/cat/2", "x/dog/1", "y/dog/1", "z/cat/1")}
+    names = ("x/cat/1", "x/cat/2", "x/dog/1", "y/dog/1", "z/cat/1")
+    files = {f"train/{name}.png": f"no picture, but {name}" for name in names}
     task = {"name": "image-folder", "data": ".", "classes": ["cat", "dog"], "validation": 0.5, "holdout": ["z"]}
     found = stats_of(tmp_path, task, files)
     assert {client: own["classes"]["counts"] for client, own in found["clients"].items()} == {

@@ -47,10 +47,10 @@ def test_digits_learns(run):
 
 
 def test_image_folder_learns(run, tmp_path):
-    for folder in ("train/a", "train/b", "test"):
+    for width, folder in enumerate(("train/a", "train/b", "test"), 20):
         for name, colour in {"cat": "red", "dog": "blue"}.items():
             (tmp_path / folder / name).mkdir(parents=True)
-            Image.new("RGB", (20, 20), colour).save(tmp_path / folder / name / "1.png")
+            Image.new("RGB", (width, 20), colour).save(tmp_path / folder / name / "1.png")
     history = run("image-folder", f"task.data={tmp_path}", "task.size=16", "rounds=5").history
     assert history[-1]["test"]["accuracy"] == 1
 

@@ -61,6 +61,8 @@ class Column:
 
     def read(self, cell: str, numbers: Numbers, trained: bool = False, line: int | None = None) -> float | None:
         """Once a model is `trained`, it can be given no further category."""
+        if isinstance(cell, Uncomputed):
+            raise ValueError(UNCOMPUTED)
         if (code := self.code(cell)) is not None:
             return code
         if cell.casefold() in GAPS or (self.gaps and category(cell) in self.gaps):
@@ -217,10 +219,6 @@ class _Reader:
         if label and not self._is_value(label):
             note("this row is labelled like a summary, and is read. Remove it if it is no example.", table.place(line))
         self._numbers.glance(cells)
-        if isinstance(table.grid, Sheets):
-            for pick in table.picks:
-                if isinstance(cells[pick], Uncomputed):
-                    raise self._error(line, table.header[pick], ValueError(UNCOMPUTED))
         for at, (column, pick) in enumerate(zip(self._columns, table.picks, strict=False)):
             try:
                 value = column.read(cells[pick], self._numbers, not self._values.target, line)
@@ -233,6 +231,8 @@ class _Reader:
             own.append(value or 0)
         if self._groups:
             name, labels = self._groups
+            if isinstance(cells[table.picks[-1]], Uncomputed):
+                raise self._error(line, name, ValueError(UNCOMPUTED))
             try:
                 labels.add(_client(cells[table.picks[-1]]))
             except ValueError:

@@ -147,6 +147,15 @@ def test_a_site_without_an_update_does_not_count_as_one_of_three(quick, tmp_path
     assert (line["clients"], line["left_out"]) == (3, {"c01": "not finite"})
 
 
+def test_a_run_that_is_left_with_two_sites_can_keep_its_model(quick, cli):
+    first = quick(SECURE, rounds=2)
+    model, job = weights(first.out), SECURE | {"out": str(first.out)}
+    cli("retire", first.out, "c06")
+    output = quick(job, code=2, rounds=4).output
+    assert "the run has 2. Let another site join, or keep the model so far with rounds=2." in output
+    torch.testing.assert_close(weights(quick(job, rounds=2, cluster={"workers": 2}).out), model, rtol=0, atol=0)
+
+
 def test_lora(quick, tmp_path):
     save_tiny_llama(tmp_path / "llama")
     for site in range(3):

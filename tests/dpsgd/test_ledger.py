@@ -12,7 +12,7 @@ from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.dpsgd.ledger import Ledger, Release, Source, releases_in
 from fedloom.errors import InputError
-from fedloom.federation.budget import account_of
+from fedloom.federation.site_ledger import account_of
 
 STEPS, HEART = Steps(0.2, 2.0, 5), Source("heart", "/srv/tables/heart.csv")
 

@@ -10,6 +10,7 @@ from fedloom.dpsgd.ledger import releases_in
 from fedloom.system.state_folder import find_privacy_folder, state_folder
 from support.jobs import PLAIN, merged, weights
 from support.unusual import ACTS_THE_SAME, COMPARING, UNFIT
+from support.zoo import WORKING
 
 OWN = Path(__file__).parents[1] / "support" / "unusual.py"
 TERMS = {"unit": "example", "clip": 1.0, "noise": 1.5, "delta": 1e-5}
@@ -63,6 +64,13 @@ def test_it_is_refused_before_anything_is_spent(train, tmp_path, kind, message):
 @pytest.mark.parametrize("kind", ["token mean", "token mean in forward", "sum", "dropout", "ignored labels", "ragged"])
 def test_a_loss_that_is_made_of_each_examples_own_trains(train, kind):
     assert train(job(kind), privacy=TERMS).history[-1]["epsilon"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["packed", "transformer", "scripted", "two_heads", "dicts", "dataclass", "graph"])
+def test_the_trial_passes_ordinary_models_and_batches(train, name):
+    settings = job("plain") | {"task": WORKING[name]}
+    torch.testing.assert_close(weights(train(settings, privacy=NO_NOISE).out), weights(train(settings).out))
 
 
 def test_an_extra_loss_that_reads_the_parameters_keeps_its_gradient(train):

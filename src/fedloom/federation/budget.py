@@ -5,27 +5,25 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.cells import Numbers
-from fedloom.datasets.copies import find_shared
 from fedloom.datasets.features import Column
 from fedloom.dpsgd.account import Account
-from fedloom.dpsgd.ledger import Ledger, Release, Source, damaged, snapshot
+from fedloom.dpsgd.ledger import Release, Source, snapshot
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
 from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
 from fedloom.federation.guard import Guard
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
+from fedloom.federation.site_ledger import account_of, begin_ledger, ledger_folder
 from fedloom.model.noise import digest
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
-from fedloom.system.state_folder import LEDGER
 from fedloom.tasks.tabular import Csv
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.private import PrivateExecutor
@@ -35,7 +33,6 @@ from fedloom.worker.executors.serial import Master
 #: With less noise than this, a batch that happens to be small shows its few examples.
 _AMPLE_NOISE = 0.5
 _NO_CLASS = -1
-_EVENT = "ledger"
 
 log = logging.getLogger("fedloom")
 
@@ -80,43 +77,9 @@ class _QuietCsv(Csv):
         return super().loss(output, target.clamp(min=0)) * (target != _NO_CLASS).all()
 
 
-def _ledger_folder(site: SiteFolder) -> Path:
-    """Raises if the audit tells of a ledger whose anchors are all gone, as when it has been deleted with them."""
-    folder = site.folder / policy.LEDGER
-    audit = site.folder / "audit.jsonl"
-    if not Ledger.is_anchored(folder) and audit.exists():
-        mention = json.dumps({"event": _EVENT})[1:-1].encode()
-        with audit.open("rb") as lines:
-            if any(mention in line for line in lines):
-                raise damaged(folder / LEDGER)
-    return folder
-
-
-def _begin_ledger(site: SiteFolder) -> Path:
-    """Gives its folder. The audit notes it once it has its anchors."""
-    folder = _ledger_folder(site)
-    if not Ledger.is_anchored(folder):
-        with Ledger(folder).held():
-            pass
-        site.audit.note(_EVENT)
-    return folder
-
-
-def account_of(ledger: Ledger, source: Source) -> Account:
-    """It also has what was spent on a link to one of its files, or on a copy that is still there."""
-
-    @cache
-    def same_data(other: Source) -> bool:
-        if source.overlaps(other):
-            return True
-        return bool(source.path and other.path and find_shared([Path(source.path), Path(other.path)]))
-
-    return ledger.account(lambda release: release.split if any(map(same_data, release.sources)) else None)
-
-
 def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[str, float]:
     """Each data set's ε over all jobs, at the policy's δ. Changes nothing."""
-    ledger = snapshot(_ledger_folder(site))
+    ledger = snapshot(ledger_folder(site))
     sources = (Source(name, settings.place(name, site.folder)) for name in names)
     return {source.name: account_of(ledger, source).spent(settings.policy.delta) for source in sources}
 
@@ -134,7 +97,7 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         task = own.task.portable()
         if self._policy.max_epsilon and own.task.cls is Csv:
             own = replace(own, task=replace(own.task, cls=_QuietCsv))
-        folder = _begin_ledger(site)
+        folder = begin_ledger(site)
         super().__init__(own, sent, device, guard, self._policy.min_examples, folder=folder, task=task)
         if self._policy.privacy_key and self.job.eval.every:
             with user_code("looking for held-out data"):

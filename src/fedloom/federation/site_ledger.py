@@ -1,0 +1,48 @@
+"""A site's ledger, and each data set's account in it."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from fedloom.datasets.copies import find_shared
+from fedloom.dpsgd.account import Account
+from fedloom.dpsgd.ledger import Ledger, Source, damaged
+from fedloom.federation import policy
+from fedloom.federation.site import SiteFolder
+from fedloom.system.state_folder import LEDGER
+
+_EVENT = "ledger"
+
+
+def ledger_folder(site: SiteFolder) -> Path:
+    """Raises if the audit tells of a ledger whose anchors are all gone, as when it has been deleted with them."""
+    folder = site.folder / policy.LEDGER
+    audit = site.folder / "audit.jsonl"
+    if not Ledger.is_anchored(folder) and audit.exists():
+        mention = json.dumps({"event": _EVENT})[1:-1].encode()
+        with audit.open("rb") as lines:
+            if any(mention in line for line in lines):
+                raise damaged(folder / LEDGER)
+    return folder
+
+
+def begin_ledger(site: SiteFolder) -> Path:
+    """Gives its folder. The audit notes it once it has its anchors."""
+    folder = ledger_folder(site)
+    if not Ledger.is_anchored(folder):
+        with Ledger(folder).held():
+            pass
+        site.audit.note(_EVENT)
+    return folder
+
+
+def account_of(ledger: Ledger, source: Source) -> Account:
+    """It also has what was spent on a link to one of its files, or on a copy that is still there."""
+
+    @cache
+    def same_data(other: Source) -> bool:
+        if source.overlaps(other):
+            return True
+        return bool(source.path and other.path and find_shared([Path(source.path), Path(other.path)]))
+
+    return ledger.account(lambda release: release.split if any(map(same_data, release.sources)) else None)

@@ -1,5 +1,7 @@
 """What a worker's own job and command line say is obeyed, refused or reported."""
 
+import struct
+
 import pytest
 
 from fedloom.launch.certs import make_certs
@@ -65,8 +67,11 @@ def test_a_key_that_the_master_overrules_is_reported(cli, tmp_path):
     master.wait(0)
 
 
-def test_a_worker_with_another_built_in_task_is_refused_although_its_model_fits(cli, real_data, tmp_path):
-    task = {"name": "mnist", "data": str(real_data / "mnist")}
+def test_a_worker_with_another_built_in_task_is_refused_although_its_model_fits(cli, tmp_path):
+    for part in ("train", "t10k"):
+        (tmp_path / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 4, 28, 28) + bytes(4 * 28 * 28))
+        (tmp_path / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 4) + bytes(range(4)))
+    task = {"name": "mnist", "data": str(tmp_path), "partition": {"name": "iid", "clients": 2}}
     job, address = write_job(tmp_path, {"task": task, "rounds": 1}, eval={"every": 0}), free_address()
     cli.start("master", job, "--listen", address).until("listening")
     said = cli("worker", job, "--master", address, "task.name=fashion-mnist", code=2)

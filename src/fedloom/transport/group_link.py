@@ -40,7 +40,7 @@ def nccl_group(store: dist.Store, rank: int, device: torch.device, timeout: time
     c10d: Any = dist
     backend = c10d.ProcessGroupNCCL
     options = torch_private.group_options(backend, timeout)
-    if backend is not getattr(c10d, "ProcessGroupNCCL2", None):
+    if backend.__name__ != "ProcessGroupNCCL2":
         return backend(store, rank, 2, options)
     # The implementation of torch 2.16 would take the GPU with the rank's number, and connect in its constructor.
     if hasattr(options, "lazy_init"):

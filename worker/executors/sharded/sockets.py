@@ -46,10 +46,15 @@ def _read(line: Connection) -> bytes | None:
 class Leader:
     """Rank 0's end of every line. An error in another rank becomes its own, and so does a death."""
 
-    def __init__(self, lines: list[Connection], interrupt: Callable[[], None], ending: Callable[[int], str]) -> None:
+    def __init__(
+        self,
+        lines: list[Connection],
+        interrupt: Callable[[], None] = lambda: None,
+        ending: Callable[[int], str] | None = None,
+    ) -> None:
         """`interrupt` releases the main thread from a collective that a failed rank will never join.
 
-        `ending` says how a rank's process has ended, in words that follow its name.
+        `ending` says how a rank's process has ended, if it is this one's child.
         """
         self._ending = ending
         self._lines, self._interrupt, self._closing = lines, interrupt, False
@@ -67,7 +72,8 @@ class Leader:
                 self._failures.put(unpack_error(words, f"rank {rank}: "))
                 self._interrupt()
                 return
-        self._lose(f"rank {min(heard)} {self._ending(min(heard))}")
+        lost = min(heard)
+        self._lose(f"rank {lost} {self._ending(lost) if self._ending else 'has ended'}")
 
     def _lose(self, why: str) -> NoReturn:
         # To the master, and to whatever restarts workers, this is the death of one worker.

@@ -36,7 +36,6 @@ from fedloom.worker.executors.sharded.sockets import Follower, Leader
 _PATIENCE = 20
 _LOOPBACK = "127.0.0.1"
 _INTERFACE = "GLOO_SOCKET_IFNAME"
-_ENDED = "has ended"
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], 
 
 @contextmanager
 def _leading(
-    place: Place, lines: list[Connection], join: Callable[[], Ranks], ending: Callable[[int], str] = lambda _: _ENDED
+    place: Place, lines: list[Connection], join: Callable[[], Ranks], ending: Callable[[int], str] | None = None
 ) -> Iterator[Team]:
     joined: Future[Ranks] = Future()
     leader = Leader(lines, interrupt=lambda: joined.result().abort(), ending=ending)
@@ -163,7 +162,7 @@ def start_children(cluster: ClusterSettings, local_index: int, program: Callable
     def ending(rank: int) -> str:
         children[rank].join(1)
         code = children[rank].exitcode
-        return _ENDED if code is None else f"{_ENDED}: it {exits.describe(code)}"
+        return "has ended" if code is None else exits.describe(code)
 
     with ExitStack() as cleanup:
         for rank in range(1, place.count):

@@ -62,7 +62,7 @@ def test_a_target_that_is_a_number_is_a_column_and_each_worker_brings_its_files(
     assert (pooled["clients"], pooled["classes"], pooled["columns"]["ill"]["mean"]) == (2, None, 3)
     assert [pooled["columns"]["age"][key] for key in ("gaps", "mean", "mean_withheld")] == [3, None, 0]
     with pytest.raises(InputError, match="two workers have a client 'a'"):
-        stats_of(tmp_path, task, {"1/a.csv": files["0/a.csv"]}, cluster=cluster)
+        stats_of(tmp_path, task, {"1/a.csv": "age,smoker,ill\n?,0,6\n"}, cluster=cluster)
 
 
 def test_of_many_clients_the_largest_are_shown(tmp_path):

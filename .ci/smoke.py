@@ -170,7 +170,9 @@ def check_tables():
     with zipfile.ZipFile("tables/west.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
-        book.writestr("content.xml", f"<table:table table:name='one'>{rows}</table:table>")
+        standard = "urn:oasis:names:tc:opendocument:xmlns"
+        spaces = " ".join(f"xmlns:{name}='{standard}:{name}:1.0'" for name in ("office", "table"))
+        book.writestr("content.xml", f"<table:table {spaces} table:name='one'>{rows}</table:table>")
     clients = Csv(Path("tables"), "y", ["a", "b"], categories={"b": ["u", "v"]}).clients()
     assert {name: len(data) for name, data in clients.items()} == {"north": 20_000, "south": 20_000, "west": 1}
 

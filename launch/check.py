@@ -33,6 +33,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
+from fedloom.transport.tls import check_links
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.lockstep.hint import hint
 from fedloom.worker.executors.serial import Executor
@@ -141,6 +142,7 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
 def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
     check_settings(job)
+    check_links(job.cluster)
     build_trackers(job)
     if job.fork:
         open_fork(program, file_checksums(program))

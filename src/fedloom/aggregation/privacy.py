@@ -73,11 +73,12 @@ class NoisyMean(Aggregator):
     def _read(self, folder: Path, rounds_done: int, state: Tensors) -> None:
         """Raises unless the secret and the ledger are those that the checkpoint with this `state` was made with."""
         self._secret = (folder / SECRET).read_bytes()
-        mark, _, *releases = state[SEAL].tolist() if SEAL in state else (self._mark(), 0)
-        if len(self._secret) != SECRET_BYTES or mark != self._mark():
+        seal = state[SEAL].tolist() if SEAL in state else []
+        if len(self._secret) != SECRET_BYTES or (seal and seal[0] != self._mark()):
             raise damaged(folder / SECRET)
         ledger = self.ledger = Ledger(folder)
-        if not all(map(ledger.covers, range(1, rounds_done + 1))) or len(ledger.releases) < sum(releases):
+        releases = seal[2] if len(seal) > 2 else 0  # a stored checkpoint may not have counted them
+        if len(ledger.releases) < releases or not all(map(ledger.covers, range(1, rounds_done + 1))):
             raise damaged(ledger.path)
         if TERMS in state:  # a ledger that has just been moved has no checksum yet
             rate, noise, _ = state[TERMS].tolist()

@@ -39,13 +39,15 @@ def withdraw(folder: Path) -> None:
 def _published(folder: Path) -> dict[str, Any] | None:
     """The status, if the master that wrote it still runs."""
     try:
-        record = read_sealed(folder / _NAME)
+        record = dict(json.loads((folder / _NAME).read_bytes()))
+        if "crc" in record:  # a master of an earlier release writes none
+            record = read_sealed(folder / _NAME)
     except OSError:
         return None
     except (ValueError, TypeError):
         log.warning("%s is damaged, so it is not known whether a master still runs", folder / _NAME)
         return None
-    with suppress(OSError):
+    with suppress(OSError, KeyError, TypeError, ValueError):
         if record["host"] == socket.gethostname():
             with suppress(PermissionError):  # another user's process
                 os.kill(record["pid"], 0)

@@ -65,8 +65,8 @@ def find_privacy_folder(holder: Path) -> Path:
     if not os.path.exists(folder / SECRET):
         raise UnskippableError(
             f"the secret that {holder / _ID} names is missing. It should be {folder / SECRET}. Set FEDLOOM_STATE to "
-            f"the folder in which the run began, which its hosts must share, or copy {folder.name} from there. "
-            "Else start again with --overwrite."
+            f"the folder in which the run began, which its hosts must share, or copy privacy/{folder.name}* from "
+            "there. Else start again with --overwrite."
         )
     return folder
 

@@ -1,8 +1,8 @@
 """Telling a site that has started again from a second copy of it, which has the same key."""
 
 import threading
-import time
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Literal
 
 #: A site visits every second. After so long a silence, another process may take its name.
@@ -31,7 +31,7 @@ class Copies:
 
     def judge(self, site: str, process: str, working: bool) -> Verdict:
         """At each visit. `working` says that the site's worker is connected."""
-        now = time.monotonic()
+        now = monotonic()
         with self._lock:
             holder = self._holders.setdefault(site, _Holder(process, now))
             if holder.process == process:

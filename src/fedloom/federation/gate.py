@@ -1,6 +1,7 @@
 """A federation's gate before the master: it knows each site by its certificate, offers the job, and keeps the audit."""
 
 import hashlib
+import io
 import json
 import logging
 import math
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import grpc
 from cryptography import x509
@@ -27,6 +28,8 @@ from fedloom.federation.visits import Notice, Version, Visit, Wish
 from fedloom.master.gate import Gate
 from fedloom.master.master import Master
 from fedloom.master.membership import Site
+from fedloom.master.store.model import read_broadcast
+from fedloom.model.tensors import safetensors_pieces
 from fedloom.protos import control_pb2 as pb
 from fedloom.system import keys
 from fedloom.system.text import printable
@@ -252,11 +255,17 @@ class FederationGate(Gate):
             self._turn_away(context, f"the site {name} asks for a result that is not its own")
         if wish.part == "clients":
             yield json.dumps(site.ids if run.pipeline.own_models else []).encode()
+        elif wish.part == "broadcast":
+            for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):
+                yield from self._in_pieces(name, io.BytesIO(memory))
         elif path := run.folder.model if wish.part == "model" else run.states.newest(wish.client):
             with path.open("rb") as file:
-                while piece := file.read(PIECE_BYTES // 16):  # so that pings get through on a slow link
-                    self._seen_at[name] = time.monotonic()
-                    yield piece
+                yield from self._in_pieces(name, file)
+
+    def _in_pieces(self, name: str, file: BinaryIO) -> Iterator[bytes]:
+        while piece := file.read(PIECE_BYTES // 16):  # so that pings get through on a slow link
+            self._seen_at[name] = time.monotonic()
+            yield piece
 
     # For the master
 

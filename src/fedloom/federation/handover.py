@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
 
 import torch
@@ -13,8 +14,10 @@ from safetensors.torch import load
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.errors import FedloomError, user_code
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.pseudonyms import file_names
 from fedloom.federation.runs import MODEL
 from fedloom.federation.visits import Notice, Wish
+from fedloom.master.store.model import needs_broadcast
 from fedloom.model.build import build_module, read_model, saved_extras, saved_roles
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS
@@ -29,7 +32,7 @@ Fetch = Callable[[Wish], Iterator[bytes]]
 #: Beside its tensors, a model file has a header with an entry for each.
 _HEADER_BYTES, _ENTRY_BYTES = 64 << 10, 256
 _LIST_BYTES = 64 << 20
-#: A client's state may be this many times the model, and a little more for small models. It is only held in memory.
+#: A state or a broadcast may be this many times the model, and more for small models. They are only held in memory.
 _STATE_FACTOR, _STATE_EXTRA = 64, 256 << 20
 
 
@@ -41,11 +44,14 @@ def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> 
         shared = _fetch_model(job.id, program, task, notice, fetch, fetched)
         clients = _fetch_clients(job.id, task, fetch)
         limit = _STATE_FACTOR * payload(shared) + _STATE_EXTRA
-        own_models = _own_models(program, task, shared, clients, notice.run, partial(_state, job.id, fetch, limit))
+        fetch_tensors = partial(_fetch_tensors, job.id, fetch, limit)
+        own_models = _own_models(program, task, shared, clients, notice.run, fetch_tensors)
+        names = file_names(job, notice.run) if len(clients) > 1 else {}
         if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
             describe(task, folder)
         for client, own in own_models:
-            path = model if len(clients) == 1 else _place(folder, client.removeprefix(f"{job.site.name}/"))
+            name = names.get(client, client.removeprefix(f"{job.site.name}/"))
+            path = model if len(clients) == 1 else _place(folder, name)
             write_file(path, safetensors_pieces(own))
         if len(clients) > 1:
             describe(task, folder / "clients")
@@ -102,8 +108,10 @@ def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
     return clients
 
 
-def _state(job: str, fetch: Fetch, limit: int, client: str) -> Tensors:
-    content = b"".join(_at_most(limit, fetch(Wish(job=job, part="state", client=client)), "a client's state"))
+def _fetch_tensors(
+    job: str, fetch: Fetch, limit: int, part: Literal["state", "broadcast"], client: str = ""
+) -> Tensors:
+    content = b"".join(_at_most(limit, fetch(Wish(job=job, part=part, client=client)), f"a {part}"))
     return load(content) if content else {}
 
 
@@ -114,18 +122,22 @@ def _place(run: Path, client: str) -> Path:
 
 
 def _own_models(
-    program: Program, task: Task, shared: Tensors, clients: list[str], run: str, state_of: Callable[[str], Tensors]
+    program: Program, task: Task, shared: Tensors, clients: list[str], run: str, fetch_tensors: Callable[..., Tensors]
 ) -> Iterator[tuple[str, Tensors]]:
     if not clients:
         return
     job = program.job
     model = FlatModel(build_module(task, job.seed), torch.device("cpu"), job.client.local)
     pipeline = build_pipeline(job, program.algorithm.build(), lambda: model.layout)
+    broadcast = fetch_tensors("broadcast") if needs_broadcast(pipeline.algorithm) else None
     for client in clients:
-        stored = state_of(client)
+        stored = fetch_tensors("state", client)
         if pipeline.state_at == "site":
             stored = SiteStates(site_dir(job), run, federated=True).read(client, stored)
         model.load_named(shared, "the final model")
+        if broadcast is not None:
+            with user_code("the algorithm's load()"):
+                pipeline.algorithm.load(model, broadcast)
         model.load_named(under("local", stored), "the client's state")
         with user_code("the algorithm's personalize()"):
             pipeline.algorithm.personalize(model, under("algorithm", stored))

@@ -61,10 +61,10 @@ class Notice(BaseModel):
 
 
 class Wish(BaseModel):
-    """What a site fetches at the end: the model, the list of its clients that have a state, or one of those."""
+    """What a site fetches at the end: the model, or what its clients' own models are made from."""
 
     job: _Word
-    part: Literal["model", "clients", "state"]
+    part: Literal["model", "clients", "state", "broadcast"]
     client: str = ""
 
 

@@ -2,15 +2,21 @@
 
 import json
 import random
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 import yaml
 
+from fedloom.federation import visits
 from fedloom.federation.coordinator import Federation
+from fedloom.federation.guard import Guard
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import make_offer
 from fedloom.federation.site import SiteFolder
+from fedloom.launch import site_job
 from fedloom.launch.load import load_program
+from fedloom.launch.site import own_cluster
 from support.jobs import merged
 from support.processes import free_address
 
@@ -50,6 +56,29 @@ def states(site):
 def offered(site, job, **changes):
     """The site's record of an offer that an honest master would make."""
     return SiteJob.receive(site, make_offer(load_program(merged(merged(job, IMPLIED), changes)).job).content)
+
+
+def visit(site, **saying):
+    return visits.visit(site.address, own_cluster(site, []), visits.Visit(**saying))
+
+
+def take_part(site, master):
+    """Approve the job on offer, and run it on a thread, which is quicker than `site serve`. Gives its future."""
+    master.until("listening")
+    job, done = SiteJob.receive(site, visit(site).offer.encode()), Future()
+    job.approve()
+    start = visit(site, job=job.id, state="approved").start
+
+    def work():
+        try:
+            site_job._work(Guard(job), site.settings(), own_cluster(site, ["cluster.device=cpu"]))
+            visit(site, job=job.id, state="done", model=job.received, start=start)
+            done.set_result(job)
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return done
 
 
 class Consortium:

@@ -66,6 +66,7 @@ def test_statistics_are_pooled_and_no_more(sites, consortium, cli, tmp_path):
     assert [line["kind"] for line in audit(sites[0].folder, "upload")] == ["sum", "sum"]
 
     consortium.federation.remove("d")
+    job = write_job(tmp_path, SECURE, cluster={"workers": 3})
     assert "has opened this sum before" in cli("stats", job, "--federation", "fed", code=1)
     output = cli("stats", job, "server.aggregate=mean", "--federation", "fed", code=1)
     assert output.count("policy.require: the site wants secure aggregation") == 3

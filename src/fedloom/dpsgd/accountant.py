@@ -47,7 +47,7 @@ def _grid(steps: Sequence[Steps]) -> float:
     return 2.0 ** math.floor(math.log2(max(spread / 16, width / 50_000, 1e-5)))
 
 
-@lru_cache(32)
+@lru_cache(256)  # one for each size of client at a site, and none has over a megabyte
 def _one_step(rate: float, noise: float, grid: float) -> Any:
     make = _library().privacy_loss_distribution.from_gaussian_mechanism
     return make(noise, sampling_prob=rate, value_discretization_interval=grid)

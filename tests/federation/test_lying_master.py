@@ -253,7 +253,7 @@ def test_the_guard_knows_every_field_that_a_worker_can_send():
     known = {
         pb.Hello: "protocol name pid offer",
         pb.ClientIds: "ids",
-        pb.Ready: "fingerprint sizes platform gpu validates started task sharded code",
+        pb.Ready: "fingerprint sizes platform gpu validates started task sharded code data_digest",
         pb.Started: "holds",
         pb.Begin: "client",
         pb.ClientState: "client tensors kept",

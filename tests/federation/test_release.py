@@ -171,6 +171,13 @@ def test_no_work_shows_a_single_score(site, lockstep):
     assert totals.values({"accuracy": None, **BY_NAME}) == pytest.approx(own)
 
 
+def test_a_site_with_no_minimum_merges_nothing(site):
+    configure(site, min_examples=1)
+    with Master(offered(site, TABLE, task={"metrics": ["auroc", "f1"]}, client={"epochs": 3})) as master:
+        totals = master.admit().ask()[2]
+    assert not (totals.is_estimate("auroc") or totals.is_estimate("f1") or totals.stats["auroc"][:, 2:].any())
+
+
 def test_a_receipt_does_not_follow_from_the_state(site):
     job, numbers = offered(site, TABLE, client={"local": "1.bias"}), set()
     for _ in range(2):

@@ -69,7 +69,7 @@ def test_statistics_are_pooled_and_no_more(sites, consortium, cli, tmp_path):
     job = write_job(tmp_path, SECURE, cluster={"workers": 3})
     assert "has opened this sum before" in cli("stats", job, "--federation", "fed", code=1)
     output = cli("stats", job, "server.aggregate=mean", "--federation", "fed", code=1)
-    assert output.count("policy.require: the site wants secure aggregation") == 3
+    assert output.count("policy.peers: the site wants secure aggregation") == 3
 
 
 def test_the_operator_is_told_what_the_masks_are_worth(consortium):

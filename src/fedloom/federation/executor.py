@@ -166,7 +166,7 @@ class SiteExecutor(Executor):
             self._record(self._metrics, work, values)
         if self.job.secure:
             return outcome
-        least = self._minimum * self._passes(work, outcome.result)
+        least = self._minimum * self._passes(work, outcome.result) if self._minimum > 1 else 1
         return outcome._replace(totals=without_small_cells(outcome.totals, self.served.metrics, values, least))
 
     def _passes(self, work: pb.Work, result: pb.Result) -> int:

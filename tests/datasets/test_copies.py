@@ -66,16 +66,16 @@ def test_files_that_differ_only_at_their_end_or_are_empty_are_no_copies(tmp_path
     assert find_copies([*files, write(tmp_path / "c", ""), write(tmp_path / "d", "")]) == []
 
 
-def test_a_picture_counts_once_in_a_class(tmp_path, caplog):
+def test_a_pictures_file_counts_once_in_a_class_and_an_equal_picture_is_another(tmp_path, caplog):
     for place in ("a/cat", "a/dog"):
         (tmp_path / "train" / place).mkdir(parents=True)
         Image.new("RGB", (16, 16), "red").save(first := tmp_path / "train" / place / "1.png")
     shutil.copy(first, first.with_stem("2"))
     os.symlink(first, first.with_stem("3"))
-    assert ImageFolder(tmp_path, ["cat", "dog"]).clients()["a"].targets == [0, 1]
-    assert "3.png and 1 more: not read" in caplog.text
-    shutil.copytree(tmp_path / "train/a", tmp_path / "train/b")
-    with pytest.raises(InputError, match=r"b/cat/1\.png is a copy of"):
+    assert ImageFolder(tmp_path, ["cat", "dog"]).clients()["a"].targets == [0, 1, 1]
+    assert "3.png: not read" in caplog.text
+    shutil.copytree(tmp_path / "train/a", tmp_path / "train/b", copy_function=os.link)
+    with pytest.raises(InputError, match=r"b/cat/1\.png are one file"):
         ImageFolder(tmp_path, ["cat", "dog"]).clients()
     os.symlink(first.parent, first.parent / "again")
     with pytest.raises(InputError, match="a link to a folder above it"):

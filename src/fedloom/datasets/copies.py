@@ -24,19 +24,19 @@ def refuse_copies(files: Iterable[Path]) -> None:
         raise _counts_twice(original, copy)
 
 
-def without_copies(clients: Mapping[str, Collection[Path]], copies: list[tuple[Path, Path]]) -> dict[str, list[Path]]:
-    """For files that are one example each, among which a few copies are usual. A client of copies alone is refused."""
-    originals = {copy: original for original, copy in copies}
+def without_links(clients: Mapping[str, Collection[Path]], links: list[tuple[Path, Path]]) -> dict[str, list[Path]]:
+    """For files that are one example each. Equal ones are usual among those, so only a second name is left out."""
+    originals = {link: original for original, link in links}
     kept = {}
     for name, files in clients.items():
         kept[name] = [file for file in files if file not in originals]
         if files and not kept[name]:
-            copy = next(iter(files))
-            raise _counts_twice(originals[copy], copy)
-    if copies:
-        original, copy = copies[0]
-        more = f" and {len(copies) - 1:,} more" if copies[1:] else ""
-        log.warning("%s%s: not read, since a copy counts once. The first is a copy of %s.", copy, more, original)
+            link = next(iter(files))
+            raise _counts_twice(originals[link], link)
+    if links:
+        original, link = links[0]
+        more = f" and {len(links) - 1:,} more" if links[1:] else ""
+        log.warning("%s%s: not read, since a file counts once. The first is also %s.", link, more, original)
     return kept
 
 
@@ -61,20 +61,30 @@ def find_shared(places: Sequence[Path]) -> tuple[Path, Path] | None:
     return next((pair for pair in find_copies(owners) if owners[pair[0]] != owners[pair[1]]), None)
 
 
-def find_copies(files: Iterable[Path]) -> list[tuple[Path, Path]]:
-    """Each file that repeats an earlier one, as (earlier, later). Empty files and pipes repeat nothing."""
-    pairs = []
-    by_inode: dict[tuple[int, int], Path] = {}
+def find_links(files: Iterable[Path]) -> list[tuple[Path, Path]]:
+    """Each name of a file that came earlier, as (earlier, later). Empty files and pipes repeat nothing."""
+    return _by_inode(files)[0]
+
+
+def _by_inode(files: Iterable[Path]) -> tuple[list[tuple[Path, Path]], dict[Path, int]]:
+    """The links, and the size of each file under its first name."""
+    links = []
+    first_names: dict[tuple[int, int], Path] = {}
     sizes: dict[Path, int] = {}
     for file in filter(Path.is_file, files):
         status = file.stat()
         inode = (status.st_dev, status.st_ino)
-        if inode in by_inode:
-            pairs.append((by_inode[inode], file))
+        if inode in first_names:
+            links.append((first_names[inode], file))
         elif status.st_size:
-            by_inode[inode] = file
+            first_names[inode] = file
             sizes[file] = status.st_size
+    return links, sizes
 
+
+def find_copies(files: Iterable[Path]) -> list[tuple[Path, Path]]:
+    """As `find_links`, and also each file with the content of an earlier one."""
+    pairs, sizes = _by_inode(files)
     # The cheap tests come first, so that only a likely copy is read to its end.
     groups = [list(sizes)]
     if not any(map(is_packed, sizes)):

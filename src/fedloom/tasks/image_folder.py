@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms.functional import pil_to_tensor
 
 from fedloom.config.components import ParentKeys
-from fedloom.datasets.copies import find_copies, without_copies
+from fedloom.datasets.copies import find_links, without_links
 from fedloom.datasets.folders import refuse_loop, subfolder, visible_entries, warn_of_unread
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.pictures import is_picture, read_picture
@@ -84,17 +84,17 @@ class ImageFolder(SplitClassifier):
         return self._listed(folders, unread)
 
     def _listed(self, folders: Mapping[str, Path], unread: list[Path]) -> dict[str, _Listing]:
-        """Each folder's pictures. A picture counts once in a class, though it may be in several classes."""
+        """Each folder's pictures. A file counts once in a class, though it may be linked into several classes."""
         labelled = {name: self._labels_under(folder, unread) for name, folder in folders.items()}
         warn_of_unread(unread, _RULE)
         by_class = defaultdict(list)
         for labels in labelled.values():
             for path, label in labels.items():
                 by_class[label].append(path)
-        copies = [pair for paths in by_class.values() for pair in find_copies(paths)]
+        links = [pair for paths in by_class.values() for pair in find_links(paths)]
         return {
             name: _Listing([str(path) for path in paths], [labelled[name][path] for path in paths])
-            for name, paths in without_copies(labelled, copies).items()
+            for name, paths in without_links(labelled, links).items()
         }
 
     def _labels_under(self, folder: Path, unread: list[Path]) -> dict[Path, int]:

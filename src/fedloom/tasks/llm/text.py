@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fedloom.datasets.copies import find_copies, without_copies
+from fedloom.datasets.copies import find_links, without_links
 from fedloom.datasets.fields import sources_in
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Partition
@@ -199,7 +199,7 @@ class Text(Task):
 
     def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Arrays, dict[str, np.ndarray]]:
         """The files' documents, and the numbers of each source's."""
-        sources = without_copies(sources, find_copies(file for files in sources.values() for file in files))
+        sources = without_links(sources, find_links(file for files in sources.values() for file in files))
         documents = replace(self._reader, column=column).tokenised(
             [file for files in sources.values() for file in files], self.tokenizer
         )

@@ -51,13 +51,14 @@ def test_each_document_and_each_sequence_begins_with_the_tokenizers_start_token(
     assert task.tokenizer.decode(wanted[wanted >= 0]) == "red cat</s>blue dog runs</s>"
 
 
-def test_a_copy_of_a_document_counts_once_and_a_client_of_copies_is_refused(tmp_path):
-    for name, text in {"a/1": "one", "a/2": "one", "b/1": "one", "b/2": "two"}.items():
+def test_a_documents_file_counts_once_and_a_client_of_links_is_refused(tmp_path):
+    for name, text in {"a/1": "one", "a/2": "one", "b/2": "two"}.items():
         write(tmp_path / f"{name}.txt", text)
+    (tmp_path / "b/1.txt").symlink_to(tmp_path / "a/1.txt")
     task = Text(tmp_path, config=GPT)
-    assert [targets(task, data) for data in task.clients().values()] == [f"one{END}", f"two{END}"]
-    write(tmp_path / "c.txt", "two")
-    with pytest.raises(InputError, match=r"c\.txt is a copy of"):
+    assert [targets(task, data) for data in task.clients().values()] == [f"one{END}one{END}", f"two{END}"]
+    (tmp_path / "c.txt").hardlink_to(tmp_path / "b/2.txt")
+    with pytest.raises(InputError, match=r"c\.txt are one file"):
         Text(tmp_path, config=GPT).clients()
 
 

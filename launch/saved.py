@@ -34,6 +34,7 @@ from fedloom.model.build import (
 )
 from fedloom.model.devices import autocast, claim_device, configure_torch
 from fedloom.model.flat import FlatModel
+from fedloom.model.load_check import Unsaved
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors
@@ -240,6 +241,23 @@ class SavesPretrained(Protocol):
     def save_pretrained(self, model: nn.Module, folder: Path, merge: bool) -> None: ...
 
 
+def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
+    algorithm = saved.pipeline.algorithm
+    # Fine-tuning runs the model, and a layer may note anything as it runs.
+    if type(algorithm).personalize.__module__.startswith("fedloom.") or saved.job.eval.finetune:
+        saved.become(client, sites)
+        return
+    before = Unsaved(saved.model)
+    saved.become(client, sites)
+    after = Unsaved(saved.model)
+    lost = after.attributes_since(before) + (after.frozen_since(before) if saved.task.frozen_base else [])
+    if lost:
+        raise InputError(
+            f"the algorithm's personalize() changes {some_of(lost)} of the model, which an export may lack, so it "
+            "would not be the model that was scored. Have it change only trainable parameters and buffers."
+        )
+
+
 def export(run: Path, folder: Path, merge: bool, client: str | None = None, sites: Path | None = None) -> None:
     """Write the global model, or a client's own, in the task's format or else as its whole `state_dict`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -252,7 +270,7 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
             log.warning("in this run, every client has the global model")
         if saved.job.eval.finetune:
             saved = SavedRun(run)
-        saved.become(client, sites)
+        _become_for_export(saved, client, sites)
         saved.model.module.cpu()
     elif sites:
         raise InputError("--site-dir is where a client's own model lies. Add --client ID, or remove it.")

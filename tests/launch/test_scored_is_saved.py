@@ -98,6 +98,38 @@ def test_a_load_into_a_buffer_is_saved_as_it_was_scored(train):
     assert evaluate(run.out, [])["test"] == run.history[-1]["test"]
 
 
+class Starting(OnABase):
+    def start(self, model):
+        model[0].bias.mul_(2)
+
+
+def test_a_start_that_changes_frozen_weights_is_refused(train):
+    with pytest.raises(fedloom.InputError, match=r"start\(\) changed the frozen '0\.bias'"):
+        train(PLAIN, task={"name": Starting})
+
+
+class Switched(Validating):
+    def model(self):
+        model = super().model()
+        model.own = False
+        return model
+
+
+class Switching(fedloom.Algorithm):
+    def load(self, model, message):
+        super().load(model, message)
+        model.module.own = False
+
+    def personalize(self, model, state):
+        model.module.own = True
+
+
+def test_a_load_may_undo_what_personalize_set_but_no_export_can_hold_that(train, tmp_path):
+    run = train(PLAIN, task={"name": Switched}, algorithm=Switching)
+    with pytest.raises(fedloom.InputError, match=r"personalize\(\) changes 'own'"):
+        export(run.out, tmp_path / "own", False, "c01")
+
+
 class Remembering(Shifting):
     """What `load` takes from the broadcast, `personalize` uses."""
 

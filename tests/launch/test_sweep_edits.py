@@ -38,7 +38,7 @@ def test_the_checksum_follows_imports_and_leaves_out_comments_and_other_files(jo
     monkeypatch.setattr(sys, "path", list(sys.path))
     task = load_program(job).task
     first = code_checksum([task])
-    (tmp_path / "parts" / "value.py").write_text("FACTOR  =  1  # as before\n")
+    (tmp_path / "parts" / "value.py").write_text('FACTOR  =  1  # as before\nif __name__ == "__main__": print(1)\n')
     (tmp_path / "plots.py").write_text("import parts\n")
     assert code_checksum([task]) == first
     (tmp_path / "parts" / "value.py").write_text("FACTOR = 2\n")

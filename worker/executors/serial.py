@@ -17,6 +17,7 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.model import torch_private
 from fedloom.model.build import build_module, fingerprint, layers_digest
 from fedloom.model.flat import FlatModel
+from fedloom.model.load_check import start_checked
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
@@ -115,7 +116,7 @@ class Executor:
         needed = ("parameters",) if tensors and not self.algorithm.sends_weights else ()
         self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
         with user_code("the task's start()"):
-            self.served.task.start(self.model.module)
+            start_checked(self.model, self.served.task)
         self.model.settle()
         self.personal = PersonalModels(self._resident, self.algorithm)
         self.started = True

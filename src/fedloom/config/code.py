@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 from fedloom.config.components import Component
@@ -22,10 +23,15 @@ def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
+def _runs_only_as_script(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
 @functools.lru_cache(maxsize=256)
 def _parse(source: bytes) -> tuple[str, list[tuple[int, str]]]:
     """The code without comments and spacing, and each name that it may import, with the dots before that."""
     tree = ast.parse(source)
+    tree.body = [node for node in tree.body if not _runs_only_as_script(node)]
     imports = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -71,14 +77,22 @@ def _file_texts(component: Component[Any]) -> list[str]:
     return sorted(texts.values())
 
 
+def _bytecode(value: Any) -> Any:
+    """Of a function's code, or of one of its constants. It has no line numbers."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_bytecode(constant) for constant in value.co_consts]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
 def _method_texts(cls: type) -> list[str]:
     """The rest of a script or a notebook is left out, since it also holds the calls that start runs."""
     texts = []
     for owner in cls.__mro__:
         if not owner.__module__.startswith("fedloom."):
-            for method in filter(inspect.isfunction, vars(owner).values()):
-                with contextlib.suppress(OSError):  # it was typed at a prompt
-                    texts.append(inspect.getsource(method))
+            for member in vars(owner).values():
+                method = inspect.unwrap(member) if isinstance(member, FunctionType | staticmethod) else None
+                if isinstance(method, FunctionType):
+                    texts.append(repr((method.__name__, _bytecode(method.__code__))))
     return texts
 
 

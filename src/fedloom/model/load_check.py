@@ -1,7 +1,8 @@
-"""Holding an algorithm's own `load` to what a model file keeps, so that the saved model is the one that was scored."""
+"""Holding the user's code to what a model file keeps, so that the saved model is the one that was scored."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from fedloom.model.layout import SEGMENTS, Role
 from fedloom.model.side_effects import signature
 from fedloom.model.snapshot import Snapshot
 from fedloom.system.text import some_of
+from fedloom.task import Task
 
 
 def _signatures(model: FlatModel, *roles: Role) -> dict[str, int]:
@@ -50,20 +52,42 @@ def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [name for name in after if name not in before or before[name] != after[name]]
 
 
+class Unsaved:
+    """What a model holds that an averaged, saved or exported one does not follow, as it is now."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self._frozen = _signatures(model, "frozen")
+        self._attributes = _attributes(model.module)
+
+    def frozen_since(self, earlier: "Unsaved") -> list[str]:
+        return _changed(earlier._frozen, self._frozen)
+
+    def attributes_since(self, earlier: "Unsaved") -> list[str]:
+        return _changed(earlier._attributes, self._attributes)
+
+
+#: Each model as it was before its first load.
+_first: WeakKeyDictionary[FlatModel, Unsaved] = WeakKeyDictionary()
+
+
 def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
     """Processes load a model more or less often, so nothing may depend on the loads before."""
     snapshot = Snapshot(model.module)
-    frozen = _signatures(model, "frozen")
-    attributes = _attributes(model.module)
+    before = Unsaved(model)
+    first = _first.setdefault(model, before)
     load()
+    after = Unsaved(model)
     if change := snapshot.other_structure():
         raise UnskippableError(f"the algorithm's load() rebuilt the model: {change}. Build it in the task's model().")
-    if names := _changed(frozen, _signatures(model, "frozen")):
+    # It may put back what training or personalize() has changed.
+    names = [name for name in after.frozen_since(before) if name in after.frozen_since(first)]
+    if names:
         raise UnskippableError(
             f"the algorithm's load() changed the frozen {some_of(names)}, so the saved model would not be the one "
             "that is scored. Have the model keep that change in a buffer, with register_buffer(), and load that."
         )
-    if names := _changed(attributes, _attributes(model.module)):
+    names = [name for name in after.attributes_since(before) if name in after.attributes_since(first)]
+    if names:
         raise UnskippableError(
             f"the algorithm's load() set the model's plain attribute {some_of(names)}, which no model file holds. "
             "If the model's output depends on it, make it a buffer. If only training does, set it in train()."
@@ -74,4 +98,16 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
         raise UnskippableError(
             f"the algorithm's load() gives another {some_of(names)} when it is called again with the same message. "
             "Have broadcast() send the whole value, and load() assign it."
+        )
+
+
+def start_checked(model: FlatModel, task: Task) -> None:
+    """Call the task's `start`. A master that does not evaluate never does, and yet saves the frozen weights."""
+    is_users = not type(task).start.__module__.startswith("fedloom.")
+    before = _signatures(model, "frozen") if is_users else {}
+    task.start(model.module)
+    if before and (names := _changed(before, _signatures(model, "frozen"))):
+        raise UnskippableError(
+            f"the task's start() changed the frozen {some_of(names)}, so the saved model would not be the one that "
+            "is scored. Make that change in model(), or in the file that 'init' names."
         )

@@ -29,9 +29,9 @@ _SETTINGS = """\
 data: {}
 policy:
   approve: each     # or builtin: built-in tasks and algorithms need no approval
-  min_examples: 10  # no upload, metric or statistic comes from fewer
-  require: []       # secure_aggregation: take only jobs in which the master sees nothing but sums over sites
-  peers: []         # the fingerprints of the sites with which this one will form such a sum
+  min_examples: 10  # the fewest rows behind an upload or a figure; a count, and no guarantee of privacy
+  require: []       # secure_aggregation: take only jobs whose uploads leave under masks
+  peers: []         # the fingerprints of the sites with which this one will form a secure sum; it then takes no other job
   max_epsilon: null # a privacy budget for each data set: only jobs with privacy.unit: example can then use it
 """
 

@@ -141,7 +141,7 @@ def test_a_master_can_neither_fill_the_disk_nor_spoil_the_last_model(served, lie
     job, program = served
     with pytest.raises(FedloomError, match=words):
         hand_over(job, program, **{"content": model_of(program, 2)} | lie)
-    assert bits(job.run) == model_of(program, 1) and job.received
+    assert bits(job.run) == model_of(program, 1)
     assert list(job.site.folder.rglob("*.safetensors*")) == [job.model]
 
 

@@ -63,9 +63,9 @@ class Runs:
 
     @property
     def received(self) -> str:
-        """Empty unless the result is here, and whole."""
+        """Empty unless the result is here and whole. Also once a later run has begun, which may end with the same."""
         record, result = _read(self.last), _result_in(self.last)
-        if result is None:
+        if result is None or self._next.exists():
             return ""
         status = result.stat()
         if record.checksum not in (None, _checksum(result, status.st_ino, status.st_size, status.st_ctime_ns)):

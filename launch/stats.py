@@ -75,6 +75,7 @@ def _head(program: Program, pooled: dict[str, Any], outline: Outline) -> dict[st
 
 def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     program = load_program(path, overrides)
+    program.check_default_workers()
     clients, outline = _all_clients(program)
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
     if program.job.secure:

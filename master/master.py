@@ -19,6 +19,7 @@ from fedloom.master.secure_rounds import SecureRounds
 from fedloom.master.session import Session
 from fedloom.master.staging import Staging
 from fedloom.master.store.run import Run
+from fedloom.system.text import some_of
 from fedloom.task import overrides
 from fedloom.transport.channel import Channel, Disconnected, Ending, Faulty
 
@@ -46,7 +47,7 @@ class Master:
         #: A gate may replace these: whether round 1 has its workers, and what it adds to the status and the summary.
         self.is_complete: Callable[[Sequence[Worker]], bool] = self._has_its_count
         self.more_status: Callable[[], dict[str, Any]] = dict
-        self.more_summary: Callable[[], dict[str, Any]] = dict
+        self.more_summary: Callable[[], dict[str, Any]] = self._latecomers
         self._reminded_at = time.monotonic()
 
     def run(self) -> dict[str, Any]:
@@ -78,6 +79,8 @@ class Master:
         """Wait for all workers, or on a resume for no more than the round needs."""
         minimum = self._job.round.min_clients or 1
         patient = not self.store.progress.round
+        if patient:
+            self.store.program.check_default_workers()
         began = time.monotonic()
         while not self.is_complete(workers := self.dispatcher.workers):
             held = sum(len(site.ids) for site in {worker.site for worker in workers} if site)
@@ -117,6 +120,14 @@ class Master:
         run.checkpoint(self.dispatcher.gone, wait=True)
         run.save_model(self._driver.version.tensors, run.folder.model)
         return run.write_summary(self.more_summary())
+
+    def _latecomers(self) -> dict[str, Any]:
+        """Each site is named by its first client."""
+        names = [site.ids[0] for site in self.store.roster.left_waiting(max(1, self.store.progress.round))]
+        if not names:
+            return {}
+        log.warning("the sites of %s came too late, and took no part. Count them in cluster.workers", some_of(names))
+        return {"missing_sites": dict.fromkeys(names, "it came too late")}
 
     def _salvage(self, error: BaseException) -> None:
         stopped, self._driver.phase = isinstance(error, StoppedError | KeyboardInterrupt | Interrupted), "saving"

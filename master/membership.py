@@ -1,6 +1,7 @@
 """Who takes part: the connected workers, their sites, and since which round each site's clients are in the roster."""
 
 import logging
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -173,6 +174,11 @@ class Roster:
         with self._lock:
             active = [site for site in self._sites.values() if site.since is not None and site.since <= round]
         return sorted(active, key=lambda site: site.ids[0])
+
+    def left_waiting(self, round: int) -> list[Site]:
+        """The sites that were admitted, but have not entered by `round`."""
+        with self._lock:
+            return [site for site in self._sites.values() if site.admitted and (site.since or math.inf) > round]
 
     def parties(self, round: int) -> set[str]:
         """In a federation: the names of the sites that have been in the roster up to `round`."""

@@ -5,15 +5,17 @@ import contextlib
 import hashlib
 import inspect
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedloom.algorithm import Algorithm
-from fedloom.config.components import Component
+from fedloom.config.components import WORKER, Component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
+from fedloom.errors import InputError
 from fedloom.model.seeding import seed_job
 from fedloom.task import Task, hidden_methods
 
@@ -38,6 +40,21 @@ class Program:
             log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
         # A baseline, such as pooled, gives the task other data.
         return adapt(task, self.job) if (adapt := getattr(self.algorithm.cls, "_adapt", None)) else task
+
+    def check_default_workers(self) -> None:
+        """Refuse to let the default number of workers leave out data that `{worker}` would have reached."""
+        if "cluster.workers" in self.given:
+            return
+        count = self.job.cluster.workers
+        for key in sorted(self.task.path_keys):
+            value = self.task.options[key]
+            for path in map(str, value if isinstance(value, list | tuple) else [value]):
+                unread = path.replace(WORKER, str(count))
+                if WORKER in path and os.path.exists(unread):
+                    raise InputError(
+                        f"task.{key}: no worker would read {unread}, since cluster.workers is {count} by default. "
+                        "Set cluster.workers to the number of sites that you want."
+                    )
 
     def code_digests(self) -> dict[str, str]:
         """Of the files that hold the user's own classes. Comments, spacing and line ends do not count."""

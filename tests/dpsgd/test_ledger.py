@@ -127,13 +127,24 @@ def test_a_clients_round_takes_no_more_work_at_a_site_of_more_clients(monkeypatc
     monkeypatch.setattr(accountant, "_loss", lambda *terms, loss=accountant._loss: made.append(terms) or loss(*terms))
     costs = {f"c{index}": Steps(0.2 + index / 1000, 3 + index / 100, 3) for index in range(12)}
     account = Account()
-    for split in ("first", "second"):
-        for client, steps in costs.items():
-            made.clear()
-            spent = account.spent_after(split, client, steps, 1e-5)
-            account.charge(f"{split} {client}", split, client, steps)
-            assert len(made) == 1 or (split, client) == ("second", "c0")
-    assert epsilon([steps] * 2, 1e-5) * 0.999 <= spent <= account.spent(1e-5) < epsilon([Steps(0.212, 3, 6)], 1e-5)
+    for client, steps in costs.items():
+        account.charge(f"first {client}", "first", client, steps)
+    for client, steps in costs.items():
+        too_little = epsilon([steps] * 2, 1e-5) * 0.999
+        made.clear()
+        assert not account.affords("second", client, steps, too_little, 1e-5)
+        assert len(made) <= 2 or client == "c0"
+        account.charge(f"second {client}", "second", client, steps)
+    assert epsilon([steps] * 2, 1e-5) * 0.999 <= account.spent(1e-5) < epsilon([Steps(0.212, 3, 6)], 1e-5)
+
+
+@pytest.mark.parametrize("steps", [STEPS, Steps(1.0, 0.8, 1), Steps(0.013, 1.25, 40)])
+def test_a_second_job_is_afforded_up_to_the_exact_limit(steps):
+    account = Account()
+    account.charge("mark", "first", "a", steps)
+    both = epsilon([steps] * 2, 1e-5)
+    afforded = [account.affords("second", "b", steps, both * share, 1e-5) for share in (0.999, 1.001, 3)]
+    assert afforded == [False, True, True]
 
 
 @pytest.mark.parametrize(

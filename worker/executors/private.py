@@ -262,7 +262,7 @@ class PrivateExecutor(Executor):
         """A replay is free."""
         if release.mark in self._ledger.releases:
             return False
-        return account.spent_after(self._split, release.client, release.steps, delta) > limit
+        return not account.affords(self._split, release.client, release.steps, limit, delta)
 
     @cached_property
     def _split(self) -> str:

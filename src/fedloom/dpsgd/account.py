@@ -1,9 +1,22 @@
 """What some releases have cost the examples in them, kept so that one more takes the same time for any site."""
 
+import math
 from collections import defaultdict
 
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.accountant import History, Steps
+
+_RUNG = 1.25
+
+
+def _rounded_up(history: History) -> History:
+    """One that tells at least as much, with rates and noise on a coarse ladder."""
+    rougher = []
+    for rate, noise, count in history:
+        higher = min(1.0, _RUNG ** math.ceil(math.log(rate, _RUNG)))
+        lower = _RUNG ** math.floor(math.log(noise, _RUNG))
+        rougher.append(Steps(max(rate, higher), min(noise, lower), count))
+    return accountant.history_of(rougher)
 
 
 class Account:
@@ -24,9 +37,14 @@ class Account:
             self._worst.pop(split, None)
             self._latest = split
 
-    def spent_after(self, split: str, client: str, steps: Steps, delta: float) -> float:
-        """The ε of this client's examples after these steps. No other example's would change."""
-        return accountant.epsilon_of_data([*self._beside(split), [self._after(split, client, steps)]], delta)
+    def affords(self, split: str, client: str, steps: Steps, limit: float, delta: float) -> bool:
+        """Whether this client's examples stay within the limit after these steps. No other example's ε would change."""
+        others = self._beside(split)
+        history = self._after(split, client, steps)
+        # Far from the limit a rougher history will do, which many clients share. Alone, its line needs the exact one.
+        if others and accountant.epsilon_of_data([*others, [_rounded_up(history)]], delta) <= limit:
+            return True
+        return accountant.epsilon_of_data([*others, [history]], delta) <= limit
 
     def spent(self, delta: float) -> float:
         """Of the worst example."""

@@ -60,7 +60,7 @@ class _QuietColumn(Column):
 
 
 class _QuietCsv(Csv):
-    """No cell makes it fail, or is taken for a column's name. Else a master could learn whether anyone has a value."""
+    """No feature or target makes it fail, or is taken for a column's name. Else a master could test for a value."""
 
     def __init__(self, **kwargs: ParentKeys) -> None:
         super().__init__(**kwargs)

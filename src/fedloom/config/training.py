@@ -254,11 +254,12 @@ class Privacy(Section):
     clip: Positive
     """The bound on the norm of each client's delta, or of each example's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
-    """The δ of the (ε, δ) guarantee. For the unit `client`, it must be below 1 over the number of clients."""
+    """The δ of the (ε, δ) guarantee. It must be below 1 over the number of clients, or of a site's examples."""
     noise: Positive | None = None
     """The deviation of the noise on the sum of those, in units of `clip`. Give this, `epsilon`, or both."""
     epsilon: Positive | None = None
-    """The run's budget: it stops before it would spend more. Without `noise`, the noise is derived from it."""
+    """The run's budget: it stops before it would spend more. Without `noise`, the noise is derived from it.
+    For the unit `example`, it holds over all runs of a site's folder or approval."""
     rounds: Count | None = None
     """The rounds that derived noise must last for. By default the job's `rounds` at the first start."""
 

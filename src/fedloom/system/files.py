@@ -21,8 +21,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise FedloomError(
-            f"cannot write {path}: {error.strerror or error}. Make room or mend the disk, then run "
-            "the job again: it resumes from the last good checkpoint."
+            f"cannot write {path}: {error.strerror or error}. Make room or mend the disk, and try again. "
+            "A run resumes from its last good checkpoint."
         ) from None
 
 

@@ -1,16 +1,11 @@
-# A site of a federation. See docs/federation.md.
-#
-# Set SITE to the site's folder, which user 10001 must own, and DATA to the folder that site.yaml knows as /data. Then:
-#   docker compose -f compose.site.yaml run --rm site site init /site --name va
-#   docker compose -f compose.site.yaml run --rm site site join /site /site/va.invite
-#   docker compose -f compose.site.yaml up --detach
+# A site of a federation. SITE is the site's folder, and DATA the folder that site.yaml knows as /data. See docs/docker.md.
 name: fedloom-site
 
 services:
   site:
-    build:
-      context: ..
-      dockerfile: docker/Dockerfile
+    extends: {file: image.yaml, service: image}
+    image: ${FEDLOOM_IMAGE:-fedloom}
+    pull_policy: never
     command: [site, serve, /site]
     environment:
       HOME: /site

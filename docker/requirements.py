@@ -1,4 +1,7 @@
-"""Print what setup.cfg requires, with the extras named in the first argument, such as examples,llm."""
+"""Print what setup.cfg requires, with the extras named in the first argument, such as examples,llm.
+
+Any further argument is a package to leave out.
+"""
 
 import configparser
 import sys
@@ -6,6 +9,11 @@ import sys
 setup = configparser.ConfigParser()
 setup.read("setup.cfg", encoding="utf-8")
 extras = setup["options.extras_require"]
-print(setup["options"]["install_requires"])
+requirements = setup["options"]["install_requires"].splitlines()
 for extra in sys.argv[1].replace(",", " ").split():
-    print(extras.get(extra) or sys.exit(f"EXTRAS: there is no extra '{extra}'. Choose from: {', '.join(extras)}."))
+    if extra not in extras:
+        sys.exit(f"EXTRAS: there is no extra '{extra}'. Choose from: {', '.join(extras)}.")
+    requirements += extras[extra].splitlines()
+for requirement in requirements:
+    if requirement.partition(">")[0] not in sys.argv[2:]:
+        print(requirement)

@@ -1,5 +1,6 @@
 """Points side by side, each in a process of its own, so that none can change another's bits or end it."""
 
+import atexit
 import gc
 import logging
 import multiprocessing
@@ -60,6 +61,7 @@ def _be_child(parent: int, on_signal: Any) -> None:
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function in a child, so that this process stays fit to be forked."""
     gc.freeze()  # or a child's first full collection copies all of torch's pages
+    atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks, below the sweep's table
     exits = ExitWatch()
     pool = ProcessPoolExecutor(1, _context(), _be_child, (os.getpid(), signal.SIG_DFL))
     try:

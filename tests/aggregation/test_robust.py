@@ -12,6 +12,7 @@ from fedloom.aggregation import robust
 from fedloom.aggregation.clipping import clip_norm
 from fedloom.aggregation.mean import Weight
 from fedloom.config.job import Job
+from support.federation import TABLE, write_table
 from support.jobs import PLAIN, weights
 from support.reference import ODD, assert_weights, gradient, mean, setting
 from support.tasks import Plain
@@ -102,6 +103,22 @@ def test_the_clip_bounds_a_client_that_lies_about_its_buffers(train, aggregate, 
     job = {"task": {"name": Moments, "sizes": (5, 9)}, "rounds": 1, "server": {"clip": 0.1, "aggregate": aggregate}}
     found = weights(train(PLAIN, algorithm=lying(value, int(math.copysign(2**62, value))), **job).out)
     assert found["0.sums"].norm() <= 25 and abs(found["0.seen"]) <= 5
+
+
+def test_one_client_cannot_spend_the_room_of_large_buffers_on_small_ones(train, tmp_path):
+    class Inflating(fedloom.Algorithm):
+        def upload(self, client):
+            changes = super().upload(client)
+            if client.id == "0":
+                changes["buffers"].view(3, -1)[1] *= 1e3  # the sums, whose squares are far larger
+            return changes
+
+    write_table(tmp_path / "table.csv", 1000)
+    task = TABLE["task"] | {"data": tmp_path / "table.csv", "partition": {"name": "iid", "clients": 10}}
+    run = train(PLAIN, task=task, rounds=3, algorithm=Inflating, server={"clip": 1.0})
+    count, total, squares = weights(run.out)["0.sums"][:, 0]
+    assert total / count == pytest.approx(55, abs=1)
+    assert (squares / count - (total / count) ** 2).sqrt() == pytest.approx(9, abs=2)
 
 
 def test_one_client_cannot_make_a_variance_negative(train):

@@ -15,6 +15,7 @@ from fedloom.model.tensors import Tensors
 from fedloom.system.text import some_of
 
 _SLICE = 1 << 20
+_USUAL_DISTANCES = 3
 
 log = logging.getLogger("fedloom")
 
@@ -31,6 +32,19 @@ def clip_norm(delta: Tensor, bound: float) -> None:
         factor = bound / norm * (1 - 1e-6)  # so that rounding cannot carry it past the bound
         for part in delta.split(_SLICE):
             part.copy_(part.double() * factor)
+
+
+def draw_in_outliers(block: Tensor, clip: float) -> Tensor:
+    """Each column's values, within `clip` of its median or within three times their usual distance from it.
+
+    One norm over all buffers is not enough. The largest would set it, and one client could spend it on the smallest.
+    """
+    values = block.double()
+    centre = values.median(0).values
+    radius = (_USUAL_DISTANCES * (values - centre).abs().median(0).values).clamp(min=clip)
+    drawn_in = values.clamp(centre - radius, centre + radius)
+    drawn_in = drawn_in if block.is_floating_point() else drawn_in.round()
+    return torch.where((values - centre).abs() > radius, drawn_in.to(block.dtype), block)
 
 
 def clip_buffers(uploads: Callable[[], Iterator[Tensor]], before: Tensor, clip: float) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedloom.aggregation.clipping import clip_buffers
+from fedloom.aggregation.clipping import clip_buffers, draw_in_outliers
 from fedloom.aggregation.mean import Fold, Weight
 from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
 from fedloom.algorithm import Server, Upload
@@ -51,6 +51,11 @@ class Deltas:
 
     def clip(self, before: Tensor, bound: float) -> None:
         """For rows that are buffers' values."""
+        if self._rows >= 3:  # of two, either may be the outlier
+            for place, block in self.blocks():
+                for index, part in enumerate(draw_in_outliers(block, bound)):
+                    self._file.seek((index * self._size + place.start) * self._dtype.itemsize)
+                    self._file.write(memory_of(part))
         for index, row in enumerate(clip_buffers(self.rows, before, bound)):
             self._file.seek(index * row.nbytes)
             self._file.write(memory_of(row))

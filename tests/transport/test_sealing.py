@@ -154,3 +154,17 @@ def test_an_end_without_the_links_key_is_found_on_loopback_too(caplog):
     with pytest.raises(Disconnected, match="something else answered"), linked(keys=(KEY, bytes(32))):
         pass
     assert "something else answered on the link to 127.0.0.1" in caplog.text
+
+
+def test_a_master_elsewhere_cannot_say_that_it_is_on_the_workers_host(monkeypatch):
+    class Echo(dict):
+        set = dict.__setitem__
+
+        def get(self, key):
+            return self["place 1"] if key == "place 0" else b"127.0.0.1"
+
+    channel = MemoryChannel.pair()[1]
+    channel.peer_host = "127.0.0.1"
+    assert connect._exchange_addresses("gloo", channel, Echo(), 1) == ("127.0.0.1", True)
+    monkeypatch.setattr(connect, "is_this_host", lambda host: False)
+    assert connect._exchange_addresses("gloo", channel, Echo(), 1) == ("127.0.0.1", False)

@@ -55,6 +55,10 @@ def address_towards(host: str, like: str = "") -> str:
         return str(probe.getsockname()[0])
 
 
+def is_this_host(host: str) -> bool:
+    return is_loopback(host) or address_towards(host) in resolve(host)
+
+
 def interface_addresses() -> dict[str, str]:
     """The IPv4 address of each of this host's interfaces. Empty outside Linux."""
     found = {}

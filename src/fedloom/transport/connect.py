@@ -11,7 +11,7 @@ import torch
 from fedloom.config.job import ClusterSettings
 from fedloom.model.tensors import memory_of
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.addresses import address_towards, interface_addresses, is_loopback
+from fedloom.transport.addresses import address_towards, interface_addresses, is_loopback, is_this_host
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import Link, PinnedLink, StreamLink
@@ -64,9 +64,12 @@ def _exchange_addresses(transport: str, channel: Channel, store: ChannelStore, r
     ours = named or address_towards(channel.peer_host, like=masters)
     if not rank:
         store.set("master's address", ours)
-    store.set(f"place {rank}", "" if interface and not named else _place(ours))
-    places = {store.get("place 0"), store.get("place 1")}
-    return ours, len(places) == 1 and b"" not in places
+    # Each end first asks its own routes, so that the other cannot talk it out of sealing.
+    may_be_one_host = is_this_host(channel.peer_host) and bool(named or not interface)
+    own_place = _place(ours).encode() if may_be_one_host else b""
+    store.set(f"place {rank}", own_place)
+    their_place = store.get(f"place {1 - rank}")
+    return ours, may_be_one_host and their_place == own_place
 
 
 def _place(address: str) -> str:

@@ -127,6 +127,8 @@ def test_a_run_from_before_the_pseudonyms_goes_on_with_its_ids_and_its_state(sit
     crc = write_file(home / "draft", safetensors_pieces(state))
     (home / "draft").rename(home / file_name(1, crc))
     job = offered(site, TABLE, client={"steps": 1, "batch_size": 5, "accumulate": 2})
+    job.run.mkdir(parents=True)
+    (job.run / "name").write_text("run")
     receipt = {RECEIPT: torch.tensor([1, crc])}
     for round in (2, 3):
         with Master(job) as master:
@@ -147,6 +149,10 @@ def test_a_run_without_state_is_known_by_its_metrics(site):
     (job.run / "name").write_text("run")
     (job.run / "metrics.jsonl").write_text('{"round": 1, "clients": ["va/miller-4711"], "train": {"loss": 1.0}}\n')
     assert sizes(job) == {"va/miller-4711": 20, "va/smith-0815": 30}
+
+    write_table(site.folder / "jones-42.csv", 25)
+    configure(site, {"heart": "patients", "lung": "jones-42.csv"})
+    assert sizes(offered(site, TABLE, task={"data": "site:lung"})) == {"va/0": 25}, "the name is not for other data"
 
 
 def test_a_master_cannot_pass_its_run_off_as_an_earlier_one(site):

@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +30,8 @@ class Pseudonyms:
         self._site, self._job = job.site, job.offer().job
         self._path = job.site.folder / "clients.json"
         self._stored = self._read()
-        self._is_earlier_run = run in self._stored["earlier_runs"]
+        # A master may give any run an earlier one's name, so the name counts only for the data that it was used on.
+        self._is_earlier_run = policy.trained_on(self._job) == self._stored["earlier_runs"].get(run)
         self._assigned: dict[Part, dict[str, str]] = {}
 
     def assign(self, part: Part, ids: Sequence[str]) -> dict[str, str]:
@@ -63,13 +65,17 @@ class Pseudonyms:
                 "Else move it, runs/ and state/ out of the site's folder, and ask the coordinator for a new run."
             ) from None
 
-    def _runs_so_far(self) -> list[str]:
-        """Those that the site worked for before it had pseudonyms. Their masters know its clients by the old ids."""
-        site = self._site.folder
-        with_state = {folder.name for folder in site.glob("state/*/*")}
-        names = (metrics.with_name("name") for metrics in site.glob("runs/*/metrics.jsonl"))
-        with_metrics = {name.read_text(errors="replace") for name in names if name.exists()}
-        return sorted(with_state | with_metrics)
+    def _runs_so_far(self) -> dict[str, list[str]]:
+        """Those that the site worked for before it had pseudonyms, with their data sets. Their masters know the ids."""
+        with_state = {folder.name for folder in self._site.folder.glob("state/*/*")}
+        runs = {}
+        for path in self._site.folder.glob("runs/*/name"):
+            run = path.read_text(errors="replace")
+            if run in with_state or path.with_name("metrics.jsonl").exists():
+                with suppress(InputError):  # without its offer, the run cannot go on
+                    job = SiteJob(self._site, path.parent.name.partition(".")[0])
+                    runs[run] = policy.trained_on(job.offer().job)
+        return runs
 
     def _data_sets(self, part: Part) -> list[str]:
         if part == "clients":

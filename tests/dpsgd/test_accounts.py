@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import fedloom
@@ -101,3 +102,13 @@ def test_a_table_is_tested_only_on_rows_that_are_kept_apart(train, tmp_path):
     assert "test" in train(job).history[-1]
     with pytest.raises(fedloom.InputError, match=r"task.test: it holds a file that task.data trains on"):
         train(job, task={"data": job["task"]["test"]})
+
+
+def test_pictures_that_are_trained_on_are_not_tested_on(train, tmp_path):
+    for number, label in enumerate(["cat", "dog"] * 4):
+        (tmp_path / "train/a" / label).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (number, 0, 0)).save(tmp_path / "train/a" / label / f"{number}.png")
+    (tmp_path / "test").symlink_to(tmp_path / "train/a")
+    task = {"name": "image-folder", "data": tmp_path, "classes": ["cat", "dog"], "model": "mlp", "size": 16}
+    with pytest.raises(fedloom.InputError, match=r"holds a file that task\.data trains on"):
+        train(PRIVATE | {"task": task})

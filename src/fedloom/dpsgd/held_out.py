@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedloom.datasets.copies import find_copies
+from fedloom.datasets.copies import find_copies, find_links
 from fedloom.datasets.folders import is_about_data, visible_entries
 from fedloom.task import Task
 
@@ -19,6 +19,9 @@ def _files_in(place: Path) -> list[Path]:
 
 def tests_on_training_data(task: Task) -> bool:
     """Whether a built-in task's `test` has a file of its `data`: by its name, through a link, or as a copy."""
+    if hasattr(task, "pictures_by_use"):  # a few equal pictures are usual, so only links count
+        trained_on, tested_on = task.pictures_by_use()
+        return _crosses(find_links([*trained_on, *tested_on]), set(trained_on), set(tested_on))
     owner = getattr(task, "corpus", task)
     test_places = [place.resolve() for place in _places(getattr(owner, "test", None))]
     tested = {file.resolve() for place in test_places for file in _files_in(place)}
@@ -31,5 +34,8 @@ def tests_on_training_data(task: Task) -> bool:
         trained |= files - tested if keeps_apart else files
     if trained & tested:
         return True
-    pairs = find_copies([*sorted(trained), *sorted(tested)])
-    return any(earlier in trained and later in tested for earlier, later in pairs)
+    return _crosses(find_copies([*sorted(trained), *sorted(tested)]), trained, tested)
+
+
+def _crosses(repeats: list[tuple[Path, Path]], trained: set[Path], tested: set[Path]) -> bool:
+    return any(earlier in trained and later in tested for earlier, later in repeats)

@@ -67,6 +67,12 @@ class ImageFolder(SplitClassifier):
             return None
         return _Pictures(*self._listed({"test": test}, [])["test"], self.size, augment=False)
 
+    def pictures_by_use(self) -> tuple[list[Path], list[Path]]:
+        """The files that are trained on, and those that are tested on."""
+        test = subfolder(self.data, "test")
+        trained = [Path(path) for listing in self._training_files.values() for path in listing.paths]
+        return trained, list(self._labels_under(test, [])) if test else []
+
     @cached_property
     def _training_files(self) -> dict[str, _Listing]:
         train = subfolder(self.data, "train")

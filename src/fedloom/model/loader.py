@@ -1,5 +1,6 @@
 """Batches from a data set, each under its own seed, so that loader processes change nothing."""
 
+import errno
 import functools
 import logging
 import os
@@ -95,6 +96,11 @@ class _NoRoom:
     """Comes in place of a batch that the shared memory may not hold."""
 
 
+def _is_out_of_room(error: Exception) -> bool:
+    """In a loader process, torch's default_collate stacks straight into shared memory."""
+    return os.strerror(errno.ENOSPC) in str(error)
+
+
 class _SharedBatches(Dataset):
     """In a loader process. Batches pass through /dev/shm, which has only 64 MiB in a container by default."""
 
@@ -103,7 +109,14 @@ class _SharedBatches(Dataset):
         self._processes = processes
 
     def __getitem__(self, draw: Draw) -> Any:
-        batch = self._batches[draw]
+        try:
+            batch = self._batches[draw]
+        except RuntimeError as error:
+            if not _is_out_of_room(error):
+                raise
+            return _NoRoom()
+        if isinstance(batch, InputError) and _is_out_of_room(batch):
+            return _NoRoom()
         size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(batch) if tensor.layout == torch.strided)
         return batch if free_shared_memory() > _ROOM_IN_BATCHES * self._processes * size else _NoRoom()
 

@@ -116,7 +116,7 @@ class Tls(Section):
 class ClusterSettings(Section):
     workers: Annotated[int, Field(ge=0, le=1000)] = 2
     """The workers that `fedloom run` starts, or that `fedloom master` waits for. With 0, `fedloom run` trains in its
-    own process."""
+    own process. A federation waits for every member by default."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """Torch's threads in each process. The result's last bits depend on it."""
     device: str = "auto"

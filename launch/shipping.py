@@ -55,7 +55,8 @@ def relative_paths(found: JobFile, program: Program) -> Iterator[tuple[str, str]
     written = {key: value for key, value in flatten(found.words).items() if key in (*PATH_KEYS, "fork")}
     written.pop("out", None)
     specs = (found.job.task, found.job.algorithm, *found.job.log.trackers)
-    for spec, component in zip(specs, (program.task, program.algorithm, *load_trackers(found)), strict=True):
+    components: list[Component[Any]] = [program.task, program.algorithm, *load_trackers(found)]
+    for spec, component in zip(specs, components, strict=True):
         options = component.defaults | spec.options
         written |= {f"{component.section}.{key}": options.get(key) for key in sorted(component.path_keys)}
     for key, value in written.items():

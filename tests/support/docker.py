@@ -146,7 +146,7 @@ class Project:
         self.name = f"fedloom-test-{secrets.token_hex(4)}"
         self.folder = folder / "docker"
         self._label = f"com.docker.compose.project={self.name}"
-        #: A tag of its own, since compose labels what it builds with the project's name.
+        #: A tag of its own, since a test may build under it.
         self.image = self.name
         if image:
             docker("tag", image, self.image)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -19,6 +19,7 @@ from fedloom.model.build import build_module, fingerprint, layers_digest
 from fedloom.model.flat import FlatModel
 from fedloom.model.load_check import start_checked
 from fedloom.model.loader import Loader
+from fedloom.model.saved_check import SavedCheck
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
 from fedloom.protos import control_pb2 as pb
@@ -108,6 +109,8 @@ class Executor:
         self.message: Tensors = {}
         self.inbox = device
         self.started = False
+        self._saved_check: SavedCheck | None = None
+        self._checked_round = 0
         #: The master's name for the run.
         self.run = ""
 
@@ -115,11 +118,29 @@ class Executor:
         """Become the job's starting model."""
         needed = ("parameters",) if tensors and not self.algorithm.sends_weights else ()
         self.model.load_named(tensors, "the master's starting model", needed)  # type: ignore[arg-type]
+        self._saved_check = self._open_saved_check()
         with user_code("the task's start()"):
             start_checked(self.model, self.served.task)
         self.model.settle()
+        if self._saved_check:
+            self._saved_check.check("the task's start()")
         self.personal = PersonalModels(self._resident, self.algorithm)
         self.started = True
+
+    def _open_saved_check(self) -> SavedCheck | None:
+        """None unless the user's own code is handed the model."""
+        task = self.served.task
+        handlers = (task.start, task.train_client, type(self.algorithm))
+        built_in = all(getattr(one, "__module__", "").startswith("fedloom.") for one in handlers)
+        if built_in or self.job.cluster.parallel:
+            return None
+        return SavedCheck(self.model, task, self.job.seed, self._sample_batch)
+
+    def _sample_batch(self) -> Any:
+        data: Any = next(filter(len, map(self.served.data, self.served.ids)))  # type: ignore[arg-type]
+        indices = torch.arange(min(len(data), self.job.client.batch_size))
+        (loaded,) = self._resident.loader.load(data, [(indices, 0)])
+        return loaded.batch
 
     def carry_out(self, work: pb.Work, master: Master) -> Outcome:
         if work.HasField("broadcast") and not self.job.cluster.parallel:
@@ -131,6 +152,10 @@ class Executor:
     def _train_group(self, work: pb.Work, master: Master) -> Outcome:
         uploads = GroupSum(self.pipeline, work.round, len(work.clients), self._memory)
         self._train_members(group := Group(work, master, pb.Result(), uploads, Totals()))
+        if self._saved_check and self._checked_round != work.round:
+            self._checked_round = work.round
+            self.model.reset()
+            self._saved_check.check("training")
         return Outcome(group.result, group.totals, uploads.encode())
 
     def _train_members(self, group: Group) -> None:

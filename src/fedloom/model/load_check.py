@@ -48,6 +48,15 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return found
 
 
+def _scratch(module: nn.Module) -> dict[str, Any]:
+    """The buffers that are not persistent."""
+    return {
+        f"{path}.{name}".lstrip("."): _content(torch_private.own_buffers(layer).get(name))
+        for path, layer in module.named_modules()
+        for name in sorted(torch_private.non_persistent(layer))
+    }
+
+
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [name for name in after if name not in before or before[name] != after[name]]
 
@@ -58,6 +67,10 @@ class Unsaved:
     def __init__(self, model: FlatModel) -> None:
         self._frozen = _signatures(model, "frozen")
         self._attributes = _attributes(model.module)
+        self._scratch = _scratch(model.module)
+
+    def scratch_since(self, earlier: "Unsaved") -> list[str]:
+        return _changed(earlier._scratch, self._scratch)
 
     def frozen_since(self, earlier: "Unsaved") -> list[str]:
         return _changed(earlier._frozen, self._frozen)

@@ -84,15 +84,38 @@ def _bytecode(value: Any) -> Any:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _plain(value: Any) -> bool:
+    return isinstance(value, bool | int | float | str | None) or (isinstance(value, tuple) and all(map(_plain, value)))
+
+
 def _method_texts(cls: type) -> list[str]:
-    """The rest of a script or a notebook is left out, since it also holds the calls that start runs."""
+    """Of a class, and of the classes and functions of its script or notebook that it uses.
+
+    The rest of the script is left out, since it also holds the calls that start runs.
+    """
     texts = []
-    for owner in cls.__mro__:
-        if not owner.__module__.startswith("fedloom."):
-            for member in vars(owner).values():
-                method = inspect.unwrap(member) if isinstance(member, FunctionType | staticmethod) else None
-                if isinstance(method, FunctionType):
-                    texts.append(repr((method.__name__, _bytecode(method.__code__))))
+    reached: list[Any] = [owner for owner in cls.__mro__ if not owner.__module__.startswith("fedloom.")]
+    for found in reached:  # it grows meanwhile
+        if isinstance(found, type):
+            members = {name: value for name, value in vars(found).items() if not name.startswith("__")}
+            texts += [repr(item) for item in members.items() if _plain(item[1])]
+            methods = [value for value in vars(found).values() if isinstance(value, FunctionType | staticmethod)]
+            used = [*map(inspect.unwrap, methods), *found.__bases__]
+        else:
+            defaults = [*(found.__defaults__ or ()), *(found.__kwdefaults__ or {}).values()]
+            texts.append(repr((found.__name__, _bytecode(found.__code__), list(filter(_plain, defaults)))))
+            used = [found.__globals__.get(name) for name in _names_in(found.__code__)]
+        for other in used:
+            is_own = isinstance(other, type | FunctionType) and other.__module__ == found.__module__
+            if is_own and other not in reached:
+                reached.append(other)
     return texts
 
 

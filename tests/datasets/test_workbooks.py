@@ -108,6 +108,19 @@ def test_a_stray_cell_is_reported_and_changes_nothing(save, caplog, place, elsew
     assert "not read" in caplog.text
 
 
+def test_a_table_may_begin_far_out(save):
+    sheet = sheet_of(TABLE)
+    sheet.move_range(sheet.dimensions, cols=210)
+    assert read(save(sheet))[0] == ROWS
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_hidden_header_counts_unless_another_is_shown(save, replaced):
+    sheet = sheet_of([TABLE[0][::-1], *TABLE] if replaced else TABLE)
+    sheet.row_dimensions[1].hidden = True
+    assert read(save(sheet))[0] == ROWS
+
+
 def test_many_cells_far_out_are_refused_by_their_place(save):
     sheet = sheet_of(TABLE)
     for number in range(1, 200):

@@ -146,8 +146,13 @@ class Sheets:
 
     def head(self, way: str) -> list[list[str]]:
         sheet = self._sheets[way]
-        rows = enumerate(sheet.rows[:HEAD])
-        return [[] if number in sheet.looks.hidden_rows else [cell.strip() for cell in row] for number, row in rows]
+        rows = [[cell.strip() for cell in row] for row in sheet.rows[:HEAD]]
+        shown = [[] if number in sheet.looks.hidden_rows else row for number, row in enumerate(rows)]
+        # A hidden first row may be the header, unless one that is shown has taken its place.
+        first = next((number for number, row in enumerate(rows) if any(row)), None)
+        if first is not None and set(filter(None, rows[first])).isdisjoint(next(filter(any, shown), ())):
+            shown[first] = rows[first]
+        return shown
 
     def rows(self, way: str, start: int, width: int, headed: bool) -> Iterator[Row]:
         """The rows of a table of `width` columns. Those that are hidden, or a part of its header, are empty."""
@@ -158,7 +163,7 @@ class Sheets:
         first = sheet.header_end(start) if headed else start
         sheet.spread_across(first, width)
         for number, row in enumerate(sheet.rows[start:], start):
-            if number in sheet.looks.hidden_rows and any(row):
+            if number in sheet.looks.hidden_rows and number >= first and any(row):
                 note("this row is hidden, and is not read. Show it if it is an example.", self.place(way, number + 1))
             if number in sheet.looks.hidden_rows or number < first:
                 row = []

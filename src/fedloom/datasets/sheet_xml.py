@@ -194,7 +194,9 @@ def _strays(filled: dict[int, list[int]]) -> list[Place]:
 
 
 def _before_gap(numbers: Iterable[int], gap: int) -> int:
-    ordered = [-1, *sorted(numbers)]
+    ordered = sorted(numbers)
+    if len(ordered) < 2:  # a table may begin far out, but one row or column there is a stray
+        ordered.insert(0, -1)
     return next((one for one, following in pairwise(ordered) if following - one > gap), ordered[-1])
 
 

@@ -10,7 +10,7 @@ from fedloom.dpsgd.ledger import releases_in
 from fedloom.system.state_folder import find_privacy_folder, state_folder
 from support.jobs import PLAIN, merged, weights
 from support.unusual import ACTS_THE_SAME, COMPARING, UNFIT
-from support.zoo import WORKING
+from support.zoo import WORKING, Case
 
 OWN = Path(__file__).parents[1] / "support" / "unusual.py"
 TERMS = {"unit": "example", "clip": 1.0, "noise": 1.5, "delta": 1e-5}
@@ -51,6 +51,16 @@ def test_noise_leaves_the_rows_alone_that_training_does(train, kind, name, kept)
     for privacy in (None, TERMS):
         trained = weights(train(job(kind), privacy=privacy).out)[name]
         assert [row for row in range(4) if trained[row].equal(start[row])] == kept
+
+
+def test_class_weights_over_several_labels_of_an_example_are_refused_too(train):
+    def loss(output, target):
+        return torch.nn.functional.cross_entropy(output, target, torch.tensor([1.0, 9, 3]))
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 15), torch.nn.Unflatten(1, (3, 5)))
+    task = Case(lambda: model, lambda x, y: (x, y.repeat(5)), loss=loss)
+    with pytest.raises(fedloom.InputError, match="cancels in a batch of one"):
+        train(PLAIN, task=task, privacy=TERMS)
 
 
 @pytest.mark.filterwarnings("ignore:std.*degrees of freedom")

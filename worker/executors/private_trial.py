@@ -39,7 +39,8 @@ _COMPARES = (
     "each example has a gradient of its own, and here it depends on the others in its batch. A loss that compares "
     "examples, such as Cox's or a contrastive or ranking loss, cannot learn so, and neither can a root or a ratio of "
     "sums over the batch. Use a mean of one loss for each example, as discrete-time survival is, or make each pair or "
-    "group one example. Replace a layer that works across the batch by GroupNorm or LayerNorm."
+    "group one example. Divide a summed term, as a VAE has, by the number of examples. "
+    "Replace a layer that works across the batch by GroupNorm or LayerNorm."
 )
 _CANCELS = (
     "each example has a loss of its own, and this loss weighs it against the others in its batch, which cancels in a "

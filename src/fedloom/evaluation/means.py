@@ -152,10 +152,10 @@ class _Watch(TorchFunctionMode):
 
 
 def divides_by_class_weight(compute_loss: Callable[[], object]) -> bool:
-    """Whether the loss of a batch of one example is divided by the very class weight that multiplies it."""
+    """Whether the loss of a batch of one example is divided by the very class weights that multiply it."""
     with _Watch(None, 1) as watch:
         compute_loss()
-    return any(labels.weighted and labels.target.numel() == 1 for labels in watch.labels)
+    return any(labels.weighted for labels in watch.labels)
 
 
 @cache

@@ -1,7 +1,6 @@
 """`fedloom run` on one host: the master in this process, and its workers under a supervisor process."""
 
 import contextlib
-import gc
 import json
 import logging
 import multiprocessing
@@ -30,7 +29,7 @@ from fedloom.program import Program
 from fedloom.report.logs import show_messages
 from fedloom.system.forks import may_fork
 from fedloom.system.limits import ExitWatch
-from fedloom.system.processes import STOP_SIGNALS
+from fedloom.system.processes import STOP_SIGNALS, freeze_objects
 from fedloom.transport.token_keys import new_token, strengthened
 
 _MAX_RESPAWNS = 20  # without a round in between
@@ -148,7 +147,7 @@ def _exit_code(pid: int) -> int:
 def _flush_and_fork() -> int:
     sys.stdout.flush()
     sys.stderr.flush()
-    gc.freeze()  # keeps the pages shared
+    freeze_objects()
     return os.fork()
 
 

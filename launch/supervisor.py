@@ -1,7 +1,6 @@
 """Keeping worker processes alive: each is a child, forked again when it dies."""
 
 import contextlib
-import gc
 import logging
 import math
 import multiprocessing
@@ -17,7 +16,7 @@ from typing import Any
 
 from fedloom.errors import FedloomError, pack_error, unpack_error
 from fedloom.system.limits import ExitWatch
-from fedloom.system.processes import die_with_parent, handling
+from fedloom.system.processes import die_with_parent, freeze_objects, handling
 
 #: Runs a worker, given its index and a function to call once it has joined. True if the job finished.
 Body = Callable[[int, Callable[[], None]], bool]
@@ -64,7 +63,7 @@ class Supervisor:
     def _start(self, index: int, false_starts: int) -> None:
         reports, report = self._context.Pipe(duplex=False)
         process = self._context.Process(target=_child, args=(self._body, index, os.getpid(), report))
-        gc.freeze()  # or the child's first full collection copies all of torch's pages
+        freeze_objects()
         # Held back until the child has dropped our handler.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:

@@ -1,7 +1,5 @@
 """Points side by side, each in a process of its own, so that none can change another's bits or end it."""
 
-import atexit
-import gc
 import logging
 import multiprocessing
 import os
@@ -30,7 +28,7 @@ from fedloom.report.sweep_folder import ERROR, LOG
 from fedloom.system.files import writing
 from fedloom.system.forks import may_fork
 from fedloom.system.limits import ExitWatch, usable_cores
-from fedloom.system.processes import STOP_SIGNALS, die_with_parent, handling, note_stop, unless_echo
+from fedloom.system.processes import STOP_SIGNALS, die_with_parent, freeze_objects, handling, note_stop, unless_echo
 from fedloom.transport.access import token_from_environment
 
 T = TypeVar("T")
@@ -60,8 +58,7 @@ def _be_child(parent: int, on_signal: Any) -> None:
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function in a child, so that this process stays fit to be forked."""
-    gc.freeze()  # or a child's first full collection copies all of torch's pages
-    atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks, below the sweep's table
+    freeze_objects()
     exits = ExitWatch()
     pool = ProcessPoolExecutor(1, _context(), _be_child, (os.getpid(), signal.SIG_DFL))
     try:
@@ -150,7 +147,7 @@ class Pool:
         prepare(pending)
         arguments = (pending, ",".join(self._gpus[gpu] for gpu in gpus), os.getpid())
         process = _context().Process(target=_run_point, args=arguments)
-        gc.freeze()
+        freeze_objects()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped our handler
         try:
             process.start()

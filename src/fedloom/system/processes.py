@@ -1,6 +1,8 @@
 """This process: signal handlers for one block, interrupting the main thread, dying with the parent, and its heap."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -57,6 +59,13 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set outside Python
+
+
+def freeze_objects() -> None:
+    """Before a fork, or the child's first full collection copies all of torch's pages."""
+    gc.freeze()
+    atexit.unregister(gc.unfreeze)
+    atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks
 
 
 def share_one_heap() -> None:

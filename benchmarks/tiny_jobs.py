@@ -36,17 +36,21 @@ def _points(seed, count):
 
 
 class Points(fedloom.Task):
-    """Six clients of unequal sizes. Dropout makes the random streams count, and `norm` adds buffers."""
+    """Six clients of unequal sizes. Dropout makes the random streams count, and `norm` adds buffers.
 
-    def __init__(self, norm: bool = False):
+    Each `site` has six clients of its own.
+    """
+
+    def __init__(self, norm: bool = False, site: int = 0):
         self.norm = norm
+        self.site = site
 
     def model(self):
         norm = nn.BatchNorm1d(40) if self.norm else nn.Identity()
         return nn.Sequential(nn.Linear(8, 40), norm, nn.Tanh(), nn.Dropout(0.1), nn.Linear(40, 3))
 
     def clients(self):
-        return {str(index): _points(index, 10 + 4 * index) for index in range(6)}
+        return {str(6 * self.site + index): _points(6 * self.site + index, 10 + 4 * index) for index in range(6)}
 
     def validation_data(self, client):
         return _points(100 + int(client), 12)
@@ -70,6 +74,7 @@ def jobs(inputs):
     """Each job's name, and the dotted keys in which it differs from the one in `run`."""
     adam = {"client.optimizer": {"name": "adam", "lr": 0.01}}
     norm = {"task.norm": True}
+    everyone = {"clients_per_round": 1.0}
     language = {"client.optimizer": {"name": "adamw", "lr": 0.01}, "client.steps": 1, "clients_per_round": 2}
     llama = {
         "model": str(inputs / "llama"),
@@ -101,6 +106,16 @@ def jobs(inputs):
         "gloo": norm | {"cluster.workers": 2, "algorithm": "scaffold", "eval.where": "workers"},
         "grpc": adam | {"cluster.workers": 2, "cluster.transport": "grpc", "client.state": "keep"},
         "sharded": {"cluster.workers": 1, "cluster.parallel": "fsdp", "cluster.ranks": 2},
+        "secure": norm | {"server.aggregate": "secure", "task.site": "{worker}", "cluster.workers": 3} | everyone,
+        "lockstep": norm | {"client.lockstep": True, "algorithm": "scaffold"},
+        "lockstep-one-step": {"client.lockstep": True, "client.batch_size": 32} | everyone,
+        "buffered": {"asynchronous": {"buffer": 2, "concurrency": 4}, "simulate.seconds": {"name": "lognormal"}},
+        "dp-sgd": {"privacy": {"unit": "example", "clip": 0.5, "noise": 0.7, "delta": 1e-5}},
+        "error-feedback": {
+            "compression": {"name": "int4", "error_feedback": True, "download": True},
+            "client.state_at": "site",
+        },
+        "federation": {"algorithm": "scaffold"},
     }
 
 
@@ -111,6 +126,39 @@ def write_inputs(inputs):
     save_tiny_llama(inputs / "llama")
     write_jsonl(inputs / "sft.jsonl", instructions(24))
     write_jsonl(inputs / "dpo.jsonl", preferences(24))
+
+
+def plant_secret(job, changes, out):
+    """Gives the changes under which the noise is the same in each run."""
+    secret = bytes(range(32))
+    if changes["privacy"].get("unit") == "example":
+        site = out.with_suffix(".site")
+        if not site.exists():
+            (site / "privacy").mkdir(parents=True)
+            (site / "privacy" / "secret").write_bytes(secret)
+            (site / "privacy" / "ledger").touch()
+        return changes | {"cluster.site_dir": str(site)}
+    if not out.exists():
+        fedloom.run(job, changes | {"rounds": 0})
+        (out / "privacy" / "secret").write_bytes(secret)
+    return changes
+
+
+def run_in_federation(changes, mode, out):
+    import tiny_federation  # here, since workers import this file from elsewhere
+
+    job = changes | {
+        "task": tiny_federation.TASK,
+        "rounds": ROUNDS,
+        "client": {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 16},
+        "eval": {"every": 2},
+        "cluster": {"workers": len(tiny_federation.SITES)},
+        "log": {"trackers": [f"{HERE}:Interrupt"] if mode == "stop" else []},
+        "out": str(out),
+    }
+    code = tiny_federation.run_master(job, out.with_suffix(".federation"))
+    if code != (STOPPED if mode == "stop" else 0):
+        raise RuntimeError(f"the master exited with {code}")
 
 
 def run(changes, mode, out):
@@ -125,9 +173,8 @@ def run(changes, mode, out):
         "out": str(out),
     }
     os.environ["FEDLOOM_STATE"] = str(out / "state")  # runs with one secret would else share a ledger
-    if "privacy" in changes and mode != "resume":
-        fedloom.run(job, changes | {"rounds": 0})
-        (out / "privacy" / "secret").write_bytes(bytes(range(32)))
+    if "privacy" in changes:
+        changes = plant_secret(job, changes, out)
     if mode != "stop":
         fedloom.run(job, changes)
         return
@@ -157,8 +204,9 @@ def main():
             out = Path(folder, name).resolve()
             out.parent.mkdir(exist_ok=True)
             print(f"== {mode} {name}", flush=True)
+            runner = run_in_federation if name == "federation" else run
             try:
-                run(known[name], mode, out)
+                runner(known[name], mode, out)
             except Exception:
                 out.with_suffix(".error").write_text(traceback.format_exc(limit=-3))
 

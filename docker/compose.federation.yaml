@@ -33,7 +33,7 @@ services:
   coordinator:
     <<: *party
     command: master trial/tumours.yaml --federation runs/federation out=runs/tumours ${OVERRIDES:-}
-    volumes: ["coordinator:/app/runs"]
+    volumes: ["coordinator:/app/runs", "secrets:/app/state"]
     networks: [north, south, west]
     stop_grace_period: 1m
 
@@ -59,6 +59,7 @@ networks:
 
 volumes:
   coordinator:
+  secrets:
   north:
   south:
   west:

@@ -16,5 +16,5 @@ services:
   worker:
     command: >-
       worker "/job/${JOB:-job.yaml}" --master master:50051
-      "out=runs/${RUN:-job}" cluster.reconnect_timeout=60 ${OVERRIDES:-}
+      "out=runs/${RUN:-job}" ${OVERRIDES:-}
     volumes: [*folder]

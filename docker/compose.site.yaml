@@ -10,8 +10,15 @@ services:
     environment:
       HOME: /site
     volumes:
-      - ${SITE:?name the folder of the site}:/site
-      - ${DATA:?name the folder of the data}:/data:ro
+      - type: bind
+        source: ${SITE:?name the folder of the site}
+        target: /site
+        bind: {create_host_path: false}
+      - type: bind
+        source: ${DATA:?name the folder of the data}
+        target: /data
+        read_only: true
+        bind: {create_host_path: false}
     init: true
     restart: unless-stopped
     read_only: true

@@ -60,7 +60,7 @@ services:
 
   worker:
     <<: *member
-    command: worker examples/digits.yaml --master master:50051 out=runs/digits cluster.reconnect_timeout=60 ${OVERRIDES:-}
+    command: worker examples/digits.yaml --master master:50051 out=runs/digits ${OVERRIDES:-}
     # Replicas share what a site keeps to itself: its clients' state, and its secrets of example-level privacy.
     volumes:
       - notes:/app/notes:ro

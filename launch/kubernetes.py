@@ -88,7 +88,7 @@ def _digest(text: str) -> str:
 
 
 def _name_of(run: str) -> str:
-    """A name that Kubernetes takes. Two runs never get the same, or they would share a volume."""
+    """A name that Kubernetes takes. Different names stay different, or their runs would share a volume."""
     plain = re.sub(r"[^a-z0-9]+", "-", run.lower())[:_MAX_NAME].strip("-")
     return run if plain == run and run else f"{plain}-{_digest(run)}".lstrip("-")
 
@@ -197,7 +197,9 @@ class _Run:
         else:
             # Once one replica has seen the run finish, those that have yet to start are not needed.
             spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
-        container = {"args": self._arguments("worker", options, []), "resources": resources}
+        # An image whose torch has no CUDA must be refused, and not train on the CPU beside an idle GPU.
+        on_gpus = ["cluster.device=cuda"] if gpus and cluster.device == "auto" else []
+        container = {"args": self._arguments("worker", options, on_gpus), "resources": resources}
         spec["template"] = self._pod("worker", container, lasting=self._keeps_files)
         return self._object("batch/v1", "Job", "worker", spec=spec)
 

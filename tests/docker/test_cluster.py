@@ -1,6 +1,7 @@
 """A master and workers in containers that share no disk."""
 
 import json
+import time
 
 import pytest
 
@@ -19,7 +20,7 @@ def test_the_demo_gives_the_local_bits_and_a_second_start_ends(project):
 
     volume = project.volume("alone")
     project.shell(ALONE.replace("fedloom-runs", volume).replace(" fedloom ", f" --network none {project.image} "))
-    reader = project.start("--help", options=["--volume", f"{volume}:/app/runs"])
+    reader = project.start(options=["--entrypoint=true", "--volume", f"{volume}:/app/runs"])
     assert bits(project.folder / "digits") == bits(reader.copy("/app/runs/digits", project.folder / "alone"))
 
     project.compose("up")
@@ -32,7 +33,7 @@ def test_a_private_run_keeps_its_bits_through_every_fault(project, tmp_path):
     folder = tmp_path / "my-job"
     changes = {"privacy": {"clip": 1.0, "noise": 0.1, "delta": 1e-3}, "cluster": {"heartbeat_timeout": 10}}
     write_held_job(folder, algorithm={"name": "held.py:Held", "gate": "gate"}, **changes)
-    project.environment |= {"JOB_DIR": str(folder), "OVERRIDES": "cluster.reconnect_timeout=900"}
+    project.environment |= {"JOB_DIR": str(folder)}
     own_job = ["--file=compose.yaml", "--file=compose.job.yaml"]
     master = project.container("master")
     first, second, third = (project.container("worker", number) for number in (1, 2, 3))
@@ -47,7 +48,10 @@ def test_a_private_run_keeps_its_bits_through_every_fault(project, tmp_path):
     allow_rounds(folder, 1)
     master.until_figures(round=1, workers=2)
     docker("update", "--memory=1g", "--memory-swap=1g", second.name)
+    began = int(time.time())
     second.restarts_after("touch", "/tmp/greed")
+    span = [f"--since={began}", f"--until={int(time.time()) + 1}"]
+    assert docker("events", *span, "--filter=event=oom", f"--filter=container={second.name}").strip()
     first.crash()
     allow_rounds(folder, 2)
     master.until_figures(round=2, workers=2)

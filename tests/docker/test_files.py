@@ -36,7 +36,9 @@ def test_compose_builds_on_the_dockerfiles_own_defaults(compose, tmp_path):
 
 
 def test_only_the_workers_get_gpus_and_one_image_serves_all(compose, tmp_path):
-    services = Project(tmp_path, None).services("compose.yaml", "compose.gpu.yaml")
+    project = Project(tmp_path, None)
+    project.environment.pop("FEDLOOM_TORCH_INDEX", None)
+    services = project.services("compose.yaml", "compose.gpu.yaml")
     assert services["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert "deploy" not in services["master"] and "ports" not in services["master"]
     [build] = (service["build"] for service in services.values() if "build" in service)

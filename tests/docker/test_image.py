@@ -100,6 +100,8 @@ def test_a_sweep_obeys_the_cpu_quota_as_a_user_with_no_home(project, crowded, tm
     options = [crowded, "--cpus=1", "--user=12345", "--env=HOME=/nowhere"]
     overrides = ["task.name=/job/crowded.py:Alone", "algorithm=fedkseed", "client.steps=20", "cluster.workers=0"]
     sweep = project.start("sweep", "/job/job.yaml", *overrides, "rounds=5", "seed=0,1", options=options)
+    counting = "from fedloom.system.limits import usable_cores; print(usable_cores())"
+    assert project.start("-c", counting, options=["--cpus=1", "--entrypoint=python3"]).wait().strip() == "1"
     sweep.wait()
     assert list(sweep.copy("/tmp/fedloom-cache-12345", tmp_path / "cache").glob("kernels/*.so"))
 

@@ -63,7 +63,9 @@ def test_a_real_api_server_takes_every_option_and_odd_names(api, printed, tmp_pa
     for pod in pods_of(api, workers, 3):
         [container] = pod["spec"]["containers"]
         assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
-        assert {"$(JOB_COMPLETION_INDEX)", "task.note=$$(HOME) {worker}"} <= set(container["args"])
+        assert {"$(JOB_COMPLETION_INDEX)", "task.note=$$(HOME) {worker}", "cluster.device=cuda"} <= set(
+            container["args"]
+        )
         assert "JOB_COMPLETION_INDEX" in [variable["name"] for variable in container["env"]]
         job, runs, _, data = pod["spec"]["volumes"]
         assert {item["path"] for item in job["configMap"]["items"]} == {"job.yaml", "own.py", "nets/größe.py"}

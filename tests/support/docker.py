@@ -14,7 +14,7 @@ from support.pages import ROOT
 from support.processes import wait_until
 
 #: In seconds. A container starts slowly on a busy machine, so only a hang takes this long.
-PATIENCE = 480
+PATIENCE = 300
 BUILD_PATIENCE = 1800
 #: A job for `write_held_job`, with dropout, random augmentation, and Adam on both sides.
 HELD = {

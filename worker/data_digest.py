@@ -7,14 +7,17 @@ master, it is keyed by a secret that the replicas share, so that no guess can be
 import hashlib
 import hmac
 import json
+import logging
 import math
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -25,16 +28,20 @@ from fedloom.model.seeding import derive, draws_kept
 from fedloom.model.tensors import memory_of
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
-from fedloom.transport.wire import probed
+from fedloom.system.forks import call_in_child
 from fedloom.worker.job import ServedJob
 from fedloom.worker.states import home_of_site, site_dir
 
 #: What is read of all clients together: values, and examples that must be loaded one by one.
 _MAX_VALUES = 1 << 21
 _MAX_LOADED = 64
+_MAX_CLIENTS = 32
+_MAX_SECONDS = 60
 _MAX_DEPTH = 5
 #: Replicas on other CPUs may compute an example's floats with other last bits.
 _TOLERANCE = 1e-4
+
+log = logging.getLogger("fedloom")
 
 
 @dataclass
@@ -137,7 +144,7 @@ def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
     """What cannot be compared, and the sketches of all else."""
     # With loader processes, a data set may count on opening its files in those alone.
     loader = Loader(served.task, torch.device("cpu"), min(1, served.job.cluster.loader_workers))
-    clients = [served.ids[at] for at in probed(len(served.ids))]
+    clients = [served.ids[at] for at in _spread(len(served.ids), _MAX_CLIENTS).tolist()]
     unreadable: list[str] = []
     unseeded: set[str] = set()
     readings = []
@@ -153,6 +160,23 @@ def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
         readings.append(first)
     sketches = [sketch for parts in readings for part, sketch in parts.items() if part not in unseeded]
     return [*unreadable, "", *sorted(unseeded)], sketches
+
+
+#: A worker that joins again must not wait for the same example a second time.
+_readings: WeakKeyDictionary[ServedJob, tuple[list[str], list[_Sketch]] | None] = WeakKeyDictionary()
+
+
+def _read_apart(served: ServedJob) -> tuple[list[str], list[_Sketch]] | None:
+    """An example that hangs or crashes must stop only a round, in which the master knows its client."""
+
+    def read_on_one_thread() -> tuple[list[str], list[_Sketch]]:
+        torch.set_num_threads(1)  # OpenMP's threads do not outlive a fork
+        return _read(served)
+
+    if sys.platform == "linux":
+        return call_in_child(read_on_one_thread, min(served.job.round.timeout or _MAX_SECONDS, _MAX_SECONDS))
+    with draws_kept():
+        return _read(served)
 
 
 def _shared_secret(home: Path) -> bytes:
@@ -182,8 +206,13 @@ def data_digest(own: Program, served: ServedJob, run: str, index: int) -> list[s
         text = json.dumps([run, served.job.seed, *content])
         return hmac.digest(secret, text.encode(), "sha256").hex()[:16]
 
-    with draws_kept():
-        left_out, sketches = _read(served)
+    if served not in _readings:
+        _readings[served] = _read_apart(served)
+    read = _readings[served]
+    if read is None:
+        log.warning("reading some examples hung or crashed, so the master cannot compare this worker's data")
+        return []
+    left_out, sketches = read
     exact = [sketch.exact.hex() for sketch in sketches]
     step = _TOLERANCE * math.sqrt(1 + sum(sketch.floats for sketch in sketches))
     position = sum(sketch.projection for sketch in sketches) / step

@@ -112,9 +112,10 @@ class Counted(Mapping, Dataset):
         return torch.zeros(4), 0
 
 
-def test_little_is_read_of_lazy_clients():
+def test_little_is_read_of_lazy_clients(monkeypatch):
+    monkeypatch.setattr("fedloom.worker.data_digest.call_in_child", lambda read, seconds: read())
     digest(clients := Counted())
-    assert clients.made == 16 and clients.read == 2 * 64
+    assert clients.made == 32 and clients.read == 2 * 64
 
 
 class OpensLate(Augmented):

@@ -2,12 +2,18 @@
 
 import contextlib
 import fcntl
+import multiprocessing
 import os
+import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
+from fedloom.system.processes import STOP_SIGNALS, die_with_parent
+
+T = TypeVar("T")
 _DESCRIPTORS = "/proc/self/fd"
 _imports_left_something_open = False
 
@@ -63,3 +69,29 @@ def reopen_files(positions: Mapping[int, int]) -> None:
                 os.lseek(own, positions[descriptor], os.SEEK_SET)
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
                 os.close(own)
+
+
+def call_in_child(function: Callable[[], T], seconds: float) -> T | None:
+    """Call it in a forked child, where it may hang or crash. None if it did. Linux only."""
+    context = multiprocessing.get_context("fork")
+    answers, answer = context.Pipe(duplex=False)
+    parent, positions = os.getpid(), file_positions()
+
+    def work() -> None:
+        die_with_parent(parent)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        reopen_files(positions)
+        answer.send(function())
+
+    child = context.Process(target=work)
+    with answers:
+        with answer:
+            child.start()
+        try:
+            return answers.recv() if answers.poll(seconds) else None
+        except EOFError:
+            return None
+        finally:
+            child.kill()
+            child.join()

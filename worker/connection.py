@@ -75,6 +75,7 @@ class Worker:
         self._name = name or f"{socket.gethostname()}:{os.getpid()}"
         self._device = claim_device(program.job.cluster.device, local_index)
         self._executor: Executor | None = None
+        self._data_digests: dict[tuple[str, int], list[str]] = {}
         self._welcome: pb.Welcome | None = None
         self._heard = False
         self._jitter = random.SystemRandom()
@@ -220,7 +221,11 @@ class Worker:
             code=served.code | {"model": executor.layers_digest},
         )
         if channel.peer_host:
-            ready.data_digest.extend(data_digest(self._program, served, executor.run, self._index))
+            # A worker that joins again must not wait for an example that hangs a second time.
+            key = executor.run, executor.job.seed
+            if key not in self._data_digests:
+                self._data_digests[key] = data_digest(self._program, served, executor.run, self._index)
+            ready.data_digest.extend(self._data_digests[key])
         channel.send(pb.Message(ready=ready))
 
 

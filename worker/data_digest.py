@@ -17,7 +17,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -162,10 +161,6 @@ def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
     return [*unreadable, "", *sorted(unseeded)], sketches
 
 
-#: A worker that joins again must not wait for the same example a second time.
-_readings: WeakKeyDictionary[ServedJob, tuple[list[str], list[_Sketch]] | None] = WeakKeyDictionary()
-
-
 def _read_apart(served: ServedJob) -> tuple[list[str], list[_Sketch]] | None:
     """An example that hangs or crashes must stop only a round, in which the master knows its client."""
 
@@ -206,9 +201,7 @@ def data_digest(own: Program, served: ServedJob, run: str, index: int) -> list[s
         text = json.dumps([run, served.job.seed, *content])
         return hmac.digest(secret, text.encode(), "sha256").hex()[:16]
 
-    if served not in _readings:
-        _readings[served] = _read_apart(served)
-    read = _readings[served]
+    read = _read_apart(served)
     if read is None:
         log.warning("reading some examples hung or crashed, so the master cannot compare this worker's data")
         return []

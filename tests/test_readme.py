@@ -25,7 +25,12 @@ def test_the_readmes_own_task_runs_and_learns(cli, tmp_path):
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reproductions/*.md")]
+    pages = [
+        *ROOT.glob("*.md"),
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("reproductions/*.md"),
+        ROOT / "benchmarks/README.md",
+    ]
     for page in pages:
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
             path = page.parent / target if target else page

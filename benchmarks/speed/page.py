@@ -1,4 +1,4 @@
-"""Rewrite the figures and the plot of docs/performance.md from saved results.
+"""Rewrite the figures and the plot of benchmarks/README.md from saved results.
 
     python benchmarks/speed/page.py [RESULTS.json ...]
 
@@ -16,10 +16,10 @@ from pathlib import Path
 import capacity
 import prepare
 from results import NAMES, NETWORKS, Results
-from targets import model_sizes, verdicts
+from targets import model_sizes
 from trials import TRANSPORTS
 
-PAGE = prepare.HERE.parents[1] / "docs" / "performance.md"
+PAGE = prepare.HERE.parent / "README.md"
 PLOT = "performance.svg"
 _COUNTED = {
     "small MLP": "small/pfl",
@@ -77,10 +77,6 @@ def _ratios(results: Results) -> str:
     return _table(["pfl's time over fedloom's", "Without lockstep", "With lockstep"], rows)
 
 
-def _targets(results: Results) -> str:
-    return _table(["Target", "Measured", "Wanted", ""], verdicts(results))
-
-
 def _memory(results: Results) -> str:
     rows = [["1,000 parameters", "2", "2", results.text("memory/tiny", "memory"), ""]]
     for key, sizes in model_sizes(results).items():
@@ -107,10 +103,11 @@ def _capacity(results: Results) -> str:
     for model, size in capacity.MODELS.items():
         limits = [*(capacity.workers_on_link(size, speed) for speed in capacity.LINKS.values()), costs.workers(size)]
         rows.append([model, *(f"{limit:,}" for limit in limits)])
+    fixed = f" The fixed cost is {costs.per_byte * 1e9:.2g} s for each GB." if costs.per_byte else ""
     return (
         f"In a round, each worker costs the master {costs.per_worker * 1e3:.2g} ms of CPU time, plus "
-        f"{costs.per_worker_byte * 1e9:.2g} s for each GB of model.\nThe fixed cost is {costs.per_byte * 1e9:.2g} s "
-        f"for each GB. If workers train for {capacity.TRAINING_SECONDS} s in a round, the limits are:\n\n"
+        f"{costs.per_worker_byte * 1e9:.2g} s for each GB of model.{fixed}\n"
+        f"If workers train for {capacity.TRAINING_SECONDS} s in a round, the limits are:\n\n"
         + _table(["Model", *(f"Workers at {link}" for link in capacity.LINKS), "Workers for one core"], rows)
     )
 
@@ -120,7 +117,6 @@ _BLOCKS: dict[str, Callable[[Results], str]] = {
     "plot": lambda _: f"![The time of a round for fedloom and its peers]({PLOT})",
     "comparison": _comparison,
     "ratios": _ratios,
-    "targets": _targets,
     "memory": _memory,
     "scale": _scale,
     "capacity": _capacity,

@@ -1,4 +1,4 @@
-"""Time fedloom beside its peers, in alternation. docs/performance.md has the method.
+"""Time fedloom beside its peers, in alternation. benchmarks/README.md has the method.
 
     python benchmarks/speed/run.py                                         # everything
     python benchmarks/speed/run.py many --only fedloom,loop --repeats 1

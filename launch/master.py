@@ -12,6 +12,7 @@ from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.stop import stoppable
 from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.gate import Gate
 from fedloom.master.halt import Halt
 from fedloom.master.master import Master
 from fedloom.master.service import Service
@@ -93,7 +94,7 @@ def run_master(
     """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
     if may_exit and program.job.cluster.transport == "grpc":
         share_one_heap()  # or each worker's threads would keep a few megabytes of old messages
-    service = Service(listen, program.job.cluster, token)
+    service = Service(listen, program.job.cluster, Gate(token))
     try:
         with open_master(program, overwrite, launched, may_exit, on_lost, metrics) as master:
             service.start(master.accept, master.status)

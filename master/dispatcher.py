@@ -20,7 +20,8 @@ from typing import Concatenate, NamedTuple, ParamSpec
 from fedloom.errors import FedloomError, explain
 from fedloom.master import blame
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Site, Worker
+from fedloom.master.membership import Worker
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Work
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending

@@ -12,8 +12,8 @@ from fedloom.evaluation.metrics import CONFUSION, spread
 from fedloom.master.answers import add_answers
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Site
 from fedloom.master.store.run import Run
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Version, Work, cut_apart
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict

@@ -9,8 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.master.store.sites import Site as Site
-from fedloom.master.store.sites import SiteFiles, digest_of
+from fedloom.master.store.sites import Site, SiteFiles, digest_of
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel
 from fedloom.transport.wire import HIDDEN_SIZE, probed

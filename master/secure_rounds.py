@@ -14,10 +14,10 @@ from fedloom.evaluation.history import Line
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.evaluation import SECTIONS, Evaluation
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Site
 from fedloom.master.rounds import Rounds
 from fedloom.master.secure_sums import Gathering
 from fedloom.master.store.run import Run
+from fedloom.master.store.sites import Site
 from fedloom.master.tally import Tally
 from fedloom.master.work import Request, Work
 from fedloom.model.seeding import derive, sample

@@ -23,10 +23,9 @@ _MAX_CALLS = 2048
 class Service:
     """Takes its port when it is made, and answers once it is started."""
 
-    def __init__(self, address: str, cluster: ClusterSettings, gate: Gate | str) -> None:
-        """A token stands for the plain gate."""
+    def __init__(self, address: str, cluster: ClusterSettings, gate: Gate) -> None:
         host, port = split_address(address)
-        gate = self._gate = Gate(gate) if isinstance(gate, str) else gate
+        self._gate = gate
         gate.check_address(address)
         self._threads = ThreadPoolExecutor(_MAX_CALLS, "fedloom-grpc")
         self._server = grpc.server(

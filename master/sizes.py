@@ -8,7 +8,8 @@ from types import MappingProxyType
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.master.dispatcher import Dispatcher
-from fedloom.master.membership import Roster, Site
+from fedloom.master.membership import Roster
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Version, Work
 from fedloom.model.seeding import draws_kept
 from fedloom.protos import control_pb2 as pb

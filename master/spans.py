@@ -11,8 +11,8 @@ from itertools import chain, pairwise, zip_longest
 from fedloom.aggregation.mean import Weight, merge
 from fedloom.aggregation.pipeline import Pipeline, RoundSum
 from fedloom.algorithm import ClientResult, Server, Updates
-from fedloom.master.membership import Site
 from fedloom.master.staging import Staged
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Result, Work
 from fedloom.model.tensors import is_finite
 

@@ -12,8 +12,9 @@ from typing import TypeVar
 from fedloom.aggregation.pipeline import Uploads
 from fedloom.evaluation.evaluator import shard
 from fedloom.evaluation.metrics import Totals
-from fedloom.master.membership import Site, Worker
+from fedloom.master.membership import Worker
 from fedloom.master.staging import Staged
+from fedloom.master.store.sites import Site
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import Answer

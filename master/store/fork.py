@@ -15,7 +15,8 @@ from fedloom.aggregation.pipeline import Pipeline
 from fedloom.aggregation.privacy import NoisyMean
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import WORKER, find_class
-from fedloom.config.job import ClientOptimizer, Job
+from fedloom.config.job import Job
+from fedloom.config.training import ClientOptimizer
 from fedloom.dpsgd import spending
 from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.errors import InputError

@@ -15,8 +15,9 @@ from fedloom.aggregation.combination import build_pipeline, check_model
 from fedloom.algorithm import ClientResult, Server
 from fedloom.config import yamlfile
 from fedloom.config.code import code_checksum, edited_files
-from fedloom.config.job import FREE_KEYS, Job, Weighting
+from fedloom.config.job import FREE_KEYS, Job
 from fedloom.config.jobfile import flatten
+from fedloom.config.training import Weighting
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.direction import say_guess

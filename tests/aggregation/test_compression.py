@@ -171,7 +171,3 @@ class Shrinking(fedloom.Algorithm):
 def test_what_cannot_work_is_refused(train, changes, said):
     with pytest.raises(InputError, match=said):
         train(merged(PLAIN, INT4) | ({"compression": None} if "compression" in changes else {}), **changes)
-
-
-def test_an_algorithm_can_compare_the_setting_with_a_name():
-    assert [Job(task="any", rounds=1, compression=name).compression == "int8" for name in ("int8", "int4")] == [1, 0]

@@ -9,7 +9,8 @@ from datetime import timedelta
 import grpc
 import pytest
 
-from fedloom.config.job import ClusterSettings, Tls
+from fedloom.config.job import ClusterSettings
+from fedloom.config.run import Tls
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import identity, visits
 from fedloom.federation.coordinator import Federation

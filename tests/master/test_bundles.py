@@ -5,7 +5,8 @@ import pytest
 from fedloom.master import dispatcher as module
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Site, Worker
+from fedloom.master.membership import Worker
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Version, Work
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import MemoryChannel

@@ -12,8 +12,9 @@ from fedloom.algorithm import Upload
 from fedloom.master import staging
 from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.halt import Halt
-from fedloom.master.membership import Site, Worker
+from fedloom.master.membership import Worker
 from fedloom.master.spans import span_sizes
+from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Version, Work
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import MemoryChannel

@@ -8,7 +8,7 @@ import yaml
 from torch import nn
 
 from fedloom import InputError
-from fedloom.config.job import ClientOptimizer
+from fedloom.config.training import ClientOptimizer
 from fedloom.model import optimizers
 from support.jobs import PLAIN, write_job
 

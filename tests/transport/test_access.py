@@ -13,6 +13,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
 from fedloom.launch import certs as issuing
 from fedloom.launch.certs import make_certs
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport import access, control
@@ -38,7 +39,7 @@ def tls(certs, ca=None, cert=None):
 
 
 def test_every_call_needs_the_token():
-    service = Service("127.0.0.1:0", ClusterSettings(), SECRET)
+    service = Service("127.0.0.1:0", ClusterSettings(), Gate(SECRET))
     service.start(pytest.fail, pytest.fail)
     try:
         with open_grpc(service.address, ClusterSettings(), SECRET) as channel:
@@ -80,7 +81,7 @@ def test_fedloom_run_is_closed_to_others_and_keeps_its_token_off_command_lines(c
 @pytest.mark.parametrize("listen", ["0.0.0.0:0", ":0", "[::]:0"])
 def test_a_master_beyond_loopback_needs_a_token(listen):
     with pytest.raises(InputError, match="export FEDLOOM_TOKEN="):
-        Service(listen, ClusterSettings(), "")
+        Service(listen, ClusterSettings(), Gate(""))
 
 
 def test_mutual_tls_lets_in_only_whom_the_ca_has_signed(cli, train, certs):
@@ -118,7 +119,7 @@ def test_a_worker_with_tls_never_falls_back_to_plain_text(cli, certs):
 
 @contextlib.contextmanager
 def serving(token="", **files):
-    service = Service("127.0.0.1:0", ClusterSettings(tls=files or None), token)
+    service = Service("127.0.0.1:0", ClusterSettings(tls=files or None), Gate(token))
     service.start(pytest.fail, dict)
     try:
         yield service.address
@@ -172,7 +173,7 @@ def expired(tmp_path, monkeypatch):
 
 def test_an_expired_certificate_is_called_expired(certs, expired, monkeypatch):
     with pytest.raises(InputError, match=r"no worker could connect: .*master.pem, expired on 20\d\d-"):
-        Service("127.0.0.1:0", ClusterSettings(tls=files_of(expired, "master")), "")
+        Service("127.0.0.1:0", ClusterSettings(tls=files_of(expired, "master")), Gate(""))
     worker = files_of(expired, "worker") | {"ca": certs / "ours/ca.pem"}
     master = files_of(certs / "ours", "master")
     with serving(**master | {"ca": expired / "ca.pem"}) as address, pytest.raises(InputError, match="pem, expired on"):
@@ -206,7 +207,7 @@ def test_grpc_has_the_last_word_on_a_certificate(certs, monkeypatch):
 def test_bad_tls_files_are_named(certs, files, message):
     cluster = ClusterSettings(tls={key: certs / path for key, path in files.items()})
     with pytest.raises(InputError, match=message):
-        Service("127.0.0.1:0", cluster, "")
+        Service("127.0.0.1:0", cluster, Gate(""))
 
 
 def test_certs_keeps_keys_private_and_overwrites_nothing(cli, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from fedloom.config.job import ClusterSettings
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected, Faulty, MemoryChannel
@@ -27,7 +28,7 @@ TRANSPORTS = ["gloo", "grpc", "rpc"]
 def linked(transport, size, sends, receives, heartbeat=30):
     """The master's end of a link to a real process, and that process's id."""
     cluster, channels = ClusterSettings(heartbeat_timeout=heartbeat), queue.SimpleQueue()
-    service = Service("127.0.0.1:0", cluster, "")
+    service = Service("127.0.0.1:0", cluster, Gate(""))
     service.start(channels.put, dict)
     arguments = (service.address, size, sends, receives)
     process = multiprocessing.get_context("forkserver").Process(target=peer.serve, args=arguments)

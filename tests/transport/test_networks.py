@@ -12,6 +12,7 @@ import pytest
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
 from fedloom.launch.certs import make_certs
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.transport.addresses import first_reachable, interface_addresses, split_address
 from fedloom.transport.connect import choose_transport
@@ -106,7 +107,7 @@ def test_a_refused_certificate_is_named_behind_a_proxy(proxy, tmp_path, monkeypa
     monkeypatch.delenv("no_grpc_proxy", raising=False)
     make_certs(tmp_path, [])
     files = {"ca": tmp_path / "ca.pem", "cert": tmp_path / "master.pem", "key": tmp_path / "master.key"}
-    service = Service(proxy.target, ClusterSettings(tls=files), "")
+    service = Service(proxy.target, ClusterSettings(tls=files), Gate(""))
     service.start(pytest.fail, dict)
     cluster = ClusterSettings(tls={"ca": files["ca"]}, proxy=f"me:secret@127.0.0.1:{proxy.server_address[1]}")
     try:
@@ -125,7 +126,7 @@ def test_a_proxy_that_grpc_would_pass_over_is_refused(text):
 
 def test_names_are_resolved_by_the_system(cli):
     """The C library takes 127.1 for 127.0.0.1, and c-ares does not."""
-    service = Service("127.0.0.1:0", ClusterSettings(), "")
+    service = Service("127.0.0.1:0", ClusterSettings(), Gate(""))
     service.start(pytest.fail, lambda: {"asked": True})
     try:
         arguments = ("status", "--json", "--master", f"127.1:{service.port}")

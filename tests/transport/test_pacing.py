@@ -12,6 +12,7 @@ import time
 import pytest
 
 from fedloom.config.job import ClusterSettings
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.addresses import split_address
@@ -49,7 +50,10 @@ class ThinLink:
 
 @contextlib.contextmanager
 def serving(timeout=30):
-    service, channels = Service("127.0.0.1:0", ClusterSettings(heartbeat_timeout=timeout), ""), queue.SimpleQueue()
+    service, channels = (
+        Service("127.0.0.1:0", ClusterSettings(heartbeat_timeout=timeout), Gate("")),
+        queue.SimpleQueue(),
+    )
     service.start(channels.put, dict)
     try:
         yield service.address, channels

@@ -12,6 +12,7 @@ import pytest
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
 from fedloom.launch.certs import make_certs
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport import control, token_keys
@@ -137,7 +138,7 @@ def test_with_certificates_of_ones_own_the_master_must_hold_the_token_too(certs)
         greet(address, tls=certs)
     assert heard and SECRET not in repr(heard)
 
-    service = Service("127.0.0.1:0", ClusterSettings(tls=certs), SECRET)
+    service = Service("127.0.0.1:0", ClusterSettings(tls=certs), Gate(SECRET))
     service.start(lambda channel: channel.send(WELCOME), dict)
     try:
         assert greet(service.address, tls=certs) == WELCOME

@@ -11,8 +11,8 @@ from fedloom.aggregation.privacy import NoisyMean
 from fedloom.aggregation.robust import ClippedMean
 from fedloom.aggregation.staleness import Discount
 from fedloom.algorithm import Algorithm, replaces
-from fedloom.config.job import Job, Weighting
-from fedloom.config.training import AGGREGATORS, COMPRESSIONS
+from fedloom.config.job import Job
+from fedloom.config.training import AGGREGATORS, COMPRESSIONS, Weighting
 from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError
 from fedloom.model import optimizers

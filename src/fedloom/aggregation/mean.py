@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithm import Upload
-from fedloom.config.job import Weighting
+from fedloom.config.training import Weighting
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.model.tensors import Recycler, Tensors
 

@@ -17,7 +17,8 @@ from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
 from fedloom.aggregation.packed_deltas import DELTA, PackedDeltas, Packing, bytes_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
-from fedloom.config.job import Job, Weighting
+from fedloom.config.job import Job
+from fedloom.config.training import Weighting
 from fedloom.errors import InputError
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import Layout

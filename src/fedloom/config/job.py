@@ -15,14 +15,9 @@ from fedloom.config.run import (
     RoundSettings,
     StopSettings,
 )
-from fedloom.config.run import Tls as Tls
 from fedloom.config.section import Index, Named, Section
 from fedloom.config.timing import Asynchronous, Simulate
-from fedloom.config.training import Aggregate as Aggregate
-from fedloom.config.training import ClientOptimizer as ClientOptimizer
 from fedloom.config.training import ClientSettings, Compression, Privacy, ServerSettings
-from fedloom.config.training import ServerOptimizer as ServerOptimizer
-from fedloom.config.training import Weighting as Weighting
 
 
 def _count_or_fraction(value: Any) -> Any:

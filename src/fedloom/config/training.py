@@ -240,13 +240,6 @@ class Compression(Section):
             self.__dict__["fraction"] = 0.01
         return self
 
-    def __eq__(self, other: object) -> bool:
-        """Algorithms may compare `job.compression` with a name."""
-        return self.name == other if isinstance(other, str) else super().__eq__(other)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
 
 class Privacy(Section):
     unit: Literal["client", "example"] = "client"

@@ -27,8 +27,8 @@ from fedloom.federation.relay import Relay, Uploads
 from fedloom.federation.visits import Notice, Version, Visit, Wish
 from fedloom.master.gate import Gate
 from fedloom.master.master import Master
-from fedloom.master.membership import Site
 from fedloom.master.store.model import read_broadcast
+from fedloom.master.store.sites import Site
 from fedloom.model.tensors import safetensors_pieces
 from fedloom.protos import control_pb2 as pb
 from fedloom.system import keys

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from fedloom.config.job import Tls
+from fedloom.config.run import Tls
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedloom.config.job import ClientOptimizer, ServerOptimizer
+from fedloom.config.training import ClientOptimizer, ServerOptimizer
 from fedloom.errors import InputError, suggest
 from fedloom.model import torch_private
 from fedloom.model.tensors import Tensors

@@ -14,7 +14,8 @@ from urllib.parse import SplitResult
 import grpc
 from cryptography import x509
 
-from fedloom.config.job import ClusterSettings, Tls
+from fedloom.config.job import ClusterSettings
+from fedloom.config.run import Tls
 from fedloom.errors import InputError
 from fedloom.transport.access import TOKEN_VARIABLE, token_problem
 from fedloom.transport.addresses import split_address

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedloom.algorithm import Correction
-from fedloom.config.job import ClientOptimizer
+from fedloom.config.training import ClientOptimizer
 from fedloom.model import optimizers
 from fedloom.model.layout import Layout
 from fedloom.model.vmap_rules import UnbatchableError

@@ -10,7 +10,7 @@ from fedloom.dpsgd.ledger import releases_in
 from fedloom.system.state_folder import find_privacy_folder, state_folder
 from support.jobs import PLAIN, merged, weights
 from support.unusual import ACTS_THE_SAME, COMPARING, UNFIT
-from support.zoo import WORKING, Case
+from support.zoo import WORKING, Case, Net
 
 OWN = Path(__file__).parents[1] / "support" / "unusual.py"
 TERMS = {"unit": "example", "clip": 1.0, "noise": 1.5, "delta": 1e-5}
@@ -51,6 +51,19 @@ def test_noise_leaves_the_rows_alone_that_training_does(train, kind, name, kept)
     for privacy in (None, TERMS):
         trained = weights(train(job(kind), privacy=privacy).out)[name]
         assert [row for row in range(4) if trained[row].equal(start[row])] == kept
+
+
+@pytest.mark.parametrize("noise", [lambda x: x + torch.randn_like(x), lambda x: torch.nn.functional.dropout(x, 0.2)])
+def test_noise_that_evaluation_keeps_hides_no_comparing_term(train, noise):
+    def build():
+        return Net(lambda model, x: model.layer(noise(x)), layer=torch.nn.Linear(4, 3))
+
+    def comparing(output, target):
+        return torch.nn.functional.cross_entropy(output, target) + output[:, 0].logcumsumexp(0).mean()
+
+    assert train(PLAIN, task=Case(build), privacy=TERMS).history[-1]["epsilon"] > 0
+    with pytest.raises(fedloom.InputError, match="the others in its batch"):
+        train(PLAIN, task=Case(build, loss=comparing), privacy=TERMS)
 
 
 def test_class_weights_over_several_labels_of_an_example_are_refused_too(train):

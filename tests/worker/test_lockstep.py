@@ -230,13 +230,13 @@ def test_embeddings(compare, name, batch_size, device):
     compare(EMBEDDINGS[name], client={"batch_size": batch_size}, cluster={"device": device})
 
 
-def test_the_padding_row_stays_zero_under_dropout(train):
-    run = train(JOB, task=Words(0.5, padding_idx=0), client={"lockstep": True})
-    assert not run.model.words.weight[0].any()
+def noisy(words, ids):
+    vectors = words(ids)
+    return vectors + torch.randn_like(vectors)
 
 
-@pytest.mark.parametrize("dropout", [0, 0.5])
-def test_the_rehearsal_finds_a_rule_that_is_right_for_the_first_client_alone(train, monkeypatch, dropout):
+@pytest.mark.parametrize("randomness", [{}, {"dropout": 0.5}, {"look_up": noisy}])
+def test_the_rehearsal_finds_a_rule_that_is_right_for_the_first_client_alone(train, monkeypatch, randomness):
     def right_for_the_first(input, weight, padding_idx=None, **options):
         rows = torch_private.behind(weight)
         if rows.ndim == 2:
@@ -246,9 +246,11 @@ def test_the_rehearsal_finds_a_rule_that_is_right_for_the_first_client_alone(tra
             vectors = functional.embedding(places, rows.flatten(0, 1), padding_idx)
         return torch_private.as_batched(vectors, 0, torch_private.transform_level())
 
+    task = Words(**randomness, padding_idx=0)
+    assert not train(JOB, task=task, client={"lockstep": True}).model.words.weight[0].any()
     monkeypatch.setitem(vmap_rules._CORRECTED, functional.embedding, right_for_the_first)
     with pytest.raises(fedloom.InputError, match="other gradients"):
-        train(JOB, task=Words(dropout, padding_idx=0), client={"lockstep": True})
+        train(JOB, task=task, client={"lockstep": True})
 
 
 class Twins(Plain):

@@ -21,6 +21,7 @@ from fedloom.errors import FedloomError
 from fedloom.evaluation.means import divides_by_class_weight
 from fedloom.model.advice import advise
 from fedloom.model.devices import autocast
+from fedloom.model.fixed_draws import FixedDraws
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
 from fedloom.model.streams import seeded
@@ -143,9 +144,10 @@ class Trial:
             return
         self._model.set_training(False)  # dropout's draws differ between a batch and its examples
         try:
-            whole = self._try_gradient(examples)
-            if whole is not None and self._repeats(examples, whole):
-                self._compare(examples, whole, self._singles(examples, batch_works=True))
+            with FixedDraws():
+                whole = self._try_gradient(examples)
+                if whole is not None and self._repeats(examples, whole):
+                    self._compare(examples, whole, self._singles(examples, batch_works=True))
         finally:
             self._model.set_training(True)
 

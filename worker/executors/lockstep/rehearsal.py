@@ -12,6 +12,7 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Together
 from fedloom.model import torch_private
 from fedloom.model.batched import signature, stacked
+from fedloom.model.fixed_draws import FixedDraws
 from fedloom.model.loader import Loaded
 from fedloom.worker.executors.client import Resident
 from fedloom.worker.executors.lockstep import limits
@@ -109,7 +110,8 @@ def _rehearse(resident: Resident, batches: Sequence[Loaded]) -> Findings:
         return _compare(resident, batches, training=True)
     _batched_gradients(resident, Stack(resident, _ROWS), batches, training=True)  # vmap must be able to run it
     # Under vmap, dropout draws other numbers, so the comparison is made without it.
-    with contextlib.suppress(Exception), _without_fused_attention():  # only training needs to run under vmap
+    # An error here is no obstacle, since only training needs to run under vmap.
+    with contextlib.suppress(Exception), _without_fused_attention(), FixedDraws():
         if not _is_random(resident, first, training=False):
             return _compare(resident, batches, training=False)
     return Findings(may_share=False)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fedloom.config.jobfile import Overrides
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.debugging import from_users_frame
 from fedloom.launch.load import load_program, warn_of_unseen_edits
@@ -24,6 +24,7 @@ from fedloom.model.flat import FlatModel
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
 from fedloom.report.wording import ending
+from fedloom.system.results import check_history
 from fedloom.transport.access import token_from_environment
 
 log = logging.getLogger("fedloom")
@@ -36,8 +37,8 @@ class Result:
     _program: Program
     #: What `summary.json` holds.
     summary: dict[str, Any]
-    #: The lines of `metrics.jsonl`.
-    history: list[Line]
+    #: The lines of `metrics.jsonl`, or why they cannot be trusted.
+    _history: list[Line] | InputError
 
     def __repr__(self) -> str:
         return f"<the run in {self.out}, which {ending(self.summary)}; see .model, .history and .summary>"
@@ -45,6 +46,13 @@ class Result:
     @property
     def out(self) -> Path:
         return self._program.job.out
+
+    @property
+    def history(self) -> list[Line]:
+        """The lines of `metrics.jsonl`. A run outlives damage to that file, but its figures do not."""
+        if isinstance(self._history, InputError):
+            raise self._history
+        return self._history
 
     @cached_property
     def model(self) -> nn.Module:
@@ -81,4 +89,12 @@ def run(
                 summary = run_in_process(program, overwrite, may_exit=False)
     except FedloomError as error:
         raise from_users_frame(error) from error.__cause__
-    return Result(program, summary, list(read_history(program.job.out / "metrics.jsonl")))
+    return Result(program, summary, _history_of(program.job.out))
+
+
+def _history_of(run: Path) -> list[Line] | InputError:
+    try:
+        check_history(run)
+    except InputError as damage:
+        return damage
+    return list(read_history(run / "metrics.jsonl"))

@@ -115,7 +115,10 @@ def test_the_metrics_file_decides_nothing(train, caplog, damage):
     (out / "metrics.jsonl").write_text(damage((out / "metrics.jsonl").read_text()))
     with pytest.raises(fedloom.InputError, match="has lost or changed lines"):
         train(job, out=out, stop={"metric": "test.loss"})
-    assert train(job, out=out).summary == whole.summary and "has lost or changed" in caplog.text
+    resumed = train(job, out=out)
+    assert resumed.summary == whole.summary and "has lost or changed" in caplog.text
+    with pytest.raises(fedloom.InputError, match=r"metrics\.jsonl has lost or changed lines"):
+        resumed.history  # noqa: B018
     assert (bits(out), best_bits(out)) == (bits(whole.out), best_bits(whole.out))
 
 

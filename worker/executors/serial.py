@@ -17,7 +17,7 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.model import torch_private
 from fedloom.model.build import build_module, fingerprint, layers_digest
 from fedloom.model.flat import FlatModel
-from fedloom.model.load_check import start_checked
+from fedloom.model.load_check import is_built_in, start_checked
 from fedloom.model.loader import Loader
 from fedloom.model.saved_check import SavedCheck
 from fedloom.model.seeding import seed_all
@@ -131,7 +131,7 @@ class Executor:
         """None unless the user's own code is handed the model."""
         task = self.served.task
         handlers = (task.start, task.train_client, type(self.algorithm))
-        built_in = all(getattr(one, "__module__", "").startswith("fedloom.") for one in handlers)
+        built_in = all(map(is_built_in, handlers))
         if built_in or self.job.cluster.parallel:
             return None
         return SavedCheck(self.model, task, self.job.seed, self._sample_batch)

@@ -114,10 +114,14 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
         )
 
 
+def is_built_in(code: object) -> bool:
+    """Of a class or a function. One that `exec` has made may have no module."""
+    return str(getattr(code, "__module__", None)).startswith("fedloom.")
+
+
 def start_checked(model: FlatModel, task: Task) -> None:
     """Call the task's `start`. A master that does not evaluate never does, and yet saves the frozen weights."""
-    is_users = not type(task).start.__module__.startswith("fedloom.")
-    before = _signatures(model, "frozen") if is_users else {}
+    before = {} if is_built_in(task.start) else _signatures(model, "frozen")
     task.start(model.module)
     if before and (names := _changed(before, _signatures(model, "frozen"))):
         raise UnskippableError(

@@ -41,6 +41,7 @@ from fedloom.model.tensors import Tensors
 from fedloom.system.files import crc_of, read_sealed
 from fedloom.system.state_files import versions
 from fedloom.system.text import some_of
+from fedloom.task import is_built_in
 from fedloom.task import overrides as replaces
 from fedloom.tasks.description import describe
 from fedloom.tasks.llm.own import save_own
@@ -244,7 +245,7 @@ class SavesPretrained(Protocol):
 def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
     algorithm = saved.pipeline.algorithm
     # Fine-tuning runs the model, and a layer may note anything as it runs.
-    if type(algorithm).personalize.__module__.startswith("fedloom.") or saved.job.eval.finetune:
+    if is_built_in(type(algorithm).personalize) or saved.job.eval.finetune:
         saved.become(client, sites)
         return
     before = Unsaved(saved.model)

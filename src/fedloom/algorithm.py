@@ -17,6 +17,7 @@ from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.load_check import load_checked
 from fedloom.model.seeding import derive, sample
 from fedloom.model.tensors import Tensors, prefixed, under
+from fedloom.task import is_built_in
 
 
 class Client(Protocol):
@@ -324,7 +325,7 @@ def replaces(algorithm: Algorithm, *methods: str) -> str | None:
 
 def has_own_load(algorithm: Algorithm) -> bool:
     """Whether its `load` is a user's."""
-    return not type(algorithm).load.__module__.startswith("fedloom.")
+    return not is_built_in(type(algorithm).load)
 
 
 def check_load(algorithm: Algorithm, model: FlatModel, message: Tensors) -> None:

@@ -109,6 +109,11 @@ def _may_unpack(batch: Any) -> bool:
     return isinstance(batch, Iterable) and not isinstance(batch, Mapping | Tensor)
 
 
+def is_built_in(code: object) -> bool:
+    """Whether a class or a function is fedloom's own. One that `exec` has made may have no module."""
+    return str(getattr(code, "__module__", None)).startswith("fedloom.")
+
+
 def hidden_methods(task: Task) -> list[str]:
     """The methods whose names the task's attributes took. A function in a method's place, such as a loss, is fine."""
     return [

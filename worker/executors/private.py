@@ -27,7 +27,7 @@ from fedloom.model.loader import Loader
 from fedloom.model.noise import digest, key_for, pieces_of
 from fedloom.model.tensors import Tensors, memory_of, prefixed, tensors_in
 from fedloom.protos import control_pb2 as pb
-from fedloom.task import overrides
+from fedloom.task import is_built_in, overrides
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.private_client import PrivateClient
 from fedloom.worker.executors.private_trial import Trial, TrialClient, Tried
@@ -76,7 +76,7 @@ class PrivateExecutor(Executor):
 
     @property
     def _built_in(self) -> bool:
-        return type(self.served.task).__module__.startswith("fedloom.")
+        return is_built_in(type(self.served.task))
 
     @property
     def _may_try_real_examples(self) -> bool:

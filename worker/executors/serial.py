@@ -17,13 +17,13 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.model import torch_private
 from fedloom.model.build import build_module, fingerprint, layers_digest
 from fedloom.model.flat import FlatModel
-from fedloom.model.load_check import is_built_in, start_checked
+from fedloom.model.load_check import start_checked
 from fedloom.model.loader import Loader
 from fedloom.model.saved_check import SavedCheck
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
 from fedloom.protos import control_pb2 as pb
-from fedloom.task import overrides
+from fedloom.task import is_built_in, overrides
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.capture import Compiled, Graphs
 from fedloom.worker.executors.client import LocalClient, Plan, Resident, tolerate_single_values

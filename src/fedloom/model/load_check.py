@@ -14,7 +14,7 @@ from fedloom.model.layout import SEGMENTS, Role
 from fedloom.model.side_effects import signature
 from fedloom.model.snapshot import Snapshot
 from fedloom.system.text import some_of
-from fedloom.task import Task
+from fedloom.task import Task, is_built_in
 
 
 def _signatures(model: FlatModel, *roles: Role) -> dict[str, int]:
@@ -112,11 +112,6 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
             f"the algorithm's load() gives another {some_of(names)} when it is called again with the same message. "
             "Have broadcast() send the whole value, and load() assign it."
         )
-
-
-def is_built_in(code: object) -> bool:
-    """Of a class or a function. One that `exec` has made may have no module."""
-    return str(getattr(code, "__module__", None)).startswith("fedloom.")
 
 
 def start_checked(model: FlatModel, task: Task) -> None:

@@ -21,6 +21,7 @@ from fedloom.model.seeding import derive, seed_all
 from fedloom.model.streams import seeded
 from fedloom.model.tensors import Tensors, is_finite, under
 from fedloom.protos import control_pb2 as pb
+from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.client import tolerate_single_values
 from fedloom.worker.executors.fused import FusedExecutor
@@ -187,7 +188,7 @@ class LockstepExecutor(FusedExecutor):
         first, settings = members[0].client, self.job.client
         spec = settings.optimizer_at(first.round)
         # A user's upload() may read the client's optimizer.
-        unread = type(self.algorithm).upload.__module__.startswith("fedloom.")
+        unread = is_built_in(type(self.algorithm).upload)
         if spec.name in optimizers.ELEMENTWISE and settings.state == "reset" and unread:
             return steps.OneOptimizer(stack, spec, first.lr)
         own = steps.OwnOptimizers(stack, spec, first.lr)

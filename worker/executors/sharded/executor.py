@@ -22,6 +22,7 @@ from fedloom.model.optimizers import ELEMENTWISE
 from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.executors.client import LocalClient, Plan
 from fedloom.worker.executors.personal import PersonalModels
@@ -47,7 +48,7 @@ def check(job: Job, algorithm: Algorithm) -> None:
     if job.client.local or job.eval.finetune or replaces(algorithm, "personalize"):
         raise InputError("cluster.parallel does not work with personal models. Give each worker a whole model.")
     for method in _ON_WORKERS:
-        if not getattr(algorithm, method).__module__.startswith("fedloom."):
+        if not is_built_in(getattr(algorithm, method)):
             raise InputError(
                 f"cluster.parallel: {type(algorithm).__name__} has its own {method}(), which expects whole tensors "
                 "where a rank holds slices. Use a built-in algorithm, or one that changes the master's methods alone."

@@ -47,7 +47,8 @@ def command_here(*arguments):
 def train(name, task, **keys):
     job = {"task": task, "rounds": 2, "cluster": {"workers": 0}, "out": name}
     result = fedloom.run(job | keys)
-    assert math.isfinite(result.history[-1]["train"]["loss"])
+    last = result.history[-1]
+    assert math.isfinite((last.get("train") or last["test"])["loss"])  # client-level privacy records no training
     return result
 
 

@@ -18,6 +18,7 @@ from fedloom.federation.gate import FederationGate
 from fedloom.federation.offer import id_of
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.visits import Unwelcome, Version, Visit, Wish
+from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
 from fedloom.protos.control_pb2_grpc import MasterStub
@@ -104,7 +105,7 @@ def test_a_site_cannot_pose_as_the_master(tmp_path):
     site = SiteFolder.create(tmp_path / "site", "localhost")
     federation.add(site.folder / "request.pem", tmp_path / "invite")
     site.join(tmp_path / "invite")
-    for gate, tls, trusted in (("", site.tls, False), (FederationGate(federation), None, True)):
+    for gate, tls, trusted in ((Gate(""), site.tls, False), (FederationGate(federation), None, True)):
         service = Service("127.0.0.1:0", ClusterSettings(tls=tls), gate)
         service.start(lambda _: None, dict)
         try:

@@ -20,6 +20,7 @@ from fedloom.master.store.versions import Versions
 from fedloom.master.tally import Tally, trained_clients
 from fedloom.master.trips import Trips
 from fedloom.master.work import Result, cut
+from fedloom.system.fault_points import fault_point
 
 #: How often all the clients at work may miss `round.timeout`, with no answer in between.
 _MAX_TURNS = 3
@@ -168,6 +169,7 @@ class Buffered(Driver):
             run.note_sizes(clients)
             states.update(result.states)
             result.states = {}
+            fault_point("summing", round=round)
             return True
 
         for client in self._in_order(arrivals.arrived):

@@ -23,6 +23,7 @@ from fedloom.master.halt import Halt
 from fedloom.master.membership import Worker
 from fedloom.master.store.sites import Site
 from fedloom.master.work import Request, Result, Work
+from fedloom.system.fault_points import fault_point
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
 
@@ -129,6 +130,7 @@ class Dispatcher:
 
         If `count` refuses a result, its worker is dismissed and the work is handed out again.
         """
+        fault_point("posting", round=max((work.round for work in request.work), default=0))
         self.post(request, len(request.work), timed=True)
         answers: dict[Work, Result | None] = {}
         try:

@@ -21,6 +21,7 @@ from fedloom.master.store.run import Run
 from fedloom.master.tally import SUMS, breakdown, with_log
 from fedloom.master.work import Version
 from fedloom.model.seeding import derive, seed_all
+from fedloom.system.fault_points import fault_point
 from fedloom.transport.channel import Ending
 
 Begun = TypeVar("Begun")
@@ -90,6 +91,7 @@ class Driver(ABC):
             spending.note(server.state, line)
         line["time"]["aggregation"] = time.monotonic() - began
         run.commit(round, states, with_log(line, server.log))
+        fault_point("committing", round=round)
         self.consistent = True
 
     def _publish(self) -> None:
@@ -127,6 +129,7 @@ class Driver(ABC):
             self._note_lost_workers(line)
         now = time.monotonic()
         line |= breakdown(line.get("time", {}) | {"evaluation": now - began}, now - self._line_began)
+        fault_point("recording", round=round, path=run.folder.metrics)
         run.record(line)
         self._line_began, self.last_line = now, line
         self._on_line(line)

@@ -21,6 +21,7 @@ from fedloom.master.tally import Tally, trained_clients
 from fedloom.master.work import Request, Result, Work, cut_apart
 from fedloom.model.seeding import derive, seed_all
 from fedloom.protos import control_pb2 as pb
+from fedloom.system.fault_points import fault_point
 from fedloom.system.text import some_of
 
 #: How often in a row a round starts again because a client hangs.
@@ -100,6 +101,7 @@ class Rounds(Driver):
             run.note_sizes(clients)
             states.update(result.states)
             result.states = {}
+            fault_point("summing", round=round)
             return True
 
         # Hand out and add up. Groups count in their own order, whenever they arrive.
@@ -132,5 +134,6 @@ class Rounds(Driver):
         # Nothing is added up yet, so past a span for each worker, only what can wait in memory goes out.
         request = begun.result().request
         largest = max((work.upload_bytes for work in request.work), default=0)
+        fault_point("posting", round=round)
         self._dispatcher.post(request, max(len(self._dispatcher.workers), early_buffers(largest)))
         return begun

@@ -26,6 +26,7 @@ from fedloom.secure.messages import MASKED, MIN_SITES, Answer, Slot, Step, Terms
 from fedloom.secure.opener import MAX_ATTEMPTS, Forgotten, open_sum
 from fedloom.secure.totals import all_slots
 from fedloom.secure.values import DELTA, SCALE
+from fedloom.system.fault_points import fault_point
 from fedloom.system.files import read_sealed, write_sealed, writing
 from fedloom.system.text import some_of
 
@@ -146,6 +147,7 @@ class Gathering:
             if late := self._dispatcher.collect(Request(work, limit, obsolete=self._request.obsolete), count):
                 self._drop([one.site.digest for one in late])
                 raise _Late
+            fault_point("after a step", step=step.pack(), round=terms.round)
 
         def before_opening() -> None:
             if terms.purpose == DELTA:  # no resume may need the last round's opening, whose sites may be gone by then

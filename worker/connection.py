@@ -21,6 +21,7 @@ from fedloom.model.tensors import Recycler, Tensors, aligned, device_for, prefix
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.party import Party
+from fedloom.system.fault_points import fault_point
 from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
 from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
@@ -300,6 +301,7 @@ class Session:
 
     def _do(self, work: pb.Work) -> None:
         executor, self._work = self._executor, work
+        fault_point("downloading", round=work.round, channel=self._channel)
         if work.HasField("broadcast"):
             self._receive_model(work)
         pieces, results = (work, *work.more), []
@@ -330,6 +332,7 @@ class Session:
             result.peak_allocated, result.peak_reserved = peak_memory(executor.model.device)
         rest = self._link.enclose(uploads, result)
         self._channel.send(pb.Message(result=result))
+        fault_point("uploading", link=self._link, tensors=rest)
         self._link.send(rest)
 
     def _receive_model(self, work: pb.Work) -> None:

@@ -26,6 +26,7 @@ from fedloom.secure.party import Encoder, Input, Party
 from fedloom.secure.record import Openings, held
 from fedloom.secure.totals import EXAMPLES, WEIGHT, figures_of
 from fedloom.secure.values import DELTA, SCALE, Values
+from fedloom.system.fault_points import fault_point
 from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
@@ -111,6 +112,7 @@ class SecureWork:
             self._model = b""
         if work.kind == pb.Work.SUM:
             answer, words = self._party.answer(work.step)
+            fault_point("answering a step", step=work.step, clients=self._executor.served.ids)
             upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
             return Outcome(pb.Result(answer=answer.pack()), Totals(), upload)
         self._party.forget()

@@ -16,6 +16,7 @@ from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
 from fedloom.master.store.client_states import ClientStates
 from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system.fault_points import fault_point
 from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
 #: The format that is written, and all that are read.
@@ -187,9 +188,11 @@ class Checkpoints:
                 again = final.exists()
                 if not again:
                     partial.mkdir()
+                    fault_point("saving", path=partial / _STATE)
                 manifest["state_crc"] = (
                     crc_of(final / _STATE) if again else write_file(partial / _STATE, safetensors_pieces(tensors))
                 )
+                fault_point("checkpointing", round=round)
                 write_sealed((final if again else partial) / _MANIFEST, manifest, indent=1)
                 if not again:
                     partial.rename(final)

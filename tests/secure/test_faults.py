@@ -10,7 +10,7 @@ from support.jobs import bits, lines, merged, results
 from support.processes import wait_until
 from support.silos import HERE, SECURE
 
-TASK = {"name": f"{HERE.with_name('troubled_sums.py')}:Troubled"}
+TASK = {"name": f"{HERE.with_name('troubled.py')}:Troubled"}
 JOB = merged(SECURE, {"task": TASK, "algorithm": "scaffold", "client": {"state": "keep"}, "checkpoint": {"every": 5}})
 STEPS = list(itertools.product(("scale", "delta", "validation"), ("signing", "masking", "opening")))
 FOURTH = dict.fromkeys(("c09", "c10", "c11"), "no answer")

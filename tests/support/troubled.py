@@ -1,37 +1,32 @@
 """A task that hits its own process with the faults that `support.faults` has planned, each in an exact phase.
 
-Importing it wraps fedloom's functions, so only processes that a test has started may name it.
+The phases are fedloom's fault points, and three in the task's own code. Importing this file makes it listen to the
+points, so only processes that a test has started may name it.
 """
 
 import ctypes
-import functools
 import json
 import os
 import signal
 import time
 from pathlib import Path
 
-from fedloom.aggregation.pipeline import RoundSum
-from fedloom.evaluation import history
-from fedloom.master.dispatcher import Dispatcher
-from fedloom.master.store import checkpoints
-from fedloom.master.store.client_states import ClientStates
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport import link, rpc_link
-from fedloom.transport.control import DialedChannel
-from fedloom.transport.group_link import GroupLink
-from fedloom.transport.link import StreamLink
+from fedloom.secure.messages import Step
+from fedloom.system import fault_points
+from fedloom.transport import link
 from support.tasks import Augmented, Fragile
 
-now = {"round": 0, "uploading": False}
+now = {"round": 0}
+purposes = {}
 link.ENCLOSED_BYTES = 0  # or these small models would never cross a link
 
 
-def _claim(phase, client, round):
+def _claim(phase, clients, round):
     for path in sorted(Path(os.environ["FAULTS"]).glob(f"*.{phase}")):
         try:
             fault = json.loads(path.read_text())
-            if round >= fault["round"] and fault["client"] in (None, client):
+            if round >= fault["round"] and fault["client"] in (None, *clients):
                 if not fault["repeat"]:
                     path.rename(path.with_suffix(".claimed"))
                 return fault | {"name": path.stem}
@@ -40,14 +35,14 @@ def _claim(phase, client, round):
     return None
 
 
-def hit(phase, client=None, before=lambda: None, round=None):
-    """Carry out the next fault that is due in this phase, if any, and tell whether there was one.
+def hit(phase, clients=(), before=lambda: None, round=None):
+    """Carry out the next fault that is due in this phase, if there is one.
 
     `round` is for what the master does while its workers may have the next round.
     """
     round = now["round"] if round is None else round
-    if (fault := _claim(phase, client, round)) is None:
-        return False
+    if (fault := _claim(phase, clients, round)) is None:
+        return
     before()
     folder, action = Path(os.environ["FAULTS"]), fault["action"]
     with (folder / "hits.jsonl").open("a") as file:
@@ -61,30 +56,11 @@ def hit(phase, client=None, before=lambda: None, round=None):
         ctypes.PyDLL(None).sleep(5)
     elif action != "fill the disk":
         os.kill(os.getpid(), getattr(signal, action))
-    return True
 
 
-def around(owner, name):
-    def install(wrapper):
-        inner = getattr(owner, name)
-        setattr(owner, name, functools.wraps(inner)(lambda *given, **named: wrapper(inner, *given, **named)))
-
-    return install
-
-
-@around(DialedChannel, "receive")
-def _(receive, channel):
-    message = receive(channel)
-    if message.HasField("work"):
-        now.update(round=message.work.round, uploading=False, channel=channel)
-        hit("downloading")
-    return message
-
-
-@around(DialedChannel, "send")
-def _(send, channel, message):
-    now["uploading"] = message.HasField("result") or (now["uploading"] and message.HasField("chunk"))
-    send(channel, message)
+def _downloading(round, channel):
+    now.update(round=round, channel=channel)
+    hit("downloading")
 
 
 def _phase_at_the_master():
@@ -93,61 +69,55 @@ def _phase_at_the_master():
     return next(worker["phase"] for worker in status["workers"] if worker["pid"] == os.getpid())
 
 
-def _upload(send, link, chunks):
+def _uploading(link, tensors):
     def send_a_part():
-        send(link, chunks[:1])
+        first = next(iter(tensors))
+        link.send({first: tensors.pop(first)})
         while _phase_at_the_master() != "uploading":
             time.sleep(0.01)
 
-    if now["uploading"] and len(chunks) > 1 and hit("uploading", before=send_a_part):
-        chunks = chunks[1:]
-    send(link, chunks)
+    if len(tensors) > 1:
+        hit("uploading", before=send_a_part)
 
 
-for kind in (GroupLink, StreamLink, rpc_link._Callee):
-    around(kind, "_send")(_upload)
-
-
-@around(Dispatcher, "post")
-def _(post, dispatcher, request, *given, **named):
-    now["round"] = max([now["round"], *(work.round for work in request.work)])
+def _posting(round):
+    now["round"] = max(now["round"], round)
     hit("posting")
-    post(dispatcher, request, *given, **named)
 
 
-@around(RoundSum, "add")
-def _(add, *given, **named):
-    counted = add(*given, **named)
-    hit("summing")
-    return counted
-
-
-@around(ClientStates, "commit")
-def _(commit, *given):
-    commit(*given)
-    hit("committing")
-
-
-@around(history, "append")
-def _(append, path, line, crc):
+def _recording(round, path):
     def half_a_line():
         with path.open("a") as file:
-            file.write(json.dumps(line)[:30])
+            file.write(f'{{"round": {round}, "seconds": 0.')
 
-    hit("recording", before=half_a_line, round=line["round"])
-    return append(path, line, crc)
-
-
-@around(checkpoints, "write_sealed")
-def _(write_sealed, path, *given, **named):
-    hit("checkpointing", round=int(path.parent.name.rpartition("-")[2]))
-    write_sealed(path, *given, **named)
+    hit("recording", before=half_a_line, round=round)
 
 
-@around(checkpoints, "write_file")
-def _(write_file, path, pieces):
+def _saving(path):
     hit("saving", before=lambda: path.with_name(f".{path.name}.partial").symlink_to("/dev/full"))
-    return write_file(path, pieces)
+
+
+def _step_phase(who, asked):
+    """Such as site-delta-masking."""
+    step = Step.model_validate_json(asked)
+    if step.terms:
+        purposes[step.attempt] = step.terms.purpose
+    return f"{who}-{purposes.get(step.attempt)}-{'signing' if step.terms else 'masking' if step.keys else 'opening'}"
+
+
+POINTS = {
+    "downloading": _downloading,
+    "uploading": _uploading,
+    "posting": _posting,
+    "summing": lambda round: hit("summing", round=round),
+    "committing": lambda round: hit("committing", round=round),
+    "recording": _recording,
+    "checkpointing": lambda round: hit("checkpointing", round=round),
+    "saving": _saving,
+    "answering a step": lambda step, clients: hit(_step_phase("site", step), clients),
+    "after a step": lambda step, round: hit(_step_phase("master", step), round=round),
+}
+fault_points.listeners[:] = [lambda name, **surroundings: POINTS[name](**surroundings)]
 
 
 class Watched(Augmented):
@@ -155,7 +125,7 @@ class Watched(Augmented):
         self.inputs, self.labels, self.phase, self.client = data.inputs, data.labels, phase, client
 
     def __getitem__(self, index):
-        hit(self.phase, self.client)
+        hit(self.phase, [self.client])
         return super().__getitem__(index)
 
 

@@ -4,21 +4,16 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
 
 from fedloom.config.job import Job
-from fedloom.config.timing import MAX_SECONDS
-from fedloom.datasets.cells import Numbers
-from fedloom.datasets.table import Table
+from fedloom.datasets.client_seconds import read_seconds
 from fedloom.errors import InputError
 from fedloom.evaluation.history import Line
 from fedloom.model.seeding import derive
 
 DROPPED = "dropped out"
-_COLUMNS = ("client", "seconds")
 
 log = logging.getLogger("fedloom")
 
@@ -94,27 +89,3 @@ class Clock:
     def _uniform(self, *identity: int | str) -> float:
         """Strictly between 0 and 1."""
         return ((derive(self._job.seed, "simulate", *identity) >> 11) + 0.5) / 2**52
-
-
-def read_seconds(path: Path) -> dict[str, float]:
-    table, numbers, measured = Table(path, _COLUMNS, columns=_COLUMNS), Numbers(None), {}
-    rows = [(line, cells[table.picks[0]], cells[table.picks[1]]) for line, cells in table.rows()]
-    for *_, cell in rows:  # some may show the decimal mark that others leave open
-        with suppress(ValueError):
-            numbers.read(cell, "seconds")
-    for line, client, cell in rows:
-        seconds = math.nan
-        with suppress(ValueError):
-            seconds = (
-                numbers.settle(cell, table.way == ";") if (read := numbers.read(cell, "seconds")) is None else read
-            )
-        if not 0 < seconds <= MAX_SECONDS:
-            raise table.error(
-                line,
-                f"{cell!r:.40} is not a number above 0 and up to {MAX_SECONDS:,.0f}, or its decimal mark is in doubt. "
-                "simulate.seconds needs the columns 'client' and 'seconds'.",
-            )
-        if client in measured:
-            raise table.error(line, f"the client {client!r:.80} is there twice. Keep one row, such as the mean.")
-        measured[client] = seconds
-    return measured

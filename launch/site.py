@@ -21,11 +21,11 @@ from typing import NoReturn
 from fedloom.config.job import ClusterSettings
 from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError, Interrupted
-from fedloom.federation import folders, identity, visits
-from fedloom.federation.jobs import SiteJob, Standing
+from fedloom.federation import calls, folders, identity
+from fedloom.federation.calls import Poll, PollReply, Software
+from fedloom.federation.jobs import JobStatus, SiteJob
 from fedloom.federation.policy import Refusal, SiteSettings
 from fedloom.federation.site import NO_ROOM, SiteFolder
-from fedloom.federation.visits import Notice, Version, Visit
 from fedloom.report.logs import keep_messages
 from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
@@ -51,9 +51,9 @@ def own_cluster(site: SiteFolder, overrides: list[str]) -> ClusterSettings:
 class _Server:
     def __init__(self, site: SiteFolder, overrides: list[str]) -> None:
         self._site, self._overrides, self._cluster = site, overrides, own_cluster(site, overrides)
-        self._saying, self._answers = Visit(), queue.SimpleQueue[Notice | FedloomError]()
+        self._saying, self._answers = Poll(), queue.SimpleQueue[PollReply | FedloomError]()
         self._job: SiteJob | None = None
-        self._standing: Standing | None = None
+        self._status: JobStatus | None = None
         self._settings: SiteSettings | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._start, self._said = "", set[str]()
@@ -96,7 +96,7 @@ class _Server:
         while True:
             saying = self._saying.model_copy(update={"process": self._process, "trouble": self._trouble})
             try:
-                self._answers.put(visits.visit(self._site.address, self._cluster, saying))
+                self._answers.put(calls.poll(self._site.address, self._cluster, saying))
             except (FedloomError, OSError) as error:
                 self._answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
             time.sleep(_VISIT_SECONDS)
@@ -114,68 +114,68 @@ class _Server:
             if warning:
                 log.warning("%s", warning)
 
-    def _step(self, answer: Notice | FedloomError | None) -> None:
+    def _step(self, answer: PollReply | FedloomError | None) -> None:
         site = self._site
         site.check_room()
         if self._trouble:  # or it would seem mended between two attempts to write
             site.check_writable()
         self._warn_of_expiry()
-        notice = self._read(answer)
+        reply = self._read(answer)
         if self._job is None:
             return
         job, settings = self._job, site.settings()
-        standing = job.standing(settings)
-        self._note(job, standing)
-        reason = standing.reason[: visits.MAX_REASON]
-        self._saying = Visit(job=job.id, state=standing.state, reason=reason, model=job.received, start=self._start)
-        over = notice is not None and notice.model == job.received != ""
-        wanted = standing.state in ("approved", "done") and not over
+        status = job.status(settings)
+        self._note(job, status)
+        reason = status.reason[: calls.MAX_REASON]
+        self._saying = Poll(job=job.id, state=status.state, reason=reason, model=job.received, start=self._start)
+        over = reply is not None and reply.model == job.received != ""
+        wanted = status.state in ("approved", "done") and not over
         if not wanted or settings != self._settings:
             self._stop_child()
             self._settings, self._pause, self._next_start = settings, 0.0, 0.0
         self._reap(job)
-        if wanted and notice and self._child is None and time.monotonic() >= self._next_start:
+        if wanted and reply and self._child is None and time.monotonic() >= self._next_start:
             self._start_child(job)
 
-    def _read(self, answer: Notice | FedloomError | None) -> Notice | None:
+    def _read(self, answer: PollReply | FedloomError | None) -> PollReply | None:
         """Take in what a visit has brought. Gives the notice of a master that this site can work with."""
-        if isinstance(answer, Notice) and (problem := visits.mismatch(self._site.name, Version(), answer.version)):
-            answer = visits.Unwelcome(problem)
-        if isinstance(answer, visits.Unwelcome):
+        if isinstance(answer, PollReply) and (problem := calls.mismatch(self._site.name, Software(), answer.version)):
+            answer = calls.Rejected(problem)
+        if isinstance(answer, calls.Rejected):
             self._stop_child()
             if self._say_once(logging.ERROR, str(answer)):
                 self._site.audit.note("refused", by="the master", reason=str(answer))
         elif isinstance(answer, FedloomError):
             self._say_once(logging.INFO, f"waiting: {answer}")
-        if not isinstance(answer, Notice):
+        if not isinstance(answer, PollReply):
             self._start = self._start if answer is None else ""
             return None
         if answer.offer is not None:
             job = SiteJob.receive(self._site, answer.offer.encode())
             if self._job is None or job.id != self._job.id:
                 self._stop_child()
-                self._job, self._standing = job, None
+                self._job, self._status = job, None
         if answer.start != self._start:  # a new master, or one that is back
             self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
             self._said.clear()
             if self._job:
-                self._job.note_trouble(None)  # it hears only of new failures
+                self._job.record_failure(None)  # it hears only of new failures
         return answer
 
-    def _note(self, job: SiteJob, standing: Standing) -> None:
-        before, self._standing = self._standing, standing
-        if before and (standing == before or standing.state == before.state == "approved"):
+    def _note(self, job: SiteJob, status: JobStatus) -> None:
+        before, self._status = self._status, status
+        if before and (status == before or status.state == before.state == "approved"):
             return
-        if standing.state == "pending":
+        if status.state == "pending":
             log.warning("the job %s waits for approval. Read it with `fedloom site show`.", job.id)
-            if standing.reason:
-                log.warning("%s", standing.reason)
-                job.audit.note("held", reason=standing.reason)
-        elif standing.state == "refused":
-            log.warning("the job %s is refused: %s", job.id, standing.reason)
-            job.audit.note("refused", reason=standing.reason)
+            if status.reason:
+                log.warning("%s", status.reason)
+                job.audit.note("held", reason=status.reason)
+        elif status.state == "refused":
+            log.warning("the job %s is refused: %s", job.id, status.reason)
+            job.audit.note("refused", reason=status.reason)
         else:
-            log.info("the job %s is %s", job.id, standing.state)
+            log.info("the job %s is %s", job.id, status.state)
             if not job.decided and (before is None or before.state in ("pending", "refused")):
                 job.audit.note("approved", by="policy.approve")
 
@@ -197,7 +197,7 @@ class _Server:
             log.warning("the job's process %s, and will be started again", ending)
             if self._deaths >= _MAX_DEATHS:
                 cause = "runs out of memory" if "memory" in ending else "crashes"
-                job.note_trouble(f"its process at the site {self._site.name} {cause} again and again")
+                job.record_failure(f"its process at the site {self._site.name} {cause} again and again")
         self._pause = 0.5 if lasted else min(_LONGEST_PAUSE, max(0.5, 2 * self._pause))
         self._next_start = time.monotonic() + self._pause
         self._stop_child()

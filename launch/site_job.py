@@ -13,10 +13,10 @@ import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
-from fedloom.federation import policy, secure_stats, stats, visits
+from fedloom.federation import calls, policy, secure_stats, stats
 from fedloom.federation.budget import open_at_site
+from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.executor import SiteExecutor, check_paths
-from fedloom.federation.guard import Guard, GuardedChannel
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import SiteSettings
@@ -36,72 +36,74 @@ from fedloom.worker.secure import data_of
 log = logging.getLogger("fedloom")
 
 
-def load_approved(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> Program:
+def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> Program:
     """The one place where an offer's code is written out and imported."""
-    job = guard.job
-    if (standing := job.standing(settings)).state not in ("approved", "done"):
-        raise InputError(f"the job {job.id} is {standing.state}")
+    job = egress.job
+    if (status := job.status(settings)).state not in ("approved", "done"):
+        raise InputError(f"the job {job.id} is {status.state}")
     offer = job.offer()
     code, parts = job.unpack(offer), policy.resolve(offer.job, settings.data, job.site.folder)
     for part in parts.values():
         part["name"] = f"{code}/{part['name']}" if ":" in part["name"] else part["name"]
     own = {f"cluster.{key}": value for key, value in cluster.model_dump(mode="json").items() if key in WORKER_KEYS}
     program = load_program(offer.settings | parts, own)
-    check_paths(program, offer, guard)
+    check_paths(program, offer, egress)
     return replace(program, overridden=(), same_data=True)  # a site has one worker
 
 
-def _party(guard: Guard, settings: SiteSettings) -> Party:
+def _party(egress: EgressFilter, settings: SiteSettings) -> Party:
     advice = "The site's operator can allow it with `fedloom site approve`."
-    return Party(guard.job.site.key(), guard.job.openings, advice, settings.policy.peers, guard.refuse)
+    return Party(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
 
 
-def site_worker(guard: Guard, program: Program, settings: SiteSettings) -> Worker:
+def site_worker(egress: EgressFilter, program: Program, settings: SiteSettings) -> Worker:
     def open_executor(own: Program, sent: str, _index: int, device: torch.device) -> SiteExecutor:
-        return open_at_site(own, sent, device, guard, settings)
+        return open_at_site(own, sent, device, egress, settings)
 
     def on_join() -> None:
-        guard.job.folder_for(guard.run)  # so that the state which this run leaves is known, and can be pruned
-        guard.job.note_trouble(None)
-        guard.job.audit.note("joined")
+        egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned
+        egress.job.record_failure(None)
+        egress.job.audit.note("joined")
 
-    return Worker(program, name=guard.name, open_executor=open_executor, on_join=on_join, party=_party(guard, settings))
+    return Worker(
+        program, name=egress.name, open_executor=open_executor, on_join=on_join, party=_party(egress, settings)
+    )
 
 
-def _work(guard: Guard, settings: SiteSettings, cluster: ClusterSettings) -> None:
-    job, site = guard.job, guard.job.site
+def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    job, site = egress.job, egress.job.site
 
     def connect() -> tuple[Channel, str]:
-        return GuardedChannel(DialedChannel(site.address, cluster, ""), guard), site.address
+        return FilteredChannel(DialedChannel(site.address, cluster, ""), egress), site.address
 
-    program = load_approved(guard, settings, cluster)
+    program = load_approved(egress, settings, cluster)
     if job.offer().stats:
-        send = partial(visits.send_stats, site.address, cluster)
+        send = partial(calls.send_stats, site.address, cluster)
         clients, outline = read_clients(program)
-        sums = stats.sums_of(guard, clients, outline, settings.policy.min_examples)
+        sums = stats.sums_of(egress, clients, outline, settings.policy.min_examples)
         if program.job.secure:
-            secure_stats.take_part(job, _party(guard, settings), data_of(program), sums, outline, send)
+            secure_stats.take_part(job, _party(egress, settings), data_of(program), sums, outline, send)
         else:
             stats.answer(job, sums, send)
         return
     try:
-        site_worker(guard, program, settings).run(connect)
+        site_worker(egress, program, settings).run(connect)
     except FedloomError as error:
-        if guard.told:
+        if egress.told:
             raise
         log.error("%s", error)  # the master's doing, or the network's
         return
-    notice = visits.visit(site.address, cluster, visits.Visit(job=job.id, state="approved", model=job.received))
-    if notice.offer is None and notice.model not in ("", job.received):
-        take_model(job, program, notice, partial(visits.fetch, site.address, cluster))
+    reply = calls.poll(site.address, cluster, calls.Poll(job=job.id, state="approved", model=job.received))
+    if reply.offer is None and reply.model not in ("", job.received):
+        take_model(job, program, reply, partial(calls.fetch, site.address, cluster))
         log.info("the final model is in %s", job.model)
 
 
-def _note_failure(guard: Guard, settings: SiteSettings, failure: FedloomError) -> None:
-    if guard.refusal:
-        guard.job.note_breach(guard.refusal, settings)
+def _note_failure(egress: EgressFilter, settings: SiteSettings, failure: FedloomError) -> None:
+    if egress.refusal:
+        egress.job.record_refusal(egress.refusal, settings)
     else:
-        guard.job.note_trouble(guard.told or guard.words_for(str(failure), isinstance(failure, InputError)))
+        egress.job.record_failure(egress.told or egress.redact_error(str(failure), isinstance(failure, InputError)))
 
 
 @unless_echo
@@ -114,13 +116,13 @@ def main(parent: str, folder: str, id: str, *overrides: str) -> None:
     site = SiteFolder(Path(folder))
     show_messages()
     keep_messages(site.log)
-    guard, settings = Guard(SiteJob(site, id)), site.settings()
+    egress, settings = EgressFilter(SiteJob(site, id)), site.settings()
     with suppress(Leave), handling([signal.SIGTERM], _leave):
         try:
-            _work(guard, settings, own_cluster(site, list(overrides)))
+            _work(egress, settings, own_cluster(site, list(overrides)))
         except Exception as error:
             with suppress(FedloomError):  # the disk is full, which `fedloom site serve` finds and tells by itself
-                _note_failure(guard, settings, explain(error, "the job"))
+                _note_failure(egress, settings, explain(error, "the job"))
 
 
 if __name__ == "__main__":

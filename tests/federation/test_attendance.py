@@ -11,7 +11,7 @@ from fedloom.federation.copies import Copies
 from fedloom.federation.offer import id_of
 from fedloom.launch.federation import be_coordinator
 from fedloom.launch.stats import federation_stats
-from support.federation import TABLE, audit, take_part, visit
+from support.federation import TABLE, audit, poll, take_part
 from support.jobs import lines, write_job
 
 
@@ -41,8 +41,8 @@ def test_a_count_leaves_a_record_of_who_took_no_part_and_does_not_bar_a_resume(c
     job = write_job(tmp_path, TABLE, rounds=1, cluster={"workers": 1})
     master = cli.start("master", job, "--federation", "fed")
     master.until("listening")
-    visit(zurich, job=id_of(visit(zurich).offer.encode()), state="refused", reason="policy.require")
-    visit(full, trouble="its disk is full")  # it could not even store the offer
+    poll(zurich, job=id_of(poll(zurich).offer.encode()), state="refused", reason="policy.require")
+    poll(full, trouble="its disk is full")  # it could not even store the offer
     take_part(va, master).result()
     output = master.wait(0)
     missing = {"away": "it has not called", "full": "its disk is full", "zurich": "policy.require"}

@@ -153,14 +153,14 @@ def test_what_a_policy_refuses_unseen(site, changes, required, budgeted):
     job = offered(site, PRIVATE, **changes)
     for key, value, reason in (("require", ["example_privacy"], required), ("max_epsilon", 3, budgeted)):
         configure(site, approve="builtin", **{key: value})
-        standing = job.standing(site.settings())
-        assert standing.state == ("refused" if reason else "approved")
-        assert not reason or (standing.reason.startswith(f"policy.{key}: ") and reason in standing.reason)
+        status = job.status(site.settings())
+        assert status.state == ("refused" if reason else "approved")
+        assert not reason or (status.reason.startswith(f"policy.{key}: ") and reason in status.reason)
 
 
 def test_statistics_are_refused_whatever_their_offer_claims(site):
     job = SiteJob.receive(site, Offer(offered(site, PRIVATE).offer().settings, {}, stats=True).content)
-    assert "statistics have no noise" in job.standing(site.settings()).reason
+    assert "statistics have no noise" in job.status(site.settings()).reason
 
 
 @pytest.mark.parametrize("method", ["validation_data(self, client)", "test_data(self)"])

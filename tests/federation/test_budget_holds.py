@@ -204,8 +204,8 @@ def test_under_masks_a_refused_delta_tells_only_a_power_of_two(site, rows):
 def test_peers_require_masks(site):
     configure(site, approve="builtin", peers=[site.fingerprint])
     assert site.settings().policy.require == ("secure_aggregation",)
-    assert offered(site, TABLE).standing(site.settings()).reason.startswith("policy.peers: the site wants secure")
-    assert offered(site, TABLE, server={"aggregate": "secure"}).standing(site.settings()).state == "approved"
+    assert offered(site, TABLE).status(site.settings()).reason.startswith("policy.peers: the site wants secure")
+    assert offered(site, TABLE, server={"aggregate": "secure"}).status(site.settings()).state == "approved"
 
 
 @pytest.mark.parametrize("kind", ["cox", "contrastive", "ranking", "squeeze", "padding", "dropout", "token mean"])

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save
 import fedloom
 from fedloom.errors import FedloomError
 from fedloom.federation import runs
-from fedloom.federation.guard import Guard
+from fedloom.federation.calls import PollReply
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.handover import take_model
-from fedloom.federation.visits import Notice
 from fedloom.launch.load import load_program
 from fedloom.launch.predict import predict
 from fedloom.launch.saved import export
@@ -44,9 +44,9 @@ def test_each_of_a_sites_clients_gets_its_own_model(consortium, tmp_path, change
 
     job, name = offered(site, TABLE), read_sealed(max(run.glob("checkpoints/*/manifest.json")))["progress"]["name"]
     with pytest.raises(FedloomError, match="not the one that the master announced"):
-        take_model(job, load_program(whole), Notice(model="0" * 64, run=name), fetch)
+        take_model(job, load_program(whole), PollReply(model="0" * 64, run=name), fetch)
     assert not job.model.exists()
-    take_model(job, load_program(whole), Notice(model=hashlib.sha256(bits(run)).hexdigest(), run=name), fetch)
+    take_model(job, load_program(whole), PollReply(model=hashlib.sha256(bits(run)).hexdigest(), run=name), fetch)
     assert bits(job.run) == bits(run)
     for client in "01":
         export(run, tmp_path / client, False, client)
@@ -63,8 +63,8 @@ def test_a_sites_folder_is_enough_to_score_a_table(consortium, tmp_path):
     table = site.folder / "heart.csv"
     whole = merged(TABLE, {"task": {"data": str(table)}, "cluster": {"workers": 0, "device": "cpu"}, "out": str(run)})
     fedloom.run(whole)
-    job, notice = offered(site, TABLE), Notice(model=hashlib.sha256(bits(run)).hexdigest())
-    take_model(job, load_program(whole), notice, lambda wish: [bits(run) if wish.part == "model" else b"[]"])
+    job, reply = offered(site, TABLE), PollReply(model=hashlib.sha256(bits(run)).hexdigest())
+    take_model(job, load_program(whole), reply, lambda wish: [bits(run) if wish.part == "model" else b"[]"])
     rows = list(predict(job.run, table))
     assert len(rows) == 61 and rows == list(predict(run, table))
 
@@ -110,7 +110,9 @@ def model_of(program, value):
 
 def hand_over(job, program, content, run="run", clients=b"[]", pieces=None):
     parts = {"model": pieces or [content], "clients": [clients], "state": []}
-    take_model(job, program, Notice(model=hashlib.sha256(content).hexdigest(), run=run), lambda wish: parts[wish.part])
+    take_model(
+        job, program, PollReply(model=hashlib.sha256(content).hexdigest(), run=run), lambda wish: parts[wish.part]
+    )
 
 
 @pytest.fixture
@@ -119,7 +121,7 @@ def served(consortium):
     site = consortium.site("va")
     job = offered(site, TABLE)
     job.approve()
-    program = load_approved(Guard(job), site.settings(), own_cluster(site, []))
+    program = load_approved(EgressFilter(job), site.settings(), own_cluster(site, []))
     hand_over(job, program, model_of(program, 1), "january")
     return job, program
 

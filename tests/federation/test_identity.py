@@ -12,12 +12,12 @@ import pytest
 from fedloom.config.job import ClusterSettings
 from fedloom.config.run import Tls
 from fedloom.errors import FedloomError, InputError
-from fedloom.federation import identity, visits
+from fedloom.federation import calls, identity
+from fedloom.federation.calls import FetchRequest, Poll, Rejected, Software
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.offer import id_of
 from fedloom.federation.site import SiteFolder
-from fedloom.federation.visits import Unwelcome, Version, Visit, Wish
 from fedloom.master.gate import Gate
 from fedloom.master.service import Service
 from fedloom.protos import control_pb2 as pb
@@ -44,8 +44,8 @@ def test_only_members_get_in_and_each_only_as_itself(consortium, cli, tmp_path):
     master = cli.start("master", write_job(tmp_path, TABLE), "--federation", "fed")
     master.until("listening")
 
-    def visit(site, **saying):
-        return visits.visit(address, ClusterSettings(tls=site.tls), Visit(**saying))
+    def poll(site, **saying):
+        return calls.poll(address, ClusterSettings(tls=site.tls), Poll(**saying))
 
     def refusal(site, offer, *messages):
         channel = DialedChannel(address, ClusterSettings(tls=site.tls), "")
@@ -58,31 +58,33 @@ def test_only_members_get_in_and_each_only_as_itself(consortium, cli, tmp_path):
         channel.close()
         return end.value.text if end.value.ending is Ending.REFUSED else None
 
-    job = id_of(visit(va).offer.encode())
-    assert visit(found, job=job).offer is None
+    job = id_of(poll(va).offer.encode())
+    assert poll(found, job=job).offer is None
     for site, reason in ((removed, "has been removed"), (lost, "knows no site lost with"), (expired, "expired on")):
-        with pytest.raises(Unwelcome, match=reason):
-            visit(site)
+        with pytest.raises(Rejected, match=reason):
+            poll(site)
         assert reason in refusal(site, job)
     expired.tls.cert.write_text(json.loads((tmp_path / "old").read_text())["certificate"])
     for site in (stranger, expired):  # neither gets through the handshake
         with pytest.raises(FedloomError, match="no answer"):
-            visit(site)
+            poll(site)
     consortium.invite(expired)
-    assert visit(expired).offer
+    assert poll(expired).offer
 
     as_va = pb.Message(client_ids=pb.ClientIds(ids=["va/heart"]))
     assert "does not begin with lost/" in refusal(found, job, as_va)
     assert "another job" in refusal(va, "0" * 32)
     assert "refused worker lost" in master.output
-    with pytest.raises(Unwelcome, match="not its own"):
-        list(visits.fetch(address, ClusterSettings(tls=found.tls), Wish(job=job, part="state", client="va/heart")))
+    with pytest.raises(Rejected, match="not its own"):
+        list(
+            calls.fetch(address, ClusterSettings(tls=found.tls), FetchRequest(job=job, part="state", client="va/heart"))
+        )
     with open_grpc(address, ClusterSettings(tls=va.tls)) as channel, pytest.raises(grpc.RpcError, match="status RUN"):
         MasterStub(channel).Status(pb.StatusRequest())
 
     for protocol, side in ((PROTOCOL - 1, "the site"), (PROTOCOL + 1, "the master")):
-        version = Version(protocol=protocol, release="9.9")
-        assert visits.mismatch("va", version, visit(va, version=version).version).endswith(f"Upgrade {side}.")
+        version = Software(protocol=protocol, release="9.9")
+        assert calls.mismatch("va", version, poll(va, version=version).version).endswith(f"Upgrade {side}.")
         master.until(f"Upgrade {side}.")
 
     def reasons():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedloom.errors import FedloomError
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Refusal
@@ -106,11 +106,11 @@ def test_a_last_batch_of_one_row_waits_for_a_person_if_it_would_be_the_whole_upl
     configure(site, approve="builtin")
     client = {"batch_size": 59, "optimizer": {"lr": 1.0, "weight_decay": 1.0}}
     job, settings = offered(site, TABLE, client=client, round={"on_error": on_error}), site.settings()
-    with Master(job, approve=False) as master, pytest.raises(Heard, match=r"yet to approve .* with weight_decay"):
+    with Master(job, approve=False) as master, pytest.raises(Heard, match=r"yet to approve .*weight_decay"):
         master.admit()
     assert [message.WhichOneof("kind") for message in master.said] == ["hello", "failure"]
-    job.note_breach(master.guard.refusal, settings)
-    assert job.standing(settings) == ("pending", str(master.guard.refusal))
+    job.record_refusal(master.egress.refusal, settings)
+    assert job.status(settings) == ("pending", str(master.egress.refusal))
     with Master(job) as master:
         assert master.admit().ask()[1]
     with Master(offered(site, TABLE, client={"batch_size": 59}), approve=False) as master:
@@ -244,12 +244,12 @@ def test_a_path_that_only_the_class_shows_is_refused(site, tmp_path):
 def test_no_code_is_written_out_for_a_job_that_is_not_approved(site, one_hot):
     job = offered(site, one_hot)
     with pytest.raises(FedloomError, match="is pending"):
-        load_approved(Guard(job), site.settings(), own_cluster(site, []))
+        load_approved(EgressFilter(job), site.settings(), own_cluster(site, []))
     assert not list(Path(site.folder).rglob("*.py"))
 
 
 def test_the_guard_knows_every_field_that_a_worker_can_send():
-    """Before a field is added here, see in `guard.py` what it would tell of a site."""
+    """Before a field is added here, see in `egress.py` what it would tell of a site."""
     known = {
         pb.Hello: "protocol name pid offer",
         pb.ClientIds: "ids",

@@ -24,8 +24,8 @@ def site(consortium):
     return consortium.site("va", approve="builtin")
 
 
-def standing(site, job):
-    return job.standing(site.settings())
+def status(site, job):
+    return job.status(site.settings())
 
 
 def forged(site, files=None, **changes):
@@ -37,22 +37,22 @@ def test_an_approval_is_for_the_code_and_the_settings_that_decide_what_leaves(si
     (tmp_path / "tasks.py").write_text(TASKS.read_text())
     job = merged(PLAIN, {"task": {"name": f"{tmp_path}/tasks.py:Plain"}})
     first = offered(site, job)
-    assert standing(site, first).state == "pending"  # its code is not built in
+    assert status(site, first).state == "pending"  # its code is not built in
     first.approve()
     free = {"out": "other", "stop": {"patience": 3}, "checkpoint": {"every": 1}, "cluster": {"workers": 7}}
-    assert standing(site, offered(site, job, **free, round={"timeout": 5})).state == "approved"
+    assert status(site, offered(site, job, **free, round={"timeout": 5})).state == "approved"
     changes = [{"client": {"batch_size": 99}}, {"eval": {"per_client": True}}, {"rounds": 3}, {"algorithm": "scaffold"}]
     others = [offered(site, job, **change) for change in changes]
     (tmp_path / "tasks.py").write_text(TASKS.read_text() + "\nx = 1\n")
     others.append(offered(site, job))
-    assert [standing(site, other).state for other in others] == 5 * ["pending"]
+    assert [status(site, other).state for other in others] == 5 * ["pending"]
 
     configure(site, require=["secure_aggregation"])
-    assert standing(site, first).state == "refused"
+    assert status(site, first).state == "refused"
     configure(site)
     stored = site.folder / "jobs" / first.id / "offer.json"
     stored.write_bytes(others[0].offer().content)
-    state, reason = standing(site, first)
+    state, reason = status(site, first)
     assert state == "refused" and f"jobs/{first.id}/offer.json is damaged" in reason
     assert [line["job"] for line in audit(site.folder, "approved")] == [first.id]
 
@@ -96,7 +96,7 @@ LANGUAGE = {"name": "sft", "model": "site:heart"}
 )
 def test_refused_offers(site, changes, reason):
     job = forged(site, **changes)
-    state, why = standing(site, job)
+    state, why = status(site, job)
     assert state == "refused" and reason in why and str(site.folder) not in why
     with pytest.raises(InputError, match="cannot be approved"):
         job.approve()
@@ -107,7 +107,7 @@ def test_refused_offers(site, changes, reason):
     "content", [b"", b"[]", b"[" * 100_000, b'{"files": [], "settings": {}}', b'{"files": {}, "settings": 1}', b"\xff"]
 )
 def test_bytes_that_are_no_offer(site, content):
-    assert standing(site, SiteJob.receive(site, content)) == ("refused", "the offer is malformed")
+    assert status(site, SiteJob.receive(site, content)) == ("refused", "the offer is malformed")
 
 
 @pytest.mark.parametrize(
@@ -115,13 +115,13 @@ def test_bytes_that_are_no_offer(site, content):
 )
 def test_a_new_rule_refuses_a_job_that_was_approved(site, rule):
     job = offered(site, TABLE)
-    assert standing(site, job).state == "approved"
+    assert status(site, job).state == "approved"
     configure(site, approve="builtin", **rule)
-    assert standing(site, job).reason.startswith(f"policy.{next(iter(rule))}: ")
+    assert status(site, job).reason.startswith(f"policy.{next(iter(rule))}: ")
 
 
 def test_a_site_does_not_pool_its_clients(site):
-    assert "not for a federation" in standing(site, offered(site, TABLE, algorithm="pooled")).reason
+    assert "not for a federation" in status(site, offered(site, TABLE, algorithm="pooled")).reason
 
 
 def test_the_policy_knows_every_path_of_a_built_in_part():

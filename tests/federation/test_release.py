@@ -12,7 +12,7 @@ from sklearn import metrics as reference
 
 from fedloom.evaluation.metrics import CONFUSION, Totals
 from fedloom.federation.disclosure import describe
-from fedloom.federation.guard import Guard, GuardedChannel
+from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.small_cells import without_small_cells
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.state_files import RECEIPT
@@ -210,7 +210,7 @@ def test_settings_that_are_a_path_open_nothing(site, tmp_path):
 def test_no_digest_of_the_data_leaves(site):
     sent = []
     inner = SimpleNamespace(peer_host="", on_close=lambda _: None, send=sent.append)
-    channel = GuardedChannel(inner, Guard(offered(site, TABLE)))
+    channel = FilteredChannel(inner, EgressFilter(offered(site, TABLE)))
     channel._settings = json.dumps(TABLE)
     channel.send(pb.Message(ready=pb.Ready(sizes=[60], data_digest=["00ff"])))
     assert [(list(one.ready.sizes), list(one.ready.data_digest)) for one in sent] == [([60], [])]

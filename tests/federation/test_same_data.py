@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.policy import Refusal
@@ -68,7 +68,7 @@ def own(tmp_path):
 
 def load(job):
     job.approve()
-    return load_approved(Guard(job), job.site.settings(), own_cluster(job.site, []))
+    return load_approved(EgressFilter(job), job.site.settings(), own_cluster(job.site, []))
 
 
 @pytest.mark.parametrize("again", PLACES)

@@ -14,7 +14,7 @@ import pytest
 from fedloom.errors import InputError
 from fedloom.federation import jobs
 from fedloom.federation.coordinator import Federation
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.policy import Refusal
 from fedloom.federation.site import NO_ROOM, SiteFolder
@@ -118,14 +118,14 @@ def test_a_damaged_refusal_does_not_let_a_job_run(site, name):
     if name == "decision":
         job.refuse()
     else:
-        job.note_breach(Refusal("policy.min_examples: too few"), settings)
+        job.record_refusal(Refusal("policy.min_examples: too few"), settings)
     path = site.folder / "jobs" / job.id / name
     for _ in damaged(path):
-        assert job.standing(settings).state == "refused"
+        assert job.status(settings).state == "refused"
     path.write_text("")
-    assert f"jobs/{job.id}/{name} is damaged" in job.standing(settings).reason
+    assert f"jobs/{job.id}/{name} is damaged" in job.status(settings).reason
     job.approve()
-    assert job.standing(settings).state == "approved"
+    assert job.status(settings).state == "approved"
 
 
 def test_a_damaged_offer_is_fetched_anew_under_its_approval(consortium):
@@ -134,8 +134,8 @@ def test_a_damaged_offer_is_fetched_anew_under_its_approval(consortium):
     job.approve()
     approval = job.approval
     (site.folder / "jobs" / job.id / "offer.json").write_text("{")
-    assert "offer.json is damaged" in job.standing(site.settings()).reason
-    assert offered(site, TABLE).standing(site.settings()).state == "approved" and job.approval == approval
+    assert "offer.json is damaged" in job.status(site.settings()).reason
+    assert offered(site, TABLE).status(site.settings()).state == "approved" and job.approval == approval
     job.approve()
     assert job.approval != approval
 
@@ -168,7 +168,7 @@ def test_an_approval_is_for_the_whole_content(colliding, lose):
     site, job, other = colliding
     job.approve()
     lose(site.folder / "jobs" / job.id / "offer.json")
-    state, reason = SiteJob.receive(site, other).standing(site.settings())
+    state, reason = SiteJob.receive(site, other).status(site.settings())
     assert state == "refused" and "given for other content" in reason
 
 
@@ -206,11 +206,11 @@ def test_a_site_with_a_full_disk_says_so_and_goes_on_when_there_is_room(consorti
 
 def test_a_write_that_fails_in_a_job_is_told_as_the_cause(site):
     job = offered(site, TABLE)
-    assert NO_ROOM in Guard(job).words_for(f"cannot write {site.folder}/state/x: Disk quota exceeded.")
+    assert NO_ROOM in EgressFilter(job).redact_error(f"cannot write {site.folder}/state/x: Disk quota exceeded.")
     (site.folder / "audit.jsonl").unlink()
     (site.folder / "audit.jsonl").symlink_to("/dev/full")
-    site_job._note_failure(Guard(job), site.settings(), InputError("a cell"))
-    assert job.standing(site.settings()).reason == f"the site va {NO_ROOM}"
+    site_job._note_failure(EgressFilter(job), site.settings(), InputError("a cell"))
+    assert job.status(site.settings()).reason == f"the site va {NO_ROOM}"
 
 
 # Fingerprints

@@ -7,12 +7,12 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.federation import stats
+from fedloom.federation.calls import Rejected, send_stats
 from fedloom.federation.disclosure import describe
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.policy import Refusal
-from fedloom.federation.visits import Unwelcome, send_stats
 from fedloom.launch.site import own_cluster
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.sums import Sums
@@ -77,10 +77,10 @@ def test_the_master_takes_only_fitting_sums_of_members_and_waits_for_as_many_as_
         content = {"clients": 1, "examples": 50, "min_examples": 10, "classes": {"shown": [[3, 50]]}} | changes
         send_stats(site.address, own_cluster(site, []), (id + json.dumps(content)).encode())
 
-    with pytest.raises(Unwelcome, match="removed"):
+    with pytest.raises(Rejected, match="removed"):
         send(gone)
     for wrong in ({"id": "0" * 32}, {"id": ""}, {"examples": -1}, {"classes": {"shown": [[10, 50]]}}):
-        with pytest.raises(Unwelcome, match="not those of the job"):
+        with pytest.raises(Rejected, match="not those of the job"):
             send(va, **wrong)
     send(va)
     found = printed(asking.wait(0))
@@ -93,7 +93,7 @@ def test_an_approval_of_statistics_is_none_of_training(consortium):
     offer = training.offer()
     asking = SiteJob.receive(site, type(offer)(offer.settings, offer.files, stats=True).content)
     asking.approve()
-    assert [job.standing(site.settings()).state for job in (asking, training)] == ["approved", "pending"]
+    assert [job.status(site.settings()).state for job in (asking, training)] == ["approved", "pending"]
 
 
 def test_two_answers_never_differ_by_a_few_examples(consortium):
@@ -102,7 +102,7 @@ def test_two_answers_never_differ_by_a_few_examples(consortium):
 
     def answer(values):
         rows = Rows(len(values), None, np.array([values], np.float32))
-        stats.answer(job, stats.sums_of(Guard(job), {"all": rows}, Outline(None, {"x": ()}), 10), sent.append)
+        stats.answer(job, stats.sums_of(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10), sent.append)
 
     first = list(range(100))
     answer(first)
@@ -120,7 +120,7 @@ def test_the_record_of_the_last_answer_is_not_trusted_after_damage(consortium, f
 
     def sums(count):
         rows = Rows(count, None, np.arange(count, dtype=np.float32)[None])
-        return stats.sums_of(Guard(job), {"all": rows}, Outline(None, {"x": ()}), 10)
+        return stats.sums_of(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10)
 
     sums(100)
     [record] = job.run.parent.iterdir()

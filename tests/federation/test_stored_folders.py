@@ -39,7 +39,7 @@ def test_members_decisions_and_models_are_as_they_were(site, tmp_path):
     assert {name: member.removed for name, member in members.items()} == {"crc": True, "va": False}
     assert members["va"].fingerprint == site.fingerprint
     assert members["va"].expires == site.certificate.not_valid_after_utc
-    states = {job.id: job.standing(site.settings()).state for job in jobs_of(site)}
+    states = {job.id: job.status(site.settings()).state for job in jobs_of(site)}
     assert states == {DONE: "done", APPROVED: "approved", REFUSED: "refused"}
     assert SiteJob(site, DONE).received == audit(site.folder, "model")[1]["sha256"]
     with Master(SiteJob(site, APPROVED), approve=False) as master:
@@ -76,4 +76,4 @@ def test_an_approval_does_not_pass_to_what_replaces_a_lost_offer(site, monkeypat
     (site.folder / "jobs" / APPROVED / "offer.json").unlink()
     monkeypatch.setattr(offer, "id_of", lambda content: APPROVED)
     monkeypatch.setattr("fedloom.federation.jobs.id_of", offer.id_of)
-    assert SiteJob.receive(site, other).standing(site.settings()).state == "pending"
+    assert SiteJob.receive(site, other).status(site.settings()).state == "pending"

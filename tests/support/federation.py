@@ -8,9 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from fedloom.federation import visits
+from fedloom.federation import calls
 from fedloom.federation.coordinator import Federation
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import make_offer
 from fedloom.federation.site import SiteFolder
@@ -50,7 +50,7 @@ def configure(site, data=None, **policy):
 
 
 def states(site):
-    return [job.standing(site.settings()).state for job in jobs_of(site)]
+    return [job.status(site.settings()).state for job in jobs_of(site)]
 
 
 def offered(site, job, **changes):
@@ -58,21 +58,21 @@ def offered(site, job, **changes):
     return SiteJob.receive(site, make_offer(load_program(merged(merged(job, IMPLIED), changes)).job).content)
 
 
-def visit(site, **saying):
-    return visits.visit(site.address, own_cluster(site, []), visits.Visit(**saying))
+def poll(site, **saying):
+    return calls.poll(site.address, own_cluster(site, []), calls.Poll(**saying))
 
 
 def take_part(site, master):
     """Approve the job on offer, and run it on a thread, which is quicker than `site serve`. Gives its future."""
     master.until("listening")
-    job, done = SiteJob.receive(site, visit(site).offer.encode()), Future()
+    job, done = SiteJob.receive(site, poll(site).offer.encode()), Future()
     job.approve()
-    start = visit(site, job=job.id, state="approved").start
+    start = poll(site, job=job.id, state="approved").start
 
     def work():
         try:
-            site_job._work(Guard(job), site.settings(), own_cluster(site, ["cluster.device=cpu"]))
-            visit(site, job=job.id, state="done", model=job.received, start=start)
+            site_job._work(EgressFilter(job), site.settings(), own_cluster(site, ["cluster.device=cpu"]))
+            poll(site, job=job.id, state="done", model=job.received, start=start)
             done.set_result(job)
         except Exception as error:
             done.set_exception(error)

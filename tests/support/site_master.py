@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from fedloom.errors import FedloomError
-from fedloom.federation.guard import Guard, GuardedChannel
+from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved, site_worker
 from fedloom.protos import control_pb2 as pb
@@ -23,11 +23,11 @@ class Master:
     def __init__(self, job, welcome=None, approve=True):
         if approve:
             job.approve()
-        self.guard, settings = Guard(job), job.site.settings()
-        program = load_approved(self.guard, settings, own_cluster(job.site, ["cluster.device=cpu"]))
+        self.egress, settings = EgressFilter(job), job.site.settings()
+        program = load_approved(self.egress, settings, own_cluster(job.site, ["cluster.device=cpu"]))
         sent = program.job.plain() | {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
         self._welcome = pb.Welcome(settings=json.dumps(merged(sent, welcome or {})), run="run")
-        self._worker, self.said, self._receipt = site_worker(self.guard, program, settings), [], {}
+        self._worker, self.said, self._receipt = site_worker(self.egress, program, settings), [], {}
 
     def __enter__(self):
         self._channel, theirs = MemoryChannel.pair()
@@ -35,7 +35,7 @@ class Master:
 
         def attend():
             with suppress(Disconnected, FedloomError):
-                self._worker.attend(GuardedChannel(theirs, self.guard))
+                self._worker.attend(FilteredChannel(theirs, self.egress))
 
         self._thread = threading.Thread(target=attend)
         self._thread.start()

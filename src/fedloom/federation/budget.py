@@ -16,8 +16,8 @@ from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.ledger import Release, Source, snapshot
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
-from fedloom.federation.guard import Guard
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_ledger import account_of, begin_ledger, ledger_folder
@@ -85,11 +85,13 @@ def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[st
 
 
 class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
-    def __init__(self, own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> None:
+    def __init__(
+        self, own: Program, sent: str, device: torch.device, egress: EgressFilter, settings: SiteSettings
+    ) -> None:
         self._policy = settings.policy
-        self._approval = guard.job.approval
-        site = guard.job.site
-        names = policy.trained_on(guard.job.offer().job)
+        self._approval = egress.job.approval
+        site = egress.job.site
+        names = policy.trained_on(egress.job.offer().job)
         # A task that names no data set has its own, or finds it by itself.
         self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names) or (
             Source(f"task {own.task.portable()['name']}", ""),
@@ -98,7 +100,7 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         if self._policy.max_epsilon and own.task.cls is Csv:
             own = replace(own, task=replace(own.task, cls=_QuietCsv))
         folder = begin_ledger(site)
-        super().__init__(own, sent, device, guard, self._policy.min_examples, folder=folder, task=task)
+        super().__init__(own, sent, device, egress, self._policy.min_examples, folder=folder, task=task)
         if self._policy.privacy_key and self.job.eval.every:
             with user_code("looking for held-out data"):
                 self._refuse_figures()
@@ -113,19 +115,19 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         """Work on held-out data that the site does not have gives no figures, so it may still come."""
         task = self.served.task
         if any(task.validation_data(self.served.key(client)) is not None for client in self.served.ids):
-            raise self._guard.refuse(str(policy.unprotected(self._policy, "validation")))
+            raise self._egress.refuse(str(policy.unprotected(self._policy, "validation")))
         if pb.Work.TEST in self._kinds and self.evaluator.test_data is not None:
-            raise self._guard.refuse(str(policy.unprotected(self._policy, "test")))
+            raise self._egress.refuse(str(policy.unprotected(self._policy, "test")))
 
     def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
         client = super()._client(data, plan, master)
         assert isinstance(client, PrivateClient)
-        unwatched = not (self._guard.job.decided or self._policy.max_epsilon)
+        unwatched = not (self._egress.job.decided or self._policy.max_epsilon)
         if unwatched and self._minimum > 1 and client.cost.noise < _AMPLE_NOISE:
-            raise self._guard.refuse(
+            raise self._egress.refuse(
                 f"policy.min_examples: a random batch can have fewer than {self._minimum} examples, and a noise below "
                 f"{_AMPLE_NOISE} hardly hides them. A person at the site must approve this job.",
-                policy.Hold,
+                policy.NeedsApproval,
             )
         return client
 
@@ -161,18 +163,22 @@ class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
         return super()._overdrawn(release)
 
     def _spent_by_other_runs(self) -> UnskippableError:
-        return policy.Hold(
+        return policy.NeedsApproval(
             f"approval: privacy.epsilon is {self._privacy.epsilon:g} for all runs under one approval, and this round "
             "would spend more. The site's operator can allow as much again with `fedloom site approve`."
         )
 
     def _refusal(self, error: UnskippableError) -> UnskippableError:
-        return self._guard.refuse(str(error), policy.Hold if isinstance(error, policy.Hold) else policy.Refusal)
+        return self._egress.refuse(
+            str(error), policy.NeedsApproval if isinstance(error, policy.NeedsApproval) else policy.Refusal
+        )
 
 
-def open_at_site(own: Program, sent: str, device: torch.device, guard: Guard, settings: SiteSettings) -> SiteExecutor:
+def open_at_site(
+    own: Program, sent: str, device: torch.device, egress: EgressFilter, settings: SiteSettings
+) -> SiteExecutor:
     """`own` is the approved job, and the executor holds the master to it."""
     if own.job.protects_examples():
-        return PrivateSiteExecutor(own, sent, device, guard, settings)
+        return PrivateSiteExecutor(own, sent, device, egress, settings)
     kind = LockstepSiteExecutor if own.job.client.lockstep else SiteExecutor
-    return kind(own, sent, device, guard, settings.policy.min_examples)
+    return kind(own, sent, device, egress, settings.policy.min_examples)

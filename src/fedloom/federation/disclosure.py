@@ -134,7 +134,7 @@ def _quoted(text: str) -> list[str]:
 
 
 def describe(job: SiteJob, settings: SiteSettings) -> str:
-    state, reason = job.standing(settings)
+    state, reason = job.status(settings)
     rows = [f"Job {job.id}: {state}", *([f"Reason: {reason}"] if reason else [])]
     try:
         offer = job.offer()

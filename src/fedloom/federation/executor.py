@@ -17,7 +17,7 @@ from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, Evaluator, Scores, Tick, chosen_clients
 from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
-from fedloom.federation.guard import Guard
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.offer import CODE, Offer, binding
 from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.same_data import refuse_repeats
@@ -40,22 +40,22 @@ from fedloom.worker.secure import log_step
 log = logging.getLogger("fedloom")
 
 
-def check_paths(program: Program, offer: Offer, guard: Guard) -> None:
+def check_paths(program: Program, offer: Offer, egress: EgressFilter) -> None:
     """Now that the classes are imported, their annotations tell every key that is a path."""
     for component in (program.task, program.algorithm):
         asked, built_in = getattr(offer.job, component.section).options, component.source is None
         for key in sorted(component.path_keys):
             unused = component.options[key] is None and not (built_in and key == "data")
             if not (unused or policy.is_named(asked.get(key))):
-                raise guard.refuse(str(policy.unnamed(f"{component.section}.{key}")))
-    refuse_repeats(offer.job, guard)
+                raise egress.refuse(str(policy.unnamed(f"{component.section}.{key}")))
+    refuse_repeats(offer.job, egress)
 
 
-def approved_settings(sent: str, own: Program, offer: Offer, guard: Guard) -> str:
+def approved_settings(sent: str, own: Program, offer: Offer, egress: EgressFilter) -> str:
     """The master's settings, if they are the approved ones."""
     theirs = json.loads(sent)
     if not isinstance(theirs, dict):  # `load_job` would take a text for the path of a file here
-        raise guard.refuse("approval: the master's settings are no job")
+        raise egress.refuse("approval: the master's settings are no job")
     both = (binding(job.plain()) for job in (load_job(theirs).job, offer.job))
     found, approved = (flatten({key: value for key, value in one.items() if key not in CODE}) for one in both)
     changed = [key for key in found | approved if found.get(key) != approved.get(key)]
@@ -64,7 +64,7 @@ def approved_settings(sent: str, own: Program, offer: Offer, guard: Guard) -> st
         differing = (key for key, value in theirs[section].items() if strict(offered.get(key)) != strict(value))
         changed += [f"{section}.{key}" for key in differing if not policy.names_in(offered.get(key))]
     if changed:
-        raise guard.refuse(f"approval: the master's {changed[0]:.80} is not the one that was approved")
+        raise egress.refuse(f"approval: the master's {changed[0]:.80} is not the one that was approved")
     return json.dumps(theirs | {"algorithm": own.algorithm.portable()})
 
 
@@ -90,12 +90,12 @@ class _WholeTest(Evaluator):
 
 
 class SiteExecutor(Executor):
-    def __init__(self, own: Program, settings: str, device: torch.device, guard: Guard, minimum: int) -> None:
-        offer = guard.job.offer()
-        settings = approved_settings(settings, own, offer, guard)
-        self._pseudonyms = Pseudonyms(guard.job, guard.run)
+    def __init__(self, own: Program, settings: str, device: torch.device, egress: EgressFilter, minimum: int) -> None:
+        offer = egress.job.offer()
+        settings = approved_settings(settings, own, offer, egress)
+        self._pseudonyms = Pseudonyms(egress.job, egress.run)
         super().__init__(_SiteClients(own, settings, self._pseudonyms), device)
-        job, self._guard, self._minimum, self._ids = self.job, guard, minimum, frozenset(self.served.ids)
+        job, self._egress, self._minimum, self._ids = self.job, egress, minimum, frozenset(self.served.ids)
         self.evaluator = _WholeTest(job, self.served.task, self.model)
         self._kinds = {pb.Work.TRAIN, pb.Work.COUNT}
         if job.eval.every:
@@ -114,18 +114,20 @@ class SiteExecutor(Executor):
 
     def _need(self, size: int, what: str) -> None:
         if 0 < size < self._minimum:
-            raise self._guard.refuse(f"policy.min_examples: {what} would come from fewer than {self._minimum} examples")
+            raise self._egress.refuse(
+                f"policy.min_examples: {what} would come from fewer than {self._minimum} examples"
+            )
 
     def _check_clients(self, clients: Sequence[str]) -> None:
         """One small client refuses the job, since leaving it out would tell of it by the difference."""
-        served, job, approved = self.served, self.job, self._guard.job.decided
+        served, job, approved = self.served, self.job, self._egress.job.decided
         validates = (job.eval.every or self.pipeline.weighting.metric) and overrides(served.task, "validation_data")
         for client in clients:
             self._unread.discard(client)
             with self._reading(client):
                 self._need(size := len(served.data(client)), "a client's upload")  # type: ignore[arg-type]
-                if not approved and (reason := steps.doubt(job, self._minimum, size)):
-                    raise self._guard.refuse(reason, policy.Hold)
+                if not approved and (reason := steps.why_approval_is_needed(job, self._minimum, size)):
+                    raise self._egress.refuse(reason, policy.NeedsApproval)
             with self._reading(client):
                 seed_all(derive(job.seed, "data", client))
                 if validates and (held := served.task.validation_data(served.key(client))) is not None:
@@ -136,7 +138,7 @@ class SiteExecutor(Executor):
         try:
             yield
         except Exception:
-            if self.job.round.on_error != "skip" or self._guard.refusal:
+            if self.job.round.on_error != "skip" or self._egress.refusal:
                 raise
             self._unread.add(client)
 
@@ -156,7 +158,7 @@ class SiteExecutor(Executor):
         in_run = (work.kind == pb.Work.TRAIN) <= work.round <= self.job.rounds + (work.kind == pb.Work.COUNT)
         known = self._ids.issuperset(work.clients) and len(set(work.clients)) == len(work.clients)
         if work.kind not in self._kinds or not in_run or not known or (work.kind == pb.Work.TEST and work.clients):
-            raise self._guard.refuse("approval: the master asks for work that the approved job does not have")
+            raise self._egress.refuse("approval: the master asks for work that the approved job does not have")
         self._check_clients(sorted(self._unread.intersection(work.clients)))
         if self._metrics is None:
             self._metrics = self._open_folder()
@@ -223,7 +225,7 @@ class SiteExecutor(Executor):
 
     def _open_folder(self) -> Path:
         """Gives the path of the run's metrics."""
-        folder = self._guard.job.folder_for(self._guard.run)
+        folder = self._egress.job.folder_for(self._egress.run)
         self._pseudonyms.explain(folder)
         path = folder / "metrics.jsonl"
         with suppress(FileNotFoundError):

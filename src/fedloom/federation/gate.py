@@ -19,12 +19,12 @@ from cryptography import x509
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, explain
-from fedloom.federation import identity, visits
+from fedloom.federation import calls, identity
+from fedloom.federation.calls import FetchRequest, Poll, PollReply, Software
+from fedloom.federation.channels import ChannelWrapper, UploadAudit
 from fedloom.federation.coordinator import Federation, refusal
 from fedloom.federation.copies import Copies
 from fedloom.federation.offer import Offer
-from fedloom.federation.relay import Relay, Uploads
-from fedloom.federation.visits import Notice, Version, Visit, Wish
 from fedloom.master.gate import Gate
 from fedloom.master.master import Master
 from fedloom.master.store.model import read_broadcast
@@ -47,14 +47,14 @@ _WHY_MISSING = {"absent": "it has not called", "pending": "it has yet to approve
 log = logging.getLogger("fedloom")
 
 
-class _SiteChannel(Relay):
+class _SiteChannel(ChannelWrapper):
     """A site's stream. It speaks only for its own clients, and under its certificate's name."""
 
     def __init__(self, inner: Channel, name: str, fingerprint: str, federation: Federation, job: str) -> None:
         super().__init__(inner)
         self.party, self.fingerprint, self._job = name, fingerprint, job
         self._audit = federation.audit.about(job=job, site=name)
-        self._uploads = Uploads(self._audit)
+        self._uploads = UploadAudit(self._audit)
 
     def send(self, message: pb.Message) -> None:
         self._uploads.asked(message)
@@ -83,7 +83,7 @@ class _SiteChannel(Relay):
         refused = ending is Ending.REFUSED and not self.closed
         super().close(ending, text)
         if refused:
-            self._audit.note("refused", reason=text[: visits.MAX_REASON])
+            self._audit.note("refused", reason=text[: calls.MAX_REASON])
 
 
 @dataclass(frozen=True)
@@ -133,11 +133,11 @@ class FederationGate(Gate):
         return grpc.ssl_server_certificate_configuration([pair], federation.certificate)
 
     def services(self) -> list[grpc.GenericRpcHandler]:
-        calls: dict[str, grpc.RpcMethodHandler] = {
+        handlers: dict[str, grpc.RpcMethodHandler] = {
             "Visit": grpc.unary_unary_rpc_method_handler(self._visit),
             "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch),
         }
-        return [grpc.method_handlers_generic_handler(visits.SERVICE, calls)]
+        return [grpc.method_handlers_generic_handler(calls.SERVICE, handlers)]
 
     def check(self, context: grpc.ServicerContext, call: str) -> None:
         self._caller(context)
@@ -178,20 +178,20 @@ class FederationGate(Gate):
     def _visit(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         name, _ = self._caller(context)
         try:
-            visit = Visit.model_validate_json(request)
+            poll = Poll.model_validate_json(request)
         except ValueError:
             self._turn_away(context, f"the visit of the site {name} makes no sense")
-        if visit.process:  # a job's own process visits too, with none
-            self._refuse_a_copy(name, visit.process, context)
+        if poll.process:  # a job's own process visits too, with none
+            self._refuse_a_copy(name, poll.process, context)
         model, run = self._result(name)
-        if problem := visits.mismatch(name, visit.version, Version()):
+        if problem := calls.mismatch(name, poll.version, Software()):
             self._hear(name, _Heard("refused", problem))
-        elif visit.trouble:
-            self._hear(name, _Heard("unable", visit.trouble))
-        elif visit.job == self._offer.id:
-            self._note_visit(name, visit, model)
-        offer = None if visit.job == self._offer.id else self._offer.content.decode()
-        return Notice(start=self._start, offer=offer, model=model, run=run).model_dump_json().encode()
+        elif poll.trouble:
+            self._hear(name, _Heard("unable", poll.trouble))
+        elif poll.job == self._offer.id:
+            self._note_visit(name, poll, model)
+        offer = None if poll.job == self._offer.id else self._offer.content.decode()
+        return PollReply(start=self._start, offer=offer, model=model, run=run).model_dump_json().encode()
 
     def _refuse_a_copy(self, name: str, process: str, context: grpc.ServicerContext) -> None:
         channel = self._channels.get(name)
@@ -210,11 +210,11 @@ class FederationGate(Gate):
         ready = self._master.summary is not None and self._site_of(name)
         return self._model_digest if ready else "", self._master.store.progress.name
 
-    def _note_visit(self, name: str, visit: Visit, result: str) -> None:
-        state = "approved" if visit.state == "done" else visit.state  # it may have an earlier run's model
+    def _note_visit(self, name: str, poll: Poll, result: str) -> None:
+        state = "approved" if poll.state == "done" else poll.state  # it may have an earlier run's model
         # What it says before it has heard of this master may be from before it lost its copy.
-        done = result and visit.model == result and visit.start == self._start
-        self._hear(name, _Heard("done") if done else _Heard(state, visit.reason))
+        done = result and poll.model == result and poll.start == self._start
+        self._hear(name, _Heard("done") if done else _Heard(state, poll.reason))
 
     def _hear(self, name: str, heard: _Heard) -> None:
         with self._lock:
@@ -247,7 +247,7 @@ class FederationGate(Gate):
     def _fetch(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         (name, _), run = self._caller(context), self._master.store
         try:
-            wish = Wish.model_validate_json(request)
+            wish = FetchRequest.model_validate_json(request)
         except ValueError:
             self._turn_away(context, f"the wish of the site {name} makes no sense")
         site = self._site_of(name) if wish.job == self._offer.id and self._master.summary is not None else None

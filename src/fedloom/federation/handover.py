@@ -13,10 +13,10 @@ from safetensors.torch import load
 
 from fedloom.aggregation.combination import build_pipeline
 from fedloom.errors import FedloomError, user_code
+from fedloom.federation.calls import FetchRequest, PollReply
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pseudonyms import file_names
 from fedloom.federation.runs import MODEL
-from fedloom.federation.visits import Notice, Wish
 from fedloom.master.store.model import needs_broadcast
 from fedloom.model.build import build_module, read_model, saved_extras, saved_roles
 from fedloom.model.flat import FlatModel
@@ -28,7 +28,7 @@ from fedloom.task import Task
 from fedloom.tasks.description import describe
 from fedloom.worker.states import SiteStates, site_dir
 
-Fetch = Callable[[Wish], Iterator[bytes]]
+Fetch = Callable[[FetchRequest], Iterator[bytes]]
 #: Beside its tensors, a model file has a header with an entry for each.
 _HEADER_BYTES, _ENTRY_BYTES = 64 << 10, 256
 _LIST_BYTES = 64 << 20
@@ -36,17 +36,17 @@ _LIST_BYTES = 64 << 20
 _STATE_FACTOR, _STATE_EXTRA = 64, 256 << 20
 
 
-def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> None:
+def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -> None:
     """The site's last model stays in its place until this one is whole."""
-    task, folder = program.build_task(), job.folder_for(notice.run)
+    task, folder = program.build_task(), job.folder_for(reply.run)
     fetched, model = folder / "global.safetensors", folder / MODEL
     try:
-        shared = _fetch_model(job.id, program, task, notice, fetch, fetched)
+        shared = _fetch_model(job.id, program, task, reply, fetch, fetched)
         clients = _fetch_clients(job.id, task, fetch)
         limit = _STATE_FACTOR * payload(shared) + _STATE_EXTRA
         fetch_tensors = partial(_fetch_tensors, job.id, fetch, limit)
-        own_models = _own_models(program, task, shared, clients, notice.run, fetch_tensors)
-        names = file_names(job, notice.run) if len(clients) > 1 else {}
+        own_models = _own_models(program, task, shared, clients, reply.run, fetch_tensors)
+        names = file_names(job, reply.run) if len(clients) > 1 else {}
         if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
             describe(task, folder)
         for client, own in own_models:
@@ -61,9 +61,9 @@ def take_model(job: SiteJob, program: Program, notice: Notice, fetch: Fetch) -> 
     except BaseException:
         fetched.unlink(missing_ok=True)
         raise
-    job.audit.note("model", sha256=notice.model)
-    job.note_trouble(None)
-    job.runs.finish(folder, notice.model)
+    job.audit.note("model", sha256=reply.model)
+    job.record_failure(None)
+    job.runs.finish(folder, reply.model)
 
 
 def _at_most(limit: int, pieces: Iterable[bytes], what: str) -> Iterator[bytes]:
@@ -75,7 +75,7 @@ def _at_most(limit: int, pieces: Iterable[bytes], what: str) -> Iterator[bytes]:
         yield piece
 
 
-def _fetch_model(job: str, program: Program, task: Task, notice: Notice, fetch: Fetch, path: Path) -> Tensors:
+def _fetch_model(job: str, program: Program, task: Task, reply: PollReply, fetch: Fetch, path: Path) -> Tensors:
     """It must be the file that the master has announced, and fit the approved model."""
     module = build_module(task, program.job.seed, outline=task.frozen_base)
     model = FlatModel(module, torch.device("cpu"), program.job.client.local)
@@ -85,10 +85,10 @@ def _fetch_model(job: str, program: Program, task: Task, notice: Notice, fetch: 
 
     def checked() -> Iterator[bytes]:
         digest = hashlib.sha256()
-        for piece in _at_most(limit, fetch(Wish(job=job, part="model")), "the final model"):
+        for piece in _at_most(limit, fetch(FetchRequest(job=job, part="model")), "the final model"):
             digest.update(piece)
             yield piece
-        if digest.hexdigest() != notice.model:
+        if digest.hexdigest() != reply.model:
             raise FedloomError("the final model that came is not the one that the master announced")
 
     write_file(path, checked())
@@ -99,7 +99,9 @@ def _fetch_model(job: str, program: Program, task: Task, notice: Notice, fetch: 
 
 def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
     """Those that have models of their own. Each gets a file, so the master must not make them up."""
-    clients = json.loads(b"".join(_at_most(_LIST_BYTES, fetch(Wish(job=job, part="clients")), "a list of clients")))
+    clients = json.loads(
+        b"".join(_at_most(_LIST_BYTES, fetch(FetchRequest(job=job, part="clients")), "a list of clients"))
+    )
     if not (isinstance(clients, list) and all(isinstance(client, str) for client in clients)):
         raise FedloomError("the master's list of this site's clients makes no sense")
     with user_code("the task's clients()"):
@@ -111,7 +113,7 @@ def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
 def _fetch_tensors(
     job: str, fetch: Fetch, limit: int, part: Literal["state", "broadcast"], client: str = ""
 ) -> Tensors:
-    content = b"".join(_at_most(limit, fetch(Wish(job=job, part=part, client=client)), f"a {part}"))
+    content = b"".join(_at_most(limit, fetch(FetchRequest(job=job, part=part, client=client)), f"a {part}"))
     return load(content) if content else {}
 
 

@@ -23,7 +23,7 @@ State = Literal["pending", "approved", "refused", "done"]
 MAX_UNDECIDED = 100
 
 
-class Standing(NamedTuple):
+class JobStatus(NamedTuple):
     state: State
     #: Of a refusal, of a wait under `approve: builtin`, or of an approved job's last failure. The master hears it.
     reason: str = ""
@@ -116,11 +116,11 @@ class SiteJob:
         mark = self._read_decision().mark
         return f"{self.id}:{mark}" if mark else self.id
 
-    def _read_breach(self, settings: SiteSettings) -> Standing | None:
+    def _read_breach(self, settings: SiteSettings) -> JobStatus | None:
         try:
             breach = folders.read_record(self._breach)
-            standing = Standing("pending" if breach.get("hold") else "refused", str(breach["reason"]))
-            return standing if breach["under"] == _digest(settings) else None
+            status = JobStatus("pending" if breach.get("hold") else "refused", str(breach["reason"]))
+            return status if breach["under"] == _digest(settings) else None
         except FileNotFoundError:
             return None
         except folders.DAMAGE:
@@ -133,27 +133,27 @@ class SiteJob:
             return str(error)
         return ""
 
-    def standing(self, settings: SiteSettings) -> Standing:
+    def status(self, settings: SiteSettings) -> JobStatus:
         """It follows from site.yaml as that is now, so no approval outlasts a stricter policy."""
         try:
             decision = self._read_decision().verdict
             breach = self._read_breach(settings)
         except InputError as error:
-            return Standing("refused", str(error))
+            return JobStatus("refused", str(error))
         if decision == "refused":
-            return Standing("refused", "the site's operator has refused it")
+            return JobStatus("refused", "the site's operator has refused it")
         if reason := self._forbidden(settings):
-            return Standing("refused", reason)
+            return JobStatus("refused", reason)
         if breach:
             return breach
         if decision != "approved":
             if settings.policy.approve != "builtin" or not (offer := self.offer()).built_in:
-                return Standing("pending")
-            if not offer.stats and (reason := steps.doubt(offer.job, settings.policy.min_examples)):
-                return Standing("pending", reason)
+                return JobStatus("pending")
+            if not offer.stats and (reason := steps.why_approval_is_needed(offer.job, settings.policy.min_examples)):
+                return JobStatus("pending", reason)
         with suppress(FileNotFoundError, *folders.DAMAGE):  # the job's next attempt writes it anew
-            return Standing("approved", read_sealed(self._trouble)["words"])
-        return Standing("done" if self.received else "approved")
+            return JobStatus("approved", read_sealed(self._trouble)["words"])
+        return JobStatus("done" if self.received else "approved")
 
     def approve(self) -> None:
         if reason := self._forbidden(self.site.settings()):
@@ -175,12 +175,12 @@ class SiteJob:
         self.audit.note(decision, by=os.environ.get("SUDO_USER", user))
         write_sealed(self._decision, _Decision(decision, self._offer_hash(), secrets.token_hex(8))._asdict())
 
-    def note_breach(self, refusal: policy.Refusal, settings: SiteSettings) -> None:
+    def record_refusal(self, refusal: policy.Refusal, settings: SiteSettings) -> None:
         """Of a rule that only the data shows. It holds until site.yaml changes, or the job is approved again."""
-        breach = {"reason": str(refusal), "hold": isinstance(refusal, policy.Hold), "under": _digest(settings)}
+        breach = {"reason": str(refusal), "hold": isinstance(refusal, policy.NeedsApproval), "under": _digest(settings)}
         write_sealed(self._breach, breach)
 
-    def note_trouble(self, words: str | None) -> None:
+    def record_failure(self, words: str | None) -> None:
         """Why an approved job has failed, in words for the master. None once it works."""
         if words is None:
             self._trouble.unlink(missing_ok=True)
@@ -219,7 +219,7 @@ class SiteJob:
         return code
 
     def summary(self, settings: SiteSettings) -> dict[str, Any]:
-        state, reason = self.standing(settings)
+        state, reason = self.status(settings)
         row = {"id": self.id, "state": state, "reason": reason, "offered": self.offered.isoformat(timespec="seconds")}
         try:
             job = (offer := self.offer()).job

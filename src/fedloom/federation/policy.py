@@ -26,7 +26,7 @@ class Refusal(UnskippableError):
     """A job breaks the rule that the message begins with. The master hears it, so it has no data and no path."""
 
 
-class Hold(Refusal):
+class NeedsApproval(Refusal):
     """The policy does not approve this job by itself, but a person may."""
 
 

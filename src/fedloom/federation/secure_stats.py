@@ -68,7 +68,7 @@ def take_part(
             if upload:
                 job.audit.note("upload", kind="sum", bytes=len(upload), sha256=hashlib.sha256(upload).hexdigest())
             call = _Call(member=call.member, to=digest([step]).hex(), answer=answer, upload=upload)
-    job.note_trouble(None)
+    job.record_failure(None)
     job.note_received(receipt)
     log.info("the master has a sum over the sites, to which this one has added %s", job.stats)
 

@@ -13,13 +13,13 @@ import grpc
 import numpy as np
 
 from fedloom.errors import FedloomError, InputError
-from fedloom.federation import visits
+from fedloom.federation import calls
+from fedloom.federation.calls import Poll
 from fedloom.federation.coordinator import Federation
+from fedloom.federation.egress import EgressFilter
 from fedloom.federation.gate import FederationGate
-from fedloom.federation.guard import Guard
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
-from fedloom.federation.visits import Visit
 from fedloom.stats.pooling import Pool, fits
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.summing import sum_up
@@ -32,15 +32,15 @@ _DIGEST_BYTES = 8
 log = logging.getLogger("fedloom")
 
 
-def sums_of(guard: Guard, clients: Mapping[str, Rows], outline: Outline, minimum: int) -> Sums:
+def sums_of(egress: EgressFilter, clients: Mapping[str, Rows], outline: Outline, minimum: int) -> Sums:
     """At a site. It speaks of all its clients together."""
-    job, rows = guard.job, joined(clients.values())
+    job, rows = egress.job, joined(clients.values())
     if rows.examples < minimum:
-        raise guard.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
+        raise egress.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
     record, digests = job.run.with_name(f"{job.id}.examples.json"), _digests(rows)
     before = _answered_from(record)
     if before is not None and 0 < _changed(before, digests) < minimum:
-        raise guard.refuse(
+        raise egress.refuse(
             f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
             "the difference of the two would tell of them"
         )
@@ -85,7 +85,7 @@ def answer(job: SiteJob, sums: Sums, send: Callable[[bytes], object]) -> None:
     except FedloomError as error:
         log.error("%s", error)  # the master's doing, or the network's
         return
-    job.note_trouble(None)
+    job.record_failure(None)
     job.note_received(receipt)
     log.info("the master has the statistics that are in %s", job.stats)
 
@@ -114,8 +114,8 @@ class StatsGate(FederationGate):
 
     def services(self) -> list[grpc.GenericRpcHandler]:
         unary = grpc.unary_unary_rpc_method_handler
-        calls: dict[str, grpc.RpcMethodHandler] = {"Visit": unary(self._visit), "Stats": unary(self._take)}
-        return [grpc.method_handlers_generic_handler(visits.SERVICE, calls)]
+        handlers: dict[str, grpc.RpcMethodHandler] = {"Visit": unary(self._visit), "Stats": unary(self._take)}
+        return [grpc.method_handlers_generic_handler(calls.SERVICE, handlers)]
 
     def check(self, context: grpc.ServicerContext, call: str) -> None:
         context.abort(grpc.StatusCode.UNAVAILABLE, "no run is here, only `fedloom stats`")
@@ -123,10 +123,10 @@ class StatsGate(FederationGate):
     def _result(self, name: str) -> tuple[str, str]:
         return self._receipts.get(name, ""), ""
 
-    def _note_visit(self, name: str, visit: Visit, result: str) -> None:
+    def _note_visit(self, name: str, poll: Poll, result: str) -> None:
         # Until a site has heard of this start, it may tell of a failure that has been mended since.
-        if visit.start == self._start or visit.state != "approved":
-            super()._note_visit(name, visit, "")
+        if poll.start == self._start or poll.state != "approved":
+            super()._note_visit(name, poll, "")
 
     def _take(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         (name, _), job = self._caller(context), self._offer.id.encode()

@@ -23,15 +23,15 @@ _VISIT_SECONDS = 60
 _Word = Annotated[str, Field(max_length=64, pattern=r"^[0-9A-Za-z.+!_-]*$")]
 
 
-class Version(BaseModel):
+class Software(BaseModel):
     protocol: int = PROTOCOL
     release: _Word = metadata.version("fedloom")
 
 
-class Visit(BaseModel):
+class Poll(BaseModel):
     """What a site says."""
 
-    version: Version = Version()
+    version: Software = Software()
     #: The last offer that it has had, and where it stands on it.
     job: _Word = ""
     state: State = "pending"
@@ -46,10 +46,10 @@ class Visit(BaseModel):
     trouble: Annotated[str, Field(max_length=MAX_REASON)] = ""
 
 
-class Notice(BaseModel):
+class PollReply(BaseModel):
     """What the master answers."""
 
-    version: Version = Version()
+    version: Software = Software()
     #: Differs from one start of the master to the next.
     start: _Word = ""
     #: Left out if the site has it.
@@ -60,7 +60,7 @@ class Notice(BaseModel):
     run: _Word = ""
 
 
-class Wish(BaseModel):
+class FetchRequest(BaseModel):
     """What a site fetches at the end: the model, or what its clients' own models are made from."""
 
     job: _Word
@@ -68,11 +68,11 @@ class Wish(BaseModel):
     client: str = ""
 
 
-class Unwelcome(FedloomError):
+class Rejected(FedloomError):
     """The master knows who calls, and refuses."""
 
 
-def mismatch(name: str, site: Version, master: Version) -> str | None:
+def mismatch(name: str, site: Software, master: Software) -> str | None:
     if site.protocol == master.protocol:
         return None
     return (
@@ -89,20 +89,20 @@ def _calling(address: str, cluster: ClusterSettings) -> Iterator[Any]:
             yield channel
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-            raise Unwelcome(f"the master at {address} refuses this site: {error.details():.300}") from None
+            raise Rejected(f"the master at {address} refuses this site: {error.details():.300}") from None
         raise FedloomError(f"no answer from a master at {address} ({error.details():.300})") from None
 
 
-def visit(address: str, cluster: ClusterSettings, saying: Visit) -> Notice:
+def poll(address: str, cluster: ClusterSettings, saying: Poll) -> PollReply:
     with _calling(address, cluster) as channel:
         answer = channel.unary_unary(f"/{SERVICE}/Visit")(saying.model_dump_json().encode(), timeout=_VISIT_SECONDS)
     try:
-        return Notice.model_validate_json(answer)
+        return PollReply.model_validate_json(answer)
     except ValueError:
         raise FedloomError(f"the answer of the master at {address} makes no sense") from None
 
 
-def fetch(address: str, cluster: ClusterSettings, wish: Wish) -> Iterator[bytes]:
+def fetch(address: str, cluster: ClusterSettings, wish: FetchRequest) -> Iterator[bytes]:
     with _calling(address, cluster) as channel:
         yield from channel.unary_stream(f"/{SERVICE}/Fetch")(wish.model_dump_json().encode())
 

@@ -10,7 +10,7 @@ from fedloom.transport.channel import Channel, Ending
 from fedloom.transport.wire import read_specs
 
 
-class Uploads:
+class UploadAudit:
     """Sees a worker's stream, and writes down the round, size and hash of each result or state with its tensors."""
 
     def __init__(self, audit: Audit) -> None:
@@ -50,7 +50,7 @@ class Uploads:
             self._audit.note("upload", **self._entry, sha256=None)
 
 
-class Relay(Channel):
+class ChannelWrapper(Channel):
     """As it stands, it passes everything on."""
 
     def __init__(self, inner: Channel) -> None:

@@ -2,9 +2,9 @@
 
 import json
 
+from fedloom.federation.channels import ChannelWrapper, UploadAudit
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.policy import Hold, Refusal
-from fedloom.federation.relay import Relay, Uploads
+from fedloom.federation.policy import NeedsApproval, Refusal
 from fedloom.federation.site import NO_ROOM
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
@@ -14,7 +14,7 @@ from fedloom.worker.errors import log_error
 _AS_THEY_ARE = ("client_ids", "started", "begin", "client_state")
 
 
-class Guard:
+class EgressFilter:
     """It lasts from one connection to the next."""
 
     def __init__(self, job: SiteJob) -> None:
@@ -30,10 +30,10 @@ class Guard:
         self.refusal = kind(text)
         return self.refusal
 
-    def words_for(self, error: str, bad_input: bool = False) -> str:
+    def redact_error(self, error: str, bad_input: bool = False) -> str:
         """Put an error in the site's log, and give what the master may know of it."""
         if self.refusal:
-            verb = "has yet to approve" if isinstance(self.refusal, Hold) else "refuses"
+            verb = "has yet to approve" if isinstance(self.refusal, NeedsApproval) else "refuses"
             return f"the site {self.name} {verb} the job: {self.refusal}"
         kind, reference = log_error(error, bad_input)
         if not self.job.site.note_error(self.job.id, error, kind, reference):
@@ -41,35 +41,35 @@ class Guard:
         return f"{kind} at the site {self.name}. Its site.log has it under the reference {reference}."
 
 
-class GuardedChannel(Relay):
-    def __init__(self, inner: Channel, guard: Guard) -> None:
+class FilteredChannel(ChannelWrapper):
+    def __init__(self, inner: Channel, egress: EgressFilter) -> None:
         super().__init__(inner)
-        self._guard, self._uploads, self._settings = guard, Uploads(guard.job.audit), "{}"
+        self._egress, self._uploads, self._settings = egress, UploadAudit(egress.job.audit), "{}"
 
     def receive(self) -> pb.Message:
         message = super().receive()
         self._uploads.asked(message)
         if message.HasField("welcome"):
-            self._settings, self._guard.run = message.welcome.settings, message.welcome.run
+            self._settings, self._egress.run = message.welcome.settings, message.welcome.run
         return message
 
     def send(self, message: pb.Message) -> None:
-        guard, kind = self._guard, message.WhichOneof("kind")
+        egress, kind = self._egress, message.WhichOneof("kind")
         if kind == "progress":  # two of these would give the loss of the one batch between them
             return
         if kind == "hello":
-            message = pb.Message(hello=pb.Hello(protocol=message.hello.protocol, name=guard.name, offer=guard.job.id))
+            message = pb.Message(hello=pb.Hello(protocol=message.hello.protocol, name=egress.name, offer=egress.job.id))
         elif kind == "ready":
             message.ready.gpu, message.ready.task = "", json.dumps(json.loads(self._settings)["task"])
             del message.ready.data_digest[:]  # it would test guesses at the data, and a site has no replicas
         elif kind == "failure":
-            message.failure.text = guard.told = guard.words_for(message.failure.text, message.failure.bad_input)
+            message.failure.text = egress.told = egress.redact_error(message.failure.text, message.failure.bad_input)
         elif kind == "result":
             message.result.peak_allocated = message.result.peak_reserved = 0  # they tell of the longest example
             for report in (report for result in (message.result, *message.result.more) for report in result.clients):
-                report.error = report.error and guard.words_for(report.error)
+                report.error = report.error and egress.redact_error(report.error)
         elif kind not in _AS_THEY_ARE:
-            raise guard.refuse(f"transport: no message of the kind '{kind}' leaves a site")
+            raise egress.refuse(f"transport: no message of the kind '{kind}' leaves a site")
         self._uploads.begin(message)
         super().send(message)
 

@@ -114,7 +114,7 @@ def test_job_keys_in_the_text_exist(page):
     known = set(re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs" / "job.md").read_text()))  # it is generated
     sections = {key.partition(".")[0] for key in known if "." in key} - {"task", "algorithm"}
     # An algorithm's `server` and `client` objects, an optimizer's arguments, and a file.
-    others = r"server\.(state|clients|sizes)|client\.(message|model|data|loss|backward)|"
+    others = r"server\.(state|clients|sizes)|client\.(message|model|data|loss|backward|batches)|"
     others += r"server\.(log|step)|log\.NAME|\w+\.optimizer\.\w+|\w+\.(py|json|txt|yaml)"
     keys = {found[0] for quoted in quoted_on(page) if (found := re.match(r"[a-z]+(\.\w+)+", quoted))}
     assert {key for key in keys - known if key.partition(".")[0] in sections and not re.fullmatch(others, key)} == set()
@@ -136,7 +136,8 @@ def fragments_on(page):
 
 
 def test_the_jobs_for_bad_clients_privacy_stragglers_and_stopping_run(train):
-    robust, krum, private = fragments_on("privacy.md")
+    robust, krum = fragments_on("algorithms.md#bad-clients")
+    [private] = fragments_on("privacy.md#protect-each-client")
     assert train({"task": "digits", "rounds": 1, "cluster": {"workers": 0}} | krum).history[1]["clients"] == 10
     [patient], [stopping] = fragments_on("failures.md"), fragments_on("tasks.md")
     assert [line["clients"] for line in train(merged(PLAIN, robust | patient)).history[1:]] == [4, 4]
@@ -181,7 +182,7 @@ def test_a_sweep_file_and_its_tables_as_the_manual_shows(cli, calls_in, tmp_path
 
 
 def test_a_master_and_two_sites(cli, calls_in, tmp_path):
-    [block] = commands_on("sites.md")
+    _, block = commands_on("machines.md#a-master-and-its-workers")
     master, worker = calls_in(on_this_host(block))
     (tmp_path / "its-own").mkdir()
     (tmp_path / "its-own" / "north.csv").write_text("x,y\n1,2\n2,4\n")
@@ -194,7 +195,8 @@ def test_a_master_and_two_sites(cli, calls_in, tmp_path):
 
 
 def test_a_token_and_mutual_tls(cli, calls_in, tmp_path):
-    export, block = commands_on("connections.md")
+    export, _ = commands_on("machines.md#a-master-and-its-workers")
+    [block] = commands_on("machines.md#networks")
     token = subprocess.check_output(["bash", "-c", f"{export}\necho $FEDLOOM_TOKEN"], text=True).strip()
     assert len(token) == 64
     certs, master, worker = calls_in(on_this_host(block))
@@ -213,7 +215,9 @@ def executed(block, **names):
 
 def test_the_tutorial_and_then_the_guide_to_trained_models(cli, tmp_path, monkeypatch):
     folder, scores = tmp_path, []
-    for command in "\n".join(commands_on("tutorial.md") + commands_on("saved-models.md")).splitlines():
+    for command in "\n".join(
+        commands_on("tutorial.md") + commands_on("experiments.md#use-a-trained-model")
+    ).splitlines():
         program, *arguments = shlex.split(command, comments=True)
         if program == "cd":
             folder /= arguments[0]
@@ -280,7 +284,7 @@ def test_ones_own_tracker_and_a_run_from_python(train, tmp_path, monkeypatch, ca
 
 
 def test_personal_models_as_the_manual_shows(cli, calls_in, tmp_path):
-    [job], (export, _) = fragments_on("personal.md"), commands_on("personal.md")
+    [job], (export, _) = fragments_on("algorithms.md#personal-models"), commands_on("algorithms.md#personal-models")
     run = fedloom.run(job | {"rounds": 10, "cluster": {"workers": 0}, "out": tmp_path / "runs" / "job"})
     assert run.history[-1]["personal"]["accuracy"] > 0.6
     cli(*calls_in(export)[0])

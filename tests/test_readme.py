@@ -3,8 +3,8 @@ import shlex
 from pathlib import Path
 
 from support.jobs import lines
+from support.pages import ROOT, anchor_of
 
-ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 
 
@@ -37,7 +37,19 @@ def test_every_link_in_the_manual_leads_somewhere():
             assert path.exists(), f"{page.name} links to {target}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}, (
-                    page.name
-                )
+                assert anchor in map(anchor_of, titles), f"{page.name} links to {target}#{anchor}"
     assert all(f"docs/{page.name}" in README for page in ROOT.glob("docs/*.md"))
+
+
+def test_every_page_that_a_source_file_names_exists():
+    folders = ["src", "master", "worker", "launch", "protos", "docker", "examples", "benchmarks", "tests", ".ci"]
+    kinds = {"", ".py", ".yaml", ".proto", ".service", ".sbatch"}
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in kinds]
+    for path in filter(Path.is_file, files):
+        for page in re.findall(r"\bdocs/[a-z-]+\.md", path.read_text(errors="replace")):
+            assert (ROOT / page).exists(), f"{path.relative_to(ROOT)} names {page}"
+
+
+def test_the_manual_has_under_25000_words():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) < 25_000

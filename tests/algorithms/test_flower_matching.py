@@ -10,9 +10,10 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.config import yamlfile
-from support.pages import ROOT, blocks_on
+from support.pages import ROOT
 
 PAGE = (ROOT / "docs" / "from-flower.md").read_text()
+RATIOS = (ROOT / "benchmarks" / "README.md").read_text().partition("### Flower's server optimizers")[2].split("\n#")[0]
 ADVICE = re.findall(r"(?m)^\| `(Fed\w+)\((.*)\)` \| `([\w.]+): (.*)` \|$", PAGE)
 SLOPES = np.array([0.1, 0.0075, 0.001])
 
@@ -65,19 +66,17 @@ def ours(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["FedAvgM", "FedAdagrad", "FedAdam", "FedYogi"])
-def test_the_advice_takes_flowers_steps(strategy, ours, tmp_path, monkeypatch):
+def test_the_advice_takes_flowers_steps(strategy, ours, monkeypatch):
     [(arguments, key, value)] = [row[1:] for row in ADVICE if row[0] == strategy]
     settings = {name: float(number) for name, number in re.findall(r"(\w+)=([^,]+)", arguments)}
-    [block] = blocks_on("from-flower.md", "python")
-    (tmp_path / "flower.py").write_text(block)
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(ROOT / "examples")
     found = ours(0.3, 20, {key: yamlfile.parse(value, "the manual")})
     assert found == pytest.approx(flower(strategy, 0.3, 20, **settings), rel=1e-9)
 
 
 @pytest.mark.parametrize(("column", "strategy"), list(enumerate(["FedAdam", "FedYogi", "FedAdagrad"], 1)))
 def test_the_same_settings_move_as_far_as_the_table_says(column, strategy, ours):
-    table = np.array(re.findall(r"(?m)^\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", PAGE), dtype=float)
+    table = np.array(re.findall(r"(?m)^\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", RATIOS), dtype=float)
     assert table[:, 0].tolist() == SLOPES.tolist()
     ratios = ours(0.0, 5, {"server.optimizer": strategy.lower()}) / flower(strategy, 0.0, 5)
     assert ratios == pytest.approx(table[:, column], abs=0.005)

@@ -12,7 +12,7 @@ from support.pages import commands_on
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(BUILD_PATIENCE)]
 
-_, _, _, TRIAL, INIT, JOIN = commands_on("docker.md")
+_, _, _, TRIAL, INIT, JOIN = commands_on("docker.md#docker")
 
 
 def test_one_command_enrols_three_sites_that_train_a_model(project, tmp_path):

@@ -1,4 +1,4 @@
-"""A real Slurm, with the commands of docs/slurm.md."""
+"""A real Slurm, with the commands of docs/machines.md."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from support.jobs import FRAGILE, bits, results, write_job
 from support.pages import commands_on
 from support.processes import wait_until
 
-SRUN, PRINT, SUBMIT, REQUEUE = commands_on("slurm.md")
+SRUN, PRINT, SUBMIT, REQUEUE = commands_on("machines.md#slurm")
 
 
 def test_two_jobs_share_nodes_and_keep_their_tokens_private(lab, train, tmp_path):

@@ -1,4 +1,4 @@
-"""Real torchrun, with the commands of docs/torchrun.md."""
+"""Real torchrun, with the commands of docs/machines.md."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from support.lab import NODES
 from support.pages import commands_on
 from support.processes import is_running, wait_until
 
-STANDALONE, STATIC, C10D, WORKERS = commands_on("torchrun.md")
+STANDALONE, STATIC, C10D, WORKERS = commands_on("machines.md#torchrun")
 
 
 @pytest.fixture

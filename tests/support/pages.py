@@ -6,8 +6,22 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def anchor_of(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
+def text_of(page):
+    """A whole page, or with `page.md#anchor` that section and its subsections."""
+    name, _, anchor = page.partition("#")
+    text = (ROOT / "docs" / name).read_text()
+    if not anchor:
+        return text
+    [section] = [part for part in text.split("\n## ") if anchor_of(part.splitlines()[0]) == anchor]
+    return section
+
+
 def blocks_on(page, language):
-    return re.findall(rf"^```{language}\n(.*?)\n```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}\n(.*?)\n```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
 def commands_on(page):

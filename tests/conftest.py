@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import re
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 import fedloom
 from fedloom.launch.local import LocalWorkers
+from fedloom.system.processes import freeze_objects
 from support import DEPRECATIONS, OURS
 from support.jobs import merged
 from support.lab import lab  # noqa: F401  (a fixture)
@@ -21,6 +23,18 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     for category in DEPRECATIONS:
         config.addinivalue_line("filterwarnings", f"error::{category.__name__}:{OURS}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that the tests import stay until the end, so no garbage collection need look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        freeze_objects()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

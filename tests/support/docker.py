@@ -16,6 +16,8 @@ from support.processes import wait_until
 #: In seconds. A container starts slowly on a busy machine, so only a hang takes this long.
 PATIENCE = 300
 BUILD_PATIENCE = 1800
+#: Between two looks at a container. Each look starts `docker`, which takes CPU time from the containers.
+_PAUSE = 0.4
 #: A job for `write_held_job`, with dropout, random augmentation, and Adam on both sides.
 HELD = {
     "task": "held.py:Wide",
@@ -114,7 +116,7 @@ class Container:
             assert self.inspect()["State"]["Status"] != "exited", f"{self.name} ended before {what}:\n{self.output}"
             return condition()
 
-        return wait_until(met, lambda: f"{what}:\n{self.output}", PATIENCE)
+        return wait_until(met, lambda: f"{what}:\n{self.output}", PATIENCE, _PAUSE)
 
     def until_page(self, port, path, *lines):
         command = ["python3", "-S", "-c", _AWAIT_LINES, port, path, *lines]
@@ -128,7 +130,7 @@ class Container:
         """Run a command that ends the container, and wait until the engine has started it again."""
         restarts = self.inspect()["RestartCount"]
         self.execute(*command, code=None)  # it may die with the container
-        wait_until(lambda: self.inspect()["RestartCount"] > restarts, f"a restart of {self.name}", PATIENCE)
+        wait_until(lambda: self.inspect()["RestartCount"] > restarts, f"a restart of {self.name}", PATIENCE, _PAUSE)
 
     def crash(self):
         """`docker kill` would count as a stop, after which no restart policy acts."""

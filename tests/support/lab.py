@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import PATIENCE, Process
+from support.processes import PATIENCE, HostPrefix, Process
 
 NODES = ("node1", "node2", "node3")
 
@@ -54,7 +54,7 @@ class Lab:
     def on(self, host, hide=()):
         """The words before a command that runs on `host`, and sees the folders in `hide` empty and read-only."""
         hiding = [word for folder in hide for word in ("bash", "-c", _HIDE, "hide", str(folder))]
-        return self._script("hosts", "run", host, *hiding)
+        return HostPrefix(self._script("hosts", "run", host, *hiding))
 
     def start_slurm(self):
         """Also brings back nodes that were lost."""

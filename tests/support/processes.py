@@ -1,9 +1,10 @@
 """Real `fedloom` processes for tests.
 
-They are forked from a server that has imported torch, which saves seconds each. With `prefix` (a
-launcher, or a lab host) or `cold=True`, the installed command itself runs.
+They are forked from a server that has imported torch, which saves seconds each. That includes those on a lab host.
+With any other `prefix`, such as a launcher, or with `cold=True`, the installed command itself runs.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -33,9 +34,28 @@ def _settle(folder, environment, out, err):
     os.dup2(err, 2)
 
 
-def _main(arguments, folder, environment, log):
+class HostPrefix(list):
+    """The words before a command that give it other namespaces and variables, and do nothing else."""
+
+
+def _enter(host, environment):
+    """Move this process to where the words `host` would run a command. Gives the variables that it would have there."""
+    command = [*host, "sh", "-c", "env -0; exec cat >/dev/null"]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        variables = os.fsdecode(holder.stdout.read()).split("\0")[:-1]
+        assert variables, f"{command} failed"
+        for kind in ("net", "uts", "mnt"):
+            with open(f"/proc/{holder.pid}/ns/{kind}", "rb") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
+    return dict(variable.split("=", 1) for variable in variables)
+
+
+def _main(arguments, folder, environment, log, host):
     os.setsid()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    if host:
+        environment = _enter(host, environment)
     _settle(folder, environment, descriptor, descriptor)
     sys.argv = ["fedloom", *arguments]
     from fedloom.launch.cli import main
@@ -64,11 +84,11 @@ def fork_supervisor(workers, fork):
     workers._wait, workers._kill = wait, child.kill
 
 
-def wait_until(condition, what="a condition", patience=PATIENCE):
+def wait_until(condition, what="a condition", patience=PATIENCE, pause=0.04):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.04)
+        time.sleep(pause)
     return value
 
 
@@ -91,7 +111,7 @@ class Process:
         self._log.touch()
         arguments = [str(argument) for argument in arguments]
         environment = {key: value for key, value in (os.environ | (env or {})).items() if value is not None}
-        if prefix or cold:
+        if cold or (prefix and not isinstance(prefix, HostPrefix)):
             command = [*map(str, prefix), str(Path(sys.executable).with_name("fedloom")), *arguments]
             with self._log.open("ab") as file:
                 child = subprocess.Popen(
@@ -99,7 +119,7 @@ class Process:
                 )
             self.poll = child.poll
         else:
-            child = _forks.Process(target=_main, args=(arguments, str(folder), environment, str(log)))
+            child = _forks.Process(target=_main, args=(arguments, str(folder), environment, str(log), prefix))
             child.start()
             self.poll = lambda: child.exitcode
         self.pid = child.pid

@@ -7,7 +7,6 @@ launcher never sees a worker die.
 import contextlib
 import json
 import logging
-import os
 import signal
 import socket
 import sys
@@ -19,13 +18,13 @@ from functools import partial
 
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.master import run_master
-from fedloom.launch.supervisor import Body, Supervisor
+from fedloom.launch.supervisor import RunWorker, Supervisor
 from fedloom.launch.worker import Placement, run_worker, trusting_its_master
 from fedloom.launch.world import World
 from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
-from fedloom.system.processes import handling
+from fedloom.system.processes import STOP_SIGNALS, handling
 from fedloom.transport.access import TOKEN_VARIABLE, token_from_environment
 from fedloom.transport.addresses import first_reachable, join_address
 from fedloom.transport.token_keys import new_token
@@ -99,15 +98,10 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
         master.halt.set(error)
 
 
-def supervise(body: Body, index: int) -> bool:
+def supervise(work: RunWorker, index: int) -> bool:
     """True if the job has finished, and False if the worker was stopped."""
-    return Supervisor(partial(_stoppable, body, os.getpid())).run([index])
-
-
-def _stoppable(body: Body, supervisor: int, index: int, on_join: Callable[[], None]) -> bool:
-    # Launchers pass these on to stop the job, and wait for every rank. A supervisor heeds SIGTERM alone.
-    with handling([signal.SIGINT, signal.SIGUSR1], lambda _: os.kill(supervisor, signal.SIGTERM)):
-        return body(index, on_join)
+    # A launcher passes any stop signal on to every rank, and then waits for all of them to end.
+    return Supervisor(work).run([index], stop_on=STOP_SIGNALS)
 
 
 def be_worker_rank(world: World, load: Callable[[], Program]) -> None:

@@ -10,8 +10,6 @@ import queue
 import re
 import secrets
 import signal
-import subprocess
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -27,6 +25,7 @@ from fedloom.federation.jobs import JobStatus, SiteJob
 from fedloom.federation.policy import Refusal, SiteSettings
 from fedloom.federation.site import NO_ROOM, SiteFolder
 from fedloom.report.logs import keep_messages
+from fedloom.system.child import Child, stop_children
 from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
@@ -55,7 +54,7 @@ class _Server:
         self._job: SiteJob | None = None
         self._status: JobStatus | None = None
         self._settings: SiteSettings | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._start, self._said = "", set[str]()
         self._pause = self._started_at = self._next_start = 0.0
         self._warn_at = -math.inf
@@ -181,10 +180,8 @@ class _Server:
 
     def _start_child(self, job: SiteJob) -> None:
         self._site.check_writable()  # or the child could not even say why it fails
-        # With -P, nothing is imported from the current folder. In a session of its own, it hears no Ctrl-C.
-        command = [sys.executable, "-P", "-m", "fedloom.launch.site_job", str(os.getpid()), str(self._site.folder)]
-        arguments = [*command, job.id, *self._overrides]
-        self._child = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, start_new_session=True)
+        # Given by name, since importing that module would import torch.
+        self._child = Child("fedloom.launch.site_job:main", self._site.folder, job.id, self._overrides, isolated=True)
         self._started_at = time.monotonic()
 
     def _reap(self, job: SiteJob) -> None:
@@ -192,6 +189,8 @@ class _Server:
             return
         lasted = time.monotonic() - self._started_at > _LONGEST_PAUSE
         self._deaths = self._deaths + 1 if code and not lasted else 0
+        if self._child.error:
+            log.error("%s", self._child.error)
         if code:
             ending = self._exits.describe(code)
             log.warning("the job's process %s, and will be started again", ending)
@@ -203,13 +202,8 @@ class _Server:
         self._stop_child()
 
     def _stop_child(self) -> None:
-        if child := self._child:
-            child.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_GRACE_SECONDS)
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
-            child.wait()
+        if self._child:
+            stop_children([self._child], _GRACE_SECONDS)
             self._child = None
 
 

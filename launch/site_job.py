@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,7 +26,8 @@ from fedloom.launch.stats import read_clients
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.party import Party
-from fedloom.system.processes import die_with_parent, handling, unless_echo
+from fedloom.system.child import Parent
+from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
@@ -111,19 +111,14 @@ def _leave(_: signal.Signals) -> NoReturn:
     raise Leave
 
 
-def main(parent: str, folder: str, id: str, *overrides: str) -> None:
-    die_with_parent(int(parent))
-    site = SiteFolder(Path(folder))
+def main(_server: Parent, folder: Path, id: str, overrides: list[str]) -> None:
+    site = SiteFolder(folder)
     show_messages()
     keep_messages(site.log)
     egress, settings = EgressFilter(SiteJob(site, id)), site.settings()
     with suppress(Leave), handling([signal.SIGTERM], _leave):
         try:
-            _work(egress, settings, own_cluster(site, list(overrides)))
+            _work(egress, settings, own_cluster(site, overrides))
         except Exception as error:
             with suppress(FedloomError):  # the disk is full, which `fedloom site serve` finds and tells by itself
                 _note_failure(egress, settings, explain(error, "the job"))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import settings
 
 import fedloom
-from fedloom.launch.local import LocalWorkers
 from fedloom.system.processes import freeze_objects
 from support import DEPRECATIONS, OURS
+from support.interpreters import start_warm
 from support.jobs import merged
 from support.lab import lab  # noqa: F401  (a fixture)
-from support.processes import Launcher, fork_supervisor
+from support.processes import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -69,7 +69,7 @@ def cli(tmp_path):
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     """`train(job, **sections)` runs a job through `fedloom.run`, each call in a new run folder."""
-    monkeypatch.setattr(LocalWorkers, "_spawn", fork_supervisor)
+    monkeypatch.setattr("fedloom.system.child.start_interpreter", start_warm)
     runs = itertools.count()
     return lambda job, **changes: fedloom.run(merged({"out": tmp_path / f"run{next(runs)}"} | job, changes))
 

@@ -1,19 +1,19 @@
 """Running a sweep from Python."""
 
-import json
+import codecs
+import locale
 import logging
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedloom.config.grid import load_plan, make_layer
+from fedloom.config.grid import Plan, load_plan, make_layer
 from fedloom.config.jobfile import Overrides, parse_overrides
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.evaluation.history import read_history
@@ -28,11 +28,8 @@ from fedloom.report.logs import show_messages
 from fedloom.report.run import Run
 from fedloom.report.sweep_folder import failure_of
 from fedloom.report.table import Table
+from fedloom.system.child import Child, Parent, wait_for_any
 from fedloom.system.limits import ExitWatch
-from fedloom.system.processes import die_with_parent
-
-#: Ends the messages of the sweep's process, and is followed by its error.
-_ERROR_FOLLOWS = "\0error\n"
 
 log = logging.getLogger("fedloom")
 
@@ -60,27 +57,44 @@ def _plain(value: Any) -> Any:
         raise InputError("a sweep's keys hold numbers, text, lists and dicts. Name a class as file.py:Class.") from None
 
 
-def _run_in_fresh_process(brief: dict[str, Any]) -> None:
-    """The caller's own may have threads or CUDA, which do not survive a fork."""
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+def _be_sweep_process(_caller: Parent, plan: Plan, overwrite: bool, parallel: int | None) -> None:
+    show_messages()
+    run_sweep(plan, overwrite, parallel)
+
+
+def _copy_to_stderr(child: Child, output: BinaryIO) -> None:
+    """Until the child closes `output`. A notebook shows only what its own process writes."""
+    decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))(errors="replace")
+    while True:
+        child.poll()  # or a child that sends a long error would wait forever
+        if wait_for_any([child], [output]):
+            written = output.read(1 << 16)
+            if not written:
+                return
+            sys.stderr.write(decoder.decode(written))
+
+
+def _run_in_fresh_process(plan: Plan, overwrite: bool, parallel: int | None) -> None:
+    """A sweep forks its points, and the caller's process may have threads or CUDA, which do not survive a fork."""
     exits = ExitWatch()
-    with subprocess.Popen([sys.executable, "-P", "-m", __name__], **pipes) as process:
-        assert process.stdin and process.stderr
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb", buffering=0) as output:
         try:
-            with process.stdin:
-                json.dump(brief | {"path": sys.path, "parent": os.getpid()}, process.stdin)
-            for line in process.stderr:  # passed on, since a notebook shows only what its own process writes
-                if line == _ERROR_FOLLOWS:
-                    break
-                sys.stderr.write(line)
-            message = process.stderr.read()
-        except KeyboardInterrupt:
-            process.send_signal(signal.SIGUSR1)
-            sys.stderr.write(process.stderr.read().partition(_ERROR_FOLLOWS)[0])
-            raise StoppedError("the sweep was stopped. Call it again, without overwrite, to resume.") from None
-    if process.returncode:
-        kind = {InputError.exit_code: InputError, StoppedError.exit_code: StoppedError}.get(process.returncode)
-        raise (kind or FedloomError)(message or f"the sweep's process {exits.describe(process.returncode)}")
+            child = Child(_be_sweep_process, plan, overwrite, parallel, stderr=write_end)
+        finally:
+            os.close(write_end)
+        with child:
+            try:
+                _copy_to_stderr(child, output)
+                code = child.wait()
+            except KeyboardInterrupt:
+                child.send_signal(signal.SIGUSR1)
+                _copy_to_stderr(child, output)
+                raise StoppedError("the sweep was stopped. Call it again, without overwrite, to resume.") from None
+    if child.error:
+        raise child.error
+    if code:
+        raise FedloomError(f"the sweep's process {exits.describe(code)}")
 
 
 def sweep(
@@ -101,12 +115,12 @@ def sweep(
     job, objects = take_objects(job)
     if parallel is not None and (parallel < 1 or (objects and parallel > 1)):
         raise InputError("parallel must be at least 1. Above 1, it needs a task that other processes can import.")
-    brief = _plain({"job": job, "fixed": parse_overrides(overrides), "grid": grid})
-    plan = load_plan(brief["job"], make_layer(brief["fixed"], brief["grid"], ""))
+    plain = _plain({"job": job, "fixed": parse_overrides(overrides), "grid": grid})
+    plan = load_plan(plain["job"], make_layer(plain["fixed"], plain["grid"], ""))
     if objects:
         run_sweep(plan, overwrite, objects=objects)
     else:
-        _run_in_fresh_process(brief | {"overwrite": overwrite, "parallel": parallel})
+        _run_in_fresh_process(plan, overwrite, parallel)
 
     runs, failed = {}, {}
     for point in plan.points:
@@ -122,19 +136,3 @@ def sweep(
     for sentence in table.spent:
         log.info("%s", sentence)
     return Sweep(plan.folder, runs, failed, run_rows(comparison, table))
-
-
-def _serve(brief: dict[str, Any]) -> None:
-    die_with_parent(brief["parent"])
-    sys.path[:] = brief["path"]
-    show_messages()
-    try:
-        plan = load_plan(brief["job"], make_layer(brief["fixed"], brief["grid"], ""))
-        run_sweep(plan, brief["overwrite"], brief["parallel"])
-    except FedloomError as error:
-        sys.stderr.write(f"{_ERROR_FOLLOWS}{error}")
-        sys.exit(error.exit_code)
-
-
-if __name__ == "__main__":
-    _serve(json.load(sys.stdin))

@@ -17,7 +17,7 @@ from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.launch.local import has_gpu_driver
 from fedloom.launch.master import run_in_process
 from fedloom.launch.sweep.check import Findings, check_points, load_pending, load_point
-from fedloom.launch.sweep.pool import Pool, apart, note_failure, prepare
+from fedloom.launch.sweep.pool import Pool, check_apart, note_failure, prepare
 from fedloom.launch.sweep.progress import Progress
 from fedloom.master.store.folder import RunFolder
 from fedloom.model.devices import torch_settings_restored
@@ -55,10 +55,10 @@ def check_in_child(points: Sequence[Point], overwrite: bool, sibling: Point | No
     torch.set_num_threads(1)
     check = partial(check_points, points, overwrite, sibling=sibling)
     if has_gpu_driver():
-        return apart(check)
+        return check_apart(check)
     for point in points:
         load_point(point)
-    findings = apart(check)
+    findings = check_apart(check)
     if len(findings.pending) > 1 and may_fork():
         _import_libraries(findings)
     return findings

@@ -42,11 +42,13 @@ class Finished(Exception):
 
 def pack_error(error: FedloomError) -> bytes:
     """An error as one process reports it to another: the exit code, then the message."""
-    return bytes([error.exit_code]) + str(error).encode(errors="replace")
+    return bytes([error.exit_code]) + str(error).encode(errors="backslashreplace")
 
 
 def unpack_error(report: bytes, prefix: str = "") -> FedloomError:
-    return (InputError if report[0] == InputError.exit_code else FedloomError)(prefix + report[1:].decode())
+    kinds = {InputError.exit_code: InputError, StoppedError.exit_code: StoppedError}
+    kind = kinds.get(report[0], FedloomError)
+    return kind(prefix + report[1:].decode(errors="replace"))
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -2,16 +2,14 @@
 
 import contextlib
 import fcntl
-import multiprocessing
 import os
-import signal
 import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from fedloom.system.processes import STOP_SIGNALS, die_with_parent
+from fedloom.system.child import ChildCall
 
 T = TypeVar("T")
 _DESCRIPTORS = "/proc/self/fd"
@@ -73,25 +71,11 @@ def reopen_files(positions: Mapping[int, int]) -> None:
 
 def call_in_child(function: Callable[[], T], seconds: float) -> T | None:
     """Call it in a forked child, where it may hang or crash. None if it did. Linux only."""
-    context = multiprocessing.get_context("fork")
-    answers, answer = context.Pipe(duplex=False)
-    parent, positions = os.getpid(), file_positions()
+    positions = file_positions()
 
-    def work() -> None:
-        die_with_parent(parent)
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+    def call() -> T:
         reopen_files(positions)
-        answer.send(function())
+        return function()
 
-    child = context.Process(target=work)
-    with answers:
-        with answer:
-            child.start()
-        try:
-            return answers.recv() if answers.poll(seconds) else None
-        except EOFError:
-            return None
-        finally:
-            child.kill()
-            child.join()
+    with ChildCall(call, fork=True) as child:
+        return child.result(seconds)

@@ -1,7 +1,6 @@
 """Bringing a worker's ranks together: those of a torchrun, or child processes of rank 0."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import socket
@@ -13,8 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,8 +21,9 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, InputError
 from fedloom.model.devices import claim_device, parse_device
 from fedloom.program import Program
+from fedloom.system.child import Child, Parent
 from fedloom.system.limits import ExitWatch
-from fedloom.system.processes import die_with_parent
+from fedloom.system.processes import STOP_SIGNALS
 from fedloom.transport.addresses import interface_with
 from fedloom.transport.environment import confine_nccl_errors, with_variables
 from fedloom.worker.executors.sharded.executor import follow
@@ -80,7 +79,7 @@ def _check_devices(cluster: ClusterSettings, on_host: int) -> None:
 
 def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], Ranks]) -> NoReturn:
     # A terminal, Slurm and torchrun send these to every process. Rank 0 answers for all.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("fedloom").setLevel(logging.ERROR)  # rank 0 gives the same warnings
     follower = Follower(line)
@@ -139,41 +138,37 @@ def _take_on_loopback(place: Place, port: int, listening: int | None = None) -> 
     return place.take(store, "lo" if sys.platform == "linux" else "lo0")  # the user's is for the link to the master
 
 
-def _child(program: Callable[[], Program], place: Place, port: int, line: Connection, parent: int) -> None:
-    die_with_parent(parent)
-    _serve(program, line, lambda: _take_on_loopback(place, port))
+def _be_rank(leader: Parent, program: Callable[[], Program], place: Place, port: int) -> None:
+    _serve(program, leader.connection, lambda: _take_on_loopback(place, port))
 
 
 @contextmanager
 def start_children(cluster: ClusterSettings, local_index: int, program: Callable[[], Program]) -> Iterator[Team]:
     """This process is rank 0. `program` must pickle, and gives another process the same program."""
-    if not (count := cluster.ranks or (0 if cluster.device == "cpu" else torch.cuda.device_count())):
+    count = cluster.ranks
+    if not count and cluster.device != "cpu":
+        count = torch.cuda.device_count()
+    if not count:
         raise InputError("without GPUs to count, cluster.parallel needs cluster.ranks: the processes of each worker.")
     place = Place(cluster, 0, count, local_index * count)
     _check_devices(cluster, place.count)
     # A fork saves the imports, but neither CUDA nor torch's threads survive one.
     may_fork = sys.platform == "linux" and cluster.device == "cpu" and torch.get_num_threads() == 1
-    context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
     listening = socket.create_server((_LOOPBACK, 0))
-    port, lines = listening.getsockname()[1], []
+    port = listening.getsockname()[1]
     exits = ExitWatch()
-    children: dict[int, BaseProcess] = {}
+    children: dict[int, Child] = {}
 
     def ending(rank: int) -> str:
-        children[rank].join(1)
-        code = children[rank].exitcode
+        code = children[rank].wait(timeout=1)
         return "has ended" if code is None else exits.describe(code)
 
     with ExitStack() as cleanup:
         for rank in range(1, place.count):
-            ours, theirs = context.Pipe()
             their_place = replace(place, rank=rank, gpu=place.gpu + rank)
-            child = context.Process(target=_child, args=(program, their_place, port, theirs, os.getpid()))
-            child.start()
-            children[rank] = child
-            cleanup.callback(child.join)
-            cleanup.callback(child.kill)
-            theirs.close()
-            lines.append(ours)
+            children[rank] = Child(_be_rank, program, their_place, port, fork=may_fork, ignore=STOP_SIGNALS)
+            cleanup.callback(children[rank].kill)
+        # The leader reads these itself, as it reads the sockets of torchrun's ranks.
+        lines = [child.connection for child in children.values()]
         with _leading(place, lines, lambda: _take_on_loopback(place, port, listening.detach()), ending) as team:
             yield team

@@ -1,4 +1,4 @@
-"""Being the master, with workers elsewhere or with one in the same process."""
+"""Running the master, with workers elsewhere or with one in the same process."""
 
 import logging
 import threading
@@ -40,30 +40,36 @@ def open_master(
 ) -> Iterator[Master]:
     """A master that holds its run folder, and that signals stop.
 
-    `may_exit` says that the process is fedloom's own, and `metrics` is the address at which to serve Prometheus.
+    `launched` says that the workers were started together with the master. `may_exit` says that the process is
+    fedloom's own, and not a user's program. `on_lost` gets the process id of each worker that the master loses.
+    `metrics` is the address at which to serve Prometheus.
     """
-    halt, reporter = Halt(), Reporter(program.job)
+    halt = Halt()
+    reporter = Reporter(program.job)
     master: Master | None = None
+
+    def is_saving() -> bool:
+        return master is not None and master.status()["phase"] == "saving"
 
     def show(line: Line) -> None:
         reporter.show(line)
-        if figures:
-            figures.show(line)
+        if prometheus:
+            prometheus.show(line)
 
     with ExitStack() as cleanup:
-        figures = None
+        prometheus = None
         if metrics is not None:  # before the run folder is touched, since the port may be taken
             from fedloom.launch.prometheus import serving
 
-            figures = cleanup.enter_context(serving(metrics))
-        cleanup.enter_context(stoppable(halt, lambda: bool(master and master.status()["phase"] == "saving"), may_exit))
+            prometheus = cleanup.enter_context(serving(metrics))
+        cleanup.enter_context(stoppable(halt, is_saving, may_exit))
         dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
         run = Run(program, overwrite, dispatcher, cleanup, launched)
         master = Master(run, dispatcher, halt, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):
-                if figures:
-                    figures.follow(master.status, read_history(run.folder.metrics))
+                if prometheus:
+                    prometheus.follow(master.status, read_history(run.folder.metrics))
                 yield master
         except FedloomError as error:
             if overwrite and master.status()["round"] and master.holds_folder():
@@ -91,7 +97,10 @@ def run_master(
     may_exit: bool = True,
     metrics: str | None = None,
 ) -> Summary:
-    """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them."""
+    """With `linger`, a master that ends while workers are away waits for their next attempt, to tell them.
+
+    `on_listening` is called once workers can connect. `open_master` explains the other arguments.
+    """
     if may_exit and program.job.cluster.transport == "grpc":
         share_one_heap()  # or each worker's threads would keep a few megabytes of old messages
     service = Service(listen, program.job.cluster, Gate(token))
@@ -111,33 +120,44 @@ def run_master(
 
 
 def run_in_process(program: Program, overwrite: bool, may_exit: bool = True) -> Summary:
-    """The worker has the main thread, where a debugger's breakpoints are."""
-    with open_master(program, overwrite, True, may_exit) as master:
-        running: Future[Summary] = Future()
+    """Run the master on a thread, and one worker on the main thread, where a debugger's breakpoints are."""
+    with open_master(program, overwrite, launched=True, may_exit=may_exit) as master:
+        outcome: Future[Summary] = Future()
         # A daemon, so that task code which blocks in it cannot keep the process from ending.
-        threading.Thread(target=_fulfil, args=(running, master.run), name="fedloom-master", daemon=True).start()
+        threading.Thread(target=_run_into, args=(outcome, master.run), name="fedloom-master", daemon=True).start()
         try:
-            worker, ending = Worker(replace(program, overridden=()), name="0"), Ending.LOST
-            while ending is Ending.LOST and not running.done():
-                ours, theirs = MemoryChannel.pair()
-                master.accept(theirs)
-                try:
-                    worker.attend(ours)
-                except Disconnected as end:
-                    ending = end.ending
-                    if ending is Ending.REFUSED:
-                        master.halt.set(FedloomError(f"the worker was refused: {end}"))
+            _work_in_process(program, master, outcome)
         except Interrupted:
             raise
-        except BaseException as error:
-            master.halt.set(error if isinstance(error, FedloomError) else StoppedError("interrupted"))
-            if (failure := running.exception()) is None or not isinstance(error, FedloomError):
+        except FedloomError as error:
+            master.halt.set(error)
+            masters_error = outcome.exception()
+            if masters_error is None:
                 raise
-            raise failure from error.__cause__
-        return running.result()
+            raise masters_error from error.__cause__
+        except BaseException:
+            master.halt.set(StoppedError("interrupted"))
+            outcome.exception()  # waits until the master has stopped
+            raise
+        return outcome.result()
 
 
-def _fulfil(future: Future[Summary], run: Callable[[], Summary]) -> None:
+def _work_in_process(program: Program, master: Master, outcome: Future[Summary]) -> None:
+    """Be the master's only worker, and connect again whenever the master drops the connection."""
+    worker = Worker(replace(program, overridden=()), name="0")
+    ending = Ending.LOST
+    while ending is Ending.LOST and not outcome.done():
+        workers_end, masters_end = MemoryChannel.pair()
+        master.accept(masters_end)
+        try:
+            worker.attend(workers_end)
+        except Disconnected as end:
+            ending = end.ending
+            if ending is Ending.REFUSED:
+                master.halt.set(FedloomError(f"the worker was refused: {end}"))
+
+
+def _run_into(future: Future[Summary], run: Callable[[], Summary]) -> None:
     try:
         future.set_result(run())
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Being a worker, however it was started."""
+"""Running a worker, however it was started."""
 
 import signal
 import threading
@@ -29,7 +29,8 @@ class Placement:
 
 def trusting_its_master(program: Program) -> Program:
     """For a worker that was launched with the master's own job: with no `ca`, it expects that job's certificate."""
-    tls, program = program.job.cluster.tls, replace(program, overridden=())  # the master has obeyed them
+    program = replace(program, overridden=())  # the master has the same overrides, so there are none to check
+    tls = program.job.cluster.tls
     if tls is None or tls.ca:
         return program
     return replace(program, job=program.job.replace({"cluster.tls.ca": tls.cert}))
@@ -43,11 +44,11 @@ def _worker(program: Program, placement: Placement, on_join: Callable[[], None])
             program, placement.index, placement.local_index, placement.name, on_join=on_join, keeps_errors=keeps_errors
         )
         return
-    # Importing FSDP takes a second.
+    # Imported only here, since importing FSDP takes a second.
     from fedloom.worker.executors.sharded.executor import ShardedExecutor
     from fedloom.worker.executors.sharded.team import join_torchrun, start_children
 
-    # `fedloom run` has hidden the variables of a torchrun whose ranks are the master and whole workers.
+    # Under `fedloom run`, each of torchrun's ranks is a whole worker, and torchrun's variables are hidden by now.
     if TorchrunWorld.launched():
         starting = join_torchrun(program)
     else:

@@ -15,7 +15,6 @@ from fedloom.algorithm import Server, check_load
 from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, spending
 from fedloom.errors import FedloomError, InputError, user_code
-from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.load import load_program
 from fedloom.master.clock import read_seconds
@@ -33,7 +32,6 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
-from fedloom.transport.tls import check_links
 from fedloom.worker.executors.choice import open_executor
 from fedloom.worker.executors.lockstep.hint import hint
 from fedloom.worker.executors.serial import Executor
@@ -141,8 +139,6 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
 
 def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
-    check_settings(job)
-    check_links(job.cluster)
     build_trackers(job)
     if job.fork:
         open_fork(program, file_checksums(program))

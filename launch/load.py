@@ -13,21 +13,18 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import nn
 
 from fedloom import algorithms, tasks
-from fedloom.aggregation.combination import check_job
 from fedloom.algorithm import Algorithm
 from fedloom.config.code import IN_MEMORY
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
-from fedloom.errors import InputError, user_code
-from fedloom.master.answers import check_generate
+from fedloom.errors import InputError, require
 from fedloom.model.devices import parse_device
 from fedloom.program import Program
+from fedloom.refusals.check import check_job
 from fedloom.report.tracking import load_trackers
 from fedloom.system.forks import watching_imports
 from fedloom.task import Task
-from fedloom.worker.executors.lockstep.limits import check_lockstep
-from fedloom.worker.executors.own_loop import check_own_loop
 
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -143,7 +140,8 @@ def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: 
 
 
 @watching_imports()
-def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
+def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool = False) -> Program:
+    """`federated` says that the job is about to be offered to a federation."""
     parse_device(found.job.cluster.device)
     if (name := found.job.algorithm.name.lower()) in _SERVER_SIDE:
         optimizer = _SERVER_SIDE[name]
@@ -157,9 +155,7 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}) -> Program:
     if issubclass(algorithm.cls, algorithms.Pooled):
         decided = "client.state" in found.given or job.client.optimizer.name == "lbfgs"
         job = job.replace({"clients_per_round": 1.0} | ({} if decided else {"client.state": "keep"}))
-    with user_code("the algorithm's check()"):
-        check_job(job, built := algorithm.build())
-    check_own_loop(job, task.cls, built)
-    check_generate(job, task.cls)
-    check_lockstep(job, task.cls, built)
+    if job.privacy:
+        require("dp_accounting", "dp")
+    check_job(job, algorithm.build(), task.cls, federated)
     return Program(job, task, algorithm, found.given, found.overridden)

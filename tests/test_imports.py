@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
-ENGINE |= {"dpsgd", "privacy"}
+ENGINE |= {"dpsgd", "privacy", "refusals"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
+    "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
     "stats": BASE | {"secure", "tasks"},

@@ -14,7 +14,6 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
-from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
@@ -22,6 +21,7 @@ from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.refusals.check import check_job
 from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, probed
 
 _RISKS = {"gloo": "opens a port here", "nccl": "is not encrypted", "rpc": "runs any code that it is sent"}
@@ -145,9 +145,7 @@ class ServedJob:
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
         self.algorithm, self.code = program.algorithm.build(index), program.code_digests()
-        if job.protects_examples():  # the master has not seen this worker's task, or its cluster.parallel
-            dpsgd.check_job(job, self.algorithm)
-            dpsgd.check_task(self.task)
+        check_job(job, self.algorithm, self.task)  # the master has not seen this worker's task or its cluster keys
 
     def _probe(self, client: str) -> int:
         try:

@@ -124,6 +124,8 @@ def hidden_methods(task: Task) -> list[str]:
     ]
 
 
-def overrides(task: Task, method: str) -> bool:
-    """Whether the task replaces one of the defaults."""
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+def overrides(task: type[Task] | Task, method: str) -> bool:
+    """Whether the task, or the task's class, replaces one of the defaults."""
+    found = getattr(task, method)
+    function = getattr(found, "__func__", found)  # an instance's method is bound
+    return function is not getattr(Task, method)

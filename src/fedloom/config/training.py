@@ -139,12 +139,6 @@ class ClientSettings(Section):
             self.__dict__["epochs"] = 1
         return self
 
-    @model_validator(mode="after")
-    def _graphs_hold_one_plain_pass(self) -> Self:
-        if self.cuda_graphs and (self.accumulate > 1 or self.autocast == "fp16"):
-            raise ValueError("cuda_graphs replays one unscaled batch, so it excludes accumulate and autocast: fp16")
-        return self
-
     def optimizer_at(self, round: int) -> ClientOptimizer:
         if self.switch is None or round < self.switch.round:
             return self.optimizer
@@ -204,6 +198,14 @@ class Aggregate(Section):
                 raise ValueError("krum needs the number of bad clients to withstand: {name: krum, bad_clients: 1}")
             self.__dict__["keep"] = self.keep or 1
         return self
+
+    @property
+    def fewest_clients(self) -> int:
+        """The smallest cohort for which the rule is defined."""
+        if self.name != "krum":
+            return 1
+        bad = self.bad_clients or 0
+        return max(2 * bad + 3, bad + (self.keep or 1))
 
 
 class ServerSettings(Section):

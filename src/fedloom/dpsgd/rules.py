@@ -10,7 +10,6 @@ from fedloom.config.job import Job
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError, require
 from fedloom.model import torch_private
-from fedloom.task import Task, overrides
 
 KEY = "privacy.unit: example"
 
@@ -58,13 +57,6 @@ def _conflicts(job: Job, algorithm: Algorithm) -> Iterator[str]:
         yield "one example that raises must not decide whether its client counts. Remove round.on_error: skip"
     if (job.stop.metric or "").startswith("train."):
         yield "there are no training metrics for stop.metric to watch. Name a test or validation metric"
-
-
-def check_task(task: Task) -> None:
-    if overrides(task, "train_client"):
-        raise InputError(f"with {KEY}, fedloom must take each step itself. Remove the task's train_client().")
-    if overrides(task, "make_sampler"):
-        raise InputError(f"with {KEY}, batches are secret Poisson samples. Remove the task's make_sampler().")
 
 
 def check_layers(model: nn.Module) -> None:

@@ -22,13 +22,13 @@ _WORST = re.compile(rf"(?:(?:{'|'.join(SECTIONS[1:])})\.)?worst\.(.+)")
 log = logging.getLogger("fedloom")
 
 
-def _after_training(job: Job) -> bool:
+def watches_training(job: Job) -> bool:
     """Whether `stop.metric` may name a figure of a round's training, and not of an evaluation."""
     name = job.stop.metric or "test."
     return name.startswith(("train.", "log.")) or (":" in job.algorithm.name and name.split(".")[0] not in SECTIONS)
 
 
-def _worst_of(metric: str | None) -> str | None:
+def worst_of(metric: str | None) -> str | None:
     """The `auroc` of `validation.worst.auroc`."""
     return found[1] if (found := _WORST.fullmatch(metric or "")) else None
 
@@ -60,13 +60,13 @@ def _why_no_figures(job: Job, private: bool) -> str:
 
 
 def check_settings(job: Job) -> None:
-    if _worst_of(job.stop.metric) and not (job.eval.per_client and job.eval.every):
+    if worst_of(job.stop.metric) and not (job.eval.per_client and job.eval.every):
         raise InputError(
             f"stop.metric: {job.stop.metric} needs each client's evaluation. "
             "Set eval.per_client: true, with eval.every above 0."
         )
     watches = job.stop.target is not None or job.stop.patience
-    if not job.eval.every and (job.stop.chance or (watches and not _after_training(job))):
+    if not job.eval.every and (job.stop.chance or (watches and not watches_training(job))):
         raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
 
 
@@ -99,12 +99,12 @@ class Monitor:
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
         self._sections = ("test",) if private else SECTIONS
         self._why_no_figures = _why_no_figures(job, private)
-        self._after_training = _after_training(job)
+        self._after_training = watches_training(job)
         self._at_sites = ("validation.", "personal.", *(["test."] if job.tests_on_workers() else []))
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
         self._warned = False
-        self._worst_of, self._valueless = _worst_of(rules.metric), set[str]()
+        self._worst_of, self._valueless = worst_of(rules.metric), set[str]()
 
     def snapshot(self) -> dict[str, Any]:
         return json.loads(json.dumps(vars(self._state)))  # in each round, where asdict() is slow

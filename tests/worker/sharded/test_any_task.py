@@ -6,7 +6,6 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.launch.load import load_program
-from fedloom.worker.executors.sharded import executor
 from support.jobs import FRAGILE, PLAIN, write_job
 
 TASKS = Path(__file__).with_name("tasks.py")
@@ -61,9 +60,8 @@ def test_a_rank_holds_half_of_the_model_and_its_kept_copy_also_under_autocast(ru
     ],
 )
 def test_what_needs_whole_tensors_is_refused(changes, reason):
-    program = load_program(PLAIN | changes)
     with pytest.raises(InputError, match=reason):
-        executor.check(program.job, program.algorithm.build())
+        load_program(PLAIN | changes, {"cluster.parallel": "fsdp"})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,57 @@
+"""Checks a job before there is a model or any data."""
+
+import copy
+
+from fedloom.aggregation.combination import build_pipeline
+from fedloom.algorithm import Algorithm
+from fedloom.config.job import Job
+from fedloom.errors import InputError, require, user_code
+from fedloom.model import optimizers
+from fedloom.model.layout import Layout
+from fedloom.refusals.features import Setup
+from fedloom.refusals.table import TABLE, Refusal
+from fedloom.task import Task
+
+
+def _no_model_yet() -> Layout:
+    raise InputError("the algorithm's check() runs before there is a model. Use self.layout in start() instead.")
+
+
+def setup_of(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated: bool = False) -> Setup:
+    algorithm = copy.copy(algorithm)  # it is about to be bound to a layout that raises
+    return Setup(job, algorithm, task, build_pipeline(job, algorithm, _no_model_yet), federated)
+
+
+def message_of(row: Refusal, setup: Setup) -> str | None:
+    """None unless the job has the row's feature together with one of the row's others."""
+    feature = row.feature.find(setup)
+    if feature is None:
+        return None
+    for candidate in row.others:
+        other = candidate.find(setup)
+        if other is not None:
+            algorithm = setup.job.algorithm.name.rpartition(":")[2]
+            return f"{row.reason} {row.fix}".format(feature=feature, other=other, job=setup.job, algorithm=algorithm)
+    return None
+
+
+def first_refusal(setup: Setup) -> str | None:
+    """The message of the first row that fits the job, or None if its features combine."""
+    for row in TABLE:
+        if message := message_of(row, setup):
+            return message
+    return None
+
+
+def check_job(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated: bool = False) -> None:
+    """Raise `InputError` for whatever the job's keys, its algorithm and its task's methods rule out."""
+    for key, optimizer in job.client.optimizers().items():
+        optimizers.check(optimizer, key)
+    optimizers.check(job.server.optimizer, "server.optimizer")
+    if job.protects_examples():
+        require("dp_accounting", "dp")
+    with user_code("the algorithm's check()"):
+        setup = setup_of(job, algorithm, task, federated)
+        if message := first_refusal(setup):
+            raise InputError(message)
+        setup.algorithm.check(job)

@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, draws_kept
@@ -28,6 +27,7 @@ from fedloom.model.tensors import memory_of
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
 from fedloom.system.forks import call_in_child
+from fedloom.system.locks import exclusive_lock
 from fedloom.worker.job import ServedJob
 from fedloom.worker.states import home_of_site, site_dir
 
@@ -179,7 +179,7 @@ def _shared_secret(home: Path) -> bytes:
     path = home / "digest.key"
     with writing(home):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(home / ".digest.lock"):
+        with exclusive_lock(home / ".digest.lock"):
             if not path.exists() or path.stat().st_size != 32:
                 write_file(path, [secrets.token_bytes(32)], mode=0o600)
             return path.read_bytes()

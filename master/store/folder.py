@@ -1,7 +1,6 @@
 """The run folder: its files, and the lock that keeps a second master out."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
@@ -14,6 +13,7 @@ from fedloom.master.store.sites import RETIRED
 from fedloom.model.build import MODEL_FILE
 from fedloom.privacy.totals import SPENT, Accounts
 from fedloom.system.files import write_file, writing
+from fedloom.system.locks import lock_if_possible
 from fedloom.system.results import CHECKSUMS
 from fedloom.system.state_folder import move_out
 
@@ -66,12 +66,10 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"out: cannot use {path} as a run folder: {error.strerror}") from None
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_if_possible(self._lock, wait=False)
         except BlockingIOError:
             os.close(self._lock)
             raise InputError(f"another master is running in {path}. Stop it, or choose another 'out'.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
         self._token = secrets.token_hex(16).encode()
         with writing(path):
             os.pwrite(self._lock, self._token, 0)

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.accountant import History, Steps
 from fedloom.errors import InputError
 from fedloom.system.files import read_sealed, write_sealed, writing
+from fedloom.system.locks import exclusive_lock
 from fedloom.system.state_folder import LEDGER
 
 _MARK_DIGITS = 64
@@ -106,7 +105,7 @@ class Ledger:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Inside, the ledger is up to date, and no copy of the run adds to it."""
-        with writing(self.path), FileLock(self.path.with_name("lock")):
+        with writing(self.path), exclusive_lock(self.path.with_name("lock")):
             size = self.path.stat().st_size if self.path.exists() else 0
             if size != self._end["size"]:
                 self._read()

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
 
-from filelock import FileLock
-
 from fedloom.datasets.checksums import CHECKSUMS, first_damaged, write_checksums
 from fedloom.errors import InputError
 from fedloom.system.files import cache_folder
+from fedloom.system.locks import exclusive_lock
 
 #: How long a server may stay silent. torchvision sets no limit of its own.
 TIMEOUT_SECONDS = 60
@@ -29,7 +28,7 @@ def download_once(name: str, fetch: Callable[[Path], object]) -> Path:
             return folder
         partial = folder.with_suffix(".partial")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with exclusive_lock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
                 shutil.rmtree(partial, ignore_errors=True)
                 _fetch_with_timeout(fetch, partial)

@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps
 from fedloom.errors import UnskippableError
 from fedloom.model.noise import key_for
 from fedloom.system.files import sync, write_file, writing
+from fedloom.system.locks import exclusive_lock
 from fedloom.system.state_folder import LEDGER, SECRET, SECRET_BYTES
 
 _SEAL_DIGITS = 16
@@ -98,7 +97,7 @@ class Ledger:
         self._accounts: list[tuple[Account, SplitOf]] = []
         with writing(folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._lock = FileLock(folder / "lock")
+        self._lock = exclusive_lock(folder / "lock")
         try:
             self._lock.acquire()
         except OSError as error:

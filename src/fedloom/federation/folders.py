@@ -1,6 +1,5 @@
 """What the coordinator's folder and a site's have in common."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from fedloom.config import yamlfile
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
 from fedloom.system.files import read_sealed, read_start, write_file
+from fedloom.system.locks import lock_open_file
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _MAX_BYTES = 64 << 10
@@ -87,5 +87,5 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot write to {path.parent}: {error.strerror}. Run this as the folder's owner.") from None
     with file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        lock_open_file(file, wait=wait)
         yield

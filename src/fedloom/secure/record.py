@@ -13,11 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from fedloom.errors import InputError
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.files import read_sealed, sync, write_file, write_sealed, writing
+from fedloom.system.locks import exclusive_lock
 
 
 class Opening(NamedTuple):
@@ -43,7 +42,7 @@ def held(folder: Path) -> Iterator[None]:
             missing.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync(missing.parent)
         try:
-            with FileLock(folder / ".lock"):
+            with exclusive_lock(folder / ".lock"):
                 yield
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOTSUP):

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
 from fedloom.errors import InputError, UnskippableError
 from fedloom.system.files import sync, write_file, writing
+from fedloom.system.locks import exclusive_lock
 
 SECRET, LEDGER, SECRET_BYTES = "secret", "ledger", 32
 _ID, _ID_DIGITS = "id", 32
@@ -37,7 +37,7 @@ def privacy_folder(holder: Path) -> Path:
     """The folder of the secret and the ledger that `holder`, a run's `privacy/`, names. The first call makes them."""
     with writing(holder):
         holder.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(holder / "lock"):
+        with exclusive_lock(holder / "lock"):
             move_out(holder)
             if not (holder / _ID).exists() and not (holder / LEDGER).exists():
                 _store(holder, {SECRET: secrets.token_bytes(SECRET_BYTES), LEDGER: b""})

@@ -20,7 +20,7 @@ from fedloom.launch.load import load_program
 from fedloom.master.clock import read_seconds
 from fedloom.master.spans import span_sizes
 from fedloom.master.store.arrivals import check_replay
-from fedloom.master.store.run import file_checksums, open_fork
+from fedloom.master.store.fork import check_fork
 from fedloom.master.work import cut
 from fedloom.model.build import read_init
 from fedloom.model.devices import claim_device
@@ -141,7 +141,7 @@ def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
     build_trackers(job)
     if job.fork:
-        open_fork(program, file_checksums(program))
+        check_fork(program)
     check_replay(job)
     if job.simulate and job.simulate.seconds.file:
         read_seconds(job.simulate.seconds.file)

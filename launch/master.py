@@ -16,7 +16,7 @@ from fedloom.master.gate import Gate
 from fedloom.master.halt import Halt
 from fedloom.master.master import Master
 from fedloom.master.service import Service
-from fedloom.master.store.run import Run
+from fedloom.master.store.opening import open_run
 from fedloom.program import Program
 from fedloom.report.progress import summary_text
 from fedloom.report.reporter import Reporter
@@ -64,7 +64,7 @@ def open_master(
             prometheus = cleanup.enter_context(serving(metrics))
         cleanup.enter_context(stoppable(halt, is_saving, may_exit))
         dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
-        run = Run(program, overwrite, dispatcher, cleanup, launched)
+        run = open_run(program, overwrite, dispatcher, cleanup, launched)
         master = Master(run, dispatcher, halt, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):

@@ -13,7 +13,7 @@ from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.history import RESERVED, SECTIONS, Line
 from fedloom.evaluation.metrics import Totals
-from fedloom.master.store.checkpoints import Progress
+from fedloom.master.store.progress import Progress
 from fedloom.master.work import Result, Work
 from fedloom.model.tensors import payload
 from fedloom.protos import control_pb2 as pb

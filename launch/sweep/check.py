@@ -22,7 +22,8 @@ from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.load import program_of
 from fedloom.launch.sweep.data import DataChecksums
 from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing
-from fedloom.master.store.run import file_checksums, open_fork
+from fedloom.master.store.fork import check_fork
+from fedloom.master.store.settling import file_checksums
 from fedloom.model.build import check_init
 from fedloom.model.devices import count_devices
 from fedloom.model.seeding import seed_all
@@ -125,11 +126,11 @@ def _check_settings(job: Job, folders: set[Path]) -> None:
             raise InputError(f"it starts from {start}, one of the sweep's own runs. Choose another 'out'.")
 
 
-def _check_start(program: Program, checksums: dict[str, int], clients: int | None) -> None:
+def _check_start(program: Program, clients: int | None) -> None:
     """Of a point that has no run to resume."""
     job = program.job
     if job.fork:
-        open_fork(program, checksums)
+        check_fork(program)
         return
     if job.init:
         check_init(job.init)
@@ -177,7 +178,7 @@ def check_points(
                 counts[task] = _count_clients(program) if with_data else None
             count = counts[task]
             if earlier is None:
-                _check_start(program, checksums, count)
+                _check_start(program, count)
             if count and isinstance(job.clients_per_round, int) and job.clients_per_round > count:
                 raise InputError(f"clients_per_round is {job.clients_per_round}, but the task has {count} clients.")
         pending.append(Pending(point, *_cores_and_gpus(job, gpus), found, checksums, data))

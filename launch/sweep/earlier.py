@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedloom.config.code import edited_files
-from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.launch.sweep.data import noted_data
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
-from fedloom.master.store.run import changes, settle
+from fedloom.master.store.settling import settle_resume
 from fedloom.model.build import MODEL_FILE
 from fedloom.program import Program
 from fedloom.report.run import Run
@@ -55,15 +54,15 @@ def find_earlier_run(program: Program, checksums: dict[str, int], data: dict[str
     ended = (folder / "summary.json").exists() and (folder / MODEL_FILE).exists()
     if stored is None or not (ended or (stored.round and stored.trained)):
         return None
-    job = settle(program.job, stored)
-    found = changes(stored, program, job, checksums)
+    settled = settle_resume(program, program.algorithm.build(), stored, checksums)
+    job, found = settled.job, list(settled.changes)
     if job.rounds < stored.round:
         found.append(f"it has done {stored.round} rounds, and rounds is now {job.rounds}")
     if found:
         raise InputError(
             f"cannot resume its run: {'; '.join(found)}. Undo that, choose another 'out', or pass --overwrite."
         )
-    before, now = Job.model_validate(stored.job).plain(), job.plain()
+    before, now = stored.job, job.plain()
     finished = ended and all(before[key] == now[key] for key in ("rounds", "stop", "log"))
     finished = finished and _results_are_whole(folder)
     _check_lines(folder)

@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +13,20 @@ from safetensors.torch import load_file
 
 from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
+from fedloom.master.store import migrate
 from fedloom.master.store.client_states import ClientStates
+from fedloom.master.store.migrate import FORMAT, FORMATS
+from fedloom.master.store.progress import Progress
 from fedloom.model.tensors import Tensors, safetensors_pieces
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
-#: The format that is written, and all that are read.
-FORMAT, FORMATS = 2, (1, 2)
 _MANIFEST, _STATE = "manifest.json", "state.safetensors"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _COST_SHARE = 0.04
 _MIN_SECONDS = 1.0
 
 log = logging.getLogger("fedloom")
-
-
-@dataclass
-class Progress:
-    """All that a checkpoint holds beside tensors."""
-
-    #: The last round that changed the model.
-    round: int
-    #: That round's metrics line, if its evaluation has not finished.
-    unfinished: dict[str, Any] | None
-    #: The latest confusion matrix, if any.
-    confusion: list[list[int]] | None
-    job: dict[str, Any]
-    #: Checksums of the files that the job names, by key.
-    files: dict[str, int]
-    #: The digests of the sites that are not worth waiting for.
-    gone: list[str] = field(default_factory=list)
-    # Format 1 has none of what follows.
-    #: The state of the rules under `stop`, and the CRC-32 of the lines of `metrics.jsonl` that they have seen.
-    monitor: dict[str, Any] | None = None
-    history_crc: int | None = None
-    #: The name of the best model's file.
-    best: str | None = None
-    #: Names the run's folder at each site.
-    name: str = "run"
-    #: How often the roster had changed.
-    roster_changes: int = 0
-    #: What `clients.json` holds.
-    client_sizes: dict[str, int] = field(default_factory=dict)
-    #: Whether any client has counted, the rounds in a row in which none has, and some who raised in those.
-    trained: bool = True
-    idle_rounds: int = 0
-    failing: list[str] = field(default_factory=list)
-    #: Whether the run has failed because no client ever counted.
-    futile: bool = False
-    #: With `simulate`: the time at the end of the round.
-    simulated_seconds: float = 0.0
-    #: Whether `server.clip` makes `uniform` the default weighting. A run keeps the default that it began with.
-    clip_weighs_alike: bool = False
 
 
 class Checkpoints:
@@ -116,11 +77,14 @@ class Checkpoints:
     def read(self, round: int) -> tuple[Progress, int, Tensors]:
         """One checkpoint, with the digest of its clients' states. Changes nothing."""
         try:
-            return self._verify(round), self._digest, load_file(self._path(round) / _STATE)
+            return self._verify(round), self._digest, self._tensors(round)
         except InputError:
             raise
         except _DAMAGE as error:
             raise InputError(f"{self._path(round)} is damaged ({error}). Restore it, or name another round.") from None
+
+    def _tensors(self, round: int) -> Tensors:
+        return migrate.tensors(load_file(self._path(round) / _STATE))
 
     def _verify(self, round: int) -> Progress:
         path, state = self._path(round) / _MANIFEST, self._path(round) / _STATE
@@ -138,7 +102,7 @@ class Checkpoints:
             raise ValueError(f"{state} has changed")
         self._states.verify(round, manifest["clients_digest"], manifest["previous"])
         self._digest = manifest["clients_digest"]
-        return Progress(**manifest["progress"])
+        return migrate.progress(manifest["progress"])
 
     def roll_back(self, found: Progress) -> Tensors:
         """Drop all that is newer than what `find` gave, and read its tensors."""
@@ -147,7 +111,7 @@ class Checkpoints:
                 shutil.rmtree(path)
             self._states.roll_back(found.round, self._digest)
         self.rounds = self.on_disk()
-        return {name: tensor.clone() for name, tensor in load_file(self._path(found.round) / _STATE).items()}
+        return {name: tensor.clone() for name, tensor in self._tensors(found.round).items()}
 
     def due(self, round: int) -> bool:
         if self._writing is not None and self._writing.done():

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -22,9 +23,11 @@ from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.errors import InputError
 from fedloom.evaluation import history
 from fedloom.master.store.arrivals import ARRIVALS, check_arrivals
-from fedloom.master.store.checkpoints import Checkpoints, Progress
+from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.model import read_record
+from fedloom.master.store.progress import Progress
+from fedloom.master.store.settling import file_checksums, settle_fork
 from fedloom.master.store.sites import RETIRED, SiteFiles
 from fedloom.model import optimizers
 from fedloom.model.tensors import Tensors, under
@@ -38,28 +41,41 @@ from fedloom.system.state_folder import find_privacy_folder, site_privacy_folder
 _INSTEAD = "To start from its weights alone, use init."
 #: Keys that say what the stored state means.
 _FIXED = (
-    *("init", "client.local", "privacy.unit"),
-    *("asynchronous.buffer", "asynchronous.concurrency", "asynchronous.max_staleness"),
+    "init",
+    "client.local",
+    "privacy.unit",
+    "asynchronous.buffer",
+    "asynchronous.concurrency",
+    "asynchronous.max_staleness",
 )
 #: Sections that both runs must have, or neither.
 _BOTH_OR_NEITHER = ("privacy", "asynchronous", "simulate")
+#: The keys under `compression` that keep a residual.
 _WITH_RESIDUAL = ("error_feedback", "download")
+#: What is copied from `checkpoints/` as it is.
 _COPIED = ("model.json", "start.safetensors", "roster.json", "sites/*", "versions/*", "broadcasts/*")
 
 log = logging.getLogger("fedloom")
 
 
 def _state_names(spec: ClientOptimizer) -> set[str]:
-    """Optimizers that keep the same names can take over from each other."""
-    (parameter := torch.nn.Parameter(torch.ones(1, 1))).grad = torch.ones(1, 1)
+    """The names of what an optimizer keeps. Those that keep the same can take over from each other."""
     if spec.name == "sparseadam":
         return {spec.name}
-    (optimizer := optimizers.build(spec, [parameter])).step()
+    parameter = torch.nn.Parameter(torch.ones(1, 1))
+    parameter.grad = torch.ones(1, 1)
+    optimizer = optimizers.build(spec, [parameter])
+    optimizer.step()
     return set(optimizers.export_state(optimizer, [""]))
 
 
+def _has_switched(job: Job, round: int) -> bool:
+    return job.client.switch is not None and job.client.switch.round <= round
+
+
 def _site_dirs(job: Job, out: Path, count: int) -> list[Path]:
-    return [Path(str(job.cluster.site_dir or out / "site").replace(WORKER, str(index))) for index in range(count)]
+    pattern = str(job.cluster.site_dir or out / "site")
+    return [Path(pattern.replace(WORKER, str(index))) for index in range(count)]
 
 
 def check_apart(job: Job) -> None:
@@ -67,36 +83,62 @@ def check_apart(job: Job) -> None:
         raise InputError(f"a fork needs a folder of its own, apart from {job.fork.run}. Give it out=NEW.")
 
 
+def check_fork(program: Program) -> None:
+    """Raises unless the job can go on from the checkpoint that it names. Changes nothing."""
+    Fork(program, program.algorithm.build(), file_checksums(program))
+
+
 class Fork:
-    def __init__(self, job: Job) -> None:
-        """Raises if there is no such checkpoint. Changes nothing."""
+    """The run that is forked is called the first run."""
+
+    def __init__(self, program: Program, algorithm: Algorithm, files: dict[str, int]) -> None:
+        """Raises unless the job can go on from the checkpoint that it names. Changes nothing."""
+        job = program.job
         assert job.fork is not None
-        self._source, self.round = source, round = job.fork.run, job.fork.round
-        self._stored = source / "checkpoints"
         check_apart(job)
-        checkpoints = Checkpoints(self._stored, ClientStates(self._stored / "clients", source), job.checkpoint)
-        if round not in checkpoints.on_disk():
-            kept = ", ".join(str(kept) for kept in checkpoints.on_disk()[-20:] if kept) or "none"
+        self.round = job.fork.round
+        self._source = job.fork.run
+        self._stored = self._source / "checkpoints"
+        self._written: list[Path] = []
+        #: The first run's checkpoint, the digest of its clients' states, and its tensors.
+        self.progress, self.digest, self._tensors = self._read_checkpoint(job)
+        if not self.progress.trained:
             raise InputError(
-                f"fork: {source} has no checkpoint of round {round}. It keeps {kept}. "
+                f"fork: no client had counted in {self._source} by round {self.round}. Run the job from its start."
+            )
+        if job.rounds < self.round:
+            raise InputError(f"rounds is {job.rounds}, but the fork begins after round {self.round}. Raise it.")
+
+        self.settled = settle_fork(program, algorithm, self.progress, files, has_states=self.digest != 0)
+        self._job = self.settled.job
+        self._was = Job.model_validate(self.progress.job)
+        #: By key, how the fork's job differs from the first run's.
+        self._changed = {text.partition(" ")[0]: text for text in self.settled.changes}
+        self._check_files()
+        self._check_features()
+        self._check_fixed_keys(algorithm)
+        self._check_algorithm(algorithm)
+        self._check_client_optimizer()
+
+    def _read_checkpoint(self, job: Job) -> tuple[Progress, int, Tensors]:
+        checkpoints = Checkpoints(self._stored, ClientStates(self._stored / "clients", self._source), job.checkpoint)
+        rounds = checkpoints.on_disk()
+        if self.round not in rounds:
+            kept = ", ".join(str(round) for round in rounds[-20:] if round) or "none"
+            raise InputError(
+                f"fork: {self._source} has no checkpoint of round {self.round}. It keeps {kept}. "
                 "A run keeps the rounds that checkpoint.every and checkpoint.keep ask for."
             )
-        self.progress, self.digest, self._tensors = checkpoints.read(round)
-        if not self.progress.trained:
-            raise InputError(f"fork: no client had counted in {source} by round {round}. Run the job from its start.")
-        if job.rounds < round:
-            raise InputError(f"rounds is {job.rounds}, but the fork begins after round {round}. Raise it.")
-        self._was = Job.model_validate(self.progress.job)
-        self._written: list[Path] = []
-        self._check_files()
+        return checkpoints.read(self.round)
 
     def _check_files(self) -> None:
-        """Here, so that an error names the first run's file, and no fork is left with a damaged copy."""
+        """They are checked before they are copied, so that an error names the first run's file."""
         source, progress = self._source, self.progress
         read_record(self._stored)
-        sites = SiteFiles(source)
-        for site in sites.read(progress.roster_changes)[0]:
-            sites.read_sizes(site)
+        site_files = SiteFiles(source)
+        sites, _ = site_files.read(progress.roster_changes)
+        for site in sites:
+            site_files.read_sizes(site)
         if self._was.asynchronous:
             check_arrivals(source, self.round)
         models = [path for since, path in versions(self._stored / "versions") if since <= self.round]
@@ -108,10 +150,8 @@ class Fork:
         if damaged:
             raise InputError(f"fork: {damaged[0]} is damaged. Restore it. {_INSTEAD}")
 
-    def check(self, program: Program, changes: list[str]) -> None:
-        """`changes` each begin with a key whose value the fork does not share with the first run."""
-        job, was = program.job, self._was
-        self._changed = {text.partition(" ")[0]: text for text in changes}
+    def _check_features(self) -> None:
+        job, was = self._job, self._was
         for key in _BOTH_OR_NEITHER:
             if (getattr(job, key) is None) != (getattr(was, key) is None):
                 raise InputError(f"a fork cannot add or remove {key}, which must hold for all its rounds. {_INSTEAD}")
@@ -125,30 +165,48 @@ class Fork:
                     f"a fork cannot drop compression.{key}, since the part of the updates that has not been sent yet "
                     f"would be lost. {_INSTEAD}"
                 )
-        # An algorithm that sends no weights makes the model from its settings and the seed.
-        fixed: tuple[str, ...] = _FIXED if program.algorithm.cls.sends_weights else (*_FIXED, "algorithm", "seed")
-        fixed += ("privacy.delta",) if job.protects_examples() else ()  # the master keeps only the ε so far
+
+    def _check_fixed_keys(self, algorithm: Algorithm) -> None:
+        job = self._job
+        fixed = list(_FIXED)
+        if not algorithm.sends_weights:  # it makes the model from its settings and the seed
+            fixed += ["algorithm", "seed"]
+        if job.protects_examples():  # the master keeps only the ε so far, which holds for one δ
+            fixed.append("privacy.delta")
         if found := self._changes(*fixed):
             raise InputError(f"a fork cannot change what its state means, but {found[0]}. {_INSTEAD}")
-        if job.privacy and (terms := self._tensors.get(f"state/{privacy.TERMS}")) is not None:
+        terms = self._tensors.get(f"state/{privacy.TERMS}")
+        if job.privacy and terms is not None:
             rate, _, cohort = terms.tolist()
             job.privacy.check_delta(round(cohort / rate))
-        if self.changes_algorithm:
-            before = find_class("algorithm", was.algorithm.name, Algorithm, algorithms.BUILT_IN, Path.cwd())[1]
-            has_state = before.keeps_client_state or before.start is not Algorithm.start
-            if has_state or any(hasattr(kind, "_adapt") for kind in (before, program.algorithm.cls)):
-                raise InputError(f"{job.algorithm.name} cannot take over the state of {was.algorithm.name}. {_INSTEAD}")
-        if "reset" not in (job.client.state, was.client.state):
-            specs = [one.client.optimizer_at(self.round) for one in (job, was)]
-            switched = [bool(one.client.switch and one.client.switch.round <= self.round) for one in (job, was)]
-            same = job.client.state == was.client.state and switched[0] == switched[1]
-            if not (same and _state_names(specs[0]) == _state_names(specs[1])):
-                raise InputError(
-                    "the clients' stored optimizer state does not fit the fork's settings. Keep client.state and the "
-                    f"kind of optimizer, or change it by client.switch: {{round: {self.round + 1}, optimizer: ...}}."
-                )
+
+    def _check_algorithm(self, algorithm: Algorithm) -> None:
+        if not self.changes_algorithm:
+            return
+        old_name, new_name = self._was.algorithm.name, self._job.algorithm.name
+        old = find_class("algorithm", old_name, Algorithm, algorithms.BUILT_IN, Path.cwd())[1]
+        has_state = old.keeps_client_state or old.start is not Algorithm.start
+        either_is_a_baseline = hasattr(old, "_adapt") or hasattr(algorithm, "_adapt")
+        if has_state or either_is_a_baseline:
+            raise InputError(f"{new_name} cannot take over the state of {old_name}. {_INSTEAD}")
+
+    def _check_client_optimizer(self) -> None:
+        job, was, round = self._job, self._was, self.round
+        if "reset" in (job.client.state, was.client.state):
+            return
+        fits = (
+            job.client.state == was.client.state
+            and _has_switched(job, round) == _has_switched(was, round)
+            and _state_names(job.client.optimizer_at(round)) == _state_names(was.client.optimizer_at(round))
+        )
+        if not fits:
+            raise InputError(
+                "the clients' stored optimizer state does not fit the fork's settings. Keep client.state and the "
+                f"kind of optimizer, or change it by client.switch: {{round: {round + 1}, optimizer: ...}}."
+            )
 
     def _changes(self, *sections: str) -> list[str]:
+        """The changes of these keys, and of those below them."""
         prefixes = tuple(f"{section}." for section in sections)
         return [text for key, text in self._changed.items() if f"{key}.".startswith(prefixes)]
 
@@ -156,140 +214,179 @@ class Fork:
     def changes_algorithm(self) -> bool:
         return "algorithm.name" in self._changed
 
-    def _copy(self, source: Path, target: Path, until: int | None = None) -> None:
+    def _copy(self, source: Path, target: Path, lines: int | None = None) -> None:
+        """Copy a file, or so many of its first lines."""
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            if until is None:
+            if lines is None:
                 shutil.copyfile(source, target)
             else:
-                with source.open("rb") as lines:
-                    target.write_bytes(b"".join(line for _, line in zip(range(until), lines, strict=False)))
+                with source.open("rb") as file:
+                    target.write_bytes(b"".join(islice(file, lines)))
         except FileNotFoundError:
-            return  # whoever reads it says so, if it is needed
+            return  # if the file is needed, its reader reports it
         self._written += [target, target.parent]
 
-    def copy_files(self, job: Job, pipeline: Pipeline, name: str) -> list[Path]:
-        """All but the checkpoint itself. Gives the files that must be on disk before it. `name` is the new run's."""
-        source, stored = self._source, self._stored
+    def _copy_to_same_place(self, path: Path) -> Path:
+        target = self._job.out / path.relative_to(self._source)
+        self._copy(path, target)
+        return target
+
+    def copy_files(self, pipeline: Pipeline, name: str) -> list[Path]:
+        """Copy all but the checkpoint itself, and give the files that must be on disk before it.
+
+        `name` is the new run's.
+        """
+        job, source = self._job, self._source
         files = list(source.glob(f"{RETIRED}/*"))
-        files += [path for pattern in _COPIED for path in stored.glob(pattern)]
-        files += [stored / "best" / self.progress.best] if self.progress.best else []
+        for pattern in _COPIED:
+            files += self._stored.glob(pattern)
+        if self.progress.best:
+            files.append(self._stored / "best" / self.progress.best)
         if self._changes("task", "seed") or pipeline.private:  # the clients' sizes are counted again
             files = [path for path in files if not path.name.endswith("-sizes.json")]
-        if not pipeline.keeps_client_state:  # or a fork of this one would take them for current
-            self.digest = 0
-        homes = (versions(home) for home in stored.glob("clients/*/*") if pipeline.keeps_client_state)
-        states = [kept for home in homes if (kept := [path for since, path in home if since <= self.round])]
         with writing(job.out):
-            for path in [*files, *(path for kept in states for path in kept)]:
-                self._copy(path, job.out / path.relative_to(source))
-            self._copy_history(job)
-            self._copy(source / ARRIVALS, job.out / ARRIVALS, until=self.round)
-            try:
-                ClientStates(job.out / "checkpoints" / "clients", job.out).verify(self.round, self.digest, -1)
-            except ValueError as error:
-                raise InputError(f"fork: in {stored}, {error}. If that run goes on, it may have dropped it.") from None
-            copies = [[job.out / path.relative_to(source) for path in kept] for kept in states]
-            at_site = bool(copies) and set(load_file(copies[0][-1])) == {RECEIPT}
-            if copies and at_site != (pipeline.state_at == "site"):
-                place = "site" if at_site else "master"
-                raise InputError(f"the clients' state of {source} is at the {place}. Set client.state_at: {place}.")
-            if at_site:
-                self._copy_sites(job, copies, name)
+            for path in files:
+                self._copy_to_same_place(path)
+            self._copy_history()
+            self._copy(source / ARRIVALS, job.out / ARRIVALS, lines=self.round)
+            if pipeline.keeps_client_state:
+                self._copy_states(pipeline.state_at, name)
+            else:
+                self.digest = 0  # the states stay behind, or a fork of this fork would take them for current
             if job.secure:
-                self._copy_sums(job)
+                self._copy_sums()
             if job.protects_examples():
-                self._carry_over_ledgers(job, name)
+                self._carry_over_ledgers(name)
             elif job.privacy:
                 NoisyMean(self._was).hand_over(source, job.out, self.round, under("state", self._tensors))
         return list(dict.fromkeys(self._written))
 
-    def _copy_history(self, job: Job) -> None:
-        source, target = self._source / "metrics.jsonl", job.out / "metrics.jsonl"
-        if not job.protects_clients():
+    def _copy_history(self) -> None:
+        source, target = self._source / "metrics.jsonl", self._job.out / "metrics.jsonl"
+        if not self._job.protects_clients():
             self._copy(source, target)
             return
-        # A stored run's lines may hold more than the guarantee covers.
-        last, crc = self.round - (self.progress.unfinished is not None), 0
+        # No figure that the guarantee does not cover may reach the fork, whatever the first run has written.
+        crc = 0
         target.write_bytes(b"")
         for line in history.read_history(source):
-            if line["round"] <= last:
+            if line["round"] <= self.progress.last_recorded:
                 keep_covered(line)
                 crc = history.append(target, line, crc)
         self.progress.history_crc = crc
         self._written += [target, target.parent]
 
-    def _sites(self, job: Job) -> dict[Path, Path]:
+    def _copy_states(self, state_at: str, name: str) -> None:
+        out = self._job.out
+        copies: list[list[Path]] = []  # of each client, from the oldest to the newest
+        for home in self._stored.glob("clients/*/*"):
+            own = [self._copy_to_same_place(path) for since, path in versions(home) if since <= self.round]
+            if own:
+                copies.append(own)
+        try:
+            ClientStates(out / "checkpoints" / "clients", out).verify(self.round, self.digest, checked_until=-1)
+        except ValueError as error:
+            raise InputError(
+                f"fork: in {self._stored}, {error}. If that run goes on, it may have dropped it."
+            ) from None
+        if not copies:
+            return
+        place = "site" if set(load_file(copies[0][-1])) == {RECEIPT} else "master"
+        if place != state_at:
+            raise InputError(f"the clients' state of {self._source} is at the {place}. Set client.state_at: {place}.")
+        if place == "site":
+            self._copy_site_states(copies, name)
+
+    def _site_folders(self) -> dict[Path, Path]:
         """For each folder in which the first run's workers may have kept state, the one that the fork's will use."""
-        count = max(1, job.cluster.workers, self._was.cluster.workers)
-        own = _site_dirs(job, job.out, count)
-        return {folder: folder for folder in own} | dict(
-            zip(_site_dirs(self._was, self._source, count), own, strict=True)
-        )
+        count = max(1, self._job.cluster.workers, self._was.cluster.workers)
+        theirs = _site_dirs(self._was, self._source, count)
+        own = _site_dirs(self._job, self._job.out, count)
+        # The fork's own folders are searched too, since the first run's may have been moved there.
+        return {folder: folder for folder in own} | dict(zip(theirs, own, strict=True))
 
-    def _copy_sites(self, job: Job, receipts: Iterable[list[Path]], name: str) -> None:
-        """Into the subfolder of the fork's own name, since a run deletes the states that it no longer needs."""
-        folders = {
-            first: own / first.parent.name / name
-            for theirs, own in self._sites(job).items()
-            for first in theirs.glob(f"*/{self.progress.name}")
-        }
-        for folder in folders.values():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+    def _copy_site_states(self, receipts: Iterable[list[Path]], name: str) -> None:
+        """They go into a subfolder of the fork's own name, since a run deletes the states that it no longer needs."""
+        site_folders = self._site_folders()
+        targets = {}
+        for theirs, own in site_folders.items():
+            for source in theirs.glob(f"*/{self.progress.name}"):
+                targets[source] = own / source.parent.name / name
+        for target in targets.values():
+            target.mkdir(0o700, parents=True, exist_ok=True)
         for *older, newest in receipts:
-            for receipt in (*filter(is_whole, older), newest):
-                home = Path(*receipt.parts[-3:-1])
-                round, number = load_file(receipt)[RECEIPT].tolist()
-                found = {first: site_file(first / home, round, number) for first in folders}
-                whole = [(first, path) for first, path in found.items() if path and is_whole(path)]
-                if whole:
-                    first, path = whole[0]
-                    self._copy(path, folders[first] / home / path.name)
-                elif receipt == newest:
-                    raise InputError(
-                        f"a fork needs the sites' folders at hand, and {next(reversed(self._sites(job)))} lacks a "
-                        f"client's state of {self._source}. Point cluster.site_dir at a folder on this host that holds "
-                        f"it, for all the sites. {_INSTEAD}"
-                    )
+            for receipt in filter(is_whole, older):
+                self._copy_site_state(receipt, targets)
+            if not self._copy_site_state(newest, targets):
+                raise InputError(
+                    f"a fork needs the sites' folders at hand, and {list(site_folders)[-1]} lacks a "
+                    f"client's state of {self._source}. Point cluster.site_dir at a folder on this host that holds "
+                    f"it, for all the sites. {_INSTEAD}"
+                )
 
-    def _copy_sums(self, job: Job) -> None:
-        """A rehearsing site's key, by which the roster knows it, and its record of the sums that it has opened."""
-        for theirs, own in self._sites(job).items():
-            for folder in theirs.glob("*/sums") if theirs != own else ():
+    def _copy_site_state(self, receipt: Path, targets: dict[Path, Path]) -> bool:
+        """Copy the file that the receipt names. False if none of the sites' folders has it whole."""
+        home = Path(*receipt.parts[-3:-1])  # a client's folder has the same name at the site as at the master
+        round, number = load_file(receipt)[RECEIPT].tolist()
+        for source, target in targets.items():
+            path = site_file(source / home, round, number)
+            if path and is_whole(path):
+                self._copy(path, target / home / path.name)
+                return True
+        return False
+
+    def _copy_sums(self) -> None:
+        """Copy each site's key, by which the roster knows it, and its record of the secure sums that it has opened."""
+        for theirs, own in self._site_folders().items():
+            if theirs == own:
+                continue
+            for folder in theirs.glob("*/sums"):
                 target = own / folder.relative_to(theirs)
                 shutil.copytree(folder, target, dirs_exist_ok=True)
                 self._written += [*target.rglob("*"), target, target.parent]
 
-    def _carry_over_ledgers(self, job: Job, name: str) -> None:
+    def _carry_over_ledgers(self, name: str) -> None:
         """A site that keeps its folder keeps one ledger for both runs. A new folder gets a new secret."""
-        for theirs, own in self._sites(job).items():
-            if theirs != own and (theirs / "privacy").is_dir():
-                releases = releases_in(find_privacy_folder(theirs / "privacy"))
-                ledger = Ledger(site_privacy_folder(own, job.out))
-                with ledger.held():
-                    for release in releases:
-                        if release.round <= self.round:  # under the fork's name, so that all of it counts there
-                            ledger.record(release._replace(run=name) if release.run == self.progress.name else release)
+        for theirs, own in self._site_folders().items():
+            if theirs == own or not (theirs / "privacy").is_dir():
+                continue
+            releases = releases_in(find_privacy_folder(theirs / "privacy"))
+            ledger = Ledger(site_privacy_folder(own, self._job.out))
+            with ledger.held():
+                for release in releases:
+                    if release.round > self.round:
+                        continue
+                    if release.run == self.progress.name:  # what the first run spent counts as the fork's own
+                        release = release._replace(run=name)
+                    ledger.record(release)
 
-    def tensors(self, job: Job) -> Tensors:
-        """The checkpoint's, less what the fork's settings must decide anew."""
-        tensors, specs = dict(self._tensors), (job.server.optimizer, self._was.server.optimizer)
-        kept = [name for name in tensors if name.startswith("optimizer/")]
-        if kept and specs[0] != specs[1] and _state_names(specs[0]) != _state_names(specs[1]):
+    def tensors(self) -> Tensors:
+        """The checkpoint's tensors, less those that the fork's settings must decide anew."""
+        stale = {privacy.SEAL}
+        if self._changes("privacy", "clients_per_round"):
+            stale.add(privacy.TERMS)
+        if self._changes("privacy", "client"):
+            stale.add(spending.EXHAUSTED)
+        tensors = {name: tensor for name, tensor in self._tensors.items() if name.removeprefix("state/") not in stale}
+
+        new, old = self._job.server.optimizer, self._was.server.optimizer
+        of_optimizer = [name for name in tensors if name.startswith("optimizer/")]
+        if of_optimizer and new != old and _state_names(new) != _state_names(old):
             log.warning("the fork's server.optimizer keeps other state than the first run's, so it starts with none")
-            tensors = {name: tensor for name, tensor in tensors.items() if name not in kept}
-        stale = [privacy.SEAL, *([privacy.TERMS] if self._changes("privacy", "clients_per_round") else [])]
-        stale += [spending.EXHAUSTED] if self._changes("privacy", "client") else []
-        return {name: tensor for name, tensor in tensors.items() if name.removeprefix("state/") not in stale}
+            for name in of_optimizer:
+                del tensors[name]
+        return tensors
 
-    def announce(self, job: Job, files: dict[str, int], name: str) -> Progress:
-        """Gives what the fork's first checkpoint holds."""
-        log.info(
-            "forking %s after round %d: %s", self._source, self.round, "; ".join(self._changed.values()) or "as it is"
-        )
-        if job.rounds == self.round:
-            log.warning("rounds is %d, so the fork has nothing to train. Raise it", job.rounds)
+    def announce(self) -> None:
+        changes = "; ".join(self._changed.values()) or "as it is"
+        log.info("forking %s after round %d: %s", self._source, self.round, changes)
+        if self._job.rounds == self.round:
+            log.warning("rounds is %d, so the fork has nothing to train. Raise it", self._job.rounds)
         if self._changes("seed"):
             log.warning("if the task splits its data by the seed, the fork's clients hold other examples than before")
+
+    def first_progress(self, files: dict[str, int], name: str) -> Progress:
+        """What the fork's first checkpoint holds."""
         files = self.progress.files | files
-        return replace(self.progress, job=job.plain(), files=files, name=name, clip_weighs_alike=True)
+        return replace(self.progress, job=self._job.plain(), defaults=self.settled.defaults, files=files, name=name)

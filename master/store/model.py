@@ -1,6 +1,5 @@
 """The master's own module, built only to start, evaluate and save the model. Every worker's must match it."""
 
-import json
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,6 +13,7 @@ from fedloom.algorithm import Algorithm, check_load, has_own_load, replaces
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, load_test_data
+from fedloom.master.store import migrate
 from fedloom.model.build import (
     build_module,
     fingerprint,
@@ -29,7 +29,7 @@ from fedloom.model.devices import claim_device
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout, Role
 from fedloom.model.tensors import Tensors, safetensors_pieces
-from fedloom.system.files import crc_of, seal, write_file, write_sealed, writing
+from fedloom.system.files import crc_of, write_file, write_sealed, writing
 from fedloom.system.state_files import file_name, is_whole, versions
 from fedloom.task import Task, overrides
 
@@ -43,9 +43,8 @@ def _damaged(path: Path, why: object) -> InputError:
 def read_record(folder: Path) -> dict[str, Any]:
     """What a run's checkpoints say of its starting model. Raises unless the record and that model are whole."""
     try:
-        record = dict(json.loads((folder / RECORD).read_bytes()))
-        sealed = record.pop("crc", None)  # earlier releases wrote none
-        if record.keys() != {"start_crc", "tensors"} or sealed not in (None, seal(record)):
+        record = migrate.read_model_record(folder / RECORD)
+        if record.keys() != {"start_crc", "tensors"}:
             raise ValueError("it has changed")
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise _damaged(folder / RECORD, error) from None

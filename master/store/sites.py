@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
+from fedloom.master.store import migrate
 from fedloom.system.files import read_sealed, seal, write_file, write_sealed, writing
 
 RETIRED = "retired"
@@ -65,13 +66,7 @@ class SiteFiles:
         """The sites, and what `write` was given beside them. A checkpoint has seen so many `changes`."""
         path = self._folder / "roster.json"
         with self._reading(path):
-            record = json.loads(path.read_bytes())
-            if changes or "crc" in record:
-                record = read_sealed(path)
-            elif any(entry["since"] == 1 for entry in record.values()):  # format 1, which has no checksum
-                record = {"sites": record, "changes": 0, "retired": []}
-            else:
-                raise ValueError("no site has been there since round 1")
+            record = migrate.read_roster(path, changes)
             if record["changes"] < changes:
                 raise ValueError("it is older than the checkpoint")
             sites = []

@@ -75,16 +75,14 @@ def test_a_group_with_an_empty_client_and_other_uploads_is_compressed_alike(trai
         torch.testing.assert_close(weights(grouped.out), weights(alone.out), atol=1e-6, rtol=0)
 
 
-def test_only_steps_and_packed_deltas_travel_and_a_resume_sends_the_model_once(train, tmp_path, caplog):
-    job = merged(merged(PLAIN, INT4), {"client": {"state_at": "site"}, "out": tmp_path / "resumed"})
+def test_only_steps_and_packed_deltas_travel_and_a_resume_sends_the_model_once(train, tmp_path):
+    job = merged(merged(PLAIN, INT4), {"out": tmp_path / "resumed"})
     train(job, rounds=2)
     run = train(job, rounds=4)
     assert [line["bytes_down"] for line in run.history[1:]] == [0, STEP, WHOLE, STEP]
     for key in ("bytes_up", "client_bytes_up", "client_bytes_down"):
         assert {line[key] for line in run.history[1:]} == {4 * STEP}
-    assert "crosses the link" not in caplog.text
-    assert bits(run.out) == bits(train(merged(PLAIN, INT4), rounds=4).out)
-    assert "set client.state_at: site" in caplog.text
+    assert bits(run.out) == bits(train(merged(PLAIN, INT4), rounds=4, client={"state_at": "master"}).out)
 
 
 def test_a_worker_that_missed_rounds_gets_their_steps_or_the_whole_model():

@@ -1,6 +1,5 @@
 """A job's pipeline, and the refusal of settings that do not combine."""
 
-import logging
 import pkgutil
 from collections.abc import Callable
 
@@ -12,7 +11,7 @@ from fedloom.aggregation.robust import ClippedMean
 from fedloom.aggregation.staleness import Discount
 from fedloom.algorithm import Algorithm, replaces
 from fedloom.config.job import Job
-from fedloom.config.training import AGGREGATORS, COMPRESSIONS, Weighting
+from fedloom.config.training import AGGREGATORS, COMPRESSIONS
 from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError
 from fedloom.model import optimizers
@@ -21,8 +20,6 @@ from fedloom.model.layout import SEGMENTS, Layout
 
 _OF_CLIENTS = ("train.", "validation.", "personal.")
 
-log = logging.getLogger("fedloom")
-
 
 def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> Pipeline:
     stages: list[Stage] = [Discount(job)] if job.asynchronous else []
@@ -30,10 +27,7 @@ def build_pipeline(job: Job, algorithm: Algorithm, layout: Callable[[], Layout])
     if job.compression is not None:
         codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job)
         stages += [codec, Download(codec)] if job.compression.download else [codec]
-    pipeline = Pipeline(algorithm, layout, stages, _aggregator(job))
-    if job.server.clip and not job.server.weighting:  # or a client could outweigh all others by claiming examples
-        pipeline.weighting = Weighting(name="uniform")
-    return pipeline
+    return Pipeline(algorithm, layout, stages, _aggregator(job))
 
 
 def _aggregator(job: Job) -> Aggregator:
@@ -102,9 +96,6 @@ def check_model(pipeline: Pipeline, model: Callable[[], FlatModel]) -> None:
         raise InputError("client.local leaves no parameter to share. To train each client alone, use algorithm: local.")
     if pipeline.job.protects_examples():
         dpsgd.check_layers(model().module)
-    key = pipeline.needs(Need.CLIENT_STATE)
-    if key and pipeline.state_at == "master" and not pipeline.job.client.state_at:
-        log.warning("%s's state crosses the link uncompressed. To save those bytes, set client.state_at: site", key)
     key = pipeline.needs(Need.NO_OTHER_UPLOADS)
     if key and (extra := sorted(pipeline.algorithm.uploads().keys() - set(SEGMENTS))):
         raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{extra[0]}'. Drop one.")

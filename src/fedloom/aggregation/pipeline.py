@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fedloom.aggregation import packed_deltas
+from fedloom.aggregation import defaults, packed_deltas
 from fedloom.aggregation.mean import Fold, Weight, merge, total, weight_of
 from fedloom.aggregation.packed_deltas import DELTA, PackedDeltas, Packing, bytes_of
 from fedloom.algorithm import Algorithm, Client, ClientResult, Server, Updates, Upload, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config.job import Job
-from fedloom.config.training import Weighting
 from fedloom.errors import InputError
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import Layout
@@ -149,20 +148,20 @@ class Pipeline:
         self.parts: list[Part] = [aggregator, *stages]
         self.packing = next(filter(None, (stage.packing() for stage in stages)), None)
         self.optimizer_state = MODES[job.client.state](job.client, layout)
-        self.weighting = job.server.weighting or Weighting(name=algorithm.weighting)
+        self.weighting = defaults.weighting(job, algorithm)
         wanted = job.cluster.group_size or (LOCKSTEP_GROUP if job.client.lockstep else None)
         self.group_size = 1 if self.needs(Need.SINGLE_DELTAS) or self.needs(Need.GROUPS_OF_ONE) else wanted
         #: Whether clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
         #: Whether each client has a model of its own, and whether one is evaluated.
-        self.own_models = bool(job.client.local or replaces(algorithm, "personalize"))
+        self.own_models = defaults.has_own_models(job, algorithm)
         self.personal = self.own_models or job.eval.finetune is not None
         #: Whether a client stores the batch at which it goes on. That would show who was in a secret sample.
         self.keeps_position = bool(job.client.steps) and not job.protects_clients()
         kept = (algorithm.keeps_client_state, job.client.state == "keep", self.keeps_position, job.client.local)
         self.keeps_client_state = any(kept) or job.protects_examples()  # which keeps its place in the site's ledger
         self.keeps_client_state |= bool(self.needs(Need.CLIENT_STATE))
-        self.state_at = job.client.state_at or ("site" if self.own_models or job.secure else "master")
+        self.state_at = defaults.state_at(job, algorithm)
         #: What each client gives in a round.
         self.uploads = lru_cache(1)(lambda round: algorithm.uploads() | self.optimizer_state.uploads(round))
 

@@ -1,11 +1,13 @@
 """`metrics.jsonl`: a line for each round, once."""
 
 import json
+import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fedloom.errors import InputError
 from fedloom.system.files import write_file, writing
 from fedloom.system.text import strict
 
@@ -30,6 +32,8 @@ RESERVED = {
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
 _OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise", "simulated_seconds"}
 _OURS |= {"epsilon_total", "delta_total"}
+
+log = logging.getLogger("fedloom")
 
 
 def logged(line: Line) -> Line:
@@ -63,17 +67,23 @@ def append(path: Path, line: Line, crc: int) -> int:
     return zlib.crc32(text, crc)
 
 
-def roll_back(path: Path, last: int, crc: int | None) -> tuple[int, bool]:
-    """Keep the lines up to round `last`. Gives their CRC-32, and whether they are all there as they were written."""
-    rounds = []
+def checksum(lines: Iterable[Line]) -> int:
+    """The CRC-32 of a file with these lines."""
+    return zlib.crc32(b"".join(map(_encode, lines)))
 
-    def lines() -> Iterator[bytes]:
-        for line in read_history(path):
-            if line["round"] <= last:
-                rounds.append(line["round"])
-                yield _encode(line)
 
-    found = write_file(path, lines())
-    if crc is None:
-        return found, [round for round in rounds if round] == list(range(1, last + 1))
-    return crc, found == crc
+def roll_back(path: Path, last: int) -> int:
+    """Keep the lines up to round `last`, and give their CRC-32."""
+    return write_file(path, (_encode(line) for line in read_history(path) if line["round"] <= last))
+
+
+def warn_of_damage(path: Path, last: int) -> None:
+    log.warning("%s has lost or changed some of its first %d rounds; the model is not affected", path, last)
+
+
+def needed_by_rules(path: Path) -> InputError:
+    """The refusal of a resume whose rules under `stop` must read damaged lines again."""
+    return InputError(
+        f"{path} has lost or changed lines, and the rules under 'stop' need them here. Restore it, undo "
+        "any change under 'stop', or delete best.safetensors and remove stop.patience."
+    )

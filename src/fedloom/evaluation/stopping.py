@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,14 +121,10 @@ class Monitor:
     def best_round(self) -> int | None:
         return self._state.best["round"] if self._state.best else None
 
-    def best_round_in_format_1(self, lines: Iterable[Line]) -> int | None:
-        """It compared all evaluations, and knew fewer names for which lower is better."""
-        section, _, name = (self._state.metric or "").partition(".")
-        words = set(name.lower().replace(".", "_").split("_"))
-        known = bool(words & {"loss", "error", "mse", "mae", "rmse", "perplexity", "wer", "cer"})
-        sign = 1 if self._rules.mode == "min" or (known and not self._rules.mode) else -1
-        values = ((line.get(section, {}).get(name), line["round"]) for line in lines)
-        return min(((sign * value, round) for value, round in values if value is not None), default=(0, None))[1]
+    @property
+    def metric(self) -> str | None:
+        """The full name of the metric that chooses the best model, once a line has had it."""
+        return self._state.metric
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
         rules, named = self._rules, self._rules.metric

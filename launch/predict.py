@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.config.jobfile import parse_overrides
-from fedloom.datasets.cells import readings
+from fedloom.datasets.cells import number_values
 from fedloom.errors import InputError
 from fedloom.launch.load import load_program
 from fedloom.model.build import model_file, read_model
@@ -58,7 +58,7 @@ def as_csv(rows: Iterable[list[str]]) -> str:
 
 def _inert(cell: str) -> str:
     """A spreadsheet would run text that begins like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not readings(cell) else cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not number_values(cell) else cell
 
 
 def _task_keys(run: Path) -> dict[str, Any]:

@@ -62,9 +62,15 @@ def test_paths_start_at_the_job_file_or_on_the_command_line_here(load, tmp_path,
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_from_windows_reads_like_a_clean_one(load, encoding):
+def test_a_file_from_windows_reads_like_a_clean_one(load, caplog, encoding):
     text = "```yaml\n# café\ntask: digits\t\nrounds: 3\nclient:\n\N{NO-BREAK SPACE} epochs: 2\neval:\n```"
     assert load(text.replace("\n", "\r\n").encode(encoding)) == load(BASE + "client: {epochs: 2}")
+    assert ("is read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_a_file_in_another_encoding_is_refused(load):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        load(f"{BASE}# 年齢、性別".encode("shift-jis"))
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_the_other_numbers_or_the_job_settle_a_decimal_mark(tmp_path, other, dec
         ("1,2,5,Zürich,1", "line 2: the table has 4 columns, and this row has 5"),
         ('1,2,"Zürich,1\n1,2,Zürich,1', "line 2: .* quotes"),
         ("1,2,Zürich,1\n3,4,Zürich,0\nTotal,3,,1", "line 4: .* like a row of totals, but .* not the sums"),
-        ("1,2," + "x" * 131_073 + ",1", r"line 2: field larger than field limit \(131072\)"),
+        ("1,2," + "x" * 131_073 + ",1", r"line 2, column 'city': 'x{59} is not in task\.categories"),
         ("", "no rows"),
     ],
     ids=lambda value: value[:24],

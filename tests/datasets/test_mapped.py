@@ -165,7 +165,7 @@ def test_a_source_that_changes_while_it_is_parsed_is_not_saved(tmp_path, read):
 
 
 def test_two_hosts_that_parse_at_once_end_with_one_file(tmp_path, read_on, monkeypatch):
-    monkeypatch.setattr(mapped, "FileLock", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(mapped, "exclusive_lock", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(socket, "gethostname", lambda: "slow")
     quick = []
 

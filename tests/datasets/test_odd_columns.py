@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from fedloom.datasets import grids
+from fedloom.datasets import row_sources
 from fedloom.datasets.features import Column, Schema
 from fedloom.datasets.records import read_records
 from fedloom.errors import InputError
@@ -85,7 +85,7 @@ def test_a_message_keeps_its_text_beside_a_time_that_python_cannot_hold(save):
 @pytest.mark.parametrize("header", ["a b y\n", "a\tb\ty\n", "a b\ty\n", "a\t\tb \ty\n", ""])
 @pytest.mark.parametrize("times", [1, 5000])
 def test_blanks_and_tabs_may_both_part_cells(tmp_path, monkeypatch, header, times):
-    monkeypatch.setattr("fedloom.datasets.text.BLOCK", 2 * grids.MIN_BULK)
+    monkeypatch.setattr("fedloom.datasets.text.BLOCK", 2 * row_sources.MIN_BULK)
     (tmp_path / "t").write_text(header + "1\t2\t0\n3 4\t1\n5\t\t6 0\n7 \t8  1\n" * times)
     arrays = read(tmp_path / "t", [Column("a"), Column("b")], columns=None if header else ["a", "b", "y"])
     assert arrays["x"].tolist() == [[1, 2], [3, 4], [5, 6], [7, 8]] * times

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from fedloom.datasets import bulk, grids, text
+from fedloom.datasets import bulk, row_sources, text
 from fedloom.datasets.features import Column, Schema
-from fedloom.datasets.reading import reading
+from fedloom.datasets.reporting import reporting
 from fedloom.errors import InputError
 
 
@@ -101,13 +101,9 @@ def test_a_cut_off_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     for name in "pfx":
         with pytest.raises(InputError, match="cut off"):
             rows(tmp_path, (tmp_path / name).read_bytes()[:-30])
-    for module in ("pyarrow", "pyarrow.ipc", "python_calamine"):
-        monkeypatch.setitem(sys.modules, module, None)
-    for name, extra in [("p", "parquet"), ("x", "excel")]:
-        with pytest.raises(InputError, match=rf"is not installed.*pip install '\.\[{extra}\]'"):
-            rows(tmp_path / name)
-    monkeypatch.setattr(grids, "MIN_BULK", 1)
-    same(rows(tmp_path, "a,b,y\n" + "1,2,0\n" * 200), [[1, 2, 0]] * 200)
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(InputError, match=r"is not installed.*pip install '\.\[excel\]'"):
+        rows(tmp_path / "x")
 
 
 def test_a_workbook_reports_its_other_sheets_its_totals_and_its_gaps(tmp_path, caplog):
@@ -135,11 +131,11 @@ HEAD = "id,a,b,y\np,1,2,10\nq,3,4,20\n"
         ("Average,2,3,16", [[2, 3, 16]], "line 4: this row is labelled like a summary"),
         ("Max,5,5,5\nTotal,9,11,35", [[5, 5, 5]], "line 4: this row is labelled like a summary"),
         ("Subtotal,4,6,30\nr,1,1,1", [[4, 6, 30], [1, 1, 1]], "line 4: this row is labelled like a summary"),
-        ("r,1,1,1\nAll of them,5,7,31", [[1, 1, 1], [5, 7, 31]], "the last row has the sums of those above"),
+        ("r,1,1,1\nAll of them,5,7,31", [[1, 1, 1], [5, 7, 31]], "line 5: the last row has the sums of those above"),
     ],
 )
 def test_a_summary_is_left_out_if_its_numbers_prove_it_and_is_reported_either_way(tmp_path, end, more, warning):
-    with reading([]) as own:
+    with reporting([]) as own:
         same(rows(tmp_path, HEAD + end), TWO + more)
     assert any(warning in note for note in own.notes)
 
@@ -271,19 +267,27 @@ def test_many_rows_at_once_give_what_one_by_one_gives(tmp_path_factory, separato
     features = [Column("a", gaps=[9.0]), Column("b", {"u": 0, "v": 1})]
     schema, results = Schema(features, Column("y", required=True), None, decimal), []
     for least in (1, 2**30):
-        with pytest.MonkeyPatch.context() as patch, reading([]) as own:
-            patch.setattr(grids, "MIN_BULK", least), patch.setattr(grids, "HEAD", 2), patch.setattr(text, "BLOCK", 64)
+        with pytest.MonkeyPatch.context() as patch, reporting([]) as own:
+            patch.setattr(row_sources, "MIN_BULK", least)
+            patch.setattr(row_sources, "HEAD", 2)
+            patch.setattr(text, "BLOCK", 64)
             try:
                 results.append([{name: one.tobytes() for name, one in schema.read([path], "g").items()}, own.notes])
             except InputError as error:
-                results.append("may be" in str(error) or str(error))  # Only one way knows a doubtful number's line.
+                results.append("may be" in str(error) or str(error))  # Each may name another doubtful number.
     assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("line", ["1.5,NA,0\n", '"1.5",,0\n', "1,5;;0\n", "1.5 nan 0\n", "1.5,?,0,\n"])
 def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch, line):
+    split = row_sources.Dialect.split
     monkeypatch.delattr(bulk, "by_value")
-    monkeypatch.setattr(grids, "lines_of", None)
+
+    def only_the_head(dialect, texts):
+        assert len(texts) <= row_sources.HEAD
+        return split(dialect, texts)
+
+    monkeypatch.setattr(row_sources.Dialect, "split", only_the_head)
     separator = next(mark for mark in "; ," if mark in line)
     same(rows(tmp_path, separator.join("aby") + "\n" + line * 20_000), [[1.5, math.nan, 0]] * 20_000)
 
@@ -304,3 +308,29 @@ def test_a_doubtful_row_is_read_and_reported(tmp_path, caplog, row, note):
 def test_ditto_marks_are_refused_whatever_lies_beside_them(tmp_path, between):
     with pytest.raises(InputError, match="line 2: a quote joins"):
         rows(tmp_path, f'id,a,b,y,n\n2,3,4,1,"\n{between}2b,5,6,0,"\n4,7,8,1,ok\n')
+
+
+@pytest.mark.parametrize("doubtful", ["1.234", " 1.234", "$1.234"])
+def test_a_doubtful_number_among_many_rows_has_its_line(tmp_path, monkeypatch, doubtful):
+    monkeypatch.setattr(text, "BLOCK", 2 * row_sources.MIN_BULK)
+    many = "1.5;2;0\n" * 20_000
+    with pytest.raises(InputError, match=r"line 20002, column 'a': '\$?1\.234' may be"):
+        rows(tmp_path, f"a;b;y\n{many}{doubtful};2;0\n{many}2,5;2;0\n")
+
+
+@pytest.mark.parametrize("block", [3, 64, text.BLOCK])
+def test_lines_are_counted_through_cells_of_several_lines(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(text, "BLOCK", block)
+    content = "a,b,y,note\n" + '1,2,0, "one\n\ntwo, ""three"""\n' * 50
+    same(rows(tmp_path, content), [[1, 2, 0]] * 50)
+    for row, cause in [('1,2,0,"open', "a quote is not closed"), ('1,2,0,"a"b', "a cell goes on after its closing")]:
+        with pytest.raises(InputError, match=f"line 152: {cause}"):
+            rows(tmp_path, f"{content}{row}\n1,2,0,x\n")
+
+
+def test_joined_files_may_each_have_a_mark_before_a_quoted_header(tmp_path):
+    same(rows(tmp_path, '\ufeff"a","b","y"\n1,2,10\n\ufeff"a","b","y"\n3,4,20\n'), TWO)
+
+
+def test_a_cell_may_be_long(tmp_path):
+    same(rows(tmp_path, f"a,b,y,note\n1,2,10,{'x' * 2**21}\n3,4,20,\n"), TWO)

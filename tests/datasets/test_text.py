@@ -10,7 +10,7 @@ import pytest
 from pydantic import TypeAdapter
 from xopen import xopen
 
-from fedloom.datasets import reading, text
+from fedloom.datasets import reporting, text
 from fedloom.errors import InputError
 
 
@@ -35,7 +35,7 @@ PACKS = [gzip.compress, bz2.compress, lzma.compress, zstd, zipped]
 
 
 @pytest.mark.parametrize("pack", [bytes, *PACKS])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_any_packing_encoding_and_line_ending_reads_alike(tmp_path, pack, encoding):
     path = tmp_path / "file.gz"  # A browser may unpack a file and keep its name.
     path.write_bytes(pack("Zürich\r\n🙂\u2028b\rc\n".encode(encoding)))
@@ -70,14 +70,43 @@ def test_missing_file_folder_and_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE", 10)
     (tmp_path / "long").write_text("x" * 11)
     with pytest.raises(InputError, match="10 characters"):
-        read(tmp_path / "long", lines=True)
+        list(text.read_lines(tmp_path / "long"))
 
 
-def test_a_table_may_mix_lines_of_utf8_and_windows_1252(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(text, "BLOCK", 4)
-    (tmp_path / "file").write_bytes("plain\nŁódź\n".encode() + "„Fuß“ €\n".encode("cp1252"))
-    assert read(tmp_path / "file", lines=True, table=True) == "plain\nŁódź\n„Fuß“ €\n"
+@pytest.mark.parametrize("block", [1, 5, text.BLOCK])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("has_mark", [True, False])
+def test_a_mark_or_the_job_names_the_encoding(tmp_path, monkeypatch, block, encoding, has_mark):
+    monkeypatch.setattr(text, "BLOCK", block)
+    content = "\r\n上🙂\r\nZürich\r"
+    (tmp_path / "file").write_bytes((f"\ufeff{content}" if has_mark else content).encode(encoding))
+    assert read(tmp_path / "file", None if has_mark else encoding, table=True) == "\n上🙂\nZürich\n"
+
+
+def test_utf16_with_no_mark_is_not_guessed(tmp_path):
+    (tmp_path / "file").write_bytes("a,b\n".encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"line 1: .* set task\.encoding to utf-16-le"):
+        read(tmp_path / "file", table=True)
+
+
+@pytest.mark.parametrize("block", [4, text.BLOCK])
+def test_a_table_may_show_late_that_it_is_windows_1252(tmp_path, monkeypatch, caplog, block):
+    monkeypatch.setattr(text, "BLOCK", block)
+    (tmp_path / "file").write_bytes("plain\r\nlines\r\n„Fuß“ €\r\n".encode("cp1252"))
+    assert read(tmp_path / "file", table=True) == "plain\nlines\n„Fuß“ €\n"
     assert "line 3: this is not UTF-8, and is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["plain\nŁódź\n".encode() + "„Fuß“ €\n".encode("cp1252"), "a\nb\n年齢、性別\n".encode("shift-jis")],
+    ids=["mixed", "neither"],
+)
+def test_a_table_that_fits_no_encoding_is_refused_and_no_detector_is_asked(tmp_path, monkeypatch, content):
+    monkeypatch.delattr("bs4.dammit._chardet_dammit")
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(InputError, match=r"line 3: this is not UTF-8 text.*task\.encoding"):
+        read(tmp_path / "file", table=True)
 
 
 @pytest.mark.parametrize(("encoding", "words"), [("cp1250", "Łódź"), ("gbk", "年龄"), ("shift-jis", "年齢")])
@@ -100,9 +129,9 @@ def test_a_named_encoding_that_is_wrong(tmp_path, caplog):
 
 
 def test_a_long_read_shows_a_bar(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(reading, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(reporting, "PROGRESS_SECONDS", 0)
     for name in "ab":
         (tmp_path / name).write_text("some text")
-    with caplog.at_level(logging.INFO, "fedloom"), reading.reading([tmp_path / "a", tmp_path / "b"]):
+    with caplog.at_level(logging.INFO, "fedloom"), reporting.reporting([tmp_path / "a", tmp_path / "b"]):
         read(tmp_path / "a")
     assert re.fullmatch(r"reading 2 files \[#{10} {10}\] 50%, \d+ s left", caplog.messages[0])

@@ -92,7 +92,7 @@ def test_clients_in_another_code_page(tmp_path, caplog):
     assert not caplog.messages
     Csv(path, "y", ["x"], **keys).clients()
     (warning,) = caplog.messages
-    assert "a.csv, line 2 and 1 more: " in warning and "task.encoding" in warning
+    assert "a.csv, line 2: " in warning and "task.encoding" in warning
 
 
 def test_warnings_come_again_from_the_cache(tmp_path, monkeypatch, caplog):

@@ -1,6 +1,6 @@
 """YAML as people write it: `1e-3` is a number, and a key given twice is an error."""
 
-import codecs
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from fedloom.errors import InputError
+from fedloom.system.decoding import UTF_8, WINDOWS_1252, decode
 from fedloom.system.files import read_start
 
 MAX_BYTES = 1 << 20
@@ -16,6 +17,8 @@ MAX_DIGITS = 100
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = MAX_BYTES
+
+log = logging.getLogger(__name__)
 
 _TAG = "tag:yaml.org,2002:"
 #: YAML's standard tags, and the kind of node that each fits.
@@ -179,11 +182,11 @@ def read_text(path: Path) -> str:
     raw = read_start(path, MAX_BYTES + 1, f"the job file {path}")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a job file")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")  # what Windows calls ANSI
+    text, encoding = decode(raw, [UTF_8, WINDOWS_1252])
+    if text is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    if encoding == WINDOWS_1252:
+        log.warning("%s is not UTF-8, and is read as Windows-1252. If letters come out wrong, save it as UTF-8.", path)
     # Text pasted from a web page has no-break spaces or a code fence, and editors leave tabs at the ends of lines.
     lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a").splitlines()
     return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)

@@ -6,14 +6,16 @@ from pathlib import Path
 
 from fedloom.config.timing import MAX_SECONDS
 from fedloom.datasets.cells import Numbers
-from fedloom.datasets.table import Table
+from fedloom.datasets.reporting import note
+from fedloom.datasets.summaries import label_of
+from fedloom.datasets.table import TableFile
 
 _COLUMNS = ("client", "seconds")
 
 
 def read_seconds(path: Path) -> dict[str, float]:
     """The seconds that each client takes."""
-    table = Table(path, _COLUMNS, columns=_COLUMNS)
+    table = TableFile(path, _COLUMNS, columns=_COLUMNS)
     client_at, seconds_at = table.picks
     rows = list(table.rows())
 
@@ -29,7 +31,7 @@ def read_seconds(path: Path) -> dict[str, float]:
         try:
             seconds = numbers.read(cell, "seconds")
             if seconds is None:
-                seconds = numbers.settle(cell, table.way == ";")
+                seconds = numbers.settle(cell, may_be_european=table.source.separator == ";")
         except ValueError:
             seconds = math.nan
         if not 0 < seconds <= MAX_SECONDS:
@@ -40,5 +42,7 @@ def read_seconds(path: Path) -> dict[str, float]:
             )
         if client in measured:
             raise table.error(line, f"the client {client!r:.80} is there twice. Keep one row, such as the mean.")
+        if label_of(cells):
+            note(f"{client!r:.40} looks like the label of a summary, and is read as a client.", table.place(line))
         measured[client] = seconds
     return measured

@@ -17,8 +17,8 @@ from fedloom.datasets.messages import (
     tools_in,
     transcript,
 )
-from fedloom.datasets.reading import note
 from fedloom.datasets.records import Record, decoded
+from fedloom.datasets.reporting import note
 from fedloom.errors import InputError
 
 _ASKING = (*NAMES["prompt"], *NAMES["messages"], *NAMES["context"])

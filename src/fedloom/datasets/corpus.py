@@ -18,8 +18,8 @@ from fedloom.datasets.fields import NAMES, lowered, renamed, sources_in
 from fedloom.datasets.folders import stem_of, tables_in
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Labels, Partition
-from fedloom.datasets.reading import note, reading
 from fedloom.datasets.records import SUFFIXES, Record, read_records
+from fedloom.datasets.reporting import note, reporting
 from fedloom.datasets.subsets import consecutive
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError, suggest
@@ -84,7 +84,7 @@ class Source:
 
     def fits(self, file: Path) -> bool:
         """Whether its first record has any field of a conversation."""
-        with reading([]):
+        with reporting([]):
             first = next(read_records(file, self.encoding, self._names), None)
         return first is not None and not self._names.isdisjoint(lowered(first.fields).keys() - {"label"})
 
@@ -123,7 +123,7 @@ class Selection:
             yield found
 
     def load(self) -> Groups:
-        with reading(self.source.files):
+        with reporting(self.source.files):
             found = dict(iter(self))
         return {name: [found[number] for number in numbers] for name, numbers in self.groups.items()}
 

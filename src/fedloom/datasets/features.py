@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedloom.datasets.cells import GAPS, Numbers, UnitError, category, spelling
-from fedloom.datasets.grids import Row, Sheets
+from fedloom.datasets.formats import cells_of
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Labels
-from fedloom.datasets.reading import note
+from fedloom.datasets.reporting import note
+from fedloom.datasets.row_sources import Row, SheetRows
 from fedloom.datasets.summaries import ends_in_sums, first_summary, is_bare, is_sum, label_of
-from fedloom.datasets.table import Table
+from fedloom.datasets.table import TableFile
 from fedloom.datasets.users import MAX_ID
 from fedloom.datasets.workbooks import UNCOMPUTED, Uncomputed
 from fedloom.errors import InputError
@@ -51,6 +52,7 @@ class Column:
 
     @property
     def width(self) -> int:
+        """The number of the model's inputs that the column fills."""
         return max(self.codes.values()) + 1 if self.codes else 1
 
     def code(self, cell: str) -> int | None:
@@ -60,10 +62,14 @@ class Column:
         return self.codes.get(spelling(cell)) if code is None else code
 
     def read(self, cell: str, numbers: Numbers, trained: bool = False, line: int | None = None) -> float | None:
-        """Once a model is `trained`, it can be given no further category."""
+        """The cell's code or number, as `Numbers.read` gives it.
+
+        `trained` changes only the advice in a message, since a trained model can be given no further category.
+        """
         if isinstance(cell, Uncomputed):
             raise ValueError(UNCOMPUTED)
-        if (code := self.code(cell)) is not None:
+        code = self.code(cell)
+        if code is not None:
             return code
         if cell.casefold() in GAPS or (self.gaps and category(cell) in self.gaps):
             if self.required:
@@ -97,49 +103,68 @@ class Schema:
     #: Whether a header is looked for among the rows.
     search: bool = True
 
-    def open(self, path: Path, group_by: str | None = None) -> Table:
-        names = [column.name for column in (*self.features, self.target)] + ([group_by] if group_by else [])
-        return Table(path, names, self.columns, self.encoding, search=self.search)
+    def open(self, path: Path, group_by: str | None = None) -> TableFile:
+        names = [column.name for column in (*self.features, self.target)]
+        if group_by:
+            names.append(group_by)
+        return TableFile(path, names, self.columns, self.encoding, search=self.search)
 
     def read(self, files: Sequence[Path], group_by: str | None = None) -> Arrays:
-        """`x`, with NaN for a missing number and categories one-hot; `y`; where each file `ends`;
-        and the cells of the column `group_by`, as `codes` among `names`."""
-        values, groups, ends = _Values(self.features, self.target), Labels(), []
+        """The files' rows, one after another, as these arrays:
+
+        - `x`, with NaN for a missing number and categories one-hot, and `y`;
+        - `ends`, the number of rows up to the end of each file;
+        - `codes` and `names`, which give each row's cell in the column `group_by`.
+        """
+        examples = _Examples(self.features, self.target)
+        clients = Labels()
+        ends = []
         for path in files:
-            reader = _Reader(self.open(path, group_by), values, self.decimal, (group_by, groups) if group_by else None)
-            for line in reader.read():
-                note("this row sums up those above it, and is left out.", reader.table.place(line))
-            ends.append(values.rows)
-        return {"x": values.x(), "y": values.y(), "ends": np.array(ends)} | groups.arrays()
+            table = self.open(path, group_by)
+            summary_lines = _TableReader(table, examples, self.decimal, group_by, clients).read()
+            for line in summary_lines:
+                note("this row sums up those above it, and is left out.", table.place(line))
+            ends.append(examples.count)
+        return {"x": examples.x(), "y": examples.y(), "ends": np.array(ends)} | clients.arrays()
 
     def read_new(self, path: Path, columns: Sequence[str] | None) -> NewTable:
-        """A table that need not have the target. It warns of each line that gives no row."""
-        table = Table(path, [column.name for column in self.features], columns, self.encoding, self.target.name)
-        reader = _Reader(table, values := _Values(self.features, None), self.decimal, None)
-        summaries = reader.read()
-        skipped = sorted([*table.skipped, *summaries])
+        """A table to be scored, which need not have the target. Warns of each line that gives no row."""
+        names = [column.name for column in self.features]
+        table = TableFile(path, names, columns, self.encoding, optional=self.target.name)
+        examples = _Examples(self.features, None)
+        reader = _TableReader(table, examples, self.decimal, None, Labels())
+        summary_lines = reader.read()
+        skipped = sorted([*table.skipped, *summary_lines])
         _warn_of_lines(path, skipped, "are empty, or a comment, a header or totals, and get no answer")
-        _warn_of_lines(path, reader.blank, "have a gap in every feature, so their answer says nothing about them")
-        return NewTable(table.header, reader.rows, values.x())
+        _warn_of_lines(path, reader.blank_lines, "have a gap in every feature, so their answer says nothing about them")
+        return NewTable(table.header, reader.rows, examples.x())
 
 
-class _Values:
+class _Examples:
     """The inputs and targets so far. They grow in place, so that memory holds them only once."""
 
     def __init__(self, features: Sequence[Column], target: Column | None):
-        self.features, self.target, self.rows = features, target, 0
-        *self._starts, self._width = accumulate((column.width for column in features), initial=0)
-        self._x, self._y = array("f"), array("q" if target and target.codes else "f")
+        self.features = features
+        self.target = target
+        self.count = 0
+        bounds = list(accumulate((column.width for column in features), initial=0))
+        self._starts = bounds[:-1]
+        self._width = bounds[-1]
+        self._x = array("f")
+        self._y = array("q" if target and target.codes else "f")
 
     def add(self, columns: Sequence[np.ndarray]) -> None:
+        """`columns` has the codes or numbers of each feature, and then those of the target."""
         x = np.empty((self._width, len(columns[0])), np.float32)
-        for column, start, cells in zip(self.features, self._starts, columns, strict=False):
-            # Adding zero makes −0 and 0 one number.
-            x[start : start + column.width] = cells == np.arange(column.width)[:, None] if column.codes else cells + 0
+        for column, start, values in zip(self.features, self._starts, columns, strict=False):
+            if column.codes:
+                x[start : start + column.width] = values == np.arange(column.width)[:, None]
+            else:
+                x[start] = values + 0  # Adding zero turns −0 into 0.
         self._x.frombytes(x.T.tobytes())
         if self.target:
             self._y.frombytes((columns[-1] + 0).astype(self._y.typecode).tobytes())
-        self.rows += x.shape[1]
+        self.count += x.shape[1]
 
     def x(self) -> np.ndarray:
         return np.frombuffer(self._x, np.float32).reshape(-1, self._width)
@@ -152,153 +177,218 @@ class _Values:
         return self.x()[:, self._starts[at]] if at < len(self.features) else self.y()
 
 
-class _Reader:
-    """Adds one table's rows to `values`."""
+class _LabelledRow(NamedTuple):
+    """A row that begins with a word such as "Total"."""
 
-    def __init__(self, table: Table, values: _Values, decimal: str | None, groups: tuple[str, Labels] | None):
-        self.table, self._values, self._groups = table, values, groups
-        self._columns = [*values.features, *([values.target] if values.target else [])]
-        self._numbers, self._start = Numbers(decimal), values.rows
+    label: str
+    line: int
+    cells: list[str]
+
+
+class _UnsettledCell(NamedTuple):
+    """A number such as 1.234 that came before the file showed its decimal mark."""
+
+    example: int
+    column: int
+    line: int
+    text: str
+
+
+class _TableReader:
+    """Adds one table's rows to `examples`, and the cells of its column `group_by` to `clients`."""
+
+    def __init__(
+        self, table: TableFile, examples: _Examples, decimal: str | None, group_by: str | None, clients: Labels
+    ):
+        self._table = table
+        self._examples = examples
+        self._group_by = group_by
+        self._clients = clients
+        self._columns = list(examples.features)
+        if examples.target:
+            self._columns.append(examples.target)
+        #: The places in `_columns` of those that have numbers.
+        self._numeric = [at for at, column in enumerate(self._columns) if not column.codes]
+        self._numbers = Numbers(decimal)
+        self._first_example = examples.count
+        self._last_line = 0
+        #: Rows that are converted, and not yet in `examples`.
         self._pending: list[list[float]] = []
-        #: Numbers that read two ways: their row, column, line and cell.
-        self._waiting: list[tuple[int, int, int, str]] = []
-        #: The last rows, as long as they are labelled like summaries.
-        self._held: list[tuple[str, Row]] = []
-        #: The columns that had only plain numbers, when many rows were last taken at once.
-        self._floats: set[int] = set()
-        #: Of a table with no target: its rows, and the lines that have nothing but gaps.
+        self._unsettled: list[_UnsettledCell] = []
+        #: The last rows so far, as long as they are labelled like summaries.
+        self._held: list[_LabelledRow] = []
+        #: The places of the table's columns that had only plain numbers when many rows were last taken at once.
+        self._plain_columns: set[int] = set()
+        #: These two are kept only for a table to be scored: its rows, and the lines that have nothing but gaps.
         self.rows: list[Row] = []
-        self.blank: list[int] = []
+        self.blank_lines: list[int] = []
 
     def read(self) -> list[int]:
-        """Gives the lines of the summaries, which it leaves out."""
-        labels = set()
-        for row in self.table.rows(self._add_many if self._values.target else None):
+        """Returns the lines of the summaries, which it leaves out."""
+        seen_labels = set()
+        for line, cells in self._table.rows(self._add_many if self._examples.target else None):
+            label = label_of(cells)
             # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
-            if (label := label_of(row[1])) and label not in labels and (is_sum(label) or not self._is_value(label)):
-                labels.add(label)
-                self._held.append((label, row))
+            if label and label not in seen_labels and (is_sum(label) or not self._is_category(label)):
+                seen_labels.add(label)
+                self._held.append(_LabelledRow(label, line, cells))
             else:
-                self._release()
-                self._add(row, label)
-        numeric = [at for at, column in enumerate(self._columns) if not column.codes]
+                self._add_held_rows()
+                self._add(line, cells, label)
+        self._settle_doubtful_numbers()
 
-        def above(at: int) -> np.ndarray:
-            return self._values.column(numeric[at])[self._start :]
+        summary_lines = self._drop_summaries()
+        self._add_held_rows()
+        self._settle_doubtful_numbers()
+        if self._examples.count == self._first_example:
+            raise InputError(f"{self._table.path} has a header, but no rows.")
+        if ends_in_sums(self._numeric_column, len(self._numeric)):
+            note(
+                "the last row has the sums of those above, and is read. Remove it if it is no example.",
+                self._table.place(self._last_line),
+            )
+        return summary_lines
 
-        self._settle()
-        held = [(label, [cells[self.table.picks[at]] for at in numeric]) for label, (_, cells) in self._held]
-        first = first_summary(held, above)
-        summaries, self._held = [line for _, (line, _) in self._held[first:]], self._held[:first]
-        if not summaries and any(is_sum(label) and is_bare(label, cells) for label, (_, cells) in self._held[-1:]):
-            raise self.table.error(
-                self._held[-1][1][0],
+    def _drop_summaries(self) -> list[int]:
+        """Drops those of the held rows that sum up the examples, and returns their lines."""
+        if not self._held:
+            return []
+        picks = [self._table.picks[at] for at in self._numeric]
+        labelled_numbers = [(row.label, [row.cells[pick] for pick in picks]) for row in self._held]
+        first = first_summary(labelled_numbers, self._numeric_column)
+        summaries = self._held[first:]
+        last = self._held[-1]
+        if not summaries and is_sum(last.label) and is_bare(last.label, last.cells):
+            raise self._table.error(
+                last.line,
                 "this last row is labelled like a row of totals, but its numbers are not the sums of those above. "
                 "Remove it or, if it is an example, move it up.",
             )
-        self._release()
-        self._settle()
-        if self._values.rows == self._start:
-            raise InputError(f"{self.table.path} has a header, but no rows.")
-        if ends_in_sums(above, len(numeric)):
-            note(
-                "the last row has the sums of those above, and is read. Remove it if it is no example.", self.table.path
-            )
-        return summaries
+        del self._held[first:]
+        return [row.line for row in summaries]
 
-    def _is_value(self, label: str) -> bool:
+    def _numeric_column(self, at: int) -> np.ndarray:
+        """This table's values in one of the columns of numbers."""
+        return self._examples.column(self._numeric[at])[self._first_example :]
+
+    def _is_category(self, label: str) -> bool:
         return any(column.code(label) is not None for column in self._columns)
 
-    def _release(self) -> None:
-        for label, row in self._held:
-            self._add(row, label)
+    def _add_held_rows(self) -> None:
+        for row in self._held:
+            self._add(row.line, row.cells, row.label)
         self._held.clear()
 
-    def _add(self, row: Row, label: str | None) -> None:
-        (line, cells), table, own = row, self.table, []
-        if label and not self._is_value(label):
+    def _add(self, line: int, cells: list[str], label: str | None) -> None:
+        table = self._table
+        is_scored = self._examples.target is None
+        if label and not self._is_category(label):
             note("this row is labelled like a summary, and is read. Remove it if it is no example.", table.place(line))
-        self._numbers.glance(cells)
+        self._numbers.note_marks(cells)
+        values = []
         for at, (column, pick) in enumerate(zip(self._columns, table.picks, strict=False)):
+            cell = cells[pick]
             try:
-                value = column.read(cells[pick], self._numbers, not self._values.target, line)
+                value = column.read(cell, self._numbers, is_scored, line)
             except ValueError as error:
                 raise self._error(line, column.name, error) from None
             if value is None:
-                self._waiting.append((self._values.rows + len(self._pending), at, line, cells[pick]))
-            elif not cells[pick] and isinstance(table.grid, Sheets):
+                self._unsettled.append(_UnsettledCell(self._examples.count + len(self._pending), at, line, cell))
+            elif not cell and isinstance(table.source, SheetRows):
                 note("a cell is empty or has an error, and is a gap.", table.place(line))
-            own.append(value or 0)
-        if self._groups:
-            name, labels = self._groups
-            if isinstance(cells[table.picks[-1]], Uncomputed):
-                raise self._error(line, name, ValueError(UNCOMPUTED))
-            try:
-                labels.add(_client(cells[table.picks[-1]]))
-            except ValueError:
-                raise table.error(line, f"'{name}' must have from 1 to {MAX_ID} characters.") from None
-        if not self._values.target:
-            self.rows.append(row)
-            self.blank += [line] * all(map(math.isnan, own))
-        self._pending.append(own)
+            values.append(value or 0)
+        if self._group_by:
+            self._add_client(line, self._group_by, cells[table.picks[-1]])
+        if is_scored:
+            self.rows.append((line, cells))
+            if all(map(math.isnan, values)):
+                self.blank_lines.append(line)
+        self._last_line = line
+        self._pending.append(values)
         if len(self._pending) == _ROWS_AT_ONCE:
             self._flush()
 
-    def _add_many(self, rows: Any) -> int:
-        from fedloom.datasets import bulk  # It needs pyarrow, which is an extra.
+    def _add_client(self, line: int, column: str, cell: str) -> None:
+        if isinstance(cell, Uncomputed):
+            raise self._error(line, column, ValueError(UNCOMPUTED))
+        try:
+            self._clients.add(_client_id(cell))
+        except ValueError:
+            raise self._table.error(line, f"'{column}' must have from 1 to {MAX_ID} characters.") from None
 
-        self._release()
-        picks, numbers, columns = self.table.picks, self._numbers, []
-        if isinstance(rows, str):
-            arrays = bulk.text_columns(rows, self.table.way, len(self.table.header), picks, numbers, self._floats)
+    def _add_many(self, rows: Any, first_line: int) -> int:
+        """Adds all of some lines or of an Arrow batch, and returns their number. Adds none if any is unusual."""
+        from fedloom.datasets import bulk  # pyarrow's compute functions are slow to import, and small tables need none.
+
+        self._add_held_rows()
+        table = self._table
+        numbers = self._numbers
+        if table.source.separator:
+            width = len(table.header)
+            arrays = bulk.text_columns(rows, table.source.separator, width, table.picks, numbers, self._plain_columns)
         else:
-            arrays = bulk.batch_columns(rows, picks)
+            arrays = bulk.batch_columns(rows, table.picks)
         if not arrays:
             return 0
-        self._floats = set()
-        for column, pick, cells in zip(self._columns, picks, arrays, strict=False):
+
+        self._plain_columns = set()
+        columns = []
+        for column, pick, cells in zip(self._columns, table.picks, arrays, strict=False):
             gaps = [gap for gap in column.gaps if not isinstance(gap, str)]
             values = None if column.codes else bulk.plain_numbers(cells, column.name, numbers, gaps)
             if values is None:
                 values = bulk.by_value(cells, partial(column.read, numbers=numbers))
-            elif picks.count(pick) == 1 and not (gaps and numbers.mark != "."):
-                self._floats.add(pick)
+            elif table.picks.count(pick) == 1 and (not gaps or numbers.mark == "."):
+                self._plain_columns.add(pick)
+            self._locate_doubtful_cell(cells, first_line)
             if values is None or (column.required and np.isnan(values).any()):
                 return 0
             columns.append(values)
-        if self._groups:
-            labels = self._groups[1]
-            if (codes := bulk.by_value(arrays[-1], lambda cell: labels.code(_client(cell)))) is None:
+        if self._group_by:
+            codes = bulk.by_value(arrays[-1], lambda cell: self._clients.code(_client_id(cell)))
+            if codes is None:
                 return 0
-            labels.extend(codes)
+            self._clients.extend(codes)
         self._flush()
-        self._values.add(columns)
-        return len(columns[0])
+        self._examples.add(columns)
+        count = len(columns[0])
+        self._last_line = first_line + count - 1
+        return count
+
+    def _locate_doubtful_cell(self, column: Any, first_line: int) -> None:
+        """Gives the file's first doubtful cell its line, if the column that was just converted has it."""
+        doubtful = self._numbers.first_doubtful
+        if doubtful and doubtful.line is None:
+            line = first_line + cells_of(column).index(doubtful.text)
+            self._numbers.first_doubtful = doubtful._replace(line=line)
 
     def _flush(self) -> None:
         if self._pending:
-            self._values.add(list(np.array(self._pending, np.float64).T))
+            self._examples.add(list(np.array(self._pending, np.float64).T))
             self._pending.clear()
 
-    def _settle(self) -> None:
+    def _settle_doubtful_numbers(self) -> None:
         self._flush()
-        semicolons = self.table.way == ";" or isinstance(self.table.grid, Sheets)
-        line: int | None
+        for cell in self._unsettled:
+            value = self._settle(cell.text, cell.line, self._columns[cell.column].name)
+            self._examples.column(cell.column)[cell.example] = value
+        # This one has its value already, but is refused if the file went on to show the other mark too.
+        if doubtful := self._numbers.first_doubtful:
+            assert doubtful.line is not None
+            self._settle(doubtful.text, doubtful.line, doubtful.column)
+
+    def _settle(self, cell: str, line: int, column: str) -> float:
+        source = self._table.source
         try:
-            for row, at, line, cell in self._waiting:  # noqa: B007
-                name = self._columns[at].name
-                self._values.column(at)[row] = self._numbers.settle(cell, semicolons)
-            if self._numbers.trusted:
-                line, name, cell = self._numbers.trusted
-                self._numbers.settle(cell, semicolons)
+            return self._numbers.settle(cell, may_be_european=source.separator == ";" or isinstance(source, SheetRows))
         except ValueError as error:
-            raise self._error(line, name, error) from None
+            raise self._error(line, column, error) from None
 
-    def _error(self, line: int | None, column: str, error: ValueError) -> InputError:
-        return InputError(f"{self.table.place(line)}, column '{column}': {error}.")
+    def _error(self, line: int, column: str, error: ValueError) -> InputError:
+        return InputError(f"{self._table.place(line)}, column '{column}': {error}.")
 
 
-def _client(cell: str) -> str:
+def _client_id(cell: str) -> str:
     if not 0 < len(cell) <= MAX_ID:
         raise ValueError(cell)
     return unicodedata.normalize("NFC", cell)
@@ -306,5 +396,5 @@ def _client(cell: str) -> str:
 
 def _warn_of_lines(path: Path, lines: list[int], what: str) -> None:
     if lines:
-        rest = f" and {len(lines) - 10} more" if lines[10:] else ""
+        rest = f" and {len(lines) - 10} more" if len(lines) > 10 else ""
         log.warning("%s: these lines %s: %s%s", path, what, ", ".join(map(str, lines[:10])), rest)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from fedloom.datasets.cells import GAPS, category
-from fedloom.datasets.reading import note
 from fedloom.datasets.records import Record
+from fedloom.datasets.reporting import note
 from fedloom.errors import InputError
 
 #: What a field can mean, and its usual names. `task.fields` gives a field the first.

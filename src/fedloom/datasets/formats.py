@@ -7,10 +7,10 @@ from typing import Any
 
 from fedloom.datasets.cells import Exact
 from fedloom.datasets.text import open_bytes
-from fedloom.errors import InputError, require
+from fedloom.errors import InputError
 
 _BATCH_ROWS = 2**16
-#: As for nanoseconds, the year 10000 and an unknown time zone.
+#: What pyarrow raises for a value that Python cannot hold: nanoseconds, the year 10000, or an unknown time zone.
 _NO_PYTHON_VALUE = (ValueError, OverflowError, KeyError, NotImplementedError)
 _MAGIC = {
     b"PAR1\x15": "parquet",
@@ -22,8 +22,8 @@ _MAGIC = {
 
 
 def format_of(path: Path) -> str:
-    """A pipe can be read only once, so it is taken for text."""
-    if not path.is_file():
+    """The format that the file's first bytes show, or else "text"."""
+    if not path.is_file():  # A pipe can be read only once.
         return "text"
     with open_bytes(path) as stream:
         head = stream.read(8)
@@ -34,7 +34,8 @@ def format_of(path: Path) -> str:
 
 def read_batches(path: Path, kind: str, rows: int = _BATCH_ROWS) -> Iterator[Any]:
     """The columns' names, and then Arrow's record batches."""
-    ipc, parquet = require("pyarrow.ipc", "parquet"), require("pyarrow.parquet", "parquet")
+    from pyarrow import ipc, parquet  # Every master imports this module, and few read a table.
+
     with open_bytes(path) as stream:
         if kind == "parquet":
             file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -43,7 +44,8 @@ def read_batches(path: Path, kind: str, rows: int = _BATCH_ROWS) -> Iterator[Any
             return
         file = ipc.open_file(stream) if kind == "arrow" else ipc.open_stream(stream)
         yield file.schema.names
-        for batch in map(file.get_batch, range(file.num_record_batches)) if kind == "arrow" else file:
+        batches = map(file.get_batch, range(file.num_record_batches)) if kind == "arrow" else file
+        for batch in batches:
             yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
@@ -65,17 +67,18 @@ def values_of(column: Any) -> list[Any]:
 def _value_of(scalar: Any) -> Any:
     with contextlib.suppress(*_NO_PYTHON_VALUE):
         return scalar.as_py()
-    arrow = require("pyarrow", "parquet")
-    if isinstance(scalar, arrow.StructScalar):
+    import pyarrow as pa
+
+    if isinstance(scalar, pa.StructScalar):
         return {field.name: _value_of(scalar[at]) for at, field in enumerate(scalar.type)}
-    if isinstance(scalar, arrow.ListScalar):
+    if isinstance(scalar, pa.ListScalar):
         return values_of(scalar.values)
-    if isinstance(scalar, arrow.StringScalar):  # It is not UTF-8.
+    if isinstance(scalar, pa.StringScalar):  # Its bytes are not UTF-8.
         return scalar.as_buffer().to_pybytes()
     with contextlib.suppress(*_NO_PYTHON_VALUE):
-        return scalar.cast(arrow.string()).as_py()
+        return scalar.cast(pa.string()).as_py()
     inner = scalar.value
-    return _value_of(inner) if isinstance(inner, arrow.Scalar) else inner
+    return _value_of(inner) if isinstance(inner, pa.Scalar) else inner
 
 
 def as_text(value: bytes) -> str | bytes:

@@ -11,7 +11,6 @@ hosts where locks do not reach across hosts.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import re
@@ -23,11 +22,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from fedloom.datasets.checksums import first_damaged, write_checksums
-from fedloom.datasets.reading import reading, warn
+from fedloom.datasets.reporting import reporting, warn
 from fedloom.system.files import cache_folder
+from fedloom.system.locks import exclusive_lock, lock_open_file
 
 Arrays = dict[str, np.ndarray]
 
@@ -50,7 +49,7 @@ def parse_once(
     """
 
     def watched() -> Arrays:
-        with reading(sources) as own:
+        with reporting(sources) as own:
             return parse() | {"notes": np.array(own.notes, str)}
 
     arrays = _cached(sources, settings, watched) if keep else watched()
@@ -71,7 +70,7 @@ def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Array
     try:
         home = cache_folder() / "data" / _digest(FORMAT, [str(source.resolve()) for source in sources], settings)
         home.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(home / "lock"):
+        with exclusive_lock(home / "lock"):
             entry = home / _claim(home / f"{host}.claim", sources, _digest(stats))
             _prune(home)
             if entry.exists():
@@ -121,7 +120,7 @@ def _map(path: Path) -> np.ndarray:
     array = np.load(path, mmap_mode="c")
     file = path.open("rb")
     weakref.finalize(array.base, file.close)
-    fcntl.flock(file, fcntl.LOCK_SH)
+    lock_open_file(file, shared=True)
     return array
 
 
@@ -155,7 +154,7 @@ def _prune(home: Path) -> None:
             with contextlib.suppress(OSError):  # it is mapped
                 for path in entry.glob("*.npy"):
                     with path.open("r+b") as file:  # NFS gives this lock only to a writer
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        lock_open_file(file, wait=False)
                 shutil.rmtree(entry)
 
 
@@ -164,7 +163,7 @@ def _prune_abandoned(root: Path) -> None:
     for home in root.iterdir():
         with contextlib.suppress(OSError):  # someone else is at it
             if _lapsed(home):
-                with FileLock(home / "lock", timeout=0):
+                with exclusive_lock(home / "lock", wait=False):
                     _prune(home)
 
 

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from fedloom.datasets.fields import first_of, lowered, note_unused, shown
-from fedloom.datasets.reading import note
 from fedloom.datasets.records import decoded
+from fedloom.datasets.reporting import note
 from fedloom.errors import InputError, suggest
 
 #: A `role` and its `content`. An answer may have `tool_calls`, and `weight: 0` if it is not to be learnt.

@@ -30,7 +30,7 @@ _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 @dataclass
-class Looks:
+class SheetLayout:
     """How a sheet is shown."""
 
     hidden_rows: set[int] = field(default_factory=set)
@@ -68,35 +68,35 @@ class Xlsx:
         self._wanted = {style: code for style, code in formats.items() if is_wanted(code)}
         self._durations = {style for style, code in formats.items() if _DURATION.search(code)}
 
-    def looks(self, sheet: str) -> Looks:
-        looks = Looks()
+    def layout(self, sheet: str) -> SheetLayout:
+        layout = SheetLayout()
         filled: dict[int, list[int]] = {}
         overlong = set()
         with self._archive.open(self._sheets[sheet]) as stream:
             for number, row, cells in _rows(_finished(stream, "row")):
                 if row.get("hidden") in _TRUE:
-                    looks.hidden_rows.add(number)
+                    layout.hidden_rows.add(number)
                 for column, cell in cells:
                     filled.setdefault(number, []).append(column)
                     style = cell.get("s")
                     if style in self._wanted:
-                        looks.formats[number, column] = self._wanted[style]
+                        layout.formats[number, column] = self._wanted[style]
                     if style in self._durations and _is_overlong(cell):
                         overlong.add((number, column))
                     if cell[0].tag.endswith("}f") and self._lacks_result(cell):
-                        looks.uncomputed.append((number, column))
-        looks.strays = _strays(filled)
-        for number, column in looks.strays:
+                        layout.uncomputed.append((number, column))
+        layout.strays = _strays(filled)
+        for number, column in layout.strays:
             filled[number].remove(column)
         check_density(
             sheet, {number: max(row) for number, row in filled.items() if row}, sum(map(len, filled.values()))
         )
-        if looks.strays or overlong:
-            self._mend(self._sheets[sheet], set(looks.strays), overlong)
-        return looks
+        if layout.strays or overlong:
+            self._mend(self._sheets[sheet], set(layout.strays), overlong)
+        return layout
 
     def mended(self) -> io.BytesIO | None:
-        """The workbook without what `looks` found that calamine cannot read, if there was any."""
+        """The workbook without what `layout` found that calamine cannot read, if there was any."""
         if not self._mended:
             return None
         with ZipFile(content := io.BytesIO(), "w") as copy:
@@ -206,7 +206,7 @@ def check_density(sheet: str, last_columns: dict[int, int], cells: int) -> None:
         raise SparseSheetError(sheet, last)
 
 
-def ods_looks(archive: ZipFile) -> dict[str, Looks]:
+def ods_layouts(archive: ZipFile) -> dict[str, SheetLayout]:
     """By sheet. Its cells' formats are not read."""
     sheets = {}
     with archive.open("content.xml") as stream:
@@ -216,8 +216,8 @@ def ods_looks(archive: ZipFile) -> dict[str, Looks]:
     return sheets
 
 
-def _ods_sheet(name: str, table: Element) -> Looks:
-    looks = Looks()
+def _ods_sheet(name: str, table: Element) -> SheetLayout:
+    layout = SheetLayout()
     last_columns = {}
     hidden = []
     number = 0
@@ -228,7 +228,7 @@ def _ods_sheet(name: str, table: Element) -> Looks:
         for cell in row:
             last = (number + _count(cell, "rows-spanned") - 1, column + _count(cell, "columns-spanned") - 1)
             if last != (number, column):
-                looks.merged.append(((number, column), last))
+                layout.merged.append(((number, column), last))
             column += _count(cell, "columns-repeated")
             if any(key.endswith("}value-type") for key in cell.attrib):
                 last_columns[number + rows - 1] = column - 1
@@ -237,8 +237,8 @@ def _ods_sheet(name: str, table: Element) -> Looks:
             hidden.append(range(number, number + rows))
         number += rows
     check_density(name, last_columns, filled)
-    looks.hidden_rows.update(*hidden)
-    return looks
+    layout.hidden_rows.update(*hidden)
+    return layout
 
 
 def _count(element: Element, what: str) -> int:

@@ -1,30 +1,56 @@
-"""The table in a file: where it starts, which column is which, and which rows are none."""
+"""The table in a file: where it starts, which column is which, and which lines are not rows of data."""
 
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from fedloom.datasets.cells import readings
-from fedloom.datasets.grids import Bulk, Columns, Delimited, Row, open_grid, rows_of
-from fedloom.datasets.reading import note
+from fedloom.datasets.cells import number_values
+from fedloom.datasets.reporting import note
+from fedloom.datasets.row_sources import ArrowRows, Row, RowSource, TakeMany, TextRows, open_sources
 from fedloom.datasets.workbooks import UNCOMPUTED, ErrorCell, Uncomputed
 from fedloom.errors import InputError, suggest
 
 _COMMENT = re.compile(r"#+\s+\S")  # Not a spreadsheet's #DIV/0! or ####.
-#: For a table of one column, in whose texts a comma or a semicolon is just that. No text has a zero byte.
-_NO_SEPARATOR = "\0"
+_START_OF_NUMBER = re.compile(r"[-+.?\d]")
+#: The end of a Markdown code fence, and the end-of-file mark of DOS.
+_END_MARKS = ("```", "\x1a")
 
 
 class OtherTableError(InputError):
     """The file lacks a column that was asked for."""
 
 
-class Table:
-    """The rows of a file that has the `wanted` columns. `columns` names all of them, for a file with no header.
+class _Start(NamedTuple):
+    """The row where a table begins."""
 
-    Such a file may lack the column `optional`. Without `search`, no row of data is compared with the names: the
-    header is the first line, or there is none if `columns` is given.
+    source: RowSource
+    #: Its place in the source's head, from 0.
+    offset: int
+
+    @property
+    def cells(self) -> list[str]:
+        return self.source.head[self.offset]
+
+    @property
+    def place(self) -> str:
+        return self.source.place(self.offset + 1)
+
+
+def _starts(sources: Sequence[RowSource], depth: int | None = None) -> Iterator[_Start]:
+    for source in sources:
+        for offset in range(len(source.head[:depth])):
+            yield _Start(source, offset)
+
+
+class TableFile:
+    """The rows of a file that has the `wanted` columns.
+
+    `columns` names all columns of a file that has no header, and such a file may lack the column `optional`.
+    Without `search`, no row of data is compared with the names: the header is the first line, or there is none if
+    `columns` is given.
     """
 
     def __init__(
@@ -36,198 +62,283 @@ class Table:
         optional: str | None = None,
         search: bool = True,
     ):
-        self.path, self.grid = path, open_grid(path, encoding)
-        keys = [column_key(name) for name in wanted]
-        heads = {way: self.grid.head(way) for way in self.grid.ways}
-        depth = None if search else int(not columns or isinstance(self.grid, Columns))
-        starts = ((way, index, row) for way, head in heads.items() for index, row in enumerate(head[:depth]))
-        found = next((start for start in starts if set(keys) <= set(_names(start[2]))), None)
-        self._headed = found is not None
-        if found:
-            self.way, self._start, header = found
-            self._again = _names(header)
+        self.path = path
+        sources = open_sources(path, encoding)
+        if any(isinstance(source, ArrowRows) for source in sources):
+            columns = None  # Such a file always names its columns.
+
+        start = None
+        if search:
+            start = _find_header(sources, wanted)
+        elif not columns:
+            start = _find_header(sources, wanted, depth=1)
+        self._has_header = start is not None
+
+        if start:
             #: The names of all columns, as they are written.
-            self.header = _aligned(header[: len(self._again)], heads[self.way][self._start + 1 :], self.way, self.grid)
-        elif columns and not isinstance(self.grid, Columns):
-            shorter = [name for name in columns if optional is None or column_key(name) != column_key(optional)]
-            needed = max((at + 1 for at, name in enumerate(columns) if column_key(name) in keys), default=0)
-            try:
-                first = self._first_row(heads, len(columns), len(columns) if optional else needed)
-            except InputError:
-                if len(shorter) == len(columns):
-                    raise
-                first = self._first_row(heads, len(columns := shorter), len(shorter))
-            if not first:
-                raise self._no_header(heads, wanted, f", and no row with the {len(columns)} cells of task.columns")
-            (self.way, self._start), self.header, self._again = (
-                first,
-                list(columns),
-                _names(columns) if search else [""],
-            )
+            self.header = _header_at(start)
+            #: The keys of a row that repeats the header, as where files were joined.
+            self._header_keys = _keys(start.cells)
+        elif columns:
+            start, self.header = _find_rows_without_header(sources, wanted, columns, optional)
+            if not start:
+                advice = f", and no row with the {len(self.header)} cells of task.columns"
+                raise _no_header(path, sources, wanted, advice)
+            self._header_keys = _keys(self.header) if search else []
         else:
-            raise self._no_header(heads, wanted, ". If the file has no header, name all its columns in task.columns")
-        names = [column_key(name) for name in self.header]
-        for index, row in enumerate(heads[self.way][: self._start], 1):
-            if _is_data(row, len(names)):
-                raise self.error(index, f"this row is above the header, on line {self._start + 1}. Move it.")
-        for key, name in zip(keys, wanted, strict=True):
-            if key not in names:
-                raise InputError(f"task.columns lacks the column '{name}'. Add it at its place.")
-            if names.count(key) > 1:
-                raise self.error(self._start + 1, f"the column '{name}' is there twice. Rename one.")
+            raise _no_header(path, sources, wanted, ". If the file has no header, name all its columns in task.columns")
+        self.source = start.source
+        self._start = start.offset
+
+        for line, cells in enumerate(self.source.head[: self._start], 1):
+            if _is_data(cells, len(self.header)):
+                raise self.error(line, f"this row is above the header, on line {self._start + 1}. Move it.")
         #: The places of the wanted columns.
-        self.picks = [names.index(key) for key in keys]
+        self.picks = [self._place_of_column(name) for name in wanted]
         #: The lines among the rows that were passed over: empty rows, comments and further headers.
         self.skipped: list[int] = []
 
-    def rows(self, bulk: Bulk | None = None) -> Iterator[Row]:
-        """Each row that `bulk` does not take, with a cell for every column. Can be run once."""
-        width, needed = len(self.header), max(self.picks) + 1
-        for line, cells in rows_of(self.grid, self.way, self._start, width, self._headed, bulk):
-            # The header comes again where files were joined.
-            if _is_filler(cells, width) or (column_key(cells[0]) == self._again[0] and _names(cells) == self._again):
-                self.skipped += [line] * (line > self._start + 1)
+    def rows(self, take_many: TakeMany | None = None) -> Iterator[Row]:
+        """Each row that `take_many` does not take, with a cell for every column. Can be run once."""
+        width = len(self.header)
+        needed = max(self.picks) + 1
+        for line, cells in self.source.rows(self._start, width, self._has_header, take_many):
+            if _is_filler(cells, width) or self._is_header(cells):
+                if line > self._start + 1:
+                    self.skipped.append(line)
                 continue
             if len(cells) < needed or any(cells[width:]):
                 raise self.error(line, _wrong_width(cells, width, "the table"))
-            if cells[0][:1] == "#" and _COMMENT.match(cells[0]):
+            if cells[0].startswith("#") and _COMMENT.match(cells[0]):
                 note("this row begins like a comment, and is read. Remove it if it is no example.", self.place(line))
             if len(cells) < width:
                 note("this row ends early, but has every column that is read. Check its cells.", self.place(line))
             yield line, cells[:width] + [""] * (width - len(cells))
 
-    def place(self, line: int | None) -> str:
-        return str(self.path) if line is None else self.grid.place(self.way, line)
+    def place(self, line: int) -> str:
+        return self.source.place(line)
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.place(line)}: {cause}")
 
-    def _first_row(self, heads: dict[str, list[list[str]]], width: int, needed: int) -> tuple[str, int] | None:
-        """Spaces part the cells of a row of numbers, but not the words of a title."""
-        spaced = ((" ", index) for index, row in enumerate(heads.get(" ", [])) if _is_data(row, width))
-        for index in range(max(map(len, heads.values()), default=0)):
-            rows = {way: head[index] for way, head in heads.items() if head[index:] and sum(map(bool, head[index])) > 1}
-            if any(_COMMENT.match(" ".join(row)) for row in rows.values()):
-                continue
-            if " " in rows and not re.match(r"[-+.?\d]", rows[" "][0]):
-                del rows[" "]
-            for way, row in rows.items():
-                if _fits(row, width) or (needed <= len(row) < width and any(_fits(one, width) for one in heads[way])):
-                    return min((way, index), next(spaced, (way, index))) if way == " " else (way, index)
-            if rows and not (earlier := next(spaced, None)):
-                way = max(rows, key=lambda way: len(rows[way]))
-                raise InputError(f"{self.grid.place(way, index + 1)}: {_wrong_width(rows[way], width, 'task.columns')}")
-            if rows:
-                return earlier
-        return next(spaced, None)
+    def _is_header(self, cells: list[str]) -> bool:
+        # The first cell alone rules out nearly every row, and is much quicker to compare.
+        if not self._header_keys or column_key(cells[0]) != self._header_keys[0]:
+            return False
+        return _keys(cells) == self._header_keys
 
-    def _no_header(self, heads: dict[str, list[list[str]]], wanted: Sequence[str], advice: str) -> InputError:
-        keys = set(map(column_key, wanted))
-        rows = [(way, index, _names(row)) for way, head in heads.items() for index, row in enumerate(head, 1)]
-        if not any(names for *_, names in rows) and not "".join(getattr(self.grid, "lines", "")).strip():
-            return OtherTableError(f"{self.path} is empty.")
-        way, index, names = max(rows, key=lambda found: (len(keys.intersection(found[2])), -found[1]))
-        if (absent := next((name for name in wanted if column_key(name) not in names), None)) is None:
-            return OtherTableError(f"{self.grid.place(way, index)}: here the header must be the first line. Move it.")
-        hint = suggest(absent, names[:50])
-        if isinstance(self.grid, Delimited) and not "".join(self.grid.lines[index - 1 : index]).isascii():
-            hint += " If the file is not in UTF-8 or Windows-1252, set task.encoding."
-        if isinstance(self.grid, Delimited) and "".join(self.grid.lines).lstrip().startswith(("<", "{", "[{", "[\n")):
-            message = f"{self.path} looks like HTML, XML or JSON, and is no table. Save it as CSV, Parquet or .xlsx."
-        elif isinstance(self.grid, Columns):
-            message = f"{self.path} has no column '{absent}'. {hint}"
-        elif keys.intersection(names):
-            message = f"{self.grid.place(way, index)}: the header has no column '{absent}'. {hint}"
-        else:
-            message = f"{self.path} has no header with the column '{absent}'{advice}."
-            message += " If its letters come out wrong, set task.encoding." * ("task.encoding" in hint)
-        return OtherTableError(message)
+    def _place_of_column(self, name: str) -> int:
+        keys = self._column_keys
+        key = column_key(name)
+        if key not in keys:
+            raise InputError(f"task.columns lacks the column '{name}'. Add it at its place.")
+        if keys.count(key) > 1:
+            raise self.error(self._start + 1, f"the column '{name}' is there twice. Rename one.")
+        return keys.index(key)
+
+    @cached_property
+    def _column_keys(self) -> list[str]:
+        return [column_key(name) for name in self.header]
+
+
+def _find_header(sources: Sequence[RowSource], wanted: Sequence[str], depth: int | None = None) -> _Start | None:
+    """The first row that has all the wanted names, among the first `depth` rows of each source."""
+    wanted_keys = {column_key(name) for name in wanted}
+    for start in _starts(sources, depth):
+        if wanted_keys.issubset(_keys(start.cells)):
+            return start
+    return None
+
+
+def _header_at(start: _Start) -> list[str]:
+    """A name for each cell of the rows below. NumPy begins a header with "# ", and R's row names have no header."""
+    source = start.source
+    header = start.cells[: len(_keys(start.cells))]
+    rows = [row for row in source.head[start.offset + 1 :] if not _is_filler(row, len(header))]
+    if not isinstance(source, TextRows) or not rows:
+        return header
+    if header[0] == "#" and all(len(row) < len(header) for row in rows):
+        return header[1:]
+    if any(len(row) != len(header) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return header
+
+    first_cells = [row[0] for row in rows]
+    are_quoted = all(line.startswith('"') for line in source.lines[start.offset :] if line.strip())
+    are_names = are_quoted and len(set(first_cells)) == len(rows)
+    are_counted = len(rows) > 1 and first_cells == [str(number) for number in range(1, len(rows) + 1)]
+    # Between commas, a decimal comma would make each row one too long as well.
+    if are_names or (are_counted and source.separator != ","):
+        return ["", *header]
+    return header
+
+
+def _find_rows_without_header(
+    sources: Sequence[RowSource], wanted: Sequence[str], columns: Sequence[str], optional: str | None
+) -> tuple[_Start | None, list[str]]:
+    """The first row of data, and its columns: all of `columns`, or all but the `optional` one."""
+    if not optional:
+        wanted_keys = {column_key(name) for name in wanted}
+        needed = max((at + 1 for at, name in enumerate(columns) if column_key(name) in wanted_keys), default=0)
+        return _find_first_row(sources, len(columns), needed), list(columns)
+    try:
+        return _find_first_row(sources, len(columns), len(columns)), list(columns)
+    except InputError:
+        others = [name for name in columns if column_key(name) != column_key(optional)]
+        if len(others) == len(columns):
+            raise
+        return _find_first_row(sources, len(others), len(others)), others
+
+
+def _find_first_row(sources: Sequence[RowSource], width: int, needed: int) -> _Start | None:
+    """The first row that has `width` cells, or ends early after the `needed` ones.
+
+    Titles and comments are passed over. A row of several cells that does not fit is an error, and no title.
+    """
+    by_spaces = [source for source in sources if source.separator == " "]
+    first_by_spaces = next((start for start in _starts(by_spaces) if _is_data(start.cells, width)), None)
+    depth = max((len(source.head) for source in sources), default=0)
+    for offset in range(depth):
+        starts = [_Start(source, offset) for source in sources if offset < len(source.head)]
+        starts = [start for start in starts if _count_filled(start.cells) > 1]
+        if any(_is_comment(start.cells) for start in starts):
+            continue
+        # Spaces part the cells of a row of numbers, but not the words of a title.
+        starts = [start for start in starts if start.source not in by_spaces or _START_OF_NUMBER.match(start.cells[0])]
+        if not starts:
+            continue
+
+        for start in starts:
+            ends_early = needed <= len(start.cells) < width and any(_fits(row, width) for row in start.source.head)
+            if _fits(start.cells, width) or ends_early:
+                if start.source in by_spaces and first_by_spaces and first_by_spaces.offset < offset:
+                    return first_by_spaces
+                return start
+        if first_by_spaces:
+            return first_by_spaces
+        widest = max(starts, key=lambda start: len(start.cells))
+        raise InputError(f"{widest.place}: {_wrong_width(widest.cells, width, 'task.columns')}")
+    return first_by_spaces
+
+
+def _no_header(path: Path, sources: Sequence[RowSource], wanted: Sequence[str], advice: str) -> OtherTableError:
+    """Says what the row that is most like the header lacks."""
+    lines = sources[0].lines if sources and isinstance(sources[0], TextRows) else []
+    text = "".join(lines).lstrip()
+    if text.startswith(("<", "{", "[{", "[\n")):
+        return OtherTableError(
+            f"{path} looks like HTML, XML or JSON, and is no table. Save it as CSV, Parquet or .xlsx."
+        )
+    if not text and not any(_keys(start.cells) for start in _starts(sources)):
+        return OtherTableError(f"{path} is empty.")
+
+    wanted_keys = {column_key(name) for name in wanted}
+    best = max(_starts(sources), key=lambda start: (len(wanted_keys.intersection(_keys(start.cells))), -start.offset))
+    keys = _keys(best.cells)
+    absent = next((name for name in wanted if column_key(name) not in keys), None)
+    if absent is None:
+        return OtherTableError(f"{best.place}: here the header must be the first line. Move it.")
+
+    hint = suggest(absent, keys[:50])
+    may_be_garbled = bool(lines) and not lines[best.offset].isascii()
+    if isinstance(best.source, ArrowRows):
+        message = f"{path} has no column '{absent}'. {hint}"
+    elif wanted_keys.intersection(keys):
+        message = f"{best.place}: the header has no column '{absent}'. {hint}"
+        if may_be_garbled:
+            message += " If the file is not in UTF-8 or Windows-1252, set task.encoding."
+    else:
+        message = f"{path} has no header with the column '{absent}'{advice}."
+        if may_be_garbled:
+            message += " If its letters come out wrong, set task.encoding."
+    return OtherTableError(message)
 
 
 def read_named_rows(path: Path, names: Collection[str], encoding: str | None) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place and its cells by name, with their spaces. The header has the most of `names`."""
-    grid = open_grid(path, encoding, keep_spaces=True)
-    starts = [
-        (sum(cell.lower() in names for cell in row), -index, len(row), way, row)
-        for way in grid.ways
-        for index, row in enumerate(grid.head(way))
-        if any(row) and way != " "
-    ]
-    if not starts:
+    """Each row's place, and its cells by name with their spaces. The header is the row with the most of `names`."""
+
+    def rank(start: _Start) -> tuple[int, int, int]:
+        known = sum(cell.lower() in names for cell in start.cells)
+        return known, -start.offset, len(start.cells)
+
+    sources = [source for source in open_sources(path, encoding, keep_spaces=True) if source.separator != " "]
+    start = max((start for start in _starts(sources) if any(start.cells)), key=rank, default=None)
+    if start is None:
         raise InputError(f"{path} is empty.")
-    *_, way, header = best = max(starts, key=lambda start: start[:3])
-    if len(header) == 1 and isinstance(grid, Delimited):
-        way = _NO_SEPARATOR
-    header = header[: len(again := _names(header))]
-    if len(named := [name.lower() for name in header if name]) > len(set(named)):
-        raise InputError(f"{grid.place(way, 1 - best[1])}: two columns have the same name. Rename one.")
-    for line, cells in rows_of(grid, way, -best[1], len(header), headed=True):
-        if "".join(cells).strip() not in ("", "```", "\x1a") and _names([cell[:200] for cell in cells]) != again:
-            if not _fits(cells, len(header)):
-                if _is_filler(cells, len(header)):
-                    note("this line is taken for a comment.", grid.place(way, line))
-                    continue
-                raise InputError(f"{grid.place(way, line)}: {_wrong_width(cells, len(header), 'the table')}")
-            where = grid.place(way, line)
-            yield where, _computed(dict(zip(header, cells, strict=False)), names, where)
+    source = start.source
+    if len(start.cells) == 1 and isinstance(source, TextRows):
+        source = source.as_one_column()
+    header_keys = _keys(start.cells)
+    header = start.cells[: len(header_keys)]
+    width = len(header)
+    lowered = [name.lower() for name in header if name]
+    if len(set(lowered)) < len(lowered):
+        raise InputError(f"{start.place}: two columns have the same name. Rename one.")
+
+    for line, cells in source.rows(start.offset, width, has_header=True):
+        if "".join(cells).strip() in ("", *_END_MARKS):
+            continue
+        if _keys([cell[:200] for cell in cells]) == header_keys:  # The key of a long text would be slow to make.
+            continue
+        where = source.place(line)
+        if _fits(cells, width):
+            yield where, _check_workbook_cells(dict(zip(header, cells, strict=False)), names, where)
+        elif _is_filler(cells, width):
+            note("this line is taken for a comment.", where)
+        else:
+            raise InputError(f"{where}: {_wrong_width(cells, width, 'the table')}")
 
 
-def _computed(cells: dict[str, str], names: Collection[str], where: str) -> dict[str, str]:
+def _check_workbook_cells(cells: dict[str, str], used: Collection[str], where: str) -> dict[str, str]:
+    """Refuses a formula with no result and notes an error, in the columns that are `used`."""
     for name, cell in cells.items():
         if isinstance(cell, Uncomputed):
-            if name.lower() in names:
+            if name.lower() in used:
                 raise InputError(f"{where}, column '{name}': {UNCOMPUTED}.")
             cells[name] = ""
-        elif isinstance(cell, ErrorCell) and name.lower() in names:
+        elif isinstance(cell, ErrorCell) and name.lower() in used:
             note("a cell has an error, and is taken for empty.", where)
     return cells
 
 
 def column_key(name: str) -> str:
-    """Letter case, and spaces for underscores or hyphens, do not make another column."""
-    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ").strip("\ufeff# ").split()
+    """The form in which names are compared. Letter case, and spaces for underscores or hyphens, make no difference."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    words = plain.replace("_", " ").replace("-", " ").strip("\ufeff# ").split()
     return "_".join(words)
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    names = [column_key(cell) for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return names
+def _keys(cells: Sequence[str]) -> list[str]:
+    """The cells as columns' keys, without the empty ones at the end."""
+    keys = [column_key(cell) for cell in cells]
+    while keys and not keys[-1]:
+        keys.pop()
+    return keys
 
 
-def _aligned(header: list[str], below: list[list[str]], way: str, grid: object) -> list[str]:
-    """NumPy begins a header with "# ", and R gives its row names no header."""
-    rows = [row for row in below if not _is_filler(row, len(header))]
-    if not isinstance(grid, Delimited) or not rows:
-        return header
-    if header[0] == "#" and all(len(row) < len(header) for row in rows):
-        return header[1:]
-    if all(len(row) == len(header) + 1 for row in rows) and any(row[-1] for row in rows):
-        quoted = all(line.startswith('"') for line in grid.lines[-len(below) - 1 :] if line.strip())
-        # A decimal comma would make a row too long as well.
-        counted = way != "," and len(rows) > 1 and all(row[0] == str(at) for at, row in enumerate(rows, 1))
-        if (quoted and len({row[0] for row in rows}) == len(rows)) or counted:
-            return ["", *header]
-    return header
+def _count_filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")
 
 
 def _fits(cells: list[str], width: int) -> bool:
     return len(cells) >= width and not any(cells[width:])
 
 
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("#") and bool(_COMMENT.match(" ".join(cells)))
+
+
 def _is_data(cells: list[str], width: int) -> bool:
-    is_full = _fits(cells, width) and sum(map(bool, cells)) > width / 2
-    return is_full and any(map(readings, cells)) and not _COMMENT.match(" ".join(cells))
+    """Whether the row is as wide as the table, mostly filled, and has a number."""
+    if not _fits(cells, width) or _count_filled(cells) <= width / 2:
+        return False
+    return any(map(number_values, cells)) and not _is_comment(cells)
 
 
 def _is_filler(cells: list[str], width: int) -> bool:
-    """An empty row, a comment, the end of a Markdown code fence, or the end-of-file mark of DOS."""
-    if not any(cells) or cells in (["```"], ["\x1a"]):
+    """Whether the row is empty, an end mark or a comment. A whole row of cells after a "#" is no comment."""
+    if not any(cells) or (len(cells) == 1 and cells[0] in _END_MARKS):
         return True
-    return (
-        cells[0][:1] == "#" and bool(_COMMENT.match(" ".join(cells))) and not (_fits(cells, width) and any(cells[1:]))
-    )
+    return _is_comment(cells) and not (_fits(cells, width) and any(cells[1:]))
 
 
 def _wrong_width(cells: list[str], width: int, source: str) -> str:

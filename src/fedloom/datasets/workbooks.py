@@ -9,8 +9,8 @@ from zipfile import ZipFile
 from fedloom.datasets.cells import Exact
 from fedloom.datasets.formats import cell_of
 from fedloom.datasets.number_formats import pads_with_zeros, shown
-from fedloom.datasets.reading import note
-from fedloom.datasets.sheet_xml import Looks, Place, SparseSheetError, Xlsx, ods_looks
+from fedloom.datasets.reporting import note
+from fedloom.datasets.sheet_xml import Place, SheetLayout, SparseSheetError, Xlsx, ods_layouts
 from fedloom.datasets.text import open_bytes
 from fedloom.datasets.xlsb import check_xlsb
 from fedloom.errors import InputError, require
@@ -30,11 +30,11 @@ class ErrorCell(str):
 class Sheet:
     #: From the first row and column on. An empty row may have no cells.
     rows: list[list[str]]
-    looks: Looks
+    layout: SheetLayout
 
     def spread_down(self) -> None:
         """Give a merged cell's value to each row that it spans, if the row has anything of its own."""
-        for (top, left), (bottom, _) in self.looks.merged:
+        for (top, left), (bottom, _) in self.layout.merged:
             value = self.at(top, left)
             for number, row in enumerate(self.rows[top + 1 : bottom + 1], top + 1):
                 if value and any(row):
@@ -42,7 +42,7 @@ class Sheet:
 
     def spread_across(self, start: int, width: int) -> None:
         """The same for the columns of a table that begins at the row `start`. A footnote stays alone in its row."""
-        for (top, left), (bottom, right) in self.looks.merged:
+        for (top, left), (bottom, right) in self.layout.merged:
             for row in self.rows[max(top, start) : bottom + 1]:
                 if any(row[:left]) or any(row[right + 1 :]):
                     for column in range(left + 1, min(right + 1, width, len(row))):
@@ -50,7 +50,7 @@ class Sheet:
 
     def header_end(self, start: int) -> int:
         """The row after the header in the row `start`. It goes on for as long as most of its names are merged down."""
-        bottoms = [bottom for (top, _), (bottom, _) in self.looks.merged if top <= start <= bottom]
+        bottoms = [bottom for (top, _), (bottom, _) in self.layout.merged if top <= start <= bottom]
         names = sum(map(bool, self.rows[start]))
         end = start + 1
         while 2 * sum(bottom >= end for bottom in bottoms) > names:
@@ -79,7 +79,7 @@ def read_sheets(path: Path, as_text: bool) -> dict[str, Sheet]:
                 "Delete those that lie far out, or copy the table to a new workbook."
             ) from None
     for name, sheet in sheets.items():
-        for place in sheet.looks.strays:
+        for place in sheet.layout.strays:
             note("this cell lies far from the others, and is not read.", f"{path}, sheet {name!r}, {_name_of(place)}")
     return {name: sheet for name, sheet in sheets.items() if any(map(any, sheet.rows))}
 
@@ -96,19 +96,19 @@ class _Workbook:
         archive = ZipFile(self._content) if is_zip else None
         members = archive.namelist() if archive else []
         if archive and "content.xml" in members:
-            looks = ods_looks(archive)  # first, since calamine reads all of such a file as it opens it
+            layout = ods_layouts(archive)  # first, since calamine reads all of such a file as it opens it
             book = self._load(self._content)
-            return {name: self._sheet(book, name, looks[name], merges=False) for name in self._visible(book)}
+            return {name: self._sheet(book, name, layout[name], merges=False) for name in self._visible(book)}
         book = self._load(self._content)
-        looks = {name: Looks() for name in self._visible(book)}
+        layout = {name: SheetLayout() for name in self._visible(book)}
         if archive and any(name.lower().endswith("workbook.bin") for name in members):
             check_xlsb(archive)
         elif archive:
             xlsx = Xlsx(archive, is_wanted=bool if self._as_text else pads_with_zeros)
-            looks = {name: xlsx.looks(name) for name in looks}
+            layout = {name: xlsx.layout(name) for name in layout}
             if mended := xlsx.mended():
                 book = self._load(mended)
-        return {name: self._sheet(book, name, own, merges=True) for name, own in looks.items()}
+        return {name: self._sheet(book, name, own, merges=True) for name, own in layout.items()}
 
     def _load(self, content: io.BytesIO) -> Any:
         content.seek(0)
@@ -123,18 +123,18 @@ class _Workbook:
                 names.append(about.name)
         return names
 
-    def _sheet(self, book: Any, name: str, looks: Looks, merges: bool) -> Sheet:
+    def _sheet(self, book: Any, name: str, layout: SheetLayout, merges: bool) -> Sheet:
         """`merges` says whether calamine knows this format's merged cells."""
         source = book.get_sheet_by_name(name, load_merged_cells=merges)
         if merges:
-            looks.merged = source.merged_cell_ranges
+            layout.merged = source.merged_cell_ranges
         values = source.to_python(skip_empty_area=False, preserve_errors=True)
         rows = [[] if row.count("") == len(row) else [self._cell(value) for value in row] for row in values]
-        sheet = Sheet(rows, looks)
-        for (row, column), code in looks.formats.items():
+        sheet = Sheet(rows, layout)
+        for (row, column), code in layout.formats.items():
             if sheet.at(row, column) and type(values[row][column]) in (int, float):
                 rows[row][column] = Exact(shown(values[row][column], code) or rows[row][column])
-        for row, column in set(looks.uncomputed).difference(looks.strays):
+        for row, column in set(layout.uncomputed).difference(layout.strays):
             sheet.put(row, column, Uncomputed("="))
         sheet.spread_down()
         return sheet

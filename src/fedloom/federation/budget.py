@@ -52,7 +52,7 @@ class _QuietColumn(Column):
             value = super().read(cell, own := Numbers(self.decimal))
             if value is None:
                 _warn_of_unread(self.name, "without task.decimal it takes the dot in 1.234 for a decimal point")
-                return own.settle(cell, semicolons=False)
+                return own.settle(cell, may_be_european=False)
             return value
         except ValueError:
             _warn_of_unread(self.name, "their rows teach it nothing" if self.required else "they count as gaps")

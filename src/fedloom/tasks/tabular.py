@@ -19,7 +19,7 @@ from fedloom.datasets.features import Column, Key, Schema
 from fedloom.datasets.folders import tables_in, unpacked_name
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Partition
-from fedloom.datasets.reading import reading
+from fedloom.datasets.reporting import reporting
 from fedloom.datasets.subsets import Subsets, consecutive, holdout
 from fedloom.datasets.table import OtherTableError, column_key
 from fedloom.datasets.text import Encoding
@@ -171,7 +171,7 @@ class Csv(Classifier):
 
     def _fits(self, file: Path) -> bool:
         try:
-            with reading([]):
+            with reporting([]):
                 return bool(self.schema.open(file))
         except OtherTableError:
             return False

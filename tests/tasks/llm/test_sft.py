@@ -65,8 +65,6 @@ def test_a_model_that_knows_nothing_scores_the_log_of_its_vocabulary(llama, task
 
 def test_only_answers_get_logits_and_an_evaluation_gets_them_in_parts(task, monkeypatch):
     model, rows = task.model(), []
-    if not scoring._selects_logits(model):
-        pytest.skip("this transformers computes logits for every position")
     model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
     monkeypatch.setattr(scoring, "MAX_TOKENS", 1)
     with torch.no_grad():

@@ -23,8 +23,8 @@ from fedloom.datasets.folders import (
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.messages import text_of
 from fedloom.datasets.partition import Labels
-from fedloom.datasets.reading import note
 from fedloom.datasets.records import SUFFIXES, read_records
+from fedloom.datasets.reporting import note
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError
 from fedloom.tasks.llm.chat import tokenizer_digest

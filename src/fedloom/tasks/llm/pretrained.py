@@ -128,10 +128,7 @@ class Pretrained:
         if self.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{self.source} cannot checkpoint. Remove task.gradient_checkpointing.")
-            if hasattr(model, "activation_checkpointing_enable"):
-                model.activation_checkpointing_enable()
-            else:  # its name in older transformers
-                model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
         if self.lora:
             model = adapted(model, self.lora, seed)
         if not self.dropout:

@@ -49,7 +49,7 @@ def answer_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
 
 
 def _selects_logits(model: nn.Module) -> bool:
-    """Whether the model takes a mask of the positions that need logits. Older transformers do not."""
+    """Whether the model takes a mask of the positions that need logits. A few families of transformers do not."""
     homes = (type(part).forward.__module__ for part in model.modules())  # Wrappers come first.
     home = next((name for name in homes if name.startswith("transformers.models.")), None)
     return home is not None and hasattr(sys.modules[home], "slice_logits_to_keep")

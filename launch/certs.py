@@ -18,8 +18,15 @@ from fedloom.errors import InputError
 _DAYS = 365
 _HOST_NAME = re.compile(r"(\*\.)?[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
 _KEY_USES = (
-    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
-    *("key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
+    "digital_signature",
+    "content_commitment",
+    "key_encipherment",
+    "data_encipherment",
+    "key_agreement",
+    "key_cert_sign",
+    "crl_sign",
+    "encipher_only",
+    "decipher_only",
 )
 _FILES = ("ca.pem", "master.pem", "master.key", "worker.pem", "worker.key")
 
@@ -40,25 +47,27 @@ def _issue(hosts: list[str]) -> dict[str, bytes]:
     extensions: dict[str, list[x509.ExtensionType]] = {
         "ca": [x509.KeyUsage(**{use: use in ("key_cert_sign", "crl_sign") for use in _KEY_USES})],
         "master": [
-            x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH, x509.OID_CLIENT_AUTH]),  # a launch shares one job file
+            x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH, x509.OID_CLIENT_AUTH]),  # workers may use the same job
             x509.SubjectAlternativeName(map(_alternative_name, hosts)),
         ],
         "worker": [x509.ExtendedKeyUsage([x509.OID_CLIENT_AUTH])],
     }
-    now, files = datetime.now(UTC), {}
+    now = datetime.now(UTC)
+    files = {}
     for role, key in keys.items():
+        is_authority = role == "ca"
         builder = (
             x509.CertificateBuilder(names["ca"], names[role], key.public_key(), x509.random_serial_number())
             .not_valid_before(now - timedelta(days=1))  # for hosts whose clocks are behind
             .not_valid_after(now + timedelta(days=_DAYS))
-            .add_extension(x509.BasicConstraints(role == "ca", 0 if role == "ca" else None), critical=True)
+            .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(keys["ca"].public_key()), critical=False)
         )
         for extension in extensions[role]:
-            builder = builder.add_extension(extension, critical=role == "ca")
+            builder = builder.add_extension(extension, critical=is_authority)
         files[f"{role}.pem"] = builder.sign(keys["ca"], hashes.SHA256()).public_bytes(Encoding.PEM)
-        if role != "ca":
+        if not is_authority:
             files[f"{role}.key"] = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     return files
 

@@ -27,7 +27,7 @@ log = logging.getLogger("fedloom")
 
 
 def find_world() -> World | None:
-    """torchrun comes first, since srun may have started it."""
+    """The launcher that has started this process, if any. torchrun comes first, since srun may have started it."""
     if TorchrunWorld.launched():
         return TorchrunWorld()
     return SrunWorld() if SrunWorld.launched() else None
@@ -46,17 +46,20 @@ def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
         world.hide()
         # A worker of several ranks needs processes of its own, even in a world of one.
         sharded = world.size == 1 and load_job(job, overrides).job.cluster.parallel
-        overrides = [*overrides, f"cluster.workers={1 if sharded else world.size - 1}"]
+        workers = 1 if sharded else world.size - 1
+        overrides = [*overrides, f"cluster.workers={workers}"]
     overwrite = overwrite and not _restarted(world)
     load = partial(load_program, job, overrides)
     if world and world.rank:
         be_worker_rank(world, load)
     elif world and world.size > 1:
         be_master_rank(world, load, overwrite)
-    elif (program := load()).job.cluster.workers:
-        run_locally(program, overwrite, token_from_environment(), fresh=True)
     else:
-        run_in_process(program, overwrite)
+        program = load()
+        if program.job.cluster.workers:
+            run_locally(program, overwrite, token_from_environment(), fresh=True)
+        else:
+            run_in_process(program, overwrite)
 
 
 def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool, metrics: str | None) -> None:
@@ -67,13 +70,16 @@ def be_master(job: Path, overrides: list[str], listen: str, overwrite: bool, met
 def be_worker(job: Path, overrides: list[str], master: str, index: int | None, exit_file: Path | None) -> bool:
     """True when the job has finished, and False when a signal made the worker leave."""
     split_address(master)
-    world, locate = find_world(), partial(_locate, master, exit_file)
+    world = find_world()
+    locate = partial(_locate, master, exit_file)
     if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
         placement = Placement(index or 0, index or 0)
         return run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
     world.hide()
     torch.set_num_threads(1)
-    return supervise(partial(_work, job, overrides, locate, world.local_rank), world.rank if index is None else index)
+    if index is None:
+        index = world.rank
+    return supervise(partial(_work, job, overrides, locate, world.local_rank), index)
 
 
 def _locate(master: str, exit_file: Path | None) -> tuple[str, str]:

@@ -18,11 +18,22 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _steps(error: BaseException) -> list[TracebackType]:
-    steps, step = [], error.__traceback__
+    steps = []
+    step = error.__traceback__
     while step:
         steps.append(step)
         step = step.tb_next
     return steps
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, its cause, the cause of that, and so on."""
+    causes: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return causes
 
 
 def from_users_frame(error: FedloomError) -> FedloomError:
@@ -30,17 +41,16 @@ def from_users_frame(error: FedloomError) -> FedloomError:
 
     A debugger starts in a traceback's last frame, which would be the one where fedloom words the message.
     """
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    # Errors of fedloom's own kinds come last. Most only word another, but the user may raise them too.
-    for steps in map(_steps, sorted(causes, key=lambda cause: isinstance(cause, FedloomError))):
-        users = [at for at, step in enumerate(steps) if _is_users(step.tb_frame)]
-        if users and any(_is_ours(step.tb_frame) for step in steps[: users[-1]]):  # or it came before the run
-            cut = None
-            for step in reversed(steps[: users[-1] + 1]):
-                cut = TracebackType(cut, step.tb_frame, step.tb_lasti, step.tb_lineno)
-            return error.with_traceback(cut)
+    # Errors of fedloom's own kinds come last. Most only reword another error, but the user may raise them too.
+    for cause in sorted(_causes(error), key=lambda cause: isinstance(cause, FedloomError)):
+        steps = _steps(cause)
+        while steps and not _is_users(steps[-1].tb_frame):
+            steps.pop()
+        if any(_is_ours(step.tb_frame) for step in steps):  # otherwise it was raised before the run
+            shortened = None
+            for step in reversed(steps):
+                shortened = TracebackType(shortened, step.tb_frame, step.tb_lasti, step.tb_lineno)
+            return error.with_traceback(shortened)
     return error
 
 

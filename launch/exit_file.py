@@ -30,7 +30,7 @@ def read_exit(path: Path) -> int | None:
 
 @contextmanager
 def recording_exit(path: Path | None) -> Iterator[None]:
-    """Around a master. One that is stopped or killed leaves no file, since its run will go on."""
+    """Write the exit code of the master in the block. One that is stopped or killed leaves none: its run will go on."""
     if path is None:
         yield
         return

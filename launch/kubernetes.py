@@ -22,8 +22,11 @@ from fedloom.transport.access import TOKEN_VARIABLE
 
 Manifest = dict[str, Any]
 
-_JOB, _DATA, _RUNS = "/job", "/data", "/app/runs"
-_PORT, _METRICS_PORT = 50051, 9090
+_JOB = "/job"
+_DATA = "/data"
+_RUNS = "/app/runs"
+_PORT = 50051
+_METRICS_PORT = 9090
 #: The user of docker/Dockerfile.
 _USER = 10001
 #: How often the master, or one worker, may crash. A stop or an eviction does not count.
@@ -35,7 +38,7 @@ _MAX_NAME = 30
 
 
 @dataclass(frozen=True)
-class Request:
+class KubernetesOptions:
     """The command's options."""
 
     image: str
@@ -47,39 +50,39 @@ class Request:
     data: str | None
 
 
-def manifests(job_file: Path, overrides: list[str], request: Request) -> str:
+def manifests(job_file: Path, overrides: list[str], options: KubernetesOptions) -> str:
     found = load_job(job_file, overrides)
-    _check_request(request, found)
+    _check_options(options, found)
     program = program_of(found)
     for key, path in relative_paths(found, program):
         raise InputError(
             f"{key} is {path}, which no pod can see. Put it in a volume, name that volume's claim with --data, "
             f"and give its place there, as in {key}={_DATA}/{Path(path).name}"
         )
-    run = _Run(program, ship(job_file, found, program, _JOB), overrides, request)
-    return yaml.dump_all(run.objects(), Dumper=_Dumper, sort_keys=False, width=120)
+    run = _Manifests(program, ship(job_file, found, program, _JOB), overrides, options)
+    return yaml.dump_all(run.objects(), Dumper=_ManifestDumper, sort_keys=False, width=120)
 
 
-def _check_request(request: Request, found: JobFile) -> None:
+def _check_options(options: KubernetesOptions, found: JobFile) -> None:
     cluster = found.job.cluster
-    if not re.fullmatch(r"\w[\w./:@-]*", request.image, re.ASCII):
-        raise InputError(f"--image: {request.image!r:.80} is not an image's name. Write REGISTRY/NAME:TAG.")
-    if not re.fullmatch(r"[1-9][0-9]{0,5}[MGT]i?", request.storage):
-        raise InputError(f"--storage: {request.storage!r:.80} is not a size. Write one such as 500Mi, 20Gi or 1Ti.")
-    if request.data is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", request.data):
-        raise InputError(f"--data: {request.data!r:.80} is not a claim's name. `kubectl get pvc` lists them.")
+    if not re.fullmatch(r"\w[\w./:@-]*", options.image, re.ASCII):
+        raise InputError(f"--image: {options.image!r:.80} is not an image's name. Write REGISTRY/NAME:TAG.")
+    if not re.fullmatch(r"[1-9][0-9]{0,5}[MGT]i?", options.storage):
+        raise InputError(f"--storage: {options.storage!r:.80} is not a size. Write one such as 500Mi, 20Gi or 1Ti.")
+    if options.data is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", options.data):
+        raise InputError(f"--data: {options.data!r:.80} is not a claim's name. `kubectl get pvc` lists them.")
     if not cluster.workers:
         raise InputError("cluster.workers is 0, but a master needs workers. Say how many, with --workers N.")
     if cluster.site_dir:
         raise InputError("the workers get a volume for what they keep, so remove cluster.site_dir.")
     if cluster.transport == "nccl":
         raise InputError("cluster.transport: nccl needs a GPU at the master, which gets none. Use gloo or grpc.")
-    wanted = (cluster.ranks or request.gpus) if cluster.parallel else 1
-    if request.gpus not in (0, wanted):
+    wanted = (cluster.ranks or options.gpus) if cluster.parallel else 1
+    if options.gpus not in (0, wanted):
         raise InputError(f"--gpus counts for each worker, and this job's would use {wanted}. Pass --gpus {wanted}.")
-    if cluster.device.startswith("cuda") and not request.gpus:
+    if cluster.device.startswith("cuda") and not options.gpus:
         raise InputError(f"cluster.device is {cluster.device}. Give each worker its GPUs, with --gpus {wanted or 'N'}.")
-    if cluster.device == "cpu" and request.gpus:
+    if cluster.device == "cpu" and options.gpus:
         raise InputError("cluster.device is cpu, so the GPUs would stay idle. Set it to auto, or leave out --gpus.")
 
 
@@ -90,7 +93,9 @@ def _digest(text: str) -> str:
 def _name_of(run: str) -> str:
     """A name that Kubernetes takes. Different names stay different, or their runs would share a volume."""
     plain = re.sub(r"[^a-z0-9]+", "-", run.lower())[:_MAX_NAME].strip("-")
-    return run if plain == run and run else f"{plain}-{_digest(run)}".lstrip("-")
+    if run and plain == run:
+        return run
+    return f"{plain}-{_digest(run)}".lstrip("-")
 
 
 def _no_layout() -> NoReturn:
@@ -98,15 +103,16 @@ def _no_layout() -> NoReturn:
 
 
 def _workers_keep_files(program: Program) -> bool:
-    """Whether they have clients' state or secrets that must outlast a pod."""
+    """Whether the workers have clients' state or secrets that must outlast a pod."""
     job = program.job
     pipeline = build_pipeline(job, program.algorithm.build(), _no_layout)
     return job.secure or job.protects_examples() or (pipeline.state_at == "site" and pipeline.keeps_client_state)
 
 
-class _Run:
-    def __init__(self, program: Program, shipment: Shipment, overrides: list[str], request: Request) -> None:
-        self._job, self._request = program.job, request
+class _Manifests:
+    def __init__(self, program: Program, shipment: Shipment, overrides: list[str], options: KubernetesOptions) -> None:
+        self._job = program.job
+        self._options = options
         self._keeps_files = _workers_keep_files(program)
         run = _name_of(program.job.out.name)
         self._name = f"fedloom-{run}"
@@ -135,9 +141,11 @@ class _Run:
         body: dict[str, dict[str, str]] = {}
         for path, content in sorted(shipment.files.items()):
             try:
-                section, text = "data", content.decode()
+                section = "data"
+                text = content.decode()
             except UnicodeDecodeError:
-                section, text = "binaryData", base64.b64encode(content).decode()
+                section = "binaryData"
+                text = base64.b64encode(content).decode()
             body.setdefault(section, {})[self._keys[path]] = text
         if len(json.dumps(body)) > _MAX_JOB_BYTES:
             raise InputError(
@@ -147,11 +155,11 @@ class _Run:
         return self._object("v1", "ConfigMap", f"job-{_digest(json.dumps(body))}", immutable=True, **body)
 
     def _claim(self, role: str, access: str) -> Manifest:
-        spec = {"accessModes": [access], "resources": {"requests": {"storage": self._request.storage}}}
+        spec = {"accessModes": [access], "resources": {"requests": {"storage": self._options.storage}}}
         return self._object("v1", "PersistentVolumeClaim", role, spec=spec)
 
     def _service(self) -> Manifest:
-        """Headless, since each worker's link has a port of its own on the master's pod."""
+        """A headless service, since each worker's link has a port of its own on the master's pod."""
         spec = {
             "clusterIP": "None",
             # A master that finds its run finished may end before its first probe.
@@ -163,9 +171,9 @@ class _Run:
 
     def _master(self) -> Manifest:
         probe = {"httpGet": {"path": "/healthz", "port": _METRICS_PORT}, "timeoutSeconds": 10}
-        options = ["--listen", f"0.0.0.0:{_PORT}", "--metrics", f"0.0.0.0:{_METRICS_PORT}"]
+        flags = ["--listen", f"0.0.0.0:{_PORT}", "--metrics", f"0.0.0.0:{_METRICS_PORT}"]
         container = {
-            "args": self._arguments("master", options, ["cluster.device=cpu"]),
+            "args": self._arguments("master", flags, ["cluster.device=cpu"]),
             "ports": [{"name": "grpc", "containerPort": _PORT}, {"name": "metrics", "containerPort": _METRICS_PORT}],
             "resources": {"requests": {"cpu": str(self._job.cluster.threads)}},
             # Loading a large model may take an hour.
@@ -179,7 +187,8 @@ class _Run:
         return self._object("batch/v1", "Job", "master", spec=spec)
 
     def _workers(self) -> Manifest:
-        cluster, gpus = self._job.cluster, self._request.gpus
+        cluster = self._job.cluster
+        gpus = self._options.gpus
         ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
         resources = {"requests": {"cpu": str(ranks * (cluster.threads + cluster.loader_workers))}}
         if gpus:
@@ -191,25 +200,25 @@ class _Run:
             "backoffLimitPerIndex": _CRASHES,
             "podFailurePolicy": _failure_policy("FailIndex"),
         }
-        options = ["--master", f"{self._name}-master:{_PORT}", "--until-finished"]
+        flags = ["--master", f"{self._name}-master:{_PORT}", "--until-finished"]
         if by_worker(self._job):
-            options += ["--index", "$(JOB_COMPLETION_INDEX)"]
+            flags += ["--index", "$(JOB_COMPLETION_INDEX)"]
         else:
             # Once one replica has seen the run finish, those that have yet to start are not needed.
             spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
         # An image whose torch has no CUDA must be refused, and not train on the CPU beside an idle GPU.
         on_gpus = ["cluster.device=cuda"] if gpus and cluster.device == "auto" else []
-        container = {"args": self._arguments("worker", options, on_gpus), "resources": resources}
+        container = {"args": self._arguments("worker", flags, on_gpus), "resources": resources}
         spec["template"] = self._pod("worker", container, lasting=self._keeps_files)
         return self._object("batch/v1", "Job", "worker", spec=spec)
 
-    def _arguments(self, command: str, options: list[str], overrides: list[str]) -> list[str]:
+    def _arguments(self, command: str, flags: list[str], overrides: list[str]) -> list[str]:
         # Kubernetes would expand $(NAME) in the user's text.
         escaped = [override.replace("$", "$$") for override in (*self._overrides, *overrides)]
-        return [command, f"{_JOB}/{JOB_FILE}", *options, *escaped]
+        return [command, f"{_JOB}/{JOB_FILE}", *flags, *escaped]
 
     def _pod(self, role: str, container: Manifest, lasting: bool) -> Manifest:
-        """`lasting` says that its files are in a claim."""
+        """`lasting` says that the pod's files are in a claim, and so outlast it."""
         items = [{"key": key, "path": path} for path, key in self._keys.items()]
         claim = {"persistentVolumeClaim": {"claimName": f"{self._name}-{role}"}}
         volumes = [
@@ -223,15 +232,15 @@ class _Run:
             {"name": "runs", "mountPath": _RUNS},
             {"name": "shm", "mountPath": "/dev/shm"},
         ]
-        if self._request.data:
+        if self._options.data:
             volumes.append(
-                {"name": "data", "persistentVolumeClaim": {"claimName": self._request.data, "readOnly": True}}
+                {"name": "data", "persistentVolumeClaim": {"claimName": self._options.data, "readOnly": True}}
             )
             mounts.append({"name": "data", "mountPath": _DATA, "readOnly": True})
         token = {"secretKeyRef": {"name": self._token["metadata"]["name"], "key": "token"}}
         container = {
             "name": role,
-            "image": self._request.image,
+            "image": self._options.image,
             "command": ["fedloom"],
             **container,
             "env": [
@@ -262,7 +271,7 @@ class _Run:
 
 
 def _key_of(path: str) -> str:
-    """A ConfigMap's keys cannot hold every file's name."""
+    """A file's key in the ConfigMap, where not every name is allowed."""
     return path if re.fullmatch(r"\w[\w.-]{0,200}", path, re.ASCII) else f"{_digest(path)}.py"
 
 
@@ -276,15 +285,20 @@ def _failure_policy(on_bad_input: str) -> Manifest:
     }
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Files appear as they are written. Kubernetes would read a bare 1e3 as a number, and y as true."""
         may_be_bare = re.match(r"[A-Za-z/].|--", text)
-        style = "|" if "\n" in text else None if may_be_bare else '"'
+        if "\n" in text:
+            style = "|"
+        elif may_be_bare:
+            style = None
+        else:
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+_ManifestDumper.add_representer(str, _ManifestDumper.represent_text)

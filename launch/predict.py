@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,17 @@ from fedloom.model.build import model_file, read_model
 from fedloom.tasks.description import DESCRIPTION_FILE, described_task, read_description
 from fedloom.tasks.tabular import Csv
 
-#: They say how a file is written, and not what the model means.
+#: The keys that may be overridden. They say how a file is written, and not what the model means.
 _FREE_KEYS = ("task.columns", "task.decimal", "task.encoding", "task.missing")
 _ROWS_AT_ONCE = 4096
 
 
 def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[list[str]]:
-    """A header, and each row of `file` with its line number and the model's answer. Any error comes before them."""
+    """A header, and each row of `file` with its line number and the model's answer. Any error comes before them.
+
+    The answer is the column `prediction` and, with classes, a column `probability_CLASS` for each. If the file has
+    one of these names already, all the added columns begin with an underscore.
+    """
     keys = _task_keys(run)
     for key, value in parse_overrides(overrides).items():
         if key not in _FREE_KEYS:
@@ -33,12 +37,15 @@ def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[li
     if columns is not None and not (isinstance(columns, list) and all(isinstance(name, str) for name in columns)):
         raise InputError("task.columns must be a list of names, as in task.columns=[age,sex].")
     task = described_task(keys)
-    model, table = _load(task, run), task.schema.read_new(file, columns)
+    model = _load(task, run)
+    table = task.schema.read_new(file, columns)
     with torch.no_grad():
         outputs = torch.cat([model(rows) for rows in torch.from_numpy(table.x).split(_ROWS_AT_ONCE)])
-    if broken := (~outputs.isfinite()).nonzero()[:1, 0].tolist():
+    not_finite = (~outputs.isfinite()).nonzero()
+    if len(not_finite):
+        line, _ = table.rows[int(not_finite[0, 0])]
         raise InputError(
-            f"{file}, line {table.rows[broken[0]][0]}: the model's answer is not finite. "
+            f"{file}, line {line}: the model's answer is not finite. "
             "Check the row's numbers, and that the run did not diverge."
         )
     names = [_class_name(entry) for entry in task.description["classes"] or []]
@@ -73,7 +80,8 @@ def _task_keys(run: Path) -> dict[str, Any]:
             "with --client ID if the job has client.local."
         )
     program = load_program(folder / "job.yaml")
-    if program.task.cls is not Csv or not isinstance(task := program.build_task(), Csv):
+    task = program.build_task() if program.task.cls is Csv else None
+    if not isinstance(task, Csv):
         raise InputError(f"fedloom predict is for the task csv, and this run's is {program.task.name}.")
     if program.job.client.local:
         raise InputError(
@@ -83,12 +91,15 @@ def _task_keys(run: Path) -> dict[str, Any]:
     return dict(task.description)
 
 
+def _layout(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
 def _load(task: Csv, run: Path) -> nn.Module:
     tensors = read_model(run)
     with torch.device("meta"):  # so that a description cannot ask for more memory than the file fills
         model = task.model()
-    ours, theirs = ({k: (v.shape, v.dtype) for k, v in state.items()} for state in (model.state_dict(), tensors))
-    if ours != theirs:
+    if _layout(model.state_dict()) != _layout(tensors):
         raise InputError(f"{model_file(run)} is not the model that its folder describes. Export it again.")
     model.load_state_dict(tensors, assign=True)
     return model.eval()

@@ -32,7 +32,7 @@ log = logging.getLogger("fedloom")
 
 
 class Figures(Collector):
-    """It reads the metrics lines, so it shows no figure that privacy has kept out of them.
+    """The figures come from the metrics lines, so none is shown that privacy has kept out of those.
 
     Counters start at 0 in each process, which Prometheus expects. Gauges go on from a resumed run's lines.
     """
@@ -86,9 +86,9 @@ class Figures(Collector):
         yield metrics
 
 
-class _Handler(MetricsHandler):
+class _MetricsRequest(MetricsHandler):
     timeout = _REQUEST_SECONDS
-    server: "_Server"
+    server: "_MetricsServer"
 
     def do_GET(self) -> None:
         path = urlsplit(self.path).path
@@ -108,8 +108,8 @@ class _Handler(MetricsHandler):
         self.wfile.write(f"{text}\n".encode())
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    """http.server's own would look its host's name up, which takes long on a network without DNS."""
+class _MetricsServer(socketserver.ThreadingTCPServer):
+    """`HTTPServer` would look its host's name up, which takes long on a network without DNS."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -120,7 +120,7 @@ class _Server(socketserver.ThreadingTCPServer):
         registry = CollectorRegistry()
         registry.register(self.figures)
         ProcessCollector(registry=registry)
-        super().__init__((host, port), _Handler.factory(registry))
+        super().__init__((host, port), _MetricsRequest.factory(registry))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a request to --metrics failed", exc_info=True)  # a probe may hang up at any time
@@ -130,7 +130,7 @@ class _Server(socketserver.ThreadingTCPServer):
 def serving(address: str) -> Iterator[Figures]:
     host, port = split_address(address)
     try:
-        server = _Server(host, port)
+        server = _MetricsServer(host, port)
     except (OSError, TypeError) as error:  # the second: a host that cannot be a name
         raise InputError(f"--metrics: cannot listen on {address} ({error}). Choose another address or port.") from None
     with server:

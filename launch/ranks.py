@@ -54,7 +54,8 @@ def be_master_rank(world: World, load: Callable[[], Program], overwrite: bool) -
 
 
 def _serve(world: World, program: Program, overwrite: bool) -> None:
-    given, out = token_from_environment(), program.job.out
+    given = token_from_environment()
+    out = program.job.out
     token = given or new_token()
     hosts = ["127.0.0.1"] if world.one_host else world.hosts()
     ended = threading.Event()
@@ -74,7 +75,8 @@ def _serve(world: World, program: Program, overwrite: bool) -> None:
     overwrite = overwrite and not world.began(out)
     with ThreadPoolExecutor(1, "fedloom-start") as watcher, contextlib.ExitStack() as cleanup:
         try:
-            run_master(program, "127.0.0.1:0" if world.one_host else "0.0.0.0:0", token, overwrite, True, announce)
+            listen = "127.0.0.1:0" if world.one_host else "0.0.0.0:0"
+            run_master(program, listen, token, overwrite, launched=True, on_listening=announce)
         finally:
             ended.set()
 
@@ -87,7 +89,8 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
             if failure := world.read("failure"):
                 world.write("failure", None)
                 raise InputError(failure)
-            if (present := master.dispatcher.connected) >= world.size - 1:
+            present = master.dispatcher.connected
+            if present >= world.size - 1:
                 complete_at = time.monotonic()
             elif time.monotonic() - complete_at > patience:
                 raise FedloomError(
@@ -120,7 +123,8 @@ def be_worker_rank(world: World, load: Callable[[], Program]) -> None:
 
 def _work(world: World, load: Callable[[], Program], index: int, on_join: Callable[[], None]) -> bool:
     log.setLevel(logging.WARNING)
-    name, joined = f"{index}@{socket.gethostname()}", False
+    name = f"{index}@{socket.gethostname()}"
+    joined = False
     may_quote = world.is_private
 
     def note_join() -> None:
@@ -142,8 +146,9 @@ def _work(world: World, load: Callable[[], Program], index: int, on_join: Callab
 
 
 def _locate(world: World, patience: float) -> tuple[str, str]:
-    """Read afresh each time: the note may be from a master that has died since."""
-    started, reminded = time.monotonic(), False
+    """The master's address and token. The note is read each time, since it may be from a master that has died."""
+    started = time.monotonic()
+    reminded = False
     while True:
         if world.read("exit") is not None:
             raise FedloomError("the master has ended")
@@ -161,7 +166,7 @@ def _locate(world: World, patience: float) -> tuple[str, str]:
 
 
 def _token(world: World, offer: str) -> str | None:
-    """The user's own comes first, and there is no connection without one, since a stranger may have left the note."""
+    """The user's own token comes first. A rank never connects without one, since a stranger may have left the note."""
     if given := token_from_environment():
         return given
     if not offer:
@@ -171,7 +176,10 @@ def _token(world: World, offer: str) -> str | None:
 
 @contextlib.contextmanager
 def _ending_with_the_master(world: World) -> Iterator[None]:
-    """A worker that hangs would hold the whole allocation. This uses a timer, since a supervisor has no threads."""
+    """End the block soon after the master has ended, since a worker that hangs would hold the whole allocation.
+
+    This uses a timer, since a supervisor forks and so may have no threads.
+    """
     seen = False
 
     def look(_: signal.Signals) -> None:

@@ -69,11 +69,15 @@ class SavedRun:
             raise InputError(f"{run} is not a run: it has no job.yaml. Name the folder that the job had as 'out'.")
         trained = read_model(run)
         program = load_program(folder / "job.yaml", list(overrides))
-        self.job, self.task = program.job, program.build_task()
+        self.job = program.job
+        self.task = program.build_task()
         configure_torch(self.job)
         device = claim_device(self.job.cluster.device if runs_model else "cpu", 0)
         self.model = FlatModel(build_module(self.task, self.job.seed), device, self.job.client.local)
-        self.folder, self._file, self._trained, self._program = folder, model_file(run), trained, program
+        self.folder = folder
+        self._file = model_file(run)
+        self._trained = trained
+        self._program = program
         if self.task.frozen_base:
             self._check_base(intended=bool(overrides))
         if runs_model and replaces(self.task, "start"):
@@ -88,7 +92,7 @@ class SavedRun:
 
     @cached_property
     def _record(self) -> dict[str, Any] | None:
-        """None for a folder without its checkpoints."""
+        """What the run recorded of its model. None for a folder without its checkpoints."""
         checkpoints = self.folder / "checkpoints"
         return read_record(checkpoints) if (checkpoints / RECORD).exists() else None
 
@@ -111,7 +115,9 @@ class SavedRun:
                 log.warning(
                     "these figures are for the %d clients that the task has here (%s), but the run had %d. For another "
                     "site's, override the task's keys",
-                    *(len(self.keys), some_of(sorted(self.keys)), len(roster)),
+                    len(self.keys),
+                    some_of(sorted(self.keys)),
+                    len(roster),
                 )
         return chosen_clients(self.job, sorted(self.keys))
 
@@ -147,7 +153,7 @@ class SavedRun:
 
     @cached_property
     def _best_round(self) -> int:
-        """Of a model file other than the final one. The checkpoint may know an older best, if the run was killed."""
+        """The round of a model file other than the final one. After a kill, the checkpoint may know an older best."""
         ending = f"-{crc_of(self._file):08x}"
         rounds = [round for round, path in versions(self.folder / "checkpoints" / "best") if path.stem.endswith(ending)]
         if not rounds:
@@ -158,7 +164,7 @@ class SavedRun:
 
     @cached_property
     def _progress(self) -> dict[str, Any]:
-        """Of the newest checkpoint."""
+        """The progress that the newest checkpoint records."""
         try:
             return read_sealed(max(self.folder.glob("checkpoints/round-*/manifest.json")))["progress"]
         except (OSError, ValueError, KeyError, AttributeError):
@@ -168,7 +174,7 @@ class SavedRun:
 
     @cached_property
     def _round(self) -> int:
-        """Of the model file."""
+        """The round of the model file."""
         return self._progress["round"] if self._file.name == MODEL_FILE else self._best_round
 
     @cached_property
@@ -180,7 +186,8 @@ class SavedRun:
         if not self.pipeline.own_models:
             return {}
         checkpoints = self.folder / "checkpoints"
-        name, round = self._progress["name"], self._round
+        name = self._progress["name"]
+        round = self._round
         path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
         stored = load_file(path) if path else {}
         if self.pipeline.state_at == "site":
@@ -197,7 +204,8 @@ class SavedRun:
             return
         recorded = self._record["tensors"]
         ours = fingerprint(self.model, self.task, sends_weights=True)
-        if recorded and (found := first_difference(recorded, ours, "in the run", "now")):
+        found = first_difference(recorded, ours, "in the run", "now") if recorded else None
+        if found:
             problem = f"the model is not the one that the run trained on: {found}"
             if not intended:
                 raise InputError(f"{problem}. Put the earlier one back, or give its place in the run's job.yaml.")
@@ -207,32 +215,40 @@ class SavedRun:
 def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
     """The task's metrics on its test data or, if it has none, on validation data; and those of clients' own models."""
     saved = SavedRun(run, overrides)
-    job, task = saved.job, saved.task
-    evaluator, found = Evaluator(job, task, saved.model), {}
+    job = saved.job
+    task = saved.task
+    evaluator = Evaluator(job, task, saved.model)
 
     def on_clients(prepare: Callable[[str], None]) -> Scores:
         scores = Scores()
-        for client in saved.scored if replaces(task, "validation_data") else ():
-            prepare(client)
-            scores.add(evaluator.validate(client, saved.keys[client]))
+        if replaces(task, "validation_data"):
+            for client in saved.scored:
+                prepare(client)
+                scores.add(evaluator.validate(client, saved.keys[client]))
         return scores
 
+    # The global model's scores come first. Under client.local it is not a whole model, and has none.
+    found: dict[str, Scores] = {}
+    generated = {}
     with user_code("evaluating"):
         if not job.client.local:
-            tested = evaluator.test_data is not None
-            found["test" if tested else "validation"] = evaluator.test_all() if tested else on_clients(lambda _: None)
-        generated = {}
-        if found and isinstance(task, Generates) and next(iter(found.values())).totals.count:
-            with torch.no_grad(), autocast(job, saved.model.device):
-                generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
+            if evaluator.test_data is not None:
+                global_scores = found["test"] = evaluator.test_all()
+            else:
+                global_scores = found["validation"] = on_clients(lambda _: None)
+            if isinstance(task, Generates) and global_scores.totals.count:
+                with torch.no_grad(), autocast(job, saved.model.device):
+                    generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
         if saved.pipeline.personal:
             found["personal"] = on_clients(saved.become)
-        values = {kind: scores.totals.values(metrics_of(task)) for kind, scores in found.items()}
+        values: dict[str, Any] = {kind: scores.totals.values(metrics_of(task)) for kind, scores in found.items()}
     if not any(values.values()):
         raise InputError("the task has no test data and no validation data. Add some, as in task.test=PATH.")
-    values[next(iter(values))] |= generated
-    by_client = next(iter(found.values())).by_client
-    return values | ({"per_client": by_client} if by_client else {})
+    first_kind = next(iter(found))
+    values[first_kind] |= generated
+    if found[first_kind].by_client:
+        values["per_client"] = found[first_kind].by_client
+    return values
 
 
 @runtime_checkable

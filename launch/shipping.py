@@ -26,7 +26,7 @@ class Shipment:
     overrides: list[str] = field(default_factory=list)
 
     def add_code(self, component: Component[Any]) -> str:
-        """Gives the name under which the other hosts find the class."""
+        """Add a component's files, and give the name under which the other hosts find its class."""
         if component.source is None:
             return component.name
         for name in with_neighbours(component.source):
@@ -51,7 +51,7 @@ def ship(job_file: Path, found: JobFile, program: Program, folder: str) -> Shipm
 
 
 def relative_paths(found: JobFile, program: Program) -> Iterator[tuple[str, str]]:
-    """Each key that names a file by where the job or the user is, with that name. `out` is left out."""
+    """Each key other than `out` that holds a relative path, with that path."""
     written = {key: value for key, value in flatten(found.words).items() if key in (*PATH_KEYS, "fork")}
     written.pop("out", None)
     specs = (found.job.task, found.job.algorithm, *found.job.log.trackers)
@@ -66,6 +66,8 @@ def relative_paths(found: JobFile, program: Program) -> Iterator[tuple[str, str]
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _texts_in(item)

@@ -1,4 +1,4 @@
-"""`fedloom site serve`: it visits the master, and keeps a child process on the job that the site has approved.
+"""`fedloom site serve`: it polls the master, and keeps a child process on the job that the site has approved.
 
 It imports no torch and nothing of any job, so no job can end it.
 """
@@ -31,11 +31,15 @@ from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
 
 OWN_KEYS = ("cluster.device", "cluster.proxy", "cluster.heartbeat_timeout")
-_VISIT_SECONDS, _GRACE_SECONDS, _DAY = 1.0, 5.0, 86400.0
-#: A job that keeps ending is started less and less often, down to this pause.
+_POLL_SECONDS = 1.0
+_GRACE_SECONDS = 5.0
+_DAY = 86400.0
+#: While a job's process keeps ending, the pause before each start doubles, from the first to the second.
+_SHORTEST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 #: The master hears of a job's process that has died so often in a row, each time soon after its start.
 _MAX_DEATHS = 3
+_MAX_REMEMBERED_MESSAGES = 100
 
 log = logging.getLogger("fedloom")
 
@@ -47,19 +51,33 @@ def own_cluster(site: SiteFolder, overrides: list[str]) -> ClusterSettings:
     return found.job.cluster.model_copy(update={"tls": site.tls, "site_dir": site.folder / "state"})
 
 
-class _Server:
+class _SiteServer:
     def __init__(self, site: SiteFolder, overrides: list[str]) -> None:
-        self._site, self._overrides, self._cluster = site, overrides, own_cluster(site, overrides)
-        self._saying, self._answers = Poll(), queue.SimpleQueue[PollReply | FedloomError]()
+        self._site = site
+        self._overrides = overrides
+        self._cluster = own_cluster(site, overrides)
+        #: What the next poll tells the master, and the replies to earlier ones.
+        self._poll = Poll()
+        self._answers = queue.SimpleQueue[PollReply | FedloomError]()
+        #: By these, the master and this site each notice that the other has been started again.
+        self._process_id = secrets.token_hex(8)
+        self._master_id = ""
+        #: Why no job can run here, in the words that the master may know. Empty if nothing is wrong.
+        self._failure = ""
+
         self._job: SiteJob | None = None
         self._status: JobStatus | None = None
         self._settings: SiteSettings | None = None
+
         self._child: Child | None = None
-        self._start, self._said = "", set[str]()
-        self._pause = self._started_at = self._next_start = 0.0
+        self._exits = ExitWatch()
+        self._deaths = 0
+        self._started_at = 0.0
+        self._pause = 0.0
+        self._next_start = 0.0
+
+        self._logged: set[str] = set()
         self._warn_at = -math.inf
-        self._process, self._trouble = secrets.token_hex(8), ""
-        self._exits, self._deaths = ExitWatch(), 0
         address = site.address
         site.key()  # raises if it is damaged
         self._warn_of_expiry()
@@ -67,44 +85,47 @@ class _Server:
 
     def run(self) -> NoReturn:
         # On a thread, so that a master which is slow to answer cannot keep a job going that has been refused.
-        threading.Thread(target=self._keep_visiting, name="fedloom-visits", daemon=True).start()
+        threading.Thread(target=self._keep_polling, name="fedloom-polls", daemon=True).start()
         try:
             while True:
                 answer = None
                 with suppress(queue.Empty):
-                    answer = self._answers.get(timeout=_VISIT_SECONDS)
+                    answer = self._answers.get(timeout=_POLL_SECONDS)
                 try:
                     self._step(answer)
-                    self._trouble = ""
+                    self._failure = ""
                 except Exception as error:  # such as a mistake in site.yaml, or a full disk
-                    self._trouble = self._words_for(error)
+                    self._failure = self._public_reason(error)
                     self._stop_child()
-                    self._say_once(logging.ERROR, f"no job runs until this is mended: {error}")
+                    self._log_once(logging.ERROR, f"no job runs until this is mended: {error}")
         finally:
             self._stop_child()
 
-    def _words_for(self, error: Exception) -> str:
-        """What the master may know of it."""
+    def _public_reason(self, error: Exception) -> str:
+        """What the master may know of an error."""
         if isinstance(error, Refusal):
             return str(error)
         if self._site.blames_disk(str(error)):
             return f"it {NO_ROOM}"
         return "it has trouble with its own files. Its site.log tells what."
 
-    def _keep_visiting(self) -> None:
+    def _keep_polling(self) -> None:
         while True:
-            saying = self._saying.model_copy(update={"process": self._process, "trouble": self._trouble})
+            poll = self._poll.model_copy(update={"process": self._process_id, "trouble": self._failure})
             try:
-                self._answers.put(calls.poll(self._site.address, self._cluster, saying))
+                self._answers.put(calls.poll(self._site.address, self._cluster, poll))
             except (FedloomError, OSError) as error:
                 self._answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
-            time.sleep(_VISIT_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
-    def _say_once(self, level: int, text: str) -> bool:
-        if new := (key := re.sub(r"\d+", "", text)) not in self._said and len(self._said) < 100:
-            self._said.add(key)
-            log.log(level, "%s", text)
-        return new
+    def _log_once(self, level: int, text: str) -> bool:
+        """Log a message unless it differs from an earlier one only in its numbers. True if it was logged."""
+        key = re.sub(r"\d+", "", text)
+        if key in self._logged or len(self._logged) >= _MAX_REMEMBERED_MESSAGES:
+            return False
+        self._logged.add(key)
+        log.log(level, "%s", text)
+        return True
 
     def _warn_of_expiry(self) -> None:
         if time.monotonic() >= self._warn_at:
@@ -116,53 +137,62 @@ class _Server:
     def _step(self, answer: PollReply | FedloomError | None) -> None:
         site = self._site
         site.check_room()
-        if self._trouble:  # or it would seem mended between two attempts to write
+        if self._failure:  # or it would seem mended between two attempts to write
             site.check_writable()
         self._warn_of_expiry()
         reply = self._read(answer)
         if self._job is None:
             return
-        job, settings = self._job, site.settings()
+        job = self._job
+        settings = site.settings()
         status = job.status(settings)
-        self._note(job, status)
+        self._record_status(job, status)
         reason = status.reason[: calls.MAX_REASON]
-        self._saying = Poll(job=job.id, state=status.state, reason=reason, model=job.received, start=self._start)
-        over = reply is not None and reply.model == job.received != ""
-        wanted = status.state in ("approved", "done") and not over
+        self._poll = Poll(job=job.id, state=status.state, reason=reason, model=job.received, start=self._master_id)
+        has_final_model = reply is not None and reply.model != "" and reply.model == job.received
+        wanted = status.state in ("approved", "done") and not has_final_model
         if not wanted or settings != self._settings:
             self._stop_child()
-            self._settings, self._pause, self._next_start = settings, 0.0, 0.0
-        self._reap(job)
+            self._settings = settings
+            self._end_pause()
+        self._handle_exit(job)
         if wanted and reply and self._child is None and time.monotonic() >= self._next_start:
             self._start_child(job)
 
     def _read(self, answer: PollReply | FedloomError | None) -> PollReply | None:
-        """Take in what a visit has brought. Gives the notice of a master that this site can work with."""
-        if isinstance(answer, PollReply) and (problem := calls.mismatch(self._site.name, Software(), answer.version)):
-            answer = calls.Rejected(problem)
+        """Act on the answer to a poll. Gives the reply, if it is from a master that this site can work with."""
+        if answer is None:
+            return None
+        if isinstance(answer, PollReply):
+            problem = calls.mismatch(self._site.name, Software(), answer.version)
+            if problem:
+                answer = calls.Rejected(problem)
         if isinstance(answer, calls.Rejected):
             self._stop_child()
-            if self._say_once(logging.ERROR, str(answer)):
+            if self._log_once(logging.ERROR, str(answer)):
                 self._site.audit.note("refused", by="the master", reason=str(answer))
         elif isinstance(answer, FedloomError):
-            self._say_once(logging.INFO, f"waiting: {answer}")
+            self._log_once(logging.INFO, f"waiting: {answer}")
         if not isinstance(answer, PollReply):
-            self._start = self._start if answer is None else ""
+            self._master_id = ""
             return None
         if answer.offer is not None:
             job = SiteJob.receive(self._site, answer.offer.encode())
             if self._job is None or job.id != self._job.id:
                 self._stop_child()
-                self._job, self._status = job, None
-        if answer.start != self._start:  # a new master, or one that is back
-            self._start, self._pause, self._next_start = answer.start, 0.0, 0.0
-            self._said.clear()
+                self._job = job
+                self._status = None
+        if answer.start != self._master_id:  # a new master, or one that is back
+            self._master_id = answer.start
+            self._end_pause()
+            self._logged.clear()
             if self._job:
-                self._job.record_failure(None)  # it hears only of new failures
+                self._job.record_failure(None)  # that master hears only of new failures
         return answer
 
-    def _note(self, job: SiteJob, status: JobStatus) -> None:
-        before, self._status = self._status, status
+    def _record_status(self, job: SiteJob, status: JobStatus) -> None:
+        before = self._status
+        self._status = status
         if before and (status == before or status.state == before.state == "approved"):
             return
         if status.state == "pending":
@@ -178,14 +208,21 @@ class _Server:
             if not job.decided and (before is None or before.state in ("pending", "refused")):
                 job.audit.note("approved", by="policy.approve")
 
+    def _end_pause(self) -> None:
+        self._pause = 0.0
+        self._next_start = 0.0
+
     def _start_child(self, job: SiteJob) -> None:
         self._site.check_writable()  # or the child could not even say why it fails
         # Given by name, since importing that module would import torch.
         self._child = Child("fedloom.launch.site_job:main", self._site.folder, job.id, self._overrides, isolated=True)
         self._started_at = time.monotonic()
 
-    def _reap(self, job: SiteJob) -> None:
-        if self._child is None or (code := self._child.poll()) is None:
+    def _handle_exit(self, job: SiteJob) -> None:
+        if self._child is None:
+            return
+        code = self._child.poll()
+        if code is None:
             return
         lasted = time.monotonic() - self._started_at > _LONGEST_PAUSE
         self._deaths = self._deaths + 1 if code and not lasted else 0
@@ -197,7 +234,10 @@ class _Server:
             if self._deaths >= _MAX_DEATHS:
                 cause = "runs out of memory" if "memory" in ending else "crashes"
                 job.record_failure(f"its process at the site {self._site.name} {cause} again and again")
-        self._pause = 0.5 if lasted else min(_LONGEST_PAUSE, max(0.5, 2 * self._pause))
+        if lasted or not self._pause:
+            self._pause = _SHORTEST_PAUSE
+        else:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         self._next_start = time.monotonic() + self._pause
         self._stop_child()
 
@@ -223,7 +263,7 @@ def serve(folder: Path, overrides: list[str]) -> NoReturn:
         except BlockingIOError:
             raise InputError(f"another `fedloom site serve` is using {folder}. Stop that one first.") from None
         keep_messages(site.log)
-        server = _Server(site, overrides)
+        server = _SiteServer(site, overrides)
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
         log.info("serving as the site %s, for the master at %s", site.name, site.address)
         for name in settings.missing(site.folder):

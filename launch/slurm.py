@@ -1,4 +1,7 @@
-"""`fedloom slurm`: a batch script for a job or a sweep. A job's needs no torch, which a login node is slow to load."""
+"""`fedloom slurm`: a batch script for a job or a sweep.
+
+A job's script is written without importing torch, which is slow on a login node.
+"""
 
 import math
 import os
@@ -6,7 +9,6 @@ import re
 import shlex
 import sys
 from importlib import resources
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,10 +40,23 @@ def is_sweep(job: Path, overrides: list[str]) -> bool:
     """Whether the arguments can only be those of a sweep."""
     from fedloom.config import grid, yamlfile
 
-    pairs = (override.partition("=") for override in overrides)
-    lists = (key for key, _, text in pairs if len(grid.split_values(text)) > 1)
-    several = any(key in ("task", "algorithm") or not f"{key}.".startswith(_TEXT_KEYS) for key in lists)
-    return several or grid.is_sweep_file(yamlfile.read(job))
+    for override in overrides:
+        key, _, text = override.partition("=")
+        may_hold_commas = key not in ("task", "algorithm") and f"{key}.".startswith(_TEXT_KEYS)
+        if len(grid.split_values(text)) > 1 and not may_hold_commas:
+            return True
+    return grid.is_sweep_file(yamlfile.read(job))
+
+
+def _as_ranges(indices: list[int]) -> str:
+    """Sorted numbers as Slurm writes them, such as 0-3,7."""
+    ranges: list[list[int]] = []
+    for index in indices:
+        if ranges and ranges[-1][-1] == index - 1:
+            ranges[-1].append(index)
+        else:
+            ranges.append([index])
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in ranges)
 
 
 def array_script(
@@ -51,15 +66,24 @@ def array_script(
     from fedloom.config.grid import command_line_layer, load_plan
     from fedloom.launch.sweep.check import check_points
 
-    warning, plan = _warning_seconds(time), load_plan(job, command_line_layer(overrides))
-    if not (pending := check_points(plan.points, overwrite=False, with_data=False, gpus=gpus).pending):
+    warning = _warning_seconds(time)
+    plan = load_plan(job, command_line_layer(overrides))
+    pending = check_points(plan.points, overwrite=False, with_data=False, gpus=gpus).pending
+    if not pending:
         raise InputError(f"every point in {plan.folder} has finished. `fedloom sweep` prints the table.")
     left = {one.point.folder for one in pending}
     indices = sorted({index % _MAX_TASKS for index, point in enumerate(plan.points) if point.folder in left})
-    stretches = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
-    array = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in stretches)
-    asked = {"array": array + (f"%{at_once}" if at_once else ""), "nodes": 1, "ntasks": 1}
-    asked |= {"cpus-per-task": max(one.cores for one in pending), "signal": f"B:USR1@{warning}", "open-mode": "append"}
+    array = _as_ranges(indices)
+    if at_once:
+        array += f"%{at_once}"
+    asked = {
+        "array": array,
+        "nodes": 1,
+        "ntasks": 1,
+        "cpus-per-task": max(one.cores for one in pending),
+        "signal": f"B:USR1@{warning}",
+        "open-mode": "append",
+    }
     body = resources.files("fedloom.launch").joinpath("sweep.sbatch").read_text()
     body = body.replace("POINTS", str(len(plan.points))).replace("TASKS", str(_MAX_TASKS))
     return (
@@ -78,7 +102,7 @@ def batch_script(
     tasks = 1 + _workers(cluster, nodes, gpus, ranks)
     cpus = ranks * (cluster.threads + cluster.loader_workers)
     asked = {"nodes": nodes, "ntasks-per-node": math.ceil(tasks / nodes), "cpus-per-task": cpus}
-    # One pass over the commented script, so that no text of the user's is ever searched.
+    # Patterns in job.sbatch, and what replaces each. All are replaced in one pass, so the user's text is not searched.
     filled = {
         r"#SBATCH --job-name.*--cpus-per-task=1\n(?=#SBATCH)": _directives(job, asked, gpus, time, partition),
         r"USR1@120": f"USR1@{_warning_seconds(time)}",
@@ -87,7 +111,8 @@ def batch_script(
         r"fedloom run job\.yaml": _command("run", job, overrides),
     }
     template = re.sub(r"(?m)^# .*\n", "", resources.files("fedloom.launch").joinpath("job.sbatch").read_text())
-    values, pattern = list(filled.values()), "|".join(f"({part})" for part in filled)
+    values = list(filled.values())
+    pattern = "|".join(f"({part})" for part in filled)
     return re.sub(pattern, lambda match: values[(match.lastindex or 1) - 1], template, flags=re.DOTALL)
 
 
@@ -100,12 +125,20 @@ def _workers(cluster: "ClusterSettings", nodes: int, gpus: int, ranks: int) -> i
 
 
 def _warning_seconds(time: str | None) -> int:
-    """A tenth of the limit, within reason: a job that is warned as soon as it starts would never finish."""
+    """How long before its time limit a job is told to stop: a tenth of the limit, from 10 s to 10 minutes.
+
+    A fixed margin would stop a short job as soon as it starts.
+    """
     if time is None or time.lower() in ("infinite", "unlimited"):
         return _DEFAULT_WARNING_SECONDS
     if not re.fullmatch(r"(\d{1,6}-)?\d{1,6}(:\d{1,6}){0,2}", time, re.ASCII):
         raise InputError(f"--time: {time!r} is not a time. Write minutes, HH:MM:SS or DAYS-HH, as in 4:00:00.")
     parts = [int(part) for part in re.split("[-:]", time)]
-    units = (86400, 3600, 60, 1) if "-" in time else (3600, 60, 1) if len(parts) == 3 else (60, 1)
+    if "-" in time:
+        units = [86400, 3600, 60, 1]
+    elif len(parts) == 3:
+        units = [3600, 60, 1]
+    else:
+        units = [60, 1]
     seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
     return min(600, max(10, seconds // 10)) if seconds else _DEFAULT_WARNING_SECONDS

@@ -23,13 +23,15 @@ class SrunWorld(World):
 
     @staticmethod
     def launched() -> bool:
-        """Not in a batch script, a step of one task, or the shell of `srun --pty`."""
-        typed = os.isatty(0) and number_in("SLURM_TASK_PID", 0) != os.getpid()
-        return "SLURM_PROCID" in os.environ and number_in("SLURM_STEP_NUM_TASKS", 1) > 1 and not typed
+        """False in a batch script, in a step of one task, and in the shell of `srun --pty`."""
+        typed_in_a_shell = os.isatty(0) and number_in("SLURM_TASK_PID", 0) != os.getpid()
+        return "SLURM_PROCID" in os.environ and number_in("SLURM_STEP_NUM_TASKS", 1) > 1 and not typed_in_a_shell
 
     def __init__(self) -> None:
-        rank, size = number_in("SLURM_PROCID"), number_in("SLURM_STEP_NUM_TASKS")
-        with_master, one_host = number_in("SLURM_NODEID", 0) == 0, number_in("SLURM_STEP_NUM_NODES", 0) == 1
+        rank = number_in("SLURM_PROCID")
+        size = number_in("SLURM_STEP_NUM_TASKS")
+        with_master = number_in("SLURM_NODEID", 0) == 0
+        one_host = number_in("SLURM_STEP_NUM_NODES", 0) == 1
         super().__init__(rank, size, number_in("SLURM_LOCALID", 0), with_master, one_host)
         self._folder = Path(os.environ.get(FOLDER_VARIABLE) or os.path.expanduser("~/.fedloom"))
         self._name = "-".join(["step", *(str(number_in(variable, 0)) for variable in _IDENTITY)])
@@ -68,7 +70,8 @@ class SrunWorld(World):
 
     def hosts(self) -> list[str]:
         # Slurm reaches nodes by their NodeAddr, so other nodes need not know this one's name.
-        return [socket.gethostname(), *(found for found in interface_addresses().values() if not is_loopback(found))]
+        addresses = [address for address in interface_addresses().values() if not is_loopback(address)]
+        return [socket.gethostname(), *addresses]
 
     def began(self, out: Path) -> bool:
         with contextlib.suppress(OSError):
@@ -82,7 +85,7 @@ class SrunWorld(World):
         return str(number_in("SLURM_JOB_ID", 0)).encode()
 
     def announce_exit(self, code: int) -> None:
-        # It stays, for tasks that are slow to start and for the batch script. A later master sweeps it up.
+        # The note stays, for tasks that are slow to start and for the batch script. A later master deletes it.
         self.write("exit", str(code))
         self.write("master", None)
         for path in self._folder.glob("step-*-*-*-*.*"):

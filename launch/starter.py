@@ -39,13 +39,16 @@ def _with_short_forms(section: Schema) -> Schema:
 
 def job_schema() -> Schema:
     schema = Job.model_json_schema(schema_generator=_Untitled)
-    sections, keys = schema["$defs"], schema["properties"]
+    sections = schema["$defs"]
+    keys = schema["properties"]
     general = sections.pop("Named")
     for name, package in (("Task", tasks), ("Algorithm", algorithms), ("Tracker", trackers)):
         sections[name] = _named(general, package.BUILT_IN)
-    keys["task"]["$ref"], keys["algorithm"]["$ref"] = "#/$defs/Task", "#/$defs/Algorithm"
-    one, log = {"$ref": "#/$defs/Tracker"}, sections["LogSettings"]["properties"]
-    forms = [one, {"type": "array", "items": one}, {"type": "null"}]
+    keys["task"]["$ref"] = "#/$defs/Task"
+    keys["algorithm"]["$ref"] = "#/$defs/Algorithm"
+    tracker = {"$ref": "#/$defs/Tracker"}
+    log = sections["LogSettings"]["properties"]
+    forms = [tracker, {"type": "array", "items": tracker}, {"type": "null"}]
     log["trackers"] = {"description": log["trackers"]["description"], "anyOf": forms}
     keys["clients_per_round"]["anyOf"] = [
         {"type": "integer", "minimum": 1},
@@ -64,7 +67,7 @@ def job_schema_text() -> str:
 
 
 def write_starter(folder: Path, template: str) -> str:
-    """Gives what to tell the user. Replaces none of their files."""
+    """Write a template's files without replacing the user's own, and give what to tell the user."""
     source = files("fedloom.launch") / "templates" / template
     contents = {folder / name: (source / name).read_text(encoding="utf-8") for name in ("task.py", "job.yaml")}
     if taken := [path for path in contents if path.exists() or path.is_symlink()]:
@@ -75,7 +78,8 @@ def write_starter(folder: Path, template: str) -> str:
             path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder.") from None
-    job, run = shlex.quote(str(folder / "job.yaml")), shlex.quote(str(folder / "runs" / template))
+    job = shlex.quote(str(folder / "job.yaml"))
+    run = shlex.quote(str(folder / "runs" / template))
     return (
         f"Wrote {folder / 'task.py'}, {folder / 'job.yaml'} and a schema for your editor. Next:\n"
         f"  fedloom run {job}\n  fedloom report {run}"

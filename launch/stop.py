@@ -17,7 +17,7 @@ _UNWIND_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 
 log = logging.getLogger("fedloom")
-# Or a loader's signals would pass for ours.
+# Otherwise a signal to a forked loader process would count as one to the master.
 os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
@@ -37,23 +37,31 @@ def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterato
         if not ended.is_set():
             raise Interrupted(StoppedError.exit_code)
 
+    def stop_at_once(first_signal_at: float) -> None:
+        echo_seconds = first_signal_at + ECHO_SECONDS - time.monotonic()
+        if echo_seconds > 0:  # this may be an echo of the first signal, which must not cut a checkpoint short
+            ended.wait(echo_seconds)
+            while saving() and not ended.wait(_POLL_SECONDS):
+                pass
+        if ended.is_set():
+            return
+        log.error("stopping at once. The run can resume from its last checkpoint.")
+        call_in_main_thread(interrupt)
+        if not ended.wait(_UNWIND_SECONDS) and may_exit:
+            os._exit(StoppedError.exit_code)
+
     def listen() -> None:
-        first = 0.0
+        first_signal_at = None
         with open(reading, "rb", buffering=0) as numbers:
-            while number := numbers.read(1):
-                if number[0] in STOP_SIGNALS and not first:
-                    first, name = time.monotonic(), signal.Signals(number[0]).name
-                    log.info("got %s, so stopping at the next safe point. Send it again to stop at once.", name)
-                elif number[0] in (signal.SIGINT, signal.SIGTERM):
-                    early = first + ECHO_SECONDS - time.monotonic()  # an echo must not cut a checkpoint short
-                    ended.wait(max(0, early))
-                    while early > 0 and saving() and not ended.wait(_POLL_SECONDS):
-                        pass
-                    if not ended.is_set():
-                        log.error("stopping at once. The run can resume from its last checkpoint.")
-                        call_in_main_thread(interrupt)
-                        if not ended.wait(_UNWIND_SECONDS) and may_exit:
-                            os._exit(StoppedError.exit_code)
+            while byte := numbers.read(1):
+                number = byte[0]
+                if first_signal_at is None:
+                    if number in STOP_SIGNALS:
+                        first_signal_at = time.monotonic()
+                        name = signal.Signals(number).name
+                        log.info("got %s, so stopping at the next safe point. Send it again to stop at once.", name)
+                elif number in (signal.SIGINT, signal.SIGTERM):
+                    stop_at_once(first_signal_at)
 
     def stop(number: signal.Signals) -> None:
         note_stop()
@@ -65,7 +73,8 @@ def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterato
     listener.start()
     with ExitStack() as cleanup:
         cleanup.callback(os.close, writing)
-        cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing, warn_on_full_buffer=False))
+        previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+        cleanup.callback(signal.set_wakeup_fd, previous)
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
         cleanup.enter_context(interruptible())
         cleanup.callback(ended.set)

@@ -30,9 +30,12 @@ class World(ABC):
         """`with_master` says that rank 0 is on this host."""
         if rank >= size:
             raise InputError(f"the launcher's variables say rank {rank} of {size}. Set them right, or unset them.")
-        self.rank, self.size, self.local_rank, self.one_host = rank, size, local_rank, one_host
-        #: Its place among the workers of its host. The master takes no worker's GPU.
-        self.local_index = max(0, local_rank - with_master)
+        self.rank = rank
+        self.size = size
+        self.local_rank = local_rank
+        self.one_host = one_host
+        #: This rank's place among the workers of its host. The master takes no worker's GPU.
+        self.local_index = max(0, local_rank - 1) if with_master else local_rank
 
     #: What to try when the master leaves no note.
     advice = ""
@@ -52,7 +55,7 @@ class World(ABC):
 
     @abstractmethod
     def fetch_token(self, offer: str) -> str | None:
-        """None if it is not to be had yet."""
+        """On another rank, the token for the master's note. None if it cannot be had yet."""
 
     @abstractmethod
     def hosts(self) -> list[str]:

@@ -22,4 +22,7 @@ MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", hel
 
 def with_fork(overrides: list[str] | None, source: str | None) -> list[str]:
     """`--from` is the job's key `fork`."""
-    return [*(overrides or []), *([] if source is None else [f"fork={json.dumps(source)}"])]
+    overrides = list(overrides or [])
+    if source is not None:
+        overrides.append(f"fork={json.dumps(source)}")
+    return overrides

@@ -54,11 +54,13 @@ def kubernetes(
     storage: Annotated[str, typer.Option(metavar="SIZE", help="The size of the run's volume.")] = "10Gi",
 ) -> None:
     """Print Kubernetes manifests that run a job, for `kubectl apply`. They hold a new token."""
-    from fedloom.launch.kubernetes import Request, manifests
+    from fedloom.launch.kubernetes import KubernetesOptions, manifests
 
-    overrides = [*(overrides or []), *([f"cluster.workers={workers}"] if workers else [])]
+    overrides = list(overrides or [])
+    if workers:
+        overrides.append(f"cluster.workers={workers}")
     with redirect_stdout(sys.stderr):  # the user's code may print as it is imported
-        text = manifests(job, overrides, Request(image, gpus, storage, data))
+        text = manifests(job, overrides, KubernetesOptions(image, gpus, storage, data))
     print(text, end="")
 
 

@@ -34,7 +34,7 @@ def status(
     print(json.dumps(strict(found)) if as_json else status_text(found))
 
 
-class Axis(StrEnum):
+class AxisOption(StrEnum):
     ROUND = "round"
     TIME = "time"
     BYTES = "bytes"
@@ -49,7 +49,7 @@ def report(
         list[Path] | None, typer.Option(metavar="FILE", help="Also write the table, as .csv, .tex or .md. Repeatable.")
     ] = None,
     figure: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the curves, as .pdf or .svg.")] = None,
-    by: Annotated[Axis | None, typer.Option(help="The figure's horizontal axis. By default the round.")] = None,
+    by: Annotated[AxisOption | None, typer.Option(help="The figure's horizontal axis. By default the round.")] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A column and a panel. Repeatable.")] = None,
     select: Annotated[str | None, typer.Option(metavar="NAME", help="Picks each method's setting, or none.")] = None,
     tune: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key that is tuned. Repeatable.")] = None,
@@ -62,11 +62,18 @@ def report(
 
     if by and not figure:
         raise InputError("--by is the axis of a figure. Add --figure FILE, or leave it out.")
-    options: dict[str, Any] = {"metrics": metric or None, "select": select, "tune": tune or None, "target": target}
-    options |= {"against": against, "digits": digits}
+    options: dict[str, Any] = {
+        "metrics": metric or None,
+        "select": select,
+        "tune": tune or None,
+        "target": target,
+        "against": against,
+        "digits": digits,
+    }
     asked = {key: value for key, value in options.items() if value is not None}
-    write_report(runs, out, asked, csv=csv, tables=table or [], figure=figure, by=by or Axis.ROUND)
-    print(printable(f"Wrote {', '.join(str(path) for path in (out, csv, *(table or []), figure) if path)}"))
+    write_report(runs, out, asked, csv=csv, tables=table or [], figure=figure, by=by or AxisOption.ROUND)
+    written = [str(path) for path in (out, csv, *(table or []), figure) if path]
+    print(printable(f"Wrote {', '.join(written)}"))
 
 
 def evaluate(run: RunFolder, overrides: Overrides = None) -> None:

@@ -21,7 +21,7 @@ ExitFile = Annotated[
 ]
 
 
-class Template(StrEnum):
+class TemplateOption(StrEnum):
     IMAGES = "images"
     TABLE = "table"
     LANGUAGE = "language"
@@ -29,7 +29,7 @@ class Template(StrEnum):
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
-    template: Annotated[Template, typer.Option(help="The kind of data to start from.")] = Template.IMAGES,
+    template: Annotated[TemplateOption, typer.Option(help="The kind of data to start from.")] = TemplateOption.IMAGES,
 ) -> None:
     """Write a small task and a commented job, which run as they are."""
     from fedloom.launch.starter import write_starter

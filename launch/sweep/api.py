@@ -122,7 +122,8 @@ def sweep(
     else:
         _run_in_fresh_process(plan, overwrite, parallel)
 
-    runs, failed = {}, {}
+    runs = {}
+    failed = {}
     for point in plan.points:
         if (failure := failure_of(point.folder)) is not None:
             failed[point.folder.name] = failure

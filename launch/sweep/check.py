@@ -47,7 +47,7 @@ class Pending:
 
 
 @dataclass(frozen=True)
-class Findings:
+class CheckedPoints:
     pending: list[Pending]
     #: The GPUs at hand.
     gpus: int
@@ -58,10 +58,12 @@ class Findings:
 
 
 def _needs_workers(found: JobFile) -> bool:
-    """Otherwise a point has the same bits in one process, and leaves the other cores to the other points."""
-    job, asked = found.job, "cluster.workers" in found.given and {"cluster", "cluster.workers"} & set(found.overridden)
-    by_the_clock = (job.round.timeout or job.asynchronous) and not job.simulate
-    return bool(asked or by_the_clock or by_worker(job) or job.cluster.parallel)
+    """Whether a point keeps its workers. Any other has the same bits in one process, and so needs fewer cores."""
+    job = found.job
+    if "cluster.workers" in found.given and not {"cluster", "cluster.workers"}.isdisjoint(found.overridden):
+        return True  # the sweep itself sets the key
+    on_the_real_clock = (job.round.timeout or job.asynchronous) and not job.simulate
+    return bool(on_the_real_clock or by_worker(job) or job.cluster.parallel)
 
 
 @contextmanager
@@ -95,7 +97,7 @@ def load_pending(pending: Pending, objects: Mapping[str, Any] = {}) -> Program:
 
 
 def _count_clients(program: Program) -> int | None:
-    """Reading the data here also fills the cache of parsed data, once for all the points."""
+    """None if it cannot be known. Reading the data also fills the cache of parsed data, once for all the points."""
     try:
         task = program.build_task()
         with user_code("the task's clients()"):
@@ -112,9 +114,14 @@ def _count_clients(program: Program) -> int | None:
 
 def _cores_and_gpus(job: Job, gpus: int) -> tuple[int, int]:
     cluster = job.cluster
-    processes = max(1, cluster.workers) * ((cluster.ranks or gpus or 1) if cluster.parallel else 1)
-    # A point that names its GPU by number must see them all.
-    wanted = {"auto": processes, "cuda": processes, "cpu": 0, "mps": 0}.get(cluster.device, gpus)
+    ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
+    processes = max(1, cluster.workers) * ranks
+    if cluster.device in ("auto", "cuda"):
+        wanted = processes
+    elif cluster.device in ("cpu", "mps"):
+        wanted = 0
+    else:
+        wanted = gpus  # a point that names its GPU by number must see them all
     return processes * (cluster.threads + cluster.loader_workers), min(gpus, wanted)
 
 
@@ -127,7 +134,7 @@ def _check_settings(job: Job, folders: set[Path]) -> None:
 
 
 def _check_start(program: Program, clients: int | None) -> None:
-    """Of a point that has no run to resume."""
+    """Check what a point starts from, if it has no run to resume."""
     job = program.job
     if job.fork:
         check_fork(program)
@@ -145,8 +152,8 @@ def check_points(
     with_data: bool = True,
     gpus: int | None = None,
     sibling: Point | None = None,
-) -> Findings:
-    """Changes no run. It calls the user's code, so the points must not be forked from the process that checks them.
+) -> CheckedPoints:
+    """Check without changing any run. This calls the user's code, so no point may be forked from this process.
 
     `sibling` is a finished point of the same sweep, which is not to run, but whose code and job must be the same.
     """
@@ -165,7 +172,8 @@ def check_points(
     for point, found in zip(points, job_files, strict=True):
         with _naming(point):
             program = program_of(found, objects)
-            job, checksums = program.job, file_checksums(program)
+            job = program.job
+            checksums = file_checksums(program)
             _check_settings(job, folders)
             data = data_checksums.of(program) if with_data else {}
             earlier = None if overwrite else find_earlier_run(program, checksums, data)
@@ -190,7 +198,7 @@ def check_points(
             outdated[sibling.folder.name] = earlier.edits
     refuse_mixing(outdated, trains=bool(pending))
     variables = {name: value for name, value in os.environ.items() if environment.get(name) != value}
-    return Findings(pending, gpus, _libraries(), variables)
+    return CheckedPoints(pending, gpus, _libraries(), variables)
 
 
 def _libraries() -> list[str]:

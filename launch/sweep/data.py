@@ -11,7 +11,7 @@ from fedloom.program import Program
 from fedloom.report.sweep_folder import DATA
 from fedloom.system.files import crc_of, read_sealed, write_sealed
 
-#: Of one path, so many bytes are read. Its further files count by their names and sizes.
+#: Under one path, at most so many bytes and files are read. Further files count by their names and sizes.
 _MAX_READ = 256 << 20
 _MAX_FILES_READ = 1000
 
@@ -19,8 +19,10 @@ _MAX_FILES_READ = 1000
 def _paths_in(value: Any) -> Iterator[Path]:
     if isinstance(value, str) and Path(value).is_absolute():
         yield Path(value)
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _paths_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _paths_in(item)
 
 
@@ -32,8 +34,9 @@ class DataChecksums:
         self._known: dict[Path, int] = {}
 
     def of(self, program: Program) -> dict[str, int]:
-        """By the task's keys. A folder counts only for a built-in task, since another may write into it."""
-        task, checksums = program.task, {}
+        """A checksum for each of the task's paths. Folders count only for built-in tasks: others may write in them."""
+        task = program.task
+        checksums = {}
         built_in = ":" not in task.name
         for key in task.path_keys:
             with suppress(OSError):  # the task has the better message
@@ -49,9 +52,12 @@ class DataChecksums:
             room = _MAX_READ
             for file in self._files(path):
                 size = file.stat().st_size
-                read = size <= room and len(entries) < _MAX_FILES_READ
-                room -= size if read else 0
-                entries.append((str(file.relative_to(path)), crc_of(file) if read else size))
+                name = str(file.relative_to(path))
+                if size <= room and len(entries) < _MAX_FILES_READ:
+                    room -= size
+                    entries.append((name, crc_of(file)))
+                else:
+                    entries.append((name, size))
             self._known[path] = zlib.crc32(repr(entries).encode())
         return self._known[path]
 

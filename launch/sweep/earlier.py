@@ -30,7 +30,7 @@ class EarlierRun:
 
 
 def _results_are_whole(folder: Path) -> bool:
-    """If not, a resume writes them anew."""
+    """Results that are not whole are written anew by a resume."""
     try:
         check_result(folder / MODEL_FILE)
         return bool(Run(folder).summary)
@@ -39,7 +39,7 @@ def _results_are_whole(folder: Path) -> bool:
 
 
 def _check_lines(folder: Path) -> None:
-    """The tables would find the damage only after the other points have trained."""
+    """Check metrics.jsonl now. The tables would find any damage only after the other points have trained."""
     try:
         check_history(folder)
     except InputError as error:
@@ -62,7 +62,8 @@ def find_earlier_run(program: Program, checksums: dict[str, int], data: dict[str
         raise InputError(
             f"cannot resume its run: {'; '.join(found)}. Undo that, choose another 'out', or pass --overwrite."
         )
-    before, now = stored.job, job.plain()
+    before = stored.job
+    now = job.plain()
     finished = ended and all(before[key] == now[key] for key in ("rounds", "stop", "log"))
     finished = finished and _results_are_whole(folder)
     _check_lines(folder)

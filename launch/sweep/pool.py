@@ -16,7 +16,7 @@ from fedloom.config.grid import Point
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process
-from fedloom.launch.sweep.check import Findings, Pending, load_pending
+from fedloom.launch.sweep.check import CheckedPoints, Pending, load_pending
 from fedloom.launch.sweep.data import note_data
 from fedloom.report.logs import show_messages
 from fedloom.report.sweep_folder import ERROR, LOG
@@ -30,21 +30,21 @@ from fedloom.transport.access import token_from_environment
 log = logging.getLogger("fedloom")
 
 
-def _check(check: Callable[[], Findings]) -> Findings:
+def _check(check: Callable[[], CheckedPoints]) -> CheckedPoints:
     torch.set_num_threads(1)
     show_messages()
     return check()
 
 
-def check_apart(check: Callable[[], Findings]) -> Findings:
+def check_apart(check: Callable[[], CheckedPoints]) -> CheckedPoints:
     """Check the points in a child. That calls the user's code, after which a process is not fit to be forked."""
     freeze_objects()
     exits = ExitWatch()
     with ChildCall(partial(_check, check), fork=may_fork()) as child:
-        findings = child.result()
+        checked = child.result()
         code = child.wait()
-    if findings is not None:
-        return findings
+    if checked is not None:
+        return checked
     if child.error:
         raise child.error
     if code is not None and exits.killed_for_memory(code):
@@ -101,7 +101,7 @@ class _Running:
     child: Child
 
 
-class Pool:
+class PointPool:
     def __init__(self, pending: Sequence[Pending], gpus: int, parallel: int | None) -> None:
         """Without `parallel`, as many points run at once as have cores and GPUs to themselves."""
         self._waiting = deque(pending)

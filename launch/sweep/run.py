@@ -16,9 +16,9 @@ from fedloom.config.grid import Plan, Point
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.launch.local import has_gpu_driver
 from fedloom.launch.master import run_in_process
-from fedloom.launch.sweep.check import Findings, check_points, load_pending, load_point
-from fedloom.launch.sweep.pool import Pool, check_apart, note_failure, prepare
-from fedloom.launch.sweep.progress import Progress
+from fedloom.launch.sweep.check import CheckedPoints, check_points, load_pending, load_point
+from fedloom.launch.sweep.pool import PointPool, check_apart, note_failure, prepare
+from fedloom.launch.sweep.progress import SweepProgress
 from fedloom.master.store.folder import RunFolder
 from fedloom.model.devices import torch_settings_restored
 from fedloom.report.export import as_markdown
@@ -34,12 +34,12 @@ from fedloom.system.text import printable
 log = logging.getLogger("fedloom")
 
 
-def _import_libraries(findings: Findings) -> None:
-    """Under the variables with which a point would import them. Each point sets its own again."""
-    before = {name: os.environ.get(name) for name in findings.variables}
-    os.environ.update(findings.variables)
+def _import_libraries(checked: CheckedPoints) -> None:
+    """Import what the points need, under the variables that they would have. Each point sets those again."""
+    before = {name: os.environ.get(name) for name in checked.variables}
+    os.environ.update(checked.variables)
     with warnings.catch_warnings(action="ignore"), watching_imports():
-        for name in findings.libraries:
+        for name in checked.libraries:
             with suppress(Exception):  # a point that needs it imports it itself
                 importlib.import_module(name)
     for name, value in before.items():
@@ -49,24 +49,26 @@ def _import_libraries(findings: Findings) -> None:
             os.environ[name] = value
 
 
-def check_in_child(points: Sequence[Point], overwrite: bool, sibling: Point | None = None) -> Findings:
-    """Leaves this process with all imported that the points would import. With a GPU, an import might start CUDA,
-    which does not survive a fork, so there the points share only torch and fedloom."""
+def check_in_child(points: Sequence[Point], overwrite: bool, sibling: Point | None = None) -> CheckedPoints:
+    """Check the points in a child, and import here what they would import, so that their forks share it.
+
+    With a GPU, an import might start CUDA, which does not survive a fork. There they share only torch and fedloom.
+    """
     torch.set_num_threads(1)
     check = partial(check_points, points, overwrite, sibling=sibling)
     if has_gpu_driver():
         return check_apart(check)
     for point in points:
         load_point(point)
-    findings = check_apart(check)
-    if len(findings.pending) > 1 and may_fork():
-        _import_libraries(findings)
-    return findings
+    checked = check_apart(check)
+    if len(checked.pending) > 1 and may_fork():
+        _import_libraries(checked)
+    return checked
 
 
 @contextmanager
 def _holding(plan: Plan, shared: bool) -> Iterator[None]:
-    """The tasks of a job array share the folder."""
+    """Lock the sweep's folder. The tasks of a job array share the lock."""
     if (plan.folder / "metrics.jsonl").exists():
         raise InputError(f"{plan.folder} holds a single run. Give the sweep a folder of its own, with out=DIR.")
     with ExitStack() as lock:
@@ -83,7 +85,7 @@ def _holding(plan: Plan, shared: bool) -> Iterator[None]:
 
 
 def _erase(point: Point) -> None:
-    """Before any point starts, so that a sweep which is stopped and resumed mixes no old runs with its new ones."""
+    """All points are erased before any starts, so that a sweep which is stopped and resumed keeps no old run."""
     if point.folder.exists():
         with closing(RunFolder(point.folder, overwrite=True)) as folder, writing(point.folder):
             folder.clear(keep_privacy=False, name=folder.run_name())
@@ -91,17 +93,17 @@ def _erase(point: Point) -> None:
                 (point.folder / name).unlink(missing_ok=True)
 
 
-def _run_side_by_side(findings: Findings, parallel: int | None, progress: Progress) -> None:
-    pool = Pool(findings.pending, findings.gpus, parallel)
+def _run_side_by_side(checked: CheckedPoints, parallel: int | None, progress: SweepProgress) -> None:
+    pool = PointPool(checked.pending, checked.gpus, parallel)
     for point in pool.run():
         if point:
             progress.ended(point)
         progress.break_silence(pool.running)
 
 
-def _run_here(findings: Findings, objects: Mapping[str, Any], progress: Progress) -> None:
-    """For a task or an algorithm that exists only in this process."""
-    for pending in findings.pending:
+def _run_here(checked: CheckedPoints, objects: Mapping[str, Any], progress: SweepProgress) -> None:
+    """Run the points one after another, for a task or an algorithm that exists only in this process."""
+    for pending in checked.pending:
         point = pending.point
         prepare(pending)
         try:
@@ -140,15 +142,16 @@ def run_sweep(
     points = plan.points if only is None else [plan.points[only]]
     if objects:
         with torch_settings_restored():
-            findings = check_points(points, overwrite, objects)
+            checked = check_points(points, overwrite, objects)
     else:
-        findings = check_in_child(points, overwrite, None if only is None else _finished_sibling(plan, only))
-    pending = [one.point for one in findings.pending]
+        checked = check_in_child(points, overwrite, None if only is None else _finished_sibling(plan, only))
+    pending = [one.point for one in checked.pending]
     files_lock = plan.folder / ".files.lock"
 
     with _holding(plan, shared=only is not None):
-        for point in points if overwrite else ():
-            _erase(point)
+        if overwrite:
+            for point in points:
+                _erase(point)
         with writing(plan.folder), locked(files_lock):
             write_manifest(plan)
             for point in points:
@@ -157,13 +160,15 @@ def run_sweep(
                 (point.folder / "summary.json").unlink(missing_ok=True)
         done = f", of which {len(points) - len(pending)} had finished" if len(pending) < len(points) else ""
         log.info("sweeping %s in %s%s", counted(len(points), "point"), plan.folder, done)
-        progress = Progress(pending, len(points))
+        progress = SweepProgress(pending, len(points))
         if objects:
-            _run_here(findings, objects, progress)
+            _run_here(checked, objects, progress)
         else:
-            _run_side_by_side(findings, parallel, progress)
+            _run_side_by_side(checked, parallel, progress)
         with writing(plan.folder), locked(files_lock):
-            table = write_sweep_results(plan.folder) if only is None or all(map(_has_ended, plan.points)) else None
+            table = None
+            if only is None or all(map(_has_ended, plan.points)):
+                table = write_sweep_results(plan.folder)
     if not all(map(_has_ended, points)):
         raise StoppedError("the sweep was stopped. Run it again, without any --overwrite, to resume.")
     return table

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.launch.load import load_program
-from fedloom.launch.sweep.pool import Pool
+from fedloom.launch.sweep.pool import PointPool
 from fedloom.launch.worker import Placement, run_worker
 from fedloom.system import processes
 from support.faults import Rig
@@ -226,7 +226,7 @@ def stop_a_worker(tmp_path):
 
 
 def stop_a_sweep(tmp_path):
-    pool = Pool([], 0, None)
+    pool = PointPool([], 0, None)
     pool._count_signal(signal.SIGTERM)
     assert not list(pool.run())
 

@@ -107,9 +107,9 @@ def test_joining_again_mends_what_the_invitation_brought(site, tmp_path, name):
     path = site.folder / name
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(InputError, match=f"{path} is damaged.*`fedloom site join`"):
-        serving._Server(site, [])
+        serving._SiteServer(site, [])
     site.join(tmp_path / "invite")
-    serving._Server(site, [])
+    serving._SiteServer(site, [])
 
 
 @pytest.mark.parametrize("name", ["decision", "breach.json"])

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from fedloom.errors import InputError
-from fedloom.launch.kubernetes import Request, manifests
+from fedloom.launch.kubernetes import KubernetesOptions, manifests
 from support.jobs import PLAIN, write_job
 from support.kubernetes import control_plane
 from support.processes import wait_until
@@ -17,7 +17,7 @@ DIGITS = {"task": "digits", "rounds": 2}
 @pytest.fixture
 def printed(tmp_path):
     def printed(*overrides, job=DIGITS, image="fedloom:1", gpus=0, storage="1Gi", data=None):
-        return manifests(write_job(tmp_path, job), list(overrides), Request(image, gpus, storage, data))
+        return manifests(write_job(tmp_path, job), list(overrides), KubernetesOptions(image, gpus, storage, data))
 
     return printed
 

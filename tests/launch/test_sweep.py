@@ -14,7 +14,7 @@ import fedloom
 from fedloom.config.grid import Point
 from fedloom.launch.slurm import array_script, is_sweep
 from fedloom.launch.sweep.check import Pending
-from fedloom.launch.sweep.pool import Pool, _Running
+from fedloom.launch.sweep.pool import PointPool, _Running
 from support.gate import IMPORTABLE
 from support.jobs import FRAGILE, PLAIN, bits, lines, write_job
 from support.processes import is_running, wait_until
@@ -118,7 +118,7 @@ def test_points_start_when_cores_and_gpus_are_free(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7,9")
 
     def started(needs, parallel=None):
-        pool, point = Pool([], 3, parallel), Point(Path(), {}, {}, {}, {})
+        pool, point = PointPool([], 3, parallel), Point(Path(), {}, {}, {}, {})
         for pending in (Pending(point, cores, gpus, None, {}, {}) for cores, gpus in needs):
             if (gpus := pool.room_for(pending)) is not None:
                 pool._running.append(_Running(pending, gpus, None))

@@ -12,7 +12,9 @@ import fedloom
 class Images(fedloom.Task):
     # The arguments are the job's task.* keys. A Path starts from the job file's folder.
     def __init__(self, data: Path | None = None, classes: int = 4, size: int = 16):
-        self.data, self.classes, self.size = data, classes, size
+        self.data = data
+        self.classes = classes
+        self.size = size
 
     def model(self):
         return nn.Sequential(

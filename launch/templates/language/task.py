@@ -13,7 +13,8 @@ import fedloom
 class Transformer(nn.Module):
     def __init__(self, length, width):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(length, width)
+        self.tokens = nn.Embedding(256, width)
+        self.positions = nn.Embedding(length, width)
         self.layer = nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0.0, batch_first=True)
         self.head = nn.Linear(width, 256)
 
@@ -26,7 +27,9 @@ class Transformer(nn.Module):
 class Language(fedloom.Task):
     # The arguments are the job's task.* keys. A Path starts from the job file's folder.
     def __init__(self, data: Path | None = None, length: int = 32, width: int = 32):
-        self.data, self.length, self.width = data, length, width
+        self.data = data
+        self.length = length
+        self.width = width
 
     def model(self):
         return Transformer(self.length, self.width)
@@ -56,5 +59,7 @@ class Language(fedloom.Task):
 def made_up(seed):
     """Made-up data: short sentences from a few words."""
     pick = random.Random(seed).choice
-    who, does, what = ("weaver", "dyer", "spinner"), ("mends", "folds", "sells"), ("linen", "wool", "silk", "cotton")
+    who = ("weaver", "dyer", "spinner")
+    does = ("mends", "folds", "sells")
+    what = ("linen", "wool", "silk", "cotton")
     return "".join(f"The {pick(who)} {pick(does)} the {pick(what)}. " for _ in range(100)).encode()

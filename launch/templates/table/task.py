@@ -13,7 +13,10 @@ import fedloom
 class Table(fedloom.Task):
     # The arguments are the job's task.* keys. A Path starts from the job file's folder.
     def __init__(self, features: list[str], target: str, classes: int = 2, data: Path | None = None):
-        self.features, self.target, self.classes, self.data = features, target, classes, data
+        self.features = features
+        self.target = target
+        self.classes = classes
+        self.data = data
         self.held_out = {}
 
     def model(self):

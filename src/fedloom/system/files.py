@@ -45,7 +45,8 @@ def read_start(path: Path, size: int, name: str) -> bytes:
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o666) -> int:
     """Replace `path` durably, and give the CRC-32 of its content."""
-    partial, crc = path.with_name(f".{path.name}.partial"), 0
+    partial = path.with_name(f".{path.name}.partial")
+    crc = 0
     with writing(path):
         try:
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -70,7 +71,7 @@ def crc_of(path: Path) -> int:
 
 
 def cache_folder() -> Path:
-    """Raises OSError if there is none."""
+    """Where this user's cache is. Raises OSError if no folder can serve."""
     if chosen := os.environ.get("FEDLOOM_CACHE"):
         return Path(chosen)
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fedloom"

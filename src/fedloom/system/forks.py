@@ -17,26 +17,29 @@ _imports_left_something_open = False
 
 
 def _open_files() -> dict[int, os.stat_result]:
-    """By descriptor, without the standard streams. Only Linux forks."""
-    found = {}
-    for descriptor in map(int, os.listdir(_DESCRIPTORS)) if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
+    """The open files by descriptor, without the standard streams. Empty outside Linux, where nothing is forked."""
+    found: dict[int, os.stat_result] = {}
+    if sys.platform != "linux":
+        return found
+    for descriptor in map(int, os.listdir(_DESCRIPTORS)):
+        with contextlib.suppress(OSError):  # the descriptor that made the listing is closed by now
             if descriptor > 2:
                 found[descriptor] = os.fstat(descriptor)
     return found
 
 
-def _holdings() -> set[object]:
-    return {*threading.enumerate(), *((descriptor, file.st_ino) for descriptor, file in _open_files().items())}
+def _threads_and_files() -> set[object]:
+    files = [(descriptor, file.st_ino) for descriptor, file in _open_files().items()]
+    return {*threading.enumerate(), *files}
 
 
 @contextlib.contextmanager
 def watching_imports() -> Iterator[None]:
     """Notes whether the user's code in the block leaves a file or a connection open, or a thread running."""
     global _imports_left_something_open
-    before = _holdings()
+    before = _threads_and_files()
     yield
-    if not _holdings() <= before:
+    if _threads_and_files() - before:
         _imports_left_something_open = True
 
 
@@ -46,7 +49,7 @@ def may_fork() -> bool:
 
 
 def file_positions() -> dict[int, int]:
-    """By descriptor, of the files that are open for reading. Take them just before a fork, for `reopen_files`."""
+    """The position of each file that is open for reading, by descriptor. `reopen_files` needs them after a fork."""
     positions = {}
     for descriptor, file in _open_files().items():
         with contextlib.suppress(OSError):  # another thread has closed it
@@ -60,7 +63,7 @@ def reopen_files(positions: Mapping[int, int]) -> None:
     """In a forked child, give each file a position of its own, so that no other process's seek moves it."""
     for descriptor, file in _open_files().items():
         if descriptor in positions and stat.S_ISREG(file.st_mode):
-            # Another user's process may have opened it for us, and it is then none of the task's.
+            # Another user's process may have opened it for us, and then the task does not use it.
             with contextlib.suppress(PermissionError):
                 flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
                 own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
@@ -70,7 +73,7 @@ def reopen_files(positions: Mapping[int, int]) -> None:
 
 
 def call_in_child(function: Callable[[], T], seconds: float) -> T | None:
-    """Call it in a forked child, where it may hang or crash. None if it did. Linux only."""
+    """Call a function in a forked child, where it may hang or crash. None if it did. Linux only."""
     positions = file_positions()
 
     def call() -> T:

@@ -26,7 +26,7 @@ _NOWHERE = f"{os.devnull}/fedloom-fetches-no-kernels-unless-{_SWITCH}-is-1"
 
 
 def forbid_hub_kernels() -> None:
-    """Unless the user has set the switch on. The libraries read both variables at each use."""
+    """Does nothing if the user has set USE_HUB_KERNELS to true. The libraries read the variables at each use."""
     if os.environ.get(_SWITCH, "").lower() in _ON:
         return
     if _SWITCH not in os.environ:
@@ -39,7 +39,7 @@ def forbid_hub_kernels() -> None:
 
 
 def _reset_loaded_models() -> None:
-    """A model that was loaded before fedloom asks for kernels again at each `train()` and `eval()`."""
+    """A model that was loaded before fedloom would ask for kernels again at each `train()` and `eval()`."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if kind is None:
         return

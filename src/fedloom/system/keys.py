@@ -25,7 +25,8 @@ def key_pem(key: Key) -> bytes:
 
 
 def read_key(data: bytes) -> Key:
-    if not isinstance(key := load_pem_private_key(data, None), Key):
+    key = load_pem_private_key(data, None)
+    if not isinstance(key, Key):
         raise ValueError("it is another kind of key")
     return key
 
@@ -35,5 +36,5 @@ def public_der(key: PublicKey) -> bytes:
 
 
 def fingerprint(key: PublicKey) -> str:
-    """Of the key and not of a certificate, so that it outlasts a renewal."""
+    """A hash of the key and not of its certificate, so that it outlasts a renewal."""
     return "sha256:" + hashlib.sha256(public_der(key)).hexdigest()

@@ -14,14 +14,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+# The options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def die_with_parent(parent: int, number: signal.Signals = signal.SIGKILL) -> None:
     """Have Linux send this process a signal when the thread that started it ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
-        if os.getppid() != parent:  # it ended before the request
+        if os.getppid() != parent:  # the parent has ended already
             os._exit(1)
 
 
@@ -38,7 +41,7 @@ def note_stop() -> None:
 
 
 def unless_echo(handler: Callable[[signal.Signals], None]) -> Callable[[signal.Signals], None]:
-    """For a handler that raises. Raising again would break into the clean-up that an earlier signal began."""
+    """Wrap a handler that raises, so that an echo does not break into the clean-up that the first signal began."""
 
     def handle(number: signal.Signals) -> None:
         if time.monotonic() - _stopping_since >= ECHO_SECONDS:
@@ -50,7 +53,7 @@ def unless_echo(handler: Callable[[signal.Signals], None]) -> Callable[[signal.S
 
 @contextmanager
 def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """Does nothing outside the main thread, where Python takes no signals."""
+    """Handle the signals for one block. Python takes signals only on the main thread, so elsewhere it does nothing."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
         previous = {number: signal.signal(number, lambda got, _: handler(signal.Signals(got))) for number in signals}
@@ -62,7 +65,7 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signal
 
 
 def freeze_objects() -> None:
-    """Before a fork, or the child's first full collection copies all of torch's pages."""
+    """Call it before a fork. Otherwise the child's first full garbage collection copies all of torch's pages."""
     gc.freeze()
     atexit.unregister(gc.unfreeze)
     atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks
@@ -82,7 +85,7 @@ def reuse_large_blocks() -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the pages of freed blocks that lie between blocks in use."""
+    """Give the kernel the pages of freed blocks, which glibc keeps if they lie between blocks in use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

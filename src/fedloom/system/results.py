@@ -44,7 +44,7 @@ def _checksums(run: Path) -> dict[str, int]:
 
 
 def _check_best(path: Path) -> None:
-    """It is a link to one of the files whose names end in their checksums."""
+    """The best model is a link to one of the files in checkpoints/best, whose names end in their checksums."""
     kept = versions(path.parent / "checkpoints" / "best")
     if not kept:
         return

@@ -18,8 +18,11 @@ from fedloom.errors import InputError, UnskippableError
 from fedloom.system.files import sync, write_file, writing
 from fedloom.system.locks import exclusive_lock
 
-SECRET, LEDGER, SECRET_BYTES = "secret", "ledger", 32
-_ID, _ID_DIGITS = "id", 32
+SECRET = "secret"
+LEDGER = "ledger"
+SECRET_BYTES = 32
+_ID = "id"
+_ID_DIGITS = 32
 _CHOOSE = "Set FEDLOOM_STATE to a folder that is private and that lasts."
 
 
@@ -45,7 +48,7 @@ def privacy_folder(holder: Path) -> Path:
 
 
 def site_privacy_folder(site: Path, out: Path) -> Path:
-    """The same for a worker. A `cluster.site_dir` apart from the run folder keeps its own, since replicas share it."""
+    """`privacy_folder` for a worker. A `cluster.site_dir` outside the run keeps the files, since replicas share it."""
     holder = site / "privacy"
     if holder.resolve().is_relative_to(out.resolve()) or (holder / _ID).exists():
         return privacy_folder(holder)
@@ -53,7 +56,7 @@ def site_privacy_folder(site: Path, out: Path) -> Path:
 
 
 def find_privacy_folder(holder: Path) -> Path:
-    """Changes nothing, so it gives `holder` itself if the secret still lies there."""
+    """`privacy_folder` without moving or making anything. It is `holder` itself if the secret still lies there."""
     if (holder / SECRET).exists():
         return holder
     if not (holder / _ID).exists():
@@ -98,12 +101,12 @@ def _named_by(holder: Path) -> Path:
 
 
 def _id_of(secret: bytes, ledger: bytes) -> str:
-    """By content, so that a move which is repeated, or made from a backup, finds the ledger that has gone on."""
+    """A hash of the content, so that a move which is repeated, or made from a backup, finds the up-to-date ledger."""
     return hashlib.sha256(b"id " + secret + ledger).hexdigest()[:_ID_DIGITS]
 
 
 def _store(holder: Path, files: Mapping[str, bytes]) -> None:
-    """The folder appears whole, and only then does `holder` name it."""
+    """Write the files to a new folder in the state folder. `holder` names that folder only once it is whole."""
     state = state_folder()
     folder = state / "privacy" / _id_of(files[SECRET], files.get(LEDGER, b""))
     try:

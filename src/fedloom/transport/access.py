@@ -20,13 +20,16 @@ from fedloom.transport.token_keys import derive
 TOKEN_VARIABLE = "FEDLOOM_TOKEN"
 TOKEN_FILE_VARIABLE = "FEDLOOM_TOKEN_FILE"
 MAKE_A_TOKEN = f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
-_SHORTEST_TOKEN, _LONGEST_FILE = 16, 4096
+_SHORTEST_TOKEN = 16
+_LONGEST_FILE = 4096
 PROOF_HEADER = "fedloom-proof-bin"
-#: Needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
+#: This call needs no token, since an orchestrator's probe can send none. It tells no more than an open port does.
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _TICK_SECONDS = 1.0
-#: In ticks: the pause between two lines with one reason, and the time for a handshake and the first call.
-_QUIET_TICKS, _HANDSHAKE_TICKS = 60, 5
+#: The pause between two log lines with the same reason.
+_QUIET_TICKS = 60
+#: The time that a handshake and the first call after it may take.
+_HANDSHAKE_TICKS = 5
 _FAILED_HANDSHAKE = (
     "no call followed the TLS handshake. A certificate is missing, has expired or is not signed by cluster.tls.ca, "
     "unless something only probed the port. A refused worker's own error names the cause."
@@ -37,7 +40,8 @@ log = logging.getLogger("fedloom")
 
 def token_from_environment() -> str:
     """Empty if none is set."""
-    source, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
+    source = TOKEN_VARIABLE
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:
         file = os.environ.get(TOKEN_FILE_VARIABLE)
         if not file:
@@ -78,10 +82,13 @@ class Refusals:
     def __init__(
         self, failed_handshake: str = _FAILED_HANDSHAKE, on_line: Callable[[str, int, str | None], None] | None = None
     ) -> None:
-        """`on_line` is told each line's reason, count and host."""
-        self._failed_handshake, self._on_line = failed_handshake, on_line
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        """`on_line` is called with the reason, the count and the host of each line that is logged."""
+        self._failed_handshake = failed_handshake
+        self._on_line = on_line
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._tick = 0
+        #: The ticks of the handshakes that no call has followed yet.
         self._handshakes: list[int] = []
         #: By reason: the refusals that no line has counted yet, where the last came from, and the next line's tick.
         self._counts: Counter[str] = Counter()
@@ -101,7 +108,8 @@ class Refusals:
 
     def note_call(self) -> None:
         with self._lock:
-            del self._handshakes[-1:]
+            if self._handshakes:
+                self._handshakes.pop()
 
     def note_refusal(self, reason: str, host: str) -> None:
         with self._lock:
@@ -118,22 +126,29 @@ class Refusals:
             self._tick += ticks
             failed = bisect.bisect_right(self._handshakes, self._tick - _HANDSHAKE_TICKS)
             del self._handshakes[:failed]
-            self._counts += Counter({self._failed_handshake: failed})
-            for reason in [reason for reason in self._counts if self._tick >= self._quiet_until.get(reason, 0)]:
-                count, host = self._counts.pop(reason), self._hosts.get(reason)
-                self._quiet_until[reason] = self._tick + _QUIET_TICKS
-                whom = "a connection" if count == 1 else f"{count} connections"
-                where = "" if not host else f" from {host}" if count == 1 else f", the last from {host}"
-                log.warning("refused %s%s: %s", whom, where, reason)
-                if self._on_line:
-                    self._on_line(reason, count, host)
+            if failed:
+                self._counts[self._failed_handshake] += failed
+            for reason in list(self._counts):
+                if self._tick >= self._quiet_until.get(reason, 0):
+                    self._quiet_until[reason] = self._tick + _QUIET_TICKS
+                    self._log(reason, self._counts.pop(reason), self._hosts.get(reason))
+
+    def _log(self, reason: str, count: int, host: str | None) -> None:
+        if count == 1:
+            refused = f"a connection from {host}" if host else "a connection"
+        else:
+            refused = f"{count} connections, the last from {host}" if host else f"{count} connections"
+        log.warning("refused %s: %s", refused, reason)
+        if self._on_line:
+            self._on_line(reason, count, host)
 
 
 class TokenGate(grpc.ServerInterceptor):
     """Refuses every call that lacks proof of the token, before any of its messages is read."""
 
     def __init__(self, token: str, refusals: Refusals) -> None:
-        self._token, self._refusals = token, refusals
+        self._token = token
+        self._refusals = refusals
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         self._refusals.note_call()
@@ -142,9 +157,8 @@ class TokenGate(grpc.ServerInterceptor):
         offered = PROOF_HEADER in dict(details.invocation_metadata)
 
         def refuse(_requests: Any, context: grpc.ServicerContext) -> Any:
-            self._refusals.note_refusal(
-                f"its token is {'wrong' if offered else 'missing'}", host_of_peer(context.peer())
-            )
+            reason = "its token is wrong" if offered else "its token is missing"
+            self._refusals.note_refusal(reason, host_of_peer(context.peer()))
             context.abort(grpc.StatusCode.UNAUTHENTICATED, token_problem(offered))
 
         return grpc.stream_stream_rpc_method_handler(refuse)

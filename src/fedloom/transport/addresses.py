@@ -44,13 +44,19 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
 def address_towards(host: str, like: str = "") -> str:
     """The local address that reaches `host`. A host's own name may well resolve to 127.0.1.1.
 
     If `host` has both IPv4 and IPv6, the answer is of the same family as the address `like`.
     """
-    address = min(resolve(host), key=lambda found: (":" in found) != (":" in like))
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    addresses = resolve(host)
+    of_same_family = [address for address in addresses if _family(address) == _family(like)]
+    address = (of_same_family or addresses)[0]
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # picks a route, and sends nothing
         return str(probe.getsockname()[0])
 
@@ -61,23 +67,28 @@ def is_this_host(host: str) -> bool:
 
 def interface_addresses() -> dict[str, str]:
     """The IPv4 address of each of this host's interfaces. Empty outside Linux."""
-    found = {}
+    found: dict[str, str] = {}
+    if sys.platform != "linux":
+        return found
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex() if sys.platform == "linux" else ():
-            with contextlib.suppress(OSError):  # it has none
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # the interface has no IPv4 address
                 request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
                 found[name] = socket.inet_ntoa(request[20:24])
     return found
 
 
 def interface_with(address: str) -> str:
-    """The name of the interface that has this local address. Empty if none is known to, as outside Linux."""
+    """The name of the interface that has this local address. Empty if none is found, as outside Linux."""
     wanted = ipaddress.ip_address(address)
     if wanted.version == 4:
         found = "127.0.0.1" if wanted.is_loopback else address
         return next((name for name, own in interface_addresses().items() if own == found), "")
     with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
-        return next((row[-1] for row in map(str.split, table) if row[0] == wanted.packed.hex()), "")
+        for row in table:
+            own, *_, name = row.split()
+            if own == wanted.packed.hex():
+                return name
     return ""
 
 
@@ -91,5 +102,8 @@ def _accepts(host: str, port: int) -> bool:
 
 def first_reachable(hosts: Sequence[str], port: int) -> str:
     """HOST:PORT for the first of one server's `hosts` that takes a connection, or else for the first of all."""
-    reachable = (host for host in hosts if len(hosts) == 1 or _accepts(host, port))
-    return join_address(next(reachable, hosts[0]), port)
+    if len(hosts) > 1:
+        for host in hosts:
+            if _accepts(host, port):
+                return join_address(host, port)
+    return join_address(hosts[0], port)

@@ -26,7 +26,8 @@ class Ending(enum.Enum):
 class Disconnected(Exception):
     def __init__(self, text: str = "", ending: Ending = Ending.LOST) -> None:
         super().__init__(text or "the connection closed")
-        self.text, self.ending = text, ending
+        self.text = text
+        self.ending = ending
 
 
 class Faulty(Exception):
@@ -61,12 +62,12 @@ class Channel(ABC):
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None: ...
 
     def send_bytes(self, memory: memoryview) -> None:
-        """Part of a tensor, in pieces of any size."""
+        """Send part of a tensor. The other end may get it in pieces of any size."""
         for start in range(0, len(memory), PIECE_BYTES):
             self.send(Message(chunk=bytes(memory[start : start + PIECE_BYTES])))
 
     def receive_bytes(self) -> bytes | memoryview:
-        """The next piece."""
+        """The next piece of a tensor."""
         return self.expect("chunk")
 
     def leave(self) -> None:
@@ -74,7 +75,7 @@ class Channel(ABC):
         self.close()
 
     def check_setup(self, failure: Disconnected) -> None:  # noqa: B027
-        """Raise `InputError` if it failed to connect for a cause that another attempt would not mend."""
+        """Raise `InputError` if the channel failed to connect for a cause that another attempt would not mend."""
 
     def expect(self, kind: str) -> Any:
         message = self.receive()
@@ -92,7 +93,8 @@ class Channel(ABC):
     def _mark_closed(self) -> None:
         with self._callbacks_lock:
             self.closed = True
-            callbacks, self._callbacks = self._callbacks, []
+            callbacks = self._callbacks
+            self._callbacks = []
         for callback in callbacks:
             callback()
 
@@ -104,6 +106,7 @@ class Outbox(Generic[Item]):
 
     def __init__(self) -> None:
         self._messages: queue.SimpleQueue[Item | None] = queue.SimpleQueue()
+        #: Holds one item for each message that still fits.
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._shut = False
         for _ in range(self._WINDOW):
@@ -112,7 +115,7 @@ class Outbox(Generic[Item]):
     def put(self, message: Item) -> None:
         self._room.get()
         if self._shut:
-            self._room.put(None)
+            self._room.put(None)  # wakes the next sender
             raise Disconnected
         self._messages.put(message)
 
@@ -127,7 +130,7 @@ class Outbox(Generic[Item]):
     def __next__(self) -> Item:
         message = self._messages.get()
         if message is None:
-            self._messages.put(None)
+            self._messages.put(None)  # for the next reader
             raise StopIteration
         self._room.put(None)
         return message
@@ -146,15 +149,18 @@ class MemoryChannel(Channel):
 
     @classmethod
     def pair(cls) -> tuple["MemoryChannel", "MemoryChannel"]:
-        one, other = cls(), cls()
-        one._other, other._other = other, one
+        one = cls()
+        other = cls()
+        one._other = other
+        other._other = one
         return one, other
 
     def send(self, message: Message) -> None:
         self._outbox.put(message)
 
     def receive(self) -> Message:
-        if (message := next(self._other._outbox, None)) is None:
+        message = next(self._other._outbox, None)
+        if message is None:
             raise Disconnected(*self._why)
         return message
 

@@ -35,9 +35,13 @@ def choose_transport(wanted: str, master_gpu: str, worker_gpu: str) -> tuple[str
     """The transport to use, and why, if it is not the one wanted."""
     if wanted != "nccl":
         return wanted, ""
-    if not (master_gpu and worker_gpu):
-        return "gloo", f"{'a worker' if master_gpu else 'the master'} has no GPU"
-    return ("gloo", "a worker shares the master's GPU") if master_gpu == worker_gpu else ("nccl", "")
+    if not master_gpu:
+        return "gloo", "the master has no GPU"
+    if not worker_gpu:
+        return "gloo", "a worker has no GPU"
+    if master_gpu == worker_gpu:
+        return "gloo", "a worker shares the master's GPU"
+    return "nccl", ""
 
 
 def _build(admit: pb.Admit, rendezvous: Rendezvous, one_host: bool) -> Link:
@@ -58,13 +62,14 @@ def _exchange_addresses(transport: str, channel: Channel, store: ChannelStore, r
     The master goes first. gloo needs one family at both ends, and only the master sees which one gRPC chose. The
     control stream's own addresses do not tell where the link runs, since that stream may pass through a tunnel.
     """
-    masters = store.get("master's address").decode(errors="replace") if rank else ""
+    is_master = rank == 0
+    masters_address = "" if is_master else store.get("master's address").decode(errors="replace")
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] if transport == "gloo" else ""
     named = interface_addresses().get(interface)
-    ours = named or address_towards(channel.peer_host, like=masters)
-    if not rank:
+    ours = named or address_towards(channel.peer_host, like=masters_address)
+    if is_master:
         store.set("master's address", ours)
-    # Each end first asks its own routes, so that the other cannot talk it out of sealing.
+    # Each end first asks its own routes, so that the other end cannot make it skip the encryption.
     may_be_one_host = is_this_host(channel.peer_host) and bool(named or not interface)
     own_place = _place(ours).encode() if may_be_one_host else b""
     store.set(f"place {rank}", own_place)
@@ -96,15 +101,28 @@ def _prove(link: Link, key: bytes, rank: int, peer_host: str) -> None:
 def open_link(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     """Raises `Faulty` when both ends are alive but cannot connect."""
     link = StreamLink(channel) if admit.transport == "grpc" else _connect(admit, channel, rank, device, cluster)
-    link = PinnedLink(link, device) if device.type == "cuda" and admit.transport != "nccl" else link
+    if device.type == "cuda" and admit.transport != "nccl":
+        link = PinnedLink(link, device)
     link.encloses = channel.encloses
     return link
+
+
+def _why_not_open(transport: str, master: pb.Linked, worker: pb.Linked) -> str:
+    causes = [f"{side}: {end.error:.300}" for side, end in (("master", master), ("worker", worker)) if end.error]
+    return (
+        f"the {transport} link between the master at {master.address:.64} and the worker at "
+        f"{worker.address:.64} could not open ({'; '.join(causes)}). It needs open ports both ways, and no NAT. "
+        f"{_NCCL_ADVICE if transport == 'nccl' else ''}"
+        "Set cluster.transport: grpc to use the master's one port alone."
+    )
 
 
 def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device, cluster: ClusterSettings) -> Link:
     # Longer than a heartbeat, so that a frozen peer counts as lost and not as unreachable.
     timeout = timedelta(seconds=1.2 * cluster.heartbeat_timeout + _EXTRA_SECONDS)
-    store, link, ours = ChannelStore(channel), None, pb.Linked()
+    store = ChannelStore(channel)
+    link = None
+    ours = pb.Linked()
     try:
         try:
             ours.address, one_host = _exchange_addresses(admit.transport, channel, store, rank)
@@ -115,15 +133,7 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
         theirs = store.conclude(ours)
         if link is None or theirs.error:
             master, worker = (ours, theirs) if rank == 0 else (theirs, ours)
-            causes = "; ".join(
-                f"{side}: {end.error:.300}" for side, end in (("master", master), ("worker", worker)) if end.error
-            )
-            raise Faulty(
-                f"the {admit.transport} link between the master at {master.address:.64} and the worker at "
-                f"{worker.address:.64} could not open ({causes}). It needs open ports both ways, and no NAT. "
-                f"{_NCCL_ADVICE if admit.transport == 'nccl' else ''}"
-                "Set cluster.transport: grpc to use the master's one port alone."
-            )
+            raise Faulty(_why_not_open(admit.transport, master, worker))
         _prove(link, admit.link_key, rank, channel.peer_host)
     except BaseException:
         if link is not None:

@@ -1,4 +1,4 @@
-"""The control stream over gRPC: both of its ends, and the options that keep it honest."""
+"""The control stream over gRPC: both of its ends, and the options by which each notices a lost peer."""
 
 import contextlib
 import secrets
@@ -38,13 +38,18 @@ _CODES = {
     Ending.REFUSED: grpc.StatusCode.FAILED_PRECONDITION,
     Ending.LOST: grpc.StatusCode.UNAVAILABLE,
 }
-_ENDINGS = {code: ending for ending, code in _CODES.items()} | dict.fromkeys(
-    (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.RESOURCE_EXHAUSTED), Ending.REFUSED
-)
+_ENDINGS = {code: ending for ending, code in _CODES.items()} | {
+    grpc.StatusCode.UNAUTHENTICATED: Ending.REFUSED,
+    grpc.StatusCode.UNIMPLEMENTED: Ending.REFUSED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Ending.REFUSED,
+}
 
 
 def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
-    """gRPC's own threads answer these pings, so user code that holds the interpreter lock stays alive."""
+    """gRPC's own threads answer these pings, so a process whose task holds the interpreter lock is not lost.
+
+    A proxy or a load balancer must pass TCP through. One that speaks HTTP/2 would answer the pings itself.
+    """
     timeout = int(cluster.heartbeat_timeout * 1000)
     return [
         ("grpc.keepalive_time_ms", max(100, timeout // 10)),
@@ -73,10 +78,14 @@ def _open(
 ) -> grpc.Channel:
     """`name` is the one in the master's certificate, if that is not its host's."""
     settings = [*options(cluster), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
-    # Despite its name, this limits an attempt to connect.
-    settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * min(20, max(2, cluster.heartbeat_timeout)))))
+    # Despite its name, this option limits an attempt to connect.
+    connect_seconds = min(20, max(2, cluster.heartbeat_timeout))
+    settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * connect_seconds)))
     proxy = _proxy(cluster)
-    settings.append(("grpc.http_proxy", f"http://{proxy.netloc}") if proxy else ("grpc.enable_http_proxy", 0))
+    if proxy:
+        settings.append(("grpc.http_proxy", f"http://{proxy.netloc}"))
+    else:
+        settings.append(("grpc.enable_http_proxy", 0))
     target = f"dns:///{join_address(*split_address(address))}"
     # gRPC lets `no_proxy` overrule a channel's own proxy, but reads this variable in its place.
     with with_variables({"no_grpc_proxy": ""} if proxy else {}):
@@ -88,7 +97,7 @@ def _open(
 
 
 def open_grpc(address: str, cluster: ClusterSettings, token: str = "") -> grpc.Channel:
-    """It trusts the authority in `cluster.tls`, or else the one that follows from the token."""
+    """A channel that trusts the authority in `cluster.tls`, or else the one that follows from the token."""
     if cluster.tls:
         return _open(address, cluster, client_credentials(cluster.tls), cluster.tls.server_name)
     if token:
@@ -107,7 +116,7 @@ def _try_call(channel: grpc.Channel, method: str, metadata: Any = ()) -> grpc.St
     return grpc.StatusCode.OK
 
 
-def _be_refused(address: str, cluster: ClusterSettings, shown: bytes, has_token: bool) -> None:
+def _provoke_refusal(address: str, cluster: ClusterSettings, shown: bytes, has_token: bool) -> None:
     """gRPC tells a master nothing of a failed handshake. A call that proves nothing puts the cause in its log."""
     credentials = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(shown).encode())
     metadata = [(PROOF_HEADER, b"")] if has_token else []
@@ -120,16 +129,21 @@ def check_tls(address: str, cluster: ClusterSettings, token: str = "") -> None:
     gRPC gives the cause only as text, or not at all. A handshake of our own finds it. That one trusts other public
     authorities, and may meet a master that has only just started, so gRPC has the last word.
     """
-    tls, proxy = cluster.tls, _proxy(cluster)
-    name = (tls and tls.server_name) or split_address(address)[0]
+    tls = cluster.tls
+    proxy = _proxy(cluster)
+    name = tls.server_name if tls and tls.server_name else split_address(address)[0]
     shown = shown_certificate(address, name, proxy)
     if shown is None:
         return
-    cause = mismatch(shown, tls, token) or (tls and probe(address, name, tls, proxy))
-    if not cause or _try_call(open_grpc(address, cluster, token), HEALTH_CHECK) is not grpc.StatusCode.UNAVAILABLE:
+    cause = mismatch(shown, tls, token)
+    if tls and not cause:
+        cause = probe(address, name, tls, proxy)
+    if not cause:
+        return
+    if _try_call(open_grpc(address, cluster, token), HEALTH_CHECK) is not grpc.StatusCode.UNAVAILABLE:
         return
     if tls is None and is_from_a_token(shown):
-        _be_refused(address, cluster, shown, bool(token))
+        _provoke_refusal(address, cluster, shown, bool(token))
     raise InputError(f"cannot connect to the master at {address}: {cause}")
 
 
@@ -148,8 +162,11 @@ class DialedChannel(PacedChannel):
         self.peer_host = split_address(address)[0]
         _check_protected(address, cluster, token)
         self._grpc = open_grpc(address, cluster, token)
-        self._address, self._cluster, self._token = address, cluster, token
-        self._stub, self._name = MasterStub(self._grpc), secrets.token_hex(16)
+        self._address = address
+        self._cluster = cluster
+        self._token = token
+        self._stub = MasterStub(self._grpc)
+        self._name = secrets.token_hex(16)
         self._metadata = proof_metadata(token, "worker")
         self._master_is_proven = False
         join: Any = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries bare frames
@@ -198,7 +215,8 @@ class ServedChannel(PacedChannel):
         super().__init__(cluster.heartbeat_timeout, streams)
         self.peer_host = host_of_peer(context.peer())
         self.name = dict(context.invocation_metadata()).get(_NAME_HEADER)
-        self._requests, self._context = requests, context
+        self._requests = requests
+        self._context = context
         self._why = (Ending.LOST, "")
         if not context.add_callback(self._mark_closed):
             self._mark_closed()
@@ -207,7 +225,8 @@ class ServedChannel(PacedChannel):
         yield from self._outbox
         ending, text = self._why
         self._context.set_code(_CODES[ending])
-        if len(text := text.encode("ascii", "backslashreplace").decode()) > _MAX_DETAILS:
+        text = text.encode("ascii", "backslashreplace").decode()
+        if len(text) > _MAX_DETAILS:
             text = f"{text[: _MAX_DETAILS // 4]} ... {text[-_MAX_DETAILS * 3 // 4 :]}"
         self._context.set_details(text)
 

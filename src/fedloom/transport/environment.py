@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
-    """For what is made inside alone. A task may use the same libraries in its own way."""
+    """Set the variables only for the block, since a task may use the same libraries in its own way."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -28,7 +28,10 @@ def confine_nccl_errors() -> None:
 
 
 def outlive_nccl_peers() -> None:
-    """Call it before a link's group is made. These overrule torchrun's values, and the user's."""
+    """Keep a lost NCCL peer from ending this process. Call it before a link's group is made.
+
+    These values overrule torchrun's and the user's.
+    """
     confine_nccl_errors()
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or the watchdog answers a lost peer by ending the process
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # or the monitor does, when that peer has stalled the watchdog

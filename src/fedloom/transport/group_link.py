@@ -18,11 +18,15 @@ from fedloom.transport.environment import outlive_nccl_peers
 from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.rendezvous import Rendezvous
 
+#: A transfer can stall while heartbeats still pass. A link on which no chunk moves for this long is dropped.
 _CHUNK_TIMEOUT = timedelta(seconds=120)
 _ABORT_SECONDS = 10.0
 _IN_FLIGHT = 4
-_DATA_TAG, _WAKE_TAG, _RECEIPT_TAG = 0, 1, 2
-_WHOLE_BYTES = 256 << 10  # a smaller message is seldom cut in half, and then the timeout frees its thread
+_DATA_TAG = 0
+_WAKE_TAG = 1
+_ACK_TAG = 2
+#: See `_post`. A connection seldom breaks in the middle of a smaller chunk, and then the timeout frees the thread.
+_UNGUARDED_BYTES = 256 << 10
 
 
 def _byte() -> Tensor:
@@ -49,7 +53,7 @@ def nccl_group(store: dist.Store, rank: int, device: torch.device, timeout: time
 
 
 @contextlib.contextmanager
-def _patient_threads() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads started inside push no other off its core when they wake, on Linux.
 
     gloo's thread spins while another holds the connection's lock, so it must not displace that one.
@@ -67,15 +71,16 @@ class GroupLink(Link):
 
     def __init__(self, rendezvous: Rendezvous, wire: torch.device) -> None:
         """`wire` is where the chunks must be: the CPU for gloo, a GPU for NCCL."""
-        self._wire, self._peer = wire, 1 - rendezvous.rank
+        self._wire = wire
+        self._peer = 1 - rendezvous.rank
         self._group: Any = None
         self._store = rendezvous.store  # C++ holds no reference to the Python half
-        self._relay: Tensor | None = None
+        self._staging: Tensor | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._channel: Channel = rendezvous.channel
         self._channel.on_close(lambda: self._outcomes.put(Disconnected()))
-        self._thread = threading.Thread(target=self._pump, name="fedloom-link", daemon=True)
+        self._thread = threading.Thread(target=self._run_calls, name="fedloom-link", daemon=True)
         self._thread.start()
         try:
             # NCCL connects inside its first operation, with no limit. gloo's own limit comes first, with a cause.
@@ -89,7 +94,7 @@ class GroupLink(Link):
         if self._wire.type == "cpu":
             interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             where = {"interface": interface} if interface else {"hostname": rendezvous.address}
-            with _patient_threads():
+            with _batch_scheduling():
                 device = c10d.ProcessGroupGloo.create_device(**where)
             # gloo waits five times as long for a peer to connect.
             options = torch_private.group_options(c10d.ProcessGroupGloo, rendezvous.timeout / 5, device)
@@ -101,7 +106,7 @@ class GroupLink(Link):
         greeting = [torch.zeros(1, dtype=torch.uint8, device=self._wire)]
         self._transfer(greeting, sending=rendezvous.rank == 0, timeout=rendezvous.timeout)
 
-    def _pump(self) -> None:
+    def _run_calls(self) -> None:
         while call := self._calls.get():
             try:
                 call()
@@ -128,20 +133,25 @@ class GroupLink(Link):
         When its connection breaks, gloo wakes those who wait for a message that has not begun, but not for one
         that is half way. So a large chunk is awaited through a byte that follows it, or that acknowledges it.
         """
-        group, peer = self._group, self._peer
-        guarded = chunk.is_cpu and len(chunk) > _WHOLE_BYTES
-        works = [group.recv([_byte()], peer, _RECEIPT_TAG)] if guarded and sending else []
-        works.append((group.send if sending else group.recv)([chunk], peer, _DATA_TAG))
-        if guarded and sending:
-            works.append(group.send([_byte()], peer, _DATA_TAG))
-        elif guarded:
-            works.insert(0, group.recv([_byte()], peer, _DATA_TAG))
+        group = self._group
+        peer = self._peer
+        guarded = chunk.is_cpu and len(chunk) > _UNGUARDED_BYTES
+        # The order of the list is the order in which the operations are awaited.
+        if not guarded:
+            move = group.send if sending else group.recv
+            works = [move([chunk], peer, _DATA_TAG)]
+        elif sending:
+            acknowledged = group.recv([_byte()], peer, _ACK_TAG)
+            works = [acknowledged, group.send([chunk], peer, _DATA_TAG), group.send([_byte()], peer, _DATA_TAG)]
+        else:
+            received = group.recv([chunk], peer, _DATA_TAG)
+            works = [group.recv([_byte()], peer, _DATA_TAG), received]
 
         def wait(timeout: timedelta) -> None:
             for work in works:
                 work.wait(timeout)
             if guarded and not sending:
-                group.send([_byte()], peer, _RECEIPT_TAG).wait(timeout)
+                group.send([_byte()], peer, _ACK_TAG).wait(timeout)
 
         return wait
 
@@ -153,12 +163,14 @@ class GroupLink(Link):
                 if len(pending) == _IN_FLIGHT:
                     pending.pop(0)(timeout)
                 continue
-            if self._relay is None:  # for NCCL, which cannot reach a chunk in host memory
-                self._relay = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire)
-            relay = self._relay[: len(chunk)]
-            self._post(relay.copy_(chunk) if sending else relay, sending)(timeout)
+            if self._staging is None:  # for NCCL, which cannot reach a chunk in host memory
+                self._staging = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire)
+            staging = self._staging[: len(chunk)]
+            if sending:
+                staging.copy_(chunk)
+            self._post(staging, sending)(timeout)
             if not sending:
-                chunk.copy_(relay)
+                chunk.copy_(staging)
         for wait in pending:
             wait(timeout)
 
@@ -171,7 +183,8 @@ class GroupLink(Link):
             self._run(lambda: self._transfer(chunks, sending=False, timeout=_CHUNK_TIMEOUT))
 
     def release(self) -> None:
-        if (group := self._group) is not None:
+        group = self._group
+        if group is not None:
             if self._wire.type == "cpu":
                 with contextlib.suppress(RuntimeError):
                     # abort() leaves gloo waiting, but on Linux any operation that times out closes the connection.

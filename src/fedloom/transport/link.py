@@ -77,6 +77,7 @@ def _chunks(tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def _scratch(size: int) -> Iterator[Tensor]:
+    """The same buffer again and again, cut to the length of each chunk of `size` bytes."""
     if size < CHUNK_BYTES:
         buffer = torch.empty(size, dtype=torch.uint8)
     else:  # malloc would keep a few of these for each thread, so that a master would grow with its workers
@@ -102,12 +103,15 @@ class StreamLink(Link):
                 piece = self._channel.receive_bytes()
                 if not 0 < len(piece) <= len(rest):
                     raise Faulty(f"it sent {len(piece)} bytes of a tensor where {len(rest)} were due")
-                rest[: len(piece)], rest = piece, rest[len(piece) :]
+                rest[: len(piece)] = piece
+                rest = rest[len(piece) :]
             if landing is not chunk:
                 chunk.copy_(landing)
 
 
 class _Enclosure(Link):
+    """Reads the tensors that came inside a message."""
+
     def __init__(self, data: bytes) -> None:
         self.rest = memoryview(data)
 
@@ -116,7 +120,8 @@ class _Enclosure(Link):
 
     def _receive(self, chunks: list[Tensor]) -> None:
         for tensor in chunks:
-            piece, self.rest = self.rest[: tensor.nbytes], self.rest[tensor.nbytes :]
+            piece = self.rest[: tensor.nbytes]
+            self.rest = self.rest[tensor.nbytes :]
             if len(piece) < tensor.nbytes:
                 raise Faulty("its message encloses fewer bytes than its tensors have")
             if tensor.is_cpu:
@@ -139,13 +144,15 @@ class PinnedLink(Link):
     """
 
     def __init__(self, inner: Link, device: torch.device) -> None:
-        self._inner, self._device = inner, device
+        self._inner = inner
+        self._device = device
 
     def _send(self, chunks: list[Tensor]) -> None:
         windows = (_fetch(chunks[at : at + _WINDOW], self._device) for at in range(0, len(chunks), _WINDOW))
         ahead = next(windows, None)
         while ahead:
-            (copies, copied), ahead = ahead, next(windows, None)
+            copies, copied = ahead
+            ahead = next(windows, None)  # starts the next copy before this window is sent
             copied.synchronize()
             self._inner._send(copies)
 
@@ -166,5 +173,6 @@ def _pinned_like(chunk: Tensor) -> Tensor:
 
 
 def _fetch(window: list[Tensor], device: torch.device) -> tuple[list[Tensor], torch.cuda.Event]:
+    """Start copying chunks to host memory. The event says when the copies are whole."""
     copies = [_pinned_like(chunk).copy_(chunk, non_blocking=True) if chunk.is_cuda else chunk for chunk in window]
     return copies, torch.cuda.current_stream(device).record_event()

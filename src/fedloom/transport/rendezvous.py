@@ -16,24 +16,25 @@ _MAX_ENTRIES = 64
 
 
 class ChannelStore(dist.Store):
-    """It has the channel until `conclude`. torch's threads may call it later, but then reach the channel no more."""
+    """A store that uses the channel until `conclude`. torch's threads may call it later, and then get no further."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel, self._lock = channel, threading.Lock()
+        self._channel = channel
+        self._lock = threading.Lock()
         self._entries: dict[str, bytes] = {}
-        self._verdict: pb.Linked | None = None
+        self._their_outcome: pb.Linked | None = None
 
     def set(self, key: str, value: Any) -> None:
         with self._lock:
-            if self._verdict is None:
+            if self._their_outcome is None:
                 self._entries[key] = value.encode() if isinstance(value, str) else bytes(value)
                 self._channel.send(pb.Message(store_entry=pb.StoreEntry(key=key, value=self._entries[key])))
 
     def get(self, key: str) -> bytes:
         with self._lock:
             while key not in self._entries:
-                if self._verdict is not None:
+                if self._their_outcome is not None:
                     raise RuntimeError("the other end gave up")
                 self._read()
             return self._entries[key]
@@ -49,14 +50,14 @@ class ChannelStore(dist.Store):
         """Tell the other end whether our attempt succeeded, and hear of its own."""
         with self._lock:
             self._channel.send(pb.Message(linked=ours))
-            while self._verdict is None:
+            while self._their_outcome is None:
                 self._read()
-            return self._verdict
+            return self._their_outcome
 
     def _read(self) -> None:
         message = self._channel.receive()
         if message.HasField("linked"):
-            self._verdict = message.linked
+            self._their_outcome = message.linked
         elif message.HasField("store_entry") and len(self._entries) < _MAX_ENTRIES:
             self._entries[message.store_entry.key] = message.store_entry.value
         else:

@@ -2,6 +2,7 @@
 
 `init_rpc` would make a world that shares an open TCPStore, and that nobody can join once a member has died.
 So each process starts an agent that knows itself alone, and the master is told a worker's address when it joins.
+A task therefore cannot call `init_rpc` itself.
 """
 
 import os
@@ -28,10 +29,11 @@ class _Agent:
     """The process's one agent. It runs while a link needs it."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._users = 0
 
     def acquire(self, address: str) -> bytes:
-        """Gives the URL on which it listens."""
+        """Start the agent if need be, and give the URL on which it listens."""
         with self._lock:
             if not self._users:
                 self._start(address)
@@ -39,7 +41,7 @@ class _Agent:
             return self._agent.url
 
     def _start(self, address: str) -> None:
-        # Left alone, it would listen on whatever the host's name resolves to.
+        # By default, the agent would listen on whatever the host's name resolves to.
         names = {found: name for name, found in interface_addresses().items()}
         interface = None if _INTERFACE_VARIABLE in os.environ else names.get(address)
         if interface:
@@ -99,7 +101,8 @@ class _Caller(Link):
     """The master's end."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self._session, self._peer = rendezvous.session, None
+        self._session = rendezvous.session
+        self._peer = None
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         rendezvous.channel.on_close(lambda: self._answers.put(None))
         url = rendezvous.store.get("rpc")
@@ -114,7 +117,8 @@ class _Caller(Link):
     def _call(self, function: Callable[..., Any], *arguments: Any, timeout: float = _CALL_SECONDS) -> Any:
         try:
             rpc.rpc_async(self._peer, function, arguments, timeout=timeout).add_done_callback(self._answers.put)
-            if (future := self._answers.get()) is None:
+            future = self._answers.get()
+            if future is None:  # the channel has closed, which the next call must find too
                 self._answers.put(None)
                 raise Disconnected
             return future.wait()
@@ -141,7 +145,9 @@ class _Callee(Link):
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._session = rendezvous.session
         url = _agent.acquire(rendezvous.address)
-        self._in, self._out = _queues[self._session] = Outbox[Tensor](), Outbox[Tensor]()
+        self._in = Outbox[Tensor]()
+        self._out = Outbox[Tensor]()
+        _queues[self._session] = (self._in, self._out)
         rendezvous.channel.on_close(self._shut)
         try:
             rendezvous.store.set("rpc", url)
@@ -168,4 +174,6 @@ class _Callee(Link):
 
 
 def RpcLink(rendezvous: Rendezvous) -> Link:
-    return (_Callee if rendezvous.rank else _Caller)(rendezvous)
+    if rendezvous.rank == 0:
+        return _Caller(rendezvous)
+    return _Callee(rendezvous)

@@ -19,7 +19,8 @@ from fedloom.transport.rendezvous import Rendezvous
 
 #: Each piece on its way needs a buffer of its own, so pieces are smaller than chunks.
 _PIECE_BYTES = 1 << 20
-_TAG_BYTES, _NONCE_BYTES = 16, 12
+_TAG_BYTES = 16
+_NONCE_BYTES = 12
 
 log = logging.getLogger("fedloom")
 
@@ -36,7 +37,7 @@ class _Direction:
 
 
 class SealedLink(GroupLink):
-    """One piece is sealed or opened while the network carries the next ones."""
+    """One piece is encrypted or decrypted while the network carries the next ones."""
 
     def __init__(self, rendezvous: Rendezvous, key: bytes) -> None:
         """`key` is new for each link, and has come over the control stream."""
@@ -60,7 +61,8 @@ class SealedLink(GroupLink):
     def _post(self, chunk: Tensor, sending: bool) -> Callable[[timedelta], None]:
         buffer = self._buffer()
         sealed = buffer[: len(chunk) + _TAG_BYTES]
-        nonce = (self._outgoing if sending else self._incoming).next_nonce()
+        direction = self._outgoing if sending else self._incoming
+        nonce = direction.next_nonce()
         if sending:
             self._outgoing.cipher.encrypt_into(nonce, memory_of(chunk), None, memory_of(sealed))
         wait_for_wire = super()._post(sealed, sending)

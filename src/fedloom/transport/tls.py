@@ -33,7 +33,7 @@ _BAD_CERTIFICATES = {
 _UNSIGNED = "its certificate is not trusted, since cluster.tls.ca did not sign it. Check both."
 #: OpenSSL's reasons, which differ by version, for an answer that is no TLS record.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
-#: Nothing answers, or the name is no host's.
+#: Raised when nothing answers, or the name is no host's.
 _NO_ANSWER = (OSError, ValueError, http.client.HTTPException)
 
 
@@ -51,7 +51,7 @@ def _read(path: Path | None) -> bytes | None:
 
 
 def _context(tls: Tls) -> ssl.SSLContext:
-    """It also checks the files. gRPC would only log a bad one, and then fail as if the port were taken."""
+    """Making one checks the files. gRPC would only log a bad one, and then fail as if the port were taken."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as for gRPC, `ca` may be the master's own certificate
     context.set_alpn_protocols(["h2"])
@@ -78,10 +78,14 @@ def _out_of_date(tls: Tls) -> str | None:
         certificate = x509.load_pem_x509_certificates(_read(tls.cert) or b"")[0]
     except ValueError:  # there is none, or it has a flaw that only this parser minds
         return None
-    start, end, now = certificate.not_valid_before_utc, certificate.not_valid_after_utc, datetime.now(UTC)
+    start = certificate.not_valid_before_utc
+    end = certificate.not_valid_after_utc
+    now = datetime.now(UTC)
     if now < start:
         return f"cluster.tls.cert, {tls.cert}, is not valid before {start:%F %R} UTC. Check this host's clock."
-    return f"cluster.tls.cert, {tls.cert}, expired on {end:%F %R} UTC. Renew it." if now > end else None
+    if now > end:
+        return f"cluster.tls.cert, {tls.cert}, expired on {end:%F %R} UTC. Renew it."
+    return None
 
 
 def server_credentials(tls: Tls, on_connection: Callable[[], Any]) -> grpc.ServerCredentials:
@@ -115,7 +119,7 @@ def _dial(address: str, proxy: SplitResult | None) -> socket.socket:
 
 
 def _hangs_up(secure: ssl.SSLSocket) -> bool:
-    """A master that accepts a handshake speaks first."""
+    """Whether the master has refused the handshake. One that accepts it sends the first bytes."""
     try:
         return not secure.recv(1)
     except (ConnectionError, ssl.SSLError):
@@ -148,7 +152,9 @@ def mismatch(shown: bytes, tls: Tls | None, token: str) -> str | None:
         return f"it has no token, or is an older fedloom. {advice}" if token else None
     if not is_from_a_token(shown):
         return "it uses TLS. Set cluster.tls.ca here, and cert and key if it asks for them."
-    return None if token and is_signed_by(token, shown) else token_problem(bool(token))
+    if token and is_signed_by(token, shown):
+        return None
+    return token_problem(has_one=bool(token))
 
 
 def probe(address: str, name: str, tls: Tls, proxy: SplitResult | None) -> str | None:

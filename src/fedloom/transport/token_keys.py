@@ -21,16 +21,17 @@ from fedloom.system import keys
 
 #: The name in the master's certificate, whatever its address is.
 MASTER_NAME = "fedloom-master.invalid"
-_PREFIX, _STRONG_BYTES = "fedloom-", 28
+_PREFIX = "fedloom-"
+_STRONG_BYTES = 28
 _STRONG = re.compile(f"{_PREFIX}[0-9a-f]{{{2 * _STRONG_BYTES}}}")
 _AUTHORITY = x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, "fedloom token")])
 _MASTER = x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, MASTER_NAME)])
-#: So that no host's clock matters.
+#: The certificates are always valid, so that no host's clock matters.
 _ALWAYS = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 
 
 def new_token() -> str:
-    """It has too many random bits to be guessed, and its form says so, which saves the slow hash."""
+    """A token with too many random bits to be guessed. Its form says so, which saves it the slow hash."""
     return _PREFIX + secrets.token_hex(_STRONG_BYTES)
 
 
@@ -77,7 +78,7 @@ def master_pems(token: str) -> tuple[bytes, bytes]:
 
 
 def is_from_a_token(der: bytes) -> bool:
-    """Whether a certificate says so."""
+    """Whether a certificate claims to be signed by a token's key. `is_signed_by` checks the claim."""
     return _AUTHORITY.public_bytes() in der
 
 

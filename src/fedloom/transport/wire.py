@@ -1,7 +1,7 @@
 """Tensors' descriptions and metrics' totals as control messages, checked on the way in."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ _PROBES = 16
 HIDDEN_SIZE = 1 << 40
 MAX_CLIENTS = 10_000_000
 MAX_ID_LENGTH = 256
+_MAX_DIMENSIONS = 32
+_MAX_ELEMENTS = 1 << 48
 _MAX_STATS_BYTES = 32 << 20
 
 
@@ -44,12 +46,17 @@ def describe(tensors: Mapping[str, Tensor | Spec]) -> list[pb.TensorSpec]:
     ]
 
 
+def _is_sound(shape: Sequence[int]) -> bool:
+    if len(shape) > _MAX_DIMENSIONS or any(length < 0 for length in shape):
+        return False
+    # A length of 0 counts as 1, since an empty tensor's strides must not overflow either.
+    return math.prod(max(1, length) for length in shape) < _MAX_ELEMENTS
+
+
 def read_specs(messages: Iterable[pb.TensorSpec]) -> dict[str, Spec]:
     specs = {}
     for message in messages:
-        lengths = [length or 1 for length in message.shape[:33]]  # an empty tensor's strides must not overflow either
-        sound = len(lengths) <= 32 and min(lengths, default=1) > 0 and math.prod(lengths) < 1 << 48
-        if not sound or message.dtype not in DTYPES or message.name in specs:
+        if not _is_sound(message.shape) or message.dtype not in DTYPES or message.name in specs:
             raise Faulty(f"its description of the tensor {message.name!r:.80} makes no sense")
         specs[message.name] = Spec(DTYPES[message.dtype], tuple(message.shape))
     return specs
@@ -63,14 +70,16 @@ def allocate(specs: Mapping[str, Spec], device: torch.device | None = None) -> T
 
 
 def joined(tensors: Mapping[str, Tensor]) -> Tensor:
-    """Their bytes end to end, since a transfer for each of many small tensors is slow."""
+    """The tensors' bytes end to end, since a transfer for each of many small tensors is slow."""
     return torch.cat([torch.empty(0, dtype=torch.uint8), *(as_bytes(tensor).cpu() for tensor in tensors.values())])
 
 
 def receive_joined(specs: Mapping[str, Spec], receive: Callable[[Tensors], object], device: Any = None) -> Tensors:
-    sizes, tensors = [spec.nbytes for spec in specs.values()], allocate(specs, device)
+    sizes = [spec.nbytes for spec in specs.values()]
+    tensors = allocate(specs, device)
     if sum(sizes):
-        receive({"joined": (flat := torch.empty(sum(sizes), dtype=torch.uint8))})
+        flat = torch.empty(sum(sizes), dtype=torch.uint8)
+        receive({"joined": flat})
         for tensor, part in zip(tensors.values(), flat.split(sizes), strict=True):
             as_bytes(tensor).copy_(part)
     return tensors

@@ -18,7 +18,6 @@ from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.evaluator import load_test_data
-from fedloom.evaluation.stopping import check_settings
 from fedloom.launch.load import program_of
 from fedloom.launch.sweep.data import DataChecksums
 from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing
@@ -126,7 +125,6 @@ def _cores_and_gpus(job: Job, gpus: int) -> tuple[int, int]:
 
 
 def _check_settings(job: Job, folders: set[Path]) -> None:
-    check_settings(job)
     build_trackers(job)
     for start in filter(None, [job.init, job.fork.run if job.fork else None]):
         if not folders.isdisjoint([start, *start.parents]):

@@ -8,5 +8,3 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # Its own resolver, c-ares, knows only DNS and /etc/hosts. A cluster's names may come from LDAP or Slurm.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
-# While the interpreter lock is held, a worker with an older gRPC answers pings only this often. The default is 5 s.
-os.environ.setdefault("GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS", "200")

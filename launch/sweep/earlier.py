@@ -55,7 +55,8 @@ def find_earlier_run(program: Program, checksums: dict[str, int], data: dict[str
     if stored is None or not (ended or (stored.round and stored.trained)):
         return None
     settled = settle_resume(program, program.algorithm.build(), stored, checksums)
-    job, found = settled.job, list(settled.changes)
+    job = settled.job
+    found = list(settled.changes)
     if job.rounds < stored.round:
         found.append(f"it has done {stored.round} rounds, and rounds is now {job.rounds}")
     if found:

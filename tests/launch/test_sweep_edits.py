@@ -12,7 +12,7 @@ import fedloom
 from fedloom.config.code import code_checksum
 from fedloom.launch.load import load_program
 from fedloom.launch.slurm import array_script
-from fedloom.launch.sweep.check import Findings, Pending
+from fedloom.launch.sweep.check import CheckedPoints, Pending
 from support.jobs import PLAIN, TASKS, bits, write_job
 from support.tasks import Plain
 
@@ -172,7 +172,7 @@ sys.path.append("site-packages")
 
 def test_an_array_stays_within_slurms_default_size(tmp_path, monkeypatch):
     def all_pending(points, **_):
-        return Findings([Pending(point, 1, 0, None, {}, {}) for point in points], 0, [], {})
+        return CheckedPoints([Pending(point, 1, 0, None, {}, {}) for point in points], 0, [], {})
 
     monkeypatch.setattr("fedloom.launch.sweep.check.check_points", all_pending)
     (tmp_path / "python").write_text('#!/bin/bash\necho "${@: -1}"; [[ ${@: -1} != 1007 ]]\n')

@@ -14,7 +14,7 @@ from support import DEPRECATIONS, OURS
 from support.interpreters import start_warm
 from support.jobs import merged
 from support.lab import lab  # noqa: F401  (a fixture)
-from support.processes import Launcher
+from support.processes import Launcher, language_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -67,9 +67,20 @@ def cli(tmp_path):
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch):
-    """`train(job, **sections)` runs a job through `fedloom.run`, each call in a new run folder."""
+def warm_children(monkeypatch):
+    """What this process would start as a fresh interpreter is forked from the warm server."""
     monkeypatch.setattr("fedloom.system.child.start_interpreter", start_warm)
+
+
+@pytest.fixture
+def warm_transformers(monkeypatch, warm_children):
+    """The test's processes are forked from a server that has imported transformers and peft too."""
+    monkeypatch.setattr("multiprocessing.forkserver.connect_to_new_process", language_server.connect_to_new_process)
+
+
+@pytest.fixture
+def train(tmp_path, warm_children):
+    """`train(job, **sections)` runs a job through `fedloom.run`, each call in a new run folder."""
     runs = itertools.count()
     return lambda job, **changes: fedloom.run(merged({"out": tmp_path / f"run{next(runs)}"} | job, changes))
 

@@ -156,7 +156,7 @@ def test_a_run_that_is_left_with_two_sites_can_keep_its_model(quick, cli):
     torch.testing.assert_close(weights(quick(job, rounds=2, cluster={"workers": 2}).out), model, rtol=0, atol=0)
 
 
-def test_lora(quick, tmp_path):
+def test_lora(quick, warm_transformers, tmp_path):
     save_tiny_llama(tmp_path / "llama")
     for site in range(3):
         records = [{"prompt": f"{WORDS[site]} {word}", "answer": word} for word in WORDS[: 3 + 2 * site]]

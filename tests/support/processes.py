@@ -14,15 +14,50 @@ import socket
 import subprocess
 import sys
 import time
-from multiprocessing.connection import Connection
+from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
 
+from fedloom.launch.local import has_gpu_driver
+from support import spare
+
 PATIENCE = 180  # seconds; only a hang takes this long
 
+#: What many commands import. Each module here makes every fork a little slower.
+_COMMON_MODULES = [
+    "fedloom.launch.cli",
+    "fedloom.launch.commands",
+    "fedloom.launch.api",
+    "fedloom.launch.federation",
+    "fedloom.launch.site_job",
+    "fedloom.launch.sweep.run",
+    "fedloom.algorithms.baselines",
+    "torch._dynamo",
+    "dp_accounting",
+    "grpc._channel",
+    "grpc._server",
+    "psutil",
+    __name__,
+]
+_LANGUAGE_MODULES = [
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
+    "peft",
+    "fedloom.tasks.llm.sft",
+    "fedloom.tasks.llm.dpo",
+    "fedloom.worker.executors.sharded.team",
+]
+if not has_gpu_driver():  # importing bitsandbytes may start CUDA, which does not survive a fork
+    _LANGUAGE_MODULES.append("peft.tuners.lora.bnb")
+
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["fedloom.launch.cli", "fedloom.launch.commands", "torch._dynamo", __name__])
+_forks.set_forkserver_preload(_COMMON_MODULES)
+#: A second server, for the fixture `warm_transformers`. Like the first, it starts with its first fork.
+language_server = forkserver.ForkServer()
+language_server.set_forkserver_preload(_COMMON_MODULES + _LANGUAGE_MODULES)
 
 
 def _settle(folder, environment, out, err):
@@ -57,31 +92,12 @@ def _main(arguments, folder, environment, log, host):
     if host:
         environment = _enter(host, environment)
     _settle(folder, environment, descriptor, descriptor)
+    if arguments[:2] == ["site", "serve"] and sys.platform == "linux":
+        spare.keep_spare()
     sys.argv = ["fedloom", *arguments]
     from fedloom.launch.cli import main
 
     main()
-
-
-def _supervise(master, folder, environment, streams):
-    _settle(folder, environment, *(stream.fileno() for stream in streams))
-    from fedloom.launch import local
-
-    local._supervise(master)
-
-
-def fork_supervisor(workers, fork):
-    """Stands in for `LocalWorkers._spawn`, whose new interpreter would import torch."""
-    workers._pipe, theirs = multiprocessing.Pipe()
-    with theirs, Connection(os.dup(1)) as out, Connection(os.dup(2)) as err:
-        child = _forks.Process(target=_supervise, args=(theirs, os.getcwd(), dict(os.environ), (out, err)))
-        child.start()
-
-    def wait():
-        child.join()
-        return child.exitcode
-
-    workers._wait, workers._kill = wait, child.kill
 
 
 def wait_until(condition, what="a condition", patience=PATIENCE, pause=0.04):
@@ -150,7 +166,7 @@ class Process:
         os.kill(self.pid, number)
 
     def descendants(self):
-        return psutil.Process(self.pid).children(recursive=True)
+        return [found for found in psutil.Process(self.pid).children(recursive=True) if not spare.is_spare(found.pid)]
 
     def kill(self):
         if self.poll() is None:

@@ -59,7 +59,7 @@ def test_eval_repeats_the_last_round_and_adds_rouge_l(sft):
     assert scores == lines[-1]["test"]
 
 
-def test_dpo_from_sft_on_two_workers(dpo_job, tmp_path):
+def test_dpo_from_sft_on_two_workers(dpo_job, warm_transformers, tmp_path):
     dpo_job["task"]["validation"] = 0.3
     dpo_job["eval"] = {"per_client": True}
     dpo_job["server"] = {"weighting": {"name": "softmax", "metric": "reward_accuracy", "temperature": 0.5}}

@@ -1,8 +1,3 @@
-import json
-import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,25 +6,12 @@ import torch
 from support.jobs import lines, weights, write_job
 
 
-@pytest.fixture(scope="session")
-def warm_server():
-    command = [sys.executable, str(Path(__file__).with_name("warm.py"))]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as server:
-        yield server
-        os.killpg(server.pid, signal.SIGKILL)
-
-
 @pytest.fixture
-def run(warm_server, tmp_path):
+def run(cli, warm_transformers):
     """`run(job, out, *overrides)` is `fedloom run` with one worker. Gives the output."""
 
     def run_job(job, out, *overrides, code=0):
-        arguments = ["run", str(job), f"out={out}", "cluster.workers=1", "cluster.device=cpu", *overrides]
-        print(json.dumps([str(tmp_path), arguments]), file=warm_server.stdin, flush=True)
-        found, output = int(warm_server.stdout.readline()), (tmp_path / "log").read_text()
-        assert found == code, output
-        return output
+        return cli("run", job, f"out={out}", "cluster.workers=1", "cluster.device=cpu", *overrides, code=code)
 
     return run_job
 

@@ -1,7 +1,6 @@
 """Being the master of a federation."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from ipaddress import ip_address
@@ -13,15 +12,22 @@ from fedloom.config.jobfile import JobFile, load_job
 from fedloom.errors import InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import Attendance, check_count
+from fedloom.federation.connections import Connections
 from fedloom.federation.coordinator import Federation
+from fedloom.federation.final_model import FinalModelService
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.offer import CODE, Offer, make_offer
+from fedloom.federation.polls import PollService
+from fedloom.federation.reports import SiteReports
+from fedloom.federation.watcher import MemberWatcher
 from fedloom.launch.load import load_program, program_of
 from fedloom.launch.master import open_master
+from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.secure.messages import MIN_SITES
 from fedloom.transport.addresses import join_address, split_address
+from fedloom.transport.channel import Channel
 
 _MAX_WORKERS = 1000
 
@@ -30,22 +36,18 @@ log = logging.getLogger("fedloom")
 
 def count_of_sites(job: Job, given: frozenset[str]) -> int | None:
     """How many sites are enough. None stands for all, as does the 0 of a job that was rehearsed in one process."""
-    return job.cluster.workers if "cluster.workers" in given and job.cluster.workers else None
+    if "cluster.workers" not in given:
+        return None
+    return job.cluster.workers or None
 
 
 def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     """The overrides that a federation implies."""
     job = found.job
-    if job.cluster.transport != "grpc" and "cluster.transport" in found.given:
-        raise InputError(f"a federation always uses grpc. Remove cluster.transport: {job.cluster.transport}.")
-    for key in ("tls", "parallel"):
-        if getattr(job.cluster, key):
-            why = "brings its own certificates" if key == "tls" else "has one process at each site"
-            raise InputError(f"a federation {why}. Remove cluster.{key}.")
     at_sites = job.eval.where == "auto" and policy.names_in(job.task.options)
     everyone = max(members, MIN_SITES if job.secure else 1)
     return {
-        "cluster.transport": "grpc",
+        "cluster.transport": job.cluster.transport if "cluster.transport" in found.given else "grpc",
         "cluster.workers": count_of_sites(job, found.given) or min(everyone, _MAX_WORKERS),
         "client.state_at": job.client.state_at or "site",
         "eval.where": "workers" if at_sites else job.eval.where,
@@ -70,20 +72,28 @@ def everywhere(address: str) -> str:
     return address if local else join_address("0.0.0.0", port)
 
 
+def _with_own_data(asked: Program, federation: Federation, folder: Path) -> Program:
+    """The job as the master runs it, with the paths that federation.yaml gives for a `site:NAME`."""
+    own = policy.resolve(asked.job, federation.settings.data, federation.folder)
+    for key in policy.MODEL_PLACES:
+        lacking = policy.names_in(own["task"].get(key))
+        if lacking and key in policy.places_of(asked.task.name):
+            raise InputError(
+                f"task.{key}: the master needs its own copy of site:{lacking[0]}. "
+                f"Give its path in {folder / 'federation.yaml'}, as in data: {{{lacking[0]}: PATH}}"
+            )
+    return load_program(asked.job.plain() | own)
+
+
 def be_coordinator(
     job: Path, overrides: list[str], folder: Path, listen: str | None, overwrite: bool, metrics: str | None = None
 ) -> None:
-    federation, found = Federation(folder), load_job(job, overrides)
+    federation = Federation(folder)
+    found = load_job(job, overrides)
     count = count_of_sites(found.job, found.given)
-    asked = program_of(replace(found, job=found.job.replace(_in_a_federation(found, len(federation.names())))))
-    own = policy.resolve(asked.job, federation.settings.data, federation.folder)
-    for key in policy.MODEL_PLACES:
-        if key in policy.places_of(asked.task.name) and (names := policy.names_in(own["task"].get(key))):
-            raise InputError(
-                f"task.{key}: the master needs its own copy of site:{names[0]}. "
-                f"Give its path in {folder / 'federation.yaml'}, as in data: {{{names[0]}: PATH}}"
-            )
-    program = load_program(asked.job.plain() | own)
+    implied = _in_a_federation(found, len(federation.names()))
+    asked = program_of(replace(found, job=found.job.replace(implied)), federated=True)
+    program = _with_own_data(asked, federation, folder)
     _offer(asked.job, asked)  # refuses what it can before the run folder is touched
     if overwrite or not program.job.out.exists():  # a run that resumes may have lost members
         check_count(federation, count, program.job.secure)
@@ -91,16 +101,35 @@ def be_coordinator(
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
     gate = FederationGate(federation)
     service = Service(listen or everywhere(federation.settings.address), program.job.cluster, gate)
-    with ExitStack() as cleanup:
-        cleanup.callback(service.stop)
-        master = cleanup.enter_context(open_master(program, overwrite, launched=False, may_exit=True, metrics=metrics))
-        offer = _offer(master.store.job, asked)
-        cleanup.enter_context(gate.attending(master, offer))
-        attendance = Attendance(federation, gate, master, count)
-        master.is_complete = attendance.is_complete
-        master.more_status = attendance.status
-        master.more_summary = partial(attendance.summary, offer.id)
-        service.start(master.accept, master.status)
+    try:
+        with open_master(program, overwrite, launched=False, may_exit=True, metrics=metrics) as master:
+            _coordinate(federation, gate, service, master, _offer(master.store.job, asked), count)
+    finally:
+        service.stop()
+
+
+def _coordinate(
+    federation: Federation, gate: FederationGate, service: Service, master: Master, offer: Offer, count: int | None
+) -> None:
+    """Offer the job, run it with the sites that approve it, and hand them the model."""
+    run = master.store
+    reports = SiteReports(federation, offer.id)
+    connections = Connections(offer.id, federation.audit)
+    final_model = FinalModelService(gate, master, offer.id, reports)
+    polls = PollService(gate, offer, reports, connections, run.progress.name, final_model.digest_for)
+
+    attendance = Attendance(federation, reports, master, count)
+    master.is_complete = attendance.is_complete
+    master.more_status = attendance.status
+    master.more_summary = partial(attendance.summary, offer.id)
+
+    def accept(channel: Channel) -> None:
+        master.accept(connections.add(channel))
+
+    audit = federation.audit.about(job=offer.id)
+    audit.note("started", run=str(run.folder.path))
+    with MemberWatcher(master, reports, connections, audit).watching():
+        service.start(accept, master.status, [polls.handler(), final_model.handler()])
         log.info("listening on %s, and offering the job %s", service.address, offer.id)
         master.run()
-        gate.hand_over(program.job.cluster)
+        final_model.wait_until_fetched(run.job.cluster)

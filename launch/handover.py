@@ -87,7 +87,8 @@ class ByPublicKey:
                         answered[rank] = request
 
     def fetch(self, offer: str) -> str | None:
-        world, key = self._world, X25519PrivateKey.from_private_bytes(self._key)
+        world = self._world
+        key = X25519PrivateKey.from_private_bytes(self._key)
         with suppress(FedloomError, InvalidTag, ValueError):  # the store is away, or the reply is an old one
             world.write(f"request-{world.rank}", key.public_key().public_bytes_raw().hex())
             reply = bytes.fromhex(world.read(f"reply-{world.rank}") or "")

@@ -23,7 +23,7 @@ from fedloom.launch.load import load_program
 from fedloom.master.service import Service
 from fedloom.model.loader import size_of
 from fedloom.program import Program
-from fedloom.stats.pooling import Pool
+from fedloom.stats.pooling import Pooler
 from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.summing import sum_up
 from fedloom.system.text import some_of
@@ -81,11 +81,11 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     if program.job.secure:
         log.info("with server.aggregate: secure, only the pooled figures are shown")
         whole = [sum_up(joined(clients.values()), len(clients), outline, 1)]
-        return _head(program, Pool(whole, outline).figures(whole), outline) | {"clients": {}, "other_clients": None}
+        return _head(program, Pooler(whole, outline).figures(whole), outline) | {"clients": {}, "other_clients": None}
     sizes = sorted(rows.examples for rows in clients.values())
     shown = {client: sum_up(clients.pop(client), 1, outline, 1) for client in largest}
     others = [sum_up(joined(clients.values()), len(clients), outline, 1)] if clients else []
-    pool = Pool(everyone := [*shown.values(), *others], outline)
+    pool = Pooler(everyone := [*shown.values(), *others], outline)
     return _head(program, pool.figures(everyone), outline) | {
         "clients": {client: pool.figures([sums]) for client, sums in shown.items()},
         "other_clients": pool.figures(others) if others else None,
@@ -107,7 +107,7 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
     gate = (SecureStatsGate if job.secure else StatsGate)(federation, offer, outline)
     service = Service(listen or everywhere(federation.settings.address), job.cluster, gate)
     try:
-        service.start(lambda _: None, dict)  # the gate lets no worker through
+        service.start(lambda _: None, dict, gate.services())  # the gate lets no worker through
         whom = f"{enough} of " if enough and enough < len(names) else ""
         log.info(
             "listening on %s, offering the job %s, and waiting for %s%s",

@@ -1,4 +1,4 @@
-"""Who may talk to the master. As it stands, whoever has the token."""
+"""Who may talk to the master. By default, whoever has the token."""
 
 import grpc
 
@@ -31,15 +31,11 @@ class Gate:
     def interceptor(self) -> grpc.ServerInterceptor:
         return TokenGate(self._token, self.refusals)
 
-    def services(self) -> list[grpc.GenericRpcHandler]:
-        """Calls of its own, beside the master's."""
-        return []
-
     def check(self, context: grpc.ServicerContext, call: str) -> None:
         """Before each of the master's calls, which it may abort."""
         if self._token:
             context.send_initial_metadata(proof_metadata(self._token, "master"))
 
-    def screen(self, channel: Channel, context: grpc.ServicerContext) -> Channel:
-        """A worker's stream as the master gets it."""
+    def authenticate(self, channel: Channel, context: grpc.ServicerContext) -> Channel:
+        """A worker's stream as the master gets it. A gate that knows its callers by name sets its `party`."""
         return channel

@@ -1,7 +1,7 @@
 """The master's gRPC server."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,7 +42,6 @@ class Service:
             "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("fedloom.Master", calls)])
-        self._server.add_generic_rpc_handlers(gate.services())
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         target = join_address(host, port)
@@ -59,7 +58,13 @@ class Service:
         self._cluster, self._started = cluster, False
         self._streams: set[control.ServedChannel] = set()
 
-    def start(self, accept: Callable[[Channel], None], status: Callable[[], dict[str, Any]]) -> None:
+    def start(
+        self,
+        accept: Callable[[Channel], None],
+        status: Callable[[], dict[str, Any]],
+        more_calls: Sequence[grpc.GenericRpcHandler] = (),
+    ) -> None:
+        self._server.add_generic_rpc_handlers(more_calls)
         self._accept, self._status, self._started = accept, status, True
         self._gate.refusals.start()
         self._server.start()
@@ -69,7 +74,7 @@ class Service:
         channel = control.ServedChannel(requests, context, self._cluster, lambda: len(self._streams))
         self._streams.add(channel)
         channel.on_close(lambda: self._streams.discard(channel))
-        self._accept(self._gate.screen(channel, context))
+        self._accept(self._gate.authenticate(channel, context))
         return channel.responses()
 
     def _leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:

@@ -160,8 +160,11 @@ def jobs(folder: Folder, as_json: AsJson = False) -> None:
         print(json.dumps(rows))
         return
     for row in rows:
-        work = "statistics" if row["stats"] else row["algorithm"]
-        about = f"{row['task']}, {work}, on {', '.join(row['data']) or 'no data'}" if row["task"] else ""
+        about = ""
+        if row["task"]:  # else the offer is malformed
+            work = "statistics" if row["stats"] else row["algorithm"]
+            data = ", ".join(row["data"]) or "no data"
+            about = f"{row['task']}, {work}, on {data}"
         _say(f"{row['id']}  {row['state']:<8}  {row['offered'][:10]}  {about:.200}  {row['reason']}".rstrip())
     if not rows:
         _say("No job has been offered.")

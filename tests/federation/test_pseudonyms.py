@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from fedloom.federation.migrate import migrate_site
 from fedloom.federation.pseudonyms import file_names
 from fedloom.model.tensors import safetensors_pieces
 from fedloom.protos import control_pb2 as pb
@@ -129,6 +130,7 @@ def test_a_run_from_before_the_pseudonyms_goes_on_with_its_ids_and_its_state(sit
     job = offered(site, TABLE, client={"steps": 1, "batch_size": 5, "accumulate": 2})
     job.run.mkdir(parents=True)
     (job.run / "name").write_text("run")
+    migrate_site(site.folder)
     receipt = {RECEIPT: torch.tensor([1, crc])}
     for round in (2, 3):
         with Master(job) as master:
@@ -148,6 +150,7 @@ def test_a_run_without_state_is_known_by_its_metrics(site):
     job.run.mkdir(parents=True)
     (job.run / "name").write_text("run")
     (job.run / "metrics.jsonl").write_text('{"round": 1, "clients": ["va/miller-4711"], "train": {"loss": 1.0}}\n')
+    migrate_site(site.folder)
     assert sizes(job) == {"va/miller-4711": 20, "va/smith-0815": 30}
 
     write_table(site.folder / "jones-42.csv", 25)

@@ -11,6 +11,7 @@ from fedloom.federation.calls import Rejected, send_stats
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
+from fedloom.federation.migrate import migrate_site
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.policy import Refusal
 from fedloom.launch.site import own_cluster
@@ -127,8 +128,8 @@ def test_the_record_of_the_last_answer_is_not_trusted_after_damage(consortium, f
     if first_format:
         digests = bytes.fromhex(json.loads(record.read_text())["digests"])
         record.unlink()
-        record = record.with_suffix("")
-        record.write_bytes(digests)
+        record.with_suffix("").write_bytes(digests)
+        migrate_site(job.site.folder)
     with pytest.raises(Refusal, match="fewer than 10 examples have changed"):
         sums(101)
     record.write_bytes(record.read_bytes()[:301])

@@ -1,5 +1,6 @@
 """A federation, a site and a run that release d91789f stored. Only their two keys are made here, from fixed numbers."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 from fedloom.federation import offer, runs
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.jobs import SiteJob, jobs_of
+from fedloom.federation.policy import Refusal
 from fedloom.federation.site import SiteFolder
+from fedloom.system.files import read_sealed
 from fedloom.system.keys import key_pem
 from support.federation import audit, take_part
 from support.jobs import bits, weights
@@ -27,11 +30,16 @@ DONE, APPROVED, REFUSED = (
 
 
 @pytest.fixture
-def site(tmp_path):
+def stored(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     for number, path in enumerate(("fed/authority.key", "va/site.key"), 1):
         (tmp_path / path).write_bytes(key_pem(ec.derive_private_key(number, ec.SECP256R1())))
-    return SiteFolder(tmp_path / "va")
+    return tmp_path
+
+
+@pytest.fixture
+def site(stored):
+    return SiteFolder(stored / "va")
 
 
 def test_members_decisions_and_models_are_as_they_were(site, tmp_path):
@@ -71,9 +79,35 @@ def test_the_runs_that_it_kept_are_never_deleted(site, monkeypatch):
     assert len(list(site.folder.glob("state/*/*"))) == 2
 
 
-def test_an_approval_does_not_pass_to_what_replaces_a_lost_offer(site, monkeypatch):
+@pytest.mark.parametrize("was_opened", [False, True])
+def test_an_approval_does_not_pass_to_what_replaces_a_lost_offer(stored, monkeypatch, was_opened):
+    if was_opened:
+        SiteFolder(stored / "va")
+    (stored / "va" / "jobs" / APPROVED / "offer.json").unlink()
+    site = SiteFolder(stored / "va")
     other = SiteJob(site, REFUSED).offer().content
-    (site.folder / "jobs" / APPROVED / "offer.json").unlink()
     monkeypatch.setattr(offer, "id_of", lambda content: APPROVED)
     monkeypatch.setattr("fedloom.federation.jobs.id_of", offer.id_of)
-    assert SiteJob.receive(site, other).status(site.settings()).state == "pending"
+    assert SiteJob.receive(site, other).status(site.settings()).state == ("refused" if was_opened else "pending")
+
+
+def test_an_approval_keeps_the_name_under_which_it_has_spent_privacy(site):
+    assert SiteJob(site, APPROVED).approval == APPROVED
+
+
+def test_a_refusal_that_the_data_showed_still_holds(site):
+    job = SiteJob(site, APPROVED)
+    job.record_refusal(Refusal("policy.min_examples: too few"), site.settings())
+    path = site.folder / "jobs" / APPROVED / "breach.json"
+    path.write_text(json.dumps(read_sealed(path)))  # the first format has no checksum
+    SiteFolder(site.folder)
+    assert job.status(site.settings()) == ("refused", "policy.min_examples: too few")
+
+
+def test_a_folder_is_converted_once(stored):
+    def open_both():
+        SiteFolder(stored / "va")
+        Federation(stored / "fed")
+        return {path: path.stat().st_ino for path in stored.rglob("*")}
+
+    assert open_both() == open_both()

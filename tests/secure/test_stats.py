@@ -6,7 +6,7 @@ import pytest
 from fedloom.secure.figures import Opened, pack
 from fedloom.secure.masks import add_upload
 from fedloom.secure.messages import Member, Terms
-from fedloom.stats.pooling import Pool
+from fedloom.stats.pooling import Pooler
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.secure import STATISTICS, histograms, pooled, statistics
 from fedloom.stats.summing import sum_up
@@ -36,7 +36,7 @@ def test_they_are_the_pooled_figures(least):
             add_upload(total, terms.head, pack(terms, figures))
         return Opened(terms, total)
 
-    found, expected = pooled(OUTLINE, add_up), Pool(everyone, OUTLINE).figures(everyone)
+    found, expected = pooled(OUTLINE, add_up), Pooler(everyone, OUTLINE).figures(everyone)
     for at, (name, column) in enumerate(found["columns"].items()):
         if histogram := column.pop("histogram", None):
             values = np.concatenate([site.cells[at] for site in sites]).astype(float)

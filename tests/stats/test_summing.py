@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedloom.errors import InputError
-from fedloom.stats.pooling import Pool, fits
+from fedloom.stats.pooling import Pooler, fits
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.summing import sum_up
 from fedloom.stats.sums import Sums
@@ -24,7 +24,7 @@ def summed(cells, least=10, outline=NUMBERS):
 
 def pooled(*sites, least=10, outline=NUMBERS):
     sums = [summed(cells, least, outline) for cells in sites]
-    return Pool(sums, outline).figures(sums)["columns"]["x"]
+    return Pooler(sums, outline).figures(sums)["columns"]["x"]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def pooled(*sites, least=10, outline=NUMBERS):
 def test_small_classes_are_withheld(sizes, counts, withheld):
     outline = Outline(["a", "b", "c"])
     sums = sum_up(Rows(sum(sizes), np.repeat(range(3), sizes)), 1, outline, 10)
-    found = Pool([sums], outline).figures([sums])["classes"]
+    found = Pooler([sums], outline).figures([sums])["classes"]
     assert found == {"counts": dict(zip("abc", counts, strict=True)), "withheld": withheld}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fedloom.errors import InputError
 from fedloom.federation.coordinator import Federation
-from fedloom.federation.gate import FederationGate
+from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
 from fedloom.master.membership import Worker
 from fedloom.secure.messages import MIN_SITES
@@ -34,10 +34,13 @@ def check_count(federation: Federation, count: int | None, secure: bool) -> None
 
 
 class Attendance:
-    """Without a `count`, it waits for every member, also for one that is added meanwhile."""
+    """Without a `count`, round 1 waits for every member, also for one that is added meanwhile."""
 
-    def __init__(self, federation: Federation, gate: FederationGate, master: Master, count: int | None) -> None:
-        self._federation, self._gate, self._master, self._count = federation, gate, master, count
+    def __init__(self, federation: Federation, reports: SiteReports, master: Master, count: int | None) -> None:
+        self._federation = federation
+        self._reports = reports
+        self._master = master
+        self._count = count
         self._missing: list[str] = []
 
     def is_complete(self, workers: Sequence[Worker]) -> bool:
@@ -48,23 +51,24 @@ class Attendance:
         names = self._federation.names()
         joined = {worker.channel.party for worker in workers}.intersection(names)
         missing = [name for name in names if name not in joined]
-        complete = bool(joined) and len(joined) >= (self._count or len(names))
+        wanted = max(1, self._count or len(names))
+        complete = len(joined) >= wanted
         if is_new:
             self._missing = [] if complete else missing
             if not complete:
-                self._gate.remind(missing, _ADVICE)
+                self._reports.remind(missing, _ADVICE)
             elif missing:
                 log.warning("starting without %s, since cluster.workers is %d", some_of(missing, 20), self._count)
         return complete
 
     def status(self) -> dict[str, object]:
-        return self._gate.status() | {"yet_to_join": self._missing}
+        return self._reports.status() | {"yet_to_join": self._missing}
 
     def summary(self, job: str) -> dict[str, object]:
-        """At the run's end. It is also written to the log and the audit."""
+        """The members that took no part, for the run's summary. The log and the audit get them too."""
         run = self._master.store
         took_part = run.roster.parties(max(1, run.progress.round))
-        missing = {name: self._gate.why_missing(name) for name in self._federation.names() if name not in took_part}
+        missing = {name: self._reports.why_missing(name) for name in self._federation.names() if name not in took_part}
         for name, reason in missing.items():
             log.warning("the site %s took no part: %s", name, reason)
             self._federation.audit.note("absent", job=job, site=name, reason=reason)

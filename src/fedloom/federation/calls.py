@@ -1,6 +1,7 @@
-"""The calls that a site makes beside its worker's stream: it visits to hear of a job, and fetches the final model.
+"""The calls that a site makes beside its worker's stream: it polls to hear of a job, and fetches the final model.
 
-They carry JSON, and ignore keys that they do not know, so that any two versions can at least name each other.
+They carry JSON, and ignore keys that they do not know, so that any two releases can at least name each other. For the
+same reason, the methods and the keys keep their names from one release to the next.
 """
 
 from collections.abc import Iterator
@@ -18,9 +19,12 @@ from fedloom.transport.channel import PROTOCOL
 from fedloom.transport.control import open_grpc
 
 SERVICE = "fedloom.Federation"
+POLL = "Visit"
+FETCH = "Fetch"
 MAX_REASON = 1000
-_VISIT_SECONDS = 60
+_POLL_TIMEOUT_SECONDS = 60
 _Word = Annotated[str, Field(max_length=64, pattern=r"^[0-9A-Za-z.+!_-]*$")]
+_Reason = Annotated[str, Field(max_length=MAX_REASON)]
 
 
 class Software(BaseModel):
@@ -29,30 +33,30 @@ class Software(BaseModel):
 
 
 class Poll(BaseModel):
-    """What a site says."""
+    """What a site says, once a second."""
 
     version: Software = Software()
-    #: The last offer that it has had, and where it stands on it.
+    #: The id of the last offer that the site has had, and that job's status.
     job: _Word = ""
     state: State = "pending"
-    reason: Annotated[str, Field(max_length=MAX_REASON)] = ""
-    #: The hash of the final model that it has.
+    reason: _Reason = ""
+    #: The hash of the job's result that the site has.
     model: _Word = ""
-    #: The last start of a master that it has heard of.
+    #: The `start` of the last reply that the site has had.
     start: _Word = ""
-    #: Differs from one `fedloom site serve` to the next.
+    #: A random text that differs from one `fedloom site serve` to the next.
     process: _Word = ""
-    #: Why it can run no job at all, such as a full disk.
-    trouble: Annotated[str, Field(max_length=MAX_REASON)] = ""
+    #: Why the site can run no job at all, such as a full disk.
+    trouble: _Reason = ""
 
 
 class PollReply(BaseModel):
     """What the master answers."""
 
     version: Software = Software()
-    #: Differs from one start of the master to the next.
+    #: A random text that differs from one start of the master to the next.
     start: _Word = ""
-    #: Left out if the site has it.
+    #: The job on offer. It is left out if the site has it.
     offer: str | None = None
     #: The hash of the final model, once there is one for this site, or of the statistics that it has sent.
     model: _Word = ""
@@ -73,17 +77,19 @@ class Rejected(FedloomError):
 
 
 def mismatch(name: str, site: Software, master: Software) -> str | None:
+    """Why the two cannot work together, if they cannot."""
     if site.protocol == master.protocol:
         return None
+    older = "the site" if site.protocol < master.protocol else "the master"
     return (
         f"the site {name} has fedloom {site.release} (protocol {site.protocol}) and the master {master.release} "
-        f"(protocol {master.protocol}). Upgrade {'the site' if site.protocol < master.protocol else 'the master'}."
+        f"(protocol {master.protocol}). Upgrade {older}."
     )
 
 
 @contextmanager
 def _calling(address: str, cluster: ClusterSettings) -> Iterator[Any]:
-    """Each call has a connection of its own, and so the site's newest certificate."""
+    """Each call has a connection of its own, and so shows the site's newest certificate."""
     try:
         with open_grpc(address, cluster) as channel:
             yield channel
@@ -93,21 +99,22 @@ def _calling(address: str, cluster: ClusterSettings) -> Iterator[Any]:
         raise FedloomError(f"no answer from a master at {address} ({error.details():.300})") from None
 
 
-def poll(address: str, cluster: ClusterSettings, saying: Poll) -> PollReply:
+def poll(address: str, cluster: ClusterSettings, request: Poll) -> PollReply:
     with _calling(address, cluster) as channel:
-        answer = channel.unary_unary(f"/{SERVICE}/Visit")(saying.model_dump_json().encode(), timeout=_VISIT_SECONDS)
+        method = channel.unary_unary(f"/{SERVICE}/{POLL}")
+        answer = method(request.model_dump_json().encode(), timeout=_POLL_TIMEOUT_SECONDS)
     try:
         return PollReply.model_validate_json(answer)
     except ValueError:
         raise FedloomError(f"the answer of the master at {address} makes no sense") from None
 
 
-def fetch(address: str, cluster: ClusterSettings, wish: FetchRequest) -> Iterator[bytes]:
+def fetch(address: str, cluster: ClusterSettings, request: FetchRequest) -> Iterator[bytes]:
     with _calling(address, cluster) as channel:
-        yield from channel.unary_stream(f"/{SERVICE}/Fetch")(wish.model_dump_json().encode())
+        yield from channel.unary_stream(f"/{SERVICE}/{FETCH}")(request.model_dump_json().encode())
 
 
 def send_stats(address: str, cluster: ClusterSettings, content: bytes) -> bytes:
     """Under secure aggregation, the master answers with the next step."""
     with _calling(address, cluster) as channel:
-        return bytes(channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_VISIT_SECONDS))
+        return bytes(channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_POLL_TIMEOUT_SECONDS))

@@ -1,7 +1,7 @@
 """The coordinator's folder: the authority's key, and the list of sites."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -12,34 +12,35 @@ from fedloom.config.section import Section
 from fedloom.errors import InputError, suggest
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
+from fedloom.federation.migrate import migrate_federation
 from fedloom.system import keys
-from fedloom.system.files import write_sealed
+from fedloom.system.files import read_sealed, write_sealed
 from fedloom.transport.addresses import split_address
 
 
-class Settings(Section):
+class FederationSettings(Section):
     address: str
     """Where the sites dial."""
     data: dict[str, Path] = Field(default_factory=dict)
     """The master's own copy of what a job calls `site:NAME`, where it needs one, as it does of a pretrained model."""
 
 
-class Member(BaseModel):
+class MemberSite(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     fingerprint: str
-    #: Of its newest certificate.
+    #: When its newest certificate does.
     expires: datetime
     removed: bool = False
 
     @property
     def state(self) -> str:
-        return "removed" if self.removed else "expired" if self.expires < identity.now() else "member"
+        if self.removed:
+            return "removed"
+        return "expired" if self.expires < identity.now() else "member"
 
 
-_MEMBERS = TypeAdapter(dict[str, Member])
-#: The members' key in sites.json, where the first format has them at the top. No site can have this name.
-_ALL = "all sites"
+_MEMBERS = TypeAdapter(dict[str, MemberSite])
 
 
 def _check_address(address: str) -> None:
@@ -49,12 +50,31 @@ def _check_address(address: str) -> None:
     identity.host_name(host)
 
 
+def _write_members(folder: Path, members: dict[str, MemberSite]) -> None:
+    content = _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")
+    write_sealed(folder / folders.MEMBERS, {folders.MEMBERS_KEY: content}, indent=1)
+
+
+def _check_unique(name: str, fingerprint: str, present: Mapping[str, str]) -> None:
+    """`present` has the fingerprint of each site that has not been removed."""
+    for other, known in present.items():
+        if other == name and known == fingerprint:  # a renewal
+            continue
+        if known == fingerprint or other.lower() == name.lower():
+            shared = "key" if known == fingerprint else "name"
+            raise InputError(
+                f"the site {other} already has this {shared}. If the request is to take its place, first run "
+                f"`fedloom federation remove` on {other}."
+            )
+
+
 class Federation:
     def __init__(self, folder: Path) -> None:
         if not (folder / "federation.yaml").is_file():
             raise InputError(f"{folder} is not a federation's folder. `fedloom federation init` makes one.")
-        self.folder, self.audit = folder.absolute(), Audit(folder.absolute())
-        self.settings = folders.read_settings(folder / "federation.yaml", Settings)
+        self.folder = folder.absolute()
+        self.audit = Audit(self.folder)
+        self.settings = folders.read_settings(folder / "federation.yaml", FederationSettings)
         certificate = folders.read_authority(folder / "authority.pem")
         self.certificate = identity.pem(certificate)
         with folders.intact(folder / "authority.key") as content:
@@ -65,6 +85,7 @@ class Federation:
             _check_address(self.settings.address)
         except InputError as error:
             raise InputError(f"{folder / 'federation.yaml'}: address: {error}") from None
+        migrate_federation(self.folder)
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Federation":
@@ -73,30 +94,26 @@ class Federation:
         files = {
             "authority.key": keys.key_pem(key),
             "authority.pem": identity.pem(identity.Authority(key).own_certificate()),
-            "sites.json": b"{}",
+            folders.MEMBERS: b"{}",
             "federation.yaml": yamlfile.dump({"address": address, "data": {}}).encode(),
         }
         folders.create(folder, files)
+        _write_members(folder, {})
         made = cls(folder)
         made.audit.note("created", address=address, fingerprint=made.authority.fingerprint)
         return made
 
-    def members(self) -> dict[str, Member]:
-        """By name, with those that were removed."""
-        path = self.folder / "sites.json"
+    def members(self) -> dict[str, MemberSite]:
+        """The sites by name, with those that were removed."""
+        path = self.folder / folders.MEMBERS
         try:
-            record = folders.read_record(path)
-            return _MEMBERS.validate_python(record.get(_ALL, record))
+            return _MEMBERS.validate_python(read_sealed(path)[folders.MEMBERS_KEY])
         except (OSError, *folders.DAMAGE):
             raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
 
     def names(self) -> list[str]:
-        """Of the sites that have not been removed."""
+        """The names of the sites that have not been removed."""
         return [name for name, member in self.members().items() if not member.removed]
-
-    def _write(self, members: dict[str, Member]) -> None:
-        content = _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")
-        write_sealed(self.folder / "sites.json", {_ALL: content}, indent=1)
 
     def add(
         self,
@@ -104,26 +121,20 @@ class Federation:
         invitation: Path,
         life: timedelta = identity.SITE_LIFE,
         confirm: Callable[[str, str, bool], None] = lambda whose, fingerprint, known: None,
-    ) -> tuple[str, Member]:
+    ) -> tuple[str, MemberSite]:
         """Let a site in, or renew its certificate. Gives its name. `confirm` may raise, before anything is written."""
         name, key = identity.read_request(folders.read_small(request))
         earlier = self.members().get(name)
         renewal = earlier is not None and not earlier.removed and earlier.fingerprint == keys.fingerprint(key)
         confirm(f"the site {name}", keys.fingerprint(key), renewal)
         certificate = self.authority.for_site(name, key, life)
-        member = Member(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
+        member = MemberSite(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
         if invitation.exists() and b'"authority"' not in folders.read_small(invitation):
             raise InputError(f"{invitation} exists, and is no invitation. Choose another name for --out.")
         with folders.locked(self.folder / ".lock"):
             members = self.members()
             present = {other: known.fingerprint for other, known in members.items() if not known.removed}
-            for other, known in present.items():
-                same = other.lower() == name.lower() or known == member.fingerprint
-                if same and (other, known) != (name, member.fingerprint):
-                    raise InputError(
-                        f"the site {other} already has this {'key' if known == member.fingerprint else 'name'}. If the "
-                        f"request is to take its place, first run `fedloom federation remove` on {other}."
-                    )
+            _check_unique(name, member.fingerprint, present)
             content = {
                 "address": self.settings.address,
                 "authority": self.certificate.decode(),
@@ -135,7 +146,7 @@ class Federation:
                 raise InputError(f"cannot write {invitation}: {error.strerror}. Choose another --out.") from None
             event = "renewed" if name in present else "added"
             self.audit.note(event, site=name, fingerprint=member.fingerprint, expires=member.expires.isoformat())
-            self._write(members | {name: member})
+            _write_members(self.folder, members | {name: member})
         return name, member
 
     def remove(self, name: str) -> None:
@@ -146,14 +157,16 @@ class Federation:
             if not members[name].removed:
                 members[name].removed = True
                 self.audit.note("removed", site=name, fingerprint=members[name].fingerprint)
-                self._write(members)
+                _write_members(self.folder, members)
 
 
-def refusal(members: dict[str, Member], name: str, fingerprint: str) -> str | None:
+def why_shut_out(members: Mapping[str, MemberSite], name: str, fingerprint: str) -> str | None:
     """Why the holder of a certificate that the authority has signed may not take part, if it may not."""
     member = members.get(name)
     if member is None or member.fingerprint != fingerprint:
         return f"the federation knows no site {name} with this key. Ask the coordinator for an invitation."
     if member.removed:
         return f"the site {name} has been removed from the federation"
-    return identity.expiry_warning(name, member.expires) if member.state == "expired" else None
+    if member.state == "expired":
+        return identity.expiry_warning(name, member.expires)
+    return None

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
 
-#: A site visits every second. After so long a silence, another process may take its name.
+#: A site polls every second. After so long a silence, another process may take its name.
 _RESTART_SECONDS = 3.0
-#: The same, for one that is known to run beside it. A slow link must not make the two take turns.
+#: A known copy must wait for a longer silence, so that a slow link does not make the two take turns.
 _COPY_SECONDS = 15.0
 _MAX_RIVALS = 16
 
@@ -30,7 +30,7 @@ class Copies:
         self._holders: dict[str, _Holder] = {}
 
     def judge(self, site: str, process: str, working: bool) -> Verdict:
-        """At each visit. `working` says that the site's worker is connected."""
+        """Call it at each poll. `working` says that the site's worker is connected."""
         now = monotonic()
         with self._lock:
             holder = self._holders.setdefault(site, _Holder(process, now))
@@ -40,7 +40,8 @@ class Copies:
             if process not in holder.rivals and len(holder.rivals) >= _MAX_RIVALS:
                 holder.rivals.clear()
             silence = now - holder.heard_at
-            both_run = holder.heard_at > holder.rivals.setdefault(process, now)
+            first_asked_at = holder.rivals.setdefault(process, now)
+            both_run = holder.heard_at > first_asked_at
             if both_run and (working or silence < _COPY_SECONDS):
                 return "copy"
             if silence < _RESTART_SECONDS:

@@ -25,12 +25,16 @@ def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
         yield "The figures below leave under masks, which cancel in a sum over at least three sites."
     else:
         yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
-    yield from _of_stats() if offer.stats else _of_training(offer, rules)
+    if offer.stats:
+        yield from _of_stats()
+    else:
+        yield from _of_training(offer, rules)
     yield "After an error: its kind, and a reference to site.log."
 
 
 def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
-    job, minimum = offer.job, rules.min_examples
+    job = offer.job
+    minimum = rules.min_examples
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
     if offer.stats:
@@ -44,7 +48,8 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
             f"The site wants {minimum} examples in each upload and figure. That is no guarantee of privacy: the master "
             "chooses the weights, can ask for any round again, and can so read single examples."
         )
-        if (step := job.client.batch_size * job.client.accumulate) < minimum:
+        step = job.client.batch_size * job.client.accumulate
+        if step < minimum:
             yield f"And a step has only {step}, so a high rate or weight decay can make one step outweigh the others."
         yield "If the job runs again after a few examples were added, the difference can show them exactly."
     if job.secure:
@@ -72,7 +77,8 @@ def _of_stats() -> Iterator[str]:
 
 
 def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
-    job, client = offer.job, offer.job.client
+    job = offer.job
+    client = job.client
     ids = "a number for each client"
     if job.task.name not in tasks.BUILT_IN:
         ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
@@ -80,12 +86,13 @@ def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
     yield f"On joining: {ids}, {sizes}, torch's version and the kind of device."
     work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
     upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
-    upload = "whatever the algorithm's code uploads" if ":" in job.algorithm.name else upload
+    if ":" in job.algorithm.name:
+        upload = "whatever the algorithm's code uploads"
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
-    if (privacy := job.privacy) and job.protects_examples():
-        terms = [
-            f"{key} {value:g}" for key in ("clip", "noise", "epsilon", "delta") if (value := getattr(privacy, key))
-        ]
+    privacy = job.privacy
+    if privacy and job.protects_examples():
+        values = {key: getattr(privacy, key) for key in ("clip", "noise", "epsilon", "delta")}
+        terms = [f"{key} {value:g}" for key, value in values.items() if value]
         yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
         if privacy.epsilon:
             yield f"All runs under one approval together spend at most ε = {privacy.epsilon:g} on each client."
@@ -112,12 +119,14 @@ def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
 
 def _figures(job: Job) -> str:
     data = "validation and test data" if job.tests_on_workers() else "validation data"
-    return f"metrics on the task's {data}, if it has any{', for each client' if job.eval.per_client else ''}"
+    whose = ", for each client" if job.eval.per_client else ""
+    return f"metrics on the task's {data}, if it has any{whose}"
 
 
 def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
-    folder, rules = job.site.folder, settings.policy
-    if not (names and (rules.max_epsilon or any(folder.glob(f"{policy.LEDGER}*")))):
+    rules = settings.policy
+    has_ledger = any(job.site.folder.glob(f"{policy.LEDGER}*"))
+    if not names or not (rules.max_epsilon or has_ledger):
         return []
     from fedloom.federation import budget  # it imports torch
 
@@ -135,26 +144,26 @@ def _quoted(text: str) -> list[str]:
 
 def describe(job: SiteJob, settings: SiteSettings) -> str:
     state, reason = job.status(settings)
-    rows = [f"Job {job.id}: {state}", *([f"Reason: {reason}"] if reason else [])]
+    rows = [f"Job {job.id}: {state}"]
+    if reason:
+        rows.append(f"Reason: {reason}")
     try:
         offer = job.offer()
     except InputError:
         return _plain(rows)
     rows += ["", "Data that it asks for:"]
-    names = sorted(set(policy.names_in([offer.job.task.options, offer.job.algorithm.options])))
+    names = policy.data_of(offer.job)
     places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}
     rows += [f"  {name}: {places.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
     rows += _spent(job, settings, [name for name in names if name in settings.data])
-    rows += [
-        "",
-        "What would leave this site:",
-        *(f"  - {row}" for row in _leaving(offer, settings.policy)),
-    ]
+    rows += ["", "What would leave this site:", *(f"  - {row}" for row in _leaving(offer, settings.policy))]
     rows += ["", "What is not protected:", *(f"  - {row}" for row in _limits(offer, settings.policy))]
     rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]
     for name, text in offer.files.items():
         rows += ["", f"Code, {name}:", *_quoted(text)]
-    return _plain(rows + ([] if offer.files else ["", "Code: none. The task and the algorithm are built in."]))
+    if not offer.files:
+        rows += ["", "Code: none. The task and the algorithm are built in."]
+    return _plain(rows)
 
 
 def _plain(rows: list[str]) -> str:

@@ -1,24 +1,26 @@
-"""A site's way out. Every message of its worker passes here, and only what is listed here goes on."""
+"""A site's egress filter. Every message of its worker passes here, and only what is listed here goes on."""
 
 import json
 
-from fedloom.federation.channels import ChannelWrapper, UploadAudit
+from fedloom.federation.channels import ChannelWrapper, client_reports
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import NeedsApproval, Refusal
 from fedloom.federation.site import NO_ROOM
+from fedloom.federation.uploads import UploadAudit
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
 from fedloom.worker.errors import log_error
 
 #: These hold nothing but clients' ids, the shapes of tensors, or the checksum of a model before its training.
-_AS_THEY_ARE = ("client_ids", "started", "begin", "client_state")
+_UNFILTERED = ("client_ids", "started", "begin", "client_state")
 
 
 class EgressFilter:
-    """It lasts from one connection to the next."""
+    """Decides what the master hears of a job's errors. It lasts from one connection to the next."""
 
     def __init__(self, job: SiteJob) -> None:
-        self.job, self.name = job, job.site.name
+        self.job = job
+        self.name = job.site.name
         #: The master's name for the run.
         self.run = ""
         self.refusal: Refusal | None = None
@@ -26,15 +28,16 @@ class EgressFilter:
         self.told = ""
 
     def refuse(self, text: str, kind: type[Refusal] = Refusal) -> Refusal:
-        """The error to raise. The master hears this text, and no other."""
+        """Gives the error to raise. The master hears this text, and no other."""
         self.refusal = kind(text)
         return self.refusal
 
     def redact_error(self, error: str, bad_input: bool = False) -> str:
-        """Put an error in the site's log, and give what the master may know of it."""
+        """Put an error in the site's log, and give what the master may know of it: its kind, and a reference."""
+        if isinstance(self.refusal, NeedsApproval):
+            return f"the site {self.name} has yet to approve the job: {self.refusal}"
         if self.refusal:
-            verb = "has yet to approve" if isinstance(self.refusal, NeedsApproval) else "refuses"
-            return f"the site {self.name} {verb} the job: {self.refusal}"
+            return f"the site {self.name} refuses the job: {self.refusal}"
         kind, reference = log_error(error, bad_input)
         if not self.job.site.note_error(self.job.id, error, kind, reference):
             return f"the site {self.name} {NO_ROOM}"
@@ -44,39 +47,56 @@ class EgressFilter:
 class FilteredChannel(ChannelWrapper):
     def __init__(self, inner: Channel, egress: EgressFilter) -> None:
         super().__init__(inner)
-        self._egress, self._uploads, self._settings = egress, UploadAudit(egress.job.audit), "{}"
+        self._egress = egress
+        self._uploads = UploadAudit(egress.job.audit)
+        #: The job as the master has sent it.
+        self._settings = "{}"
 
     def receive(self) -> pb.Message:
         message = super().receive()
-        self._uploads.asked(message)
+        self._uploads.note_from_master(message)
         if message.HasField("welcome"):
-            self._settings, self._egress.run = message.welcome.settings, message.welcome.run
+            self._settings = message.welcome.settings
+            self._egress.run = message.welcome.run
         return message
 
     def send(self, message: pb.Message) -> None:
-        egress, kind = self._egress, message.WhichOneof("kind")
+        egress = self._egress
+        kind = message.WhichOneof("kind")
         if kind == "progress":  # two of these would give the loss of the one batch between them
             return
         if kind == "hello":
-            message = pb.Message(hello=pb.Hello(protocol=message.hello.protocol, name=egress.name, offer=egress.job.id))
+            hello = pb.Hello(protocol=message.hello.protocol, name=egress.name, offer=egress.job.id)
+            message = pb.Message(hello=hello)
         elif kind == "ready":
-            message.ready.gpu, message.ready.task = "", json.dumps(json.loads(self._settings)["task"])
-            del message.ready.data_digest[:]  # it would test guesses at the data, and a site has no replicas
+            self._filter_ready(message.ready)
         elif kind == "failure":
-            message.failure.text = egress.told = egress.redact_error(message.failure.text, message.failure.bad_input)
+            egress.told = egress.redact_error(message.failure.text, message.failure.bad_input)
+            message.failure.text = egress.told
         elif kind == "result":
-            message.result.peak_allocated = message.result.peak_reserved = 0  # they tell of the longest example
-            for report in (report for result in (message.result, *message.result.more) for report in result.clients):
-                report.error = report.error and egress.redact_error(report.error)
-        elif kind not in _AS_THEY_ARE:
+            self._filter_result(message)
+        elif kind not in _UNFILTERED:
             raise egress.refuse(f"transport: no message of the kind '{kind}' leaves a site")
-        self._uploads.begin(message)
+        self._uploads.note_from_site(message)
         super().send(message)
 
+    def _filter_ready(self, ready: pb.Ready) -> None:
+        ready.gpu = ""
+        ready.task = json.dumps(json.loads(self._settings)["task"])  # the site's own has its paths
+        del ready.data_digest[:]  # it would test guesses at the data, and a site has no replicas
+
+    def _filter_result(self, message: pb.Message) -> None:
+        # The peaks of memory would tell of the longest example.
+        message.result.peak_allocated = 0
+        message.result.peak_reserved = 0
+        for report in client_reports(message):
+            if report.error:
+                report.error = self._egress.redact_error(report.error)
+
     def send_bytes(self, memory: memoryview) -> None:
-        self._uploads.add(memory)  # first, so that nothing leaves that is not written down
+        self._uploads.note_bytes(memory)  # first, so that nothing leaves that is not written down
         super().send_bytes(memory)
 
     def close(self, ending: Ending = Ending.LOST, text: str = "") -> None:
         super().close(ending, text)
-        self._uploads.break_off()
+        self._uploads.note_end_of_stream()

@@ -1,11 +1,10 @@
 """What the coordinator's folder and a site's have in common."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -14,20 +13,32 @@ from pydantic import BaseModel, ValidationError
 from fedloom.config import yamlfile
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
-from fedloom.system.files import read_sealed, read_start, write_file
+from fedloom.system.files import read_start, write_file
 from fedloom.system.locks import lock_open_file
 
 Settings = TypeVar("Settings", bound=BaseModel)
+#: In a federation's folder: the list of sites, and its key in that file. No site can have the key as its name.
+MEMBERS = "sites.json"
+MEMBERS_KEY = "all sites"
+#: In a site's folder: the clients' pseudonyms. In each of its runs' folders: who is who in that run.
+PSEUDONYMS = "clients.json"
+CLIENT_IDS = "client-ids.json"
 _MAX_BYTES = 64 << 10
 #: What reading or verifying raises for a changed key, certificate or record.
 DAMAGE = (
-    *(ValueError, TypeError, KeyError, AttributeError, RecursionError),
-    *(InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion),
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    RecursionError,
+    InvalidSignature,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
 )
 
 
 def create(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Only its owner can enter the folder, or read a key."""
+    """Make a folder with these files. Only its owner can enter it, or read a key."""
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise InputError(f"{folder / taken[0]} exists, and may be in use. Choose another folder.")
     try:
@@ -64,12 +75,6 @@ def read_authority(path: Path) -> x509.Certificate:
         certificate = x509.load_pem_x509_certificate(content)
         certificate.verify_directly_issued_by(certificate)
     return certificate
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """A sealed file, or one of the first format, which has no checksum. Raises ValueError if it has changed."""
-    content = dict(json.loads(path.read_bytes()))
-    return read_sealed(path) if isinstance(content.get("crc"), int) else content
 
 
 def read_settings(path: Path, kind: type[Settings]) -> Settings:

@@ -30,34 +30,36 @@ from fedloom.worker.states import SiteStates, site_dir
 
 Fetch = Callable[[FetchRequest], Iterator[bytes]]
 #: Beside its tensors, a model file has a header with an entry for each.
-_HEADER_BYTES, _ENTRY_BYTES = 64 << 10, 256
+_HEADER_BYTES = 64 << 10
+_ENTRY_BYTES = 256
 _LIST_BYTES = 64 << 20
 #: A state or a broadcast may be this many times the model, and more for small models. They are only held in memory.
-_STATE_FACTOR, _STATE_EXTRA = 64, 256 << 20
+_STATE_FACTOR = 64
+_STATE_EXTRA = 256 << 20
 
 
 def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -> None:
     """The site's last model stays in its place until this one is whole."""
-    task, folder = program.build_task(), job.folder_for(reply.run)
-    fetched, model = folder / "global.safetensors", folder / MODEL
+    task = program.build_task()
+    folder = job.folder_for(reply.run)
+    fetched = folder / "global.safetensors"
     try:
         shared = _fetch_model(job.id, program, task, reply, fetch, fetched)
         clients = _fetch_clients(job.id, task, fetch)
         limit = _STATE_FACTOR * payload(shared) + _STATE_EXTRA
         fetch_tensors = partial(_fetch_tensors, job.id, fetch, limit)
         own_models = _own_models(program, task, shared, clients, reply.run, fetch_tensors)
-        names = file_names(job, reply.run) if len(clients) > 1 else {}
-        if len(clients) == 1 or not program.job.client.local:  # else the global model lacks the local layers
+        if len(clients) == 1:  # the client's own model is the site's
             describe(task, folder)
-        for client, own in own_models:
-            name = names.get(client, client.removeprefix(f"{job.site.name}/"))
-            path = model if len(clients) == 1 else _place(folder, name)
-            write_file(path, safetensors_pieces(own))
-        if len(clients) > 1:
-            describe(task, folder / "clients")
-        if len(clients) != 1:
-            with writing(model):
-                fetched.replace(model)
+            [(_, own)] = own_models
+            write_file(folder / MODEL, safetensors_pieces(own))
+        else:
+            if not program.job.client.local:  # else the global model lacks the local layers
+                describe(task, folder)
+            if clients:
+                _write_own_models(job, reply.run, task, own_models, folder / "clients")
+            with writing(folder / MODEL):
+                fetched.replace(folder / MODEL)
     except BaseException:
         fetched.unlink(missing_ok=True)
         raise
@@ -76,7 +78,7 @@ def _at_most(limit: int, pieces: Iterable[bytes], what: str) -> Iterator[bytes]:
 
 
 def _fetch_model(job: str, program: Program, task: Task, reply: PollReply, fetch: Fetch, path: Path) -> Tensors:
-    """It must be the file that the master has announced, and fit the approved model."""
+    """The model must be the file that the master has announced, and fit the approved model."""
     module = build_module(task, program.job.seed, outline=task.frozen_base)
     model = FlatModel(module, torch.device("cpu"), program.job.client.local)
     extras = {name: value for name, value in saved_extras(model, task).items() if torch.is_tensor(value)}
@@ -98,10 +100,9 @@ def _fetch_model(job: str, program: Program, task: Task, reply: PollReply, fetch
 
 
 def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
-    """Those that have models of their own. Each gets a file, so the master must not make them up."""
-    clients = json.loads(
-        b"".join(_at_most(_LIST_BYTES, fetch(FetchRequest(job=job, part="clients")), "a list of clients"))
-    )
+    """The clients that have models of their own. Each gets a file, so the master must not make them up."""
+    pieces = fetch(FetchRequest(job=job, part="clients"))
+    clients = json.loads(b"".join(_at_most(_LIST_BYTES, pieces, "a list of clients")))
     if not (isinstance(clients, list) and all(isinstance(client, str) for client in clients)):
         raise FedloomError("the master's list of this site's clients makes no sense")
     with user_code("the task's clients()"):
@@ -117,15 +118,20 @@ def _fetch_tensors(
     return load(content) if content else {}
 
 
-def _place(run: Path, client: str) -> Path:
-    with writing(run):
-        (run / "clients").mkdir(exist_ok=True)
-    return run / "clients" / f"{quote(client, safe='')}.safetensors"
+def _write_own_models(job: SiteJob, run: str, task: Task, models: Iterable[tuple[str, Tensors]], folder: Path) -> None:
+    names = file_names(job, run)
+    for client, own in models:
+        name = names.get(client, client.removeprefix(f"{job.site.name}/"))
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+        write_file(folder / f"{quote(name, safe='')}.safetensors", safetensors_pieces(own))
+    describe(task, folder)
 
 
 def _own_models(
     program: Program, task: Task, shared: Tensors, clients: list[str], run: str, fetch_tensors: Callable[..., Tensors]
 ) -> Iterator[tuple[str, Tensors]]:
+    """Each client with its model: the global one, with the client's local layers and the algorithm's changes."""
     if not clients:
         return
     job = program.job

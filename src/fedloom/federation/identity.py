@@ -13,12 +13,25 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from fedloom.errors import InputError
 from fedloom.system.keys import Key, PublicKey, fingerprint
 
-SITE_LIFE, MASTER_LIFE, AUTHORITY_LIFE = timedelta(days=365), timedelta(days=30), timedelta(days=30 * 365)
-#: A monthly job meets the warning at least twice.
+SITE_LIFE = timedelta(days=365)
+MASTER_LIFE = timedelta(days=30)
+AUTHORITY_LIFE = timedelta(days=30 * 365)
+#: Both ends warn so long before a certificate expires. A monthly job then meets the warning at least twice.
 WARNING = timedelta(days=90)
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 _HOST = re.compile(r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
-_OTHER_USES = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
+_ONLY_FOR_SIGNING_CERTIFICATES = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=True,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
+_NO_AUTHORITY = x509.BasicConstraints(ca=False, path_length=None)
 
 
 def now() -> datetime:
@@ -48,10 +61,12 @@ def make_request(name: str, key: Key) -> bytes:
 
 
 def read_request(data: bytes) -> tuple[str, PublicKey]:
-    """The name and the key. Nothing else that a request asks for goes into the certificate."""
+    """Gives the site's name and key. Nothing else that a request asks for goes into the certificate."""
     try:
         request = x509.load_pem_x509_csr(data)
-        name, key, signed = name_of(request), request.public_key(), request.is_signature_valid
+        name = name_of(request)
+        key = request.public_key()
+        signed = request.is_signature_valid
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
         signed = False
     if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
@@ -70,22 +85,23 @@ def host_name(host: str) -> x509.GeneralName:
 
 class Authority:
     def __init__(self, key: Key) -> None:
-        self._key, self.fingerprint = key, fingerprint(key.public_key())
+        self._key = key
+        self.fingerprint = fingerprint(key.public_key())
         self._name = f"fedloom federation {self.fingerprint[-16:]}"
 
     def own_certificate(self) -> x509.Certificate:
-        unused = dict.fromkeys((*_OTHER_USES, "encipher_only", "decipher_only"), False)
-        usage = x509.KeyUsage(key_cert_sign=True, crl_sign=True, **unused)
-        return self._sign(self._name, self._key.public_key(), AUTHORITY_LIFE, x509.BasicConstraints(True, 0), usage)
+        authority = x509.BasicConstraints(ca=True, path_length=0)
+        return self._sign(self._name, self._key.public_key(), AUTHORITY_LIFE, authority, _ONLY_FOR_SIGNING_CERTIFICATES)
 
     def for_site(self, name: str, key: PublicKey, life: timedelta = SITE_LIFE) -> x509.Certificate:
-        """It is good only for dialling, so no site can pose as the master."""
+        """The certificate is good only for dialling, so no site can pose as the master."""
         use = x509.ExtendedKeyUsage([x509.OID_CLIENT_AUTH])
-        return self._sign(name, key, life, x509.BasicConstraints(False, None), use)
+        return self._sign(name, key, life, _NO_AUTHORITY, use)
 
     def for_master(self, host: str, key: PublicKey) -> x509.Certificate:
-        use, names = x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), x509.SubjectAlternativeName([host_name(host)])
-        return self._sign("fedloom master", key, MASTER_LIFE, x509.BasicConstraints(False, None), use, names)
+        use = x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])
+        names = x509.SubjectAlternativeName([host_name(host)])
+        return self._sign("fedloom master", key, MASTER_LIFE, _NO_AUTHORITY, use, names)
 
     def _sign(self, name: str, key: PublicKey, life: timedelta, *extensions: x509.ExtensionType) -> x509.Certificate:
         builder = (
@@ -96,14 +112,16 @@ class Authority:
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
         )
         for extension in extensions:
-            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical)
         return builder.sign(self._key, hashes.SHA256())
 
 
 def expiry_warning(name: str, expires: datetime) -> str | None:
     if expires - now() > WARNING:
         return None
+    verb = "expired" if expires < now() else "expires"
     return (
-        f"the certificate of the site {name} {'expired' if expires < now() else 'expires'} on {expires:%F}. To renew "
+        f"the certificate of the site {name} {verb} on {expires:%F}. To renew "
         "it, the coordinator runs `fedloom federation add` on its request again, and the site `fedloom site join`."
     )

@@ -17,15 +17,28 @@ from fedloom.config.job import WORKER_KEYS, Job
 from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
 
-MAX_BYTES, MAX_FILES = 1 << 20, 64
+#: An offer can have 1 MiB in all, and 64 files of code, in UTF-8.
+MAX_BYTES = 1 << 20
+MAX_FILES = 64
 ID = re.compile("[0-9a-f]{32}")
+#: The sections of a job that name code, each with what is built in.
 CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN}
 _FILE_NAME = re.compile(r"(\w[\w-]{0,63}/){0,4}\w[\w.-]{0,63}\.py", re.ASCII)
-_ENCODING, _UTF8 = re.compile(r"coding[:=][ \t]*([-\w.]+)"), ("utf-8", "utf8", "utf_8", "ascii")
+_ENCODING = re.compile(r"coding[:=][ \t]*([-\w.]+)")
+_UTF8 = ("utf-8", "utf8", "utf_8", "ascii")
 #: Keys that may change under an approval. Any other needs a new one, and so does a key that is added later.
 _FREE = (
-    *("out", "init", "stop", "checkpoint", "log", "round.timeout", "round.min_clients", "cluster.workers"),
-    *("simulate", "asynchronous.replay", "fork"),
+    "out",
+    "init",
+    "stop",
+    "checkpoint",
+    "log",
+    "round.timeout",
+    "round.min_clients",
+    "cluster.workers",
+    "simulate",
+    "asynchronous.replay",
+    "fork",
     *(f"cluster.{key}" for key in WORKER_KEYS),
 )
 
@@ -62,7 +75,7 @@ class Offer:
 
     @cached_property
     def job(self) -> Job:
-        """Reading it imports nothing."""
+        """The settings as a job. This imports none of the offer's code."""
         try:
             return load_job(self.settings).job
         except InputError as error:
@@ -98,9 +111,11 @@ class Offer:
             if not _FILE_NAME.fullmatch(name):
                 raise InputError(f"the offer has a file named {name!r:.80}. Use plain, relative names that end in .py.")
             # In another encoding, such as UTF-7, what a reader takes for a comment could be code.
-            if any(found.lower() not in _UTF8 for found in _ENCODING.findall("\n".join(text.split("\n", 2)[:2]))):
+            first_two_lines = "\n".join(text.split("\n", 2)[:2])
+            if any(found.lower() not in _UTF8 for found in _ENCODING.findall(first_two_lines)):
                 raise InputError(f"the offer's {name} declares another encoding than UTF-8. Remove that comment.")
-        own = {section: name for section in CODE if (name := getattr(self.job, section).name) not in CODE[section]}
+        names = {section: getattr(self.job, section).name for section in CODE}
+        own = {section: name for section, name in names.items() if name not in CODE[section]}
         for section, name in own.items():
             if name.rpartition(":")[0] not in self.files:
                 raise InputError(
@@ -112,13 +127,20 @@ class Offer:
 
 
 def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + max(map(_depth, inner), default=0)
+    return 1 + max(map(_depth, children_of(value)), default=0)
+
+
+def children_of(value: Any) -> list[Any]:
+    """The items of a list, or the values of a mapping. Anything else has none."""
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
 def make_offer(job: Job) -> Offer:
     """On the master. The job names its files by absolute paths."""
-    settings, files = binding(job.plain()), dict[str, str]()
+    settings = binding(job.plain())
+    files: dict[str, str] = {}
     for section in CODE:
         place, _, class_name = settings[section]["name"].rpartition(":")
         if place.endswith(".py"):
@@ -134,33 +156,45 @@ def make_offer(job: Job) -> Offer:
 
 
 def stats_offer(task: dict[str, Any], seed: int, secure: bool = False) -> Offer:
-    """It has only what decides the data, so a change to the training needs no new approval."""
+    """The offer of `fedloom stats`. It has only what decides the data, so other training keys need no new approval."""
     bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
-    bare |= {"server": {"aggregate": {"name": "secure"}}} if secure else {}
+    if secure:
+        bare["server"] = {"aggregate": {"name": "secure"}}
     whole = make_offer(load_job(bare).job)
     return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
 
 
 def with_neighbours(source: Path) -> dict[str, str]:
-    """The file, and those beside or below it that its import statements reach."""
-    root, waiting, found = source.parent, [source], {}
+    """The text of the file, and of those beside or below it that its import statements reach, by relative name."""
+    root = source.parent
+    waiting = [source]
+    found: dict[str, str] = {}
     while waiting:
         path = waiting.pop()
-        if (name := path.relative_to(root).as_posix()) not in found and path.is_file():
-            try:
-                found[name] = decode_source(path.read_bytes())
-                modules = list(_imports(ast.parse(found[name]), name.split("/")[:-1]))
-            except (OSError, SyntaxError, ValueError) as error:
-                raise InputError(f"{path} cannot be read as Python: {error}") from None
-            for module in (root.joinpath(*parts[: end + 1]) for parts in modules for end in range(len(parts))):
+        name = path.relative_to(root).as_posix()
+        if name in found or not path.is_file():
+            continue
+        try:
+            found[name] = decode_source(path.read_bytes())
+            tree = ast.parse(found[name])
+        except (OSError, SyntaxError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as Python: {error}") from None
+        for parts in _imports(tree, package=name.split("/")[:-1]):
+            module = root
+            for part in parts:  # importing a.b also imports a
+                module = module / part
                 waiting += [module.with_suffix(".py"), module / "__init__.py"]
     return found
 
 
 def _imports(tree: ast.AST, package: list[str]) -> Iterator[list[str]]:
+    """The dotted names that may be modules, each as its parts. `from a import b` gives a.b."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            for alias in node.names:
+                yield alias.name.split(".")
         elif isinstance(node, ast.ImportFrom):
             start = package[: len(package) + 1 - node.level] if node.level else []
-            yield from ([*start, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+            module = node.module.split(".") if node.module else []
+            for alias in node.names:
+                yield [*start, *module, alias.name]

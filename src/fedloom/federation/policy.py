@@ -1,4 +1,13 @@
-"""A site's rules, and what can be told of an offer without running it. `executor` enforces the rest on the data."""
+"""A site's rules, and what can be told of an offer without running it.
+
+The rest is enforced on the data, while the job runs. There, `min_examples` means this:
+
+- The site refuses the job if a client's training or validation data is smaller, or the test data is. No data is fine.
+- If a round's steps would meet too few different examples at the end of a pass, they start a batch later.
+- If a round meets too few values of a numeric column of the `csv` task, the site trains with gaps in their place.
+- The site scores its test data as a whole, and sends no progress within a round.
+- Without secure aggregation, small counts are merged before they leave.
+"""
 
 import os
 import re
@@ -10,14 +19,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedloom import tasks
 from fedloom.config.components import SITE
-from fedloom.config.job import Job
+from fedloom.config.job import ClientSettings, Job
 from fedloom.config.section import Count, Positive, Section, listed
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
-from fedloom.federation.offer import CODE
+from fedloom.federation.offer import CODE, children_of
 
-#: The keys in which a built-in task names something to read, and the further ones of a language task.
-_PLACES, MODEL_PLACES = ("data", "test"), ("model", "tokenizer", "chat_template")
+#: The keys in which a built-in task names something to read.
+_PLACES = ("data", "test")
+#: The further ones of a language task.
+MODEL_PLACES = ("model", "tokenizer", "chat_template")
 #: In a site's folder: the secret of DP-SGD, and the ledger of what each data set has spent.
 LEDGER = "privacy"
 
@@ -47,7 +58,7 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _peers_require_masks(self) -> Self:
-        """Else a master could get round the list by a job without masks."""
+        """A list of peers implies secure aggregation, or a master could get round it by a job without masks."""
         if self.peers and "secure_aggregation" not in self.require:
             object.__setattr__(self, "require", (*self.require, "secure_aggregation"))  # the section is frozen
         return self
@@ -83,9 +94,8 @@ class SiteSettings(Section):
 def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
+    for child in children_of(value):
+        yield from texts_in(child)
 
 
 def names_in(value: Any) -> list[str]:
@@ -93,21 +103,29 @@ def names_in(value: Any) -> list[str]:
     return [text.removeprefix(SITE) for text in texts_in(value) if text.startswith(SITE)]
 
 
+def data_of(job: Job) -> list[str]:
+    """All the data sets that a job asks for."""
+    return sorted(set(names_in([job.task.options, job.algorithm.options])))
+
+
 def is_named(value: Any) -> bool:
     """Whether a value is `site:NAME`, or a list or a mapping of those."""
     if isinstance(value, list | dict):
-        return bool(value) and all(map(is_named, value.values() if isinstance(value, dict) else value))
+        return bool(value) and all(map(is_named, children_of(value)))
     return isinstance(value, str) and value.startswith(SITE)
 
 
 def unnamed(key: str) -> Refusal:
+    """The refusal of a key that gives a path of its own."""
     return Refusal(f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here.")
 
 
 def unprotected(policy: Policy, kind: str) -> Refusal:
+    """The refusal of figures on `validation` or `test` data, at a site that wants example-level privacy."""
+    keys = "eval.where: master or eval.every: 0" if kind == "test" else "eval.every: 0"
     return Refusal(
         f"{policy.privacy_key}: no noise would cover the figures on {kind} data. Remove that data from the task, or "
-        f"set {'eval.where: master or ' if kind == 'test' else ''}eval.every: 0."
+        f"set {keys}."
     )
 
 
@@ -130,14 +148,17 @@ def ids_are_data(job: Job) -> bool:
 
 
 def places_of(task: str) -> tuple[str, ...]:
+    """The keys in which a task names something to read, as far as is known without importing it."""
     if task not in tasks.BUILT_IN:
         return ()
-    return _PLACES + (MODEL_PLACES if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm.") else ())
+    if tasks.BUILT_IN[task].startswith("fedloom.tasks.llm."):
+        return _PLACES + MODEL_PLACES
+    return _PLACES
 
 
 def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
-    """Raises `Refusal`."""
-    policy, client = settings.policy, job.client
+    """Raises `Refusal` if the job's settings break one of the site's rules."""
+    policy = settings.policy
     if "secure_aggregation" in policy.require and not job.secure:
         key = "policy.peers" if policy.peers else "policy.require"
         raise Refusal(f"{key}: the site wants secure aggregation. Set server.aggregate: secure.")
@@ -147,12 +168,19 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
         raise Refusal("algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg.")
     _check_places(job, settings)
     _check_privacy(job, policy, stats)
-    if client.steps and (most := client.steps * client.batch_size * client.accumulate) < policy.min_examples:
+    _check_steps(job.client, policy)
+
+
+def _check_steps(client: ClientSettings, policy: Policy) -> None:
+    if not client.steps:
+        return
+    most = client.steps * client.batch_size * client.accumulate
+    if most < policy.min_examples:
         raise Refusal(
             f"policy.min_examples: the site wants {policy.min_examples} examples in each upload, and client.steps, "
             f"batch_size and accumulate give {most}"
         )
-    if client.steps and client.state_at != "site" and policy.min_examples > 1:
+    if client.state_at != "site" and policy.min_examples > 1:
         raise Refusal(
             "policy.min_examples: with client.steps and its state elsewhere, the master could choose where two "
             "uploads start, and so have them differ by one batch. Set client.state_at: site."
@@ -160,7 +188,7 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
 
 
 def _check_privacy(job: Job, policy: Policy, stats: bool) -> None:
-    """`budget` enforces the rest."""
+    """What depends on the data or on the ledger is checked while the job runs."""
     key = policy.privacy_key
     if not key:
         return
@@ -190,8 +218,8 @@ def _check_places(job: Job, settings: SiteSettings) -> None:
             texts = () if part.name in CODE[section] else texts_in(value)
             like_a_path = any(text.startswith(("/", "~/", "./", "../")) and text != "/" for text in texts)
             # Without `data`, a built-in task would download some.
-            due = key in places and (value is not None or key == "data")
-            if like_a_path or (due and not is_named(value)):
+            needs_a_name = key in places and (value is not None or key == "data")
+            if like_a_path or (needs_a_name and not is_named(value)):
                 raise unnamed(f"{section}.{key:.80}")
             for name in names_in(value):
                 if name not in settings.data:
@@ -206,11 +234,17 @@ def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[
             return [located(item) for item in value]
         if isinstance(value, dict):
             return {key: located(item) for key, item in value.items()}
-        known = is_named(value) and data.get(value.removeprefix(SITE))
-        return str(folder / os.path.expanduser(known)) if known else value
+        path = data.get(value.removeprefix(SITE)) if is_named(value) else None
+        if path is None:
+            return value
+        return str(folder / os.path.expanduser(path))
 
-    parts = {section: {"name": (part := getattr(job, section)).name} | located(part.options) for section in CODE}
-    task, asked = parts["task"], job.task.options.get("chat_template")
+    parts = {}
+    for section in CODE:
+        part = getattr(job, section)
+        parts[section] = {"name": part.name} | located(part.options)
+    task = parts["task"]
+    asked = job.task.options.get("chat_template")
     if "chat_template" in places_of(job.task.name) and isinstance(asked, str) and task["chat_template"] != asked:
         try:  # this key takes the template itself
             task["chat_template"] = Path(task["chat_template"]).read_text()

@@ -8,37 +8,37 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from fedloom import tasks
 from fedloom.datasets.folders import files_under
 from fedloom.errors import InputError
-from fedloom.federation import policy
+from fedloom.federation import folders, policy
 from fedloom.federation.jobs import SiteJob
 from fedloom.system.files import read_sealed, write_file, write_sealed
 
 Part = Literal["clients", "test"]
-_WHO_IS_WHO = "client-ids.json"
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
 class Pseudonyms:
     def __init__(self, job: SiteJob, run: str) -> None:
-        """`run` is the master's name for it."""
-        self._site, self._job = job.site, job.offer().job
-        self._path = job.site.folder / "clients.json"
+        """`run` is the master's name for the run."""
+        self._site = job.site
+        self._job = job.offer().job
+        self._path = job.site.folder / folders.PSEUDONYMS
         self._stored = self._read()
-        # A master may give any run an earlier one's name, so the name counts only for the data that it was used on.
-        self._is_earlier_run = policy.trained_on(self._job) == self._stored["earlier_runs"].get(run)
+        # A run that began without pseudonyms keeps its ids. A master may give any run that one's name, so the name
+        # counts only for the data that it was used on.
+        self._keeps_its_ids = policy.trained_on(self._job) == self._stored["earlier_runs"].get(run)
         self._assigned: dict[Part, dict[str, str]] = {}
 
     def assign(self, part: Part, ids: Sequence[str]) -> dict[str, str]:
         """The task's sorted `ids`, by what the master calls them. An id keeps its pseudonym when others come and go."""
-        if self._is_earlier_run and policy.ids_are_data(self._job):
+        if self._keeps_its_ids and policy.ids_are_data(self._job):
             given = {id: str(number) for number, id in enumerate(ids)}
-        elif self._is_earlier_run or not self._data_sets(part):
+        elif self._keeps_its_ids or not self._data_sets(part):
             given = {id: id for id in ids}
         else:
             given = self._extended(part, ids)
@@ -47,16 +47,16 @@ class Pseudonyms:
 
     def recorded(self, part: Part) -> dict[str, str]:
         """The ids that the site's folder has a pseudonym for, by what the master calls them."""
-        given = {} if self._is_earlier_run else self._stored["pseudonyms"].get(self._scope(part), {})
+        given = {} if self._keeps_its_ids else self._stored["pseudonyms"].get(self._scope(part), {})
         return {f"{self._site.name}/{pseudonym}": id for id, pseudonym in given.items()}
 
     def explain(self, folder: Path) -> None:
         """Write down, for the site's people, who is who in the run whose folder this is."""
-        write_file(folder / _WHO_IS_WHO, [json.dumps(self._assigned, indent=2).encode()])
+        write_file(folder / folders.CLIENT_IDS, [json.dumps(self._assigned, indent=2).encode()])
 
     def _read(self) -> dict[str, Any]:
-        if not self._path.exists() and not any(self._site.folder.glob(f"runs/*/{_WHO_IS_WHO}")):
-            write_sealed(self._path, {"earlier_runs": self._runs_so_far(), "pseudonyms": {}})
+        if not self._path.exists() and not any(self._site.folder.glob(f"runs/*/{folders.CLIENT_IDS}")):
+            write_sealed(self._path, {"earlier_runs": {}, "pseudonyms": {}})
         try:
             return read_sealed(self._path)
         except (FileNotFoundError, ValueError, TypeError):
@@ -65,29 +65,18 @@ class Pseudonyms:
                 "Else move it, runs/ and state/ out of the site's folder, and ask the coordinator for a new run."
             ) from None
 
-    def _runs_so_far(self) -> dict[str, list[str]]:
-        """Those that the site worked for before it had pseudonyms, with their data sets. Their masters know the ids."""
-        with_state = {folder.name for folder in self._site.folder.glob("state/*/*")}
-        runs = {}
-        for path in self._site.folder.glob("runs/*/name"):
-            run = path.read_text(errors="replace")
-            if run in with_state or path.with_name("metrics.jsonl").exists():
-                with suppress(InputError):  # without its offer, the run cannot go on
-                    job = SiteJob(self._site, path.parent.name.partition(".")[0])
-                    runs[run] = policy.trained_on(job.offer().job)
-        return runs
-
     def _data_sets(self, part: Part) -> list[str]:
         if part == "clients":
             return policy.trained_on(self._job)
         return sorted(set(policy.names_in(self._job.task.options)))
 
     def _scope(self, part: Part) -> str:
-        """Jobs that agree in this share their numbers."""
+        """Jobs with the same scope share their numbers."""
         task = self._job.task
         return json.dumps([part, task.name, self._data_sets(part), task.options.get("partition")], sort_keys=True)
 
     def _extended(self, part: Part, ids: Sequence[str]) -> dict[str, str]:
+        """The stored pseudonyms by id, after each new id has been given one."""
         given = self._stored["pseudonyms"].setdefault(self._scope(part), {})
         new = [id for id in ids if id not in given]
         if not new:
@@ -102,14 +91,18 @@ class Pseudonyms:
         return given
 
     def _are_harmless(self, part: Part, ids: Sequence[str]) -> bool:
-        """Ids that only count are, and so are those of a job's own code if none has a word from a file's name."""
+        """Whether the ids may leave as they are.
+
+        They may if they only count from 0, or if a job's own code gives them and none has a word from a file's name.
+        """
         if policy.ids_are_data(self._job):
             return False
         if set(ids) == set(map(str, range(len(ids)))):
             return True
         if self._job.task.name in tasks.BUILT_IN:
             return False
-        settings, own_words = self._site.settings(), _words(ids)
+        settings = self._site.settings()
+        own_words = _words(ids)
         for name in self._data_sets(part):
             place = Path(settings.place(name, self._site.folder))
             names = [*place.parts[-2:], *settings.data[name].parts[-2:]]  # a link has a name of its own
@@ -125,4 +118,6 @@ def _words(texts: Iterable[str]) -> set[str]:
 
 def file_names(job: SiteJob, run: str) -> dict[str, str]:
     """The task's own id for each client that is named after a file or a folder, by what the master calls it."""
-    return {} if policy.ids_are_data(job.offer().job) else Pseudonyms(job, run).recorded("clients")
+    if policy.ids_are_data(job.offer().job):
+        return {}
+    return Pseudonyms(job, run).recorded("clients")

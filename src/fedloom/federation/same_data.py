@@ -27,7 +27,8 @@ def refuse_repeats(job: Job, egress: EgressFilter) -> None:
     for section in CODE:
         for key, value in getattr(job, section).options.items():
             places = [Path(settings.place(name, site.folder)) for name in policy.names_in(value)]
-            if len(places) > 1 and (shared := find_shared(places)):
+            shared = find_shared(places) if len(places) > 1 else None
+            if shared:
                 raise _refusal(egress, f"{section}.{key:.80} names", *shared)
             if section == "task" and key not in _NOT_TRAINED_ON:
                 trained_on += [(key, place) for place in places]

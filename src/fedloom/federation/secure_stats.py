@@ -69,7 +69,7 @@ def take_part(
                 job.audit.note("upload", kind="sum", bytes=len(upload), sha256=hashlib.sha256(upload).hexdigest())
             call = _Call(member=call.member, to=digest([step]).hex(), answer=answer, upload=upload)
     job.record_failure(None)
-    job.note_received(receipt)
+    job.runs.finish(job.run, receipt)
     log.info("the master has a sum over the sites, to which this one has added %s", job.stats)
 
 
@@ -82,11 +82,11 @@ class SecureStatsGate(StatsGate):
         self._told_done: set[str] = set()
 
     def _take(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        (name, _), job, call = self._caller(context), self._offer.id.encode(), None
+        (name, _), job, call = self.identify(context), self._offer.id.encode(), None
         with suppress(ValueError):
             call = _Call.model_validate_json(request.removeprefix(job))
         if not (request.startswith(job) and call):
-            self._turn_away(context, f"the statistics of the site {name} are not those of the job on offer")
+            self.reject(context, f"the statistics of the site {name} are not those of the job on offer")
         with self._changed:
             if name not in self._answers:
                 log.info("the site %s is ready to add its statistics", name)
@@ -140,7 +140,8 @@ class SecureStatsGate(StatsGate):
             self._step, self._calls, waited = step, dict.fromkeys(names), 0
             self._changed.notify_all()
             while awaited := [name for name, call in self._calls.items() if not call]:
-                self._members, states = self._federation.members(), self._states()
+                self._reports.read_members()
+                states = self._reports.of_members()
                 # The sites refuse one by one, and each operator must hear of it before the master goes.
                 reasons = {name: states[name].reason if name in states else "it was removed" for name in awaited}
                 if all(reasons.values()):

@@ -14,6 +14,7 @@ from fedloom.config.run import Tls
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
+from fedloom.federation.migrate import migrate_site
 from fedloom.federation.policy import SiteSettings
 from fedloom.system import keys
 from fedloom.system.files import write_file
@@ -21,7 +22,7 @@ from fedloom.transport.addresses import split_address
 
 #: What the master hears, after the site's name.
 NO_ROOM = "cannot write its files, since its disk is full or failing. Its operator must make room."
-#: A site leaves a hundredth of its disk free, or so many bytes, whatever a master makes it write.
+#: A site stops working when its disk has less than 1% free and less than so many bytes, so no master can fill it.
 _RESERVE = 256 << 20
 _JOIN_AGAIN = "Restore it, or run `fedloom site join` with the site's invitation again."
 _SETTINGS = """\
@@ -40,12 +41,15 @@ class SiteFolder:
     def __init__(self, folder: Path) -> None:
         if not (folder / "site.key").is_file():
             raise InputError(f"{folder} is not a site's folder, or is another user's. `fedloom site init` makes one.")
-        self.folder = folder = folder.absolute()
-        self.audit, self.log = Audit(folder), folder / "site.log"
+        folder = folder.absolute()
+        self.folder = folder
+        self.audit = Audit(folder)
+        self.log = folder / "site.log"
         self.tls = Tls(ca=folder / "authority.pem", cert=folder / "certificate.pem", key=folder / "site.key")
         with folders.intact(folder / "request.pem") as content:
             self.name, key = identity.read_request(content)
         self.fingerprint = keys.fingerprint(key)
+        migrate_site(folder)
 
     @classmethod
     def create(cls, folder: Path, name: str) -> "SiteFolder":
@@ -68,7 +72,8 @@ class SiteFolder:
 
     @property
     def address(self) -> str:
-        if not (path := self.folder / "address").exists():
+        path = self.folder / "address"
+        if not path.exists():
             raise InputError(f"{self.folder} has joined no federation. Run `fedloom site join` with its invitation.")
         with folders.intact(path, _JOIN_AGAIN) as content:
             if not content.endswith(b"\n"):
@@ -88,7 +93,7 @@ class SiteFolder:
         return certificate
 
     def make_private(self) -> None:
-        """Its log and its metrics tell of the data. A folder that another user owns, such as a volume, stays open."""
+        """The log and the metrics tell of the data. A folder that another user owns, such as a volume, stays open."""
         for path in (self.folder, self.folder / "runs", self.folder / "state", self.folder / "jobs"):
             with suppress(OSError):
                 path.chmod(0o700)
@@ -106,6 +111,7 @@ class SiteFolder:
         probe.unlink()
 
     def blames_disk(self, error: str) -> bool:
+        """Whether the text of an error points to a full or failing disk."""
         signs = (f"cannot write {self.folder}", os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
         return any(sign in error for sign in signs)
 
@@ -127,10 +133,12 @@ class SiteFolder:
         text = folders.read_small(invitation)
         try:
             content = json.loads(text)
-            authority, own = (x509.load_pem_x509_certificate(content[k].encode()) for k in ("authority", "certificate"))
+            authority = x509.load_pem_x509_certificate(content["authority"].encode())
+            own = x509.load_pem_x509_certificate(content["certificate"].encode())
             authority.verify_directly_issued_by(authority)
             own.verify_directly_issued_by(authority)
-            identity.host_name(split_address(address := content["address"])[0])
+            address = content["address"]
+            identity.host_name(split_address(address)[0])
         except folders.DAMAGE:
             raise InputError(
                 f"{invitation} is no invitation, or has been changed. Ask the coordinator for it."

@@ -27,7 +27,7 @@ def ledger_folder(site: SiteFolder) -> Path:
 
 
 def begin_ledger(site: SiteFolder) -> Path:
-    """Gives its folder. The audit notes it once it has its anchors."""
+    """Make the ledger if there is none, and give its folder. The audit notes it, so that its loss would show."""
     folder = ledger_folder(site)
     if not Ledger.is_anchored(folder):
         with Ledger(folder).held():
@@ -37,7 +37,12 @@ def begin_ledger(site: SiteFolder) -> Path:
 
 
 def account_of(ledger: Ledger, source: Source) -> Account:
-    """It also has what was spent on a link to one of its files, or on a copy that is still there."""
+    """What all jobs have spent on a data set.
+
+    The data set keeps its account if its name or its path changes, though not both at once. The account includes the
+    files and folders inside it or around it, and links and exact copies that are still there. The same rows in another
+    file are another data set.
+    """
 
     @cache
     def same_data(other: Source) -> bool:

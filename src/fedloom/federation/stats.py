@@ -14,13 +14,15 @@ import numpy as np
 
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import calls
-from fedloom.federation.calls import Poll
+from fedloom.federation.connections import Connections
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
-from fedloom.stats.pooling import Pool, fits
+from fedloom.federation.polls import PollService
+from fedloom.federation.reports import SiteReports
+from fedloom.stats.pooling import Pooler, fits
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.summing import sum_up
 from fedloom.stats.sums import Sums
@@ -47,23 +49,21 @@ def sums_of(egress: EgressFilter, clients: Mapping[str, Rows], outline: Outline,
     with writing(record):
         record.parent.mkdir(exist_ok=True)
         write_sealed(record, {"digests": digests.hex()})
-        record.with_suffix("").unlink(missing_ok=True)
     return sum_up(rows, len(clients), outline, minimum)
 
 
 def _answered_from(record: Path) -> bytes | None:
-    """The digests of the examples behind the site's last answer. The first format has them bare, with no suffix."""
-    path = record if record.exists() else record.with_suffix("")
+    """The digests of the examples behind the site's last answer."""
     try:
-        digests = bytes.fromhex(read_sealed(path)["digests"]) if path == record else path.read_bytes()
+        digests = bytes.fromhex(read_sealed(record)["digests"])
         if not digests or len(digests) % _DIGEST_BYTES:
             raise ValueError("it is cut short")
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
         raise InputError(
-            f"{path}, the record of the site's last statistics, is damaged. Restore it. If you delete it instead, the "
-            "difference between that answer and the next may tell of a few examples."
+            f"{record}, the record of the site's last statistics, is damaged. Restore it. If you delete it instead, "
+            "the difference between that answer and the next may tell of a few examples."
         ) from None
     return digests
 
@@ -72,7 +72,7 @@ def keep(job: SiteJob, sums: Sums) -> str:
     """Store a copy of what the site says, and give its hash."""
     receipt = hashlib.sha256(content := sums.model_dump_json().encode()).hexdigest()
     if receipt != job.received:
-        job.make_room(receipt)
+        job.runs.open(job.run, receipt)
     write_file(job.stats, [content])
     return receipt
 
@@ -86,7 +86,7 @@ def answer(job: SiteJob, sums: Sums, send: Callable[[bytes], object]) -> None:
         log.error("%s", error)  # the master's doing, or the network's
         return
     job.record_failure(None)
-    job.note_received(receipt)
+    job.runs.finish(job.run, receipt)
     log.info("the master has the statistics that are in %s", job.stats)
 
 
@@ -108,33 +108,29 @@ class StatsGate(FederationGate):
     def __init__(self, federation: Federation, offer: Offer, outline: Outline) -> None:
         super().__init__(federation)
         self._offer, self._outline = offer, outline
+        self._reports = SiteReports(federation, offer.id)
         #: Each site's sums or, under secure aggregation, its word that it has them ready.
         self._answers: dict[str, Any] = {}
         self._receipts: dict[str, str] = {}
 
     def services(self) -> list[grpc.GenericRpcHandler]:
-        unary = grpc.unary_unary_rpc_method_handler
-        handlers: dict[str, grpc.RpcMethodHandler] = {"Visit": unary(self._visit), "Stats": unary(self._take)}
-        return [grpc.method_handlers_generic_handler(calls.SERVICE, handlers)]
+        connections = Connections(self._offer.id, self._federation.audit)
+        polls = PollService(
+            self, self._offer, self._reports, connections, "", lambda name: self._receipts.get(name, "")
+        )
+        method: grpc.RpcMethodHandler = grpc.unary_unary_rpc_method_handler(self._take)
+        return [polls.handler(), grpc.method_handlers_generic_handler(calls.SERVICE, {"Stats": method})]
 
     def check(self, context: grpc.ServicerContext, call: str) -> None:
         context.abort(grpc.StatusCode.UNAVAILABLE, "no run is here, only `fedloom stats`")
 
-    def _result(self, name: str) -> tuple[str, str]:
-        return self._receipts.get(name, ""), ""
-
-    def _note_visit(self, name: str, poll: Poll, result: str) -> None:
-        # Until a site has heard of this start, it may tell of a failure that has been mended since.
-        if poll.start == self._start or poll.state != "approved":
-            super()._note_visit(name, poll, "")
-
     def _take(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        (name, _), job = self._caller(context), self._offer.id.encode()
+        (name, _), job = self.identify(context), self._offer.id.encode()
         content, sums = request.removeprefix(job), None
         with suppress(ValueError):
             sums = Sums.model_validate_json(content)
         if not (request.startswith(job) and sums and fits(sums, self._outline)):
-            self._turn_away(context, f"the statistics of the site {name} are not those of the job on offer")
+            self.reject(context, f"the statistics of the site {name} are not those of the job on offer")
         receipt = hashlib.sha256(content).hexdigest()
         audit = self._federation.audit.about(job=self._offer.id, site=name)
         audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
@@ -149,22 +145,27 @@ class StatsGate(FederationGate):
         """
         self._federation.audit.note("started", job=self._offer.id, kind="stats")
         while True:
-            self._members = self._federation.members()
-            states, given = dict(sorted(self._states().items())), self._answers.copy()
+            self._reports.read_members()
+            states, given = dict(sorted(self._reports.of_members().items())), self._answers.copy()
             answers = {name: given[name] for name in states if name in given}
             reasons = {name: states[name].reason for name in states if name not in given}
             reasons |= {
-                name: "its certificate has expired" for name in reasons if self._members[name].state == "expired"
+                name: "its certificate has expired"
+                for name in reasons
+                if self._reports.members[name].state == "expired"
             }
-            awaited, since = [name for name, reason in reasons.items() if not reason], time.monotonic() - patience
-            at_it = any(states[name].state == "approved" and self._seen_at[name] > since for name in awaited)
+            awaited = [name for name, reason in reasons.items() if not reason]
+            at_it = any(
+                states[name].state == "approved" and self._reports.seconds_of_silence(name) < patience
+                for name in awaited
+            )
             if not awaited or (enough and len(answers) >= enough and not at_it):
                 return answers, {name: reason or "it has not answered yet" for name, reason in reasons.items()}
-            self.remind(awaited)
+            self._reports.remind(awaited)
             time.sleep(_WATCH_SECONDS)
 
     def figures(self, answers: dict[str, Any]) -> dict[str, Any]:
         """Of the answers that `gather` has given."""
-        pool = Pool(everyone := list(answers.values()), self._outline)
+        pool = Pooler(everyone := list(answers.values()), self._outline)
         sites = {name: pool.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()}
         return {"pooled": pool.figures(everyone), "sites": sites}

@@ -1,4 +1,9 @@
-"""The labels and the columns of a task's examples, where they can be had without decoding any."""
+"""The labels and the columns of a task's examples, where they can be had without decoding any.
+
+So the classes of a user's task are counted only if its labels are whole numbers from 0 to 999, and are at hand: in a
+`TensorDataset` of two tensors, a list of pairs, or an attribute `targets`, as in torchvision. A `Subset` or a
+`ConcatDataset` of those works too.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +24,17 @@ from fedloom.tasks.tabular import Csv
 class Outline:
     """What a task's keys say of its data, and so what the master knows too."""
 
-    #: Their names. None if there are no classes, and empty if only the labels tell how many.
+    #: The classes' names. None if there are no classes, and empty if only the labels tell how many.
     classes: Sequence[str] | None = ()
     #: In the order of the model's input, each with the names of its categories if it has any.
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def class_limit(self) -> int:
+        """Every class's code is below this."""
+        if self.classes is None:
+            return 0
+        return len(self.classes) or MAX_CLASSES
 
 
 @dataclass(frozen=True)
@@ -34,18 +46,22 @@ class Rows:
 
 
 def outline_of(task: Task) -> Outline:
-    # A subclass that makes its own data sets may lay them out in any way.
-    if isinstance(task, Csv) and all(getattr(type(task), name) is getattr(Csv, name) for name in _MAKERS):
+    if isinstance(task, Csv) and not _makes_its_own_data(task):
         names = {column: _names(values) for column, values in task.description["categories"].items()}
         columns = {column.name: names.get(column.name, ()) for column in task.schema.features}
-        target, classes = task.schema.target.name, task.description["classes"]
-        return Outline(_names(classes), columns) if classes else Outline(None, columns | {target: ()})
+        if classes := task.description["classes"]:
+            return Outline(_names(classes), columns)
+        return Outline(None, columns | {task.schema.target.name: ()})
     if isinstance(task, ImageFolder):
         return Outline(list(task.labels))
-    return Outline([str(code) for code in range(task.classes)] if isinstance(task, Classifier) else ())
+    if isinstance(task, Classifier):
+        return Outline([str(code) for code in range(task.classes)])
+    return Outline()
 
 
-_MAKERS = ("clients", "validation_data")
+def _makes_its_own_data(task: Csv) -> bool:
+    """Such a subclass may lay out its data sets in any way."""
+    return any(getattr(type(task), name) is not getattr(Csv, name) for name in ("clients", "validation_data"))
 
 
 def _names(values: Iterable[Any]) -> list[str]:
@@ -54,7 +70,7 @@ def _names(values: Iterable[Any]) -> list[str]:
 
 def rows_of(dataset: Any, outline: Outline) -> Rows:
     labels = None if outline.classes is None else _labels(dataset, np.arange(len(dataset)))
-    if labels is not None and not ((labels >= 0) & (labels < (len(outline.classes or ()) or MAX_CLASSES))).all():
+    if labels is not None and not ((labels >= 0) & (labels < outline.class_limit)).all():
         labels = None
     return Rows(len(dataset), labels, _cells(dataset, outline) if outline.columns else None)
 
@@ -71,15 +87,19 @@ def joined(parts: Iterable[Rows]) -> Rows:
 
 
 def _cells(dataset: TensorDataset, outline: Outline) -> np.ndarray:
-    x, y = (tensor.numpy() for tensor in dataset.tensors)
-    cells, at = [], 0
+    inputs, targets = (tensor.numpy() for tensor in dataset.tensors)
+    cells = []
+    at = 0
     for categories in outline.columns.values():
         if categories:
-            hot = x[:, at : at + len(categories)]
-            cells.append(np.where(hot.any(1), hot.argmax(1), np.nan))
-        else:
-            cells.append(x[:, at] if at < x.shape[1] else y)
-        at += len(categories) or 1
+            one_hot = inputs[:, at : at + len(categories)]
+            cells.append(np.where(one_hot.any(1), one_hot.argmax(1), np.nan))
+            at += len(categories)
+        elif at < inputs.shape[1]:
+            cells.append(inputs[:, at])
+            at += 1
+        else:  # a numeric target is the last column
+            cells.append(targets)
     return np.array(cells, np.float32)
 
 
@@ -90,17 +110,15 @@ def _labels(dataset: Any, rows: np.ndarray) -> np.ndarray | None:
     if type(dataset) is Subset:
         return _labels(dataset.dataset, np.asarray(dataset.indices, np.int64)[rows])
     if type(dataset) is ConcatDataset:
-        owners, starts = np.searchsorted(dataset.cumulative_sizes, rows, "right"), [0, *dataset.cumulative_sizes]
+        owners = np.searchsorted(dataset.cumulative_sizes, rows, "right")
+        starts = [0, *dataset.cumulative_sizes]
         parts = [_labels(dataset.datasets[at], rows[owners == at] - starts[at]) for at in np.unique(owners)]
         found = [part for part in parts if part is not None]
         return np.concatenate(found) if len(found) == len(parts) else None
     if type(dataset) is list:
         pairs = all(isinstance(dataset[row], tuple | list) and len(dataset[row]) == 2 for row in rows)
         return _whole([dataset[row][1] for row in rows]) if pairs else None
-    if type(dataset) is TensorDataset:
-        targets = dataset.tensors[1] if len(dataset.tensors) == 2 else None
-    else:  # torchvision's way
-        targets = getattr(dataset, "targets", None) if getattr(dataset, "target_transform", None) is None else None
+    targets = _targets(dataset)
     if isinstance(targets, list) and len(targets) == len(dataset):
         return _whole([targets[row] for row in rows])
     if isinstance(targets, Tensor | np.ndarray) and targets.shape == (len(dataset),):
@@ -108,6 +126,15 @@ def _labels(dataset: Any, rows: np.ndarray) -> np.ndarray | None:
     return None
 
 
+def _targets(dataset: Any) -> Any:
+    if type(dataset) is TensorDataset:
+        return dataset.tensors[1] if len(dataset.tensors) == 2 else None
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    return getattr(dataset, "targets", None)  # as in torchvision
+
+
 def _whole(labels: list[Any]) -> np.ndarray | None:
+    """The labels as an array, if all are whole numbers."""
     labels = [one.item() if isinstance(one, Tensor | np.generic) and not one.ndim else one for one in labels]
     return np.array(labels, np.int64) if all(isinstance(one, int) and abs(one) < 2**63 for one in labels) else None

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedloom.secure.figures import Figure, Opened
 from fedloom.secure.messages import Slot, Terms
-from fedloom.stats.pooling import REACH, Pool, bin_width
+from fedloom.stats.pooling import REACH, Pooler, bin_width
 from fedloom.stats.rows import Outline
 from fedloom.stats.sums import MAX_CLASSES, ColumnSums, Counts, Moments, Sums
 
@@ -93,7 +93,7 @@ def _histogram(edges: list[float], withheld: int, bins: list[int]) -> dict[str, 
 
 
 def pooled(outline: Outline, open: Callable[[str, Mapping[str, Slot], dict[str, list[float]]], Opened]) -> Any:
-    """On the master: the figures that `Pool` would give. `open` takes a purpose, slots and bins, and gives the sum."""
+    """The figures that `Pooler` would give. `open` takes a purpose, slots and bins, and gives the sum."""
     nothing = statistics(Sums(clients=0, examples=0, min_examples=0), outline)
     first = open(STATISTICS, {name: figure.slot for name, figure in nothing.items()}, {})
     (clients, examples, unlabelled), sites = first.wholes("sizes"), len(first.terms.members)
@@ -107,7 +107,7 @@ def pooled(outline: Outline, open: Callable[[str, Mapping[str, Slot], dict[str, 
         )
     classes = None if unlabelled else _counts(first.wholes("classes"))
     whole = Sums(clients=clients, examples=examples, min_examples=0, classes=classes, columns=columns)
-    figures = Pool([whole], outline).figures([whole])
+    figures = Pooler([whole], outline).figures([whole])
     for name, column in figures["columns"].items():
         column["gaps_withheld"] = first.wholes(f"gaps/{name}")[1]
     if edges := {name: _edges(columns[name].moments) for name in _numeric(outline)}:

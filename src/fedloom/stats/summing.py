@@ -1,6 +1,15 @@
 """The site's half: sums that single out no fewer than `min_examples` examples, nor does a difference of two.
 
 They follow from the job and the data alone. A master that could choose the bins could ask twice, and subtract.
+
+A site sends no minimum and no maximum, and withholds:
+
+- a small class, category or bin, and as many of the next smallest as keep the total from giving it away;
+- a whole histogram, if the mean and the deviation would fill it in;
+- the number of gaps, if there are few gaps or few values. Few gaps count among the withheld examples, and the mean and
+  the deviation are then rounded, by at most 4 deviations divided by the number of examples;
+- the mean and the deviation of few values, of a nearly constant column, or of up to three different values of which
+  one is rare.
 """
 
 import math
@@ -41,31 +50,40 @@ def _column(cells: np.ndarray, categorical: bool, least: int) -> ColumnSums:
     if 0 < len(values) < least:
         return ColumnSums(gaps=None, counts=Counts(withheld=len(cells)))
     missing = len(cells) - len(values)
-    gaps, few_gaps = (None, missing) if 0 < missing < least else (missing, 0)
+    hidden_gaps = missing if missing < least else 0
+    gaps = None if hidden_gaps else missing
     if categorical or not len(values):
-        return ColumnSums(gaps=gaps, counts=_counted(values, least, few_gaps))
+        return ColumnSums(gaps=gaps, counts=_counted(values, least, hidden_gaps))
 
-    nothing = Counts(withheld=len(values) + few_gaps)
+    nothing = Counts(withheld=len(values) + hidden_gaps)
     repeats = np.unique(values, return_counts=True)[1]
     has_rare = repeats.min() < least
     # The mean of a column of 0s and 1s is a count, and that of a nearly constant one is about its exceptions.
-    if (has_rare and _solvable(len(repeats), nothing)) or 0 < len(values) - repeats.max() < least:
+    exceptions = len(values) - repeats.max()
+    if (has_rare and _solvable(len(repeats), nothing)) or 0 < exceptions < least:
         return ColumnSums(gaps=gaps, counts=nothing)
 
-    mean, deviation = float(values.mean()), float(values.std())
+    mean = float(values.mean())
+    deviation = float(values.std())
     width = bin_width(deviation)
-    counts = _counted(np.floor(values / width) * width if width else values, least, few_gaps)
-    if (has_rare or few_gaps) and _solvable(len(repeats), counts):
-        counts, width = nothing, 0
-    if few_gaps and deviation:
+    lower_edges = np.floor(values / width) * width if width else values
+    counts = _counted(lower_edges, least, hidden_gaps)
+    if (has_rare or hidden_gaps) and _solvable(len(repeats), counts):
+        counts = nothing
+        width = 0
+    if hidden_gaps and deviation:
         # An exact mean is a fraction, whose denominator would tell the number of gaps.
         step = 2.0 ** math.ceil(math.log2(4 * deviation / len(cells)))
-        mean, deviation = round(mean / step) * step, round(deviation / step) * step
-    count = len(values) + few_gaps
+        mean = round(mean / step) * step
+        deviation = round(deviation / step) * step
+    count = len(values) + hidden_gaps
     moments = Moments(count=count, total=mean * count, spread=deviation**2 * count)
     return ColumnSums(gaps=gaps, counts=counts, moments=moments, width=width)
 
 
 def _solvable(distinct: int, counts: Counts) -> bool:
     """Whether the counts, the mean and the deviation are equations enough to tell how often each value occurs."""
-    return distinct <= len(counts.shown) + bool(counts.withheld) + 2
+    equations = len(counts.shown) + 2
+    if counts.withheld:
+        equations += 1
+    return distinct <= equations

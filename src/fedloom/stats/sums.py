@@ -13,11 +13,11 @@ _Real = Annotated[float, Field(ge=-1e100, le=1e100)]
 _Size = Annotated[float, Field(ge=0, le=1e100)]
 
 
-class _Message(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Counts(_Message):
+class Counts(_Strict):
     """Examples by a class's or a category's code, or by the lower edge of a bin."""
 
     shown: list[tuple[_Real, _Count]] = []
@@ -25,23 +25,23 @@ class Counts(_Message):
     withheld: _Count = 0
 
 
-class Moments(_Message):
+class Moments(_Strict):
     count: Annotated[_Count, Field(gt=0)]
     total: _Real
     #: The sum of squared distances from the mean. Plain squares would cancel in a column of large, close numbers.
     spread: _Size
 
 
-class ColumnSums(_Message):
+class ColumnSums(_Strict):
     #: None if it is withheld. The gaps are then among `counts.withheld`.
     gaps: _Count | None
     counts: Counts
     moments: Moments | None = None
-    #: Of the bins: a power of two, with the edges at its multiples. 0 if no bin has two values.
+    #: The bins' width: a power of two, with the edges at its multiples. 0 if no bin has two values.
     width: _Size = 0
 
 
-class Sums(_Message):
+class Sums(_Strict):
     clients: _Count
     examples: _Count
     min_examples: _Count

@@ -1,0 +1,117 @@
+"""The end of a run at the coordinator: each site that took part fetches the final model. `handover` is their half."""
+
+import hashlib
+import io
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import BinaryIO
+
+import grpc
+
+from fedloom.config.job import ClusterSettings
+from fedloom.errors import FedloomError
+from fedloom.federation import calls
+from fedloom.federation.calls import FetchRequest
+from fedloom.federation.gate import FederationGate
+from fedloom.federation.reports import SiteReport, SiteReports
+from fedloom.master.master import Master
+from fedloom.master.store.model import read_broadcast
+from fedloom.master.store.sites import Site
+from fedloom.model.tensors import safetensors_pieces
+from fedloom.transport.channel import PIECE_BYTES
+
+#: Small pieces let gRPC's pings through on a slow link.
+_PIECE_BYTES = PIECE_BYTES // 16
+
+log = logging.getLogger("fedloom")
+
+
+class FinalModelService:
+    def __init__(self, gate: FederationGate, master: Master, job: str, reports: SiteReports) -> None:
+        self._gate = gate
+        self._master = master
+        self._job = job
+        self._reports = reports
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        method: grpc.RpcMethodHandler = grpc.unary_stream_rpc_method_handler(self._fetch)
+        return grpc.method_handlers_generic_handler(calls.SERVICE, {calls.FETCH: method})
+
+    def digest_for(self, name: str) -> str:
+        """The hash of the final model. Empty while the run goes on, and for a site that took no part."""
+        return self._digest if self._entitled_site(name) else ""
+
+    @cached_property
+    def _digest(self) -> str:
+        with self._master.store.folder.model.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _entitled_site(self, name: str) -> Site | None:
+        if self._master.summary is None:
+            return None
+        return next((site for site in self._sites() if site.party == name), None)
+
+    def _sites(self) -> list[Site]:
+        return list(self._master.store.roster.sites(math.inf))
+
+    def _fetch(self, content: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        name = self._gate.identify(context).name
+        try:
+            request = FetchRequest.model_validate_json(content)
+        except ValueError:
+            self._gate.reject(context, f"the request of the site {name} makes no sense")
+        site = self._entitled_site(name)
+        is_foreign_state = request.part == "state" and not request.client.startswith(f"{name}/")
+        if site is None or request.job != self._job or is_foreign_state:
+            self._gate.reject(context, f"the site {name} asks for a result that is not its own")
+        for piece in self._pieces(request, site):
+            self._reports.note_seen(name)
+            yield piece
+
+    def _pieces(self, request: FetchRequest, site: Site) -> Iterator[bytes]:
+        run = self._master.store
+        if request.part == "clients":
+            yield json.dumps(site.ids if run.pipeline.own_models else []).encode()
+            return
+        if request.part == "broadcast":
+            for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):
+                yield from _in_pieces(io.BytesIO(memory))
+            return
+        path = run.folder.model if request.part == "model" else run.states.newest(request.client)
+        if path:
+            with path.open("rb") as file:
+                yield from _in_pieces(file)
+
+    def wait_until_fetched(self, cluster: ClusterSettings) -> None:
+        """After the last round, stay until each site has the model, for as long as the site is heard from."""
+        began = time.monotonic()
+
+        def is_coming(name: str) -> bool:
+            waited = time.monotonic() - began
+            if waited >= cluster.reconnect_timeout:
+                return False
+            if waited < cluster.heartbeat_timeout:
+                return True
+            is_able = self._reports.of(name) == SiteReport("approved")
+            return is_able and self._reports.seconds_of_silence(name) < cluster.heartbeat_timeout
+
+        with suppress(FedloomError):  # the run has finished, whatever comes now
+            while any(map(is_coming, self._lacking())):
+                self._master.halt.wait()
+        if names := self._lacking():
+            log.warning("%s did not fetch the model. To hand it over, run this command again.", ", ".join(names))
+
+    def _lacking(self) -> list[str]:
+        reports = self._reports.of_members()
+        names = [site.party for site in self._sites()]
+        return [name for name in names if name in reports and reports[name].state not in ("done", "refused")]
+
+
+def _in_pieces(file: BinaryIO) -> Iterator[bytes]:
+    while piece := file.read(_PIECE_BYTES):
+        yield piece

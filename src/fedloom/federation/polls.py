@@ -1,0 +1,82 @@
+"""The coordinator's answer to the polls of the sites: the job on offer and, at the end, the hash of the result."""
+
+import secrets
+from collections.abc import Callable
+
+import grpc
+
+from fedloom.federation import calls
+from fedloom.federation.calls import Poll, PollReply, Software
+from fedloom.federation.connections import Connections
+from fedloom.federation.copies import Copies
+from fedloom.federation.gate import FederationGate
+from fedloom.federation.offer import Offer
+from fedloom.federation.reports import SiteReport, SiteReports
+
+
+class PollService:
+    def __init__(
+        self,
+        gate: FederationGate,
+        offer: Offer,
+        reports: SiteReports,
+        connections: Connections,
+        run: str,
+        result_for: Callable[[str], str],
+    ) -> None:
+        """`run` is the run's name. `result_for` gives the hash of a site's result, or "" until there is one."""
+        self._gate = gate
+        self._offer = offer
+        self._reports = reports
+        self._connections = connections
+        self._run = run
+        self._result_for = result_for
+        self._start = secrets.token_hex(8)
+        self._copies = Copies()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        method: grpc.RpcMethodHandler = grpc.unary_unary_rpc_method_handler(self._answer)
+        return grpc.method_handlers_generic_handler(calls.SERVICE, {calls.POLL: method})
+
+    def _answer(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        site = self._gate.identify(context).name
+        self._reports.note_seen(site)
+        try:
+            poll = Poll.model_validate_json(request)
+        except ValueError:
+            self._gate.reject(context, f"the poll of the site {site} makes no sense")
+        if poll.process:  # only `fedloom site serve` gives one, and not the job's own process
+            self._reject_a_copy(site, poll.process, context)
+        result = self._result_for(site)
+        if report := self._report_in(poll, site, result):
+            self._reports.note(site, report, result)
+        offer = None if poll.job == self._offer.id else self._offer.content.decode()
+        return PollReply(start=self._start, offer=offer, model=result, run=self._run).model_dump_json().encode()
+
+    def _reject_a_copy(self, site: str, process: str, context: grpc.ServicerContext) -> None:
+        verdict = self._copies.judge(site, process, working=self._connections.is_open(site))
+        if verdict == "undecided":
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"it is checking that the site {site} is served only once")
+        if verdict == "copy":
+            self._gate.reject(
+                context,
+                f"the site {site} is served twice, as from a copy of its folder. The one that came first goes on. "
+                "Stop the `fedloom site serve` that is not wanted.",
+            )
+
+    def _report_in(self, poll: Poll, site: str, result: str) -> SiteReport | None:
+        """None if the site speaks of another job."""
+        if problem := calls.mismatch(site, poll.version, Software()):
+            return SiteReport("refused", problem)
+        if poll.trouble:
+            return SiteReport("unable", poll.trouble)
+        if poll.job != self._offer.id:
+            return None
+        # Until a site has heard of this master's start, it may tell of a model that it has since lost, or of a failure
+        # that has since been mended.
+        is_current = poll.start == self._start
+        if is_current and result and poll.model == result:
+            return SiteReport("done")
+        if poll.state in ("approved", "done"):  # it may be done with an earlier run of the job
+            return SiteReport("approved", poll.reason if is_current else "")
+        return SiteReport(poll.state, poll.reason)

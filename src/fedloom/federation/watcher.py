@@ -1,0 +1,78 @@
+"""Keeping a run in step with the federation's list of sites, which `fedloom federation` changes from outside."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedloom.errors import explain
+from fedloom.federation import identity
+from fedloom.federation.audit import Audit
+from fedloom.federation.connections import Connections
+from fedloom.federation.reports import SiteReports
+from fedloom.master.master import Master
+
+_WATCH_SECONDS = 0.5
+_DAY = 86400.0
+
+log = logging.getLogger("fedloom")
+
+
+class MemberWatcher:
+    def __init__(self, master: Master, reports: SiteReports, connections: Connections, audit: Audit) -> None:
+        self._master = master
+        self._roster = master.store.roster
+        self._reports = reports
+        self._connections = connections
+        self._audit = audit
+        self._entered = set(self._roster.sites(math.inf))
+        self._warn_at = -math.inf
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._update()
+        ended = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(ended,), name="fedloom-federation", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
+    def _watch(self, ended: threading.Event) -> None:
+        try:
+            while not ended.wait(_WATCH_SECONDS):
+                self._update()
+            self._audit_entries()
+        except Exception as error:
+            self._master.halt.set(explain(error, "watching the federation"))
+
+    def _update(self) -> None:
+        self._reports.read_members()
+        self._connections.close_former_members(self._reports.members)
+        self._audit_entries()
+        self._retire_removed_sites()
+        self._warn_of_expiry()
+
+    def _audit_entries(self) -> None:
+        for site in self._roster.sites(math.inf):
+            if site not in self._entered:
+                self._entered.add(site)
+                self._audit.note("entered", site=site.party, round=site.since, clients=len(site.ids))
+
+    def _retire_removed_sites(self) -> None:
+        present = set(self._reports.of_members())
+        removed = [site for site in self._roster.sites(math.inf) if site.party not in present]
+        self._roster.files.bar(removed, but=present)
+
+    def _warn_of_expiry(self) -> None:
+        if time.monotonic() < self._warn_at:
+            return
+        self._warn_at = time.monotonic() + _DAY
+        for name, member in self._reports.members.items():
+            warning = identity.expiry_warning(name, member.expires)
+            if warning and not member.removed:
+                log.warning("%s", warning)

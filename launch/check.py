@@ -32,9 +32,9 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
 from fedloom.report.wording import byte_size, counted, number
 from fedloom.system.text import some_of
-from fedloom.worker.executors.choice import open_executor
-from fedloom.worker.executors.lockstep.hint import hint
-from fedloom.worker.executors.serial import Executor
+from fedloom.worker.executor import Executor
+from fedloom.worker.parts import open_executor
+from fedloom.worker.trainers.lockstep.hint import hint
 
 #: Clients may be made lazily, so only this many are measured.
 _MEASURED = 200
@@ -58,16 +58,16 @@ def _start(program: Program, executor: Executor) -> Pipeline:
     executor.start({})
     pipeline = build_pipeline(job, program.algorithm.build(), lambda: executor.model.layout)
     server = Server(
-        job, lambda: executor.model, lambda: executor.model.layout, lambda _: dict.fromkeys(executor.served.ids, 1)
+        job, lambda: executor.model, lambda: executor.model.layout, lambda _: dict.fromkeys(executor.workload.ids, 1)
     )
     with user_code("the algorithm's start()"):
         check_model(pipeline, server.model)
         pipeline.algorithm.start(server)
-        server.round, server.clients = 1, executor.served.ids
-        executor.message = {
+        server.round, server.clients = 1, executor.workload.ids
+        executor.broadcast = {
             name: tensor.to(executor.model.device) for name, tensor in pipeline.algorithm.broadcast(server).items()
         }
-    check_load(executor.algorithm, executor.model, executor.message)
+    check_load(executor.plan.algorithm, executor.model, executor.broadcast)
     return pipeline
 
 
@@ -99,20 +99,21 @@ def _test_text(executor: Executor) -> str:
 
 
 def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: int) -> str:
-    cohort = job.asynchronous.buffer if job.asynchronous else job.cohort_size(len(executor.served.ids))
+    cohort = job.asynchronous.buffer if job.asynchronous else job.cohort_size(len(executor.workload.ids))
     key = "asynchronous.buffer" if job.asynchronous else "clients_per_round"
-    if cohort > len(executor.served.ids):
+    if cohort > len(executor.workload.ids):
         return f"{key} is {cohort}, so other workers must bring more clients"
     if pipeline.needs(Need.CLIENT_STATE) and pipeline.state_at == "master":
-        state_bytes += executor.message["parameters"].nbytes  # the residual
+        state_bytes += executor.broadcast["parameters"].nbytes  # the residual
     groups = [
-        clients for _, clients in cut({0: executor.served.ids[:cohort]}, 1 if job.asynchronous else pipeline.group_size)
+        clients
+        for _, clients in cut({0: executor.workload.ids[:cohort]}, 1 if job.asynchronous else pipeline.group_size)
     ]
     uploads = len(span_sizes(len(groups))) if pipeline.workers_merge(1) else len(groups)
     up = sum(pipeline.wire_bytes(1, len(clients)) for clients in groups[:uploads]) + cohort * state_bytes
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
     added = [upload for name, upload in pipeline.uploads(1).items() if name not in pipeline.algorithm.uploads()]
-    message = payload(executor.message) + max((upload.size * upload.dtype.itemsize for upload in added), default=0)
+    message = payload(executor.broadcast) + max((upload.size * upload.dtype.itemsize for upload in added), default=0)
     message -= download.saved_bytes() if (download := pipeline.stage(Download)) else 0
     # In a buffered round, nearly every client may have a version of its own.
     down = (
@@ -150,18 +151,18 @@ def _check(program: Program, site: str) -> Iterator[str]:
 
     executor = _one_step_executor(program, site)
     with user_code("the task's clients()"):
-        measured = sample(executor.served.ids, min(_MEASURED, len(executor.served.ids)), job.seed)
-        sizes = {client: size_of(executor.served.data(client), client) for client in measured}
-    yield f"clients:   {_clients_text(executor.served.ids, sizes)}"
+        measured = sample(executor.workload.ids, min(_MEASURED, len(executor.workload.ids)), job.seed)
+        sizes = {client: size_of(executor.workload.data(client), client) for client in measured}
+    yield f"clients:   {_clients_text(executor.workload.ids, sizes)}"
     if job.privacy and job.protects_clients() and not job.fork:
-        job.privacy.check_delta(len(executor.served.ids))
+        job.privacy.check_delta(len(executor.workload.ids))
     yield f"test data: {_test_text(executor)}"
     yield f"model:     {_model_text(executor)}"
 
     if (client := next((client for client in sizes if sizes[client]), None)) is None:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
     pipeline, master = _start(program, executor), NoMaster(job)
-    result = executor.carry_out(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
+    result = executor.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")

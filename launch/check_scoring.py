@@ -15,8 +15,8 @@ from fedloom.model.tensors import Tensors, payload
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.wording import number
 from fedloom.task import overrides
-from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import POSITION, Executor
+from fedloom.worker.executor import POSITION, Executor
+from fedloom.worker.trainers.client import LocalClient
 
 #: For each kind of score. A check must stay short, whatever the size of the data.
 SECONDS = 10.0
@@ -57,11 +57,11 @@ def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
     job, work = executor.job, {}
     if not job.client.local and executor.evaluator.test_data is not None:
         work["test"] = [pb.Work(kind=pb.Work.TEST, shard=shard) for shard in range(TEST_SHARDS)]
-    if overrides(executor.served.task, "validation_data") and not executor.pipeline.private:
-        clients = chosen_clients(job, sorted(executor.served.ids))[:_MAX_CLIENTS]
+    if overrides(executor.workload.task, "validation_data") and not executor.plan.private:
+        clients = chosen_clients(job, sorted(executor.workload.ids))[:_MAX_CLIENTS]
         if not job.client.local:
             work["validation"] = [pb.Work(kind=pb.Work.VALIDATION, clients=[client]) for client in clients]
-        if executor.pipeline.personal:
+        if executor.plan.personal:
             work["personal"] = [pb.Work(kind=pb.Work.PERSONAL, clients=[client]) for client in clients]
     return work
 
@@ -76,12 +76,12 @@ def check_scoring(executor: Executor) -> Iterator[str]:
         by_client: dict[str, dict[str, float]] = {}
         with suppress(_OutOfTime):
             for part in work:
-                outcome = executor.carry_out(part, master)
+                outcome = executor.run(part, master)
                 totals.add(outcome.totals)
                 by_client |= {report.client: dict(report.metrics) for report in outcome.result.clients}
                 done += 1
         with user_code("computing the task's metrics"):
-            values = totals.values(executor.served.metrics)
+            values = totals.values(executor.workload.metrics)
         if values:
             line[section] = values
         if by_client:
@@ -92,4 +92,4 @@ def check_scoring(executor: Executor) -> Iterator[str]:
         elif values:
             yield f"scores:    {section} loss {number(values.get('loss', math.nan))} before training"
     if whole:
-        Monitor(job, executor.pipeline.private).watch(line)
+        Monitor(job, executor.plan.private).watch(line)

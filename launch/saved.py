@@ -45,9 +45,9 @@ from fedloom.task import is_built_in
 from fedloom.task import overrides as replaces
 from fedloom.tasks.description import describe
 from fedloom.tasks.llm.own import save_own
-from fedloom.worker.executors.client import Resident
-from fedloom.worker.executors.personal import PersonalModels
 from fedloom.worker.states import SiteStates, site_dir
+from fedloom.worker.trainers.context import TrainingContext
+from fedloom.worker.trainers.personal import PersonalModels
 
 log = logging.getLogger(__name__)
 
@@ -127,10 +127,10 @@ class SavedRun:
 
     @cached_property
     def _personal(self) -> PersonalModels:
-        resident = Resident(
+        context = TrainingContext(
             self.job, self.task, metrics_of(self.task), self.model, Loader(self.task, self.model.device)
         )
-        return PersonalModels(resident, self.pipeline.algorithm)
+        return PersonalModels(context, self.pipeline.algorithm)
 
     def become(self, client: str, sites: Path | None = None) -> None:
         """Make `model` the client's own, as it was in the model file's round. `sites` replaces `cluster.site_dir`."""

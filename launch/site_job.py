@@ -8,18 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.federation import calls, policy, secure_stats, stats
-from fedloom.federation.budget import open_at_site
 from fedloom.federation.egress import EgressFilter, FilteredChannel
-from fedloom.federation.executor import SiteExecutor, check_paths
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
+from fedloom.federation.site_setup import FederationSite, check_paths
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
@@ -31,6 +28,7 @@ from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
+from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import data_of
 
 log = logging.getLogger("fedloom")
@@ -57,8 +55,7 @@ def _party(egress: EgressFilter, settings: SiteSettings) -> Party:
 
 
 def site_worker(egress: EgressFilter, program: Program, settings: SiteSettings) -> Worker:
-    def open_executor(own: Program, sent: str, _index: int, device: torch.device) -> SiteExecutor:
-        return open_at_site(own, sent, device, egress, settings)
+    open_at_site = partial(open_executor, site=FederationSite(egress, settings))
 
     def on_join() -> None:
         egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned
@@ -66,7 +63,7 @@ def site_worker(egress: EgressFilter, program: Program, settings: SiteSettings) 
         egress.job.audit.note("joined")
 
     return Worker(
-        program, name=egress.name, open_executor=open_executor, on_join=on_join, party=_party(egress, settings)
+        program, name=egress.name, open_executor=open_at_site, on_join=on_join, party=_party(egress, settings)
     )
 
 

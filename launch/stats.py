@@ -28,7 +28,7 @@ from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.summing import sum_up
 from fedloom.system.text import some_of
 from fedloom.tasks.classifier import Classifier
-from fedloom.worker.job import ServedJob
+from fedloom.worker.job import Workload
 
 #: A local job's largest clients are shown one by one, and the others together.
 MAX_SHOWN = 20
@@ -39,7 +39,7 @@ log = logging.getLogger("fedloom")
 def read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Outline]:
     """Training and validation data together. Apart, two jobs with close shares would differ by one example."""
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-    served = ServedJob(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
+    served = Workload(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
     outline, clients = outline_of(served.task), {}
     for client in served.ids:
         with user_code(f"reading the client {client!r}"):

@@ -14,6 +14,7 @@ from fedloom.system.processes import handling, note_stop, reuse_large_blocks
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
+from fedloom.worker.parts import open_executor
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def _worker(program: Program, placement: Placement, on_join: Callable[[], None])
         )
         return
     # Imported only here, since importing FSDP takes a second.
-    from fedloom.worker.executors.sharded.executor import ShardedExecutor
-    from fedloom.worker.executors.sharded.team import join_torchrun, start_children
+    from fedloom.worker.trainers.sharded.orders import Orders
+    from fedloom.worker.trainers.sharded.team import join_torchrun, start_children
 
     # Under `fedloom run`, each of torchrun's ranks is a whole worker, and torchrun's variables are hidden by now.
     if TorchrunWorld.launched():
@@ -55,10 +56,7 @@ def _worker(program: Program, placement: Placement, on_join: Callable[[], None])
         their_program = partial(load_program, program.job.plain())
         starting = start_children(program.job.cluster, placement.local_index, their_program)
     with starting as team:
-
-        def open_sharded(own: Program, settings: str, index: int, _device: object) -> ShardedExecutor:
-            return ShardedExecutor(team.ranks, team.leader, own, settings, index)
-
+        open_sharded = partial(open_executor, orders=Orders(team.ranks, team.leader))
         yield Worker(
             program, placement.index, team.gpu, placement.name, open_sharded, on_join, keeps_errors=keeps_errors
         )

@@ -17,7 +17,7 @@ from fedloom.model.devices import torch_settings_restored
 from fedloom.refusals import features as f
 from fedloom.refusals.check import first_refusal, setup_of
 from fedloom.refusals.table import TABLE
-from fedloom.worker.job import ServedJob
+from fedloom.worker.job import Workload
 from support.jobs import PLAIN, merged, write_job
 from support.tasks import Plain
 
@@ -184,7 +184,7 @@ def test_a_worker_checks_its_own_keys_against_the_masters():
     own = load_program(merged(PLAIN, SHARDED))
     masters = load_program(PLAIN, {"client.compile": True})
     with torch_settings_restored(), pytest.raises(fedloom.InputError, match=r"work with client\.compile"):
-        ServedJob(own, json.dumps(masters.job.plain()), 0)
+        Workload(own, json.dumps(masters.job.plain()), 0)
 
 
 def test_a_part_is_covered_by_what_it_says_that_it_needs():

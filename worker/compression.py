@@ -10,10 +10,11 @@ from fedloom.aggregation.download import Download, checksum
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected, Faulty
-from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import Executor, Master, Outcome
+from fedloom.worker.executor import Executor
+from fedloom.worker.trainers.client import LocalClient
+from fedloom.worker.work import MasterProxy, WorkOutput
 
-CarryOut = Callable[[pb.Work, Master], Outcome]
+CarryOut = Callable[[pb.Work, MasterProxy], WorkOutput]
 
 log = logging.getLogger("fedloom")
 
@@ -21,7 +22,7 @@ log = logging.getLogger("fedloom")
 class _Feedback:
     """Stands between an executor and the master for one client, and keeps the residual in that client's state."""
 
-    def __init__(self, master: Master, codec: Codec) -> None:
+    def __init__(self, master: MasterProxy, codec: Codec) -> None:
         self._master, self._codec = master, codec
         self._state: tuple[str, Tensors] | None = None
 
@@ -46,11 +47,11 @@ class _Feedback:
 
 def with_feedback(executor: Executor, carry_out: CarryOut) -> CarryOut:
     """`carry_out`, with error feedback if the job asks for it."""
-    codec = executor.pipeline.stage(Codec)  # type: ignore[type-abstract]
+    codec = executor.plan.stage(Codec)  # type: ignore[type-abstract]
     if codec is None or not codec.settings.error_feedback:
         return carry_out
 
-    def carry_out_with_feedback(work: pb.Work, master: Master) -> Outcome:
+    def carry_out_with_feedback(work: pb.Work, master: MasterProxy) -> WorkOutput:
         if work.kind != pb.Work.TRAIN:
             return carry_out(work, master)
         if len(work.clients) != 1:
@@ -67,19 +68,19 @@ def with_feedback(executor: Executor, carry_out: CarryOut) -> CarryOut:
 
 def offer_own_model(executor: Executor) -> None:
     """The model that a worker has built is often the job's first, which then need not cross the link."""
-    if executor.pipeline.stage(Download) and not executor.job.cluster.parallel:
-        executor.message = {"parameters": executor.model.weights()["parameters"]}
+    if executor.plan.stage(Download) and not executor.job.cluster.parallel:
+        executor.broadcast = {"parameters": executor.model.weights()["parameters"]}
 
 
 def held_model(executor: Executor) -> str:
     """The checksum of the parameters from which the master may send steps."""
-    held = executor.message.get("parameters")
-    return checksum(held) if held is not None and executor.pipeline.stage(Download) else ""
+    held = executor.broadcast.get("parameters")
+    return checksum(held) if held is not None and executor.plan.stage(Download) else ""
 
 
 def rebuilt(executor: Executor, held: Tensor | None, broadcast: pb.Work.Broadcast, tensors: Tensors) -> Tensors:
     """The broadcast that these steps stand for."""
-    if (download := executor.pipeline.stage(Download)) is None or held is None:
+    if (download := executor.plan.stage(Download)) is None or held is None:
         raise Faulty("the master has sent steps from a model that this worker does not hold")
     message = download.rebuild(held, tensors, broadcast.steps)
     if message is None or checksum(message["parameters"]) != broadcast.checksum:

@@ -31,12 +31,12 @@ from fedloom.transport.wire import allocate, describe, joined, pack_totals, read
 from fedloom.worker.compression import held_model, offer_own_model, rebuilt, with_feedback
 from fedloom.worker.data_digest import data_digest
 from fedloom.worker.errors import hides_data, withheld
-from fedloom.worker.executors.choice import open_executor
-from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import Executor
+from fedloom.worker.executor import Executor
 from fedloom.worker.job import agreed_job, check_link
+from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import SecureWork, data_of, digest_of, rehearsing_party
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
+from fedloom.worker.trainers.client import LocalClient
 
 #: The longest pause between two attempts to connect.
 MAX_BACKOFF_SECONDS = 2.0
@@ -61,7 +61,7 @@ class Worker:
         index: int = 0,
         local_index: int = 0,
         name: str | None = None,
-        open_executor: Callable[[Program, str, int, torch.device], Executor] = open_executor,
+        open_executor: Callable[[Program, str, int, torch.device, str], Executor] = open_executor,
         on_join: Callable[[], None] = lambda: None,
         party: Party | None = None,
         keeps_errors: bool = False,
@@ -150,12 +150,14 @@ class Worker:
             self._executor = None  # frees the old model first
             self._discreet = False  # a refusal of the settings quotes no data
             self._discreet = self._keeps_errors and hides_data(agreed_job(self._program, welcome.settings))
-            self._executor = self._open_executor(self._program, welcome.settings, self._index, self._device)
-            self._welcome, self._executor.run = welcome, welcome.run
+            self._executor = self._open_executor(
+                self._program, welcome.settings, self._index, self._device, welcome.run
+            )
+            self._welcome = welcome
         executor = self._executor
         states = self._site_states(executor, welcome)
         secure = self._secure_work(executor, welcome) if executor.job.secure else None
-        self._announce(executor, channel, secure.hidden_sizes() if secure else executor.served.sizes)
+        self._announce(executor, channel, secure.hidden_sizes() if secure else executor.workload.sizes)
 
         admit = channel.expect("admit")
         check_link(self._program, admit)
@@ -173,7 +175,7 @@ class Worker:
             if secure:
                 secure.start(self._start_digest)
             channel.send(pb.Message(started=pb.Started(holds=held_model(executor))))
-            log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.served.ids))
+            log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.workload.ids))
             self._on_join()
             with _unsticking(executor, channel):
                 Session(executor, channel, link, states, secure, self._discreet).serve()
@@ -188,10 +190,10 @@ class Worker:
             link.release()
 
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
-        own, pipeline = self._program.job, executor.pipeline
+        own, pipeline = self._program.job, executor.plan
         if pipeline.state_at == "site":
             folder = site_dir(own, self._index)
-            return SiteStates(folder, welcome.run, executor.served.ids[0], federated=self._party is not None)
+            return SiteStates(folder, welcome.run, executor.workload.ids[0], federated=self._party is not None)
         if pipeline.keeps_client_state and own.client.state_at == "site":
             raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
         if pipeline.keeps_client_state and own.cluster.site_dir and not executor.job.protects_examples():
@@ -201,11 +203,11 @@ class Worker:
         return None
 
     def _secure_work(self, executor: Executor, welcome: pb.Welcome) -> SecureWork:
-        home = home_of_site(site_dir(self._program.job, self._index), executor.served.ids[0])
+        home = home_of_site(site_dir(self._program.job, self._index), executor.workload.ids[0])
         return SecureWork(executor, self._party or rehearsing_party(home / "sums"), welcome, data_of(self._program))
 
     def _announce(self, executor: Executor, channel: Channel, sizes: list[int]) -> None:
-        served = executor.served
+        served = executor.workload
         for at in range(0, len(served.ids), _IDS_PER_MESSAGE):
             channel.send(pb.Message(client_ids=pb.ClientIds(ids=served.ids[at : at + _IDS_PER_MESSAGE])))
         ready = pb.Ready(
@@ -223,9 +225,9 @@ class Worker:
         )
         if channel.peer_host:
             # A worker that joins again must not wait for an example that hangs a second time.
-            key = executor.run, executor.job.seed
+            key = executor.workload.run, executor.job.seed
             if key not in self._data_digests:
-                self._data_digests[key] = data_digest(self._program, served, executor.run, self._index)
+                self._data_digests[key] = data_digest(self._program, served, executor.workload.run, self._index)
             ready.data_digest.extend(self._data_digests[key])
         channel.send(pb.Message(ready=ready))
 
@@ -291,7 +293,7 @@ class Session:
         """Without `states`, the master keeps the clients' state. `discreet` withholds errors and peaks of memory."""
         self._discreet = discreet
         self._executor, self._channel, self._link, self._states = executor, channel, link, states
-        self._work, self._carry_out = pb.Work(), with_feedback(executor, (secure or executor).carry_out)
+        self._work, self._carry_out = pb.Work(), with_feedback(executor, (secure or executor).run)
         self._memory, self._reported_at = Recycler(), time.monotonic()
         self._span_memory = Recycler()
 
@@ -306,7 +308,7 @@ class Session:
             self._receive_model(work)
         pieces, results = (work, *work.more), []
         uploads: Tensors = {}
-        span = SpanSum(executor.pipeline, work.round, self._span_memory) if work.merge else None
+        span = SpanSum(executor.plan, work.round, self._span_memory) if work.merge else None
         for index, piece in enumerate(pieces):
             piece.announce = work.announce
             result, totals, upload = self._carry_out(piece, self)
@@ -337,14 +339,14 @@ class Session:
 
     def _receive_model(self, work: pb.Work) -> None:
         executor, as_steps = self._executor, work.broadcast.HasField("steps")
-        held = executor.message.get("parameters") if as_steps else None
-        executor.message, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
+        held = executor.broadcast.get("parameters") if as_steps else None
+        executor.broadcast, specs = {}, read_specs(work.broadcast.tensors)  # frees the old one's memory for the new
         if as_steps:
             self._memory.clear()  # it has room for a whole model
-        message = {name: self._memory.empty(name, s.shape, s.dtype, executor.inbox) for name, s in specs.items()}
+        message = {name: self._memory.empty(name, s.shape, s.dtype, executor.device) for name, s in specs.items()}
         with self._link.tensors_of(work) as link:
             link.receive(message)
-        executor.message = rebuilt(executor, held, work.broadcast, message) if as_steps else message
+        executor.broadcast = rebuilt(executor, held, work.broadcast, message) if as_steps else message
 
     def tick(self) -> None:
         if self._channel.closed:
@@ -352,7 +354,7 @@ class Session:
 
     def begin(self, client: str) -> Tensors:
         self._channel.send(pb.Message(begin=pb.Begin(client=client)))
-        answer, device = self._channel.expect("client_state"), self._executor.inbox
+        answer, device = self._channel.expect("client_state"), self._executor.device
         stored = receive_joined(read_specs(answer.tensors), self._link.receive, device)
         if self._states is None:
             return stored

@@ -28,7 +28,7 @@ from fedloom.program import Program
 from fedloom.system.files import write_file, writing
 from fedloom.system.forks import call_in_child
 from fedloom.system.locks import exclusive_lock
-from fedloom.worker.job import ServedJob
+from fedloom.worker.job import Workload
 from fedloom.worker.states import home_of_site, site_dir
 
 #: What is read of all clients together: values, and examples that must be loaded one by one.
@@ -139,7 +139,7 @@ def _sketches(loader: Loader, data: Any, client: str, clients: int) -> dict[str,
     return sketches
 
 
-def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
+def _read(served: Workload) -> tuple[list[str], list[_Sketch]]:
     """What cannot be compared, and the sketches of all else."""
     # With loader processes, a data set may count on opening its files in those alone.
     loader = Loader(served.task, torch.device("cpu"), min(1, served.job.cluster.loader_workers))
@@ -161,7 +161,7 @@ def _read(served: ServedJob) -> tuple[list[str], list[_Sketch]]:
     return [*unreadable, "", *sorted(unseeded)], sketches
 
 
-def _read_apart(served: ServedJob) -> tuple[list[str], list[_Sketch]] | None:
+def _read_apart(served: Workload) -> tuple[list[str], list[_Sketch]] | None:
     """An example that hangs or crashes must stop only a round, in which the master knows its client."""
 
     def read_on_one_thread() -> tuple[list[str], list[_Sketch]]:
@@ -185,7 +185,7 @@ def _shared_secret(home: Path) -> bytes:
             return path.read_bytes()
 
 
-def data_digest(own: Program, served: ServedJob, run: str, index: int) -> list[str]:
+def data_digest(own: Program, served: Workload, run: str, index: int) -> list[str]:
     """Three hashes: of what was left out, and twice of the data. Replicas agree in at least one of the latter two.
 
     Those round the floats' projection on two grids that are half a step apart, so last bits cannot change both.

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
-
 from fedloom import algorithms
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
@@ -131,9 +129,10 @@ def _is_utf8(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
-class ServedJob:
-    def __init__(self, own: Program, settings: str, index: int) -> None:
-        """`own` is from the worker's job file, and `settings` are the master's."""
+class Workload:
+    def __init__(self, own: Program, settings: str, index: int, run: str = "") -> None:
+        """`own` is from the worker's job file. `settings` are the master's, and `run` is its name for the run."""
+        self.run = run
         program = _merge(own, settings)
         job = self.job = program.job
         configure_torch(job)
@@ -143,13 +142,24 @@ class ServedJob:
             seed_all(job.seed)
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
-            self.sizes = [self._probe(self.ids[at]) for at in probed(len(self.ids))]
+            self.sizes = self._probe_sizes()
         self.algorithm, self.code = program.algorithm.build(index), program.code_digests()
         check_job(job, self.algorithm, self.task)  # the master has not seen this worker's task or its cluster keys
 
+    def rename_clients(self, ids: Mapping[str, str]) -> None:
+        """`ids` has each client's present id under its new one."""
+        self._keys = {new: self.key(present) for new, present in ids.items()}
+        self.ids = sorted(self._keys)
+        with user_code("the task's clients()"):
+            self.sizes = self._probe_sizes()
+
+    def _probe_sizes(self) -> list[int]:
+        """The sizes of a few clients, by which the master tells a replica from a site with other data."""
+        return [self._probe(self.ids[place]) for place in probed(len(self.ids))]
+
     def _probe(self, client: str) -> int:
         try:
-            return len(self.data(client))  # type: ignore[arg-type]
+            return len(self.data(client))
         except Exception:
             if self.job.round.on_error == "skip":
                 return -1
@@ -158,7 +168,7 @@ class ServedJob:
     def key(self, client: str) -> Any:
         return self._keys.get(client, client)
 
-    def data(self, client: str) -> Dataset:
+    def data(self, client: str) -> Any:
         if type(self._clients) is not dict:  # a lazy client is the same whenever it is made
             seed_all(derive(self.job.seed, "data", client))
         dataset = self._clients[self.key(client)]

@@ -30,8 +30,9 @@ from fedloom.system.fault_points import fault_point
 from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
-from fedloom.worker.executors.client import LocalClient
-from fedloom.worker.executors.serial import Executor, Master, Outcome
+from fedloom.worker.executor import Executor
+from fedloom.worker.trainers.client import LocalClient
+from fedloom.worker.work import MasterProxy, WorkOutput
 
 #: A site trains so many of its clients as one group, unless the job says otherwise.
 _GROUP = 32
@@ -79,7 +80,7 @@ def log_step(client: LocalClient, every: int | None) -> None:
 class _Silent:
     """The connection, without the reports of progress that hold a client's loss."""
 
-    def __init__(self, master: Master, every: int | None) -> None:
+    def __init__(self, master: MasterProxy, every: int | None) -> None:
         self.begin, self.store, self.tick, self._every = master.begin, master.store, master.tick, every
 
     def stepped(self, client: LocalClient) -> None:
@@ -98,7 +99,7 @@ class SecureWork:
 
     def hidden_sizes(self) -> list[int]:
         """The master can still tell replicas from namesakes, and an empty client from one that is not."""
-        served = self._executor.served
+        served = self._executor.workload
         named = zip((served.ids[at] for at in probed(len(served.ids))), served.sizes, strict=True)
         tags = ((size, self._party.tag(client.encode(), str(size).encode())) for client, size in named)
         return [HIDDEN_SIZE + int.from_bytes(tag[:5]) if size > 0 else size for size, tag in tags]
@@ -107,17 +108,17 @@ class SecureWork:
         """With the hash of the tensors that the executor has started from."""
         self._base = digest([tensors_digest, json.dumps(self._executor.fingerprint).encode()])
 
-    def carry_out(self, work: pb.Work, master: Master) -> Outcome:
+    def run(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
         if work.HasField("broadcast"):
             self._model = b""
         if work.kind == pb.Work.SUM:
             answer, words = self._party.answer(work.step)
-            fault_point("answering a step", step=work.step, clients=self._executor.served.ids)
+            fault_point("answering a step", step=work.step, clients=self._executor.workload.ids)
             upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
-            return Outcome(pb.Result(answer=answer.pack()), Totals(), upload)
+            return WorkOutput(pb.Result(answer=answer.pack()), Totals(), upload)
         self._party.forget()
         self._check_clients(work)
-        return Outcome(self._work(work, _Silent(master, self._executor.job.log.every)), Totals(), {})
+        return WorkOutput(self._work(work, _Silent(master, self._executor.job.log.every)), Totals(), {})
 
     def _check_clients(self, work: pb.Work) -> None:
         """Before the work is cut into groups. A client that counted many times would outweigh the other sites.
@@ -132,17 +133,17 @@ class SecureWork:
         part = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
         if work.kind == pb.Work.TEST:
             return (part(shard=shard) for shard in range(TEST_SHARDS))
-        size = self._executor.pipeline.group_size or _GROUP
+        size = self._executor.plan.group_size or _GROUP
         return (part(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size))
 
-    def _work(self, work: pb.Work, master: Master) -> pb.Result:
+    def _work(self, work: pb.Work, master: MasterProxy) -> pb.Result:
         """Add up the site's clients. The result says only which of them count."""
         executor, training = self._executor, work.kind == pb.Work.TRAIN
         told, totals, counts, examples, weight = pb.Result(), Totals(), Counter[str](), 0, Weight()
         parts, tensors = list(self._parts(work)), Tensors()
-        fold = Fold(executor.pipeline.uploads(work.round), self._memory) if training and len(parts) > 1 else None
+        fold = Fold(executor.plan.uploads(work.round), self._memory) if training and len(parts) > 1 else None
         for part in parts:
-            result, own, tensors = executor.carry_out(part, master)
+            result, own, tensors = executor.run(part, master)
             totals.add(own)
             counts.update(result.counts)
             told.epsilon = max(told.epsilon, result.epsilon)
@@ -151,7 +152,7 @@ class SecureWork:
                 present = min(report.examples, 1) if work.kind == pb.Work.COUNT else 0
                 told.clients.add(client=report.client, outcome=report.outcome, error=report.error, examples=present)
             done = [ClientResult(r.client, r.examples, r.steps) for r in result.clients if r.outcome == _Report.DONE]
-            group = executor.pipeline.group_weight(done if training else ())
+            group = executor.plan.group_weight(done if training else ())
             examples, weight = examples + sum(client.examples for client in done), weight + group
             if fold and tensors:
                 fold.add(tensors, group)
@@ -169,7 +170,7 @@ class SecureWork:
 
     def _encoders(self, round: int, figures: Figures, tensors: Tensors, weight: int) -> dict[str, Encoder]:
         executor = self._executor
-        values = Values(executor.pipeline.uploads(round), executor.model.layout, executor.message)
+        values = Values(executor.plan.uploads(round), executor.model.layout, executor.broadcast)
         bounds = values.bounds(tensors, weight)
 
         def delta(terms: Terms) -> np.ndarray:
@@ -183,7 +184,7 @@ class SecureWork:
 
     def _input(self, work: pb.Work, figures: Figures, tensors: Tensors, encoders: dict[str, Encoder]) -> Input:
         executor, welcome = self._executor, self._welcome
-        self._model = self._model or digest([self._base, digest_of(executor.message)])
+        self._model = self._model or digest([self._base, digest_of(executor.broadcast)])
         numbers: Sequence[object] = [(name, np.ravel(one.values).tolist()) for name, one in sorted(figures.items())]
         content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
         settings = digest([welcome.settings.encode()])

@@ -10,7 +10,7 @@ from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.dpsgd.ledger import releases_in
 from fedloom.errors import InputError
 from fedloom.federation.budget import spent
-from fedloom.worker.executors.private_client import PrivateClient
+from fedloom.worker.trainers.private_client import PrivateClient
 from support.federation import TABLE, configure, offered, write_table
 from support.jobs import merged
 from support.site_master import Heard, Master
@@ -226,7 +226,7 @@ def test_under_a_budget_the_trial_of_a_task_meets_no_real_example(site, tmp_path
     job = offered(site, PRIVATE | {"task": {"name": f"{tmp_path}/own.py:Own", "kind": kind}})
     with Master(job) as master:
         if kind in ("padding", "dropout", "token mean"):
-            assert bool(master.admit()._worker._executor._padding_rows) == (kind == "padding")
+            assert bool(master.admit()._worker._executor.trainer.padding_rows) == (kind == "padding")
         else:
             with pytest.raises(Heard, match="InputError at the site"):
                 master.admit()

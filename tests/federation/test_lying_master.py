@@ -15,7 +15,7 @@ from fedloom.federation.policy import Refusal
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
 from fedloom.protos import control_pb2 as pb
-from fedloom.worker.executors.lockstep.executor import LockstepExecutor
+from fedloom.worker.trainers.lockstep.trainer import LockstepTrainer
 from support.federation import TABLE, audit, configure, offered, write_table
 from support.jobs import merged
 from support.site_master import Heard, Master
@@ -203,7 +203,7 @@ def test_lockstep_at_a_site_uploads_the_same_and_says_no_more(site):
         job = offered(site, TABLE, task=task, client={"lockstep": lockstep, "batch_size": 10})
         with Master(job, {"log": {"every": 1}}) as master:
             uploads.append(master.admit().ask()[1])
-        assert isinstance(master._worker._executor, LockstepExecutor) == lockstep
+        assert isinstance(master._worker._executor.trainer, LockstepTrainer) == lockstep
         assert not any(message.HasField("progress") for message in master.said)
     torch.testing.assert_close(*uploads)
 

@@ -13,7 +13,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
 from fedloom.secure.opener import open_sum
 from fedloom.secure.values import SCALE, Values, _round
-from fedloom.worker.executors.choice import open_executor
+from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import SecureWork, rehearsing_party
 from support.jobs import PLAIN, merged
 
@@ -32,24 +32,24 @@ class Site:
         program = load_program(job)
         self.executor = executor = open_executor(program, settings_of(program), index, torch.device("cpu"))
         executor.start({})
-        executor.message = executor.model.weights()
-        executor.message["parameters"][0] += nudge
+        executor.broadcast = executor.model.weights()
+        executor.broadcast["parameters"][0] += nudge
         welcome = pb.Welcome(settings=settings_of(program), run=run)
         self.work = SecureWork(executor, rehearsing_party(folder / str(index)), welcome, "data")
         self.work.start(start)
-        told = self.work.carry_out(pb.Work(kind=pb.Work.TRAIN, round=1, clients=executor.served.ids), CONNECTION)
+        told = self.work.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=executor.workload.ids), CONNECTION)
         self.member = Answer.model_validate_json(told.result.answer).member
 
 
 def summed(sites, purpose, run="run", **settled):
     executor = sites[0].executor
-    values = Values(executor.pipeline.uploads(1), executor.model.layout, executor.message)
+    values = Values(executor.plan.uploads(1), executor.model.layout, executor.broadcast)
     form = {"slots": values.scale_slots} if purpose == SCALE else {"slots": values.slots, "values": values.count}
     terms = Terms(run=run, round=1, purpose=purpose, members=[site.member for site in sites], settled=settled, **form)
 
     def ask(step, take):
         for site in sites:
-            result, _, upload = site.work.carry_out(pb.Work(kind=pb.Work.SUM, step=step.pack()), CONNECTION)
+            result, _, upload = site.work.run(pb.Work(kind=pb.Work.SUM, step=step.pack()), CONNECTION)
             take(Answer.model_validate_json(result.answer), upload[MASKED].numpy().view(np.uint32) if upload else None)
 
     opened = open_sum(terms, ask)
@@ -122,9 +122,9 @@ def test_a_coarse_scale_silences_no_site(value):
 )
 def test_no_client_counts_twice_and_no_input_passes_for_a_new_one(tmp_path, kind, places):
     site = Site(tmp_path, 0, job=merged(JOB, {"cluster": {"group_size": 1}}))
-    clients = [site.executor.served.ids[at] for at in places]
+    clients = [site.executor.workload.ids[at] for at in places]
     with pytest.raises(InputError, match="in their order, and each once"):
-        site.work.carry_out(pb.Work(kind=kind, round=1, clients=clients), CONNECTION)
+        site.work.run(pb.Work(kind=kind, round=1, clients=clients), CONNECTION)
 
 
 def test_a_worker_that_expects_masks_takes_no_plain_job():

@@ -48,7 +48,8 @@ _LANGUAGE_MODULES = [
     "peft",
     "fedloom.tasks.llm.sft",
     "fedloom.tasks.llm.dpo",
-    "fedloom.worker.executors.sharded.team",
+    "fedloom.worker.trainers.sharded.team",
+    "fedloom.worker.trainers.sharded.trainer",
 ]
 if not has_gpu_driver():  # importing bitsandbytes may start CUDA, which does not survive a fork
     _LANGUAGE_MODULES.append("peft.tuners.lora.bnb")

@@ -19,7 +19,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.transport import connect, group_link
 from fedloom.transport.channel import Faulty, MemoryChannel
 from fedloom.transport.rendezvous import ChannelStore
-from fedloom.worker.executors.sharded import team
+from fedloom.worker.trainers.sharded import team
 from support.jobs import FRAGILE, write_job
 from support.lab import Command
 from support.processes import free_address

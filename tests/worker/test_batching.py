@@ -1,10 +1,10 @@
 from fedloom.config.job import Job
 from fedloom.master.work import cut
-from fedloom.worker.executors.client import Plan
+from fedloom.worker.trainers.batch_plan import BatchPlan
 
 
 def batches(round=1, position=0, **client):
-    plan = Plan(Job(task="x", rounds=1, client={"batch_size": 4, **client}), round, "c", 10, position)
+    plan = BatchPlan(Job(task="x", rounds=1, client={"batch_size": 4, **client}), round, "c", 10, position)
     return [indices.tolist() for indices, _ in plan.draws()], plan
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from fedloom.config.job import ClientSettings
 from fedloom.errors import InputError
-from fedloom.worker.executors import capture
+from fedloom.worker.trainers import capture
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, write_job
 

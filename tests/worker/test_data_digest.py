@@ -13,7 +13,7 @@ from fedloom.errors import InputError
 from fedloom.launch.load import load_program
 from fedloom.master.membership import Roster
 from fedloom.worker.data_digest import data_digest
-from fedloom.worker.job import ServedJob
+from fedloom.worker.job import Workload
 from support.federation import TABLE, write_table
 from support.jobs import PLAIN, merged, write_job
 from support.processes import free_address
@@ -26,7 +26,7 @@ SECURE = {"server": {"aggregate": "secure"}, "cluster": {"workers": 3}}
 def digest(clients, run="run", **changes):
     program = load_program(merged(PLAIN, changes))
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-    served = ServedJob(program, json.dumps(program.job.plain() | named), 0)
+    served = Workload(program, json.dumps(program.job.plain() | named), 0)
     served._clients, served.ids = clients, sorted(clients)
     return data_digest(program, served, run, 0)
 

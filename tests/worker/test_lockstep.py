@@ -13,7 +13,7 @@ from fedloom.algorithms import FedProx
 from fedloom.launch.check import check_job
 from fedloom.model import torch_private, vmap_rules
 from fedloom.model.devices import torch_settings_restored
-from fedloom.worker.executors.lockstep import executor, limits
+from fedloom.worker.trainers.lockstep import limits, trainer
 from support.jobs import FRAGILE, PLAIN, bits, merged, results, weights, write_job
 from support.odd_models import Odd, Recall
 from support.tasks import Plain, accuracy, make_data
@@ -169,7 +169,7 @@ def test_bf16(compare, device):
 
 
 def test_clients_of_one_step_share_the_global_weights(compare, monkeypatch):
-    monkeypatch.setattr(executor, "Stack", type("Unusable", (), {}))
+    monkeypatch.setattr(trainer, "Stack", type("Unusable", (), {}))
     assert compare(Unequal(convolutional), client={"batch_size": 22}).history[1]["train"]["together"] == 42 / 75
 
 

@@ -5,30 +5,30 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedloom.config.components import ParentKeys
+from fedloom.config.job import Job
 from fedloom.datasets.cells import Numbers
 from fedloom.datasets.features import Column
 from fedloom.dpsgd.account import Account
-from fedloom.dpsgd.ledger import Release, Source, snapshot
+from fedloom.dpsgd.ledger import Ledger, Release, Source, snapshot
+from fedloom.dpsgd.spending import round_cost
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
 from fedloom.federation.egress import EgressFilter
-from fedloom.federation.executor import LockstepSiteExecutor, SiteExecutor
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_ledger import account_of, begin_ledger, ledger_folder
 from fedloom.model.noise import digest
 from fedloom.program import Program
-from fedloom.protos import control_pb2 as pb
 from fedloom.tasks.tabular import Csv
-from fedloom.worker.executors.client import LocalClient, Plan
-from fedloom.worker.executors.private import PrivateExecutor
-from fedloom.worker.executors.private_client import PrivateClient
-from fedloom.worker.executors.serial import Master
+from fedloom.worker.budget import PrivacyLedgerRule, RequestDigests, exceeds, loose_delta, overdrawn_in_run
+from fedloom.worker.job import Workload
+from fedloom.worker.rules import SiteRule
+from fedloom.worker.trainers.batch_plan import BatchPlan
 
 #: With less noise than this, a batch that happens to be small shows its few examples.
 _AMPLE_NOISE = 0.5
@@ -59,7 +59,7 @@ class _QuietColumn(Column):
             return _NO_CLASS if self.required and self.codes else math.nan
 
 
-class _QuietCsv(Csv):
+class QuietCsv(Csv):
     """No feature or target makes it fail, or is taken for a column's name. Else a master could test for a value."""
 
     def __init__(self, **kwargs: ParentKeys) -> None:
@@ -84,101 +84,117 @@ def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[st
     return {source.name: account_of(ledger, source).spent(settings.policy.delta) for source in sources}
 
 
-class PrivateSiteExecutor(PrivateExecutor, SiteExecutor):
+class SiteBudget:
+    """`policy.max_epsilon` limits each data set over all jobs, and `privacy.epsilon` all runs under one approval."""
+
     def __init__(
-        self, own: Program, sent: str, device: torch.device, egress: EgressFilter, settings: SiteSettings
+        self, own: Program, workload: Workload, digests: RequestDigests, egress: EgressFilter, settings: SiteSettings
     ) -> None:
+        site = egress.job.site
+        self.ledger = Ledger(begin_ledger(site))
+        self._workload = workload
+        self._digests = digests
+        self._egress = egress
         self._policy = settings.policy
         self._approval = egress.job.approval
-        site = egress.job.site
         names = policy.trained_on(egress.job.offer().job)
-        # A task that names no data set has its own, or finds it by itself.
-        self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names) or (
-            Source(f"task {own.task.portable()['name']}", ""),
-        )
-        task = own.task.portable()
-        if self._policy.max_epsilon and own.task.cls is Csv:
-            own = replace(own, task=replace(own.task, cls=_QuietCsv))
-        folder = begin_ledger(site)
-        super().__init__(own, sent, device, egress, self._policy.min_examples, folder=folder, task=task)
-        if self._policy.privacy_key and self.job.eval.every:
-            with user_code("looking for held-out data"):
-                self._refuse_figures()
-        if self._policy.max_epsilon:
-            self._check_delta("policy.delta", self._policy.delta)
+        self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names)
+        if not self._sources:  # a task that names no data set has its own, or finds it by itself
+            self._sources = (Source(f"task {own.task.portable()['name']}", ""),)
 
-    @property
-    def _may_try_real_examples(self) -> bool:
-        return not self._policy.privacy_key
+    @cached_property
+    def _split(self) -> str:
+        """Under one split, an example stays in one client. Other keys give another split, even of the same data."""
+        clients = [(client, self._digests.data(client)) for client in self._workload.ids]
+        return digest([json.dumps([self._digests.task, clients]).encode()])[:32]
 
-    def _refuse_figures(self) -> None:
-        """Work on held-out data that the site does not have gives no figures, so it may still come."""
-        task = self.served.task
-        if any(task.validation_data(self.served.key(client)) is not None for client in self.served.ids):
-            raise self._egress.refuse(str(policy.unprotected(self._policy, "validation")))
-        if pb.Work.TEST in self._kinds and self.evaluator.test_data is not None:
-            raise self._egress.refuse(str(policy.unprotected(self._policy, "test")))
+    @cached_property
+    def _data_accounts(self) -> dict[str, Account]:
+        return {source.name: account_of(self.ledger, source) for source in self._sources}
 
-    def _client(self, data: object, plan: Plan, master: Master) -> LocalClient:
-        client = super()._client(data, plan, master)
-        assert isinstance(client, PrivateClient)
-        unwatched = not (self._egress.job.decided or self._policy.max_epsilon)
-        if unwatched and self._minimum > 1 and client.cost.noise < _AMPLE_NOISE:
+    @cached_property
+    def _approval_account(self) -> Account:
+        approval = self._approval
+        return self.ledger.account(lambda release: release.split if release.approval == approval else None)
+
+    def label(self, release: Release) -> Release:
+        return release._replace(split=self._split, sources=self._sources, approval=self._approval)
+
+    def overdrawn(self, release: Release) -> UnskippableError | None:
+        return self._overdrawn_data_set(release) or self._overdrawn_approval(release)
+
+    def _overdrawn_data_set(self, release: Release) -> UnskippableError | None:
+        limit, delta = self._policy.max_epsilon, self._policy.delta
+        if not limit:
+            return None
+        for name, account in self._data_accounts.items():
+            if exceeds(self.ledger, account, self._split, release, limit, delta):
+                text = (
+                    f"policy.max_epsilon: this round would take {name!r} past its budget of {limit:g} at δ = {delta:g}."
+                )
+                if release.after:
+                    text += f" To keep the model so far, run the job with rounds={release.round - 1}."
+                return policy.Refusal(text)
+        return None
+
+    def _overdrawn_approval(self, release: Release) -> UnskippableError | None:
+        job = self._workload.job
+        if not (job.privacy and job.privacy.epsilon):
+            return None
+        error = overdrawn_in_run(self.ledger, job, release)
+        if error:
+            return error
+        limit, delta = job.privacy.epsilon, job.privacy.delta
+        if exceeds(self.ledger, self._approval_account, self._split, release, limit, delta):
+            return policy.NeedsApproval(
+                f"approval: privacy.epsilon is {limit:g} for all runs under one approval, and this round "
+                "would spend more. The site's operator can allow as much again with `fedloom site approve`."
+            )
+        return None
+
+    def refusal(self, error: UnskippableError) -> UnskippableError:
+        kind = policy.NeedsApproval if isinstance(error, policy.NeedsApproval) else policy.Refusal
+        return self._egress.refuse(str(error), kind)
+
+
+class AmpleNoise(SiteRule):
+    """For a site with no budget: a job with little noise needs a person, since a random batch may be tiny."""
+
+    def __init__(self, job: Job, egress: EgressFilter, minimum: int) -> None:
+        self._job = job
+        self._egress = egress
+        self._minimum = minimum
+
+    def filter_data(self, data: Any, batch_plan: BatchPlan) -> Any:
+        """It changes nothing. This hook comes before the one in which the round is paid for."""
+        if not self._egress.job.decided and round_cost(self._job, len(data)).noise < _AMPLE_NOISE:
             raise self._egress.refuse(
                 f"policy.min_examples: a random batch can have fewer than {self._minimum} examples, and a noise below "
                 f"{_AMPLE_NOISE} hardly hides them. A person at the site must approve this job.",
                 policy.NeedsApproval,
             )
-        return client
-
-    @cached_property
-    def _split(self) -> str:
-        """Under one name, an example stays in one client. Other keys give another name, even for the same data."""
-        clients = [(client, self._data_digest(client)) for client in self.served.ids]
-        return digest([json.dumps([self._task_settings, clients]).encode()])[:32]
-
-    def _release(self, client: PrivateClient, after: str) -> Release:
-        return super()._release(client, after)._replace(sources=self._sources, approval=self._approval)
-
-    @cached_property
-    def _data_accounts(self) -> dict[str, Account]:
-        return {source.name: account_of(self._ledger, source) for source in self._sources}
-
-    @cached_property
-    def _account(self) -> Account:
-        """What `privacy.epsilon` limits: all runs under one approval."""
-        approval = self._approval
-        return self._ledger.account(lambda release: release.split if release.approval == approval else None)
-
-    def _overdrawn(self, release: Release) -> UnskippableError | None:
-        limit, delta = self._policy.max_epsilon, self._policy.delta
-        if limit:
-            for name, account in self._data_accounts.items():
-                if self._exceeds(account, release, limit, delta):
-                    keep = f" To keep the model so far, run the job with rounds={release.round - 1}."
-                    return policy.Refusal(
-                        f"policy.max_epsilon: this round would take {name!r} past its budget of {limit:g} at "
-                        f"δ = {delta:g}.{keep if release.after else ''}"
-                    )
-        return super()._overdrawn(release)
-
-    def _spent_by_other_runs(self) -> UnskippableError:
-        return policy.NeedsApproval(
-            f"approval: privacy.epsilon is {self._privacy.epsilon:g} for all runs under one approval, and this round "
-            "would spend more. The site's operator can allow as much again with `fedloom site approve`."
-        )
-
-    def _refusal(self, error: UnskippableError) -> UnskippableError:
-        return self._egress.refuse(
-            str(error), policy.NeedsApproval if isinstance(error, policy.NeedsApproval) else policy.Refusal
-        )
+        return data
 
 
-def open_at_site(
-    own: Program, sent: str, device: torch.device, egress: EgressFilter, settings: SiteSettings
-) -> SiteExecutor:
-    """`own` is the approved job, and the executor holds the master to it."""
-    if own.job.protects_examples():
-        return PrivateSiteExecutor(own, sent, device, egress, settings)
-    kind = LockstepSiteExecutor if own.job.client.lockstep else SiteExecutor
-    return kind(own, sent, device, egress, settings.policy.min_examples)
+def privacy_rules(
+    own: Program, workload: Workload, egress: EgressFilter, settings: SiteSettings, has_test_data: bool
+) -> list[SiteRule]:
+    """The rules of a job with DP-SGD at a site. Raises if the site's policy does not allow the job."""
+    site_policy = settings.policy
+    digests = RequestDigests(workload, own.task.portable())
+    rules: list[SiteRule] = [PrivacyLedgerRule(workload, digests, SiteBudget(own, workload, digests, egress, settings))]
+    if site_policy.privacy_key and workload.job.eval.every:
+        # Work on held-out data that the site does not have gives no figures, so the master may still ask for it.
+        with user_code("looking for held-out data"):
+            held_out = (workload.task.validation_data(workload.key(client)) for client in workload.ids)
+            if any(data is not None for data in held_out):
+                raise egress.refuse(str(policy.unprotected(site_policy, "validation")))
+        if has_test_data:
+            raise egress.refuse(str(policy.unprotected(site_policy, "test")))
+    if site_policy.max_epsilon:
+        reason = loose_delta(workload, "policy.delta", site_policy.delta)
+        if reason:
+            raise egress.refuse(reason)
+    elif site_policy.min_examples > 1:
+        rules.append(AmpleNoise(workload.job, egress, site_policy.min_examples))
+    return rules

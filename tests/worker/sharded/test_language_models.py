@@ -1,7 +1,6 @@
 """A tiny Llama on two ranks, in each mode, against one rank."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fedloom.errors import InputError
 from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.sft import Sft
-from fedloom.worker.executors.sharded.executor import ShardedExecutor
+from fedloom.worker.trainers.sharded.trainer import check_not_quantized
 from support.jobs import lines, write_job
 from support.tiny_llama import instructions, preferences, save_tiny_llama, tiny_tokenizer, write_jsonl
 
@@ -92,6 +91,5 @@ def test_a_model_that_cannot_be_cut_is_refused(run, tmp_path):
 
 def test_a_base_in_4_bits_is_refused(tmp_path):
     task = Sft(save_tiny_llama(tmp_path), tmp_path, lora=Lora(), quantize="nf4")
-    worker = SimpleNamespace(model=SimpleNamespace(layout=None), job=None, served=SimpleNamespace(task=task))
     with pytest.raises(InputError, match="cannot shard weights in 4 bits"):
-        ShardedExecutor._shard(worker, [task.model()])
+        check_not_quantized(task.model())

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fedloom.errors import FedloomError
 from fedloom.transport.addresses import interface_with
-from fedloom.worker.executors.sharded.meeting import answer, invite
+from fedloom.worker.trainers.sharded.meeting import answer, invite
 from support.jobs import bits
 
 

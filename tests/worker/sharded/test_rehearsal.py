@@ -8,7 +8,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from fedloom.errors import InputError
-from fedloom.worker.executors.sharded.tensor import TensorParallel
+from fedloom.worker.trainers.sharded.tensor import TensorParallel
 
 
 class Mlp(nn.Module):

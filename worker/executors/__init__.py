@@ -1,1 +1,0 @@
-"""The ways in which a worker carries out a piece of work."""

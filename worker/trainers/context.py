@@ -1,0 +1,39 @@
+"""What stays in a worker's memory from one client to the next."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fedloom.config.job import Job
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Loader
+from fedloom.model.streams import Streams, streams_in_passes
+from fedloom.task import Metric, Task, overrides
+from fedloom.worker.trainers.batch_plan import BatchPlan
+from fedloom.worker.trainers.capture import Compiled, Graphs
+
+
+@dataclass
+class TrainingContext:
+    job: Job
+    task: Task
+    metrics: Mapping[str, Metric]
+    #: The resident model, on which every client trains in turn.
+    model: FlatModel
+    loader: Loader
+    compiled: Compiled | None = None
+    graphs: Graphs | None = None
+    #: The algorithm's `extra_loss`, if it has one.
+    extra_loss: Callable[[Any, Any, Any], Tensor | float] | None = None
+    #: The random generators that the task and the model hold.
+    streams: Streams = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.streams = streams_in_passes(self.task, self.model.module)
+
+    def batch_plan(self, round: int, client: str, data: Any, position: int = 0) -> BatchPlan:
+        sampler = partial(self.task.make_sampler, data) if overrides(self.task, "make_sampler") else None
+        return BatchPlan(self.job, round, client, len(data), position, sampler)

@@ -1,0 +1,196 @@
+"""Before training, one batched step is compared with plain ones, for each client and each parameter."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.together import Together
+from fedloom.model import torch_private
+from fedloom.model.batched import signature, stacked
+from fedloom.model.fixed_draws import FixedDraws
+from fedloom.model.loader import Loaded
+from fedloom.worker.job import Workload
+from fedloom.worker.trainers.context import TrainingContext
+from fedloom.worker.trainers.lockstep import limits
+from fedloom.worker.trainers.lockstep.feed import Part
+from fedloom.worker.trainers.lockstep.stack import Stack
+
+#: How many clients take the step, and how many are tried for batches to take it on.
+_ROWS, _TRIED = 3, 20
+#: How far each client's weights lie from those of the one before.
+_APART = 1e-3
+_HOOKED = "a hook waits for a gradient, and a batched step would not call it"
+_DIFFERENT = (
+    "a batched step gives other gradients than a plain one, as it does if a parameter is reached other than through "
+    "its module"
+)
+
+#: Of one client: a dense tensor for each trained parameter.
+Gradient = list[Tensor]
+
+
+class Findings(NamedTuple):
+    #: Why the task cannot be batched, if it cannot.
+    obstacle: str | None = None
+    widths: limits.Widths = limits.Widths()
+    #: Whether one backward pass gives the mean gradient of clients that share their weights.
+    may_share: bool = True
+
+
+def examine(workload: Workload, context: TrainingContext) -> Findings:
+    if limits.is_too_large(context):
+        return Findings()
+    if torch_private.has_gradient_hooks(context.model.module):
+        return Findings(_HOOKED)
+    before = _sums(context.model.trained)
+    batches, widths = _batches(workload, context)
+    if not batches:
+        return Findings()
+    if _sums(context.model.trained) != before:
+        return Findings("its forward pass changes a parameter")
+    try:
+        with warnings.catch_warnings(action="ignore"), _weights_kept(context):
+            return _rehearse(context, _alike(batches))._replace(widths=widths)
+    except Exception as error:
+        if torch_private.is_out_of_memory(error):
+            raise
+        return Findings(limits.reason_of(error))
+
+
+def _sums(tensors: Iterable[Tensor]) -> str:
+    return repr([tensor.sum().item() for tensor in tensors])  # as text, so that NaN equals NaN
+
+
+def _batches(workload: Workload, context: TrainingContext) -> tuple[list[Loaded], limits.Widths]:
+    """The first batches of the first clients that can train plainly, and the widths for the first of them."""
+    batches: list[Loaded] = []
+    widths = limits.Widths()
+    for id in workload.ids[:_TRIED]:
+        with contextlib.suppress(Exception):  # Its training will report that, or skip the client.
+            data = workload.data(id)
+            if len(data):
+                loaded = limits.first_batch(context, data, context.batch_plan(1, id, data))
+                _plain_gradient(context, loaded, training=True)
+                widths = widths if batches else limits.widths(context, loaded)
+                batches.append(loaded)
+        if len(batches) == _ROWS:
+            break
+    return batches, widths
+
+
+def _alike(batches: Sequence[Loaded]) -> list[Loaded]:
+    """A batch for each row, all of the first one's shape."""
+    kind = signature(batches[0].batch)
+    fitting = [loaded for loaded in batches if signature(loaded.batch) == kind]
+    return [fitting[row % len(fitting)] for row in range(_ROWS)]
+
+
+@contextlib.contextmanager
+def _weights_kept(context: TrainingContext) -> Iterator[None]:
+    kept = Stack(context, 1)
+    try:
+        yield
+    finally:
+        kept.give(0)
+
+
+def _rehearse(context: TrainingContext, batches: Sequence[Loaded]) -> Findings:
+    first = batches[0]
+    plain = _plain_gradient(context, first, training=True)
+    # A row alone runs without vmap, and so draws the plain step's random numbers.
+    (alone,) = _batched_gradients(context, Stack(context, 1), [first], training=True)
+    if _differ(context, alone, plain):
+        return Findings(_DIFFERENT)
+    if not _is_random(context, first, training=True):
+        return _compare(context, batches, training=True)
+    _batched_gradients(context, Stack(context, _ROWS), batches, training=True)  # vmap must be able to run it
+    # Under vmap, dropout draws other numbers, so the comparison is made without it.
+    # An error here is no obstacle, since only training needs to run under vmap.
+    with contextlib.suppress(Exception), _without_fused_attention(), FixedDraws():
+        if not _is_random(context, first, training=False):
+            return _compare(context, batches, training=False)
+    return Findings(may_share=False)
+
+
+@contextlib.contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """Outside training, attention would take a batched tensor for one that needs no gradient."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _compare(context: TrainingContext, batches: Sequence[Loaded], training: bool) -> Findings:
+    """Each row has a batch and weights of its own, so that a rule which mixes rows up cannot pass."""
+    may_share = _may_share(context, batches, training)
+    stack = Stack(context, len(batches))
+    expected = []
+    for row, loaded in enumerate(batches):
+        stack.take(row)
+        expected.append(_plain_gradient(context, loaded, training))
+        for parameter, gradient in zip(context.model.trained, expected[-1], strict=True):
+            parameter.detach().sub_(gradient.sign(), alpha=_APART)
+    found = _batched_gradients(context, stack, batches, training)
+    if any(_differ(context, *pair) for pair in zip(found, expected, strict=True)):
+        return Findings(_DIFFERENT)
+    return Findings(may_share=may_share)
+
+
+def _may_share(context: TrainingContext, batches: Sequence[Loaded], training: bool) -> bool:
+    model = context.model
+    if next(model.module.buffers(), None) is not None:
+        return False
+    each = [_plain_gradient(context, loaded, training) for loaded in batches]
+    expected = [torch.stack(gradients).sum(0) for gradients in zip(*each, strict=True)]
+    part = _part(batches)
+    with limits.trial(context, training):
+        together = Together(context.job, context.task, model, context.metrics)
+        together.forward(part.batch, part.examples, [Totals() for _ in batches]).loss.sum().backward()
+        return not _differ(context, _dense(context, [one.grad for one in model.trained]), expected)
+
+
+def _is_random(context: TrainingContext, loaded: Loaded, training: bool) -> bool:
+    one, other = (_plain_gradient(context, loaded, training, seed) for seed in (0, 1))
+    return not all(map(torch.equal, one, other))
+
+
+def _dense(context: TrainingContext, gradients: Sequence[Tensor | None]) -> Gradient:
+    pairs = zip(gradients, context.model.trained, strict=True)
+    return [torch.zeros_like(weight) if gradient is None else gradient.to_dense() for gradient, weight in pairs]
+
+
+def _plain_gradient(context: TrainingContext, loaded: Loaded, training: bool, seed: int = 0) -> Gradient:
+    with limits.trial(context, training, seed):
+        limits.plain_loss(context, loaded).backward()
+        return _dense(context, [parameter.grad for parameter in context.model.trained])
+
+
+def _part(batches: Sequence[Loaded]) -> Part:
+    return Part(slice(len(batches)), stacked([loaded.batch for loaded in batches]), batches[0].examples)
+
+
+def _batched_gradients(
+    context: TrainingContext, stack: Stack, batches: Sequence[Loaded], training: bool
+) -> list[Gradient]:
+    totals = [Totals() for _ in batches]
+    with limits.trial(context, training):
+        rows = stack.joined([stack.gradients(_part(batches), totals)])
+        stack.gradients(_part(batches), totals)  # A second step meets what the first has left in the model.
+    return [_dense(context, [None if one is None else one[row] for one in rows]) for row in range(len(batches))]
+
+
+def _differ(context: TrainingContext, found: Gradient, expected: Gradient) -> bool:
+    """By more than rounding, in any parameter. A gradient that should be zero holds rounding from the others."""
+    is_half = context.job.client.autocast or any(parameter.itemsize < 4 for parameter in context.model.trained)
+    of_own, of_whole = (0.25, 0.1) if is_half else (0.01, 1e-3)
+    norms = torch.stack([gradient.float().norm() for gradient in expected])
+    errors = torch.stack([torch.dist(one.float(), other.float()) for one, other in zip(found, expected, strict=True)])
+    return bool((errors > of_own * norms + of_whole * norms.norm() + 1e-6).any())

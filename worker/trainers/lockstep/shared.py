@@ -1,0 +1,49 @@
+"""Clients that take a single step of SGD need no weights of their own.
+
+All of them start from the global model, and the step is linear in the gradient. So their mean delta is that of one step
+on their mean gradient, which one backward pass gives.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.together import Together
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.vmap_rules import UnbatchableError
+from fedloom.worker.trainers.context import TrainingContext
+from fedloom.worker.trainers.lockstep.feed import Part
+from fedloom.worker.work import PreparedClient
+
+
+def may_share(context: TrainingContext, round: int) -> bool:
+    """For a job that takes only deltas. An algorithm without state can only pull, which a first step does not feel."""
+    settings = context.job.client
+    linear = settings.optimizer_at(round).name == "sgd" and not settings.clip
+    return linear and next(context.model.module.buffers(), None) is None
+
+
+def mean_gradient(
+    context: TrainingContext,
+    clients: Sequence[PreparedClient],
+    parts: list[Part],
+    shares: Sequence[float],
+    totals: Sequence[Totals],
+) -> None:
+    """Leaves their mean gradient in the resident model."""
+    model = context.model
+    together = Together(context.job, context.task, model, context.metrics)
+    learning = [parameter for parameter in model.trained if parameter.requires_grad]
+    factors = torch.tensor(shares, dtype=model.layout.dtype()).to(model.device)
+    sums: list[Tensor | None] = []
+    for part in parts:
+        seed_all(derive(clients[part.rows.start].batch_plan.seed, 0), model.device)
+        losses = together.forward(part.batch, part.examples, totals[part.rows]).loss.flatten()
+        found = torch.autograd.grad((losses * factors[part.rows]).sum(), learning, allow_unused=True)
+        if sums and [one is None for one in found] != [one is None for one in sums]:
+            raise UnbatchableError("a step reaches some parameters for some clients alone")
+        sums = [new if old is None else old + new for old, new in zip(sums or [None] * len(found), found, strict=True)]
+    for parameter, gradient in zip(learning, sums, strict=True):
+        parameter.grad = gradient

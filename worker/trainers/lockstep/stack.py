@@ -1,0 +1,95 @@
+"""The weights of several clients side by side, and their gradients from batched passes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.together import Together
+from fedloom.model import torch_private
+from fedloom.model.batched import Slots
+from fedloom.model.vmap_rules import UnbatchableError
+from fedloom.worker.trainers.context import TrainingContext
+from fedloom.worker.trainers.lockstep.feed import Part
+
+#: For each of the model's trained parameters: stacked, or None if it has no gradient.
+Gradients = list[Tensor | None]
+
+
+def _repeated(tensor: Tensor, rows: int) -> Tensor:
+    """Each row is laid out as the tensor is, as in channels_last."""
+    strides = (tensor.numel(), *torch.empty_like(tensor).stride())
+    return tensor.new_empty_strided((rows, *tensor.shape), strides).copy_(tensor)
+
+
+class Stack:
+    def __init__(self, context: TrainingContext, rows: int) -> None:
+        """Each row starts as the resident model is."""
+        model = self._model = context.model
+        buffers = list(model.module.buffers())
+        self._trained, self._buffers = [tensor.detach() for tensor in model.trained], Slots(model.module, buffers)
+        #: The model's trained parameters, and then its buffers.
+        self.tensors = [_repeated(tensor.detach(), rows) for tensor in self._resident()]
+        self.parameters = self.tensors[: len(model.trained)]
+        self._learning = [index for index, parameter in enumerate(model.trained) if parameter.requires_grad]
+        self._together = Together(context.job, context.task, model, context.metrics, [*model.trained, *buffers])
+
+    @cached_property
+    def _rows(self) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(tensor.unbind() for tensor in self.tensors), strict=True))
+
+    def _resident(self) -> list[Tensor]:
+        return self._trained + self._buffers.held()  # a pass may have assigned another tensor to a buffer
+
+    def take(self, row: int) -> None:
+        """Make a row what the resident model is now."""
+        torch_private.copy_each_to(self._rows[row], self._resident())
+
+    def give(self, row: int) -> None:
+        """Make the resident model what a row is."""
+        torch_private.copy_each_to(self._resident(), self._rows[row])
+
+    def mean_delta(self, shares: Sequence[float]) -> Tensor:
+        """The rows' mean delta from the resident model, flat. It spoils the rows."""
+        delta = self._model.layout.zeros(device=self._model.device)
+        factors = torch.tensor(shares, dtype=delta.dtype).to(delta.device)
+        for entry, rows, start in zip(
+            self._model.layout.entries["parameters"], self.parameters, self._trained, strict=True
+        ):
+            differences = torch.sub(start, rows, out=rows).as_strided((len(rows), entry.size), (entry.size, 1))
+            # Not a matrix product, which `client.tf32` would round.
+            torch.sum(differences.mul_(factors[:, None]), 0, out=delta[entry.offset : entry.offset + entry.size])
+        return delta
+
+    def gradients(self, part: Part, totals: Sequence[Totals]) -> Gradients:
+        """Of the part's rows, whose figures are added to their `totals`."""
+        weights = [tensor[part.rows] for tensor in self.tensors]
+        learning = [weights[index].requires_grad_() for index in self._learning]
+        passed = self._together.forward(part.batch, part.examples, totals[part.rows], weights)
+        gradients: Gradients = [None] * len(self.parameters)
+        found = torch.autograd.grad(passed.loss.sum(), learning, allow_unused=True)
+        for index, gradient in zip(self._learning, found, strict=True):
+            gradients[index] = gradient
+        for index, tensor in passed.assigned.items():
+            if index < len(self.parameters) or tensor is None or tensor.shape != weights[index].shape:
+                raise UnbatchableError("a pass replaces a parameter, or changes the shape of a buffer")
+            weights[index].copy_(tensor.detach())
+        return gradients
+
+    def joined(self, parts: Sequence[Gradients]) -> Gradients:
+        """The parts' gradients as one. Each is laid out as its parameter is, and may be changed in place."""
+        joined: Gradients = []
+        seen = set()
+        for parameter, *pieces in zip(self.parameters, *parts, strict=True):
+            found = [piece.to_dense() for piece in pieces if piece is not None]
+            if len(found) not in (0, len(pieces)):
+                raise UnbatchableError("a step reaches some parameters for some clients alone")
+            gradient = torch.cat(found) if len(found) > 1 else found[0] if found else None
+            if gradient is not None:
+                if gradient.stride() != parameter.stride() or gradient.data_ptr() in seen:  # as of a + b
+                    gradient = torch.empty_like(parameter[: len(gradient)]).copy_(gradient)
+                seen.add(gradient.data_ptr())
+            joined.append(gradient)
+        return joined

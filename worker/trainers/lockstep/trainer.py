@@ -1,0 +1,237 @@
+"""The lockstep trainer. It cuts a group into stacks, and trains each stack's clients in batched passes.
+
+Whatever goes wrong in a stack, its clients are trained again one by one. That finds the client that is at fault,
+and gives the same result on every worker.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from fedloom.aggregation.mean import total, weight_of
+from fedloom.errors import FedloomError, Interrupted
+from fedloom.evaluation.metrics import Totals
+from fedloom.model import optimizers, torch_private
+from fedloom.model.batched import signature
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.streams import seeded
+from fedloom.model.tensors import Tensors, is_finite, under
+from fedloom.model.vmap_rules import UnbatchableError
+from fedloom.protos import control_pb2 as pb
+from fedloom.task import is_built_in
+from fedloom.transport.channel import Disconnected
+from fedloom.worker.trainers.client import tolerate_single_values
+from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
+from fedloom.worker.trainers.lockstep.feed import Feed
+from fedloom.worker.trainers.lockstep.stack import Stack
+from fedloom.worker.trainers.serial import Trainer
+from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient
+
+log = logging.getLogger("fedloom")
+
+
+class LockstepTrainer(Trainer):
+    validates_together = True
+
+    @contextmanager
+    def starting(self, tensors: Tensors) -> Iterator[Tensors]:
+        with super().starting(tensors):
+            yield tensors
+        self._widths: dict[str, limits.Widths] = {}
+        self._warned: set[str] = set()
+        findings = rehearsal.examine(self.workload, self.context)
+        if findings.obstacle:
+            raise limits.refusal(findings.obstacle)
+        self._may_share = findings.may_share and self.needs_only_mean_delta
+
+    def _warn_once(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            log.warning("client.lockstep trains some clients one by one, since %s", reason)
+
+    def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
+        ids = group.work.clients
+        feed = Feed(self.context.loader, self.model.device)
+        may_share = self._may_share and shared.may_share(self.context, group.work.round)
+        # Two stacks fill side by side. The key says whether a stack's clients share the global weights.
+        waiting: dict[bool, list[PreparedClient]] = {False: [], True: []}
+        sizes: dict[bool, int] = {}
+        for place, id in enumerate(ids):
+            prepared = group.prepare(id)
+            if prepared:
+                sharing = may_share and len(prepared.batch_plan.steps) == 1
+                with group.guard(prepared.report):
+                    if sharing not in sizes:
+                        sizes[sharing] = _even_size(len(ids) - place, self._width(prepared, sharing))
+                    if group.work.announce and sizes[sharing] > 1:
+                        feed.load_ahead(prepared)
+                    waiting[sharing].append(prepared)
+            del prepared
+            is_last = place == len(ids) - 1
+            for sharing, clients in waiting.items():
+                if clients and (is_last or len(clients) == sizes[sharing]):
+                    yield from self._train_together(clients, sharing, feed, group)
+                    clients.clear()
+
+    def _width(self, prepared: PreparedClient, sharing: bool) -> int:
+        """How many clients with batches like this one's fit in a stack."""
+        loaded = limits.first_batch(self.context, prepared.client.data, prepared.batch_plan)
+        try:
+            kind = signature(loaded.batch)
+            if kind not in self._widths:
+                self.load_global()
+                self._widths[kind] = limits.widths(self.context, loaded)
+        except Exception as error:  # The client's own training will tell whether the fault is its own.
+            if torch_private.is_out_of_memory(error):
+                raise
+            return 1
+        width = self._widths[kind].shared if sharing else self._widths[kind].stacked
+        if width == 1:
+            self._warn_once("the model and its batches are too large to gain from it")
+        return width
+
+    def _train_together(
+        self, clients: list[PreparedClient], sharing: bool, feed: Feed, group: ClientGroup
+    ) -> Iterator[PreparedClient | MeanDelta]:
+        if len(clients) == 1:
+            yield from self.train_guarded(clients[0], group)
+            return
+        # Those with the most steps come first, so that the rows still in training are always the first ones.
+        rows = sorted(clients, key=lambda one: (-len(one.batch_plan.steps), -one.client.examples))
+        trained: Stack | Tensor | None = None
+        try:
+            trained = self._train_rows(rows, sharing, feed)
+        except (Disconnected, Interrupted):
+            raise
+        except (Exception, SystemExit) as error:
+            # Falling back would make the result depend on the worker, since another might have had enough memory.
+            if torch_private.is_out_of_memory(error):
+                raise FedloomError(
+                    f"{len(clients)} clients in lockstep ran out of memory in round {group.work.round}. "
+                    "Lower cluster.group_size, or put fewer workers on the device."
+                ) from error
+            reason = limits.reason_of(error)
+        if trained is None:
+            yield from self._train_one_by_one(clients, reason, group)
+        elif isinstance(trained, Stack):
+            row_of = {prepared.client.id: row for row, prepared in enumerate(rows)}
+            for prepared in clients:
+                self._make_resident(prepared, trained, row_of[prepared.client.id])
+                yield prepared
+        else:
+            yield MeanDelta(clients, trained)
+
+    def _train_one_by_one(
+        self, clients: list[PreparedClient], reason: str, group: ClientGroup
+    ) -> Iterator[PreparedClient]:
+        for prepared in clients:
+            fresh = self.new_client(prepared.client.data, prepared.batch_plan, prepared.stored, group.master)
+            yield from self.train_guarded(prepared._replace(client=fresh), group)
+        if all(prepared.report.outcome == pb.ClientReport.DONE for prepared in clients):
+            self._warn_once(reason)  # no client was at fault, so the batching was
+
+    def _make_resident(self, prepared: PreparedClient, stack: Stack, row: int) -> None:
+        """Leave the resident model and the client as the serial trainer would."""
+        client = prepared.client
+        stack.give(row)
+        if "optimizer" in vars(client):
+            steps.move_to(client.optimizer, self.model.trained)
+            self.model.set_training(True)
+        client.watch_message()
+
+    def _train_rows(self, rows: Sequence[PreparedClient], sharing: bool, feed: Feed) -> Stack | Tensor:
+        """Gives the clients' weights, or their mean delta if the job needs no more."""
+        model = self.model
+        seed = rows[0].batch_plan.seed
+        seed_all(seed, model.device)
+        self.load_global()
+        model.set_training(True)
+        totals = [Totals() for _ in rows]
+        for prepared, own in zip(rows, totals, strict=True):
+            prepared.client.reported = own
+        has_single = any(prepared.batch_plan.has_single() for prepared in rows)
+        trained: Stack | Tensor
+        with tolerate_single_values(model.module, has_single), seeded(self.context.streams, seed):
+            trained = self._take_shared_step(rows, feed, totals) if sharing else self._take_steps(rows, feed, totals)
+        if isinstance(trained, Stack) and self.needs_only_mean_delta:
+            model.checked_runs()
+            trained = trained.mean_delta(self._shares(rows))
+        for prepared in rows:
+            prepared.client.steps = len(prepared.batch_plan.steps)
+            prepared.client.clipped_at = prepared.client.steps
+        # A kernel may multiply a neighbour's values by zero, which leaves them out only if they are finite.
+        tensors = trained.parameters if isinstance(trained, Stack) else [trained]
+        losses = sum(own.sums["loss"] for own in totals)
+        if not all(map(is_finite, tensors)) or not math.isfinite(losses):
+            raise UnbatchableError("their values were not finite together")
+        return trained
+
+    def _shares(self, rows: Sequence[PreparedClient]) -> list[float]:
+        """Each client's share of the stack's mean."""
+        weights = [weight_of(self.plan.weighting, prepared.client.examples, 0) for prepared in rows]
+        whole = total(weights)
+        return [weight / whole for weight in weights]
+
+    def _report_step(self, rows: Sequence[PreparedClient], step: int) -> None:
+        # Without `log.every`, one report is enough to show progress, and to notice a lost connection.
+        reporting = rows if self.job.log.every else rows[:1]
+        for prepared in reporting:
+            prepared.client.stepped_to(step)
+
+    def _take_shared_step(self, rows: Sequence[PreparedClient], feed: Feed, totals: Sequence[Totals]) -> Tensor:
+        (parts,) = feed.steps(rows)
+        shared.mean_gradient(self.context, rows, parts, self._shares(rows), totals)
+        optimizers.step(rows[0].client.optimizer)
+        self._report_step(rows, 1)
+        return self.model.changes(self.message)["parameters"]
+
+    def _take_steps(self, rows: Sequence[PreparedClient], feed: Feed, totals: Sequence[Totals]) -> Stack:
+        model, settings = self.model, self.job.client
+        stack = Stack(self.context, len(rows))
+        for row, prepared in enumerate(rows):
+            prepared.client.state = under("algorithm", prepared.stored)
+            if model.layout.entries["local"]:
+                self.personal.load_local(prepared.stored)
+                stack.take(row)
+        each = [self.algorithm._correction(prepared.client) for prepared in rows]
+        corrections = steps.Corrections(stack, model.layout, self.message.get("parameters"), each)
+        optimizer = self._optimizer(stack, rows)
+        for step, parts in enumerate(feed.steps(rows)):
+            active = parts[-1].rows.stop
+            found = []
+            for part in parts:
+                seed_all(derive(rows[part.rows.start].batch_plan.seed, step), model.device)
+                found.append(stack.gradients(part, totals))
+            gradients = stack.joined(found)
+            if settings.clip:
+                steps.clip(gradients, settings.clip)
+            corrections.apply(gradients, active)
+            optimizer.step(gradients, active)
+            self._report_step(rows[:active], step + 1)
+        corrections.hand_back()
+        for prepared, correction in zip(rows, each, strict=True):
+            prepared.client.steps = len(prepared.batch_plan.steps)
+            self.algorithm._corrected(prepared.client, correction)
+        return stack
+
+    def _optimizer(self, stack: Stack, rows: Sequence[PreparedClient]) -> steps.OneOptimizer | steps.OwnOptimizers:
+        first, settings = rows[0].client, self.job.client
+        spec = settings.optimizer_at(first.round)
+        # A user's upload() may read the client's optimizer.
+        unread = is_built_in(type(self.algorithm).upload)
+        if spec.name in optimizers.ELEMENTWISE and settings.state == "reset" and unread:
+            return steps.OneOptimizer(stack, spec, first.lr)
+        own = steps.OwnOptimizers(stack, spec, first.lr)
+        for prepared, optimizer in zip(rows, own.each, strict=True):
+            prepared.client.optimizer = optimizer
+            self.optimizer_state.before(prepared.client, prepared.stored)
+        return own
+
+
+def _even_size(clients: int, widest: int) -> int:
+    """The size that spreads these clients evenly over the fewest stacks."""
+    stacks = math.ceil(clients / widest)
+    return math.ceil(clients / stacks)

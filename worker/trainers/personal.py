@@ -1,0 +1,48 @@
+"""A client's own model: the tensors that it keeps, what the algorithm makes of its state, and fine-tuning."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fedloom.algorithm import Algorithm
+from fedloom.model.seeding import seed_all
+from fedloom.model.tensors import Tensors, prefixed, under
+from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
+from fedloom.worker.trainers.context import TrainingContext
+
+
+class PersonalModels:
+    def __init__(self, context: TrainingContext, algorithm: Algorithm) -> None:
+        """The resident model must hold the job's starting weights."""
+        self._model, self._algorithm, job = context.model, algorithm, context.job
+        self._initial = {name: tensor.clone() for name, tensor in self._model.named("local").items()}
+        self._tuning: TrainingContext | None = None
+        if finetune := job.eval.finetune:
+            plain: dict[str, Any] = {
+                "client.epochs": None,
+                "client.steps": finetune.steps,
+                "client.schedule": {},
+                "client.switch": None,
+            }
+            rate = {"client.optimizer.lr": finetune.lr} if finetune.lr else {}
+            self._tuning = replace(context, job=job.replace(plain | rate), graphs=None, extra_loss=None)
+
+    def load_local(self, stored: Tensors) -> None:
+        """Give the model the client's own tensors. Before its first round they are the starting model's."""
+        if self._initial:
+            self._model.load_named(under("local", stored) or self._initial, "the client's state")
+
+    def local_state(self) -> Tensors:
+        return prefixed("local", self._model.named("local")) if self._initial else {}
+
+    def load(self, client: str, stored: Tensors, data: Callable[[], Any], tick: Callable[[], None]) -> None:
+        """Turn the global model into the one that the client is evaluated with."""
+        self.load_local(stored)
+        self._algorithm.personalize(self._model, under("algorithm", stored))
+        if self._tuning and len(examples := data()):
+            batch_plan = self._tuning.batch_plan(0, client, examples)  # alike in every round, so that scores compare
+            tuned = LocalClient(self._tuning, {}, examples, batch_plan, lambda _: tick())
+            seed_all(batch_plan.seed, self._model.device)
+            self._model.module.train()
+            with tolerate_single_values(self._model.module, batch_plan.has_single()):
+                Algorithm().train(tuned)

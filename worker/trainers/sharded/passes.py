@@ -1,0 +1,117 @@
+"""Training and evaluating on batches that the ranks share."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import tee
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fedloom.config.job import Job
+from fedloom.evaluation.evaluator import Evaluator, Tick, shard
+from fedloom.evaluation.means import Measured
+from fedloom.evaluation.metrics import Meter, Reading, Totals
+from fedloom.model.loader import Draw, Loader
+from fedloom.model.seeding import derive
+from fedloom.task import Task
+from fedloom.worker.trainers.client import LocalClient
+from fedloom.worker.trainers.sharded.model import ShardedModel
+from fedloom.worker.trainers.sharded.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A rank's part of a batch. A rank that gets no example must still run, on one that does not count."""
+
+    batch: Any
+    counts: bool
+
+
+class PortionLoader(Loader):
+    def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks) -> None:
+        super().__init__(task, ranks.device, job.cluster.loader_workers)
+        self._rank, self._count = (ranks.rank, ranks.count) if model.splits_batches else (0, 1)
+
+    def _portion(self, draw: Draw) -> Draw:
+        indices, seed = draw
+        own: Any = shard(indices, self._rank, self._count)  # type: ignore[arg-type]
+        return own if len(own) else indices[:1], derive(seed, self._rank) if self._rank else seed
+
+    def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Portion, None, None]:
+        to_load, to_count = tee(draws)
+        for batch, (indices, _) in zip(super().load(dataset, map(self._portion, to_load)), to_count, strict=True):
+            yield Portion(batch, self._rank < len(indices))
+
+
+class ShardedClient(LocalClient):
+    model: ShardedModel
+
+    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks = ranks
+        self._pooled: Totals | None = None
+        self._shared_unit: float | None = None
+
+    def pool_totals(self) -> None:
+        """After training. Until then, progress reports show rank 0's part."""
+        self._pooled = self._ranks.pool(self.totals()) if self.model.splits_batches else None
+
+    def totals(self) -> Totals:
+        return self._pooled or super().totals()
+
+    def _weighs(self, batch: list[Any]) -> bool:
+        return True
+
+    def _unit(self, first: Measured) -> float:
+        """Rank 0's for the client's first batch, since all ranks must weigh alike."""
+        if self._shared_unit is None:
+            self._shared_unit = float(self._ranks.exchange(repr(float(super()._unit(first))).encode())[0])
+        return self._shared_unit
+
+    def _forward(self, part: Portion) -> tuple[Measured, Reading | None]:
+        results: list[Any] = []
+
+        def forward() -> Tensor:
+            results[:] = LocalClient._forward(self, part.batch)
+            return results[0].loss
+
+        loss = self.model.run(forward)
+        measured, reading = results
+        if not part.counts:
+            return replace(measured, loss=loss, over=0), None
+        return replace(measured, loss=loss), reading
+
+    def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
+        # A mean of the ranks' means would be wrong: they hold different counts.
+        self.model.collect_gradients()
+        ranks, dtype = self._ranks, self.model.layout.dtype()
+        sums = torch.stack([torch.as_tensor(value, device=ranks.device).to(dtype) for value in (weighted, counted)])
+        loss, count = super()._conclude(*ranks.total(sums))
+        return loss, count / ranks.count
+
+    def _overflowed(self) -> bool:
+        return any(self._ranks.poll(super()._overflowed()))
+
+    def _clip(self, bound: float) -> None:
+        torch.nn.utils.clip_grads_with_norm_(self.model.parameters, bound, self.model.gradient_norm())
+
+
+class ShardedEvaluator(Evaluator):
+    _model: ShardedModel
+
+    def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks, loader: PortionLoader) -> None:
+        super().__init__(job, task, model)
+        self._ranks, self._loader = ranks, loader
+
+    def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
+        totals = super()._measure(dataset, seed, starts, tick)
+        return self._ranks.pool(totals) if self._model.splits_batches else totals
+
+    def _read(self, batch: Portion, meter: Meter) -> None:
+        def forward() -> Tensor:
+            Evaluator._read(self, batch.batch, meter if batch.counts else Meter({}))
+            return torch.zeros(())
+
+        self._model.run(forward)

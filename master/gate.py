@@ -7,7 +7,7 @@ from fedloom.errors import InputError
 from fedloom.transport.access import MAKE_A_TOKEN, Refusals, TokenGate, proof_metadata
 from fedloom.transport.addresses import is_loopback, split_address
 from fedloom.transport.channel import Channel
-from fedloom.transport.tls import check_links, server_credentials
+from fedloom.transport.tls import server_credentials
 from fedloom.transport.token_keys import master_pems
 
 
@@ -23,7 +23,6 @@ class Gate:
             )
 
     def credentials(self, cluster: ClusterSettings) -> grpc.ServerCredentials | None:
-        check_links(cluster)
         if cluster.tls:
             return server_credentials(cluster.tls, self.refusals.note_handshake)
         return grpc.ssl_server_credentials([master_pems(self._token)]) if self._token else None

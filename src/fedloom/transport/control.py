@@ -26,7 +26,7 @@ from fedloom.transport.addresses import host_of_peer, is_loopback, join_address,
 from fedloom.transport.channel import Disconnected, Ending, Faulty
 from fedloom.transport.environment import with_variables
 from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
-from fedloom.transport.tls import check_links, client_credentials, mismatch, probe, shown_certificate
+from fedloom.transport.tls import client_credentials, mismatch, probe, shown_certificate
 from fedloom.transport.token_keys import MASTER_NAME, authority_pem, is_from_a_token
 
 _NAME_HEADER = "fedloom-stream"
@@ -148,7 +148,6 @@ def check_tls(address: str, cluster: ClusterSettings, token: str = "") -> None:
 
 
 def _check_protected(address: str, cluster: ClusterSettings, token: str) -> None:
-    check_links(cluster)
     host = split_address(address)[0]
     if not (token or cluster.tls or host in ("0.0.0.0", "::") or is_loopback(host)):
         raise InputError(f"cannot connect to the master at {address}: {token_problem(has_one=False)}")

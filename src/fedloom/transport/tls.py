@@ -14,7 +14,6 @@ from urllib.parse import SplitResult
 import grpc
 from cryptography import x509
 
-from fedloom.config.job import ClusterSettings
 from fedloom.config.run import Tls
 from fedloom.errors import InputError
 from fedloom.transport.access import TOKEN_VARIABLE, token_problem
@@ -35,15 +34,6 @@ _UNSIGNED = "its certificate is not trusted, since cluster.tls.ca did not sign i
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
 #: Raised when nothing answers, or the name is no host's.
 _NO_ANSWER = (OSError, ValueError, http.client.HTTPException)
-
-
-def check_links(cluster: ClusterSettings) -> None:
-    """Whoever sets `cluster.tls` expects all of the traffic to be encrypted."""
-    if cluster.tls is None or cluster.transport == "grpc":
-        return
-    if cluster.transport != "gloo" or not cluster.encrypt:
-        key = "cluster.encrypt: false" if cluster.transport == "gloo" else f"cluster.transport: {cluster.transport}"
-        raise InputError(f"cluster.tls is set, but with {key} tensors would travel in the clear. Remove one of them.")
 
 
 def _read(path: Path | None) -> bytes | None:

@@ -9,6 +9,7 @@ import typer
 from fedloom.errors import InputError, StoppedError
 from fedloom.launch.cli.arguments import From, JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder, with_fork
 from fedloom.launch.exit_file import recording_exit
+from fedloom.system.start import import_torch
 from fedloom.system.text import printable, some_of
 
 ExitFile = Annotated[
@@ -46,6 +47,7 @@ def run(
 ) -> None:
     """Run a job: a master and its workers. An unfinished run resumes."""
     overrides = with_fork(overrides, source)
+    import_torch()
     if check:
         from fedloom.launch.check import check_job
 
@@ -72,6 +74,7 @@ def sweep(
     from fedloom.config.grid import command_line_layer, load_plan
 
     plan = load_plan(job, command_line_layer(with_fork(overrides, source)))
+    import_torch()
     from fedloom.launch.sweep.run import sweep_command
 
     sweep_command(plan, overwrite, parallel, point, check)
@@ -95,10 +98,12 @@ def master(
     overrides = with_fork(overrides, source)
     with recording_exit(exit_file):
         if federation:
+            import_torch()
             from fedloom.launch.federation import be_coordinator
 
             be_coordinator(job, overrides, federation, listen, overwrite, metrics)
         elif listen:
+            import_torch()
             from fedloom.launch.commands import be_master
 
             be_master(job, overrides, listen, overwrite, metrics)
@@ -121,6 +126,7 @@ def worker(
     ] = False,
 ) -> None:
     """Be a worker. It may start before the master, and join or leave at any time."""
+    import_torch()
     from fedloom.launch.commands import be_worker
 
     finished = be_worker(job, overrides or [], master, index, exit_file)

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
-from torchvision.transforms.functional import pil_to_tensor
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.copies import find_links, without_links
@@ -129,7 +130,9 @@ class _Pictures(Dataset):
         return len(self.paths)
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        image = pil_to_tensor(read_picture(self.paths[row], self.size))
+        # Not torchvision's `pil_to_tensor`: every site imports this module, and torchvision takes a second to import.
+        pixels = np.array(read_picture(self.paths[row], self.size))
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
         return scale(crop_and_flip(image) if self.augment else image), self.targets[row]
 
 

@@ -24,15 +24,17 @@ _MAX_CLIENTS = 1000
 
 
 class _OutOfTime(BaseException):
-    """It is no Exception, which would pass for a client's error."""
+    """Ends a long evaluation. An `Exception` would be taken for a client's error."""
 
 
 class NoMaster:
-    """Stands where a worker's connection would. It notes how much state a client keeps, and ends a long evaluation
-    after at least one batch."""
+    """Takes the place of a worker's connection to its master.
+
+    It notes how much state a client keeps, and ends a long evaluation after at least one batch.
+    """
 
     def __init__(self, job: Job) -> None:
-        # Only the check's single step makes a job with epochs keep its position in the data.
+        # The check trains by steps, so its client keeps a position in the data. A run by epochs would not.
         self._unkept = () if job.client.steps else (POSITION,)
         self.state_bytes = 0
         self._deadline = math.inf
@@ -54,7 +56,8 @@ class NoMaster:
 
 
 def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
-    job, work = executor.job, {}
+    job = executor.job
+    work = {}
     if not job.client.local and executor.evaluator.test_data is not None:
         work["test"] = [pb.Work(kind=pb.Work.TEST, shard=shard) for shard in range(TEST_SHARDS)]
     if overrides(executor.workload.task, "validation_data") and not executor.plan.private:
@@ -70,9 +73,11 @@ def check_scoring(executor: Executor) -> Iterator[str]:
     """A line to print for each kind of score that the job has."""
     job = executor.job
     line: Line = {"round": 0}
-    whole = True
+    has_every_section = True
     for section, work in _work_by_section(executor).items():
-        master, totals, done = NoMaster(job), Totals(), 0
+        master = NoMaster(job)
+        totals = Totals()
+        done = 0
         by_client: dict[str, dict[str, float]] = {}
         with suppress(_OutOfTime):
             for part in work:
@@ -86,10 +91,11 @@ def check_scoring(executor: Executor) -> Iterator[str]:
             line[section] = values
         if by_client:
             line.setdefault("per_client", {})[section] = by_client
-        whole = whole and (bool(values) or done == len(work))
+        if done < len(work) and not values:
+            has_every_section = False
         if done < len(work):
             yield f"scores:    no error in the first {SECONDS:g} s of '{section}', and the rest was not tried"
         elif values:
             yield f"scores:    {section} loss {number(values.get('loss', math.nan))} before training"
-    if whole:
+    if has_every_section:  # or stop.metric might name a figure that there was no time for
         Monitor(job, executor.plan.private).watch(line)

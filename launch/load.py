@@ -36,6 +36,8 @@ log = logging.getLogger("fedloom")
 
 @dataclass(frozen=True)
 class _Instance(Component[Any]):
+    """A task that a Python program has made itself."""
+
     instance: Any = None
 
     def build(self, worker: int = 0) -> Any:
@@ -52,18 +54,22 @@ def _name_of(given: Any) -> str:
     """The name by which another process would find a class, if there is one."""
     if not isinstance(given, type):
         return f"{IN_MEMORY}{type(given).__name__}"
-    name, module = given.__name__, sys.modules.get(given.__module__)
+    name = given.__name__
+    module = sys.modules.get(given.__module__)
     file = getattr(module, "__file__", None)
     # A worker that imported the main script would start the run again.
     if not file or given.__module__ == "__main__" or getattr(module, name, None) is not given:
         return f"{IN_MEMORY}{name}"
-    alone = file.endswith(".py") and not getattr(module, "__package__", None)
-    return f"{Path(file).absolute() if alone else given.__module__}:{name}"
+    if file.endswith(".py") and not getattr(module, "__package__", None):
+        return f"{Path(file).absolute()}:{name}"
+    return f"{given.__module__}:{name}"
 
 
-def _check(section: str, given: Any, options: Mapping[str, Any]) -> None:
+def _check_object(section: str, given: Any, options: Mapping[str, Any]) -> None:
     kind = _KINDS[section]
-    if not (issubclass(given, kind) if isinstance(given, type) else kind is Task and isinstance(given, Task)):
+    is_subclass = isinstance(given, type) and issubclass(given, kind)
+    is_task = kind is Task and isinstance(given, Task)
+    if not (is_subclass or is_task):
         also = ", or an instance of one" if kind is Task else " (the class itself: each side makes its own instance)"
         raise InputError(f"{section}: {given!r:.80} is not a name or a subclass of fedloom.{kind.__name__}{also}")
     if options and not isinstance(given, type):
@@ -83,13 +89,14 @@ def take_objects(source: Source) -> tuple[Source, dict[str, Any]]:
     """The job with names for its objects, and by section those objects that no name would find."""
     if not isinstance(source, Mapping):
         return source, {}
-    job, objects = dict(source), {}
+    job = dict(source)
+    objects = {}
     for section in _KINDS:
         options = dict(job[section]) if isinstance(job.get(section), Mapping) else {"name": job.get(section)}
         given = options.pop("name", None)
         _check_plain(section, options)
         if given is not None and not isinstance(given, str):
-            _check(section, given, options)
+            _check_object(section, given, options)
             job[section] = {"name": _name_of(given), **options}
             if job[section]["name"].startswith(IN_MEMORY):
                 objects[section] = given
@@ -107,7 +114,8 @@ def load(
     written = found.words[section] if isinstance(found.words.get(section), Mapping) else {}
     if not spec.name.startswith(IN_MEMORY):
         return load_component(section, spec, kind, built_in, found.base, written=written)
-    name, given = spec.name.removeprefix(IN_MEMORY), objects.get(section)
+    name = spec.name.removeprefix(IN_MEMORY)
+    given = objects.get(section)
     if given is None or found.job.cluster.workers:
         otherwise = "" if given is None else ", or set cluster.workers to 0"
         raise InputError(
@@ -116,7 +124,7 @@ def load(
         )
     if isinstance(given, type):
         return load_component(section, spec, kind, built_in, found.base, given, written)
-    _check(section, given, spec.options)  # overrides may have added keys
+    _check_object(section, given, spec.options)  # overrides may have added keys
     return _Instance(section, spec.name, type(given), {}, instance=given)
 
 
@@ -131,7 +139,25 @@ def warn_of_unseen_edits(job: Job) -> None:
         )
 
 
-_SERVER_SIDE = {name: name for name in ("fedadam", "fedyogi", "fedadagrad")} | {"fedavgm": "{name: sgd, momentum: 0.9}"}
+#: Papers name these as algorithms. Here each is a value of `server.optimizer`.
+_SERVER_OPTIMIZERS = {
+    "fedadam": "fedadam",
+    "fedyogi": "fedyogi",
+    "fedadagrad": "fedadagrad",
+    "fedavgm": "{name: sgd, momentum: 0.9}",
+}
+
+
+def _for_baseline(job: Job, algorithm: type[Algorithm], given: frozenset[str]) -> Job:
+    """The job with the keys that the algorithms `local` and `pooled` imply."""
+    if issubclass(algorithm, algorithms.Local) and not job.client.local:
+        job = job.replace({"client.local": ["*"]})
+    if issubclass(algorithm, algorithms.Pooled):
+        job = job.replace({"clients_per_round": 1.0})
+        # As in plain training, the optimizer's state lasts. That of lbfgs cannot.
+        if "client.state" not in given and job.client.optimizer.name != "lbfgs":
+            job = job.replace({"client.state": "keep"})
+    return job
 
 
 def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Program:
@@ -143,18 +169,15 @@ def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: 
 def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool = False) -> Program:
     """`federated` says that the job is about to be offered to a federation."""
     parse_device(found.job.cluster.device)
-    if (name := found.job.algorithm.name.lower()) in _SERVER_SIDE:
-        optimizer = _SERVER_SIDE[name]
+    name = found.job.algorithm.name.lower()
+    if name in _SERVER_OPTIMIZERS:
+        optimizer = _SERVER_OPTIMIZERS[name]
         raise InputError(f"algorithm: {name} is FedAvg with a server optimizer. Write server.optimizer: {optimizer}")
     task = load("task", found, Task, tasks.BUILT_IN, objects)  # type: ignore[type-abstract]
     algorithm = load("algorithm", found, Algorithm, algorithms.BUILT_IN, objects)
     trackers = [tracker.plain() for tracker in load_trackers(found)]
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
-    if issubclass(algorithm.cls, algorithms.Local) and not job.client.local:
-        job = job.replace({"client.local": ["*"]})
-    if issubclass(algorithm.cls, algorithms.Pooled):
-        decided = "client.state" in found.given or job.client.optimizer.name == "lbfgs"
-        job = job.replace({"clients_per_round": 1.0} | ({} if decided else {"client.state": "keep"}))
+    job = _for_baseline(job, algorithm.cls, found.given)
     if job.privacy:
         require("dp_accounting", "dp")
     check_job(job, algorithm.build(), task.cls, federated)

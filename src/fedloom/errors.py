@@ -23,7 +23,10 @@ class InputError(FedloomError, ValueError):
 
 
 class UnskippableError(InputError):
-    """It depends on what a worker did before, so leaving a client out for it would change the result."""
+    """An error that `round.on_error: skip` does not skip.
+
+    Which client meets it may depend on what the worker did before, so leaving that client out would change the result.
+    """
 
 
 class StoppedError(FedloomError):

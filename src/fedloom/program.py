@@ -27,8 +27,9 @@ class Program:
     job: Job
     task: Component[Task]
     algorithm: Component[Algorithm]
-    #: The job's keys that its file or an override gives, and those of the overrides.
+    #: The job's keys that its file or an override gives, as against the defaults.
     given: frozenset[str] = frozenset()
+    #: The keys of the overrides.
     overridden: tuple[str, ...] = ()
     #: Whether any other worker with these clients is sure to read the same data, so that none need be compared.
     same_data: bool = False
@@ -39,7 +40,8 @@ class Program:
         for name in hidden_methods(task):  # not refused, since a job need not call every method
             log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
         # A baseline, such as pooled, gives the task other data.
-        return adapt(task, self.job) if (adapt := getattr(self.algorithm.cls, "_adapt", None)) else task
+        adapt = getattr(self.algorithm.cls, "_adapt", None)
+        return adapt(task, self.job) if adapt else task
 
     def check_default_workers(self) -> None:
         """Refuse to let the default number of workers leave out data that `{worker}` would have reached."""
@@ -48,7 +50,8 @@ class Program:
         count = self.job.cluster.workers
         for key in sorted(self.task.path_keys):
             value = self.task.options[key]
-            for path in map(str, value if isinstance(value, list | tuple) else [value]):
+            paths = value if isinstance(value, list | tuple) else [value]
+            for path in map(str, paths):
                 unread = path.replace(WORKER, str(count))
                 if WORKER in path and os.path.exists(unread):
                     raise InputError(
@@ -57,7 +60,7 @@ class Program:
                     )
 
     def code_digests(self) -> dict[str, str]:
-        """Of the files that hold the user's own classes. Comments, spacing and line ends do not count."""
+        """Digests of the files that hold the user's own classes. Comments, spacing and line ends do not count."""
         digests = {}
         for component in (self.task, self.algorithm):
             with contextlib.suppress(OSError, TypeError, SyntaxError):  # it was typed at a prompt
@@ -78,7 +81,8 @@ def differing_keys(master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
 
 def contradictions(task: type[Task], master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:
     """Like `differing_keys`, for those that would give the same weights another meaning."""
-    ours, theirs = flatten(master), flatten(worker)
+    ours = flatten(master)
+    theirs = flatten(worker)
     prefixes = tuple(f"{key}." for key in task._meaning_keys)
     keys = [key for key in ours if key in theirs and f"{key}.".startswith(prefixes)]
     keys = [key for key in keys if _contradicts(ours[key], theirs[key])]
@@ -89,12 +93,15 @@ def _contradicts(ours: Any, theirs: Any) -> bool:
     """A site may have its own words for a list's entries, but no word may stand at two places."""
     if not (isinstance(ours, list) and isinstance(theirs, list)):
         return ours != theirs and None not in (ours, theirs)
-    one, other = (
-        {
-            str(word).strip().casefold(): place
-            for place, entry in enumerate(entries)
-            for word in (entry if isinstance(entry, list) else [entry])
-        }
-        for entries in (ours, theirs)
-    )
-    return any(other.get(word, place) != place for word, place in one.items())
+    their_places = _places_of_words(theirs)
+    return any(their_places.get(word, place) != place for word, place in _places_of_words(ours).items())
+
+
+def _places_of_words(entries: list[Any]) -> dict[str, int]:
+    """An entry is a word, or a list of words that mean the same."""
+    places = {}
+    for place, entry in enumerate(entries):
+        words = entry if isinstance(entry, list) else [entry]
+        for word in words:
+            places[str(word).strip().casefold()] = place
+    return places

@@ -24,7 +24,11 @@ Metric = Callable[[Any, Any, nn.Module], Tensor | float] | SummedMetric
 
 
 class Task(ABC):
-    """What to learn. The constructor gets the job's `task.*` keys, and runs on master and workers alike."""
+    """What to learn. The constructor gets the job's `task.*` keys, and runs on master and workers alike.
+
+    fedloom seeds the global generators of torch, numpy and `random`. It also seeds the generators that a data set, a
+    layer or the task holds in its attributes, or that their methods name as globals.
+    """
 
     #: True when `model()` loads its frozen parameters from a pretrained model. They are then
     #: checked by a checksum, and neither sent nor saved.
@@ -38,7 +42,10 @@ class Task(ABC):
 
     @abstractmethod
     def clients(self) -> Mapping[str, Dataset]:
-        """Each client's training data, by id. May be lazy. Called on workers only."""
+        """Each client's training data, by id. The mapping may make a data set on demand. Called on workers only.
+
+        A data set needs `__len__` and `__getitem__`, which is called each time that an example is used.
+        """
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         """What the global model is tested on: one data set, or one for each test client."""
@@ -49,11 +56,12 @@ class Task(ABC):
         return None
 
     def collate(self, items: list[Any]) -> Any:
+        """Make a batch of examples. fedloom moves its tensors to the device, and any object with a `to(device)`."""
         return default_collate(items)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """The model's output and the target that `loss` and the metrics compare it with."""
-        if not (len(batch) == 2 if isinstance(batch, (list, tuple)) else _may_unpack(batch)):
+        if not _may_be_a_pair(batch):
             raise InputError(
                 f"a batch is a {type(batch).__name__}, and not a pair of inputs and target. "
                 "Define forward(model, batch) on the task, and return the output and the target."
@@ -62,7 +70,7 @@ class Task(ABC):
         return model(inputs), target
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        """A mean over `count(target)`."""
+        """The batch's loss, as a mean over `count(target)`. By default cross-entropy."""
         # torch would take the batch for the classes, or give zero for a single one.
         if isinstance(target, Tensor) and target.is_floating_point() and target.shape[1:] in ((), (1,)):
             raise InputError(
@@ -72,7 +80,7 @@ class Task(ABC):
         return nn.functional.cross_entropy(output, target)
 
     def count(self, target: Any) -> int | Tensor:
-        """What the loss and the metrics are means over, where they do not show it: by default, the examples."""
+        """How many things the loss and the metrics are means over, such as tokens. By default the examples."""
         for tensor in tensors_in(target):
             if tensor.ndim:
                 return tensor.shape[0]
@@ -92,20 +100,38 @@ class Task(ABC):
         return None
 
     def train_client(self, model: nn.Module, client: Any) -> Mapping[str, float] | None:
-        """Override this to train `model` on `client.data` by a loop of your own. Give the metrics to report."""
+        """Override this to train `model` on `client.data` by a loop of your own. Give the metrics to report.
+
+        `client` has these attributes:
+
+        - `id`, `round` (from 1), `data` and `device`.
+        - `seed`: 32 bits, for a library that seeds the generators again.
+        - `batches()`: those of the whole round, collated and on the device. A second call gives the same ones.
+        - `optimizer`: the job's, at this round's rate, with any state that the client keeps.
+        - `lr`, `batch_size` and `steps`: the job's settings, for an optimizer or a loader of your own.
+
+        Train `model` in place, and carry nothing from one call to the next. Afterwards fedloom takes the trained
+        values, and restores the model's device, dtypes, layers, attributes, hooks and flags, and torch's settings.
+        """
         raise NotImplementedError
 
     def outline(self) -> nn.Module:
-        """`model()` for a master that does not evaluate. With `frozen_base`, the frozen
-        parameters may stay on the meta device; all else must equal `model()`'s."""
+        """`model()` for a master that does not evaluate.
+
+        With `frozen_base`, the frozen parameters may stay on the meta device. All else must equal `model()`'s.
+        """
         return self.model()
 
     def start(self, model: nn.Module) -> None:  # noqa: B027
-        """Called once wherever the model runs, with the job's starting weights (after `init`) on
-        their device, also on a worker that joins late. The place to keep a reference model."""
+        """Called once wherever the model runs, also on a worker that joins late. The place to keep a reference model.
+
+        `model` has the job's starting weights (after `init`), on their device. Leave its frozen weights as they are.
+        """
 
 
-def _may_unpack(batch: Any) -> bool:
+def _may_be_a_pair(batch: Any) -> bool:
+    if isinstance(batch, (list, tuple)):
+        return len(batch) == 2
     return isinstance(batch, Iterable) and not isinstance(batch, Mapping | Tensor)
 
 
@@ -115,13 +141,15 @@ def is_built_in(code: object) -> bool:
 
 
 def hidden_methods(task: Task) -> list[str]:
-    """The methods whose names the task's attributes took. A function in a method's place, such as a loss, is fine."""
-    return [
-        name
-        for name, value in vars(task).items()
-        if callable(vars(Task).get(name))
-        and (not callable(value) or (name == "model" and isinstance(value, nn.Module)))
-    ]
+    """The methods that the task's attributes hide. A function in a method's place, such as a loss, is fine."""
+    hidden = []
+    for name, value in vars(task).items():
+        if not callable(vars(Task).get(name)):
+            continue
+        is_the_model_itself = name == "model" and isinstance(value, nn.Module)
+        if is_the_model_itself or not callable(value):
+            hidden.append(name)
+    return hidden
 
 
 def overrides(task: type[Task] | Task, method: str) -> bool:

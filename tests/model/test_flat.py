@@ -7,6 +7,7 @@ from torch import nn
 
 from fedloom import InputError
 from fedloom.model.flat import FlatModel
+from fedloom.model.layout import Layout
 from fedloom.model.tensors import safetensors_pieces
 
 CPU = torch.device("cpu")
@@ -68,3 +69,22 @@ def test_channels_last_survives():
 def test_what_cannot_be_flattened_is_refused(build, message):
     with pytest.raises(InputError, match=message):
         FlatModel(build(), CPU)
+
+
+@given(st.lists(st.integers(0, 3), max_size=5), st.randoms(), st.booleans())
+def test_the_layout_keeps_a_tensors_order_in_memory(shape, random, shuffled):
+    order = list(range(len(shape)))
+    if shuffled:
+        random.shuffle(order)
+    module = nn.Module()
+    module.weight = nn.Parameter(torch.empty(shape).permute(order))
+    (entry,) = Layout(module)
+    template = torch.empty_strided(module.weight.shape, module.weight.stride(), device="meta")
+    assert entry.strides == torch.empty_like(template).stride()
+
+
+def test_an_ordinary_layout_needs_no_slow_operation_on_meta_tensors(monkeypatch):
+    """The first such operation imports sympy."""
+    module = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.Linear(4, 1))
+    monkeypatch.delattr(torch, "empty_like")
+    assert [entry.strides for entry in Layout(module)] == [tensor.stride() for tensor in module.state_dict().values()]

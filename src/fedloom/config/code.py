@@ -29,7 +29,7 @@ def _runs_only_as_script(node: ast.stmt) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _parse(source: bytes) -> tuple[str, list[tuple[int, str]]]:
-    """The code without comments and spacing, and each name that it may import, with the dots before that."""
+    """The code without comments and spacing, and each name that it may import with its number of leading dots."""
     tree = ast.parse(source)
     tree.body = [node for node in tree.body if not _runs_only_as_script(node)]
     imports = []
@@ -42,7 +42,7 @@ def _parse(source: bytes) -> tuple[str, list[tuple[int, str]]]:
 
 
 def _files_of(name: str, folder: Path) -> Iterator[Path]:
-    """Those that importing a dotted name from this folder may run."""
+    """The files that importing a dotted name from this folder may run."""
     for part in name.split("."):
         yield folder / f"{part}.py"
         folder = folder / part
@@ -50,16 +50,22 @@ def _files_of(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _file_texts(component: Component[Any]) -> list[str]:
-    """Of the file that the job names, and of all that it imports from the folder in which it or its package lies."""
+    """The code of the file that the job names, and of all that it imports from its own or its package's folder."""
     if component.source:
-        first, root, package = component.source, component.source.parent, ""
+        first = component.source
+        root = first.parent
+        package = ""
     else:
         module = component.name.rpartition(":")[0]
         origin = getattr(sys.modules.get(module), "__file__", None)
         if origin is None:
             return []
-        first, package = Path(origin), module.partition(".")[0]
-        root = first.parents[module.count(".") + (first.stem == "__init__")]
+        first = Path(origin)
+        package = module.partition(".")[0]
+        depth = module.count(".")
+        if first.stem == "__init__":
+            depth += 1
+        root = first.parents[depth]
     texts: dict[Path, str] = {}
     waiting = [first]
     while waiting:
@@ -70,15 +76,16 @@ def _file_texts(component: Component[Any]) -> list[str]:
             texts[file], imports = _parse(file.read_bytes())
             for level, imported in imports:
                 top = imported.partition(".")[0]
+                is_beside_the_code = top != "fedloom" and not is_installed(str(root))
                 if 0 < level <= len(file.parents):
                     waiting += _files_of(imported, file.parents[level - 1])
-                elif top == package or not (top == "fedloom" or is_installed(str(root))):
+                elif top == package or is_beside_the_code:
                     waiting += _files_of(imported, root)
     return sorted(texts.values())
 
 
 def _bytecode(value: Any) -> Any:
-    """Of a function's code, or of one of its constants. It has no line numbers."""
+    """A function's code, or one of its constants, as comparable data with no line numbers."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [_bytecode(constant) for constant in value.co_consts]
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
@@ -96,13 +103,13 @@ def _plain(value: Any) -> bool:
 
 
 def _method_texts(cls: type) -> list[str]:
-    """Of a class, and of the classes and functions of its script or notebook that it uses.
+    """The code of a class, and of the classes and functions of its script or notebook that it uses.
 
     The rest of the script is left out, since it also holds the calls that start runs.
     """
     texts = []
     reached: list[Any] = [owner for owner in cls.__mro__ if not owner.__module__.startswith("fedloom.")]
-    for found in reached:  # it grows meanwhile
+    for found in reached:  # the loop adds to this list
         if isinstance(found, type):
             members = {name: value for name, value in vars(found).items() if not name.startswith("__")}
             texts += [repr(item) for item in members.items() if _plain(item[1])]
@@ -134,6 +141,6 @@ def edited_files(before: Mapping[str, int], now: Mapping[str, int]) -> list[str]
     """What has changed in effect between two sets of a run's checksums, in words."""
     keys = before.keys() & now.keys()
     if CODE in keys:
-        keys -= {"task", "algorithm"}  # These count comments too. Runs of earlier releases have only them.
+        keys -= {"task", "algorithm"}  # These checksums of whole files count comments too.
     changed = [key for key in sorted(keys) if before[key] != now[key]]
     return ["the code of the task or the algorithm" if key == CODE else f"the {key} file" for key in changed]

@@ -37,19 +37,22 @@ class Component(Generic[T]):
     name: str
     cls: type[T]
     options: dict[str, Any]
+    #: The options that hold paths.
     path_keys: frozenset[str] = frozenset()
     defaults: dict[str, Any] = field(default_factory=dict)
+    #: The class's file, if the job names one.
     source: Path | None = None
 
     def build(self, worker: int = 0) -> T:
-        hints = _parameters(self.cls)[0]
-        arguments = {
-            key: _validate(f"{self.section}.{key}", hints[key].annotation, _for_worker(value, worker))
-            if key in hints
-            else _for_worker(value, worker)
-            for key, value in self.options.items()
-            if key not in self.defaults or value != self.defaults[key]
-        }
+        parameters, _ = _parameters(self.cls)
+        arguments = {}
+        for key, value in self.options.items():
+            if key in self.defaults and value == self.defaults[key]:
+                continue
+            argument = _for_worker(value, worker)
+            if key in parameters:
+                argument = _validate(f"{self.section}.{key}", parameters[key].annotation, argument)
+            arguments[key] = argument
         with user_code(f"{self.cls.__name__}()"):
             return self.cls(**arguments)
 
@@ -64,11 +67,12 @@ class Component(Generic[T]):
 
 def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
     """The constructor's parameters with their annotations evaluated, and whether it takes any other."""
-    return _parameters_of([vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)])
+    classes = cls.__mro__[:-1]  # without `object`
+    return _parameters_of([vars(owner)["__init__"] for owner in classes if "__init__" in vars(owner)])
 
 
 def _signature(function: Callable[..., None]) -> inspect.Signature:
-    """Its annotations are left unevaluated, since they may name what only a type checker imports."""
+    """The function's annotations are left unevaluated, since they may name what only a type checker imports."""
     if sys.version_info >= (3, 14):
         import annotationlib
 
@@ -77,7 +81,7 @@ def _signature(function: Callable[..., None]) -> inspect.Signature:
 
 
 def _parameters_of(inits: list[Callable[..., None]]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Those of the first constructor. If it has **kwargs, it is taken to pass them on to the next."""
+    """The parameters of the first constructor. If it has **kwargs, it is taken to pass them on to the next."""
     if not inits:
         return {}, False
     init, *parents = inits
@@ -86,7 +90,8 @@ def _parameters_of(inits: list[Callable[..., None]]) -> tuple[dict[str, inspect.
         hints = typing.get_type_hints(init, include_extras=True)
     except NameError:  # annotations imported for type checkers alone
         hints = {parameter.name: Path for parameter in parameters if parameter.annotation == "Path"}
-    own, kwargs = {}, None
+    own = {}
+    kwargs = None
     for parameter in parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
             kwargs = parameter.name
@@ -97,7 +102,8 @@ def _parameters_of(inits: list[Callable[..., None]]) -> tuple[dict[str, inspect.
     inherited, takes_any = _parameters_of(parents)
     if hints.get(kwargs) == ParentKeys:
         return inherited | own, takes_any
-    return own | {key: inherited[key].replace(default=_INHERITED) for key in inherited if key not in own}, takes_any
+    optional = {key: parameter.replace(default=_INHERITED) for key, parameter in inherited.items() if key not in own}
+    return own | optional, takes_any
 
 
 # The default of a parent's parameter: the subclass may well fill it in itself.
@@ -118,9 +124,11 @@ def _validate(key: str, annotation: Any, value: Any) -> Any:
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_map_leaves(function, item) for item in value]
-    if isinstance(value, dict) and value != {"worker": None}:
-        return {key: _map_leaves(function, item) for key, item in value.items()}
-    return function(WORKER if value == {"worker": None} else value)  # what YAML makes of an unquoted {worker}
+    if not isinstance(value, dict):
+        return function(value)
+    if value == {"worker": None}:  # what YAML makes of an unquoted {worker}
+        return function(WORKER)
+    return {key: _map_leaves(function, item) for key, item in value.items()}
 
 
 def _for_worker(value: Any, index: int) -> Any:
@@ -157,23 +165,29 @@ def _fits(annotation: Any, value: Any) -> bool:
 
 
 def _with_words(value: Any, written: Any, keys_only: bool) -> Any:
-    """`value`, with the words of `written` in place of its truth values. As keys, those have become text."""
+    """`value`, with the words of `written`, such as `NO`, in place of the truth values that YAML made of them."""
     if isinstance(value, dict) and isinstance(written, dict) and len(value) == len(written):
-        return {
-            word if key in ("true", "false") and isinstance(word, str) else key: _with_words(item, own, keys_only)
-            for (key, item), (word, own) in zip(value.items(), written.items(), strict=True)
-        }
+        restored = {}
+        for (key, item), (written_key, written_item) in zip(value.items(), written.items(), strict=True):
+            if key in ("true", "false") and isinstance(written_key, str):  # as a key, a truth value has become text
+                key = written_key
+            restored[key] = _with_words(item, written_item, keys_only)
+        return restored
     if isinstance(value, list) and isinstance(written, list):
         return [_with_words(item, own, keys_only) for item, own in zip(value, written, strict=True)]
-    return written if isinstance(value, bool) and isinstance(written, str) and not keys_only else value
+    if isinstance(value, bool) and isinstance(written, str) and not keys_only:
+        return written
+    return value
 
 
 def _as_meant(value: Any, written: Any, annotation: Any) -> Any:
     """YAML reads `NO` as false. Where the constructor takes text and no truth value, it is the word."""
-    if (words := _with_words(value, written, keys_only=False)) == value or not _fits(annotation, words):
+    words = _with_words(value, written, keys_only=False)
+    if words == value or not _fits(annotation, words):
         return value
     # Where a name may be a number too, false would pass for 0.
-    if (_takes_names_or_numbers(annotation) and not _mentions(annotation, bool)) or not _fits(annotation, value):
+    would_pass_for_a_number = _takes_names_or_numbers(annotation) and not _mentions(annotation, bool)
+    if would_pass_for_a_number or not _fits(annotation, value):
         return words
     return _with_words(value, written, keys_only=True) if _mentions(annotation, str) else value
 
@@ -198,7 +212,9 @@ def _resolve_paths(value: Any, annotation: Any, base: Path) -> tuple[Any, bool]:
         resolved.append(path)
         return str(path)
 
-    return _map_leaves(resolve, value), bool(resolved) or not text_too
+    value = _map_leaves(resolve, value)
+    has_paths = bool(resolved) or not text_too
+    return value, has_paths
 
 
 def _plain_defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
@@ -225,7 +241,8 @@ def load_component(
 
     `cls` is the class itself, when a program gives one in place of a name. `written` is the section of `JobFile.words`.
     """
-    name, source = spec.name, None
+    name = spec.name
+    source = None
     if cls is None:
         name, cls, source = find_class(section, name, kind, built_in, base(f"{section}.name"))
     parameters, takes_any = _parameters(cls)
@@ -250,7 +267,9 @@ def load_component(
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    """The module's name follows from the file's path and content, so that an edited file is imported anew."""
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
+    name = f"{path.stem.replace('.', '_')}_{digest}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
@@ -300,4 +319,6 @@ def find_class(
         raise InputError(f"{problem} {suggest(class_name, classes)}" if classes else problem)
     if missing := sorted(getattr(classes[class_name], "__abstractmethods__", ())):
         raise InputError(f"{section}: {class_name} must define {' and '.join(f'{m}()' for m in missing)}")
-    return f"{source}:{class_name}" if source else name, classes[class_name], source
+    if source:
+        name = f"{source}:{class_name}"
+    return name, classes[class_name], source

@@ -20,6 +20,7 @@ class ForkPoint(Section):
     def _from_text(cls, value: Any) -> Any:
         if not isinstance(value, str | Path):
             return value
-        if not (found := re.fullmatch(r"(.+)@([0-9]{1,18})", str(value), re.DOTALL)):
+        found = re.fullmatch(r"(.+)@([0-9]{1,18})", str(value), re.DOTALL)
+        if not found:
             raise ValueError(f"write RUN@ROUND, as in runs/first@50, not {str(value)!r:.80}")
         return {"run": found[1], "round": found[2]}

@@ -26,7 +26,7 @@ _TOKEN = re.compile(r"""(?:^|(?<=[,\[{:]))\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'
 
 
 @dataclass(frozen=True)
-class Axis:
+class Choices:
     """The values of one key."""
 
     values: list[Any]
@@ -36,13 +36,14 @@ class Axis:
     origin: Path | None = None
 
 
-Layer = dict[str, Axis]
+#: The keys that one source sets: a sweep file's top, a variant, or the command line.
+Layer = dict[str, Choices]
 
 
 @dataclass(frozen=True)
 class Point:
     folder: Path
-    #: Of the swept keys, and the variant.
+    #: The values of the swept keys, and the variant's name.
     values: dict[str, Any]
     job: Path | Mapping[str, Any] = field(repr=False)
     overrides: dict[str, Any]
@@ -61,10 +62,14 @@ class Plan:
 
 def split_values(text: str) -> list[str]:
     """Cut at the commas that lie outside brackets and quotes."""
-    depth, cuts = 0, [-1]
+    depth = 0
+    cuts = [-1]
     for token in _TOKEN.finditer(text):
-        depth = max(0, depth + (token[0] in ("[", "{")) - (token[0] in ("]", "}")))
-        if token[0] == "," and not depth:
+        if token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth = max(0, depth - 1)
+        elif token[0] == "," and not depth:
             cuts.append(token.start())
     return [text[start + 1 : end] for start, end in itertools.pairwise([*cuts, len(text)])]
 
@@ -80,13 +85,15 @@ def command_line_layer(overrides: Iterable[str]) -> Layer:
             raise InputError(f"{key:.80} has over {MAX_POINTS:,} values, the most points that a sweep may have")
         values = [parse_overrides([f"{key}{equals}{piece}"])[key] for piece in pieces]
         layer.pop(key, None)
-        layer[key] = Axis(values, len(values) > 1)
+        layer[key] = Choices(values, len(values) > 1)
     return layer
 
 
 def make_layer(fixed: Any, grid: Any, place: str, origin: Path | None = None) -> Layer:
     """`fixed` has a value for each key, and `grid` a list."""
-    if not isinstance(grid := {} if grid is None else grid, Mapping):
+    if grid is None:
+        grid = {}
+    if not isinstance(grid, Mapping):
         raise InputError(f"{place}grid should hold keys with lists of values, as in {{seed: [0, 1]}}")
     for key in (*fixed, *grid):
         if not (isinstance(key, str) and all(key.split(".")) and key.count(".") < yamlfile.MAX_DEPTH):
@@ -99,22 +106,24 @@ def make_layer(fixed: Any, grid: Any, place: str, origin: Path | None = None) ->
             )
         if key in fixed:
             raise InputError(f"{place}{key:.80} is given both in the grid and beside it. Keep one.")
-    layer = {key: Axis([value], False, origin) for key, value in fixed.items()}
-    return layer | {key: Axis(list(values), True, origin) for key, values in grid.items()}
+    layer = {key: Choices([value], False, origin) for key, value in fixed.items()}
+    return layer | {key: Choices(list(values), True, origin) for key, values in grid.items()}
 
 
 def _stack(*layers: Layer) -> Layer:
-    """A key takes the place of those that earlier layers have at it or below it."""
+    """Lay the layers over each other. A key replaces what earlier layers have at that key or below it."""
     stacked: Layer = {}
     for layer in layers:
         own: Layer = {}
         # Within a layer, a section goes before its keys, so that both hold.
         for key in sorted(layer, key=lambda key: sum(key.startswith(f"{other}.") for other in layer)):
-            axis = own[key] = replace(layer[key], swept=layer[key].swept or (key in stacked and stacked[key].swept))
-            rival = f"client.{EXCLUDES[key]}" if key in EXCLUDES and None not in axis.values else None
-            stacked = {
-                old: kept for old, kept in stacked.items() if old != rival and not f"{old}.".startswith(f"{key}.")
-            }
+            choices = layer[key]
+            if key in stacked and stacked[key].swept:
+                choices = replace(choices, swept=True)
+            own[key] = choices
+            if key in EXCLUDES and None not in choices.values:
+                stacked.pop(f"client.{EXCLUDES[key]}", None)
+            stacked = {old: kept for old, kept in stacked.items() if not f"{old}.".startswith(f"{key}.")}
         stacked |= own
     return stacked
 
@@ -128,10 +137,13 @@ def _variants(given: Any, folder: Path) -> dict[str, Layer]:
         raise InputError("variants should hold a name for each variant, with its keys below it")
     variants = {}
     for name, keys in given.items():
-        if not (isinstance(keys := {} if keys is None else keys, Mapping) and str(name).strip()):
+        if keys is None:
+            keys = {}
+        if not (isinstance(keys, Mapping) and str(name).strip()):
             raise InputError(f"variants: {name!r:.80} should be a name with keys below it, as in A: {{rounds: 5}}")
         fixed = {key: value for key, value in keys.items() if key != "grid"}
-        variants[str(name)] = layer = make_layer(fixed, keys.get("grid"), f"variants: {name!s:.80}: ", folder)
+        layer = make_layer(fixed, keys.get("grid"), f"variants: {name!s:.80}: ", folder)
+        variants[str(name)] = layer
         if "out" in layer:
             raise InputError(f"variants: {name!s:.80}: a sweep names its points' folders. Move out to the top.")
     return variants
@@ -142,45 +154,58 @@ def value_text(value: Any) -> str:
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:
-    """It depends on the point alone, so that a sweep which has grown finds its earlier runs."""
-    keys = sorted(values, key=lambda key: (key != VARIANT, key == "seed", key))
+    """The name depends on the point alone, so that a sweep which has grown finds its earlier runs."""
+    keys = sorted(values, key=lambda key: (key != VARIANT, key == "seed", key))  # the variant first, the seed last
     name = "_".join(("" if key == VARIANT else f"{key}=") + value_text(values[key]) for key in keys) or "run"
     plain = re.sub(r"[^\w.=+-]+", "-", name, flags=re.ASCII).strip("-.")[:_MAX_NAME]
+    looks_like_a_file = "." in name and "=" not in name  # it could then be one of the sweep's own files
+    if plain == name and not looks_like_a_file:
+        return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
-    # With a dot and nothing else, it could be one of the sweep's own files.
-    return name if plain == name and ("=" in name or "." not in name) else f"{plain}-{digest}".lstrip("-")
+    return f"{plain}-{digest}".lstrip("-")
 
 
 def _points(job: Path | Mapping[str, Any], out: Path, variant: str | None, layer: Layer) -> Iterator[Point]:
-    origins = {key: axis.origin for key, axis in layer.items() if axis.origin}
-    keys = sorted(layer, key="seed".__eq__)  # a setting's seeds run one after another
+    origins = {key: choices.origin for key, choices in layer.items() if choices.origin}
+    keys = sorted(layer, key=lambda key: key == "seed")  # a setting's seeds run one after another
     for values in itertools.product(*(layer[key].values for key in keys)):
         chosen = dict(zip(keys, values, strict=True))
-        swept = ({} if variant is None else {VARIANT: variant}) | {k: v for k, v in chosen.items() if layer[k].swept}
+        swept = {key: value for key, value in chosen.items() if layer[key].swept}
+        if variant is not None:
+            swept = {VARIANT: variant} | swept
         yield Point(out / _folder_name(swept), swept, job, chosen, origins)
 
 
-def _out(axis: Axis) -> Path:
-    if len(axis.values) > 1 or not isinstance(axis.values[0], str | Path | int | float):
+def _out(choices: Choices) -> Path:
+    if len(choices.values) > 1 or not isinstance(choices.values[0], str | Path | int | float):
         raise InputError("out must be one folder, which will hold all the points. Put a name with a comma in quotes.")
-    return absolute(Path(str(axis.values[0])), axis.origin or Path.cwd())
+    return absolute(Path(str(choices.values[0])), choices.origin or Path.cwd())
 
 
 def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], last: Layer) -> Plan:
     """`last` is the command line's layer, which goes over all that a sweep file says."""
-    job: Path | Mapping[str, Any] = source if isinstance(source, Mapping) else Path(source).absolute()
-    data = yamlfile.read(Path(source)) if not isinstance(source, Mapping) else source
-    folder, name = (job.parent, job.stem) if isinstance(job, Path) else (Path.cwd(), "sweep")
+    job: Path | Mapping[str, Any]
+    if isinstance(source, Mapping):
+        job = source
+        data: Any = source
+        folder = Path.cwd()
+        name = "sweep"
+    else:
+        job = Path(source).absolute()
+        data = yamlfile.read(Path(source))
+        folder = job.parent
+        name = job.stem
     if not isinstance(data, Mapping):
         raise InputError(f"{source} is neither a job nor a sweep: it needs the key 'task' or 'job'")
-    first: Layer = {"out": Axis([data.get("out", f"runs/{name}")], origin=folder)}
+    first: Layer = {"out": Choices([data.get("out", f"runs/{name}")], origin=folder)}
     variants: dict[Any, Layer] = {None: {}}
     if is_sweep_file(data):
         if not isinstance(data.get("job", ""), str | Path):
             raise InputError("job should be the path of a job file. To have none, write the job's keys at the top.")
         job = absolute(Path(data["job"]), folder) if "job" in data else {}
         first |= make_layer({key: data[key] for key in data if key not in _OWN_KEYS}, data.get("grid"), "", folder)
-        variants = _variants(data["variants"], folder) if "variants" in data else variants
+        if "variants" in data:
+            variants = _variants(data["variants"], folder)
 
     last = dict(last)
     if VARIANT in last:
@@ -191,7 +216,7 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], last: Layer) -
     shared = first.pop("out")
     out = _out(last.pop("out", shared))
     layers = {name: _stack(first, own, last) for name, own in variants.items()}
-    if sum(math.prod(len(axis.values) for axis in layer.values()) for layer in layers.values()) > MAX_POINTS:
+    if sum(math.prod(len(choices.values) for choices in layer.values()) for layer in layers.values()) > MAX_POINTS:
         raise InputError(f"the sweep has over {MAX_POINTS:,} points. Split it, or try fewer values.")
     points = [point for name, layer in layers.items() for point in _points(job, out, name, layer)]
     twice, count = Counter(point.folder.name.lower() for point in points).most_common(1)[0]

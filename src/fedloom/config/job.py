@@ -24,7 +24,9 @@ def _count_or_fraction(value: Any) -> Any:
     if isinstance(value, str):  # in quotes, as templates and environment variables give it
         with contextlib.suppress(ValueError):
             value = int(value) if value.isdigit() else float(value)
-    if (type(value) is int and value >= 1) or (type(value) is float and 0 < value <= 1):
+    is_count = type(value) is int and value >= 1
+    is_fraction = type(value) is float and 0 < value <= 1
+    if is_count or is_fraction:
         return value
     raise ValueError(f"give a whole number of clients, or a fraction above 0 and up to 1.0, not {value!r}")
 
@@ -92,7 +94,9 @@ class Job(Section):
 
     def tests_on_workers(self, sharded: bool = False) -> bool:
         """By default the master tests, unless the model is so large that workers are `sharded`."""
-        return self.eval.where == "workers" or (self.eval.where == "auto" and bool(sharded or self.cluster.parallel))
+        if self.eval.where == "auto":
+            return sharded or self.cluster.parallel is not None
+        return self.eval.where == "workers"
 
     def protects_clients(self) -> bool:
         return self.privacy is not None and self.privacy.unit == "client"
@@ -111,20 +115,18 @@ class Job(Section):
 
 #: Keys, with all below them, that may change when a run is resumed. Every other key decides the result.
 FREE_KEYS = (
-    *(
-        "rounds",
-        "out",
-        "fork",
-        "eval",
-        "stop",
-        "round",
-        "checkpoint",
-        "log",
-        "client.schedule.rounds",
-        "server.schedule.rounds",
-        "asynchronous.replay",
-        "simulate.seconds.file",
-    ),
+    "rounds",
+    "out",
+    "fork",
+    "eval",
+    "stop",
+    "round",
+    "checkpoint",
+    "log",
+    "client.schedule.rounds",
+    "server.schedule.rounds",
+    "asynchronous.replay",
+    "simulate.seconds.file",
     *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in ("threads", "group_size")),
 )
 

@@ -25,11 +25,13 @@ PATH_KEYS: tuple[str, ...] = (
     "cluster.tls.ca",
     "cluster.tls.cert",
     "cluster.tls.key",
+    "asynchronous.replay",
+    "simulate.seconds.file",
 )
-PATH_KEYS += ("asynchronous.replay", "simulate.seconds.file")
 _MAX_PATH_BYTES = 4096
-#: A path through its last part that names a variable.
+#: Matches a path up to the end of its last part that has a variable, such as `$HOME` or `%TEMP%`.
 _TO_VARIABLE = re.compile(r"(?s).*(?<!\s)(\$\{?[A-Za-z_]\w*\}?|%[A-Z_]{3,}%)[^/]*")
+#: An override of one of these keys removes the other from the section `client`.
 EXCLUDES = {"client.epochs": "steps", "client.steps": "epochs"}
 
 
@@ -57,7 +59,8 @@ def absolute(path: Path, base: Path) -> Path:
     try:
         if len(os.fsencode(path)) > _MAX_PATH_BYTES:
             raise ValueError(f"it has over {_MAX_PATH_BYTES:,} bytes")
-        if (found := _TO_VARIABLE.match(str(path))) and not os.path.lexists(base / os.path.expanduser(found[0])):
+        found = _TO_VARIABLE.match(str(path))
+        if found and not os.path.lexists(base / os.path.expanduser(found[0])):
             raise ValueError(
                 f"{found[1]:.80} is not expanded in a job. Write ~ for your home folder, "
                 "or give the path as an override, where your shell expands it."
@@ -71,7 +74,10 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -82,14 +88,18 @@ def _is_plain_text(value: str) -> bool:
 
 
 def parse_overrides(overrides: Overrides, words: bool = False) -> dict[str, Any]:
+    """With `words`, the values `yes`, `no`, `on` and `off` stay text."""
     if isinstance(overrides, Mapping):
         return dict(overrides)
+    if isinstance(overrides, str):
+        overrides = [overrides]
     parsed: dict[str, Any] = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"'{override:.80}' is not an override. Write key=value, as in client.optimizer.lr=0.1")
-        if (levels := key.count(".") + 1) >= yamlfile.MAX_DEPTH:
+        levels = key.count(".") + 1
+        if levels >= yamlfile.MAX_DEPTH:
             raise InputError(f"the override of {key:.80} is nested over {yamlfile.MAX_DEPTH} deep")
         parsed.pop(key, None)  # a key that is given again takes effect in its later place
         source = f"the override of {key:.80}"
@@ -115,17 +125,24 @@ def load_job(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), origins: Mapping[str, Path] = {}
 ) -> JobFile:
     if isinstance(source, Mapping):
-        data, words, folder, name = copy.deepcopy(dict(source)), dict(source), Path.cwd(), "job"
+        data = copy.deepcopy(dict(source))
+        words = dict(source)
+        folder = Path.cwd()
+        name = "job"
     else:
-        text = yamlfile.read_text(path := Path(source))
-        data, words = (yamlfile.parse(text, str(path), words=as_words) for as_words in (False, True))
-        folder, name = path.absolute().parent, path.stem
+        path = Path(source)
+        text = yamlfile.read_text(path)
+        data = yamlfile.parse(text, str(path))
+        words = yamlfile.parse(text, str(path), words=True)
+        folder = path.absolute().parent
+        name = path.stem
         if not isinstance(data, dict):
             raise InputError(f"{path} is not a job: it needs at least the keys 'task' and 'rounds'")
     data.setdefault("out", f"runs/{name}")
     data.setdefault("algorithm", "fedavg")  # so that an override of one of its keys has a name beside it
 
-    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
+    if not isinstance(overrides, str | Mapping):
+        overrides = list(overrides)  # they are read twice
     changes = parse_overrides(overrides)
     for key, value in changes.items():
         _set(data, key, value)

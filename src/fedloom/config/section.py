@@ -18,7 +18,9 @@ Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
 
 def listed(value: Any) -> Any:
     """Lets one value stand for a list of one."""
-    return value if isinstance(value, list | tuple) else [value] if value else []
+    if isinstance(value, list | tuple):
+        return value
+    return [value] if value else []
 
 
 class Section(BaseModel):
@@ -31,7 +33,9 @@ class Section(BaseModel):
     def _expand(cls, value: Any) -> Any:
         if value is None:  # a heading whose keys are all commented out
             return {}
-        return {"name": value} if isinstance(value, str) and "name" in cls.model_fields else value
+        if isinstance(value, str) and "name" in cls.model_fields:  # `algorithm: scaffold`
+            return {"name": value}
+        return value
 
 
 class Named(Section):
@@ -71,7 +75,7 @@ def _unknown_key_hint(annotation: Any, location: Sequence[str]) -> str:
 
 def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> InputError:
     """The most telling of the errors from validating against `annotation`, found under the key `prefix`."""
-    # A misspelt key also shows as a missing one.
+    # An unknown key comes first, since a misspelt key also shows as a missing one.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     location = [f"{part!s:.80}" for part in first["loc"] if "[" not in str(part)]
     key = ".".join(filter(None, [prefix, *location])) or "the job"
@@ -81,8 +85,12 @@ def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> In
         return InputError(f"the key '{key}' is missing. Add it to the job.")
     if first["type"] == "value_error":
         return InputError(f"{key}: {first['msg'].removeprefix('Value error, '):.1000}")
-    wanted = "should hold keys and values" if first["type"] == "model_type" else first["msg"]
-    hint = f". Did you mean '{key}s'?" if first["type"] == "model_type" and f"{key}s" in _fields(annotation) else ""
+    wanted = first["msg"]
+    hint = ""
+    if first["type"] == "model_type":
+        wanted = "should hold keys and values"
+        if f"{key}s" in _fields(annotation):  # `round: 5` for `rounds: 5`
+            hint = f". Did you mean '{key}s'?"
     if first["type"] == "string_type" and isinstance(first["input"], bool):
         hint = ". YAML reads yes, no, on and off as true or false, so put such a word in quotes"
     if first["type"] in ("list_type", "tuple_type"):

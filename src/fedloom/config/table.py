@@ -21,6 +21,7 @@ class Target(NamedTuple):
 
 
 def _titled(metrics: Any) -> Any:
+    """A metric that is given without a title is its own title."""
     return metrics if isinstance(metrics, Mapping) else {str(name): name for name in listed(metrics)}
 
 
@@ -46,9 +47,12 @@ class TableSettings(Section):
 
     @property
     def goal(self) -> Target | None:
-        if not (found := _TARGET.fullmatch(self.target or "")):
+        found = _TARGET.fullmatch(self.target or "")
+        if not found:
             return None
-        return Target(found[1], {"<": "min", ">": "max"}.get(found[2]), float(found[3]))
+        metric, sign, value = found.groups()
+        mode = {"<": "min", ">": "max"}.get(sign)
+        return Target(metric, mode, float(value))
 
 
 def table_settings(given: Any) -> TableSettings:

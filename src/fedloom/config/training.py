@@ -77,11 +77,12 @@ class Schedule(Section):
     def factor(self, round: int) -> float:
         if self.warmup and round <= self.warmup:
             return round / self.warmup
-        done = round - 1 - self.warmup
+        done = round - 1 - self.warmup  # the whole rounds since the warm-up
         if self.name == "cosine":
             progress = min(1.0, done / max(1, (self.rounds or 1) - self.warmup))
             return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
-        return max(self.floor, (self.gamma or 1.0) ** (done // (self.every or 1)))
+        decays = done // (self.every or 1)
+        return max(self.floor, (self.gamma or 1.0) ** decays)
 
 
 class Switch(Section):
@@ -147,8 +148,10 @@ class ClientSettings(Section):
 
     def optimizers(self) -> dict[str, ClientOptimizer]:
         """Every optimizer that the job uses, by its key."""
-        later = {"client.switch.optimizer": self.optimizer_at(self.switch.round)} if self.switch else {}
-        return {"client.optimizer": self.optimizer, **later}
+        optimizers = {"client.optimizer": self.optimizer}
+        if self.switch:
+            optimizers["client.switch.optimizer"] = self.optimizer_at(self.switch.round)
+        return optimizers
 
 
 class Weighting(Section):
@@ -191,7 +194,7 @@ class Aggregate(Section):
 
     @model_validator(mode="after")
     def _counts_are_for_krum(self) -> Self:
-        if self.name != "krum" and (self.bad_clients, self.keep) != (None, None):
+        if self.name != "krum" and (self.bad_clients is not None or self.keep is not None):
             raise ValueError("only krum takes bad_clients and keep")
         if self.name == "krum":
             if self.bad_clients is None:

@@ -1,4 +1,4 @@
-"""What some releases have cost the examples in them, kept so that one more takes the same time for any site."""
+"""What some releases have cost the examples in them. Checking one more takes no longer at a site with many clients."""
 
 import math
 from collections import defaultdict
@@ -6,26 +6,30 @@ from collections import defaultdict
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.accountant import History, Steps
 
-_RUNG = 1.25
+#: Rates and noise are rounded to powers of this.
+_COARSE_BASE = 1.25
 
 
 def _rounded_up(history: History) -> History:
-    """One that tells at least as much, with rates and noise on a coarse ladder."""
+    """A history that costs at least as much: its rates are rounded up, and its noise down."""
     rougher = []
     for rate, noise, count in history:
-        higher = min(1.0, _RUNG ** math.ceil(math.log(rate, _RUNG)))
-        lower = _RUNG ** math.floor(math.log(noise, _RUNG))
+        higher = min(1.0, _COARSE_BASE ** math.ceil(math.log(rate, _COARSE_BASE)))
+        lower = _COARSE_BASE ** math.floor(math.log(noise, _COARSE_BASE))
         rougher.append(Steps(max(rate, higher), min(noise, lower), count))
     return accountant.history_of(rougher)
 
 
 class Account:
-    """A split is the clients into which a job has cut the data. An example is in one client of each split."""
+    """Keeps each client's history by *split*: one way in which a job has cut the data into clients.
+
+    An example is in one client of each split, so it pays for at most the worst client of each.
+    """
 
     def __init__(self) -> None:
         self._marks: set[str] = set()
         self._histories: dict[str, dict[str, History]] = defaultdict(dict)
-        #: By split: the histories that can be its worst, until it is charged again.
+        #: A cache, by split, of the histories that can be its worst.
         self._worst: dict[str, frozenset[History]] = {}
         self._latest = ""
 
@@ -41,13 +45,14 @@ class Account:
         """Whether this client's examples stay within the limit after these steps. No other example's ε would change."""
         others = self._beside(split)
         history = self._after(split, client, steps)
-        # Far from the limit a rougher history will do, which many clients share. Alone, its line needs the exact one.
+        # Far from the limit a rougher history will do, whose ε is cached for many clients. With no other split that
+        # saves nothing, since the metrics need the exact history's ε anyway.
         if others and accountant.epsilon_of_data([*others, [_rounded_up(history)]], delta) <= limit:
             return True
         return accountant.epsilon_of_data([*others, [history]], delta) <= limit
 
     def spent(self, delta: float) -> float:
-        """Of the worst example."""
+        """The ε of the worst example."""
         others = self._beside(self._latest)
         histories = self._worst_of(self._latest)
         return max((accountant.epsilon_of_data([*others, [one]], delta) for one in histories), default=0.0)

@@ -62,20 +62,24 @@ def _loss(history: History, grid: float) -> Any:
 
 
 def _plain_bound(splits: Iterable[Iterable[History]], delta: float) -> float:
-    """It gives no credit for the sampling (Bun and Steinke 2016)."""
-    rho = sum(max(sum(count / noise / noise for _, noise, count in one) for one in split) for split in splits) / 2
+    """An ε by zero-concentrated privacy (Bun and Steinke 2016), which gives no credit for the sampling."""
+
+    def cost(history: History) -> float:
+        return sum(count / noise / noise for _, noise, count in history)
+
+    rho = sum(max(map(cost, split)) for split in splits) / 2
     return rho + 2 * math.sqrt(rho * -math.log(delta))
 
 
 def _covers(one: History, other: History) -> bool:
-    """Whether `one` plainly tells at least as much."""
+    """Whether `one` costs at least as much as `other`, term by term."""
     return len(one) == len(other) and all(
         a.rate >= b.rate and a.noise <= b.noise and a.count >= b.count for a, b in zip(one, other, strict=True)
     )
 
 
 def uncovered(histories: Iterable[History]) -> frozenset[History]:
-    """Those that can be the worst."""
+    """The histories that no other covers. Only those can be the worst."""
     kept: list[History] = []
     for history in set(histories):
         if not any(_covers(other, history) for other in kept):
@@ -86,11 +90,12 @@ def uncovered(histories: Iterable[History]) -> frozenset[History]:
 
 @lru_cache(64)
 def _worst(histories: frozenset[History], grid: float) -> Any:
-    """A loss that bounds each one's at every ε. The worst client at one δ need not stay the worst after more jobs."""
+    """A loss that bounds every history's at every ε. The worst client at one δ may not be the worst after more jobs."""
     losses = [_loss(history, grid) for history in uncovered(histories)]
     if len(losses) == 1:
         return losses[0]
-    top = math.ceil(min(max(loss.get_epsilon_for_delta(LEAST_DELTA / 10) for loss in losses), 100) / grid) + 1
+    largest_epsilon = max(loss.get_epsilon_for_delta(LEAST_DELTA / 10) for loss in losses)
+    top = math.ceil(min(largest_epsilon, 100) / grid) + 1
     epsilons = np.arange(-top, top + 1) * grid
     deltas = np.max([loss.get_delta_for_epsilon(epsilons) for loss in losses], axis=0).clip(0, 1)
     deltas = np.maximum.accumulate(deltas[::-1])[::-1]  # rounding must not make them rise
@@ -106,7 +111,8 @@ def _all_of(splits: tuple[frozenset[History], ...], grid: float) -> Any:
 
 @lru_cache(4096)
 def _epsilon(splits: tuple[frozenset[History], ...], delta: float) -> float:
-    steps, bound = [one for split in splits for history in split for one in history], _plain_bound(splits, delta)
+    steps = [one for split in splits for history in split for one in history]
+    bound = _plain_bound(splits, delta)
     if min(one.noise for one in steps) < _LEAST_NOISE or max(one.noise for one in steps) > _MOST_NOISE:
         return bound
     grid = _grid(steps)
@@ -123,13 +129,14 @@ def _of_one(history: History, delta: float) -> float:
 
 
 def epsilon_of_data(splits: Iterable[Iterable[History]], delta: float) -> float:
-    """Of the worst example. A split is the clients into which a job has cut the data, and an example is in one each."""
-    known = tuple(filter(None, (frozenset(filter(None, split)) for split in splits)))
+    """The ε of the worst example. Each split has its clients' histories, and an example is in one client of each."""
+    charged = [frozenset(history for history in split if history) for split in splits]
+    known = tuple(split for split in charged if split)
     return _epsilon(known, delta) if known else 0.0
 
 
 def epsilon(releases: Iterable[Steps], delta: float) -> float:
-    """Of one client."""
+    """The ε of one client."""
     return epsilon_of_data([[history_of(releases)]], delta)
 
 
@@ -141,12 +148,16 @@ def noise_for(budget: float, rate: float, steps: int, delta: float) -> float:
         return epsilon([Steps(rate, noise_at(power), steps)], delta) - budget
 
     def noise_at(power: float) -> float:
-        return round(1.001 ** round(power), 6)  # on a fixed ladder, so that every machine finds the same
+        return round(1.001 ** round(power), 6)  # only these values are tried, so every machine finds the same
 
-    low, high = (math.floor(math.log(noise, 1.001)) for noise in (_LEAST_NOISE / 100, _MOST_NOISE))
+    low = math.floor(math.log(_LEAST_NOISE / 100, 1.001))
+    high = math.floor(math.log(_MOST_NOISE, 1.001))
     if excess(high) > 0:
         raise InputError(f"privacy.epsilon: no noise keeps {steps} steps within {budget}. Raise it, or delta.")
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if excess(middle) <= 0 else (middle, high)
+        if excess(middle) <= 0:
+            high = middle
+        else:
+            low = middle
     return noise_at(high)

@@ -36,12 +36,13 @@ def is_mean_or_sum(whole: Tensor, singles: Sequence[Tensor], tolerance: float) -
     """The mean may leave out the examples that have no gradient, as it does those with an ignored label."""
     rows = torch.stack(list(singles))
     norms = rows.norm(dim=1)
-    divisors = {1, *range(max(1, int(norms.count_nonzero())), len(rows) + 1)}
+    with_gradient = max(1, int(norms.count_nonzero()))
+    divisors = {1, *range(with_gradient, len(rows) + 1)}
     return any(is_close(whole * divisor, rows.sum(0), norms.sum(), tolerance) for divisor in divisors)
 
 
 def is_weighted_mean(whole: Tensor, singles: Sequence[Tensor], tolerance: float) -> bool:
-    """With a share for each example, as in a mean over all of a batch's tokens."""
+    """Whether `whole` is a mean with a share for each example, as a mean over all of a batch's tokens is."""
     rows = torch.stack(list(singles))
     scale = rows.norm(dim=1).mean()
     even = torch.full((len(rows),), 1 / len(rows), dtype=rows.dtype)

@@ -21,15 +21,17 @@ class _WithLoss(nn.Module):
 
     def __init__(self, model: nn.Module, loss_of: LossOf) -> None:
         super().__init__()
-        self.model, self.forward = model, loss_of
+        self.model = model
+        self.forward = loss_of
 
 
 def most_together(parameters: Iterable[Tensor]) -> int:
+    """How many examples' gradients may be held at once."""
     return max(1, _AT_ONCE // sum(parameter.numel() for parameter in parameters))
 
 
 def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Dense, and without the parameters' own hooks, which are for a whole step's gradient."""
+    """Dense gradients. The parameters' own hooks are not called, since they are for a whole step's gradient."""
     with hooks_suspended(parameters):
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return [gradient.to_dense() for gradient in gradients]
@@ -38,20 +40,23 @@ def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
 class ClippedSum:
     """Each example goes through the model as a batch of one, so none can change another's gradient.
 
-    The sum is kept in units of `clip`, so that no choice of it can round the noise away.
+    The sum is kept in units of `clip`, so that no value of `clip` can round the noise away.
     """
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor], loss_of: LossOf, clip: float) -> None:
-        self._model, self._loss_of, self._clip = model, loss_of, clip
+        self._model = model
+        self._loss_of = loss_of
+        self._clip = clip
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        sizes, wide = [one.numel() for one in self._parameters], any(one.itemsize > 4 for one in self._parameters)
+        sizes = [one.numel() for one in self._parameters]
+        wide = any(one.itemsize > 4 for one in self._parameters)
         self._total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64 if wide else torch.float32)
         self._parts = self._total.split(sizes)
         #: The examples that added nothing, since their gradient was not finite.
         self.dropped = 0
 
     def add_together(self, batch: Any) -> None:
-        """A batch whose tensors have a row for each example. `vmap` raises for code that it cannot follow."""
+        """Add a batch whose tensors have a row for each example. `vmap` raises for code that it cannot follow."""
         whole = _WithLoss(self._model, self._loss_of)
         names = {id(parameter): name for name, parameter in whole.named_parameters()}
 
@@ -66,7 +71,7 @@ class ClippedSum:
         self._add(gradients[name] for name in weights)
 
     def add_alone(self, example: Any) -> None:
-        """A batch of one."""
+        """Add a batch of one example."""
         gradients = gradients_of(self._loss_of(example), self._parameters)
         self._add(gradient[None] for gradient in gradients)
 
@@ -74,9 +79,12 @@ class ClippedSum:
         rows = [gradient.reshape(len(gradient), -1).to(self._total.dtype) for gradient in gradients]
         # vector_norm's own sum loses digits on long rows. The small term outweighs any square that underflows.
         norms = torch.stack([row.square().sum(1) for row in rows]).sum(0).sqrt() + 1e-12
-        if not (finite := norms.isfinite()).all():  # it would spoil the sum, and so show through any noise
+        finite = norms.isfinite()
+        if not finite.all():  # such a gradient would spoil the sum, and so show through any noise
             self.dropped += int((~finite).sum())
-            rows, norms = [row[finite] for row in rows], norms[finite]
+            rows = [row[finite] for row in rows]
+            norms = norms[finite]
+        # In units of `clip`, a gradient is divided by its norm or by `clip`, whichever is larger.
         factors = norms.clamp(min=min(self._clip, torch.finfo(norms.dtype).max)).reciprocal()
         for part, row in zip(self._parts, rows, strict=True):
             part.addmv_(row.T, factors)

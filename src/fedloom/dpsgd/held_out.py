@@ -8,7 +8,8 @@ from fedloom.task import Task
 
 
 def _places(value: object) -> list[Path]:
-    return [place for place in (value if isinstance(value, list) else [value]) if isinstance(place, Path)]
+    values = value if isinstance(value, list) else [value]
+    return [place for place in values if isinstance(place, Path)]
 
 
 def _files_in(place: Path) -> list[Path]:
@@ -38,4 +39,5 @@ def tests_on_training_data(task: Task) -> bool:
 
 
 def _crosses(repeats: list[tuple[Path, Path]], trained: set[Path], tested: set[Path]) -> bool:
+    """Whether any pair of equal files has one for training and one for testing."""
     return any(earlier in trained and later in tested for earlier, later in repeats)

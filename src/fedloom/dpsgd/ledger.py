@@ -1,4 +1,8 @@
-"""A site's secret, and its record of all that DP-SGD has released there. Replicas share both, under a lock."""
+"""A site's secret, and its record of all that DP-SGD has released there. Replicas share both, under a lock.
+
+Each line begins with a *seal*: a keyed checksum of that line and all before it. An *anchor* is a file that holds the
+last seal, so that a ledger which has lost lines is noticed. A *mark* is the id of a release.
+"""
 
 import json
 import os
@@ -31,16 +35,19 @@ class Source(NamedTuple):
     path: str
 
     def overlaps(self, other: "Source") -> bool:
-        if self.name == other.name or not (self.path and other.path):
-            return self.name == other.name
+        if self.name == other.name:
+            return True
+        if not (self.path and other.path):
+            return False
         return Path(self.path).is_relative_to(other.path) or Path(other.path).is_relative_to(self.path)
 
 
 class Release(NamedTuple):
     """One client's training in one round."""
 
-    #: Stands for its batches and its noise, and `output` for what came of them. That is empty until it has trained.
+    #: Its id. Releases with one mark have the same batches and the same noise.
     mark: str
+    #: A digest of the result. It is empty until the client has trained.
     output: str
     #: The mark of the release that the client's state came from.
     after: str
@@ -70,7 +77,7 @@ def damaged(path: Path, problem: str = "is missing or damaged") -> UnskippableEr
 
 
 def _anchors_of(folder: Path) -> tuple[Path, Path]:
-    """Each holds the ledger's last seal. The second outlasts the folder's loss, and its return from an old backup."""
+    """The second lies beside the folder, so it shows if the whole folder is lost or comes back from an old backup."""
     return folder / "seal", folder.with_name(f"{folder.name}.seal")
 
 
@@ -90,7 +97,7 @@ class Ledger:
         self._lines: list[Release] = []
         #: By mark. An exact replay in another run has a line of its own, but is the same release.
         self.releases: dict[str, Release] = {}
-        #: By a release's mark and a cost, the newest that went on from it. A fork may have gone on at another cost.
+        #: The newest release that follows the one with this mark, at this cost. A fork may follow at another cost.
         self.following: dict[tuple[str, Steps], Release] = {}
         self._by_client: dict[tuple[str, str], dict[str, Release]] = defaultdict(dict)
         self._by_source: dict[Source, set[str]] = defaultdict(set)
@@ -145,7 +152,8 @@ class Ledger:
             anchored = self._read_anchors()
             with self.path.open("r+b") as self._file:
                 self._catch_up(anchored)
-                if not anchored:  # before the first line, so that a line without an anchor shows a loss
+                # Anchors are made before the first line, so that a ledger with lines and no anchor shows a loss.
+                if not anchored:
                     anchored = self._move_anchors(anchored)
                 yield
                 self._file.flush()
@@ -153,7 +161,7 @@ class Ledger:
             self._move_anchors(anchored)
 
     def _catch_up(self, anchored: dict[Path, str]) -> None:
-        """Changes the file only once it is known to be whole."""
+        """Read the lines that others have added. The file is repaired only once the anchors show it to be whole."""
         self._file.seek(self._read_to)
         ended = True
         for line in self._file.readlines():
@@ -170,22 +178,29 @@ class Ledger:
         for anchor, seal in anchored.items():
             if seal not in self._seals:
                 raise damaged(self.path, f"has lost its last lines, as {anchor} shows")
-        if not anchored and self.is_anchored(self.folder):
-            raise damaged(next(anchor for anchor in self._anchors if anchor.exists()))
-        if not anchored and self._lines and self._lines[-1].terms:
+        if not anchored:
+            self._check_never_anchored()
+        # A line past the anchors that is not whole was cut short by a crash, so nothing was trained under it.
+        self._file.seek(self._read_to)
+        self._file.truncate(self._read_to)
+        if not ended:
+            self._read_to += self._file.write(b"\n")
+
+    def _check_never_anchored(self) -> None:
+        """Only a new ledger, or one that was stored before there were anchors, may be without a whole anchor."""
+        for anchor in self._anchors:
+            if anchor.exists():
+                raise damaged(anchor)
+        if self._lines and self._lines[-1].terms:  # a line with terms was written beside anchors
             raise damaged(self._anchors[0])
-        if not anchored and self._read_to < self.path.stat().st_size:
+        if self._read_to < self.path.stat().st_size:
             raise UnskippableError(
                 f"{self.path} ends inside a line. If it has been cut short, restore it. If a crash or a full disk "
                 "broke off that line, delete the line."
             )
-        # A line past the anchors that is not whole was cut short by a crash, so nothing was trained under it.
-        self._file.truncate(self._file.seek(self._read_to))
-        if not ended:
-            self._read_to += self._file.write(b"\n")
 
     def _read_anchors(self) -> dict[Path, str]:
-        """The seals in those that are whole."""
+        """The seal in each anchor that is whole."""
         texts = {anchor: anchor.read_text(errors="replace") for anchor in self._anchors if anchor.exists()}
         return {anchor: text for anchor, text in texts.items() if re.fullmatch(f"[0-9a-f]{{{_SEAL_DIGITS}}}", text)}
 
@@ -195,7 +210,8 @@ class Ledger:
             if anchor not in anchored:
                 write_file(anchor, [seal.encode()], 0o600)
             elif anchored[anchor] != seal:
-                with anchor.open("r+b", buffering=0) as file:  # so few bytes in place are written whole, and faster
+                # A write of so few bytes is atomic, and faster than replacing the file.
+                with anchor.open("r+b", buffering=0) as file:
                     file.write(seal.encode())
                     os.fsync(file.fileno())
         return dict.fromkeys(self._anchors, seal)
@@ -217,7 +233,7 @@ class Ledger:
             _charge(account, split_of, release)
 
     def record(self, release: Release) -> None:
-        """Inside `held`. What the ledger has already is not written again."""
+        """Call it inside `held`. A release that the ledger has already is not written again."""
         in_run = release.mark in self._by_client[release.run, release.client]
         in_sources = all(release.mark in self._by_source[source] for source in release.sources)
         if in_run and in_sources and release.output in ("", self.releases[release.mark].output):
@@ -228,15 +244,16 @@ class Ledger:
         self._add(release, seal)
 
     def of_client(self, release: Release) -> list[Release]:
-        """This one, all of its client's in its run, and those of any run that its state goes back to."""
+        """This release, its client's others in the run, and those of any run that the client's state comes from."""
         found = self._by_client[release.run, release.client] | {release.mark: release}
         mark = release.after
         while mark:
-            mark = found.setdefault(mark, self.releases[mark]).after
+            earlier = found.setdefault(mark, self.releases[mark])
+            mark = earlier.after
         return list(found.values())
 
     def account(self, split_of: SplitOf) -> Account:
-        """Of some of the releases. It follows the ledger from now on."""
+        """An account of the releases to which `split_of` gives a split. Later releases are charged to it too."""
         account = Account()
         for release in self._lines:
             _charge(account, split_of, release)

@@ -14,7 +14,8 @@ from fedloom.model.tensors import tensors_in
 def _padding_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor | None, int | None]:
     """The table that a call looks rows up in, and its padding row."""
     if function in (functional.embedding, functional.embedding_bag):  # they pass all else on by keyword
-        table, row = args[1], kwargs.get("padding_idx")
+        table = args[1]
+        row = kwargs.get("padding_idx")
         return table, None if row is None else row % len(table)
     if function is torch.embedding and len(args) > 2:
         return args[0], args[2] if args[2] >= 0 else None
@@ -38,5 +39,11 @@ class PaddingRows(TorchFunctionMode):
         return result
 
     def found(self) -> dict[int, int]:
-        """By the parameter's id."""
-        return {key: row for key, rows in self._uses.items() for row in rows if len(rows) == 1 and row is not None}
+        """By its id, the padding row of each parameter whose every use has that same padding row."""
+        found = {}
+        for key, rows in self._uses.items():
+            if len(rows) == 1:
+                (row,) = rows
+                if row is not None:
+                    found[key] = row
+        return found

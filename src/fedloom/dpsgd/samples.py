@@ -15,12 +15,13 @@ from fedloom.model.tensors import map_tensors
 
 #: The examples in a batch that is tried.
 _SIZE = 8
-#: The least whole number, and whether floats are whole too. One kind may suit labels, and another flags or lengths.
+#: For each kind of made-up batch: its least whole number, and whether its floats are whole too. One kind may suit
+#: labels, and another flags or lengths.
 _KINDS = ((0, False), (0, True), (1, False))
 
 
 def read(data: Any, count: int) -> list[Any]:
-    """At most so many, from all over the data set, since it may be sorted by label."""
+    """At most `count` examples, from all over the data set, since it may be sorted by label."""
     seed_all(0)
     indices = torch.linspace(0, len(data) - 1, min(count, len(data)), dtype=torch.float64).long().tolist()
     with seeded(streams_of({"data": data}), 0), torch.no_grad():
@@ -28,7 +29,7 @@ def read(data: Any, count: int) -> list[Any]:
 
 
 def batches_of(examples: Sequence[Any]) -> list[Sequence[Any]]:
-    """Each takes from all over the examples, and has at least two."""
+    """Batches of at least two examples, each of which draws from the whole list."""
     if len(examples) == 1:
         return [[*examples, *examples]]
     count = math.ceil(len(examples) / _SIZE)
@@ -55,5 +56,7 @@ def _leaf_like(tensor_like: Callable[[Tensor], Tensor], leaf: Any) -> Any:
         array = tensor_like(torch.from_numpy(np.zeros(leaf.shape, leaf.dtype))).numpy()
         return array if isinstance(leaf, np.ndarray) else array[()]
     if type(leaf) in (bool, int, float):
-        return type(leaf)(tensor_like(torch.tensor(type(leaf)())))
+        kind = type(leaf)
+        zero = torch.tensor(kind())
+        return kind(tensor_like(zero))
     return leaf

@@ -20,12 +20,15 @@ def check_unchanged(before: Mapping[str, object], after: Mapping[str, object]) -
 
 
 def buffer_digests(model: nn.Module) -> dict[str, str]:
-    """They also show a write through `.data`, but are too slow for each step."""
+    """Unlike a tensor's version, a digest also shows a write through `.data`. It is too slow for each step."""
     return {name: digest(pieces_of({name: buffer})) for name, buffer in model.named_buffers()}
 
 
 def _stamp(tensor: Tensor | None) -> tuple[int, int]:
-    return id(tensor), 0 if tensor is None else version(tensor)
+    """Changes when the tensor is replaced, or written in place."""
+    if tensor is None:
+        return id(None), 0
+    return id(tensor), version(tensor)
 
 
 class _Scratch:
@@ -36,7 +39,7 @@ class _Scratch:
         self._buffers = self._now()
         self._values = {name: buffer.clone() for name, buffer in self._buffers.items() if buffer is not None}
         self._stamps = self._stamps_now()
-        #: They may say what the buffers hold, such as the length of a cache.
+        #: The layer's attributes are restored too, since they may describe the buffers, such as the length of a cache.
         self._attributes = dict(vars(layer))
 
     def _now(self) -> dict[str, Tensor | None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedloom.config.job import Job
 from fedloom.errors import FedloomError, InputError
 
-#: By torch's words.
+#: Each cure is under a pattern of torch's message.
 _UNDER_AUTOCAST = {
     r"unsafe to autocast": "Use binary_cross_entropy_with_logits",
     r"BFloat16|Half|Unsupported dtype|could not create a primitive": (
@@ -45,7 +45,9 @@ def advise(error: Exception, job: Job) -> None:
     said = str(error).strip().partition("\n")[0][:300]
     cures = list(_CURES.items())
     if job.client.autocast:
-        cures[1:1] = [(words, f"{cure}, or remove client.autocast") for words, cure in _UNDER_AUTOCAST.items()]
+        for_autocast = [(words, f"{cure}, or remove client.autocast") for words, cure in _UNDER_AUTOCAST.items()]
+        # The cure for float64 data stays first, since its message may name a 16-bit type too.
+        cures = [cures[0], *for_autocast, *cures[1:]]
     for words, cure in cures:
         if re.search(words, said):
             raise InputError(f'torch says "{said}"{_place(error)}. {cure}.') from error

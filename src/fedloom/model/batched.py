@@ -21,25 +21,36 @@ def _plain_value(leaf: Any) -> Any:
     return leaf
 
 
+def _shape_and_dtype(tensor: Tensor) -> Any:
+    return (*tensor.shape, tensor.dtype)
+
+
 def signature(batch: Any) -> str:
-    """Equal for batches that can be stacked."""
-    form: Any = lambda tensor: (*tensor.shape, tensor.dtype)  # noqa: E731
-    return repr(map_tensors(form, batch, _plain_value))
+    """A text that is equal for batches that can be stacked."""
+    return repr(map_tensors(_shape_and_dtype, batch, _plain_value))
 
 
 def _flattened(nest: Any) -> list[Tensor]:
+    """Its tensors, in the order in which `_refilled` puts them back."""
     found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, nest)  # type: ignore[func-returns-value]
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, nest)
     return found
 
 
 def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+    """A copy of `nest` with these tensors in the places of its own."""
     rest = iter(tensors)
     return map_tensors(lambda _: next(rest), nest)
 
 
 def stacked(batches: Sequence[Any]) -> Any:
-    return _refilled(batches[0], [torch.stack(column) for column in zip(*map(_flattened, batches), strict=True)])
+    columns = zip(*map(_flattened, batches), strict=True)
+    return _refilled(batches[0], [torch.stack(column) for column in columns])
 
 
 def row_of(nest: Any, index: int) -> Any:
@@ -67,11 +78,14 @@ class Slots:
 
     def __init__(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
         places: dict[int, list[tuple[Any, str]]] = {id(tensor): [] for tensor in tensors}
-        for owner in module.modules() if tensors else ():
+        self._places = list(places.values())
+        if not tensors:
+            return
+        for owner in module.modules():
             for table in (torch_private.own_parameters(owner), torch_private.own_buffers(owner)):
                 for name, tensor in table.items():
-                    places.get(id(tensor), []).append((table, name))
-        self._places = list(places.values())
+                    if id(tensor) in places:
+                        places[id(tensor)].append((table, name))
 
     def held(self) -> list[Any]:
         return [table[name] for (table, name), *_ in self._places]

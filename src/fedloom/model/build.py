@@ -29,6 +29,7 @@ MODEL_FILE = "model.safetensors"
 
 log = logging.getLogger("fedloom")
 
+#: The modules that tasks have returned so far.
 _given: WeakSet[nn.Module] = WeakSet()
 
 
@@ -54,12 +55,16 @@ def saved_roles(task: Task) -> tuple[Role, ...]:
 
 def saved_extras(model: FlatModel, task: Task) -> dict[str, Any]:
     """The extra state that belongs in a model file. That of a frozen base comes with the base."""
+    extras = extra_state(model.module)
+    if not task.frozen_base:
+        return extras
     trained = model.layout.trained_names()
-    return {
-        name: value
-        for name, value in extra_state(model.module).items()
-        if not task.frozen_base or any(other.startswith(name[: name.rfind(".") + 1]) for other in trained)
-    }
+    saved = {}
+    for name, value in extras.items():
+        layer_prefix = name[: name.rfind(".") + 1]
+        if any(other.startswith(layer_prefix) for other in trained):
+            saved[name] = value
+    return saved
 
 
 def warn_of_unsaved(state: Mapping[str, Any]) -> None:
@@ -73,14 +78,19 @@ def warn_of_unsaved(state: Mapping[str, Any]) -> None:
 
 def fingerprint(model: FlatModel, task: Task, sends_weights: bool) -> dict[str, str]:
     """Each tensor's description, with a checksum of those that never travel. Taken before `init`."""
-    local: tuple[Role, ...] = ("frozen",) if task.frozen_base else ()
-    return with_checksums(model, model.named(*(local if sends_weights else (*SEGMENTS, "frozen"))))
+    never_sent: list[Role] = []
+    if not sends_weights:
+        never_sent = [*SEGMENTS, "frozen"]
+    elif task.frozen_base:
+        never_sent = ["frozen"]
+    return with_checksums(model, model.named(*never_sent))
 
 
 def layers_digest(module: nn.Module) -> str:
     """Tells apart models whose tensors are alike, such as one with ReLU and one with Tanh."""
     layers = (f"{name} {type(layer).__name__}({layer.extra_repr()})" for name, layer in module.named_modules())
-    return hashlib.sha256(re.sub("0x[0-9a-f]+", "", "\n".join(layers)).encode()).hexdigest()[:16]
+    without_addresses = re.sub("0x[0-9a-f]+", "", "\n".join(layers))
+    return hashlib.sha256(without_addresses.encode()).hexdigest()[:16]
 
 
 def with_checksums(model: FlatModel, tensors: Tensors) -> dict[str, str]:
@@ -92,9 +102,13 @@ def with_checksums(model: FlatModel, tensors: Tensors) -> dict[str, str]:
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str], we: str, they: str) -> str | None:
-    """The first tensor on which two fingerprints disagree. A checksum counts if both have one."""
+    """The first tensor on which two fingerprints disagree. A checksum counts if both have one.
+
+    `we` and `they` name the two places, as in "on the master".
+    """
     for name in {**ours, **theirs}:
-        mine, other = ours.get(name, "missing"), theirs.get(name, "missing")
+        mine = ours.get(name, "missing")
+        other = theirs.get(name, "missing")
         if any(a != b for a, b in zip(mine.split("; "), other.split("; "), strict=False)):
             return f"'{name}' is {mine} {we}, but {other} {they}"
     for mine, other in zip(ours, theirs, strict=True):
@@ -109,10 +123,10 @@ def model_file(path: Path) -> Path:
 
 
 def read_model(path: Path) -> Tensors:
-    # The summary is written last, and removed when a run goes on. An earlier release left the old model there.
-    rounds = sorted(path.glob("checkpoints/round-*[0-9]")) if not (path / "summary.json").exists() else []
-    if rounds:
-        last = int(rounds[-1].name.removeprefix("round-"))
+    # The summary is written last, and removed when a run goes on. Without it, a model file may be a stale one.
+    checkpoints = sorted(path.glob("checkpoints/round-*[0-9]"))
+    if checkpoints and not (path / "summary.json").exists():
+        last = int(checkpoints[-1].name.removeprefix("round-"))
         raise InputError(
             f"the run in {path} has not finished. Its newest checkpoint is of round {last}: to get that model, "
             f"run the job again with rounds={last}. Or name its best.safetensors."
@@ -136,7 +150,9 @@ def check_init(path: Path) -> None:
     if not (folder / "metrics.jsonl").is_file():
         return  # a job file that only lies beside a model
     job = yamlfile.read(folder / "job.yaml")
-    if isinstance(job, dict) and (patterns := flatten(job).get("client.local")):
+    if not isinstance(job, dict):
+        return
+    if patterns := flatten(job).get("client.local"):
         raise InputError(
             f"init: the run in {folder} has client.local, so in its model the tensors {some_of(patterns)} are "
             "untrained. To go on with the clients' own, use --from RUN@ROUND. To start all from one client's, name "

@@ -28,7 +28,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), needed = context.saved_tensors, context.needs_input_grad
+        input, weight = context.saved_tensors
+        needed = context.needs_input_grad
         return (
             torch.bmm(gradient, weight) if needed[0] else None,
             torch.bmm(gradient.mT, input) if needed[1] else None,
@@ -73,8 +74,11 @@ def _pool(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Batched:
 
 def _cross_entropy(function: Any, input: Tensor, target: Tensor, **options: Any) -> Batched:
     """With few classes, a softmax is quicker across the examples. The options are those that torch passes on."""
-    usual = options["reduction"] == "mean" and options["size_average"] is options["reduce"] is options["weight"] is None
-    if not usual or input.ndim != 3 or input.shape[2] > _FEW_CLASSES or target.is_floating_point():
+    if options["reduction"] != "mean" or options["weight"] is not None:
+        return None
+    if options["size_average"] is not None or options["reduce"] is not None:  # older ways to choose the reduction
+        return None
+    if input.ndim != 3 or input.shape[2] > _FEW_CLASSES or target.is_floating_point():
         return None
     losses = function(input.mT, target, **options | {"reduction": "none"})
     return losses.sum(1) / (target != options["ignore_index"]).sum(1), 0

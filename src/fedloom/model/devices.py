@@ -21,9 +21,11 @@ from fedloom.errors import InputError
 from fedloom.model.torch_private import set_deterministic_mode
 
 #: What torch does at an operation that has no deterministic kernel.
-_OFF, _WARN, _ERROR = 0, 1, 2
+_OFF = 0
+_WARN = 1
+_ERROR = 2
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-#: What has an `fp32_precision`, each before those that inherit from it.
+#: The backends that have an `fp32_precision`, each before those that inherit from it.
 _PRECISIONS: list[Any] = [
     attrgetter(f"backends{name}")(torch)
     for name in ("", ".cudnn", ".cudnn.conv", ".cudnn.rnn", ".cuda.matmul", ".mkldnn.matmul", ".mkldnn.conv")
@@ -49,8 +51,10 @@ def count_devices(name: str) -> int:
     """How many accelerators of the kind that `name` asks for this process can use. `auto` asks for CUDA."""
     device = parse_device(name) or torch.device("cuda")
     backend = torch.get_device_module(device)
-    # The count alone includes GPUs whose driver is too old to use.
-    return backend.device_count() if device.type != "cpu" and backend.is_available() else 0
+    # device_count() alone would include GPUs whose driver is too old to use.
+    if device.type == "cpu" or not backend.is_available():
+        return 0
+    return backend.device_count()
 
 
 def pick_device(name: str, local_index: int, gpus: int) -> torch.device:
@@ -60,7 +64,9 @@ def pick_device(name: str, local_index: int, gpus: int) -> torch.device:
         return device
     if (device.index or 0) >= gpus:
         raise InputError(f"cluster.device is {name}, but this process sees {gpus} GPUs of that kind. Use auto or cpu.")
-    return torch.device(device.type, local_index % gpus) if device.index is None else device
+    if device.index is None:
+        return torch.device(device.type, local_index % gpus)
+    return device
 
 
 def claim_device(name: str, local_index: int) -> torch.device:
@@ -76,12 +82,13 @@ def claim_device(name: str, local_index: int) -> torch.device:
 
 
 def configure_torch(job: Job) -> None:
-    deterministic, backends = job.client.deterministic, torch.backends
+    deterministic = job.client.deterministic
+    backends = torch.backends
     torch.set_num_threads(job.cluster.threads)
     set_deterministic_mode(_WARN if deterministic else _OFF)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     backends.cudnn.benchmark = not deterministic
-    backends.cuda.enable_cudnn_sdp(not deterministic)  # it has no deterministic gradient, and the others have
+    backends.cuda.enable_cudnn_sdp(not deterministic)  # the one attention kernel with no deterministic gradient
     # torch has an old and a new set of precision switches, and raises an error where they disagree.
     for owner in _PRECISIONS:
         owner.fp32_precision = "none"
@@ -90,6 +97,7 @@ def configure_torch(job: Job) -> None:
 
 
 def _switch(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The functions that read and write one of torch's settings."""
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
@@ -147,7 +155,8 @@ def peak_memory(device: torch.device) -> tuple[int, int]:
         peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
         torch.cuda.reset_peak_memory_stats(device)
         return peaks
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
     return resident, resident
 
 

@@ -24,7 +24,7 @@ _CONSTANTS: dict[Any, float] = {
 
 
 class FixedDraws(TorchFunctionMode):
-    """It knows the usual functions alone, so a pass may still be random."""
+    """Only the usual random functions are replaced, so a pass may still be random."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -19,15 +19,19 @@ def sendable(buffers: Tensor) -> Tensor:
     return buffers.nan_to_num(0, 0, 0)
 
 
+def _form_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
 def _tie_shared_storage(module: nn.Module) -> None:
     """Make one parameter of those tied by `a.data = b.data`, a tie that flattening would cut."""
-    first: dict[int, nn.Parameter] = {}
+    first_at: dict[int, nn.Parameter] = {}
     for path, owner in module.named_modules():
         for name, tensor in list(owner.named_parameters(recurse=False)):
             if not (type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr()):
                 continue
-            twin = first.setdefault(tensor.data_ptr(), tensor)
-            if len({(one.shape, one.stride(), one.dtype, one.requires_grad) for one in (tensor, twin)}) == 1:
+            twin = first_at.setdefault(tensor.data_ptr(), tensor)
+            if _form_of(tensor) == _form_of(twin):
                 setattr(owner, name, twin)
             elif tensor.numel() and twin.numel() and (tensor.requires_grad or twin.requires_grad):
                 raise InputError(
@@ -36,8 +40,8 @@ def _tie_shared_storage(module: nn.Module) -> None:
                 )
 
 
-def _move(module: nn.Module, device: torch.device) -> None:
-    """The module, without the buffers whose type the device lacks."""
+def move_module(module: nn.Module, device: torch.device) -> None:
+    """Like `module.to(device)`, but a buffer whose dtype the device lacks stays where it is."""
     staying = [
         (owner, name, buffer)
         for owner in module.modules()
@@ -63,7 +67,15 @@ def _same_shape(entry: Entry, buffer: Tensor | None) -> Tensor:
 
 
 class FlatModel:
+    """A module whose weights can be loaded and subtracted as a few flat tensors.
+
+    Trainable parameters travel as deltas. Floating-point buffers travel as values and are averaged. Integer and bool
+    buffers ("counters") take the clients' maximum. Frozen parameters, and those of `client.local`, do not travel in
+    a round.
+    """
+
     def __init__(self, module: nn.Module, device: torch.device, local: Sequence[str] = ()) -> None:
+        """`local` has the patterns of `client.local`."""
         _tie_shared_storage(module)
         self.module = module
         self.device = device
@@ -73,7 +85,7 @@ class FlatModel:
         self.parameters = [tensors[name] for name in self.layout.names()]
         #: Those, and the ones that each client keeps.
         self.trained = [tensors[name] for name in self.layout.trained_names()]
-        self._flags = [True] * len(self.trained)
+        self._requires_grad = [True] * len(self.trained)
         if not self.trained:
             raise InputError("the task's model has no trainable parameter")
 
@@ -83,7 +95,8 @@ class FlatModel:
         self._memory = Recycler()
         for dtype, stretch in groupby(self.layout.entries["parameters"], key=lambda entry: entry.dtype):
             entries = list(stretch)
-            start, end = entries[0].offset, entries[-1].offset + entries[-1].size
+            start = entries[0].offset
+            end = entries[-1].offset + entries[-1].size
             if device_for(dtype, device) != device:
                 raise InputError(f"{entries[0].name} is float64, which {device} lacks. Use float32, or the CPU.")
             buffer = torch.empty(end - start, dtype=dtype, device=device)
@@ -92,19 +105,19 @@ class FlatModel:
         self._bind()
         self._find_buffers(tensors)
         if not any(tensor.is_meta for tensor in tensors.values()):
-            _move(module, device)
+            move_module(module, device)
             self._bind()
         self._side_effects = SideEffects(module, {})
 
     def settle(self) -> None:
-        """Say that the model is as every client should find it, its weights apart."""
+        """Take note of the model as every client must find it, apart from its weights. `reset` returns to this."""
         tensors = named_tensors(self.module)
         stored = set(map(id, tensors.values()))
         for name, parameter in self.module.named_parameters():
             if parameter.requires_grad and id(parameter) not in stored:
                 raise InputError(f"the model's state_dict leaves out the trainable {name}. Keep it in, or freeze it.")
         frozen = {entry.name: tensors[entry.name] for entry in self.layout.entries["frozen"]}
-        self._flags = [parameter.requires_grad for parameter in self.trained]
+        self._requires_grad = [parameter.requires_grad for parameter in self.trained]
         self._side_effects = SideEffects(self.module, frozen)
 
     def _find_buffers(self, tensors: Tensors) -> None:
@@ -125,8 +138,10 @@ class FlatModel:
                 parameter.data = view
 
     def _gather(self, role: Role) -> Tensor:
+        """A flat copy of the buffers with this role."""
         flat = self.layout.zeros(role, device_for(self.layout.dtype(role), self.device))
-        for entry, ((owner, name), *_) in zip(self.layout.entries[role], self._homes[role], strict=True):
+        for entry, homes in zip(self.layout.entries[role], self._homes[role], strict=True):
+            owner, name = homes[0]  # the others hold the same, tied buffer
             entry.view(flat).copy_(_same_shape(entry, getattr(owner, name)))
         return flat
 
@@ -159,8 +174,9 @@ class FlatModel:
 
     def reset(self) -> None:
         """Forget what the last client left beside the weights: gradients, frozen layers, non-persistent buffers."""
-        for parameter, flag in zip(self.trained, self._flags, strict=True):
-            parameter.grad, parameter.requires_grad = None, flag
+        for parameter, requires_grad in zip(self.trained, self._requires_grad, strict=True):
+            parameter.grad = None
+            parameter.requires_grad = requires_grad
         self._side_effects.clear()
 
     def set_training(self, mode: bool) -> None:
@@ -169,7 +185,7 @@ class FlatModel:
             self.module.train(mode)
 
     def checked_runs(self) -> list[Tensor]:
-        """The buffers of `runs` after training, which must have changed nothing that cannot be averaged."""
+        """The buffers of `runs` after training. Raises if training has changed anything that cannot be averaged."""
         self._side_effects.check()
         self._bind()
         return [buffer for _, buffer in self.runs]
@@ -182,12 +198,13 @@ class FlatModel:
             loaded = start["parameters"][place]
             if buffer.dtype == delta.dtype:
                 torch.sub(loaded, buffer, out=delta[place])
-            else:
+            else:  # The start is rounded as `load` rounded it, so that an untrained value has a delta of zero.
                 delta[place].copy_(loaded.to(buffer.dtype)).sub_(buffer)
         changes = {"parameters": delta}
         if "buffers" in start:
             # Values, not deltas: from a large start, a delta would round a small value away, even to below zero.
-            before, after = start["buffers"], self._gather("buffers")
+            before = start["buffers"]
+            after = self._gather("buffers")
             constant = (before == after) | (before.isnan() & after.isnan())
             changes["buffers"] = torch.where(constant, sendable(before), after)
         if "counters" in start:
@@ -202,11 +219,13 @@ class FlatModel:
     def load_named(self, saved: Mapping[str, Tensor], source: str, needed: tuple[Role, ...] = ()) -> None:
         """Take tensors by `state_dict` name. Those with a role in `needed` must all be there."""
         tensors = named_tensors(self.module)
-        given, extras = {}, extra_state(self.module)
+        extras = extra_state(self.module)
+        given = {}
         for name, tensor in saved.items():
             if name not in tensors and name not in extras:  # perhaps saved from a wrapped model
                 name = name.replace(f"{torch_private.COMPILED_MODULE}.", "").removeprefix("module.")
-            if isinstance(extra := extras.get(name), Tensor):
+            extra = extras.get(name)
+            if isinstance(extra, Tensor):  # extra state cannot be loaded, so it must be equal already
                 if checksums({name: extra}) != checksums({name: tensor}):
                     raise InputError(f"{source} holds another '{name}' than the task's model. Set it in model().")
                 continue

@@ -1,5 +1,6 @@
 """Where each of a model's tensors lies in the flat tensors that travel."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -27,6 +28,7 @@ class Entry:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    #: Where it begins in its role's flat tensor, and its number of values.
     offset: int
     size: int
     trainable: bool
@@ -40,15 +42,19 @@ class Entry:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset - start)
 
     def describe(self) -> str:
+        """The text by which a master and a worker compare their models."""
         kind = {"parameters": "trainable", "frozen": "frozen", "local": "local"}.get(self.role, "buffer")
         text = f"{kind} {str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
-        moving = [stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1]
-        if moving != sorted(moving, reverse=True):
+        strides = [stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1]
+        if strides != sorted(strides, reverse=True):  # it is not contiguous
             text += f" with strides {list(self.strides)}"
-        return f"{text}, tied to {', '.join(self.names[1:])}" if self.names[1:] else text
+        if len(self.names) > 1:
+            text += f", tied to {', '.join(self.names[1:])}"
+        return text
 
 
 def _wrapper_prefixes(model: nn.Module) -> Iterator[str]:
+    """The beginnings of names that end in what `DataParallel` or `torch.compile` adds, such as `body.module.`."""
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             yield f"{path}.module.".lstrip(".")
@@ -57,14 +63,15 @@ def _wrapper_prefixes(model: nn.Module) -> Iterator[str]:
 
 
 def _state(model: nn.Module, own: bool) -> dict[str, Any]:
-    """The entries of the `state_dict`, without wrappers' prefixes, that are or are not parameters and buffers."""
+    """The `state_dict` under names without wrappers. With `own` its parameters and buffers, and else the rest."""
     prefixes = sorted(_wrapper_prefixes(model), key=len, reverse=True)
     ids = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     named = {}
     for name, value in model.state_dict(keep_vars=True).items():
         for prefix in prefixes:
             if name.startswith(prefix):
-                name = ".".join([*prefix.split(".")[:-2], name.removeprefix(prefix)])
+                wrapper_path = prefix.split(".")[:-2]
+                name = ".".join([*wrapper_path, name.removeprefix(prefix)])
         if (id(value) in ids) == own:
             named[name] = value
     return named
@@ -94,6 +101,16 @@ def _role(name: str, tensor: Tensor) -> Role:
     return "buffers" if tensor.is_floating_point() else "counters"
 
 
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Strides with no gaps, for dimensions in the tensor's own order in memory, such as channels_last."""
+    contiguous = tuple(math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.ndim))
+    if tensor.numel() and tensor.stride() == contiguous:
+        return contiguous
+    # This is kept for the rare case, since a meta tensor's empty_like imports sympy.
+    template = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(template).stride()
+
+
 class Layout:
     def __init__(self, model: nn.Module, local: Sequence[str] = ()) -> None:
         """`local` has the patterns of `client.local`. What they match is in no segment, and does not travel."""
@@ -110,10 +127,16 @@ class Layout:
             trainable = role == "parameters"
             if role != "frozen" and any(fnmatchcase(name, pattern) for name in names for pattern in local):
                 role = "local"
-            # empty_like keeps a dense order such as channels_last, and makes any other contiguous.
-            dense = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-            shape, strides = tuple(tensor.shape), torch.empty_like(dense).stride()
-            entry = Entry(tuple(names), role, shape, strides, tensor.dtype, self.sizes[role], tensor.numel(), trainable)
+            entry = Entry(
+                names=tuple(names),
+                role=role,
+                shape=tuple(tensor.shape),
+                strides=_dense_strides(tensor),
+                dtype=tensor.dtype,
+                offset=self.sizes[role],
+                size=tensor.numel(),
+                trainable=trainable,
+            )
             self.entries[role].append(entry)
             self._in_order.append(entry)
             self.sizes[role] += entry.size
@@ -139,11 +162,11 @@ class Layout:
         return torch.zeros(self.sizes[role], dtype=self.dtype(role), device=device)
 
     def names(self) -> list[str]:
-        """Of the trainable parameters in the flat segment."""
+        """The names of the trainable parameters in the flat segment."""
         return [entry.name for entry in self.entries["parameters"]]
 
     def trained_names(self) -> list[str]:
-        """Those, and then the trainable parameters that each client keeps."""
+        """`names()`, and then the names of the trainable parameters that each client keeps."""
         return self.names() + [entry.name for entry in self.entries["local"] if entry.trainable]
 
     def split(self, flat: Tensor, role: Role = "parameters") -> list[Tensor]:

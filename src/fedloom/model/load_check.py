@@ -1,4 +1,7 @@
-"""Holding the user's code to what a model file keeps, so that the saved model is the one that was scored."""
+"""Checks that `Algorithm.load` and `Task.start` change only what a model file holds.
+
+Otherwise the saved model would not be the one that was scored.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,22 +13,17 @@ from torch import nn
 from fedloom.errors import UnskippableError
 from fedloom.model import torch_private
 from fedloom.model.flat import FlatModel
-from fedloom.model.layout import SEGMENTS, Role
-from fedloom.model.side_effects import signature
+from fedloom.model.hashes import Hashes, has_values, quick_hash
+from fedloom.model.layout import SEGMENTS
 from fedloom.model.snapshot import Snapshot
 from fedloom.system.text import some_of
 from fedloom.task import Task, is_built_in
 
 
-def _signatures(model: FlatModel, *roles: Role) -> dict[str, int]:
-    tensors = model.named(*roles)
-    return {name: signature(tensor) for name, tensor in tensors.items() if tensor.numel() and not tensor.is_meta}
-
-
 def _content(value: Any, depth: int = 2) -> Any:
-    """Equal for equal values, as far as `depth` steps into containers and objects."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel() and not value.is_meta:
-        return signature(value)
+    """A summary that is equal for equal values. It looks `depth` steps into containers and objects."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and has_values(value):
+        return quick_hash(value)
     if isinstance(value, bool | int | float | str):
         return repr(value)
     if depth and isinstance(value, list | tuple):
@@ -62,10 +60,10 @@ def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
 
 
 class Unsaved:
-    """What a model holds that an averaged, saved or exported one does not follow, as it is now."""
+    """The parts of a model whose changes no model file would get, as they are now."""
 
     def __init__(self, model: FlatModel) -> None:
-        self._frozen = _signatures(model, "frozen")
+        self._frozen = Hashes(model.named("frozen"))
         self._attributes = _attributes(model.module)
         self._scratch = _scratch(model.module)
 
@@ -73,7 +71,7 @@ class Unsaved:
         return _changed(earlier._scratch, self._scratch)
 
     def frozen_since(self, earlier: "Unsaved") -> list[str]:
-        return _changed(earlier._frozen, self._frozen)
+        return self._frozen.changed_since(earlier._frozen)
 
     def attributes_since(self, earlier: "Unsaved") -> list[str]:
         return _changed(earlier._attributes, self._attributes)
@@ -84,7 +82,7 @@ _first: WeakKeyDictionary[FlatModel, Unsaved] = WeakKeyDictionary()
 
 
 def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
-    """Processes load a model more or less often, so nothing may depend on the loads before."""
+    """Call `load` twice, and compare. Processes differ in how often they load, so no load may depend on the last."""
     snapshot = Snapshot(model.module)
     before = Unsaved(model)
     first = _first.setdefault(model, before)
@@ -92,7 +90,7 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
     after = Unsaved(model)
     if change := snapshot.other_structure():
         raise UnskippableError(f"the algorithm's load() rebuilt the model: {change}. Build it in the task's model().")
-    # It may put back what training or personalize() has changed.
+    # A load may undo what training or personalize() has changed, so a return to the first state is allowed.
     names = [name for name in after.frozen_since(before) if name in after.frozen_since(first)]
     if names:
         raise UnskippableError(
@@ -105,9 +103,10 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
             f"the algorithm's load() set the model's plain attribute {some_of(names)}, which no model file holds. "
             "If the model's output depends on it, make it a buffer. If only training does, set it in train()."
         )
-    once = _signatures(model, *SEGMENTS)
+    once = Hashes(model.named(*SEGMENTS))
     load()
-    if names := _changed(once, _signatures(model, *SEGMENTS)):
+    twice = Hashes(model.named(*SEGMENTS))
+    if names := twice.changed_since(once):
         raise UnskippableError(
             f"the algorithm's load() gives another {some_of(names)} when it is called again with the same message. "
             "Have broadcast() send the whole value, and load() assign it."
@@ -115,10 +114,16 @@ def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
 
 
 def start_checked(model: FlatModel, task: Task) -> None:
-    """Call the task's `start`. A master that does not evaluate never does, and yet saves the frozen weights."""
-    before = {} if is_built_in(task.start) else _signatures(model, "frozen")
+    """Call the task's `start`, which must leave the frozen weights alone.
+
+    A master that does not evaluate never calls it, and yet saves those weights.
+    """
+    if is_built_in(task.start):
+        task.start(model.module)
+        return
+    before = Hashes(model.named("frozen"))
     task.start(model.module)
-    if before and (names := _changed(before, _signatures(model, "frozen"))):
+    if names := Hashes(model.named("frozen")).changed_since(before):
         raise UnskippableError(
             f"the task's start() changed the frozen {some_of(names)}, so the saved model would not be the one that "
             "is scored. Make that change in model(), or in the file that 'init' names."

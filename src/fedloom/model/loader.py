@@ -28,13 +28,15 @@ from fedloom.task import Task, overrides
 
 #: The indices of a batch's examples, and the seed to load them under.
 Draw = tuple[Tensor, int]
-#: For each loader process: the two that it loads ahead, and as many for other workers that look at the same time.
+#: The free shared memory that each loader process needs: two batches that it loads ahead, and as much again, since
+#: other workers may be measuring the same free memory.
 _ROOM_IN_BATCHES = 4
 
 log = logging.getLogger("fedloom")
 
 
 def size_of(dataset: Any, what: str) -> int:
+    """Its length. Raises if it is no data set that can be indexed. `what` names it for the message."""
     inner = dataset
     while isinstance(inner, Subset):
         inner = inner.dataset
@@ -53,8 +55,9 @@ def size_of(dataset: Any, what: str) -> int:
 
 class _Batches(Dataset):
     def __init__(self, task: Task, dataset: Dataset, streams: Streams) -> None:
-        """`streams` are those of `collate`."""
-        self._task, self._dataset = task, dataset
+        """`streams` are the generators that `collate` may draw from."""
+        self._task = task
+        self._dataset = dataset
         own = streams_of({"data": dataset})
         self._streams = own | {path: stream for path, stream in streams.items() if stream not in own.values()}
 
@@ -73,8 +76,9 @@ class _Batches(Dataset):
     def __getitem__(self, draw: Draw) -> Any:
         indices, seed = draw
         seed_all(seed)
-        # A loader process has one thread, and a sum over several has other bits.
-        if (threads := torch.get_num_threads()) > 1:
+        # A loader process has one thread. Loading must use one here too, since a sum over several has other bits.
+        threads = torch.get_num_threads()
+        if threads > 1:
             torch.set_num_threads(1)
         try:
             with seeded(self._streams, seed) if self._streams else nullcontext():
@@ -102,7 +106,7 @@ def _is_out_of_room(error: Exception) -> bool:
 
 
 class _SharedBatches(Dataset):
-    """In a loader process. Batches pass through /dev/shm, which has only 64 MiB in a container by default."""
+    """A loader process's data set. Batches pass through /dev/shm, which has only 64 MiB in a container by default."""
 
     def __init__(self, batches: _Batches, processes: int) -> None:
         self._batches = batches
@@ -118,7 +122,9 @@ class _SharedBatches(Dataset):
         if isinstance(batch, InputError) and _is_out_of_room(batch):
             return _NoRoom()
         size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(batch) if tensor.layout == torch.strided)
-        return batch if free_shared_memory() > _ROOM_IN_BATCHES * self._processes * size else _NoRoom()
+        if free_shared_memory() <= _ROOM_IN_BATCHES * self._processes * size:
+            return _NoRoom()
+        return batch
 
 
 @functools.cache
@@ -143,8 +149,9 @@ class Loaded(NamedTuple):
 
 class Loader:
     def __init__(self, task: Task, device: torch.device, processes: int = 0) -> None:
-        self._task, self._device = task, device
-        # They must be forked, since a new interpreter cannot import the task's file. Only Linux does that safely.
+        self._task = task
+        self._device = device
+        # Loaders must be forked, since a new interpreter cannot import the task's file. Only Linux does that safely.
         self._processes = processes if sys.platform == "linux" else 0
         self._may_slice = not overrides(task, "collate")
         self._streams = {} if self._may_slice else streams_of({"task": task})
@@ -204,5 +211,5 @@ class Loader:
                 ) from None
             raise
         finally:
-            # A traceback would keep them until their thread ends and kills them, and torch raises at that.
+            # A traceback could keep the processes alive until their thread ends and kills them, at which torch raises.
             end_loader_processes(batches)

@@ -1,4 +1,7 @@
-"""Random numbers for privacy. They come from a secret: others know the job's seed, and torch keeps 32 bits of one."""
+"""Random numbers for privacy, which follow from a secret.
+
+The job's seed would not do, since others know it. Nor would torch's generator, which keeps only 32 bits of a seed.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -26,7 +29,7 @@ def digest(pieces: Iterable[bytes | memoryview]) -> str:
 
 
 def pieces_of(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    """For `digest`. Neither the tensors' order nor their device counts."""
+    """The tensors as pieces for `digest`. Neither the tensors' order nor their device counts."""
     for name, tensor in sorted(tensors.items()):
         yield repr((name, tensor.dtype, tuple(tensor.shape))).encode()
         yield memory_of(tensor.to_dense())
@@ -37,7 +40,8 @@ def uniform(key: bytes, count: int) -> Tensor:
     shake = hashes.Hash(hashes.SHAKE256(8 * max(count, 1)))
     shake.update(key)
     words = np.frombuffer(shake.finalize(), "<u8", count)
-    return torch.from_numpy(((words >> 12) + 0.5) / 2**52)
+    top_52_bits = words >> 12  # with the half added, float64 still holds them exactly
+    return torch.from_numpy((top_52_bits + 0.5) / 2**52)
 
 
 def add_noise(total: Tensor, deviation: float, key: bytes) -> None:

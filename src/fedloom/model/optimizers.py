@@ -16,7 +16,10 @@ from fedloom.model.tensors import Tensors
 
 
 class FedAdam(torch.optim.Optimizer):
-    """Reddi et al. 2021, Adaptive Federated Optimization. Unlike Adam it corrects no bias, and v starts at τ²."""
+    """Reddi et al. 2021, Adaptive Federated Optimization. Unlike Adam it corrects no bias, and v starts at τ².
+
+    With the mean delta Δ: m ← β₁m + (1 − β₁)Δ, v ← β₂v + (1 − β₂)Δ², and the weights fall by lr·m / (√v + τ).
+    """
 
     def __init__(
         self, params: Iterable[Tensor], lr: float = 0.01, betas: tuple[float, float] = (0.9, 0.99), tau: float = 1e-3
@@ -31,7 +34,8 @@ class FedAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            (beta1, beta2), tau = group["betas"], group["tau"]
+            beta1, beta2 = group["betas"]
+            tau = group["tau"]
             for parameter in group["params"]:
                 state = self.state[parameter]
                 if not state:
@@ -42,11 +46,15 @@ class FedAdam(torch.optim.Optimizer):
 
 
 class FedYogi(FedAdam):
+    """As FedAdam, with v ← v − (1 − β₂)·Δ²·sign(v − Δ²)."""
+
     def _advance(self, v: Tensor, square: Tensor, beta2: float) -> None:
         v.addcmul_(square, (v - square).sign_(), value=beta2 - 1)
 
 
 class FedAdagrad(FedAdam):
+    """As FedAdam, with v ← v + Δ²."""
+
     def __init__(self, params: Iterable[Tensor], lr: float = 0.01, beta1: float = 0.0, tau: float = 1e-3) -> None:
         super().__init__(params, lr, (beta1, 0.0), tau)
 
@@ -60,13 +68,15 @@ _TORCH = {
     if inspect.isclass(cls) and issubclass(cls, Optimizer) and cls is not Optimizer
 }
 _ALL: dict[str, Any] = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedadagrad": FedAdagrad}
-#: Those that treat each value on its own, and so can step on slices of tensors, or on several clients' at once.
+#: These treat each value on its own, and so can step on slices of tensors, or on several clients' tensors at once.
 ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 _SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
 _NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
 
 
 class _PlainSgd(torch.optim.SGD):
+    """SGD without `_SGD_EXTRAS`. Making one does not import torch's compiler."""
+
     add_param_group = torch_private.unguarded_add_param_group
 
 
@@ -93,13 +103,13 @@ def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`. Plain SGD with no hooks skips torch's wrappers, a twentieth of a small model's time."""
     group, *others = optimizer.param_groups
-    plain = type(optimizer) is _PlainSgd and not others and _is_plain(group)
-    plain = plain and not torch_private.step_is_watched(optimizer)
-    trained = [parameter for parameter in group["params"] if parameter.grad is not None] if plain else []
-    if set(map(type, trained)) == {nn.Parameter}:
-        with torch.set_grad_enabled(False):  # quicker than no_grad
-            torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
-        return
+    is_plain_sgd = type(optimizer) is _PlainSgd and not others and _is_plain(group)
+    if is_plain_sgd and not torch_private.step_is_watched(optimizer):
+        trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if set(map(type, trained)) == {nn.Parameter}:  # no sharded tensor, or other subclass
+            with torch.set_grad_enabled(False):  # quicker than no_grad
+                torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
+            return
     try:
         optimizer.step()
     except (RuntimeError, ValueError) as error:
@@ -112,7 +122,7 @@ def step(optimizer: Optimizer) -> None:
 
 
 def _is_like(value: Any, usual: tuple[Any, ...]) -> bool:
-    """Adafactor's `eps` may hold None."""
+    """Whether `value` has as many numbers as the default. It may keep a default's None, as in Adafactor's `eps`."""
     if not (isinstance(value, list | tuple) and len(value) == len(usual)):
         return False
     return all(isinstance(one, int | float) or one is default for one, default in zip(value, usual, strict=True))
@@ -134,10 +144,11 @@ def check(spec: ClientOptimizer, key: str) -> None:
             if argument.endswith(")"):  # Inside braces, the comma of (0.9, 0.99) begins another key.
                 hint = "Write several numbers in square brackets, as in [0.9, 0.99]."
             raise InputError(f"unknown key '{key}.{argument}': {spec.name} has no such argument. {hint}")
-        if isinstance(defaults[argument], int | float) and not isinstance(value, int | float):
-            wanted = "true or false" if isinstance(defaults[argument], bool) else "a number"
+        usual = defaults[argument]
+        if isinstance(usual, int | float) and not isinstance(value, int | float):
+            wanted = "true or false" if isinstance(usual, bool) else "a number"
             raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r}")
-        if isinstance(usual := defaults[argument], tuple) and not _is_like(value, usual):
+        if isinstance(usual, tuple) and not _is_like(value, usual):
             wanted = f"{len(usual)} numbers in square brackets, as in {list(usual)}"
             raise InputError(f"{key}.{argument}: should be {wanted}, not {value!r:.80}")
     try:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedloom.errors import UnskippableError
 from fedloom.model.build import build_module
-from fedloom.model.flat import FlatModel
+from fedloom.model.flat import FlatModel, move_module
 from fedloom.model.layout import named_tensors
 from fedloom.model.load_check import Unsaved
 from fedloom.model.seeding import draws_kept, seed_all
@@ -31,6 +31,7 @@ class SavedCheck:
         self._harmless: set[str] = set()
 
     def check(self, culprit: str) -> None:
+        """`culprit` names the code that has just had the model, for the message."""
         now = Unsaved(self._model)
         if frozen := now.frozen_since(self._built):
             raise UnskippableError(
@@ -51,18 +52,19 @@ class SavedCheck:
         try:
             with draws_kept(), torch.no_grad(), model.buffers_kept():
                 batch = self._sample()
-                saved = build_module(self._task, self._seed).to(model.device)
+                saved = build_module(self._task, self._seed)
+                move_module(saved, model.device)
                 held = named_tensors(model.module)
                 for name, tensor in named_tensors(saved).items():
                     tensor.copy_(held[name])
                 model.set_training(False)
-                theirs = self._answer(saved.eval(), batch)
-                ours = self._answer(model.module, batch)
+                expected = self._answer(saved.eval(), batch)
+                actual = self._answer(model.module, batch)
         except Exception:  # Nothing can be compared, and training will report a fault of the task's own.
             return False
         finally:
             model.reset()
-        return len(ours) != len(theirs) or not all(map(_is_close, ours, theirs))
+        return len(actual) != len(expected) or not all(map(_is_close, actual, expected))
 
     def _answer(self, module: nn.Module, batch: Any) -> list[Tensor]:
         seed_all(0, self._model.device)

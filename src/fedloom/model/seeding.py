@@ -31,14 +31,16 @@ def series(*identity: int | str) -> Iterator[int]:
     """`derive(*identity, n)` for each n from 0, in a third of the time."""
     common = _hashed(identity)
     for number in itertools.count():
-        (own := common.copy()).update(b"i%de" % number)
+        own = common.copy()
+        own.update(b"i%de" % number)
         yield int.from_bytes(own.digest(), "little") >> 1
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed torch, numpy and `random`. Runs at every step, where `torch.manual_seed` is too slow."""
     global _latest_seed
-    seed = _latest_seed = seed % (1 << 64)
+    seed %= 1 << 64
+    _latest_seed = seed
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
@@ -60,25 +62,31 @@ def seed_job(seed: int) -> None:
 def split_seed() -> int:
     """The job's seed, whichever stream is in use, so that a data set is cut alike in all of a task's methods.
 
-    A program that has called `torch.manual_seed` itself gets that seed, in a job or outside one. Its stored runs
-    were split by it.
+    A program that has called `torch.manual_seed` itself gets that seed instead, in a job or outside one. Its stored
+    runs were split by that seed.
     """
     torch_seed = torch.initial_seed()
-    return _job_seed if _job_seed is not None and torch_seed == _latest_seed else torch_seed
+    seeded_by_fedloom = torch_seed == _latest_seed
+    if _job_seed is not None and seeded_by_fedloom:
+        return _job_seed
+    return torch_seed
 
 
 @contextmanager
 def draws_kept() -> Iterator[None]:
-    """Whatever the block seeds or draws on the host, the code around it draws what it would have without it."""
+    """Restore the host's global generators after the block, so that the code around it draws the same numbers."""
     global _latest_seed
-    before = torch.get_rng_state(), np.random.get_state(), random.getstate(), _latest_seed
+    torch_state = torch.get_rng_state()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    latest_seed = _latest_seed
     try:
         yield
     finally:
-        torch.set_rng_state(before[0])
-        np.random.set_state(before[1])
-        random.setstate(before[2])
-        _latest_seed = before[3]
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        _latest_seed = latest_seed
 
 
 def sample(population: Sequence[T], count: int, seed: int) -> list[T]:

@@ -6,37 +6,28 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fedloom.errors import UnskippableError
-from fedloom.model.tensors import as_bytes, map_tensors
+from fedloom.model.hashes import Hashes, quick_hash
+from fedloom.model.tensors import map_tensors
 from fedloom.model.torch_private import non_persistent, own_buffers, version
 from fedloom.system.text import some_of
-
-_CHUNK = 1 << 20
 
 log = logging.getLogger("fedloom")
 
 
-def signature(tensor: Tensor) -> int:
-    """A sum of the tensor's bits, each word weighted by its place. It is exact, and made on the tensor's device."""
-    data = as_bytes(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)  # type: ignore[attr-defined]
-    words = data.view({1: torch.uint8, 2: torch.int16}.get(tensor.dtype.itemsize, torch.int32))
-    places = torch.arange(1, 2 * min(len(words), _CHUNK) + 1, 2, device=words.device)
-    return hash(tuple(torch.stack([(part * places[: len(part)]).sum() for part in words.split(_CHUNK)]).tolist()))
-
-
 def _extra_text(layer: nn.Module) -> str:
-    """Equal for equal extra state, though each call may make new objects."""
+    """A text that is equal for equal extra state, though `get_extra_state` may make new objects at each call."""
 
     def plain(leaf: Any) -> Any:
         return leaf.tobytes() if isinstance(leaf, np.ndarray) else re.sub(r" at 0x\w+", "", repr(leaf))
 
-    return repr(map_tensors(signature, layer.get_extra_state(), plain))  # type: ignore[arg-type]
+    return repr(map_tensors(quick_hash, layer.get_extra_state(), plain))  # type: ignore[arg-type]
 
 
 def _numbers(layer: nn.Module) -> dict[str, str]:
+    """The layer's public attributes that are plain numbers. They are text, so that NaN equals itself."""
     found = vars(layer).items()
     return {name: repr(value) for name, value in found if type(value) in (int, float) and not name.startswith("_")}
 
@@ -45,14 +36,20 @@ class SideEffects:
     def __init__(self, module: nn.Module, frozen: Mapping[str, Tensor]) -> None:
         """Takes note of the model as it is."""
         self._owners = [(path, owner, dict(own_buffers(owner))) for path, owner in module.named_modules()]
-        self._scratch = [
-            (owner, name, None if buffer is None else buffer.detach().clone())
-            for _, owner, buffers in self._owners
-            for name, buffer in buffers.items()
-            if name in non_persistent(owner) and not (buffer is not None and buffer.is_meta)
-        ]
-        self._frozen = {name: (tensor, version(tensor)) for name, tensor in frozen.items()}
-        self._signatures = {name: signature(tensor) for name, tensor in frozen.items()}
+        #: Each non-persistent buffer's owner, name and first value.
+        self._scratch: list[tuple[nn.Module, str, Tensor | None]] = []
+        for _, owner, buffers in self._owners:
+            for name, buffer in buffers.items():
+                if name not in non_persistent(owner):
+                    continue
+                if buffer is None:
+                    self._scratch.append((owner, name, None))
+                elif not buffer.is_meta:
+                    self._scratch.append((owner, name, buffer.detach().clone()))
+        self._frozen = dict(frozen)
+        self._frozen_hashes = Hashes(frozen)
+        #: Each frozen tensor's version when it was last compared. Empty at first, so that all are compared once.
+        self._versions: dict[str, int] = {}
         self._checked = False
         self._numbers = [(path, owner, _numbers(owner)) for path, owner, _ in self._owners]
         self._extras = [
@@ -84,18 +81,22 @@ class SideEffects:
                     f"training changed what get_extra_state() gives in {path or 'the model'} ({type(owner).__name__}), "
                     "and that cannot be averaged. Keep it in a tensor, and register that with register_buffer()."
                 )
-        # The version only says where to look. It rises with no new value when a parametrization is put on and taken
-        # off, and a write through `.data` leaves it as it was, so after the first client all are compared.
-        for name, (tensor, seen) in self._frozen.items():
-            if version(tensor) != seen or not self._checked:
-                if self._signatures[name] != signature(tensor):
-                    raise UnskippableError(
-                        f"training changed the frozen parameter {name}. To average it, make it a buffer."
-                    )
-                self._frozen[name] = tensor, version(tensor)
+        if self._frozen:
+            self._check_frozen()
         if not self._checked:
             self._warn_of_counters()
         self._checked = True
+
+    def _check_frozen(self) -> None:
+        # Hashing every tensor after every client is too slow, so the versions say where to look. They prove nothing:
+        # a parametrization raises one without a new value, and a write through `.data` leaves one as it was.
+        written = {name: tensor for name, tensor in self._frozen.items() if version(tensor) != self._versions.get(name)}
+        if changed := Hashes(written).changed_since(self._frozen_hashes):
+            raise UnskippableError(
+                f"training changed the frozen parameter {changed[0]}. To average it, make it a buffer."
+            )
+        for name, tensor in written.items():
+            self._versions[name] = version(tensor)
 
     def _warn_of_counters(self) -> None:
         """Only a warning, since a number that a layer notes and never reads does no harm."""

@@ -1,4 +1,4 @@
-"""A model as it stands, to put it back after code that may have wrapped, cast, moved or rebuilt it."""
+"""A record of a model's structure, to restore it after code that may have wrapped, cast, moved or rebuilt it."""
 
 import copy
 
@@ -50,7 +50,7 @@ class _Held:
         return (now.device, now.dtype, now.data_ptr()) != (self.data.device, self.data.dtype, self.data.data_ptr())
 
     def take(self, now: Tensor) -> None:
-        """A value that a cast has only rounded keeps its bits, unless it is trained."""
+        """Copy the value of `now` into the old memory. An untrained value that a cast only rounded is not copied."""
         if self.has_moved(now):
             value = now.detach().to(self.data.device)
             if self._trainable or not torch.equal(value, self.data.to(value.dtype)):
@@ -68,7 +68,7 @@ class _Held:
 
 
 class Snapshot:
-    """It copies no tensor, so what is written into one stays."""
+    """The snapshot copies no tensor, so `restore` keeps the values that training has written."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -77,7 +77,7 @@ class Snapshot:
         self._named = named_tensors(module)
 
     def other_structure(self) -> str | None:
-        """In words, a change after which the model's tensors would mean something else in the model as it was."""
+        """Describes the first change of layers or tensors that `restore` could not undo, if there is one."""
         layers = dict(self._module.named_modules(remove_duplicate=False))
         present = set(map(id, layers.values()))  # a layer inside a wrapper is still there
         for layer in self._layers:
@@ -95,8 +95,9 @@ class Snapshot:
 
     def _successors(self) -> dict[str, Tensor | None]:
         """By its earlier name, the tensor that now stands for each stored one."""
-        now, present = named_tensors(self._module), _tensors_of(self._module)
-        return {name: now.get(name, present.get(id(tensor))) for name, tensor in self._named.items()}
+        by_name = named_tensors(self._module)
+        by_id = _tensors_of(self._module)  # a wrapper changes a tensor's name
+        return {name: by_name.get(name, by_id.get(id(tensor))) for name, tensor in self._named.items()}
 
     def keep_values(self) -> None:
         """Copy the values of tensors that were cast, moved or replaced into the memory that they had."""

@@ -1,13 +1,14 @@
 """Random generators that a data set, model or task holds itself.
 
-Left alone, one would repeat its draws in each new loader process, and otherwise depend on what its worker did before.
+Unless it is seeded, such a generator repeats its draws in each new loader process. Without loader processes, its draws
+depend on what the worker did before. A generator that is made later, or that lives in compiled code, is not found.
 """
 
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ _MAX_ITEMS = 64
 Streams = dict[str, Any]
 
 
-def _named_by(function: FunctionType) -> list[tuple[Mapping[str, Any], str]]:
-    """The global generators that a function uses."""
+def _globals_used_by(function: FunctionType) -> list[tuple[Mapping[str, Any], str]]:
+    """The global generators that a function uses, each as its namespace and its name."""
     space = function.__globals__
     return [(space, name) for name in function.__code__.co_names if isinstance(space.get(name), _GENERATORS)]
 
@@ -43,25 +44,29 @@ def _shared_by(kind: type) -> list[tuple[Mapping[str, Any], str]]:
             if isinstance(value, _GENERATORS):
                 places.append((space, name))
             elif isinstance(value, FunctionType):
-                places += _named_by(value)
+                places += _globals_used_by(value)
     return places
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
+    """What an object refers to, each part with its name or index."""
     if isinstance(value, list | tuple | dict):
         items = dict.values(value) if isinstance(value, dict) else value
         if len(items) > _MAX_ITEMS and not isinstance(next(iter(items)), (Dataset, *_GENERATORS)):
             return []
         return list(enumerate(items))
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
-        return [*enumerate(cells), *((name, space[name]) for space, name in _named_by(value))]
+        empty_cell = CellType()
+        captured = [cell.cell_contents for cell in value.__closure__ or () if cell != empty_cell]
+        used = [(name, space[name]) for space, name in _globals_used_by(value)]
+        return [*enumerate(captured), *used]
     if isinstance(value, MethodType):
         return [("self", value.__self__)]
     if isinstance(value, partial):
         return list(enumerate([value.func, value.args, value.keywords]))
-    shared = _shared_by(type(value))  # type: ignore[arg-type]
-    return [*getattr(value, "__dict__", {}).items(), *((name, space[name]) for space, name in shared)]
+    attributes = getattr(value, "__dict__", {})
+    shared = [(name, space[name]) for space, name in _shared_by(type(value))]  # type: ignore[arg-type]
+    return [*attributes.items(), *shared]
 
 
 def streams_of(owners: Mapping[str, Any]) -> Streams:
@@ -72,7 +77,9 @@ def streams_of(owners: Mapping[str, Any]) -> Streams:
     for _ in range(_MAX_DEPTH):
         deeper = []
         for path, value, in_task in level:
-            if id(value) in seen or (in_task and isinstance(value, Dataset)):  # a task may hold every client's
+            if id(value) in seen:
+                continue
+            if in_task and isinstance(value, Dataset):  # a task may hold every client's data, which is too much
                 continue
             seen.add(id(value))
             if isinstance(value, _GENERATORS):
@@ -85,13 +92,13 @@ def streams_of(owners: Mapping[str, Any]) -> Streams:
 
 
 def streams_in_passes(task: Task, module: torch.nn.Module) -> Streams:
-    """Those that `forward`, the loss or a layer may draw from."""
+    """The generators that `forward`, the loss or a layer may draw from."""
     layers = {f"model.{path}": layer for path, layer in module.named_modules()}
     return streams_of({"task": task} | layers)
 
 
 def _reseed(generator: Any, seed: int) -> Any:
-    """Gives a function that undoes it."""
+    """Seed the generator, and return a function that restores its state."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         undo: Any = partial(setattr, bits, "state", bits.state)

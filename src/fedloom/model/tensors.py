@@ -9,7 +9,6 @@ import math
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -83,7 +82,7 @@ _LEAVES = frozenset([int, float, bool, str, type(None)])
 def map_tensors(
     function: Callable[[Tensor], Tensor], value: Any, other: Callable[[Any], Any] = lambda leaf: leaf
 ) -> Any:
-    """`value` with `function` applied to each tensor. `other` gets whatever is no container either."""
+    """`value` with `function` applied to each tensor, and `other` to whatever is neither tensor nor container."""
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in _LEAVES:  # the tests below are slow
@@ -93,7 +92,9 @@ def map_tensors(
         return PackedSequence(function(data), sizes, *map_tensors(function, indices))
     if isinstance(value, tuple | list):
         items = [map_tensors(function, item, other) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if hasattr(value, "_fields"):  # a named tuple
+            return type(value)(*items)
+        return type(value)(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
@@ -110,8 +111,11 @@ def map_tensors(
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        for item in value.values():
             yield from tensors_in(item)
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
@@ -137,22 +141,25 @@ def to_device(value: Any, device: torch.device) -> Any:
         if not moves_itself(leaf):
             return leaf
         # `to` may work in place, and the data set may keep the object.
-        moved = (own := copy.copy(leaf)).to(device)
+        own = copy.copy(leaf)
+        moved = own.to(device)
         return own if moved is None else moved
 
     return map_tensors(move, value, move_object)
 
 
 def aligned(tensors: Mapping[str, Tensor]) -> Tensors:
-    """In an order in which each one, laid end to end, starts at a multiple of its item size."""
+    """The tensors in an order in which each one, laid end to end, starts at a multiple of its item size."""
     return dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
 
 
 def safetensors_header(tensors: Mapping[str, Any]) -> bytes:
     """For tensors, or for anything else with a dtype, a shape and nbytes."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for (name, tensor), end in zip(tensors.items(), accumulate(t.nbytes for t in tensors.values()), strict=True):
-        offsets = [end - tensor.nbytes, end]
+    start = 0
+    for name, tensor in tensors.items():
+        offsets = [start, start + tensor.nbytes]
+        start += tensor.nbytes
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -161,13 +168,16 @@ def safetensors_header(tensors: Mapping[str, Any]) -> bytes:
 
 def safetensors_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     """A safetensors file, piece by piece. The library's writer copies everything, and refuses views of one buffer."""
-    yield safetensors_header(tensors := aligned(tensors))
-    yield from map(memory_of, tensors.values())
+    ordered = aligned(tensors)
+    yield safetensors_header(ordered)
+    yield from map(memory_of, ordered.values())
 
 
 def device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
     """Where a worker on `device` keeps such a tensor. Apple's GPUs have no float64, so that stays on the CPU."""
-    return device if dtype != torch.float64 or _has_float64(device) else torch.device("cpu")
+    if dtype == torch.float64 and not _has_float64(device):
+        return torch.device("cpu")
+    return device
 
 
 @functools.cache
@@ -180,10 +190,10 @@ def _has_float64(device: torch.device) -> bool:
 
 
 class Recycler:
-    """Gives large tensors on memory that it has given before, since new host memory costs more than a pass over it.
+    """Reuses the memory of large tensors, since allocating host memory costs more than a pass over it.
 
-    Memory goes out again only when nothing refers to it, so a tensor that an algorithm keeps, or that an abandoned
-    transfer still writes to, never changes behind its holder's back.
+    Memory is reused only when nothing refers to it. So a tensor that an algorithm keeps, or that an abandoned transfer
+    still writes to, is never handed out a second time.
     """
 
     def __init__(self) -> None:
@@ -194,8 +204,9 @@ class Recycler:
         device = device_for(dtype, device)
         if device.type != "cpu" or size < _RECYCLED_BYTES:  # their allocators are quick
             return torch.empty(shape, dtype=dtype, device=device)
-        block, lease = self._blocks.get(name, (None, lambda: None))
-        if block is None or len(block) != size or lease() is not None:
+        block, user = self._blocks.get(name, (None, lambda: None))
+        is_in_use = user() is not None
+        if block is None or len(block) != size or is_in_use:
             block = torch.empty(size, dtype=torch.uint8)
         array = block.numpy()  # lives for as long as any tensor that is made from it
         self._blocks[name] = block, weakref.ref(array)

@@ -50,7 +50,7 @@ def add_each(tensors: Sequence[Any], others: Sequence[Any], alpha: float) -> Non
 
 
 def copy_each(tensors: Sequence[Any]) -> Sequence[Tensor]:
-    """In one launch."""
+    """Copies of the tensors, made in one kernel launch."""
     return torch._foreach_mul(tensors, 1)  # type: ignore[call-overload]
 
 
@@ -59,14 +59,16 @@ def copy_each_to(targets: Sequence[Any], sources: Sequence[Any]) -> None:
 
 
 def transform_level() -> int | None:
-    """Of the innermost transform of `torch.func` that is running."""
+    """The level of the innermost transform of `torch.func` that is running."""
     return torch._C._functorch.maybe_current_level()
 
 
 def rows_of(tensor: Tensor, level: Any) -> Tensor | None:
     """The values that a tensor stands for under this vmap, as rows. None if it is the same for all rows."""
     rows, dim = torch._C._functorch._unwrap_batched(tensor, level)
-    return None if dim is None else rows.movedim(dim, 0) if dim else rows
+    if dim is None:
+        return None
+    return rows if dim == 0 else rows.movedim(dim, 0)
 
 
 def as_batched(rows: Tensor, dim: int, level: Any) -> Tensor:
@@ -79,7 +81,7 @@ def behind(tensor: Tensor) -> Tensor:
 
 
 def end_loader_processes(batches: Any) -> None:
-    """Of a `DataLoader`'s iterator, which otherwise ends them when it is collected."""
+    """`batches` is a `DataLoader`'s iterator, which would otherwise end its processes only when it is collected."""
     batches._shutdown_workers()
 
 
@@ -135,7 +137,7 @@ def compiler_is_loaded() -> bool:
 
 @contextmanager
 def compiling_at_most(times: int, refusal: Callable[[], Exception]) -> Iterator[None]:
-    """Past its limit, torch would otherwise go on uncompiled."""
+    """Raise `refusal()` once a function has been compiled so many times. torch would go on uncompiled."""
     try:
         with torch._dynamo.config.patch(recompile_limit=times, fail_on_recompile_limit_hit=True):
             yield
@@ -144,11 +146,12 @@ def compiling_at_most(times: int, refusal: Callable[[], Exception]) -> Iterator[
 
 
 def group_options(backend: Any, timeout: timedelta, gloo_device: Any = None) -> Any:
-    """For a process group that is no part of a world. gloo gets one thread, on the given device."""
+    """Options for a process group that is no part of a world. gloo gets one thread, on the given device."""
     options = backend.Options() if gloo_device is None else backend._Options()
     options._timeout = timeout
     if gloo_device is not None:
-        options._devices, options._threads = [gloo_device], 1
+        options._devices = [gloo_device]
+        options._threads = 1
     return options
 
 

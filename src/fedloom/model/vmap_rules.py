@@ -43,7 +43,7 @@ _CORRECTED: dict[Any, Callable[..., Tensor]] = {functional.embedding: _embedding
 
 
 class VmapRules(TorchFunctionMode):
-    """To be made inside the vmap to which it applies."""
+    """Applies the rules. Make it inside the vmap that they are for."""
 
     def __init__(self, device: torch.device) -> None:
         self._level = torch_private.transform_level()
@@ -53,23 +53,27 @@ class VmapRules(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _CORRECTED:
             return _CORRECTED[function](*args, **kwargs)
-        if function in self._faster and (result := self._apply(function, args, kwargs)) is not None:
-            return result
+        if function in self._faster:
+            result = self._apply(function, args, kwargs)
+            if result is not None:
+                return result
         try:
             return function(*args, **kwargs)
         except RuntimeError:
             if function not in _BOUND_TO_LAYOUT:
                 raise
-            # The model counts on a layout that rules change.
+            # The model expects contiguous images, and the CPU's rules leave their channels last.
             return function(args[0].contiguous(), *args[1:], **kwargs)
 
     def _apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        # A model may use torch.func itself.
-        if torch_private.transform_level() != self._level or any(isinstance(one, Tensor) for one in kwargs.values()):
+        """The result of the faster rule, or None if the call must be left to vmap."""
+        if torch_private.transform_level() != self._level:  # the model uses torch.func itself
+            return None
+        if any(isinstance(one, Tensor) for one in kwargs.values()):
             return None
         with torch_private.outside_transform():
             rows = [torch_private.rows_of(one, self._level) if isinstance(one, Tensor) else one for one in args]
             if any(row is None and one is not None for row, one in zip(rows, args, strict=True)):
-                return None  # It is the same for all rows.
+                return None  # A tensor is shared by all rows, and the rules take only stacked ones.
             found = self._faster[function](function, *rows, **kwargs)
         return None if found is None else torch_private.as_batched(*found, self._level)

@@ -48,7 +48,7 @@ class Accounts:
 
     @classmethod
     def read(cls, run: Path, seen: Collection[Path] = ()) -> Self:
-        """Of any folder. There are none unless a private run has been in it."""
+        """The accounts in any folder. There are none unless a private run has been in it."""
         try:
             content = read_sealed(run / SPENT)
         except (FileNotFoundError, NotADirectoryError):
@@ -61,8 +61,10 @@ class Accounts:
 
     @classmethod
     def _from_lines(cls, run: Path, seen: Collection[Path]) -> Self:
-        """For a run that was stored with no accounts."""
-        job = yamlfile.read(run / "job.yaml") if (run / "job.yaml").is_file() and run not in seen else None
+        """For a run that was stored with no accounts. `seen` are the runs that led here, which ends a circle."""
+        if run in seen or not (run / "job.yaml").is_file():
+            return cls()
+        job = yamlfile.read(run / "job.yaml")
         if not (isinstance(job, dict) and isinstance(job.get("privacy"), dict)):
             return cls()
         check_history(run)
@@ -101,7 +103,8 @@ class Accounts:
         # Where only a run's ε and δ are known, they add up.
         rest = {id: one for id, one in accounts.items() if not one.history}
         for id, account in rest.items():
-            if not any(fork.includes.get(id, 0) >= account.epsilon for fork in rest.values()):
+            counted_by_a_fork = any(fork.includes.get(id, 0) >= account.epsilon for fork in rest.values())
+            if not counted_by_a_fork:
                 epsilon += account.epsilon
                 delta += account.delta
         return Total(epsilon, delta, len(accounts))

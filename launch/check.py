@@ -9,24 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedloom.aggregation.combination import build_pipeline, check_model
-from fedloom.aggregation.download import Download
-from fedloom.aggregation.pipeline import Need, Pipeline
+from fedloom.aggregation.pipeline import Pipeline
 from fedloom.algorithm import Server, check_load
 from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, spending
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.launch.check_scoring import NoMaster, check_scoring
+from fedloom.launch.check_traffic import describe_round
 from fedloom.launch.load import load_program
 from fedloom.master.clock import read_seconds
-from fedloom.master.spans import span_sizes
 from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.fork import check_fork
-from fedloom.master.work import cut
 from fedloom.model.build import read_init
 from fedloom.model.devices import claim_device
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import sample
-from fedloom.model.tensors import payload
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
@@ -63,7 +60,8 @@ def _start(program: Program, executor: Executor) -> Pipeline:
     with user_code("the algorithm's start()"):
         check_model(pipeline, server.model)
         pipeline.algorithm.start(server)
-        server.round, server.clients = 1, executor.workload.ids
+        server.round = 1
+        server.clients = executor.workload.ids
         executor.broadcast = {
             name: tensor.to(executor.model.device) for name, tensor in pipeline.algorithm.broadcast(server).items()
         }
@@ -73,15 +71,17 @@ def _start(program: Program, executor: Executor) -> Pipeline:
 
 def _clients_text(ids: list[str], sizes: dict[str, int]) -> str:
     among = f" (among {len(sizes)} of them)" if len(sizes) < len(ids) else ""
-    low, middle, high = min(sizes.values()), statistics.median_low(sizes.values()), max(sizes.values())
+    low = min(sizes.values())
+    middle = statistics.median_low(sizes.values())
+    high = max(sizes.values())
     return f"{len(ids):,}, with {low:,} to {high:,} examples, median {middle:,}{among}: {some_of(ids)}"
 
 
 def _model_text(executor: Executor) -> str:
     entries = executor.model.layout.entries
     size = sum(entry.size * entry.dtype.itemsize for role in entries.values() for entry in role)
-    trainable, frozen = (sum(entry.size for entry in entries[role]) for role in ("parameters", "frozen"))
-    trainable += sum(entry.size for entry in entries["local"] if entry.trainable)
+    trainable = sum(entry.size for entry in executor.model.layout if entry.trainable)
+    frozen = sum(entry.size for entry in entries["frozen"])
     return f"{trainable:,} trainable and {frozen:,} frozen parameters, {byte_size(size)}, on {executor.model.device}"
 
 
@@ -96,32 +96,6 @@ def _test_text(executor: Executor) -> str:
             examples = sum(size_of(dataset, "test_data()") for dataset in data.values())
             return f"{counted(examples, 'example')} of {counted(len(data), 'client')}"
         return counted(size_of(data, "test_data()"), "example")
-
-
-def _round_text(job: Job, executor: Executor, pipeline: Pipeline, state_bytes: int) -> str:
-    cohort = job.asynchronous.buffer if job.asynchronous else job.cohort_size(len(executor.workload.ids))
-    key = "asynchronous.buffer" if job.asynchronous else "clients_per_round"
-    if cohort > len(executor.workload.ids):
-        return f"{key} is {cohort}, so other workers must bring more clients"
-    if pipeline.needs(Need.CLIENT_STATE) and pipeline.state_at == "master":
-        state_bytes += executor.broadcast["parameters"].nbytes  # the residual
-    groups = [
-        clients
-        for _, clients in cut({0: executor.workload.ids[:cohort]}, 1 if job.asynchronous else pipeline.group_size)
-    ]
-    uploads = len(span_sizes(len(groups))) if pipeline.workers_merge(1) else len(groups)
-    up = sum(pipeline.wire_bytes(1, len(clients)) for clients in groups[:uploads]) + cohort * state_bytes
-    # From round 2 on, averaged optimizer state comes down with the model. It is the largest of what is added.
-    added = [upload for name, upload in pipeline.uploads(1).items() if name not in pipeline.algorithm.uploads()]
-    message = payload(executor.broadcast) + max((upload.size * upload.dtype.itemsize for upload in added), default=0)
-    message -= download.saved_bytes() if (download := pipeline.stage(Download)) else 0
-    # In a buffered round, nearly every client may have a version of its own.
-    down = (
-        cohort if job.asynchronous else min(max(1, job.cluster.workers), len(groups))
-    ) * message + cohort * state_bytes
-    limit = "at most " if any(upload.reduce == "each" for upload in pipeline.uploads(1).values()) else ""
-    limit = "at least " if uploads < len(groups) and job.cluster.workers > 2 else limit  # they split some spans
-    return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"
 
 
 def _privacy_text(job: Job, examples: int) -> str:
@@ -146,7 +120,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
     check_replay(job)
     if job.simulate and job.simulate.seconds.file:
         read_seconds(job.simulate.seconds.file)
-    task, algorithm = (section.name.rpartition(":")[2] for section in (job.task, job.algorithm))
+    task = job.task.name.rpartition(":")[2]
+    algorithm = job.algorithm.name.rpartition(":")[2]
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"
 
     executor = _one_step_executor(program, site)
@@ -159,21 +134,25 @@ def _check(program: Program, site: str) -> Iterator[str]:
     yield f"test data: {_test_text(executor)}"
     yield f"model:     {_model_text(executor)}"
 
-    if (client := next((client for client in sizes if sizes[client]), None)) is None:
+    with_examples = [client for client, size in sizes.items() if size]
+    if not with_examples:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
-    pipeline, master = _start(program, executor), NoMaster(job)
+    client = with_examples[0]
+    pipeline = _start(program, executor)
+    master = NoMaster(job)
     result = executor.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")
     if job.protects_examples():
         yield f"one step:  with noise, on the client {client!r}"
-        yield f"privacy:   {_privacy_text(job, min(filter(None, sizes.values())))}"
+        smallest = min(sizes[one] for one in with_examples)  # it spends the most
+        yield f"privacy:   {_privacy_text(job, smallest)}"
     else:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     if job.eval.every:
         yield from check_scoring(executor)
-    yield f"a round:   {_round_text(job, executor, pipeline, master.state_bytes)}"
+    yield f"a round:   {describe_round(pipeline, executor.workload.ids, executor.broadcast, master.state_bytes)}"
     with user_code("trying client.lockstep"):
         if said := hint(executor, pipeline, list(sizes.values())):
             yield f"lockstep:  {said}"

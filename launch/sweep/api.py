@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedloom.config.grid import Plan, load_plan, make_layer
+from fedloom.config.grid import SweepPlan, load_plan, make_layer
 from fedloom.config.jobfile import Overrides, parse_overrides
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.evaluation.history import read_history
@@ -57,7 +57,7 @@ def _plain(value: Any) -> Any:
         raise InputError("a sweep's keys hold numbers, text, lists and dicts. Name a class as file.py:Class.") from None
 
 
-def _be_sweep_process(_caller: Parent, plan: Plan, overwrite: bool, parallel: int | None) -> None:
+def _be_sweep_process(_caller: Parent, plan: SweepPlan, overwrite: bool, parallel: int | None) -> None:
     show_messages()
     run_sweep(plan, overwrite, parallel)
 
@@ -74,7 +74,7 @@ def _copy_to_stderr(child: Child, output: BinaryIO) -> None:
             sys.stderr.write(decoder.decode(written))
 
 
-def _run_in_fresh_process(plan: Plan, overwrite: bool, parallel: int | None) -> None:
+def _run_in_fresh_process(plan: SweepPlan, overwrite: bool, parallel: int | None) -> None:
     """A sweep forks its points, and the caller's process may have threads or CUDA, which do not survive a fork."""
     exits = ExitWatch()
     read_end, write_end = os.pipe()

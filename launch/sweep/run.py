@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fedloom.config.grid import Plan, Point
+from fedloom.config.grid import Point, SweepPlan
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.launch.local import has_gpu_driver
 from fedloom.launch.master import run_in_process
@@ -67,7 +67,7 @@ def check_in_child(points: Sequence[Point], overwrite: bool, sibling: Point | No
 
 
 @contextmanager
-def _holding(plan: Plan, shared: bool) -> Iterator[None]:
+def _holding(plan: SweepPlan, shared: bool) -> Iterator[None]:
     """Lock the sweep's folder. The tasks of a job array share the lock."""
     if (plan.folder / "metrics.jsonl").exists():
         raise InputError(f"{plan.folder} holds a single run. Give the sweep a folder of its own, with out=DIR.")
@@ -120,14 +120,14 @@ def _has_ended(point: Point) -> bool:
     return (point.folder / "summary.json").exists() or (point.folder / ERROR).exists()
 
 
-def _finished_sibling(plan: Plan, index: int) -> Point | None:
+def _finished_sibling(plan: SweepPlan, index: int) -> Point | None:
     """The tasks of a job array may start days apart. Each is checked against one that has finished."""
     others = (point for at, point in enumerate(plan.points) if at != index)
     return next((point for point in others if (point.folder / "summary.json").exists()), None)
 
 
 def run_sweep(
-    plan: Plan,
+    plan: SweepPlan,
     overwrite: bool = False,
     parallel: int | None = None,
     only: int | None = None,
@@ -174,7 +174,7 @@ def run_sweep(
     return table
 
 
-def sweep_command(plan: Plan, overwrite: bool, parallel: int | None, only: int | None, check: bool) -> None:
+def sweep_command(plan: SweepPlan, overwrite: bool, parallel: int | None, only: int | None, check: bool) -> None:
     if check:
         pending = {one.point.folder for one in check_in_child(plan.points, overwrite).pending}
         for index, point in enumerate(plan.points):

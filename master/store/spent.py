@@ -7,7 +7,7 @@ from fedloom.aggregation.pipeline import Aggregator
 from fedloom.aggregation.privacy import NoisyMean
 from fedloom.config.job import Job
 from fedloom.evaluation.history import read_history
-from fedloom.privacy.totals import Account, Accounts, run_of
+from fedloom.privacy.totals import Accounts, RunAccount, run_of
 
 log = logging.getLogger("fedloom")
 
@@ -17,7 +17,7 @@ class Spent:
         """Reads what the run goes on from, and changes nothing."""
         assert job.privacy is not None
         self._job, self._aggregator = job, aggregator
-        self._own = Account(job.privacy.unit, 0.0, job.privacy.delta)
+        self._own = RunAccount(job.privacy.unit, 0.0, job.privacy.delta)
         self._before = Accounts()
         if resumes:
             self._accounts = Accounts.read(job.out)

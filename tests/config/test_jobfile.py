@@ -9,7 +9,7 @@ from fedloom import InputError
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten, load_job
-from fedloom.config.training import Schedule
+from fedloom.config.training import RateSchedule
 
 BASE = "task: digits\nrounds: 3\n"
 
@@ -240,4 +240,4 @@ def test_any_values_give_a_job_that_loads_again_or_an_input_error(overrides):
     ],
 )
 def test_schedules(schedule, factors):
-    assert [Schedule(**schedule).factor(round) for round in range(1, 6)] == pytest.approx(factors)
+    assert [RateSchedule(**schedule).factor(round) for round in range(1, 6)] == pytest.approx(factors)

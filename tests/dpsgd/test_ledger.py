@@ -10,11 +10,11 @@ import pytest
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps, epsilon
-from fedloom.dpsgd.ledger import Ledger, Release, Source, releases_in
+from fedloom.dpsgd.ledger import DataSource, Ledger, Release, releases_in
 from fedloom.errors import InputError
 from fedloom.federation.site_ledger import account_of
 
-STEPS, HEART = Steps(0.2, 2.0, 5), Source("heart", "/srv/tables/heart.csv")
+STEPS, HEART = Steps(0.2, 2.0, 5), DataSource("heart", "/srv/tables/heart.csv")
 
 
 @pytest.fixture
@@ -50,10 +50,15 @@ def test_what_counts_against_a_data_set(folder):
     record(ledger, "first")
     record(ledger, "first", run="replay")
     record(ledger, "beside", client="b")
-    record(ledger, "elsewhere", source=Source("lung", "/srv/lung.csv"))
-    for same in (HEART, HEART._replace(name="renamed"), HEART._replace(path="/moved"), Source("all", "/srv/tables")):
+    record(ledger, "elsewhere", source=DataSource("lung", "/srv/lung.csv"))
+    for same in (
+        HEART,
+        HEART._replace(name="renamed"),
+        HEART._replace(path="/moved"),
+        DataSource("all", "/srv/tables"),
+    ):
         assert account_of(reopened(folder), same).spent(1e-5) == epsilon([STEPS], 1e-5)
-    assert account_of(ledger, Source("new", "/srv/new.csv")).spent(1e-5) == 0
+    assert account_of(ledger, DataSource("new", "/srv/new.csv")).spent(1e-5) == 0
     record(ledger, "cut otherwise", client="c", split="t")
     assert account_of(ledger, HEART).spent(1e-5) == pytest.approx(epsilon([STEPS] * 2, 1e-5), rel=1e-6)
 

@@ -54,7 +54,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     folder: Path
     points: list[Point]
     table: TableSettings
@@ -182,7 +182,7 @@ def _out(choices: Choices) -> Path:
     return absolute(Path(str(choices.values[0])), choices.origin or Path.cwd())
 
 
-def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], last: Layer) -> Plan:
+def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], last: Layer) -> SweepPlan:
     """`last` is the command line's layer, which goes over all that a sweep file says."""
     job: Path | Mapping[str, Any]
     if isinstance(source, Mapping):
@@ -222,4 +222,4 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], last: Layer) -
     twice, count = Counter(point.folder.name.lower() for point in points).most_common(1)[0]
     if count > 1:
         raise InputError(f"the point {twice} is there {count} times. List each value once.")
-    return Plan(out, points, table_settings(data.get("table")))
+    return SweepPlan(out, points, table_settings(data.get("table")))

@@ -46,7 +46,7 @@ class ServerOptimizer(ClientOptimizer):
     """With SGD at its default rate of 1, the server takes the plain average."""
 
 
-class Schedule(Section):
+class RateSchedule(Section):
     """A factor on the learning rate, by round."""
 
     name: Literal["constant", "step", "exponential", "cosine"] = "constant"
@@ -95,7 +95,7 @@ class Switch(Section):
 class ClientSettings(Section):
     optimizer: ClientOptimizer = ClientOptimizer()
     """The local optimizer. For `sgd`, `lr` is 0.01 by default."""
-    schedule: Schedule = Schedule()
+    schedule: RateSchedule = RateSchedule()
     """A factor on the local learning rate, by round."""
     epochs: Count | None = None
     """Passes over a client's data in a round. The default is 1, unless `steps` is given."""
@@ -215,7 +215,7 @@ class ServerSettings(Section):
     optimizer: ServerOptimizer = ServerOptimizer()
     """Steps with the clients' mean delta as its gradient. May also be `fedadam`, `fedyogi` or `fedadagrad`. For `sgd`,
     `lr` is 1 by default, which is plain averaging."""
-    schedule: Schedule = Schedule()
+    schedule: RateSchedule = RateSchedule()
     """A factor on the server's learning rate, by round."""
     weighting: Weighting | None = None
     """How much each client counts. The default is `uniform` with `server.clip` and for `scaffold`, and else `examples`

@@ -41,7 +41,8 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Stop reading as soon as a limit is passed."""
         self.depth += 1
-        self.values += index is not None  # keys have no index
+        if index is not None:  # keys have no index
+            self.values += 1
         if self.depth > MAX_DEPTH:
             raise _refusal(f"nested over {MAX_DEPTH} deep", self.get_mark())
         if self.values > MAX_VALUES:
@@ -123,16 +124,18 @@ def _check_keys(loader: _Loader, mapping: yaml.MappingNode) -> None:
         if not isinstance(key, yaml.ScalarNode):
             raise _refusal("a key must be a word", key.start_mark)
         spellings = (key.value, _scalar(loader, key))  # 1 and "1" are one key, and so are `no` and `false`
-        if first := next(filter(None, map(lines.get, spellings)), None):
-            raise _refusal(
-                f"the key '{key.value:.80}' is given twice (first on line {first}); keep one", key.start_mark
-            )
+        for spelling in spellings:
+            if spelling in lines:
+                problem = f"the key '{key.value:.80}' is given twice (first on line {lines[spelling]}); keep one"
+                raise _refusal(problem, key.start_mark)
         lines |= dict.fromkeys(spellings, key.start_mark.line + 1)
 
 
 def _check(loader: _Loader, root: yaml.Node, depth: int) -> None:
     """Refuse wrong tags, repeated keys, and aliases that expand past the limits, before any list or dict is built."""
-    pending, values, characters = [(root, depth)], 0, 0
+    pending = [(root, depth)]
+    values = 0
+    characters = 0
     while pending:
         node, depth = pending.pop()
         values += 1
@@ -157,8 +160,9 @@ def parse(text: str, source: str, under: int = 0, words: bool = False) -> Any:
     """The value of `text`, which will lie `under` so many keys of a job. With `words`, `yes` and `no` are text."""
     if text.lstrip().startswith("{"):  # JSON allows tabs between its parts, and PyYAML does not.
         text = _TAB_OR_QUOTED.sub(lambda found: found[1] or " ", text)
+    loader_class = _WordLoader if words else _Loader
     try:
-        loader = (_WordLoader if words else _Loader)(text)
+        loader = loader_class(text)
         loader.depth = under
         root = loader.get_single_node()
         if root is None:

@@ -28,13 +28,13 @@ _SEAL_DIGITS = 16
 _NO_LINE = "0" * _SEAL_DIGITS
 
 
-class Source(NamedTuple):
+class DataSource(NamedTuple):
     """A site's data set. Its budget stays with it if either its name or its place changes."""
 
     name: str
     path: str
 
-    def overlaps(self, other: "Source") -> bool:
+    def overlaps(self, other: "DataSource") -> bool:
         if self.name == other.name:
             return True
         if not (self.path and other.path):
@@ -56,7 +56,7 @@ class Release(NamedTuple):
     client: str
     steps: Steps
     #: In a federation: the data sets that the job reads.
-    sources: tuple[Source, ...] = ()
+    sources: tuple[DataSource, ...] = ()
     #: A name for the way that the job cuts the data into clients.
     split: str = ""
     #: In a federation: the approval that paid for it.
@@ -100,7 +100,7 @@ class Ledger:
         #: The newest release that follows the one with this mark, at this cost. A fork may follow at another cost.
         self.following: dict[tuple[str, Steps], Release] = {}
         self._by_client: dict[tuple[str, str], dict[str, Release]] = defaultdict(dict)
-        self._by_source: dict[Source, set[str]] = defaultdict(set)
+        self._by_source: dict[DataSource, set[str]] = defaultdict(set)
         self._accounts: list[tuple[Account, SplitOf]] = []
         with writing(folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -169,7 +169,7 @@ class Ledger:
             if seal == self._seal_for(text):
                 fields = json.loads(text)
                 fields["steps"] = Steps(*fields["steps"])
-                fields["sources"] = tuple(Source(*source) for source in fields["sources"])
+                fields["sources"] = tuple(DataSource(*source) for source in fields["sources"])
                 self._add(Release(**fields), seal)
                 self._read_to += len(line)
                 ended = line.endswith(b"\n")

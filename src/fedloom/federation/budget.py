@@ -14,7 +14,7 @@ from fedloom.config.job import Job
 from fedloom.datasets.cells import Numbers
 from fedloom.datasets.features import Column
 from fedloom.dpsgd.account import Account
-from fedloom.dpsgd.ledger import Ledger, Release, Source, snapshot
+from fedloom.dpsgd.ledger import DataSource, Ledger, Release, snapshot
 from fedloom.dpsgd.spending import round_cost
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
@@ -80,7 +80,7 @@ class QuietCsv(Csv):
 def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[str, float]:
     """Each data set's ε over all jobs, at the policy's δ. Changes nothing."""
     ledger = snapshot(ledger_folder(site))
-    sources = (Source(name, settings.place(name, site.folder)) for name in names)
+    sources = (DataSource(name, settings.place(name, site.folder)) for name in names)
     return {source.name: account_of(ledger, source).spent(settings.policy.delta) for source in sources}
 
 
@@ -98,9 +98,9 @@ class SiteBudget:
         self._policy = settings.policy
         self._approval = egress.job.approval
         names = policy.trained_on(egress.job.offer().job)
-        self._sources = tuple(Source(name, settings.place(name, site.folder)) for name in names)
+        self._sources = tuple(DataSource(name, settings.place(name, site.folder)) for name in names)
         if not self._sources:  # a task that names no data set has its own, or finds it by itself
-            self._sources = (Source(f"task {own.task.portable()['name']}", ""),)
+            self._sources = (DataSource(f"task {own.task.portable()['name']}", ""),)
 
     @cached_property
     def _split(self) -> str:

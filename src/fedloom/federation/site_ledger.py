@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedloom.datasets.copies import find_shared
 from fedloom.dpsgd.account import Account
-from fedloom.dpsgd.ledger import Ledger, Source, damaged
+from fedloom.dpsgd.ledger import DataSource, Ledger, damaged
 from fedloom.federation import policy
 from fedloom.federation.site import SiteFolder
 from fedloom.system.state_folder import LEDGER
@@ -36,7 +36,7 @@ def begin_ledger(site: SiteFolder) -> Path:
     return folder
 
 
-def account_of(ledger: Ledger, source: Source) -> Account:
+def account_of(ledger: Ledger, source: DataSource) -> Account:
     """What all jobs have spent on a data set.
 
     The data set keeps its account if its name or its path changes, though not both at once. The account includes the
@@ -45,7 +45,7 @@ def account_of(ledger: Ledger, source: Source) -> Account:
     """
 
     @cache
-    def same_data(other: Source) -> bool:
+    def same_data(other: DataSource) -> bool:
         if source.overlaps(other):
             return True
         return bool(source.path and other.path and find_shared([Path(source.path), Path(other.path)]))

@@ -22,7 +22,7 @@ SPENT = "privacy/spent.json"
 
 
 @dataclass(frozen=True)
-class Account:
+class RunAccount:
     """What one run has spent."""
 
     unit: str
@@ -44,7 +44,7 @@ class Total(NamedTuple):
 class Accounts:
     #: The id of the folder's present run.
     own: str = field(default_factory=lambda: secrets.token_hex(8))
-    runs: dict[str, Account] = field(default_factory=dict)
+    runs: dict[str, RunAccount] = field(default_factory=dict)
 
     @classmethod
     def read(cls, run: Path, seen: Collection[Path] = ()) -> Self:
@@ -73,7 +73,7 @@ class Accounts:
             return cls()
         accounts = cls(hashlib.sha256(f"{job.get('out')} {lines[0]}".encode()).hexdigest()[:16])
         spent = max(line["epsilon"] for line in lines)
-        accounts.runs[accounts.own] = Account(job["privacy"].get("unit", "client"), spent, job["privacy"]["delta"])
+        accounts.runs[accounts.own] = RunAccount(job["privacy"].get("unit", "client"), spent, job["privacy"]["delta"])
         source = job["fork"]["run"] if job.get("fork") else job.get("init")
         if source:
             accounts.add(cls.read(run_of(Path(source)), [*seen, run]).runs)
@@ -85,7 +85,7 @@ class Accounts:
             path.parent.mkdir(0o700, exist_ok=True)
         write_sealed(path, asdict(self))
 
-    def add(self, runs: Mapping[str, Account]) -> None:
+    def add(self, runs: Mapping[str, RunAccount]) -> None:
         """Of two accounts of one run, the one that has spent more is the newer."""
         for id, account in runs.items():
             if id not in self.runs or account.epsilon >= self.runs[id].epsilon:
@@ -119,9 +119,9 @@ class Accounts:
         return sentences
 
 
-def _account(fields: dict[str, Any]) -> Account:
+def _account(fields: dict[str, Any]) -> RunAccount:
     history = tuple(Steps(*steps) for steps in fields.pop("history"))
-    return Account(history=history, **fields)
+    return RunAccount(history=history, **fields)
 
 
 def run_of(model: Path) -> Path:

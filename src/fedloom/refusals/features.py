@@ -152,9 +152,11 @@ def _weighting(setup: Setup) -> str | None:
 def _too_few_for_krum(setup: Setup) -> Found | None:
     job = setup.job
     if job.asynchronous:
-        key, cohort = "asynchronous.buffer", job.asynchronous.buffer
+        key = "asynchronous.buffer"
+        cohort = job.asynchronous.buffer
     elif isinstance(job.clients_per_round, int) and not replaces(setup.algorithm, "select"):
-        key, cohort = "clients_per_round", job.clients_per_round
+        key = "clients_per_round"
+        cohort = job.clients_per_round
     else:
         return None
     return Found(key, cohort) if cohort < job.server.aggregate.fewest_clients else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedloom.config.grid import Plan
+from fedloom.config.grid import SweepPlan
 from fedloom.config.table import TableSettings
 from fedloom.errors import InputError
 from fedloom.system.files import write_file
@@ -25,7 +25,7 @@ class SweepFolder:
     table: TableSettings
 
 
-def write_manifest(plan: Plan) -> None:
+def write_manifest(plan: SweepPlan) -> None:
     points = {point.folder.name: point.values for point in plan.points}
     content = {"points": points, "table": plan.table.model_dump(mode="json")}
     write_file(plan.folder / MANIFEST, [json.dumps(content, indent=1, default=str).encode()])

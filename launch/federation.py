@@ -49,6 +49,8 @@ def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     return {
         "cluster.transport": job.cluster.transport if "cluster.transport" in found.given else "grpc",
         "cluster.workers": count_of_sites(job, found.given) or min(everyone, _MAX_WORKERS),
+        "cluster.parallel": None,
+        "cluster.ranks": None,
         "client.state_at": job.client.state_at or "site",
         "eval.where": "workers" if at_sites else job.eval.where,
     }
@@ -97,6 +99,11 @@ def be_coordinator(
     _offer(asked.job, asked)  # refuses what it can before the run folder is touched
     if overwrite or not program.job.out.exists():  # a run that resumes may have lost members
         check_count(federation, count, program.job.secure)
+    if found.job.cluster.parallel:
+        log.warning(
+            "each site decides whether it shards its model, with `fedloom site serve SITE cluster.parallel=%s`",
+            found.job.cluster.parallel,
+        )
     if program.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
     gate = FederationGate(federation)

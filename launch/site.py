@@ -30,7 +30,7 @@ from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
 
-OWN_KEYS = ("cluster.device", "cluster.proxy", "cluster.heartbeat_timeout")
+OWN_KEYS = ("cluster.device", "cluster.parallel", "cluster.ranks", "cluster.proxy", "cluster.heartbeat_timeout")
 _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 5.0
 _DAY = 86400.0

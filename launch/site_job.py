@@ -2,11 +2,12 @@
 
 import logging
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
@@ -31,18 +32,24 @@ from fedloom.worker.connection import Leave, Worker
 from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import data_of
 
+if TYPE_CHECKING:
+    from fedloom.worker.trainers.sharded.orders import Orders
+
 log = logging.getLogger("fedloom")
 
 
 def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> Program:
     """The one place where an offer's code is written out and imported."""
     job = egress.job
-    if (status := job.status(settings)).state not in ("approved", "done"):
+    status = job.status(settings)
+    if status.state not in ("approved", "done"):
         raise InputError(f"the job {job.id} is {status.state}")
     offer = job.offer()
-    code, parts = job.unpack(offer), policy.resolve(offer.job, settings.data, job.site.folder)
+    code = job.unpack(offer)
+    parts = policy.resolve(offer.job, settings.data, job.site.folder)
     for part in parts.values():
-        part["name"] = f"{code}/{part['name']}" if ":" in part["name"] else part["name"]
+        if ":" in part["name"]:
+            part["name"] = f"{code}/{part['name']}"
     own = {f"cluster.{key}": value for key, value in cluster.model_dump(mode="json").items() if key in WORKER_KEYS}
     program = load_program(offer.settings | parts, own)
     check_paths(program, offer, egress)
@@ -54,8 +61,11 @@ def _party(egress: EgressFilter, settings: SiteSettings) -> Party:
     return Party(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
 
 
-def site_worker(egress: EgressFilter, program: Program, settings: SiteSettings) -> Worker:
-    open_at_site = partial(open_executor, site=FederationSite(egress, settings))
+def site_worker(
+    egress: EgressFilter, program: Program, settings: SiteSettings, orders: "Orders | None" = None
+) -> Worker:
+    """With `orders`, this process is rank 0 of a sharded worker."""
+    open_at_site = partial(open_executor, site=FederationSite(egress, settings), orders=orders)
 
     def on_join() -> None:
         egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned
@@ -67,12 +77,47 @@ def site_worker(egress: EgressFilter, program: Program, settings: SiteSettings) 
     )
 
 
-def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
-    job, site = egress.job, egress.job.site
+def _site_of_another_rank(folder: Path, id: str, settings: SiteSettings) -> FederationSite:
+    return FederationSite(EgressFilter(SiteJob(SiteFolder(folder), id)), settings, leads=False)
+
+
+@contextmanager
+def _other_ranks(job: SiteJob, program: Program, settings: SiteSettings) -> Iterator["Orders | None"]:
+    """If the site shards its model, start the other ranks. They follow the site's rules too, and talk to no master."""
+    cluster = program.job.cluster
+    if cluster.parallel is None:
+        yield None
+        return
+    # Imported only here, since importing FSDP takes a second.
+    from fedloom.worker.trainers.sharded.orders import Orders
+    from fedloom.worker.trainers.sharded.team import start_children
+
+    their_program = partial(load_program, program.job.plain())
+    their_site = partial(_site_of_another_rank, job.site.folder, job.id, settings)
+    with start_children(cluster, 0, their_program, their_site) as team:
+        yield Orders(team.ranks, team.leader)
+
+
+def _serve_master(worker: Worker, egress: EgressFilter, cluster: ClusterSettings) -> bool:
+    """True if the master has finished. Raises the site's own errors."""
+    address = egress.job.site.address
 
     def connect() -> tuple[Channel, str]:
-        return FilteredChannel(DialedChannel(site.address, cluster, ""), egress), site.address
+        return FilteredChannel(DialedChannel(address, cluster, ""), egress), address
 
+    try:
+        worker.run(connect)
+    except FedloomError as error:
+        if egress.told:
+            raise
+        log.error("%s", error)  # the master's doing, or the network's
+        return False
+    return True
+
+
+def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    job = egress.job
+    site = job.site
     program = load_approved(egress, settings, cluster)
     if job.offer().stats:
         send = partial(calls.send_stats, site.address, cluster)
@@ -83,13 +128,9 @@ def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings
         else:
             stats.answer(job, sums, send)
         return
-    try:
-        site_worker(egress, program, settings).run(connect)
-    except FedloomError as error:
-        if egress.told:
-            raise
-        log.error("%s", error)  # the master's doing, or the network's
-        return
+    with _other_ranks(job, program, settings) as orders:
+        if not _serve_master(site_worker(egress, program, settings, orders), egress, cluster):
+            return
     reply = calls.poll(site.address, cluster, calls.Poll(job=job.id, state="approved", model=job.received))
     if reply.offer is None and reply.model not in ("", job.received):
         take_model(job, program, reply, partial(calls.fetch, site.address, cluster))
@@ -112,7 +153,8 @@ def main(_server: Parent, folder: Path, id: str, overrides: list[str]) -> None:
     site = SiteFolder(folder)
     show_messages()
     keep_messages(site.log)
-    egress, settings = EgressFilter(SiteJob(site, id)), site.settings()
+    egress = EgressFilter(SiteJob(site, id))
+    settings = site.settings()
     with suppress(Leave), handling([signal.SIGTERM], _leave):
         try:
             _work(egress, settings, own_cluster(site, overrides))

@@ -177,7 +177,6 @@ def test_each_run_of_a_job_has_a_folder_of_its_own(site):
     ("job", "words"),
     [
         (merged(TABLE, {"cluster": {"transport": "gloo"}}), "always uses grpc"),
-        (merged(TABLE, {"cluster": {"parallel": "fsdp", "ranks": 2}}), "Remove cluster.parallel"),
         ({"task": "fedloom.tasks.digits:Digits", "rounds": 1}, "no site would take this job"),
         ({"task": LANGUAGE | {"data": "site:heart"}, "rounds": 1}, "the master needs its own copy of site:heart"),
     ],

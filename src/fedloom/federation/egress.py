@@ -82,6 +82,7 @@ class FilteredChannel(ChannelWrapper):
 
     def _filter_ready(self, ready: pb.Ready) -> None:
         ready.gpu = ""
+        ready.sharded = False  # it would move the test data's scoring, which the offer has settled
         ready.task = json.dumps(json.loads(self._settings)["task"])  # the site's own has its paths
         del ready.data_digest[:]  # it would test guesses at the data, and a site has no replicas
 

@@ -50,7 +50,8 @@ class ApprovedWork(SiteRule):
             self.kinds.add(pb.Work.VALIDATION)
             if plan.personal:
                 self.kinds.add(pb.Work.PERSONAL)
-            if job.tests_on_workers() and not job.client.local:
+            # The offer decides, since a site's own cluster.parallel must not add to what was approved.
+            if egress.job.offer().job.tests_on_workers() and not job.client.local:
                 self.kinds.add(pb.Work.TEST)
 
     def check_work(self, work: pb.Work) -> None:

@@ -49,7 +49,6 @@ _FEDERATION = [
         "Remove cluster.transport: {job.cluster.transport}.",
     ),
     Refusal(f.FEDERATION, [f.TLS], "a federation brings its own certificates.", "Remove {other}."),
-    Refusal(f.FEDERATION, [f.SHARDED], "a federation has one process at each site.", "Remove {other}."),
 ]
 
 _CONNECTIONS = [

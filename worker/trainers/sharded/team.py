@@ -26,6 +26,7 @@ from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS
 from fedloom.transport.addresses import interface_with
 from fedloom.transport.environment import confine_nccl_errors, with_variables
+from fedloom.worker.parts import PlainSite, SiteSetup
 from fedloom.worker.trainers.sharded.follow import follow
 from fedloom.worker.trainers.sharded.meeting import answer, invite
 from fedloom.worker.trainers.sharded.ranks import Ranks
@@ -77,14 +78,16 @@ def _check_devices(cluster: ClusterSettings, on_host: int) -> None:
         raise InputError(f"{on_host} ranks need a GPU each, and this host has {gpus}. Start fewer ranks.")
 
 
-def _serve(program: Callable[[], Program], line: Connection, join: Callable[[], Ranks]) -> NoReturn:
+def _serve(
+    program: Callable[[], Program], site: Callable[[], SiteSetup], line: Connection, join: Callable[[], Ranks]
+) -> NoReturn:
     # A terminal, Slurm and torchrun send these to every process. Rank 0 answers for all.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("fedloom").setLevel(logging.ERROR)  # rank 0 gives the same warnings
     follower = Follower(line)
     try:
-        follow(program(), join(), follower)
+        follow(program(), join(), follower, site())
     except Exception as error:
         follower.fail(error)
 
@@ -127,7 +130,7 @@ def join_torchrun(program: Program) -> Iterator[Team]:
         raise FedloomError(f"the ranks cannot meet through torchrun's store on {host} ({cause})") from None
     join = partial(place.take, met.store, os.environ.get(_INTERFACE) or interface_with(met.address))
     if place.rank:
-        _serve(lambda: program, met.lines[0], join)
+        _serve(lambda: program, PlainSite, met.lines[0], join)
     with _leading(place, met.lines, join) as team:
         yield team
 
@@ -138,13 +141,20 @@ def _take_on_loopback(place: Place, port: int, listening: int | None = None) -> 
     return place.take(store, "lo" if sys.platform == "linux" else "lo0")  # the user's is for the link to the master
 
 
-def _be_rank(leader: Parent, program: Callable[[], Program], place: Place, port: int) -> None:
-    _serve(program, leader.connection, lambda: _take_on_loopback(place, port))
+def _be_rank(
+    leader: Parent, program: Callable[[], Program], site: Callable[[], SiteSetup], place: Place, port: int
+) -> None:
+    _serve(program, site, leader.connection, lambda: _take_on_loopback(place, port))
 
 
 @contextmanager
-def start_children(cluster: ClusterSettings, local_index: int, program: Callable[[], Program]) -> Iterator[Team]:
-    """This process is rank 0. `program` must pickle, and gives another process the same program."""
+def start_children(
+    cluster: ClusterSettings,
+    local_index: int,
+    program: Callable[[], Program],
+    site: Callable[[], SiteSetup] = PlainSite,
+) -> Iterator[Team]:
+    """This process is rank 0. `program` and `site` must pickle, and give another rank its program and its site."""
     count = cluster.ranks
     if not count and cluster.device != "cpu":
         count = torch.cuda.device_count()
@@ -166,7 +176,7 @@ def start_children(cluster: ClusterSettings, local_index: int, program: Callable
     with ExitStack() as cleanup:
         for rank in range(1, place.count):
             their_place = replace(place, rank=rank, gpu=place.gpu + rank)
-            children[rank] = Child(_be_rank, program, their_place, port, fork=may_fork, ignore=STOP_SIGNALS)
+            children[rank] = Child(_be_rank, program, site, their_place, port, fork=may_fork, ignore=STOP_SIGNALS)
             cleanup.callback(children[rank].kill)
         # The leader reads these itself, as it reads the sockets of torchrun's ranks.
         lines = [child.connection for child in children.values()]

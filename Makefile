@@ -17,8 +17,9 @@ install: .venv/dev.installed $(LINKS)
 demo: .venv/examples.installed $(LINKS)
 	$(BIN)/fedloom run examples/digits.yaml --overwrite
 
+# Four processes even on two cores, since many tests wait for a timeout or for another process.
 test: .venv/dev.installed $(LINKS)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 # Uses the Python at hand and installs nothing from the network.
 test-gpu:

@@ -92,6 +92,33 @@ def pytest_collection_modifyitems(items):
             item.add_marker("lab")
 
 
+@pytest.hookimpl(specname="pytest_collection_modifyitems", trylast=True)  # after -m and -k have selected
+def pytest_start_long_tests_first(config, items):
+    """A test in containers or on lab hosts can take a minute. If it began last, the other processes would sit idle.
+
+    `--dist worksteal` first gives each process an equal stretch of the list, so each stretch begins with some of them.
+    """
+    count = getattr(config, "workerinput", {}).get("workercount", 1)
+    if count == 1:
+        return
+    stretches = [[] for _ in range(count)]
+    in_containers, on_hosts, others = itertools.cycle(stretches[::2]), itertools.cycle(stretches[1::2]), []
+    for item in items:
+        if item.get_closest_marker("docker"):
+            next(in_containers).append(item)
+        elif item.get_closest_marker("lab"):
+            next(on_hosts).append(item)
+        else:
+            others.append(item)
+    ordered = []
+    for index, stretch in enumerate(stretches):
+        size = (len(items) - len(ordered)) // (count - index)
+        missing = max(0, size - len(stretch))
+        ordered += stretch + others[:missing]
+        del others[:missing]
+    items[:] = ordered + others
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     """A GPU machine need not have the packages that only other tests import."""

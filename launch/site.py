@@ -22,7 +22,7 @@ from fedloom.errors import FedloomError, InputError, Interrupted
 from fedloom.federation import calls, folders, identity
 from fedloom.federation.calls import Poll, PollReply, Software
 from fedloom.federation.jobs import JobStatus, SiteJob
-from fedloom.federation.policy import Refusal, SiteSettings
+from fedloom.federation.policy import PolicyRefusal, SiteSettings
 from fedloom.federation.site import NO_ROOM, SiteFolder
 from fedloom.report.logs import keep_messages
 from fedloom.system.child import Child, stop_children
@@ -103,7 +103,7 @@ class _SiteServer:
 
     def _public_reason(self, error: Exception) -> str:
         """What the master may know of an error."""
-        if isinstance(error, Refusal):
+        if isinstance(error, PolicyRefusal):
             return str(error)
         if self._site.blames_disk(str(error)):
             return f"it {NO_ROOM}"

@@ -11,7 +11,7 @@ from fedloom.errors import FedloomError
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
 from fedloom.protos import control_pb2 as pb
@@ -237,7 +237,7 @@ def test_a_path_that_only_the_class_shows_is_refused(site, tmp_path):
     relative = Offer(merged(own.settings, {"task": {"extra": "secret.csv"}}), own.files)
     downloads = Offer(own.settings | {"task": {"name": "mnist"}}, {})
     for offer, key in ((relative, "extra"), (downloads, "data")):
-        with pytest.raises(Refusal, match=rf"task\.{key} must be site:NAME"):
+        with pytest.raises(PolicyRefusal, match=rf"task\.{key} must be site:NAME"):
             Master(SiteJob.receive(site, offer.content))
 
 

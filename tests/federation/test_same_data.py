@@ -9,7 +9,7 @@ import pytest
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import stats_offer
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
@@ -83,7 +83,7 @@ def test_no_job_reads_one_table_twice(site, own, again, caplog):
         ("data", SiteJob.receive(site, stats_offer(stats, 0).content)),
     ]
     for key, job in jobs:
-        with pytest.raises(Refusal, match=rf"data: task\.{key} names the same data twice") as refusal:
+        with pytest.raises(PolicyRefusal, match=rf"data: task\.{key} names the same data twice") as refusal:
             load(job)
         assert "heart" not in str(refusal.value)
     assert str(site.folder / "tables" / "heart.csv") in caplog.text
@@ -91,7 +91,7 @@ def test_no_job_reads_one_table_twice(site, own, again, caplog):
 
 @pytest.mark.parametrize(("first", "second"), [("heart", "heart"), ("heart", "copy"), ("folder", "linked_folder")])
 def test_two_keys_of_a_task_do_not_name_the_same_thing(site, own, first, second):
-    with pytest.raises(Refusal, match=r"task\.data and task\.more name the same data twice"):
+    with pytest.raises(PolicyRefusal, match=r"task\.data and task\.more name the same data twice"):
         load(offered(site, own, task={"data": f"site:{first}", "more": f"site:{second}"}))
 
 

@@ -16,7 +16,7 @@ from fedloom.federation import jobs
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site import NO_ROOM, SiteFolder
 from fedloom.launch import site as serving
 from fedloom.launch import site_job
@@ -118,7 +118,7 @@ def test_a_damaged_refusal_does_not_let_a_job_run(site, name):
     if name == "decision":
         job.refuse()
     else:
-        job.record_refusal(Refusal("policy.min_examples: too few"), settings)
+        job.record_refusal(PolicyRefusal("policy.min_examples: too few"), settings)
     path = site.folder / "jobs" / job.id / name
     for _ in damaged(path):
         assert job.status(settings).state == "refused"
@@ -158,7 +158,7 @@ def test_an_offer_is_never_overwritten(colliding):
     site, job, other = colliding
     for decide in (lambda: None, job.approve):
         decide()
-        with pytest.raises(Refusal, match="other content under the id"):
+        with pytest.raises(PolicyRefusal, match="other content under the id"):
             SiteJob.receive(site, other)
         assert job.offer().job.rounds == 1
 

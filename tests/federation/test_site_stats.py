@@ -13,7 +13,7 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.migrate import migrate_site
 from fedloom.federation.offer import stats_offer
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.launch.site import own_cluster
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.sums import Sums
@@ -109,7 +109,7 @@ def test_two_answers_never_differ_by_a_few_examples(consortium):
     answer(first)
     answer(first[::-1])
     for close in ([*first, 7], first[9:], [0.5, *first[1:]]):
-        with pytest.raises(Refusal, match="fewer than 10 examples have changed"):
+        with pytest.raises(PolicyRefusal, match="fewer than 10 examples have changed"):
             answer(close)
     answer(first[10:])
     assert [Sums.model_validate_json(content[32:]).examples for content in sent] == [100, 100, 90]
@@ -130,7 +130,7 @@ def test_the_record_of_the_last_answer_is_not_trusted_after_damage(consortium, f
         record.unlink()
         record.with_suffix("").write_bytes(digests)
         migrate_site(job.site.folder)
-    with pytest.raises(Refusal, match="fewer than 10 examples have changed"):
+    with pytest.raises(PolicyRefusal, match="fewer than 10 examples have changed"):
         sums(101)
     record.write_bytes(record.read_bytes()[:301])
     with pytest.raises(InputError, match=f"{record}, the record of the site's last statistics, is damaged"):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from fedloom.federation import offer, runs
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.jobs import SiteJob, jobs_of
-from fedloom.federation.policy import Refusal
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site import SiteFolder
 from fedloom.system.files import read_sealed
 from fedloom.system.keys import key_pem
@@ -97,7 +97,7 @@ def test_an_approval_keeps_the_name_under_which_it_has_spent_privacy(site):
 
 def test_a_refusal_that_the_data_showed_still_holds(site):
     job = SiteJob(site, APPROVED)
-    job.record_refusal(Refusal("policy.min_examples: too few"), site.settings())
+    job.record_refusal(PolicyRefusal("policy.min_examples: too few"), site.settings())
     path = site.folder / "jobs" / APPROVED / "breach.json"
     path.write_text(json.dumps(read_sealed(path)))  # the first format has no checksum
     SiteFolder(site.folder)

@@ -134,7 +134,7 @@ class SiteBudget:
                 )
                 if release.after:
                     text += f" To keep the model so far, run the job with rounds={release.round - 1}."
-                return policy.Refusal(text)
+                return policy.PolicyRefusal(text)
         return None
 
     def _overdrawn_approval(self, release: Release) -> UnskippableError | None:
@@ -153,7 +153,7 @@ class SiteBudget:
         return None
 
     def refusal(self, error: UnskippableError) -> UnskippableError:
-        kind = policy.NeedsApproval if isinstance(error, policy.NeedsApproval) else policy.Refusal
+        kind = policy.NeedsApproval if isinstance(error, policy.NeedsApproval) else policy.PolicyRefusal
         return self._egress.refuse(str(error), kind)
 
 

@@ -4,7 +4,7 @@ import json
 
 from fedloom.federation.channels import ChannelWrapper, client_reports
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.policy import NeedsApproval, Refusal
+from fedloom.federation.policy import NeedsApproval, PolicyRefusal
 from fedloom.federation.site import NO_ROOM
 from fedloom.federation.uploads import UploadAudit
 from fedloom.protos import control_pb2 as pb
@@ -23,11 +23,11 @@ class EgressFilter:
         self.name = job.site.name
         #: The master's name for the run.
         self.run = ""
-        self.refusal: Refusal | None = None
+        self.refusal: PolicyRefusal | None = None
         #: What the master has heard of the error that ends this worker.
         self.told = ""
 
-    def refuse(self, text: str, kind: type[Refusal] = Refusal) -> Refusal:
+    def refuse(self, text: str, kind: type[PolicyRefusal] = PolicyRefusal) -> PolicyRefusal:
         """Gives the error to raise. The master hears this text, and no other."""
         self.refusal = kind(text)
         return self.refusal

@@ -73,7 +73,7 @@ class SiteJob:
             if stored == content:
                 return cls(site, id)
             if id_of(stored) == id:
-                raise policy.Refusal(f"approval: the master offers other content under the id {id}")
+                raise policy.PolicyRefusal(f"approval: the master offers other content under the id {id}")
         untouched = [job for job in jobs_of(site) if job._is_untouched()]
         with writing(folder):
             for job in untouched[: 1 - MAX_UNDECIDED]:
@@ -161,7 +161,7 @@ class SiteJob:
 
     # What running the job has shown
 
-    def record_refusal(self, refusal: policy.Refusal, settings: SiteSettings) -> None:
+    def record_refusal(self, refusal: policy.PolicyRefusal, settings: SiteSettings) -> None:
         """Keep a refusal that only the data shows. It holds until site.yaml changes, or the job is approved again."""
         record = {
             "reason": str(refusal),

@@ -33,11 +33,11 @@ MODEL_PLACES = ("model", "tokenizer", "chat_template")
 LEDGER = "privacy"
 
 
-class Refusal(UnskippableError):
+class PolicyRefusal(UnskippableError):
     """A job breaks the rule that the message begins with. The master hears it, so it has no data and no path."""
 
 
-class NeedsApproval(Refusal):
+class NeedsApproval(PolicyRefusal):
     """The policy does not approve this job by itself, but a person may."""
 
 
@@ -115,15 +115,17 @@ def is_named(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(SITE)
 
 
-def unnamed(key: str) -> Refusal:
+def unnamed(key: str) -> PolicyRefusal:
     """The refusal of a key that gives a path of its own."""
-    return Refusal(f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here.")
+    return PolicyRefusal(
+        f"data: {key} must be site:NAME, with a name from site.yaml. A job can read nothing else here."
+    )
 
 
-def unprotected(policy: Policy, kind: str) -> Refusal:
+def unprotected(policy: Policy, kind: str) -> PolicyRefusal:
     """The refusal of figures on `validation` or `test` data, at a site that wants example-level privacy."""
     keys = "eval.where: master or eval.every: 0" if kind == "test" else "eval.every: 0"
-    return Refusal(
+    return PolicyRefusal(
         f"{policy.privacy_key}: no noise would cover the figures on {kind} data. Remove that data from the task, or "
         f"set {keys}."
     )
@@ -157,15 +159,17 @@ def places_of(task: str) -> tuple[str, ...]:
 
 
 def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
-    """Raises `Refusal` if the job's settings break one of the site's rules."""
+    """Raises `PolicyRefusal` if the job's settings break one of the site's rules."""
     policy = settings.policy
     if "secure_aggregation" in policy.require and not job.secure:
         key = "policy.peers" if policy.peers else "policy.require"
-        raise Refusal(f"{key}: the site wants secure aggregation. Set server.aggregate: secure.")
+        raise PolicyRefusal(f"{key}: the site wants secure aggregation. Set server.aggregate: secure.")
     if job.cluster.transport != "grpc":
-        raise Refusal("transport: a site uses only cluster.transport: grpc")
+        raise PolicyRefusal("transport: a site uses only cluster.transport: grpc")
     if job.algorithm.name == "pooled":  # it would also hide which clients an upload comes from
-        raise Refusal("algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg.")
+        raise PolicyRefusal(
+            "algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg."
+        )
     _check_places(job, settings)
     _check_privacy(job, policy, stats)
     _check_steps(job.client, policy)
@@ -176,12 +180,12 @@ def _check_steps(client: ClientSettings, policy: Policy) -> None:
         return
     most = client.steps * client.batch_size * client.accumulate
     if most < policy.min_examples:
-        raise Refusal(
+        raise PolicyRefusal(
             f"policy.min_examples: the site wants {policy.min_examples} examples in each upload, and client.steps, "
             f"batch_size and accumulate give {most}"
         )
     if client.state_at != "site" and policy.min_examples > 1:
-        raise Refusal(
+        raise PolicyRefusal(
             "policy.min_examples: with client.steps and its state elsewhere, the master could choose where two "
             "uploads start, and so have them differ by one batch. Set client.state_at: site."
         )
@@ -193,13 +197,13 @@ def _check_privacy(job: Job, policy: Policy, stats: bool) -> None:
     if not key:
         return
     if stats:
-        raise Refusal(f"{key}: the site wants example-level privacy, and statistics have no noise")
+        raise PolicyRefusal(f"{key}: the site wants example-level privacy, and statistics have no noise")
     if not job.protects_examples():
-        raise Refusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
+        raise PolicyRefusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
     if job.task.name not in tasks.BUILT_IN:
         return
     if policy.max_epsilon and _partition(job) not in (None, "iid", "quantity"):
-        raise Refusal(
+        raise PolicyRefusal(
             "policy.max_epsilon: this task.partition reads the examples, so the clients' sizes would count their "
             "values. Remove it, or use iid."
         )
@@ -223,7 +227,9 @@ def _check_places(job: Job, settings: SiteSettings) -> None:
                 raise unnamed(f"{section}.{key:.80}")
             for name in names_in(value):
                 if name not in settings.data:
-                    raise Refusal(f"data: {section}.{key:.80} asks for {name!r:.80}, which site.yaml does not name")
+                    raise PolicyRefusal(
+                        f"data: {section}.{key:.80} asks for {name!r:.80}, which site.yaml does not name"
+                    )
 
 
 def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[str, Any]]:

@@ -37,7 +37,7 @@ def refuse_repeats(job: Job, egress: EgressFilter) -> None:
             raise _refusal(egress, f"task.{first_key:.80} and task.{second_key:.80} name", first, second)
 
 
-def _refusal(egress: EgressFilter, keys_name: str, first: Path, second: Path) -> policy.Refusal:
+def _refusal(egress: EgressFilter, keys_name: str, first: Path, second: Path) -> policy.PolicyRefusal:
     log.error("the job would read the same data twice, as %s and as %s", first, second)
     return egress.refuse(
         f"data: {keys_name} the same data twice, perhaps through a link, a folder or a copy, so its examples would "

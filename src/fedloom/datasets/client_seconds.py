@@ -27,7 +27,8 @@ def read_seconds(path: Path) -> dict[str, float]:
 
     measured: dict[str, float] = {}
     for line, cells in rows:
-        client, cell = cells[client_at], cells[seconds_at]
+        client = cells[client_at]
+        cell = cells[seconds_at]
         try:
             seconds = numbers.read(cell, "seconds")
             if seconds is None:

@@ -25,7 +25,10 @@ def refuse_copies(files: Iterable[Path]) -> None:
 
 
 def without_links(clients: Mapping[str, Collection[Path]], links: list[tuple[Path, Path]]) -> dict[str, list[Path]]:
-    """For files that are one example each. Equal ones are usual among those, so only a second name is left out."""
+    """Each client's files, without the second names in `links`.
+
+    This is for files that are one example each. Equal contents are usual among those, so copies stay.
+    """
     originals = {link: original for original, link in links}
     kept = {}
     for name, files in clients.items():
@@ -35,7 +38,7 @@ def without_links(clients: Mapping[str, Collection[Path]], links: list[tuple[Pat
             raise _counts_twice(originals[link], link)
     if links:
         original, link = links[0]
-        more = f" and {len(links) - 1:,} more" if links[1:] else ""
+        more = f" and {len(links) - 1:,} more" if len(links) > 1 else ""
         log.warning("%s%s: not read, since a file counts once. The first is also %s.", link, more, original)
     return kept
 
@@ -52,13 +55,16 @@ def _counts_twice(original: Path, copy: Path) -> InputError:
 
 
 def find_shared(places: Sequence[Path]) -> tuple[Path, Path] | None:
-    """A file that two of these files or folders both hold, as each has it. Copies within one place do not count."""
+    """The two paths of a file that two of these files or folders both hold. Copies within one place do not count."""
     owners: dict[Path, int] = {}
     for number, place in enumerate(places):
         for file in files_under(place):
             if owners.setdefault(file, number) != number:
                 return file, file
-    return next((pair for pair in find_copies(owners) if owners[pair[0]] != owners[pair[1]]), None)
+    for original, copy in find_copies(owners):
+        if owners[original] != owners[copy]:
+            return original, copy
+    return None
 
 
 def find_links(files: Iterable[Path]) -> list[tuple[Path, Path]]:
@@ -105,7 +111,7 @@ def _alike(groups: list[list[Path]], key: Callable[[Path], Hashable]) -> list[li
 
 
 def _digest(file: Path, whole: bool) -> bytes:
-    """Of the unpacked content or, if the file does not unpack, of its own bytes."""
+    """A digest of the unpacked content or, if the file does not unpack, of its own bytes."""
     try:
         with open_bytes(file) as stream:
             return _digest_of(stream, whole)

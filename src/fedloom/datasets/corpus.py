@@ -18,7 +18,7 @@ from fedloom.datasets.fields import NAMES, lowered, renamed, sources_in
 from fedloom.datasets.folders import stem_of, tables_in
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Labels, Partition
-from fedloom.datasets.records import SUFFIXES, Record, read_records
+from fedloom.datasets.records import JSON_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, DataRecord, read_records
 from fedloom.datasets.reporting import note, reporting
 from fedloom.datasets.subsets import consecutive
 from fedloom.datasets.text import read_lines
@@ -30,11 +30,13 @@ Groups = dict[str, list[Conversation]]
 def files_at(path: Path, apart_from: Path | None = None, fits: Callable[[Path], bool] = bool) -> dict[str, Path]:
     """By name: one file, a folder's files, or the tasks that a Natural Instructions split lists."""
     if path.is_dir():
-        files = tables_in(path, SUFFIXES[:3], SUFFIXES[3:], [apart_from] if apart_from else [], fits)
+        files = tables_in(path, JSON_SUFFIXES, TABLE_SUFFIXES, [apart_from] if apart_from else [], fits)
         if not files:
             raise InputError(f"{path} holds no {', '.join(SUFFIXES)} file. Name the folder that does, or one file.")
+    elif path.suffix.lower() == ".txt":
+        files = _listed(path) or [path]
     else:
-        files = (path.suffix.lower() == ".txt" and _listed(path)) or [path]
+        files = [path]
     named: dict[str, Path] = {}
     for file in sorted(files):
         name = stem_of(file, SUFFIXES)
@@ -54,7 +56,8 @@ def _listed(split: Path) -> list[Path]:
         if not name or name.startswith("#"):
             continue
         places = (folder / f"{name[:200]}.json{packed}" for folder in folders for packed in ("", ".gz"))
-        if not (file := next(filter(Path.is_file, places), None)):
+        file = next(filter(Path.is_file, places), None)
+        if not file:
             raise InputError(
                 f"{split}, line {number}: the task {name[:200]!r} has no .json file beside this list, "
                 "or in a 'tasks' folder above it. Add the file, or remove the line."
@@ -63,18 +66,18 @@ def _listed(split: Path) -> list[Path]:
     return files
 
 
-def identity(function: Callable[..., Any]) -> str | None:
+def cache_name(function: Callable[..., Any]) -> str | None:
     """What stands for a function in the cache. None for a user's own, which may change while the files do not."""
     module = getattr(function, "__module__", None) or ""
     return f"{module}.{function.__qualname__}" if module.startswith("fedloom.") else None
 
 
 @dataclass(frozen=True)
-class Source:
-    """Files, and how to read them."""
+class CorpusFiles:
+    """Files of conversations, and how to read them."""
 
     files: list[Path]
-    read: Callable[[Record], Iterable[Conversation]]
+    read: Callable[[DataRecord], Iterable[Conversation]]
     fields: Mapping[str, list[str]]
     encoding: str | None
 
@@ -83,10 +86,13 @@ class Source:
         return {name for listed in (*NAMES.values(), *self.fields.values()) for name in listed}
 
     def fits(self, file: Path) -> bool:
-        """Whether its first record has any field of a conversation."""
+        """Whether the file's first record has any field of a conversation."""
         with reporting([]):
             first = next(read_records(file, self.encoding, self._names), None)
-        return first is not None and not self._names.isdisjoint(lowered(first.fields).keys() - {"label"})
+        if first is None:
+            return False
+        names = lowered(first.fields).keys() - {"label"}  # Many other tables have a label too.
+        return not self._names.isdisjoint(names)
 
     def examples(self, file: Path) -> Iterator[Conversation]:
         for record in read_records(file, self.encoding, self._names):
@@ -94,7 +100,7 @@ class Source:
 
     def parse_once(self, settings: object, parse: Callable[[], Arrays], *, keep: bool = True, again: bool) -> Arrays:
         """A pass that comes `again` does not repeat the first one's warnings."""
-        reader = identity(self.read)
+        reader = cache_name(self.read)
         settings = reader, self.fields, self.encoding, settings
         return parse_once(self.files, settings, parse, keep=keep and reader is not None, quiet=again)
 
@@ -103,7 +109,7 @@ class Source:
 class Selection:
     """Some of a source's examples, in groups."""
 
-    source: Source
+    source: CorpusFiles
     #: The numbers of each group's examples, in rising order.
     groups: Mapping[str, np.ndarray]
 
@@ -118,7 +124,8 @@ class Selection:
         """Each example with its number, in the order of the files."""
         examples = enumerate(example for file in self.source.files for example in self.source.examples(file))
         for wanted in self.numbers:
-            if not (found := next((pair for pair in examples if pair[0] == wanted), None)):
+            found = next(((number, example) for number, example in examples if number == wanted), None)
+            if not found:
                 raise InputError(f"{self.source.files[-1]} or a file beside it changed while it was read. Run again.")
             yield found
 
@@ -133,7 +140,7 @@ class Corpus:
 
     def __init__(
         self,
-        read: Callable[[Record], Iterable[Conversation]],
+        read: Callable[[DataRecord], Iterable[Conversation]],
         data: Path,
         test: Path | None = None,
         partition: Partition | None = None,
@@ -141,17 +148,23 @@ class Corpus:
         fields: Mapping[Any, str | list[str] | None] | None = None,
         encoding: str | None = None,
     ):
-        names = holdout if isinstance(holdout, list) else [] if holdout is None else [holdout]
+        if holdout is None:
+            holdout = []
+        names = holdout if isinstance(holdout, list) else [holdout]
         if test and names:
             raise InputError("task.test and task.holdout both name the test set. Remove one.")
-        self.data, self.test, self.partition = data, test, partition
+        self.data = data
+        self.test = test
+        self.partition = partition
         self.holdout = [str(name) for name in names]
-        self._source = Source([], read, sources_in(fields or {}), encoding)
-        self._column = ((partition and partition.column) or "category").strip().lower()
+        self._source = CorpusFiles([], read, sources_in(fields or {}), encoding)
+        column = partition.column if partition else None
+        self._column = (column or "category").strip().lower()
 
     def clients(self) -> Selection:
         everything, index = self._data
-        groups, codes = everything.groups, index["codes"]
+        groups = everything.groups
+        codes = index["codes"]
         if self.holdout:
             kept = ~np.isin(index["names"], self.holdout)[codes]
             groups = {name: own[kept[own]] for name, own in groups.items() if kept[own].any()}
@@ -167,7 +180,7 @@ class Corpus:
         return replace(everything, groups=groups)
 
     def tests(self) -> Selection:
-        """By file, or by held-out category."""
+        """The test set, in a group for each file or for each held-out category."""
         if not self.holdout:
             return self._index(self._test_files if self.test else {}, labelled=False)[0]
         everything, index = self._data
@@ -193,19 +206,24 @@ class Corpus:
             # Test files may lie among the clients' files. A site need not have them.
             tests = {file.resolve() for file in self._test_files.values()}
             files = {name: file for name, file in files.items() if file.resolve() not in tests}
-        return self._index(files, labelled=bool(self.holdout or (self.partition and self.partition.needs_labels)))
+        needs_labels = self.partition is not None and self.partition.needs_labels
+        return self._index(files, labelled=bool(self.holdout) or needs_labels)
 
     def _index(self, files: dict[str, Path], labelled: bool) -> tuple[Selection, Arrays]:
+        """The first pass: all examples in a group for each file, and the arrays of their `Labels` if `labelled`."""
         source = replace(self._source, files=list(files.values()))
 
         def parse() -> Arrays:
-            labels, ends, count = Labels(), list[int](), 0
+            labels = Labels()
+            ends = []
+            count = 0
             for file in source.files:
+                count_before = count
                 for example in source.examples(file):
                     count += 1
                     if labelled:
                         labels.add(self._label(example))
-                if count == (ends[-1] if ends else 0):
+                if count == count_before:
                     note("this file has no examples.", file)
                 ends.append(count)
             return labels.arrays() | {"ends": np.array(ends, np.int64)}
@@ -228,7 +246,7 @@ class Corpus:
 
 
 def draw(numbers: np.ndarray, size: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """`size` of them at random, and the rest, both in their old order.
+    """`size` of the numbers at random, and the rest, both in their old order.
 
     The draw ignores the job's seed, so that runs with different seeds are tested alike.
     """

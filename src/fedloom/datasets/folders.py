@@ -50,7 +50,7 @@ def files_under(place: Path) -> list[Path]:
 
 
 def refuse_loop(folder: Path) -> None:
-    """Or else the files below it would be read again and again."""
+    """Refuses a link to a folder above it, whose files would be read again and again."""
     if folder.is_symlink() and any(folder.samefile(above) for above in folder.absolute().parents):
         raise InputError(f"{folder} is a link to a folder above it. Remove the link.")
 
@@ -63,12 +63,20 @@ def subfolder(folder: Path, name: str) -> Path | None:
 def data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     """The files with one of these suffixes, plain or packed. An archive beside what it holds is left out."""
     found: dict[str, Path] = {}
-    for path in sorted(visible_entries(folder), key=lambda path: path.suffix.lower() in _PACKED[1:]):
+    for path in sorted(visible_entries(folder), key=_is_archive):
         name = unpacked_name(path)
-        is_data = name.lower().endswith(tuple(suffixes)) and not path.is_dir()
-        if is_data and found.setdefault(name, path) != path and path.suffix.lower() not in _PACKED[1:]:
+        if not name.lower().endswith(tuple(suffixes)) or path.is_dir():
+            continue
+        if name not in found:
+            found[name] = path
+        elif not _is_archive(path):
             raise InputError(f"{found[name]} is also there as {path.name}. Remove one, or it counts twice.")
     return [found[name] for name in sorted(found)]
+
+
+def _is_archive(path: Path) -> bool:
+    """Whether the file is packed in a way that often stays beside what was unpacked. gunzip removes its .gz."""
+    return is_packed(path) and path.suffix.lower() != ".gz"
 
 
 def tables_in(
@@ -81,15 +89,15 @@ def tables_in(
     """
     apart = {path.resolve() for path in known}
     files = data_files(folder, usual)
-    stems, alone = {stem_of(file, usual) for file in files}, not files
+    has_usual_files = bool(files)
+    stems = {stem_of(file, usual) for file in files}
     for file in data_files(folder, others):
-        if (
-            stem_of(file, others) not in stems
-            and file.resolve() not in apart
-            and (alone or _opens_and_fits(file, fits))
-        ):
+        stem = stem_of(file, others)
+        if stem in stems or file.resolve() in apart:
+            continue
+        if not has_usual_files or _opens_and_fits(file, fits):
             files.append(file)
-            stems.add(stem_of(file, others))
+            stems.add(stem)
     read = set(files)
     warn_of_unread(
         [path for path in visible_entries(folder) if path not in read and path.resolve() not in apart],
@@ -99,7 +107,7 @@ def tables_in(
 
 
 def _opens_and_fits(file: Path, fits: Callable[[Path], bool]) -> bool:
-    """A file that may be no data at all does not stop the run."""
+    """An error is only a warning here, since the file may be no data at all."""
     try:
         return fits(file)
     except InputError as error:
@@ -108,13 +116,14 @@ def _opens_and_fits(file: Path, fits: Callable[[Path], bool]) -> bool:
 
 
 def is_about_data(path: Path) -> bool:
-    """Whether it is a README, a licence or the like."""
+    """Whether the file is a README, a licence or the like."""
     return path.name.lower().partition(".")[0] in _NO_DATA
 
 
 def warn_of_unread(paths: Sequence[Path], rule: str) -> None:
     if unread := [path for path in paths if not is_about_data(path)]:
-        log.warning("%s%s: not read. %s", unread[0], f" and {len(unread) - 1:,} more" * (len(unread) > 1), rule)
+        more = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
+        log.warning("%s%s: not read. %s", unread[0], more, rule)
 
 
 def is_packed(path: Path) -> bool:
@@ -122,7 +131,7 @@ def is_packed(path: Path) -> bool:
 
 
 def unpacked_name(path: Path) -> str:
-    """A zip file may show its kind only inside."""
+    """The file's name without .gz or the like. A zip file takes the suffix of the one file inside it."""
     name = path.stem if is_packed(path) else path.name
     if path.suffix.lower() == ".zip":
         with contextlib.suppress(OSError, BadZipFile, ValueError), ZipFile(path) as archive:

@@ -45,16 +45,18 @@ def parse_once(
 ) -> Arrays:
     """What `parse` gives, from the cache unless a source or `repr(settings)` has changed.
 
-    The readers' warnings are kept with it, so that every run shows them.
+    The readers' warnings are kept with it, so that every run shows them, unless it is `quiet`.
+    Without `keep`, the cache is not used.
     """
 
-    def watched() -> Arrays:
-        with reporting(sources) as own:
-            return parse() | {"notes": np.array(own.notes, str)}
+    def parse_with_notes() -> Arrays:
+        with reporting(sources) as report:
+            return parse() | {"notes": np.array(report.notes, str)}
 
-    arrays = _cached(sources, settings, watched) if keep else watched()
+    arrays = _cached(sources, settings, parse_with_notes) if keep else parse_with_notes()
     notes = arrays.pop("notes").tolist()
-    warn([] if quiet else notes)
+    if not quiet:
+        warn(notes)
     return arrays
 
 
@@ -66,7 +68,8 @@ def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Array
     if sum(size for size, *_ in stats) < MIN_BYTES:
         return parse()
 
-    host, arrays = _digest(socket.gethostname()), None
+    host = _digest(socket.gethostname())
+    arrays = None
     try:
         home = cache_folder() / "data" / _digest(FORMAT, [str(source.resolve()) for source in sources], settings)
         home.mkdir(0o700, parents=True, exist_ok=True)
@@ -82,10 +85,10 @@ def _cached(sources: Sequence[Path], settings: object, parse: Callable[[], Array
             _prune_abandoned(home.parent)
             arrays = parse()
             if _stats(sources) != stats:
-                return arrays  # They may not be of the content that names the entry.
+                return arrays  # A source changed meanwhile, so these may not fit the entry's name.
             _save(arrays, entry, entry.with_suffix(f".{host}"))
             return _load(entry)
-    except (OSError, NotImplementedError) as error:  # the second: a file system with no locks
+    except (OSError, NotImplementedError) as error:  # filelock raises the second where there are no locks.
         log.warning("Parsed data is not cached (%s). Set FEDLOOM_CACHE to a folder with room.", error)
         return parse() if arrays is None else arrays
 
@@ -127,12 +130,12 @@ def _map(path: Path) -> np.ndarray:
 def _save(arrays: Arrays, entry: Path, draft: Path) -> None:
     """An entry appears whole, and is never written again."""
     try:
-        shutil.rmtree(draft, ignore_errors=True)  # of a process that crashed
+        shutil.rmtree(draft, ignore_errors=True)  # A process that crashed may have left one.
         draft.mkdir()
         for name, array in arrays.items():
             np.save(draft / f"{name}.npy", array, allow_pickle=False)
         write_checksums(draft)
-        if not entry.exists():  # or else a host that our lock does not reach was quicker
+        if not entry.exists():  # A host that our lock does not reach may have been quicker.
             draft.rename(entry)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -151,7 +154,7 @@ def _prune(home: Path) -> None:
             claimed.add(claim.read_text(errors="replace").partition(" ")[0])
     for entry in home.iterdir():
         if entry.is_dir() and entry.stem not in claimed:  # a draft has its entry's stem
-            with contextlib.suppress(OSError):  # it is mapped
+            with contextlib.suppress(OSError):  # A process has mapped the entry.
                 for path in entry.glob("*.npy"):
                     with path.open("r+b") as file:  # NFS gives this lock only to a writer
                         lock_open_file(file, wait=False)
@@ -161,7 +164,7 @@ def _prune(home: Path) -> None:
 def _prune_abandoned(root: Path) -> None:
     """Free the room of paths that nobody reads any more, such as those in a finished job's scratch folder."""
     for home in root.iterdir():
-        with contextlib.suppress(OSError):  # someone else is at it
+        with contextlib.suppress(OSError):  # Another process holds the lock.
             if _lapsed(home):
                 with exclusive_lock(home / "lock", wait=False):
                     _prune(home)

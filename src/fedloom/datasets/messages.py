@@ -13,6 +13,7 @@ from fedloom.errors import InputError, suggest
 #: A tool's message may have its `name` and a `tool_call_id`.
 Message = dict[str, Any]
 
+#: The role that each speaker's name stands for.
 _ROLES = {
     name: names[0]
     for names in (
@@ -42,13 +43,14 @@ def transcript(text: str) -> list[Message] | None:
 
 
 def messages_in(value: Any, name: str, where: str) -> list[Message]:
-    items = value if isinstance(value, list) else [] if value is None else [value]
+    items = [] if value is None else _listed(value)
     return merged([_message(item, name, where) for item in items])
 
 
 def _message(item: Any, name: str, where: str) -> Message:
     own = lowered(item) if isinstance(item, dict) else {}
-    role, content = first_of(own, ("role", "from")), first_of(own, ("content", "value"))
+    role = first_of(own, ("role", "from"))
+    content = first_of(own, ("content", "value"))
     calls = own.get("tool_calls") or own.get("function_call")
     if not role or not (content or calls):
         raise InputError(
@@ -59,8 +61,9 @@ def _message(item: Any, name: str, where: str) -> Message:
     if speaker not in _ROLES:
         raise InputError(f"{where}: {shown(speaker)} is not a role. {suggest(speaker, {*_ROLES.values()})}")
     said = own[content] if content else None
-    if speaker == "function_call":  # ShareGPT's way
-        calls, said = said, None
+    if speaker == "function_call":  # ShareGPT makes a call a turn of its own.
+        calls = said
+        said = None
     parts = [_text_of_part(part) for part in _listed(said)]
     if _ROLES[speaker] == "tool" and any(isinstance(part, dict | list) for part in parts):
         parts = [json.dumps(said, ensure_ascii=False, default=str)]
@@ -71,7 +74,7 @@ def _message(item: Any, name: str, where: str) -> Message:
         if found["role"] != "assistant":
             raise InputError(f"{where}: a {found['role']} message has tool calls, and only the assistant's may.")
         found["tool_calls"] = [_call(call, where) for call in _listed(calls)]
-    if len(own) > 2:
+    if len(own) > 2:  # Most messages have only a role and a content.
         if found["role"] == "assistant" and is_marked_bad(own, ("train", "training", "label"), where):
             found["weight"] = 0
         note_unused(own, (role, content, "tool_calls", "function_call"), [found["content"]], where)
@@ -79,7 +82,10 @@ def _message(item: Any, name: str, where: str) -> Message:
 
 
 def _text_of_part(part: Any) -> Any:
-    """Under `value` or `content`, a part of another type may hold a picture's path or a tool's call."""
+    """The text of one part of a message's content, or else the part itself.
+
+    `value` and `content` count only in a part whose type is text. In others they hold a picture's path or a call.
+    """
     if not isinstance(part, dict):
         return part
     if part.get("type") in _TEXT_TYPES:
@@ -96,7 +102,7 @@ def is_marked_bad(fields: dict[str, Any], flags: tuple[str, ...], where: str) ->
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
-    """In transformers' form, which has the arguments as an object. OpenAI's has them as JSON text."""
+    """A tool call in transformers' form, which has the arguments as an object. OpenAI's has them as JSON text."""
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"{where}: a tool call needs a 'name' and 'arguments', and this one is {shown(call)}.")
@@ -108,7 +114,9 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 
 
 def tools_in(value: Any, where: str) -> list[dict[str, Any]]:
-    tools = _listed(decoded(value)) if value and value == value else []
+    if not value or value != value:  # NaN is pandas' empty cell.
+        return []
+    tools = _listed(decoded(value))
     if not all(isinstance(tool, dict) for tool in tools):
         note("its tools are not a list of JSON schemas, and are not used.", where)
         return []
@@ -120,7 +128,9 @@ def history_in(value: Any, name: str, where: str) -> list[Message]:
     value = decoded(value)
     if not isinstance(value, list | dict):
         text = text_of(value, name, where)
-        return transcript(text) or ([message("user", text)] if text.strip() else [])
+        if not text.strip():
+            return []
+        return transcript(text) or [message("user", text)]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
         return messages_in(value, name, where)
     turns = (zip(("user", "assistant"), pair, strict=True) for pair in value)
@@ -133,15 +143,18 @@ def merged(messages: list[Message]) -> list[Message]:
     The results of tool calls stay apart, as do answers of which only one is learnt.
     """
     found: list[Message] = []
-    called = False
-    for one in messages:
-        last, called = found[-1] if found else {}, called or "tool_calls" in one
-        alike = all(last.get(key) == one.get(key) for key in ("role", "weight", "name", "tool_call_id"))
-        if alike and not (called and one["role"] == "tool"):
-            calls = [*last.get("tool_calls", ()), *one.get("tool_calls", ())]
-            last |= {"content": paragraphs(last["content"], one["content"])} | ({"tool_calls": calls} if calls else {})
+    has_calls = False
+    for turn in messages:
+        last = found[-1] if found else {}
+        has_calls = has_calls or "tool_calls" in turn
+        is_alike = all(last.get(key) == turn.get(key) for key in ("role", "weight", "name", "tool_call_id"))
+        is_result = has_calls and turn["role"] == "tool"
+        if is_alike and not is_result:
+            last["content"] = paragraphs(last["content"], turn["content"])
+            if calls := [*last.get("tool_calls", ()), *turn.get("tool_calls", ())]:
+                last["tool_calls"] = calls
         else:
-            found.append(one)
+            found.append(turn)
     return found
 
 

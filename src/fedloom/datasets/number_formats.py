@@ -4,7 +4,7 @@ import re
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import cache
 
-#: Those that a workbook names by a number alone.
+#: The formats that a workbook names by a number alone.
 BUILT_IN = {"1": "0", "2": "0.00", "3": "#,##0", "4": "#,##0.00", "9": "0%", "10": "0.00%"}
 
 _WORDS = r'(?:"[^"]*"|\\.|[_*].|\[[^\]]*\]|[ $£€¥%])*'
@@ -12,7 +12,7 @@ _AMOUNT = re.compile(
     rf"(?P<before>{_WORDS})(?P<groups>#,#*)?#*(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<after>{_WORDS})"
 )
 _WORD = re.compile(r'"([^"]*)"|\\(.)|[_*].|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|(.)')
-#: As of postal codes and record numbers: 00000, or 000-00-0000.
+#: The formats of postal codes and record numbers: 00000, or 000-00-0000.
 _CODE = re.compile(r"0(?:\\?[- ]?0)+")
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
@@ -23,7 +23,7 @@ def pads_with_zeros(code: str) -> bool:
 
 
 def shown(value: float, code: str) -> str | None:
-    """None if the format is not known here."""
+    """The value as the format `code` shows it, or None if that format is not known here."""
     section, *for_other_signs = code.split(";")
     if for_other_signs and value < 0:
         return None

@@ -16,6 +16,7 @@ from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import split_seed
 
+#: The partitions for which each key has a meaning.
 _OWN_KEYS = {
     "clients": ("iid", "dirichlet", "shards", "quantity"),
     "alpha": ("dirichlet", "quantity"),
@@ -100,7 +101,7 @@ class Partition(BaseModel):
         return Subsets(dataset, self.indices(size, labels))
 
     def by_names(self, names: np.ndarray, codes: np.ndarray) -> dict[str, np.ndarray]:
-        """`indices`, for the arrays of `Labels`."""
+        """As `indices`, with the labels given as the arrays that `Labels` makes."""
         parts = self.indices(len(codes), codes)
         if self.name == "column":
             parts = {str(names[int(code)]): rows for code, rows in parts.items()}
@@ -129,8 +130,8 @@ class Partition(BaseModel):
             parts = np.split(order, sizes.cumsum()[:-1])
         elif self.name == "shards":
             shards = np.array_split(np.concatenate(_rows_by_class(classes, order)), pieces)
-            hands = random.permutation(pieces).reshape(self.clients, -1)
-            parts = [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+            shards_of_clients = random.permutation(pieces).reshape(self.clients, -1)
+            parts = [np.concatenate([shards[shard] for shard in own]) for own in shards_of_clients]
         else:
             parts = _dirichlet(_rows_by_class(classes, order), self.clients, self.alpha, random)
         return {str(client): np.sort(rows) for client, rows in enumerate(parts)}
@@ -145,11 +146,12 @@ def _dirichlet(pools: list[np.ndarray], clients: int, alpha: float, random: np.r
     quota, larger = divmod(int(left.sum()), clients)
     parts = []
     for client in range(clients):
-        liking = _log_gamma(random, alpha, len(pools))
+        log_shares = _log_gamma(random, alpha, len(pools))
         taken = np.zeros_like(left)
-        while missing := quota + (client < larger) - taken.sum():
-            (open_,) = np.nonzero(taken < left)
-            taken[open_] += random.multinomial(missing, _softmax(liking[open_]))
+        size = quota + 1 if client < larger else quota
+        while missing := size - taken.sum():
+            (available,) = np.nonzero(taken < left)
+            taken[available] += random.multinomial(missing, _softmax(log_shares[available]))
             taken = np.minimum(taken, left)
         left -= taken
         parts.append(np.concatenate([pools[c][left[c] : left[c] + taken[c]] for c in np.flatnonzero(taken)]))
@@ -170,16 +172,22 @@ def _softmax(logs: np.ndarray) -> np.ndarray:
 def _warn_of_names(clients: list[str]) -> None:
     if gap := next((name for name in clients if name.casefold() in GAPS), None):
         log.warning("the examples whose client is %r make one client. If that marks a gap, fill it in.", gap)
-    seen: dict[str, str] = {}
-    keys = {name: "".join(unicodedata.normalize("NFKC", name).casefold().split()) for name in clients}
-    if twins := [(first, name) for name, key in keys.items() if (first := seen.setdefault(key, name)) != name]:
-        more = f", as do {len(twins) - 1:,} more" * (len(twins) > 1)
+    first_spellings: dict[str, str] = {}
+    twins = []
+    for name in dict.fromkeys(clients):
+        key = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+        first = first_spellings.setdefault(key, name)
+        if first != name:
+            twins.append((first, name))
+    if twins:
+        more = f", as do {len(twins) - 1:,} more" if len(twins) > 1 else ""
         log.warning(
             "the clients %r and %r differ only in case or spaces%s. Spell them alike to make one.", *twins[0], more
         )
 
 
 def _rows_by_class(classes: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
+    """The rows of each class: in rising order, or as `order` has them."""
     by_class = np.argsort(classes, kind="stable") if order is None else order[np.argsort(classes[order], kind="stable")]
     return np.split(by_class, np.bincount(classes).cumsum()[:-1])
 
@@ -198,8 +206,10 @@ def _classes(labels: Any, size: int) -> tuple[list[str], np.ndarray]:
 
 
 def _has_dicts(dataset: Any) -> bool:
-    """One with `targets` is not asked for an example, which might draw random numbers."""
-    return type(dataset) is not TensorDataset and not hasattr(dataset, "targets") and isinstance(dataset[0], Mapping)
+    """Whether the examples are dicts. To fetch one may draw random numbers, so that is the last resort."""
+    if type(dataset) is TensorDataset or hasattr(dataset, "targets"):
+        return False
+    return isinstance(dataset[0], Mapping)
 
 
 def _column_of(dataset: Any, size: int, column: str | None) -> Any:
@@ -208,9 +218,13 @@ def _column_of(dataset: Any, size: int, column: str | None) -> Any:
     if name not in names:
         advice = f"Pass labels=, or set partition.column. {suggest(name, names)}"
         raise InputError(f"the examples have no '{name}' to be grouped by. {advice}")
-    if hasattr(dataset, "select_columns"):  # Hugging Face's, which then decodes no picture
+    if hasattr(dataset, "select_columns"):  # With only this column, a Hugging Face data set decodes no picture.
         return dataset.with_format(None).select_columns(name)[:][name]
-    return [(label.tolist() if isinstance(label := dataset[row][name], torch.Tensor) else label) for row in range(size)]
+    return [_plain_label(dataset[row][name]) for row in range(size)]
+
+
+def _plain_label(label: Any) -> Any:
+    return label.tolist() if isinstance(label, torch.Tensor) else label
 
 
 def _labels_of(dataset: Dataset, size: int) -> Any:
@@ -223,5 +237,5 @@ def _labels_of(dataset: Dataset, size: int) -> Any:
         example = dataset[row]
         if not isinstance(example, tuple | list) or len(example) < 2:
             raise InputError("the examples are not (input, label) pairs. Pass labels= to the partition.")
-        labels.append(example[1].tolist() if isinstance(example[1], torch.Tensor) else example[1])
+        labels.append(_plain_label(example[1]))
     return labels

@@ -14,8 +14,10 @@ from fedloom.errors import InputError
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 #: White, in the usual kinds of grey picture: floats or a mask, 8 bits, 12 bits and 16 bits.
 _WHITES = (1, 255, 4095, 65535)
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # of TIFF
-#: By EXIF's orientation.
+#: TIFF's tag PhotometricInterpretation, and its value for a negative.
+_PHOTOMETRIC = 262
+_WHITE_IS_ZERO = 0
+#: What makes a picture upright, for each value of EXIF's orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,7 +39,7 @@ def _formats() -> list[str]:
 
 
 def is_picture(path: Path) -> bool:
-    """By its suffix, so that a damaged picture is an error. A file with an unknown suffix is asked itself."""
+    """A known suffix decides, so that a damaged picture is an error later. Any other file is opened to find out."""
     if kind := Image.registered_extensions().get(path.suffix.lower()):
         return kind in _formats() or kind == "MPO"
     try:
@@ -48,7 +50,7 @@ def is_picture(path: Path) -> bool:
 
 
 def read_picture(path: str, size: int) -> Image.Image:
-    """In RGB, upright, and scaled and cropped to a square."""
+    """The picture in RGB, upright, and scaled and cropped to a square."""
     global _warned_of_frames
     try:
         with Image.open(path, formats=_formats()) as file:
@@ -59,7 +61,8 @@ def read_picture(path: str, size: int) -> Image.Image:
             image = _upright(file)
             if image.mode.startswith(("I", "F")):
                 image = _in_8_bits(np.asarray(image, np.float64))
-                if getattr(file, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow minds it up to 8 bits.
+                # Pillow inverts a negative by itself only up to 8 bits.
+                if getattr(file, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
                     image = ImageOps.invert(image)
             elif image.mode.endswith(("A", "a")) or "transparency" in image.info or image.mode == "P":
                 image = _on_paper(image.convert("RGBA"))
@@ -81,19 +84,26 @@ def _upright(file: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(values: np.ndarray) -> Image.Image:
-    """A file does not say how many of its bits are in use. A usual range holds if the picture fills an eighth of it."""
+    """Grey levels of over 8 bits, or floats, as 0 to 255.
+
+    A file does not say how many of its bits are in use. So the range is a usual one if the largest value lies between
+    an eighth of it and its top: 3,000 gives 0 to 4,095. Otherwise it goes from the smallest value to the largest.
+    """
     known = values[np.isfinite(values)]
     low, high = (known.min(), known.max()) if known.size else (0, 0)
-    if low >= 0 and (white := next((white for white in _WHITES if white / 8 <= high <= white), None)):
-        low, high = 0, white
+    white = next((white for white in _WHITES if white / 8 <= high <= white), None)
+    if low >= 0 and white:
+        low = 0
+        high = white
     elif low == high:
-        low, high = min(low, 0), max(high, 1)
+        low = min(low, 0)
+        high = max(high, 1)
     levels = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * 255 / (high - low)
     return Image.fromarray((levels + 1e-9).astype(np.uint8))
 
 
 def _on_paper(image: Image.Image) -> Image.Image:
-    """On white, or on black if nothing would be left to see on white."""
+    """A transparent picture on white, or on black if nothing would be left to see on white."""
     white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if white.convert("L").getextrema() != (255, 255) or image.getchannel("A").getextrema() == (0, 0):
         return white

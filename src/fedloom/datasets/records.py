@@ -15,46 +15,52 @@ from fedloom.datasets.jsonfile import read_json
 from fedloom.datasets.table import read_named_rows
 from fedloom.datasets.text import open_bytes
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls", ".ods")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls", ".ods")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES)
 
 #: How a list of messages, or one message, begins when it is written into a cell.
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class DataRecord:
     fields: dict[str, Any]
     where: str
 
 
-def read_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[Record]:
+def read_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[DataRecord]:
     """The objects of a JSON file, or the rows of a table, whose header is the row with the most of `names`."""
     kind = format_of(path)
     if kind == "text" and not _is_delimited(path):
         for line, fields in read_json(path, encoding):
-            yield Record(fields, f"{path}, line {line}")
+            yield DataRecord(fields, f"{path}, line {line}")
     elif kind in ("text", "workbook"):
         for where, cells in read_named_rows(path, names, encoding):
             fields = {name: _messages_or_text(cell) for name, cell in cells.items()}
-            yield Record(fields, where)
+            yield DataRecord(fields, where)
     else:
         batches = read_batches(path, kind, rows=256)
         columns = next(batches)
         rows = (row for batch in batches for row in zip(*map(values_of, batch.columns), strict=True))
         for number, row in enumerate(rows, 1):
-            yield Record(_as_in_json(dict(zip(columns, row, strict=True))), f"{path}, row {number}")
+            yield DataRecord(_as_in_json(dict(zip(columns, row, strict=True))), f"{path}, row {number}")
 
 
 def _messages_or_text(cell: str) -> Any:
-    """An answer may be JSON too, as in {"from": "Paris", "to": "Rome"}."""
-    if _MESSAGES.match(cell) and isinstance(value := decoded(cell), list | dict):
+    """The messages that a cell spells, or else its text. Other JSON stays text: {"from": "Paris", "to": "Rome"}."""
+    value = decoded(cell) if _MESSAGES.match(cell) else None
+    if isinstance(value, list | dict):
         first = value[0] if isinstance(value, list) else value
-        if {"role", "from"} & first.keys() and {"content", "value", "tool_calls", "function_call"} & first.keys():
+        has_role = {"role", "from"} & first.keys()
+        has_content = {"content", "value", "tool_calls", "function_call"} & first.keys()
+        if has_role and has_content:
             return value
     return cell or None
 
 
 def _is_delimited(path: Path) -> bool:
+    """Whether the file is named like a text table, and does not begin like JSON."""
     if not unpacked_name(path).lower().endswith((".csv", ".tsv")):
         return False
     with open_bytes(path) as stream:
@@ -71,14 +77,17 @@ def decoded(value: Any) -> Any:
     return value
 
 
-def _as_in_json(value: Any, inside: bool = False) -> Any:
-    """Arrow gives all objects in a column the same keys, so each tool has a null for every other's arguments."""
+def _as_in_json(value: Any, in_tool: bool = False) -> Any:
+    """An Arrow value as JSON would have it: bytes as text, and no nulls inside tools and their calls.
+
+    Arrow gives all objects in a column the same keys, so each tool has a null for every other's arguments.
+    """
     if isinstance(value, list):
-        return [_as_in_json(item, inside) for item in value]
+        return [_as_in_json(item, in_tool) for item in value]
     if isinstance(value, dict):
         return {
-            key: _as_in_json(item, inside or key in ("tools", "functions", "tool_calls", "function_call"))
+            key: _as_in_json(item, in_tool or key in ("tools", "functions", "tool_calls", "function_call"))
             for key, item in value.items()
-            if item is not None or not inside
+            if item is not None or not in_tool
         }
     return as_text(value) if isinstance(value, bytes) else value

@@ -39,6 +39,7 @@ class SheetLayout:
     formats: dict[Place, str] = field(default_factory=dict)
     #: Formulas whose result was not saved.
     uncomputed: list[Place] = field(default_factory=list)
+    #: Cells that lie far from all others.
     strays: list[Place] = field(default_factory=list)
 
 
@@ -47,7 +48,7 @@ class SparseSheetError(Exception):
 
 
 class Xlsx:
-    """`is_wanted` says which number formats to keep."""
+    """The XML of an .xlsx file. `is_wanted` says which number formats to keep."""
 
     def __init__(self, archive: ZipFile, is_wanted: Callable[[str], bool]):
         self._archive = archive
@@ -157,7 +158,8 @@ def _rows(rows: Iterable[Element]) -> Iterator[tuple[int, Element, list[tuple[in
     """Each row with its number, and its cells that hold anything with theirs. Unnumbered ones follow the last."""
     number = -1
     for row in rows:
-        number = int(row.get("r") or number + 2) - 1
+        written = row.get("r")  # counted from 1
+        number = int(written) - 1 if written else number + 1
         cells = []
         column = -1
         for cell in row:
@@ -194,6 +196,7 @@ def _strays(filled: dict[int, list[int]]) -> list[Place]:
 
 
 def _before_gap(numbers: Iterable[int], gap: int) -> int:
+    """The last of the numbers before the first gap that is wider than `gap`."""
     ordered = sorted(numbers)
     if len(ordered) < 2:  # a table may begin far out, but one row or column there is a stray
         ordered.insert(0, -1)
@@ -207,7 +210,7 @@ def check_density(sheet: str, last_columns: dict[int, int], cells: int) -> None:
 
 
 def ods_layouts(archive: ZipFile) -> dict[str, SheetLayout]:
-    """By sheet. Its cells' formats are not read."""
+    """The layout of each sheet, by its name. Number formats are not read."""
     sheets = {}
     with archive.open("content.xml") as stream:
         for table in _finished(stream, "table"):

@@ -14,7 +14,8 @@ class OnDemand(Mapping[str, Dataset]):
     """Calls `make` for a client's data set when it is asked for."""
 
     def __init__(self, clients: Iterable[str], make: Callable[[str], Dataset]):
-        self._clients, self._make = clients if isinstance(clients, dict) else dict.fromkeys(clients), make
+        self._clients = clients if isinstance(clients, dict) else dict.fromkeys(clients)
+        self._make = make
 
     def __getitem__(self, client: str) -> Dataset:
         if client not in self._clients:
@@ -55,9 +56,12 @@ def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
 
 def holdout(dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float) -> tuple[Subsets, Subsets]:
     """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
-    kept, held = dict(rows), {}
+    kept = dict(rows)
+    held = {}
     for client, own in rows.items():
-        if (count := min(round(share * len(own)), len(own) - 1)) > 0:
+        count = min(round(share * len(own)), len(own) - 1)
+        if count > 0:
             shuffled = np.asarray(own)[permutation(len(own), derive("holdout", client)).numpy()]
-            held[client], kept[client] = np.sort(shuffled[:count]), np.sort(shuffled[count:])
+            held[client] = np.sort(shuffled[:count])
+            kept[client] = np.sort(shuffled[count:])
     return Subsets(dataset, kept), Subsets(dataset, held)

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 from fedloom.datasets.copies import refuse_copies
 from fedloom.datasets.folders import data_files, subfolder
 from fedloom.datasets.mapped import Arrays
-from fedloom.datasets.records import Record, read_records
+from fedloom.datasets.records import DataRecord, read_records
 from fedloom.datasets.subsets import Subsets, consecutive
 from fedloom.errors import InputError, require
 
@@ -75,19 +75,22 @@ def leaf_files(data: Path, part: str) -> list[Path]:
 
 
 def read_leaf(files: Sequence[Path]) -> Iterator[UserData]:
-    """`num_samples` is often wrong, so it is not read."""
+    """The users in LEAF's files. The field `num_samples` is often wrong, so it is not read."""
     refuse_copies(files)
     for path in files:
         for record in read_records(path):
             yield from _users(record)
 
 
-def _users(record: Record) -> Iterator[UserData]:
-    users, listed = record.fields.get("user_data"), record.fields.get("users")
+def _users(record: DataRecord) -> Iterator[UserData]:
+    users = record.fields.get("user_data")
+    listed = record.fields.get("users")
     if not isinstance(users, dict):
         raise InputError(f"{record.where}: this is not LEAF data, since it has no 'user_data' object.")
     known = {normalize("NFC", user) for user in users}
-    for user in listed if isinstance(listed, list) else []:
+    if not isinstance(listed, list):
+        listed = []
+    for user in listed:
         if normalize("NFC", str(user)) not in known:
             raise InputError(f"{record.where}: user {user!r} is in 'users' but has no entry in 'user_data'.")
     for user, data in users.items():

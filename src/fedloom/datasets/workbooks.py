@@ -41,7 +41,7 @@ class Sheet:
                     self.put(number, left, value)
 
     def spread_across(self, start: int, width: int) -> None:
-        """The same for the columns of a table that begins at the row `start`. A footnote stays alone in its row."""
+        """Give a merged cell's value to each column that it spans, from the row `start` on, but not a footnote's."""
         for (top, left), (bottom, right) in self.layout.merged:
             for row in self.rows[max(top, start) : bottom + 1]:
                 if any(row[:left]) or any(row[right + 1 :]):
@@ -67,9 +67,12 @@ class Sheet:
 
 
 def read_sheets(path: Path, as_text: bool) -> dict[str, Sheet]:
-    """Each visible sheet that has any cell. `as_text`, cells keep their spaces, and numbers are written as shown."""
+    """Each visible sheet that has any cell. With `as_text`, cells keep their spaces, and numbers are as shown.
+
+    Number formats and formulas with no result are seen only in .xlsx and .xlsm. Hidden rows are seen in .ods too.
+    """
     calamine = require("python_calamine", "excel")
-    with open_bytes(path) as stream:  # It reports the libraries' errors as damage.
+    with open_bytes(path) as stream:  # open_bytes reports calamine's errors as damage.
         try:
             sheets = _Workbook(calamine, path, io.BytesIO(stream.read()), as_text).sheets()
         except SparseSheetError as error:
@@ -96,19 +99,19 @@ class _Workbook:
         archive = ZipFile(self._content) if is_zip else None
         members = archive.namelist() if archive else []
         if archive and "content.xml" in members:
-            layout = ods_layouts(archive)  # first, since calamine reads all of such a file as it opens it
+            layouts = ods_layouts(archive)  # first, since calamine reads all of such a file as it opens it
             book = self._load(self._content)
-            return {name: self._sheet(book, name, layout[name], merges=False) for name in self._visible(book)}
+            return {name: self._sheet(book, name, layouts[name], merges=False) for name in self._visible(book)}
         book = self._load(self._content)
-        layout = {name: SheetLayout() for name in self._visible(book)}
+        layouts = {name: SheetLayout() for name in self._visible(book)}
         if archive and any(name.lower().endswith("workbook.bin") for name in members):
             check_xlsb(archive)
         elif archive:
             xlsx = Xlsx(archive, is_wanted=bool if self._as_text else pads_with_zeros)
-            layout = {name: xlsx.layout(name) for name in layout}
+            layouts = {name: xlsx.layout(name) for name in layouts}
             if mended := xlsx.mended():
                 book = self._load(mended)
-        return {name: self._sheet(book, name, own, merges=True) for name, own in layout.items()}
+        return {name: self._sheet(book, name, layout, merges=True) for name, layout in layouts.items()}
 
     def _load(self, content: io.BytesIO) -> Any:
         content.seek(0)
@@ -146,7 +149,7 @@ class _Workbook:
 
 
 def _name_of(place: Place) -> str:
-    """Such as B7."""
+    """A cell's name, such as B7."""
     row, column = place
     letters = ""
     while column >= 0:

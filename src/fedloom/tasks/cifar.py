@@ -35,7 +35,10 @@ class Cifar10(SplitClassifier):
         **kwargs: ParentKeys,
     ):
         super().__init__(**kwargs)
-        self.data, self.partition, self.model_name, self.augment = data, partition, model, augment
+        self.data = data
+        self.partition = partition
+        self.model_name = model
+        self.augment = augment
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 3, 32, self.classes)
@@ -63,7 +66,8 @@ class Cifar10(SplitClassifier):
             images = np.ascontiguousarray(dataset.data.transpose(0, 3, 1, 2))
             return {"x": images, "y": np.array(dataset.targets, np.int64)}
 
-        files = [root / source.base_folder / name for name, _ in (source.train_list if train else source.test_list)]
+        names_and_sums = source.train_list if train else source.test_list
+        files = [root / source.base_folder / name for name, _ in names_and_sums]
         return parse_once(files, "cifar", parse)
 
 
@@ -74,7 +78,8 @@ class Cifar100(Cifar10):
 
 class _Images(Dataset):
     def __init__(self, arrays: Arrays, augment: bool):
-        self.images, self.targets = torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
+        self.images = torch.from_numpy(arrays["x"])
+        self.targets = torch.from_numpy(arrays["y"])
         self.augment = augment
 
     def __len__(self) -> int:

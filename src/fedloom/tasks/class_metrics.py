@@ -1,7 +1,11 @@
-"""A classifier's metrics that are no means. Each comes from whole counts, so it is pooled over sites exactly.
+"""A classifier's metrics that are not means. Each comes from whole counts, so it is pooled over sites exactly.
 
 With two classes, the second is the positive one. With more, each is the mean of its value for each class against the
-rest. None has a value on data of a single class.
+rest. No metric has a value on data of a single class.
+
+`auroc` and `average_precision` come from histograms of the log-odds x. A bin is about 0.006 * sqrt(0.01 + x²) wide with
+two classes, and four times that with more. The error of `auroc` is at most half the share of (positive, negative) pairs
+in one bin. That of `average_precision` is at most the range of the precision in a bin, averaged over the positives.
 """
 
 import math
@@ -15,9 +19,12 @@ from fedloom.task import SummedMetric
 
 #: The counts grow with the classes, and travel with every result.
 MAX_CLASSES = 256
-_BINARY_BINS, _BINS = 4096, 1024
-#: Bins of log-odds are of equal width below about the first, and grow with the value up to the second.
-_LINEAR, _LARGEST = 0.1, 1e4
+_BINARY_BINS = 4096
+_BINS = 1024
+#: Bins of log-odds have equal widths up to about here, and then grow with the value.
+_LINEAR = 0.1
+#: Log-odds beyond this are tied.
+_LARGEST = 1e4
 #: Up to this share of a site's examples can pass for positives without much harm to the pooled figure.
 _RARE = 0.2
 
@@ -35,7 +42,8 @@ class _FromDecisions(FromCounts):
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class: its examples, the predictions of it, and the right ones."""
         classes = torch.arange(output.shape[1], device=output.device)
-        true, predicted = target[:, None] == classes, output.argmax(1, keepdim=True) == classes
+        true = target[:, None] == classes
+        predicted = output.argmax(1, keepdim=True) == classes
         return torch.stack([true, predicted, true & predicted]).sum(1)
 
     def compute(self, total: Tensor) -> float:
@@ -83,12 +91,19 @@ class BalancedAccuracy(_FromDecisions):
 class _FromRanks(FromCounts):
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class, histograms of its negatives' and its positives' scores. A last bin counts NaN."""
-        classes, odds = torch.arange(output.shape[1], device=output.device), _log_odds(output.float())
-        classes, odds, bins = (classes[1:], odds[:, 1:], _BINARY_BINS) if len(classes) == 2 else (classes, odds, _BINS)
-        # Not of probabilities, whose bins would tie all confident scores.
+        classes = torch.arange(output.shape[1], device=output.device)
+        odds = _log_odds(output.float())
+        bins = _BINS
+        if len(classes) == 2:
+            classes = classes[1:]
+            odds = odds[:, 1:]
+            bins = _BINARY_BINS
+        # Bins of probabilities, in place of log-odds, would tie all confident scores.
         place = ((odds / _LINEAR).asinh() / math.asinh(_LARGEST / _LINEAR) + 1) * (bins / 2)
         place = place.clamp(0, bins - 1).nan_to_num(bins).long()
-        cells = (((classes - classes[0]) * 2 + (target[:, None] == classes)) * (bins + 1) + place).flatten()
+        is_positive = target[:, None] == classes
+        histogram = (classes - classes[0]) * 2 + is_positive
+        cells = (histogram * (bins + 1) + place).flatten()
         counts = cells.new_zeros(len(classes) * 2 * (bins + 1))
         # bincount would wait for a GPU.
         return counts.index_add_(0, cells, torch.ones_like(cells)).view(len(classes), 2, bins + 1)
@@ -96,9 +111,10 @@ class _FromRanks(FromCounts):
     def compute(self, total: Tensor) -> float:
         if total[..., -1].any():
             return math.nan
-        if total.shape[1] == 4:
+        if total.shape[1] == 4:  # It comes from `merged`.
             total = _spread_out(*total.double().chunk(2, dim=1))
-        negatives, positives = total[total.sum(2).all(1)].flip(2).double().unbind(1)
+        has_both_kinds = total.sum(2).all(1)
+        negatives, positives = total[has_both_kinds].flip(2).double().unbind(1)
         return float(self._values(negatives, positives).mean())
 
     def merged(self, total: Tensor, least: int) -> Tensor | None:
@@ -143,7 +159,8 @@ class AveragePrecision(_FromRanks):
 def _grouped(histogram: Tensor, least: int) -> tuple[Tensor, Tensor]:
     """For each bin: the examples of the groups whose mean lies there, and their squared distances from it."""
     places = torch.repeat_interleave(histogram)
-    counts, squares = torch.zeros_like(histogram), torch.zeros_like(histogram)
+    counts = torch.zeros_like(histogram)
+    squares = torch.zeros_like(histogram)
     if len(places):
         groups = torch.arange(len(places)) * (len(places) // least) // len(places)
         sizes = torch.bincount(groups)
@@ -166,7 +183,7 @@ def _spread_out(counts: Tensor, squares: Tensor) -> Tensor:
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """Of each class's softmax probability, less those of a uniform guess. Exact also where that rounds to 0 or 1."""
+    """Each class's log-odds, less those of a uniform guess. Exact also where its probability rounds to 0 or 1."""
     top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
     log_p = logits.log_softmax(1)
     # Only the top class can be so near 1 that 1 - p is lost.

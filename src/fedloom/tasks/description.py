@@ -21,11 +21,12 @@ _MAX_BYTES = 16 << 20
 def describe(task: Task, folder: Path) -> None:
     """Write the description beside a model file, if the task has one. A subclass may read or compute otherwise."""
     if type(task) is Csv:
-        inputs = [
-            f"{column.name}={value}" if column.codes else column.name
-            for column in task.schema.features
-            for value in (task.description["categories"][column.name] if column.codes else [None])
-        ]
+        inputs = []
+        for column in task.schema.features:
+            if column.codes:
+                inputs += [f"{column.name}={value}" for value in task.description["categories"][column.name]]
+            else:
+                inputs.append(column.name)
         content = {"format": _FORMAT, "task": task.description, "inputs": inputs}
         write_file(folder / DESCRIPTION_FILE, [json.dumps(content, indent=2).encode(), b"\n"])
 

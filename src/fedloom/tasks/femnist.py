@@ -29,7 +29,9 @@ class Femnist(SplitClassifier):
         model: ImageModel = "lenet",
         **kwargs: ParentKeys,
     ):
-        self.data, self.only_digits, self.max_clients = Path(data), only_digits, max_clients
+        self.data = Path(data)
+        self.only_digits = only_digits
+        self.max_clients = max_clients
         self.model_name = model
         self.classes = 10 if only_digits else 62
         super().__init__(**kwargs)
@@ -44,21 +46,26 @@ class Femnist(SplitClassifier):
         return self._writers("test") or None
 
     def _writers(self, part: str) -> Mapping[str, Dataset]:
-        if not subfolder(self.data, part) and (hdf5 := tff_files(self.data, self.only_digits)):
-            files, read = [path for path in hdf5 if path.stem.lower().endswith(part)], read_tff
+        hdf5 = [] if subfolder(self.data, part) else tff_files(self.data, self.only_digits)
+        if hdf5:
+            files = [path for path in hdf5 if path.stem.lower().endswith(part)]
+            read = read_tff
             if not files and part == "train":
                 raise InputError(f"{self.data} has no HDF5 file with a name like fed_emnist_train.h5.")
         else:
-            files, read = leaf_files(self.data, part), read_leaf
+            files = leaf_files(self.data, part)
+            read = read_leaf
         arrays = parse_once(files, ("femnist", self.classes), lambda: stack_users(read(files), self._encode))
         return user_datasets(arrays, self.max_clients, keep_empty=part == "train")
 
     def _encode(self, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         pixels = _numbers(x, (len(x), 1, 28, 28), "each image must be 784 numbers")
         labels = _numbers(y, (len(y),), "each label must be a number")
-        if (wrong := pixels[~((pixels >= 0) & (pixels <= 1))]).size:
+        wrong = pixels[~((pixels >= 0) & (pixels <= 1))]
+        if wrong.size:
             raise ValueError(f"pixels must be between 0 and 1, and one is {wrong[0]:g}")
-        if (wrong := labels[~np.isin(labels, range(62))]).size:
+        wrong = labels[~np.isin(labels, range(62))]
+        if wrong.size:
             raise ValueError(f"labels must be whole numbers from 0 to 61, and one is {wrong[0]:g}")
         keep = labels < self.classes
         return 1 - pixels[keep], labels[keep].astype(np.int64)  # In the files, 1.0 is white.

@@ -46,8 +46,11 @@ class ImageFolder(SplitClassifier):
         augment: bool = False,
         **kwargs: ParentKeys,
     ):
-        self.data, self.size, self.partition = Path(data), size, partition
-        self.model_name, self.augment = model, augment
+        self.data = Path(data)
+        self.size = size
+        self.partition = partition
+        self.model_name = model
+        self.augment = augment
         self.labels = {_class_key(name): label for label, name in enumerate(classes)}
         if len(self.labels) < len(classes):
             raise InputError("task.classes names a class twice. Letter case and leading zeros do not count.")
@@ -124,7 +127,10 @@ class _Pictures(Dataset):
     """Decodes a picture at each use, so that only the paths are in memory."""
 
     def __init__(self, paths: list[str], targets: list[int], size: int, augment: bool):
-        self.paths, self.targets, self.size, self.augment = paths, targets, size, augment
+        self.paths = paths
+        self.targets = targets
+        self.size = size
+        self.augment = augment
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -137,12 +143,19 @@ class _Pictures(Dataset):
 
 
 def _pictures_under(folder: Path, unread: list[Path]) -> list[Path]:
+    """The pictures at any depth. Other files are added to `unread`."""
     refuse_loop(folder)
-    own: list[Path] = []
+    pictures = []
     for path in visible_entries(folder):
-        if not path.is_dir():
-            (own if is_picture(path) else unread).append(path)
-    return [*own, *(path for inner in _folders(folder) for path in _pictures_under(inner, unread))]
+        if path.is_dir():
+            continue
+        if is_picture(path):
+            pictures.append(path)
+        else:
+            unread.append(path)
+    for inner in _folders(folder):
+        pictures += _pictures_under(inner, unread)
+    return pictures
 
 
 def _folders(folder: Path) -> list[Path]:

@@ -25,14 +25,17 @@ class Mnist(SplitClassifier):
 
     partition: Partition
     source = "MNIST"  # torchvision's class, and its folder
-    train_prefix, test_prefix = "train", "t10k"
+    train_prefix = "train"
+    test_prefix = "t10k"
     classes = 10
 
     def __init__(
         self, data: Path | None = None, partition: Partition = IID, model: ImageModel = "lenet", **kwargs: ParentKeys
     ):
         super().__init__(**kwargs)
-        self.data, self.partition, self.model_name = data, partition, model
+        self.data = data
+        self.partition = partition
+        self.model_name = model
 
     def model(self) -> nn.Module:
         return image_model(self.model_name, 1, 28, self.classes)
@@ -60,7 +63,7 @@ class Mnist(SplitClassifier):
         root = self._root()
         folders = [root, *filter(Path.is_dir, [root / "raw", root / self.source / "raw"])]
         # Some tools unpack "train-images-idx3-ubyte.gz" as "train-images.idx3-ubyte".
-        files = {unpacked_name(path).replace(".", "-"): path for f in folders for path in visible_entries(f)}
+        files = {unpacked_name(path).replace(".", "-"): path for folder in folders for path in visible_entries(folder)}
         return {name: files[name] for name in _file_names(prefix) if name in files}
 
     def _parse(self, images: Path, labels: Path) -> Arrays:
@@ -101,13 +104,15 @@ class Emnist(Mnist):
         **kwargs: ParentKeys,
     ):
         self.split = split
-        self.train_prefix, self.test_prefix = f"emnist-{split}-train", f"emnist-{split}-test"
+        self.train_prefix = f"emnist-{split}-train"
+        self.test_prefix = f"emnist-{split}-test"
         self.classes = {"balanced": 47, "byclass": 62, "bymerge": 47, "letters": 26}.get(split, 10)
         super().__init__(data, partition, model, **kwargs)
 
     def _upright(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """EMNIST stores images column by column, and counts letters from 1."""
-        return x.transpose(0, 2, 1), y - (self.split == "letters")
+        first_label = 1 if self.split == "letters" else 0
+        return x.transpose(0, 2, 1), y - first_label
 
     def _download(self, root: Path, **arguments: str) -> None:
         super()._download(root, split=self.split)

@@ -17,7 +17,8 @@ def image_model(name: ImageModel, channels: int, side: int, classes: int) -> nn.
         return nn.Sequential(nn.Flatten(), *dense([channels * side * side, 200, 200, classes]))
     if name in ("resnet18", "resnet18-gn"):
         return _resnet18(channels, side, classes, group_norm=name == "resnet18-gn")
-    model = {"lenet": _lenet, "cnn": _cnn}[name](channels, side, classes)
+    make = _lenet if name == "lenet" else _cnn
+    model = make(channels, side, classes)
     # A step of these two is quicker in this layout on a CPU. ResNet's is not.
     return model.to(memory_format=torch.channels_last)
 
@@ -56,12 +57,13 @@ def _block(inputs: int, outputs: int, padding: int) -> list[nn.Module]:
 
 
 def _resnet18(channels: int, side: int, classes: int, *, group_norm: bool) -> nn.Module:
-    from torchvision.models import resnet18  # Takes seconds, which other models need not wait.
+    from torchvision.models import resnet18  # The import takes seconds, and other models do not need it.
 
     model = resnet18(num_classes=classes, norm_layer=partial(nn.GroupNorm, 2) if group_norm else None)
     if side <= 64:
         # The ImageNet stem would leave a sixteenth of the pixels of an image that is small already.
-        model.conv1, model.maxpool = nn.Conv2d(channels, 64, 3, padding=1, bias=False), nn.Identity()
+        model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
     else:
         model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
     nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")

@@ -33,7 +33,10 @@ class Shakespeare(SplitClassifier):
         **kwargs: ParentKeys,
     ):
         super().__init__(**kwargs)
-        self.data, self.max_clients, self.hidden, self.layers = Path(data), max_clients, hidden, layers
+        self.data = Path(data)
+        self.max_clients = max_clients
+        self.hidden = hidden
+        self.layers = layers
 
     def model(self) -> nn.Module:
         return CharLstm(self.hidden, self.layers)
@@ -63,7 +66,8 @@ class CharLstm(nn.Module):
 
 
 def _encode(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    x, y = _composed(x), _composed(y)
+    x = _composed(x)
+    y = _composed(y)
     for number, (text, following) in enumerate(zip(x, y, strict=True), 1):
         if not isinstance(text, str) or not text or len(text) != len(x[0]):
             raise ValueError(f"example {number} of 'x' must be a text, not empty and as long as the first")

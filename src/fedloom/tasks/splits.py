@@ -37,11 +37,12 @@ class SplitClassifier(Classifier):
                 raise InputError(f"task.holdout is {holdout:g}. Give a share below 1, or a list of ids, such as [3].")
             self._holdout = holdout
         elif holdout is not None:
-            self._holdout = [str(name) for name in (holdout if isinstance(holdout, list) else [holdout])]
+            names = holdout if isinstance(holdout, list) else [holdout]
+            self._holdout = [str(name) for name in names]
         if validation:
             if overrides(self, "validation_data"):
                 raise InputError(f"{type(self).__name__} defines validation_data(). Remove task.validation.")
-            # Only now, since workers are sent validation work for every task that has this method.
+            # Set only here, since workers are sent validation work for every task that has this method.
             self.validation_data = self._validation_data  # type: ignore[method-assign]
 
     @abstractmethod
@@ -57,29 +58,33 @@ class SplitClassifier(Classifier):
         if not (self._validation or self._holdout):
             return everyone
         held = set(self._held_out(everyone))
-        if not (ids := [client for client in everyone if client not in held]):
+        ids = [client for client in everyone if client not in held]
+        if not ids:
             raise InputError("task.holdout leaves no client to train. Hold fewer out.")
         return OnDemand(ids, lambda client: self._split(everyone, client)[0][client])
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         if not self._holdout:
             return self._test_set()
-        everyone = self._as_they_are
-        for name in self._holdout if isinstance(self._holdout, list) else []:
+        everyone = self._unaugmented_clients
+        names = self._holdout if isinstance(self._holdout, list) else []
+        for name in names:
             if name not in everyone:
                 raise InputError(f"task.holdout: there is no client '{name}'. {suggest(name, everyone)[:300]}")
-        if not (ids := self._held_out(everyone)):
+        ids = self._held_out(everyone)
+        if not ids:
             raise InputError(f"task.holdout: {self._holdout} of {len(everyone)} clients is none. Raise it.")
         return OnDemand(ids, everyone.__getitem__)
 
     def _validation_data(self, client: str) -> Dataset | None:
-        return self._split(self._as_they_are, client)[1].get(client)
+        return self._split(self._unaugmented_clients, client)[1].get(client)
 
     @cached_property
-    def _as_they_are(self) -> Mapping[str, Dataset]:
+    def _unaugmented_clients(self) -> Mapping[str, Dataset]:
         return self._all_clients(training=False)
 
     def _split(self, everyone: Mapping[str, Dataset], client: str) -> tuple[Mapping[str, Dataset], ...]:
+        """Two mappings, with the client's training data and with its validation data."""
         dataset = everyone[client]
         return holdout(dataset, {client: range(len(dataset))}, self._validation)  # type: ignore[arg-type]
 

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 class _InUnits(nn.Module):
+    """Scales the network's output to the target's units."""
+
     def __init__(self, scale: float) -> None:
         super().__init__()
         self.scale = scale
@@ -68,12 +70,18 @@ class Csv(Classifier):
         encoding: Encoding | None = None,
         **kwargs: ParentKeys,
     ):
-        if not classes and (key := next((key for key, value in kwargs.items() if value), None)):
-            raise InputError(f"task.{key} is for a classifier. Remove it, or set task.classes.")
+        classifier_keys = [key for key, value in kwargs.items() if value]
+        if classifier_keys and not classes:
+            raise InputError(f"task.{classifier_keys[0]} is for a classifier. Remove it, or set task.classes.")
         if classes and target_scale != 1:
             raise InputError("task.target_scale is for a target that is a number. Remove it, or task.classes.")
-        self.data, self.test, self.partition, self.validation = data, test, partition, validation
-        self.hidden, self.standardize, self.target_scale = hidden or [], standardize, target_scale
+        self.data = data
+        self.test = test
+        self.partition = partition
+        self.validation = validation
+        self.hidden = hidden or []
+        self.standardize = standardize
+        self.target_scale = target_scale
         self.group_by = partition.column if partition else None
         if partition and partition.name == "column" and not partition.column:
             raise InputError("task.partition.column must name the column that holds each row's client.")
@@ -82,7 +90,8 @@ class Csv(Classifier):
             features = [name for name in columns or [] if column_key(name) not in others]
         if not features:
             raise InputError("task.features must list the columns that the model reads, so that all sites agree.")
-        categories, missing = categories or {}, missing or {}
+        categories = categories or {}
+        missing = missing or {}
         _check_names("task.categories", categories, features)
         _check_names("task.missing", missing, features)
         if columns:
@@ -115,9 +124,10 @@ class Csv(Classifier):
         inputs = self.schema.features
         first = Standardize(sum(not column.codes for column in inputs)) if self.standardize else FillGaps()
         widths = [sum(column.width for column in inputs), *self.hidden, self.schema.target.width]
-        return nn.Sequential(
-            first, *dense(widths), *([] if self.schema.target.codes else [_InUnits(self.target_scale)])
-        )
+        layers = [first, *dense(widths)]
+        if not self.schema.target.codes:
+            layers.append(_InUnits(self.target_scale))
+        return nn.Sequential(*layers)
 
     def clients(self) -> Mapping[str, Dataset]:
         return self._parts[0]
@@ -144,15 +154,21 @@ class Csv(Classifier):
 
     @cached_property
     def _parts(self) -> tuple[Subsets, Subsets]:
+        """The clients' training data, and their validation data."""
         files = self._files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by)
-        if not self.schema.target.codes and (size := float(abs(arrays["y"]).mean())) > 100 * self.target_scale:
-            log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
-        if self.partition:
-            if self.group_by:
-                return holdout(dataset, self.partition.by_names(arrays["names"], arrays["codes"]), self.validation)
-            return holdout(dataset, self.partition.indices(len(dataset), arrays["y"]), self.validation)
-        return holdout(dataset, consecutive(_client_ids(files), arrays["ends"]), self.validation)
+        if not self.schema.target.codes:
+            size = float(abs(arrays["y"]).mean())
+            if size > 100 * self.target_scale:
+                log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
+        rows: Mapping[str, Any]
+        if not self.partition:
+            rows = consecutive(_client_ids(files), arrays["ends"])
+        elif self.group_by:
+            rows = self.partition.by_names(arrays["names"], arrays["codes"])
+        else:
+            rows = self.partition.indices(len(dataset), arrays["y"])
+        return holdout(dataset, rows, self.validation)
 
     def _read(self, files: list[Path], group_by: str | None) -> tuple[Arrays, TensorDataset]:
         arrays = parse_once(files, (self.schema, group_by), lambda: self.schema.read(files, group_by))
@@ -190,14 +206,16 @@ def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Ke
     """
     alike: dict[Key, list[tuple[Value, int]]] = {}
     for code, entry in enumerate(values or []):
-        for value in entry if isinstance(entry, list) else [entry]:
+        spellings = entry if isinstance(entry, list) else [entry]
+        for value in spellings:
             alike.setdefault(category(value), []).append((value, code))
     codes: dict[Key, int] = {}
     for key, listed in alike.items():
         apart = len({code for _, code in listed}) > 1
         for value, code in listed:
-            is_text = isinstance(value, str)
-            if (apart and not is_text) or codes.setdefault(spelling(str(value)) if apart else key, code) != code:
+            own_key = spelling(str(value)) if apart else key
+            has_no_spelling = apart and not isinstance(value, str)
+            if has_no_spelling or codes.setdefault(own_key, code) != code:
                 raise InputError(
                     f"the task lists {value!r} twice among the values of '{column}'. "
                     "If they differ in spelling, as 250.1 and 250.10 do, put each in quotes."
@@ -206,7 +224,9 @@ def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Ke
 
 
 def _paths(given: Path | list[Path] | None) -> list[Path]:
-    return [Path(path) for path in (given if isinstance(given, list) else [given] if given else [])]
+    if isinstance(given, list):
+        return [Path(path) for path in given]
+    return [Path(given)] if given else []
 
 
 def _client_ids(files: list[Path]) -> list[str]:

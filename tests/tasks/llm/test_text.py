@@ -91,7 +91,7 @@ def test_a_long_file_keeps_its_text_through_pieces_and_the_cache(tmp_path, monke
     for _ in range(2):
         task = Text(file, config=GPT)
         assert targets(task, task.clients()["a"]) == text + END
-        monkeypatch.setattr(packing.Reader, "_parse", None)
+        monkeypatch.setattr(packing.DocumentReader, "_parse", None)
 
 
 def test_holdout_validation_and_clients_share_no_token(tmp_path):

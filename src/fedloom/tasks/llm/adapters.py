@@ -39,6 +39,7 @@ class Lora(BaseModel):
 
 
 def adapted(base: Any, lora: Lora, seed: int) -> nn.Module:
+    """The model with adapters, whose first values depend on `seed` alone."""
     peft = require("peft", "llm")
     layers = {
         name: type(module).__name__
@@ -86,7 +87,8 @@ def _check_whole_layers(base: nn.Module, lora: Lora) -> None:
     names = [name for name, module in base.named_modules() if name and any(True for _ in module.parameters())]
     for ending in lora.modules_to_save or []:
         if not any(f".{name}".endswith(f".{ending}") for name in names):
-            known = ", ".join(sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()}))
+            endings = {name.rpartition(".")[2] for name in names}
+            known = ", ".join(sorted(one for one in endings if not one.isdigit()))
             raise InputError(f"task.lora.modules_to_save: the model has no layer '{ending}'. Choose from: {known}.")
         if ending in (lora.targets or []):
             raise InputError(f"task.lora: '{ending}' is in both targets and modules_to_save. Remove it from one.")
@@ -94,7 +96,8 @@ def _check_whole_layers(base: nn.Module, lora: Lora) -> None:
 
 def _train_in_fp32(layer: Any) -> None:
     """Small updates are lost in 16-bit weights."""
-    if (dtype := next(layer.parameters()).dtype) != torch.float32:
+    dtype = next(layer.parameters()).dtype
+    if dtype != torch.float32:
         layer.fp32_inside = _Fp32Inside(layer, dtype)
 
 

@@ -14,7 +14,7 @@ from fedloom.datasets.conversations import Conversation
 from fedloom.datasets.corpus import Corpus, Groups, Selection
 from fedloom.datasets.fields import Fields
 from fedloom.datasets.partition import Partition
-from fedloom.datasets.records import Record
+from fedloom.datasets.records import DataRecord
 from fedloom.datasets.text import Encoding
 from fedloom.task import Task
 from fedloom.tasks.llm.adapters import Lora
@@ -53,12 +53,15 @@ class LanguageTask(Task):
         )
         self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding)
         self.frozen_base = lora is not None
-        self._validation, self._max_examples, self._max_test = validation, max_examples, max_test_examples
-        self._max_length, self._chat_template = max_length, chat_template
+        self._validation = validation
+        self._max_examples = max_examples
+        self._max_test = max_test_examples
+        self._max_length = max_length
+        self._chat_template = chat_template
 
     @staticmethod
     @abstractmethod
-    def read(record: Record) -> Iterator[Conversation]:
+    def read(record: DataRecord) -> Iterator[Conversation]:
         """The examples in one record of a file."""
 
     @abstractmethod
@@ -75,7 +78,9 @@ class LanguageTask(Task):
         return self._client_data[0]
 
     def validation_data(self, client: str) -> Dataset | None:
-        return (self._client_data[1][client] or None) if self._validation else None
+        if not self._validation:
+            return None
+        return self._client_data[1][client] or None
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         if not self._tests.groups:
@@ -107,10 +112,15 @@ class LanguageTask(Task):
 
     @cached_property
     def _client_data(self) -> tuple[dict[str, Examples], dict[str, Examples]]:
-        training, held = self._tokenised(self.corpus.clients().at_most(self._max_examples), "training"), {}
-        for client, data in training.items():  # After the drops, which could else empty a validation set.
-            size = min(max(round(self._validation * len(data)), 1), len(data) - 1) if self._validation else 0
-            held[client], training[client] = data.split(max(size, 0))
+        """Each client's training data, and its validation data."""
+        training = self._tokenised(self.corpus.clients().at_most(self._max_examples), "training")
+        held = {}
+        # The split comes after flawed examples are dropped, which could otherwise empty a validation set.
+        for client, data in training.items():
+            size = 0
+            if self._validation and len(data) > 1:
+                size = min(max(round(self._validation * len(data)), 1), len(data) - 1)
+            held[client], training[client] = data.split(size)
         return training, held
 
     def _tokenised(self, selection: Selection, use: str) -> dict[str, Examples]:

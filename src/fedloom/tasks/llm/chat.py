@@ -11,7 +11,7 @@ import numpy as np
 
 from fedloom.datasets.conversations import Conversation
 from fedloom.datasets.messages import Message
-from fedloom.tasks.llm.template import Template
+from fedloom.tasks.llm.template import ChatTemplate
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +26,15 @@ class Chat:
     """A tokenizer, its chat template and a limit on length."""
 
     def __init__(self, tokenizer: Any, max_length: int, template: str | None = None):
-        self.tokenizer, self.max_length = tokenizer, max_length
-        self._template = Template(tokenizer, template)
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self._template = ChatTemplate(tokenizer, template)
         self.end_id: int = tokenizer.convert_tokens_to_ids(self._template.end)
         #: The token that ends an answer when the conversation goes on. Most templates have one for both.
         self.earlier_end_id: int = tokenizer.convert_tokens_to_ids(self._template.earlier_end)
 
     def fingerprint(self) -> str:
-        """Of all that decides the tokens of a conversation."""
+        """A key for the cache, of all that decides the tokens of a conversation."""
         return f"{self.max_length} {tokenizer_digest(self.tokenizer)}"
 
     def remark(self, conversation: Conversation) -> str | None:
@@ -43,50 +44,58 @@ class Chat:
         return None
 
     def example(self, conversation: Conversation) -> Tokens | None:
-        """Every answer in the conversation counts, unless its weight is 0. None if the last one is empty."""
+        """The tokens for supervised tuning, or None if the last answer is empty. Answers of weight 0 do not count."""
         messages = self._messages(conversation, 0)
         unlearnt = {turn for turn, message in enumerate(conversation.prompt) if "weight" in message}
         turns = [turn for turn, message in enumerate(messages) if turn and _is_answer(message) and turn not in unlearnt]
         if not _is_answer(messages[-1]):
             return None
-        text, (*earlier, (start, _)) = self._template.about(conversation).mark(messages, turns)
+        text, spans = self._template.for_conversation(conversation).text_and_spans(messages, turns)
+        start, _ = spans[-1]
         ids = self._encode(text)
         first = self._boundary(ids, text[:start])
         counted = np.arange(len(ids)) >= first
-        for start, end in earlier:
+        for start, end in spans[:-1]:
             counted[self._boundary(ids, text[:start]) : self._boundary(ids, text[:end])] = True
         return self._cut(ids, counted, first, len(ids))
 
     def pair(self, conversation: Conversation) -> tuple[Tokens, Tokens] | None:
-        """The last answers count, after one prompt. None if one is empty."""
-        sides, firsts = [], []
+        """The tokens of both sides, or None if an answer is empty. Only the last answers count."""
+        sides = []
+        firsts = []
         for answer in range(len(conversation.answers)):
             messages = self._messages(conversation, answer)
             if not _is_answer(messages[-1]):
                 return None
-            text, [(start, _)] = self._template.about(conversation).mark(messages, [len(messages) - 1])
+            text, [(start, _)] = self._template.for_conversation(conversation).text_and_spans(
+                messages, [len(messages) - 1]
+            )
             sides.append(self._encode(text))
             firsts.append(self._boundary(sides[-1], text[:start]))
-        first, longest = min(firsts), max(map(len, sides))
+        first = min(firsts)
+        longest = max(map(len, sides))
         chosen, rejected = (self._cut(ids, np.arange(len(ids)) >= first, first, longest) for ids in sides)
         return chosen, rejected
 
     def prompt(self, conversation: Conversation, room: int) -> list[int]:
         """The tokens to generate from, cut to leave `room` for an answer, or half the length."""
-        text = self._template.about(conversation).render(self._messages(conversation, 0)[:-1], ask=True)
+        text = self._template.for_conversation(conversation).render(self._messages(conversation, 0)[:-1], ask=True)
         ids = self._encode(text)
-        return ids[self._kept(ids, len(ids), len(ids) + room)].tolist()
+        return ids[self._kept_of_prompt(ids, len(ids), len(ids) + room)].tolist()
 
     def _cut(self, ids: np.ndarray, counted: np.ndarray, prompt: int, longest: int) -> Tokens:
-        rows = np.concatenate([self._kept(ids, prompt, longest), np.arange(prompt, len(ids))])
+        rows = np.concatenate([self._kept_of_prompt(ids, prompt, longest), np.arange(prompt, len(ids))])
         rows = rows[: self.max_length]
         counted = counted[rows]
         counted[0] = False
         return Tokens(ids[rows], counted, cut=len(rows) < len(ids))
 
-    def _kept(self, ids: np.ndarray, prompt: int, longest: int) -> np.ndarray:
-        """The prompt's positions that stay. It gives way from the left, down to half the length,
-        so an answer is never cut away. Many models fail without their start token, so that stays."""
+    def _kept_of_prompt(self, ids: np.ndarray, prompt: int, longest: int) -> np.ndarray:
+        """The positions that stay of a prompt of `prompt` tokens, where the whole example has `longest`.
+
+        The prompt is cut from the left, down to half of `max_length`, so an answer is never cut away whole.
+        Many models fail without their start token, so that stays.
+        """
         size = min(prompt, max(self.max_length - (longest - prompt), self.max_length // 2))
         rows = np.arange(prompt - size, prompt)
         if size > 1 and ids[0] == self.tokenizer.bos_token_id:
@@ -105,11 +114,12 @@ class Chat:
             last["tool_calls"] = conversation.calls[answer]
         messages = [{key: one[key] for key in one if key != "weight"} for one in (*conversation.prompt, last)]
         return [
-            one | {"content": self._open(one["content"])} if one["role"] == "assistant" else one for one in messages
+            one | {"content": self._without_end_tokens(one["content"])} if one["role"] == "assistant" else one
+            for one in messages
         ]
 
-    def _open(self, answer: str) -> str:
-        """Without the end tokens that some data has written out."""
+    def _without_end_tokens(self, answer: str) -> str:
+        """Some data has them written out, and the template would add another."""
         ends = (self._template.end, self._template.earlier_end, self.tokenizer.eos_token or self._template.end)
         while end := next(filter(answer.rstrip().endswith, ends), None):
             answer = answer.rstrip().removesuffix(end)
@@ -124,7 +134,7 @@ def _is_answer(message: Message) -> bool:
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
-    """Of all that decides the tokens of a text, and of the chat template."""
+    """A digest of all that decides the tokens of a text, and of the chat template."""
     digest = hashlib.sha256(repr((version("transformers"), version("tokenizers"))).encode())
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

@@ -19,8 +19,13 @@ from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 
 
 class Dpo(LanguageTask):
-    """Output and target have a row for each pair: the log-probabilities of its chosen and its
-    rejected answer, under the policy and under the reference."""
+    """Output and target have a row for each pair: the log-probabilities of its chosen and its rejected answer.
+
+    The output has the policy's, and the target has the reference's. Let h be the policy's gain over the reference on
+    the chosen answer, less that on the rejected one, and e the label smoothing. DPO's loss is
+    -(1 - e) * logsigmoid(beta * h) - e * logsigmoid(-beta * h). IPO's is (h - 1 / (2 * beta))². Unlike TRL's, it is not
+    divided by the answer's length.
+    """
 
     _meaning_keys = (
         "lora.alpha",
@@ -47,7 +52,9 @@ class Dpo(LanguageTask):
         if loss == "ipo" and label_smoothing:
             raise InputError("task.label_smoothing has no meaning for ipo. Remove it, or set task.loss=dpo.")
         super().__init__(*args, **kwargs)
-        self.kind, self.beta, self.label_smoothing = loss, beta, label_smoothing
+        self.kind = loss
+        self.beta = beta
+        self.label_smoothing = label_smoothing
         self.reference_free = reference_free
 
     def start(self, model: nn.Module) -> None:
@@ -68,9 +75,9 @@ class Dpo(LanguageTask):
         reference = None if self.reference_free else self.reference.log_probs(batch)
         passes = Passes(model, self.pretrained.balancing_weight)
         if torch.is_grad_enabled():
-            policy = batch.together(passes)
-        else:  # As the reference is computed. In bf16, a batch's rounding would pass for a reward.
-            policy = torch.stack([batch.alone(passes, pair) for pair in range(len(batch.lengths))])
+            policy = batch.log_probs(passes)
+        else:  # Pair by pair, as the reference is. In bf16, a batch's rounding would pass for a reward.
+            policy = torch.stack([batch.log_probs_of(passes, pair) for pair in range(len(batch.lengths))])
         return passes.output(policy), torch.zeros_like(policy) if reference is None else reference
 
     def loss(self, output: Output, target: Tensor) -> Tensor:
@@ -81,12 +88,16 @@ class Dpo(LanguageTask):
         h = chosen - rejected
         if self.kind == "ipo":
             return (h - 1 / (2 * self.beta)).square().mean()
-        doubt = self.label_smoothing
-        return -((1 - doubt) * logsigmoid(self.beta * h) + doubt * logsigmoid(-self.beta * h)).mean()
+        smoothing = self.label_smoothing
+        return -((1 - smoothing) * logsigmoid(self.beta * h) + smoothing * logsigmoid(-self.beta * h)).mean()
 
     def metrics(self) -> Mapping[str, Metric]:
         def of_rewards(measure: Callable[[Tensor, Tensor], Tensor]) -> Metric:
-            return lambda output, target, _: measure(*(self.beta * (values_of(output) - target)).T).float().mean()
+            def metric(output: Output, target: Tensor, model: nn.Module) -> Tensor:
+                chosen, rejected = (self.beta * (values_of(output) - target)).T
+                return measure(chosen, rejected).float().mean()
+
+            return metric
 
         return {
             "reward_accuracy": of_rewards(torch.gt),

@@ -21,9 +21,9 @@ def generate_answers(
     tick: Callable[[], object] = lambda: None,
 ) -> list[str]:
     """An answer for each prompt. With its prompt, it stays within the chat's length."""
-    rooms = [min(max_new_tokens, chat.max_length - len(prompt)) for prompt in prompts]
+    limits = [min(max_new_tokens, chat.max_length - len(prompt)) for prompt in prompts]
     answers = [""] * len(prompts)
-    for rows in _batches(prompts, rooms, batch_size):
+    for rows in _batches(prompts, limits, batch_size):
         tick()
         width = max(len(prompts[row]) for row in rows)
         gaps = {row: width - len(prompts[row]) for row in rows}
@@ -32,7 +32,7 @@ def generate_answers(
         generated = model.generate(
             input_ids=ids,
             attention_mask=mask,
-            max_new_tokens=rooms[rows[0]],
+            max_new_tokens=limits[rows[0]],
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,
@@ -52,11 +52,11 @@ def rouge_l(answers: Sequence[str], references: Sequence[Sequence[str]]) -> floa
     return fmean(scorer.score_multi(right, answer)["rougeL"].fmeasure for answer, right in pairs)
 
 
-def _batches(prompts: list[list[int]], rooms: list[int], size: int) -> list[list[int]]:
-    """Prompts of like length go together, if they have the same room for their answers."""
+def _batches(prompts: list[list[int]], limits: list[int], size: int) -> list[list[int]]:
+    """Prompts of like length go together, if they have the same limit on their answers' length."""
     batches: list[list[int]] = []
     for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
-        if not batches or len(batches[-1]) == size or rooms[row] != rooms[batches[-1][0]]:
+        if not batches or len(batches[-1]) == size or limits[row] != limits[batches[-1][0]]:
             batches.append([])
         batches[-1].append(row)
     return batches

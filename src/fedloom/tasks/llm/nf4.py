@@ -15,8 +15,11 @@ def _library() -> Any:
 
 
 def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """For `from_pretrained`. Every process must get the same bits. So all round on the CPU, and none quantizes the
-    scales too, which would take a mean in an order that depends on the CPU."""
+    """The arguments that make `from_pretrained` load a model in 4 bits.
+
+    Every process must get the same bits. So all round on the CPU, and none quantizes the scales too, which would take
+    a mean in an order that depends on the CPU.
+    """
     if getattr(config, "quantization_config", None):
         raise InputError("task.quantize: task.model is stored quantized. Name the model that it was made from.")
     in_use = ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]
@@ -48,20 +51,22 @@ def _packed_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def prepare(base: nn.Module, trained_whole: Sequence[str]) -> None:
-    if not (layers := _packed_layers(base)):
+    layers = _packed_layers(base)
+    if not layers:
         raise InputError("task.quantize: this model has no linear layer that bitsandbytes can pack. Remove the key.")
     for name, layer in layers.items():
         if ending := next((ending for ending in trained_whole if f".{ending}." in f".{name}."), None):
             raise InputError(f"task.lora.modules_to_save: '{ending}' is in 4 bits, so it cannot train. Remove it.")
-        # Or else an evaluation on such a CPU would rewrite the weights, for a kernel that has no backward pass.
+        # On a CPU with AVX-512, an evaluation would rewrite the weights, for a kernel that has no backward pass.
         layer.support_avx512bf16_for_cpu = False
     return_freed_memory()  # The scratch space of rounding can be several times the packed layers' size.
 
 
 @torch.no_grad()
 def unpacked(model: nn.Module, into: nn.Module) -> nn.Module:
-    """Give the same model without quantization the very weights that `model` computes with."""
-    layers, dequantize = _packed_layers(model), _library().functional.dequantize_4bit
+    """Fill `into`, the same model without quantization, with the very weights that `model` computes with."""
+    layers = _packed_layers(model)
+    dequantize = _library().functional.dequantize_4bit
     for name, weight in model.named_parameters():
         owner, _, kind = name.rpartition(".")
         if owner in layers and kind == "weight":

@@ -11,6 +11,7 @@ from fedloom.tasks.llm.adapters import merged, save_adapter
 
 
 def _is(model: nn.Module, library: str, kind: str) -> bool:
+    """`isinstance`, without importing a library that the user's task does not use."""
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], kind))
 
 
@@ -24,7 +25,8 @@ def save_own(task: Task, model: Any, folder: Path, merge: bool) -> nn.Module:
     elif not _is(model, "transformers", "PreTrainedModel"):
         return model
     if _is(model, "transformers", "PreTrainedModel"):
-        model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+        model.config.architectures = [type(model).__name__]
+        model.config.dtype = model.dtype
         model.config.to_json_file(folder / "config.json")
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,6 +1,7 @@
 """Documents as one stream of tokens, and that stream as sequences of one length."""
 
 import json
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,8 +42,10 @@ def sources_at(path: Path) -> dict[str, list[Path]]:
     unread: list[Path] = []
     named: dict[str, list[Path]] = {}
     for entry, files in _entries(path, unread):
-        if named.setdefault(name := entry.name if entry.is_dir() else stem_of(entry, _ENDINGS), files) is not files:
+        name = entry.name if entry.is_dir() else stem_of(entry, _ENDINGS)
+        if name in named:
             raise InputError(f"{named[name][0]} and {entry} would both be '{name}'. Move or rename one.")
+        named[name] = files
     if not named:
         raise InputError(f"{path} holds no {', '.join(_ENDINGS)} file. Name the folder that does, or one file.")
     warn_of_unread(unread, f"A file is read if it ends in {', '.join(_ENDINGS)}, and is no copy of another.")
@@ -62,7 +65,7 @@ def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path
 
 
 @dataclass(frozen=True)
-class Reader:
+class DocumentReader:
     """How files become documents. `column` is the field that labels a record, if labels are needed."""
 
     fields: Mapping[str, list[str]]
@@ -70,17 +73,20 @@ class Reader:
     column: str | None = None
 
     def tokenised(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
-        """The `tokens`, with the end token after each document. For each document, its row of `spans`, which is where
-        it starts and stops, and the number of its file in `files`. And the arrays of their `Labels`."""
+        """The files' documents, as these arrays:
+
+        - `tokens`, with the end token after each document;
+        - `spans`, where each document starts and stops among them;
+        - `files`, the number of each document's file;
+        - `names` and `codes`, the documents' `Labels`.
+        """
         return parse_once(files, (self, tokenizer_digest(tokenizer)), lambda: self._parse(files, tokenizer))
 
     def _parse(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
-        tokens, spans, numbers, labels = (
-            array("H" if len(tokenizer) <= 2**16 else "I"),
-            array("q"),
-            array("q"),
-            Labels(),
-        )
+        tokens = array("H" if len(tokenizer) <= 2**16 else "I")
+        spans = array("q")
+        numbers = array("q")
+        labels = Labels()
         for number, file in enumerate(files):
             for where, pieces, label in self._documents(file):
                 start = len(tokens)
@@ -104,25 +110,32 @@ class Reader:
             yield str(file), _in_pieces(line for _, line in read_lines(file, self.encoding)), ""
             return
         for record in read_records(file, self.encoding, {"text", *self.fields.get("text", ())}):
-            fields, where = lowered(renamed(record, self.fields).fields), record.where
-            for name, key in (("text", "fields.text"), (self.column, "partition.column")):
-                if name and (name not in fields or (name == self.column and fields[name] is None)):
-                    known = json.dumps(list(fields))[:200]
-                    raise InputError(f"{where}: this record has no '{name}'. Its fields are {known}. Set task.{key}.")
+            fields = lowered(renamed(record, self.fields).fields)
+            where = record.where
+            if "text" not in fields:
+                raise _missing_field("text", "task.fields.text", fields, where)
+            if self.column and fields.get(self.column) is None:
+                raise _missing_field(self.column, "task.partition.column", fields, where)
             text = text_of(fields["text"], "text", where)
             note_unused(fields, ("text", self.column), [text], where)
             label = str(fields[self.column]).strip() if self.column else ""
             yield where, _in_pieces(text.splitlines(keepends=True)), label
 
 
+def _missing_field(name: str, key: str, fields: Mapping[str, Any], where: str) -> InputError:
+    known = json.dumps(list(fields))[:200]
+    return InputError(f"{where}: this record has no '{name}'. Its fields are {known}. Set {key}.")
+
+
 def _in_pieces(lines: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
     size = 0
     for line in lines:
-        # Before a line that begins with a word, where hardly any tokenizer has a token across the cut.
+        # Cut before a line that begins with a word, where hardly any tokenizer has a token across the cut.
         if size >= _PIECE and (not line[0].isspace() or size >= 4 * _PIECE):
             yield "".join(held)
-            held, size = [], 0
+            held = []
+            size = 0
         held.append(line)
         size += len(line)
     yield "".join(held)
@@ -132,15 +145,19 @@ class Packed(Dataset):
     """Stretches of `tokens`, joined and cut into sequences. Every token is a target once.
 
     An item is `length` targets, or fewer at the very end, after the token that comes before them.
+    `first` stands before the very first target.
     """
 
     def __init__(self, tokens: np.ndarray, spans: np.ndarray, length: int, first: int) -> None:
-        self._tokens, self._spans, self._length, self._first = tokens, spans, length, first
+        self._tokens = tokens
+        self._spans = spans
+        self._length = length
+        self._first = first
         self._ends = np.cumsum(spans[:, 1] - spans[:, 0])
         self.size = int(self._ends[-1]) if len(spans) else 0
 
     def __len__(self) -> int:
-        return -(-self.size // self._length)
+        return math.ceil(self.size / self._length)
 
     def __getitem__(self, index: int) -> np.ndarray:
         if not 0 <= index < len(self):

@@ -71,7 +71,8 @@ class Pretrained:
 
     def tokenizer(self) -> Any:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a fork.
-        key, source = ("tokenizer", self.tokenizer_source) if self.tokenizer_source else ("model", self.source)
+        key = "tokenizer" if self.tokenizer_source else "model"
+        source = self.tokenizer_source or self.source
         with _loading(key, source) as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -79,7 +80,8 @@ class Pretrained:
         return tokenizer
 
     def model(self) -> nn.Module:
-        seed, config = _next_seed(), self.config()
+        seed = _next_seed()
+        config = self.config()
         options = nf4.loading_options(config, getattr(torch, self.dtype)) if self.quantize else {}
         with _loading("model", self.source) as transformers:
             base, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -25,14 +25,15 @@ class Pairs:
     @classmethod
     def of(cls, pairs: Sequence[Sequence[Tokens]]) -> "Pairs":
         ids, counted = padded([row for pair in pairs for row in pair])
-        return cls(ids, counted, [max(len(row.ids) for row in pair) for pair in pairs], [*map(_digest, pairs)])
+        lengths = [max(len(row.ids) for row in pair) for pair in pairs]
+        return cls(ids, counted, lengths, [_digest(pair) for pair in pairs])
 
-    def together(self, passes: Passes) -> Tensor:
+    def log_probs(self, passes: Passes) -> Tensor:
         """log π(chosen) and log π(rejected) of every pair."""
         return answer_log_probs(passes, self.ids, self.counted).view(-1, 2)
 
-    def alone(self, passes: Passes, pair: int) -> Tensor:
-        """The same for one pair, with bits that do not depend on its batch."""
+    def log_probs_of(self, passes: Passes, pair: int) -> Tensor:
+        """As `log_probs` for one pair, with bits that do not depend on its batch."""
         part = slice(2 * pair, 2 * pair + 2), slice(self.lengths[pair])
         return answer_log_probs(passes, self.ids[part], self.counted[part])
 
@@ -54,7 +55,7 @@ class Reference:
     def log_probs(self, pairs: Pairs) -> Tensor:
         for pair, digest in enumerate(pairs.digests):
             if digest not in self._known:
-                self._known[digest] = pairs.alone(Passes(self.model), pair).tolist()
+                self._known[digest] = pairs.log_probs_of(Passes(self.model), pair).tolist()
         return torch.tensor([self._known[digest] for digest in pairs.digests], device=pairs.ids.device)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Balanced(NamedTuple):
-    """A task's output for a model that has that loss."""
+    """A task's output, for a model that has a balancing loss."""
 
     values: Tensor
     penalty: Tensor
@@ -25,7 +25,7 @@ def with_penalty(loss: Tensor, output: Output) -> Tensor:
 
 
 def balancing_weight(config: Any) -> float:
-    """That loss's factor, or 0 if the config does not ask for it."""
+    """The balancing loss's factor, or 0 if the config does not ask for it."""
     config = config.get_text_config()
     if not getattr(config, "output_router_logits", False):
         return 0.0
@@ -34,18 +34,24 @@ def balancing_weight(config: Any) -> float:
     return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None) or 0.0
 
 
+def _up_to_last(wanted: Tensor) -> Tensor:
+    """True in each row up to its last true place."""
+    return wanted.flip(1).cumsum(1).flip(1) > 0
+
+
 class Passes:
-    """The passes of one batch through the model. It keeps their balancing losses, if `weight` is not 0."""
+    """The forward passes of one batch. It keeps their balancing losses, if `weight` is not 0."""
 
     def __init__(self, model: nn.Module, weight: float = 0.0):
-        self.model, self.weight = model, weight
+        self.model = model
+        self.weight = weight
         self._losses: list[Tensor] = []
         self._sizes: list[Tensor] = []
 
     def logits(self, ids: Tensor, wanted: Tensor, **options: Any) -> Tensor:
-        """Whatever follows a row's last `wanted` place is padding, which no causal model looks at but its router."""
-        # A mask of ones costs nothing, and stops the warning about padding without one.
-        mask = (wanted.flip(1).cumsum(1).flip(1) > 0).long() if self.weight else torch.ones_like(ids)
+        """One forward pass. Whatever follows a row's last `wanted` place is padding."""
+        # Only the balancing loss needs to know the padding. A mask of ones costs nothing, and stops a warning.
+        mask = _up_to_last(wanted).long() if self.weight else torch.ones_like(ids)
         result = self.model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
         if self.weight and getattr(result, "aux_loss", None) is not None:
             self._losses.append(result.aux_loss.float())

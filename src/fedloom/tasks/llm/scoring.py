@@ -15,12 +15,17 @@ MAX_TOKENS = 4096
 
 
 def padded(rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-    """Ids, and which of them count. Padding goes on the right, where no causal model looks:
-    so it needs no pad token and no mask, and attention can use its fastest kernel."""
+    """The rows' ids as one tensor, and which of them count.
+
+    Padding goes on the right, where no causal model looks. So it needs no pad token and no mask, and attention can use
+    its fastest kernel.
+    """
     shape = len(rows), max(len(row.ids) for row in rows)
-    ids, counted = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=bool)
+    ids = np.zeros(shape, dtype=np.int64)
+    counted = np.zeros(shape, dtype=bool)
     for at, row in enumerate(rows):
-        ids[at, : len(row.ids)], counted[at, : len(row.ids)] = row.ids, row.counted
+        ids[at, : len(row.ids)] = row.ids
+        counted[at, : len(row.ids)] = row.counted
     return torch.from_numpy(ids), torch.from_numpy(counted)
 
 
@@ -34,7 +39,8 @@ def in_parts(ids: Tensor, counted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 def token_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     """log p of each counted token, row after row, from a softmax in fp32."""
-    inputs, wanted = ids[:, :-1], counted[:, 1:]
+    inputs = ids[:, :-1]
+    wanted = counted[:, 1:]
     options = {"logits_to_keep": wanted} if _selects_logits(passes.model) else {}
     logits = passes.logits(inputs, wanted, **options)
     if logits.ndim == 3:
@@ -44,12 +50,14 @@ def token_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
 
 def answer_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     """The sum of `token_log_probs` for each row."""
-    values, wanted = token_log_probs(passes, ids, counted), counted[:, 1:]
+    values = token_log_probs(passes, ids, counted)
+    wanted = counted[:, 1:]
     return values.new_zeros(wanted.shape).masked_scatter(wanted, values).sum(dim=1)
 
 
 def _selects_logits(model: nn.Module) -> bool:
     """Whether the model takes a mask of the positions that need logits. A few families of transformers do not."""
-    homes = (type(part).forward.__module__ for part in model.modules())  # Wrappers come first.
+    # The first module from transformers decides. Wrappers such as peft's come before it.
+    homes = (type(part).forward.__module__ for part in model.modules())
     home = next((name for name in homes if name.startswith("transformers.models.")), None)
     return home is not None and hasattr(sys.modules[home], "slice_logits_to_keep")

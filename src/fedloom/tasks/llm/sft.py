@@ -78,7 +78,7 @@ class Sft(LanguageTask):
 
 
 class _LossWithoutEnd:
-    """A base model's first gain is to learn where answers end. This shows the rest."""
+    """The loss over all but the end tokens. A base model first gains by learning where answers end."""
 
     def stats(self, output: Output, target: Tensor) -> Tensor:
         return torch.stack([-values_of(output).masked_fill(target, 0).sum(), (~target).sum()])

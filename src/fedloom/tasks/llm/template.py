@@ -29,8 +29,9 @@ _PLAIN = (
 #: Some templates write today's date, which would make a job's tokens change from day to day.
 _TODAY = datetime(2025, 1, 1)
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-#: Unicode keeps this one out of all text.
+#: Added to a message, to see where the template puts it. Unicode keeps this character out of all text.
 _MARK = "\uffff"
+#: A conversation that shows what the template writes around answers.
 _PROBE = [
     {"role": "user", "content": "Ready?"},
     {"role": "assistant", "content": "Quite so"},
@@ -45,20 +46,23 @@ _TOOL = {
 Span = tuple[int, int]
 
 
-class Template:
+class ChatTemplate:
+    """A tokenizer's chat template. `source` replaces it, and a tokenizer that has none gets a plain one."""
+
     def __init__(self, tokenizer: Any, source: str | None = None):
         self._tokenizer = tokenizer
         if source:
             tokenizer.chat_template = source
         elif not tokenizer.chat_template:
-            starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-            tokenizer.chat_template = "{{ bos_token }}" * starts + _PLAIN
+            has_start_token = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+            tokenizer.chat_template = "{{ bos_token }}" + _PLAIN if has_start_token else _PLAIN
         # A model may have another template for tools. transformers lets no argument stand in for its clock.
         self._sources = [
             _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
             for tools in (None, [_TOOL])
         ]
-        self._where, self._tools = "task.model", list[dict[str, Any]]()
+        self._where = "task.model"
+        self._tools: list[dict[str, Any]] = []
 
         _, found, closing = self.render(_PROBE[:2]).rpartition(_PROBE[1]["content"])
         if not found:
@@ -71,14 +75,17 @@ class Template:
         self.end: str = written or tokenizer.eos_token
         between = self._between_turns() if written else ""
         #: The token that ends an answer when the conversation goes on.
-        self.earlier_end = self.end if self.end in between else self._special_token(between) or self.end
+        self.earlier_end = self.end
+        if self.end not in between:
+            self.earlier_end = self._special_token(between) or self.end
         lead, token, _ = between.partition(self.earlier_end)
         self._closing = re.compile(rf"\s*{re.escape((lead + token).lstrip())}" if token else "")
 
-    def about(self, conversation: Conversation) -> Self:
+    def for_conversation(self, conversation: Conversation) -> Self:
         """The template with the conversation's tools, and with its place for errors."""
         own = copy.copy(self)
-        own._where, own._tools = conversation.where, list(conversation.tools)
+        own._where = conversation.where
+        own._tools = list(conversation.tools)
         return own
 
     @cached_property
@@ -88,7 +95,9 @@ class Template:
         return "probe_tool" in own.render(_PROBE[:1], ask=True)
 
     def render(self, messages: list[Message], ask: bool = False) -> str:
-        source, tools = self._sources[bool(self._tools)], self._tools or None
+        """The messages as text. With `ask`, it ends with the request for an answer."""
+        source = self._sources[1] if self._tools else self._sources[0]
+        tools = self._tools or None
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=ask
@@ -98,55 +107,70 @@ class Template:
                 f"{self._where}: the chat template fails: {error}. Change the messages, or task.chat_template."
             ) from None
 
-    def mark(self, messages: list[Message], turns: list[int]) -> tuple[str, list[Span]]:
+    def text_and_spans(self, messages: list[Message], turns: list[int]) -> tuple[str, list[Span]]:
         """The text through the last answer's end token, and the span of each answer in `turns`, the last among them."""
         text, ends = self._as_asked(messages)
         for message, at in zip(messages, ends, strict=True):
             if at is None and "tool_calls" in message:
                 raise self._left_out("a tool call", "Use a model whose template knows tools")
-        spans = []
-        for turn in turns:
-            prompt_end, answer_end = ends[turn - 1] or 0, ends[turn]
-            if answer_end is not None and answer_end < prompt_end:
-                raise self._unmaskable()
-            start = self._start(text, messages[:turn], prompt_end)
-            end = max(start, answer_end or 0)
-            if "tool_calls" in messages[turn]:
-                end = self._end_of_calls(text, end, messages[: turn + 1])
-            elif turn < len(messages) - 1:
-                closing = self._closing.match(text, end)  # An end token further on is another message's.
-                end = closing.end() if closing else end
-            elif self._writes_end and self.end in text[end:]:
-                end = text.index(self.end, end) + len(self.end)
-            elif messages[turn]["content"].strip() not in text[start:]:
-                end = len(text)
-            spans.append((start, end))
+        spans = [self._answer_span(text, messages, ends, turn) for turn in turns]
 
+        last_start, last_end = spans[-1]
         for message, at in zip(messages, ends, strict=True):
             if message["role"] == "assistant" or not message["content"].strip():
                 continue
             if at is None:
                 advice = "Move its text into a message that the template writes"
                 raise self._left_out(f"a {message['role']} message", advice)
-            if at > spans[-1][0] or any(start < at <= end for start, end in spans):
+            if at > last_start or any(start < at <= end for start, end in spans):
                 raise self._unmaskable()
-        text = text[: spans[-1][1]]
+        text = text[:last_end]
         # A call may have an end token of its own.
-        closed = text.endswith(self.end) or (self._writes_end and "tool_calls" in messages[-1])
-        return text if closed else text + self.end, spans
+        is_closed = text.endswith(self.end) or (self._writes_end and "tool_calls" in messages[-1])
+        if not is_closed:
+            text += self.end
+        return text, spans
+
+    def _answer_span(self, text: str, messages: list[Message], ends: list[int | None], turn: int) -> Span:
+        """Where an answer lies in `text`, with its end token. `ends` says where each message's content ends."""
+        prompt_end = ends[turn - 1] or 0
+        answer_end = ends[turn]
+        if answer_end is not None and answer_end < prompt_end:
+            raise self._unmaskable()
+        start = self._start(text, messages[:turn], prompt_end)
+        end = max(start, answer_end or 0)
+        if "tool_calls" in messages[turn]:
+            end = self._end_of_calls(text, end, messages[: turn + 1])
+        elif turn < len(messages) - 1:
+            closing = self._closing.match(text, end)  # An end token further on is another message's.
+            end = closing.end() if closing else end
+        elif self._writes_end and self.end in text[end:]:
+            end = text.index(self.end, end) + len(self.end)
+        elif messages[turn]["content"].strip() not in text[start:]:  # The template has rewritten the answer.
+            end = len(text)
+        return start, end
 
     def _as_asked(self, messages: list[Message]) -> tuple[str, list[int | None]]:
         """The text, with the prompt as the model gets it in use, and where each message ends in that text."""
-        text, prompt = self.render(messages), messages[:-1]
+        text = self.render(messages)
+        prompt = messages[:-1]
         ends = [self._end_of(turn, messages, text) for turn in range(len(messages))]
         asked = self.render(prompt, ask=True)
-        if ends[-2] is None or text.startswith(asked) or (None not in ends and _shared(text, asked) >= ends[-2]):
+        prompt_end = ends[-2]
+        if prompt_end is None or text.startswith(asked):
             return text, ends
-        # Mistral's templates write the system text only while the user has the last word.
-        own = [self._end_of(turn, prompt, asked, ask=True) for turn in range(len(prompt))]
-        if own[-1] is None or not text.startswith(asked[own[-1] :][:1], ends[-2]):
+        if None not in ends and _common_prefix(text, asked) >= prompt_end:
+            return text, ends
+
+        # The prompt differs in use. Mistral's templates write the system text only while the user has the last word.
+        asked_ends = [self._end_of(turn, prompt, asked, ask=True) for turn in range(len(prompt))]
+        asked_end = asked_ends[-1]
+        if asked_end is None or not text.startswith(asked[asked_end : asked_end + 1], prompt_end):
             raise self._unmaskable()
-        return asked[: own[-1]] + text[ends[-2] :], [*own, ends[-1] and ends[-1] + own[-1] - ends[-2]]
+        answer_end = ends[-1]
+        if answer_end:
+            answer_end += asked_end - prompt_end
+        return asked[:asked_end] + text[prompt_end:], [*asked_ends, answer_end]
 
     def _end_of(self, turn: int, messages: list[Message], text: str, ask: bool = False) -> int | None:
         """Where a message's content, or its last call's name, ends in the messages' `text`. None if it is left out."""
@@ -161,18 +185,20 @@ class Template:
         if other == text:
             return None
         # A call's name may come again with its result.
-        return _shared(text, other) if calls else len(text) - _shared(text[::-1], other[::-1])
+        return _common_prefix(text, other) if calls else len(text) - _common_prefix(text[::-1], other[::-1])
 
     def _end_of_calls(self, text: str, name_end: int, messages: list[Message]) -> int:
-        """As far as `text` goes on like a conversation that ends with the calls, and no further than an end token."""
+        """Where the last message's calls end: as far as `text` goes on like these messages, up to an end token."""
         alone = self.render(messages)
         rest = alone[self._end_of(len(messages) - 1, messages, alone) or 0 :]
-        for token in (self.end, self.earlier_end) if self._writes_end else ():
-            rest = "".join(rest.partition(token)[:2])
+        if self._writes_end:
+            for token in (self.end, self.earlier_end):
+                before, found, _ = rest.partition(token)
+                rest = before + found
         body = rest.removesuffix(self.end)
         if text.startswith(body + self.earlier_end, name_end):
             return name_end + len(body + self.earlier_end)
-        return name_end + len(rest[: _shared(text[name_end:], rest)].rstrip())
+        return name_end + len(rest[: _common_prefix(text[name_end:], rest)].rstrip())
 
     def _start(self, text: str, prompt: list[Message], prompt_end: int) -> int:
         """Where the answer to `prompt` starts: after as much of the request for an answer as `text` has."""
@@ -180,7 +206,7 @@ class Template:
         if text.startswith(asked):
             return len(asked)
         own_end = self._end_of(len(prompt) - 1, prompt, asked, ask=True) or 0
-        return prompt_end + _shared(text[prompt_end:], asked[own_end:])
+        return prompt_end + _common_prefix(text[prompt_end:], asked[own_end:])
 
     def _between_turns(self) -> str:
         """What stands between an answer and the next question."""
@@ -191,7 +217,7 @@ class Template:
         return text.partition(_PROBE[1]["content"])[2].partition(_PROBE[2]["content"])[0]
 
     def _special_token(self, text: str) -> str | None:
-        """The first one in `text`."""
+        """The first special token in `text`."""
         tokenizer = self._tokenizer
         added = tokenizer.added_tokens_decoder
         for at in tokenizer.encode(text, add_special_tokens=False):
@@ -209,6 +235,6 @@ class Template:
         )
 
 
-def _shared(one: str, other: str) -> int:
+def _common_prefix(one: str, other: str) -> int:
     """The length of the common prefix."""
     return bisect_left(range(1, len(other) + 1), True, key=lambda size: not one.startswith(other[:size]))

@@ -23,7 +23,7 @@ from fedloom.errors import InputError
 from fedloom.task import Metric, Task
 from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.export import save_model
-from fedloom.tasks.llm.packing import Packed, Reader, cut_at, sources_at
+from fedloom.tasks.llm.packing import DocumentReader, Packed, cut_at, sources_at
 from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize
 from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 from fedloom.tasks.llm.scoring import MAX_TOKENS
@@ -83,9 +83,13 @@ class Text(Task):
             if model:
                 log.warning("%s holds a config and no weights, so training starts from random ones.", model)
         self.frozen_base = lora is not None
-        self._data, self._test, self._holdout, self._validation = data, test, holdout, validation
-        self._reader = Reader(sources_in(fields or {}), encoding)
-        self._partition, self._max_length = partition, max_length
+        self._data = data
+        self._test = test
+        self._holdout = holdout
+        self._validation = validation
+        self._reader = DocumentReader(sources_in(fields or {}), encoding)
+        self._partition = partition
+        self._max_length = max_length
 
     def model(self) -> nn.Module:
         return self.pretrained.model()
@@ -173,16 +177,19 @@ class Text(Task):
             # Test files may lie among the clients' files. A site need not have them.
             tests = {file.resolve() for files in sources_at(self._test).values() for file in files}
             sources = {name: [file for file in files if file.resolve() not in tests] for name, files in sources.items()}
-            if not (sources := {name: files for name, files in sources.items() if files}):
+            sources = {name: files for name, files in sources.items() if files}
+            if not sources:
                 raise InputError(f"{self._data} holds nothing but the test set. Check task.test.")
-        labelled = self._partition and self._partition.needs_labels
-        column = (self._partition.column or "category").strip().lower() if self._partition and labelled else None
+        column = None
+        if self._partition and self._partition.needs_labels:
+            column = (self._partition.column or "category").strip().lower()
         return self._read(sources, column)
 
     @cached_property
     def _client_data(self) -> dict[str, tuple[Subsets, Subsets]]:
         """For each client, mappings that hold its training data and its validation data."""
-        (documents, rows), partition = self._training_files, self._partition
+        documents, rows = self._training_files
+        partition = self._partition
         spans = np.concatenate([self._split(documents["spans"][own])[0] for own in rows.values()])
         if partition and not partition.needs_labels:
             pooled = self._packed(documents, spans)
@@ -198,7 +205,7 @@ class Text(Task):
         return {client: holdout(data, {client: own}, self._validation) for client, (data, own) in parts.items()}
 
     def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Arrays, dict[str, np.ndarray]]:
-        """The files' documents, and the numbers of each source's."""
+        """The files' documents, and the numbers of the documents of each source."""
         sources = without_links(sources, find_links(file for files in sources.values() for file in files))
         documents = replace(self._reader, column=column).tokenised(
             [file for files in sources.values() for file in files], self.tokenizer
@@ -208,9 +215,9 @@ class Text(Task):
         for name, own in rows.items():
             if not len(own):
                 raise InputError(f"{sources[name][0]} holds no text. Fill it, or remove it.")
-        if (largest := documents["tokens"].max()) >= (
-            known := self.pretrained.stored_config().get_text_config().vocab_size
-        ):
+        largest = documents["tokens"].max()
+        known = self.pretrained.stored_config().get_text_config().vocab_size
+        if largest >= known:
             raise InputError(
                 f"the tokenizer gives the token {largest}, but the model has only {known}. "
                 "Use the model's own tokenizer, or raise the config's vocab_size."
@@ -219,7 +226,8 @@ class Text(Task):
 
     def _split(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One source's documents, without the last `holdout` of their tokens; and those tokens."""
-        start, stop = spans[0, 0], spans[-1, 1]
+        start = spans[0, 0]
+        stop = spans[-1, 1]
         held = min(max(round(self._holdout * (stop - start)), 1), stop - start - 1) if self._holdout else 0
         return cut_at(spans, stop - held)
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from fedloom.datasets.conversations import Conversation
-from fedloom.datasets.corpus import Selection, draw, identity
+from fedloom.datasets.corpus import Selection, cache_name, draw
 from fedloom.datasets.mapped import Arrays
 from fedloom.errors import InputError
 from fedloom.tasks.llm.chat import Chat, Tokens
@@ -25,7 +25,8 @@ class Examples(Dataset):
     """Some of the examples in `arrays`, by their places there."""
 
     def __init__(self, arrays: Arrays, places: np.ndarray):
-        self._arrays, self._places = arrays, places
+        self._arrays = arrays
+        self._places = places
 
     def __len__(self) -> int:
         return len(self._places)
@@ -52,11 +53,13 @@ def tokenised(
     selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat, vocabulary: int, use: str
 ) -> dict[str, Examples]:
     """Each group's examples. `encode` gives an example's tokens, or the reason to drop it."""
-    settings = identity(encode), chat.fingerprint(), vocabulary, hashlib.sha256(selection.numbers.data).hexdigest()
+    encoder = cache_name(encode)
+    settings = encoder, chat.fingerprint(), vocabulary, hashlib.sha256(selection.numbers.data).hexdigest()
     arrays = selection.source.parse_once(
-        settings, lambda: _encoded(selection, encode, chat, vocabulary), keep=settings[0] is not None, again=True
+        settings, lambda: _encoded(selection, encode, chat, vocabulary), keep=encoder is not None, again=True
     )
-    kept, (counts, *remarks) = arrays["numbers"], arrays["report"].tolist()
+    kept = arrays["numbers"]
+    counts, *remarks = arrays["report"].tolist()
     report = "; ".join([f"{use} data: {counts}", *remarks])
     if not len(kept):
         raise InputError(f"{report}. Nothing is left: check the files, and task.max_length.")
@@ -69,8 +72,19 @@ def tokenised(
 
 
 def _encoded(selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat, vocabulary: int) -> Arrays:
-    """All rows end to end, where each `ends`, and the `firsts` among them and the `numbers` of the kept examples."""
-    ids, counted, cut, ends, firsts, numbers = array("i"), bytearray(), bytearray(), array("q", [0]), [0], array("q")
+    """The examples that are kept, as these arrays:
+
+    - `ids` and `counted`, of all rows end to end;
+    - `ends`, the bounds of the rows among those, and `cut`, whether each row was shortened;
+    - `firsts`, each example's first row, and `numbers`, its number in the corpus;
+    - `report`, the parts of a line for the log.
+    """
+    ids = array("i")
+    counted = bytearray()
+    cut = bytearray()
+    ends = array("q", [0])
+    firsts = [0]
+    numbers = array("q")
     remarks: Counter[str] = Counter()
     first: dict[str, str] = {}
     shortened = 0
@@ -92,7 +106,8 @@ def _encoded(selection: Selection, encode: Callable[[Conversation], Rows | str],
             counted += row.counted.astype(bool).tobytes()
             cut.append(bool(row.cut))
             ends.append(len(ids))
-        shortened += any(row.cut for row in rows)
+        if any(row.cut for row in rows):
+            shortened += 1
         firsts.append(len(cut))
         numbers.append(number)
     dropped = len(selection.numbers) - len(numbers)

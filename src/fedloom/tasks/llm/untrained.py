@@ -44,7 +44,8 @@ class Untrained(Pretrained):
         return super().tokenizer() if self.tokenizer_source or has_own else byte_tokenizer()
 
     def model(self) -> nn.Module:
-        transformers, config = require("transformers", "llm"), self.config()
+        transformers = require("transformers", "llm")
+        config = self.config()
         try:
             base = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=getattr(torch, self.dtype), attn_implementation=self.attention, trust_remote_code=False
@@ -60,9 +61,11 @@ class Untrained(Pretrained):
 
     @cached_property
     def _written_config(self) -> Any:
-        transformers, settings = require("transformers", "llm"), dict(self.settings or {})
+        transformers = require("transformers", "llm")
+        settings = dict(self.settings or {})
         kinds = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        if not isinstance(kind := settings.pop("model_type", None), str) or kind not in kinds:
+        kind = settings.pop("model_type", None)
+        if not isinstance(kind, str) or kind not in kinds:
             hint = suggest(kind, kinds) if kind else ""
             hint = hint if hint.startswith("Did") else "Use one such as gpt2 or llama."
             raise InputError(f"task.config.model_type must name a causal language model of transformers. {hint}")
@@ -93,7 +96,8 @@ class Untrained(Pretrained):
 
 def byte_tokenizer() -> Any:
     """A token for each byte of UTF-8, and one that parts documents."""
-    tokenizers, transformers = require("tokenizers", "llm"), require("transformers", "llm")
+    tokenizers = require("tokenizers", "llm")
+    transformers = require("transformers", "llm")
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(letters)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -250,7 +250,8 @@ def _flaw(prompt: list[Message], replies: Sequence[Message]) -> str | None:
 
 
 def _texts(value: Any, name: str, where: str) -> list[str]:
-    return [text_of(item, name, where) for item in (value if isinstance(value, list) else [value])]
+    items = value if isinstance(value, list) else [value]
+    return [text_of(item, name, where) for item in items]
 
 
 def _missing(what: str, fields: dict[str, Any], where: str, needed: str) -> InputError:

@@ -63,6 +63,7 @@ class Dialect:
         cell = rf'(?:{spaces}{_QUOTED_TEXT}"|(?!{spaces}")[^{between}\n]*+)'
         self._row = re.compile(rf"(?:{cell}{between})*{cell}(?=\n)")
         self._row_with_open_quote = re.compile(rf"(?:{cell}{between})*{spaces}{_QUOTED_TEXT}")
+        self._separator_and_spaces = re.compile(f"{between} +")
         # Quoted cells are matched too, so that the spaces inside them are passed over.
         self._leading_spaces = re.compile(rf'(?<![^{between}\n])(?: *({_QUOTED_TEXT}")| +)')
 
@@ -126,6 +127,9 @@ class Dialect:
             start = end + 1
 
     def _without_leading_spaces(self, row: str) -> str:
-        if row.startswith(" ") or f"{self.separator} " in row:
-            return self._leading_spaces.sub(r"\1", row)
-        return row
+        row = row.lstrip(" ")
+        if f"{self.separator} " not in row:
+            return row
+        if '"' not in row:  # Several times quicker.
+            return self._separator_and_spaces.sub(self.separator, row)
+        return self._leading_spaces.sub(r"\1", row)

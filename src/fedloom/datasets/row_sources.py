@@ -103,7 +103,10 @@ class TextRows(RowSource):
         rows = []
         start = 0
         for line in lines:
-            rows.append(dialect.first_row(text, start) or "")
+            if '"' in line:
+                rows.append(dialect.first_row(text, start) or "")
+            else:
+                rows.append(line.removesuffix("\n"))
             start += len(line)
         return [_stripped(cells) for cells in dialect.split(rows)]
 
@@ -146,7 +149,7 @@ class TextRows(RowSource):
 
 
 def _stripped(cells: list[str]) -> list[str]:
-    return [cell.strip() for cell in cells]
+    return list(map(str.strip, cells))
 
 
 def _is_number_or_gap(cell: str) -> bool:

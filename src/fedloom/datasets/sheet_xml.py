@@ -100,7 +100,8 @@ class Xlsx:
         """The workbook without what `layout` found that calamine cannot read, if there was any."""
         if not self._mended:
             return None
-        with ZipFile(content := io.BytesIO(), "w") as copy:
+        content = io.BytesIO()
+        with ZipFile(content, "w") as copy:
             for name in self._archive.namelist():
                 copy.writestr(name, self._mended.get(name) or self._archive.read(name))
         content.seek(0)

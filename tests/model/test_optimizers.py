@@ -10,7 +10,7 @@ from torch import nn
 from fedloom import InputError
 from fedloom.config.training import ClientOptimizer
 from fedloom.model import optimizers
-from support.jobs import PLAIN, write_job
+from support.jobs import FRAGILE, PLAIN, bits, merged, write_job
 
 hooks = importlib.import_module("torch.optim.optimizer")
 
@@ -38,6 +38,27 @@ def test_sgd_gives_torchs_bits_for_any_kind_of_gradient(options, device):
 def test_a_run_with_plain_sgd_does_not_import_torchs_compiler(tmp_path):
     program = "import sys, fedloom; fedloom.run(sys.argv[1]); print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program, write_job(tmp_path, PLAIN)], text=True) == "False\n"
+
+
+def test_adam_and_momentum_do_not_import_it_either_and_give_the_same_bits(train, tmp_path):
+    jobs = {
+        "adam": merged(FRAGILE, {"cluster": {"workers": 0}}),
+        "others": merged(
+            FRAGILE,
+            {
+                "client": {"optimizer": {"name": "adamw", "lr": 0.01}, "state": "keep"},
+                "server": {"optimizer": {"name": "sgd", "lr": 1.0, "momentum": 0.9}},
+                "cluster": {"workers": 0},
+            },
+        ),
+    }
+    files = [write_job(tmp_path, job, f"{name}.yaml", out=name) for name, job in jobs.items()]
+    program = "import sys, fedloom; list(map(fedloom.run, sys.argv[1:])); print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, *files], text=True) == "False\n"
+
+    importlib.import_module("torch._dynamo")  # so that the runs in this process take torch's own steps
+    for name, job in jobs.items():
+        assert bits(tmp_path / name) == bits(train(job).out)
 
 
 def test_an_argument_in_quotes_is_a_number():

@@ -72,6 +72,8 @@ _ALL: dict[str, Any] = _TORCH | {"fedadam": FedAdam, "fedyogi": FedYogi, "fedada
 ELEMENTWISE = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 _SGD_EXTRAS = ("momentum", "weight_decay", "maximize", "fused")
 _NOT_ON_SERVER = {"lbfgs": "it needs to evaluate the loss itself", "sparseadam": "it needs sparse gradients"}
+#: The usual ones, for which it is worth going around torch's guards. Those would import its compiler.
+_UNGUARDED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 class _PlainSgd(torch.optim.SGD):
@@ -95,9 +97,18 @@ def build(spec: ClientOptimizer, parameters: Sequence[Tensor]) -> Optimizer:
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in spec.options.items()}
     kind: Any = _PlainSgd if spec.name == "sgd" and _is_plain(options) else _ALL[spec.name]
     try:
+        if kind in _UNGUARDED:
+            return torch_private.build_unguarded(kind, parameters, options)
         return kind(parameters, **options)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise InputError(f"the optimizer {spec.name} refuses its settings or the model: {error}") from None
+
+
+def _may_skip_guards(optimizer: Optimizer) -> bool:
+    """Until the compiler is loaded, nothing is compiled, and so the guards around `step` have nothing to do."""
+    if type(optimizer) not in _UNGUARDED or torch_private.compiler_is_loaded():
+        return False
+    return not torch_private.step_is_watched(optimizer)
 
 
 def step(optimizer: Optimizer) -> None:
@@ -111,7 +122,10 @@ def step(optimizer: Optimizer) -> None:
                 torch_private.add_each(trained, [parameter.grad for parameter in trained], alpha=-group["lr"])
             return
     try:
-        optimizer.step()
+        if _may_skip_guards(optimizer):
+            torch_private.step_unguarded(optimizer)
+        else:
+            optimizer.step()
     except (RuntimeError, ValueError) as error:
         if "sparse" not in str(error).lower():
             raise

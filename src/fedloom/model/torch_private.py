@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,6 +90,23 @@ def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything waits for `step()`: a hook, or the wrapper that a learning-rate scheduler puts around it."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def build_unguarded(kind: Any, parameters: Sequence[Tensor], options: dict[str, Any]) -> torch.optim.Optimizer:
+    """`kind(parameters, **options)`, without importing the compiler."""
+    optimizer = kind.__new__(kind)
+    optimizer.add_param_group = partial(inspect.unwrap(kind.add_param_group), optimizer)
+    try:
+        optimizer.__init__(parameters, **options)
+    finally:
+        del optimizer.add_param_group
+    return optimizer
+
+
+def step_unguarded(optimizer: torch.optim.Optimizer) -> None:
+    """`optimizer.step()`, without its hooks and without importing the compiler."""
+    with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+        inspect.unwrap(type(optimizer).step)(optimizer)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
-from fedloom.evaluation.metrics import Totals
+from fedloom.evaluation.means import Loss
+from fedloom.evaluation.metrics import Meter, Totals
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Faulty
 from fedloom.transport.wire import pack_totals, read_totals
@@ -68,7 +69,7 @@ CASES = {
     "ignored": Case(example=some_ignored, metric=masked),
     "ignored_unmasked": Case(example=some_ignored, metric=accuracy),
     "ignored_counted": Case(example=some_ignored, metric=divided, count=labelled),
-    "ignored_late": Case(  # plain batches come first, so the loss is no longer watched
+    "ignored_late": Case(  # the probe sees a batch with no ignored label
         loss=nn.CrossEntropyLoss(ignore_index=7),
         wrap=lambda items: [*items[:-1], (items[-1][0], torch.tensor(7))],
         metric=accuracy,
@@ -104,6 +105,95 @@ def test_batch_sizes_change_neither_figures_nor_an_accumulated_step(train, name)
         )
         assert [run.history[0]["test"], run.history[0]["validation"], run.history[1]["train"]] == [figures] * 3
         torch.testing.assert_close(run.model.state_dict(), model.state_dict())
+
+
+def read(loss, task, model, batch):
+    """What a batch's loss and its metric are means over."""
+    output, target = task.forward(model, default_collate(batch))
+    reading = Meter(task.metrics()).read(model, output, target, loss(output, target, len(batch)))
+    return {name: float(over) for name, (_, over) in reading.means.items()}
+
+
+def branching(output, target):
+    if not (target == 0).any():
+        return output.sum() / output.numel()
+    return output[target == 0].square().mean()
+
+
+def relabelled(output, target):
+    target = target.clone()
+    target[target == 0] = -100
+    return cross_entropy(output, target)
+
+
+class Stashed(Case):
+    """Its divisor comes from `forward`, past the target."""
+
+    def forward(self, model, batch):
+        self.mask = batch[0][:, 0] > 0
+        self.earlier = [*getattr(self, "earlier", []), self.mask]
+        return super().forward(model, batch)
+
+    def loss(self, output, target):
+        return (cross_entropy(output, target, reduction="none") * self.mask).sum() / self.mask.sum()
+
+
+class Reweighted(Case):
+    def forward(self, model, batch):
+        self.weights = batch[0][0, :3].abs()
+        return super().forward(model, batch)
+
+    def loss(self, output, target):
+        return cross_entropy(output, target, self.weights)
+
+
+#: One batch of these cannot stand for the others.
+UNREPEATABLE = {
+    "branching": Case(loss=branching),
+    "relabelled": Case(loss=relabelled),
+    "stashed": Stashed(),
+    "reweighted": Reweighted(),
+    "two_masks": Case(loss=lambda out, y: out[y > 0].mean() + out[y > 1].mean()),
+    "mask_in_a_tuple": Case(loss=lambda out, y: out[y > 0, 0].mean()),
+}
+
+
+@pytest.mark.parametrize("name", CASES | UNREPEATABLE)
+def test_it_does_not_matter_which_batch_was_probed(name):
+    task = (CASES | UNREPEATABLE)[name]
+    model, data = seeded(task.model), task.examples(1, 12)
+    batches = [data[at : at + 2] for at in range(0, 12, 2)]
+    alone = [read(Loss(task), task, model, batch) for batch in batches]
+    for first in batches:
+        loss = Loss(task)
+        read(loss, task, model, first)
+        assert [read(loss, task, model, batch) for batch in batches] == alone
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_after_the_probe_the_loss_runs_under_no_mode(name, monkeypatch):
+    task, traced = CASES[name], []
+    plain_loss = task.loss
+
+    def noting(output, target):
+        traced.append(torch.overrides.has_torch_function((output,)))
+        return plain_loss(output, target)
+
+    monkeypatch.setitem(vars(task), "loss", noting)
+    model, data, loss = seeded(task.model), task.examples(1, 36), Loss(task)
+    for at in range(0, 36, 12):
+        read(loss, task, model, data[at : at + 12])
+    assert traced == [True, False, False]
+
+
+def test_a_masked_loss_whose_divisor_does_not_show_is_told_to_count(train, caplog):
+    class Hidden(Case):
+        def loss(self, output, target):
+            picked = output[target > 0]
+            return picked.square().sum() / max(1, len(picked))
+
+    train(PLAIN, task=Hidden())
+    assert caplog.text.count("Define count(target) on the task") == 1
 
 
 @pytest.mark.parametrize("client", [{}, {"autocast": "fp16", "clip": 1}])

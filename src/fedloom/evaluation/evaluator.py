@@ -15,13 +15,14 @@ from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Meter, Totals, metrics_of
 from fedloom.evaluation.together import Together
 from fedloom.model.advice import advise
-from fedloom.model.batched import UnbatchableError, signature, stacked
+from fedloom.model.batched import signature, stacked
 from fedloom.model.devices import autocast
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loaded, Loader, size_of
 from fedloom.model.seeding import derive, sample, seed_all
 from fedloom.model.streams import seeded, streams_in_passes
 from fedloom.model.torch_private import is_out_of_memory
+from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.task import Task
 
 TEST_SHARDS = 16
@@ -71,6 +72,7 @@ class Evaluator:
     def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
         self._job, self._task, self._model = job, task, model
         self._metrics = metrics_of(task)
+        self._loss = Loss(task)
         self._streams = streams_in_passes(task, model.module)
         self._loader = Loader(task, model.device, job.cluster.loader_workers)
 
@@ -160,7 +162,7 @@ class Evaluator:
         batch, copies = stacked([(client.loaded.batch, buffers) for client in clients])
         with seeded(self._streams, derive(first.seed, 0)):
             seed_all(derive(first.seed, 0), model.device)
-            together = Together(self._job, self._task, model, self._metrics, buffers, confusion=True)
+            together = Together(self._job, self._task, model, self._metrics, buffers, confusion=True, loss=self._loss)
             together.forward(batch, first.loaded.examples, found, copies)
         return found
 
@@ -183,7 +185,7 @@ class Evaluator:
         try:
             with autocast(self._job, self._model.device):
                 output, target = task.forward(module, batch.batch)
-                meter.add(meter.read(module, output, target, Loss(task)(output, target, batch.examples)))
+                meter.add(meter.read(module, output, target, self._loss(output, target, batch.examples)))
         except Exception as error:
             advise(error, self._job)
             raise

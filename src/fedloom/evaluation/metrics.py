@@ -216,7 +216,7 @@ class Meter:
         reading = Reading(measured.count, {"loss": (measured.loss.detach(), measured.over)}, {})
         with torch.set_grad_enabled(False), plain_counting():  # quicker than no_grad
             for name, function in self._means.items():
-                value, over = measured.mean(function, output, target, model)
+                value, over = measured.mean(name, function, output, target, model)
                 reading.means[name] = _number(name, value), over
             for name, metric in self._summed.items():
                 reading.stats[name] = _stats(name, metric.stats(output, target))

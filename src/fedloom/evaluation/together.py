@@ -34,10 +34,13 @@ class Together:
         metrics: Mapping[str, Metric],
         own: Sequence[Tensor] = (),
         confusion: bool = False,
+        loss: Loss | None = None,
     ) -> None:
-        """`own` are the model's tensors of which each client has its own."""
+        """`own` are the model's tensors of which each client has its own. A `loss` brings what it has probed."""
         self._job, self._task, self._model, self._metrics = job, task, model, metrics
-        self._slots, self._loss, self._meter = Slots(model.module, own), Loss(task), Meter(metrics)
+        self._slots = Slots(model.module, own)
+        self._loss = loss or Loss(task)
+        self._meter = Meter(metrics)
         self._confusion = confusion
         #: Whether the metrics are read client by client, as those must be that keep statistics or leave torch.
         self._apart = self._meter.has_stats

@@ -31,7 +31,7 @@ class Trip(NamedTuple):
 
 
 class Arrivals(BaseModel):
-    """One round. With all earlier ones, it tells which clients are still training."""
+    """One buffered round. The rounds up to it together tell which clients are still training."""
 
     round: int
     #: In the order of their arrival, each with the round in which it began.
@@ -40,7 +40,7 @@ class Arrivals(BaseModel):
     left_out: dict[str, str] = Field(default_factory=dict)
     #: Those that began in this round, and still train at its end.
     began: dict[str, Trip] = Field(default_factory=dict)
-    #: The trips so far, and the simulated time.
+    #: How many clients have been sampled so far, and the simulated time.
     trips: int = 0
     seconds: float = 0.0
 
@@ -50,7 +50,8 @@ def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:
     try:
         with path.open("rb") as file:
             for round in count(1):
-                content = json.loads(text := file.readline(_MAX_LINE_BYTES))
+                text = file.readline(_MAX_LINE_BYTES)
+                content = json.loads(text)
                 if content.pop("crc") != seal(content) or content["round"] != round or not text.endswith(b"\n"):
                     return
                 yield Arrivals.model_validate(content), file.tell()
@@ -67,8 +68,9 @@ def check_arrivals(run: Path, rounds: int) -> None:
 
 
 def check_replay(job: Job) -> None:
-    """Before the run folder is touched."""
-    if not (job.asynchronous and (source := job.asynchronous.replay)):
+    """Raise unless the job can follow the arrivals that `asynchronous.replay` names. Changes nothing."""
+    source = job.asynchronous.replay if job.asynchronous else None
+    if source is None:
         return
     if source == job.out:
         raise InputError("asynchronous.replay names this run's own folder. Choose another 'out'.")
@@ -77,12 +79,11 @@ def check_replay(job: Job) -> None:
             f"asynchronous.replay: {source} has no round in {ARRIVALS}. Name an asynchronous run's folder."
         )
     theirs = yamlfile.read(source / "job.yaml")
-    was = _sizes(flatten(theirs) if isinstance(theirs, dict) else {})
+    their_sizes = _sizes(flatten(theirs) if isinstance(theirs, dict) else {})
     for name, (key, ours) in _sizes(flatten(job.plain())).items():
-        if repr(ours) != repr(was[name][1]):  # 1 is a client, and 1.0 is all
-            raise InputError(
-                f"{key} is {ours}, but the arrivals in {source} were made with {was[name][1]}. Set it to that."
-            )
+        _, was = their_sizes[name]
+        if repr(ours) != repr(was):  # 1 is a client, and 1.0 is all
+            raise InputError(f"{key} is {ours}, but the arrivals in {source} were made with {was}. Set it to that.")
 
 
 def _sizes(job: Mapping[str, object]) -> dict[str, tuple[str, object]]:
@@ -95,12 +96,16 @@ def _sizes(job: Mapping[str, object]) -> dict[str, tuple[str, object]]:
 
 class ArrivalsFile:
     def __init__(self, run: Path, replay: Path | None) -> None:
-        self.path, self._replay = run / ARRIVALS, replay
+        self.path = run / ARRIVALS
+        self._replay = replay
+        #: What `upcoming` gave last, and the place in the file where that round ends.
         self._upcoming: Arrivals | None = None
+        self._upcoming_end = 0
 
     def rewind(self, done: int) -> Iterator[Arrivals]:
         """Gives the first `done` rounds. After that, `upcoming` goes on from there."""
-        self._own, self._end = _read(self.path), 0
+        self._own = _read(self.path)
+        self._end = 0  # where the last round that counts ends in the file
         self._source = _read(self._replay / ARRIVALS) if self._replay else None
         for round in range(1, done + 1):
             arrivals, self._end = next(self._own, (None, 0))
@@ -130,7 +135,8 @@ class ArrivalsFile:
         if arrivals is self._upcoming and not self._source:
             self._end = self._upcoming_end
             return
-        content, self._own = arrivals.model_dump(mode="json"), iter(())
+        content = arrivals.model_dump(mode="json")
+        self._own = iter(())
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(self._end)
             self._end += file.write(json.dumps(content | {"crc": seal(content)}).encode() + b"\n")

@@ -14,10 +14,11 @@ log = logging.getLogger("fedloom")
 
 
 class BestModel:
-    """Each is a file named ROUND-CRC.safetensors. The run's own `best.safetensors` is a link to one."""
+    """Each best model is a file ROUND-CRC.safetensors in `folder`. `shown`, the user's file, is a link to one."""
 
     def __init__(self, shown: Path, folder: Path) -> None:
-        self.shown, self.folder = shown, folder
+        self.shown = shown
+        self.folder = folder
 
     def needed(self, checkpoints: Sequence[int]) -> list[int]:
         """The rounds of the newest best model, and of those that one of the `checkpoints` can go back to."""
@@ -30,7 +31,8 @@ class BestModel:
         """Gives the file's name, and drops the versions that none of the `checkpoints` needs."""
         with writing(self.folder):
             self.folder.mkdir(exist_ok=True)
-            write(draft := self.folder / "draft")
+            draft = self.folder / "draft"
+            write(draft)
             path = draft.rename(self.folder / file_name(round, crc_of(draft)))
             sync(self.folder)
             self._show(path)
@@ -41,7 +43,7 @@ class BestModel:
         return path.name
 
     def roll_back(self, name: str | None) -> None:
-        """Make this the best model again."""
+        """Make the file of this name the best model again, and drop the later ones. None leaves no best model."""
         since = int(name.partition("-")[0]) if name else -1
         with writing(self.folder):
             for round, path in versions(self.folder):
@@ -63,4 +65,4 @@ class BestModel:
         except OSError:  # some file systems have no links
             shutil.copyfile(path, draft)
         draft.replace(self.shown)
-        draft.unlink(missing_ok=True)  # it stays if both names were one file already
+        draft.unlink(missing_ok=True)  # a rename does nothing if both names are one file already

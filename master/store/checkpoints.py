@@ -21,8 +21,11 @@ from fedloom.model.tensors import Tensors, safetensors_pieces
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
-_MANIFEST, _STATE = "manifest.json", "state.safetensors"
+_MANIFEST = "manifest.json"
+_STATE = "state.safetensors"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+#: Without `checkpoint.every`, checkpoints are spaced so that writing them takes at most this share of the time.
+#: If one took 2 s, the next follows the first round that ends 50 s after it began.
 _COST_SHARE = 0.04
 _MIN_SECONDS = 1.0
 
@@ -34,12 +37,16 @@ class Checkpoints:
         self, folder: Path, states: ClientStates, settings: CheckpointSettings, check: Callable[[], None] = lambda: None
     ) -> None:
         """`check` raises if the folder is no longer the run's."""
-        self._folder, self._states, self._settings, self._check = folder, states, settings, check
+        self._folder = folder
+        self._states = states
+        self._settings = settings
+        self._check = check
         self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
         self._writing: Future[None] | None = None
         self._next_at = 0.0
         #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
         self.rounds: list[int] = []
+        #: Of the clients' states in the checkpoint that was verified last.
         self._digest = 0
         #: Whether every round is saved. Those that `checkpoint.every` does not ask for last only until the next.
         self.each_round = False
@@ -48,9 +55,11 @@ class Checkpoints:
         return self._folder / f"round-{round:06d}"
 
     def _kept(self, rounds: list[int]) -> list[int]:
-        if not (self.each_round and (every := self._settings.every)):
-            return rounds[-self._settings.keep :]
-        return sorted({*[round for round in rounds if round % every == 0][-self._settings.keep :], *rounds[-1:]})
+        keep, every = self._settings.keep, self._settings.every
+        if not (self.each_round and every):
+            return rounds[-keep:]
+        asked_for = [round for round in rounds if round % every == 0]
+        return sorted({*asked_for[-keep:], *rounds[-1:]})
 
     def on_disk(self) -> list[int]:
         names = (path.name.removeprefix("round-") for path in self._folder.glob("round-*"))
@@ -58,7 +67,7 @@ class Checkpoints:
 
     def find(self) -> Progress | None:
         """The newest checkpoint that is whole. Changes nothing."""
-        found = []
+        errors = []
         for round in reversed(self.on_disk()):
             try:
                 return self._verify(round)
@@ -66,10 +75,10 @@ class Checkpoints:
                 raise
             except _DAMAGE as error:
                 log.warning("the checkpoint of round %d is damaged (%s); trying the one before", round, error)
-                found.append(error)
-        if found:
+                errors.append(error)
+        if errors:
             raise InputError(
-                f"{found[0]}, and every checkpoint in {self._folder} is damaged. Restore one, or start again with "
+                f"{errors[0]}, and every checkpoint in {self._folder} is damaged. Restore one, or start again with "
                 "--overwrite."
             )
         return None
@@ -87,14 +96,16 @@ class Checkpoints:
         return migrate.tensors(load_file(self._path(round) / _STATE))
 
     def _verify(self, round: int) -> Progress:
-        path, state = self._path(round) / _MANIFEST, self._path(round) / _STATE
+        path = self._path(round) / _MANIFEST
+        state = self._path(round) / _STATE
         try:
             manifest = json.loads(path.read_bytes())
-            format, sealed = manifest["format"], manifest.pop("crc", None)
+            format = manifest["format"]
+            sealed = manifest.pop("crc", None)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} cannot be read") from None
-        # A later format may seal itself in another way. Damage that hits our own number shows by the seal.
-        if format not in FORMATS and all(sealed != seal(manifest | {"format": ours}) for ours in FORMATS):
+        # An unknown number means a later release, unless the checksum shows that damage has changed a known one.
+        if format not in FORMATS and all(sealed != seal(manifest | {"format": known}) for known in FORMATS):
             raise InputError(f"{self._path(round)} has format {format}, and this fedloom reads {FORMAT}. Upgrade it.")
         if sealed != seal(manifest):
             raise ValueError(f"{path} has changed")
@@ -107,7 +118,9 @@ class Checkpoints:
     def roll_back(self, found: Progress) -> Tensors:
         """Drop all that is newer than what `find` gave, and read its tensors."""
         with writing(self._folder):
-            for path in [*self._folder.glob(".round-*"), *(self._path(r) for r in self.on_disk() if r > found.round)]:
+            unfinished = list(self._folder.glob(".round-*"))
+            newer = [self._path(round) for round in self.on_disk() if round > found.round]
+            for path in unfinished + newer:
                 shutil.rmtree(path)
             self._states.roll_back(found.round, self._digest)
         self.rounds = self.on_disk()
@@ -150,12 +163,12 @@ class Checkpoints:
                 self._check()
                 # A round that was saved before its evaluation keeps its tensors, and gets a new manifest.
                 again = final.exists()
-                if not again:
+                if again:
+                    manifest["state_crc"] = crc_of(final / _STATE)
+                else:
                     partial.mkdir()
                     fault_point("saving", path=partial / _STATE)
-                manifest["state_crc"] = (
-                    crc_of(final / _STATE) if again else write_file(partial / _STATE, safetensors_pieces(tensors))
-                )
+                    manifest["state_crc"] = write_file(partial / _STATE, safetensors_pieces(tensors))
                 fault_point("checkpointing", round=round)
                 write_sealed((final if again else partial) / _MANIFEST, manifest, indent=1)
                 if not again:
@@ -163,8 +176,8 @@ class Checkpoints:
                 sync(self._folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            for old in sorted({*self.on_disk()} - {*self._kept(self.on_disk())}):
-                # Renamed first, so that half a deletion is no damaged checkpoint.
+            for old in sorted(set(self.on_disk()) - set(self._kept(self.on_disk()))):
+                # It is renamed first, so that a crash in the deletion leaves nothing that looks like a checkpoint.
                 shutil.rmtree(self._path(old).rename(self._folder / f".round-{old}-old"))
         self._next_at = began + max(_MIN_SECONDS, (time.monotonic() - began) / _COST_SHARE)
 

@@ -26,7 +26,7 @@ from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec
 
 
-def _mark(path: Path) -> int:
+def _crc_of_name(path: Path) -> int:
     return zlib.crc32(f"{path.parent.name}/{path.name}".encode())
 
 
@@ -44,9 +44,11 @@ def opened(path: Path | None) -> Iterator[tuple[dict[str, Spec], BinaryIO]]:
 
 class ClientStates:
     def __init__(self, folder: Path, scratch: Path) -> None:
-        self._folder, self._scratch = folder, scratch
-        #: The XOR of the marks of every client's newest file. It shows a resume if one has gone missing.
+        self._folder = folder
+        self._scratch = scratch
+        #: The XOR of the checksums of the names of all clients' newest files. By it a resume notices a missing one.
         self.digest = 0
+        #: By a client's folder, its newest file, if no checkpoint has flushed that to disk yet.
         self._unsynced: dict[Path, Path] = {}
 
     def _homes(self) -> Iterator[Path]:
@@ -56,9 +58,11 @@ class ClientStates:
         return versions(home_of(self._folder, client))
 
     def newest(self, client: str, until: float = math.inf) -> Path | None:
-        if not (found := [version for version in self.all_of(client) if version[0] <= until]):
+        paths = [path for round, path in self.all_of(client) if round <= until]
+        if not paths:
             return None
-        if not is_whole(path := found[-1][1]):
+        path = paths[-1]
+        if not is_whole(path):
             raise FedloomError(f"{path}, the state of the client {client!r}, is damaged. Restore it to go on.")
         return path
 
@@ -66,12 +70,17 @@ class ClientStates:
         """The site's files for which the client has a receipt. A damaged one stands for every file of its round."""
         names = []
         for round, path in self.all_of(client):
-            names.append(file_name(*load_file(path)[RECEIPT].tolist()) if is_whole(path) else str(round))
+            if is_whole(path):
+                names.append(file_name(*load_file(path)[RECEIPT].tolist()))
+            else:
+                names.append(str(round))
         return names
 
     def read(self, clients: Iterable[str]) -> Iterator[tuple[str, Tensors]]:
         """The newest state of each of these clients that has one."""
-        return ((client, load_file(path)) for client in clients if (path := self.newest(client)))
+        for client in clients:
+            if path := self.newest(client):
+                yield client, load_file(path)
 
     def receive(self, link: Link, specs: Mapping[str, Spec]) -> Path:
         """Take a new state into the scratch folder, and check it. It counts once committed."""
@@ -98,25 +107,39 @@ class ClientStates:
                 home = home_of(self._folder, client)
                 home.mkdir(parents=True, exist_ok=True)
                 older = versions(home)
-                path = self._unsynced[home] = source.rename(home / f"{round}-{source.name[-8:]}.safetensors")
-                self.digest ^= _mark(path) ^ (_mark(older[-1][1]) if older else 0)
+                crc = source.name[-8:]  # `receive` has put it at the end of the name
+                path = source.rename(home / f"{round}-{crc}.safetensors")
+                self._unsynced[home] = path
+                self.digest ^= _crc_of_name(path)
+                if older:
+                    _, replaced = older[-1]
+                    self.digest ^= _crc_of_name(replaced)
                 for (since, old), (until, _) in pairwise([*older, (round, path)]):
                     if not any(since <= checkpoint < until for checkpoint in checkpoints):
                         old.unlink()
 
     def take_unsynced(self) -> list[Path]:
         """The files and folders that a checkpoint taken now must flush to disk."""
-        files, self._unsynced = self._unsynced, {}
-        return [*files.values(), *files, *{home.parent for home in files}, self._folder] if files else []
+        if not self._unsynced:
+            return []
+        files, homes = list(self._unsynced.values()), list(self._unsynced)
+        self._unsynced = {}
+        return [*files, *homes, *{home.parent for home in homes}, self._folder]
 
     def verify(self, round: int, digest: int, checked_until: int) -> None:
-        """Raise ValueError unless the states of `round` are all here. Older files are checked when they are read."""
+        """Raise ValueError unless the states of `round` are all here.
+
+        The files of the rounds up to `checked_until` are not read now, but checked when they are used.
+        """
         found = 0
         for home in self._homes():
-            for since, path in [version for version in versions(home) if version[0] <= round][-1:]:
-                found ^= _mark(path)
-                if since > checked_until and not is_whole(path):
-                    raise ValueError(f"the file {path} of a client is damaged")
+            until_round = [(since, path) for since, path in versions(home) if since <= round]
+            if not until_round:
+                continue
+            since, path = until_round[-1]
+            found ^= _crc_of_name(path)
+            if since > checked_until and not is_whole(path):
+                raise ValueError(f"the file {path} of a client is damaged")
         if found != digest:
             raise ValueError(f"a client's state is missing in {self._folder}")
 

@@ -52,13 +52,12 @@ class RunFolder:
         others = (path / name for name in (RETIRED, ARRIVALS, *_OF_TRACKERS))
         self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
 
-        foreign = [found for found in (self.job, *self._results, self.privacy) if os.path.exists(found)]
-        ours = os.path.isdir(self.checkpoints) and any(
-            map(os.path.exists, (path / ".lock", self.checkpoints / "model.json"))
-        )
-        if foreign and not ours and not overwrite:
+        in_the_way = [found for found in (self.job, *self._results, self.privacy) if os.path.exists(found)]
+        signs_of_a_run = (path / ".lock", self.checkpoints / "model.json")
+        holds_run = os.path.isdir(self.checkpoints) and any(map(os.path.exists, signs_of_a_run))
+        if in_the_way and not holds_run and not overwrite:
             raise InputError(
-                f"{path} holds {foreign[0].name} but no run to resume. Choose another 'out', or pass --overwrite."
+                f"{path} holds {in_the_way[0].name} but no run to resume. Choose another 'out', or pass --overwrite."
             )
         try:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
@@ -96,14 +95,15 @@ class RunFolder:
             )
 
     def run_name(self) -> str:
-        """For a new run. One that replaces another here takes its name, so that the sites drop the old one's state."""
+        """The name for a new run. It takes that of a run that it replaces, so that the sites drop that run's state."""
         path = self.checkpoints / "name"
         with contextlib.suppress(OSError, ValueError):
             return bytes.fromhex(path.read_text()).hex()[:16] or "run"
         return self.new_name()
 
     def new_name(self) -> str:
-        write_file(self.checkpoints / "name", [(name := secrets.token_hex(8)).encode()])
+        name = secrets.token_hex(8)
+        write_file(self.checkpoints / "name", [name.encode()])
         return name
 
     def clear(self, keep_privacy: bool, name: str) -> None:
@@ -118,7 +118,7 @@ class RunFolder:
                     path.unlink()
 
     def _close_accounts(self) -> list[Path]:
-        """What the earlier run has spent stays known, and its ledgers stay. Gives the files that may then go."""
+        """Keep the earlier run's ledgers and the record of the privacy that it has spent. Gives what may be deleted."""
         move_out(self.privacy)
         move_out(self.site_privacy)
         try:

@@ -78,7 +78,7 @@ def read_model_record(path: Path) -> dict[str, Any]:
 
 
 def read_roster(path: Path, changes: int) -> dict[str, Any]:
-    """`roster.json`, of which a checkpoint has seen so many `changes`. Raises ValueError if it has changed."""
+    """`roster.json`, which a checkpoint has seen change `changes` times. Raises ValueError if it has changed."""
     record = json.loads(path.read_bytes())
     if changes or "crc" in record:
         return read_sealed(path)

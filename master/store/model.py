@@ -33,7 +33,9 @@ from fedloom.system.files import crc_of, write_file, write_sealed, writing
 from fedloom.system.state_files import file_name, is_whole, versions
 from fedloom.task import Task, overrides
 
-RECORD, START, _BROADCASTS = "model.json", "start.safetensors", "broadcasts"
+RECORD = "model.json"
+START = "start.safetensors"
+_BROADCASTS = "broadcasts"
 
 
 def _damaged(path: Path, why: object) -> InputError:
@@ -74,15 +76,18 @@ def read_broadcast(folder: Path, round: int) -> Tensors:
 
 class MasterModel:
     def __init__(self, job: Job, task: Task, sends_weights: bool, folder: Path) -> None:
-        self._job, self._task, self._sends_weights = job, task, sends_weights
-        self._folder, self._start_file = folder, folder / START
+        self._job = job
+        self._task = task
+        self._sends_weights = sends_weights
+        self._folder = folder
+        self._start_file = folder / START
         self._lock = threading.Lock()
         self._model: FlatModel | None = None
         self._layout: Layout | None = None
         self._fingerprint: dict[str, str] = {}
         self._recorded = False
         self._start_crc = 0
-        #: Of its layers, once it has been built.
+        #: A digest of the module's layers. It is empty until the module has been built.
         self.layers_digest = ""
         #: What a worker is sent once, to turn its own `model()` into the job's starting model.
         self.start: Tensors = {}
@@ -93,11 +98,13 @@ class MasterModel:
 
     @cached_property
     def device(self) -> torch.device:
-        """The last GPU, which workers take last, if there is a use for one."""
-        wanted = self.evaluates or self._job.cluster.transport == "nccl"
-        if not (wanted and (torch.cuda.is_available() or not self._job.cluster.device.startswith("cuda"))):
+        """If the master needs a GPU, it takes the last one, since workers take them from the first on."""
+        cluster = self._job.cluster
+        has_use = self.evaluates or cluster.transport == "nccl"
+        lacks_cuda = has_use and cluster.device.startswith("cuda") and not torch.cuda.is_available()
+        if not has_use or lacks_cuda:  # a job's device may be meant for the workers' hosts alone
             return torch.device("cpu")
-        return claim_device(self._job.cluster.device, -1)
+        return claim_device(cluster.device, -1)
 
     @property
     def start_digest(self) -> str:
@@ -108,8 +115,12 @@ class MasterModel:
         if self._job.init:
             self.start = read_init(self._job.init)
         if self._sends_weights:
-            roles: tuple[Role, ...] = ("local",) if self._task.frozen_base else ("local", "frozen")
-            start = self.get().named(*roles, *(SEGMENTS if overrides(self._task, "start") else ()))
+            roles: list[Role] = ["local"]
+            if not self._task.frozen_base:
+                roles.append("frozen")
+            if overrides(self._task, "start"):  # the task's start() must see the starting weights on every worker
+                roles += SEGMENTS
+            start = self.get().named(*roles)
             self.start = {name: tensor.to("cpu", copy=True) for name, tensor in start.items()}
         elif self.evaluates:
             self.get()
@@ -125,44 +136,58 @@ class MasterModel:
 
     def restore(self) -> None:
         record = read_record(self._folder)
-        self._fingerprint, self._start_crc = record["tensors"], record["start_crc"]
-        self.start, self._recorded = load_file(self._start_file), True
+        self._fingerprint = record["tensors"]
+        self._start_crc = record["start_crc"]
+        self.start = load_file(self._start_file)
+        self._recorded = True
         if self._sends_weights or self.evaluates:
             self.get()
 
     def verify(self, theirs: Mapping[str, str], they: str) -> None:
-        """Compare a fingerprint with the run's. What the run does not know yet, the first to come settles."""
+        """Compare a fingerprint with the run's, and add to the run's whatever that does not have yet."""
         with self._lock:
-            if self._fingerprint and (found := first_difference(self._fingerprint, theirs, "on the master", they)):
+            found = self._difference_from(theirs, "on the master", they)
+            if found:
                 raise InputError(f"the models differ: {found}. Give every process the same task and task keys.")
+            # The longer text is the one that has a checksum too.
             merged = {name: max(text, self._fingerprint.get(name, ""), key=len) for name, text in theirs.items()}
             if merged != self._fingerprint:
                 self._fingerprint = merged
                 if self._recorded:
                     self._write_record()
 
+    def _difference_from(self, theirs: Mapping[str, str], we: str, they: str) -> str | None:
+        return first_difference(self._fingerprint, theirs, we, they) if self._fingerprint else None
+
     def get(self) -> FlatModel:
         if self._model is None:
-            outline = self._sends_weights and not self.evaluates
-            device = self.device if self.evaluates else torch.device("cpu")
-            model = FlatModel(build_module(self._task, self._job.seed, outline), device, self._job.client.local)
-            self.layers_digest = layers_digest(model.module)
-            warn_of_unsaved(saved_extras(model, self._task))
-            ours = fingerprint(model, self._task, self._sends_weights)
-            if self._fingerprint and (found := first_difference(self._fingerprint, ours, "in the run", "now")):
-                raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")
-            self.verify(ours, "now")
-            from_init = self._job.init and not (self._recorded and self._sends_weights)
-            needed = ("parameters",) if from_init else ()
-            if from_init and self._task.frozen_base:
-                self._refuse_another_base(model)
-            model.load_named(self.start, f"init ({self._job.init})", needed)  # type: ignore[arg-type]
-            if self.evaluates:
-                with user_code("the task's start()"):
-                    self._task.start(model.module)
-                model.settle()
-            self._model, self._layout = model, model.layout
+            self._model = self._build()
+            self._layout = self._model.layout
         return self._model
+
+    def _build(self) -> FlatModel:
+        job, task = self._job, self._task
+        outline = self._sends_weights and not self.evaluates
+        device = self.device if self.evaluates else torch.device("cpu")
+        model = FlatModel(build_module(task, job.seed, outline), device, job.client.local)
+        self.layers_digest = layers_digest(model.module)
+        warn_of_unsaved(saved_extras(model, task))
+        ours = fingerprint(model, task, self._sends_weights)
+        if found := self._difference_from(ours, "in the run", "now"):
+            raise InputError(f"the task's model has changed: {found}. Undo that, or pass --overwrite.")
+        self.verify(ours, "now")
+
+        # Once it is stored, `start` no longer has the weights that travel in each round.
+        from_init = job.init and not (self._recorded and self._sends_weights)
+        needed: tuple[Role, ...] = ("parameters",) if from_init else ()
+        if from_init and task.frozen_base:
+            self._refuse_another_base(model)
+        model.load_named(self.start, f"init ({job.init})", needed)
+        if self.evaluates:
+            with user_code("the task's start()"):
+                task.start(model.module)
+            model.settle()
+        return model
 
     def _refuse_another_base(self, model: FlatModel) -> None:
         """A frozen base is neither sent nor saved, so one in `init` must be the task's own."""
@@ -192,7 +217,7 @@ class MasterModel:
         algorithm.load(model, message)
 
     def keep_broadcast(self, algorithm: Algorithm, message: Tensors, round: int) -> None:
-        """For the model that has just been saved. Those of the best models stay too."""
+        """Keep the broadcast of the model that has just been saved, and drop all others but the best models'."""
         if not needs_broadcast(algorithm):
             return
         folder = self._folder / _BROADCASTS

@@ -21,7 +21,7 @@ class Site:
 
     digest: str
     ids: list[str]
-    #: Of a few of its clients, to tell replicas from namesakes. -1 stands for one that could not be read.
+    #: The sizes of a few of its clients, to tell a replica from another party with the same ids. -1 means unknown.
     sizes: dict[str, int]
     #: The first round that may sample it. None until it has entered.
     since: int | None = None
@@ -29,7 +29,7 @@ class Site:
     admitted: bool = False
     #: Its workers that are connected, or still joining.
     workers: int = 0
-    #: Digests of its examples, by what they leave out. They are not stored, so a run can resume on mended data.
+    #: Digests of its examples, keyed by what each digest omits. They are not stored, so a run can resume on new data.
     data: dict[str, set[str]] = field(default_factory=dict)
 
     @property
@@ -43,10 +43,11 @@ def digest_of(ids: Sequence[str]) -> str:
 
 
 class SiteFiles:
-    """Entries are on disk before they count, and outlive checkpoints. So a round that runs again has its old roster."""
+    """A site is written down before it takes part, and no resume undoes that. So a repeated round has its sites."""
 
     def __init__(self, run: Path) -> None:
-        self._folder, self._requests = run / "checkpoints", run / RETIRED
+        self._folder = run / "checkpoints"
+        self._requests = run / RETIRED
         #: Under client-level privacy, nothing that depends on a client's data goes to disk.
         self.hides_sizes = False
 
@@ -63,7 +64,7 @@ class SiteFiles:
             ) from None
 
     def read(self, changes: int = 0) -> tuple[list[Site], dict[str, Any]]:
-        """The sites, and what `write` was given beside them. A checkpoint has seen so many `changes`."""
+        """The sites, and what `write` was given beside them. The roster must have had at least so many `changes`."""
         path = self._folder / "roster.json"
         with self._reading(path):
             record = migrate.read_roster(path, changes)
@@ -83,7 +84,7 @@ class SiteFiles:
     def add(self, site: Site) -> None:
         with writing(self._folder):
             self._path(site.digest).parent.mkdir(exist_ok=True)
-            self._path(site.digest, "-sizes").unlink(missing_ok=True)  # a retired namesake's
+            self._path(site.digest, "-sizes").unlink(missing_ok=True)  # left by a retired site with the same ids
         write_file(self._path(site.digest), [json.dumps(site.ids).encode()])
 
     def write(self, sites: Sequence[Site], beside: dict[str, Any]) -> None:
@@ -94,7 +95,7 @@ class SiteFiles:
         return dict.fromkeys(site.sizes, -1) if self.hides_sizes else site.sizes
 
     def read_sizes(self, site: Site) -> list[int] | None:
-        """Of all its clients, if they have been counted."""
+        """The sizes of all the site's clients, if they have been counted."""
         path = self._path(site.digest, "-sizes")
         with self._reading(path):
             return read_sealed(path)["sizes"] if path.exists() else None
@@ -104,7 +105,7 @@ class SiteFiles:
             write_sealed(self._path(site.digest, "-sizes"), {"sizes": sizes})
 
     def request(self, site: Site) -> Path:
-        """The file that retires the site for as long as it exists. One with the same ids but other data has another."""
+        """The file that retires the site while it exists. A site with the same ids but other sizes has another file."""
         exact = self._requests / f"{site.digest}-{seal(site.sizes):08x}"
         if not self.hides_sizes or exact.exists():
             return exact
@@ -121,7 +122,7 @@ class SiteFiles:
             if not self.request(site).exists():
                 self.ask(site, removed=site.party)
         for request in self.requests():
-            with suppress(OSError, ValueError, AttributeError, TypeError):  # it is the operator's own
+            with suppress(OSError, ValueError, AttributeError, TypeError):  # the operator may have written the file
                 if json.loads(request.read_bytes()).get("removed") in but:
                     request.unlink()
 
@@ -134,8 +135,10 @@ def retire(run: Path, client: str) -> tuple[Site, Path]:
     if not (run / "checkpoints" / "roster.json").is_file():
         raise InputError(f"{run} has no sites yet, or is not a run. Name the folder that the job has as 'out'.")
     files = SiteFiles(run)
-    sites = [site for site in files.read()[0] if not files.request(site).exists()]
-    if (site := next((site for site in sites if client in site.ids), None)) is None:
+    stored, _ = files.read()
+    sites = [site for site in stored if not files.request(site).exists()]
+    site = next((site for site in sites if client in site.ids), None)
+    if site is None:
         raise InputError(f"no site of the run holds the client {client!r}. `fedloom status` names those it waits for.")
     if len(sites) == 1:
         raise InputError(f"{client!r} is at the run's only site. Let another site join first.")

@@ -78,7 +78,11 @@ def test_seeds_share_a_band_and_other_settings_are_compared(tmp_path):
     comparison = Comparison([*runs, runs[0]])
     assert [experiment.label for experiment in comparison.experiments] == ["a-* (2 seeds)", "b", "edited"]
     points = curve(comparison.experiments[0].records, "test/loss", lambda _, moment: moment.bytes)
-    assert points == [charts.Point(1500, 5, 4, 6), charts.Point(3000, 1.5, 1, 2), charts.Point(4500, 0.5, 0.5, 0.5)]
+    assert points == [
+        charts.CurvePoint(1500, 5, 4, 6),
+        charts.CurvePoint(3000, 1.5, 1, 2),
+        charts.CurvePoint(4500, 0.5, 0.5, 0.5),
+    ]
     page = Page(runs)
     assert "Differs|a-* (2 seeds)|b|edited|client.clip|–|5|–|The same in all runs" in page.text
     assert "a-1|1|stopped|3|6.0 s|4.5 kB|0.5|" in page.text
@@ -137,7 +141,7 @@ def test_a_run_with_no_rounds_or_damaged_files_is_shown_or_refused(tmp_path, cap
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=5), st.booleans())
 def test_any_values_fit_an_axis_and_a_histogram(values, whole):
-    axis = charts.Axis(values, 10, 90, whole)
+    axis = charts.ChartAxis(values, 10, 90, whole)
     assert all(10 <= at <= 90 for at in [*map(axis.place, values), *(at for at, _ in axis.ticks)])
     assert len(axis.ticks) <= 7
     assert sum(bar["count"] for bar in charts.Histogram(values, "x").bars) == len(values)

@@ -27,8 +27,9 @@ def lower_is_better(name: str, mode: str | None = None) -> bool:
 
 
 def say_guess(name: str, key: str) -> None:
-    """`key` is where the job could have said. It is a warning unless the name is a well-known one."""
+    """Log which direction is taken as better, and that `key` sets it. It warns unless the name is well known."""
     lower = _has(_LOWER, name)
-    level = logging.INFO if lower != _has(_HIGHER, name) else logging.WARNING
+    is_clear = lower != _has(_HIGHER, name)  # its words point one way, and only one
+    level = logging.INFO if is_clear else logging.WARNING
     better, other = ("lower", "max") if lower else ("higher", "min")
     log.log(level, "taking a %s %s as better. If that is wrong, set %s: %s", better, name, key, other)

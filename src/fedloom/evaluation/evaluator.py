@@ -26,6 +26,7 @@ from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.task import Task
 
 TEST_SHARDS = 16
+#: The most small clients whose batches are held in memory before they are scored.
 _MAX_WAITING = 128
 Tick = Callable[[], object]
 
@@ -70,7 +71,9 @@ class Evaluator:
     """Each method's `tick` is called before each batch, and may raise to give up."""
 
     def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
-        self._job, self._task, self._model = job, task, model
+        self._job = job
+        self._task = task
+        self._model = model
         self._metrics = metrics_of(task)
         self._loss = Loss(task)
         self._streams = streams_in_passes(task, model.module)
@@ -106,19 +109,22 @@ class Evaluator:
         return self._score("validation", clients, lambda client: self._task.validation_data(key_of(client)), tick)
 
     def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None], tick: Tick) -> Scores:
-        size, batching = self._job.eval.batch_size, self._job.client.lockstep and len(clients) > 1
+        size = self._job.eval.batch_size
+        batching = self._job.client.lockstep and len(clients) > 1
         found: dict[str, Totals] = {}
         waiting: list[_Small] = []
         for client in clients:
             seed = derive(self._job.seed, kind, client)
             # The seed of a client's training data, so that a split made on first use is one split.
             seed_all(derive(self._job.seed, "data", client) if kind == "validation" else seed)
-            if (dataset := data_of(client)) is None:
+            dataset = data_of(client)
+            if dataset is None:
                 continue
             examples = size_of(dataset, f"the {kind} data of {client!r}")
             if batching and 0 < examples <= size // 2:
                 (loaded,) = self._loader.load(dataset, [(torch.arange(examples), derive(seed, "load", 0))])
-                waiting.append(_Small(dataset, seed, loaded, found.setdefault(client, Totals())))
+                found[client] = Totals()  # it is filled later, and keeps the client's place in the order of the sum
+                waiting.append(_Small(dataset, seed, loaded, found[client]))
             else:
                 found[client] = self._measure(dataset, seed, range(0, examples, size), tick)
             if len(waiting) == _MAX_WAITING:
@@ -142,11 +148,12 @@ class Evaluator:
                 alike[id(client)].append(client)
         for same in alike.values():
             width = self._job.eval.batch_size // same[0].loaded.examples
-            for part in (same[at : at + width] for at in range(0, len(same), width)):
+            for start in range(0, len(same), width):
+                part = same[start : start + width]
                 tick()
                 try:
                     found = self._measure_together(part)
-                except Exception as error:  # One by one, they show whether a client is at fault.
+                except Exception as error:  # scoring them one by one shows whether a client is at fault
                     if is_out_of_memory(error):
                         raise
                     found = [self._measure(client.dataset, client.seed, [0], tick) for client in part]
@@ -155,7 +162,8 @@ class Evaluator:
 
     @torch.no_grad()
     def _measure_together(self, clients: list[_Small]) -> list[Totals]:
-        model, first, found = self._model, clients[0], [Totals() for _ in clients]
+        model, first = self._model, clients[0]
+        found = [Totals() for _ in clients]
         model.reset()
         model.set_training(False)
         buffers = list(model.module.buffers())  # Each client gets copies, since a pass may write them.
@@ -168,7 +176,9 @@ class Evaluator:
 
     @torch.no_grad()
     def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
-        size, meter = self._job.eval.batch_size, Meter(self._metrics, confusion=True)
+        """The totals of the batches that begin at these `starts`."""
+        size = self._job.eval.batch_size
+        meter = Meter(self._metrics, confusion=True)
         self._model.reset()
         self._model.set_training(False)
         draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)

@@ -10,7 +10,7 @@ from torchmetrics.utilities.data import dim_zero_sum
 
 from fedloom.errors import InputError
 
-_OTHER_CURE = "Write it with stats() and compute(), from sums."
+_USUAL_FIX = "Write it with stats() and compute(), from sums."
 
 
 class FromTorchmetrics:
@@ -32,7 +32,8 @@ class FromTorchmetrics:
         metric.update(output, target)
         added = []
         for key, start in self._start.items():
-            if (state := torch.as_tensor(getattr(metric, key))).numel() != start.numel():
+            state = torch.as_tensor(getattr(metric, key))
+            if state.numel() != start.numel():
                 raise InputError(
                     f"the metric '{self._name}' changes the size of its state '{key}' as it runs. "
                     "Give it one output, or write it with stats() and compute()."
@@ -60,11 +61,11 @@ def _check(what: str, metric: Metric) -> None:
         )
     for key, state in metric.metric_state.items():
         if isinstance(state, list):
-            cure = _OTHER_CURE
+            fix = _USUAL_FIX
             if hasattr(metric, "thresholds"):
-                cure = "Give it thresholds=, such as thresholds=1000."
+                fix = "Give it thresholds=, such as thresholds=1000."
             elif getattr(metric, "multidim_average", None) == "samplewise":
-                cure = "Give it multidim_average='global'."
-            raise InputError(f"{what} keeps every example in its state '{key}', which sites cannot add up. {cure}")
+                fix = "Give it multidim_average='global'."
+            raise InputError(f"{what} keeps every example in its state '{key}', which sites cannot add up. {fix}")
         if metric._reductions[key] is not dim_zero_sum:  # torchmetrics has no public way to ask
-            raise InputError(f"{what} has the state '{key}', which is not a sum over batches. {_OTHER_CURE}")
+            raise InputError(f"{what} has the state '{key}', which is not a sum over batches. {_USUAL_FIX}")

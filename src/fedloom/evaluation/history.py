@@ -29,6 +29,7 @@ RESERVED = {
     "per_client",
     "spread",
 }
+#: All the keys that fedloom itself writes.
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
 _OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise", "simulated_seconds"}
 _OURS |= {"epsilon_total", "delta_total"}
@@ -38,8 +39,12 @@ log = logging.getLogger("fedloom")
 
 def logged(line: Line) -> Line:
     """What the algorithm has put in `server.log`."""
-    buffered = isinstance(ages := line.get("staleness"), dict) and ages.keys() == {"mean", "max"}
-    return {key: value for key, value in line.items() if key not in _OURS and not (buffered and key == "staleness")}
+    found = {key: value for key, value in line.items() if key not in _OURS}
+    # An algorithm may log a `staleness` of its own. That of buffered rounds is known by its shape.
+    staleness = found.get("staleness")
+    if isinstance(staleness, dict) and staleness.keys() == {"mean", "max"}:
+        del found["staleness"]
+    return found
 
 
 def read_history(path: Path) -> Iterator[Line]:
@@ -62,8 +67,9 @@ def _encode(line: Line) -> bytes:
 
 def append(path: Path, line: Line, crc: int) -> int:
     """Gives the CRC-32 of all lines so far, given that of those before."""
+    text = _encode(line)
     with writing(path), path.open("ab") as file:
-        file.write(text := _encode(line))
+        file.write(text)
     return zlib.crc32(text, crc)
 
 

@@ -97,7 +97,7 @@ class Loss:
         task = self._task
         loss, finding = self._probes.call("loss", partial(task.loss, output, target), output, target, examples)
         _check(loss)
-        count = task.count(target) if self._has_own_count else examples
+        count: Count = task.count(target) if self._has_own_count else examples
         over = finding.over
         metrics_over = count
         if isinstance(over, LabelCount):

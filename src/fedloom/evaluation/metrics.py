@@ -19,9 +19,14 @@ from fedloom.model.tensors import Tensors
 from fedloom.task import Metric, Task
 
 CONFUSION = "__confusion__"
-#: Where a site has merged small cells of a metric's counts, these begin the names of three means over sites: of their
-#: own figures, of those of the sites that sent no counts, and of what the merging has taken from the others' figures.
-_OWN, _WITHHELD, _LOST = "__own__", "__withheld__", "__lost__"
+# A site may merge the small cells of a metric's counts before they leave. It then adds sums under these prefixes,
+# from which the master estimates the figure that the exact counts would have given.
+#: The site's figure from its exact counts.
+_OWN = "__own__"
+#: The same, from a site that has sent no counts at all.
+_WITHHELD = "__withheld__"
+#: What the merging has taken from the site's figure.
+_LOST = "__lost__"
 _MAX_CLASSES = 256
 _FLUSH_EVERY = 256  # batches held as tensors before they are added up
 _MAX_HELD_STATS = 1 << 21  # values, since a histogram for each of so many batches would fill the memory
@@ -55,7 +60,7 @@ def _takes_three(function: Any) -> bool:
     try:
         inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(1, 2, 3)
     except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # a built-in, which does not tell
+        return isinstance(error, ValueError)  # a function written in C has no signature to check
     return True
 
 
@@ -135,7 +140,7 @@ class Totals:
     def values(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         if not self.count:
             return {}
-        # A task's own loop reports what it likes.
+        # A task's own loop may report names that are not among its metrics.
         reported = [name for name in sorted(self.sums) if not name.startswith((_OWN, _WITHHELD, _LOST))]
         names = ("loss", *metrics, *reported)
         values = {name: self.sums[name] / self.counts[name] for name in names if self.counts.get(name)}
@@ -173,8 +178,10 @@ def _confusion(output: Any, target: Any) -> Tensor | None:
         return None
     if output.ndim != 2 or target.shape != output.shape[:1] or not 2 <= output.shape[1] <= _MAX_CLASSES:
         return None
-    classes, target = output.shape[1], target.cpu()
-    cells = (target * classes + output.argmax(1).cpu())[(target >= 0) & (target < classes)]
+    classes = output.shape[1]
+    true, predicted = target.cpu(), output.argmax(1).cpu()
+    is_class = (true >= 0) & (true < classes)
+    cells = (true * classes + predicted)[is_class]
     return torch.bincount(cells, minlength=classes**2).view(classes, classes)
 
 
@@ -209,6 +216,7 @@ class Meter:
         self._confusion = confusion
         self.has_stats = bool(self._summed)
         self._pending: list[Reading] = []
+        #: How many values the stats of the pending readings hold.
         self._held = 0
         self._totals = Totals()
 
@@ -220,7 +228,8 @@ class Meter:
                 reading.means[name] = _number(name, value), over
             for name, metric in self._summed.items():
                 reading.stats[name] = _stats(name, metric.stats(output, target))
-            if self._confusion and (counts := _confusion(output, target)) is not None:
+            counts = _confusion(output, target) if self._confusion else None
+            if counts is not None:
                 reading.stats[CONFUSION] = counts
         return reading
 
@@ -228,17 +237,21 @@ class Meter:
         self._pending.append(reading)
         if len(self._pending) >= _FLUSH_EVERY:
             self._flush(self._totals)
-            self._pending, self._held = [], 0
+            self._pending = []
+            self._held = 0
         elif reading.stats:
             self._held += sum(stats.numel() for stats in reading.stats.values())
             if self._held > _MAX_HELD_STATS:  # The means stay, so that their sums keep their rounding.
                 self._flush_stats(self._totals)
-                self._pending, self._held = [replace(held, stats={}) for held in self._pending], 0
+                self._pending = [replace(held, stats={}) for held in self._pending]
+                self._held = 0
 
     def _flush(self, totals: Totals) -> None:
         totals.count += sum(_floats([reading.count for reading in self._pending]))
         for name in ("loss", *self._means):
-            values, counts = map(_floats, zip(*(reading.means[name] for reading in self._pending), strict=True))
+            means = [reading.means[name] for reading in self._pending]
+            values = _floats([value for value, _ in means])
+            counts = _floats([over for _, over in means])
             # A mean over nothing is NaN, and must not spread.
             weighted = (value * count for value, count in zip(values, counts, strict=True) if count)
             totals._add_sum(name, sum(weighted), sum(counts))

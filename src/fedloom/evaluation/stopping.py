@@ -1,4 +1,8 @@
-"""When to stop early, which model is the best, and the run's summary. All follow from the metrics lines."""
+"""When to stop early, which model is the best, and the run's summary. All follow from the metrics lines.
+
+Values on other data cannot be compared. So the search for the best model starts afresh when the sites that are scored
+change, when `eval.clients` or `eval.finetune` does, and when other clients have gone unscored for some evaluations.
+"""
 
 import json
 import logging
@@ -16,7 +20,8 @@ from fedloom.evaluation.history import SECTIONS, Line, logged
 from fedloom.system.text import some_of
 
 _DEFAULT_METRICS = [f"{section}.{name}" for section in SECTIONS[1:] for name in ("accuracy", "loss")]
-_HOPELESS_ROUNDS = 3
+#: Trouble that lasts for so many rounds or evaluations in a row is taken to stay.
+_LASTING = 3
 _WORST = re.compile(rf"(?:(?:{'|'.join(SECTIONS[1:])})\.)?worst\.(.+)")
 
 log = logging.getLogger("fedloom")
@@ -25,12 +30,16 @@ log = logging.getLogger("fedloom")
 def watches_training(job: Job) -> bool:
     """Whether `stop.metric` may name a figure of a round's training, and not of an evaluation."""
     name = job.stop.metric or "test."
-    return name.startswith(("train.", "log.")) or (":" in job.algorithm.name and name.split(".")[0] not in SECTIONS)
+    if name.startswith(("train.", "log.")):
+        return True
+    has_own_algorithm = ":" in job.algorithm.name  # which may log a figure of any name
+    return has_own_algorithm and name.split(".")[0] not in SECTIONS
 
 
 def worst_of(metric: str | None) -> str | None:
     """The `auroc` of `validation.worst.auroc`."""
-    return found[1] if (found := _WORST.fullmatch(metric or "")) else None
+    found = _WORST.fullmatch(metric or "")
+    return found[1] if found else None
 
 
 def _by_client(line: Line, section: str, name: str) -> dict[str, float | None]:
@@ -41,7 +50,7 @@ def _by_client(line: Line, section: str, name: str) -> dict[str, float | None]:
 
 
 def _why_no_figures(job: Job, private: bool) -> str:
-    """Of a run in which no figure of an evaluation may steer it."""
+    """Why a run has no figure of an evaluation to steer by, and what to do about it."""
     if not job.eval.every:
         return "eval.every is 0, so nothing is evaluated. Raise it."
     if private and job.client.local:
@@ -74,18 +83,23 @@ def check_settings(job: Job) -> None:
 class _State:
     """What the rules remember. It is JSON data, and part of each checkpoint."""
 
-    #: The settings under which it holds. The other rules may change on a resume.
+    #: The keys under `stop` that this state depends on. The others may change on a resume.
     settings: list[Any]
     metric: str | None = None
     best: dict[str, Any] | None = None
     #: The clients whose code raised, or that had no value to be the worst, in the evaluation that made the best.
     unscored: list[str] = field(default_factory=list)
-    #: The evaluations in a row in which others have raised too.
+    #: The evaluations in a row in which further clients were unscored.
     lacking: int = 0
+    #: The metric's last `stop.last` values.
     recent: list[float] = field(default_factory=list)
+    #: The evaluations since the best one.
     stale: int = 0
+    #: The round that first reached `stop.target`.
     reached: int | None = None
+    #: The rounds in a row in which no client counted, and some had values that were not finite.
     hopeless: int = 0
+    #: The losses that have ever been finite, and whether one of those is not finite now.
     finite_losses: list[str] = field(default_factory=list)
     broken: bool = False
     #: The last line's round and accuracy.
@@ -100,14 +114,19 @@ class Monitor:
         self._sections = ("test",) if private else SECTIONS
         self._why_no_figures = _why_no_figures(job, private)
         self._after_training = watches_training(job)
-        self._at_sites = ("validation.", "personal.", *(["test."] if job.tests_on_workers() else []))
+        #: How the names of the figures begin that are measured on the sites' data.
+        self._at_sites: tuple[str, ...] = ("validation.", "personal.")
+        if job.tests_on_workers():
+            self._at_sites += ("test.",)
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
         self._warned = False
-        self._worst_of, self._valueless = worst_of(rules.metric), set[str]()
+        self._worst_of = worst_of(rules.metric)
+        #: The clients that a warning has named for having no value.
+        self._valueless: set[str] = set()
 
     def snapshot(self) -> dict[str, Any]:
-        return json.loads(json.dumps(vars(self._state)))  # in each round, where asdict() is slow
+        return json.loads(json.dumps(vars(self._state)))  # asdict() is too slow to call in each round
 
     def restore(self, snapshot: Mapping[str, Any] | None) -> bool:
         """False if it was made under other settings, so that the lines must be watched again."""
@@ -128,72 +147,94 @@ class Monitor:
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
         rules, named = self._rules, self._rules.metric
-        candidates = (
-            [named, *(f"{section}.{named}" for section in (*SECTIONS[1:], "log"))] if named else _DEFAULT_METRICS
-        )
-        metric = self._state.metric = next((name for name in candidates if name in values), None)
+        candidates = _DEFAULT_METRICS
+        if named:
+            candidates = [named] + [f"{section}.{named}" for section in (*SECTIONS[1:], "log")]
+        metric = next((name for name in candidates if name in values), None)
+        self._state.metric = metric
         if metric and named and not rules.mode:
             say_guess(metric, "stop.mode")
-        awaited = "train" not in line if self._after_training else line["round"] > 0
-        awaited |= (named or "").startswith("log.")  # an algorithm may log it in some rounds only
-        if self._worst_of:  # lines from before a resume may lack the clients' own figures
-            awaited = "per_client" not in line or not line.keys() & SECTIONS[1:]
-        due = not (awaited or "unscored" in line or line.get("updated") is False)
-        if metric is None and due and (named or rules.target is not None or rules.patience):
+        is_needed = named or rules.target is not None or rules.patience
+        if metric is None and is_needed and self._should_have_metric(line):
             hint = suggest(named, values) if values else self._why_no_figures
             if self._worst_of:
                 hint = f"It needs the metric '{self._worst_of}' on data that is divided by client. {hint}"
             raise InputError(f"stop.metric: the run has no metric '{named or 'test.loss'}'. {hint}")
 
+    def _should_have_metric(self, line: Line) -> bool:
+        """Whether a line without the metric shows that the run will never have it."""
+        if "unscored" in line or line.get("updated") is False:
+            return False
+        if self._worst_of:  # lines from before a resume may lack the clients' own figures
+            return "per_client" in line and any(section in line for section in SECTIONS[1:])
+        if (self._rules.metric or "").startswith("log."):  # an algorithm may log it in some rounds only
+            return False
+        return "train" in line if self._after_training else line["round"] == 0
+
     def watch(self, line: Line) -> bool:
         """Take in a round. True if its model is the best so far."""
         state = self._state
-        values = {
-            f"{section}.{name}": math.nan if value is None else value
-            for section in self._sections
-            for name, value in line.get(section, {}).items()
-        }
-        numbers = flatten(logged(line), "log.").items()
-        values |= {name: value for name, value in numbers if type(value) in (int, float)}
-        values = self._worst_values(line) | values
+        values = self._values(line)
         if state.metric is None:
             self._choose_metric(values, line)
-        if line.keys() & {"new_clients", "retired_clients"} and (state.metric or "").startswith(self._at_sites):
+        clients_changed = "new_clients" in line or "retired_clients" in line
+        if clients_changed and (state.metric or "").startswith(self._at_sites):
             self.start_afresh(line["round"], "the clients have changed")
         improved = state.metric in values and self._follow(line, values[state.metric])
-
-        left_out = line.get("left_out", {}).values()
-        all_broke = "train" in self._sections and not line.get("clients") and "not finite" in left_out
-        state.hopeless = state.hopeless + 1 if all_broke else 0
-        losses = {
-            name: math.isfinite(loss)
-            for name, loss in values.items()
-            if name.endswith(".loss") and not name.startswith("log.")
-        }
-        # A loss that never was finite comes from a flaw in some data, not from training.
-        state.broken = any(not losses.get(name, True) for name in state.finite_losses)
-        state.finite_losses = sorted({*state.finite_losses, *(name for name, finite in losses.items() if finite)})
-        section = next((section for section in SECTIONS[1:] if f"{section}.accuracy" in values), "")
-        state.round, state.accuracy = line["round"], values.get(f"{section}.accuracy")
-        if any(_absent(line, other) for other in ([section] if section else SECTIONS)):
-            state.accuracy = None
-        elif self._rules.chance and state.accuracy is None and line["round"] == 0:
-            raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")
+        self._watch_divergence(line, values)
+        self._watch_accuracy(line, values)
+        state.round = line["round"]
         self._decide()
         return improved
 
-    def _worst_values(self, line: Line) -> dict[str, float]:
-        values, name = {}, self._worst_of or ""
-        for section in self._sections if name else ():
-            if section != "train" and name in line.get(section, {}) and (found := _by_client(line, section, name)):
-                worst = max if lower_is_better(name, self._rules.mode) else min
-                values[f"{section}.worst.{name}"] = worst(
-                    (x for x in found.values() if x is not None), default=math.nan
-                )
+    def _values(self, line: Line) -> dict[str, float]:
+        """The line's figures that may steer the run, under their dotted names."""
+        values = self._worst_values(line)
+        for section in self._sections:
+            for name, value in line.get(section, {}).items():
+                values[f"{section}.{name}"] = math.nan if value is None else value
+        for name, value in flatten(logged(line), "log.").items():
+            if type(value) in (int, float):
+                values[name] = value
         return values
 
+    def _worst_values(self, line: Line) -> dict[str, float]:
+        name = self._worst_of
+        if not name:
+            return {}
+        worst = max if lower_is_better(name, self._rules.mode) else min
+        values = {}
+        for section in self._sections:
+            if section == "train" or name not in line.get(section, {}):
+                continue
+            if by_client := _by_client(line, section, name):
+                finite = [value for value in by_client.values() if value is not None]
+                values[f"{section}.worst.{name}"] = worst(finite, default=math.nan)
+        return values
+
+    def _watch_divergence(self, line: Line, values: dict[str, float]) -> None:
+        state = self._state
+        reasons = line.get("left_out", {}).values()
+        all_broke = "train" in self._sections and not line.get("clients") and "not finite" in reasons
+        state.hopeless = state.hopeless + 1 if all_broke else 0
+        losses = {name for name in values if name.endswith(".loss") and not name.startswith("log.")}
+        finite = {name for name in losses if math.isfinite(values[name])}
+        # A loss that never was finite comes from a flaw in some data, not from training.
+        state.broken = any(name in state.finite_losses for name in losses - finite)
+        state.finite_losses = sorted(finite.union(state.finite_losses))
+
+    def _watch_accuracy(self, line: Line, values: dict[str, float]) -> None:
+        """For `stop.chance`."""
+        section = next((section for section in SECTIONS[1:] if f"{section}.accuracy" in values), None)
+        if section:
+            self._state.accuracy = None if _absent(line, section) else values[f"{section}.accuracy"]
+            return
+        self._state.accuracy = None
+        if self._rules.chance and line["round"] == 0 and not any(_absent(line, other) for other in SECTIONS):
+            raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")
+
     def _without_value(self, line: Line, section: str) -> set[str]:
-        """They count as unscored, so that a model cannot become the best by giving its worst client no value."""
+        """The clients with no value. They count as unscored, or a model could win by giving its worst client none."""
         found = _by_client(line, section, self._worst_of) if self._worst_of else {}
         clients = {client for client, value in found.items() if value is None}
         if new := sorted(clients - self._valueless):
@@ -202,35 +243,44 @@ class Monitor:
         return clients
 
     def _decide(self) -> None:
-        rules, state, chance = self._rules, self._state, self._rules.chance
-        if rules.diverged and (state.broken or state.hopeless >= _HOPELESS_ROUNDS):
+        rules, state = self._rules, self._state
+        if rules.diverged and (state.broken or state.hopeless >= _LASTING):
             self.reason = "diverged"
         elif state.reached is not None:
             self.reason = "target"
         elif rules.patience and state.stale >= rules.patience:
             self.reason = "patience"
-        elif (
-            chance and state.accuracy is not None and state.round >= chance.round and state.accuracy <= chance.accuracy
-        ):
+        elif self._is_at_chance():
             self.reason = "chance"
         else:
             self.reason = None
 
+    def _is_at_chance(self) -> bool:
+        chance, state = self._rules.chance, self._state
+        if chance is None or state.accuracy is None:
+            return False
+        return state.round >= chance.round and state.accuracy <= chance.accuracy
+
     def start_afresh(self, round: int, why: str) -> None:
-        """Values on other data cannot be compared."""
+        """Forget the best value, since the values from `round` on are measured on other data."""
         if self._state.best:
             log.info("from round %d on, the best model is chosen afresh, since %s", round, why)
-            self._state.best, self._state.recent, self._state.stale = None, [], 0
+            self._state.best = None
+            self._state.recent = []
+            self._state.stale = 0
 
     def _follow(self, line: Line, value: float) -> bool:
-        state, rules, round = self._state, self._rules, line["round"]
+        """Take in the metric's value. True if it is the best so far."""
+        state, rules = self._state, self._rules
+        round = line["round"]
         section = (state.metric or "").partition(".")[0]
         unscored = sorted({*line.get("unscored", {}).get(section, {}), *self._without_value(line, section)})
         if _absent(line, section):
             return False
-        # Clients that newly raise are passed over for a while. If that lasts, they are the new measure.
-        state.lacking = state.lacking + 1 if state.best and not set(unscored) <= set(state.unscored) else 0
-        if 0 < state.lacking < _HOPELESS_ROUNDS:
+        # An evaluation that lacks further clients is passed over. If that lasts, the rest become the new measure.
+        lacks_more = state.best is not None and any(client not in state.unscored for client in unscored)
+        state.lacking = state.lacking + 1 if lacks_more else 0
+        if 0 < state.lacking < _LASTING:
             return False
         if not math.isfinite(value):
             if round and not (state.best or self._warned):
@@ -246,7 +296,8 @@ class Monitor:
             state.reached = round
         improved = state.best is None or sign * value > sign * state.best["value"]
         if improved:
-            state.best, state.unscored = {"round": round, "value": value}, unscored
+            state.best = {"round": round, "value": value}
+            state.unscored = unscored
         state.stale = 0 if improved else state.stale + 1
         return improved
 

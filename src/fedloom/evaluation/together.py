@@ -24,7 +24,10 @@ class Passed(NamedTuple):
 
 
 class Together:
-    """For one set of clients. What it learns of the task must not outlast them, or it would reach the bits."""
+    """Make one for each set of clients. It falls back to reading metrics client by client, which may round otherwise.
+
+    If that outlasted the set, results would depend on which worker had which clients before.
+    """
 
     def __init__(
         self,
@@ -36,13 +39,16 @@ class Together:
         confusion: bool = False,
         loss: Loss | None = None,
     ) -> None:
-        """`own` are the model's tensors of which each client has its own. A `loss` brings what it has probed."""
-        self._job, self._task, self._model, self._metrics = job, task, model, metrics
+        """`own` are the model's tensors of which each client has its own. Pass a `loss` to reuse its probes."""
+        self._job = job
+        self._task = task
+        self._model = model
+        self._metrics = metrics
         self._slots = Slots(model.module, own)
         self._loss = loss or Loss(task)
         self._meter = Meter(metrics)
         self._confusion = confusion
-        #: Whether the metrics are read client by client, as those must be that keep statistics or leave torch.
+        #: Whether the metrics are read client by client. Those with stats() or with Python code cannot run under vmap.
         self._apart = self._meter.has_stats
 
     def forward(self, batch: Any, examples: int, totals: Sequence[Totals], weights: Sequence[Tensor] = ()) -> Passed:
@@ -68,7 +74,8 @@ class Together:
         return Passed(measured.loss, assigned)
 
     def _pass(self, batch: Any, weights: Sequence[Tensor], examples: int) -> Any:
-        module, reading = self._model.module, None
+        module = self._model.module
+        reading = None
         with self._slots.holding(weights):
             output, target = self._task.forward(module, batch)
             measured = self._loss(output, target, examples)
@@ -79,11 +86,13 @@ class Together:
                     self._apart = True
             pairs = enumerate(zip(self._slots.held(), weights, strict=True))
             assigned = {index: now for index, (now, before) in pairs if now is not before}
-        needed = reading is None or self._confusion
-        return assigned, measured, output if needed else None, target if needed else None, reading
+        if reading is not None and not self._confusion:  # nothing reads them again, so vmap need not stack them
+            output = target = None
+        return assigned, measured, output, target, reading
 
     def _read_apart(self, totals: Totals, row: tuple[Any, Measured, Any, Any], known: Reading | None = None) -> None:
-        (weights, measured, output, target), meter = row, Meter(self._metrics)
+        weights, measured, output, target = row
+        meter = Meter(self._metrics)
         if known is None:
             with self._slots.holding(weights), torch.no_grad():
                 known = meter.read(self._model.module, output, target, measured)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT = 340, 220
-LEFT, RIGHT, TOP, BOTTOM = 46, 326, 8, 184
+#: The edges of the area inside the axes.
+LEFT, RIGHT = 46, 326
+TOP, BOTTOM = 8, 184
 _MAX_POINTS = 300
 _BINS = 20
 #: Larger values are drawn as this, so that differences between them stay finite.
@@ -14,23 +16,26 @@ _HUGE = 1e100
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     x: float
     y: float
     low: float
     high: float
 
 
-class Axis:
+class ChartAxis:
     """Maps values to a stretch of the drawing, and marks round ones."""
 
     def __init__(self, values: Sequence[float], start: float, end: float, whole: bool = False) -> None:
         """With `whole`, only whole numbers are marked."""
         low, high = _bounded(min(values)), _bounded(max(values))
-        if high - low <= 1e-9 * abs(high) + 1 / _HUGE:
+        if high - low <= 1e-9 * abs(high) + 1 / _HUGE:  # all values are alike, so the axis needs a margin
             margin = max(abs(high) / 10, 1 if whole else 1e-3)
-            low, high = (max(0, low - margin) if low >= 0 else low - margin), high + margin
-        self._low, self._high, self._start, self._end = low, high, start, end
+            low = max(0, low - margin) if low >= 0 else low - margin
+            high += margin
+        self._low, self._high = low, high
+        self._start, self._end = start, end
+        # About five steps, each 1, 2 or 5 times a power of ten.
         rough = max((high - low) / 5, 1 if whole else 0)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * (1 - 1e-9))
@@ -50,11 +55,12 @@ def _label(value: float) -> str:
     return f"{value:.6g}" if abs(value) < 1e6 else f"{value:.3g}"
 
 
-def _thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """Few enough for a small file. Each stretch keeps its extremes, so that a spike stays in view."""
+def _thinned(points: Sequence[CurvePoint]) -> Sequence[CurvePoint]:
+    """Few enough points for a small file. Each stretch keeps its extremes, so that a spike stays in view."""
     if len(points) <= _MAX_POINTS:
         return points
-    size, kept = math.ceil(2 * len(points) / _MAX_POINTS), {0, len(points) - 1}
+    size = math.ceil(2 * len(points) / _MAX_POINTS)
+    kept = {0, len(points) - 1}
     for start in range(0, len(points), size):
         stretch = range(start, min(start + size, len(points)))
         kept |= {min(stretch, key=lambda at: points[at].low), max(stretch, key=lambda at: points[at].high)}
@@ -62,15 +68,15 @@ def _thinned(points: Sequence[Point]) -> Sequence[Point]:
 
 
 class LineChart:
-    def __init__(self, curves: dict[int, list[Point]], x_label: str, whole: bool = False) -> None:
+    def __init__(self, curves: dict[int, list[CurvePoint]], x_label: str, whole: bool = False) -> None:
         """`curves` are by colour."""
         points = [point for curve in curves.values() for point in curve]
         self.x_label = x_label
-        self.x = Axis([0, *(point.x for point in points)], LEFT, RIGHT, whole)
-        self.y = Axis([value for point in points for value in (point.low, point.high)], BOTTOM, TOP)
+        self.x = ChartAxis([0, *(point.x for point in points)], LEFT, RIGHT, whole)
+        self.y = ChartAxis([value for point in points for value in (point.low, point.high)], BOTTOM, TOP)
         self.curves = [self._drawn(colour, _thinned(curve)) for colour, curve in curves.items() if curve]
 
-    def _drawn(self, colour: int, points: Sequence[Point]) -> dict[str, object]:
+    def _drawn(self, colour: int, points: Sequence[CurvePoint]) -> dict[str, object]:
         def path(pairs: list[tuple[float, float]]) -> str:
             return " ".join(f"{self.x.place(x)},{self.y.place(y)}" for x, y in pairs)
 
@@ -87,12 +93,13 @@ class Histogram:
     def __init__(self, values: Sequence[float], x_label: str, whole: bool = False) -> None:
         """`whole` says that the values are counts."""
         self.x_label = x_label
-        self.x = Axis([0, *values] if whole else values, LEFT, RIGHT, whole)
+        self.x = ChartAxis([0, *values] if whole else values, LEFT, RIGHT, whole)
         width = (RIGHT - LEFT) / _BINS
-        edges, counts = [LEFT + width * at for at in range(_BINS)], [0] * _BINS
+        edges = [LEFT + width * at for at in range(_BINS)]
+        counts = [0] * _BINS
         for value in values:
             counts[bisect_right(edges, self.x.place(value)) - 1] += 1
-        self.y = Axis([0, *counts], BOTTOM, TOP, whole=True)
+        self.y = ChartAxis([0, *counts], BOTTOM, TOP, whole=True)
         self.bars = [
             {"x": edge, "width": width - 1, "y": self.y.place(count), "count": count}
             for edge, count in zip(edges, counts, strict=True)

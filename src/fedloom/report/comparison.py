@@ -11,8 +11,8 @@ from typing import Any
 from fedloom.config.grid import VARIANT
 from fedloom.config.table import TableSettings
 from fedloom.errors import InputError
-from fedloom.report.charts import LineChart, Point
-from fedloom.report.record import Moment, Record
+from fedloom.report.charts import CurvePoint, LineChart
+from fedloom.report.record import Moment, RunHistory
 from fedloom.report.run import Run
 from fedloom.report.sweep_folder import failure_of, has_begun, sweeps_among
 from fedloom.report.wording import byte_unit
@@ -26,7 +26,7 @@ _MAX_LOGGED = 20  # charts from an algorithm's log, which may have a value for e
 class Experiment:
     colour: int
     settings: dict[str, Any]
-    records: list[Record]
+    records: list[RunHistory]
 
     @property
     def label(self) -> str:
@@ -36,19 +36,19 @@ class Experiment:
         shared = os.path.commonprefix(names)  # noqa: RUF071  (by letters, as a shell's * would match)
         return f"{shared}* ({len(names)} seeds)" if shared.strip() else f"{names[0]} and {len(names) - 1} more"
 
-    def takes(self, record: Record, settings: dict[str, Any]) -> bool:
-        """A second run of one seed differs in something unseen, such as the task's code."""
+    def takes(self, record: RunHistory, settings: dict[str, Any]) -> bool:
+        """Whether the run is another seed of this experiment. A second run of one seed must differ in something."""
         seeds = [other.run.settings.get("seed") for other in self.records]
         same_code = len({one.run.code for one in (record, *self.records)} - {None}) < 2
         return same_code and settings == self.settings and record.run.settings.get("seed") not in seeds
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparedRun:
     """A run, or a sweep's point that has none yet."""
 
     folder: Path
-    record: Record | None
+    record: RunHistory | None
     #: What tells it from the others: a sweep's own keys, or else those in which the runs differ.
     values: dict[str, Any]
     failure: str | None = None
@@ -61,10 +61,12 @@ class Entry:
     def state(self) -> str:
         if self.failure is not None:
             return "failed"
-        return "not started" if self.record is None else "finished" if self.record.run.summary else "unfinished"
+        if self.record is None:
+            return "not started"
+        return "finished" if self.record.run.summary else "unfinished"
 
 
-def curve(records: Sequence[Record], metric: str, x: Callable[[int, Moment], float]) -> list[Point]:
+def curve(records: Sequence[RunHistory], metric: str, x: Callable[[int, Moment], float]) -> list[CurvePoint]:
     """The mean and the range over seeds, at each round, of the runs that measured it."""
     by_round: dict[int, list[Moment]] = {}
     for record in records:
@@ -75,18 +77,52 @@ def curve(records: Sequence[Record], metric: str, x: Callable[[int, Moment], flo
     for round, moments in sorted(by_round.items()):
         values = [moment.metrics[metric] for moment in moments]
         mean = sum(value / len(values) for value in values)
-        points.append(Point(fmean(x(round, moment) for moment in moments), mean, min(values), max(values)))
+        points.append(CurvePoint(fmean(x(round, moment) for moment in moments), mean, min(values), max(values)))
     return points
 
 
 def setting_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _short_names(folders: Sequence[Path]) -> list[str]:
     """Each folder's path from the nearest folder that holds them all."""
     common = os.path.commonpath([folder.parent for folder in folders] or [Path()])
     return [str(folder.relative_to(common)) for folder in folders]
+
+
+def _experiments(records: Sequence[RunHistory]) -> list[Experiment]:
+    experiments: list[Experiment] = []
+    for record in records:
+        settings = {key: value for key, value in record.run.settings.items() if key not in _OF_ONE_RUN}
+        same = next((found for found in experiments if found.takes(record, settings)), None)
+        if same:
+            same.records.append(record)
+        else:
+            experiments.append(Experiment(len(experiments), settings, [record]))
+    return experiments
+
+
+def _charted_metrics(records: Sequence[RunHistory]) -> list[str]:
+    """Those of evaluations come first."""
+    names: dict[str, float] = {}
+    for record in records:
+        for moment in record.moments.values():
+            names |= moment.metrics
+    too_many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
+    evaluated = ("test/", "validation/", "personal/")
+    return sorted(names.keys() - too_many, key=lambda name: (not name.startswith(evaluated), name))
+
+
+def _time_unit(longest: float) -> tuple[str, int]:
+    """The unit for an axis of so many seconds, and its length in seconds."""
+    if longest > 18_000:
+        return "hours", 3600
+    if longest > 300:
+        return "minutes", 60
+    return "seconds", 1
 
 
 class Comparison:
@@ -96,29 +132,28 @@ class Comparison:
         points = {point: values for sweep in sweeps.values() for point, values in sweep.points.items()}
         runs = {point: Run(point) for point in points if has_begun(point)}
         runs |= {folder.resolve(): Run(folder) for folder in folders if folder not in sweeps}
-        self.records = [Record(run, name) for run, name in zip(runs.values(), _short_names(list(runs)), strict=True)]
-        self.experiments: list[Experiment] = []
-        for record in self.records:
-            settings = {key: value for key, value in record.run.settings.items() if key not in _OF_ONE_RUN}
-            if same := next((found for found in self.experiments if found.takes(record, settings)), None):
-                same.records.append(record)
-            else:
-                self.experiments.append(Experiment(len(self.experiments), settings, [record]))
-        keys = {key: None for experiment in self.experiments for key in experiment.settings}
-        first = self.experiments[0].settings if self.experiments else {}
-        self.differing = [key for key in keys if any(e.settings.get(key) != first.get(key) for e in self.experiments)]
-        self.shared = {key: first[key] for key in keys if key not in self.differing and first.get(key) is not None}
-        names = {name: None for record in self.records for at in record.moments.values() for name in at.metrics}
-        many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
-        self.metrics = sorted(
-            names.keys() - many, key=lambda name: (not name.startswith(("test/", "validation/", "personal/")), name)
-        )
-        simulated = all("simulated_seconds" in record.last for record in self.records)
-        self.axes = ("round", "time", "bytes", *(["simulated"] if simulated else []))
-        self.dotted_metrics = [name.replace("/", ".", 1) for name in self.metrics]
+        self.records = [
+            RunHistory(run, name) for run, name in zip(runs.values(), _short_names(list(runs)), strict=True)
+        ]
+        self.experiments = _experiments(self.records)
 
-        #: What the sweep's file asks of the table, and the entries of each setting, which differ in their seed.
-        self.table_settings, self.groups = TableSettings(), list[list[Entry]]()
+        settings = [experiment.settings for experiment in self.experiments]
+        keys = dict.fromkeys(key for one in settings for key in one)
+        first = settings[0] if settings else {}
+        #: The keys in which the experiments differ, and the settings that they all have.
+        self.differing = [key for key in keys if any(one.get(key) != first.get(key) for one in settings)]
+        self.shared = {key: first[key] for key in keys if key not in self.differing and first.get(key) is not None}
+
+        self.metrics = _charted_metrics(self.records)
+        self.dotted_metrics = [name.replace("/", ".", 1) for name in self.metrics]
+        self.axes: tuple[str, ...] = ("round", "time", "bytes")
+        if all("simulated_seconds" in record.last for record in self.records):
+            self.axes += ("simulated",)
+
+        #: What the sweep's file asks of the table.
+        self.table_settings = TableSettings()
+        #: The runs of each setting, which differ in their seed.
+        self.groups: list[list[ComparedRun]] = []
         if len(sweeps) == 1 and runs.keys() <= points.keys():
             self.table_settings = next(iter(sweeps.values())).table
             self._group_points(points, dict(zip(runs, self.records, strict=True)))
@@ -126,10 +161,10 @@ class Comparison:
             self._group_runs(points)
         self.entries = [entry for group in self.groups for entry in group]
 
-    def _group_points(self, points: dict[Path, dict[str, Any]], records: dict[Path, Record]) -> None:
-        groups: dict[str, list[Entry]] = {}
+    def _group_points(self, points: dict[Path, dict[str, Any]], records: dict[Path, RunHistory]) -> None:
+        groups: dict[str, list[ComparedRun]] = {}
         for folder, values in points.items():
-            entry = Entry(folder, records.get(folder), values, failure_of(folder))
+            entry = ComparedRun(folder, records.get(folder), values, failure_of(folder))
             groups.setdefault(json.dumps(entry.setting), []).append(entry)
         self.groups = list(groups.values())
 
@@ -137,12 +172,15 @@ class Comparison:
         for experiment in self.experiments:
             own = {key: experiment.settings[key] for key in self.differing if experiment.settings.get(key) is not None}
             alike = sum(other.settings == experiment.settings for other in self.experiments) > 1
-            self.groups.append(group := [])
+            group: list[ComparedRun] = []
+            self.groups.append(group)
             for record in experiment.records:
                 folder = record.run.folder.resolve()
                 name = points.get(folder, {}).get(VARIANT) or (experiment.label if alike else None)
-                values = ({VARIANT: name} if name else {}) | own | {"seed": record.run.settings.get("seed")}
-                group.append(Entry(folder, record, values, failure_of(folder)))
+                values = {VARIANT: name} if name else {}
+                values |= own
+                values["seed"] = record.run.settings.get("seed")
+                group.append(ComparedRun(folder, record, values, failure_of(folder)))
 
     def axis(self, by: str) -> tuple[str, Callable[[int, Moment], float]]:
         """The label and the values of one of the `axes`."""
@@ -158,8 +196,9 @@ class Comparison:
             return moment.seconds if by == "time" else moment.simulated or 0.0
 
         longest = max((seconds(moment) for record in self.records for moment in record.moments.values()), default=0)
-        clock, tick = ("hours", 3600) if longest > 18_000 else ("minutes", 60) if longest > 300 else ("seconds", 1)
-        return clock if by == "time" else f"simulated {clock}", lambda _, moment: seconds(moment) / tick
+        unit, scale = _time_unit(longest)
+        label = unit if by == "time" else f"simulated {unit}"
+        return label, lambda _, moment: seconds(moment) / scale
 
     def charts(self, by: str) -> dict[str, LineChart]:
         label, x = self.axis(by)

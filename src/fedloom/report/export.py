@@ -36,11 +36,17 @@ def run_rows(comparison: Comparison, table: Table) -> list[dict[str, Any]]:
     metrics = dict.fromkeys([*comparison.dotted_metrics, *asked, *table.costs])
     rows = []
     for entry in comparison.entries:
+        row = {key: entry.values.get(key) for key in keys}
+        row |= {"out": str(entry.folder), "state": entry.state, "reason": None, "round": None, "bytes": None}
         record = entry.record
-        row = {key: entry.values.get(key) for key in keys} | {"out": str(entry.folder), "state": entry.state}
-        row["reason"] = record and record.run.summary.get("reason")
-        row["round"], row["bytes"] = (max(record.moments, default=0), int(record.bytes)) if record else (None, None)
-        rows.append(row | {name: record and table.measure([name], record) for name in metrics if name not in row})
+        if record:
+            row["reason"] = record.run.summary.get("reason")
+            row["round"] = max(record.moments, default=0)
+            row["bytes"] = int(record.bytes)
+        for name in metrics:
+            if name not in row:
+                row[name] = table.measure([name], record) if record else None
+        rows.append(row)
     return rows
 
 
@@ -48,7 +54,8 @@ def _inert(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
     text = value_text(value)
-    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> str:
@@ -81,14 +88,11 @@ def as_latex(table: Table) -> str:
 
     lines = table.text()
     head, *rows = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
-    numbers = len(table.titles) + 1
-    return "\n".join(
-        [
-            *(f"% {_one_line(note)}" for note in [r"Needs \usepackage{booktabs}.", *table.notes]),
-            rf"\begin{{tabular}}{{{'l' * (len(lines[0]) - numbers)}{'r' * numbers}}}",
-            *(r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""),
-        ]
-    )
+    numbers = len(table.titles) + 1  # and the seeds
+    alignment = "l" * (len(lines[0]) - numbers) + "r" * numbers
+    comments = [f"% {_one_line(note)}" for note in [r"Needs \usepackage{booktabs}.", *table.notes]]
+    body = [r"\toprule", head, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
 
 
 def as_markdown(table: Table) -> str:

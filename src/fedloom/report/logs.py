@@ -38,7 +38,7 @@ class _Handler(logging.Handler):
             if getattr(handler, "stream", None) is sys.stderr:
                 handler.addFilter(_not_ours)
         try:
-            # Looked up each time, since the live display stands in for it.
+            # sys.stderr is looked up each time, since the live display replaces it.
             sys.stderr.write(_stamp(record) + _text(record) + "\n")
             sys.stderr.flush()
         except (OSError, ValueError):
@@ -59,7 +59,7 @@ class _Stamped(logging.Formatter):
 
 class _FileHandler(WatchedFileHandler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # opening a rotated file again
+        with suppress(OSError):  # a file that was rotated is opened again, which may fail
             super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:

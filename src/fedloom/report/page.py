@@ -15,7 +15,7 @@ from fedloom.report import charts, export, wording
 from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
 from fedloom.report.figure import FIGURE_FORMATS, as_figure
-from fedloom.report.record import Record
+from fedloom.report.record import RunHistory
 from fedloom.report.run import numbers_in
 from fedloom.report.status_file import folder_status
 from fedloom.report.table import Table
@@ -35,15 +35,17 @@ class Confusion:
     classes_in_use: int
 
 
-def confusion(record: Record) -> Confusion | None:
-    """Of many classes, those with the most mistakes."""
+def confusion(record: RunHistory) -> Confusion | None:
+    """The run's confusion matrix. If it has many classes, those with the most mistakes are shown."""
     matrix = record.run.summary.get("confusion")
     square = isinstance(matrix, list) and all(isinstance(row, list) and len(row) == len(matrix) for row in matrix)
     if not (matrix and square and all(type(count) is int and count >= 0 for row in matrix for count in row)):
         return None
     involved = [sum(row) + sum(other[at] for other in matrix) for at, row in enumerate(matrix)]
     in_use = [at for at in range(len(matrix)) if involved[at]]
-    shown = sorted(sorted(in_use, key=lambda at: 2 * matrix[at][at] - involved[at])[:_MAX_CLASSES])
+    mistakes = {at: involved[at] - 2 * matrix[at][at] for at in in_use}
+    most_mistaken = sorted(in_use, key=lambda at: -mistakes[at])
+    shown = sorted(most_mistaken[:_MAX_CLASSES])
     rows = [[(matrix[row][at], matrix[row][at] / (sum(matrix[row]) or 1)) for at in shown] for row in shown]
     return Confusion(shown, rows, len(in_use))
 
@@ -58,10 +60,11 @@ class Clients:
     count: int
 
 
-def clients(record: Record) -> Clients | None:
+def clients(record: RunHistory) -> Clients | None:
     section = next((name for name in ("personal", "validation", "test", "train") if record.by_client.get(name)), "")
     results = {client: numbers_in(values) for client, values in record.by_client.get(section, {}).items()}
-    sizes, metrics = record.run.client_sizes, sorted({name for values in results.values() for name in values})
+    sizes = record.run.client_sizes
+    metrics = sorted({name for values in results.values() for name in values})
     histograms = {"Clients by size": Histogram(list(sizes.values()), "examples", whole=True)} if sizes else {}
     for name in metrics:
         column = [values[name] for values in results.values() if name in values]
@@ -76,7 +79,7 @@ def clients(record: Record) -> Clients | None:
 
 
 def _as_text(value: Any) -> Any:
-    """Spells out what would not show or would turn text around. Markup is the template's own."""
+    """Escape invisible characters and those that reverse text. Markup, a subclass of str, is the template's own."""
     return printable(value) if type(value) is str else value
 
 
@@ -119,15 +122,14 @@ def write_report(
     figure: Path | None = None,
     by: str = "round",
 ) -> None:
-    """`asked` has keys of `TableSettings`, which go over a sweep's own."""
+    """`asked` has keys of `TableSettings`, which override a sweep's own."""
     check_name(out)
-    for option, paths, suffixes in (
-        ("--csv", [csv], [".csv"]),
-        ("--table", tables, export.TABLE_FORMATS),
-        ("--figure", [figure], FIGURE_FORMATS),
-    ):
-        for path in filter(None, paths):
-            export.check_suffix(option, path, suffixes)
+    if csv:
+        export.check_suffix("--csv", csv, [".csv"])
+    for path in tables:
+        export.check_suffix("--table", path, export.TABLE_FORMATS)
+    if figure:
+        export.check_suffix("--figure", figure, FIGURE_FORMATS)
     if csv and csv.resolve() in map(Path.resolve, tables):
         raise InputError(f"--csv and --table both name {csv}. Give each a file of its own.")
     comparison = Comparison(runs)

@@ -32,7 +32,8 @@ def summary_text(summary: Mapping[str, Any], folder: Path) -> str:
     if best := summary["best"]:
         text += f" Its best {summary['metric']} is {number(best['value'])}, in round {best['round']}."
     if "epsilon_total" in summary:
-        epsilon, delta = number(summary["epsilon_total"]), number(summary["delta_total"])
+        epsilon = number(summary["epsilon_total"])
+        delta = number(summary["delta_total"])
         text += f" With the runs before it, it has spent epsilon {epsilon} at delta {delta}."
     return f"{text}\nResults are in {folder}"
 
@@ -79,13 +80,17 @@ class PlainLines:
 
     def __init__(self, status: Status) -> None:
         self._status = status
-        self._round_at, self._spoke_at = -math.inf, time.monotonic()
+        #: When the last round was shown, and when anything was.
+        self._round_at = -math.inf
+        self._spoke_at = time.monotonic()
 
     def show(self, line: Mapping[str, Any]) -> None:
-        now, evaluated = time.monotonic(), any(section in line for section in SECTIONS[1:])
+        now = time.monotonic()
+        evaluated = any(section in line for section in SECTIONS[1:])
         status = self._status()
         due = evaluated or now - self._round_at >= _LINE_SECONDS or line["round"] == status["rounds"]
-        if due and (rows := metrics_rows(line)):
+        rows = metrics_rows(line) if due else []
+        if rows:
             parts = filter(None, [*rows, _time_left(status)])
             log.info("round %d/%d: %s", line["round"], status["rounds"], " | ".join(parts))
             self._round_at = self._spoke_at = now
@@ -93,6 +98,7 @@ class PlainLines:
     def break_silence(self) -> None:
         """Say what the workers are doing, if a round takes long."""
         if time.monotonic() - self._spoke_at >= _SILENT_SECONDS:
-            status, self._spoke_at = self._status(), time.monotonic()
+            status = self._status()
+            self._spoke_at = time.monotonic()
             if status["workers"]:
                 log.info("%d/%d rounds done: %s", status["round"], status["rounds"], " | ".join(workers_rows(status)))

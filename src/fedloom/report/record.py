@@ -39,19 +39,24 @@ def _events(line: Line) -> list[str]:
         events.append(f"{section} lacks {some_of(list(_mapping(clients)))}")
     if line.get("retired_clients"):
         events.append("a site was retired")
-    if isinstance(lost := line.get("lost_workers"), list) and lost:
-        events.append(f"lost the worker{'s' if lost[1:] else ''} {some_of(lost)}")
+    lost = line.get("lost_workers")
+    if isinstance(lost, list) and lost:
+        noun = "worker" if len(lost) == 1 else "workers"
+        events.append(f"lost the {noun} {some_of(lost)}")
     if line.get("updated") is False:
         events.append("no client counted, so the model stayed as it was")
     broken = [
         f"{part} {name}" for part in SECTIONS for name, value in _mapping(line.get(part)).items() if value is None
     ]
-    return [*events, *([f"not finite: {', '.join(broken)}"] if broken else [])]
+    if broken:
+        events.append(f"not finite: {', '.join(broken)}")
+    return events
 
 
-class Record:
+class RunHistory:
     def __init__(self, run: Run, name: str) -> None:
-        self.run, self.name = run, name
+        self.run = run
+        self.name = name
         self.moments: dict[int, Moment] = {}
         self.seconds = self.bytes = 0.0
         #: Seconds by what they were spent on.
@@ -73,9 +78,8 @@ class Record:
     @cached_property
     def last(self) -> dict[str, float]:
         """Each number in the lines under its dotted path, from the last line that has the path's first part."""
-        return numbers_in(flatten(self._newest)) | {
-            name.replace("/", ".", 1): self.latest[name] for name in self.latest
-        }
+        metrics = {name.replace("/", ".", 1): value for name, value in self.latest.items()}
+        return numbers_in(flatten(self._newest)) | metrics
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         """The rounds that measured a metric, such as `test.loss`, with its values."""
@@ -87,17 +91,19 @@ class Record:
         if name.startswith("best."):
             metric = name.removeprefix("best.")
             values = [value for _, value in self.series(metric)]
-            return (min if lower_is_better(metric) else max)(values, default=None)
-        section, worst, metric = name.partition(".worst.")
-        if worst and (clients := self.by_client.get(section)):
-            each = [numbers_in(values).get(metric) for values in clients.values()]
-            return (max if lower_is_better(metric) else min)((one for one in each if one is not None), default=None)
+            best = min if lower_is_better(metric) else max
+            return best(values, default=None)
+        section, of_worst, metric = name.partition(".worst.")
+        if of_worst and self.by_client.get(section):
+            clients = [numbers_in(figures) for figures in self.by_client[section].values()]
+            worst = max if lower_is_better(metric) else min
+            return worst((figures[metric] for figures in clients if metric in figures), default=None)
         return self.last.get(name)
 
     def _add(self, line: Line) -> None:
         spent = numbers_in({key: value for key, value in line.items() if "seconds" in key or "bytes_" in key})
         self.seconds += spent.get("seconds", 0)
-        # Format 1 has only the workers' bytes, which depend on their number.
+        # The clients' bytes are preferred, since the workers' depend on how many workers there were.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
         metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon", "epsilon_total")})
         metrics |= numbers_in(logged(line), "log/")
@@ -106,12 +112,17 @@ class Record:
         self.time.update(numbers_in(line.get("time")))
         for section, clients in _mapping(line.get("per_client")).items():
             self.by_client.setdefault(section, {}).update(_mapping(clients))
-        for said in map(_mapping, line[ANSWERS] if isinstance(line.get(ANSWERS), list) else ()):
-            if "answer" in said:
-                kept = self.answers.setdefault((str(said.get("prompt")), str(said.get("reference"))), [])
-                kept.append((line["round"], str(said["answer"])))
-                del kept[1:-_LATEST_ANSWERS]
+        if isinstance(line.get(ANSWERS), list):
+            self._add_answers(line["round"], line[ANSWERS])
         if events := _events(line):
             self.troubled_rounds += 1
             if len(self.events) < _MAX_EVENTS:
                 self.events.append((line["round"], "; ".join(events)))
+
+    def _add_answers(self, round: int, answers: list[Any]) -> None:
+        for said in map(_mapping, answers):
+            if "answer" in said:
+                question = str(said.get("prompt")), str(said.get("reference"))
+                kept = self.answers.setdefault(question, [])
+                kept.append((round, str(said["answer"])))
+                del kept[1:-_LATEST_ANSWERS]

@@ -25,13 +25,14 @@ class Reporter:
         self._latest: dict[str, Any] = {}
         self._timings: deque[float] = deque(maxlen=_ROUNDS_TIMED)
         self._round_seconds = 0.0
-        # A display that redraws itself would write over the prompt of a debugger.
+        # With no workers the user's code runs here, and a live display would write over its debugger's prompt.
         self._plain = None if job.cluster.workers and has_terminal() else PlainLines(self._status)
 
     @contextmanager
     def follow(self, status: Status, holds_folder: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """The master must hold the run folder by now."""
-        self._master_status, self._holds_folder = status, holds_folder
+        self._master_status = status
+        self._holds_folder = holds_folder
         with ExitStack() as cleanup:
             cleanup.enter_context(self._ticking())
             for tracker in self._trackers:
@@ -64,7 +65,8 @@ class Reporter:
                 if self._plain:
                     self._plain.break_silence()
 
-        ended, thread = threading.Event(), threading.Thread(target=tick, name="fedloom-status", daemon=True)
+        ended = threading.Event()
+        thread = threading.Thread(target=tick, name="fedloom-status", daemon=True)
         status_file.publish(self._job.out, self._status())
         thread.start()
         try:

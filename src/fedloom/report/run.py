@@ -20,8 +20,10 @@ log = logging.getLogger("fedloom")
 
 def numbers_in(data: Any, prefix: str = "") -> dict[str, float]:
     """The finite numbers in nested mappings, under their keys joined by slashes."""
+    if not isinstance(data, Mapping):
+        return {}
     found = {}
-    for key, value in data.items() if isinstance(data, Mapping) else ():
+    for key, value in data.items():
         if type(value) in (int, float) and abs(value) <= sys.float_info.max:
             found[f"{prefix}{key}"] = value
         found |= numbers_in(value, f"{prefix}{key}/")
@@ -52,12 +54,13 @@ class Run:
 
     @property
     def protects_clients(self) -> bool:
-        """A stored run of this kind may hold figures that must not be passed on."""
+        """Under client-level privacy, no figure of the clients is passed on, whatever the folder holds."""
         return self.settings.get("privacy.unit") == "client"
 
     def lines(self) -> Iterator[Line]:
-        """Raises if the run's checkpoint or its summary shows that they are damaged."""
-        path, read, last = self.folder / "metrics.jsonl", 0, 0
+        """The lines of `metrics.jsonl`. Raises if the run's checkpoint or its summary shows that they are damaged."""
+        path = self.folder / "metrics.jsonl"
+        read = last = 0
         rounds = self.summary.get("rounds")
         try:
             check_history(self.folder)

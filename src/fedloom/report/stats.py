@@ -9,53 +9,61 @@ from fedloom.report.page import write_page
 from fedloom.report.wording import counted
 
 #: The page draws this many of a table's columns, and of the classes or a column's categories the most common.
-MAX_COLUMNS, MAX_BARS = 100, 100
-#: Lengths in a plot, which has a row of bars for each site.
+MAX_COLUMNS = 100
+MAX_BARS = 100
+#: A plot has a row of bars for each site. These are its width, where the bars begin, and a row's height.
 WIDTH, LEFT, ROW = 340, 112, 30
-_NAME = 16
+_NAME_LENGTH = 16
 
 Figures = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Row:
+class SiteRow:
     name: str
     figures: Figures
     #: A CSS class.
     look: str
 
 
-def rows_of(stats: Figures) -> list[Row]:
+def rows_of(stats: Figures) -> list[SiteRow]:
     named = list(stats["sites" if "sites" in stats else "clients"].items())
     if others := stats.get("other_clients"):
         named.append((counted(others["clients"], "other client"), others))
-    rows = [Row(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]
-    return [*rows, Row("Pooled", stats["pooled"], "colour7")]
+    rows = [SiteRow(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]
+    return [*rows, SiteRow("Pooled", stats["pooled"], "colour7")]
 
 
-def shortened(text: str, length: int = _NAME) -> str:
+def shortened(text: str, length: int = _NAME_LENGTH) -> str:
     """Names often begin alike, so it keeps both ends."""
-    return text if len(text) <= length else f"{text[: length // 4]}…{text[length // 4 + 1 - length :]}"
+    if len(text) <= length:
+        return text
+    head = length // 4
+    tail = length - head - 1
+    return f"{text[:head]}…{text[-tail:]}"
 
 
 class Plot:
     """A row's bars are shares of its examples, on one scale for all rows."""
 
-    def __init__(self, rows: Sequence[Row], cells: Sequence[Figures]) -> None:
+    def __init__(self, rows: Sequence[SiteRow], cells: Sequence[Figures]) -> None:
         """`cells` has each row's classes, categories or histogram."""
         pooled = cells[-1]
         if "edges" in pooled:
             edges = [f"{edge:.7g}" for edge in pooled["edges"]]
             keys: list[Any] = list(range(len(edges) + 1))
             names = [f"from {low} to below {high}" for low, high in zip(["−∞", *edges], [*edges, "∞"], strict=True)]
-            marks, offset = edges, 1.0
+            marks = edges
+            offset = 1.0  # an edge is marked between two bars, and a category under its own
         else:
             common = set(sorted(pooled["counts"], key=lambda name: -(pooled["counts"][name] or 0))[:MAX_BARS])
             keys = names = marks = [name for name in pooled["counts"] if name in common]
             offset = 0.5
-        self.left_out, self.height = len(pooled["counts"]) - len(keys), ROW * len(rows) + 18
+        self.left_out = len(pooled["counts"]) - len(keys)
+        self.height = ROW * len(rows) + 18
         pitch = (WIDTH - LEFT) / max(1, len(keys))
         self.bar_width = round(pitch * 0.88, 2)
+        # A letter is about 7 units wide. Marks that would overlap are left out.
         marks = [shortened(mark, max(10, int(pitch / 7))) for mark in marks]
         every = 1 + int(7.5 * (max(map(len, marks), default=0) + 1) / pitch)
         self.ticks = [(round(LEFT + (at + offset) * pitch, 1), mark) for at, mark in enumerate(marks)][::every]
@@ -65,20 +73,16 @@ class Plot:
         tallest = max(max(own, default=0) / size for own, size in zip(counts, sizes, strict=True)) or 1
         self.rows = []
         for number, (row, own, size, whole) in enumerate(zip(rows, counts, sizes, cells, strict=True), 1):
-            bars = [
-                (
-                    round(LEFT + (at + 0.06) * pitch, 1),
-                    max(0.7, round((ROW - 4) * count / size / tallest, 1)),
-                    name,
-                    count,
-                )
-                for at, (name, count) in enumerate(zip(names, own, strict=True))
-                if count
-            ]
+            bars = []
+            for at, (name, count) in enumerate(zip(names, own, strict=True)):
+                if count:
+                    left = round(LEFT + (at + 0.06) * pitch, 1)
+                    height = max(0.7, round((ROW - 4) * count / size / tallest, 1))
+                    bars.append((left, height, name, count))
             self.rows.append({"of": row, "base": number * ROW, "bars": bars, "withheld": whole["withheld"]})
 
 
-def column_plot(rows: Sequence[Row], name: str) -> Plot:
+def column_plot(rows: Sequence[SiteRow], name: str) -> Plot:
     columns = [row.figures["columns"][name] for row in rows]
     return Plot(rows, [column.get("categories") or column["histogram"] for column in columns])
 
@@ -89,7 +93,8 @@ def distance(column: Figures, pooled: Figures) -> float:
 
 
 def write_stats(stats: Figures, out: Path) -> None:
-    rows, columns = rows_of(stats), stats["pooled"]["columns"]
+    rows = rows_of(stats)
+    columns = stats["pooled"]["columns"]
     classes = Plot(rows, [row.figures["classes"] for row in rows]) if stats["pooled"]["classes"] else None
     plots = {name: column_plot(rows, name) for name in list(columns)[:MAX_COLUMNS]}
     helpers = {"shortened": shortened, "distance": distance, "WIDTH": WIDTH, "LEFT": LEFT}

@@ -39,9 +39,10 @@ def withdraw(folder: Path) -> None:
 def _published(folder: Path) -> dict[str, Any] | None:
     """The status, if the master that wrote it still runs."""
     try:
-        record = dict(json.loads((folder / _NAME).read_bytes()))
-        if "crc" in record:  # a master of an earlier release writes none
-            record = read_sealed(folder / _NAME)
+        # A file that a killed master has left is not even read.
+        if time.time() - (folder / _NAME).stat().st_mtime >= _STALE_SECONDS:
+            return None
+        record = read_sealed(folder / _NAME)
     except OSError:
         return None
     except (ValueError, TypeError):
@@ -50,9 +51,8 @@ def _published(folder: Path) -> dict[str, Any] | None:
     with suppress(OSError, KeyError, TypeError, ValueError):
         if record["host"] == socket.gethostname():
             with suppress(PermissionError):  # another user's process
-                os.kill(record["pid"], 0)
-        if time.time() - (folder / _NAME).stat().st_mtime < _STALE_SECONDS:
-            return dict(record["status"])
+                os.kill(record["pid"], 0)  # raises if there is no such process
+        return dict(record["status"])
     return None
 
 
@@ -67,4 +67,7 @@ def folder_status(run: Run) -> dict[str, Any]:
         metrics |= {key: line[key] for key in ("epsilon", "epsilon_total") if key in line}
     phase = "finished" if run.summary else "stopped"
     status = {"phase": phase, "round": done, "rounds": run.settings.get("rounds"), "metrics": metrics}
-    return status | {"workers": [], "waiting_for": []} | ({"reason": run.summary.get("reason")} if run.summary else {})
+    status |= {"workers": [], "waiting_for": []}
+    if run.summary:
+        status["reason"] = run.summary.get("reason")
+    return status

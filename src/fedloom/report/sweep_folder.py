@@ -12,9 +12,9 @@ from fedloom.errors import InputError
 from fedloom.system.files import write_file
 
 MANIFEST = "sweep.json"
-#: In a point's run folder: all that it printed, and why its last attempt failed.
-LOG, ERROR = "log.txt", "error.txt"
-#: Also there: the checksums of the files that its task names.
+# In a point's run folder: all that it printed, why its last attempt failed, and the checksums of its task's files.
+LOG = "log.txt"
+ERROR = "error.txt"
 DATA = "data.json"
 
 

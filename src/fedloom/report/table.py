@@ -14,8 +14,8 @@ from fedloom.config.table import TableSettings, Target
 from fedloom.errors import suggest
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.privacy.totals import describe_total
-from fedloom.report.comparison import Comparison, Entry
-from fedloom.report.record import Record
+from fedloom.report.comparison import ComparedRun, Comparison
+from fedloom.report.record import RunHistory
 from fedloom.report.sweep_folder import MANIFEST
 
 #: Unless `tune` says otherwise, a method's settings differ in these sections, though not in their names.
@@ -29,7 +29,7 @@ TO_TARGET = {"rounds_to_target": "round", "bytes_to_target": "bytes", "simulated
 
 @dataclass(frozen=True)
 class Cell:
-    """Of a setting's finished runs, those values that exist."""
+    """One metric's values in the finished runs of one setting. A run may lack it."""
 
     values: list[float]
     seeds: int
@@ -53,22 +53,23 @@ class Row:
 
     method: str
     setting: str
-    entries: list[Entry]
+    entries: list[ComparedRun]
     picked: bool = True
 
     @property
-    def finished(self) -> list[Record]:
+    def finished(self) -> list[RunHistory]:
         return [entry.record for entry in self.entries if entry.record and entry.state == "finished"]
 
-    def cell(self, measure: Callable[[Record], float | None]) -> Cell:
+    def cell(self, measure: Callable[[RunHistory], float | None]) -> Cell:
         return Cell([value for value in map(measure, self.finished) if value is not None], len(self.entries))
 
 
-def to_target(record: Record, target: Target, cost: str) -> float | None:
+def to_target(record: RunHistory, target: Target, cost: str) -> float | None:
     """What the run had spent when it first reached the target."""
     sign = -1 if lower_is_better(target.metric, target.mode) else 1
     reached = (round for round, value in record.series(target.metric) if sign * value >= sign * target.value)
-    if (round := next(reached, None)) is None:
+    round = next(reached, None)
+    if round is None:
         return None
     if cost == "round":
         return round
@@ -83,7 +84,7 @@ def _words(values: dict[str, Any]) -> str:
     return ", ".join(word(key, value) for key, value in values.items())
 
 
-def _with_sweeps(entries: list[Entry]) -> list[Path]:
+def _with_sweeps(entries: list[ComparedRun]) -> list[Path]:
     """Their folders, and those of their sweeps' other points, which earlier commands may have run."""
     folders = {entry.folder for entry in entries}
     for parent in {folder.parent for folder in folders}:
@@ -94,7 +95,8 @@ def _with_sweeps(entries: list[Entry]) -> list[Path]:
 
 class Table:
     def __init__(self, comparison: Comparison, settings: TableSettings) -> None:
-        self.settings, self._records = settings, comparison.records
+        self.settings = settings
+        self._records = comparison.records
         #: What a reader must know of the rows.
         self.notes: list[str] = []
         self.rows = [row for group in comparison.groups for row in self._rows(group)]
@@ -116,18 +118,21 @@ class Table:
         #: What all the runs have spent of their privacy, since a table shows them all.
         self.spent = [f"{text[0].upper()}{text[1:]}." for text in describe_total(_with_sweeps(comparison.entries))]
         self.notes += self.spent
-        self.titles, self._rival = list(self.columns), None
+        self.titles = list(self.columns)
+        #: The row that `against` names.
+        self._rival: Row | None = None
         if settings.against is not None:
-            if len(rivals := [row for row in methods.get(settings.against, []) if row.picked]) == 1:
+            rivals = [row for row in methods.get(settings.against, []) if row.picked]
+            if len(rivals) == 1:
                 self._rival = rivals[0]
                 self.titles += [f"{title}, less {settings.against}" for title in self.columns]
             else:
                 hint = "" if rivals else suggest(settings.against, methods)[:300]
                 self.mistakes.append(f"against: {len(rivals)} rows have the method '{settings.against:.80}'. {hint}")
 
-    def _rows(self, entries: list[Entry]) -> list[Row]:
-        """One, unless the user's code was edited between the seeds."""
-        by_code: dict[int | None, list[Entry]] = {}
+    def _rows(self, entries: list[ComparedRun]) -> list[Row]:
+        """One row for a setting, or one for each version of the user's code if that was edited between the seeds."""
+        by_code: dict[int | None, list[ComparedRun]] = {}
         for entry in entries:
             by_code.setdefault(entry.record.run.code if entry.record else None, []).append(entry)
         if len(by_code.keys() - {None}) < 2:
@@ -141,7 +146,7 @@ class Table:
             rows.append(row)
         return rows
 
-    def _row(self, entries: list[Entry]) -> Row:
+    def _row(self, entries: list[ComparedRun]) -> Row:
         def tuned(key: str) -> bool:
             if self.settings.tune is None:
                 return key.startswith(_TUNED) and not key.endswith(".name")
@@ -151,70 +156,86 @@ class Table:
         method = _words({key: value for key, value in values.items() if not tuned(key)})
         algorithm = next((entry.record.run.settings.get("algorithm.name") for entry in entries if entry.record), "")
         setting = _words({key: value for key, value in values.items() if tuned(key)})
-        return Row(
-            method or ("any" if tuned("algorithm.name") else str(algorithm).rpartition(":")[2]), setting, entries
-        )
+        if not method:
+            method = "any" if tuned("algorithm.name") else str(algorithm).rpartition(":")[2]
+        return Row(method, setting, entries)
 
-    def measure(self, names: Sequence[str], record: Record) -> float | None:
+    def measure(self, names: Sequence[str], record: RunHistory) -> float | None:
+        """The run's value of the first of these metrics that it has."""
         goal = self.settings.goal
-        values = (
-            to_target(record, goal, TO_TARGET[name]) if goal and name in TO_TARGET else record.value(name)
-            for name in names
-        )
-        return next((value for value in values if value is not None), None)
+        for name in names:
+            value = to_target(record, goal, TO_TARGET[name]) if goal and name in TO_TARGET else record.value(name)
+            if value is not None:
+                return value
+        return None
 
     def cells(self, row: Row) -> list[Cell]:
         """One for each of the `titles`."""
-        measures = [self.measure, *([self._lead] if self._rival else [])]
+        measures = [self.measure, self._lead] if self._rival else [self.measure]
         return [row.cell(partial(measure, names)) for measure in measures for names in self.columns.values()]
 
-    def _lead(self, names: Sequence[str], record: Record) -> float | None:
+    def _lead(self, names: Sequence[str], record: RunHistory) -> float | None:
+        """How far the run is above the rival's run of the same seed."""
         assert self._rival is not None
         seed = record.run.settings.get("seed")
         rival = next((other for other in self._rival.finished if other.run.settings.get("seed") == seed), None)
-        ours, theirs = self.measure(names, record), self.measure(names, rival) if rival else None
+        ours = self.measure(names, record)
+        theirs = self.measure(names, rival) if rival else None
         return None if ours is None or theirs is None else ours - theirs
 
     def _pick(self, rows: list[Row]) -> None:
-        """Among the settings that have a value for every seed. One that diverged once is no best setting."""
-        algorithms = {record.run.settings.get("algorithm.name") for row in rows for record in row.finished}
-        for name in [self.settings.select] if self.settings.select else _SELECTING:
+        """Pick the best of one method's settings, by the first metric that can decide."""
+        select = self.settings.select
+        names = [select] if select else _SELECTING
+        wanted = select or "a validation metric"
+        note = f"Where no setting has {wanted} for all its seeds, none is picked and all are shown."
+        for name in names:
             cells = [row.cell(partial(self.measure, [name])) for row in rows]
-            sign = -1 if name in TO_TARGET or lower_is_better(name) else 1
-            if scores := [(sign * (cell.mean or 0), -at) for at, cell in enumerate(cells) if cell.whole]:
+            # A setting that lacks a value for some seed, as after diverging, cannot be the best.
+            means = {at: cell.mean or 0 for at, cell in enumerate(cells) if cell.whole}
+            if means:
+                lowest = name in TO_TARGET or lower_is_better(name)
+                choose = min if lowest else max
+                best = choose(means, key=means.__getitem__)
                 for at, row in enumerate(rows):
-                    row.picked = at == -max(scores)[1]
-                note = f"Settings were picked by the {'lowest' if sign < 0 else 'highest'} mean {name}."
-                goal = self.settings.goal
-                if "test" in (goal.metric if goal and name in TO_TARGET else name).split("."):
-                    note += " That is measured on the test data, so the figures are too hopeful."
-                elif "personal" in name.split(".") and "local" in algorithms:
-                    note += " If the task has no validation data, local measures that on the test data."
+                    row.picked = at == best
+                note = f"Settings were picked by the {'lowest' if lowest else 'highest'} mean {name}."
+                note += self._caveat(name, rows)
                 break
-        else:
-            wanted = self.settings.select or "a validation metric"
-            note = f"Where no setting has {wanted} for all its seeds, none is picked and all are shown."
         if note not in self.notes:
             self.notes.append(note)
 
+    def _caveat(self, name: str, rows: list[Row]) -> str:
+        """What to add to the note that settings were picked by this metric."""
+        goal = self.settings.goal
+        measured = goal.metric if goal and name in TO_TARGET else name
+        if "test" in measured.split("."):
+            return " That is measured on the test data, so the figures are too hopeful."
+        algorithms = {record.run.settings.get("algorithm.name") for row in rows for record in row.finished}
+        if "personal" in name.split(".") and "local" in algorithms:
+            return " If the task has no validation data, local measures that on the test data."
+        return ""
+
     def _unknown_names(self, comparison: Comparison) -> list[str]:
+        """A message for each metric or key that the table's settings name, and that no run has."""
         goal, select = self.settings.goal, self.settings.select
-        wanted = [*self.settings.metrics.values(), *([(select,)] if select and select != "none" else [])]
-        mistakes = [
-            f"no run has the metric '{names[0]:.80}'. {suggest(names[0], self._known)[:300]}"
-            for names in wanted
-            if not (goal and names[0] in TO_TARGET) and all(self.measure(names, one) is None for one in self._records)
-        ]
+        wanted = list(self.settings.metrics.values())
+        if select and select != "none":
+            wanted.append((select,))
+        mistakes = []
+        for names in wanted:
+            is_cost = goal and names[0] in TO_TARGET
+            if not is_cost and all(self.measure(names, record) is None for record in self._records):
+                mistakes.append(f"no run has the metric '{names[0]:.80}'. {suggest(names[0], self._known)[:300]}")
         if goal and not any(record.series(goal.metric) for record in self._records):
             hint = suggest(goal.metric, comparison.dotted_metrics)[:300]
             mistakes.append(f"no run has a curve of the target's metric '{goal.metric}'. {hint}")
         keys = {key for entry in comparison.entries for key in flatten(entry.values)}
         keys |= {key for record in self._records for key in record.run.settings}
-        return mistakes + [
-            f"tune: no run has the key '{key:.80}'. {suggest(key, keys)[:300]}"
-            for key in self.settings.tune or ()
-            if not any(f"{known}.".startswith(f"{key}.") for known in keys)
-        ]
+        for key in self.settings.tune or ():
+            if not any(f"{known}.".startswith(f"{key}.") for known in keys):
+                mistakes.append(f"tune: no run has the key '{key:.80}'. {suggest(key, keys)[:300]}")
+        return mistakes
 
     def text(self, all_rows: bool = False) -> list[list[str]]:
         """A head and rows, as people read them."""
@@ -225,14 +246,24 @@ class Table:
             done, seeds = len(row.finished), len(row.entries)
             cells = [_cell_text(cell, places, done) for cell, places in zip(self.cells(row), cycle(digits))]
             lines.append([row.method, row.setting, str(seeds) if done == seeds else f"{done} of {seeds}", *cells])
-        return lines if any(row.setting for row in rows) else [[line[0], *line[2:]] for line in lines]
+        if not any(row.setting for row in rows):
+            for line in lines:
+                del line[1]
+        return lines
 
 
 def _cell_text(cell: Cell, digits: int, finished: int) -> str:
     if cell.mean is None:
         return "–"
-    form = ".3g" if abs(cell.mean) >= 1e15 else f",.{0 if abs(cell.mean) >= 1000 else digits}f"
-    spread = "" if cell.deviation is None else f" ± {cell.deviation:{form}}"
-    return f"{cell.mean:{form}}{spread}" + (
-        f" ({len(cell.values)} of {finished})" if len(cell.values) < finished else ""
-    )
+    if abs(cell.mean) >= 1e15:
+        form = ".3g"
+    elif abs(cell.mean) >= 1000:
+        form = ",.0f"
+    else:
+        form = f",.{digits}f"
+    text = f"{cell.mean:{form}}"
+    if cell.deviation is not None:
+        text += f" ± {cell.deviation:{form}}"
+    if len(cell.values) < finished:
+        text += f" ({len(cell.values)} of {finished})"
+    return text

@@ -32,7 +32,8 @@ class Guarded:
     """One tracker, on a thread of its own."""
 
     def __init__(self, component: Component[Tracker]) -> None:
-        self._name, self._tracker = component.cls.__name__, component.build()
+        self._name = component.cls.__name__
+        self._tracker = component.build()
         self._calls: SimpleQueue[tuple[Callable[[], None], threading.Event]] = SimpleQueue()
         self._started = self._warned = self._slow = self._closed = False
 
@@ -50,7 +51,8 @@ class Guarded:
         self._post(call).wait(_CLOSE_SECONDS)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        round, metrics = line["round"], scalars_of(line)
+        round = line["round"]
+        metrics = scalars_of(line)
         done = self._post(lambda: self._tracker.log(round, metrics) if self._started else None)
         # Waiting keeps a tracker that draws random numbers from doing so in the middle of a round.
         if not self._slow:

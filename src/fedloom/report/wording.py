@@ -33,12 +33,15 @@ def byte_unit(size: float) -> tuple[str, int]:
 
 def byte_size(size: float) -> str:
     name, scale = byte_unit(size)
-    return f"{size / scale:.{0 if scale == 1 else 1}f} {name}"
+    digits = 0 if scale == 1 else 1
+    return f"{size / scale:.{digits}f} {name}"
 
 
 def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 59.5:
-        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+        return f"{seconds:.0f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
@@ -72,7 +75,9 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
         rows.append(f"yet to approve the job {status['job']}: {', '.join(unapproved)}")
     if missing := status.get("yet_to_join"):
         rows.append(f"round 1 waits for the sites {', '.join(missing)}")
-    return [*rows, *([f"waiting for {some_of(status['waiting_for'])}"] if status["waiting_for"] else [])]
+    if status["waiting_for"]:
+        rows.append(f"waiting for {some_of(status['waiting_for'])}")
+    return rows
 
 
 def status_text(status: Mapping[str, Any]) -> str:

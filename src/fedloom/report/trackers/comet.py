@@ -33,7 +33,9 @@ class Comet(Tracker):
         os.environ.setdefault("COMET_DISABLE_AUTO_LOGGING", "1")
         os.environ.setdefault("COMET_ERROR_TRACKING_ENABLE", "false")
         self._library = require("comet_ml", "comet")
-        self._project, self._workspace, self._offline = project, workspace, offline
+        self._project = project
+        self._workspace = workspace
+        self._offline = offline
 
     def start(self, folder: Path, settings: Mapping[str, Any], history: Mapping[int, Mapping[str, float]]) -> None:
         self._bookmark = Bookmark(folder / "comet" / "experiment.json", bool(history))

@@ -15,7 +15,8 @@ from fedloom.system.files import cache_folder
 from fedloom.system.locks import locked
 from fedloom.tracker import Tracker
 
-_MAX_KEY, _MAX_VALUE = 250, 6000
+_MAX_KEY = 250
+_MAX_VALUE = 6000
 #: Every round has it, so its steps are the rounds that the store holds.
 _IN_EVERY_ROUND = "seconds"
 
@@ -34,7 +35,8 @@ class MLflow(Tracker):
             raise InputError("the uri of mlflow holds a password, which reports would show. Use MLFLOW_TRACKING_URI.")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._library = require("mlflow", "mlflow")
-        self._experiment, self._uri = experiment, uri
+        self._experiment = experiment
+        self._uri = uri
 
     def start(self, folder: Path, settings: Mapping[str, Any], history: Mapping[int, Mapping[str, float]]) -> None:
         bookmark = Bookmark(folder / "mlflow" / "run.json", bool(history))
@@ -55,7 +57,8 @@ class MLflow(Tracker):
             if value is not None
         }
         # A parameter cannot change, so one that a resume has changed, such as `rounds`, becomes a tag.
-        entities, known = self._library.entities, run.data.params
+        entities = self._library.entities
+        known = run.data.params
         changed = [key for key in texts if key in known and (known[key] != texts[key] or key in run.data.tags)]
         client.log_batch(
             self._id,
@@ -67,7 +70,8 @@ class MLflow(Tracker):
 
     def log(self, round: int, metrics: Mapping[str, float]) -> None:
         if round not in self._sent:
-            now, metric = int(1000 * time.time()), self._library.entities.Metric
+            now = int(1000 * time.time())
+            metric = self._library.entities.Metric
             self._client.log_batch(self._id, [metric(_key(name), metrics[name], now, round) for name in metrics])
 
     def close(self) -> None:

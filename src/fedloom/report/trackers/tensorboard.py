@@ -22,8 +22,9 @@ class TensorBoard(Tracker):
     def start(self, folder: Path, settings: Mapping[str, Any], history: Mapping[int, Mapping[str, float]]) -> None:
         folder = folder / "tensorboard"
         earlier = list(folder.glob("events.out.tfevents.*"))
-        for file in () if history else earlier:
-            file.unlink()
+        if not history:  # they are of a run that this one replaces
+            for file in earlier:
+                file.unlink()
         self._settings = {
             key: value if isinstance(value, str | int | float) else json.dumps(value)
             for key, value in settings.items()

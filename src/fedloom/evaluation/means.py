@@ -21,7 +21,7 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.errors import InputError
-from fedloom.evaluation.probe import Count, Finding, LabelCount, Probes, divides_by_class_weight
+from fedloom.evaluation.probe import Count, Finding, LabelCount, Probes, divides_by_class_weight, has_all_labels
 from fedloom.task import Task, overrides
 
 __all__ = ["Count", "Loss", "Measured", "divides_by_class_weight"]
@@ -90,11 +90,14 @@ class Loss:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._has_own_count = overrides(task, "count")
+        self._is_default = not (self._has_own_count or overrides(task, "loss"))
         self._probes = Probes()
 
     def __call__(self, output: Any, target: Any, examples: int) -> Measured:
         """`examples` is from the loader, since no target's shape can be trusted to show them."""
         task = self._task
+        if self._is_default and has_all_labels(target, examples):  # the commonest case needs no probe
+            return Measured(task.loss(output, target), examples, examples, examples, None, examples)
         loss, finding = self._probes.call("loss", partial(task.loss, output, target), output, target, examples)
         _check(loss)
         count: Count = task.count(target) if self._has_own_count else examples

@@ -29,6 +29,8 @@ Values = Mapping[Node, Tensor] | Replay
 _MAX_RULES = 1024
 #: Up to this many labels, a search in a list is quicker than torch.
 _FEW_LABELS = 256
+#: torch's default `ignore_index`.
+_IGNORED = -100
 
 
 def _methods(names: str) -> set[Any]:
@@ -76,6 +78,13 @@ def _count_labels(target: Tensor, weight: Tensor | None, ignore_index: int) -> L
     exact = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
     total = (exact[target.long() * keep] * keep).sum()
     return LabelCount(kept, total, has_class_weights=True, even=False, readable=readable)
+
+
+def has_all_labels(target: Any, examples: int) -> bool:
+    """Whether a target is known to be one label for each example, of which plain cross-entropy ignores none."""
+    if type(target) is not Tensor or target.shape != (examples,) or not target.is_cpu:
+        return False
+    return not _has_label(behind(target), _IGNORED)
 
 
 def _has_label(target: Tensor, label: int) -> bool:
@@ -207,7 +216,7 @@ class _Tracer(TorchFunctionMode):
         target, weight = arguments["target"], arguments.get("weight")
         if target.is_floating_point() or arguments.get("reduction", "mean") != "mean" or loss.ndim:
             return loss, None
-        ignore_index = arguments.get("ignore_index", -100)
+        ignore_index = arguments.get("ignore_index", _IGNORED)
         term = _OverLabels(self.tape.keep(target), None if weight is None else self.tape.keep(weight), ignore_index)
         self.cross_entropies.append(term)
         labels = _count_labels(target, weight, ignore_index)

@@ -42,7 +42,9 @@ def _published(folder: Path) -> dict[str, Any] | None:
         # A file that a killed master has left is not even read.
         if time.time() - (folder / _NAME).stat().st_mtime >= _STALE_SECONDS:
             return None
-        record = read_sealed(folder / _NAME)
+        record = dict(json.loads((folder / _NAME).read_bytes()))
+        if "crc" in record:  # the checksum is optional, since the master may run another release than this command
+            record = read_sealed(folder / _NAME)
     except OSError:
         return None
     except (ValueError, TypeError):

@@ -21,12 +21,12 @@ def status(
 ) -> None:
     """Show a run's round and workers, and whom it waits for."""
     from fedloom.launch.status import ask_master
-    from fedloom.report.run import Run
+    from fedloom.report.run import RunReader
     from fedloom.report.status_file import folder_status
     from fedloom.report.wording import status_text
 
     if run and not master:
-        found = folder_status(Run(run))
+        found = folder_status(RunReader(run))
     elif master and not run:
         found = ask_master(master, job)
     else:

@@ -25,7 +25,7 @@ from fedloom.model.devices import torch_settings_restored
 from fedloom.report.comparison import Comparison
 from fedloom.report.export import run_rows
 from fedloom.report.logs import show_messages
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.report.sweep_folder import failure_of
 from fedloom.report.table import Table
 from fedloom.system.child import Child, Parent, wait_for_any
@@ -131,7 +131,7 @@ def sweep(
         with torch_settings_restored():
             program = load_point(point, objects)
         history = list(read_history(point.folder / "metrics.jsonl"))
-        runs[point.folder.name] = Result(program, Run(point.folder).summary, history)
+        runs[point.folder.name] = Result(program, RunReader(point.folder).summary, history)
     comparison = Comparison([plan.folder])
     table = Table(comparison, plan.table)
     for sentence in table.spent:

@@ -13,7 +13,7 @@ from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.settling import settle_resume
 from fedloom.model.build import MODEL_FILE
 from fedloom.program import Program
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.system.results import check_history, check_result
 
 #: The keys under `eval` that decide what a finished run's figures are of.
@@ -33,7 +33,7 @@ def _results_are_whole(folder: Path) -> bool:
     """Results that are not whole are written anew by a resume."""
     try:
         check_result(folder / MODEL_FILE)
-        return bool(Run(folder).summary)
+        return bool(RunReader(folder).summary)
     except InputError:
         return False
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from fedloom.config.grid import Point
 from fedloom.errors import InputError
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.report.status_file import folder_status
 from fedloom.report.sweep_folder import LOG, failure_of, has_begun
 from fedloom.report.wording import duration, ending, metrics_rows
@@ -38,9 +38,9 @@ class SweepProgress:
         if failure := failure_of(point.folder):
             log.warning("%s failed: %.2000s", head, failure)
         elif has_begun(point.folder):
-            self._show_result(head, Run(point.folder))
+            self._show_result(head, RunReader(point.folder))
 
-    def _show_result(self, head: str, run: Run) -> None:
+    def _show_result(self, head: str, run: RunReader) -> None:
         if not run.summary:
             return
         rows = metrics_rows(folder_status(run)["metrics"])
@@ -69,7 +69,7 @@ class SweepProgress:
             parts = []
             for point in running[:_MAX_SHOWN]:
                 try:
-                    status = folder_status(Run(point.folder))
+                    status = folder_status(RunReader(point.folder))
                     parts.append(f"{point.folder.name}: {status['round']} of {status['rounds']} rounds done")
                 except InputError:
                     parts.append(f"{point.folder.name}: starting")

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedloom.report import status_file
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.transport.addresses import split_address
 from fedloom.transport.token_keys import MASTER_NAME
 from support.jobs import PLAIN, lines, write_job
@@ -39,9 +39,9 @@ def test_a_master_and_its_folder_tell_the_same_from_start_to_end(cli, tmp_path):
         assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
 
     worker = cli.start("worker", job, "--master", address, env=TOKEN)
-    worker.until(lambda: status_file.folder_status(Run(run))["seconds_left"])
+    worker.until(lambda: status_file.folder_status(RunReader(run))["seconds_left"])
     worker.kill()
-    master.until(lambda: status_file.folder_status(Run(run))["waiting_for"])
+    master.until(lambda: status_file.folder_status(RunReader(run))["waiting_for"])
     for said in (cli("status", run), cli("status", "--master", address, env=TOKEN)):
         assert f"{len(lines(run))} of 1000000 rounds done" in said
         assert "train loss" in said and "waiting for 'c0" in said
@@ -53,15 +53,15 @@ def test_a_master_and_its_folder_tell_the_same_from_start_to_end(cli, tmp_path):
 
 
 def test_a_master_on_another_host_counts_as_gone_when_its_file_grows_old(train):
-    run = Run(train(PLAIN).out)
+    run = RunReader(train(PLAIN).out)
     assert status_file.folder_status(run)["phase"] == "finished"
     assert not list(run.folder.glob(".status*"))
     (run.folder / "summary.json").unlink()
     file = run.folder / ".status.json"
     file.write_text(json.dumps({"host": "elsewhere", "pid": 1, "status": {"phase": "training"}}))
-    assert status_file.folder_status(Run(run.folder))["phase"] == "training"
+    assert status_file.folder_status(RunReader(run.folder))["phase"] == "training"
     os.utime(file, (0, 0))
-    assert status_file.folder_status(Run(run.folder))["phase"] == "stopped"
+    assert status_file.folder_status(RunReader(run.folder))["phase"] == "stopped"
 
 
 def test_it_needs_one_run_or_one_master(cli, tmp_path):

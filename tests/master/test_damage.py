@@ -10,7 +10,7 @@ import fedloom
 from fedloom.model.build import read_model
 from fedloom.report import status_file
 from fedloom.report.page import write_report
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.system.state_folder import state_folder
 from support.jobs import PLAIN, bits, merged
 
@@ -55,7 +55,7 @@ def fork(job, out):
 
 def report(job, out):
     write_report([out], out.with_name("page.html"))
-    return out.with_name("page.html").read_text(), status_file.folder_status(Run(out))
+    return out.with_name("page.html").read_text(), status_file.folder_status(RunReader(out))
 
 
 def models(job, out):
@@ -96,7 +96,7 @@ def test_no_damaged_file_is_trusted(tmp_path, monkeypatch, caplog, name, damage)
 
 
 def test_a_damaged_status_is_not_shown(train, caplog):
-    run = Run(train(PLAIN).out)
+    run = RunReader(train(PLAIN).out)
     status_file.publish(run.folder, {"phase": "training", "round": 2})
     path = Path(run.folder, ".status.json")
     path.write_text(path.read_text().replace('"round": 2', '"round": 7'))

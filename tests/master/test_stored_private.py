@@ -13,7 +13,7 @@ from opacus.accountants import PRVAccountant
 from safetensors.torch import load_file
 
 import fedloom
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.system.state_folder import find_privacy_folder, state_folder
 from support.jobs import lines, weights
 
@@ -59,9 +59,9 @@ def test_client_privacy_goes_on_with_its_noise_and_counts_its_earlier_rounds(fol
 def test_what_a_run_recorded_of_its_clients_reaches_no_report_and_no_fork(folder):
     assert "examples" in lines(folder / "client")[1]
     fork = fedloom.run(folder / "client.yaml", {"fork": f"{folder}/client@2", "out": folder / "fork", "rounds": 3})
-    for line in [*Run(folder / "client").lines(), *fork.history]:
+    for line in [*RunReader(folder / "client").lines(), *fork.history]:
         assert set(line) <= {"round", "seconds", "test", "epsilon", "noise", "epsilon_total", "delta_total"}
-    assert Run(folder / "client").client_sizes == {}
+    assert RunReader(folder / "client").client_sizes == {}
     assert not (fork.out / "checkpoints" / "clients").exists()
     roster = json.loads((fork.out / "checkpoints" / "roster.json").read_text())
     assert [site["sizes"] for site in roster["sites"].values()] == [{"a": -1, "b": -1}]

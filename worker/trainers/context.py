@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.config.job import Job
+from fedloom.evaluation.means import Loss
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
 from fedloom.model.streams import Streams, streams_in_passes
@@ -30,9 +31,12 @@ class TrainingContext:
     extra_loss: Callable[[Any, Any, Any], Tensor | float] | None = None
     #: The random generators that the task and the model hold.
     streams: Streams = field(init=False)
+    #: One for all clients, so that the task's loss is probed once.
+    loss: Loss = field(init=False)
 
     def __post_init__(self) -> None:
         self.streams = streams_in_passes(self.task, self.model.module)
+        self.loss = Loss(self.task)
 
     def batch_plan(self, round: int, client: str, data: Any, position: int = 0) -> BatchPlan:
         sampler = partial(self.task.make_sampler, data) if overrides(self.task, "make_sampler") else None

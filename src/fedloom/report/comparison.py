@@ -13,7 +13,7 @@ from fedloom.config.table import TableSettings
 from fedloom.errors import InputError
 from fedloom.report.charts import CurvePoint, LineChart
 from fedloom.report.record import Moment, RunHistory
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.report.sweep_folder import failure_of, has_begun, sweeps_among
 from fedloom.report.wording import byte_unit
 
@@ -130,8 +130,8 @@ class Comparison:
         """Each folder is a run's or a sweep's."""
         sweeps = sweeps_among(folders)
         points = {point: values for sweep in sweeps.values() for point, values in sweep.points.items()}
-        runs = {point: Run(point) for point in points if has_begun(point)}
-        runs |= {folder.resolve(): Run(folder) for folder in folders if folder not in sweeps}
+        runs = {point: RunReader(point) for point in points if has_begun(point)}
+        runs |= {folder.resolve(): RunReader(folder) for folder in folders if folder not in sweeps}
         self.records = [
             RunHistory(run, name) for run, name in zip(runs.values(), _short_names(list(runs)), strict=True)
         ]

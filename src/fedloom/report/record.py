@@ -8,7 +8,7 @@ from typing import Any
 from fedloom.config.jobfile import flatten
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.history import ANSWERS, SECTIONS, Line, logged
-from fedloom.report.run import Run, numbers_in
+from fedloom.report.run import RunReader, numbers_in
 from fedloom.system.text import some_of
 
 _MAX_EVENTS = 100
@@ -54,7 +54,7 @@ def _events(line: Line) -> list[str]:
 
 
 class RunHistory:
-    def __init__(self, run: Run, name: str) -> None:
+    def __init__(self, run: RunReader, name: str) -> None:
         self.run = run
         self.name = name
         self.moments: dict[int, Moment] = {}

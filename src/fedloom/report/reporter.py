@@ -11,7 +11,7 @@ from fedloom.config.job import Job
 from fedloom.evaluation.history import SECTIONS
 from fedloom.report import status_file
 from fedloom.report.progress import PlainLines, Status, has_terminal, live_display
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.report.tracking import build_trackers
 
 _TICK_SECONDS = 1.0
@@ -36,7 +36,7 @@ class Reporter:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._ticking())
             for tracker in self._trackers:
-                tracker.start(Run(self._job.out))
+                tracker.start(RunReader(self._job.out))
                 cleanup.callback(tracker.close)
             if self._plain is None:
                 cleanup.enter_context(live_display(self._status))

@@ -35,7 +35,7 @@ def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
     return numbers_in({key: value for key, value in line.items() if key not in ("round", "per_client", "memory")})
 
 
-class Run:
+class RunReader:
     def __init__(self, folder: Path) -> None:
         if not (folder / "job.yaml").is_file() or not (folder / "metrics.jsonl").is_file():
             holds_runs = any(folder.glob("*/metrics.jsonl"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.evaluation.history import SECTIONS
-from fedloom.report.run import Run
+from fedloom.report.run import RunReader
 from fedloom.system.files import read_sealed, seal
 from fedloom.system.text import strict
 
@@ -58,7 +58,7 @@ def _published(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def folder_status(run: Run) -> dict[str, Any]:
+def folder_status(run: RunReader) -> dict[str, Any]:
     if status := _published(run.folder):
         return status
     done = 0

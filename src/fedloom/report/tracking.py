@@ -12,7 +12,7 @@ from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
 from fedloom.errors import InputError
 from fedloom.report import trackers
-from fedloom.report.run import Run, scalars_of
+from fedloom.report.run import RunReader, scalars_of
 from fedloom.tracker import Tracker
 
 _CALL_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Guarded:
         self._calls: SimpleQueue[tuple[Callable[[], None], threading.Event]] = SimpleQueue()
         self._started = self._warned = self._slow = self._closed = False
 
-    def start(self, run: Run) -> None:
+    def start(self, run: RunReader) -> None:
         def call() -> None:
             self._tracker.start(run.folder, run.settings, history)
             self._started = True

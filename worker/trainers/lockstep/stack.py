@@ -34,7 +34,9 @@ class Stack:
         self.tensors = [_repeated(tensor.detach(), rows) for tensor in self._resident()]
         self.parameters = self.tensors[: len(model.trained)]
         self._learning = [index for index, parameter in enumerate(model.trained) if parameter.requires_grad]
-        self._together = Together(context.job, context.task, model, context.metrics, [*model.trained, *buffers])
+        self._together = Together(
+            context.job, context.task, model, context.metrics, [*model.trained, *buffers], loss=context.loss
+        )
 
     @cached_property
     def _rows(self) -> list[tuple[Tensor, ...]]:

@@ -114,7 +114,7 @@ class ClientSettings(Section):
     """Patterns of `state_dict` names, such as `head.*`. Each client keeps these tensors, which are not averaged."""
     state_at: Literal["site", "master"] | None = None
     """Where clients' state is kept. The default is `site` when clients have models of their own, under secure
-    aggregation and in a federation, and else `master`."""
+    aggregation or error feedback, and in a federation. Otherwise it is `master`."""
     switch: Switch | None = None
     """Another optimizer from a given round on. Stored optimizer state is dropped then."""
     autocast: Literal["bf16", "fp16"] | None = None

@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
-ENGINE = BASE | {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
+ENGINE = BASE | {"correction"}
+ENGINE |= {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
 ENGINE |= {"dpsgd", "privacy", "refusals"}
 MAY_IMPORT = {
     "errors": set(),
@@ -22,9 +23,10 @@ MAY_IMPORT = {
     "task": {"errors", "model"},
     "model": BASE,
     "evaluation": BASE,
-    "algorithm": BASE,
+    "correction": BASE,
+    "algorithm": BASE | {"correction"},
     "program": BASE | {"algorithm"},
-    "algorithms": BASE | {"algorithm"},
+    "algorithms": BASE | {"correction", "algorithm"},
     "secure": BASE | {"algorithm", "evaluation"},
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},

@@ -172,11 +172,10 @@ class Executor:
     def _add_mean(self, mean: MeanDelta, total: _GroupTotal) -> None:
         results = []
         for prepared in mean.clients:
-            for rule in self.rules:
-                rule.after_training(prepared)
+            self._check_trained(prepared)
             totals = prepared.client.totals()
             results.append(self._fill_report(prepared, totals))
-            total.totals.add(totals)
+            _add_metrics(prepared.client, totals, total)
         total.sum.add_mean(results, mean.delta)
 
     def _add_client(self, prepared: PreparedClient, group: ClientGroup, total: _GroupTotal) -> None:

@@ -14,7 +14,7 @@ from fedloom import algorithms
 from fedloom.aggregation import privacy
 from fedloom.aggregation.pipeline import Pipeline
 from fedloom.aggregation.privacy import NoisyMean
-from fedloom.algorithm import Algorithm
+from fedloom.algorithm import Algorithm, adapts_task
 from fedloom.config.components import WORKER, find_class
 from fedloom.config.job import Job
 from fedloom.config.training import ClientOptimizer
@@ -186,7 +186,7 @@ class Fork:
         old_name, new_name = self._was.algorithm.name, self._job.algorithm.name
         old = find_class("algorithm", old_name, Algorithm, algorithms.BUILT_IN, Path.cwd())[1]
         has_state = old.keeps_client_state or old.start is not Algorithm.start
-        either_is_a_baseline = hasattr(old, "_adapt") or hasattr(algorithm, "_adapt")
+        either_is_a_baseline = adapts_task(old) or adapts_task(type(algorithm))
         if has_state or either_is_a_baseline:
             raise InputError(f"{new_name} cannot take over the state of {old_name}. {_INSTEAD}")
 

@@ -86,7 +86,7 @@ class Run:
             stored = self.states.read(self.server.clients)
             states = ((client, under("algorithm", state)) for client, state in stored)
         with user_code("the algorithm"):
-            self.pipeline.algorithm._recount(self.server, states, clients_left)
+            self.pipeline.algorithm.recount_states(self.server, states, clients_left)
 
     def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
         """Make the round count: the server has stepped, and these are its clients' new states.

@@ -16,23 +16,37 @@ if sys.platform == "win32":
 forbid_hub_kernels()
 
 if TYPE_CHECKING:
-    from fedloom.algorithm import Algorithm, Upload
+    from fedloom.algorithm import Algorithm, Upload, sliceable
+    from fedloom.correction import Correction
     from fedloom.errors import FedloomError, InputError
     from fedloom.launch.api import run
     from fedloom.launch.sweep.api import sweep
     from fedloom.task import Task
     from fedloom.tracker import Tracker
 
-__all__ = ["Algorithm", "FedloomError", "InputError", "Task", "Tracker", "Upload", "run", "sweep"]
+__all__ = [
+    "Algorithm",
+    "Correction",
+    "FedloomError",
+    "InputError",
+    "Task",
+    "Tracker",
+    "Upload",
+    "run",
+    "sliceable",
+    "sweep",
+]
 
 _HOMES = {
     "Algorithm": "algorithm",
+    "Correction": "correction",
     "FedloomError": "errors",
     "InputError": "errors",
     "Task": "task",
     "Tracker": "tracker",
     "Upload": "algorithm",
     "run": "launch.api",
+    "sliceable": "algorithm",
     "sweep": "launch.sweep.api",
 }
 

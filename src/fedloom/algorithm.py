@@ -1,15 +1,28 @@
-"""The interface of every federated algorithm, and the objects that its methods receive. As it stands, it is FedAvg."""
+"""The interface of every federated algorithm, and the objects that its methods receive. The base class is FedAvg.
 
+An algorithm gives the same bits for any number of workers, and after any crash, if it follows these rules:
+
+- What must outlast a round is a named tensor in `server.state` or in `client.state`.
+- `server.state` changes only in `start`, `update` and `recount_states`.
+- `client.message` is only read.
+
+It may keep any tensor that it is handed, but `server.step` changes `server.state["parameters"]` in place.
+"""
+
+import inspect
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from functools import cache
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedloom.config.job import Job
+from fedloom.correction import Correction, Corrector
 from fedloom.errors import InputError, UnskippableError, user_code
 from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel, sendable
@@ -17,19 +30,30 @@ from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.load_check import load_checked
 from fedloom.model.seeding import derive, sample
 from fedloom.model.tensors import Tensors, prefixed, under
-from fedloom.task import is_built_in
+from fedloom.task import Task, is_built_in
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+#: The key in `client.scratch` under which a client's correction lasts from step to step.
+_CORRECTOR = "fedloom.corrector"
+
+log = logging.getLogger("fedloom")
 
 
 class Client(Protocol):
+    """One client in one round, as the algorithm sees it on a worker."""
+
     id: str
     round: int
+    #: The size of its training data.
     examples: int
-    #: Its training data, and a seed that follows from the job's, the round and the client.
+    #: Its training data.
     data: Any
+    #: It follows from the job's seed, the round and the client's id.
     seed: int
     #: The steps begun so far in this round.
     steps: int
     #: The worker's resident model: `model.module` is the `nn.Module`, `model.parameters` what clients share.
+    #: `model.weights()` copies its weights as flat tensors, and `model.load(weights)` sets them.
     model: FlatModel
     #: What `Algorithm.broadcast` sent, on the model's device. All clients share it: do not change it.
     message: Tensors
@@ -60,12 +84,14 @@ class Client(Protocol):
     def discard(self) -> None:
         """Keep the current batch out of the training metrics."""
 
-    def _twin(self) -> "Client":
+    def fresh_copy(self) -> "Client":
         """The same client from its first step, with an optimizer of its own. Its metrics are not reported."""
 
 
 @dataclass
 class ClientResult:
+    """What the master knows of one client of the round."""
+
     id: str
     examples: int
     steps: int
@@ -83,6 +109,8 @@ class ClientResult:
 
 @dataclass
 class Updates:
+    """What the round's clients have given. `updates[name]` is the reduced upload of that name."""
+
     #: The clients that count, in a fixed order.
     clients: list[ClientResult]
     #: The reduced uploads by name. They are the algorithm's to keep, or to change in place.
@@ -122,7 +150,8 @@ class Server:
         #: Gives the master's own model, building it if need be. In `start`, it is the starting model.
         self.model = model
         self._job = job
-        self._layout, self._sizes = layout, sizes
+        self._layout = layout
+        self._sizes = sizes
         self._stepped = False
         self._optimizer: torch.optim.Optimizer | None = None
         self._restored: Tensors = {}
@@ -136,13 +165,18 @@ class Server:
             )
         return self._sizes(self.round)
 
+    def count_nonempty(self) -> int:
+        """How many clients of the roster have any examples. The master knows that even if it sees only sums."""
+        return sum(1 for size in self._sizes(self.round).values() if size > 0)
+
     def sample(self, count: int) -> list[str]:
         """A uniform sample of the roster that depends on the seed and the round alone."""
         return sample(self.clients, count, derive(self._job.seed, "cohort", self.round))
 
     def step(self, delta: Tensor) -> None:
         """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient."""
-        settings, layout = self._job.server, self._layout()
+        settings = self._job.server
+        layout = self._layout()
         self._stepped = True
         self._separate()
         views = layout.split(self.state["parameters"])
@@ -153,7 +187,8 @@ class Server:
         group = self._optimizer.param_groups[0]
         group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
         for parameter, view, gradient in zip(group["params"], views, layout.split(delta), strict=True):
-            parameter.data, parameter.grad = view, gradient
+            parameter.data = view
+            parameter.grad = gradient
         optimizers.step(self._optimizer)
         for parameter in group["params"]:
             parameter.grad = None
@@ -162,8 +197,10 @@ class Server:
         """Give each entry of `state` its own memory, as a resume would. A step then changes the parameters alone."""
         check_tensors(self.state, "server.state")
         seen = set()
-        for name in sorted(self.state, key=lambda name: name != "parameters"):
-            if (memory := self.state[name].untyped_storage().data_ptr()) in seen:
+        parameters_first = sorted(self.state, key=lambda name: name != "parameters")
+        for name in parameters_first:
+            memory = self.state[name].untyped_storage().data_ptr()
+            if memory in seen:
                 self.state[name] = self.state[name].clone()
             seen.add(memory)
 
@@ -173,7 +210,8 @@ class Server:
         return prefixed("state", self.state) | prefixed("optimizer", kept)
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
-        self.state, self._restored = under("state", snapshot), under("optimizer", snapshot)
+        self.state = under("state", snapshot)
+        self._restored = under("optimizer", snapshot)
         self._optimizer = None
 
 
@@ -194,13 +232,19 @@ class Upload:
             raise InputError(f"an Upload's reduce is {self.reduce!r}. Choose from: mean, sum, max, each.")
 
 
-class Correction(NamedTuple):
-    """What an algorithm adds to each of a client's gradients: `pull`·(local − global) + `shift`. Tensors are flat."""
+def sliceable(method: Method) -> Method:
+    """Declare that an algorithm's method is right on slices, so that it may run under `cluster.parallel`.
 
-    pull: float = 0.0
-    shift: Tensor | None = None
-    #: Gets the sum of the gradients as they were before.
-    sums: Tensor | None = None
+    There, each rank holds a slice of the parameters, and of the tensors named in `Algorithm.parameter_shaped`.
+    Elementwise arithmetic is right on slices, and a norm or a top-k is not. Of any other tensor that a client uploads
+    or keeps, rank 0's counts.
+    """
+    vars(method)["is_sliceable"] = True
+    return method
+
+
+def is_sliceable(method: Callable[..., Any]) -> bool:
+    return getattr(method, "is_sliceable", False)
 
 
 class Algorithm:
@@ -217,11 +261,11 @@ class Algorithm:
     #: False when weights never travel. Each worker then makes the starting model, proven by a checksum.
     sends_weights = True
     #: Why it cannot work with a bound, a median or noise on the deltas, if it cannot.
-    _needs_plain_mean = ""
+    needs_plain_mean = ""
     #: Whether it must know of each local step, so that a task cannot bring its own loop.
-    _needs_steps = False
+    needs_steps = False
     #: The broadcasts, uploads and states that are laid out like the parameters, and so are sharded like them.
-    _like_parameters: tuple[str, ...] = ("parameters",)
+    parameter_shaped: tuple[str, ...] = ("parameters",)
 
     #: Set before any method is called.
     job: Job
@@ -232,9 +276,20 @@ class Algorithm:
         """The model's flat layout. On the master, its first use builds the model."""
         return self._layout()
 
+    @property
+    def sees_only_sums(self) -> bool:
+        """Whether the master is blind to single clients: to `server.sizes`, and to each one's figures in `updates`."""
+        return self.job.secure
+
+    @classmethod
+    def adapt_task(cls, task: Task, job: Job) -> Task:
+        """The task to run in place of the job's own, wherever that is built. A baseline gives it other data."""
+        return task
+
     def check(self, job: Job) -> None:
         """Raise `InputError` for settings that have no meaning with this algorithm."""
 
+    @sliceable
     def uploads(self) -> dict[str, Upload]:
         """What `upload` gives, by name."""
         layout = self.layout
@@ -251,7 +306,10 @@ class Algorithm:
         server.state.update({role: flat.cpu() for role, flat in server.model().weights().items()})
 
     def select(self, server: Server, count: int) -> Sequence[str]:
-        """The round's cohort. `count` is what `clients_per_round` asks for."""
+        """The round's cohort. `count` is what `clients_per_round` asks for.
+
+        A client that is named several times trains once, and counts that often in every mean but once in other uploads.
+        """
         return server.sample(count)
 
     def broadcast(self, server: Server) -> Tensors:
@@ -263,22 +321,25 @@ class Algorithm:
         server.step(updates["parameters"])
         if "buffers" in server.state:
             old, mean = server.state["buffers"], updates["buffers"]
+            # A buffer that no client has changed keeps its exact bits, even if it is not finite.
             server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
         if "counters" in server.state:
             server.state["counters"] = updates["counters"].clone()
 
-    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
-        """Mend what `server.state` sums up of the clients' `states`: after a resume, and when clients have left.
+    def recount_states(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
+        """Mend any sum of the clients' states in `server.state`. Called after a resume, and when clients have left.
 
-        `states` is None if they are at the sites.
+        `states` has each remaining client's id and state. It is None if the states are at the sites.
         """
 
     # Wherever the model runs
 
+    @sliceable
     def load(self, model: FlatModel, message: Tensors) -> None:
         """Make `model` the global model: before each client, and before it is evaluated or saved.
 
-        It may set trainable parameters and buffers alone, to values that follow from `message` alone.
+        It may set trainable parameters and buffers alone, to values that follow from `message` alone. Anything
+        else is refused, since the saved model would not be the one that was scored.
         """
         model.load(message)
 
@@ -287,40 +348,93 @@ class Algorithm:
 
     # On a worker
 
+    @sliceable
     def train(self, client: Client) -> None:
+        """Take the client's local steps."""
+        corrector = self._new_corrector(client) if has_correction(self) else None
         for batch in client.batches():
             self.step(client, batch)
+        if corrector:
+            if client.steps and not corrector.applied:
+                _warn_of_unused_correction(type(self).__name__)
+            self.after_corrected_steps(client, corrector.correction)
 
+    @sliceable
     def step(self, client: Client, batch: Any) -> None:
+        """Take one local step."""
         if isinstance(client.optimizer, torch.optim.LBFGS):
             client.optimizer.step(lambda: self.gradient(client, batch))
         else:
             self.gradient(client, batch)
             optimizers.step(client.optimizer)
 
+    @sliceable
     def gradient(self, client: Client, batch: Any) -> Tensor:
         """Leave in each parameter's `grad` what the optimizer should step on, and give the loss."""
-        return client.backward(batch)
+        loss = client.backward(batch)
+        self.apply_correction(client)
+        return loss
 
+    @sliceable
     def extra_loss(self, client: Client, batch: Any, output: Any) -> Tensor | float:
-        """A mean to add to the task's loss. `batch` is as the task's `forward` got it, and `output` as that gave it."""
+        """A mean to add to the task's loss. The reported loss leaves it out.
+
+        `batch` is as the task's `forward` got it, and `output` as that gave it.
+        """
         return 0.0
 
-    def _correction(self, client: Client) -> Correction:
-        """All that this class's `train`, `step` and `gradient` do to a step. `client.lockstep` asks in their place."""
+    @sliceable
+    def gradient_correction(self, client: Client) -> Correction:
+        """What to add to each of the client's gradients in this round. Unlike `gradient`, it works in lockstep too.
+
+        It is called before the client's first step, and in lockstep perhaps more than once. So it may add tensors to
+        `client.state`, but must change none in place.
+        """
         return Correction()
 
-    def _corrected(self, client: Client, correction: Correction) -> None:
-        """What this class's `train` does after the last step."""
+    @sliceable
+    def after_corrected_steps(self, client: Client, correction: Correction) -> None:
+        """Called after the client's last step, with its correction, whose `sums` are complete by now."""
 
+    def apply_correction(self, client: Client) -> None:
+        """Correct the present gradients. Call it from a `gradient` of your own that does not call the base class's."""
+        if has_correction(self):
+            corrector = client.scratch.get(_CORRECTOR) or self._new_corrector(client)
+            corrector.apply()
+
+    def _new_corrector(self, client: Client) -> Corrector:
+        corrector = Corrector(self.gradient_correction(client), client.model, client.message)
+        client.scratch[_CORRECTOR] = corrector
+        return corrector
+
+    @sliceable
     def upload(self, client: Client) -> Tensors:
         """What the trained client sends. Under "parameters" is its delta: global minus local."""
         return client.model.changes(client.message)
 
 
 def replaces(algorithm: Algorithm, *methods: str) -> str | None:
-    """The first of these methods that the algorithm has a version of its own of."""
+    """The first of these methods that the algorithm overrides."""
     return next((name for name in methods if getattr(type(algorithm), name) is not getattr(Algorithm, name)), None)
+
+
+def adapts_task(kind: type[Algorithm]) -> bool:
+    return inspect.getattr_static(kind, "adapt_task") is not vars(Algorithm)["adapt_task"]
+
+
+def has_correction(algorithm: Algorithm) -> bool:
+    kind = type(algorithm)
+    states_one = kind.gradient_correction is not Algorithm.gradient_correction
+    return states_one or kind.after_corrected_steps is not Algorithm.after_corrected_steps
+
+
+@cache
+def _warn_of_unused_correction(algorithm: str) -> None:
+    log.warning(
+        "%s has a gradient_correction(), which its own step() or gradient() leaves out. To apply it, call "
+        "super().gradient(client, batch), or self.apply_correction(client) after client.backward(batch)",
+        algorithm,
+    )
 
 
 def has_own_load(algorithm: Algorithm) -> bool:

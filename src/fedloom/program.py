@@ -39,9 +39,7 @@ class Program:
         task = self.task.build(worker)
         for name in hidden_methods(task):  # not refused, since a job need not call every method
             log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
-        # A baseline, such as pooled, gives the task other data.
-        adapt = getattr(self.algorithm.cls, "_adapt", None)
-        return adapt(task, self.job) if adapt else task
+        return self.algorithm.cls.adapt_task(task, self.job)
 
     def check_default_workers(self) -> None:
         """Refuse to let the default number of workers leave out data that `{worker}` would have reached."""

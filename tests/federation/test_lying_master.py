@@ -16,6 +16,7 @@ from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
 from fedloom.protos import control_pb2 as pb
 from fedloom.worker.trainers.lockstep.trainer import LockstepTrainer
+from fedloom.worker.trainers.serial import Trainer
 from support.federation import TABLE, audit, configure, offered, write_table
 from support.jobs import merged
 from support.site_master import Heard, Master
@@ -172,6 +173,27 @@ def test_the_few_values_of_a_sparse_column_stay_at_the_site(site, values, shown,
     counts, weights = upload["buffers"].view(3, 2)[0], upload["parameters"][:4].view(2, 2)
     assert counts.tolist() == [90, shown] and weights.any(0).tolist() == [True, bool(shown)]
     assert ("gaps for the column 'chol'" in caplog.text) == (not shown)
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_under_dp_sgd_no_column_is_blanked(site, monkeypatch, caplog, private):
+    """Else one row, by making a column rare or not, would change the gradients of the other rows."""
+    rows = [f"{40 + row},{200 + row if row < 9 else ''},{row % 2}" for row in range(30)]
+    (site.folder / "heart.csv").write_text("\n".join(["age,chol,ill", *rows]))
+    filled = []
+    train_client = Trainer.train_client
+
+    def watched(self, client, *arguments):
+        inputs = (client._data if private else client.data).tensors[0]
+        filled.append(inputs.isfinite().sum(0).tolist())
+        return train_client(self, client, *arguments)
+
+    monkeypatch.setattr(Trainer, "train_client", watched)
+    privacy = {"privacy": {"unit": "example", "clip": 1, "noise": 1, "delta": 1e-5}} if private else {}
+    with Master(offered(site, TABLE, task={"standardize": False}, **privacy)) as master:
+        master.admit().ask()
+    assert filled == [[30, 9 if private else 0]]
+    assert ("gaps for the column 'chol'" in caplog.text) == (not private)
 
 
 def test_a_sampler_or_an_algorithm_that_uses_too_few_examples_is_caught(site, one_hot):

@@ -122,7 +122,7 @@ class LocalClient:
                     f"the algorithm changed client.message[{name!r}], which clients share. Clone it."
                 )
 
-    def _twin(self) -> "LocalClient":
+    def fresh_copy(self) -> "LocalClient":
         return LocalClient(self._context, self.message, self.data, self._batch_plan, self._tick)
 
     def batches(self) -> Iterator[Any]:

@@ -116,7 +116,7 @@ class PrivateClient(LocalClient):
     def loss(self, batch: Any) -> Tensor:
         raise _misuse("asks for a batch's loss")
 
-    def _twin(self) -> LocalClient:
+    def fresh_copy(self) -> LocalClient:
         raise _misuse("trains a second model")
 
     def backward(self, batch: Any) -> Tensor:

@@ -26,7 +26,7 @@ from fedloom.worker.work import ClientGroup, ClientOutput, MasterProxy, MeanDelt
 
 def needs_only_mean_delta(plan: Pipeline, model: FlatModel) -> bool:
     """Whether all that the job takes from a trained client's model is its delta, and only for the group's mean."""
-    if replaces(plan.algorithm, "load", "upload", "uploads"):
+    if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads"):
         return False
     if plan.keeps_client_state or plan.job.client.state != "reset":
         return False

@@ -62,8 +62,8 @@ def check_job(job: Job, algorithm: Algorithm) -> None:
             raise InputError(f"{key} needs each client's own delta, so groups of one. Remove cluster.group_size.")
         if job.client.state == "average":
             raise InputError(f"client.state: average would pass optimizer state around {key}. Use keep or reset.")
-        if algorithm._needs_plain_mean:
-            raise InputError(f"{algorithm._needs_plain_mean}. Use fedavg or fedprox, or remove {key}.")
+        if algorithm.needs_plain_mean:
+            raise InputError(f"{algorithm.needs_plain_mean}. Use fedavg or fedprox, or remove {key}.")
     if (key := pipeline.needs(Need.GROUPS_OF_ONE)) and (job.cluster.group_size or 1) != 1:
         raise InputError(f"{key} acts on each client's own delta, so on groups of one. Remove cluster.group_size.")
     if (key := pipeline.needs(Need.EQUAL_WEIGHTS)) and job.server.weighting and pipeline.weighting.name != "uniform":

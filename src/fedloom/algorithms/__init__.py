@@ -17,6 +17,7 @@ BUILT_IN = {
 
 
 def __getattr__(name: str) -> Any:
-    if not (place := BUILT_IN.get(name.lower(), "")).endswith(f":{name}"):
+    place = BUILT_IN.get(name.lower(), "")
+    if not place.endswith(f":{name}"):
         raise AttributeError(f"module 'fedloom.algorithms' has no attribute {name!r}")
     return pkgutil.resolve_name(place)

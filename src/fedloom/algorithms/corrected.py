@@ -1,4 +1,4 @@
-"""What SCAFFOLD and FedDyn share: each client keeps a correction, and the master the mean of them all."""
+"""What SCAFFOLD and FedDyn share: each client keeps a variate, and the master the mean of them all."""
 
 from collections.abc import Iterable
 
@@ -10,12 +10,15 @@ from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors
 
-#: The round at which all corrections last went back to zero, if they ever did.
+#: The round at which all variates last went back to zero, if they ever did.
 _SINCE = "corrections-since"
+#: The names of the variates' sum in `server.state`. The name tells under which weighting they were summed.
+_UNIFORM_SUM = "variates"
+_WEIGHTED_SUM = "weighted-variates"
 
 
 class Corrected(Algorithm):
-    """The mean is over all clients, under the deltas' own weights. Under any others, it would cancel the weighting."""
+    """The variates' mean is over all clients, and has the deltas' own weights. Any others would cancel those."""
 
     weighting = "uniform"
     keeps_client_state = True
@@ -25,52 +28,52 @@ class Corrected(Algorithm):
         for key, optimizer in job.client.optimizers().items():
             if optimizer.name in ("lbfgs", "sparseadam"):
                 raise InputError(f"{key}: {name} corrects one dense gradient a step, so not {optimizer.name}")
-        if job.server.weighting and job.server.weighting.name == "softmax":
-            raise InputError(
-                f"server.weighting: {name}'s correction cancels weights that change from round to round. "
-                "Use examples or uniform, or use fedavg."
-            )
-        if job.secure and self._weight(2) > 1:
-            raise InputError(
-                f"server.weighting: {name} would need all clients' sizes, which server.aggregate: secure hides. "
-                "Use uniform."
-            )
-
-    def _weight(self, examples: int) -> int:
-        chosen = self.job.server.weighting
-        return examples if (chosen.name if chosen else self.weighting) == "examples" else min(examples, 1)
 
     @property
-    def _sum(self) -> str:
-        """The name of the weighted sum in `server.state`. Format 1 has one without weights, whatever the weighting."""
-        return "variates" if self._weight(2) == 1 else "weighted-variates"
+    def _weighs_by_examples(self) -> bool:
+        chosen = self.job.server.weighting
+        return (chosen.name if chosen else self.weighting) == "examples"
 
-    def _mean(self, server: Server) -> Tensor:
-        sizes = server._sizes(server.round)  # under secure aggregation, they tell only which clients are empty
-        return server.state[self._sum] / max(1, sum(map(self._weight, sizes.values())))
+    def _weight(self, examples: int) -> int:
+        return examples if self._weighs_by_examples else min(examples, 1)
+
+    @property
+    def _sum_name(self) -> str:
+        return _WEIGHTED_SUM if self._weighs_by_examples else _UNIFORM_SUM
+
+    def _mean_variate(self, server: Server) -> Tensor:
+        whole = sum(server.sizes.values()) if self._weighs_by_examples else server.count_nonempty()
+        return server.state[self._sum_name] / max(1, whole)
 
     def start(self, server: Server) -> None:
         super().start(server)
-        server.state[self._sum] = self.layout.zeros()  # a sum, so that the mean is right when clients enter
+        server.state[self._sum_name] = self.layout.zeros()  # a sum, so that the mean is right when clients enter
 
-    def _recount(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
-        if clients_left or self._sum not in server.state:
-            total = self.layout.zeros()
-            for client, state in states or ():
+    def recount_states(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
+        if self._sum_name in server.state and not clients_left:
+            return
+        total = self.layout.zeros()
+        if states is None:  # a site that has left took its part of the sum with it, so all start again
+            server.state[_SINCE] = torch.tensor(server.round)
+        else:
+            for client, state in states:
                 total.add_(state["variate"], alpha=self._weight(server.sizes[client]))
-            server.state.pop("variates", None)
-            server.state[self._sum] = total
-            if states is None:  # a site that has left took its part of the sum with it, so all start again
-                server.state[_SINCE] = torch.tensor(server.round)
+        # A fork may have changed the weighting, and a sum under the other one would go stale.
+        server.state.pop(_UNIFORM_SUM, None)
+        server.state.pop(_WEIGHTED_SUM, None)
+        server.state[self._sum_name] = total
 
     def broadcast(self, server: Server) -> Tensors:
-        return super().broadcast(server) | ({_SINCE: server.state[_SINCE]} if _SINCE in server.state else {})
+        message = super().broadcast(server)
+        if _SINCE in server.state:
+            return message | {_SINCE: server.state[_SINCE]}
+        return message
 
-    def _own(self, client: Client) -> Tensor:
-        """The client's correction."""
-        if _SINCE in client.message and int(client.state.get(_SINCE, 0)) != int(client.message[_SINCE]):
+    def _own_variate(self, client: Client) -> Tensor:
+        since = client.message.get(_SINCE)
+        if since is not None and int(since) != int(client.state.get(_SINCE, 0)):
             client.state.pop("variate", None)
-            client.state[_SINCE] = client.message[_SINCE].clone()
+            client.state[_SINCE] = since.clone()
         if "variate" not in client.state:
             client.state["variate"] = torch.zeros_like(client.message["parameters"])
         return client.state["variate"]

@@ -1,18 +1,24 @@
-"""FedNova (Wang et al. 2020): a client that takes more steps does not pull the model further its way."""
+"""FedNova (Wang et al. 2020): a client that takes more steps does not pull the model further its way.
 
-from fedloom.algorithm import Algorithm, Client, Server, Updates
+Each client divides its delta by its step length, and the master multiplies the mean delta by the mean step length.
+"""
+
+import torch
+
+from fedloom.algorithm import Algorithm, Client, Server, Updates, Upload, sliceable
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors
 
+#: Uploaded only where the master cannot work it out from each client's number of steps.
+_STEP_LENGTH = "step-length"
+
 
 class FedNova(Algorithm):
-    _needs_plain_mean = "fednova rescales the mean by step counts that no bound or median covers"
-    _needs_steps = True
+    needs_plain_mean = "fednova rescales the mean by step counts that no bound or median covers"
+    needs_steps = True
 
     def check(self, job: Job) -> None:
-        if job.secure:
-            raise InputError("fednova reads each client's number of steps, which server.aggregate: secure hides.")
         for key, optimizer in job.client.optimizers().items():
             options = optimizer.options
             if optimizer.name != "sgd" or options.get("nesterov") or options.get("dampening"):
@@ -22,16 +28,32 @@ class FedNova(Algorithm):
             if options.get("momentum") and job.client.state != "reset":
                 raise InputError("fednova's correction assumes that momentum starts at zero: use client.state: reset")
 
-    def _length(self, steps: int, round: int) -> float:
+    def _step_length(self, steps: int, round: int) -> float:
         """The paper's ‖a‖₁: how many gradients' worth the client has moved."""
         rho = self.job.client.optimizer_at(round).options.get("momentum", 0)
-        return max(1.0, (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho))
+        length = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
+        return max(1.0, length)
 
+    @sliceable
+    def uploads(self) -> dict[str, Upload]:
+        if self.sees_only_sums:
+            return super().uploads() | {_STEP_LENGTH: Upload(1, "mean", self.layout.dtype())}
+        return super().uploads()
+
+    @sliceable
     def upload(self, client: Client) -> Tensors:
         changes = super().upload(client)
-        changes["parameters"].div_(self._length(client.steps, client.round))
+        delta = changes["parameters"]
+        length = self._step_length(client.steps, client.round)
+        delta.div_(length)
+        if self.sees_only_sums:
+            changes[_STEP_LENGTH] = torch.tensor([length], dtype=delta.dtype, device=delta.device)
         return changes
 
     def update(self, server: Server, updates: Updates) -> None:
-        updates["parameters"].mul_(sum(c.weight * self._length(c.steps, server.round) for c in updates.clients))
+        if self.sees_only_sums:
+            mean_length = float(updates[_STEP_LENGTH])
+        else:
+            mean_length = sum(one.weight * self._step_length(one.steps, server.round) for one in updates.clients)
+        updates["parameters"].mul_(mean_length)
         super().update(server, updates)

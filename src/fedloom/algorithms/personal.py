@@ -1,14 +1,12 @@
 """Algorithms that give each client a whole model of its own."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
-from torch import Tensor
 
 from fedloom.algorithm import Client
 from fedloom.algorithms.fedprox import FedProx
-from fedloom.config.job import Job
-from fedloom.errors import InputError
+from fedloom.correction import Correction
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import Tensors
 
@@ -21,23 +19,19 @@ class Ditto(FedProx):
     def __init__(self, mu: Annotated[float, Field(ge=0)] = 0.1) -> None:
         super().__init__(mu)
 
-    def check(self, job: Job) -> None:
-        super().check(job)
-        if job.client.local:
-            raise InputError("with ditto, each client has a whole model of its own already. Remove client.local.")
-
     def personalize(self, model: FlatModel, state: Tensors) -> None:
         model.load(state)  # a client's own model starts as the global one of its first round
 
     def train(self, client: Client) -> None:
         self.personalize(client.model, client.state)
-        own = client._twin()
+        own = client.fresh_copy()
         own.scratch["pulled"] = True
         super().train(own)
         client.state |= client.model.weights()
+        # Now its part in FedAvg, from the global model.
         client.model.reset()
         self.load(client.model, client.message)
         super().train(client)
 
-    def gradient(self, client: Client, batch: Any) -> Tensor:
-        return super().gradient(client, batch) if "pulled" in client.scratch else client.backward(batch)
+    def gradient_correction(self, client: Client) -> Correction:
+        return super().gradient_correction(client) if "pulled" in client.scratch else Correction()

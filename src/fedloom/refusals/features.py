@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedloom.aggregation.pipeline import Need, Pipeline
-from fedloom.algorithm import Algorithm, replaces
+from fedloom.algorithm import Algorithm, has_correction, is_sliceable, replaces
 from fedloom.algorithms.baselines import Local, Pooled
 from fedloom.algorithms.corrected import Corrected
 from fedloom.algorithms.feddyn import FedDyn
@@ -18,10 +18,10 @@ from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.evaluation.stopping import watches_training, worst_of
 from fedloom.model.optimizers import ELEMENTWISE
 from fedloom.secure.messages import MIN_SITES
-from fedloom.task import Task, is_built_in, overrides
+from fedloom.task import Task, overrides
 
 _STEP_METHODS = ("train", "step", "gradient", "extra_loss")
-_WORKER_METHODS = ("load", *_STEP_METHODS, "upload", "uploads")
+_WORKER_METHODS = ("load", *_STEP_METHODS, "gradient_correction", "after_corrected_steps", "upload", "uploads")
 
 
 @dataclass(frozen=True)
@@ -280,31 +280,25 @@ DATA_BY_WORKER = _when("`{worker}`", lambda setup: by_worker(setup.job))
 
 
 def _needs_plain_mean(setup: Setup) -> Found | None:
-    reason = setup.algorithm._needs_plain_mean
+    reason = setup.algorithm.needs_plain_mean
     return Found(type(setup.algorithm).__name__, reason) if reason else None
 
 
 def _acts_on_steps(setup: Setup) -> Found | None:
     algorithm = setup.algorithm
-    if replaces(algorithm, *_STEP_METHODS) or algorithm._needs_steps:
+    if replaces(algorithm, *_STEP_METHODS) or has_correction(algorithm) or algorithm.needs_steps:
         return Found(type(algorithm).__name__)
     return None
 
 
 def _unbatchable_method(setup: Setup) -> Found | None:
-    """A step method that is defined below the class whose correction describes the algorithm's steps."""
-    classes = type(setup.algorithm).__mro__
-    described = next(kind for kind in classes if "_correction" in vars(kind)).__mro__
-    undescribed = [kind for kind in classes if kind not in described]
-    for method in _STEP_METHODS:
-        if any(method in vars(kind) for kind in undescribed):
-            return Found(classes[0].__name__, method)
-    return None
+    method = replaces(setup.algorithm, *_STEP_METHODS)
+    return Found(type(setup.algorithm).__name__, method) if method else None
 
 
 def _users_worker_method(setup: Setup) -> Found | None:
     for method in _WORKER_METHODS:
-        if not is_built_in(getattr(setup.algorithm, method)):
+        if not is_sliceable(getattr(setup.algorithm, method)):
             return Found(type(setup.algorithm).__name__, method)
     return None
 
@@ -331,4 +325,4 @@ OWN_SELECT = _when("`select()`", lambda setup: replaces(setup.algorithm, "select
 EXTRA_LOSS = _when("`extra_loss()`", lambda setup: replaces(setup.algorithm, "extra_loss"))
 ACTS_ON_STEPS = Feature("algorithms that act on local steps", _acts_on_steps)
 UNBATCHABLE_STEPS = Feature("`ditto`, `fedkseed`, your algorithm's own steps", _unbatchable_method)
-USERS_WORKER_METHOD = Feature("your algorithm's methods on workers", _users_worker_method)
+USERS_WORKER_METHOD = Feature("your algorithm's methods on workers, unless `@fedloom.sliceable`", _users_worker_method)

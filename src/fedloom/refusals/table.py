@@ -466,7 +466,7 @@ _SHARDED = [
         f.SHARDED,
         [f.USERS_WORKER_METHOD],
         "cluster.parallel: {other} has its own {other.value}(), which expects whole tensors where a rank holds slices.",
-        "Use a built-in algorithm, or one that changes the master's methods alone.",
+        "If it is elementwise, mark it with @fedloom.sliceable. Else use a built-in algorithm.",
     ),
     Refusal(
         f.SHARDED,

@@ -6,6 +6,7 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.launch.load import load_program
+from support import corrections
 from support.jobs import FRAGILE, PLAIN, write_job
 
 TASKS = Path(__file__).with_name("tasks.py")
@@ -24,8 +25,9 @@ TOP_HALF = {"name": "topk", "fraction": 0.5, "error_feedback": True, "download":
         # Rounding may tip a value over to the next of int8's levels.
         (2, {"algorithm": f"{TASKS}:HalfStep", "compression": "int8", "cluster": {"loader_workers": 1}}, 1e-3),
         (2, {"compression": TOP_HALF, "cluster": {"group_size": 1}}, 2e-6),
+        (2, {"algorithm": f"{corrections.__file__}:Momentum"}, 2e-6),
     ],
-    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8", "topk-both-ways"],
+    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8", "topk-both-ways", "own-correction"],
 )
 def test_several_ranks_match_one(run, odd_job, assert_alike, ranks, changes, tolerance):
     job = odd_job(**changes)

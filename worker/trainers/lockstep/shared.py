@@ -19,7 +19,7 @@ from fedloom.worker.work import PreparedClient
 
 
 def may_share(context: TrainingContext, round: int) -> bool:
-    """For a job that takes only deltas. An algorithm without state can only pull, which a first step does not feel."""
+    """Whether a step in this round is linear in the gradient, and changes nothing but the parameters."""
     settings = context.job.client
     linear = settings.optimizer_at(round).name == "sgd" and not settings.clip
     return linear and next(context.model.module.buffers(), None) is None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedloom.algorithm import Correction
 from fedloom.config.training import ClientOptimizer
+from fedloom.correction import Correction
 from fedloom.model import optimizers
 from fedloom.model.layout import Layout
 from fedloom.model.vmap_rules import UnbatchableError
@@ -24,44 +24,57 @@ def clip(gradients: Gradients, bound: float) -> None:
 
 
 class Corrections:
-    """The `Correction`s of a stack's clients, which differ only in their tensors."""
+    """The corrections of a stack's clients. They must differ only in the values of their tensors."""
 
     def __init__(self, stack: Stack, layout: Layout, start: Tensor | None, each: Sequence[Correction]) -> None:
         """`start` is the global model's flat parameters."""
-        self._stack, self._layout, self._each, self._pull = stack, layout, each, each[0].pull
-        shared = stack.parameters[: len(layout.entries["parameters"])]
-        views = layout.split(start) if self._pull and start is not None else []
-        self._start = [view.to(parameter.dtype) for view, parameter in zip(views, shared, strict=False)]
-        self._shifts = self._split([one.shift for one in each if one.shift is not None])[1]
-        self._flat_sums, self._sums = self._split([one.sums for one in each if one.sums is not None])
+        forms = {(one.pull or 0, one.shift is None, one.sums is None) for one in each}
+        if len(forms) > 1:
+            raise UnbatchableError("the algorithm's corrections differ in their pull, or in which tensors they have")
+        self._stack = stack
+        self._entries = layout.entries["parameters"]
+        self._pull = each[0].pull or 0
+        self._starts: list[Tensor] = []
+        if self._pull and start is not None:
+            pairs = zip(layout.split(start), stack.parameters, strict=False)  # each client's own parameters come last
+            self._starts = [view.to(parameter.dtype) for view, parameter in pairs]
+        shifts = [one.shift for one in each if one.shift is not None]
+        self._shifts = self._split(torch.stack(shifts)) if shifts else []
+        self._own_sums = [one.sums for one in each if one.sums is not None]
+        self._stacked_sums = torch.stack(self._own_sums) if self._own_sums else None
+        self._sums = [] if self._stacked_sums is None else self._split(self._stacked_sums)
 
-    def _split(self, flats: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The stacked rows, and a stacked view of each parameter."""
-        if not flats:
-            return (), []
-        rows, entries = torch.stack(flats), self._layout.entries["parameters"]
-        views = [rows.as_strided((len(rows), *e.shape), (rows.shape[1], *e.strides), e.offset) for e in entries]
-        return rows.unbind(), views
+    def _split(self, rows: Tensor) -> list[Tensor]:
+        """For each parameter, a stacked view of these flat rows."""
+        count, width = rows.shape
+        return [rows.as_strided((count, *one.shape), (width, *one.strides), one.offset) for one in self._entries]
 
     def apply(self, gradients: Gradients, rows: int) -> None:
-        for index in range(max(map(len, (self._start, self._shifts, self._sums)))):
-            parameter, gradient = self._stack.parameters[index][:rows], gradients[index]
+        """Correct the gradients of the first `rows` rows, which are those still in training."""
+        if not (self._starts or self._shifts or self._sums):
+            return
+        for index in range(len(self._entries)):
+            parameter = self._stack.parameters[index][:rows]
+            gradient = gradients[index]
             if self._sums and gradient is not None:
                 self._sums[index][:rows].add_(gradient)
             corrected = torch.zeros_like(parameter) if gradient is None else gradient
-            if self._start:
-                corrected.add_(parameter - self._start[index], alpha=self._pull)
+            if self._starts:
+                corrected.add_(parameter - self._starts[index], alpha=self._pull)
             if self._shifts:
                 corrected.add_(self._shifts[index][:rows])
-            if gradient is None and corrected.any():  # unused in this step, but not by every client in every step
-                if not corrected.reshape(rows, -1).any(1).all():
+            # A parameter that this step did not use gets a gradient only if its correction is not zero.
+            if gradient is None and corrected.any():
+                is_corrected = corrected.reshape(rows, -1).any(1)
+                if not is_corrected.all():
                     raise UnbatchableError("an unused parameter is corrected for some clients alone")
                 gradients[index] = corrected
 
     def hand_back(self) -> None:
-        for one, sums in zip(self._each, self._flat_sums, strict=False):
-            assert one.sums is not None
-            one.sums.copy_(sums)
+        """Give each client's correction its sums."""
+        if self._stacked_sums is not None:
+            for own, row in zip(self._own_sums, self._stacked_sums, strict=True):
+                own.copy_(row)
 
 
 def _build(spec: ClientOptimizer, lr: float, tensors: Sequence[Tensor]) -> Optimizer:

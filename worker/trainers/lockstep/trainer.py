@@ -8,10 +8,13 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fedloom.aggregation.mean import total, weight_of
+from fedloom.algorithm import has_correction
+from fedloom.correction import Correction, check_correction
 from fedloom.errors import FedloomError, Interrupted
 from fedloom.evaluation.metrics import Totals
 from fedloom.model import optimizers, torch_private
@@ -23,7 +26,7 @@ from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
-from fedloom.worker.trainers.client import tolerate_single_values
+from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
 from fedloom.worker.trainers.lockstep.feed import Feed
 from fedloom.worker.trainers.lockstep.stack import Stack
@@ -31,6 +34,12 @@ from fedloom.worker.trainers.serial import Trainer
 from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient
 
 log = logging.getLogger("fedloom")
+
+
+class _TrainedStack(NamedTuple):
+    stack: Stack
+    #: Each row's correction.
+    corrections: list[Correction]
 
 
 class LockstepTrainer(Trainer):
@@ -62,8 +71,8 @@ class LockstepTrainer(Trainer):
         for place, id in enumerate(ids):
             prepared = group.prepare(id)
             if prepared:
-                sharing = may_share and len(prepared.batch_plan.steps) == 1
                 with group.guard(prepared.report):
+                    sharing = may_share and self._needs_no_weights(prepared)
                     if sharing not in sizes:
                         sizes[sharing] = _even_size(len(ids) - place, self._width(prepared, sharing))
                     if group.work.announce and sizes[sharing] > 1:
@@ -75,6 +84,18 @@ class LockstepTrainer(Trainer):
                 if clients and (is_last or len(clients) == sizes[sharing]):
                     yield from self._train_together(clients, sharing, feed, group)
                     clients.clear()
+
+    def _needs_no_weights(self, prepared: PreparedClient) -> bool:
+        """Whether the client takes a single step that its correction leaves alone. A first step feels no pull."""
+        if len(prepared.batch_plan.steps) != 1:
+            return False
+        if not has_correction(self.algorithm):
+            return True
+        correction = self._correction(prepared.client.fresh_copy())
+        return correction.shift is None and correction.sums is None
+
+    def _correction(self, client: LocalClient) -> Correction:
+        return check_correction(self.algorithm.gradient_correction(client), self.model)
 
     def _width(self, prepared: PreparedClient, sharing: bool) -> int:
         """How many clients with batches like this one's fit in a stack."""
@@ -101,7 +122,7 @@ class LockstepTrainer(Trainer):
             return
         # Those with the most steps come first, so that the rows still in training are always the first ones.
         rows = sorted(clients, key=lambda one: (-len(one.batch_plan.steps), -one.client.examples))
-        trained: Stack | Tensor | None = None
+        trained: _TrainedStack | Tensor | None = None
         try:
             trained = self._train_rows(rows, sharing, feed)
         except (Disconnected, Interrupted):
@@ -116,11 +137,13 @@ class LockstepTrainer(Trainer):
             reason = limits.reason_of(error)
         if trained is None:
             yield from self._train_one_by_one(clients, reason, group)
-        elif isinstance(trained, Stack):
+        elif isinstance(trained, _TrainedStack):
             row_of = {prepared.client.id: row for row, prepared in enumerate(rows)}
             for prepared in clients:
-                self._make_resident(prepared, trained, row_of[prepared.client.id])
-                yield prepared
+                with group.guard(prepared.report):
+                    self._make_resident(prepared.client, trained, row_of[prepared.client.id])
+                if prepared.report.outcome != pb.ClientReport.RAISED:
+                    yield prepared
         else:
             yield MeanDelta(clients, trained)
 
@@ -133,16 +156,15 @@ class LockstepTrainer(Trainer):
         if all(prepared.report.outcome == pb.ClientReport.DONE for prepared in clients):
             self._warn_once(reason)  # no client was at fault, so the batching was
 
-    def _make_resident(self, prepared: PreparedClient, stack: Stack, row: int) -> None:
+    def _make_resident(self, client: LocalClient, trained: _TrainedStack, row: int) -> None:
         """Leave the resident model and the client as the serial trainer would."""
-        client = prepared.client
-        stack.give(row)
+        trained.stack.give(row)
         if "optimizer" in vars(client):
             steps.move_to(client.optimizer, self.model.trained)
             self.model.set_training(True)
-        client.watch_message()
+        self.algorithm.after_corrected_steps(client, trained.corrections[row])
 
-    def _train_rows(self, rows: Sequence[PreparedClient], sharing: bool, feed: Feed) -> Stack | Tensor:
+    def _train_rows(self, rows: Sequence[PreparedClient], sharing: bool, feed: Feed) -> _TrainedStack | Tensor:
         """Gives the clients' weights, or their mean delta if the job needs no more."""
         model = self.model
         seed = rows[0].batch_plan.seed
@@ -152,18 +174,19 @@ class LockstepTrainer(Trainer):
         totals = [Totals() for _ in rows]
         for prepared, own in zip(rows, totals, strict=True):
             prepared.client.reported = own
+            prepared.client.watch_message()
         has_single = any(prepared.batch_plan.has_single() for prepared in rows)
-        trained: Stack | Tensor
+        trained: _TrainedStack | Tensor
         with tolerate_single_values(model.module, has_single), seeded(self.context.streams, seed):
             trained = self._take_shared_step(rows, feed, totals) if sharing else self._take_steps(rows, feed, totals)
-        if isinstance(trained, Stack) and self.needs_only_mean_delta:
+        if isinstance(trained, _TrainedStack) and self.needs_only_mean_delta:
             model.checked_runs()
-            trained = trained.mean_delta(self._shares(rows))
+            trained = trained.stack.mean_delta(self._shares(rows))
         for prepared in rows:
             prepared.client.steps = len(prepared.batch_plan.steps)
             prepared.client.clipped_at = prepared.client.steps
         # A kernel may multiply a neighbour's values by zero, which leaves them out only if they are finite.
-        tensors = trained.parameters if isinstance(trained, Stack) else [trained]
+        tensors = trained.stack.parameters if isinstance(trained, _TrainedStack) else [trained]
         losses = sum(own.sums["loss"] for own in totals)
         if not all(map(is_finite, tensors)) or not math.isfinite(losses):
             raise UnbatchableError("their values were not finite together")
@@ -188,15 +211,16 @@ class LockstepTrainer(Trainer):
         self._report_step(rows, 1)
         return self.model.changes(self.message)["parameters"]
 
-    def _take_steps(self, rows: Sequence[PreparedClient], feed: Feed, totals: Sequence[Totals]) -> Stack:
+    def _take_steps(self, rows: Sequence[PreparedClient], feed: Feed, totals: Sequence[Totals]) -> _TrainedStack:
         model, settings = self.model, self.job.client
         stack = Stack(self.context, len(rows))
+        each = []
         for row, prepared in enumerate(rows):
             prepared.client.state = under("algorithm", prepared.stored)
             if model.layout.entries["local"]:
                 self.personal.load_local(prepared.stored)
                 stack.take(row)
-        each = [self.algorithm._correction(prepared.client) for prepared in rows]
+            each.append(self._correction(prepared.client))
         corrections = steps.Corrections(stack, model.layout, self.message.get("parameters"), each)
         optimizer = self._optimizer(stack, rows)
         for step, parts in enumerate(feed.steps(rows)):
@@ -212,16 +236,13 @@ class LockstepTrainer(Trainer):
             optimizer.step(gradients, active)
             self._report_step(rows[:active], step + 1)
         corrections.hand_back()
-        for prepared, correction in zip(rows, each, strict=True):
-            prepared.client.steps = len(prepared.batch_plan.steps)
-            self.algorithm._corrected(prepared.client, correction)
-        return stack
+        return _TrainedStack(stack, each)
 
     def _optimizer(self, stack: Stack, rows: Sequence[PreparedClient]) -> steps.OneOptimizer | steps.OwnOptimizers:
         first, settings = rows[0].client, self.job.client
         spec = settings.optimizer_at(first.round)
-        # A user's upload() may read the client's optimizer.
-        unread = is_built_in(type(self.algorithm).upload)
+        # A user's methods may read the client's optimizer after its steps.
+        unread = is_built_in(self.algorithm.upload) and is_built_in(self.algorithm.after_corrected_steps)
         if spec.name in optimizers.ELEMENTWISE and settings.state == "reset" and unread:
             return steps.OneOptimizer(stack, spec, first.lr)
         own = steps.OwnOptimizers(stack, spec, first.lr)

@@ -137,13 +137,14 @@ class ShardedTrainer(Trainer):
         check_not_quantized(models[0])
         whole_layout = self.model.layout
         model = ShardedModel(models, self._strategy(models), ranks)
-        self._slices = Slices(ranks, whole_layout, model.dims, self.algorithm._like_parameters)
+        self._slices = Slices(ranks, whole_layout, model.dims, self.algorithm.parameter_shaped)
         # The executor's plan describes the whole model. The algorithm that trains sees this rank's slices.
         sliced_plan = build_pipeline(job, copy.copy(self.algorithm), lambda: model.layout)
         self.algorithm = sliced_plan.algorithm
         self.optimizer_state = sliced_plan.optimizer_state
         loader = PortionLoader(job, task, model, ranks)
-        self.context = replace(self.context, model=model, loader=loader)
+        extra_loss = self.algorithm.extra_loss if self.context.extra_loss else None
+        self.context = replace(self.context, model=model, loader=loader, extra_loss=extra_loss)
         evaluator = ShardedEvaluator(job, task, model, ranks, loader)
         if "test_data" in vars(self.evaluator):  # it is loaded already, and a site may have renamed its clients
             evaluator.test_data = self.evaluator.test_data

@@ -56,10 +56,6 @@ class FedKSeed(Algorithm):
             raise InputError("client.clip: fedkseed has no gradients to clip. Use algorithm.clip.")
         if job.client.state != "reset":
             raise InputError("client.state: fedkseed has no optimizer state to keep. Remove the key.")
-        if job.client.compile or job.client.cuda_graphs:
-            raise InputError("fedkseed's probes can use neither client.compile nor client.cuda_graphs. Remove them.")
-        if job.cluster.parallel:
-            raise InputError("cluster.parallel: fedkseed runs on whole models, not on shards. Remove the key.")
 
     def uploads(self) -> dict[str, Upload]:
         limit = self.job.client.steps or MAX_RECORDS

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,13 @@ class Program:
         for component in (self.task, self.algorithm):
             with contextlib.suppress(OSError, TypeError, SyntaxError):  # it was typed at a prompt
                 if ":" in component.name:
-                    tree = ast.parse(Path(inspect.getfile(component.cls)).read_bytes())
-                    digests[component.section] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+                    digests[component.section] = _digest_of_code(Path(inspect.getfile(component.cls)).read_bytes())
         return digests
+
+
+@lru_cache(maxsize=16)
+def _digest_of_code(source: bytes) -> str:
+    return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()[:16]
 
 
 def differing_keys(master: Mapping[str, Any], worker: Mapping[str, Any]) -> str:

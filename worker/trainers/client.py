@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedloom.errors import InputError, UnskippableError
-from fedloom.evaluation.means import Loss, Measured
+from fedloom.evaluation.means import Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model import optimizers, torch_private
 from fedloom.model.advice import advise
@@ -87,13 +87,9 @@ class LocalClient:
         self._readings: list[Reading] | None = None
         self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
 
-    # In lockstep, a client needs neither of these two.
-    @cached_property
-    def _loss(self) -> Loss:
-        return Loss(self._context.task)
-
     @cached_property
     def _meter(self) -> Meter:
+        """Made at first use, since a client in lockstep needs none."""
         return Meter(self._context.metrics)
 
     @cached_property
@@ -272,7 +268,7 @@ class LocalClient:
                 output, target = task.forward(module, part.batch)
             else:
                 output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
-            measured = self._loss(output, target, part.examples)
+            measured = self._context.loss(output, target, part.examples)
             first = self._readings is None
             reading = self._meter.read(module, output, target, measured) if first else None
             if extra_loss := self._context.extra_loss:

@@ -34,7 +34,7 @@ def mean_gradient(
 ) -> None:
     """Leaves their mean gradient in the resident model."""
     model = context.model
-    together = Together(context.job, context.task, model, context.metrics)
+    together = Together(context.job, context.task, model, context.metrics, loss=context.loss)
     learning = [parameter for parameter in model.trained if parameter.requires_grad]
     factors = torch.tensor(shares, dtype=model.layout.dtype()).to(model.device)
     sums: list[Tensor | None] = []

@@ -66,7 +66,7 @@ def checkpointed(run: Path) -> dict[str, Any]:
 
 
 def begins_with(path: Path, crc: int | None) -> bool:
-    """Whether some first lines of the file have this checksum. That of no lines is 0, and format 1 has none."""
+    """Whether some first lines of the file have this checksum. With 0 or None, there is nothing to check."""
     if not crc:
         return True
     found = 0

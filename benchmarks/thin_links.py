@@ -18,9 +18,9 @@ import lab
 import torch
 
 import fedloom
-from fedloom.aggregation.combination import build_pipeline
-from fedloom.aggregation.compression import Codec
+from fedloom.aggregation.part import Sender
 from fedloom.config.job import Job
+from fedloom.plan import Plan
 
 JOB = Path(__file__).resolve().parents[1] / "examples" / "diloco.yaml"
 INT4 = "compression={name: int4, error_feedback: true, download: true}"
@@ -43,8 +43,8 @@ def speed():
     print("| Compression | Encode | Encode with error feedback | Decode |")
     for name in ("int8", "int4", "topk"):
         jobs = (Job(task="any", rounds=1, compression={"name": name, "error_feedback": on}) for on in (False, True))
-        codecs = [build_pipeline(job, algorithm, None).stage(Codec) for job in jobs]
-        seconds = [median_seconds(codec.encode, {"parameters": delta}, 0) for codec in codecs]
+        codecs = [Plan(job, algorithm, None).transforms[0] for job in jobs]
+        seconds = [median_seconds(codec.encode, {"parameters": delta}, Sender("a", 1, {}, {})) for codec in codecs]
         seconds.append(median_seconds(codecs[0].unpack, codecs[0].pack(delta, 0), len(delta)))
         print(f"| `{name}` |", " | ".join(f"{value:.2f} s" for value in seconds), "|", flush=True)
 

@@ -8,22 +8,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fedloom.aggregation.combination import build_pipeline, check_model
-from fedloom.aggregation.pipeline import Pipeline
 from fedloom.algorithm import Server, check_load
 from fedloom.config.job import Job
+from fedloom.datasets.client_seconds import read_seconds
 from fedloom.dpsgd import accountant, spending
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.check_traffic import describe_round
 from fedloom.launch.load import load_program
-from fedloom.master.clock import read_seconds
 from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.fork import check_fork
 from fedloom.model.build import read_init
 from fedloom.model.devices import claim_device
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import sample
+from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
@@ -47,26 +46,26 @@ def _one_step_executor(program: Program, site: str) -> Executor:
     return open_executor(own, json.dumps(job.replace(changes).plain() | named), 0, device)
 
 
-def _start(program: Program, executor: Executor) -> Pipeline:
+def _start(program: Program, executor: Executor) -> Plan:
     """Give the executor what a master would send it before round 1."""
     job = program.job
     if job.init:
         executor.model.load_named(read_init(job.init), f"init ({job.init})", ("parameters",))
     executor.start({})
-    pipeline = build_pipeline(job, program.algorithm.build(), lambda: executor.model.layout)
+    plan = Plan(job, program.algorithm.build(), lambda: executor.model.layout)
     server = Server(
         job, lambda: executor.model, lambda: executor.model.layout, lambda _: dict.fromkeys(executor.workload.ids, 1)
     )
     with user_code("the algorithm's start()"):
-        check_model(pipeline, server.model)
-        pipeline.algorithm.start(server)
+        plan.check_model(server.model)
+        plan.algorithm.start(server)
         server.round = 1
         server.clients = executor.workload.ids
         executor.broadcast = {
-            name: tensor.to(executor.model.device) for name, tensor in pipeline.algorithm.broadcast(server).items()
+            name: tensor.to(executor.model.device) for name, tensor in plan.algorithm.broadcast(server).items()
         }
     check_load(executor.plan.algorithm, executor.model, executor.broadcast)
-    return pipeline
+    return plan
 
 
 def _clients_text(ids: list[str], sizes: dict[str, int]) -> str:
@@ -138,7 +137,7 @@ def _check(program: Program, site: str) -> Iterator[str]:
     if not with_examples:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
     client = with_examples[0]
-    pipeline = _start(program, executor)
+    plan = _start(program, executor)
     master = NoMaster(job)
     result = executor.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
     loss = result.clients[0].metrics.get("loss", math.nan)
@@ -152,7 +151,7 @@ def _check(program: Program, site: str) -> Iterator[str]:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     if job.eval.every:
         yield from check_scoring(executor)
-    yield f"a round:   {describe_round(pipeline, executor.workload.ids, executor.broadcast, master.state_bytes)}"
+    yield f"a round:   {describe_round(plan, executor.workload.ids, executor.broadcast, master.state_bytes)}"
     with user_code("trying client.lockstep"):
-        if said := hint(executor, pipeline, list(sizes.values())):
+        if said := hint(executor, plan, list(sizes.values())):
             yield f"lockstep:  {said}"

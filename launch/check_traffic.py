@@ -2,29 +2,30 @@
 
 from collections.abc import Sequence
 
-from fedloom.aggregation.download import Download
-from fedloom.aggregation.pipeline import Need, Pipeline
-from fedloom.master.spans import span_sizes
-from fedloom.master.work import cut
+from fedloom.aggregation.formats import bytes_of
+from fedloom.aggregation.part import Need
+from fedloom.aggregation.tree import cut
 from fedloom.model.tensors import Tensors, payload
+from fedloom.plan import Plan
 from fedloom.report.wording import byte_size, counted
+from fedloom.site import Site
 
 
-def _model_bytes(plan: Pipeline, broadcast: Tensors) -> int:
+def _model_bytes(plan: Plan, broadcast: Tensors) -> int:
     """What a worker receives for each new global model."""
     size = payload(broadcast)
     # From round 2 on, averaged optimizer state comes down with the model. It is the largest of the added uploads.
     added = [upload for name, upload in plan.uploads(1).items() if name not in plan.algorithm.uploads()]
     size += max((upload.size * upload.dtype.itemsize for upload in added), default=0)
-    if download := plan.stage(Download):
-        size -= download.saved_bytes()
+    if plan.download:
+        size -= plan.download.saved_bytes(plan.uploads(1)["parameters"])
     return size
 
 
-def describe_round(plan: Pipeline, clients: Sequence[str], broadcast: Tensors, state_bytes: int) -> str:
+def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state_bytes: int) -> str:
     """`state_bytes` is what one client has stored with the master."""
     job = plan.job
-    buffered = job.asynchronous
+    buffered = plan.buffering
     cohort = buffered.buffer if buffered else job.cohort_size(len(clients))
     if cohort > len(clients):
         key = "asynchronous.buffer" if buffered else "clients_per_round"
@@ -32,17 +33,26 @@ def describe_round(plan: Pipeline, clients: Sequence[str], broadcast: Tensors, s
     if plan.needs(Need.CLIENT_STATE) and plan.state_at == "master":
         state_bytes += broadcast["parameters"].nbytes  # the residual
 
-    groups = [members for _, members in cut({0: clients[:cohort]}, 1 if buffered else plan.group_size)]
-    uploads = len(span_sizes(len(groups))) if plan.workers_merge(1) else len(groups)
-    up = sum(plan.wire_bytes(1, len(members)) for members in groups[:uploads]) + cohort * state_bytes
+    groups = cut({Site("", [], {}): clients[:cohort]}, 1 if buffered else plan.group_size(1))
+    subtrees = [[] for _ in groups] if buffered else plan.subtrees(1, groups)
+    # One worker takes the largest subtree each time.
+    uploads = []
+    at = 0
+    while at < len(groups):
+        if subtrees[at]:
+            uploads.append(bytes_of(plan.uploads(1)))
+        else:
+            uploads.append(plan.format.wire_bytes(1, len(groups[at].clients)))
+        at += max(subtrees[at], default=1)
+    up = sum(uploads) + cohort * state_bytes
 
     workers = min(max(1, job.cluster.workers), len(groups))
     models = cohort if buffered else workers  # in a buffered round, nearly every client has a version of its own
     down = models * _model_bytes(plan, broadcast) + cohort * state_bytes
 
     limit = ""
-    if uploads < len(groups) and job.cluster.workers > 2:
-        limit = "at least "  # workers that share a sum's groups upload them apart
+    if len(uploads) < len(groups) and job.cluster.workers > 1:
+        limit = "at least "  # several workers take smaller subtrees, to end together
     elif any(upload.reduce == "each" for upload in plan.uploads(1).values()):
         limit = "at most "
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"

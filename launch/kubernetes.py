@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 import yaml
 
-from fedloom.aggregation.combination import build_pipeline
 from fedloom.config.components import by_worker
 from fedloom.config.jobfile import JobFile, load_job
 from fedloom.errors import InputError, StoppedError
 from fedloom.launch.load import program_of
 from fedloom.launch.shipping import JOB_FILE, Shipment, relative_paths, ship
+from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.transport.access import TOKEN_VARIABLE
 
@@ -105,8 +105,8 @@ def _no_layout() -> NoReturn:
 def _workers_keep_files(program: Program) -> bool:
     """Whether the workers have clients' state or secrets that must outlast a pod."""
     job = program.job
-    pipeline = build_pipeline(job, program.algorithm.build(), _no_layout)
-    return job.secure or job.protects_examples() or (pipeline.state_at == "site" and pipeline.keeps_client_state)
+    plan = Plan(job, program.algorithm.build(), _no_layout)
+    return job.secure or job.protects_examples() or (plan.state_at == "site" and plan.keeps_client_state)
 
 
 class _Manifests:

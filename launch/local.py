@@ -100,15 +100,17 @@ class LocalWorkers:
             code = supervisor.wait()
             assert code is not None
             if supervisor.error:
-                master.halt.set(supervisor.error)
-            if finished or self._stopping or master.halt.error:
+                master.cancel.set(supervisor.error)
+            if finished or self._stopping or master.cancel.error:
                 return
 
             round = master.status()["round"]
             restarts = restarts + 1 if round == round_of_last_restart else 0
             round_of_last_restart = round
             if restarts >= _MAX_RESTARTS_IN_ONE_ROUND:
-                master.halt.set(FedloomError("the process that starts the workers keeps dying; see its messages above"))
+                master.cancel.set(
+                    FedloomError("the process that starts the workers keeps dying; see its messages above")
+                )
                 return
             with self._lock:
                 if self._stopping:

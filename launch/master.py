@@ -11,11 +11,11 @@ from typing import Any
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.stop import stoppable
-from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.cancel import Cancel
 from fedloom.master.gate import Gate
-from fedloom.master.halt import Halt
 from fedloom.master.master import Master
 from fedloom.master.service import Service
+from fedloom.master.sites import Sites
 from fedloom.master.store.opening import open_run
 from fedloom.program import Program
 from fedloom.report.progress import summary_text
@@ -44,7 +44,7 @@ def open_master(
     fedloom's own, and not a user's program. `on_lost` gets the process id of each worker that the master loses.
     `metrics` is the address at which to serve Prometheus.
     """
-    halt = Halt()
+    cancel = Cancel()
     reporter = Reporter(program.job)
     master: Master | None = None
 
@@ -62,10 +62,10 @@ def open_master(
             from fedloom.launch.prometheus import serving
 
             prometheus = cleanup.enter_context(serving(metrics))
-        cleanup.enter_context(stoppable(halt, is_saving, may_exit))
-        dispatcher = cleanup.enter_context(Dispatcher(halt, on_lost))
-        run = open_run(program, overwrite, dispatcher, cleanup, launched)
-        master = Master(run, dispatcher, halt, launched, show)
+        cleanup.enter_context(stoppable(cancel, is_saving, may_exit))
+        sites = Sites(cancel, on_lost)
+        run = open_run(program, overwrite, sites, cleanup, launched)
+        master = Master(run, sites, cancel, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):
                 if prometheus:
@@ -130,13 +130,13 @@ def run_in_process(program: Program, overwrite: bool, may_exit: bool = True) -> 
         except Interrupted:
             raise
         except FedloomError as error:
-            master.halt.set(error)
+            master.cancel.set(error)
             masters_error = outcome.exception()
             if masters_error is None:
                 raise
             raise masters_error from error.__cause__
         except BaseException:
-            master.halt.set(StoppedError("interrupted"))
+            master.cancel.set(StoppedError("interrupted"))
             outcome.exception()  # waits until the master has stopped
             raise
         return outcome.result()
@@ -154,7 +154,7 @@ def _work_in_process(program: Program, master: Master, outcome: Future[Summary])
         except Disconnected as end:
             ending = end.ending
             if ending is Ending.REFUSED:
-                master.halt.set(FedloomError(f"the worker was refused: {end}"))
+                master.cancel.set(FedloomError(f"the worker was refused: {end}"))
 
 
 def _run_into(future: Future[Summary], run: Callable[[], Summary]) -> None:

@@ -65,7 +65,7 @@ def _serve(world: World, program: Program, overwrite: bool) -> None:
             world.mark_begun(out)
         note = {"hosts": hosts, "port": service.port, "token": ""}
         if not given:
-            offering = world.offer_token(token, lambda: master.dispatcher.connected < world.size - 1)
+            offering = world.offer_token(token, lambda: master.sites.connected < world.size - 1)
             note["token"] = cleanup.enter_context(offering)
         world.write("master", json.dumps(note))
         log.info("listening on %s, for %d workers", join_address(hosts[0], service.port), world.size - 1)
@@ -89,7 +89,7 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
             if failure := world.read("failure"):
                 world.write("failure", None)
                 raise InputError(failure)
-            present = master.dispatcher.connected
+            present = master.sites.connected
             if present >= world.size - 1:
                 complete_at = time.monotonic()
             elif time.monotonic() - complete_at > patience:
@@ -98,7 +98,7 @@ def _watch_the_start(world: World, master: Master, patience: float, ended: threa
                     "others' errors, open the ports between the nodes, or raise cluster.reconnect_timeout."
                 )
     except FedloomError as error:
-        master.halt.set(error)
+        master.cancel.set(error)
 
 
 def supervise(work: RunWorker, index: int) -> bool:

@@ -13,8 +13,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fedloom.aggregation.combination import build_pipeline
-from fedloom.aggregation.pipeline import Pipeline
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
 from fedloom.evaluation.metrics import metrics_of
@@ -38,6 +36,7 @@ from fedloom.model.load_check import Unsaved
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors
+from fedloom.plan import Plan
 from fedloom.system.files import crc_of, read_sealed
 from fedloom.system.state_files import versions
 from fedloom.system.text import some_of
@@ -122,15 +121,15 @@ class SavedRun:
         return chosen_clients(self.job, sorted(self.keys))
 
     @cached_property
-    def pipeline(self) -> Pipeline:
-        return build_pipeline(self.job, self._program.algorithm.build(), lambda: self.model.layout)
+    def plan(self) -> Plan:
+        return Plan(self.job, self._program.algorithm.build(), lambda: self.model.layout)
 
     @cached_property
     def _personal(self) -> PersonalModels:
         context = TrainingContext(
             self.job, self.task, metrics_of(self.task), self.model, Loader(self.task, self.model.device)
         )
-        return PersonalModels(context, self.pipeline.algorithm)
+        return PersonalModels(context, self.plan.algorithm)
 
     def become(self, client: str, sites: Path | None = None) -> None:
         """Make `model` the client's own, as it was in the model file's round. `sites` replaces `cluster.site_dir`."""
@@ -146,8 +145,8 @@ class SavedRun:
         self.model.reset()
         self.model.load_named(self._trained, str(self._file))
         with user_code(f"making the model of the client {client!r}"):
-            if needs_broadcast(self.pipeline.algorithm):
-                self.pipeline.algorithm.load(self.model, self._broadcast)
+            if needs_broadcast(self.plan.algorithm):
+                self.plan.algorithm.load(self.model, self._broadcast)
             personal.load(client, self._state(client, sites), data, lambda: None)
         self.model.module.eval()
 
@@ -183,14 +182,14 @@ class SavedRun:
         return {name: tensor.to(self.model.device) for name, tensor in message.items()}
 
     def _state(self, client: str, sites: Path | None) -> Tensors:
-        if not self.pipeline.own_models:
+        if not self.plan.own_models:
             return {}
         checkpoints = self.folder / "checkpoints"
         name = self._progress["name"]
         round = self._round
         path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
         stored = load_file(path) if path else {}
-        if self.pipeline.state_at == "site":
+        if self.plan.state_at == "site":
             folder = sites or site_dir(self.job.replace({"out": self.folder}))
             stored = SiteStates(folder, name).read(client, stored)
         if not stored:
@@ -239,7 +238,7 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
             if isinstance(task, Generates) and global_scores.totals.count:
                 with torch.no_grad(), autocast(job, saved.model.device):
                     generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
-        if saved.pipeline.personal:
+        if saved.plan.personal:
             found["personal"] = on_clients(saved.become)
         values: dict[str, Any] = {kind: scores.totals.values(metrics_of(task)) for kind, scores in found.items()}
     if not any(values.values()):
@@ -259,7 +258,7 @@ class SavesPretrained(Protocol):
 
 
 def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
-    algorithm = saved.pipeline.algorithm
+    algorithm = saved.plan.algorithm
     # Fine-tuning runs the model, and a layer may note anything as it runs.
     if is_built_in(type(algorithm).personalize) or saved.job.eval.finetune:
         saved.become(client, sites)
@@ -283,7 +282,7 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
     if client is not None:
         if not any(client in site.ids for site in SiteFiles(saved.folder).read()[0]):
             raise InputError(f"--client: the run has no client {client!r}. Its clients.json names those that trained.")
-        if not saved.pipeline.personal:
+        if not saved.plan.personal:
             log.warning("in this run, every client has the global model")
         if saved.job.eval.finetune:
             saved = SavedRun(run)

@@ -23,7 +23,7 @@ from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
-from fedloom.secure.party import Party
+from fedloom.secure.client import SecAggClient
 from fedloom.system.child import Parent
 from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
@@ -56,9 +56,9 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
     return replace(program, overridden=(), same_data=True)  # a site has one worker
 
 
-def _party(egress: EgressFilter, settings: SiteSettings) -> Party:
+def _party(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
     advice = "The site's operator can allow it with `fedloom site approve`."
-    return Party(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
+    return SecAggClient(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
 
 
 def site_worker(
@@ -73,7 +73,7 @@ def site_worker(
         egress.job.audit.note("joined")
 
     return Worker(
-        program, name=egress.name, open_executor=open_at_site, on_join=on_join, party=_party(egress, settings)
+        program, name=egress.name, open_executor=open_at_site, on_join=on_join, site_client=_party(egress, settings)
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from fedloom.errors import Interrupted, StoppedError
-from fedloom.master.halt import Halt
+from fedloom.master.cancel import Cancel
 from fedloom.system.processes import ECHO_SECONDS, STOP_SIGNALS, call_in_main_thread, handling, interruptible, note_stop
 
 #: How long the main thread may take to unwind, before the process exits under it.
@@ -22,7 +22,7 @@ os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 @contextmanager
-def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterator[None]:
+def stoppable(cancel: Cancel, saving: Callable[[], bool], may_exit: bool) -> Iterator[None]:
     """`saving` tells whether the master is writing its last checkpoint. `may_exit` is false in a user's program.
 
     Python runs a handler only between its own instructions. So a thread listens too, which hears a signal while the
@@ -65,7 +65,7 @@ def stoppable(halt: Halt, saving: Callable[[], bool], may_exit: bool) -> Iterato
 
     def stop(number: signal.Signals) -> None:
         note_stop()
-        halt.set(StoppedError(f"stopped by {number.name}. Run the job again to resume."))
+        cancel.set(StoppedError(f"stopped by {number.name}. Run the job again to resume."))
 
     reading, writing = os.pipe()
     os.set_blocking(writing, False)

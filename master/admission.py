@@ -10,7 +10,7 @@ from typing import Any
 
 from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
-from fedloom.master.membership import Roster, Worker
+from fedloom.master.membership import RemoteWorker, Roster
 from fedloom.master.store.model import MasterModel
 from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
@@ -36,14 +36,18 @@ def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
 class Admission:
     def __init__(self, program: Program, model: MasterModel, roster: Roster, run: str) -> None:
         self._run = run
-        self._cluster, self._model, self._roster = program.job.cluster, model, roster
-        self._task, self._task_class = program.task.portable(), program.task.cls
+        self._cluster = program.job.cluster
+        self._model = model
+        self._roster = roster
+        self._task = program.task.portable()
+        self._task_class = program.task.cls
         self._code = program.code_digests()
         settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
         settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
         settings["log"].pop("trackers", None)  # they may name code to import
         settings["simulate"] = None  # it may name a file, as a replay does
-        settings["asynchronous"] = settings["asynchronous"] and settings["asynchronous"] | {"replay": None}
+        if settings["asynchronous"]:
+            settings["asynchronous"]["replay"] = None
         self._settings = json.dumps(
             {key: value for key, value in settings.items() if key not in ("out", "init", "fork")}
         )
@@ -57,11 +61,12 @@ class Admission:
             self._said.add(text)
             log.warning("%s", text)
 
-    def admit(self, worker: Worker) -> Link:
+    def admit(self, worker: RemoteWorker) -> Link:
         """Raises `Faulty` or `FedloomError` for a worker that may not take part."""
         channel = worker.channel
         hello = channel.expect("hello")
-        worker.name, worker.pid = printable(hello.name[:80]).replace("\n", " "), hello.pid
+        worker.name = printable(hello.name[:80]).replace("\n", " ")
+        worker.pid = hello.pid
         if hello.protocol != PROTOCOL:
             raise Faulty(
                 f"it speaks protocol {hello.protocol}, the master {PROTOCOL}. Install the same fedloom on both."
@@ -104,7 +109,7 @@ class Admission:
         self._roster.admit(site, ready.sharded, ready.validates)
         return link
 
-    def _compare(self, worker: Worker, ready: pb.Ready) -> list[str]:
+    def _compare(self, worker: RemoteWorker, ready: pb.Ready) -> list[str]:
         """Refuse a worker that contradicts the master. Gives the differences that may be meant, as warnings."""
         try:
             settings = dict(json.loads(ready.task))
@@ -131,7 +136,8 @@ class Admission:
 
 def _other_task(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
     """Two built-in tasks may have models of one shape, as mnist and fashion-mnist do. A class may stand for either."""
-    master, worker = ours["name"], str(theirs.get("name"))
+    master = ours["name"]
+    worker = str(theirs.get("name"))
     return "" if ":" in master or ":" in worker else differing_keys({"name": master}, {"name": worker})
 
 

@@ -9,46 +9,32 @@ from typing import Any, cast
 
 import torch
 
-from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.history import ANSWERS, Line
 from fedloom.master.store.run import Run
 from fedloom.model.devices import autocast
-from fedloom.task import Task
 
 #: The most characters that are kept of a text, and that are printed of it.
-_KEPT, _PRINTED = 2000, 200
+_KEPT = 2000
+_PRINTED = 200
 _ON_THE_MASTER = "eval.generate runs on the master, since answers would carry a site's test data out."
 
 log = logging.getLogger("fedloom")
 
 
-def check_generate(job: Job, task: type[Task]) -> None:
-    if not (settings := job.eval.generate):
-        return
-    if not hasattr(task, "answer_tests"):
-        raise InputError("eval.generate is for the task sft, whose prompts have answers to compare with. Remove it.")
-    if not job.eval.every or (settings.every or 0) % job.eval.every:
-        raise InputError(
-            f"eval.generate is part of an evaluation. Set eval.every, now {job.eval.every}, above 0, "
-            "and eval.generate.every to a multiple of it."
-        )
-    if job.client.local:
-        raise InputError("eval.generate: with client.local, the global model is not whole. Drop one.")
-    if job.tests_on_workers():
-        raise InputError(f"{_ON_THE_MASTER} Give the master test data and set eval.where: master, or remove the key.")
-
-
 def add_answers(run: Run, line: Line, tested: bool, tick: Callable[[], object]) -> None:
     """Put them and their metrics in the line, if it is time. `tested` says that the master has just tested."""
-    job, round = run.job, line["round"]
-    if not (settings := job.eval.generate):
+    job = run.job
+    round = line["round"]
+    settings = job.eval.generate
+    if not settings:
         return
     if not tested:
         raise InputError(f"{_ON_THE_MASTER} Set task.test or task.holdout, and eval.where: master, or remove the key.")
     if round % (settings.every or 1) and round != job.rounds:
         return
-    model, task = run.model.get(), cast(Any, run.task)
+    model = run.model.get()
+    task = cast(Any, run.task)
     doing = f"generating answers in round {round}"
     with user_code(doing), torch.no_grad(), model.buffers_kept(), autocast(job, model.device):
         metrics, texts = task.answer_tests(model.module, job.eval.batch_size, settings.examples, tick)

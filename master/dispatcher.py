@@ -1,459 +1,376 @@
-"""The dispatcher: it takes work for a site and gives back its result, whichever workers come and go meanwhile.
+"""The dispatcher: which worker does which piece of work, with retries and time limits.
 
-One thread owns its state. Other threads send it events, and read only what it publishes.
+It is a state machine with no thread, socket or clock, and it knows no tensors and no rounds. Each method is an event.
+After any event, `advance` gives the actions that follow from it. `sites.py` drives it with real workers, and
+`tests/simulation/` with simulated ones.
 """
 
-import contextlib
-import functools
 import heapq
 import itertools
-import logging
 import math
-import queue
-import threading
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import NamedTuple
 
-from fedloom.errors import FedloomError, explain
-from fedloom.master import blame
-from fedloom.master.halt import Halt
-from fedloom.master.membership import Worker
-from fedloom.master.store.sites import Site
-from fedloom.master.work import Request, Result, Work
-from fedloom.system.fault_points import fault_point
-from fedloom.system.text import some_of
-from fedloom.transport.channel import Ending
-
-#: Limits of a bundle of work: what a lost worker costs, and what a worker holds until it uploads.
-_BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 4 << 20
-#: Groups that a worker adds up need no memory, and save whole uploads, so a lost worker may cost more.
-_MERGED_SECONDS = 60.0
-#: Over a shorter time, a worker may seem slow by chance.
-_NOISE_SECONDS = 2.0
-_REMIND_SECONDS = 60.0
-#: Added to a request's number, to put it behind all others.
-_BACKGROUND = 1 << 60
-
-Arguments = ParamSpec("Arguments")
-#: A worker's next bundle. An empty one says that it is disconnected.
-Orders = queue.SimpleQueue[list[Work]]
-log = logging.getLogger("fedloom")
+from fedloom.aggregation.work import Request, Result, Work
+from fedloom.errors import FedloomError
+from fedloom.master import batching
+from fedloom.master.membership import RemoteWorker
+from fedloom.master.retries import Failures, RetryPolicy
+from fedloom.site import Site
 
 
-class Obsolete(BaseException):
-    """The driver has given up a request. It passes through an algorithm's code, which must not catch it."""
+class Batch(NamedTuple):
+    """Pieces of work that go to one worker in one message."""
+
+    work: Sequence[Work]
+    #: Whether they are a subtree, whose sum is to come back as one upload.
+    as_sum: bool = False
+    #: Whether the worker must say which client it begins, so that one which crashes or hangs can be named.
+    names_clients: bool = False
 
 
-class _Ticket(NamedTuple):
-    """Earlier requests go first, and in each the earlier work."""
+class Assign(NamedTuple):
+    worker: RemoteWorker
+    batch: Batch
 
-    number: int
-    place: int
-    request: Request
 
-    @property
-    def work(self) -> Work:
-        return self.request.work[self.place]
+class Discard(NamedTuple):
+    """This result will never count."""
+
+    result: Result
+
+
+class Recall(NamedTuple):
+    """The worker's time is up. It is no longer admitted, and must connect again."""
+
+    worker: RemoteWorker
+
+
+class Suspend(NamedTuple):
+    """The worker fails where others do not. It is no longer admitted."""
+
+    worker: RemoteWorker
+
+
+class Fail(NamedTuple):
+    """The run cannot go on."""
+
+    error: FedloomError
+
+
+Action = Assign | Discard | Recall | Suspend | Fail
+
+
+@dataclass(order=True)
+class _Ticket:
+    """One piece of an open request. Earlier requests go out first, and in each the earlier work."""
+
+    rank: tuple[bool, int, int]
+    request: Request = field(compare=False)
+    work: Work = field(compare=False)
+    failures: Failures = field(compare=False, default_factory=Failures)
+    #: False once it has gone out. It is then no part of a subtree or a batch again.
+    fresh: bool = field(compare=False, default=True)
+    answered: bool = field(compare=False, default=False)
+    #: None if a time limit has left it out, or if it has been taken.
+    result: Result | None = field(compare=False, default=None)
+    worker: RemoteWorker | None = field(compare=False, default=None)
+    #: The tickets whose updates are in its upload too.
+    summed_with: Sequence["_Ticket"] = field(compare=False, default=())
 
 
 @dataclass
-class _Open:
-    """What is known of a request that has not been answered in full."""
-
-    number: int
-    unanswered: set[Work]
-    #: How much of it has gone out, and when its time is up once all has.
-    posted: int = 0
+class _OpenRequest:
+    tickets: dict[Work, _Ticket]
+    unanswered: int
+    #: How many more uploads may be asked for. The tickets that are held back by this wait here.
+    allowance: float
+    held_back: list[_Ticket] = field(default_factory=list)
     deadline: float = math.inf
+    timed_out: bool = False
 
 
 @dataclass
 class _Replica:
-    """What is known of a connected worker."""
-
-    orders: Orders
-    admitted: bool = False
     held: list[_Ticket] = field(default_factory=list)
+    holds_a_subtree: bool = False
     #: By kind of work: the seconds that one piece took, the last time.
     pace: dict[int, float] = field(default_factory=dict)
-    #: Whether its end was asked for, by itself or by the master.
-    excused: bool = False
-    #: Whether any client has run on it, and how often in a row it has failed where another did not.
-    proven: bool = False
-    strikes: int = 0
-
-
-def _event(method: Callable[Concatenate["Dispatcher", Arguments], None]) -> Callable[..., None]:
-    """A call returns at once. The dispatcher's thread runs the calls in the order in which they were made."""
-
-    @functools.wraps(method)
-    def send(self: "Dispatcher", /, *given: Arguments.args, **named: Arguments.kwargs) -> None:
-        self._events.put(functools.partial(method, self, *given, **named))
-
-    return send
 
 
 class Dispatcher:
-    def __init__(self, halt: Halt, on_lost: Callable[[int], None]) -> None:
-        """`on_lost` is told the process id of each worker that is lost, or too late."""
-        self._halt, self._on_lost = halt, on_lost
-        self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._connected: dict[Worker, _Replica] = {}
-        self._waiting: dict[Site | None, list[_Ticket]] = defaultdict(list)
-        #: Work that has raised on some workers, and waits for another.
-        self._retries: list[_Ticket] = []
-        self._served: Counter[Site | None] = Counter()
-        self._open: dict[Request, _Open] = {}
-        self._numbers, self._said_at = itertools.count(), 0.0
-        self._farewell: tuple[Ending, str] | None = None
-        #: False where nobody may learn who was sampled. A site that is missed is then known by its first client.
-        self.names_clients = True
-        # Published for other threads. Each value is replaced whole, and never changed.
-        self.workers: tuple[Worker, ...] = ()
-        self.connected = self.farewells = 0
-        #: The clients with open work that no connected worker holds.
-        self.waiting_for: list[str] = []
+    def __init__(self) -> None:
+        self.retries = RetryPolicy()
         #: The digests of the sites that missed a time limit, and have sent no worker since.
         self.gone: frozenset[str] = frozenset()
-        #: By kind of work and client: how often it was at work when time ran out, since it last answered.
-        self._overdue: dict[tuple[object, ...], int] = {}
-        #: The names of the workers that were lost.
-        self.lost: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._replicas: dict[RemoteWorker, _Replica] = {}
+        self._open: dict[Request, _OpenRequest] = {}
+        #: The open requests whose time is running.
+        self._timed: dict[Request, _OpenRequest] = {}
+        #: By site, a heap of the tickets that wait for a worker.
+        self._waiting: dict[Site | None, list[_Ticket]] = defaultdict(list)
+        #: The tickets on which a client has raised, and which wait for another replica.
+        self._to_retry: list[_Ticket] = []
+        self._numbers = itertools.count()
+        self._actions: list[Action] = []
 
-    # For the driver
+    # Requests
 
-    def collect(self, request: Request, count: Callable[[Result], bool]) -> list[Work]:
-        """Start the request's clock, call `count` on each result in order, and give the work that came too late.
+    def start(self, request: Request, allowance: float = math.inf) -> None:
+        """Let workers do the request's work, up to so many uploads. A later call may lift that limit."""
+        if state := self._open.get(request):
+            state.allowance = allowance
+            tickets = state.held_back
+            state.held_back = []
+        else:
+            number = next(self._numbers)
+            tickets = [_Ticket((request.background, number, at), request, work) for at, work in enumerate(request.work)]
+            self._open[request] = _OpenRequest({ticket.work: ticket for ticket in tickets}, len(tickets), allowance)
+        for ticket in tickets:
+            self._queue(ticket)
 
-        If `count` refuses a result, its worker is dismissed and the work is handed out again.
+    def start_clock(self, request: Request, now: float) -> None:
+        if request.timeout:
+            state = self._timed[request] = self._open[request]
+            state.deadline = now + request.timeout
+
+    def is_answered(self, request: Request, work: Work) -> bool:
+        return self._open[request].tickets[work].answered
+
+    def has_result(self, request: Request, work: Work) -> bool:
+        return self._open[request].tickets[work].result is not None
+
+    def take(self, request: Request, work: Work) -> Result | None:
+        """The result of answered work, which is now the caller's. None if a time limit has left it out."""
+        ticket = self._open[request].tickets[work]
+        result = ticket.result
+        ticket.result = None
+        return result
+
+    def refuse(self, request: Request, work: Work) -> RemoteWorker | None:
+        """The result that was taken is not sound, so the work goes out again. Gives the worker that is to blame.
+
+        A sum of sound groups can overflow. Each then goes out alone, which shows whether the worker is at fault.
         """
-        fault_point("posting", round=max((work.round for work in request.work), default=0))
-        self.post(request, len(request.work), timed=True)
-        answers: dict[Work, Result | None] = {}
-        try:
-            return [work for work in request.work if not self._settle(request, work, answers, count)]
-        finally:
-            self.withdraw(request)
-            for result in filter(None, answers.values()):
-                result.release()
+        state = self._open[request]
+        ticket = state.tickets[work]
+        culprit = None if ticket.summed_with else ticket.worker
+        for refused in (ticket, *ticket.summed_with):
+            self._discard(refused.result)
+            refused.result = None
+            if not state.timed_out:
+                refused.answered = False
+                state.unanswered += 1
+                self._queue(refused)
+        ticket.summed_with = ()
+        return culprit
 
-    def overdue(self, kind: int) -> dict[str, int]:
-        """The clients that may hang in this kind of work, and how often they have seemed to."""
-        return {str(client): times for (other, client), times in self._overdue.items() if other == kind}
-
-    def _settle(
-        self, request: Request, work: Work, answers: dict[Work, Result | None], count: Callable[[Result], bool]
-    ) -> bool:
-        """Wait until the work has counted, or has been left out."""
-        work.due = not work.before  # a span's first upload keeps the buffer for the span's sum
-        while True:
-            while work not in answers:
-                self._halt.check()
-                if not request.answers.empty():
-                    answers.update([request.answers.get()])
-                elif not self._halt.wait() and request.obsolete():
-                    raise Obsolete
-            if (result := answers.pop(work)) is None:
-                return False
-            try:
-                if count(result):
-                    answers.update((other.work, other) for other in result.merged)
-                    result.merged = []
-                    return True
-            finally:
-                result.release()
-            # A sum of finite groups can overflow. Each then goes out alone, which shows whether the worker is at fault.
-            if not result.merged:
-                log.warning("refused worker %s: its update is not finite", result.worker.name)
-                self.dismiss(result.worker, Ending.REFUSED, "its update is not finite")
-            for refused in (result, *result.merged):
-                refused.work.mergeable = False
-                self._again(request, request.work.index(refused.work))
-
-    @_event
-    def post(self, request: Request, count: int, timed: bool = False) -> None:
-        """Let workers start on the request's first `count` pieces. The groups of a span are one piece here."""
-        number = next(self._numbers) + _BACKGROUND * request.background
-        state = self._open.setdefault(request, _Open(number, set(request.work)))
-        ends = [0, *(place for place, work in enumerate(request.work, 1) if not work.after)]
-        for place in range(state.posted, ends[min(count, len(ends) - 1)]):
-            self._queue(_Ticket(state.number, place, request))
-            state.posted += 1
-        for work in () if request.background else request.work[:1]:
-            work.due = True
-        if timed and request.timeout:
-            state.deadline = time.monotonic() + request.timeout
-
-    @_event
     def withdraw(self, request: Request) -> None:
         """Hand out no more of it, and drop what has come or is still to come."""
-        for work in self._forget(request) if request in self._open else ():
-            request.answers.put((work, work.fallback))
-        while not request.answers.empty():
-            if result := request.answers.get()[1]:
-                result.release()
-
-    @_event
-    def _again(self, request: Request, place: int) -> None:
-        if state := self._open.get(request):
-            state.unanswered.add(request.work[place])
-            self._queue(_Ticket(state.number, place, request))
-        else:
-            self._answer(request, request.work[place], None)
-
-    @_event
-    def give_up_on(self, sites: Collection[str]) -> None:
-        """Count the sites with these digests as gone."""
-        self.gone = frozenset(sites)
-
-    @_event
-    def dismiss_all(self, ending: Ending, text: str) -> None:
-        """Also those that come later."""
-        self._farewell = (ending, text)
-        for worker in self._connected:
-            self.dismiss(worker, ending, text)
-
-    # For sessions
-
-    def connect(self, worker: Worker) -> Orders:
-        self._connect(worker, orders := Orders())
-        worker.channel.on_close(lambda: self._disconnect(worker))
-        worker.channel.on_close(lambda: orders.put([]))
-        return orders
-
-    def dismiss(self, worker: Worker, ending: Ending, text: str) -> None:
-        self._excuse(worker)
-        worker.channel.close(ending, text)
-
-    @_event
-    def admit(self, worker: Worker) -> None:
-        if worker in self._connected and worker.site:
-            self._connected[worker].admitted = True
-            self.gone -= {worker.site.digest}
-            self._publish_workers()
-
-    @_event
-    def deliver(self, worker: Worker, results: Sequence[Result]) -> None:
-        """Hand in results, unless their work has been taken back: then they can never count twice."""
-        if not ((replica := self._connected.get(worker)) and replica.held):
-            for result in results:
-                result.release()
+        state = self._open.pop(request, None)
+        if state is None:
             return
-        tickets, replica.held = replica.held, []
+        self._timed.pop(request, None)
+        if state.unanswered:
+            self._unqueue(request)
+        for ticket in state.tickets.values():
+            self._discard(ticket.result)
+            self._discard(ticket.failures.best)
+
+    # Workers
+
+    @property
+    def workers(self) -> list[RemoteWorker]:
+        """Those that are admitted."""
+        return list(self._replicas)
+
+    def held_by(self, worker: RemoteWorker) -> list[Work]:
+        replica = self._replicas.get(worker)
+        return [ticket.work for ticket in replica.held] if replica else []
+
+    def admit(self, worker: RemoteWorker) -> None:
+        assert worker.site is not None
+        self._replicas[worker] = _Replica()
+        self.gone -= {worker.site.digest}
+
+    def remove(self, worker: RemoteWorker, crashed: bool) -> None:
+        """Its work goes to other replicas."""
+        replica = self._replicas.pop(worker, _Replica())
+        self.retries.forget(worker)
+        for ticket in filter(self._is_wanted, replica.held):
+            if crashed and (error := self.retries.note_loss(ticket.work, ticket.failures, worker)):
+                self._actions.append(Fail(error))
+            self._queue(ticket)
+
+    def deliver(self, worker: RemoteWorker, results: Sequence[Result]) -> None:
+        """The results of a worker's batch. If that has been taken back, they are dropped, so nothing counts twice."""
+        replica = self._replicas.get(worker)
+        if replica is None or not replica.held:
+            self._actions += map(Discard, results)
+            return
+        tickets = replica.held
+        replica.held = []
         replica.pace[results[0].work.kind] = results[0].seconds["training"] / len(results)
+        if replica.holds_a_subtree:
+            tickets[0].summed_with = tickets[1:]
         for ticket, result in zip(tickets, results, strict=True):
-            work, raised = ticket.work, result.raised
-            replica.proven |= len(raised) < len(work.clients)
-            replica.strikes *= bool(raised)
-            if self._overdue and (key := (work.kind, *work.clients)) in self._overdue:
-                self._overdue = {other: times for other, times in self._overdue.items() if other != key}
-            if ticket.request in self._open and (raised or work.raised):
-                blame.note_errors(result)
-                self._retries.append(ticket)
-            elif results[0].merged and result is not results[0]:  # it reaches the driver with the first
-                if state := self._open.get(ticket.request):
-                    state.unanswered.remove(work)
+            self.retries.note_result(result, worker)
+            ticket.worker = worker
+            if not self._is_wanted(ticket):
+                self._discard(result)
+            elif result.raised or ticket.failures.raised:
+                spare = self.retries.note_errors(result, ticket.failures, worker)
+                self._discard(spare)
+                self._to_retry.append(ticket)
             else:
-                self._answer(ticket.request, work, result)
+                self._answer(ticket, result)
 
-    @_event
-    def fail(self, worker: Worker, error: FedloomError) -> None:
-        """End the run, unless the worker's work has been taken back."""
-        if worker in self._connected and not self._connected[worker].excused:
-            self._halt.set(error)
+    # What follows from the events
 
-    @_event
-    def _connect(self, worker: Worker, orders: Orders) -> None:
-        self._connected[worker] = _Replica(orders)
-        self._publish_workers()
-        if self._farewell:
-            self.dismiss(worker, *self._farewell)
+    def advance(self, now: float) -> list[Action]:
+        for request, state in list(self._timed.items()):
+            if state.unanswered and (now >= state.deadline or self._can_close_early(request, state)):
+                self._time_out(request, state)
+        self._retry()
+        for worker, replica in self._replicas.items():
+            if not replica.held and self._waiting[worker.site]:
+                self._hand_out(worker, replica)
+        actions = self._actions
+        self._actions = []
+        return actions
 
-    @_event
-    def _excuse(self, worker: Worker) -> None:
-        if worker in self._connected:
-            self._connected[worker].excused = True
+    @property
+    def next_deadline(self) -> float:
+        return min((state.deadline for state in self._timed.values() if state.unanswered), default=math.inf)
 
-    @_event
-    def _disconnect(self, worker: Worker) -> None:
-        replica = self._connected.pop(worker)
-        self.farewells += self._farewell is not None
-        if worker.channel.left:
-            log.info("worker %s left", worker.name)
-        elif not replica.excused:
-            at = f" in round {replica.held[0].work.round}" if replica.held else ""
-            log.warning("lost worker %s while %s%s", worker.name, worker.phase, at)
-            self._on_lost(worker.pid)
-            if replica.admitted:
-                self.lost.put(worker.name)
-            for ticket in replica.held:
-                if error := blame.note_loss(ticket.work, worker):
-                    self._halt.set(error)
-        for ticket in replica.held:
-            if ticket.request in self._open:
-                self._queue(ticket)
-        self._publish_workers()
+    def orphans(self) -> list[tuple[Request, Work]]:
+        """The work that waits for a site which has no worker."""
+        served = {worker.site for worker in self._replicas}
+        unserved = (waiting for site, waiting in self._waiting.items() if site not in served)
+        return [(ticket.request, ticket.work) for waiting in unserved for ticket in waiting]
 
-    # The dispatcher's own thread
-
-    def __enter__(self) -> "Dispatcher":
-        self._thread = threading.Thread(target=self._run, name="fedloom-dispatcher", daemon=True)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._events.put(None)
-        self._thread.join()
-
-    def _run(self) -> None:
-        while True:
-            deadline = min((state.deadline for state in self._open.values()), default=math.inf)
-            try:
-                with contextlib.suppress(queue.Empty):
-                    event = self._events.get(timeout=max(0, min(deadline - time.monotonic(), _REMIND_SECONDS)))
-                    if event is None:
-                        return
-                    event()
-                    del event  # or it keeps an old version alive
-                self._close_overdue()
-                self._retry()
-                self._hand_out()
-                self._say_who_is_missed()
-            except Exception as error:
-                self._halt.set(explain(error, "the dispatcher"))
-
-    def _publish_workers(self) -> None:
-        self.workers = tuple(worker for worker, replica in self._connected.items() if replica.admitted)
-        self.connected, self._served = len(self._connected), Counter(worker.site for worker in self.workers)
-        self._halt.wake()
+    def _is_wanted(self, ticket: _Ticket) -> bool:
+        return ticket.request in self._open and not ticket.answered
 
     def _queue(self, ticket: _Ticket) -> None:
         heapq.heappush(self._waiting[ticket.work.site], ticket)
 
-    def _answer(self, request: Request, work: Work, result: Result | None) -> None:
-        if request in self._open:
-            self._open[request].unanswered.remove(work)
-        elif result:
-            return result.release()
-        request.answers.put((work, result))
-        self._halt.wake()
+    def _unqueue(self, request: Request) -> list[_Ticket]:
+        """Gives the request's tickets that were waiting for any worker."""
+        removed = []
+        for site in {work.site for work in request.work}:
+            waiting = self._waiting[site]
+            removed += [ticket for ticket in waiting if ticket.request is request]
+            waiting[:] = sorted(ticket for ticket in waiting if ticket.request is not request)
+        return removed
+
+    def _discard(self, result: Result | None) -> None:
+        if result is not None:
+            self._actions.append(Discard(result))
+
+    def _answer(self, ticket: _Ticket, result: Result | None) -> None:
+        ticket.answered = True
+        ticket.result = result
+        ticket.failures.best = None
+        ticket.failures.raised = {}
+        self._open[ticket.request].unanswered -= 1
+
+    def _replicas_of(self, site: Site | None) -> list[RemoteWorker]:
+        return [worker for worker in self._replicas if worker.site is site]
+
+    def _assign(self, worker: RemoteWorker, tickets: list[_Ticket], as_sum: bool) -> None:
+        replica = self._replicas[worker]
+        replica.held = tickets
+        replica.holds_a_subtree = as_sum
+        for ticket in tickets:
+            ticket.fresh = False
+        first = tickets[0]
+        names_clients = first.failures.losses > 0 or first.request.timeout is not None
+        self._actions.append(Assign(worker, Batch([ticket.work for ticket in tickets], as_sum, names_clients)))
+
+    def _hand_out(self, worker: RemoteWorker, replica: _Replica) -> None:
+        """A free worker gets its site's earliest work."""
+        waiting = self._waiting[worker.site]
+        first = waiting[0]
+        state = self._open[first.request]
+        kind = first.work.kind
+        paces = [self._replicas[other].pace.get(kind) for other in self._replicas_of(worker.site)]
+        load = batching.Load(len(waiting), replica.pace.get(kind), paces)
+
+        # Work goes out in order, so all of a site's tickets after a fresh one are waiting too.
+        size = batching.subtree_size(first.work, load) if first.fresh else 1
+        as_sum = size > 1
+        # At a time limit, one slow client would take the finished groups of its batch with it.
+        if not as_sum and first.fresh and not first.request.timeout:
+            size = int(min(batching.batch_size(first.work, load), max(state.allowance, 1)))
+        tickets = [heapq.heappop(waiting)]
+        while len(tickets) < size and waiting and waiting[0].request is first.request:
+            tickets.append(heapq.heappop(waiting))
+        self._assign(worker, tickets, as_sum)
+
+        state.allowance -= 1 if as_sum else len(tickets)
+        if state.allowance <= 0:
+            state.held_back += self._unqueue(first.request)
 
     def _retry(self) -> None:
         """Work on which a client has raised goes to other replicas, before the client is blamed."""
-        for ticket in list(self._retries):
-            work, proven = ticket.work, [worker for worker in self.workers if self._connected[worker].proven]
-            untried = [worker for worker in self.workers if worker.site is work.site and worker not in work.raised]
-            if not untried or blame.is_settled(work, proven):
-                self._retries.remove(ticket)
-                for worker in blame.at_fault(work):
-                    self._strike(worker)
-                result, work.fallback, work.raised = work.fallback, None, {}
-                self._answer(ticket.request, work, result)
-            elif free := [worker for worker in untried if not (self._connected[worker].held or worker.channel.closed)]:
-                self._retries.remove(ticket)
-                self._connected[free[0]].held = [ticket]
-                self._connected[free[0]].orders.put([work])
+        tickets = filter(self._is_wanted, self._to_retry)
+        self._to_retry = []
+        for ticket in tickets:
+            failures = ticket.failures
+            replicas = self._replicas_of(ticket.work.site)
+            untried = [worker for worker in replicas if worker not in failures.raised]
+            free = [worker for worker in untried if not self._replicas[worker].held]
+            if not untried or self.retries.blames_clients(failures):
+                for worker in self.retries.strike(failures, replicas):
+                    self._suspend(worker)
+                self._answer(ticket, failures.best)
+            elif free:
+                self._assign(free[0], [ticket], as_sum=False)
+            else:
+                self._to_retry.append(ticket)
 
-    def _strike(self, worker: Worker) -> None:
-        if (replica := self._connected.get(worker)) and replica.admitted:
-            replica.strikes += 1
-            if replica.strikes >= blame.MAX_STRIKES and self._served[worker.site] > 1:
-                log.warning("worker %s fails where others do not, so it gets no more work. Check its data", worker.name)
-                replica.admitted = False
-                self._publish_workers()
+    def _suspend(self, worker: RemoteWorker) -> None:
+        if len(self._replicas_of(worker.site)) > 1:
+            self.remove(worker, crashed=False)
+            self._actions.append(Suspend(worker))
 
-    def _hand_out(self) -> None:
-        """A free worker gets its site's earliest work."""
-        for worker, replica in self._connected.items():
-            free = replica.admitted and not (replica.held or worker.channel.closed)
-            if free and (waiting := self._waiting[worker.site]):
-                # Bundles shrink as the work runs out, so that replicas end together.
-                if waiting[0].work.opens_span:
-                    size, fits = self._merge_limit(waiting, replica), _continues
-                else:
-                    size = min(_bundle_limit(waiting[0], replica), len(waiting) / (2 * self._served[worker.site]))
-                    fits = _may_share
-                held = replica.held = [heapq.heappop(waiting)]
-                while waiting and len(held) < size and fits(waiting[0], held[-1]):
-                    held.append(heapq.heappop(waiting))
-                replica.orders.put([ticket.work for ticket in held])
-
-    def _merge_limit(self, waiting: list[_Ticket], replica: _Replica) -> float:
-        """A replica's part of its site's groups that have yet to go out. A slower one has less."""
-        request, kind, site = waiting[0].request, waiting[0].work.kind, waiting[0].work.site
-        left = len(waiting) + sum(work.site is site for work in request.work[self._open[request].posted :])
-        if not (pace := replica.pace.get(kind)):
-            return left / self._served[site]
-        speeds = sum(1 / (self._connected[w].pace.get(kind) or pace) for w in self.workers if w.site is site)
-        seconds = min(max(left / speeds, _NOISE_SECONDS), _MERGED_SECONDS)
-        return min(left / self._served[site], seconds / pace)
-
-    def _close_overdue(self) -> None:
-        for request, state in list(self._open.items()):
-            if state.deadline < math.inf and (time.monotonic() >= state.deadline or self._is_hopeless(request)):
-                self._close(request)
-
-    def _is_hopeless(self, request: Request) -> bool:
+    def _can_close_early(self, request: Request, state: _OpenRequest) -> bool:
         """Whether only sites that are gone have yet to answer, and the request can do without them."""
-        unanswered = self._open[request].unanswered
-        if not unanswered or any(work.site.digest not in self.gone for work in unanswered):
+        if not self.gone:
             return False
-        return sum(len(work.clients) for work in request.work if work not in unanswered) >= request.enough
+        answered = []
+        for ticket in state.tickets.values():
+            if ticket.answered:
+                answered.append(ticket.work)
+            elif ticket.work.site.digest not in self.gone:
+                return False
+        clients = sum(len(work.clients) for work in answered)
+        return clients >= request.enough_clients and len({work.site for work in answered}) >= request.enough_sites
 
-    def _close(self, request: Request) -> None:
-        """Take back all that has not been delivered. Workers that are still at it must reconnect."""
-        present = {worker.site for worker in self.workers}
-        for worker, replica in self._connected.items():
-            # Work of a withdrawn request has no limit of its own, and may hang too.
-            if replica.held and (replica.held[0].request is request or replica.held[0].request not in self._open):
+    def _time_out(self, request: Request, state: _OpenRequest) -> None:
+        """Take back all that has not been delivered."""
+        present = {worker.site for worker in self._replicas}
+        state.timed_out = True
+        state.held_back = []
+        self._unqueue(request)
+        for ticket in filter(self._is_wanted, state.tickets.values()):
+            site = ticket.work.site
+            if site in present:  # its worker was only late and comes back, so it is worth waiting for once more
+                self.gone -= {site.digest}
+            else:
+                self.gone |= {site.digest}
+            self._answer(ticket, ticket.failures.best)
+
+        for worker, replica in list(self._replicas.items()):
+            if not replica.held:
+                continue
+            held = replica.held[0]
+            # The work of a withdrawn request has no limit of its own, and may hang too.
+            if held.request is request or held.request not in self._open:
                 if worker.client:
-                    key = (replica.held[0].work.kind, worker.client)
-                    self._overdue = self._overdue | {key: self._overdue.get(key, 0) + 1}
-                replica.held, replica.excused = [], True
-                worker.channel.close(Ending.LOST, "the round closed without this worker")
-                self._on_lost(worker.pid)
-        for work in self._forget(request):
-            # A site whose worker was only late comes back, and is worth waiting for once more.
-            self.gone = self.gone - {work.site.digest} if work.site in present else self.gone | {work.site.digest}
-            request.answers.put((work, work.fallback))
-        self._halt.wake()
-
-    def _forget(self, request: Request) -> set[Work]:
-        """Gives its unanswered work."""
-        for waiting in self._waiting.values():
-            waiting[:] = sorted(ticket for ticket in waiting if ticket.request is not request)
-        self._retries = [ticket for ticket in self._retries if ticket.request is not request]
-        return self._open.pop(request).unanswered
-
-    def _say_who_is_missed(self) -> None:
-        orphans = [ticket for site, waiting in self._waiting.items() if not self._served[site] for ticket in waiting]
-        missed = (ticket.work.owners if self.names_clients else ticket.work.site.ids[:1] for ticket in orphans)
-        clients = sorted(set(itertools.chain.from_iterable(missed)))
-        awaited = any(not (ticket.request.timeout and ticket.work.site.digest in self.gone) for ticket in orphans)
-        if awaited and (clients != self.waiting_for or time.monotonic() - self._said_at >= _REMIND_SECONDS):
-            log.warning("round %d is waiting for a worker that holds %s", orphans[0].work.round, some_of(clients))
-            if self._said_at and clients == self.waiting_for:
-                log.warning("if that site is gone for good, `fedloom retire RUN CLIENT` lets the run go on without it")
-            self._said_at = time.monotonic()
-        self.waiting_for = clients
-
-
-def _bundle_limit(ticket: _Ticket, replica: _Replica) -> int:
-    """Short pieces of work share their messages. Each still has its own sum, so no bit changes."""
-    work = ticket.work
-    # At a time limit, one slow client would take the finished groups of its bundle with it.
-    if work.kind not in replica.pace or work.stateful or work.losses or ticket.request.timeout:
-        return 1
-    return int(min(_BUNDLE_SECONDS / max(replica.pace[work.kind], 1e-6), _BUNDLE_BYTES / max(work.upload_bytes, 1)))
-
-
-def _may_share(ticket: _Ticket, last: _Ticket) -> bool:
-    work = ticket.work
-    return ticket.request is last.request and work.kind == last.work.kind and not (work.losses or work.opens_span)
-
-
-def _continues(ticket: _Ticket, last: _Ticket) -> bool:
-    return ticket.work.span is last.work.span and ticket.place == last.place + 1 and not ticket.work.losses
+                    self.retries.note_overdue(held.work.kind, worker.client)
+                self.remove(worker, crashed=False)
+                self._actions.append(Recall(worker))

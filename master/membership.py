@@ -9,7 +9,8 @@ from itertools import chain
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.master.store.sites import Site, SiteFiles, digest_of
+from fedloom.master.store.sites import SiteFiles, digest_of
+from fedloom.site import Site
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel
 from fedloom.transport.wire import HIDDEN_SIZE, probed
@@ -20,7 +21,7 @@ log = logging.getLogger("fedloom")
 
 
 @dataclass(eq=False)
-class Worker:
+class RemoteWorker:
     """A connected worker. Its session writes all of this, and other threads only read it."""
 
     channel: Channel
@@ -34,16 +35,31 @@ class Worker:
     step: int = 0
     loss: float | None = None
 
+    @property
+    def site_name(self) -> str:
+        """In a federation, the name that it has proven."""
+        return self.channel.party
+
+    def begin(self, client: str) -> None:
+        self.client = client
+        self.step = 0
+        self.loss = None
+
+    def become_idle(self) -> None:
+        self.phase = "idle"
+        self.begin("")
+
 
 class Retired(Exception):
     """The worker's site takes no more part in the run."""
 
 
 class Roster:
-    """Sessions and the driver both use it. Its lock guards it and its sites, and no other is taken under it."""
+    """Sessions and the loop both use it. Its lock guards it and its sites, and no other is taken under it."""
 
     def __init__(self, run: Path) -> None:
-        self.files, self._lock = SiteFiles(run), threading.Lock()
+        self.files = SiteFiles(run)
+        self._lock = threading.Lock()
         self._sites: dict[str, Site] = {}
         self._owners: dict[str, Site] = {}
         #: By site: the same party with its new data, which takes its place at the next round.
@@ -90,7 +106,8 @@ class Roster:
         new = Site(digest_of(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
         if data:
             new.data[data[0]] = set(data[1:3])
-        if (request := self.files.request(new)).exists():
+        request = self.files.request(new)
+        if request.exists():
             raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
         with self._lock:
             known = self._sites.get(new.digest)
@@ -102,7 +119,8 @@ class Roster:
                 return known
             for earlier in [site for site in self._sites.values() if party and site.party == party]:
                 if earlier.since is not None:
-                    self._successors[earlier], new.workers = new, 1
+                    self._successors[earlier] = new
+                    new.workers = 1
                     return new
                 self._remove(earlier)
             rivals = {self._owners[client]: client for client in reversed(ids) if client in self._owners}
@@ -117,7 +135,9 @@ class Roster:
 
     def admit(self, site: Site, sharded: bool, validates: bool) -> None:
         with self._lock:
-            site.admitted, self.sharded, self.validates = True, self.sharded or sharded, self.validates or validates
+            site.admitted = True
+            self.sharded |= sharded
+            self.validates |= validates
 
     def leave(self, site: Site) -> None:
         with self._lock:
@@ -139,7 +159,8 @@ class Roster:
 
     def leaving(self) -> list[Site]:
         """The sites that the operator has asked to retire, and those that have a successor."""
-        if not ((requests := self.files.requests()) or self._successors):
+        requests = self.files.requests()
+        if not (requests or self._successors):
             return []
         with self._lock:
             sites = [site for site in self._sites.values() if site.since is not None]
@@ -155,12 +176,14 @@ class Roster:
                 if successor := self._successors.pop(site, None):
                     self._add(successor)
                     self.files.add(successor)
-                    successor.since, successor.admitted = round, True
+                    successor.since = round
+                    successor.admitted = True
                     log.info("the site %s goes on with its changed data from round %d", site.party, round)
                 else:
                     log.warning("the site of %s is retired from round %d on", some_of(site.ids), round)
             for site in self._sites.values():  # no round may be left without a site
-                site.since = site.since and min(site.since, round)
+                if site.since:
+                    site.since = min(site.since, round)
             self._write()
 
     def replaces_clients(self, round: int) -> bool:
@@ -186,8 +209,10 @@ class Roster:
 
     def clients(self, round: int) -> list[str]:
         """The sorted clients of `round`: the same list for as long as no site enters."""
-        if (active := self.sites(round)) != self._active:
-            self._active, self._clients = active, sorted(chain.from_iterable(site.ids for site in active))
+        active = self.sites(round)
+        if active != self._active:
+            self._active = active
+            self._clients = sorted(chain.from_iterable(site.ids for site in active))
         return self._clients
 
     def by_site(self, clients: Sequence[str], round: int) -> dict[Site, list[str]]:

@@ -13,7 +13,7 @@ HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"correction"}
 ENGINE |= {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
-ENGINE |= {"dpsgd", "privacy", "refusals"}
+ENGINE |= {"dpsgd", "privacy", "refusals", "plan", "defaults", "site"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -30,7 +30,10 @@ MAY_IMPORT = {
     "secure": BASE | {"algorithm", "evaluation"},
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
-    "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "algorithms", "evaluation"},
+    "site": set(),
+    "defaults": BASE | {"algorithm"},
+    "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "evaluation", "site", "protos", "transport"},
+    "plan": BASE | {"aggregation", "algorithm", "algorithms", "defaults", "dpsgd"},
     "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},

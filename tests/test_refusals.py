@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fedloom
-from fedloom.aggregation.pipeline import Need
+from fedloom.aggregation.part import Need
 from fedloom.config.jobfile import load_job
 from fedloom.launch.check import check_job
 from fedloom.launch.load import load_program, program_of
@@ -191,7 +191,7 @@ def test_a_part_is_covered_by_what_it_says_that_it_needs():
     program = load_program(PLAIN, {"server.weighting": "examples"})
     setup = setup_of(program.job, program.algorithm.build(), program.task.cls)
     assert first_refusal(setup) is None
-    part = setup.pipeline.parts[0]
+    part = setup.plan.parts[0]
     part.key, part.needs = "a new rule", Need.EQUAL_WEIGHTS
     assert first_refusal(setup) == "with a new rule, every client counts the same. Remove server.weighting."
 

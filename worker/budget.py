@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from fedloom.aggregation.transforms.codec import RESIDUAL
 from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, rules
 from fedloom.dpsgd.account import Account
@@ -215,6 +216,8 @@ class PrivacyLedgerRule(SiteRule):
 
     def _request_key(self, client: PrivateClient, stored: Tensors) -> bytes:
         digests = self._digests
+        # What compression has lost of earlier deltas has no effect on the training.
+        stored = {name: tensor for name, tensor in stored.items() if name != RESIDUAL}
         given = digest(pieces_of(prefixed("message", client.message) | prefixed("stored", stored)))
         request = [digests.task, digests.training, self._start_digest, given, digests.data(client.id)]
         return self._ledger.key("training", json.dumps([*request, client.round, client.id]))

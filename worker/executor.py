@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fedloom.aggregation.pipeline import GroupSum, Pipeline, mismatch
+from fedloom.aggregation.formats import mismatch
+from fedloom.aggregation.reducer import GroupSum
 from fedloom.algorithm import ClientResult, check_load, check_tensors
 from fedloom.errors import FedloomError, InputError, Interrupted, UnskippableError, explain, suggest, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores
@@ -24,6 +25,7 @@ from fedloom.model.flat import FlatModel
 from fedloom.model.load_check import start_checked
 from fedloom.model.saved_check import SavedCheck
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed
+from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
@@ -50,7 +52,7 @@ class _GroupTotal(NamedTuple):
 class Executor:
     """It lasts from one connection to the next, as long as the job stays the same."""
 
-    def __init__(self, workload: Workload, plan: Pipeline, trainer: Trainer, rules: Sequence[SiteRule] = ()) -> None:
+    def __init__(self, workload: Workload, plan: Plan, trainer: Trainer, rules: Sequence[SiteRule] = ()) -> None:
         self.workload = workload
         self.job = workload.job
         self.plan = plan
@@ -128,7 +130,8 @@ class Executor:
     # Training
 
     def _train(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
-        total = _GroupTotal(pb.Result(), Totals(), GroupSum(self.plan, work.round, len(work.clients), self._memory))
+        group_sum = GroupSum(self.plan.format, work.round, len(work.clients), self._memory)
+        total = _GroupTotal(pb.Result(), Totals(), group_sum)
         prepare = partial(self._prepare, work, master, total.result)
         group = ClientGroup(work, master, prepare, guard=partial(self._guard_training, work.round))
         for trained in self.trainer.train(group):
@@ -270,7 +273,7 @@ class Executor:
         if not math.isfinite(numbers) or not all(map(is_finite, tensors)):
             prepared.report.outcome = pb.ClientReport.NOT_FINITE
             return None
-        total.sum.add(self._fill_report(prepared, totals, output.score), upload)
+        state |= total.sum.add(self._fill_report(prepared, totals, output.score), upload, prepared.stored)
         _add_metrics(client, totals, total)
         return state
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from fedloom.aggregation.combination import build_pipeline
 from fedloom.errors import user_code
 from fedloom.model.build import build_module
 from fedloom.model.flat import FlatModel
+from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.state_folder import site_privacy_folder
 from fedloom.task import overrides
@@ -85,7 +85,7 @@ def _assemble(
     with user_code("preparing the model"):
         model = FlatModel(build_module(workload.task, job.seed), device, job.client.local)
     layout = model.layout
-    plan = build_pipeline(job, workload.algorithm, lambda: layout)
+    plan = Plan(job, workload.algorithm, lambda: layout)
 
     trainer: Trainer
     if orders:

@@ -1,9 +1,10 @@
-"""A worker under secure aggregation. It keeps what its executor gives, and lets it out only under masks."""
+"""A site's half of `server.aggregate: secure`. It keeps what its executor gives, and lets it out only under masks."""
 
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -11,18 +12,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedloom.aggregation.mean import Fold, Weight
-from fedloom.algorithm import ClientResult
+from fedloom.aggregation.sums import RunningMean, Weight
+from fedloom.aggregation.work import trained_clients
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import TEST_SHARDS
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Recycler, Tensors, memory_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.client import Encoder, Input, SecAggClient
 from fedloom.secure.figures import Figure, Figures, Misfit, pack
 from fedloom.secure.masks import Parts, digest
 from fedloom.secure.messages import MASKED, Answer, Terms
-from fedloom.secure.party import Encoder, Input, Party
 from fedloom.secure.record import Openings, held
 from fedloom.secure.totals import EXAMPLES, WEIGHT, figures_of
 from fedloom.secure.values import DELTA, SCALE, Values
@@ -36,14 +37,13 @@ from fedloom.worker.work import MasterProxy, WorkOutput
 
 #: A site trains so many of its clients as one group, unless the job says otherwise.
 _GROUP = 32
-_Report = pb.ClientReport
 
 log = logging.getLogger("fedloom")
 
 
-def rehearsing_party(folder: Path) -> Party:
+def client_with_own_key(folder: Path) -> SecAggClient:
     """Outside a federation, a site makes itself a key for which nobody vouches. Its replicas share it."""
-    path, openings = folder / "identity.key", Openings(folder)
+    path = folder / "identity.key"
     with held(folder):
         if not path.exists():
             write_file(path, [key_pem(new_key())], mode=0o600)
@@ -52,7 +52,7 @@ def rehearsing_party(folder: Path) -> Party:
         except ValueError:
             raise InputError(f"{path} is damaged. Restore it, or delete it and begin a new run.") from None
     advice = "Choose another seed or, to allow this one sum, delete {record} and its like at the other sites."
-    return Party(key, openings, advice)
+    return SecAggClient(key, Openings(folder), advice)
 
 
 def data_of(program: Program) -> str:
@@ -77,32 +77,55 @@ def log_step(client: LocalClient, every: int | None) -> None:
         log.info("round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, loss)
 
 
-class _Silent:
-    """The connection, without the reports of progress that hold a client's loss."""
+class _WithoutProgress:
+    """The master, without the reports of progress that hold a client's loss."""
 
     def __init__(self, master: MasterProxy, every: int | None) -> None:
-        self.begin, self.store, self.tick, self._every = master.begin, master.store, master.tick, every
+        self.begin = master.begin
+        self.store = master.store
+        self.tick = master.tick
+        self._every = every
 
     def stepped(self, client: LocalClient) -> None:
         self.tick()
         log_step(client, self._every)
 
 
-class SecureWork:
+@dataclass
+class _SiteSum:
+    """What all of a site's clients have given for one piece of work."""
+
+    #: All that the master hears in the open: which of the clients count.
+    result: pb.Result = field(default_factory=pb.Result)
+    totals: Totals = field(default_factory=Totals)
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: int = 0
+    weight: Weight = field(default_factory=Weight)
+    tensors: Tensors = field(default_factory=dict)
+
+
+class SecureSite:
     """It lasts for one connection, so an attempt that a crash has interrupted is never taken up again."""
 
-    def __init__(self, executor: Executor, party: Party, welcome: pb.Welcome, data: str) -> None:
-        self._executor, self._party, self._welcome, self._memory = executor, party, welcome, Recycler()
+    def __init__(self, executor: Executor, clients: Sequence[SecAggClient], welcome: pb.Welcome, data: str) -> None:
+        """A site has one of `clients`. A worker in its master's own process has several, to play so many sites."""
+        self._executor = executor
+        self._clients = clients
+        self._welcome = welcome
         self._data = data
-        #: The hash of what never changes in the model, and of the newest version with it.
-        self._base, self._model = b"", b""
+        self._memory = Recycler()
+        #: The hash of what never changes in the model, and of that together with the newest version.
+        self._base = b""
+        self._model = b""
 
     def hidden_sizes(self) -> list[int]:
         """The master can still tell replicas from namesakes, and an empty client from one that is not."""
-        served = self._executor.workload
-        named = zip((served.ids[at] for at in probed(len(served.ids))), served.sizes, strict=True)
-        tags = ((size, self._party.tag(client.encode(), str(size).encode())) for client, size in named)
-        return [HIDDEN_SIZE + int.from_bytes(tag[:5]) if size > 0 else size for size, tag in tags]
+        workload = self._executor.workload
+        sizes = []
+        for at, size in zip(probed(len(workload.ids)), workload.sizes, strict=True):
+            tag = self._clients[0].tag(workload.ids[at].encode(), str(size).encode())
+            sizes.append(HIDDEN_SIZE + int.from_bytes(tag[:5]) if size > 0 else size)
+        return sizes
 
     def start(self, tensors_digest: bytes) -> None:
         """With the hash of the tensors that the executor has started from."""
@@ -111,66 +134,72 @@ class SecureWork:
     def run(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
         if work.HasField("broadcast"):
             self._model = b""
+        if work.shard >= len(self._clients):
+            raise self._clients[0].refusal("the master asks for a part of the site, which gives only its whole sum")
+        client = self._clients[work.shard]
         if work.kind == pb.Work.SUM:
-            answer, words = self._party.answer(work.step)
+            answer, words = client.answer(work.step)
             fault_point("answering a step", step=work.step, clients=self._executor.workload.ids)
             upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
             return WorkOutput(pb.Result(answer=answer.pack()), Totals(), upload)
-        self._party.forget()
-        self._check_clients(work)
-        return WorkOutput(self._work(work, _Silent(master, self._executor.job.log.every)), Totals(), {})
 
-    def _check_clients(self, work: pb.Work) -> None:
-        """Before the work is cut into groups. A client that counted many times would outweigh the other sites.
-
-        Another order, or clients that the work does not use, would pass the same input off as a new one.
-        """
+        client.forget()
+        # A client that counted many times would outweigh the other sites. And another order, or clients that the work
+        # does not use, would pass the same input off as a new one.
         in_order = all(first < second for first, second in pairwise(work.clients))
         if not in_order or (work.kind == pb.Work.TEST and work.clients):
-            raise self._party.refusal("the master must name the clients of a sum in their order, and each once")
+            raise client.refusal("the master must name the clients of a sum in their order, and each once")
+        total = self._add_up(work, _WithoutProgress(master, self._executor.job.log.every))
+        self._hold(client, work, total)
+        return WorkOutput(total.result, Totals(), {})
 
-    def _parts(self, work: pb.Work) -> Iterator[pb.Work]:
-        part = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
+    def _pieces(self, work: pb.Work) -> list[pb.Work]:
+        piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
         if work.kind == pb.Work.TEST:
-            return (part(shard=shard) for shard in range(TEST_SHARDS))
-        size = self._executor.plan.group_size or _GROUP
-        return (part(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size))
+            return [piece(shard=shard) for shard in range(work.shard, TEST_SHARDS, len(self._clients))]
+        size = self._executor.plan.batch_size or _GROUP
+        return [piece(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size)]
 
-    def _work(self, work: pb.Work, master: MasterProxy) -> pb.Result:
-        """Add up the site's clients. The result says only which of them count."""
-        executor, training = self._executor, work.kind == pb.Work.TRAIN
-        told, totals, counts, examples, weight = pb.Result(), Totals(), Counter[str](), 0, Weight()
-        parts, tensors = list(self._parts(work)), Tensors()
-        fold = Fold(executor.plan.uploads(work.round), self._memory) if training and len(parts) > 1 else None
-        for part in parts:
-            result, own, tensors = executor.run(part, master)
-            totals.add(own)
-            counts.update(result.counts)
-            told.epsilon = max(told.epsilon, result.epsilon)
-            told.budget_spent |= result.budget_spent
-            for report in result.clients:
-                present = min(report.examples, 1) if work.kind == pb.Work.COUNT else 0
-                told.clients.add(client=report.client, outcome=report.outcome, error=report.error, examples=present)
-            done = [ClientResult(r.client, r.examples, r.steps) for r in result.clients if r.outcome == _Report.DONE]
-            group = executor.plan.group_weight(done if training else ())
-            examples, weight = examples + sum(client.examples for client in done), weight + group
-            if fold and tensors:
-                fold.add(tensors, group)
-        figures, tensors = figures_of(totals, counts), fold.tensors if fold else tensors
-        slots = {name: figure.slot for name, figure in figures.items()}
-        if weight.size:
-            figures |= {EXAMPLES: Figure("whole", examples), WEIGHT: Figure("whole", int(weight.size))}
-            encoders = self._encoders(work.round, figures, tensors, int(weight.size))
-        elif totals.count:
+    def _add_up(self, work: pb.Work, master: MasterProxy) -> _SiteSum:
+        format = self._executor.plan.format
+        total = _SiteSum()
+        pieces = self._pieces(work)
+        # The executor may give its next upload in the same memory. A site's only one can stay there.
+        needs_no_copy = len(pieces) == 1 and len(self._clients) == 1
+        mean = RunningMean(format.uploads(work.round), self._memory) if work.kind == pb.Work.TRAIN else None
+        for piece in pieces:
+            result, totals, upload = self._executor.run(piece, master)
+            total.totals.add(totals)
+            total.counts.update(result.counts)
+            _copy_open_part(result, total.result, work.kind)
+            if mean is None:
+                continue
+            clients = trained_clients(result)
+            weight = format.group_weight(clients)
+            total.examples += sum(client.examples for client in clients)
+            total.weight += weight
+            if not needs_no_copy:
+                mean.add(upload, weight)
+            total.tensors = upload if needs_no_copy else mean.tensors
+        return total
+
+    def _hold(self, client: SecAggClient, work: pb.Work, total: _SiteSum) -> None:
+        """If the site has anything to add, keep it ready for the master's steps, and say so in the result."""
+        figures = figures_of(total.totals, total.counts)
+        metric_slots = {name: figure.slot for name, figure in figures.items()}
+        if weight := int(total.weight.size):
+            figures |= {EXAMPLES: Figure("whole", total.examples), WEIGHT: Figure("whole", weight)}
+            encoders = self._delta_encoders(work.round, figures, total.tensors, weight)
+        elif total.totals.count:
             encoders = {pb.Work.Kind.Name(work.kind).lower(): partial(pack, figures=figures)}
         else:
-            return told
-        told.answer = Answer(member=self._party.hold(self._input(work, figures, tensors, encoders)), slots=slots).pack()
-        return told
+            return
+        member = client.hold(self._input(work, figures, total.tensors, encoders))
+        total.result.answer = Answer(member=member, slots=metric_slots).pack()
 
-    def _encoders(self, round: int, figures: Figures, tensors: Tensors, weight: int) -> dict[str, Encoder]:
+    def _delta_encoders(self, round: int, figures: Figures, tensors: Tensors, weight: int) -> dict[str, Encoder]:
         executor = self._executor
-        values = Values(executor.plan.uploads(round), executor.model.layout, executor.broadcast)
+        values = Values(executor.plan.uploads(round), executor.plan.format.layout(), executor.broadcast)
         bounds = values.bounds(tensors, weight)
 
         def delta(terms: Terms) -> np.ndarray:
@@ -183,9 +212,17 @@ class SecureWork:
         return {SCALE: partial(pack, figures={SCALE: Figure("exact", bounds)}), DELTA: delta}
 
     def _input(self, work: pb.Work, figures: Figures, tensors: Tensors, encoders: dict[str, Encoder]) -> Input:
-        executor, welcome = self._executor, self._welcome
-        self._model = self._model or digest([self._base, digest_of(executor.broadcast)])
-        numbers: Sequence[object] = [(name, np.ravel(one.values).tolist()) for name, one in sorted(figures.items())]
+        self._model = self._model or digest([self._base, digest_of(self._executor.broadcast)])
+        numbers = [(name, np.ravel(figure.values).tolist()) for name, figure in sorted(figures.items())]
         content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
-        settings = digest([welcome.settings.encode()])
-        return Input(welcome.run, work.round, work.clients, self._data, self._model, settings, content, encoders)
+        settings = digest([self._welcome.settings.encode()])
+        return Input(self._welcome.run, work.round, work.clients, self._data, self._model, settings, content, encoders)
+
+
+def _copy_open_part(result: pb.Result, told: pb.Result, kind: int) -> None:
+    """Each client's outcome, whether it has any examples if that was asked, and the privacy that was spent."""
+    told.epsilon = max(told.epsilon, result.epsilon)
+    told.budget_spent |= result.budget_spent
+    for report in result.clients:
+        has_examples = min(report.examples, 1) if kind == pb.Work.COUNT else 0
+        told.clients.add(client=report.client, outcome=report.outcome, error=report.error, examples=has_examples)

@@ -19,7 +19,7 @@ ARRIVALS = "arrivals.jsonl"
 _MAX_LINE_BYTES = 256 << 20
 
 
-class Trip(NamedTuple):
+class Assignment(NamedTuple):
     """One client's training, from when it is sampled."""
 
     #: The round in which it began, and so the version that it trains on.
@@ -39,10 +39,12 @@ class Arrivals(BaseModel):
     #: The clients that were given up, each with the reason.
     left_out: dict[str, str] = Field(default_factory=dict)
     #: Those that began in this round, and still train at its end.
-    began: dict[str, Trip] = Field(default_factory=dict)
+    began: dict[str, Assignment] = Field(default_factory=dict)
     #: How many clients have been sampled so far, and the simulated time.
     trips: int = 0
     seconds: float = 0.0
+    #: Whether the clients that began on one version were trained together, under `client.lockstep`.
+    batched: bool = False
 
 
 def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:

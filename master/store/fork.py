@@ -11,9 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedloom import algorithms
-from fedloom.aggregation import privacy
-from fedloom.aggregation.pipeline import Pipeline
-from fedloom.aggregation.privacy import NoisyMean
+from fedloom.aggregation import noisy_mean
 from fedloom.algorithm import Algorithm, adapts_task
 from fedloom.config.components import WORKER, find_class
 from fedloom.config.job import Job
@@ -31,6 +29,7 @@ from fedloom.master.store.settling import file_checksums, settle_fork
 from fedloom.master.store.sites import RETIRED, SiteFiles
 from fedloom.model import optimizers
 from fedloom.model.tensors import Tensors, under
+from fedloom.plan import Plan
 from fedloom.privacy.covered import keep_covered
 from fedloom.program import Program
 from fedloom.system.files import writing
@@ -175,7 +174,7 @@ class Fork:
             fixed.append("privacy.delta")
         if found := self._changes(*fixed):
             raise InputError(f"a fork cannot change what its state means, but {found[0]}. {_INSTEAD}")
-        terms = self._tensors.get(f"state/{privacy.TERMS}")
+        terms = self._tensors.get(f"state/{noisy_mean.TERMS}")
         if job.privacy and terms is not None:
             rate, _, cohort = terms.tolist()
             job.privacy.check_delta(round(cohort / rate))
@@ -232,7 +231,7 @@ class Fork:
         self._copy(path, target)
         return target
 
-    def copy_files(self, pipeline: Pipeline, name: str) -> list[Path]:
+    def copy_files(self, plan: Plan, name: str) -> list[Path]:
         """Copy all but the checkpoint itself, and give the files that must be on disk before it.
 
         `name` is the new run's.
@@ -243,15 +242,15 @@ class Fork:
             files += self._stored.glob(pattern)
         if self.progress.best:
             files.append(self._stored / "best" / self.progress.best)
-        if self._changes("task", "seed") or pipeline.private:  # the clients' sizes are counted again
+        if self._changes("task", "seed") or plan.private:  # the clients' sizes are counted again
             files = [path for path in files if not path.name.endswith("-sizes.json")]
         with writing(job.out):
             for path in files:
                 self._copy_to_same_place(path)
             self._copy_history()
             self._copy(source / ARRIVALS, job.out / ARRIVALS, lines=self.round)
-            if pipeline.keeps_client_state:
-                self._copy_states(pipeline.state_at, name)
+            if plan.keeps_client_state:
+                self._copy_states(plan.state_at, name)
             else:
                 self.digest = 0  # the states stay behind, or a fork of this fork would take them for current
             if job.secure:
@@ -259,7 +258,7 @@ class Fork:
             if job.protects_examples():
                 self._carry_over_ledgers(name)
             elif job.privacy:
-                NoisyMean(self._was).hand_over(source, job.out, self.round, under("state", self._tensors))
+                noisy_mean.hand_over(self._was, source, job.out, self.round, under("state", self._tensors))
         return list(dict.fromkeys(self._written))
 
     def _copy_history(self) -> None:
@@ -363,9 +362,9 @@ class Fork:
 
     def tensors(self) -> Tensors:
         """The checkpoint's tensors, less those that the fork's settings must decide anew."""
-        stale = {privacy.SEAL}
+        stale = {noisy_mean.SEAL}
         if self._changes("privacy", "clients_per_round"):
-            stale.add(privacy.TERMS)
+            stale.add(noisy_mean.TERMS)
         if self._changes("privacy", "client"):
             stale.add(spending.EXHAUSTED)
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.removeprefix("state/") not in stale}

@@ -4,15 +4,14 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
-from fedloom.aggregation.combination import check_model
+from fedloom.aggregation.reducer import RunAccess
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.direction import say_guess
 from fedloom.evaluation.metrics import metrics_of
-from fedloom.evaluation.stopping import check_settings
-from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.sites import Sites
 from fedloom.master.store import migrate
 from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.checkpoints import Checkpoints
@@ -32,12 +31,9 @@ from fedloom.system.state_folder import privacy_folder
 log = logging.getLogger("fedloom")
 
 
-def open_run(
-    program: Program, overwrite: bool, dispatcher: Dispatcher, cleanup: ExitStack, launched: bool = False
-) -> Run:
+def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack, launched: bool = False) -> Run:
     """Checks all that it can before it changes a stored run. `launched` workers share the master's folders."""
     job = program.job
-    check_settings(job)
     check_replay(job)
     check_apart(job)
     configure_torch(job)
@@ -71,10 +67,10 @@ def open_run(
     _check_privacy_rounds(job)
 
     program = replace(program, job=job)
-    run = Run(program, task, metrics, algorithm, folder, states, checkpoints, dispatcher, resumes=stored is not None)
+    run = Run(program, task, metrics, algorithm, folder, states, checkpoints, sites, resumes=stored is not None)
     if stored and launched and job.protects_examples() and folder.site_privacy.exists():
         privacy_folder(folder.site_privacy)  # its workers would refuse only after the run had changed
-    weighting = run.pipeline.weighting
+    weighting = run.plan.weighting
     if weighting.metric and not weighting.mode:
         say_guess(weighting.metric, "server.weighting.mode")
 
@@ -83,12 +79,13 @@ def open_run(
     if stored:
         stored.defaults = settled.defaults
         _resume(run, stored, files)
-        dispatcher.give_up_on(stored.gone)
+        sites.count_as_gone(stored.gone)
     else:
         run.progress.files, run.progress.defaults = files, settled.defaults
         _begin(run, overwrite)
 
-    if job.client.local and job.eval.every:
+    sites.must_abandon = run.roster.leaving
+    if not run.plan.global_model_is_whole and job.eval.every:
         log.info("with client.local, the global model is not whole, so only clients' own models are scored")
     run.model.release_memory()
     write_file(folder.job, [yamlfile.dump(job.plain()).encode()])
@@ -155,21 +152,33 @@ def _begin(run: Run, overwrite: bool) -> None:
     run.model.begin()
     seed_all(derive(run.job.seed, "server", 0))
     with user_code("the algorithm's start()"):
-        check_model(run.pipeline, run.server.model)
-        run.pipeline.algorithm.start(run.server)
+        run.plan.check_model(run.server.model)
+        run.plan.algorithm.start(run.server)
         run.server._separate()
     folder.clear(keep_privacy=not overwrite, name=run.progress.name)
     if overwrite and run.job.protects_examples():  # sites count privacy.epsilon under the run's name
         run.progress.name = folder.new_name()
     run.model.store()
     write_file(folder.metrics, [])
-    _open_aggregator(run)
+    _open_reducer(run)
     if run.spent:
         run.spent.begin()
 
 
-def _open_aggregator(run: Run) -> None:
-    run.pipeline.aggregator.open(run.folder.path, run.folder.scratch, run.progress.round, run.server.state)
+def _open_reducer(run: Run) -> None:
+    checkpoints = run.checkpoints
+    checkpoints.each_round = run.plan.reducer.checkpoints_each_round
+    access = RunAccess(
+        run.progress.name,
+        run.folder.path,
+        run.folder.scratch,
+        run.progress.round,
+        run.server.state,
+        run.folder.check,
+        lambda: checkpoints.rounds,
+        checkpoints.wait,
+    )
+    run.plan.reducer.open(access)
 
 
 def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:
@@ -180,18 +189,18 @@ def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:
     folder, server = run.folder, run.server
     folder.clear(keep_privacy=False, name=folder.run_name())
     name = folder.new_name()
-    copied = fork.copy_files(run.pipeline, name)
+    copied = fork.copy_files(run.plan, name)
     run.model.restore()
     tensors = fork.tensors()
     if fork.changes_algorithm:  # it starts on the checkpoint's model, and adds its own state to that
         run.model.get().load({role: tensors[f"state/{role}"] for role in SEGMENTS if f"state/{role}" in tensors})
         seed_all(derive(run.job.seed, "server", 0))
         with user_code("the algorithm's start()"):
-            run.pipeline.algorithm.start(server)
+            run.plan.algorithm.start(server)
             server._separate()
         tensors = server.snapshot() | tensors
     with user_code("the algorithm's uploads()"):
-        check_model(run.pipeline, server.model)
+        run.plan.check_model(server.model)
     run.states.roll_back(fork.round, fork.digest)
     if run.spent:
         run.spent.begin()
@@ -205,12 +214,12 @@ def _resume(run: Run, stored: Progress, files: dict[str, int]) -> None:
     run.progress = replace(stored, job=job.plain(), files=stored.files | files)
     run.model.restore()
     with user_code("the algorithm's uploads()"):
-        check_model(run.pipeline, run.server.model)
+        run.plan.check_model(run.server.model)
     if stored.round:
         run.roster.restore(stored.round, stored.roster_changes)
     run.server.restore(run.checkpoints.roll_back(stored))
-    _open_aggregator(run)
-    migrate.complete_run(run.progress, job, run.pipeline.private, run.best)
+    _open_reducer(run)
+    migrate.complete_run(run.progress, job, run.plan.private, run.best)
     _resume_history(run)
 
     was = Job.model_validate(stored.job)

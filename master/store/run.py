@@ -3,22 +3,20 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedloom.aggregation.combination import build_pipeline
-from fedloom.algorithm import Algorithm, ClientResult, Server
+from fedloom.algorithm import Algorithm, Server
 from fedloom.errors import user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Metric
 from fedloom.evaluation.stopping import Monitor
-from fedloom.master.clock import Clock
-from fedloom.master.dispatcher import Dispatcher
 from fedloom.master.membership import Roster
+from fedloom.master.sites import Sites
 from fedloom.master.sizes import Sizes
 from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints
@@ -29,6 +27,7 @@ from fedloom.master.store.progress import Progress
 from fedloom.master.store.spent import Spent
 from fedloom.model.seeding import draws_kept
 from fedloom.model.tensors import Tensors, under
+from fedloom.plan import Plan
 from fedloom.privacy.covered import keep_covered
 from fedloom.program import Program
 from fedloom.system.files import write_file
@@ -52,7 +51,7 @@ class Run:
         folder: RunFolder,
         states: ClientStates,
         checkpoints: Checkpoints,
-        dispatcher: Dispatcher,
+        sites: Sites,
         resumes: bool,
     ) -> None:
         """Builds the parts as they are before round 1, and writes nothing."""
@@ -60,21 +59,17 @@ class Run:
         self.program, self.task, self.metrics = program, task, metrics
         self.folder, self.states, self.checkpoints = folder, states, checkpoints
         self.model = MasterModel(job, task, algorithm.sends_weights, folder.checkpoints)
-        self.pipeline = build_pipeline(job, algorithm, self.model.layout)
+        self.plan = Plan(job, algorithm, self.model.layout)
         self.roster = Roster(folder.path)
-        if self.pipeline.private:
+        if self.plan.private:
             self.roster.files.hides_sizes = True
-            dispatcher.names_clients = False
+            sites.names_clients = False
             log.info("with client-level privacy, no figure of the clients or of their data is recorded")
-        sizes = Sizes(self.roster, job, self.pipeline.private, dispatcher)
-        self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.of_round)
-        # The clock may know the sizes even under privacy, since a synchronous round's model does not depend on time.
-        self.clock = Clock(job, Sizes(self.roster, job, False, dispatcher).of_round) if job.simulate else None
-        #: Gives the driver's own files that a checkpoint taken now must flush to disk.
-        self.also_needed: Callable[[], list[Path]] = list
-        self.monitor = Monitor(job, self.pipeline.private)
+        sizes = Sizes(self.roster, self.plan, sites)
+        self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.for_algorithm)
+        self.monitor = Monitor(job, self.plan.private)
         self.best = BestModel(folder.best, folder.checkpoints / "best")
-        self.spent = Spent(job, self.pipeline.aggregator, resumes) if job.privacy else None
+        self.spent = Spent(job, self.plan.reducer, resumes) if job.privacy else None
         unfinished = {"round": 0} if job.eval.every else None  # the starting model is evaluated too
         self.progress = Progress(0, unfinished, None, job.plain(), {}, history_crc=0, trained=False)
         self._sizes_written = 0
@@ -82,11 +77,11 @@ class Run:
     def recount(self, clients_left: bool) -> None:
         """Let the algorithm mend what it sums up of the clients' states."""
         states = None
-        if self.pipeline.state_at == "master":
+        if self.plan.state_at == "master":
             stored = self.states.read(self.server.clients)
             states = ((client, under("algorithm", state)) for client, state in stored)
         with user_code("the algorithm"):
-            self.pipeline.algorithm.recount_states(self.server, states, clients_left)
+            self.plan.algorithm.recount_states(self.server, states, clients_left)
 
     def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
         """Make the round count: the server has stepped, and these are its clients' new states.
@@ -95,12 +90,12 @@ class Run:
         """
         self.server._separate()
         self.folder.check()
-        best = self.best.needed(self.checkpoints.rounds) if self.pipeline.own_models else []
+        best = self.best.needed(self.checkpoints.rounds) if self.plan.own_models else []
         self.states.commit(round, states, [*self.checkpoints.rounds, *best])
-        if self.pipeline.private:
+        if self.plan.private:
             keep_covered(line)
         self.progress.round, self.progress.unfinished = round, line
-        self.progress.simulated_seconds = line.get("simulated_seconds", 0.0) if self.clock else 0.0
+        self.progress.simulated_seconds = line.get("simulated_seconds", 0.0) if self.plan.simulation else 0.0
         self.folder.model.unlink(missing_ok=True)  # a run that had finished before has left its final model
 
     def record(self, line: Line) -> None:
@@ -109,7 +104,7 @@ class Run:
         if self.spent:
             self.spent.note(line["epsilon"])
             line |= self.spent.figures()
-        if self.pipeline.private:
+        if self.plan.private:
             keep_covered(line)
         self.progress.history_crc = history.append(self.folder.metrics, line, self.progress.history_crc or 0)
         self.progress.unfinished, self.progress.monitor = None, self.monitor.snapshot()
@@ -121,37 +116,37 @@ class Run:
 
     def load_model(self, message: Tensors) -> None:
         """Make the master's own module the model that a broadcast stands for."""
-        self.model.load(self.pipeline.algorithm, message)
+        self.model.load(self.plan.algorithm, message)
 
     def save_model(self, message: Tensors, path: Path) -> None:
         with user_code("the algorithm's load()"):
             self.load_model(message)
         self.folder.check()
         self.model.save(path)
-        self.model.keep_broadcast(self.pipeline.algorithm, message, self.progress.round)
+        self.model.keep_broadcast(self.plan.algorithm, message, self.progress.round)
         self.model.release_memory()
 
-    def note_sizes(self, clients: Iterable[ClientResult]) -> None:
-        if self.pipeline.private:
+    def note_sizes(self, sizes: Mapping[str, int]) -> None:
+        if self.plan.private:
             return
-        for client in clients:
+        for client, examples in sizes.items():
             if len(self.progress.client_sizes) < _MAX_SIZES:
-                self.progress.client_sizes[client.id] = client.examples
+                self.progress.client_sizes[client] = examples
 
-    def checkpoint(self, gone: Collection[str], wait: bool = False) -> None:
+    def checkpoint(self, gone: Collection[str], unsynced: Iterable[Path], wait: bool = False) -> None:
         self.folder.check()
         progress = self.progress
         progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
-        needed = [self.folder.metrics, *self.also_needed()]
+        needed = [self.folder.metrics, *unsynced]
         self.checkpoints.save(self.to_store(progress), self.server.snapshot(), needed, wait)
         has_new_sizes = len(progress.client_sizes) != self._sizes_written
-        if not self.pipeline.private and (wait or has_new_sizes):
+        if not self.plan.private and (wait or has_new_sizes):
             write_file(self.folder.clients, [json.dumps(progress.client_sizes, sort_keys=True).encode()])
             self._sizes_written = len(progress.client_sizes)
 
     def to_store(self, progress: Progress) -> Progress:
         """Under client-level privacy, a checkpoint must not even show that a round's sample was empty."""
-        if not self.pipeline.private:
+        if not self.plan.private:
             return progress
         trained = progress.round > 0 and not progress.futile
         return replace(progress, client_sizes={}, trained=trained, idle_rounds=0, failing=[], simulated_seconds=0.0)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedloom.aggregation import defaults
+from fedloom import defaults
 from fedloom.algorithm import Algorithm
 from fedloom.config.code import code_checksum, edited_files
 from fedloom.config.job import FREE_KEYS, Job

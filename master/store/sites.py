@@ -4,38 +4,15 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
 from fedloom.master.store import migrate
+from fedloom.site import Site
 from fedloom.system.files import read_sealed, seal, write_file, write_sealed, writing
 
 RETIRED = "retired"
-
-
-@dataclass(eq=False)
-class Site:
-    """A set of clients. Workers that announce the same ids are its replicas."""
-
-    digest: str
-    ids: list[str]
-    #: The sizes of a few of its clients, to tell a replica from another party with the same ids. -1 means unknown.
-    sizes: dict[str, int]
-    #: The first round that may sample it. None until it has entered.
-    since: int | None = None
-    #: Whether one of its workers has been let in. A refused worker must not leave a site to wait for.
-    admitted: bool = False
-    #: Its workers that are connected, or still joining.
-    workers: int = 0
-    #: Digests of its examples, keyed by what each digest omits. They are not stored, so a run can resume on new data.
-    data: dict[str, set[str]] = field(default_factory=dict)
-
-    @property
-    def party(self) -> str:
-        """In a federation: its name."""
-        return self.ids[0].partition("/")[0]
 
 
 def digest_of(ids: Sequence[str]) -> str:

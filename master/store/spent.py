@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from fedloom.aggregation.pipeline import Aggregator
-from fedloom.aggregation.privacy import NoisyMean
+from fedloom.aggregation.noisy_mean import NoisyMean
+from fedloom.aggregation.reducer import Reducer
 from fedloom.config.job import Job
 from fedloom.evaluation.history import read_history
 from fedloom.privacy.totals import Accounts, RunAccount, run_of
@@ -13,10 +13,10 @@ log = logging.getLogger("fedloom")
 
 
 class Spent:
-    def __init__(self, job: Job, aggregator: Aggregator, resumes: bool) -> None:
+    def __init__(self, job: Job, reducer: Reducer, resumes: bool) -> None:
         """Reads what the run goes on from, and changes nothing."""
         assert job.privacy is not None
-        self._job, self._aggregator = job, aggregator
+        self._job, self._reducer = job, reducer
         self._own = RunAccount(job.privacy.unit, 0.0, job.privacy.delta)
         self._before = Accounts()
         if resumes:
@@ -53,9 +53,9 @@ class Spent:
 
     def note(self, epsilon: float) -> None:
         self._own = replace(self._own, epsilon=epsilon)
-        if isinstance(self._aggregator, NoisyMean):
+        if isinstance(self._reducer, NoisyMean):
             inherited = self._job.fork.round if self._job.fork and self._own.includes else 0
-            self._own = replace(self._own, history=self._aggregator.ledger.history(after=inherited))
+            self._own = replace(self._own, history=self._reducer.ledger.history(after=inherited))
         self._accounts.add({self._accounts.own: self._own})
         self._accounts.write(self._job.out)
 

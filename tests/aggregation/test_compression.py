@@ -5,7 +5,7 @@ import torch
 
 import fedloom
 from fedloom.aggregation.download import Download
-from fedloom.aggregation.rounding import Int4
+from fedloom.aggregation.transforms.rounding import Int4
 from fedloom.algorithm import Server
 from fedloom.config.job import Job
 from fedloom.errors import InputError

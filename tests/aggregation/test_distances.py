@@ -8,11 +8,12 @@ import torch
 
 import fedloom
 from fedloom.aggregation import distances, robust
-from fedloom.aggregation.combination import build_pipeline
-from fedloom.aggregation.pipeline import GroupSum, RoundSum
+from fedloom.aggregation.reducer import GroupSum
+from fedloom.aggregation.UNKNOWN import RoundSum
 from fedloom.algorithm import ClientResult
 from fedloom.config.job import Job
 from fedloom.model.tensors import Recycler
+from fedloom.plan import Plan
 from support.jobs import FRAGILE, PLAIN, bits
 from support.reference import ODD, assert_weights, gradient, setting
 
@@ -41,7 +42,7 @@ def noise(*shape):
 
 @pytest.fixture
 def combine(tmp_path, monkeypatch):
-    """Takes clients' uploads through a job's whole pipeline, in many blocks."""
+    """Takes clients' uploads through a job's whole plan, in many blocks."""
     monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 64)
     monkeypatch.setattr(distances, "_DISTANCES_AT_ONCE", 30)
 
@@ -52,11 +53,11 @@ def combine(tmp_path, monkeypatch):
             for name, rows in tensors.items()
         }
         job = Job(task="any", rounds=1, server={"aggregate": aggregate, "clip": clip}, compression=compression)
-        pipeline = build_pipeline(job, algorithm, None)
-        pipeline.aggregator.open(tmp_path, tmp_path, 0, {})
-        total = RoundSum(pipeline, 1)
+        plan = Plan(job, algorithm, None)
+        plan.reducer.open(tmp_path, tmp_path, 0, {})
+        total = RoundSum(plan, 1)
         for at, times in enumerate(repeats or [1] * len(parameters)):
-            client, group = ClientResult(str(at), at + 1, 1, repeats=times), GroupSum(pipeline, 1, 1, Recycler())
+            client, group = ClientResult(str(at), at + 1, 1, repeats=times), GroupSum(plan, 1, 1, Recycler())
             group.add(client, {name: rows[at].clone() for name, rows in tensors.items()})
             total.add([client], group.encode())
         updates = total.finish(SimpleNamespace(round=1))

@@ -9,8 +9,8 @@ from torch import nn
 
 import fedloom
 from fedloom.aggregation import robust
-from fedloom.aggregation.clipping import clip_norm
-from fedloom.aggregation.mean import Weight
+from fedloom.aggregation.sums import Weight
+from fedloom.aggregation.transforms.clip import clip_norm
 from fedloom.config.job import Job
 from support.federation import TABLE, write_table
 from support.jobs import PLAIN, weights

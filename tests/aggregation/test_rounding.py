@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedloom.aggregation import rounding
-from fedloom.aggregation.pipeline import mismatch
+from fedloom.aggregation.formats import mismatch
 from fedloom.algorithm import Upload
 from fedloom.config.job import Job
 from support.jobs import PLAIN

@@ -2,12 +2,12 @@
 
 import pytest
 
+from fedloom.aggregation.work import Request, Result, Version, Work
 from fedloom.master import dispatcher as module
+from fedloom.master.cancel import Cancel
 from fedloom.master.dispatcher import Dispatcher
-from fedloom.master.halt import Halt
 from fedloom.master.membership import Worker
 from fedloom.master.store.sites import Site
-from fedloom.master.work import Request, Result, Version, Work
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import MemoryChannel
 from support.jobs import FRAGILE, PLAIN, bits, merged, results
@@ -47,7 +47,7 @@ class Replicas:
 
 @pytest.fixture
 def dispatcher():
-    with Dispatcher(Halt(), lambda pid: None) as dispatcher:
+    with Dispatcher(Cancel(), lambda pid: None) as dispatcher:
         yield dispatcher
 
 

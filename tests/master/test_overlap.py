@@ -7,8 +7,8 @@ import pytest
 import fedloom
 from fedloom.errors import FedloomError, StoppedError
 from fedloom.master import staging
+from fedloom.master.cancel import Cancel
 from fedloom.master.dispatcher import Dispatcher
-from fedloom.master.halt import Halt
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, results, write_job
 from support.processes import free_address
@@ -43,12 +43,12 @@ def test_an_error_in_the_next_round_comes_after_the_evaluations_line(cli, tmp_pa
 
 
 def test_a_stop_is_heard_after_the_next_round_has_failed():
-    halt = Halt()
-    halt.set(FedloomError("a client raised"))
-    halt.check_stop()
-    halt.set(StoppedError("stopped"))
+    cancel = Cancel()
+    cancel.set(FedloomError("a client raised"))
+    cancel.check_stop()
+    cancel.set(StoppedError("stopped"))
     with pytest.raises(StoppedError):
-        halt.check_stop()
+        cancel.check_stop()
 
 
 def test_a_worker_that_is_lost_during_an_evaluation_counts_in_the_round_that_it_trains(cli, tmp_path):

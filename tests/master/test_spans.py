@@ -8,14 +8,14 @@ import torch
 
 import fedloom
 from fedloom.aggregation import mean
+from fedloom.aggregation.work import Request, Result, Version, Work
 from fedloom.algorithm import Upload
 from fedloom.master import staging
+from fedloom.master.cancel import Cancel
 from fedloom.master.dispatcher import Dispatcher
-from fedloom.master.halt import Halt
 from fedloom.master.membership import Worker
 from fedloom.master.spans import span_sizes
 from fedloom.master.store.sites import Site
-from fedloom.master.work import Request, Result, Version, Work
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import MemoryChannel
 from support.faults import Rig
@@ -59,7 +59,7 @@ def hand_out(paces, groups=32):
         for at in range(size):
             place = {"span": name, "before": at, "after": size - at - 1, "mergeable": True}
             work.append(Work(pb.Work.TRAIN, 1, site, Version({}), upload_bytes=1 << 30, **place))
-    dispatcher = Dispatcher(Halt(), lambda pid: None)
+    dispatcher = Dispatcher(Cancel(), lambda pid: None)
 
     def settle():  # in the place of its thread
         while not dispatcher._events.empty():

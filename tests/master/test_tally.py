@@ -1,6 +1,6 @@
 import pytest
 
-from fedloom.master.tally import breakdown
+from fedloom.master.round_metrics import breakdown
 
 PARTS = {"download": 1.0, "training": 6.0, "upload": 1.0, "aggregation": 0.5, "evaluation": 1.5}
 

@@ -11,12 +11,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from scipy import stats
 
 from fedloom.errors import FedloomError, InputError
-from fedloom.secure.figures import Figure, Opened, pack
+from fedloom.secure.client import Input, SecAggClient
+from fedloom.secure.figures import Figure, Unmasked, pack
 from fedloom.secure.masks import add_masks, add_upload
 from fedloom.secure.messages import SignedKey, Slot, Step, Terms
-from fedloom.secure.opener import Forgotten, open_sum
-from fedloom.secure.party import Input, Party
 from fedloom.secure.record import Openings
+from fedloom.secure.server import InputLost, open_sum
 from fedloom.system import keys
 from fedloom.system.files import read_sealed, write_sealed
 
@@ -33,7 +33,7 @@ class Site:
         self.restart()
 
     def restart(self, peers=()):
-        self.party = Party(self.key, Openings(self.openings.folder.parent), "Ask the operator.", peers)
+        self.party = SecAggClient(self.key, Openings(self.openings.folder.parent), "Ask the operator.", peers)
 
     def work(self, model=b"model", run="run", round=1, settings=b"", data="heart", extra=0):
         def encode(terms):
@@ -229,7 +229,7 @@ def test_other_requests_that_a_site_refuses(sites):
 def test_a_restarted_site_costs_the_attempt_and_a_wrong_seed_is_noticed(sites):
     attempt = Attempt(sites[:3])
     sites[1].restart()
-    with pytest.raises(Forgotten):
+    with pytest.raises(InputLost):
         attempt.open()
 
     def lie(step, take):
@@ -325,7 +325,7 @@ def summed(sites, format, columns, times=1):
     total = np.zeros(terms.head, np.uint32)
     for values in columns:
         add_upload(total, terms.head, pack(terms, {"x": Figure(format, values, times)}))
-    return Opened(terms, total)
+    return Unmasked(terms, total)
 
 
 def test_figures_are_exact_or_marked_and_never_clipped(sites):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedloom.secure.figures import Opened, pack
+from fedloom.secure.figures import Unmasked, pack
 from fedloom.secure.masks import add_upload
 from fedloom.secure.messages import Member, Terms
 from fedloom.stats.pooling import Pooler
@@ -34,7 +34,7 @@ def test_they_are_the_pooled_figures(least):
         for sums in everyone:
             figures = statistics(sums, OUTLINE) if purpose == STATISTICS else histograms(sums, OUTLINE, terms)
             add_upload(total, terms.head, pack(terms, figures))
-        return Opened(terms, total)
+        return Unmasked(terms, total)
 
     found, expected = pooled(OUTLINE, add_up), Pooler(everyone, OUTLINE).figures(everyone)
     for at, (name, column) in enumerate(found["columns"].items()):

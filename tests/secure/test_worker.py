@@ -11,7 +11,7 @@ from fedloom.errors import InputError
 from fedloom.launch.load import load_program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
-from fedloom.secure.opener import open_sum
+from fedloom.secure.server import open_sum
 from fedloom.secure.values import SCALE, Values, _round
 from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import SecureWork, rehearsing_party

@@ -1,5 +1,5 @@
+from fedloom.aggregation.work import cut
 from fedloom.config.job import Job
-from fedloom.master.work import cut
 from fedloom.worker.trainers.batch_plan import BatchPlan
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.aggregation.pipeline import Pipeline
 from fedloom.dpsgd import rules, samples
 from fedloom.errors import user_code
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import Tensors
+from fedloom.plan import Plan
 from fedloom.task import is_built_in
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.batch_plan import BatchPlan
@@ -33,7 +33,7 @@ log = logging.getLogger("fedloom")
 
 
 class PrivateTrainer(Trainer):
-    def __init__(self, workload: Workload, plan: Pipeline, model: FlatModel, may_try_real_examples: bool) -> None:
+    def __init__(self, workload: Workload, plan: Plan, model: FlatModel, may_try_real_examples: bool) -> None:
         super().__init__(workload, plan, model)
         self._may_try_real_examples = may_try_real_examples
         #: The padding row of each embedding that has one, by the parameter's id. Those rows get no noise.

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.aggregation.pipeline import Pipeline
 from fedloom.algorithm import replaces
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Tensors, under
+from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.batch_plan import BatchPlan
@@ -24,13 +24,13 @@ from fedloom.worker.trainers.personal import PersonalModels
 from fedloom.worker.work import ClientGroup, ClientOutput, MasterProxy, MeanDelta, PreparedClient
 
 
-def needs_only_mean_delta(plan: Pipeline, model: FlatModel) -> bool:
+def needs_only_mean_delta(plan: Plan, model: FlatModel) -> bool:
     """Whether all that the job takes from a trained client's model is its delta, and only for the group's mean."""
     if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads"):
         return False
     if plan.keeps_client_state or plan.job.client.state != "reset":
         return False
-    if plan.weighting.metric or plan.private or plan.packing:
+    if plan.weighting.metric or plan.format.single_updates or plan.format.encodes:
         return False
     layout = model.layout
     if layout.entries["buffers"] or layout.entries["counters"]:
@@ -45,7 +45,7 @@ class Trainer:
     #: Whether the executor should validate a work's clients in shared passes.
     validates_together = False
 
-    def __init__(self, workload: Workload, plan: Pipeline, model: FlatModel) -> None:
+    def __init__(self, workload: Workload, plan: Plan, model: FlatModel) -> None:
         job, task, device = workload.job, workload.task, model.device
         self.workload = workload
         self.job = job

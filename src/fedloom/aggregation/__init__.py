@@ -1,1 +1,1 @@
-"""From clients' uploads to one update: stages that change an upload on its way, and aggregators that add up."""
+"""How clients' updates become one: the transforms that they pass through, and the reducers that add them up."""

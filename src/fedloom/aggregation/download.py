@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedloom.aggregation.compression import RESIDUAL, Codec
-from fedloom.aggregation.packed_deltas import bytes_of
-from fedloom.aggregation.pipeline import Stage, mismatch
+from fedloom.aggregation.formats import bytes_of, mismatch
+from fedloom.aggregation.part import Part
+from fedloom.aggregation.transforms.codec import RESIDUAL, Codec
 from fedloom.algorithm import Server, Upload
 from fedloom.errors import InputError
 from fedloom.model.tensors import Recycler, Tensors, checksums, is_finite, payload, prefixed, under
@@ -22,7 +22,7 @@ from fedloom.model.tensors import Recycler, Tensors, checksums, is_finite, paylo
 _KEPT_STEPS = 16
 
 
-class Step(NamedTuple):
+class _PackedStep(NamedTuple):
     #: The checksums of the parameters before and after it.
     before: str
     after: str
@@ -33,22 +33,20 @@ def checksum(parameters: Tensor) -> str:
     return checksums({"": parameters})[""]
 
 
-class Download(Stage):
-    """It leaves uploads as they are."""
-
+class Download(Part):
     key = "compression.download"
 
     def __init__(self, codec: Codec) -> None:
         super().__init__(codec.job)
-        self._codec, self._memory = codec, Recycler()
+        self._codec = codec
+        self._memory = Recycler()
         self._checksum = ""
         self._unpublished: Tensors | None = None
-        #: The driver replaces it whole, and sessions read it.
-        self._steps: tuple[Step, ...] = ()
+        #: The loop replaces it whole, and sessions read it.
+        self._steps: tuple[_PackedStep, ...] = ()
 
-    def saved_bytes(self) -> int:
-        """How much smaller a step is than the parameters."""
-        whole = self.uploads()["parameters"]
+    def saved_bytes(self, whole: Upload) -> int:
+        """How much smaller a step is than the `whole` parameters."""
         return bytes_of({"parameters": whole}) - bytes_of(self._codec.packed(whole))
 
     # On the master
@@ -60,7 +58,8 @@ class Download(Stage):
         before = self._memory.empty("before", before.shape, before.dtype, before.device).copy_(before)
         yield
         server._separate()
-        if is_finite(after := server.state["parameters"]):  # or packing might hide that the run has diverged
+        after = server.state["parameters"]
+        if is_finite(after):  # or packing might hide that the run has diverged
             if RESIDUAL not in server.state:
                 server.state[RESIDUAL] = torch.zeros_like(after)
             step = server.state[RESIDUAL].add_(torch.sub(before, after, out=after))
@@ -69,16 +68,20 @@ class Download(Stage):
 
     def publish(self, server: Server, broadcast: Tensors) -> str:
         """Gives the checksum of the broadcast's parameters."""
-        ours, sent = server.state.get("parameters"), broadcast.get("parameters")
+        ours = server.state.get("parameters")
+        sent = broadcast.get("parameters")
         if ours is None or sent is None or not (sent is ours or checksum(sent) == checksum(ours)):
             raise InputError(
                 f"{self.key} sends the steps of server.state['parameters'], and the algorithm's broadcast() does not "
                 "give that tensor as 'parameters'. Drop one."
             )
-        before, self._checksum, packed, self._unpublished = self._checksum, checksum(sent), self._unpublished, None
+        before = self._checksum
+        packed = self._unpublished
+        self._checksum = checksum(sent)
+        self._unpublished = None
         if packed is not None:
             kept = max(1, min(_KEPT_STEPS, sent.nbytes // (2 * payload(packed))))
-            self._steps = (*self._steps, Step(before, self._checksum, packed))[-kept:]
+            self._steps = (*self._steps, _PackedStep(before, self._checksum, packed))[-kept:]
         return self._checksum
 
     def shorten(self, broadcast: Tensors, held: str, wanted: str) -> tuple[Tensors, int | None]:
@@ -86,7 +89,8 @@ class Download(Stage):
         path: list[Tensors] = []
         for step in reversed(self._steps):
             if wanted != held and step.after == wanted:
-                path, wanted = [step.packed, *path], step.before
+                path.insert(0, step.packed)
+                wanted = step.before
         if not held or wanted != held:
             return broadcast, None
         tensors = {name: tensor for name, tensor in broadcast.items() if name != "parameters"}
@@ -98,7 +102,8 @@ class Download(Stage):
 
     def rebuild(self, held: Tensor, tensors: Tensors, steps: int) -> Tensors | None:
         """The broadcast that `shorten` was given, or None if these are no steps. `held` stays as it is."""
-        declared, rest = self._codec.packed(Upload(len(held), dtype=held.dtype)), dict(tensors)
+        declared = self._codec.packed(Upload(len(held), dtype=held.dtype))
+        rest = dict(tensors)
         for index in range(steps):
             packed = {name: rest.pop(f"step {index}/{name}") for name in under(f"step {index}", tensors)}
             if mismatch(declared, packed):

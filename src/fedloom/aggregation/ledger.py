@@ -17,23 +17,23 @@ from fedloom.system.state_folder import LEDGER
 _MARK_DIGITS = 64
 
 
-class Terms(NamedTuple):
+class Mechanism(NamedTuple):
     """One look at a Poisson sample, through Gaussian noise."""
 
     rate: float
     noise: float
 
-    def together_with(self, other: "Terms | None") -> "Terms":
+    def together_with(self, other: "Mechanism | None") -> "Mechanism":
         """A round's releases share one sample, so they are a single look with less noise."""
         if other is None:
             return self
-        return Terms(max(self.rate, other.rate), (self.noise**-2 + other.noise**-2) ** -0.5)
+        return Mechanism(max(self.rate, other.rate), (self.noise**-2 + other.noise**-2) ** -0.5)
 
 
-class Release(NamedTuple):
+class NoisyRound(NamedTuple):
     round: int
-    terms: Terms
-    #: Stands for the sum and its noise.
+    terms: Mechanism
+    #: A keyed hash of the sum and its noise, by which a replay is told from a new release.
     mark: str
 
 
@@ -44,12 +44,13 @@ def damaged(path: Path) -> InputError:
     )
 
 
-class Ledger:
+class RunLedger:
     """A line for each distinct release. The file `end` has the size and the checksum of the lines that count."""
 
     def __init__(self, folder: Path) -> None:
         """Changes nothing."""
-        self.path, self._end_file = folder / LEDGER, folder / "end"
+        self.path = folder / LEDGER
+        self._end_file = folder / "end"
         self._read()
 
     def _read_end(self) -> dict[str, int] | None:
@@ -68,14 +69,14 @@ class Ledger:
         self._end = {"size": len(content), "checksum": zlib.crc32(content)}
         if end and end != self._end:
             raise damaged(self.path)
-        self.releases: list[Release] = []
+        self.releases: list[NoisyRound] = []
         #: Each round's releases, taken together.
-        self.rounds: dict[int, Terms] = {}
+        self.rounds: dict[int, Mechanism] = {}
         self._marks: set[str] = set()
         for line in content.decode(errors="replace").splitlines():
             try:
                 round, rate, noise, mark = line.split()
-                release = Release(int(round), Terms(float(rate), float(noise)), mark)
+                release = NoisyRound(int(round), Mechanism(float(rate), float(noise)), mark)
             except ValueError:
                 continue  # a line that a crash cut short was never released
             if not (0 < release.terms.rate <= 1 and release.terms.noise > 0):
@@ -83,7 +84,7 @@ class Ledger:
             if len(mark) == _MARK_DIGITS:
                 self._add(release)
 
-    def _add(self, release: Release) -> None:
+    def _add(self, release: NoisyRound) -> None:
         self.releases.append(release)
         self.rounds[release.round] = release.terms.together_with(self.rounds.get(release.round))
         self._marks.add(release.mark)
@@ -97,7 +98,7 @@ class Ledger:
     def spent(self, delta: float) -> float:
         return accountant.epsilon(self.history(), delta)
 
-    def spent_after(self, round: int, terms: Terms, delta: float) -> float:
+    def spent_after(self, round: int, terms: Mechanism, delta: float) -> float:
         """What would have been spent after one more release."""
         rounds = self.rounds | {round: terms.together_with(self.rounds.get(round))}
         return accountant.epsilon(_history(rounds.values()), delta)
@@ -111,7 +112,7 @@ class Ledger:
                 self._read()
             yield
 
-    def record(self, releases: Iterable[Release]) -> None:
+    def record(self, releases: Iterable[NoisyRound]) -> None:
         """Inside `held`. They are safe on disk on return."""
         text = b""
         for release in releases:
@@ -126,5 +127,5 @@ class Ledger:
         write_sealed(self._end_file, self._end)
 
 
-def _history(rounds: Iterable[Terms]) -> History:
+def _history(rounds: Iterable[Mechanism]) -> History:
     return accountant.history_of(Steps(terms.rate, terms.noise, 1) for terms in rounds)

@@ -1,7 +1,4 @@
-"""The coordinate-wise median and trimmed mean (Yin et al. 2018), and the mean under `server.clip`.
-
-Their memory does not grow with the cohort.
-"""
+"""What the reducers that look at each client share. The updates wait on disk, so memory does not grow with a cohort."""
 
 import logging
 import tempfile
@@ -12,18 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedloom.aggregation.clipping import clip_buffers, draw_in_outliers
-from fedloom.aggregation.mean import Fold, Weight
-from fedloom.aggregation.pipeline import Aggregator, Need, Uploads
+from fedloom.aggregation.part import DELTA, Need, Uploads
+from fedloom.aggregation.reducer import Reducer
+from fedloom.aggregation.sums import RunningMean, Update, Weight
+from fedloom.aggregation.transforms.clip import clip_buffers, draw_in_outliers
 from fedloom.algorithm import Server, Upload
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.layout import SEGMENTS
-from fedloom.model.tensors import Tensors, memory_of
+from fedloom.model.tensors import Recycler, Tensors, memory_of
 from fedloom.system.text import some_of
 
 _VALUES_AT_ONCE = 1 << 21
-_BUFFERS = SEGMENTS[1:]
+_BUFFERS: tuple[str, ...] = SEGMENTS[1:]
 
 log = logging.getLogger("fedloom")
 
@@ -32,7 +30,9 @@ class Deltas:
     """A matrix on disk, with a row for each client."""
 
     def __init__(self, upload: Upload, folder: Path) -> None:
-        self._size, self._dtype, self._rows = upload.size, upload.dtype, 0
+        self._size = upload.size
+        self._dtype = upload.dtype
+        self._rows = 0
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def append(self, row: Tensor) -> None:
@@ -50,7 +50,7 @@ class Deltas:
             yield row
 
     def clip(self, before: Tensor, bound: float) -> None:
-        """For rows that are buffers' values."""
+        """Bound how far each row moves a buffer from its values `before`."""
         if self._rows >= 3:  # of two, either may be the outlier
             for place, block in self.blocks():
                 for index, part in enumerate(draw_in_outliers(block, bound)):
@@ -71,7 +71,7 @@ class Deltas:
             yield slice(start, start + width), block
 
     def trimmed_mean(self, cut: int) -> Tensor:
-        """Of each column, without its `cut` lowest and highest values."""
+        """The mean of each column, without its `cut` lowest and highest values."""
         result = torch.empty(self._size, dtype=self._dtype)
         for place, block in self.blocks():
             columns = block.T.contiguous()
@@ -80,7 +80,7 @@ class Deltas:
         return result
 
     def lower_median(self) -> Tensor:
-        """Of each column. It is a value that some client has sent, as integers need."""
+        """The lower median of each column. It is a value that some client has sent, as integers need."""
         return torch.cat([block.median(0).values for _, block in self.blocks()])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
@@ -90,33 +90,12 @@ class Deltas:
         return result
 
 
-class ClippedMean(Aggregator):
-    """Takes groups of one, whose deltas have been clipped. Their buffers wait on disk until the cohort is whole."""
-
-    def begin(self, uploads: Uploads) -> None:
-        super().begin(uploads)
-        self._uploads = uploads
-        self._weights: list[Weight] = []
-        self._buffers = {name: Deltas(uploads[name], self.scratch) for name in _BUFFERS if name in uploads}
-
-    def add(self, tensors: Tensors, weight: Weight) -> None:
-        self._weights.append(weight)
-        for name, buffers in self._buffers.items():
-            if name in tensors:  # a client that repeats gives its counters once
-                buffers.append(tensors[name])
-        super().add({name: tensor for name, tensor in tensors.items() if name not in self._buffers}, weight)
-
-    def finish(self, server: Server) -> Tensors | None:
-        tensors = super().finish(server) or {}
-        for name, buffers in self._buffers.items():
-            if self._weights:
-                _clip(buffers, name, server, self.job)
-                fold = Fold(self._uploads, self.memory)
-                for row, weight in zip(buffers.rows(), self._weights, strict=False):
-                    fold.add({name: row}, weight)
-                tensors |= fold.tensors
-            buffers.close()
-        return tensors
+def _append(matrices: dict[str, Deltas], update: Update) -> None:
+    """A client that repeats has a row for each time, but gives its counters once."""
+    tensors = update.tensors
+    for name, matrix in matrices.items():
+        for _ in range(1 if name == "counters" else update.repeats):
+            matrix.append(tensors[name])
 
 
 def _clip(buffers: Deltas, name: str, server: Server, job: Job) -> None:
@@ -124,15 +103,41 @@ def _clip(buffers: Deltas, name: str, server: Server, job: Job) -> None:
         buffers.clip(server.state[name], job.server.clip)
 
 
-class FromDisk(Aggregator, ABC):
-    """Takes groups of one, and keeps what would have been averaged on disk. Each client has one vote."""
+class ClippedMean(Reducer):
+    """The mean under `server.clip`. The bound on buffers follows from the whole cohort, so those wait on disk."""
+
+    def begin(self, uploads: Uploads) -> None:
+        self._uploads = uploads
+        self._weights: list[Weight] = []
+        self._buffers = {name: Deltas(uploads[name], self.run.scratch) for name in _BUFFERS if name in uploads}
+
+    def add(self, update: Update) -> Update:
+        self._weights += [Weight(update.weight.size / update.repeats, update.weight.exponent)] * update.repeats
+        _append(self._buffers, update)
+        return update.without(self._buffers)
+
+    def finish(self, mean: Tensors, server: Server) -> Tensors:
+        for name, buffers in self._buffers.items():
+            if self._weights:
+                _clip(buffers, name, server, self.job)
+                of_buffers = RunningMean(self._uploads, Recycler())
+                for row, weight in zip(buffers.rows(), self._weights, strict=False):
+                    of_buffers.add({name: row}, weight)
+                mean |= of_buffers.tensors
+            buffers.close()
+        return mean
+
+
+class RobustRule(Reducer, ABC):
+    """Each client has one vote on whatever would have been averaged. A subclass says how the votes are combined."""
 
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS
+    #: How many votes the round has.
+    votes = 0
 
     def check_uploads(self, uploads: Uploads) -> None:
-        """It ranks whatever would have been averaged, under any name."""
         own = {name: upload.reduce for name, upload in uploads.items() if name not in _BUFFERS}
-        if own.get("parameters", "mean") != "mean" or "mean" not in own.values():
+        if own.get(DELTA, "mean") != "mean" or "mean" not in own.values():
             raise InputError(
                 f"server.aggregate: {self.job.server.aggregate.name} ranks the uploads that have reduce='mean', and "
                 "this algorithm's delta is not one. Upload it so, or remove the key and combine in update()."
@@ -141,46 +146,52 @@ class FromDisk(Aggregator, ABC):
             log.warning("server.aggregate does not cover the algorithm's uploads %s", some_of(others))
 
     def begin(self, uploads: Uploads) -> None:
-        super().begin(uploads)
-        self._rows = 0
+        self.votes = 0
         ranked = [name for name, upload in uploads.items() if upload.reduce == "mean" or name == "counters"]
-        self._deltas = {name: Deltas(uploads[name], self.scratch) for name in ranked}
+        self._deltas = {name: Deltas(uploads[name], self.run.scratch) for name in ranked}
 
-    def add(self, tensors: Tensors, weight: Weight) -> None:
-        self._rows += 1
-        for name, deltas in self._deltas.items():
-            if name in tensors:  # a client that repeats gives its counters once
-                deltas.append(tensors[name])
-        super().add({name: tensor for name, tensor in tensors.items() if name not in self._deltas}, weight)
+    def add(self, update: Update) -> Update:
+        self.votes += update.repeats
+        _append(self._deltas, update)
+        return update.without(self._deltas)
 
-    def finish(self, server: Server) -> Tensors | None:
+    def finish(self, mean: Tensors, server: Server) -> Tensors | None:
         try:
-            others = super().finish(server) or {}
-            if not self._rows:
-                return others
-            if not self._has_enough(server):
+            if not self.votes:
+                return mean
+            if not self.has_enough(server):
                 return None
             deltas = dict(self._deltas)
             for name in deltas.keys() & _BUFFERS:
                 _clip(deltas[name], name, server, self.job)
             if "counters" in deltas:
-                others["counters"] = deltas.pop("counters").lower_median()
-            return others | self._combine(deltas)
+                mean["counters"] = deltas.pop("counters").lower_median()
+            return mean | self.combine(deltas)
         finally:
-            for kept in self._deltas.values():
-                kept.close()
+            for matrix in self._deltas.values():
+                matrix.close()
 
-    def _has_enough(self, server: Server) -> bool:
+    def has_enough(self, server: Server) -> bool:
         """Whether so many clients count that the rule holds."""
         return True
 
     @abstractmethod
-    def _combine(self, deltas: dict[str, Deltas]) -> Tensors: ...
+    def combine(self, deltas: dict[str, Deltas]) -> Tensors:
+        """Make one tensor of each upload's matrix."""
 
 
-class OrderStatistic(FromDisk):
-    def _combine(self, deltas: dict[str, Deltas]) -> Tensors:
-        fraction = self.job.server.aggregate.fraction
-        # The median is the mean of the one or two values that the deepest cut leaves.
-        cut = (self._rows - 1) // 2 if fraction is None else int(fraction * self._rows)
-        return {name: part.trimmed_mean(cut) for name, part in deltas.items()}
+class ByDistance(RobustRule):
+    """A rule that judges each client's delta as a whole, and gives it a share in the result."""
+
+    def combine(self, deltas: dict[str, Deltas]) -> Tensors:
+        """Buffers are judged apart: their scale is another, and would hide a bad delta or be hidden by a good one."""
+        buffers = {"buffers": deltas.pop("buffers")} if "buffers" in deltas else {}
+        combined: Tensors = {}
+        for together in filter(None, (deltas, buffers)):
+            shares = self.shares(list(together.values()))
+            combined |= {name: part.weighted_sum(shares) for name, part in together.items()}
+        return combined
+
+    @abstractmethod
+    def shares(self, parts: list[Deltas]) -> Tensor:
+        """Each client's share in the result. The `parts`, end to end, are the clients' vectors."""

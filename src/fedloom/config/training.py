@@ -1,7 +1,9 @@
 """The job's sections that say how the model is trained."""
 
 import math
+import pkgutil
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -9,21 +11,14 @@ from pydantic import BeforeValidator, Field, model_validator
 from fedloom.config.section import Count, Index, Named, Positive, Section, listed
 from fedloom.errors import InputError
 
-#: The values of `compression`, each with its stage.
+#: The values of `compression`, each with its codec.
 COMPRESSIONS = {
-    "int8": "fedloom.aggregation.rounding:Int8",
-    "int4": "fedloom.aggregation.rounding:Int4",
-    "topk": "fedloom.aggregation.topk:TopK",
+    "int8": "fedloom.aggregation.transforms.rounding:Int8",
+    "int4": "fedloom.aggregation.transforms.rounding:Int4",
+    "topk": "fedloom.aggregation.transforms.topk:TopK",
 }
-#: The values of `server.aggregate`, each with its aggregator.
-AGGREGATORS = {
-    "mean": "fedloom.aggregation.pipeline:Aggregator",
-    "median": "fedloom.aggregation.robust:OrderStatistic",
-    "trimmed_mean": "fedloom.aggregation.robust:OrderStatistic",
-    "krum": "fedloom.aggregation.distances:Krum",
-    "geometric_median": "fedloom.aggregation.distances:GeometricMedian",
-    "secure": "fedloom.aggregation.secure:SecureSum",
-}
+#: The values of `server.aggregate`. Each is a module in that folder, which is listed here without importing torch.
+REDUCERS = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "aggregation/reducers")])]
 
 
 class ClientOptimizer(Named):
@@ -174,7 +169,7 @@ class Weighting(Section):
 
 
 class Aggregate(Section):
-    name: Literal[*AGGREGATORS] = "mean"  # type: ignore[valid-type]
+    name: Literal[*REDUCERS] = "mean"  # type: ignore[valid-type]
     """`median` and `trimmed_mean` work coordinate by coordinate, and `krum` and `geometric_median` on whole deltas.
     All four count every client alike. `secure` is the mean, of which the master sees no site's part."""
     fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None

@@ -7,7 +7,7 @@ from fedloom.errors import InputError
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
-from fedloom.master.membership import Worker
+from fedloom.master.membership import RemoteWorker
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import some_of
 
@@ -43,7 +43,7 @@ class Attendance:
         self._count = count
         self._missing: list[str] = []
 
-    def is_complete(self, workers: Sequence[Worker]) -> bool:
+    def is_complete(self, workers: Sequence[RemoteWorker]) -> bool:
         run = self._master.store
         is_new = not run.progress.round
         if is_new:

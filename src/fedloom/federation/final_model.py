@@ -21,8 +21,8 @@ from fedloom.federation.gate import FederationGate
 from fedloom.federation.reports import SiteReport, SiteReports
 from fedloom.master.master import Master
 from fedloom.master.store.model import read_broadcast
-from fedloom.master.store.sites import Site
 from fedloom.model.tensors import safetensors_pieces
+from fedloom.site import Site
 from fedloom.transport.channel import PIECE_BYTES
 
 #: Small pieces let gRPC's pings through on a slow link.
@@ -76,7 +76,7 @@ class FinalModelService:
     def _pieces(self, request: FetchRequest, site: Site) -> Iterator[bytes]:
         run = self._master.store
         if request.part == "clients":
-            yield json.dumps(site.ids if run.pipeline.own_models else []).encode()
+            yield json.dumps(site.ids if run.plan.own_models else []).encode()
             return
         if request.part == "broadcast":
             for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):
@@ -102,7 +102,7 @@ class FinalModelService:
 
         with suppress(FedloomError):  # the run has finished, whatever comes now
             while any(map(is_coming, self._lacking())):
-                self._master.halt.wait()
+                self._master.cancel.wait()
         if names := self._lacking():
             log.warning("%s did not fetch the model. To hand it over, run this command again.", ", ".join(names))
 

@@ -11,7 +11,6 @@ from urllib.parse import quote
 import torch
 from safetensors.torch import load
 
-from fedloom.aggregation.combination import build_pipeline
 from fedloom.errors import FedloomError, user_code
 from fedloom.federation.calls import FetchRequest, PollReply
 from fedloom.federation.jobs import SiteJob
@@ -22,6 +21,7 @@ from fedloom.model.build import build_module, read_model, saved_extras, saved_ro
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, payload, safetensors_pieces, under
+from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
 from fedloom.task import Task
@@ -136,17 +136,17 @@ def _own_models(
         return
     job = program.job
     model = FlatModel(build_module(task, job.seed), torch.device("cpu"), job.client.local)
-    pipeline = build_pipeline(job, program.algorithm.build(), lambda: model.layout)
-    broadcast = fetch_tensors("broadcast") if needs_broadcast(pipeline.algorithm) else None
+    plan = Plan(job, program.algorithm.build(), lambda: model.layout)
+    broadcast = fetch_tensors("broadcast") if needs_broadcast(plan.algorithm) else None
     for client in clients:
         stored = fetch_tensors("state", client)
-        if pipeline.state_at == "site":
+        if plan.state_at == "site":
             stored = SiteStates(site_dir(job), run, federated=True).read(client, stored)
         model.load_named(shared, "the final model")
         if broadcast is not None:
             with user_code("the algorithm's load()"):
-                pipeline.algorithm.load(model, broadcast)
+                plan.algorithm.load(model, broadcast)
         model.load_named(under("local", stored), "the client's state")
         with user_code("the algorithm's personalize()"):
-            pipeline.algorithm.personalize(model, under("algorithm", stored))
+            plan.algorithm.personalize(model, under("algorithm", stored))
         yield client, shared | model.named(*SEGMENTS, "local")

@@ -17,11 +17,11 @@ from fedloom.federation.coordinator import Federation
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.stats import StatsGate, keep
-from fedloom.secure.figures import Opened, pack
+from fedloom.secure.client import Input, SecAggClient
+from fedloom.secure.figures import Unmasked, pack
 from fedloom.secure.masks import digest
 from fedloom.secure.messages import MIN_SITES, Answer, Member, Slot, Step, Terms
-from fedloom.secure.opener import MAX_ATTEMPTS, Forgotten, open_sum
-from fedloom.secure.party import Input, Party
+from fedloom.secure.server import MAX_ATTEMPTS, InputLost, SecAggServer
 from fedloom.stats.rows import Outline
 from fedloom.stats.secure import HISTOGRAMS, STATISTICS, histograms, pooled, statistics
 from fedloom.stats.sums import Sums
@@ -45,7 +45,7 @@ class _Call(BaseModel):
 
 
 def take_part(
-    job: SiteJob, party: Party, data: str, sums: Sums, outline: Outline, send: Callable[[bytes], bytes]
+    job: SiteJob, party: SecAggClient, data: str, sums: Sums, outline: Outline, send: Callable[[bytes], bytes]
 ) -> None:
     """At a site, until the master has all that it needs."""
     receipt = keep(job, sums)
@@ -117,15 +117,18 @@ class SecureStatsGate(StatsGate):
             for call in self._exchange(step.pack(), names):
                 take(call.answer, np.frombuffer(call.upload, np.uint32) if len(call.upload) == 4 * words else None)
 
-        def open(purpose: str, slots: Mapping[str, Slot], bins: dict[str, list[float]]) -> Opened:
+        def open(purpose: str, slots: Mapping[str, Slot], bins: dict[str, list[float]]) -> Unmasked:
             members = [self._answers[name] for name in names]
             terms = Terms(
                 run=self._offer.id, round=0, purpose=purpose, members=members, slots=dict(slots), settled=bins
             )
-            return open_sum(terms, lambda step, take: ask(step, take, terms.head))
+            server = SecAggServer(terms)
+            for _ in range(3):
+                ask(server.next_step(), server.receive, terms.head)
+            return server.unmask()
 
         for _ in range(MAX_ATTEMPTS):
-            with suppress(Forgotten):
+            with suppress(InputLost):
                 figures = {"pooled": pooled(self._outline, open), "sites": {}, "summed_sites": names}
                 with self._changed:
                     self._step = _DONE

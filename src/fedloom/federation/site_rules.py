@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from fedloom.aggregation.pipeline import Pipeline
 from fedloom.config.job import Job
 from fedloom.evaluation.evaluator import chosen_clients
 from fedloom.federation import policy, steps
@@ -23,6 +22,7 @@ from fedloom.federation.small_cells import without_small_cells
 from fedloom.model.loader import Draw, size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors
+from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
@@ -40,7 +40,7 @@ log = logging.getLogger("fedloom")
 class ApprovedWork(SiteRule):
     """The master gets only the kinds of work, the rounds and the clients that the approved job has."""
 
-    def __init__(self, workload: Workload, plan: Pipeline, egress: EgressFilter) -> None:
+    def __init__(self, workload: Workload, plan: Plan, egress: EgressFilter) -> None:
         job = workload.job
         self._egress = egress
         self._rounds = job.rounds
@@ -76,7 +76,7 @@ class MinExamples(SiteRule):
 
     needs_whole_test = True  # a shard may hold a single example
 
-    def __init__(self, workload: Workload, plan: Pipeline, egress: EgressFilter, minimum: int) -> None:
+    def __init__(self, workload: Workload, plan: Plan, egress: EgressFilter, minimum: int) -> None:
         self._workload = workload
         self._job = workload.job
         self._egress = egress

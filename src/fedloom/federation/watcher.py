@@ -48,7 +48,7 @@ class MemberWatcher:
                 self._update()
             self._audit_entries()
         except Exception as error:
-            self._master.halt.set(explain(error, "watching the federation"))
+            self._master.cancel.set(explain(error, "watching the federation"))
 
     def _update(self) -> None:
         self._reports.read_members()

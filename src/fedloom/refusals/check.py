@@ -2,12 +2,12 @@
 
 import copy
 
-from fedloom.aggregation.combination import build_pipeline
 from fedloom.algorithm import Algorithm
 from fedloom.config.job import Job
 from fedloom.errors import InputError, require, user_code
 from fedloom.model import optimizers
 from fedloom.model.layout import Layout
+from fedloom.plan import Plan
 from fedloom.refusals.features import Setup
 from fedloom.refusals.table import TABLE, Refusal
 from fedloom.task import Task
@@ -19,7 +19,7 @@ def _no_model_yet() -> Layout:
 
 def setup_of(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated: bool = False) -> Setup:
     algorithm = copy.copy(algorithm)  # it is about to be bound to a layout that raises
-    return Setup(job, algorithm, task, build_pipeline(job, algorithm, _no_model_yet), federated)
+    return Setup(job, algorithm, task, Plan(job, algorithm, _no_model_yet), federated)
 
 
 def message_of(row: Refusal, setup: Setup) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.aggregation.pipeline import Need, Pipeline
+from fedloom.aggregation.part import Need
 from fedloom.algorithm import Algorithm, has_correction, is_sliceable, replaces
 from fedloom.algorithms.baselines import Local, Pooled
 from fedloom.algorithms.corrected import Corrected
@@ -17,6 +17,7 @@ from fedloom.config.job import Job, ServerSettings
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.evaluation.stopping import watches_training, worst_of
 from fedloom.model.optimizers import ELEMENTWISE
+from fedloom.plan import Plan
 from fedloom.secure.messages import MIN_SITES
 from fedloom.task import Task, overrides
 
@@ -32,7 +33,7 @@ class Setup:
     algorithm: Algorithm
     #: The task's class, or the task itself once it is built.
     task: type[Task] | Task
-    pipeline: Pipeline
+    plan: Plan
     federated: bool
 
 
@@ -83,7 +84,7 @@ def _set_to(key: str, value: object) -> Feature:
 
 def _part_with(need: Need, label: str) -> Feature:
     def find(setup: Setup) -> Found | None:
-        key = setup.pipeline.needs(need)
+        key = setup.plan.needs(need)
         return Found(key) if key else None
 
     return Feature(label, find, need)

@@ -63,7 +63,7 @@ def pack(terms: Terms, figures: Figures, values: int = 0) -> np.ndarray:
     return words
 
 
-class Opened:
+class Unmasked:
     """A sum without its masks."""
 
     def __init__(self, terms: Terms, words: np.ndarray) -> None:

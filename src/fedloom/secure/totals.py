@@ -6,7 +6,7 @@ import torch
 
 from fedloom.errors import InputError
 from fedloom.evaluation.metrics import CONFUSION, Totals
-from fedloom.secure.figures import Figure, Opened
+from fedloom.secure.figures import Figure, Unmasked
 from fedloom.secure.messages import Slot
 
 #: The figures that each site adds to a round's delta.
@@ -34,7 +34,7 @@ def all_slots(sites: Iterable[Mapping[str, Slot]]) -> dict[str, Slot]:
     return dict(sorted(slots.items()))
 
 
-def read_totals(opened: Opened) -> tuple[Totals, dict[str, int]]:
+def read_totals(opened: Unmasked) -> tuple[Totals, dict[str, int]]:
     totals, counts = Totals(float(opened.floats("count"))), {}
     for figure, slot in opened.terms.slots.items():
         kind, _, name = figure.partition("/")

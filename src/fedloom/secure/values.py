@@ -14,7 +14,7 @@ from fedloom.errors import FedloomError
 from fedloom.model.flat import sendable
 from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.tensors import Recycler, Tensors
-from fedloom.secure.figures import Figure, Misfit, Opened
+from fedloom.secure.figures import Figure, Misfit, Unmasked
 from fedloom.secure.masks import CHUNK, digest, random_words, secret_digest
 from fedloom.secure.messages import FormatName, Slot, Terms
 
@@ -110,7 +110,7 @@ class Values:
 
     # On the master
 
-    def scales(self, opened: Opened) -> list[float]:
+    def scales(self, opened: Unmasked) -> list[float]:
         """The sum of the sites' largest values bounds each value of the sum, of all these sites or of some."""
         scales = []
         for bound in opened.exact(SCALE):
@@ -120,7 +120,7 @@ class Values:
             scales.append(float(max(bits - _BITS, -_MAX_SCALE)))
         return scales
 
-    def decode(self, opened: Opened, weight: int, memory: Recycler) -> Tensors:
+    def decode(self, opened: Unmasked, weight: int, memory: Recycler) -> Tensors:
         """The round's reduced uploads. `weight` is that of all sites."""
         uploads, cpu, buffer = self._uploads.items(), torch.device("cpu"), np.empty(CHUNK)
         tensors = {name: memory.empty(name, (upload.size,), upload.dtype, cpu) for name, upload in uploads}
@@ -159,7 +159,7 @@ def _array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _diverged(opened: Opened) -> FedloomError:
+def _diverged(opened: Unmasked) -> FedloomError:
     return FedloomError(
         f"a site's update in round {opened.terms.round} is too large for any number. Lower the learning rate."
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from fedloom.secure.figures import Figure, Opened
+from fedloom.secure.figures import Figure, Unmasked
 from fedloom.secure.messages import Slot, Terms
 from fedloom.stats.pooling import REACH, Pooler, bin_width
 from fedloom.stats.rows import Outline
@@ -68,7 +68,7 @@ def histograms(sums: Sums, outline: Outline, terms: Terms) -> dict[str, Figure]:
     return figures
 
 
-def _moments(opened: Opened, name: str) -> Moments | None:
+def _moments(opened: Unmasked, name: str) -> Moments | None:
     count, total, squares = (part or Fraction() for part in opened.exact(f"moments/{name}"))
     spread = max(0.0, float(squares - total**2 / count)) if count else 0.0
     return Moments(count=int(count), total=float(total), spread=spread if spread > 1e-200 else 0) if count else None
@@ -92,7 +92,7 @@ def _histogram(edges: list[float], withheld: int, bins: list[int]) -> dict[str, 
     return {"edges": edges[low:high], "counts": counts, "withheld": withheld}
 
 
-def pooled(outline: Outline, open: Callable[[str, Mapping[str, Slot], dict[str, list[float]]], Opened]) -> Any:
+def pooled(outline: Outline, open: Callable[[str, Mapping[str, Slot], dict[str, list[float]]], Unmasked]) -> Any:
     """The figures that `Pooler` would give. `open` takes a purpose, slots and bins, and gives the sum."""
     nothing = statistics(Sums(clients=0, examples=0, min_examples=0), outline)
     first = open(STATISTICS, {name: figure.slot for name, figure in nothing.items()}, {})

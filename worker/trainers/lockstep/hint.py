@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fedloom.aggregation.pipeline import LOCKSTEP_GROUP, Pipeline
+from fedloom.plan import LOCKSTEP_GROUP, Plan
 from fedloom.refusals.check import first_refusal, setup_of
 from fedloom.task import overrides
 from fedloom.worker.executor import Executor
@@ -20,19 +20,19 @@ def _clients_in_a_pass(sizes: Sequence[int], batch_size: int) -> float:
     return sum(math.ceil(size / batch_size) for size in sizes) / passes
 
 
-def hint(executor: Executor, pipeline: Pipeline, sizes: Sequence[int]) -> str | None:
-    """For the pipeline's job, given some clients' `sizes`. None if the key is neither set nor likely to help."""
-    job, served, sizes = pipeline.job, executor.workload, [size for size in sizes if size]
+def hint(executor: Executor, plan: Plan, sizes: Sequence[int]) -> str | None:
+    """For the plan's job, given some clients' `sizes`. None if the key is neither set nor likely to help."""
+    job, served, sizes = plan.job, executor.workload, [size for size in sizes if size]
     group = min(job.cohort_size(len(served.ids)), job.cluster.group_size or LOCKSTEP_GROUP)
     # A collate() of the task's own is likely to pad each batch to another shape.
     unlikely = group < _WORTHWHILE or overrides(served.task, "collate")
     if not job.client.lockstep and (
-        unlikely or first_refusal(setup_of(job.replace({"client.lockstep": True}), pipeline.algorithm, served.task))
+        unlikely or first_refusal(setup_of(job.replace({"client.lockstep": True}), plan.algorithm, served.task))
     ):
         return None
     reason, widths, may_share = rehearsal.examine(served, executor.trainer.context)
     sharing = (
-        may_share and needs_only_mean_delta(pipeline, executor.model) and shared.may_share(executor.trainer.context, 1)
+        may_share and needs_only_mean_delta(plan, executor.model) and shared.may_share(executor.trainer.context, 1)
     )
     one_step = job.client.epochs == 1 and max(sizes) <= job.client.batch_size
     width = widths.shared if sharing and one_step else widths.stacked

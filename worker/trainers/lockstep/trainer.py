@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fedloom.aggregation.mean import total, weight_of
+from fedloom.aggregation.sums import total_weight, weight_of
 from fedloom.algorithm import has_correction
 from fedloom.correction import Correction, check_correction
 from fedloom.errors import FedloomError, Interrupted
@@ -195,7 +195,7 @@ class LockstepTrainer(Trainer):
     def _shares(self, rows: Sequence[PreparedClient]) -> list[float]:
         """Each client's share of the stack's mean."""
         weights = [weight_of(self.plan.weighting, prepared.client.examples, 0) for prepared in rows]
-        whole = total(weights)
+        whole = total_weight(weights)
         return [weight / whole for weight in weights]
 
     def _report_step(self, rows: Sequence[PreparedClient], step: int) -> None:

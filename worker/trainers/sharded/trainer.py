@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import nn
 
-from fedloom.aggregation.combination import build_pipeline
-from fedloom.aggregation.pipeline import Pipeline
+from fedloom.aggregation.transforms.codec import RESIDUAL
 from fedloom.errors import InputError, user_code
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import Tensors, prefixed, under
+from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.job import Workload
@@ -63,7 +63,9 @@ class _MasterOfAllRanks:
     def begin(self, client: str) -> Tensors:
         stored = self._on_rank_0(lambda: self._master.begin(client))
         self.check_connection()
-        return self._slices.scatter(stored)
+        # Only rank 0 compresses, so it keeps the whole of what compression has lost.
+        residual = {RESIDUAL: stored.pop(RESIDUAL)} if stored and RESIDUAL in stored else {}
+        return self._slices.scatter(stored) | residual
 
     def store(self, client: str, state: Tensors) -> None:
         # Only rank 0 knows whether a client counts, so the others cannot wait for it here.
@@ -101,7 +103,7 @@ def check_not_quantized(model: nn.Module) -> None:
 
 
 class ShardedTrainer(Trainer):
-    def __init__(self, workload: Workload, plan: Pipeline, model: FlatModel, orders: Orders) -> None:
+    def __init__(self, workload: Workload, plan: Plan, model: FlatModel, orders: Orders) -> None:
         super().__init__(workload, plan, model)
         self._orders = orders
         self._ranks = orders.ranks
@@ -139,7 +141,7 @@ class ShardedTrainer(Trainer):
         model = ShardedModel(models, self._strategy(models), ranks)
         self._slices = Slices(ranks, whole_layout, model.dims, self.algorithm.parameter_shaped)
         # The executor's plan describes the whole model. The algorithm that trains sees this rank's slices.
-        sliced_plan = build_pipeline(job, copy.copy(self.algorithm), lambda: model.layout)
+        sliced_plan = Plan(job, copy.copy(self.algorithm), lambda: model.layout)
         self.algorithm = sliced_plan.algorithm
         self.optimizer_state = sliced_plan.optimizer_state
         loader = PortionLoader(job, task, model, ranks)

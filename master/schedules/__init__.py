@@ -1,0 +1,1 @@
+"""Schedules: who trains on which version."""

@@ -1,0 +1,1 @@
+"""The values of `server.aggregate`. Each is a module here, which names its class as `REDUCER`."""

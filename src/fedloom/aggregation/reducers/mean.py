@@ -1,0 +1,5 @@
+"""The weighted mean."""
+
+from fedloom.aggregation.reducer import Reducer
+
+REDUCER = Reducer

@@ -1,0 +1,217 @@
+"""`server.aggregate: secure`: the weighted mean, of which the master sees no site's part.
+
+Each site gets one piece of work with all its clients. It adds them up, keeps the sum, and says only which count.
+The master then opens two sums over the sites: the first settles a scale at which 32-bit integers clip no value, and the
+second is the deltas at that scale, with the weights and the metrics. An evaluation needs one sum.
+
+`secure_sums.py` opens a sum through lost sites and restarts, and `worker/secure.py` is a site's half.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedloom.aggregation.part import Need, Uploads
+from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
+from fedloom.aggregation.secure_sums import SecureSums, answer_in
+from fedloom.aggregation.tree import Group
+from fedloom.aggregation.work import Asker, Request, Sum, Work, trained_clients
+from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
+from fedloom.errors import FedloomError, InputError
+from fedloom.evaluation.evaluator import shard
+from fedloom.model.seeding import derive, sample
+from fedloom.model.tensors import Recycler, Tensors, is_finite
+from fedloom.protos import control_pb2 as pb
+from fedloom.secure.figures import Unmasked
+from fedloom.secure.messages import MIN_SITES, Slot
+from fedloom.secure.totals import EXAMPLES, WEIGHT, read_totals
+from fedloom.secure.values import DELTA, SCALE, Values
+from fedloom.site import Site
+from fedloom.system.text import some_of
+
+KEY = "server.aggregate: secure"
+_TOO_FEW = "too few sites"
+
+log = logging.getLogger("fedloom")
+
+
+class SecureMean(Reducer):
+    key = KEY
+    needs = Need.DELTAS
+    sees_clients = False
+    min_sites = MIN_SITES
+    # The sites open a sum on one model only once, and some of them may be gone by the time of a resume.
+    checkpoints_each_round = True
+
+    def check_uploads(self, uploads: Uploads) -> None:
+        for name, upload in uploads.items():
+            if upload.reduce not in ("mean", "sum") and (name, upload.reduce) != ("counters", "max"):
+                raise InputError(
+                    f"with {KEY}, the master sees only sums, but the algorithm declares its upload '{name}' with "
+                    f"reduce='{upload.reduce}'. Use 'mean' or 'sum', or drop secure aggregation."
+                )
+
+    def open(self, run: RunAccess) -> None:
+        super().open(run)
+        self._memory = Recycler()
+        self._tensors: Tensors = {}
+        workers = self.job.cluster.workers
+        #: With the worker in the master's own process, that one plays three sites.
+        self._rehearses = workers == 0
+        if 0 < workers < MIN_SITES and not run.rounds_done:
+            raise InputError(
+                f"{KEY} needs at least {MIN_SITES} sites, but cluster.workers is {workers}. Set it to the number of "
+                "sites and give each its own data, or set it to 0 to rehearse in one process."
+            )
+
+    def release_memory(self) -> None:
+        self._memory.clear()
+
+    # Who is asked
+
+    def amend_cohort(self, chosen: BySite, round: int, algorithm: Algorithm) -> BySite:
+        amended = self._spread(chosen, round, derive(self.job.seed, "cohort", round))
+        unchanged = amended == {site: clients for site, clients in chosen.items() if clients}
+        if replaces(algorithm, "select") and not unchanged:
+            raise InputError(f"with {KEY}, the algorithm's select() must choose clients of at least {MIN_SITES} sites.")
+        return amended
+
+    def amend_evaluated(self, chosen: BySite, round: int) -> BySite:
+        if round and len(chosen) < MIN_SITES:  # a run that has lost a site can still end, without the figures
+            return chosen
+        return self._spread(chosen, round, derive(self.job.seed, "eval"))
+
+    def _spread(self, chosen: BySite, round: int, seed: int) -> BySite:
+        """A sample that has too few sites gives up clients of its largest site for those of others."""
+        if not self._rehearses:
+            _check_site_count(len(chosen), round)
+        found: dict[Site, Sequence[str]] = {site: clients for site, clients in chosen.items() if clients}
+        count = sum(map(len, found.values()))
+        if count < MIN_SITES:
+            raise InputError(
+                f"{KEY} needs {MIN_SITES} clients in a sum, and a round has {count}. Raise clients_per_round."
+            )
+        while len(found) < MIN_SITES and not self._rehearses:
+            draw = derive(seed, len(found))
+            largest = max(found, key=lambda site: len(found[site]))
+            others = {site.ids[0]: site for site in chosen if site not in found}
+            [first_client] = sample(list(others), 1, derive(draw, "site"))
+            found[largest] = sample(found[largest], len(found[largest]) - 1, draw)
+            found[others[first_client]] = sample(others[first_client].ids, 1, draw)
+        return {site: found[site] for site in chosen if site in found}
+
+    def cut(self, chosen: BySite, group_size: int | None, apart: Mapping[str, int]) -> list[Group]:
+        """One piece for each site, since a site adds up all that it gives."""
+        parts = self.test_shards()
+        groups = [
+            Group(site, shard(clients, part, len(parts)), part) for site, clients in chosen.items() for part in parts
+        ]
+        return [group for group in groups if group.clients]
+
+    def test_shards(self) -> range:
+        return range(MIN_SITES if self._rehearses else 1)
+
+    # Asking the sites for a sum
+
+    def expected_upload(self, work: Work, message: pb.Result, clients: int) -> Uploads:
+        return work.step_uploads if answer_in(message).uploads else {}
+
+    def collect(self, round: int, requests: Sequence[Request], sites: Asker) -> Sum:
+        [request] = requests
+        self._tensors = {}
+        if not request.work:  # all its clients have dropped out
+            return Sum()
+        if any(work.repeats > 1 for work in request.work):
+            raise InputError(f"with {KEY}, a client counts once, but the algorithm's select() repeats one.")
+        sums = SecureSums(self.run, request, sites)
+        with request.work[0].version.open() as model:
+            values = Values(self.format.uploads(round), self.format.layout(), model)
+            unmasked = sums.run(lambda: self._unmask_deltas(sums, values))
+            total = sums.total()
+            trained = [client.id for result in total.results for client in trained_clients(result.message)]
+            if unmasked is None:
+                count = len(sums.members)
+                total.shortfall = f"round {round} has {count} sites with an update, and {KEY} needs {MIN_SITES}"
+                total.left_out = dict.fromkeys(trained, _TOO_FEW)
+                total.drop_states()
+                return total
+            [weight] = unmasked.wholes(WEIGHT)
+            self._tensors = values.decode(unmasked, weight, self._memory)
+        if not all(map(is_finite, self._tensors.values())):
+            raise FedloomError(f"the sum of round {round} is not finite. Lower the learning rate.")
+        total.add_figures(*read_totals(unmasked))
+        total.clients = [_HiddenClient(client) for client in trained]
+        [total.examples] = unmasked.wholes(EXAMPLES)
+        return total
+
+    def _unmask_deltas(self, sums: SecureSums, values: Values) -> Unmasked | None:
+        if not sums.total().has_quorum(self.job.round.min_clients):
+            return None  # so that nothing is opened for a round that fails
+        scales = values.scales(sums.unmask(SCALE, values.scale_slots))
+        slots = values.slots | dict.fromkeys((EXAMPLES, WEIGHT), Slot(format="whole"))
+        return sums.unmask(DELTA, slots, values.count, {SCALE: scales}, with_metrics=True)
+
+    def updates(self, total: Sum, server: Server) -> Updates | None:
+        tensors = self._tensors
+        self._tensors = {}
+        return Updates(total.clients, tensors) if total.clients else None
+
+    def collect_figures(self, request: Request, sites: Asker) -> Sum:
+        round = request.work[0].round
+        section = pb.Work.Kind.Name(request.work[0].kind).lower()
+        sums = SecureSums(self.run, request, sites)
+        unmasked = sums.run(lambda: sums.unmask(section, {}, with_metrics=True))
+        total = sums.total()
+        if unmasked is not None:
+            total.add_figures(*read_totals(unmasked))
+            return total
+        has_lost_sites = round > 0 and len(request.work) < MIN_SITES
+        has_errors = any(result.raised for result in total.results)
+        if sums.members and not (total.missing or has_errors or has_lost_sites):
+            raise InputError(
+                f"{KEY} needs {MIN_SITES} sites in a sum, but only {len(sums.members)} have data for the {section} "
+                "figures. Give more of them such data, or set eval.every: 0."
+            )
+        for work in sums.members:
+            log.warning("round %d has too few sites for the %s figures of %s", round, section, some_of(work.owners))
+            total.left_out |= dict.fromkeys(work.owners, _TOO_FEW)
+        return total
+
+
+def _check_site_count(count: int, round: int) -> None:
+    if count >= MIN_SITES:
+        return
+    cure = f"Let another site join, or keep the model so far with rounds={round - 1}."
+    if round <= 1:
+        cure = (
+            "Workers that hold the same clients are one site. Let another site join. To rehearse, set cluster.workers "
+            "to 0, or give each worker its own data with {worker} in a key of the task."
+        )
+    raise InputError(f"{KEY} needs at least {MIN_SITES} sites, and the run has {count}. {cure}")
+
+
+def _hidden(name: str) -> Any:
+    def refuse(client: object) -> None:
+        raise InputError(f"the algorithm reads a client's {name}, which {KEY} hides. Upload it to a mean or a sum.")
+
+    return property(refuse)
+
+
+class _HiddenClient(ClientResult):
+    """The master knows that this client counts, and nothing else of it."""
+
+    examples = _hidden("examples")
+    steps = _hidden("steps")
+    metrics = _hidden("metrics")
+    score = _hidden("score")
+    weight = _hidden("weight")
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.tensors = {}
+
+    def __repr__(self) -> str:
+        return f"ClientResult(id={self.id!r})"
+
+
+REDUCER = SecureMean

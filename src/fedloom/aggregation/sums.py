@@ -1,0 +1,169 @@
+"""Weighted means, in their two forms: a running mean of a group's clients, and the sum over the tree of groups.
+
+A mean is always held divided by its weight so far. That cannot overflow, needs no pass at the end, and leaves a single
+client's delta exactly as it was.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedloom.aggregation.staging import Staged, Staging
+from fedloom.aggregation.tree import Subtree
+from fedloom.algorithm import Upload
+from fedloom.config.training import Weighting
+from fedloom.evaluation.direction import lower_is_better
+from fedloom.model.tensors import Recycler, Tensors
+
+#: Values that `combine` takes at once on a CPU, so that they stay in its cache.
+_CACHED = 1 << 16
+#: Values that `add_difference` takes at once. With fewer, the calls cost more than the cache saves.
+_FUSED = 1 << 18
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`size · exp(exponent)`. The two are kept apart, since exp(metric / temperature) overflows."""
+
+    size: float = 0.0
+    exponent: float = -math.inf
+
+    def __add__(self, other: "Weight") -> "Weight":
+        if not other.size:
+            return self
+        if not self.size:
+            return other
+        top = max(self.exponent, other.exponent)
+        return Weight(self._at(top) + other._at(top), top)
+
+    def __mul__(self, times: int) -> "Weight":
+        return Weight(self.size * times, self.exponent)
+
+    def __truediv__(self, whole: "Weight") -> float:
+        return self._at(whole.exponent) / whole.size
+
+    def _at(self, exponent: float) -> float:
+        return self.size * math.exp(self.exponent - exponent)
+
+
+def weight_of(weighting: Weighting, examples: int, score: float) -> Weight:
+    if weighting.name == "softmax":
+        sign = -1 if lower_is_better(weighting.metric or "", weighting.mode) else 1
+        return Weight(1.0, sign * score / weighting.temperature)
+    return Weight(float(examples) if weighting.name == "examples" else 1.0, 0.0)
+
+
+def total_weight(weights: Iterable[Weight]) -> Weight:
+    return sum(weights, Weight())
+
+
+def subtree_weight(leaves: Sequence[Weight]) -> Weight:
+    """The weights of a subtree's leaves, added in the pairs in which `TreeSum` adds them."""
+    while len(leaves) > 1:
+        leaves = [total_weight(leaves[at : at + 2]) for at in range(0, len(leaves), 2)]
+    return leaves[0]
+
+
+def combine(upload: Upload, left: Tensor, right: Tensor, share: float, out: Tensor) -> None:
+    """Reduce two tensors into `out`, which may be either. In a mean, `right` has this `share`.
+
+    It gives the same bits on any device. `lerp` would not: some processors round between its product and its sum.
+    """
+    if upload.reduce == "sum":
+        torch.add(left, right, out=out)
+        return
+    if upload.reduce == "max":
+        torch.maximum(left, right, out=out)
+        return
+    # It starts from the nearer end, as `lerp` does, or a value that hardly counts could round the other away.
+    start = left if share < 0.5 else right
+    factor = torch.tensor(share if share < 0.5 else share - 1, dtype=out.dtype)
+    if len(out) <= _CACHED or not out.is_cpu:
+        torch.add(start, torch.sub(right, left).mul_(factor), out=out)
+        return
+    scratch = out.new_empty(_CACHED)
+    for at in range(0, len(out), _CACHED):
+        place = slice(at, at + _CACHED)
+        target = out[place]
+        step = torch.sub(right[place], left[place], out=scratch[: len(target)]).mul_(factor)
+        torch.add(start[place], step, out=target)
+
+
+class RunningMean:
+    """Adds clients in their order, in one pass each."""
+
+    def __init__(self, uploads: Mapping[str, Upload], memory: Recycler, on_any_device: bool = False) -> None:
+        """With `on_any_device`, it takes longer, but a worker and the master get the same bits."""
+        self.tensors: Tensors = {}
+        self._uploads = uploads
+        self._memory = memory
+        self._on_any_device = on_any_device
+        self._weight = Weight()
+
+    def add(self, tensors: Mapping[str, Tensor], weight: Weight) -> None:
+        self._weight += weight
+        for name, tensor in tensors.items():
+            mean = self.tensors.get(name)
+            if mean is None:
+                self.tensors[name] = self._memory.empty(name, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+            elif self._uploads[name].reduce == "mean" and not self._on_any_device:
+                mean.lerp_(tensor, weight / self._weight)
+            else:
+                combine(self._uploads[name], mean, tensor, weight / self._weight, out=mean)
+
+    def add_difference(self, name: str, start: Tensor, end: Tensor, weight: Weight) -> None:
+        """Add `start - end` to the mean, and set `end` to `start`. Each slice is read from memory once."""
+        self._weight += weight
+        is_first = name not in self.tensors
+        if is_first:
+            self.tensors[name] = self._memory.empty(name, start.shape, start.dtype, start.device)
+        slices: Iterable[tuple[Tensor, Tensor, Tensor]] = [(self.tensors[name], start, end)]
+        if len(start) > _FUSED:
+            slices = zip(self.tensors[name].split(_FUSED), start.split(_FUSED), end.split(_FUSED), strict=True)
+        for mean, old, new in slices:
+            if is_first:
+                torch.sub(old, new, out=mean)
+            else:
+                mean.lerp_(torch.sub(old, new, out=new), weight / self._weight)
+            new.copy_(old)
+
+
+@dataclass
+class Update:
+    """The reduced uploads of one client or of any sum of clients, with their weight."""
+
+    staged: Staged
+    weight: Weight
+    #: How often the algorithm's `select` has named its client. The weight includes that.
+    repeats: int = 1
+
+    @property
+    def tensors(self) -> Tensors:
+        return self.staged.tensors()
+
+    def without(self, names: Iterable[str]) -> "Update":
+        """The other tensors, for as long as this update lasts."""
+        dropped = set(names)
+        rest = {name: tensor for name, tensor in self.tensors.items() if name not in dropped}
+        return Update(Staged.borrow(rest), self.weight, self.repeats)
+
+
+class TreeSum:
+    """Adds the leaves in the order in which they come."""
+
+    def __init__(self, uploads: Mapping[str, Upload], leaves: Iterable[int], staging: Staging) -> None:
+        self._mean = RunningMean(uploads, Recycler())
+
+    def add(self, subtree: Subtree, update: Update | None) -> None:
+        if update:
+            self._mean.add(update.tensors, update.weight)
+            update.staged.release()
+
+    def finish(self) -> Tensors:
+        return self._mean.tensors
+
+    def release(self) -> None:
+        self._mean.tensors = {}

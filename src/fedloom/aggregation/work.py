@@ -1,0 +1,185 @@
+"""What the master asks of sites, and what comes back."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from fedloom.aggregation.part import Uploads
+from fedloom.aggregation.staging import Staged
+from fedloom.algorithm import ClientResult
+from fedloom.evaluation.metrics import Totals
+from fedloom.model.tensors import Tensors
+from fedloom.protos import control_pb2 as pb
+from fedloom.site import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """One global model, as workers receive it. Each fetches it at most once in a row, and it never changes."""
+
+    #: Gives its tensors, which stay as they are inside the `with` block.
+    open: Callable[[], AbstractContextManager[Tensors]] = lambda: nullcontext({})
+    nbytes: int = 0
+    #: Of its parameters, with `compression.download`.
+    checksum: str = ""
+    number: int = field(default_factory=itertools.count(1).__next__)
+
+
+#: For work that needs no model.
+NO_MODEL = Version()
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """A group to train, to validate or to count, a shard of the test data, or a step of a secure sum."""
+
+    kind: pb.Work.Kind
+    round: int
+    site: Site
+    version: Version = NO_MODEL
+    clients: Sequence[str] = ()
+    shard: int = 0
+    #: Whether each client's state goes out with it. After training it comes back.
+    stateful: bool = False
+    #: How often the algorithm's `select` has named its one client.
+    repeats: int = 1
+    upload_bytes: int = 0
+    #: The numbers of its site's pieces, from this one on, that one worker may upload as their sum. Largest first.
+    subtrees: Sequence[int] = ()
+    #: A reducer's own request, and the tensors that may come back for it.
+    step: bytes = b""
+    step_uploads: Uploads = field(default_factory=dict)
+
+    @property
+    def owners(self) -> Sequence[str]:
+        """The clients to name when nobody answers for it."""
+        return self.clients or self.site.ids[:1]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Work whose results count in order, under one time limit. Several requests can be open at once."""
+
+    work: Sequence[Work]
+    timeout: float | None = None
+    #: Once so many clients of so many sites have answered, a site that missed an earlier limit is not waited for.
+    enough_clients: int = 0
+    enough_sites: int = 0
+    #: Whether all other requests go first.
+    background: bool = False
+
+
+@dataclass(eq=False)
+class Result:
+    """The answer to a piece of work. It has arrived whole, and has not counted yet."""
+
+    work: Work
+    #: The name of the worker that has given it.
+    worker: str = ""
+    message: pb.Result = field(default_factory=pb.Result)
+    totals: Totals = field(default_factory=Totals)
+    upload: Staged | None = None
+    #: The files of its clients' new states.
+    states: dict[str, Path] = field(default_factory=dict)
+    bytes_up: int = 0
+    bytes_down: int = 0
+    #: Spent on download, training and upload. The first result of a batch has those of the whole batch.
+    seconds: dict[str, float] = field(default_factory=dict)
+    #: If a worker has added up a subtree, its first result has the upload, and the others' messages here.
+    summed_with: Sequence[pb.Result] = ()
+    #: Whether its update is in an earlier result's upload.
+    is_summed: bool = False
+
+    @property
+    def raised(self) -> set[str]:
+        return {report.client for report in self.message.clients if report.outcome == pb.ClientReport.RAISED}
+
+    def release(self) -> None:
+        """Drop its upload and its clients' new states."""
+        if self.upload is not None:
+            self.upload.release()
+        for path in self.states.values():
+            path.unlink(missing_ok=True)
+        self.upload = None
+        self.states = {}
+
+
+def trained_clients(message: pb.Result, repeats: int = 1) -> list[ClientResult]:
+    """The clients that count in a result of training."""
+    return [
+        ClientResult(
+            report.client,
+            report.examples,
+            report.steps,
+            dict(sorted(report.metrics.items())),
+            report.score,
+            repeats,
+        )
+        for report in message.clients
+        if report.outcome == pb.ClientReport.DONE
+    ]
+
+
+@dataclass
+class Sum:
+    """What the sites' answers add up to, apart from the tensors."""
+
+    #: In the order of the work. They hold their clients' outcomes, and no tensors any more.
+    results: list[Result] = field(default_factory=list)
+    #: The work that a time limit has left out.
+    missing: list[Work] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    counts: Counter[str] = field(default_factory=Counter)
+    # After training: the clients that count, their examples, the sizes that are known, and their new states.
+    clients: list[ClientResult] = field(default_factory=list)
+    examples: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+    states: dict[str, Path] = field(default_factory=dict)
+    #: If the reducer could not add up the clients that answered: why, and those clients with the reason in short.
+    shortfall: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def add_figures(self, totals: Totals, counts: Mapping[str, int]) -> None:
+        self.totals.add(totals)
+        self.counts.update(dict(sorted(counts.items())))
+
+    def add_result(self, result: Result) -> None:
+        """Take over its figures and its clients' states."""
+        self.add_figures(result.totals, result.message.counts)
+        self.states |= result.states
+        self.results.append(result)
+        result.totals = Totals()
+        result.states = {}
+
+    @property
+    def answered(self) -> int:
+        """How many clients have answered without an error."""
+        return sum(len(result.work.clients) - len(result.raised) for result in self.results)
+
+    def has_quorum(self, min_clients: int | None) -> bool:
+        if min_clients:
+            return self.answered >= min_clients
+        return self.answered > 0 or not self.missing
+
+    def drop_states(self) -> None:
+        for path in self.states.values():
+            path.unlink(missing_ok=True)
+        self.states = {}
+
+
+class Asker(Protocol):
+    """How a reducer reaches the sites. `master/sites.py` is the real one."""
+
+    @property
+    def gone(self) -> Collection[str]:
+        """The digests of the sites that missed a time limit, and have sent no worker since."""
+
+    def collect(self, request: Request, count: Callable[[Result], bool]) -> list[Work]:
+        """Have the work done, call `count` on each result in order, and give the work that came too late.
+
+        If `count` refuses a result, another worker does the work again. What `count` leaves in a result is released.
+        """

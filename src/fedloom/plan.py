@@ -1,0 +1,174 @@
+"""The plan: which parts a job gets. The engine learns of a job's features here, and not from its keys.
+
+The master and each worker make the same plan from the same job. `refusals/` turns away jobs whose parts do not combine.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Sequence
+
+from fedloom import defaults
+from fedloom.aggregation.budgets import Budgets, SiteBudgets
+from fedloom.aggregation.download import Download
+from fedloom.aggregation.formats import UploadFormat, bytes_of
+from fedloom.aggregation.noisy_mean import NoisyMean
+from fedloom.aggregation.part import Need, Part, Transform, Uploads
+from fedloom.aggregation.reducer import Reducer
+from fedloom.aggregation.robust import ClippedMean
+from fedloom.aggregation.transforms.clip import Clip
+from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
+from fedloom.aggregation.transforms.discount import Discount
+from fedloom.aggregation.tree import Group, subtrees_from
+from fedloom.algorithm import Algorithm, replaces
+from fedloom.algorithms.optimizer_state import MODES
+from fedloom.config.job import Job
+from fedloom.config.training import COMPRESSIONS
+from fedloom.dpsgd import rules as dpsgd
+from fedloom.errors import InputError
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import SEGMENTS, Layout
+
+#: The default size of a group under `client.lockstep`.
+LOCKSTEP_GROUP = 64
+#: Where a group's updates travel side by side, they take at most so many bytes.
+_SIDE_BY_SIDE_BYTES = 32 << 20
+
+
+class Plan:
+    def __init__(self, job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> None:
+        """Binds the algorithm to the job. `layout` is called only once something needs the model."""
+        algorithm.job = job
+        algorithm._layout = layout
+        self.job = job
+        self.algorithm = algorithm
+
+        # The schedule: buffered if there are settings for that, and on a simulated clock if there are for that.
+        self.buffering = job.asynchronous
+        self.simulation = job.simulate
+        self.time_limit = job.round.timeout
+        self.skips_errors = job.round.on_error == "skip"
+
+        # How clients are trained.
+        self.in_lockstep = job.client.lockstep
+        self.optimizer_state = MODES[job.client.state](job.client, layout)
+        self.budgets = SiteBudgets() if job.protects_examples() else Budgets()
+
+        # An update's way to the algorithm.
+        reducer = _reducer_class(job)
+        codec = _codec(job)
+        self.transforms = _transforms(job, codec if reducer.sees_clients else None)
+        self.download = Download(codec) if codec and codec.settings.download else None
+        self.weighting = defaults.weighting(job, algorithm)
+        needs = [reducer.needs, *(transform.needs for transform in self.transforms)]
+        single_updates = any(Need.SINGLE_DELTAS in need for need in needs)
+        self.format = UploadFormat(self._declare_uploads, layout, self.transforms, self.weighting, single_updates)
+        self.reducer = reducer(job, self.format)
+        self.parts: list[Part] = [self.reducer, *self.transforms]
+        if self.download:
+            self.parts.append(self.download)
+        #: Whether nobody may learn who was sampled, and clients' metrics and sizes must have no effect on the model.
+        self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
+
+        # Clients' own models and state.
+        #: False if each client keeps some tensors to itself, so that the global model's figures would mean nothing.
+        self.global_model_is_whole = not job.client.local
+        self.own_models = defaults.has_own_models(job, algorithm)
+        #: Whether each client is evaluated with a model of its own, which may be fine-tuned for that alone.
+        self.personal = self.own_models or job.eval.finetune is not None
+        #: Whether a client stores the batch at which it goes on. That would show who was in a secret sample.
+        self.keeps_position = bool(job.client.steps) and not self.private
+        self.keeps_client_state = bool(
+            algorithm.keeps_client_state
+            or job.client.state == "keep"
+            or self.keeps_position
+            or not self.global_model_is_whole
+            or job.protects_examples()  # each client keeps its place in the site's ledger
+            or self.needs(Need.CLIENT_STATE)
+        )
+        self.state_at = defaults.state_at(job, algorithm)
+
+    def needs(self, need: Need) -> str | None:
+        """The key of the first part that has this need."""
+        return next((part.key for part in self.parts if need in part.needs), None)
+
+    def _declare_uploads(self, round: int) -> Uploads:
+        return self.algorithm.uploads() | self.optimizer_state.uploads(round)
+
+    def uploads(self, round: int) -> Uploads:
+        """What each client gives in a round."""
+        return self.format.uploads(round)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The most clients that a worker takes as one batch. None leaves it to the size of the cohort."""
+        return self.job.cluster.group_size or (LOCKSTEP_GROUP if self.in_lockstep else None)
+
+    def group_size(self, round: int) -> int | None:
+        """The most clients in one piece of training."""
+        if not self.format.single_updates:
+            return self.batch_size
+        if not self.in_lockstep:
+            return 1  # a larger group would gain nothing
+        side_by_side = _SIDE_BY_SIDE_BYTES // max(1, bytes_of(self.uploads(round)))
+        return max(1, min(self.batch_size or 1, side_by_side))
+
+    def workers_add_up(self, round: int) -> bool:
+        """Whether a worker may upload a subtree's sum. A time limit or a skipped client must cost one group alone."""
+        may_lose_groups = self.time_limit is not None or self.skips_errors
+        return self.reducer.sees_clients and self.format.is_summable(round) and not may_lose_groups
+
+    def subtrees(self, round: int, groups: Sequence[Group], apart: Collection[str] = ()) -> list[list[int]]:
+        """For each group, the sizes of the subtrees that may begin with it. Under compression, few save any bytes."""
+        if not (groups and self.workers_add_up(round)):
+            return [[] for _ in groups]
+        as_one_sum = bytes_of(self.uploads(round))
+
+        def saves_bytes(subtree: Sequence[Group]) -> bool:
+            return as_one_sum < sum(self.format.wire_bytes(round, len(group.clients)) for group in subtree)
+
+        return [[len(one) for one in subtrees if saves_bytes(one)] for subtrees in subtrees_from(groups, apart)]
+
+    def check_model(self, model: Callable[[], FlatModel]) -> None:
+        """The rules that need the model, which is built only if one does."""
+        if not self.global_model_is_whole and not model().parameters and not replaces(self.algorithm, "uploads"):
+            raise InputError(
+                "client.local leaves no parameter to share. To train each client alone, use algorithm: local."
+            )
+        if self.job.protects_examples():
+            dpsgd.check_layers(model().module)
+        if key := self.needs(Need.NO_OTHER_UPLOADS):
+            for name in sorted(self.algorithm.uploads().keys() - set(SEGMENTS)):
+                raise InputError(f"{key} covers the delta alone, but this algorithm also sends '{name}'. Drop one.")
+        for part in self.parts:
+            if Need.DELTAS in part.needs:
+                part.check_uploads(self.algorithm.uploads())
+            part.check_model(model)
+
+
+def _reducer_class(job: Job) -> type[Reducer]:
+    name = job.server.aggregate.name
+    if job.protects_clients():
+        return NoisyMean
+    if job.server.clip and name == "mean":
+        return ClippedMean
+    reducer: type[Reducer] = importlib.import_module(f"fedloom.aggregation.reducers.{name}").REDUCER
+    return reducer
+
+
+def _codec(job: Job) -> Codec | None:
+    if job.compression is None:
+        return None
+    codec: Codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job, job.compression)
+    return codec
+
+
+def _transforms(job: Job, codec: Codec | None) -> list[Transform]:
+    """In the order of their workers' halves."""
+    transforms: list[Transform] = []
+    if job.asynchronous and job.asynchronous.staleness:
+        transforms.append(Discount(job, job.asynchronous.staleness))
+    if job.server.clip:
+        transforms.append(Clip(job))
+    if codec:
+        transforms.append(ErrorFeedback(codec) if codec.settings.error_feedback else codec)
+    return transforms

@@ -1,0 +1,163 @@
+"""An admitted worker's conversation with the master: take work, have the executor do it, and send the result."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from fedloom.aggregation.reducer import SubtreeSum
+from fedloom.aggregation.staging import Staging
+from fedloom.model.devices import peak_memory
+from fedloom.model.tensors import Recycler, Tensors, aligned, device_for, prefixed
+from fedloom.protos import control_pb2 as pb
+from fedloom.system.fault_points import fault_point
+from fedloom.transport.channel import Channel, Disconnected, Faulty
+from fedloom.transport.link import Link
+from fedloom.transport.wire import describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.worker.downloads import rebuilt
+from fedloom.worker.errors import withheld
+from fedloom.worker.executor import Executor
+from fedloom.worker.states import SiteStates
+from fedloom.worker.trainers.client import LocalClient
+from fedloom.worker.work import MasterProxy, WorkOutput
+
+_PROGRESS_SECONDS = 1.0
+
+
+class WorkerSession:
+    """It is also the `MasterProxy` that the executor talks to."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        run: Callable[[pb.Work, MasterProxy], WorkOutput],
+        channel: Channel,
+        link: Link,
+        states: SiteStates | None,
+        discreet: bool = False,
+    ) -> None:
+        """`run` does a piece of work: it is the executor's own, or one that keeps the output for a secure sum.
+
+        Without `states`, the master keeps the clients' state. `discreet` withholds errors and peaks of memory.
+        """
+        self._executor = executor
+        self._run = run
+        self._channel = channel
+        self._link = link
+        self._states = states
+        self._discreet = discreet
+        self._work = pb.Work()
+        self._model_memory = Recycler()
+        self._staging = Staging()
+        self._reported_at = time.monotonic()
+
+    def serve(self) -> NoReturn:
+        while True:
+            self._do(self._channel.expect("work"))
+
+    def _do(self, work: pb.Work) -> None:
+        self._work = work
+        fault_point("downloading", round=work.round, channel=self._channel)
+        if work.HasField("broadcast"):
+            self._receive_model(work)
+        pieces = [work, *work.more]
+        for piece in work.more:
+            piece.announce = work.announce
+        self._send(self._do_subtree(pieces) if work.merge else self._do_each(pieces))
+
+    def _do_each(self, pieces: Sequence[pb.Work]) -> list[WorkOutput]:
+        outputs: list[WorkOutput] = []
+        for piece in pieces:
+            if outputs:  # an algorithm may give its next client's upload in the same memory
+                copies = {name: tensor.clone() for name, tensor in outputs[-1].upload.items()}
+                outputs[-1] = outputs[-1]._replace(upload=copies)
+            outputs.append(self._run(piece, self))
+        return outputs
+
+    def _do_subtree(self, pieces: Sequence[pb.Work]) -> list[WorkOutput]:
+        """The first output has the sum of all the uploads."""
+        plan = self._executor.plan
+        round = pieces[0].round
+        if not plan.workers_add_up(round) or any(piece.kind != pb.Work.TRAIN for piece in pieces):
+            raise Faulty("the master asks for the sum of a subtree, which this job does not have")
+        subtree = SubtreeSum(plan.format, round, len(pieces), self._staging)
+        outputs = []
+        for piece in pieces:
+            result, totals, upload = self._run(piece, self)
+            subtree.add(result, upload)
+            outputs.append(WorkOutput(result, totals, {}))
+            del upload  # the next group's sum can then have its memory
+        outputs[0] = outputs[0]._replace(upload=subtree.encode())
+        return outputs
+
+    def _send(self, outputs: Sequence[WorkOutput]) -> None:
+        tensors: Tensors = {}
+        for index, (result, totals, upload) in enumerate(outputs):
+            result.tensors.extend(describe(upload))
+            result.totals.CopyFrom(pack_totals(totals))
+            tensors |= prefixed(str(index), upload)
+            if totals.stats:
+                tensors[f"stats of {index}"] = joined(totals.stats)
+            for report in result.clients:
+                if report.error and self._discreet:
+                    report.error = withheld(report.error)
+        message = outputs[0].result
+        message.more.extend(output.result for output in outputs[1:])
+        if not self._discreet:  # these tell of the longest example
+            message.peak_allocated, message.peak_reserved = peak_memory(self._executor.model.device)
+        rest = self._link.enclose(tensors, message)
+        self._channel.send(pb.Message(result=message))
+        fault_point("uploading", link=self._link, tensors=rest)
+        self._link.send(rest)
+
+    def _receive_model(self, work: pb.Work) -> None:
+        executor = self._executor
+        as_steps = work.broadcast.HasField("steps")
+        held = executor.broadcast.get("parameters") if as_steps else None
+        executor.broadcast = {}  # frees the old model's memory for the new one
+        if as_steps:
+            self._model_memory.clear()  # it has room for a whole model
+        tensors = {
+            name: self._model_memory.empty(name, spec.shape, spec.dtype, executor.device)
+            for name, spec in read_specs(work.broadcast.tensors).items()
+        }
+        with self._link.tensors_of(work) as link:
+            link.receive(tensors)
+        executor.broadcast = rebuilt(executor, held, work.broadcast, tensors) if as_steps else tensors
+
+    # For the executor
+
+    def tick(self) -> None:
+        if self._channel.closed:
+            raise Disconnected
+
+    def begin(self, client: str) -> Tensors:
+        device = self._executor.device
+        self._channel.send(pb.Message(begin=pb.Begin(client=client)))
+        answer = self._channel.expect("client_state")
+        received = receive_joined(read_specs(answer.tensors), self._link.receive, device)
+        if self._states is None:
+            return received
+        stored = {
+            name: tensor.to(device_for(tensor.dtype, device), copy=True)
+            for name, tensor in self._states.read(client, received).items()
+        }
+        if self._work.kind == pb.Work.TRAIN:
+            self._states.prune(client, self._work.round, answer.kept)
+        return stored
+
+    def store(self, client: str, state: Tensors) -> None:
+        if self._states:
+            state = self._states.write(client, self._work.round, state)  # only the receipt travels
+        state = aligned(state)
+        self._channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(state))))
+        self._link.send({"state": joined(state)})
+
+    def stepped(self, client: LocalClient) -> None:
+        self.tick()
+        every = self._executor.job.log.every
+        now = time.monotonic()
+        # Reading the loss waits for the device, so it is not done at every step.
+        if (every and client.steps % every == 0) or now - self._reported_at >= _PROGRESS_SECONDS:
+            loss = client.totals().values({}).get("loss", float("nan"))
+            self._channel.send(pb.Message(progress=pb.Progress(client=client.id, step=client.steps, loss=loss)))
+            self._reported_at = now

@@ -5,6 +5,7 @@ client's delta exactly as it was.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedloom.aggregation.staging import Staged, Staging
-from fedloom.aggregation.tree import Subtree
+from fedloom.aggregation.tree import Subtree, width_for
 from fedloom.algorithm import Upload
 from fedloom.config.training import Weighting
 from fedloom.evaluation.direction import lower_is_better
@@ -152,18 +153,65 @@ class Update:
 
 
 class TreeSum:
-    """Adds the leaves in the order in which they come."""
+    """Adds two subtrees as soon as both are there. They may come in any order, and in any size."""
 
     def __init__(self, uploads: Mapping[str, Upload], leaves: Iterable[int], staging: Staging) -> None:
-        self._mean = RunningMean(uploads, Recycler())
+        self._uploads = uploads
+        self._staging = staging
+        self._leaves = sorted(leaves)
+        self._root = Subtree(0, width_for(max(self._leaves, default=0) + 1))
+        #: The subtrees that wait for their siblings. None stands for one in which no client counts.
+        self._waiting: dict[Subtree, Update | None] = {}
 
     def add(self, subtree: Subtree, update: Update | None) -> None:
-        if update:
-            self._mean.add(update.tensors, update.weight)
-            update.staged.release()
+        """Takes over the update's tensors, or copies them if they are borrowed."""
+        while subtree != self._root:
+            sibling = subtree.sibling
+            if sibling in self._waiting:
+                other = self._waiting.pop(sibling)
+                update = self._combine(other, update) if sibling < subtree else self._combine(update, other)
+            elif self._has_leaves(sibling):
+                break
+            subtree = subtree.parent
+        if update and update.staged.borrowed:
+            update = Update(self._staging.copy(update.tensors), update.weight)
+        self._waiting[subtree] = update
 
     def finish(self) -> Tensors:
-        return self._mean.tensors
+        """The sum. Leaves that never came are left out. It is empty if no client counts."""
+        while self._waiting and self._root not in self._waiting:
+            narrowest = min(self._waiting, key=lambda subtree: subtree.width)
+            self.add(narrowest.sibling, None)
+        root = self._waiting.get(self._root)
+        tensors = root.tensors if root else {}
+        self.release()
+        return tensors
 
     def release(self) -> None:
-        self._mean.tensors = {}
+        for update in self._waiting.values():
+            if update:
+                update.staged.release()
+        self._waiting.clear()
+
+    def _has_leaves(self, subtree: Subtree) -> bool:
+        at = bisect_left(self._leaves, subtree.first)
+        return at < len(self._leaves) and self._leaves[at] < subtree.first + subtree.width
+
+    def _combine(self, left: Update | None, right: Update | None) -> Update | None:
+        if left is None or right is None:
+            return left or right
+        weight = left.weight + right.weight
+        share = right.weight / weight
+        # The sum grows in the place of one of the two, in memory if that is possible.
+        target, spent = sorted((left.staged, right.staged), key=lambda staged: (staged.borrowed, not staged.in_memory))
+        for name, place in target.chunks():
+            out = target.read(name, place)
+            other = spent.read(name, place).to(out.device)
+            if target is left.staged:
+                combine(self._uploads[name], out, other, share, out)
+            else:
+                combine(self._uploads[name], other, out, share, out)
+            if not target.in_memory:
+                target.write(name, place, out)
+        spent.release()
+        return Update(target, weight)

@@ -107,7 +107,7 @@ KEYS = {
     f.STOP_ON_GLOBAL_MODEL: {"stop.metric": "test.loss"},
     f.FEDERATION: {"cluster.transport": "grpc"},
     f.SHARDED: {"cluster.parallel": "fsdp", "cluster.ranks": 2, "cluster.workers": 1},
-    f.GROUPS: {"cluster.group_size": 2},
+    f.UPLOADS_ONLY_COMPRESSION: {"compression": "int8"},
     f.LOADER_WORKERS: {"cluster.loader_workers": 1},
     f.TLS: {"cluster.tls.ca": "ca.pem"},
     f.NOT_GRPC: {"cluster.transport": "gloo"},

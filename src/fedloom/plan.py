@@ -158,7 +158,7 @@ def _reducer_class(job: Job) -> type[Reducer]:
 def _codec(job: Job) -> Codec | None:
     if job.compression is None:
         return None
-    codec: Codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job, job.compression)
+    codec: Codec = pkgutil.resolve_name(COMPRESSIONS[job.compression.name])(job)
     return codec
 
 

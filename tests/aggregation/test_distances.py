@@ -1,5 +1,4 @@
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,15 +6,10 @@ import scipy.optimize
 import torch
 
 import fedloom
-from fedloom.aggregation import distances, robust
-from fedloom.aggregation.reducer import GroupSum
-from fedloom.aggregation.UNKNOWN import RoundSum
-from fedloom.algorithm import ClientResult
-from fedloom.config.job import Job
-from fedloom.model.tensors import Recycler
-from fedloom.plan import Plan
+from fedloom.aggregation import robust
 from support.jobs import FRAGILE, PLAIN, bits
 from support.reference import ODD, assert_weights, gradient, setting
+from support.sums import reduced
 
 SHOUTING = f"{Path(__file__).parents[1]}/support/own_algorithms.py:Shouting"
 
@@ -42,26 +36,13 @@ def noise(*shape):
 
 @pytest.fixture
 def combine(tmp_path, monkeypatch):
-    """Takes clients' uploads through a job's whole plan, in many blocks."""
+    """Takes clients' uploads through a job's transforms and reducer, in many blocks."""
     monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 64)
-    monkeypatch.setattr(distances, "_DISTANCES_AT_ONCE", 30)
+    monkeypatch.setattr("fedloom.aggregation.reducers.krum._DISTANCES_AT_ONCE", 30)
 
     def combine(aggregate, parameters, repeats=None, clip=None, compression=None, **others):
-        tensors, algorithm = {"parameters": parameters, **others}, fedloom.Algorithm()
-        algorithm.uploads = lambda: {
-            name: fedloom.Upload(rows.shape[1], "max" if name == "counters" else "mean", rows.dtype)
-            for name, rows in tensors.items()
-        }
-        job = Job(task="any", rounds=1, server={"aggregate": aggregate, "clip": clip}, compression=compression)
-        plan = Plan(job, algorithm, None)
-        plan.reducer.open(tmp_path, tmp_path, 0, {})
-        total = RoundSum(plan, 1)
-        for at, times in enumerate(repeats or [1] * len(parameters)):
-            client, group = ClientResult(str(at), at + 1, 1, repeats=times), GroupSum(plan, 1, 1, Recycler())
-            group.add(client, {name: rows[at].clone() for name, rows in tensors.items()})
-            total.add([client], group.encode())
-        updates = total.finish(SimpleNamespace(round=1))
-        return updates and updates.tensors
+        server = {"aggregate": aggregate, "clip": clip}
+        return reduced(tmp_path, {"parameters": parameters, **others}, repeats, server=server, compression=compression)
 
     return combine
 

@@ -9,12 +9,11 @@ from torch import nn
 
 import fedloom
 from fedloom.aggregation import robust
-from fedloom.aggregation.sums import Weight
 from fedloom.aggregation.transforms.clip import clip_norm
-from fedloom.config.job import Job
 from support.federation import TABLE, write_table
 from support.jobs import PLAIN, weights
 from support.reference import ODD, assert_weights, gradient, mean, setting
+from support.sums import reduced
 from support.tasks import Plain
 
 SHOUTING = f"{Path(__file__).parents[1]}/support/own_algorithms.py:Shouting"
@@ -26,14 +25,10 @@ def test_equals_numpy_and_scipy_slice_by_slice(tmp_path, monkeypatch, cohort, fr
     monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 64)
     deltas = torch.randn(cohort, 201, generator=torch.Generator().manual_seed(cohort))
     rule = {"name": "median" if fraction is None else "trimmed_mean", "fraction": fraction}
-    statistic = robust.OrderStatistic(Job(task="any", rounds=1, server={"aggregate": rule}))
-    statistic.open(tmp_path, tmp_path, 0, {})
-    statistic.begin({"parameters": fedloom.Upload(201)})
-    for size, delta in enumerate(deltas, 1):
-        statistic.add({"parameters": delta}, Weight(size, 0))
+    found = reduced(tmp_path, {"parameters": deltas}, server={"aggregate": rule})
     stacked = deltas.double().numpy()
     expected = np.median(stacked, 0) if fraction is None else scipy.stats.trim_mean(stacked, fraction)
-    np.testing.assert_array_equal(statistic.finish(None)["parameters"], expected.astype(np.float32))
+    np.testing.assert_array_equal(found["parameters"], expected.astype(np.float32))
 
 
 def test_the_median_of_a_run_ignores_a_shouting_client(train):

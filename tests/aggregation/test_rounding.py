@@ -3,8 +3,8 @@ import hashlib
 import pytest
 import torch
 
-from fedloom.aggregation import rounding
 from fedloom.aggregation.formats import mismatch
+from fedloom.aggregation.transforms import rounding
 from fedloom.algorithm import Upload
 from fedloom.config.job import Job
 from support.jobs import PLAIN

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedloom.aggregation import topk
+from fedloom.aggregation.transforms import topk
 from fedloom.config.job import Job
 
 SIZE = 5000

@@ -9,8 +9,10 @@ import torch
 
 import fedloom
 from fedloom.config.job import Job
-from fedloom.master.clock import Clock, read_seconds
+from fedloom.datasets.client_seconds import read_seconds
+from fedloom.master.schedules.clock import Clock
 from fedloom.model.seeding import derive
+from fedloom.plan import Plan
 from support.jobs import FRAGILE, PLAIN, bits, lines, merged, results
 from support.reference import assert_weights, gradient, setting
 
@@ -109,10 +111,10 @@ def test_a_table_of_seconds_may_come_from_a_spreadsheet(tmp_path):
 
 def test_speeds_are_log_normal():
     job = Job(task="x", rounds=1, client={"steps": 3}, simulate={"seconds": {"sigma": 0.5, "median": 2}})
-    clock = Clock(job, sizes=None)
-    logs = torch.tensor([clock.trip(f"c{at}", at)[0] / 6 for at in range(4000)]).log()
+    clock = Clock(Plan(job, fedloom.Algorithm(), None), job.simulate, sizes=None)
+    logs = torch.tensor([clock.play_client(f"c{at}", at)[0] / 6 for at in range(4000)]).log()
     assert abs(logs.mean()) < 0.03 and abs(logs.std() - 0.5) < 0.02
-    assert clock.trip("c1", 1) == clock.trip("c1", 2)
+    assert clock.play_client("c1", 1) == clock.play_client("c1", 2)
 
 
 def test_clients_drop_out_of_synchronous_rounds_and_the_clock_resumes(train):

@@ -1,14 +1,15 @@
 """Workers train the next round while the master evaluates."""
 
+import math
 import signal
 
 import pytest
 
 import fedloom
+from fedloom.aggregation import staging
 from fedloom.errors import FedloomError, StoppedError
-from fedloom.master import staging
 from fedloom.master.cancel import Cancel
-from fedloom.master.dispatcher import Dispatcher
+from fedloom.master.sites import Sites
 from support.gate import DEVICE_TASKS, IMPORTABLE
 from support.jobs import PLAIN, bits, lines, merged, results, write_job
 from support.processes import free_address
@@ -82,8 +83,13 @@ def test_an_error_in_planning_the_next_round_is_not_lost(cli, tmp_path):
 
 @pytest.mark.parametrize(("room", "early"), [(0, 2), (3 * 4 * 51, 3)])
 def test_only_groups_that_can_wait_in_memory_go_out_early(train, monkeypatch, room, early):
-    posts, post = [], Dispatcher.post
-    monkeypatch.setattr(Dispatcher, "post", lambda *given, **named: posts.append(given[2]) or post(*given, **named))
+    allowances, start = [], Sites.start
+
+    def note(sites, request, allowance=math.inf, timed=False):
+        allowances.append(allowance)
+        start(sites, request, allowance, timed)
+
+    monkeypatch.setattr(Sites, "start", note)
     monkeypatch.setattr(staging, "_SMALL_BYTES", room)  # the model has 51 parameters
     train(JOB, rounds=1, cluster={"workers": 2})
-    assert posts == [early, 4]
+    assert allowances == [early, math.inf]

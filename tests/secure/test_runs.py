@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fedloom.errors import InputError
-from fedloom.master.session import Session
+from fedloom.master.session import MasterSession
 from support.jobs import bits, lines, merged, weights, write_job
 from support.silos import HERE, SECURE, SILOS, Unequal
 from support.tiny_llama import WORDS, save_tiny_llama
@@ -58,9 +58,9 @@ def test_deltas_of_any_size_from_sites_of_any_size(quick):
 
 
 def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same_bits(quick, train, monkeypatch):
-    heard, follow = [], Session._follow
-    monkeypatch.setattr(Session, "_follow", lambda *given: heard.append(found := follow(*given)) or found)
-    monkeypatch.setattr(Session, "_note", lambda *given: heard.append(given))
+    heard, follow = [], MasterSession._follow
+    monkeypatch.setattr(MasterSession, "_follow", lambda *given: heard.append(found := follow(*given)) or found)
+    monkeypatch.setattr(MasterSession, "_note_progress", lambda *given: heard.append(given))
     job = merged(SECURE, {"algorithm": "scaffold", "client": SGD, "eval": {"where": "workers"}, "log": {"every": 1}})
     job["server"] = {"aggregate": "secure", "optimizer": {"name": "sgd", "momentum": 0.9}}
     runs = [train(job), *(quick(job, cluster={"transport": transport}) for transport in ("grpc", "rpc"))]
@@ -116,7 +116,6 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
         ({"algorithm": "fednova", "client": SGD}, "fednova"),
         ({"algorithm": "fedkseed"}, "fedkseed"),
         ({"asynchronous": {"buffer": 3}}, "asynchronous"),
-        ({"simulate": {"dropout": 0.1}}, "simulate"),
     ],
 )
 def test_what_needs_single_clients_is_refused_by_name(train, changes, cause):

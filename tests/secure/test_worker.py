@@ -11,11 +11,11 @@ from fedloom.errors import InputError
 from fedloom.launch.load import load_program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
-from fedloom.secure.server import open_sum
 from fedloom.secure.values import SCALE, Values, _round
 from fedloom.worker.parts import open_executor
-from fedloom.worker.secure import SecureWork, rehearsing_party
+from fedloom.worker.secure import SecureSite, client_with_own_key
 from support.jobs import PLAIN, merged
+from support.sums import open_sum
 
 JOB = merged(PLAIN, {"task": {"first": "{worker}"}, "server": {"aggregate": "secure"}})
 CONNECTION = SimpleNamespace(begin=None, store=None, tick=lambda: None)
@@ -35,7 +35,7 @@ class Site:
         executor.broadcast = executor.model.weights()
         executor.broadcast["parameters"][0] += nudge
         welcome = pb.Welcome(settings=settings_of(program), run=run)
-        self.work = SecureWork(executor, rehearsing_party(folder / str(index)), welcome, "data")
+        self.work = SecureSite(executor, [client_with_own_key(folder / str(index))], welcome, "data")
         self.work.start(start)
         told = self.work.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=executor.workload.ids), CONNECTION)
         self.member = Answer.model_validate_json(told.result.answer).member
@@ -131,3 +131,9 @@ def test_a_worker_that_expects_masks_takes_no_plain_job():
     plain = load_program(merged(JOB, {"server": {"aggregate": "mean"}}))
     with pytest.raises(InputError, match="would see its updates"):
         open_executor(load_program(JOB), settings_of(plain), 0, torch.device("cpu"))
+
+
+def test_a_site_gives_no_part_of_its_sum_as_a_rehearsal_does(tmp_path):
+    site = Site(tmp_path, 0)
+    with pytest.raises(InputError, match="gives only its whole sum"):
+        site.work.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=site.executor.workload.ids, shard=1), CONNECTION)

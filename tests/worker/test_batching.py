@@ -1,4 +1,3 @@
-from fedloom.aggregation.work import cut
 from fedloom.config.job import Job
 from fedloom.worker.trainers.batch_plan import BatchPlan
 
@@ -27,10 +26,3 @@ def test_with_steps_a_client_goes_on_where_it_stopped():
 def test_accumulated_steps_end_with_the_pass():
     assert batches(epochs=2, accumulate=2)[1].steps == [2, 1, 2, 1]
     assert batches(steps=3, accumulate=2, position=2)[1].steps == [1, 2, 1]
-
-
-def test_groups():
-    ids = [f"{n:03}" for n in range(100)]
-    assert [len(group) for _, group in cut({"a": ids[:10]})] == [1] * 10
-    assert [len(group) for _, group in cut({"a": ids})] == [4] * 4 + [3] * 28
-    assert cut({"a": ids[:5], "b": ids[5:7], "c": []}, 3) == [("a", ids[:3]), ("b", ids[5:7]), ("a", ids[3:5])]

@@ -3,7 +3,7 @@
 import pytest
 
 import fedloom
-from fedloom.aggregation import mean
+from fedloom.aggregation import sums
 from fedloom.worker import executor
 from support.jobs import PLAIN, bits, merged, results
 from support.odd_models import Odd
@@ -33,7 +33,7 @@ def fused_clients(monkeypatch):
     [(Odd(hidden=100), ()), (Odd("moving"), ()), (Odd(broken=("c00", "c02")), ("c00", "c02"))],
 )
 def test_the_fused_pass_gives_the_same_bits(train, monkeypatch, fused_clients, task, broken):
-    monkeypatch.setattr(mean, "_FUSED", 128)
+    monkeypatch.setattr(sums, "_FUSED", 128)
     job = merged(PLAIN, {"client": {"batch_size": 4}, "cluster": {"group_size": 2}, "eval": {"where": "workers"}})
     plain = train(job, task=task, algorithm=Unfused)
     assert fused_clients == []

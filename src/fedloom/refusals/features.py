@@ -186,6 +186,9 @@ SERVER_SETTINGS = _when("`server`", lambda setup: setup.job.server != ServerSett
 SOFTMAX = _set_to("server.weighting.name", "softmax")
 UNEQUAL_WEIGHTS = _when("unequal `server.weighting`", lambda setup: _weighting(setup) not in (None, "uniform"))
 COMPRESSION = _given("compression")
+UPLOADS_ONLY_COMPRESSION = _when(
+    "`compression` without `download`", lambda setup: setup.job.compression and not setup.job.compression.download
+)
 ERROR_FEEDBACK = _given("compression.error_feedback")
 TOO_FEW_FOR_KRUM = Feature("too small a cohort", _too_few_for_krum)
 TOO_FEW_FOR_A_SECURE_SUM = Feature(f"under {MIN_SITES} clients in a sum", _too_few_for_a_secure_sum)
@@ -255,7 +258,6 @@ def _unencrypted_tensors(setup: Setup) -> Found | None:
 
 FEDERATION = _when("a federation", lambda setup: setup.federated)
 SHARDED = _given("cluster.parallel")
-GROUPS = _when("`cluster.group_size`", lambda setup: setup.job.cluster.group_size not in (None, 1))
 LOADER_WORKERS = _given("cluster.loader_workers")
 TLS = _given("cluster.tls")
 NOT_GRPC = _when("transports other than `grpc`", lambda setup: setup.job.cluster.transport != "grpc")

@@ -153,12 +153,6 @@ _NEEDS_OF_PARTS = [
     Refusal(f.NEEDS_DELTAS, [f.SENDS_NO_WEIGHTS], "{feature} acts on deltas, and {algorithm} sends none."),
     Refusal(
         f.NEEDS_SINGLE_DELTAS,
-        [f.GROUPS],
-        "{feature} needs each client's own delta, so groups of one.",
-        "Remove {other}.",
-    ),
-    Refusal(
-        f.NEEDS_SINGLE_DELTAS,
         [f.AVERAGED_STATE],
         "{other} would pass optimizer state around {feature}.",
         "Use keep or reset.",
@@ -168,12 +162,6 @@ _NEEDS_OF_PARTS = [
         [f.NEEDS_PLAIN_MEAN],
         "{other.value}.",
         "Use fedavg or fedprox, or remove {feature}.",
-    ),
-    Refusal(
-        f.ERROR_FEEDBACK,
-        [f.GROUPS],
-        "{feature} acts on each client's own delta, so on groups of one.",
-        "Remove {other}.",
     ),
     Refusal(
         f.NEEDS_EQUAL_WEIGHTS,
@@ -240,9 +228,13 @@ _CLIENT_PRIVACY = [
 _ONLY_SUMS = "with {feature}, the master sees only sums, but {other} "
 _SECURE_SUMS = [
     Refusal(f.SECURE, [f.SERVER_CLIP], _ONLY_SUMS + "has the master clip each client's delta."),
-    Refusal(f.SECURE, [f.COMPRESSION], _ONLY_SUMS + "sends codes that do not add up."),
+    Refusal(
+        f.SECURE,
+        [f.UPLOADS_ONLY_COMPRESSION, f.ERROR_FEEDBACK],
+        _ONLY_SUMS + "sends codes that do not add up.",
+        "Drop one, or compress the downloads alone: compression: {{name: int8, download: true}}.",
+    ),
     Refusal(f.SECURE, [f.BUFFERED], _ONLY_SUMS + "weighs each delta by its age."),
-    Refusal(f.SECURE, [f.SIMULATE], _ONLY_SUMS + "times each client by its number of steps."),
     Refusal(f.SECURE, [f.PER_CLIENT], _ONLY_SUMS + "shows each client's metrics."),
     Refusal(f.SECURE, [f.SOFTMAX], _ONLY_SUMS + "compares single clients' scores."),
     Refusal(f.SECURE, [f.STATE_AT_MASTER], _ONLY_SUMS + "shows each client's state."),
@@ -286,7 +278,6 @@ _ROUNDS = [
         [f.OWN_SELECT],
         "asynchronous cannot work with the select() of {algorithm}, since there is no cohort to choose.",
     ),
-    Refusal(f.BUFFERED, [f.GROUPS], "asynchronous cannot work with {other}, since each client arrives by itself."),
     Refusal(
         f.BUFFERED,
         [f.MIN_CLIENTS],

@@ -58,6 +58,8 @@ class SecureMean(Reducer):
         workers = self.job.cluster.workers
         #: With the worker in the master's own process, that one plays three sites.
         self._rehearses = workers == 0
+        if self.job.compression:
+            log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", KEY)
         if 0 < workers < MIN_SITES and not run.rounds_done:
             raise InputError(
                 f"{KEY} needs at least {MIN_SITES} sites, but cluster.workers is {workers}. Set it to the number of "

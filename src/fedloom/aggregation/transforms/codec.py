@@ -7,7 +7,6 @@ from torch import Tensor
 from fedloom.aggregation.part import DELTA, Need, Sender, Transform, Uploads
 from fedloom.algorithm import Upload
 from fedloom.config.job import Job
-from fedloom.config.training import Compression
 from fedloom.model.seeding import derive
 from fedloom.model.tensors import Tensors
 
@@ -20,9 +19,10 @@ class Codec(Transform, ABC):
 
     key = "compression"
 
-    def __init__(self, job: Job, settings: Compression) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.settings = settings
+        assert job.compression is not None
+        self.settings = job.compression
 
     @abstractmethod
     def packed(self, flat: Upload) -> Uploads:

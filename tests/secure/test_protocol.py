@@ -16,9 +16,10 @@ from fedloom.secure.figures import Figure, Unmasked, pack
 from fedloom.secure.masks import add_masks, add_upload
 from fedloom.secure.messages import SignedKey, Slot, Step, Terms
 from fedloom.secure.record import Openings
-from fedloom.secure.server import InputLost, open_sum
+from fedloom.secure.server import InputLost
 from fedloom.system import keys
 from fedloom.system.files import read_sealed, write_sealed
+from support.sums import open_sum
 
 VALUES = 20_000
 ATTEMPTS = (f"{number:04}" for number in itertools.count())

@@ -163,12 +163,14 @@ class Work(_message.Message):
         VALIDATION: _ClassVar[Work.Kind]
         COUNT: _ClassVar[Work.Kind]
         PERSONAL: _ClassVar[Work.Kind]
+        STATS: _ClassVar[Work.Kind]
         SUM: _ClassVar[Work.Kind]
     TRAIN: Work.Kind
     TEST: Work.Kind
     VALIDATION: Work.Kind
     COUNT: Work.Kind
     PERSONAL: Work.Kind
+    STATS: Work.Kind
     SUM: Work.Kind
     class Broadcast(_message.Message):
         __slots__ = ("tensors", "steps", "checksum")
@@ -289,7 +291,7 @@ class ClientReport(_message.Message):
     def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer", "epsilon", "budget_spent")
+    __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer", "figures", "epsilon", "budget_spent")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -306,6 +308,7 @@ class Result(_message.Message):
     MORE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     BUDGET_SPENT_FIELD_NUMBER: _ClassVar[int]
     clients: _containers.RepeatedCompositeFieldContainer[ClientReport]
@@ -317,9 +320,10 @@ class Result(_message.Message):
     more: _containers.RepeatedCompositeFieldContainer[Result]
     enclosed: bytes
     answer: bytes
+    figures: bytes
     epsilon: float
     budget_spent: bool
-    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., budget_spent: bool = ...) -> None: ...
+    def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., figures: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., budget_spent: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "bad_input")

@@ -156,7 +156,7 @@ class SecureSite:
     def _pieces(self, work: pb.Work) -> list[pb.Work]:
         piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
         if work.kind == pb.Work.TEST:
-            return [piece(shard=shard) for shard in range(work.shard, TEST_SHARDS, len(self._clients))]
+            return [piece(shard=shard) for shard in range(TEST_SHARDS)]
         size = self._executor.plan.batch_size or _GROUP
         return [piece(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size)]
 

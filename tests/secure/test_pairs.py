@@ -5,12 +5,11 @@ import torch
 
 from fedloom.errors import InputError
 from support.jobs import FRAGILE, PLAIN, bits, merged, weights
-from support.silos import SILOS
 
 SECURE = {"server": {"aggregate": "secure"}}
 NINE = merged(PLAIN, {"task": {"sizes": (5, 9, 3, 12, 7, 4, 8, 2, 6)}, "client": {"batch_size": 4}, "rounds": 3})
 SITES = merged(NINE, {"task": {"sizes": (5, 9, 3), "first": "{worker}"}, "cluster": {"workers": 3}})
-KEYS = ("clients", "examples", "train", "validation", "test", "left_out", "simulated_seconds")
+KEYS = ("clients", "examples", "train", "validation", "test", "simulated_seconds")
 
 
 def assert_close(secure, plain):
@@ -18,6 +17,7 @@ def assert_close(secure, plain):
         if tensor.is_floating_point():
             torch.testing.assert_close(weights(secure.out)[name], tensor, rtol=1e-4, atol=1e-6, msg=name)
     for ours, theirs in zip(secure.history, plain.history, strict=True):
+        assert ours.get("left_out") == theirs.get("left_out")
         for key in KEYS:
             assert ours.get(key) == (pytest.approx(theirs[key], rel=1e-4) if key in theirs else None), key
 
@@ -61,8 +61,7 @@ def test_a_round_in_which_too_many_drop_out_changes_nothing(train, caplog):
 
 
 def test_with_compressed_downloads(train):
-    job = merged(SILOS, {"task": {"hidden": 300}, "rounds": 3, "client": PLAIN["client"], "eval": {"every": 0}})
-    job["server"] = SECURE["server"]
+    job = merged(SITES, SECURE | {"task": {"hidden": 300}, "eval": {"every": 0}})
     whole, packed = train(job), train(job, compression={"name": "int8", "download": True})
     assert packed.history[-1]["bytes_down"] < 0.7 * whole.history[-1]["bytes_down"]
     assert bits(packed.out) != bits(whole.out)

@@ -169,7 +169,7 @@ class SecureSums:
         def count(result: Result) -> bool:
             first = self._results[_name_of(result.work)]
             first.bytes_up += result.bytes_up
-            first.seconds["upload"] += sum(result.seconds.values())
+            first.seconds["upload"] = first.seconds.get("upload", 0) + sum(result.seconds.values())
             upload = result.upload.tensors()[MASKED].numpy().view(np.uint32) if result.upload else None
             server.receive(answer_in(result.message), upload)
             return True

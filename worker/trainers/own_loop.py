@@ -18,7 +18,7 @@ from fedloom.model import torch_private
 from fedloom.model.devices import torch_settings_restored
 from fedloom.model.flat import FlatModel
 from fedloom.model.seeding import derive, seed_all
-from fedloom.model.snapshot import Snapshot
+from fedloom.model.snapshot import ModuleSnapshot
 from fedloom.model.streams import seeded, streams_of
 from fedloom.task import overrides
 from fedloom.worker.trainers.batch_plan import BatchPlan
@@ -127,7 +127,7 @@ def _torch_kept(device: torch.device) -> Iterator[None]:
             torch.set_autocast_enabled(device.type, casts)
 
 
-def _take_back(client: LocalClient, snapshot: Snapshot) -> None:
+def _take_back(client: LocalClient, snapshot: ModuleSnapshot) -> None:
     """Put the trained values where they belong, whatever the loop has wrapped, cast, moved or replaced."""
     if change := snapshot.other_structure():
         raise UnskippableError(
@@ -182,7 +182,7 @@ class OwnLoopTrainer(Trainer):
 
 def _run_own_loop(client: LocalClient, context: TrainingContext, batch_plan: BatchPlan) -> None:
     module = client.model.module
-    snapshot, versions = Snapshot(module), _versions(client)
+    snapshot, versions = ModuleSnapshot(module), _versions(client)
     with ExitStack() as cleanup:
         # Trainer calls torch.manual_seed, which `split_seed` would take for the program's wish to split its data so.
         cleanup.callback(seed_all, derive(batch_plan.seed, "after"), client.model.device)

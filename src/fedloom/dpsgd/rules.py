@@ -1,4 +1,4 @@
-"""What a job with `privacy.unit: example` cannot have. All else follows from the noisy gradients, and so is covered."""
+"""What DP-SGD refuses once the model or the clients' sizes are known. What a job's keys decide is in `refusals/`."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ class UnfitError(UnskippableError):
 
 
 def check_layers(model: nn.Module) -> None:
-    """Those that can be told by their kind. A worker finds the others by what they do."""
+    """Refuse the layers whose class shows that they mix examples. A worker finds the others by trying the model."""
     for name, layer in model.train().named_modules():
         statistics = getattr(layer, "running_mean", None) is not None
         if isinstance(layer, torch_private.BatchNorm) and (layer.training or not statistics):

@@ -15,7 +15,7 @@ from fedloom.model import torch_private
 from fedloom.model.flat import FlatModel
 from fedloom.model.hashes import Hashes, has_values, quick_hash
 from fedloom.model.layout import SEGMENTS
-from fedloom.model.snapshot import Snapshot
+from fedloom.model.snapshot import ModuleSnapshot
 from fedloom.system.text import some_of
 from fedloom.task import Task, is_built_in
 
@@ -83,7 +83,7 @@ _first: WeakKeyDictionary[FlatModel, Unsaved] = WeakKeyDictionary()
 
 def load_checked(model: FlatModel, load: Callable[[], None]) -> None:
     """Call `load` twice, and compare. Processes differ in how often they load, so no load may depend on the last."""
-    snapshot = Snapshot(model.module)
+    snapshot = ModuleSnapshot(model.module)
     before = Unsaved(model)
     first = _first.setdefault(model, before)
     load()

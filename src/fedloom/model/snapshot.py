@@ -67,7 +67,7 @@ class _Held:
                 del hooks[key]
 
 
-class Snapshot:
+class ModuleSnapshot:
     """The snapshot copies no tensor, so `restore` keeps the values that training has written."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -14,7 +14,7 @@ from support import DEPRECATIONS, OURS
 from support.interpreters import start_warm
 from support.jobs import merged
 from support.lab import lab  # noqa: F401  (a fixture)
-from support.processes import Launcher, language_server
+from support.processes import Launcher, language_server, unsynced
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -50,6 +50,11 @@ def private_cache(tmp_path_factory):
     """Keep parsed data, compiled kernels, secrets and ledgers out of the user's own folders."""
     os.environ["FEDLOOM_STATE"] = str(tmp_path_factory.mktemp("state"))
     os.environ["FEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", unsynced)
 
 
 @pytest.fixture(autouse=True)

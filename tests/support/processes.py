@@ -61,8 +61,14 @@ language_server = forkserver.ForkServer()
 language_server.set_forkserver_preload(_COMMON_MODULES + _LANGUAGE_MODULES)
 
 
+def unsynced(descriptor):
+    """Stands in for `os.fsync`, which matters only when the power fails. Commands that start cold call the real one."""
+    os.fstat(descriptor)  # a bad descriptor is still an error
+
+
 def _settle(folder, environment, out, err):
     gc.freeze()  # or the first full collection copies every page of the server
+    os.fsync = unsynced
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,8 @@ def _as_text(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _render(template: str, values: dict[str, Any]) -> str:
+@cache
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (files("fedloom.report") / name).read_text(encoding="utf-8")),
         autoescape=True,
@@ -100,7 +102,7 @@ def _render(template: str, values: dict[str, Any]) -> str:
     }
     for function in (wording.number, wording.duration, wording.byte_size, wording.counted, setting_text):
         environment.filters[function.__name__] = function
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def check_name(out: Path) -> None:
@@ -109,7 +111,7 @@ def check_name(out: Path) -> None:
 
 
 def write_page(template: str, out: Path, **values: Any) -> None:
-    export.save(out, _render(template, values))
+    export.save(out, _templates().get_template(template).render(values))
 
 
 def write_report(

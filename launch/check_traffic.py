@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from fedloom.aggregation.formats import bytes_of
-from fedloom.aggregation.part import Need
 from fedloom.aggregation.tree import cut
 from fedloom.model.tensors import Tensors, payload
 from fedloom.plan import Plan
@@ -23,15 +22,15 @@ def _model_bytes(plan: Plan, broadcast: Tensors) -> int:
 
 
 def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state_bytes: int) -> str:
-    """`state_bytes` is what one client has stored with the master."""
+    """`state_bytes` is what one client has stored."""
     job = plan.job
     buffered = plan.buffering
     cohort = buffered.buffer if buffered else job.cohort_size(len(clients))
     if cohort > len(clients):
         key = "asynchronous.buffer" if buffered else "clients_per_round"
         return f"{key} is {cohort}, so other workers must bring more clients"
-    if plan.needs(Need.CLIENT_STATE) and plan.state_at == "master":
-        state_bytes += broadcast["parameters"].nbytes  # the residual
+    if plan.state_at == "site":
+        state_bytes = 0  # it does not travel
 
     groups = cut({Site("", [], {}): clients[:cohort]}, 1 if buffered else plan.group_size(1))
     subtrees = [[] for _ in groups] if buffered else plan.subtrees(1, groups)

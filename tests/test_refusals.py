@@ -82,7 +82,7 @@ KEYS = {
     f.SOFTMAX: {"server.weighting": {"name": "softmax", "metric": "loss"}},
     f.UNEQUAL_WEIGHTS: {"server.weighting": "examples"},
     f.COMPRESSION: {"compression": "int8"},
-    f.ERROR_FEEDBACK: {"compression": {"name": "int8", "error_feedback": True}},
+    f.ERROR_FEEDBACK: {"compression": {"name": "int8", "error_feedback": True, "download": True}},
     f.TOO_FEW_FOR_KRUM: {"clients_per_round": 4},
     f.TOO_FEW_FOR_A_SECURE_SUM: {"eval.clients": 2},
     f.BUFFERED: {"asynchronous.buffer": 2},

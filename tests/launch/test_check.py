@@ -37,6 +37,8 @@ def test_it_prints_the_sizes_and_writes_nothing(cli, tmp_path):
         {"compression": "int8", "clients_per_round": 3},
         {"algorithm": "scaffold", "task": {"sizes": [3, 3], "hidden": 2}},
         {"compression": {"name": "topk", "fraction": 0.2, "error_feedback": True, "download": True}},
+        {"compression": {"name": "int8", "error_feedback": True}, "client": {"state_at": "master"}},
+        {"client": {"local": "2.*"}},
         {"client": {"steps": 2}},
         {"client": {"state": "average", "optimizer": "adam"}},
     ],

@@ -68,17 +68,6 @@ def _why_no_figures(job: Job, private: bool) -> str:
     return "The task has no test or validation data."
 
 
-def check_settings(job: Job) -> None:
-    if worst_of(job.stop.metric) and not (job.eval.per_client and job.eval.every):
-        raise InputError(
-            f"stop.metric: {job.stop.metric} needs each client's evaluation. "
-            "Set eval.per_client: true, with eval.every above 0."
-        )
-    watches = job.stop.target is not None or job.stop.patience
-    if not job.eval.every and (job.stop.chance or (watches and not watches_training(job))):
-        raise InputError("the rules under 'stop' need evaluations, and eval.every is 0. Raise it, or remove them.")
-
-
 @dataclass
 class _State:
     """What the rules remember. It is JSON data, and part of each checkpoint."""

@@ -44,16 +44,17 @@ def count_of_sites(job: Job, given: frozenset[str]) -> int | None:
 def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     """The overrides that a federation implies."""
     job = found.job
-    at_sites = job.eval.where == "auto" and policy.names_in(job.task.options)
     everyone = max(members, MIN_SITES if job.secure else 1)
-    return {
+    implied: dict[str, Any] = {
         "cluster.transport": job.cluster.transport if "cluster.transport" in found.given else "grpc",
         "cluster.workers": count_of_sites(job, found.given) or min(everyone, _MAX_WORKERS),
         "cluster.parallel": None,
         "cluster.ranks": None,
         "client.state_at": job.client.state_at or "site",
-        "eval.where": "workers" if at_sites else job.eval.where,
     }
+    if job.eval.where == "auto" and policy.names_in(job.task.options):
+        implied["eval.where"] = "workers"
+    return implied
 
 
 def _offer(job: Job, asked: Program) -> Offer:
@@ -84,7 +85,8 @@ def _with_own_data(asked: Program, federation: Federation, folder: Path) -> Prog
                 f"task.{key}: the master needs its own copy of site:{lacking[0]}. "
                 f"Give its path in {folder / 'federation.yaml'}, as in data: {{{lacking[0]}: PATH}}"
             )
-    return load_program(asked.job.plain() | own)
+    # A run stores the defaults that it took, so it must know which keys the job left out.
+    return replace(load_program(asked.job.plain() | own), given=asked.given)
 
 
 def be_coordinator(
@@ -94,7 +96,7 @@ def be_coordinator(
     found = load_job(job, overrides)
     count = count_of_sites(found.job, found.given)
     implied = _in_a_federation(found, len(federation.names()))
-    asked = program_of(replace(found, job=found.job.replace(implied)), federated=True)
+    asked = program_of(replace(found, job=found.job.replace(implied), given=found.given.union(implied)), federated=True)
     program = _with_own_data(asked, federation, folder)
     _offer(asked.job, asked)  # refuses what it can before the run folder is touched
     if overwrite or not program.job.out.exists():  # a run that resumes may have lost members

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
-from fedloom.federation import calls, policy, secure_stats, stats
+from fedloom.federation import calls, policy
 from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_setup import FederationSite, check_paths
+from fedloom.federation.site_stats import SiteStats
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
@@ -28,9 +29,10 @@ from fedloom.system.child import Parent
 from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
-from fedloom.worker.connection import Leave, Worker
+from fedloom.worker.connection import BaseWorker, Leave, Worker
 from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import data_of
+from fedloom.worker.without_model import RunWork, WorkerWithoutModel
 
 if TYPE_CHECKING:
     from fedloom.worker.trainers.sharded.orders import Orders
@@ -56,9 +58,14 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
     return replace(program, overridden=(), same_data=True)  # a site has one worker
 
 
-def _party(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
+def _secagg_client(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
     advice = "The site's operator can allow it with `fedloom site approve`."
     return SecAggClient(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
+
+
+def _note_join(job: SiteJob) -> None:
+    job.record_failure(None)
+    job.audit.note("joined")
 
 
 def site_worker(
@@ -69,11 +76,14 @@ def site_worker(
 
     def on_join() -> None:
         egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned
-        egress.job.record_failure(None)
-        egress.job.audit.note("joined")
+        _note_join(egress.job)
 
     return Worker(
-        program, name=egress.name, open_executor=open_at_site, on_join=on_join, site_client=_party(egress, settings)
+        program,
+        name=egress.name,
+        open_executor=open_at_site,
+        on_join=on_join,
+        site_client=_secagg_client(egress, settings),
     )
 
 
@@ -98,7 +108,7 @@ def _other_ranks(job: SiteJob, program: Program, settings: SiteSettings) -> Iter
         yield Orders(team.ranks, team.leader)
 
 
-def _serve_master(worker: Worker, egress: EgressFilter, cluster: ClusterSettings) -> bool:
+def _serve_master(worker: BaseWorker, egress: EgressFilter, cluster: ClusterSettings) -> bool:
     """True if the master has finished. Raises the site's own errors."""
     address = egress.job.site.address
 
@@ -115,19 +125,25 @@ def _serve_master(worker: Worker, egress: EgressFilter, cluster: ClusterSettings
     return True
 
 
-def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
+def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    stats: SiteStats | None = None
+
+    def open_data() -> RunWork:
+        nonlocal stats
+        clients, outline = read_clients(program)
+        stats = SiteStats(egress, clients, outline, settings.policy.min_examples)
+        if program.job.secure:
+            return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
+        return stats.answer_openly
+
+    worker = WorkerWithoutModel(program, egress.name, open_data, on_join=partial(_note_join, egress.job))
+    if _serve_master(worker, egress, cluster) and stats:
+        stats.finish()
+
+
+def _train(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
     job = egress.job
     site = job.site
-    program = load_approved(egress, settings, cluster)
-    if job.offer().stats:
-        send = partial(calls.send_stats, site.address, cluster)
-        clients, outline = read_clients(program)
-        sums = stats.sums_of(egress, clients, outline, settings.policy.min_examples)
-        if program.job.secure:
-            secure_stats.take_part(job, _party(egress, settings), data_of(program), sums, outline, send)
-        else:
-            stats.answer(job, sums, send)
-        return
     with _other_ranks(job, program, settings) as orders:
         if not _serve_master(site_worker(egress, program, settings, orders), egress, cluster):
             return
@@ -135,6 +151,14 @@ def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings
     if reply.offer is None and reply.model not in ("", job.received):
         take_model(job, program, reply, partial(calls.fetch, site.address, cluster))
         log.info("the final model is in %s", job.model)
+
+
+def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    program = load_approved(egress, settings, cluster)
+    if egress.job.offer().stats:
+        _give_stats(egress, program, settings, cluster)
+    else:
+        _train(egress, program, settings, cluster)
 
 
 def _note_failure(egress: EgressFilter, settings: SiteSettings, failure: FedloomError) -> None:

@@ -4,6 +4,7 @@ import heapq
 import json
 import logging
 import statistics
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,16 @@ from fedloom.config.components import WORKER
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
+from fedloom.federation.connections import Connections
 from fedloom.federation.coordinator import Federation
-from fedloom.federation.offer import stats_offer
-from fedloom.federation.secure_stats import SecureStatsGate
-from fedloom.federation.stats import StatsGate
+from fedloom.federation.gate import FederationGate
+from fedloom.federation.offer import Offer, stats_offer
+from fedloom.federation.polls import PollService
+from fedloom.federation.reports import SiteReports
+from fedloom.federation.stats import StatsRound
 from fedloom.launch.federation import count_of_sites, everywhere
 from fedloom.launch.load import load_program
+from fedloom.master.inquiry import Inquiry
 from fedloom.master.service import Service
 from fedloom.model.loader import size_of
 from fedloom.program import Program
@@ -28,6 +33,7 @@ from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.summing import sum_up
 from fedloom.system.text import some_of
 from fedloom.tasks.classifier import Classifier
+from fedloom.transport.channel import Ending
 from fedloom.worker.job import Workload
 
 #: A local job's largest clients are shown one by one, and the others together.
@@ -39,12 +45,14 @@ log = logging.getLogger("fedloom")
 def read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Outline]:
     """Training and validation data together. Apart, two jobs with close shares would differ by one example."""
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-    served = Workload(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
-    outline, clients = outline_of(served.task), {}
-    for client in served.ids:
+    workload = Workload(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
+    outline = outline_of(workload.task)
+    clients = {}
+    for client in workload.ids:
         with user_code(f"reading the client {client!r}"):
-            parts = [served.data(client)]
-            if (held := served.task.validation_data(served.key(client))) is not None:
+            parts = [workload.data(client)]
+            held = workload.task.validation_data(workload.key(client))
+            if held is not None:
                 size_of(held, f"the validation data of the client {client!r}")
                 parts.append(held)
             clients[client] = joined(rows_of(part, outline) for part in parts)
@@ -60,7 +68,9 @@ def _same_rows(one: Rows, other: Rows) -> bool:
 
 def _all_clients(program: Program) -> tuple[dict[str, Rows], Outline]:
     clients, outline = read_clients(program)
-    for worker in range(1, program.job.cluster.workers if WORKER in json.dumps(program.task.options) else 1):
+    if WORKER not in json.dumps(program.task.options):  # every worker has the same data
+        return clients, outline
+    for worker in range(1, program.job.cluster.workers):
         for client, rows in read_clients(program, worker)[0].items():
             if not _same_rows(clients.setdefault(client, rows), rows):
                 raise InputError(f"two workers have a client {client!r}, with different data. Give each its own id.")
@@ -85,7 +95,8 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     sizes = sorted(rows.examples for rows in clients.values())
     shown = {client: sum_up(clients.pop(client), 1, outline, 1) for client in largest}
     others = [sum_up(joined(clients.values()), len(clients), outline, 1)] if clients else []
-    pool = Pooler(everyone := [*shown.values(), *others], outline)
+    everyone = [*shown.values(), *others]
+    pool = Pooler(everyone, outline)
     return _head(program, pool.figures(everyone), outline) | {
         "clients": {client: pool.figures([sums]) for client, sums in shown.items()},
         "other_clients": pool.figures(others) if others else None,
@@ -94,34 +105,57 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
-    federation, program = Federation(folder), load_program(path, overrides)
-    job, task = program.job, program.task.plain()
-    names = federation.names()
+    federation = Federation(folder)
+    program = load_program(path, overrides)
+    job = program.job
     enough = count_of_sites(job, program.given)
     check_count(federation, enough, job.secure)
+    task = program.task.plain()
     if "test" in program.task.path_keys and task["test"] and not policy.is_named(task["test"]):
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.
     outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
     offer = stats_offer(task, job.seed, job.secure)
-    gate = (SecureStatsGate if job.secure else StatsGate)(federation, offer, outline)
+    # The sites hear only what the offer has, and none of the job's keys for training.
+    offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
+
+    gate = FederationGate(federation)
     service = Service(listen or everywhere(federation.settings.address), job.cluster, gate)
     try:
-        service.start(lambda _: None, dict, gate.services())  # the gate lets no worker through
-        whom = f"{enough} of " if enough and enough < len(names) else ""
-        log.info(
-            "listening on %s, offering the job %s, and waiting for %s%s",
-            service.address,
-            offer.id,
-            whom,
-            some_of(names),
-        )
-        answers, missing = gate.gather(enough, job.cluster.heartbeat_timeout)
-        if not answers:
-            raise FedloomError("no site has given statistics, for the reasons above")
-        if missing:
-            log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(missing)))
-        figures = gate.figures(answers)
+        with tempfile.TemporaryDirectory(prefix="fedloom-stats-") as scratch:
+            inquiry = Inquiry(offered, Path(scratch))
+            reports = SiteReports(federation, offer.id)
+            connections = Connections(offer.id, federation.audit)
+            polls = PollService(gate, offer, reports, connections, inquiry.name)
+            service.start(lambda channel: inquiry.accept(connections.add(channel)), dict, [polls.handler()])
+            _announce(federation, offer, service.address, enough)
+            round = StatsRound(inquiry, reports, connections, enough, job.cluster.heartbeat_timeout)
+            figures = _run_to_its_end(round, outline, inquiry)
     finally:
         service.stop()
-    return _head(program, figures["pooled"], outline) | figures | {"missing_sites": missing}
+    if figures["missing_sites"]:
+        log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(figures["missing_sites"])))
+    return _head(program, figures["pooled"], outline) | figures
+
+
+def _announce(federation: Federation, offer: Offer, address: str, enough: int | None) -> None:
+    names = federation.names()
+    whom = some_of(names)
+    if enough and enough < len(names):
+        whom = f"{enough} of {whom}"
+    log.info("listening on %s, offering the job %s, and waiting for %s", address, offer.id, whom)
+    federation.audit.note("started", job=offer.id, kind="stats")
+
+
+def _run_to_its_end(round: StatsRound, outline: Outline, inquiry: Inquiry) -> dict[str, Any]:
+    """The sites' workers are told how it ended."""
+    try:
+        figures = round.run(outline)
+    except FedloomError as error:
+        inquiry.say_goodbye(Ending.FAILED, str(error))
+        raise FedloomError(str(error)) from None  # a site's refusal is no mistake in this command's input
+    except BaseException:
+        inquiry.say_goodbye(Ending.FAILED, "`fedloom stats` was stopped")
+        raise
+    inquiry.say_goodbye(Ending.FINISHED)
+    return figures

@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from operator import lt
 from typing import Any
 
+import torch
+
 from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
 from fedloom.master.membership import RemoteWorker, Roster
 from fedloom.master.store.model import MasterModel
+from fedloom.model.tensors import Tensors
 from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
@@ -33,8 +36,24 @@ def reported_error(failure: pb.Failure, prefix: str = "") -> FedloomError:
     return (InputError if failure.bad_input else FedloomError)(prefix + failure.text)
 
 
+class NoModel:
+    """Takes the model's place at a master that only asks for sums of the data."""
+
+    device = torch.device("cpu")
+    start_digest = ""
+    layers_digest = ""
+
+    @property
+    def start(self) -> Tensors:
+        return {}
+
+    def verify(self, fingerprint: Mapping[str, str], where: str) -> None:
+        if fingerprint:
+            raise Faulty("it comes with a model, and this master has none")
+
+
 class Admission:
-    def __init__(self, program: Program, model: MasterModel, roster: Roster, run: str) -> None:
+    def __init__(self, program: Program, model: MasterModel | NoModel, roster: Roster, run: str) -> None:
         self._run = run
         self._cluster = program.job.cluster
         self._model = model

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from fedloom.aggregation.work import Result, Work
 from fedloom.errors import FedloomError
 from fedloom.master.membership import RemoteWorker
+from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 
 #: A client that kills so many further workers in one round ends the run, or they would restart for ever.
@@ -55,11 +56,12 @@ class RetryPolicy:
         if knows_the_culprit and worker.phase in ("training", "evaluating"):
             failures.deaths[client] += 1
         failures.losses += 1
+        without_clients = "the test data" if work.kind == pb.Work.TEST else "a site's sum"
         if failures.deaths[client] >= _MAX_DEATHS:
-            culprit = f"the client {client!r}" if client else "the test data"
+            culprit = f"the client {client!r}" if client else without_clients
             cause = f"{culprit} killed its worker {_MAX_DEATHS + 1} times in round {work.round}"
         elif failures.losses >= _MAX_LOSSES:
-            culprit = some_of(work.clients) or "the test data"
+            culprit = some_of(work.clients) or without_clients
             cause = f"{culprit} lost {_MAX_LOSSES} workers in round {work.round}, the last while {worker.phase}"
         else:
             return None

@@ -8,6 +8,7 @@ import random
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -49,36 +50,17 @@ class _Overdue(BaseException):
     """Raised in the task's code, when it goes on with work that the master has given up."""
 
 
-class Worker:
-    def __init__(
-        self,
-        program: Program,
-        index: int = 0,
-        local_index: int = 0,
-        name: str | None = None,
-        open_executor: Callable[[Program, str, int, torch.device, str], Executor] = open_executor,
-        on_join: Callable[[], None] = lambda: None,
-        site_client: SecAggClient | None = None,
-        keeps_errors: bool = False,
-    ) -> None:
-        """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU.
+class BaseWorker(ABC):
+    """Connects again and again, and tells the master of this worker's errors. `_serve` does all the rest."""
 
-        In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`,
-        the text of errors stays here in a job that hides the data from the master.
-        """
+    def __init__(self, program: Program, name: str) -> None:
         self._program = program
-        self._index = index
-        self._open_executor = open_executor
-        self._on_join = on_join
-        self._site_client = site_client
-        self._keeps_errors = keeps_errors
-        self._discreet = False
-        self._start_digest = b""
-        self._name = name or f"{socket.gethostname()}:{os.getpid()}"
-        self._device = claim_device(program.job.cluster.device, local_index)
-        self._executor: Executor | None = None
-        self._data_digests: dict[tuple[str, int], list[str]] = {}
+        self._name = name
+        #: The last welcome under which this worker could open its job.
         self._welcome: pb.Welcome | None = None
+        #: Whether the text of errors must stay here.
+        self._discreet = False
+        self._advice_without_answer = ""
         self._heard = False
         self._jitter = random.SystemRandom()
 
@@ -104,9 +86,7 @@ class Worker:
                 if time.monotonic() - heard_at > limit:
                     channel.check_setup(end)  # a certificate may have expired meanwhile
                     problem = f"no answer from the master at {target} for {limit:g} s ({end})."
-                    if self._site_client is None:  # a federation's site can set neither
-                        problem += " Check its address, or raise cluster.reconnect_timeout."
-                    raise FedloomError(problem) from None
+                    raise FedloomError(problem + self._advice_without_answer) from None
                 if not pause:  # once for each outage
                     log.info("waiting for the master at %s (%s)", target, end)
             pause = min(MAX_BACKOFF_SECONDS, 0.02 + 1.5 * pause)
@@ -152,6 +132,46 @@ class Worker:
         channel.send(pb.Message(hello=pb.Hello(protocol=PROTOCOL, name=self._name, pid=os.getpid())))
         welcome = channel.expect("welcome")
         self._heard = True
+        self._serve(channel, welcome)
+
+    @abstractmethod
+    def _serve(self, channel: Channel, welcome: pb.Welcome) -> NoReturn:
+        """Announce this worker's clients and, once it is admitted, do the master's work."""
+
+
+class Worker(BaseWorker):
+    """A worker that trains and evaluates a model."""
+
+    def __init__(
+        self,
+        program: Program,
+        index: int = 0,
+        local_index: int = 0,
+        name: str | None = None,
+        open_executor: Callable[[Program, str, int, torch.device, str], Executor] = open_executor,
+        on_join: Callable[[], None] = lambda: None,
+        site_client: SecAggClient | None = None,
+        keeps_errors: bool = False,
+    ) -> None:
+        """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU.
+
+        In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`,
+        the text of errors stays here in a job that hides the data from the master.
+        """
+        super().__init__(program, name or f"{socket.gethostname()}:{os.getpid()}")
+        if site_client is None:  # a federation's site can set neither
+            self._advice_without_answer = " Check its address, or raise cluster.reconnect_timeout."
+        self._index = index
+        self._open_executor = open_executor
+        self._on_join = on_join
+        self._site_client = site_client
+        self._keeps_errors = keeps_errors
+        self._start_digest = b""
+        self._device = claim_device(program.job.cluster.device, local_index)
+        self._executor: Executor | None = None
+        self._data_digests: dict[tuple[str, int], list[str]] = {}
+
+    def _serve(self, channel: Channel, welcome: pb.Welcome) -> NoReturn:
         if self._executor is None or welcome != self._welcome:
             self._executor = None  # frees the old model first
             self._discreet = False  # a refusal of the settings quotes no data

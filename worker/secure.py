@@ -70,6 +70,13 @@ def digest_of(tensors: Tensors) -> bytes:
     return digest(_bytes_of(tensors))
 
 
+def answer_step(client: SecAggClient, step: bytes) -> WorkOutput:
+    """Do work of the kind `SUM`."""
+    answer, words = client.answer(step)
+    upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
+    return WorkOutput(pb.Result(answer=answer.pack()), Totals(), upload)
+
+
 def log_step(client: LocalClient, every: int | None) -> None:
     """For a site that keeps its losses to itself."""
     if every and client.steps % every == 0:
@@ -138,10 +145,9 @@ class SecureSite:
             raise self._clients[0].refusal("the master asks for a part of the site, which gives only its whole sum")
         client = self._clients[work.shard]
         if work.kind == pb.Work.SUM:
-            answer, words = client.answer(work.step)
+            output = answer_step(client, work.step)
             fault_point("answering a step", step=work.step, clients=self._executor.workload.ids)
-            upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
-            return WorkOutput(pb.Result(answer=answer.pack()), Totals(), upload)
+            return output
 
         client.forget()
         # A client that counted many times would outweigh the other sites. And another order, or clients that the work

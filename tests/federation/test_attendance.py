@@ -11,6 +11,7 @@ from fedloom.federation.copies import Copies
 from fedloom.federation.offer import id_of
 from fedloom.launch.federation import be_coordinator
 from fedloom.launch.stats import federation_stats
+from fedloom.system.files import read_sealed, write_sealed
 from support.federation import TABLE, audit, poll, take_part
 from support.jobs import lines, write_job
 
@@ -52,6 +53,21 @@ def test_a_count_leaves_a_record_of_who_took_no_part_and_does_not_bar_a_resume(c
 
     master = cli.start("master", job, "--federation", "fed", "rounds=2", "cluster.workers=5")
     take_part(va, master).result()
+    assert "after round 1" in master.wait(0)
+
+
+def test_a_resume_keeps_a_default_that_the_run_has_stored(consortium, cli, tmp_path):
+    site = consortium.site("va")
+    job = write_job(tmp_path, TABLE, rounds=1, checkpoint={"keep": 1})
+    master = cli.start("master", job, "--federation", "fed", "client.accumulate=2")
+    take_part(site, master).result()
+    master.wait(0)
+    [path] = (tmp_path / "run").glob("checkpoints/round-*/manifest.json")
+    manifest = read_sealed(path)
+    manifest["progress"]["defaults"]["client.accumulate"] = 2  # as if that had been the default
+    write_sealed(path, manifest)
+    master = cli.start("master", job, "--federation", "fed", "rounds=2")
+    assert take_part(site, master).result().offer().job.client.accumulate == 2
     assert "after round 1" in master.wait(0)
 
 

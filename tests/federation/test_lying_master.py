@@ -270,7 +270,7 @@ def test_no_code_is_written_out_for_a_job_that_is_not_approved(site, one_hot):
     assert not list(Path(site.folder).rglob("*.py"))
 
 
-def test_the_guard_knows_every_field_that_a_worker_can_send():
+def test_the_egress_filter_knows_every_field_that_a_worker_can_send():
     """Before a field is added here, see in `egress.py` what it would tell of a site."""
     known = {
         pb.Hello: "protocol name pid offer",
@@ -280,7 +280,7 @@ def test_the_guard_knows_every_field_that_a_worker_can_send():
         pb.Begin: "client",
         pb.ClientState: "client tensors kept",
         pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer "
-        "epsilon budget_spent",
+        "figures epsilon budget_spent",
         pb.ClientReport: "client outcome examples steps score metrics error",
         pb.Totals: "count sums stats counts",
         pb.Failure: "text bad_input",

@@ -1,25 +1,51 @@
 """`fedloom stats --federation`."""
 
 import json
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
 from fedloom.errors import InputError
-from fedloom.federation import stats
-from fedloom.federation.calls import Rejected, send_stats
+from fedloom.evaluation.metrics import Totals
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.migrate import migrate_site
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.policy import PolicyRefusal
+from fedloom.federation.site_stats import SiteStats
+from fedloom.launch import site_job
+from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
+from fedloom.protos import control_pb2 as pb
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.sums import Sums
-from support.federation import TABLE, audit, offered, states
+from fedloom.transport.channel import PROTOCOL, Disconnected
+from fedloom.transport.control import DialedChannel
+from fedloom.worker.connection import Leave
+from fedloom.worker.without_model import WorkerWithoutModel
+from fedloom.worker.work import WorkOutput
+from support.federation import TABLE, audit, offered, poll, states, take_part
 from support.jobs import write_job
 from support.processes import wait_until
+
+DIGITS = {"task": "digits", "rounds": 1}
+WITHOUT_MODEL = """
+import fedloom
+
+
+class Patients(fedloom.Task):
+    def model(self):
+        raise AssertionError("statistics need no model")
+
+    def clients(self):
+        return {"miller": [(0.5, 1)] * 30}
+"""
+STATS = pb.Work(kind=pb.Work.STATS)
 
 
 def printed(output):
@@ -66,26 +92,99 @@ def test_sites_answer_once_they_approve_and_within_their_policy(consortium, cli,
     assert output.count("task.data must be site:NAME") == 3 and "no site has given statistics" in output
 
 
+def join(site, asking, run):
+    """Join as the site's worker on a thread, and do the work with `run`. Gives the worker's future."""
+    asking.until("listening")
+    egress = EgressFilter(SiteJob.receive(site, poll(site).offer.encode()))
+    worker = WorkerWithoutModel(load_program(DIGITS), site.name, lambda: run, on_join=lambda: None)
+    return in_background(site_job._serve_master, worker, egress, own_cluster(site, []))
+
+
+def in_background(function, *arguments):
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def saying(**changes):
+    content = {"clients": 1, "examples": 50, "min_examples": 10, "classes": {"shown": [[3, 50]]}} | changes
+    return lambda work: WorkOutput(pb.Result(figures=json.dumps(content).encode()), Totals(), {})
+
+
+def leaves(work):
+    raise Leave
+
+
+def refusal_of(site, offer):
+    channel = DialedChannel(site.address, own_cluster(site, []), "")
+    with suppress(Disconnected):  # the refusal may come first, and only reading tells the reason
+        channel.send(pb.Message(hello=pb.Hello(protocol=PROTOCOL, offer=offer)))
+    with pytest.raises(Disconnected) as end:
+        channel.receive()
+    channel.close()
+    return end.value.text
+
+
 def test_the_master_takes_only_fitting_sums_of_members_and_waits_for_as_many_as_the_job_says(consortium, cli, tmp_path):
-    va, gone = consortium.site("va"), consortium.site("gone")
-    consortium.site("absent")
+    va, gone, negative, foreign, _ = map(consortium.site, ("va", "gone", "negative", "foreign", "absent"))
     consortium.federation.remove("gone")
-    job = write_job(tmp_path, {"task": "digits", "rounds": 1, "cluster": {"workers": 1}})
-    asking = cli.start("stats", job, "--federation", "fed")
+    asking = cli.start("stats", write_job(tmp_path, DIGITS, cluster={"workers": 3}), "--federation", "fed")
     [started] = asking.until(lambda: audit(tmp_path / "fed", "started"))
+    assert "removed" in refusal_of(gone, started["job"])
+    for wrong in ("0" * 32, ""):
+        assert "another job" in refusal_of(va, wrong)
 
-    def send(site, id=started["job"], **changes):
-        content = {"clients": 1, "examples": 50, "min_examples": 10, "classes": {"shown": [[3, 50]]}} | changes
-        send_stats(site.address, own_cluster(site, []), (id + json.dumps(content)).encode())
-
-    with pytest.raises(Rejected, match="removed"):
-        send(gone)
-    for wrong in ({"id": "0" * 32}, {"id": ""}, {"examples": -1}, {"classes": {"shown": [[10, 50]]}}):
-        with pytest.raises(Rejected, match="not those of the job"):
-            send(va, **wrong)
-    send(va)
+    answers = {va: saying(), negative: saying(examples=-1), foreign: saying(classes={"shown": [[10, 50]]})}
+    workers = [join(site, asking, run) for site, run in answers.items()]
     found = printed(asking.wait(0))
-    assert (found["pooled"]["classes"]["counts"]["3"], list(found["missing_sites"])) == (50, ["absent"])
+    assert all(worker.result() for worker in workers)
+    assert (found["pooled"]["classes"]["counts"]["3"], list(found["sites"])) == (50, ["va"])
+    unfit = "its statistics are not those of the job on offer"
+    assert found["missing_sites"] == {"absent": "it has not answered yet", "foreign": unfit, "negative": unfit}
+
+
+def test_a_site_that_is_lost_is_asked_again_and_one_that_then_refuses_is_left_out(consortium, cli, tmp_path):
+    va, zurich = map(consortium.site, ("va", "zurich"))
+    asking = cli.start("stats", write_job(tmp_path, DIGITS), "--federation", "fed")
+    losses = [Disconnected()]
+
+    def lost_once(work):
+        if losses:
+            raise losses.pop()
+        return saying()(work)
+
+    join(va, asking, lost_once)
+    assert isinstance(join(zurich, asking, leaves).exception(), Leave)
+    poll(zurich, job=jobs_of(zurich)[0].id, state="refused", reason="the site's operator has refused it")
+    found = printed(asking.wait(0))
+    assert not losses and list(found["sites"]) == ["va"]
+    assert found["missing_sites"] == {"zurich": "the site's operator has refused it"}
+
+
+def test_a_secure_sum_ends_with_the_reason_of_a_site_that_it_has_lost(consortium, cli, tmp_path):
+    *others, zurich = map(consortium.site, ("a", "b", "zurich"))
+    asking = cli.start("stats", write_job(tmp_path, DIGITS, server={"aggregate": "secure"}), "--federation", "fed")
+    workers = [join(site, asking, lambda work: WorkOutput(pb.Result(), Totals(), {})) for site in others]
+    assert isinstance(join(zurich, asking, leaves).exception(), Leave)
+    consortium.federation.remove("zurich")
+    assert "the sum needs the site zurich, but it was removed" in asking.wait(1)
+    assert not any(worker.result() for worker in workers)
+
+
+def test_a_site_builds_no_model_and_tells_no_client(consortium, cli, tmp_path):
+    site = consortium.site("va")
+    (tmp_path / "task.py").write_text(WITHOUT_MODEL)
+    asking = cli.start("stats", write_job(tmp_path, DIGITS, task="task.py:Patients"), "--federation", "fed")
+    job = take_part(site, asking, polls_at_the_end=False).result()
+    assert printed(asking.wait(0))["pooled"]["examples"] == 30 and job.received
+    assert "miller" not in asking.output + (tmp_path / "fed" / "audit.jsonl").read_text()
 
 
 def test_an_approval_of_statistics_is_none_of_training(consortium):
@@ -97,41 +196,66 @@ def test_an_approval_of_statistics_is_none_of_training(consortium):
     assert [job.status(site.settings()).state for job in (asking, training)] == ["approved", "pending"]
 
 
-def test_two_answers_never_differ_by_a_few_examples(consortium):
-    site, sent = consortium.site("va"), []
-    job = SiteJob.receive(site, stats_offer(TABLE["task"], 0).content)
+def stats_of(job, values):
+    rows = Rows(len(values), None, np.array([values], np.float32))
+    return SiteStats(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10)
+
+
+@pytest.fixture
+def job(consortium):
+    return SiteJob.receive(consortium.site("va"), stats_offer(TABLE["task"], 0).content)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        pb.Work(kind=pb.Work.TRAIN, round=1),
+        pb.Work(kind=pb.Work.COUNT),
+        pb.Work(kind=pb.Work.STATS, clients=["va/all"]),
+        pb.Work(kind=pb.Work.STATS, more=[STATS]),
+    ],
+    ids=["train", "count", "clients", "more"],
+)
+def test_no_other_work_is_done_under_their_approval(job, work):
+    stats = stats_of(job, range(100))
+    for answer in (stats.answer_openly, partial(stats.answer_under_masks, None, "")):
+        with pytest.raises(PolicyRefusal, match="work that the approved job does not have"):
+            answer(work)
+    assert not job.stats.exists()
+
+
+def test_two_answers_never_differ_by_a_few_examples(job):
+    sent = []
 
     def answer(values):
-        rows = Rows(len(values), None, np.array([values], np.float32))
-        stats.answer(job, stats.sums_of(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10), sent.append)
+        stats = stats_of(job, values)
+        sent.append(stats.answer_openly(STATS).result.figures)
+        stats.finish()
 
     first = list(range(100))
+    stats_of(job, first[3:])  # these never leave, so they do not count
     answer(first)
     answer(first[::-1])
     for close in ([*first, 7], first[9:], [0.5, *first[1:]]):
         with pytest.raises(PolicyRefusal, match="fewer than 10 examples have changed"):
             answer(close)
     answer(first[10:])
-    assert [Sums.model_validate_json(content[32:]).examples for content in sent] == [100, 100, 90]
+    assert [Sums.model_validate_json(content).examples for content in sent] == [100, 100, 90]
+    assert job.stats.read_bytes() == sent[-1]
+    assert (job.run.with_suffix(".1") / "stats.json").read_bytes() == sent[0]
 
 
 @pytest.mark.parametrize("first_format", [False, True])
-def test_the_record_of_the_last_answer_is_not_trusted_after_damage(consortium, first_format):
-    job = SiteJob.receive(consortium.site("va"), stats_offer(TABLE["task"], 0).content)
-
-    def sums(count):
-        rows = Rows(count, None, np.arange(count, dtype=np.float32)[None])
-        return stats.sums_of(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10)
-
-    sums(100)
-    [record] = job.run.parent.iterdir()
+def test_the_record_of_the_last_answer_is_not_trusted_after_damage(job, first_format):
+    stats_of(job, range(100)).answer_openly(STATS)
+    [record] = job.run.parent.glob("*.json")
     if first_format:
         digests = bytes.fromhex(json.loads(record.read_text())["digests"])
         record.unlink()
         record.with_suffix("").write_bytes(digests)
         migrate_site(job.site.folder)
     with pytest.raises(PolicyRefusal, match="fewer than 10 examples have changed"):
-        sums(101)
+        stats_of(job, range(101))
     record.write_bytes(record.read_bytes()[:301])
     with pytest.raises(InputError, match=f"{record}, the record of the site's last statistics, is damaged"):
-        sums(101)
+        stats_of(job, range(101))

@@ -62,7 +62,7 @@ def poll(site, **saying):
     return calls.poll(site.address, own_cluster(site, []), calls.Poll(**saying))
 
 
-def take_part(site, master):
+def take_part(site, master, polls_at_the_end=True):
     """Approve the job on offer, and run it on a thread, which is quicker than `site serve`. Gives its future."""
     master.until("listening")
     job, done = SiteJob.receive(site, poll(site).offer.encode()), Future()
@@ -72,7 +72,8 @@ def take_part(site, master):
     def work():
         try:
             site_job._work(EgressFilter(job), site.settings(), own_cluster(site, ["cluster.device=cpu"]))
-            poll(site, job=job.id, state="done", model=job.received, start=start)
+            if polls_at_the_end:  # `fedloom stats` does not stay for it
+                poll(site, job=job.id, state="done", model=job.received, start=start)
             done.set_result(job)
         except Exception as error:
             done.set_exception(error)

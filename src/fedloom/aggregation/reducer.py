@@ -18,7 +18,7 @@ from fedloom.aggregation.part import DELTA, Need, Part, Sender, Uploads
 from fedloom.aggregation.staging import Staged, Staging
 from fedloom.aggregation.sums import RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
 from fedloom.aggregation.tree import Group, Subtree, cut, number_leaves, width_for
-from fedloom.aggregation.work import Asker, Request, Result, Sum, Work, trained_clients
+from fedloom.aggregation.work import Asker, Found, Query, Request, Result, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
 from fedloom.config.job import Job
 from fedloom.evaluation.evaluator import TEST_SHARDS
@@ -226,6 +226,10 @@ class Reducer(Part):
 
         total.missing = sites.collect(request, count)
         return total
+
+    def ask(self, query: Query[Found], request: Request, sites: Asker) -> Found | None:
+        """Have a query's work done, and give what it finds. None if too few sites have something to add."""
+        return query.from_results(self.collect_figures(request, sites).results)
 
     def collect(self, round: int, requests: Sequence[Request], sites: Asker) -> Sum:
         """Have a round's clients trained, and add up their updates. `updates` then gives the tensors."""

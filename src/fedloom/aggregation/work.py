@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from fedloom.aggregation.part import Uploads
 from fedloom.aggregation.staging import Staged
@@ -14,7 +14,11 @@ from fedloom.algorithm import ClientResult
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.figures import Unmasked
+from fedloom.secure.messages import Slot
 from fedloom.site import Site
+
+Found = TypeVar("Found", covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ NO_MODEL = Version()
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """A group to train, to validate or to count, a shard of the test data, or a step of a secure sum."""
+    """A group to train, to validate or to count, a shard of the test data, statistics, or a step of a secure sum."""
 
     kind: pb.Work.Kind
     round: int
@@ -183,3 +187,24 @@ class Asker(Protocol):
 
         If `count` refuses a result, another worker does the work again. What `count` leaves in a result is released.
         """
+
+
+class Unmask(Protocol):
+    def __call__(
+        self, purpose: str, slots: Mapping[str, Slot], *, settled: Mapping[str, list[float]] | None = None
+    ) -> Unmasked:
+        """One secure sum of what the sites hold. `settled` tells them what has followed from earlier sums."""
+
+
+class Query(Protocol[Found]):
+    """Figures of the sites' data that the master asks for. The reducer decides which of the two methods it calls."""
+
+    @property
+    def kind(self) -> pb.Work.Kind:
+        """The work that each site gets."""
+
+    def from_results(self, results: Sequence[Result]) -> Found:
+        """Where the master may see each site's own answer."""
+
+    def from_sums(self, unmask: Unmask) -> Found:
+        """Where it may see only sums over the sites. It is called again if a site loses what it held."""

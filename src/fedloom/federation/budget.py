@@ -47,9 +47,10 @@ class _QuietColumn(Column):
     decimal: str | None = None
 
     def read(self, cell: str, numbers: Numbers, trained: bool = False, line: int | None = None) -> float | None:
-        """By the cell alone: one row must not decide the decimal mark of the others."""
+        """Read the cell on its own, since one row must not decide the decimal mark of the others."""
+        own = Numbers(self.decimal)
         try:
-            value = super().read(cell, own := Numbers(self.decimal))
+            value = super().read(cell, own)
             if value is None:
                 _warn_of_unread(self.name, "without task.decimal it takes the dot in 1.234 for a decimal point")
                 return own.settle(cell, may_be_european=False)
@@ -124,7 +125,8 @@ class SiteBudget:
         return self._overdrawn_data_set(release) or self._overdrawn_approval(release)
 
     def _overdrawn_data_set(self, release: Release) -> UnskippableError | None:
-        limit, delta = self._policy.max_epsilon, self._policy.delta
+        limit = self._policy.max_epsilon
+        delta = self._policy.delta
         if not limit:
             return None
         for name, account in self._data_accounts.items():
@@ -144,7 +146,8 @@ class SiteBudget:
         error = overdrawn_in_run(self.ledger, job, release)
         if error:
             return error
-        limit, delta = job.privacy.epsilon, job.privacy.delta
+        limit = job.privacy.epsilon
+        delta = job.privacy.delta
         if exceeds(self.ledger, self._approval_account, self._split, release, limit, delta):
             return policy.NeedsApproval(
                 f"approval: privacy.epsilon is {limit:g} for all runs under one approval, and this round "

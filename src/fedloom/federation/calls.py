@@ -58,7 +58,7 @@ class PollReply(BaseModel):
     start: _Word = ""
     #: The job on offer. It is left out if the site has it.
     offer: str | None = None
-    #: The hash of the final model, once there is one for this site, or of the statistics that it has sent.
+    #: The hash of the final model, once there is one for this site.
     model: _Word = ""
     #: The name of the run, under which the site keeps its clients' state.
     run: _Word = ""
@@ -112,9 +112,3 @@ def poll(address: str, cluster: ClusterSettings, request: Poll) -> PollReply:
 def fetch(address: str, cluster: ClusterSettings, request: FetchRequest) -> Iterator[bytes]:
     with _calling(address, cluster) as channel:
         yield from channel.unary_stream(f"/{SERVICE}/{FETCH}")(request.model_dump_json().encode())
-
-
-def send_stats(address: str, cluster: ClusterSettings, content: bytes) -> bytes:
-    """Under secure aggregation, the master answers with the next step."""
-    with _calling(address, cluster) as channel:
-        return bytes(channel.unary_unary(f"/{SERVICE}/Stats")(content, timeout=_POLL_TIMEOUT_SECONDS))

@@ -1,4 +1,4 @@
-"""The coordinator's answer to the polls of the sites: the job on offer and, at the end, the hash of the result."""
+"""The coordinator's answer to the polls of the sites: the job on offer and, at the end, the hash of the final model."""
 
 import secrets
 from collections.abc import Callable
@@ -22,15 +22,15 @@ class PollService:
         reports: SiteReports,
         connections: Connections,
         run: str,
-        result_for: Callable[[str], str],
+        model_for: Callable[[str], str] = lambda site: "",
     ) -> None:
-        """`run` is the run's name. `result_for` gives the hash of a site's result, or "" until there is one."""
+        """`run` is the run's name. `model_for` gives the hash of a site's final model, or "" until there is one."""
         self._gate = gate
         self._offer = offer
         self._reports = reports
         self._connections = connections
         self._run = run
-        self._result_for = result_for
+        self._model_for = model_for
         self._start = secrets.token_hex(8)
         self._copies = Copies()
 
@@ -47,7 +47,7 @@ class PollService:
             self._gate.reject(context, f"the poll of the site {site} makes no sense")
         if poll.process:  # only `fedloom site serve` gives one, and not the job's own process
             self._reject_a_copy(site, poll.process, context)
-        result = self._result_for(site)
+        result = self._model_for(site)
         if report := self._report_in(poll, site, result):
             self._reports.note(site, report, result)
         offer = None if poll.job == self._offer.id else self._offer.content.decode()

@@ -154,7 +154,8 @@ class MinExamples(SiteRule):
 
     def after_training(self, prepared: PreparedClient) -> None:
         """An algorithm may have stopped early. A task's own loop counts its steps in its own way."""
-        taken, batch_plan = prepared.client.steps, prepared.batch_plan
+        taken = prepared.client.steps
+        batch_plan = prepared.batch_plan
         if taken < len(batch_plan.steps) and not overrides(self._workload.task, "train_client"):
             used = islice(batch_plan.draws(), sum(batch_plan.steps[:taken]))
             self._require(self._different_examples(used), "a client's upload")

@@ -27,7 +27,8 @@ from fedloom.worker.trainers.serial import Trainer
 def check_paths(program: Program, offer: Offer, egress: EgressFilter) -> None:
     """Now that the classes are imported, their annotations tell every key that is a path."""
     for component in (program.task, program.algorithm):
-        asked, built_in = getattr(offer.job, component.section).options, component.source is None
+        asked = getattr(offer.job, component.section).options
+        built_in = component.source is None
         for key in sorted(component.path_keys):
             unused = component.options[key] is None and not (built_in and key == "data")
             if not (unused or policy.is_named(asked.get(key))):
@@ -78,7 +79,8 @@ class FederationSite:
         return workload
 
     def rules(self, own: Program, index: int, trainer: Trainer) -> list[SiteRule]:
-        egress, workload = self._egress, trainer.workload
+        egress = self._egress
+        workload = trainer.workload
         minimum = self._settings.policy.min_examples
         approved = ApprovedWork(workload, trainer.plan, egress)
         with user_code("counting the examples"):

@@ -1,171 +1,160 @@
-"""`fedloom stats` in a federation: a site's answer to an approved offer, and the gate that gathers the answers."""
+"""The coordinator's half of `fedloom stats`: which sites it asks, and what it makes of their answers."""
 
-import hashlib
 import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import grpc
-import numpy as np
-
-from fedloom.errors import FedloomError, InputError
-from fedloom.federation import calls
+from fedloom.aggregation.work import Result, Unmask
+from fedloom.errors import FedloomError
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation
-from fedloom.federation.egress import EgressFilter
-from fedloom.federation.gate import FederationGate
-from fedloom.federation.jobs import SiteJob
-from fedloom.federation.offer import Offer
-from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
+from fedloom.master.inquiry import Inquiry
+from fedloom.master.sites import RoundAbandoned
+from fedloom.protos import control_pb2 as pb
+from fedloom.site import Site
 from fedloom.stats.pooling import Pooler, fits
-from fedloom.stats.rows import Outline, Rows, joined
-from fedloom.stats.summing import sum_up
+from fedloom.stats.rows import Outline
+from fedloom.stats.secure import pooled
 from fedloom.stats.sums import Sums
-from fedloom.system.files import read_sealed, write_file, write_sealed, writing
+from fedloom.system.text import some_of
 
-_WATCH_SECONDS = 0.1
-_DIGEST_BYTES = 8
+_NO_ANSWER = "no site has given statistics, for the reasons above"
+_UNFIT = "its statistics are not those of the job on offer"
 
 log = logging.getLogger("fedloom")
 
 
-def sums_of(egress: EgressFilter, clients: Mapping[str, Rows], outline: Outline, minimum: int) -> Sums:
-    """At a site. It speaks of all its clients together."""
-    job, rows = egress.job, joined(clients.values())
-    if rows.examples < minimum:
-        raise egress.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
-    record, digests = job.run.with_name(f"{job.id}.examples.json"), _digests(rows)
-    before = _answered_from(record)
-    if before is not None and 0 < _changed(before, digests) < minimum:
-        raise egress.refuse(
-            f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
-            "the difference of the two would tell of them"
-        )
-    with writing(record):
-        record.parent.mkdir(exist_ok=True)
-        write_sealed(record, {"digests": digests.hex()})
-    return sum_up(rows, len(clients), outline, minimum)
+class StatsQuery:
+    """Gives the figures of the JSON, with the sites that they leave out under `missing_sites`."""
 
+    kind = pb.Work.STATS
 
-def _answered_from(record: Path) -> bytes | None:
-    """The digests of the examples behind the site's last answer."""
-    try:
-        digests = bytes.fromhex(read_sealed(record)["digests"])
-        if not digests or len(digests) % _DIGEST_BYTES:
-            raise ValueError("it is cut short")
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{record}, the record of the site's last statistics, is damaged. Restore it. If you delete it instead, "
-            "the difference between that answer and the next may tell of a few examples."
-        ) from None
-    return digests
+    def __init__(self, outline: Outline, sites: Sequence[str]) -> None:
+        self._outline = outline
+        self._sites = sites
 
+    def from_results(self, results: Sequence[Result]) -> dict[str, Any]:
+        answers = {}
+        unfit = {}
+        for result in results:
+            name = result.work.site.party
+            if sums := self._read(result.message.figures):
+                answers[name] = sums
+            else:
+                log.warning("the site %s is left out, since %s", name, _UNFIT)
+                unfit[name] = _UNFIT
+        if not answers:
+            raise FedloomError(_NO_ANSWER)
+        everyone = list(answers.values())
+        pooler = Pooler(everyone, self._outline)
+        sites = {name: pooler.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()}
+        return {"pooled": pooler.figures(everyone), "sites": sites, "missing_sites": unfit}
 
-def keep(job: SiteJob, sums: Sums) -> str:
-    """Store a copy of what the site says, and give its hash."""
-    receipt = hashlib.sha256(content := sums.model_dump_json().encode()).hexdigest()
-    if receipt != job.received:
-        job.runs.open(job.run, receipt)
-    write_file(job.stats, [content])
-    return receipt
-
-
-def answer(job: SiteJob, sums: Sums, send: Callable[[bytes], object]) -> None:
-    receipt, content = keep(job, sums), sums.model_dump_json().encode()
-    job.audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
-    try:
-        send(job.id.encode() + content)
-    except FedloomError as error:
-        log.error("%s", error)  # the master's doing, or the network's
-        return
-    job.record_failure(None)
-    job.runs.finish(job.run, receipt)
-    log.info("the master has the statistics that are in %s", job.stats)
-
-
-def _digests(rows: Rows) -> bytes:
-    """One for each example, of all that the sums can tell of it."""
-    known = [part for part in (rows.labels, rows.cells) if part is not None]
-    table = np.ascontiguousarray(np.vstack([np.zeros(rows.examples), *known]).T)
-    return b"".join(hashlib.blake2b(row, digest_size=_DIGEST_BYTES).digest() for row in map(bytes, table))
-
-
-def _changed(*both: bytes) -> int:
-    before, now = (Counter(np.frombuffer(digests, f"u{_DIGEST_BYTES}").tolist()) for digests in both)
-    return max((before - now).total(), (now - before).total())
-
-
-class StatsGate(FederationGate):
-    """No master stands behind it."""
-
-    def __init__(self, federation: Federation, offer: Offer, outline: Outline) -> None:
-        super().__init__(federation)
-        self._offer, self._outline = offer, outline
-        self._reports = SiteReports(federation, offer.id)
-        #: Each site's sums or, under secure aggregation, its word that it has them ready.
-        self._answers: dict[str, Any] = {}
-        self._receipts: dict[str, str] = {}
-
-    def services(self) -> list[grpc.GenericRpcHandler]:
-        connections = Connections(self._offer.id, self._federation.audit)
-        polls = PollService(
-            self, self._offer, self._reports, connections, "", lambda name: self._receipts.get(name, "")
-        )
-        method: grpc.RpcMethodHandler = grpc.unary_unary_rpc_method_handler(self._take)
-        return [polls.handler(), grpc.method_handlers_generic_handler(calls.SERVICE, {"Stats": method})]
-
-    def check(self, context: grpc.ServicerContext, call: str) -> None:
-        context.abort(grpc.StatusCode.UNAVAILABLE, "no run is here, only `fedloom stats`")
-
-    def _take(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        (name, _), job = self.identify(context), self._offer.id.encode()
-        content, sums = request.removeprefix(job), None
-        with suppress(ValueError):
+    def _read(self, content: bytes) -> Sums | None:
+        try:
             sums = Sums.model_validate_json(content)
-        if not (request.startswith(job) and sums and fits(sums, self._outline)):
-            self.reject(context, f"the statistics of the site {name} are not those of the job on offer")
-        receipt = hashlib.sha256(content).hexdigest()
-        audit = self._federation.audit.about(job=self._offer.id, site=name)
-        audit.note("upload", kind="stats", bytes=len(content), sha256=receipt)
-        log.info("the site %s has answered", name)
-        self._answers[name], self._receipts[name] = sums, receipt
-        return b""
+        except ValueError:
+            return None
+        return sums if fits(sums, self._outline) else None
 
-    def gather(self, enough: int | None, patience: float) -> tuple[dict[str, Any], dict[str, str]]:
-        """Wait until each member has answered, refused or failed, or until `enough` have answered and none is at it.
+    def from_sums(self, unmask: Unmask) -> dict[str, Any]:
+        figures = pooled(self._outline, lambda purpose, slots, bins: unmask(purpose, slots, settled=bins))
+        return {"pooled": figures, "sites": {}, "summed_sites": list(self._sites), "missing_sites": {}}
 
-        A site that is silent for `patience` seconds is not at it. Gives the answers, and why each other one is missing.
-        """
-        self._federation.audit.note("started", job=self._offer.id, kind="stats")
+
+class _Turnout(NamedTuple):
+    """The federation's members, each in one of three groups."""
+
+    joined: dict[str, Site]
+    #: Those that have refused or failed, with the reason.
+    failed: dict[str, str]
+    awaited: list[str]
+
+
+class StatsRound:
+    """Waits until each member has joined, refused or failed, and asks those that have joined.
+
+    If `enough` have joined, it waits only for sites that have approved the job, and that have been heard from in the
+    last `patience` seconds.
+    """
+
+    def __init__(
+        self, inquiry: Inquiry, reports: SiteReports, connections: Connections, enough: int | None, patience: float
+    ) -> None:
+        self._inquiry = inquiry
+        self._reports = reports
+        self._connections = connections
+        self._enough = enough
+        self._patience = patience
+
+    def run(self, outline: Outline) -> dict[str, Any]:
         while True:
-            self._reports.read_members()
-            states, given = dict(sorted(self._reports.of_members().items())), self._answers.copy()
-            answers = {name: given[name] for name in states if name in given}
-            reasons = {name: states[name].reason for name in states if name not in given}
-            reasons |= {
-                name: "its certificate has expired"
-                for name in reasons
-                if self._reports.members[name].state == "expired"
-            }
-            awaited = [name for name, reason in reasons.items() if not reason]
-            at_it = any(
-                states[name].state == "approved" and self._reports.seconds_of_silence(name) < patience
-                for name in awaited
-            )
-            if not awaited or (enough and len(answers) >= enough and not at_it):
-                return answers, {name: reason or "it has not answered yet" for name, reason in reasons.items()}
-            self._reports.remind(awaited)
-            time.sleep(_WATCH_SECONDS)
+            turnout = self._wait_for_sites()
+            try:
+                figures = self._ask(turnout.joined, outline)
+            except RoundAbandoned:
+                continue
+            missing = turnout.failed | dict.fromkeys(turnout.awaited, "it has not answered yet")
+            missing |= figures["missing_sites"]
+            return figures | {"missing_sites": dict(sorted(missing.items()))}
 
-    def figures(self, answers: dict[str, Any]) -> dict[str, Any]:
-        """Of the answers that `gather` has given."""
-        pool = Pooler(everyone := list(answers.values()), self._outline)
-        sites = {name: pool.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()}
-        return {"pooled": pool.figures(everyone), "sites": sites}
+    def _turnout(self) -> _Turnout:
+        reports = self._reports
+        reports.read_members()
+        self._connections.close_former_members(reports.members)
+        connected = {worker.site_name: worker.site for worker in self._inquiry.sites.workers}
+        turnout = _Turnout({}, {}, [])
+        for name, report in sorted(reports.of_members().items()):
+            if site := connected.get(name):
+                turnout.joined[name] = site
+            elif reports.members[name].state == "expired":
+                turnout.failed[name] = reports.why_missing(name)
+            elif report.reason:
+                turnout.failed[name] = report.reason
+            else:
+                turnout.awaited.append(name)
+        return turnout
+
+    def _is_complete(self, turnout: _Turnout) -> bool:
+        if self._enough and len(turnout.joined) >= self._enough:
+            return not any(map(self._is_coming, turnout.awaited))
+        return not turnout.awaited
+
+    def _is_coming(self, name: str) -> bool:
+        return self._reports.of(name).state == "approved" and self._reports.seconds_of_silence(name) < self._patience
+
+    def _wait_for_sites(self) -> _Turnout:
+        while True:
+            turnout = self._turnout()
+            if self._is_complete(turnout):
+                return turnout
+            self._reports.remind(turnout.awaited)
+            self._inquiry.cancel.wait()
+
+    def _ask(self, sites: dict[str, Site], outline: Outline) -> dict[str, Any]:
+        if not sites:
+            raise FedloomError(_NO_ANSWER)
+        needed = self._inquiry.reducer.min_sites
+        figures = None
+        if len(sites) >= needed:
+            self._inquiry.sites.must_abandon = lambda: self._must_ask_anew(sites)
+            figures = self._inquiry.ask(StatsQuery(outline, list(sites)), sites.values())
+        if figures is None:
+            raise FedloomError(
+                f"a secure sum needs {needed} sites, and only {some_of(list(sites))} can give statistics"
+            )
+        return figures
+
+    def _must_ask_anew(self, asked: dict[str, Site]) -> bool:
+        """Whether to go on without a site that has been lost. One that may come back is waited for."""
+        turnout = self._turnout()
+        lost = [name for name, site in asked.items() if turnout.joined.get(name) is not site]
+        if not lost:
+            return False
+        if self._inquiry.reducer.sees_clients:
+            return self._is_complete(turnout)
+        # The others may have begun to unmask a secure sum, and would then refuse it with any other set of sites.
+        for name in lost:
+            if name not in turnout.awaited:
+                raise FedloomError(f"the sum needs the site {name}, but {turnout.failed.get(name, 'it was removed')}")
+        return False

@@ -30,15 +30,16 @@ class UploadAudit:
         if any(map(_says_anything, results)):
             kind = pb.Work.Kind.Name(self._work.kind).lower()
             announced = [specs for result in results for specs in (result.tensors, result.totals.stats)]
-            self._begin(message, kind, announced)
+            self._begin(_serialized(message), kind, announced)
+        elif message.result.figures:  # the hash is then also that of the copy which the site keeps
+            self._begin(message.result.figures, "stats", [])
         elif message.HasField("client_state"):
             specs = message.client_state.tensors
             stays_at_site = [spec.name for spec in specs] == [RECEIPT]
             if not stays_at_site:
-                self._begin(message, "state", [specs])
+                self._begin(_serialized(message), "state", [specs])
 
-    def _begin(self, message: pb.Message, kind: str, announced: Sequence[Any]) -> None:
-        head = message.SerializeToString(deterministic=True)
+    def _begin(self, head: bytes, kind: str, announced: Sequence[Any]) -> None:
         size = len(head)
         for specs in announced:
             size += sum(spec.nbytes for spec in read_specs(specs).values())
@@ -60,6 +61,10 @@ class UploadAudit:
         if self._bytes_to_come > 0:
             self._bytes_to_come = 0
             self._audit.note("upload", **self._line, sha256=None)
+
+
+def _serialized(message: pb.Message) -> bytes:
+    return message.SerializeToString(deterministic=True)
 
 
 def _says_anything(result: pb.Result) -> bool:

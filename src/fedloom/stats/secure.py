@@ -9,19 +9,22 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from fedloom.secure.figures import Figure, Unmasked
+from fedloom.secure.client import Encoder
+from fedloom.secure.figures import Figure, Unmasked, pack
 from fedloom.secure.messages import Slot, Terms
-from fedloom.stats.pooling import REACH, Pooler, bin_width
+from fedloom.stats.pooling import REACH, Pooler, bin_width, known_count
 from fedloom.stats.rows import Outline
-from fedloom.stats.sums import MAX_CLASSES, ColumnSums, Counts, Moments, Sums
+from fedloom.stats.sums import ColumnSums, Counts, Moments, Sums
 
 #: The purposes of the two sums.
-STATISTICS, HISTOGRAMS = "statistics", "histograms"
+STATISTICS = "statistics"
+HISTOGRAMS = "histograms"
 #: Enough for `REACH` deviations on each side at the narrowest width, and for the two bins that have no end.
 _BINS = 6 * REACH + 3
 
 
 def _coded(counts: Counts, size: int) -> list[int]:
+    """The number that is withheld, and then the count of each code. `_counts` turns that back."""
     shown = dict(counts.shown)
     return [counts.withheld, *(shown.get(code, 0) for code in range(size))]
 
@@ -35,10 +38,10 @@ def _numeric(outline: Outline) -> list[str]:
 
 
 def statistics(sums: Sums, outline: Outline) -> dict[str, Figure]:
-    classes = 0 if outline.classes is None else len(outline.classes) or MAX_CLASSES
+    """A site's figures in the first sum."""
     figures = {
         "sizes": Figure("whole", [sums.clients, sums.examples, int(sums.classes is None)]),
-        "classes": Figure("whole", _coded(sums.classes or Counts(), classes)),
+        "classes": Figure("whole", _coded(sums.classes or Counts(), outline.class_limit)),
     }
     for name, categories in outline.columns.items():
         column = sums.columns.get(name, ColumnSums(gaps=0, counts=Counts()))
@@ -47,16 +50,25 @@ def statistics(sums: Sums, outline: Outline) -> dict[str, Figure]:
         if categories:
             figures[f"counts/{name}"] = Figure("whole", _coded(column.counts, len(categories)))
             continue
-        # As fractions, in which the squares of large, close numbers lose nothing.
-        count, total, spread = map(Fraction, column.moments.model_dump().values() if column.moments else (0, 0, 0))
-        figures[f"moments/{name}"] = Figure("exact", [count, total, spread + total**2 / (count or 1)])
+        figures[f"moments/{name}"] = Figure("exact", _power_sums(column.moments))
     return figures
 
 
+def _power_sums(moments: Moments | None) -> list[Fraction]:
+    """The count, the sum and the sum of squares. As fractions, the squares of large, close numbers lose nothing."""
+    if moments is None:
+        return [Fraction()] * 3
+    total = Fraction(moments.total)
+    return [Fraction(moments.count), total, Fraction(moments.spread) + total**2 / moments.count]
+
+
 def histograms(sums: Sums, outline: Outline, terms: Terms) -> dict[str, Figure]:
+    """A site's figures in the second sum, on the bins of the master's terms."""
     figures = {}
     for name in _numeric(outline):
-        column, edges, bins = sums.columns[name], terms.settled.get(name, [])[: _BINS - 1], [0] * _BINS
+        column = sums.columns[name]
+        edges = terms.settled.get(name, [])[: _BINS - 1]
+        bins = [0] * _BINS
         withheld = column.counts.withheld
         for edge, count in column.counts.shown:
             at = bisect_right(edges, edge)
@@ -68,52 +80,77 @@ def histograms(sums: Sums, outline: Outline, terms: Terms) -> dict[str, Figure]:
     return figures
 
 
-def _moments(opened: Unmasked, name: str) -> Moments | None:
-    count, total, squares = (part or Fraction() for part in opened.exact(f"moments/{name}"))
-    spread = max(0.0, float(squares - total**2 / count)) if count else 0.0
-    return Moments(count=int(count), total=float(total), spread=spread if spread > 1e-200 else 0) if count else None
+def encoders(sums: Sums, outline: Outline) -> dict[str, Encoder]:
+    """What a site adds to each of the two sums."""
+    return {
+        STATISTICS: lambda terms: pack(terms, statistics(sums, outline)),
+        HISTOGRAMS: lambda terms: pack(terms, histograms(sums, outline, terms)),
+    }
+
+
+def _moments(first: Unmasked, name: str) -> Moments | None:
+    count, total, squares = (part or Fraction() for part in first.exact(f"moments/{name}"))
+    if not count:
+        return None
+    spread = float(squares - total**2 / count)
+    return Moments(count=int(count), total=float(total), spread=spread if spread > 1e-200 else 0)
 
 
 def _edges(moments: Moments | None) -> list[float]:
     if moments is None:
         return []
-    mean, deviation = moments.total / moments.count, math.sqrt(moments.spread / moments.count)
-    if not (width := bin_width(deviation)):
+    mean = moments.total / moments.count
+    deviation = math.sqrt(moments.spread / moments.count)
+    width = bin_width(deviation)
+    if not width:
         return [mean]
-    first, last = (math.floor((mean + side * REACH * deviation) / width) for side in (-1, 1))
-    return [at * width for at in range(first, last + 2)][: _BINS - 1]
+    first = math.floor((mean - REACH * deviation) / width)
+    last = math.floor((mean + REACH * deviation) / width)
+    return [number * width for number in range(first, last + 2)][: _BINS - 1]
 
 
 def _histogram(edges: list[float], withheld: int, bins: list[int]) -> dict[str, Any]:
-    """Without the empty bins at its ends."""
+    """The histogram without the empty bins at its ends."""
     filled = [at for at, count in enumerate(bins) if count]
-    low, high = (max(filled[0] - 1, 0), min(filled[-1] + 1, len(edges))) if filled else (0, 0)
-    counts = [count if count or not withheld else None for count in bins[low : high + 1]]
+    low = max(filled[0] - 1, 0) if filled else 0
+    high = min(filled[-1] + 1, len(edges)) if filled else 0
+    counts = [known_count(count, withheld) for count in bins[low : high + 1]]
     return {"edges": edges[low:high], "counts": counts, "withheld": withheld}
 
 
-def pooled(outline: Outline, open: Callable[[str, Mapping[str, Slot], dict[str, list[float]]], Unmasked]) -> Any:
-    """The figures that `Pooler` would give. `open` takes a purpose, slots and bins, and gives the sum."""
-    nothing = statistics(Sums(clients=0, examples=0, min_examples=0), outline)
-    first = open(STATISTICS, {name: figure.slot for name, figure in nothing.items()}, {})
-    (clients, examples, unlabelled), sites = first.wholes("sizes"), len(first.terms.members)
+def _as_one_site(first: Unmasked, outline: Outline) -> Sums:
+    """The first sum, as the sums of a site that had all the data and sent no histograms."""
+    clients, examples, unlabelled = first.wholes("sizes")
     columns = {}
     for name, categories in outline.columns.items():
-        gaps, withholding, _ = first.wholes(f"gaps/{name}")
+        gaps, sites_withholding, _ = first.wholes(f"gaps/{name}")
         columns[name] = ColumnSums(
-            gaps=gaps if withholding < sites else None,
+            gaps=gaps if sites_withholding < len(first.terms.members) else None,
             counts=_counts(first.wholes(f"counts/{name}")) if categories else Counts(),
             moments=None if categories else _moments(first, name),
         )
     classes = None if unlabelled else _counts(first.wholes("classes"))
-    whole = Sums(clients=clients, examples=examples, min_examples=0, classes=classes, columns=columns)
+    return Sums(clients=clients, examples=examples, min_examples=0, classes=classes, columns=columns)
+
+
+def pooled(
+    outline: Outline, unmask: Callable[[str, Mapping[str, Slot], dict[str, list[float]]], Unmasked]
+) -> dict[str, Any]:
+    """The figures that `Pooler` would give. `unmask` takes a purpose, slots and bins, and gives the sum."""
+    nothing = statistics(Sums(clients=0, examples=0, min_examples=0), outline)
+    first = unmask(STATISTICS, {name: figure.slot for name, figure in nothing.items()}, {})
+    whole = _as_one_site(first, outline)
     figures = Pooler([whole], outline).figures([whole])
     for name, column in figures["columns"].items():
-        column["gaps_withheld"] = first.wholes(f"gaps/{name}")[1]
-    if edges := {name: _edges(columns[name].moments) for name in _numeric(outline)}:
-        second = open(HISTOGRAMS, {f"bins/{name}": Slot(format="whole", shape=(1 + _BINS,)) for name in edges}, edges)
-        for name, own in edges.items():
-            withheld, *bins = second.wholes(f"bins/{name}")
-            found = {"mean_withheld": first.wholes(f"gaps/{name}")[2], "histogram": _histogram(own, withheld, bins)}
-            figures["columns"][name] |= found
+        _, column["gaps_withheld"], means_withheld = first.wholes(f"gaps/{name}")
+        if not outline.columns[name]:
+            column["mean_withheld"] = means_withheld
+
+    edges = {name: _edges(whole.columns[name].moments) for name in _numeric(outline)}
+    if not edges:
+        return figures
+    second = unmask(HISTOGRAMS, {f"bins/{name}": Slot(format="whole", shape=(1 + _BINS,)) for name in edges}, edges)
+    for name in edges:
+        withheld, *bins = second.wholes(f"bins/{name}")
+        figures["columns"][name]["histogram"] = _histogram(edges[name], withheld, bins)
     return figures

@@ -15,7 +15,7 @@ from fedloom.aggregation.part import Need, Uploads
 from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
 from fedloom.aggregation.secure_sums import SecureSums, answer_in
 from fedloom.aggregation.tree import Group
-from fedloom.aggregation.work import Asker, Request, Sum, Work, trained_clients
+from fedloom.aggregation.work import Asker, Found, Query, Request, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
 from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.evaluator import shard
@@ -157,6 +157,10 @@ class SecureMean(Reducer):
         tensors = self._tensors
         self._tensors = {}
         return Updates(total.clients, tensors) if total.clients else None
+
+    def ask(self, query: Query[Found], request: Request, sites: Asker) -> Found | None:
+        sums = SecureSums(self.run, request, sites)
+        return sums.run(lambda: query.from_sums(sums.unmask))
 
     def collect_figures(self, request: Request, sites: Asker) -> Sum:
         round = request.work[0].round

@@ -5,7 +5,6 @@ With any other `prefix`, such as a launcher, or with `cold=True`, the installed 
 """
 
 import ctypes
-import gc
 import multiprocessing
 import os
 import re
@@ -18,6 +17,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fedloom.launch.local import has_gpu_driver
 from support import spare
@@ -37,8 +37,6 @@ _COMMON_MODULES = [
     "dp_accounting",
     "grpc._channel",
     "grpc._server",
-    "psutil",
-    __name__,
 ]
 _LANGUAGE_MODULES = [
     "transformers.models.auto.modeling_auto",
@@ -54,11 +52,27 @@ _LANGUAGE_MODULES = [
 if not has_gpu_driver():  # importing bitsandbytes may start CUDA, which does not survive a fork
     _LANGUAGE_MODULES.append("peft.tuners.lora.bnb")
 
+
+class _WarmServer(forkserver.ForkServer):
+    """A fork server that has imported `modules`. It starts with its first fork."""
+
+    def __init__(self, modules):
+        super().__init__()
+        self.set_forkserver_preload([*modules, __name__, "support.interpreters", "support.frozen"])
+        self._has_started = False
+
+    def ensure_running(self):
+        with pytest.MonkeyPatch.context() as patch:
+            if not self._has_started:  # some releases of Python do not give the server this process's `sys.path`
+                patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+            super().ensure_running()
+        self._has_started = True
+
+
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(_COMMON_MODULES)
-#: A second server, for the fixture `warm_transformers`. Like the first, it starts with its first fork.
-language_server = forkserver.ForkServer()
-language_server.set_forkserver_preload(_COMMON_MODULES + _LANGUAGE_MODULES)
+forkserver.connect_to_new_process = _WarmServer(_COMMON_MODULES).connect_to_new_process
+#: For the fixture `warm_transformers`.
+language_server = _WarmServer(_COMMON_MODULES + _LANGUAGE_MODULES)
 
 
 def unsynced(descriptor):
@@ -67,7 +81,6 @@ def unsynced(descriptor):
 
 
 def _settle(folder, environment, out, err):
-    gc.freeze()  # or the first full collection copies every page of the server
     os.fsync = unsynced
     os.chdir(folder)
     os.environ.clear()

@@ -1,5 +1,5 @@
 """A fork server imports this last. A fork's first full collection would otherwise copy every page of the server."""
 
-import gc
+from fedloom.system.processes import freeze_objects
 
-gc.freeze()
+freeze_objects()

@@ -1,7 +1,7 @@
 # Build from the repository's root: docker build --file docker/Dockerfile --tag fedloom .
 # BASE needs Python 3.11 or later with pip, and either g++ or apt.
 ARG BASE=python:3.12-slim
-ARG EXTRAS=dp,examples,excel,parquet
+ARG EXTRAS=dp,examples,excel
 
 # A stage of its own, so that only a change to the requirements installs them again.
 FROM ${BASE} AS requirements

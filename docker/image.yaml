@@ -6,5 +6,5 @@ services:
       dockerfile: docker/Dockerfile
       args:
         BASE: ${FEDLOOM_BASE:-python:3.12-slim}
-        EXTRAS: ${FEDLOOM_EXTRAS:-dp,examples,excel,parquet}
+        EXTRAS: ${FEDLOOM_EXTRAS:-dp,examples,excel}
         TORCH_INDEX: ${FEDLOOM_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}

@@ -65,7 +65,13 @@ def test_paths_start_at_the_job_file_or_on_the_command_line_here(load, tmp_path,
 def test_a_file_from_windows_reads_like_a_clean_one(load, caplog, encoding):
     text = "```yaml\n# café\ntask: digits\t\nrounds: 3\nclient:\n\N{NO-BREAK SPACE} epochs: 2\neval:\n```"
     assert load(text.replace("\n", "\r\n").encode(encoding)) == load(BASE + "client: {epochs: 2}")
-    assert ("is read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("first", "second", "line"), [("cp1252", "utf-8", 2), ("utf-8", "cp1252", 1)])
+def test_a_file_in_two_encodings_is_refused(load, first, second, line):
+    with pytest.raises(InputError, match=f"line {line}: this line is UTF-8, and others are not"):
+        load("# café\n".encode(first) + f"out: Zürich\n{BASE}".encode(second))
 
 
 def test_a_file_in_another_encoding_is_refused(load):

@@ -27,11 +27,8 @@ def read(tmp_path, content, columns=None, decimal=None, encoding="utf-8"):
         "age\tnet_pay\tcity\ty\n63\t1 234,5\tZürich\t1\nage\tnet_pay\tcity\ty\n41\tn/a\tLong Beach\t0\n",
         '# a comment\nage  net_pay city y\n 63 1.2345e3 Zürich 1\n# another\n41 NaN "Long Beach" 0\n',
         "```csv\nage,net_pay,city,y\n63,1234.5,Zürich,1\n41,?,Long Beach,0\n```\n",
-        "id;age;net_pay;city;y\n7;63;1.234,5;Zürich;1\n8;41;;Long Beach;0\n;;;;\nTotal;104;1.234,50;;1\n\n",
-        "age,net_pay,city,y\n63,1234.5,Zürich,1\n41,?,Long Beach,0\nSUM:,1235,,\n",
-        "age,net_pay,city,y,cost\n63,1234.5,Zürich,1,5\n41,?,Long Beach,0,6\nGrand total,,,,11\n",
     ],
-    ids=["clean", "excel", "reordered", "joined", "spaces", "fence", "totals", "rounded sum", "another's sum"],
+    ids=["clean", "excel", "reordered", "joined", "spaces", "fence"],
 )
 def test_tables_as_people_save_them(tmp_path, content, columns, encoding):
     arrays = read(tmp_path, content, columns, encoding=encoding)
@@ -40,14 +37,24 @@ def test_tables_as_people_save_them(tmp_path, content, columns, encoding):
 
 
 @pytest.mark.parametrize(
-    ("labels", "targets"),
-    [("a b Total", [1, 2]), ("Total b Total", [1, 2, 3]), ("a Total b", [1, 2, 3])],
+    ("content", "line"),
+    [
+        ("id;age;net_pay;city;y\n7;63;1.234,5;Zürich;1\n8;41;;Long Beach;0\n;;;;\nTotal;104;1.234,50;;1\n\n", 5),
+        ("age,net_pay,city,y\n63,1234.5,Zürich,1\n41,?,Long Beach,0\nSUM:,1235,,\n", 4),
+        ("age,net_pay,city,y,cost\n63,1234.5,Zürich,1,5\n41,?,Long Beach,0,6\nGrand total,,,,11\n", 4),
+    ],
 )
-def test_total_is_a_value_unless_it_begins_the_last_row_alone(tmp_path, labels, targets):
+def test_totals_as_people_add_them_are_refused(tmp_path, content, line):
+    with pytest.raises(InputError, match=f"line {line}: .* like a row of totals"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("labels", ["Total b Total", "a Total b"])
+def test_total_is_a_value_unless_it_begins_the_last_row_alone(tmp_path, labels):
     rows = [f"{label},{10 * y},{y}" for y, label in enumerate(labels.split(), 1)]
     (tmp_path / "site.csv").write_text("\n".join(["kind,x,y", *rows]))
     schema = Schema([Column("x")], Column("y", required=True), None, None)
-    assert schema.read([tmp_path / "site.csv"] * 2)["y"].tolist() == targets * 2
+    assert schema.read([tmp_path / "site.csv"] * 2)["y"].tolist() == [1, 2, 3] * 2
 
 
 def test_without_a_header(tmp_path):
@@ -84,7 +91,7 @@ def test_the_other_numbers_or_the_job_settle_a_decimal_mark(tmp_path, other, dec
         ("1,2,Zürich,1\n1,2", "line 3: the table has 4 columns, and this row has 2"),
         ("1,2,5,Zürich,1", "line 2: the table has 4 columns, and this row has 5"),
         ('1,2,"Zürich,1\n1,2,Zürich,1', "line 2: .* quotes"),
-        ("1,2,Zürich,1\n3,4,Zürich,0\nTotal,3,,1", "line 4: .* like a row of totals, but .* not the sums"),
+        ("1,2,Zürich,1\n3,4,Zürich,0\nTotal,3,,1", "line 4: .* like a row of totals. Delete it"),
         ("1,2," + "x" * 131_073 + ",1", r"line 2, column 'city': 'x{59} is not in task\.categories"),
         ("", "no rows"),
     ],

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from fedloom.datasets import bulk, row_sources, text
+from fedloom.datasets.client_seconds import read_seconds
 from fedloom.datasets.features import Column, Schema
 from fedloom.datasets.reporting import reporting
 from fedloom.errors import InputError
@@ -106,12 +107,14 @@ def test_a_cut_off_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
         rows(tmp_path / "x")
 
 
-def test_a_workbook_reports_its_other_sheets_its_totals_and_its_gaps(tmp_path, caplog):
+def test_a_workbook_reports_its_other_sheets_and_its_gaps_and_is_refused_for_its_totals(tmp_path, caplog):
     data = [["Patients"], [], ["id", "a", "b", "y"], ["p", 1, "#DIV/0!", 0], ["q", " 2,5", 4, 1], ["Total", 3.5, 4, 1]]
-    path = workbook(tmp_path / "t.xlsx", notes=[["Read me"]], data=data)
+    path = workbook(tmp_path / "t.xlsx", notes=[["Read me"]], data=data[:-1])
     same(rows(path), [[1, math.nan, 0], [2.5, 4, 1]])
     places = [message.removeprefix(f"{path}, ").partition(":")[0] for message in caplog.messages]
-    assert places == ["sheet 'notes'", "sheet 'data', row 4", "sheet 'data', row 6"]
+    assert places == ["sheet 'notes'", "sheet 'data', row 4"]
+    with pytest.raises(InputError, match="sheet 'data', row 6: this row is labelled 'Total'"):
+        rows(workbook(path, data=data))
     same(rows(workbook(path, bare=[[1, 2, 0]]), columns=["a", "b", "y"]), [[1, 2, 0]])
     with pytest.raises(InputError, match="sheet 'one', row 2, column 'b': 'high' is not a number"):
         rows(workbook(path, one=[["a", "b", "y"], [1, "high", 0]]))
@@ -124,25 +127,64 @@ HEAD = "id,a,b,y\np,1,2,10\nq,3,4,20\n"
 @pytest.mark.parametrize(
     ("end", "more", "warning"),
     [
-        ("Total,4,6,30\nAverage,2,3,15", [], "line 4 and 1 more: this row sums up"),
-        ("Mean,2,3,15\nMax,3,4,20\nSum,4,6,30", [], "line 4 and 2 more: this row sums up"),
-        ("Mittelwert:,2,,15", [], "line 4: this row sums up"),
         ("Max,3,4,20", [[3, 4, 20]], "line 4: this row is labelled like a summary, and is read"),
-        ("Average,2,3,16", [[2, 3, 16]], "line 4: this row is labelled like a summary"),
-        ("Max,5,5,5\nTotal,9,11,35", [[5, 5, 5]], "line 4: this row is labelled like a summary"),
+        ("sum,4,6,30\nr,1,1,1", [[4, 6, 30], [1, 1, 1]], "line 4: this row is labelled like a summary"),
+        ("total,4,6,30\ntotal,1,1,1", [[4, 6, 30], [1, 1, 1]], "line 4 and 1 more: this row is labelled like"),
         ("Subtotal,4,6,30\nr,1,1,1", [[4, 6, 30], [1, 1, 1]], "line 4: this row is labelled like a summary"),
         ("r,1,1,1\nAll of them,5,7,31", [[1, 1, 1], [5, 7, 31]], "line 5: the last row has the sums of those above"),
     ],
 )
-def test_a_summary_is_left_out_if_its_numbers_prove_it_and_is_reported_either_way(tmp_path, end, more, warning):
+def test_a_row_that_is_a_little_like_a_summary_is_read_and_reported(tmp_path, end, more, warning):
     with reporting([]) as own:
         same(rows(tmp_path, HEAD + end), TWO + more)
     assert any(warning in note for note in own.notes)
 
 
-def test_a_category_is_no_summary(tmp_path, caplog):
-    found = rows(tmp_path, "b,a,y\nGood,1,10\nGood,3,20\nAverage,2,15", b=Column("b", {"good": 0, "average": 1}))
-    assert (found[:, 0].tolist(), caplog.messages) == ([1, 3, 2], [])
+@pytest.mark.parametrize(
+    ("end", "line"),
+    [
+        ("Total,4,6,30\nAverage,2,3,15", 4),
+        ("Mean,2,3,15\nMax,3,4,20\nSum,4,6,30", 4),
+        ("Mittelwert:,2,,15", 4),
+        ("Average,2,3,16", 4),
+        ("Max,5,5,5\nTotal,9,11,35", 5),
+        (",,,\nGrand total,,,\n\n", 5),
+        ("r,1.5,1,1\n" * 20_000 + "Total,1,1,1\n", 20_004),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_last_row_that_is_labelled_as_totals_is_refused_whatever_its_numbers(tmp_path, end, line):
+    with pytest.raises(InputError, match=f"line {line}: this row is labelled .* Delete it"):
+        rows(tmp_path, HEAD + end)
+
+
+def test_an_only_row_sums_up_nothing(tmp_path):
+    same(rows(tmp_path, "id,a,b,y\nAverage,1,2,10\n"), TWO[:1])
+
+
+@pytest.mark.parametrize("word", ["Average", "Total"])
+def test_a_category_is_no_summary_in_its_own_column(tmp_path, caplog, word):
+    column = Column("b", {"good": 0, word.lower(): 1})
+    found = rows(tmp_path, f"b,a,y\nGood,1,10\nGood,3,20\n{word},4,30", b=column)
+    assert (found[:, 0].tolist(), caplog.messages) == ([1, 3, 4], [])
+    with pytest.raises(InputError, match="line 3: this row is labelled"):
+        rows(tmp_path, f"id,b,a,y\np,Good,1,10\n{word},,1,10", b=column)
+
+
+def test_the_seconds_file_may_name_a_client_total_but_not_last(tmp_path):
+    (path := tmp_path / "seconds.csv").write_text("client,seconds\na,1\ntotal,2\nMax,3\nb,4\n")
+    assert read_seconds(path) == {"a": 1, "total": 2, "Max": 3, "b": 4}
+    path.write_text("client,seconds\na,1\nb,2\nTotal,3\nMax,2\n")
+    with pytest.raises(InputError, match="line 4: this row is labelled 'Total'"):
+        read_seconds(path)
+
+
+def test_a_very_wide_table_has_a_short_head_and_all_its_rows(tmp_path):
+    padding = ",0.5" * 20_000
+    names = "".join(f",gene{number}" for number in range(20_000))
+    content = f"A title{',' * 20_002}\n" * 20 + f"a,b,y{names}\n" + f"1,2,10{padding}\n3,4,20{padding}\n" * 30
+    same(rows(tmp_path, content), TWO * 30)
+    assert len(row_sources.open_sources(tmp_path / "t.csv", None)[0].lines) < 30
 
 
 @pytest.mark.parametrize(
@@ -230,6 +272,8 @@ def test_a_pipe_is_read_once():
 ODD = ["", "NA", " 7 ", "-0", "1.234", "2,5", "0.5", "1e3", "+4", ".5", "5%", "$3", "yes", "inf", "nan", "1e39", "0x1F"]
 ODD += [
     '"8"',
+    ' "8"',
+    '"x, "",y"',
     '"1,5"',
     '"x\ny"',
     '"',
@@ -278,7 +322,7 @@ def test_many_rows_at_once_give_what_one_by_one_gives(tmp_path_factory, separato
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("line", ["1.5,NA,0\n", '"1.5",,0\n', "1,5;;0\n", "1.5 nan 0\n", "1.5,?,0,\n"])
+@pytest.mark.parametrize("line", ["1.5,NA,0\n", '"1.5",,0\n', "1,5;;0\n", "1.5 nan 0\n", "1.5,?,0,\n", '1.5,, "0"\n'])
 def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch, line):
     split = row_sources.Dialect.split
     monkeypatch.delattr(bulk, "by_value")
@@ -288,17 +332,18 @@ def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch, lin
         return split(dialect, texts)
 
     monkeypatch.setattr(row_sources.Dialect, "split", only_the_head)
-    separator = next(mark for mark in "; ," if mark in line)
+    separator = next(mark for mark in ";, " if mark in line)
     same(rows(tmp_path, separator.join("aby") + "\n" + line * 20_000), [[1.5, math.nan, 0]] * 20_000)
 
 
-@pytest.mark.parametrize("ending", ["Total,all,6,60,3\nAverage,all,2,20,1", "Mean (n=3),,2,20,1"])
+@pytest.mark.parametrize("ending", ["Total,all,6,60,3\nAverage,all,2,20,1", "Mean (n=3),,2,20,1", "Total,knee,9,9,0"])
 def test_a_summary_may_have_other_text(tmp_path, ending):
     content = f"id,site,a,b,y\n1,n,1,10,1\n2,n,2,20,1\n3,s,3,30,1\n{ending}\n"
-    same(rows(tmp_path, content), [[1, 10, 1], [2, 20, 1], [3, 30, 1]])
+    with pytest.raises(InputError, match="line 5: this row is labelled"):
+        rows(tmp_path, content)
 
 
-@pytest.mark.parametrize(("row", "note"), [("Total,knee,9,9,0", "like a summary"), ("# 2,n,9,9,0", "like a comment")])
+@pytest.mark.parametrize(("row", "note"), [("Max,knee,9,9,0", "like a summary"), ("# 2,n,9,9,0", "like a comment")])
 def test_a_doubtful_row_is_read_and_reported(tmp_path, caplog, row, note):
     same(rows(tmp_path, f"id,site,a,b,y\n1,n,1,10,1\n{row}\n"), [[1, 10, 1], [9, 9, 0]])
     assert note in caplog.text

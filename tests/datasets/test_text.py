@@ -93,8 +93,19 @@ def test_utf16_with_no_mark_is_not_guessed(tmp_path):
 def test_a_table_may_show_late_that_it_is_windows_1252(tmp_path, monkeypatch, caplog, block):
     monkeypatch.setattr(text, "BLOCK", block)
     (tmp_path / "file").write_bytes("plain\r\nlines\r\n„Fuß“ €\r\n".encode("cp1252"))
-    assert read(tmp_path / "file", table=True) == "plain\nlines\n„Fuß“ €\n"
-    assert "line 3: this is not UTF-8, and is read as Windows-1252" in caplog.text
+    with caplog.at_level(logging.INFO, "fedloom"):
+        assert read(tmp_path / "file", table=True) == "plain\nlines\n„Fuß“ €\n"
+    [record] = caplog.records
+    assert record.levelno == logging.INFO and "line 3: read as Windows-1252" in record.message
+
+
+@pytest.mark.parametrize("block", [1, 9, text.BLOCK])
+@pytest.mark.parametrize("word", ["Zürich", "Łódź", "🙂"])
+def test_utf8_after_windows_1252_is_refused(tmp_path, monkeypatch, block, word):
+    monkeypatch.setattr(text, "BLOCK", block)
+    (tmp_path / "file").write_bytes("Köln\r\n„Fuß“\r\n".encode("cp1252") + f"{word}\r\n".encode())
+    with pytest.raises(InputError, match="line 3: this line is UTF-8, and others are not"):
+        read(tmp_path / "file", table=True)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fedloom
+from fedloom.errors import InputError
 from fedloom.launch import saved
 from fedloom.launch.predict import as_csv, predict
 from support.jobs import PLAIN
@@ -85,12 +86,16 @@ def test_an_exported_model_scores_a_table_with_no_target(run, cli, tmp_path):
         ("v,-1.5,?\nu,2,other\n?,?,\n", []),
         ("1,-1.5,v\n2,2,u\n3,?,w\n", ["task.columns=[id,x,kind]", "task.missing={kind: [w]}"]),
         ("kind;x\nv;-1,500\nu;2\n?;\n", ["task.decimal=,"]),
-        ("id,kind,x\na,v,-1.5\nb,u,2\nc,,\nTotal,,0.5\n", []),
+        ("id,kind,x\na,v,-1.5\nb,u,2\nc,,\n", []),
     ],
 )
-def test_other_ways_to_write_the_table(run, score, caplog, text, overrides):
+def test_other_ways_to_write_the_table(run, score, text, overrides):
     assert_probabilities(score(run.out / "model.safetensors", text, *overrides), run.model)
-    assert ("get no answer: 5" in caplog.text) == ("Total" in text)
+
+
+def test_a_row_of_totals_is_refused(run, score):
+    with pytest.raises(InputError, match="line 4: this row is labelled 'Total'"):
+        score(run.out / "model.safetensors", "id,kind,x\na,v,-1.5\nb,u,2\nTotal,,0.5\n")
 
 
 def test_a_number_is_predicted_in_its_own_unit(score, tmp_path):

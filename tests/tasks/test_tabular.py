@@ -90,18 +90,20 @@ def test_clients_in_another_code_page(tmp_path, caplog):
     keys = {"partition": Partition(name="column", column="city")}
     assert list(Csv(path, "y", ["x"], encoding="cp1250", **keys).clients()) == ["Gdańsk", "Łódź"]
     assert not caplog.messages
-    Csv(path, "y", ["x"], **keys).clients()
-    (warning,) = caplog.messages
-    assert "a.csv, line 2: " in warning and "task.encoding" in warning
+    with caplog.at_level("INFO", "fedloom"):
+        Csv(path, "y", ["x"], **keys).clients()
+    (message,) = caplog.messages
+    assert "a.csv, line 2: " in message and "task.encoding" in message
 
 
 def test_warnings_come_again_from_the_cache(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(mapped, "MIN_BYTES", 0)
-    (path := tmp_path / "a.csv").write_text("id,x,y\na,1,2\nb,3,4\nTotal,4,6\n")
+    (path := tmp_path / "a.csv").write_text("id,x,y\na,1,2\nb,3,4\nMax,4,6\n")
     Csv(path, "y", ["x"]).clients()
     monkeypatch.delattr(Schema, "read")
-    assert targets(Csv(path, "y", ["x"]).clients()) == {"a": [2, 4]}
-    assert caplog.messages == [f"{path}, line 4: this row sums up those above it, and is left out."] * 2
+    assert targets(Csv(path, "y", ["x"]).clients()) == {"a": [2, 4, 6]}
+    first, again = caplog.messages
+    assert first == again and first.startswith(f"{path}, line 4: this row is labelled like a summary")
 
 
 def test_a_large_target_is_learnt_with_its_scale_and_warns_without(train, tmp_path, caplog):

@@ -1,6 +1,5 @@
 """YAML as people write it: `1e-3` is a number, and a key given twice is an error."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import yaml
 
 from fedloom.errors import InputError
-from fedloom.system.decoding import UTF_8, WINDOWS_1252, decode
+from fedloom.system.decoding import UTF_8, WINDOWS_1252, decode, refuse_lines_in_utf8
 from fedloom.system.files import read_start
 
 MAX_BYTES = 1 << 20
@@ -17,8 +16,6 @@ MAX_DIGITS = 100
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = MAX_BYTES
-
-log = logging.getLogger(__name__)
 
 _TAG = "tag:yaml.org,2002:"
 #: YAML's standard tags, and the kind of node that each fits.
@@ -190,7 +187,7 @@ def read_text(path: Path) -> str:
     if text is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if encoding == WINDOWS_1252:
-        log.warning("%s is not UTF-8, and is read as Windows-1252. If letters come out wrong, save it as UTF-8.", path)
+        refuse_lines_in_utf8(raw, path)
     # Text pasted from a web page has no-break spaces or a code fence, and editors leave tabs at the ends of lines.
     lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a").splitlines()
     return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)

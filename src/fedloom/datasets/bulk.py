@@ -21,6 +21,8 @@ from fedloom.datasets.summaries import WORDS
 _SUMMARY = rf"((grand )?({'|'.join(WORDS)})[ :.]*(\(.*)?|#+\s.*)"
 #: A number whose mark may part thousands or decimals, such as 1.234.
 _DOUBTFUL = r"[1-9]\d{0,2}[.,]\d{3}"
+#: A cell in quotes that has no line break.
+_QUOTED_CELL = r'"(?:[^"\n]|"")*"'
 _GAPS = pa.array(sorted(GAPS))
 _GAP_SPELLINGS = [spelling for gap in GAPS for spelling in (gap, gap.upper())]
 
@@ -40,7 +42,11 @@ def text_columns(
     if separator == " ":
         lines = lines.replace("\t", " ")
     text = pa.array([lines], pa.large_string())
-    one_line_cell = rf'("([^"\n]|"")*"|[^"\n{separator}]*)'
+    if separator != " " and ' "' in lines:
+        # pyarrow takes a quote after a space for text. Every quoted cell is matched, so that none is changed inside.
+        text = pc.replace_substring_regex(text, rf"(?m)(^|[{separator}]) *({_QUOTED_CELL})", r"\1\2")
+        lines = text[0].as_py()
+    one_line_cell = rf'({_QUOTED_CELL}|[^"\n{separator}]*)'
     if '"' in lines and not _matches(text, rf"^({one_line_cell}[\n{separator}])*{one_line_cell}$"):
         return None
     if separator == " " and _matches(text, r"(?m)^ | $|  "):

@@ -27,6 +27,7 @@ _STYLES = {
     mark: re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([ {group}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, group in (".,", ",.")
 }
+_START_OF_NUMBER = re.compile(r"[-+]?[.,]?\d")
 _CURRENCY = "[A-Z]{0,2}[$¢-¥₠-⃀￠￡￥]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
 _UNIT_FIRST = re.compile(rf"(?P<sign>[-+−]?)(?P<unit>{_CURRENCY})\s?(?P<digits>.+)")
 _UNIT_LAST = re.compile(rf"(?P<sign>)(?P<digits>.+?)\s?(?P<unit>{_CURRENCY}|%)")
@@ -55,10 +56,13 @@ def number_values(cell: str) -> dict[str, float]:
     text = cell.translate(_SIGNS)
     if text.casefold() in _TRUTH:
         return dict.fromkeys(_STYLES, _TRUTH[text.casefold()])
+    if not _START_OF_NUMBER.match(text):
+        return {}
     values = {}
     for mark, style in _STYLES.items():
-        if style.fullmatch(text) and re.match(r"[-+]?[.,]?\d", text):
-            ungrouped = re.sub("[ ,]" if mark == "." else "[ .]", "", text)
+        if style.fullmatch(text):
+            group_mark = "," if mark == "." else "."
+            ungrouped = text.replace(" ", "").replace(group_mark, "")
             value = float(ungrouped.replace(",", "."))
             if abs(value) < LARGEST:
                 values[mark] = value

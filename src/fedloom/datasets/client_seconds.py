@@ -7,7 +7,7 @@ from pathlib import Path
 from fedloom.config.timing import MAX_SECONDS
 from fedloom.datasets.cells import Numbers
 from fedloom.datasets.reporting import note
-from fedloom.datasets.summaries import label_of
+from fedloom.datasets.summaries import label_of, refuse_totals
 from fedloom.datasets.table import TableFile
 
 _COLUMNS = ("client", "seconds")
@@ -18,6 +18,11 @@ def read_seconds(path: Path) -> dict[str, float]:
     table = TableFile(path, _COLUMNS, columns=_COLUMNS)
     client_at, seconds_at = table.picks
     rows = list(table.rows())
+    for line, cells in reversed(rows[1:]):
+        label = label_of(cells)
+        if not label:
+            break
+        refuse_totals(label, table.place(line))
 
     # A later cell may show the decimal mark that an earlier one, such as 1.234, leaves open.
     numbers = Numbers(None)

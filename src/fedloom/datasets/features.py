@@ -19,7 +19,7 @@ from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Labels
 from fedloom.datasets.reporting import note
 from fedloom.datasets.row_sources import Row, SheetRows
-from fedloom.datasets.summaries import ends_in_sums, first_summary, is_bare, is_sum, label_of
+from fedloom.datasets.summaries import ends_in_sum, label_of, refuse_totals
 from fedloom.datasets.table import TableFile
 from fedloom.datasets.users import MAX_ID
 from fedloom.datasets.workbooks import UNCOMPUTED, Uncomputed
@@ -121,9 +121,7 @@ class Schema:
         ends = []
         for path in files:
             table = self.open(path, group_by)
-            summary_lines = _TableReader(table, examples, self.decimal, group_by, clients).read()
-            for line in summary_lines:
-                note("this row sums up those above it, and is left out.", table.place(line))
+            _TableReader(table, examples, self.decimal, group_by, clients).read()
             ends.append(examples.count)
         return {"x": examples.x(), "y": examples.y(), "ends": np.array(ends)} | clients.arrays()
 
@@ -133,9 +131,8 @@ class Schema:
         table = TableFile(path, names, columns, self.encoding, optional=self.target.name)
         examples = _Examples(self.features, None)
         reader = _TableReader(table, examples, self.decimal, None, Labels())
-        summary_lines = reader.read()
-        skipped = sorted([*table.skipped, *summary_lines])
-        _warn_of_lines(path, skipped, "are empty, or a comment, a header or totals, and get no answer")
+        reader.read()
+        _warn_of_lines(path, table.skipped, "are empty, a comment or a header, and get no answer")
         _warn_of_lines(path, reader.blank_lines, "have a gap in every feature, so their answer says nothing about them")
         return NewTable(table.header, reader.rows, examples.x())
 
@@ -215,7 +212,7 @@ class _TableReader:
         #: Rows that are converted, and not yet in `examples`.
         self._pending: list[list[float]] = []
         self._unsettled: list[_UnsettledCell] = []
-        #: The last rows so far, as long as they are labelled like summaries.
+        #: The last rows so far, while they are labelled like summaries. They wait until it is known if the table ends.
         self._held: list[_LabelledRow] = []
         #: The places of the table's columns that had only plain numbers when many rows were last taken at once.
         self._plain_columns: set[int] = set()
@@ -223,56 +220,43 @@ class _TableReader:
         self.rows: list[Row] = []
         self.blank_lines: list[int] = []
 
-    def read(self) -> list[int]:
-        """Returns the lines of the summaries, which it leaves out."""
+    def read(self) -> None:
+        table = self._table
         seen_labels = set()
-        for line, cells in self._table.rows(self._add_many if self._examples.target else None):
-            label = label_of(cells)
+        for line, cells in table.rows(self._add_many if self._examples.target else None):
+            label = self._summary_label(cells)
             # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
-            if label and label not in seen_labels and (is_sum(label) or not self._is_category(label)):
+            if label and label not in seen_labels:
                 seen_labels.add(label)
                 self._held.append(_LabelledRow(label, line, cells))
             else:
                 self._add_held_rows()
                 self._add(line, cells, label)
-        self._settle_doubtful_numbers()
 
-        summary_lines = self._drop_summaries()
+        has_rows_above = self._last_line > 0
+        if has_rows_above:
+            for row in self._held:
+                refuse_totals(row.label, table.place(row.line))
         self._add_held_rows()
         self._settle_doubtful_numbers()
         if self._examples.count == self._first_example:
-            raise InputError(f"{self._table.path} has a header, but no rows.")
-        if ends_in_sums(self._numeric_column, len(self._numeric)):
+            raise InputError(f"{table.path} has a header, but no rows.")
+        if self._numeric and all(ends_in_sum(self._examples.column(at)[self._first_example :]) for at in self._numeric):
             note(
                 "the last row has the sums of those above, and is read. Remove it if it is no example.",
-                self._table.place(self._last_line),
+                table.place(self._last_line),
             )
-        return summary_lines
 
-    def _drop_summaries(self) -> list[int]:
-        """Drops those of the held rows that sum up the examples, and returns their lines."""
-        if not self._held:
-            return []
-        picks = [self._table.picks[at] for at in self._numeric]
-        labelled_numbers = [(row.label, [row.cells[pick] for pick in picks]) for row in self._held]
-        first = first_summary(labelled_numbers, self._numeric_column)
-        summaries = self._held[first:]
-        last = self._held[-1]
-        if not summaries and is_sum(last.label) and is_bare(last.label, last.cells):
-            raise self._table.error(
-                last.line,
-                "this last row is labelled like a row of totals, but its numbers are not the sums of those above. "
-                "Remove it or, if it is an example, move it up.",
-            )
-        del self._held[first:]
-        return [row.line for row in summaries]
-
-    def _numeric_column(self, at: int) -> np.ndarray:
-        """This table's values in one of the columns of numbers."""
-        return self._examples.column(self._numeric[at])[self._first_example :]
-
-    def _is_category(self, label: str) -> bool:
-        return any(column.code(label) is not None for column in self._columns)
+    def _summary_label(self, cells: list[str]) -> str | None:
+        """The row's label, such as "Total", unless the job lists it among the values of the column that it is in."""
+        label = label_of(cells)
+        if label is None:
+            return None
+        label_at = cells.index(label)
+        for column, pick in zip(self._columns, self._table.picks, strict=False):
+            if pick == label_at and column.code(label) is not None:
+                return None
+        return label
 
     def _add_held_rows(self) -> None:
         for row in self._held:
@@ -282,7 +266,7 @@ class _TableReader:
     def _add(self, line: int, cells: list[str], label: str | None) -> None:
         table = self._table
         is_scored = self._examples.target is None
-        if label and not self._is_category(label):
+        if label:
             note("this row is labelled like a summary, and is read. Remove it if it is no example.", table.place(line))
         self._numbers.note_marks(cells)
         values = []

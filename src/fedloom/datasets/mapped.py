@@ -31,7 +31,7 @@ from fedloom.system.locks import exclusive_lock, lock_open_file
 Arrays = dict[str, np.ndarray]
 
 #: Raise this when a reader's output changes.
-FORMAT = 6
+FORMAT = 7
 #: Less than this is quick to parse, and is not worth a copy on disk.
 MIN_BYTES = 2**18
 #: A claim lapses after this long. It is more than clusters let a job run.

@@ -1,11 +1,10 @@
 """A file as rows of cells. It may offer several sources of rows: one for each separator, or for each sheet."""
 
-import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from fedloom.errors import InputError
 
 #: A table must start within this many lines.
 HEAD = 100
+#: Each cell of the head is kept. So the head of a very wide table ends at this many characters, or at the fewest lines.
+_HEAD_CHARACTERS = 2**20
+_FEWEST_HEAD_LINES = 10
 #: Less text than this is converted row by row.
 MIN_BULK = 2**16
 
@@ -63,18 +65,28 @@ def open_sources(path: Path, encoding: str | None, keep_spaces: bool = False) ->
     if kind != "text":
         return [ArrowRows(path, kind)]
 
-    blocks = read_whole_lines(path, encoding, table=True)
-    lines: list[str] = []
-    for block in blocks:
-        unread = io.StringIO(block)
-        lines += islice(unread, HEAD - len(lines))
-        if len(lines) == HEAD:
-            blocks = chain([unread.read()], blocks)
-            break
+    lines, blocks = _take_head(read_whole_lines(path, encoding, table=True))
     separators = _SEPARATORS
     if not keep_spaces and _tabs_are_blanks(lines):
         separators = separators.replace("\t", "")
     return [TextRows(path, lines, blocks, separator, keep_spaces) for separator in separators]
+
+
+def _take_head(blocks: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """The first lines, and blocks of the others."""
+    lines = []
+    characters = 0
+    for block in blocks:
+        start = 0
+        while start < len(block):
+            newline = block.find("\n", start)
+            end = len(block) if newline < 0 else newline + 1
+            lines.append(block[start:end])
+            characters += end - start
+            start = end
+            if len(lines) == HEAD or (len(lines) >= _FEWEST_HEAD_LINES and characters >= _HEAD_CHARACTERS):
+                return lines, chain([block[start:]], blocks)
+    return lines, blocks
 
 
 class TextRows(RowSource):
@@ -210,24 +222,30 @@ class SheetRows(RowSource):
         return shown
 
     def rows(self, start: int, width: int, has_header: bool, take_many: TakeMany | None = None) -> Iterator[Row]:
-        """Rows that are hidden, or a part of the header, come as empty rows."""
+        """Rows that are a part of the header come as empty rows."""
         for other in self._other_names:
             note("this sheet is not read. If it has examples, save it as a file.", f"{self._path}, sheet {other!r}")
         sheet = self._sheet
         first_data = sheet.header_end(start) if has_header else start
+        self._refuse_hidden_rows(first_data if has_header else 0)
         sheet.spread_across(first_data, width)
         for number, row in enumerate(sheet.rows[start:], start):
             line = number + 1
             if number < first_data:
                 row = []
-            elif number in sheet.layout.hidden_rows:
-                if any(row):
-                    note("this row is hidden, and is not read. Show it if it is an example.", self.place(line))
-                row = []
             if any(row[width:]) and not row[width]:
                 note("a cell lies apart from the table, and is not read.", self.place(line))
                 row = row[:width]
             yield line, row + [""] * (width - len(row))
+
+    def _refuse_hidden_rows(self, start: int) -> None:
+        """The file does not say if a row was hidden to leave it out, or by a filter that somebody forgot."""
+        for number, row in enumerate(self._sheet.rows[start:], start):
+            if number in self._sheet.layout.hidden_rows and any(row):
+                raise InputError(
+                    f"{self.place(number + 1)}: this row is hidden or filtered out. "
+                    "Show all rows, and delete those that are no examples."
+                )
 
 
 class ArrowRows(RowSource):

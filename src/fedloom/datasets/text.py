@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,19 +15,21 @@ from xopen import xopen
 
 from fedloom.datasets.reporting import WatchedFile, note
 from fedloom.errors import InputError, not_found
-from fedloom.system.decoding import UTF_8, WINDOWS_1252, decode
+from fedloom.system.decoding import UTF_8, WINDOWS_1252, decode, refuse_lines_in_utf8
 
 #: The bytes that are read at once.
 BLOCK = 2**22
 #: The most characters in a line, where a reader needs whole lines.
 MAX_LINE = 2**26
 
-#: A block is lengthened by up to this many bytes, so that the line which decides the encoding is whole.
+#: A block is lengthened by up to this many bytes, so that the lines which show its encoding are whole.
 _MAX_SAMPLE = 2**16
 #: From the first byte that is not ASCII to the end of its line. A byte-order mark is known by four bytes.
 _SAMPLE = re.compile(rb"[\x80-\xff].{0,3}[^\r\n]*", re.DOTALL)
 #: A zero byte, or what the error handler "surrogateescape" makes of a byte that it cannot decode.
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
+
+log = logging.getLogger(__name__)
 
 
 def _known(encoding: str) -> str:
@@ -93,9 +96,9 @@ def read_blocks(path: Path, encoding: str | None = None, *, table: bool = False)
         while not at_end:
             content = stream.read(BLOCK)
             at_end = not content
+            if len(encodings) > 1:
+                content += stream.readline(_MAX_SAMPLE)
             if not is_chosen:
-                if len(encodings) > 1:
-                    content += stream.readline(_MAX_SAMPLE)
                 chosen = _choose_encoding(content, encodings, path, line)
                 decoder = codecs.getincrementaldecoder(chosen)("surrogateescape")
                 # ASCII reads alike in UTF-8 and in Windows-1252, so it leaves the choice open.
@@ -103,6 +106,9 @@ def read_blocks(path: Path, encoding: str | None = None, *, table: bool = False)
             block = newlines.decode(decoder.decode(content, at_end), at_end)
             if line == 1:
                 block = block.removeprefix("\N{BYTE ORDER MARK}")
+            # A block with zero bytes is no text at all, which the next check says.
+            if chosen == WINDOWS_1252 and not encoding and "\0" not in block:
+                refuse_lines_in_utf8(content, path, line)
             _refuse_other_than_text(block, chosen, path, line)
             line += block.count("\n")
             if block:
@@ -118,10 +124,7 @@ def _choose_encoding(content: bytes, encodings: Sequence[str], path: Path, line:
     chosen = decode(sample, encodings).encoding
     line += len(content[: found.start() + 1].splitlines()) - 1
     if chosen == WINDOWS_1252 and len(encodings) > 1:
-        note(
-            "this is not UTF-8, and is read as Windows-1252. If letters come out wrong, set task.encoding.",
-            f"{path}, line {line}",
-        )
+        log.info("%s, line %d: read as Windows-1252. If letters come out wrong, set task.encoding.", path, line)
     elif not chosen.startswith("utf") and decode(sample, [UTF_8]).text:
         note(f"this looks like UTF-8, but is read as {encodings[0]}. Check task.encoding.", f"{path}, line {line}")
     return chosen

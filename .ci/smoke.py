@@ -174,8 +174,10 @@ def check_tables():
         standard = "urn:oasis:names:tc:opendocument:xmlns"
         spaces = " ".join(f"xmlns:{name}='{standard}:{name}:1.0'" for name in ("office", "table"))
         book.writestr("content.xml", f"<table:table {spaces} table:name='one'>{rows}</table:table>")
+    Path("tables/east.csv").write_text("a;b;y;ward\n1,5;u;0;Zürich\n", "cp1252")  # ASCII would not reach Beautiful Soup
     clients = Csv(Path("tables"), "y", ["a", "b"], categories={"b": ["u", "v"]}).clients()
-    assert {name: len(data) for name, data in clients.items()} == {"north": 20_000, "south": 20_000, "west": 1}
+    sizes = {name: len(data) for name, data in clients.items()}
+    assert sizes == {"east": 1, "north": 20_000, "south": 20_000, "west": 1}
 
 
 def check_plots():

@@ -42,7 +42,8 @@ def text_columns(
     if separator == " ":
         lines = lines.replace("\t", " ")
     text = pa.array([lines], pa.large_string())
-    if separator != " " and ' "' in lines:
+    # A search for one character is much quicker than one for two.
+    if separator != " " and " " in lines and ' "' in lines:
         # pyarrow takes a quote after a space for text. Every quoted cell is matched, so that none is changed inside.
         text = pc.replace_substring_regex(text, rf"(?m)(^|[{separator}]) *({_QUOTED_CELL})", r"\1\2")
         lines = text[0].as_py()

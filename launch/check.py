@@ -124,6 +124,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"
 
     executor = _one_step_executor(program, site)
+    if not job.fork and not any((job.out / "checkpoints").glob("round-*")):
+        executor.plan.reducer.check_new_run()
     with user_code("the task's clients()"):
         measured = sample(executor.workload.ids, min(_MEASURED, len(executor.workload.ids)), job.seed)
         sizes = {client: size_of(executor.workload.data(client), client) for client in measured}

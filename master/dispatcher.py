@@ -200,7 +200,8 @@ class Dispatcher:
         replica = self._replicas.pop(worker, _Replica())
         self.retries.forget(worker)
         for ticket in filter(self._is_wanted, replica.held):
-            if crashed and (error := self.retries.note_loss(ticket.work, ticket.failures, worker)):
+            error = self.retries.note_loss(ticket.work, ticket.failures, worker) if crashed else None
+            if error:
                 self._actions.append(Fail(error))
             self._queue(ticket)
 

@@ -13,7 +13,8 @@ from fedloom.transport.token_keys import master_pems
 
 class Gate:
     def __init__(self, token: str) -> None:
-        self._token, self.refusals = token, Refusals()
+        self._token = token
+        self.refusals = Refusals()
 
     def check_address(self, address: str) -> None:
         if not self._token and not is_loopback(split_address(address)[0]):

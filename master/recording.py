@@ -86,9 +86,11 @@ class Recorder:
 
     def note_lost_workers(self) -> None:
         """Once for each line. Those that are lost after this call count in the next round."""
-        if not self._has_noted_losses and (lost := self._sites.take_lost()):
-            self._line["lost_workers"] = lost
+        if self._has_noted_losses:
+            return
         self._has_noted_losses = True
+        if lost := self._sites.take_lost():
+            self._line["lost_workers"] = lost
 
     def record(self) -> None:
         line = self._line

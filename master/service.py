@@ -55,7 +55,8 @@ class Service:
                 f"cannot listen on {address}: the port is in use, or the address is not this host's. Choose another."
             ) from None
         self.address = join_address(host, self.port)
-        self._cluster, self._started = cluster, False
+        self._cluster = cluster
+        self._started = False
         self._streams: set[control.ServedChannel] = set()
 
     def start(
@@ -65,7 +66,9 @@ class Service:
         more_calls: Sequence[grpc.GenericRpcHandler] = (),
     ) -> None:
         self._server.add_generic_rpc_handlers(more_calls)
-        self._accept, self._status, self._started = accept, status, True
+        self._accept = accept
+        self._status = status
+        self._started = True
         self._gate.refusals.start()
         self._server.start()
 

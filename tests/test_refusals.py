@@ -180,6 +180,18 @@ def test_a_check_refuses_before_it_prints_a_line(tmp_path, changes, reason):
         next(check_job(write_job(tmp_path, PLAIN, **changes), []))
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"server": {"aggregate": "secure"}, "cluster": {"workers": 2}}, "but cluster.workers is 2"),
+        ({"privacy": PRIVACY | {"delta": 1e-13}}, "too small to account for"),
+    ],
+)
+def test_a_check_refuses_what_only_a_stored_run_may_go_on_with(tmp_path, changes, reason):
+    with pytest.raises(fedloom.InputError, match=reason):
+        list(check_job(write_job(tmp_path, PLAIN, **changes), []))
+
+
 def test_a_worker_checks_its_own_keys_against_the_masters():
     own = load_program(merged(PLAIN, SHARDED))
     masters = load_program(PLAIN, {"client.compile": True})

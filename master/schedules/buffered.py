@@ -57,12 +57,13 @@ class BufferedSchedule(Schedule):
         """Take up the clients that were training at the last commit. They begin again, on the versions they had."""
         done = self._run.progress.round
         self._order = ArrivalOrder(self._run.job, self._settings, self._clock)
-        self._in_use = {0: set()}
+        in_use: dict[int, set[int]] = {0: set()}
         for arrivals in self._file.rewind(done):
             self._order.follow(arrivals)
             if arrivals.round in (done, *self._run.checkpoints.rounds):
-                self._in_use[arrivals.round] = self._order.versions()
-        self._versions.restore(self._in_use[done], spare=set().union(*self._in_use.values()))
+                in_use[arrivals.round] = self._order.versions()
+        self._versions.restore(in_use[done], spare=set().union(*in_use.values()))
+        self._in_use = in_use
 
     def start(self, round: int, version: Version) -> None:
         order = self._order

@@ -148,6 +148,7 @@ def _check_privacy_rounds(job: Job) -> None:
 def _begin(run: Run, overwrite: bool) -> None:
     """The user's code runs first, so that an error in it leaves an earlier run in the folder as it was."""
     folder = run.folder
+    run.plan.reducer.check_new_run()
     run.progress.name = folder.run_name()
     run.model.begin()
     seed_all(derive(run.job.seed, "server", 0))

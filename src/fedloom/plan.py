@@ -118,15 +118,15 @@ class Plan:
         return self.reducer.sees_clients and self.format.is_summable(round) and not may_lose_groups
 
     def subtrees(self, round: int, groups: Sequence[Group], apart: Collection[str] = ()) -> list[list[int]]:
-        """For each group, the sizes of the subtrees that may begin with it. Under compression, few save any bytes."""
+        """For each group, the sizes of the subtrees that may begin with it. Under compression, few are worth it."""
         if not (groups and self.workers_add_up(round)):
             return [[] for _ in groups]
         as_one_sum = bytes_of(self.uploads(round))
 
-        def saves_bytes(subtree: Sequence[Group]) -> bool:
-            return as_one_sum < sum(self.format.wire_bytes(round, len(group.clients)) for group in subtree)
+        def halves_bytes(subtree: Sequence[Group]) -> bool:
+            return 2 * as_one_sum <= sum(self.format.wire_bytes(round, len(group.clients)) for group in subtree)
 
-        return [[len(one) for one in subtrees if saves_bytes(one)] for subtrees in subtrees_from(groups, apart)]
+        return [[len(one) for one in subtrees if halves_bytes(one)] for subtrees in subtrees_from(groups, apart)]
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
         """The rules that need the model, which is built only if one does."""

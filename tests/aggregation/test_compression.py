@@ -139,6 +139,13 @@ def test_crashes_of_workers_and_of_the_master_change_no_bit(cli, train):
     rig.assert_undisturbed(train)
 
 
+def test_error_feedback_is_each_clients_own_in_a_group_of_any_size(train):
+    job = merged(PLAIN, {"compression": {"name": "int4", "error_feedback": True}, "rounds": 4})
+    alone, together = (flat(train(job, cluster={"group_size": size}).model) for size in (1, 4))
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)
+    assert (flat(train(job, compression={"error_feedback": False}).model) - alone).abs().max() > 1e-4
+
+
 class Diverging(fedloom.Algorithm):
     def update(self, server, updates):
         server.state["parameters"][7] = torch.nan
@@ -161,7 +168,6 @@ class Shrinking(fedloom.Algorithm):
         ({"compression": {"name": "topk", "fraction": 0}}, "compression.fraction: should be greater than 0"),
         ({"compression": {"download": True}}, "'compression.name' is missing"),
         ({"compression": "int2"}, "'int8', 'int4' or 'topk'"),
-        ({"cluster": {"group_size": 2}}, "error_feedback acts on each client's own delta"),
         ({"algorithm": "fedkseed"}, "fedkseed sends none"),
         ({"algorithm": Shrinking}, "compression.download sends the steps of"),
     ],

@@ -147,7 +147,6 @@ def test_a_clipped_delta_never_passes_the_bound(scale):
         ({"algorithm": "scaffold", "server": {"aggregate": "median"}}, "past any bound or median"),
         ({"algorithm": "fednova", "server": {"clip": 1}}, "no bound or median covers"),
         ({"server": {"aggregate": "median", "weighting": "examples"}}, "every client counts the same"),
-        ({"server": {"clip": 1}, "cluster": {"group_size": 2}}, "groups of one"),
         ({"server": {"clip": 1}, "client": {"state": "average"}}, "around server.clip"),
         ({"server": {"aggregate": {"name": "median", "fraction": 0.1}}}, "only trimmed_mean"),
         ({"server": {"aggregate": {"name": "trimmed_mean", "fraction": 0.5}}}, "less than 0.5"),

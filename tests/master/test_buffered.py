@@ -91,9 +91,8 @@ def test_a_buffer_of_all_clients_is_fedavg_on_the_same_clock(train, simulate):
     plain, buffered = train(job), train(job, asynchronous={"buffer": 14, "concurrency": 14})
     assert bits(buffered.out) == bits(plain.out)
     assert [line["staleness"] for line in buffered.history[1:]] == [{"mean": 0, "max": 0}] * 4
-    assert [{**line, "staleness": 0} for line in results(buffered.out)] == [
-        {**line, "staleness": 0} for line in results(plain.out)
-    ]
+    differing = {"staleness": None, "bytes_up": None}  # a synchronous round uploads sums
+    assert [line | differing for line in results(buffered.out)] == [line | differing for line in results(plain.out)]
 
 
 def test_time_grows_with_steps_and_a_synchronous_round_waits_for_the_slowest(train, measured):
@@ -255,7 +254,6 @@ class Choosy(fedloom.Algorithm):
         ({"algorithm": Choosy}, r"select\(\) of Choosy"),
         ({"algorithm": "fedkseed"}, "asynchronous.staleness above 0 acts on deltas"),
         ({"algorithm": "local"}, "Set asynchronous.staleness to 0"),
-        ({"cluster": {"group_size": 2}}, "cluster.group_size"),
         ({"round": {"min_clients": 2}}, "round.min_clients"),
         ({"client": {"state": "average", "switch": {"round": 2, "optimizer": "adam"}}}, "client.switch"),
         ({"server": {"aggregate": {"name": "krum", "bad_clients": 1}}}, "Raise asynchronous.buffer"),

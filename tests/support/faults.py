@@ -72,4 +72,7 @@ class Rig:
         """The run ended with the model and the metrics of the same job, left alone in one process."""
         alone = train(merged(self.plain, changes), cluster={"workers": 0})
         assert bits(self.out) == bits(alone.out)
-        assert results(self.out) == results(alone.out)
+        for ours, theirs in zip(results(self.out), results(alone.out), strict=True):
+            assert ours == theirs, {
+                key: (ours.get(key), value) for key, value in theirs.items() if ours.get(key) != value
+            }

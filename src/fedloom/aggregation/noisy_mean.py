@@ -51,6 +51,10 @@ class NoisyMean(Reducer):
         if not all(torch.equal(upload[role], kept) for role, kept in _unchanged(client.message).items()):
             raise InputError("privacy does not cover buffers, and training changed one. Make it persistent=False.")
 
+    def check_new_run(self) -> None:
+        if self._settings.delta < accountant.LEAST_DELTA:
+            raise InputError(f"privacy.delta is too small to account for. Set it to {accountant.LEAST_DELTA:g}.")
+
     def open(self, run: RunAccess) -> None:
         super().open(run)
         if run.rounds_done:  # check it before anything is moved
@@ -68,8 +72,6 @@ class NoisyMean(Reducer):
             wanted = self.job.clients_per_round
             clients = len(server.clients)
             settings.check_delta(clients)
-            if settings.delta < accountant.LEAST_DELTA:
-                raise InputError(f"privacy.delta is too small to account for. Set it to {accountant.LEAST_DELTA:g}.")
             rate = wanted / clients if isinstance(wanted, int) else wanted
             if rate > 1:
                 raise InputError(f"clients_per_round is {wanted}, but the workers hold {clients} clients. Lower it.")

@@ -178,6 +178,9 @@ class Reducer(Part):
         self.format = format
         self._tree: TreeSum | None = None
 
+    def check_new_run(self) -> None:
+        """Refuse settings with which a stored run may go on, but no new one may begin."""
+
     def open(self, run: RunAccess) -> None:
         """On the master, before the first round. Changes nothing if it refuses the run."""
         self.run = run

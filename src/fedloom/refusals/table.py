@@ -230,7 +230,7 @@ _SECURE_SUMS = [
     Refusal(f.SECURE, [f.SERVER_CLIP], _ONLY_SUMS + "has the master clip each client's delta."),
     Refusal(
         f.SECURE,
-        [f.UPLOADS_ONLY_COMPRESSION, f.ERROR_FEEDBACK],
+        [f.ERROR_FEEDBACK, f.UPLOADS_ONLY_COMPRESSION],
         _ONLY_SUMS + "sends codes that do not add up.",
         "Drop one, or compress the downloads alone: compression: {{name: int8, download: true}}.",
     ),

@@ -20,8 +20,8 @@ from fedloom.secure.messages import MIN_SITES, Answer, Member, SignedKey, Step, 
 from fedloom.secure.record import Opening, Openings
 from fedloom.system.keys import Key, fingerprint, key_pem, public_der
 
-_SIGNATURE, _LABEL = ec.ECDSA(hashes.SHA256()), b"fedloom secure sum 1"
-
+_SIGNATURE = ec.ECDSA(hashes.SHA256())
+_LABEL = b"fedloom secure sum 1"
 
 #: Makes an upload, before its masks. It raises `Misfit` rather than clip a value.
 Encoder = Callable[[Terms], np.ndarray]
@@ -74,10 +74,15 @@ class SecAggClient:
 
         Without `peers`, any site may take part.
         """
-        self._key, self._openings, self._advice, self._refuse = key, openings, advice, refuse
+        self._key = key
+        self._openings = openings
+        self._advice = advice
+        self._refuse = refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None
-        self._secret, self._content_key = (_derive(key_pem(key), [use]) for use in (b"tags", b"content"))
-        self._held: tuple[Input, Member] | None = None
+        self._secret = _derive(key_pem(key), [b"tags"])
+        self._content_key = _derive(key_pem(key), [b"content"])
+        self._held: Input | None = None
+        self._member: Member | None = None
         self._attempt: _Attempt | None = None
 
     def tag(self, *parts: bytes) -> bytes:
@@ -87,30 +92,43 @@ class SecAggClient:
         return keyed.finalize()
 
     def forget(self) -> None:
-        self._held = self._attempt = None
+        self._held = None
+        self._member = None
+        self._attempt = None
 
     def hold(self, held: Input) -> Member:
         cohort = digest(client.encode() for client in held.cohort)
         tag = self.tag(held.model, cohort, secret_digest(self._content_key, held.content))
         member = Member(identity=public_der(self._key.public_key()).hex(), cohort=cohort.hex(), tag=tag.hex())
-        self._held, self._attempt = (held, member), None
+        self._held = held
+        self._member = member
+        self._attempt = None
         return member
 
     def answer(self, asked: bytes) -> tuple[Answer, np.ndarray | None]:
-        """With the masked upload, if that was asked for."""
+        """The answer to one of the master's steps, with the masked upload if that was asked for.
+
+        After a restart, or on another replica, the site knows nothing of the attempt. Its answer is then empty, and the
+        master begins anew.
+        """
         try:
-            step, attempt = Step.model_validate_json(asked), self._attempt
+            step = Step.model_validate_json(asked)
         except ValueError:
             raise self.refusal("the master's step makes no sense") from None
-        # After a restart, or on another replica, the site knows nothing of the attempt. The master then begins anew.
-        if self._held and step.terms and self._held[1] in step.terms.members:
-            return Answer(key=self._new_key(step.attempt, step.terms, self._held[0])), None
-        if self._held and attempt and attempt.name == step.attempt and not step.terms:
-            if step.keys is not None and attempt.key:
-                return Answer(uploads=True), self._upload(attempt, step.keys, self._held[0])
-            if step.keys is None and attempt.seed:
-                self._consult_openings(attempt, self._held[0], record=True)
-                return Answer(seed=attempt.seed.hex()), None
+        held = self._held
+        attempt = self._attempt
+        if held is None:
+            return Answer(), None
+        if step.terms:
+            is_member = self._member in step.terms.members
+            return Answer(key=self._new_key(step.attempt, step.terms, held) if is_member else None), None
+        if attempt is None or attempt.name != step.attempt:
+            return Answer(), None
+        if step.keys is not None and attempt.key:
+            return Answer(uploads=True), self._upload(attempt, step.keys, held)
+        if step.keys is None and attempt.seed:
+            self._consult_openings(attempt, held, record=True)
+            return Answer(seed=attempt.seed.hex()), None
         return Answer(), None
 
     def refusal(self, reason: str, rule: str = "secure aggregation") -> Exception:
@@ -125,24 +143,28 @@ class SecAggClient:
         names = set(map(fingerprint, identities))
         if len(names) < max(MIN_SITES, len(identities)):
             raise self.refusal(f"a sum needs at least {MIN_SITES} sites, each once, and this one has {len(names)}")
-        if self._peers and (strangers := names - self._peers):
+        strangers = names - self._peers if self._peers else set()
+        if strangers:
             raise self.refusal(f"the sum has a site with the unknown fingerprint {min(strangers)}", "policy.peers")
         context = digest([_LABEL, name.encode(), terms.pack(), held.model, held.settings])
-        attempt = self._attempt = _Attempt(name, terms, context, identities, key := X25519PrivateKey.generate())
-        self._consult_openings(attempt, held, record=False)  # so that no upload is made in vain
+        key = X25519PrivateKey.generate()
+        self._attempt = _Attempt(name, terms, context, identities, key)
+        self._consult_openings(self._attempt, held, record=False)  # so that no upload is made in vain
         public = key.public_key().public_bytes_raw()
         return SignedKey(key=public.hex(), signature=self._key.sign(context + public, _SIGNATURE).hex())
 
     def _identity(self, member: Member) -> ec.EllipticCurvePublicKey:
         try:
-            if isinstance(key := load_der_public_key(bytes.fromhex(member.identity)), ec.EllipticCurvePublicKey):
+            key = load_der_public_key(bytes.fromhex(member.identity))
+            if isinstance(key, ec.EllipticCurvePublicKey):
                 return key
         except (ValueError, UnsupportedAlgorithm):
             pass
         raise self.refusal("the sum has a site whose identity is no key")
 
     def _upload(self, attempt: _Attempt, keys: Sequence[SignedKey], held: Input) -> np.ndarray:
-        private, attempt.key = attempt.key, None
+        private = attempt.key
+        attempt.key = None
         assert private is not None
         seeds = self._pairwise_seeds(attempt, private, keys)
         try:
@@ -159,7 +181,8 @@ class SecAggClient:
     ) -> list[tuple[bytes, int]]:
         """For each other site: the seed of the mask that the two share, and its sign at this site."""
         own = (public_der(self._key.public_key()), private.public_key().public_bytes_raw())
-        seeds, agreed = [], set()
+        seeds = []
+        agreed = set()
         try:
             for identity, signed in zip(attempt.identities, keys, strict=True):
                 public = bytes.fromhex(signed.key)

@@ -10,8 +10,9 @@ import numpy as np
 
 from fedloom.secure.messages import FORMATS, SITES, FormatName, Slot, Terms
 
-#: A slot's top bits: one for the sign, ten for the carries of a thousand sites, and the rest to count the unfit.
-_SPARE_BITS, _CARRY_BITS = 24, 11
+#: A slot's top bits: one for the sign, ten for the carries of a thousand sites, and the rest to count misfits.
+_SPARE_BITS = 24
+_CARRY_BITS = 11
 
 
 class Misfit(Exception):
@@ -39,7 +40,8 @@ def _limit(name: FormatName) -> int:
 
 def _encoded(figure: Figure) -> Iterator[bytes]:
     """A value that is not finite, or is too large, sets a bit that the master finds. So none is ever clipped."""
-    (size, fraction_bits), limit = FORMATS[figure.format], _limit(figure.format)
+    size, fraction_bits = FORMATS[figure.format]
+    limit = _limit(figure.format)
     for value in np.ravel(figure.values).tolist():
         fixed = limit
         if not isinstance(value, float) or math.isfinite(value):
@@ -52,9 +54,11 @@ def pack(terms: Terms, figures: Figures, values: int = 0) -> np.ndarray:
     """A site's upload before its masks, with room for the values. A figure that the site lacks is zero."""
     if terms.values != values:
         raise Misfit(f"the master asks for {terms.values} values, and the site has {values}")
-    head, figures = bytearray(), {**figures, SITES: Figure("whole", 1)}
+    head = bytearray()
+    figures = {**figures, SITES: Figure("whole", 1)}
     for name, slot in terms.slots.items():
-        if (figure := figures.get(name)) and figure.slot == slot:
+        figure = figures.get(name)
+        if figure and figure.slot == slot:
             head += b"".join(_encoded(figure))
         else:
             head += next(_encoded(Figure(slot.format, 0))) * math.prod(slot.shape)
@@ -67,14 +71,20 @@ class Unmasked:
     """A sum without its masks."""
 
     def __init__(self, terms: Terms, words: np.ndarray) -> None:
-        self.terms, self.head, self.values = terms, words[: terms.head].tobytes(), words[terms.head :].view(np.int32)
-        self._starts, at = dict[str, int](), 0
+        self.terms = terms
+        self.head = words[: terms.head].tobytes()
+        self.values = words[terms.head :].view(np.int32)
+        self._starts: dict[str, int] = {}
+        at = 0
         for name, slot in terms.slots.items():
-            self._starts[name], at = at, at + slot.nbytes
+            self._starts[name] = at
+            at += slot.nbytes
 
     def _fixed(self, name: str) -> Iterator[int | None]:
-        slot, start = self.terms.slots[name], self._starts[name]
-        size, limit = FORMATS[slot.format].size, _limit(slot.format)
+        slot = self.terms.slots[name]
+        start = self._starts[name]
+        size = FORMATS[slot.format].size
+        limit = _limit(slot.format)
         for at in range(start, start + slot.nbytes, size):
             total = int.from_bytes(self.head[at : at + size], "little")
             yield total - limit * len(self.terms.members) if total < limit << _CARRY_BITS else None

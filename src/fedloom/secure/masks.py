@@ -54,7 +54,8 @@ def _stream(seed: bytes) -> CipherContext:
 
 def random_words(seed: bytes, count: int) -> Iterator[np.ndarray]:
     """So many uniform 32-bit values, a `CHUNK` at a time. Each chunk is valid until the next."""
-    stream, buffer = _stream(seed), bytearray(4 * min(count, CHUNK) + 16)  # update_into wants a block to spare
+    stream = _stream(seed)
+    buffer = bytearray(4 * min(count, CHUNK) + 16)  # update_into wants a block to spare
     for at in range(0, count, CHUNK):
         size = min(CHUNK, count - at)
         stream.update_into(_ZEROS[: 4 * size], buffer)
@@ -72,4 +73,7 @@ def add_masks(words: np.ndarray, head: int, seeds: Sequence[tuple[bytes, int]]) 
         part = words[at : at + CHUNK]
         for stream, sign in streams:
             stream.update_into(_ZEROS[: part.nbytes], buffer)
-            (np.add if sign > 0 else np.subtract)(part, mask[: len(part)], out=part)
+            if sign > 0:
+                part += mask[: len(part)]
+            else:
+                part -= mask[: len(part)]

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 #: With two, each site could take its own part from the sum and have the other's.
 MIN_SITES = 3
-MAX_SITES, MAX_FIGURE_BYTES = 1000, 1 << 30
+MAX_SITES = 1000
+MAX_FIGURE_BYTES = 1 << 30
 #: The figure to which each site adds 1. It shows whether the masks have cancelled.
 SITES = "sites"
 #: The name of a masked upload, where it travels as a tensor.
@@ -52,7 +53,7 @@ class Member(_Message):
 
     #: Its public key, in DER.
     identity: Hex
-    #: Of its clients in the sum.
+    #: A hash of its clients in the sum.
     cohort: Digest
     #: A keyed hash of its input. It shows whether two inputs are the same, and nothing else.
     tag: Digest

@@ -56,7 +56,9 @@ def held(folder: Path) -> Iterator[None]:
 class Openings:
     def __init__(self, folder: Path, job: str = "job") -> None:
         """`job` says whose approval grants what is refused here."""
-        self.folder, self._asked, self._approved = folder / "opened", folder / f"asked-{job}", folder / "approved"
+        self.folder = folder / "opened"
+        self._asked = folder / f"asked-{job}"
+        self._approved = folder / "approved"
 
     def path(self, purpose: str, subject: str) -> Path:
         """`subject` names the data and the model."""
@@ -104,32 +106,34 @@ class Openings:
         write_sealed(self.path(purpose, subject), content)
 
     def _conflict(self, subject: str, earlier: Opening, wanted: Opening) -> str | None:
-        before, sites = earlier.sites, wanted.sites
+        before = earlier.sites
+        sites = wanted.sites
+        changed = {site for site, tag in sites.items() if tag != before.get(site)}
         if before.keys() != sites.keys():
             differences = {"without": before.keys() - sites.keys(), "with": sites.keys() - before.keys()}
             how = " and ".join(f"{word} {_listed(found)}" for word, found in differences.items() if found)
-            wish = _name(subject, sorted(sites))
+            exception = _name(subject, sorted(sites))
         elif before == sites:
             how = "with other figures, scales or bins"
-            wish = _name(subject, sites, wanted.form)
-        elif len(changed := {site for site, tag in sites.items() if tag != before[site]}) < MIN_SITES:
+            exception = _name(subject, sites, wanted.form)
+        elif len(changed) < MIN_SITES:
             how = f"with another input from {_listed(changed)} alone"
-            wish = _name(subject, sites)
+            exception = _name(subject, sites)
         else:
             return None
-        if (self._approved / wish).exists():
+        if (self._approved / exception).exists():
             return None
-        write_file(self._asked, [wish.encode()])
+        write_file(self._asked, [exception.encode()])
         return f"the site has opened this sum before, and the master now asks for it {how}"
 
     def approve(self) -> str | None:
         """Allow the sum that was last refused, if one was. Gives its name."""
         if not self._asked.exists():
             return None
-        wish = self._asked.read_text(errors="replace")
-        if not re.fullmatch("[0-9a-f]{32}", wish):
+        exception = self._asked.read_text(errors="replace")
+        if not re.fullmatch("[0-9a-f]{32}", exception):
             raise InputError(f"{self._asked} is damaged. Delete it, and approve the job again if it is refused anew.")
         with writing(self._approved):
             self._approved.mkdir(exist_ok=True)
-            self._asked.rename(self._approved / wish)
-        return wish
+            self._asked.rename(self._approved / exception)
+        return exception

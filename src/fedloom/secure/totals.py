@@ -10,7 +10,8 @@ from fedloom.secure.figures import Figure, Unmasked
 from fedloom.secure.messages import Slot
 
 #: The figures that each site adds to a round's delta.
-EXAMPLES, WEIGHT = "examples", "weight"
+EXAMPLES = "examples"
+WEIGHT = "weight"
 
 
 def figures_of(totals: Totals, counts: Mapping[str, int]) -> dict[str, Figure]:
@@ -35,7 +36,8 @@ def all_slots(sites: Iterable[Mapping[str, Slot]]) -> dict[str, Slot]:
 
 
 def read_totals(opened: Unmasked) -> tuple[Totals, dict[str, int]]:
-    totals, counts = Totals(float(opened.floats("count"))), {}
+    totals = Totals(float(opened.floats("count")))
+    counts = {}
     for figure, slot in opened.terms.slots.items():
         kind, _, name = figure.partition("/")
         if kind == "sum":

@@ -19,7 +19,8 @@ from fedloom.secure.masks import CHUNK, digest, random_words, secret_digest
 from fedloom.secure.messages import FormatName, Slot, Terms
 
 #: The purposes of a round's two sums. The first is also the name of its figure, and of what that settles.
-SCALE, DELTA = "scale", "delta"
+SCALE = "scale"
+DELTA = "delta"
 #: A buffer of up to so many values travels as figures, since statistics of very different sizes may share it.
 _SMALL = 1 << 14
 #: The sum of a tensor's values is below 2 to this power, in steps of 2 to the power of its scale.
@@ -52,10 +53,11 @@ class Values:
         self._scaled: list[_Piece] = []
         self._wide: dict[_Piece, FormatName] = {}
         for name, upload in uploads.items():
-            named = (role for role in SEGMENTS[::-1] if role in (name, "parameters"))
-            role = next((role for role in named if upload.size == layout.sizes[role]), None)
-            spans = [(one.offset, one.size) for one in layout.entries[role]] if role else [(0, upload.size)]
-            for piece in (_Piece(name, start, size) for start, size in spans if size):
+            # An upload of the parameters' size, such as a control variate, is cut up as they are.
+            candidates = (role for role in SEGMENTS[::-1] if role in (name, "parameters"))
+            role = next((role for role in candidates if upload.size == layout.sizes[role]), None)
+            stretches = [(one.offset, one.size) for one in layout.entries[role]] if role else [(0, upload.size)]
+            for piece in (_Piece(name, start, size) for start, size in stretches if size):
                 small = role != "parameters" and piece.size <= _SMALL
                 if not upload.dtype.is_floating_point and (small or role != "counters"):
                     self._wide[piece] = "whole"
@@ -82,7 +84,8 @@ class Values:
     def _places(self, values: np.ndarray) -> Iterator[tuple[_Piece, np.ndarray]]:
         at = 0
         for piece in self._scaled:
-            yield piece, values[at : (at := at + piece.size)]
+            yield piece, values[at : at + piece.size]
+            at += piece.size
 
     # At a site
 
@@ -122,16 +125,19 @@ class Values:
 
     def decode(self, opened: Unmasked, weight: int, memory: Recycler) -> Tensors:
         """The round's reduced uploads. `weight` is that of all sites."""
-        uploads, cpu, buffer = self._uploads.items(), torch.device("cpu"), np.empty(CHUNK)
-        tensors = {name: memory.empty(name, (upload.size,), upload.dtype, cpu) for name, upload in uploads}
+        cpu = torch.device("cpu")
+        buffer = np.empty(CHUNK)
+        tensors = {name: memory.empty(name, (one.size,), one.dtype, cpu) for name, one in self._uploads.items()}
         for piece, format in self._wide.items():
-            over, target = self._times(piece, weight), piece.of(tensors)
+            over = self._times(piece, weight)
+            target = piece.of(tensors)
             if format == "whole":
                 target.copy_(torch.tensor([(2 * total + over) // (2 * over) for total in opened.wholes(piece.name)]))
             else:
                 target.copy_(torch.from_numpy(opened.floats(piece.name, over)))
         for (piece, place), scale in zip(self._places(opened.values), opened.terms.settled[SCALE], strict=True):
-            target, step = piece.of(tensors), 2.0**scale / self._times(piece, weight)
+            target = piece.of(tensors)
+            step = 2.0**scale / self._times(piece, weight)
             for at in range(0, piece.size, CHUNK):
                 part = torch.from_numpy(np.multiply(place[at : at + CHUNK], step, out=buffer[: piece.size - at]))
                 if piece.upload in self._bases:
@@ -148,7 +154,8 @@ def _round(values: np.ndarray, factor: float, words: np.ndarray) -> None:
     sum. The draws follow from the values, which the master does not know, so every run has the same bits.
     """
     seed = digest([secret_digest(bytes(32), [values.view(np.uint8).data]), factor.hex().encode()])
-    fixed, with_fraction = np.empty(min(CHUNK, len(values)), np.int64), np.float64(factor * 2**32)
+    fixed = np.empty(min(CHUNK, len(values)), np.int64)
+    with_fraction = np.float64(factor * 2**32)
     for at, draws in zip(range(0, len(values), CHUNK), random_words(seed, len(values)), strict=True):
         part = np.multiply(values[at : at + CHUNK], with_fraction, out=fixed[: len(draws)], casting="unsafe")
         part += draws

@@ -51,20 +51,22 @@ class SecureMean(Reducer):
                     f"reduce='{upload.reduce}'. Use 'mean' or 'sum', or drop secure aggregation."
                 )
 
-    def open(self, run: RunAccess) -> None:
-        super().open(run)
-        self._memory = Recycler()
-        self._tensors: Tensors = {}
+    def check_new_run(self) -> None:
         workers = self.job.cluster.workers
-        #: With the worker in the master's own process, that one plays three sites.
-        self._rehearses = workers == 0
-        if self.job.compression:
-            log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", KEY)
-        if 0 < workers < MIN_SITES and not run.rounds_done:
+        if 0 < workers < MIN_SITES:
             raise InputError(
                 f"{KEY} needs at least {MIN_SITES} sites, but cluster.workers is {workers}. Set it to the number of "
                 "sites and give each its own data, or set it to 0 to rehearse in one process."
             )
+
+    def open(self, run: RunAccess) -> None:
+        super().open(run)
+        self._memory = Recycler()
+        self._tensors: Tensors = {}
+        #: With the worker in the master's own process, that one plays three sites.
+        self._rehearses = self.job.cluster.workers == 0
+        if self.job.compression:
+            log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", KEY)
 
     def release_memory(self) -> None:
         self._memory.clear()

@@ -11,7 +11,8 @@ from fedloom.algorithm import Upload
 from fedloom.model.tensors import Tensors
 
 _PLACES = "parameter-places"
-_SAMPLE, _VALUES_AT_ONCE = 1 << 16, 1 << 20
+_SAMPLE = 1 << 16
+_VALUES_AT_ONCE = 1 << 20
 
 
 def _places_above(flat: Tensor, floor: Tensor | float) -> Tensor:

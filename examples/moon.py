@@ -18,14 +18,16 @@ class Moon(fedloom.Algorithm):
     keeps_client_state = True
 
     def __init__(self, mu: float = 1.0, temperature: float = 0.5) -> None:
-        self.mu, self.temperature = mu, temperature
+        self.mu = mu
+        self.temperature = temperature
 
     def train(self, client: Any) -> None:
         model = client.model.module
         if not isinstance(model, nn.Sequential):
             raise fedloom.InputError("Moon needs an nn.Sequential, to tell the model's body from its last layer.")
         body = model[:-1]
-        shared, previous = copy.deepcopy(body).eval(), copy.deepcopy(body).eval()
+        shared = copy.deepcopy(body).eval()
+        previous = copy.deepcopy(body).eval()
         if client.state:  # in a client's first round the two are equal, so the term has no gradient
             previous.load_state_dict(client.state)
         client.scratch["bodies"] = shared, previous

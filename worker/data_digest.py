@@ -2,6 +2,10 @@
 
 It is one hash over all that is read, so it shows no single client or column. Where the job keeps the data from the
 master, it is keyed by a secret that the replicas share, so that no guess can be tested against it.
+
+It covers up to 32 clients: about two million values of `TensorDataset`s, or up to 64 examples of any other data set. A
+difference elsewhere goes unnoticed, and so does one in inputs that are drawn from an unseeded generator. Random
+augmentation and the last bits of floats do not count. It is not stored, so a run resumes on mended data.
 """
 
 import hashlib
@@ -31,8 +35,9 @@ from fedloom.system.locks import exclusive_lock
 from fedloom.worker.job import Workload
 from fedloom.worker.states import home_of_site, site_dir
 
-#: What is read of all clients together: values, and examples that must be loaded one by one.
+#: The most values that are read, of all clients together.
 _MAX_VALUES = 1 << 21
+#: The most examples, of all clients together, that are loaded one by one.
 _MAX_LOADED = 64
 _MAX_CLIENTS = 32
 _MAX_SECONDS = 60
@@ -45,7 +50,7 @@ log = logging.getLogger("fedloom")
 
 @dataclass
 class _Sketch:
-    """Of one part of a client's examples, such as the inputs or the labels."""
+    """A summary of one part of a client's examples, such as the inputs or the labels."""
 
     seed: int
     #: The hash of all but the floats.
@@ -117,7 +122,7 @@ def _spread(size: int, count: int) -> torch.Tensor:
 
 
 def _sketches(loader: Loader, data: Any, client: str, clients: int) -> dict[str, _Sketch]:
-    """By part. Each example loads under a fixed seed, so random augmentation is the same on all replicas."""
+    """A sketch of each part. Each example loads under a fixed seed, so all replicas augment it alike."""
     room = _MAX_VALUES // clients
     draws: list[Draw]
     if loader.slices(data):
@@ -139,17 +144,18 @@ def _sketches(loader: Loader, data: Any, client: str, clients: int) -> dict[str,
     return sketches
 
 
-def _read(served: Workload) -> tuple[list[str], list[_Sketch]]:
+def _read(workload: Workload) -> tuple[list[str], list[_Sketch]]:
     """What cannot be compared, and the sketches of all else."""
     # With loader processes, a data set may count on opening its files in those alone.
-    loader = Loader(served.task, torch.device("cpu"), min(1, served.job.cluster.loader_workers))
-    clients = [served.ids[at] for at in _spread(len(served.ids), _MAX_CLIENTS).tolist()]
+    loader = Loader(workload.task, torch.device("cpu"), min(1, workload.job.cluster.loader_workers))
+    clients = [workload.ids[at] for at in _spread(len(workload.ids), _MAX_CLIENTS).tolist()]
     unreadable: list[str] = []
     unseeded: set[str] = set()
     readings = []
     for client in clients:
         try:
-            data = served.data(client)
+            data = workload.data(client)
+            # A part that differs between two readings comes from an unseeded generator.
             first = _sketches(loader, data, client, len(clients))
             second = _sketches(loader, data, client, len(clients))
         except Exception:  # training meets the same error, and the job says what follows from it
@@ -161,21 +167,21 @@ def _read(served: Workload) -> tuple[list[str], list[_Sketch]]:
     return [*unreadable, "", *sorted(unseeded)], sketches
 
 
-def _read_apart(served: Workload) -> tuple[list[str], list[_Sketch]] | None:
-    """An example that hangs or crashes must stop only a round, in which the master knows its client."""
+def _read_apart(workload: Workload) -> tuple[list[str], list[_Sketch]] | None:
+    """Read in a child process. An example that hangs or crashes may stop only a round, where its client is known."""
 
     def read_on_one_thread() -> tuple[list[str], list[_Sketch]]:
         torch.set_num_threads(1)  # OpenMP's threads do not outlive a fork
-        return _read(served)
+        return _read(workload)
 
     if sys.platform == "linux":
-        return call_in_child(read_on_one_thread, min(served.job.round.timeout or _MAX_SECONDS, _MAX_SECONDS))
+        return call_in_child(read_on_one_thread, min(workload.job.round.timeout or _MAX_SECONDS, _MAX_SECONDS))
     with draws_kept():
-        return _read(served)
+        return _read(workload)
 
 
 def _shared_secret(home: Path) -> bytes:
-    """Any content will do, so one that is damaged or lost only makes the master refuse a worker until it restarts."""
+    """Any 32 bytes will do. So if the file is lost, the master at worst refuses a worker until the master restarts."""
     path = home / "digest.key"
     with writing(home):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -185,7 +191,7 @@ def _shared_secret(home: Path) -> bytes:
             return path.read_bytes()
 
 
-def data_digest(own: Program, served: Workload, run: str, index: int) -> list[str]:
+def data_digest(own: Program, workload: Workload, run: str, index: int) -> list[str]:
     """Three hashes: of what was left out, and twice of the data. Replicas agree in at least one of the latter two.
 
     Those round the floats' projection on two grids that are half a step apart, so last bits cannot change both.
@@ -193,15 +199,15 @@ def data_digest(own: Program, served: Workload, run: str, index: int) -> list[st
     if own.same_data:
         return []
     secret = b""
-    if served.job.secure or served.job.protects_examples():
-        secret = _shared_secret(home_of_site(site_dir(own.job, index), served.ids[0]))
+    if workload.job.secure or workload.job.protects_examples():
+        secret = _shared_secret(home_of_site(site_dir(own.job, index), workload.ids[0]))
 
     def keyed(*content: object) -> str:
         # With the run and the seed, a master can compare nothing but the workers of one run.
-        text = json.dumps([run, served.job.seed, *content])
+        text = json.dumps([run, workload.job.seed, *content])
         return hmac.digest(secret, text.encode(), "sha256").hex()[:16]
 
-    read = _read_apart(served)
+    read = _read_apart(workload)
     if read is None:
         log.warning("reading some examples hung or crashed, so the master cannot compare this worker's data")
         return []

@@ -18,19 +18,19 @@ def hides_data(job: Job) -> bool:
 
 
 def log_error(text: str, bad_input: bool = False) -> tuple[str, str]:
-    """Log it under a new reference. Gives its kind and that reference."""
+    """Log an error's text under a new reference. Gives the kind of error and that reference."""
     reference = secrets.token_hex(4)
     log.error("%s: %s", reference, text)
     if "out of memory" in text:
         return "MemoryError", reference
     if bad_input:
         return "InputError", reference
-    # Only Python's own names pass, so that nothing in the text can.
+    # Only the names of Python's own exceptions pass, so that no data in the text can.
     kinds = [word for word in re.findall(r"(?m)^(\w+)(?::|$)", text) if word in _KINDS]
     return (kinds[-1] if kinds else "an error"), reference
 
 
 def withheld(text: str, bad_input: bool = False) -> str:
-    """Log it, and give the words that go to the master in its place."""
+    """Log an error's text, and give the words that go to the master in its place."""
     kind, reference = log_error(text, bad_input)
     return f"{kind}, whose text stays at the worker. Its own output has it under the reference {reference}."

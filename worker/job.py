@@ -27,7 +27,7 @@ _RISKS = {"gloo": "opens a port here", "nccl": "is not encrypted", "rpc": "runs 
 log = logging.getLogger("fedloom")
 
 
-def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]:
+def _agreed_algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]:
     """The master names a built-in algorithm, or a class that this worker's own job must name too."""
     if wanted.name in algorithms.BUILT_IN:
         return load_component("algorithm", wanted, Algorithm, algorithms.BUILT_IN, lambda _: Path.cwd())
@@ -36,7 +36,8 @@ def _algorithm(own: Component[Algorithm], wanted: Named) -> Component[Algorithm]
             f"the master runs the algorithm {wanted.name.lstrip(':')!r}, and a worker imports only what its own job "
             "names. Set 'algorithm' here to the same class."
         )
-    return replace(own, options=own.options | {k: v for k, v in wanted.options.items() if k not in own.path_keys})
+    without_paths = {key: value for key, value in wanted.options.items() if key not in own.path_keys}
+    return replace(own, options=own.options | without_paths)
 
 
 def agreed_job(own: Program, settings: str) -> Job:
@@ -49,15 +50,15 @@ def agreed_job(own: Program, settings: str) -> Job:
     return job
 
 
-def _merge(own: Program, settings: str) -> Program:
+def _agreed_program(own: Program, settings: str) -> Program:
     job = agreed_job(own, settings)
-    program = Program(job, own.task, _algorithm(own.algorithm, job.algorithm))
+    program = Program(job, own.task, _agreed_algorithm(own.algorithm, job.algorithm))
     _report_overruled(own, program)
     return program
 
 
 def check_transport(own: Program, transport: str) -> None:
-    """A worker takes an unsafe transport only if its own job names it, and none but grpc if it names that."""
+    """A worker takes grpc, or the transport that its own job names. It takes gloo too, unless its job names grpc."""
     named = own.job.cluster.transport
     if transport in (named, "grpc") or (transport == "gloo" and named != "grpc"):
         return
@@ -79,38 +80,42 @@ def check_link(own: Program, admit: pb.Admit) -> None:
         )
 
 
-def _check_protections(own: Job, served: Job) -> None:
-    wanted, given = own.privacy, served.privacy
-    if wanted and given and not wanted.rounds:  # the master fills these in
+def _check_protections(own: Job, agreed: Job) -> None:
+    wanted = own.privacy
+    given = agreed.privacy
+    if wanted and given and not wanted.rounds:  # the master fills in privacy.rounds
         wanted = wanted.model_copy(update={"rounds": given.rounds})
     if wanted and wanted != given:
         raise InputError(
             f"this worker's job has privacy ({own.privacy}), but the master's has {given}. "
             "Only the master can provide it, so set it there."
         )
-    if own.secure and not served.secure:
+    if own.secure and not agreed.secure:
         raise InputError(
             "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
             "there, or remove it here."
         )
-    if shared := set(own.client.local) - set(served.client.local):
+    shared = set(own.client.local) - set(agreed.client.local)
+    if shared:
         raise InputError(
             f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
             "Set the same there, or remove it here."
         )
 
 
-def _report_overruled(own: Program, served: Program) -> None:
+def _report_overruled(own: Program, agreed: Program) -> None:
     """The master decides all but the task and the connection. Say so where the worker was told otherwise."""
-    ours, theirs = (flatten(one.job.plain() | {"algorithm": one.algorithm.portable()}) for one in (own, served))
+    ours, theirs = (flatten(one.job.plain() | {"algorithm": one.algorithm.portable()}) for one in (own, agreed))
     for key in own.overridden:
+        if key in ("out", "cluster.transport"):
+            continue
         under = [name for name in ours | theirs if f"{name}.".startswith(f"{key}.")]
-        if key not in ("out", "cluster.transport") and any(ours.get(name) != theirs.get(name) for name in under):
+        if any(ours.get(name) != theirs.get(name) for name in under):
             log.warning("%s has no effect on a worker's command line, since the master decides it", key)
 
 
 def _index_clients(clients: Any) -> tuple[list[str], dict[str, Any]]:
-    """The sorted ids, and the keys that are not text under their ids."""
+    """The sorted ids. Also, by id, each of the task's keys that is not text."""
     if not isinstance(clients, Mapping):
         raise InputError(f"the task's clients() gave a {type(clients).__name__}. Return a mapping of id to Dataset.")
     if not 0 < len(clients) <= MAX_CLIENTS:
@@ -130,11 +135,14 @@ def _is_utf8(text: str) -> bool:
 
 
 class Workload:
+    """The agreed job, with its task, its algorithm and its clients. It builds no model."""
+
     def __init__(self, own: Program, settings: str, index: int, run: str = "") -> None:
         """`own` is from the worker's job file. `settings` are the master's, and `run` is its name for the run."""
         self.run = run
-        program = _merge(own, settings)
-        job = self.job = program.job
+        program = _agreed_program(own, settings)
+        job = program.job
+        self.job = job
         configure_torch(job)
         self.task = program.build_task(index)
         with user_code("the task's clients()"):
@@ -143,7 +151,8 @@ class Workload:
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
             self.sizes = self._probe_sizes()
-        self.algorithm, self.code = program.algorithm.build(index), program.code_digests()
+        self.algorithm = program.algorithm.build(index)
+        self.code = program.code_digests()
         check_job(job, self.algorithm, self.task)  # the master has not seen this worker's task or its cluster keys
 
     def rename_clients(self, ids: Mapping[str, str]) -> None:
@@ -158,6 +167,7 @@ class Workload:
         return [self._probe(self.ids[place]) for place in probed(len(self.ids))]
 
     def _probe(self, client: str) -> int:
+        """The client's size, or -1 if it raises in a job that skips such clients."""
         try:
             return len(self.data(client))
         except Exception:
@@ -166,10 +176,11 @@ class Workload:
             raise
 
     def key(self, client: str) -> Any:
+        """The client's key in the task's `clients()`."""
         return self._keys.get(client, client)
 
     def data(self, client: str) -> Any:
-        if type(self._clients) is not dict:  # a lazy client is the same whenever it is made
+        if type(self._clients) is not dict:  # it may make the data now, which must come out the same each time
             seed_all(derive(self.job.seed, "data", client))
         dataset = self._clients[self.key(client)]
         size_of(dataset, f"the data of the client {client!r}")

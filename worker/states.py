@@ -2,6 +2,9 @@
 
 The master commits and checkpoints receipts as it would the state itself. So a version counts exactly when its round
 does, and the site needs to hear of no commit and no crash.
+
+The site keeps the versions that a checkpoint can go back to, and those of the best round. That is usually at most
+`checkpoint.keep` + 4 files for each client. It drops the others when the client next trains.
 """
 
 import hashlib
@@ -38,12 +41,13 @@ class SiteStates:
         """`folder` is `cluster.site_dir`, which holds a folder for each site, and in that one for each run."""
         if not (run.isascii() and run.isalnum()):
             raise InputError(f"the master's name for its run, {run!r:.40}, makes no sense")
-        self._folder, self._run = folder, run
+        self._folder = folder
+        self._run = run
         self._advice = _RESTORE if federated else _MOVE_OR_RESTORE  # a federation's site cannot choose the folder
         self._own = home_of_site(folder, first_client) / run
 
     def read(self, client: str, receipt: Tensors) -> Tensors:
-        if not receipt:  # it has not counted yet
+        if not receipt:  # the client has not counted in any round yet
             return {}
         round, number = receipt[RECEIPT].tolist()
         path = self._find(client, round, number)
@@ -65,7 +69,7 @@ class SiteStates:
     def write(self, client: str, round: int, state: Tensors) -> Tensors:
         """Gives the receipt, once the file is safe on disk."""
         home = home_of(self._own, client)
-        # Any checksum would tell the master of the state, if only whether two are equal.
+        # The number is random. A checksum would tell the master at least whether two states are equal.
         number = secrets.randbits(63)
         with writing(home):
             new = [folder for folder in (home, *home.parents) if not folder.exists()]
@@ -89,6 +93,7 @@ class SiteStates:
             for since, path in versions(home):
                 if since < round and receipt_name(path) not in kept and str(since) not in kept:
                     path.unlink(missing_ok=True)
-            for path in home.glob(".*"):  # left by a crash
-                if (since_text := path.name.lstrip(".").partition("-")[0]).isdigit() and int(since_text) < round:
+            for path in home.glob(".*"):  # drafts that a crash has left
+                its_round = path.name.lstrip(".").partition("-")[0]
+                if its_round.isdigit() and int(its_round) < round:
                     path.unlink(missing_ok=True)

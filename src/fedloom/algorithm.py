@@ -320,7 +320,8 @@ class Algorithm:
         """Make the next global model. Not called for a round in which no client counts."""
         server.step(updates["parameters"])
         if "buffers" in server.state:
-            old, mean = server.state["buffers"], updates["buffers"]
+            old = server.state["buffers"]
+            mean = updates["buffers"]
             # A buffer that no client has changed keeps its exact bits, even if it is not finite.
             server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
         if "counters" in server.state:

@@ -16,20 +16,24 @@ from fedloom.model import torch_private
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import map_tensors, moves_itself, tensors_in
 
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 _MAX_SHAPES = 32
 
 
 class Compiled:
-    """Kernels for dynamic shapes are tuned to the first shapes that a worker met, and so are their last bits.
-    So a deterministic job compiles each shape apart, and runs a client's short last batch uncompiled."""
+    """The model under `torch.compile`.
+
+    Kernels for dynamic shapes are tuned to the first shapes that a worker met, and so are their last bits. So a
+    deterministic job compiles each shape apart, and runs a client's short last batch uncompiled.
+    """
 
     def __init__(self, module: nn.Module, settings: ClientSettings) -> None:
-        self._module, self._settings = module, settings
+        self._module = module
+        self._settings = settings
         options: dict[str, Any] = {"deterministic": settings.deterministic}
         self._compiled: Any = torch.compile(module, dynamic=False if settings.deterministic else None, options=options)
 
-    def run(self, forward: Callable[[nn.Module], Result], examples: int) -> Result:
+    def run(self, forward: Callable[[nn.Module], Output], examples: int) -> Output:
         if not self._settings.deterministic:
             return forward(self._compiled)
         if examples < self._settings.batch_size:
@@ -46,9 +50,10 @@ def _too_many_shapes() -> UnskippableError:
 
 
 #: Leaves gradients in the model, and gives any nest of tensors.
-Pass = Callable[[Any], Any]
+BackwardPass = Callable[[Any], Any]
 
-_MAX_GRAPHS, _MAX_KINDS = 32, 1024
+_MAX_GRAPHS = 32
+_MAX_KINDS = 1024
 
 
 def _refusal(reason: str) -> UnskippableError:
@@ -57,20 +62,25 @@ def _refusal(reason: str) -> UnskippableError:
 
 
 def _not_opaque(leaf: Any) -> Any:
-    """A replay would go on reading the tensors of the batch that was captured."""
+    """Refuse an object that hides its tensors. A replay would go on reading those of the captured batch."""
     if moves_itself(leaf):
         raise _refusal(f"its batches hold a {type(leaf).__name__}, and not tuples, dicts or dataclasses of tensors")
     return leaf
 
 
+def _form_of(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _host_streams() -> object:
+    """The state of the CPU's random generators."""
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Collecting an earlier run's graph would end the capture with an error."""
+    """Pause the garbage collector. Freeing an earlier run's graph would end the capture with an error."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -81,10 +91,11 @@ def _no_collection() -> Iterator[None]:
 
 
 class _Graph:
-    def __init__(self, model: FlatModel, work: Pass, batch: Any, pool: Any) -> None:
+    def __init__(self, model: FlatModel, work: BackwardPass, batch: Any, pool: Any) -> None:
         self._parameters = model.trained
         inputs = map_tensors(Tensor.clone, batch)
-        self._inputs, self._graph = list(tensors_in(inputs)), torch.cuda.CUDAGraph()
+        self._inputs = list(tensors_in(inputs))
+        self._graph = torch.cuda.CUDAGraph()
         try:
             # The link's thread may use the GPU meanwhile.
             with _no_collection(), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
@@ -113,7 +124,8 @@ class Graphs:
     """The first batch of each kind runs plainly, which starts cuDNN and shows what a graph would miss."""
 
     def __init__(self, model: FlatModel) -> None:
-        self._model, self._pool = model, torch.cuda.graph_pool_handle()
+        self._model = model
+        self._pool = torch.cuda.graph_pool_handle()
         self._modules = list(model.module.modules())
         self._tried: set[object] = set()
         self._graphs: dict[object, _Graph] = {}
@@ -122,11 +134,15 @@ class Graphs:
         tables = map(torch_private.own_buffers, self._modules)
         return [buffer for table in tables for buffer in table.values() if buffer is not None]
 
-    def run(self, work: Pass, batch: Any, variant: object) -> Any:
+    def _kind_of(self, batch: Any, variant: object) -> object:
+        """All that must be the same for one graph to serve."""
+        form = repr(map_tensors(_form_of, batch, _not_opaque))
+        addresses = tuple(tensor.data_ptr() for tensor in (*self._model.trained, *self._buffers()))
+        return variant, form, self._model.module.training, addresses
+
+    def run(self, work: BackwardPass, batch: Any, variant: object) -> Any:
         """`variant` tells apart calls in which `work` does different things."""
-        form: Any = lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype)  # noqa: E731
-        addresses = (tensor.data_ptr() for tensor in (*self._model.trained, *self._buffers()))
-        kind = (variant, repr(map_tensors(form, batch, _not_opaque)), self._model.module.training, *addresses)
+        kind = self._kind_of(batch, variant)
         if kind in self._tried and kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
             self._graphs[kind] = _Graph(self._model, work, batch, self._pool)
         if kind in self._graphs:
@@ -137,8 +153,9 @@ class Graphs:
         self._tried.add(kind)
         return outputs
 
-    def _try(self, work: Pass, batch: Any) -> Any:
-        streams, buffers = _host_streams(), self._buffers()
+    def _try(self, work: BackwardPass, batch: Any) -> Any:
+        streams = _host_streams()
+        buffers = self._buffers()
         outputs = work(batch)
         if _host_streams() != streams:
             raise _refusal("it draws random numbers on the CPU")

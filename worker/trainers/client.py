@@ -1,4 +1,4 @@
-"""One client's local training in one round: its batches, and what stands behind `fedloom.algorithm.Client`."""
+"""One client's local training in one round. `fedloom.algorithm.Client` documents what an algorithm may use of it."""
 
 import weakref
 from collections import Counter
@@ -39,11 +39,15 @@ def _running_statistics_for_single_values(model: nn.Module) -> Iterator[None]:
     switched: set[nn.Module] = set()
 
     def before(layer: nn.Module, inputs: Any) -> None:
-        if layer.training and inputs and inputs[0].numel() == inputs[0].shape[1]:
-            if layer.running_mean is None:
-                raise InputError("BatchNorm needs track_running_stats=True for a batch of one example")
-            layer.training = False
-            switched.add(layer)
+        if not (layer.training and inputs):
+            return
+        channels = inputs[0].shape[1]
+        if inputs[0].numel() != channels:
+            return
+        if layer.running_mean is None:
+            raise InputError("BatchNorm needs track_running_stats=True for a batch of one example")
+        layer.training = False
+        switched.add(layer)
 
     def after(layer: nn.Module, _inputs: Any, _output: Any) -> None:
         if layer in switched:
@@ -72,13 +76,21 @@ class LocalClient:
         tick: Callable[["LocalClient"], None],
     ) -> None:
         """`tick` is called after each step, and may raise to give up."""
-        self.id, self.round, self.examples, self.steps = batch_plan.client, batch_plan.round, len(data), 0
-        self.model, self.message, self.data, self.seed = context.model, message, data, batch_plan.seed
+        self.id = batch_plan.client
+        self.round = batch_plan.round
+        self.examples = len(data)
+        self.steps = 0
+        self.model = context.model
+        self.message = message
+        self.data = data
+        self.seed = batch_plan.seed
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
         self.counts: Counter[str] = Counter()
-        self._context, self._settings = context, context.job.client
-        self._batch_plan, self._tick = batch_plan, tick
+        self._context = context
+        self._settings = context.job.client
+        self._batch_plan = batch_plan
+        self._tick = tick
         #: The last step whose gradients have been clipped.
         self.clipped_at = -1
         #: The metrics of steps that it did not take itself: in the task's own loop, or in lockstep.
@@ -133,7 +145,7 @@ class LocalClient:
                 self._tick(self)
 
     def stepped_to(self, steps: int) -> None:
-        """Report steps that were taken for it."""
+        """Report progress after steps that the client did not take itself."""
         self.steps = steps
         self._tick(self)
 
@@ -154,12 +166,15 @@ class LocalClient:
             return self._pass(batch, backward=False)
 
     def backward(self, batch: Any) -> Tensor:
-        first = self._readings is None
-        loss = self._replay(self._context.graphs, batch) if self._context.graphs else self._pass(batch, backward=True)
-        # GradScaler skips steps until it finds a scale, which would be most steps of a small client.
+        is_first_pass = self._readings is None
+        graphs = self._context.graphs
+        loss = self._replay(graphs, batch) if graphs else self._pass(batch, backward=True)
+        # After an overflow in fp16, the pass is repeated. GradScaler would skip the step instead, and for a small
+        # client that would be most steps.
         while self._scale > 1 and loss.isfinite() and self._overflowed():
             self._scale /= 2
-            self._readings = None if first else self._readings
+            if is_first_pass:
+                self._readings = None
             loss = self._pass(batch, backward=True)
         if self._settings.clip:
             self._clip(self._settings.clip)
@@ -179,7 +194,9 @@ class LocalClient:
             self._clip_once(optimizer)
             return loss
 
-        return ((optimizer, clipped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": clipped})
+        if len(args) > 1:
+            return (optimizer, clipped, *args[2:]), kwargs
+        return args, kwargs | {"closure": clipped}
 
     def _clip_once(self, optimizer: Optimizer) -> None:
         if self._settings.clip and self.clipped_at != self.steps:
@@ -188,13 +205,16 @@ class LocalClient:
             self.clipped_at = self.steps
 
     def _replay(self, graphs: Graphs, batch: Any) -> Tensor:
+        """The backward pass as a CUDA graph. A batch's first pass has another graph, since it reads the metrics."""
         earlier = self._readings
+        is_first_pass = earlier is None
 
-        def work(batch: Any) -> tuple[Tensor, list[Reading] | None]:
-            return self._pass(batch, backward=True), self._readings if earlier is None else None
+        def one_pass(batch: Any) -> tuple[Tensor, list[Reading] | None]:
+            loss = self._pass(batch, backward=True)
+            return loss, self._readings if is_first_pass else None
 
-        loss, readings = graphs.run(work, batch, earlier is None)
-        self._readings = readings if earlier is None else earlier
+        loss, readings = graphs.run(one_pass, batch, is_first_pass)
+        self._readings = readings if is_first_pass else earlier
         return loss
 
     def _gradients(self) -> list[Tensor]:
@@ -220,40 +240,51 @@ class LocalClient:
             raise
 
     def _mean_loss(self, batch: list[Any], backward: bool) -> Tensor:
-        """Over all of a step's batches, each weighted by what its loss is a mean over."""
+        """The mean over the batches that a step accumulates. Each is weighted by what its own loss is a mean over."""
         if backward:
             for parameter in self.model.trained:
                 parameter.grad = None
         weighs = self._weighs(batch)
         readings: list[Reading] = []
-        weighted: Any = 0.0
-        counted: Any = 0
+        loss_sum: Any = 0.0
+        weight_sum: Any = 0
         unit = None
         for part in batch:
             measured, reading = self._forward(part)
             loss = measured.loss
-            readings += [reading] if reading else []
+            if reading:
+                readings.append(reading)
             if weighs:
-                unit = self._unit(measured) if unit is None else unit
-                count = measured.over if isinstance(unit, float) and unit == 1 else measured.over / unit
-                loss = torch.where(torch.as_tensor(count > 0), loss * count, 0)
-                weighted, counted = weighted + loss.detach(), counted + count
+                if unit is None:
+                    unit = self._unit(measured)
+                is_unscaled = isinstance(unit, float) and unit == 1
+                weight = measured.over if is_unscaled else measured.over / unit
+                loss = torch.where(torch.as_tensor(weight > 0), loss * weight, 0)  # a mean over nothing is NaN
+                loss_sum = loss_sum + loss.detach()
+                weight_sum = weight_sum + weight
             if backward:
-                (loss if self._scale == 1 else loss * self._scale).backward()
+                scaled = loss if self._scale == 1 else loss * self._scale
+                scaled.backward()
         if self._readings is None:
             self._readings = readings
-        mean, divisor = self._conclude(weighted, counted) if weighs else (loss.detach(), 1)
+        if weighs:
+            mean, divisor = self._mean_and_divisor(loss_sum, weight_sum)
+        else:
+            mean = loss.detach()
+            divisor = 1
         if backward and (weighs or self._scale != 1):
             for gradient in self._gradients():
                 gradient.div_(divisor * self._scale)
         return mean
 
     def _weighs(self, batch: list[Any]) -> bool:
+        """Whether the step's loss is a weighted mean of several."""
         return len(batch) > 1
 
     def _unit(self, first: Measured) -> Any:
-        """Scales a step's weights so that the first is its batch's `count`, which keeps fp16 gradients in range."""
-        over, count = first.over, first.count
+        """What a step's weights are divided by. The first becomes its batch's `count`, which keeps fp16 in range."""
+        over = first.over
+        count = first.count
         if over is count:
             return 1.0
         if isinstance(over, Tensor) or isinstance(count, Tensor):
@@ -262,20 +293,23 @@ class LocalClient:
 
     def _forward(self, part: Any) -> tuple[Measured, Reading | None]:
         """The loss, and in a batch's first pass its metrics."""
-        task, module, compiled = self._context.task, self.model.module, self._context.compiled
+        task = self._context.task
+        module = self.model.module
+        compiled = self._context.compiled
         with autocast(self._context.job, self.model.device):
             if compiled is None:
                 output, target = task.forward(module, part.batch)
             else:
                 output, target = compiled.run(lambda model: task.forward(model, part.batch), part.examples)
             measured = self._context.loss(output, target, part.examples)
-            first = self._readings is None
-            reading = self._meter.read(module, output, target, measured) if first else None
-            if extra_loss := self._context.extra_loss:
+            is_first_pass = self._readings is None
+            reading = self._meter.read(module, output, target, measured) if is_first_pass else None
+            extra_loss = self._context.extra_loss
+            if extra_loss:
                 measured = replace(measured, loss=measured.loss + extra_loss(self, part.batch, output))
             return measured, reading
 
-    def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
+    def _mean_and_divisor(self, loss_sum: Any, weight_sum: Any) -> tuple[Tensor, Any]:
         """The mean of the weighted losses, and what to divide their gradients by."""
-        divisor = torch.where(torch.as_tensor(counted) > 0, counted, 1)
-        return weighted / divisor, divisor
+        divisor = torch.where(torch.as_tensor(weight_sum) > 0, weight_sum, 1)
+        return loss_sum / divisor, divisor

@@ -26,6 +26,17 @@ from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.serial import Trainer
 
+#: The job's keys under `client`, each with what a loop must read for the key to have an effect.
+_READ_THROUGH = {
+    "optimizer": "client.optimizer (client.lr gives only its rate)",
+    "schedule": "client.optimizer or client.lr",
+    "switch": "client.optimizer",
+    "state": "client.optimizer",
+    "batch_size": "client.batches() or client.batch_size",
+    "epochs": "client.batches() or client.steps",
+    "steps": "client.batches() or client.steps",
+}
+
 log = logging.getLogger("fedloom")
 
 _warned: WeakSet[FlatModel] = WeakSet()
@@ -37,10 +48,16 @@ class LoopClient:
     def __init__(
         self, client: LocalClient, context: TrainingContext, batch_plan: BatchPlan, cleanup: ExitStack
     ) -> None:
-        self.id, self.round, self.data, self.device = client.id, client.round, client.data, client.model.device
-        #: Of 32 bits, since numpy takes no more, and so neither do Lightning and Trainer.
+        self.id = client.id
+        self.round = client.round
+        self.data = client.data
+        self.device = client.model.device
+        #: It has 32 bits, since numpy takes no more, and so neither do Lightning and Hugging Face's Trainer.
         self.seed = client.seed & 0xFFFFFFFF
-        self._client, self._context, self._batch_plan, self._cleanup = client, context, batch_plan, cleanup
+        self._client = client
+        self._context = context
+        self._batch_plan = batch_plan
+        self._cleanup = cleanup
         self._used: set[str] = set()
 
     @property
@@ -60,7 +77,7 @@ class LoopClient:
 
     @property
     def steps(self) -> int:
-        """How many the job asks for in this round."""
+        """How many steps the job asks for in this round."""
         self._used |= {"epochs", "steps"}
         return len(self._batch_plan.steps)
 
@@ -76,15 +93,17 @@ class LoopClient:
 
 @dataclass
 class _Steps:
-    #: Whether any optimizer has stepped, and whether one has done so on a gradient of the model.
+    #: Whether any optimizer has stepped.
     taken: bool = False
+    #: Whether one has stepped on a gradient of the model.
     on_model: bool = False
 
 
 @contextmanager
 def _watching_steps(client: LocalClient) -> Iterator[_Steps]:
-    """Clip and count each step of any optimizer of the model. torch's hooks also see every other in the process."""
-    trained, begun = set(map(id, client.model.trained)), False
+    """Clip and count each step of an optimizer of the model. torch calls the hooks for every other optimizer too."""
+    trained = set(map(id, client.model.trained))
+    begun = False
     steps = _Steps()
 
     def moves_model(optimizer: Optimizer) -> bool:
@@ -111,11 +130,11 @@ def _watching_steps(client: LocalClient) -> Iterator[_Steps]:
 
 
 @contextmanager
-def _torch_kept(device: torch.device) -> Iterator[None]:
-    """What a loop sets for the whole process would reach the next client and the evaluation, on this worker alone."""
+def _torch_restored(device: torch.device) -> Iterator[None]:
+    """Undo what a loop sets for the whole process, which would reach later clients and evaluations on this worker."""
     dtype = torch.get_default_dtype()
     default_device = torch.get_default_device()
-    casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    was_autocasting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     try:
         with torch_settings_restored(), torch.enable_grad():
             yield
@@ -124,12 +143,13 @@ def _torch_kept(device: torch.device) -> Iterator[None]:
         if torch.get_default_device() != default_device:
             torch.set_default_device(default_device)
         if torch.amp.is_autocast_available(device.type):
-            torch.set_autocast_enabled(device.type, casts)
+            torch.set_autocast_enabled(device.type, was_autocasting)
 
 
 def _take_back(client: LocalClient, snapshot: ModuleSnapshot) -> None:
     """Put the trained values where they belong, whatever the loop has wrapped, cast, moved or replaced."""
-    if change := snapshot.other_structure():
+    change = snapshot.other_structure()
+    if change:
         raise UnskippableError(
             f"train_client() left another model than it got: {change}. Make that change in model(), or undo it "
             "before train_client() returns."
@@ -152,6 +172,7 @@ def _is_untouched(client: LocalClient, versions: list[int]) -> bool:
 
 
 def _check_steps(client: LocalClient, steps: _Steps, versions: list[int], job: Job) -> None:
+    """Refuse a loop whose training was lost, or escaped `client.clip`."""
     if steps.on_model:
         return
     if not _is_untouched(client, versions):
@@ -169,7 +190,8 @@ def _check_steps(client: LocalClient, steps: _Steps, versions: list[int], job: J
         _warned.add(client.model)
         log.warning(
             "train_client() took no step for the client %r in round %d, and left the model as it was",
-            *(client.id, client.round),
+            client.id,
+            client.round,
         )
 
 
@@ -182,43 +204,48 @@ class OwnLoopTrainer(Trainer):
 
 def _run_own_loop(client: LocalClient, context: TrainingContext, batch_plan: BatchPlan) -> None:
     module = client.model.module
-    snapshot, versions = ModuleSnapshot(module), _versions(client)
+    snapshot = ModuleSnapshot(module)
+    versions = _versions(client)
     with ExitStack() as cleanup:
-        # Trainer calls torch.manual_seed, which `split_seed` would take for the program's wish to split its data so.
+        # Hugging Face's Trainer calls torch.manual_seed. Unless fedloom seeds again afterwards, `split_seed` would take
+        # that seed for one that the task has chosen for splitting its data.
         cleanup.callback(seed_all, derive(batch_plan.seed, "after"), client.model.device)
         cleanup.callback(snapshot.restore)
-        cleanup.enter_context(_torch_kept(client.model.device))
+        cleanup.enter_context(_torch_restored(client.model.device))
         cleanup.enter_context(seeded(streams_of({"data": client.data}) | context.streams, batch_plan.seed))
         steps = cleanup.enter_context(_watching_steps(client))
-        seen = LoopClient(client, context, batch_plan, cleanup)
-        metrics = context.task.train_client(module, seen)
+        loop_client = LoopClient(client, context, batch_plan, cleanup)
+        metrics = context.task.train_client(module, loop_client)
         _take_back(client, snapshot)
-    _refuse_ignored(context, seen._used)
+    _refuse_ignored(context, loop_client._used)
+    totals = _totals_of(metrics, client.examples)
+    _check_steps(client, steps, versions, context.job)
+    client.reported = totals
+
+
+def _totals_of(metrics: Any, examples: int) -> Totals:
+    """`metrics` is what the loop returned: means over the client's examples."""
     try:
         if not isinstance(metrics, Mapping | None):
             raise TypeError(f"it gave a {type(metrics).__name__}")
-        sums = {str(name): float(value) * client.examples for name, value in (metrics or {}).items()}
+        sums = {str(name): float(value) * examples for name, value in (metrics or {}).items()}
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnskippableError(f"train_client() must return a dict of numbers, or None ({error})") from None
-    _check_steps(client, steps, versions, context.job)
-    client.reported = Totals(client.examples, sums, counts=dict.fromkeys(sums, client.examples))
+    return Totals(examples, sums, counts=dict.fromkeys(sums, examples))
 
 
-def _beside_lr(settings: ClientSettings) -> dict[str, Any]:
+def _optimizer_without_lr(settings: ClientSettings) -> dict[str, Any]:
     return {"name": settings.optimizer.name, **settings.optimizer.options, "lr": None}
 
 
 def _refuse_ignored(context: TrainingContext, used: set[str]) -> None:
-    settings, defaults = context.job.client, ClientSettings()
-    if "lr" in used and _beside_lr(settings) == _beside_lr(defaults):
+    settings = context.job.client
+    defaults = ClientSettings()
+    if "lr" in used and _optimizer_without_lr(settings) == _optimizer_without_lr(defaults):
         used = used | {"optimizer"}
-    cures = {"optimizer": "client.optimizer (client.lr gives only its rate)"}
-    cures |= {"schedule": "client.optimizer or client.lr"}
-    cures |= dict.fromkeys(("switch", "state"), "client.optimizer")
-    cures |= {"batch_size": "client.batches() or client.batch_size"}
-    cures |= dict.fromkeys(("epochs", "steps"), "client.batches() or client.steps")
-    for key, cure in cures.items():
-        if key not in used and getattr(settings, key) not in (getattr(defaults, key), None):
+    for key, cure in _READ_THROUGH.items():
+        is_set = getattr(settings, key) not in (getattr(defaults, key), None)
+        if is_set and key not in used:
             raise UnskippableError(
                 f"train_client() ignores the job's client.{key}. Use {cure} in it, or remove the key."
             )

@@ -11,21 +11,29 @@ from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.context import TrainingContext
 
 
+def _fine_tuning_context(context: TrainingContext) -> TrainingContext | None:
+    """For `eval.finetune`, which takes plain steps: no schedule, no switch, and nothing of the algorithm."""
+    finetune = context.job.eval.finetune
+    if finetune is None:
+        return None
+    changes: dict[str, Any] = {
+        "client.epochs": None,
+        "client.steps": finetune.steps,
+        "client.schedule": {},
+        "client.switch": None,
+    }
+    if finetune.lr:
+        changes["client.optimizer.lr"] = finetune.lr
+    return replace(context, job=context.job.replace(changes), graphs=None, extra_loss=None)
+
+
 class PersonalModels:
     def __init__(self, context: TrainingContext, algorithm: Algorithm) -> None:
         """The resident model must hold the job's starting weights."""
-        self._model, self._algorithm, job = context.model, algorithm, context.job
+        self._model = context.model
+        self._algorithm = algorithm
         self._initial = {name: tensor.clone() for name, tensor in self._model.named("local").items()}
-        self._tuning: TrainingContext | None = None
-        if finetune := job.eval.finetune:
-            plain: dict[str, Any] = {
-                "client.epochs": None,
-                "client.steps": finetune.steps,
-                "client.schedule": {},
-                "client.switch": None,
-            }
-            rate = {"client.optimizer.lr": finetune.lr} if finetune.lr else {}
-            self._tuning = replace(context, job=job.replace(plain | rate), graphs=None, extra_loss=None)
+        self._tuning = _fine_tuning_context(context)
 
     def load_local(self, stored: Tensors) -> None:
         """Give the model the client's own tensors. Before its first round they are the starting model's."""
@@ -39,10 +47,15 @@ class PersonalModels:
         """Turn the global model into the one that the client is evaluated with."""
         self.load_local(stored)
         self._algorithm.personalize(self._model, under("algorithm", stored))
-        if self._tuning and len(examples := data()):
-            batch_plan = self._tuning.batch_plan(0, client, examples)  # alike in every round, so that scores compare
-            tuned = LocalClient(self._tuning, {}, examples, batch_plan, lambda _: tick())
-            seed_all(batch_plan.seed, self._model.device)
-            self._model.module.train()
-            with tolerate_single_values(self._model.module, batch_plan.has_single()):
-                Algorithm().train(tuned)
+        if self._tuning:
+            self._fine_tune(self._tuning, client, data(), tick)
+
+    def _fine_tune(self, context: TrainingContext, client: str, data: Any, tick: Callable[[], None]) -> None:
+        if len(data) == 0:
+            return
+        batch_plan = context.batch_plan(0, client, data)  # the same batches in every round, so that scores compare
+        tuned = LocalClient(context, {}, data, batch_plan, lambda _: tick())
+        seed_all(batch_plan.seed, self._model.device)
+        self._model.module.train()
+        with tolerate_single_values(self._model.module, batch_plan.has_single()):
+            Algorithm().train(tuned)

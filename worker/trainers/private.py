@@ -22,7 +22,7 @@ from fedloom.worker.job import Workload
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.private_client import PrivateClient
-from fedloom.worker.trainers.private_trial import Trial, TrialClient, Tried
+from fedloom.worker.trainers.private_trial import TaskTrial, TrialClient, TrialEnded
 from fedloom.worker.trainers.serial import Trainer
 from fedloom.worker.work import MasterProxy
 
@@ -74,7 +74,7 @@ class PrivateTrainer(Trainer):
         datasets = list(itertools.islice(with_examples, 1 if built_in else _TRIED_CLIENTS))
         if not datasets:
             return
-        trial = Trial(self.context)
+        trial = TaskTrial(self.context)
         (example,) = samples.read(datasets[0], 1)
         if built_in:  # its loss is known to be a mean over examples, and every example takes the same path
             self.padding_rows = trial.padding_rows(example)
@@ -98,7 +98,7 @@ class PrivateTrainer(Trainer):
         data = self.workload.data(batch_plan.client)
         client = TrialClient(self.context, self.message, data, batch_plan, master.tick, {})
         client.begin(b"")
-        with suppress(Tried):
+        with suppress(TrialEnded):
             super().train_client(client, batch_plan, _copied(stored))
         self._tried_round = batch_plan.round
 

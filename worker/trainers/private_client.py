@@ -47,7 +47,7 @@ class Pass(NamedTuple):
 
 
 def forward_and_loss(context: TrainingContext, batch: Any, client: LocalClient | None) -> Pass:
-    """For a client, the loss includes the algorithm's."""
+    """With a `client`, the loss includes the algorithm's extra loss."""
     output, target = context.task.forward(context.model.module, batch)
     loss = context.task.loss(output, target)
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
@@ -57,7 +57,7 @@ def forward_and_loss(context: TrainingContext, batch: Any, client: LocalClient |
     return Pass(output, target, loss.reshape(()))
 
 
-class _Hidden:
+class _HiddenExamples:
     """Stands for the client's data, and for each of its batches."""
 
     def __getitem__(self, index: object) -> Any:
@@ -75,26 +75,35 @@ class PrivateClient(LocalClient):
         padding_rows: Mapping[int, int],
     ) -> None:
         super().__init__(context, message, data, batch_plan, lambda _: tick())
-        job, self._data, self.data = context.job, data, _Hidden()
+        job = context.job
+        self._data = data
+        self.data = _HiddenExamples()
         assert job.privacy is not None
-        self._privacy, self._expected = job.privacy, expected_batch(job, self.examples)
+        self._privacy = job.privacy
+        self._expected_batch = expected_batch(job, self.examples)
         self.cost = round_cost(job, self.examples)
         self._padding_rows = padding_rows
 
     def begin(self, key: bytes) -> None:
         """Start from the first step, with the batches and the noise that `key` gives."""
-        self._key, self.steps, self.clipped_at, self.scratch, self.counts = key, 0, -1, {}, Counter()
+        self._key = key
+        self.steps = 0
+        self.clipped_at = -1
+        self.scratch = {}
+        self.counts = Counter()
         self._batch: list[Loaded] | None = None
         self._buffers_before: dict[str, str] | None = None
+        #: How many gradients of single examples were not finite.
         self.dropped = 0
-        vars(self).pop("optimizer", None)
+        vars(self).pop("optimizer", None)  # the next use makes a new one
 
     def _secret_seed(self, *purpose: object) -> int:
         return int.from_bytes(key_for(self._key, *purpose)[:8]) >> 1
 
     def _draws(self, step: int, size: int) -> list[Draw]:
         """A Poisson sample, in parts of at most `size` examples. It may be empty."""
-        chosen = (uniform(key_for(self._key, "batch", step), self.examples) < self.cost.rate).nonzero().view(-1)
+        is_chosen = uniform(key_for(self._key, "batch", step), self.examples) < self.cost.rate
+        chosen = is_chosen.nonzero().view(-1)
         parts = chosen.split(size) if len(chosen) else ()
         return [(part, self._secret_seed("load", step, int(part[0]))) for part in parts]
 
@@ -103,6 +112,7 @@ class PrivateClient(LocalClient):
             raise _misuse("goes through the batches twice")
         self._buffers_before = buffer_digests(self.model.module)
         size = min(self._settings.batch_size, most_together(self.model.trained)) if self._together else 1
+        # The loader reads ahead through one copy of the steps' samples.
         ahead, samples = tee(self._draws(step, size) for step in range(self.cost.count))
         loaded = self._context.loader.load(self._data, (draw for sample in ahead for draw in sample))
         with closing(loaded):
@@ -110,7 +120,7 @@ class PrivateClient(LocalClient):
                 self._batch = list(islice(loaded, len(sample)))
                 self.steps += 1
                 seed_all(derive(self.seed, self.steps), self.model.device)
-                yield _Hidden()
+                yield _HiddenExamples()
                 self._tick(self)
 
     def loss(self, batch: Any) -> Tensor:
@@ -120,23 +130,26 @@ class PrivateClient(LocalClient):
         raise _misuse("trains a second model")
 
     def backward(self, batch: Any) -> Tensor:
-        """No noise covers the loss, so it gives NaN."""
-        parts, self._batch = self._batch, None
+        """Leave the noisy mean of the clipped gradients. No noise covers the loss, so NaN stands in for it."""
+        parts = self._batch
+        self._batch = None
         if parts is None:
             raise _misuse("takes two gradients in one step")
         for parameter in self.model.trained:
             parameter.grad = None
         total = self._new_sum()
         traces = Traces(self.model.module)
-        seed_all(seed := self._secret_seed("pass", self.steps), self.model.device)
+        seed = self._secret_seed("pass", self.steps)
+        seed_all(seed, self.model.device)
         with seeded(self._context.streams, seed):
             for part in parts:
                 self._add(total, part.batch)
                 traces.wipe()
         traces.check()
         self.dropped += total.dropped
-        seed_all(derive(self.seed, "after", self.steps), self.model.device)  # its state would tell the batch's size
-        total.finish(self.cost.noise, key_for(self._key, "noise", self.steps), self._expected, self._padding_rows)
+        # The generators' state would tell the algorithm how large the batch was.
+        seed_all(derive(self.seed, "after", self.steps), self.model.device)
+        total.finish(self.cost.noise, key_for(self._key, "noise", self.steps), self._expected_batch, self._padding_rows)
         if self._settings.clip:
             self._clip(self._settings.clip)
             self.clipped_at = self.steps
@@ -147,7 +160,10 @@ class PrivateClient(LocalClient):
 
     def _add(self, total: ClippedSum, batch: Any) -> None:
         try:
-            (total.add_together if self._together else total.add_alone)(batch)
+            if self._together:
+                total.add_together(batch)
+            else:
+                total.add_alone(batch)
         except Exception as error:
             advise(error, self._context.job)
             raise
@@ -157,7 +173,7 @@ class PrivateClient(LocalClient):
             return forward_and_loss(self._context, batch, self).loss
 
     def check_buffers(self) -> None:
-        """After the last step."""
+        """Refuse a model whose buffers changed in training, since no noise covers them."""
         if self._buffers_before is not None:
             check_unchanged(self._buffers_before, buffer_digests(self.model.module))
 
@@ -167,7 +183,7 @@ class PrivateClient(LocalClient):
         if overrides(self._context.task, "collate"):  # it may pad or mix, so it gets one example at a time
             return False
         with torch_private.hooks_suspended(self.model.trained):
-            if torch_private.has_gradient_hooks(self.model.module):  # a layer's, which vmap may pass over
+            if torch_private.has_gradient_hooks(self.model.module):  # vmap may not call a layer's hook
                 return False
         with torch.no_grad():
             (pair,) = self._context.loader.load(self._data, [(torch.tensor([0, self.examples - 1]), self.seed)])

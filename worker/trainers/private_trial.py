@@ -53,7 +53,7 @@ _CANCELS = (
 
 @contextmanager
 def _unless_it_fails() -> Iterator[None]:
-    """A pass that the task cannot take says nothing of it. The trial's own verdicts still count."""
+    """Ignore a pass in which the task raises, since that proves nothing. The trial's own refusals still come out."""
     try:
         yield
     except UnfitError:
@@ -73,7 +73,7 @@ def _nodes_behind(loss: Tensor) -> set[Any]:
     return nodes
 
 
-class Trial:
+class TaskTrial:
     def __init__(self, context: TrainingContext, client: LocalClient | None = None) -> None:
         """With a client, the algorithm's extra loss is tried too."""
         self._context = context
@@ -87,7 +87,7 @@ class Trial:
         self._autocast = False
 
     def padding_rows(self, example: Any) -> dict[int, int]:
-        """An example on which the task fails finds none."""
+        """The padding row of each embedding that has one. Empty if the task fails on the example."""
         rows = PaddingRows(self._parameters)
         with suppress(Exception), self._passing(0), autocast(self._context.job, self._model.device):
             batch = self._collate([example], 0)
@@ -107,7 +107,7 @@ class Trial:
         except Exception as error:
             advise(error, self._context.job)
             raise
-        # The real ones may lack what a loss compares, such as a rare event. These may not suit the task otherwise.
+        # Real examples may lack what a loss compares, such as a rare event. Made-up ones may simply make it raise.
         for made_up in samples.made_up(examples[0]):
             with _unless_it_fails():
                 self._check_batch(made_up, compare=False)
@@ -153,7 +153,7 @@ class Trial:
             self._model.set_training(True)
 
     def _repeats(self, examples: Examples, gradient: Tensor) -> bool:
-        """Whether another seed gives the same, so that the task draws no random numbers."""
+        """Whether another seed gives the same gradient, so that the task draws no random numbers."""
         again = self._try_gradient(examples, seed=1)
         return again is not None and comparison.is_close(gradient, again, gradient.norm(), 1e-4)
 
@@ -226,7 +226,7 @@ class Trial:
         return gradients
 
     def _check_graph(self, loss: Tensor) -> None:
-        """`autograd.grad` would pass these over, where `backward` does not."""
+        """Refuse gradients that `backward` would find, but that DP-SGD's `autograd.grad` would miss."""
         trained = set(map(id, self._parameters))
         for node in _nodes_behind(loss):
             if node.name() == "CheckpointFunctionBackward":
@@ -258,7 +258,7 @@ class Trial:
         for first, second in ((one, other), (other, one)):
             fresh, _ = self._buffers_after(second)
             used, grown = self._buffers_after(first, second)
-            kept_shape = [name for name in used if grown[name] == shapes.get(name)]  # one that grows is a cache
+            kept_shape = [name for name in used if grown[name] == shapes.get(name)]  # a growing one is a cache
             check_unchanged(fresh, {name: used[name] for name in kept_shape})
 
     def _check_outputs(self, examples: Examples) -> None:
@@ -293,7 +293,7 @@ class Trial:
         return any(tensor.numel() > 1 for tensor in labels)
 
 
-class Tried(BaseException):
+class TrialEnded(BaseException):
     """Ends the training of a `TrialClient`. It is no Exception, which an algorithm might swallow."""
 
 
@@ -306,5 +306,5 @@ class TrialClient(PrivateClient):
         return []
 
     def backward(self, batch: Any) -> NoReturn:
-        Trial(self._context, self).on_made_up(samples.read(self._data, 1)[0])
-        raise Tried
+        TaskTrial(self._context, self).on_made_up(samples.read(self._data, 1)[0])
+        raise TrialEnded

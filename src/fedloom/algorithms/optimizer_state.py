@@ -12,17 +12,22 @@ from fedloom.model import optimizers
 from fedloom.model.layout import Layout
 from fedloom.model.tensors import Tensors, prefixed, under
 
-_PREFIXES = ("client-optimizer", "switched-optimizer")
-_VALUES, _SHARES = "optimizer-values", "optimizer-shares"
+_BEFORE_SWITCH = "client-optimizer"
+_AFTER_SWITCH = "switched-optimizer"
+_VALUES = "optimizer-values"
+_SHARES = "optimizer-shares"
 
 
 class OptimizerState:
     def __init__(self, settings: ClientSettings, layout: Callable[[], Layout]) -> None:
-        self._settings, self._layout = settings, layout
+        self._settings = settings
+        self._layout = layout
 
     def _prefix(self, round: int) -> str:
         """State is filed under its optimizer, so that `client.switch` finds none."""
-        return _PREFIXES[self._settings.switch is not None and round >= self._settings.switch.round]
+        switch = self._settings.switch
+        has_switched = switch is not None and round >= switch.round
+        return _AFTER_SWITCH if has_switched else _BEFORE_SWITCH
 
     def uploads(self, round: int) -> dict[str, Upload]:
         return {}
@@ -31,18 +36,18 @@ class OptimizerState:
         return {}
 
     def update(self, server: Server, means: Tensors) -> None:
-        """Take this piece's own uploads out of `means`."""
+        """Take the optimizer's uploads out of `means`, and keep what the next round needs of them."""
 
     def before(self, client: Client, stored: Tensors) -> None:
         """Prepare the client's optimizer, given all that the master stores for it."""
 
     def export(self, client: Client) -> Tensors:
-        """What outlasts the round of the trained client's optimizer."""
+        """The part of the trained client's optimizer that outlasts the round."""
         reset = self._settings.state == "reset"
         return {} if reset else optimizers.export_state(client.optimizer, self._layout().trained_names())
 
     def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
-        """Of what `export` gave: what to store for the client, and what to upload."""
+        """Split what `export` gave into what to store for the client, and what to upload."""
         return {}, {}
 
 
@@ -58,6 +63,8 @@ class Kept(OptimizerState):
 
 @dataclass(frozen=True)
 class _Slot:
+    """Where one tensor of the optimizer's state lies in the flat upload."""
+
     place: slice
     shape: torch.Size
     dtype: torch.dtype
@@ -73,41 +80,49 @@ class Averaged(OptimizerState):
     def _slots(self, round: int) -> dict[str, _Slot]:
         """The state's tensors, learnt from one step on each parameter in turn."""
         if self._prefix(round) not in self._slots_by_prefix:
-            slots, offset = {}, 0
+            slots = {}
+            offset = 0
             for entry in self._layout().entries["parameters"]:
                 parameter = nn.Parameter(torch.zeros(entry.shape, dtype=entry.dtype))
                 parameter.grad = torch.ones_like(parameter)
                 optimizer = optimizers.build(self._settings.optimizer_at(round), [parameter])
                 optimizer.step()
                 for path, tensor in sorted(optimizers.export_state(optimizer, [entry.name]).items()):
-                    slots[path] = _Slot(slice(offset, offset := offset + tensor.numel()), tensor.shape, tensor.dtype)
+                    end = offset + tensor.numel()
+                    slots[path] = _Slot(slice(offset, end), tensor.shape, tensor.dtype)
+                    offset = end
             self._slots_by_prefix[self._prefix(round)] = slots
         return self._slots_by_prefix[self._prefix(round)]
 
     def uploads(self, round: int) -> dict[str, Upload]:
-        if not (slots := list(self._slots(round).values())):
+        slots = list(self._slots(round).values())
+        if not slots:
             return {}
         values = Upload(slots[-1].place.stop, dtype=self._layout().dtype())
         return {_VALUES: values, _SHARES: Upload(len(slots))}
 
     def broadcast(self, server: Server) -> Tensors:
-        return prefixed(_PREFIXES[0], under(self._prefix(server.round), server.state))
+        # In the broadcast, the state has one prefix whichever optimizer it belongs to.
+        return prefixed(_BEFORE_SWITCH, under(self._prefix(server.round), server.state))
 
     def update(self, server: Server, means: Tensors) -> None:
         prefix = self._prefix(server.round)
-        if prefix != _PREFIXES[0]:
-            for path in under(_PREFIXES[0], server.state):
-                del server.state[f"{_PREFIXES[0]}/{path}"]
-        if not (slots := self._slots(server.round)):
+        if prefix != _BEFORE_SWITCH:
+            for path in under(_BEFORE_SWITCH, server.state):
+                del server.state[f"{_BEFORE_SWITCH}/{path}"]
+        slots = self._slots(server.round)
+        if not slots:
             return
-        values, shares = means.pop(_VALUES), means.pop(_SHARES).tolist()
+        values = means.pop(_VALUES)
+        shares = means.pop(_SHARES).tolist()
         for (path, slot), share in zip(slots.items(), shares, strict=True):
             if share > 0:
                 mean = values[slot.place].view(slot.shape) / share
                 server.state[f"{prefix}/{path}"] = mean.round() if path.endswith("/step") else mean
 
     def before(self, client: Client, stored: Tensors) -> None:
-        slots, means = self._slots(client.round), under(_PREFIXES[0], client.message)
+        slots = self._slots(client.round)
+        means = under(_BEFORE_SWITCH, client.message)
         state = {path: mean.to(slots[path].dtype) for path, mean in means.items()}
         optimizers.import_state(client.optimizer, self._layout().trained_names(), state)
 

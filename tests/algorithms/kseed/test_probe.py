@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 from fedloom.algorithms.kseed import probe
 from fedloom.algorithms.kseed.directions import Directions
 from fedloom.algorithms.kseed.probe import perturbed
-from fedloom.algorithms.kseed.weights import Sizes, Weights
+from fedloom.algorithms.kseed.weights import BlockSizes, Weights
 from fedloom.model.flat import FlatModel
 from support import zoo
 
@@ -174,7 +174,7 @@ def test_a_gpus_larger_blocks_change_no_bit(monkeypatch):
     model, x = nn.Sequential(Tied(), nn.Linear(300, 3), *(nn.Linear(3, 3) for _ in range(99))), torch.randn(2, 5, 8)
     FlatModel(model, x.device)
     results = []
-    for sizes in (Sizes(512, 512), Sizes(1280, 512, 80)):
+    for sizes in (BlockSizes(512, 512), BlockSizes(1280, 512, 80)):
         monkeypatch.setattr("fedloom.algorithms.kseed.weights.sizes_on", lambda *_, sizes=sizes: sizes)
         with perturbed(Weights(model), CHANGE), torch.no_grad():
             results.append((model[0](x), model(x)))

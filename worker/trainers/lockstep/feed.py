@@ -17,19 +17,20 @@ from fedloom.worker.work import PreparedClient
 _HELD_BYTES = 4 << 20
 
 
-class Part(NamedTuple):
-    """Neighbours in a stack whose batches have one shape, so that they can share a pass."""
+class StackedBatch(NamedTuple):
+    """The batches of neighbours in a stack. They have one shape, and so share a pass. A step has one or more parts."""
 
     rows: slice
     batch: Any
-    #: In each one's batch.
+    #: The examples in each client's batch.
     examples: int
 
 
 class Feed:
     def __init__(self, loader: Loader, device: torch.device) -> None:
-        self._loader, self._device = loader, device
-        self._begun: dict[str, Iterator[Loaded]] = {}
+        self._loader = loader
+        self._device = device
+        self._loaded_ahead: dict[str, Iterator[Loaded]] = {}
 
     def _load(self, prepared: PreparedClient) -> Iterator[Loaded]:
         return self._loader.load(prepared.client.data, prepared.batch_plan.draws())
@@ -38,42 +39,69 @@ class Feed:
         """Load a small client's batches now, so that the master knows whose data it was that hung or crashed."""
         if self._loader.slices(prepared.client.data):
             return
-        rest, held, size = self._load(prepared), [], 0
-        while size < _HELD_BYTES and (loaded := next(rest, None)):
+        rest = self._load(prepared)
+        held = []
+        size = 0
+        for loaded in rest:
             held.append(loaded)
             size += sum(tensor.nbytes for tensor in tensors_in(loaded.batch))
-        self._begun[prepared.client.id] = chain(held, rest)
+            if size >= _HELD_BYTES:
+                break
+        self._loaded_ahead[prepared.client.id] = chain(held, rest)
 
-    def steps(self, clients: Sequence[PreparedClient]) -> Iterator[list[Part]]:
-        """Those with more steps must come first. A step's parts cover the clients that have yet to finish."""
+    def steps(self, clients: Sequence[PreparedClient]) -> Iterator[list[StackedBatch]]:
+        """Each step's batches, for the clients that have yet to finish. Clients with more steps must come first."""
         sets = [prepared.client.data for prepared in clients]
-        alike = all(map(self._loader.slices, sets)) and len(set(map(_form, sets))) == 1
-        if alike and all(sum(tensor.nbytes for tensor in data.tensors) <= _HELD_BYTES for data in sets):
+        if self._can_join(sets):
             return self._from_tensors(clients, sets)
         return self._from_batches(clients)
 
-    def _from_batches(self, clients: Sequence[PreparedClient]) -> Iterator[list[Part]]:
-        sources = [self._begun.pop(prepared.client.id, self._load(prepared)) for prepared in clients]
-        while step := [loaded for source in sources if (loaded := next(source, None))]:
-            parts, start = [], 0
+    def _can_join(self, sets: Sequence[Any]) -> bool:
+        """Whether the data sets are small, and made of tensors of one form."""
+        if not all(map(self._loader.slices, sets)) or len(set(map(_form, sets))) != 1:
+            return False
+        return all(sum(tensor.nbytes for tensor in data.tensors) <= _HELD_BYTES for data in sets)
+
+    def _from_batches(self, clients: Sequence[PreparedClient]) -> Iterator[list[StackedBatch]]:
+        sources = [self._loaded_ahead.pop(prepared.client.id, self._load(prepared)) for prepared in clients]
+        for step in _side_by_side(sources):
+            parts = []
+            start = 0
             for (examples, _), alike in groupby(step, lambda loaded: (loaded.examples, signature(loaded.batch))):
                 batches = [loaded.batch for loaded in alike]
-                parts.append(Part(slice(start, start := start + len(batches)), stacked(batches), examples))
+                end = start + len(batches)
+                parts.append(StackedBatch(slice(start, end), stacked(batches), examples))
+                start = end
             yield parts
 
-    def _from_tensors(self, clients: Sequence[PreparedClient], sets: Sequence[TensorDataset]) -> Iterator[list[Part]]:
+    def _from_tensors(
+        self, clients: Sequence[PreparedClient], sets: Sequence[TensorDataset]
+    ) -> Iterator[list[StackedBatch]]:
         """All their examples lie end to end on the device, so that a part's batch takes one lookup."""
         columns = zip(*(data.tensors for data in sets), strict=True)
         joined = to_device([torch.cat(column) for column in columns], self._device)
         offsets = accumulate((prepared.client.examples for prepared in clients), initial=0)
         sources = [prepared.batch_plan.indices(offset) for prepared, offset in zip(clients, offsets, strict=False)]
-        while step := [indices for source in sources if (indices := next(source, None)) is not None]:
-            parts, start = [], 0
+        for step in _side_by_side(sources):
+            parts = []
+            start = 0
             for examples, alike in groupby(step, len):
                 indices = to_device(torch.from_numpy(np.concatenate(list(alike))), self._device)
                 batch = [tensor.index_select(0, indices).unflatten(0, (-1, examples)) for tensor in joined]
-                parts.append(Part(slice(start, start := start + len(indices) // examples), batch, examples))
+                end = start + len(indices) // examples
+                parts.append(StackedBatch(slice(start, end), batch, examples))
+                start = end
             yield parts
+
+
+def _side_by_side(sources: Sequence[Iterator[Any]]) -> Iterator[list[Any]]:
+    """The next item of each source that has one, until none has."""
+    while True:
+        items = [next(source, None) for source in sources]
+        step = [item for item in items if item is not None]
+        if not step:
+            return
+        yield step
 
 
 def _form(data: TensorDataset) -> object:

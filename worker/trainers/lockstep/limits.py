@@ -1,4 +1,8 @@
-"""What lockstep cannot batch, and how many clients it batches at once."""
+"""How many clients lockstep batches at once, and the trial passes that measure it.
+
+A stack holds as many clients as have room for their weights, gradients and activations in 32 MiB on a CPU, or in 2 GiB
+on a GPU. If two do not fit, or if the model's weights pass 256 MiB, clients train one by one.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +24,8 @@ from fedloom.worker.trainers.client import tolerate_single_values
 from fedloom.worker.trainers.context import TrainingContext
 
 #: The bytes that a stack's step may work on. On a CPU, a step that does not fit the cache gains nothing.
-_CPU_BYTES, _GPU_BYTES = 32 << 20, 2 << 30
+_CPU_BYTES = 32 << 20
+_GPU_BYTES = 2 << 30
 #: Past so many bytes of weights, clients train one by one, since a device may have no room for a second copy.
 _LARGEST = 256 << 20
 
@@ -28,9 +33,9 @@ _LARGEST = 256 << 20
 class Widths(NamedTuple):
     """How many clients can take a step together."""
 
-    #: Each on weights of its own.
+    #: If each has weights of its own.
     stacked: int = 1
-    #: All on the global weights.
+    #: If all take a single step on the global weights.
     shared: int = 1
 
 
@@ -39,13 +44,14 @@ def refusal(reason: str) -> InputError:
 
 
 def reason_of(error: BaseException) -> str:
+    """Why a batched pass failed, in words that can follow "since"."""
     said = str(error).strip().partition("\n")[0][:300].rstrip(".")
     return said if isinstance(error, UnbatchableError) else f'torch.vmap cannot run its passes ("{said}")'
 
 
 @contextlib.contextmanager
 def trial(context: TrainingContext, training: bool = True, seed: int = 0) -> Iterator[None]:
-    """For passes that leave no trace in the model."""
+    """Passes inside this block leave no trace in the model."""
     model = context.model
     model.reset()
     model.set_training(training)
@@ -60,7 +66,8 @@ def trial(context: TrainingContext, training: bool = True, seed: int = 0) -> Ite
 def plain_loss(context: TrainingContext, loaded: Loaded) -> Tensor:
     batch = map_tensors(Tensor.clone, loaded.batch)  # a pass may change it
     with autocast(context.job, context.model.device):
-        return Loss(context.task)(*context.task.forward(context.model.module, batch), loaded.examples).loss
+        output, target = context.task.forward(context.model.module, batch)
+        return Loss(context.task)(output, target, loaded.examples).loss
 
 
 def first_batch(context: TrainingContext, data: Any, batch_plan: BatchPlan) -> Loaded:
@@ -69,15 +76,15 @@ def first_batch(context: TrainingContext, data: Any, batch_plan: BatchPlan) -> L
 
 
 def is_too_large(context: TrainingContext) -> bool:
-    return _weights(context) > _LARGEST
+    return _weight_bytes(context) > _LARGEST
 
 
-def _weights(context: TrainingContext) -> int:
+def _weight_bytes(context: TrainingContext) -> int:
     return sum(tensor.nbytes for tensor in (*context.model.trained, *context.model.module.buffers()))
 
 
 def widths(context: TrainingContext, loaded: Loaded) -> Widths:
-    """For clients with such batches. They decide bits, so they follow from sizes alone."""
+    """The widths for clients with batches like this one. They decide the last bits, so they follow from sizes alone."""
     saved = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -86,11 +93,15 @@ def widths(context: TrainingContext, loaded: Loaded) -> Widths:
 
     if is_too_large(context):
         return Widths()
-    weights = _weights(context)
+    weights = _weight_bytes(context)
     with trial(context), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         plain_loss(context, loaded)
+    batch_bytes = sum(tensor.nbytes for tensor in tensors_in(loaded.batch))
     # A pass saves most weights too, beside what grows with the batch.
-    activations = max(1, sum(saved) - weights, sum(tensor.nbytes for tensor in tensors_in(loaded.batch)))
+    activations = max(1, sum(saved) - weights, batch_bytes)
     activations = activations * context.job.client.batch_size // loaded.examples
     room = _CPU_BYTES if context.model.device.type == "cpu" else _GPU_BYTES
-    return Widths(max(1, room // (2 * weights + activations)), max(1, max(room, 2 * weights) // activations))
+    weights_and_gradients = 2 * weights
+    stacked = room // (weights_and_gradients + activations)
+    shared = max(room, weights_and_gradients) // activations
+    return Widths(max(1, stacked), max(1, shared))

@@ -17,11 +17,13 @@ from fedloom.model.loader import Loaded
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.lockstep import limits
-from fedloom.worker.trainers.lockstep.feed import Part
+from fedloom.worker.trainers.lockstep.feed import StackedBatch
 from fedloom.worker.trainers.lockstep.stack import Stack
 
-#: How many clients take the step, and how many are tried for batches to take it on.
-_ROWS, _TRIED = 3, 20
+#: How many clients take the step.
+_ROWS = 3
+#: How many clients are searched for batches to take it on.
+_TRIED = 20
 #: How far each client's weights lie from those of the one before.
 _APART = 1e-3
 _HOOKED = "a hook waits for a gradient, and a batched step would not call it"
@@ -30,7 +32,7 @@ _DIFFERENT = (
     "its module"
 )
 
-#: Of one client: a dense tensor for each trained parameter.
+#: One client's gradient: a dense tensor for each trained parameter.
 Gradient = list[Tensor]
 
 
@@ -76,7 +78,8 @@ def _batches(workload: Workload, context: TrainingContext) -> tuple[list[Loaded]
             if len(data):
                 loaded = limits.first_batch(context, data, context.batch_plan(1, id, data))
                 _plain_gradient(context, loaded, training=True)
-                widths = widths if batches else limits.widths(context, loaded)
+                if not batches:
+                    widths = limits.widths(context, loaded)
                 batches.append(loaded)
         if len(batches) == _ROWS:
             break
@@ -119,7 +122,7 @@ def _rehearse(context: TrainingContext, batches: Sequence[Loaded]) -> Findings:
 
 @contextlib.contextmanager
 def _without_fused_attention() -> Iterator[None]:
-    """Outside training, attention would take a batched tensor for one that needs no gradient."""
+    """Outside training, fused attention would take a batched tensor for one that needs no gradient."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -173,8 +176,8 @@ def _plain_gradient(context: TrainingContext, loaded: Loaded, training: bool, se
         return _dense(context, [parameter.grad for parameter in context.model.trained])
 
 
-def _part(batches: Sequence[Loaded]) -> Part:
-    return Part(slice(len(batches)), stacked([loaded.batch for loaded in batches]), batches[0].examples)
+def _part(batches: Sequence[Loaded]) -> StackedBatch:
+    return StackedBatch(slice(len(batches)), stacked([loaded.batch for loaded in batches]), batches[0].examples)
 
 
 def _batched_gradients(
@@ -188,7 +191,7 @@ def _batched_gradients(
 
 
 def _differ(context: TrainingContext, found: Gradient, expected: Gradient) -> bool:
-    """By more than rounding, in any parameter. A gradient that should be zero holds rounding from the others."""
+    """Whether any parameter differs by more than rounding. A gradient near zero holds rounding from the others."""
     is_half = context.job.client.autocast or any(parameter.itemsize < 4 for parameter in context.model.trained)
     of_own, of_whole = (0.25, 0.1) if is_half else (0.01, 1e-3)
     norms = torch.stack([gradient.float().norm() for gradient in expected])

@@ -12,24 +12,26 @@ from fedloom.model import torch_private
 from fedloom.model.batched import Slots
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.context import TrainingContext
-from fedloom.worker.trainers.lockstep.feed import Part
+from fedloom.worker.trainers.lockstep.feed import StackedBatch
 
 #: For each of the model's trained parameters: stacked, or None if it has no gradient.
 Gradients = list[Tensor | None]
 
 
 def _repeated(tensor: Tensor, rows: int) -> Tensor:
-    """Each row is laid out as the tensor is, as in channels_last."""
+    """A stack of copies. Each row keeps the tensor's memory format, such as channels_last."""
     strides = (tensor.numel(), *torch.empty_like(tensor).stride())
     return tensor.new_empty_strided((rows, *tensor.shape), strides).copy_(tensor)
 
 
 class Stack:
     def __init__(self, context: TrainingContext, rows: int) -> None:
-        """Each row starts as the resident model is."""
-        model = self._model = context.model
+        """Each row starts as a copy of the resident model."""
+        model = context.model
+        self._model = model
         buffers = list(model.module.buffers())
-        self._trained, self._buffers = [tensor.detach() for tensor in model.trained], Slots(model.module, buffers)
+        self._trained = [tensor.detach() for tensor in model.trained]
+        self._buffers = Slots(model.module, buffers)
         #: The model's trained parameters, and then its buffers.
         self.tensors = [_repeated(tensor.detach(), rows) for tensor in self._resident()]
         self.parameters = self.tensors[: len(model.trained)]
@@ -46,15 +48,15 @@ class Stack:
         return self._trained + self._buffers.held()  # a pass may have assigned another tensor to a buffer
 
     def take(self, row: int) -> None:
-        """Make a row what the resident model is now."""
+        """Copy the resident model into a row."""
         torch_private.copy_each_to(self._rows[row], self._resident())
 
     def give(self, row: int) -> None:
-        """Make the resident model what a row is."""
+        """Copy a row into the resident model."""
         torch_private.copy_each_to(self._resident(), self._rows[row])
 
     def mean_delta(self, shares: Sequence[float]) -> Tensor:
-        """The rows' mean delta from the resident model, flat. It spoils the rows."""
+        """The rows' mean delta from the resident model, flat. It overwrites the rows."""
         delta = self._model.layout.zeros(device=self._model.device)
         factors = torch.tensor(shares, dtype=delta.dtype).to(delta.device)
         for entry, rows, start in zip(
@@ -65,8 +67,8 @@ class Stack:
             torch.sum(differences.mul_(factors[:, None]), 0, out=delta[entry.offset : entry.offset + entry.size])
         return delta
 
-    def gradients(self, part: Part, totals: Sequence[Totals]) -> Gradients:
-        """Of the part's rows, whose figures are added to their `totals`."""
+    def gradients(self, part: StackedBatch, totals: Sequence[Totals]) -> Gradients:
+        """The gradients of the part's rows. Each client's metrics are added to its `totals`."""
         weights = [tensor[part.rows] for tensor in self.tensors]
         learning = [weights[index].requires_grad_() for index in self._learning]
         passed = self._together.forward(part.batch, part.examples, totals[part.rows], weights)
@@ -86,12 +88,16 @@ class Stack:
         seen = set()
         for parameter, *pieces in zip(self.parameters, *parts, strict=True):
             found = [piece.to_dense() for piece in pieces if piece is not None]
-            if len(found) not in (0, len(pieces)):
+            if not found:
+                joined.append(None)
+                continue
+            if len(found) < len(pieces):
                 raise UnbatchableError("a step reaches some parameters for some clients alone")
-            gradient = torch.cat(found) if len(found) > 1 else found[0] if found else None
-            if gradient is not None:
-                if gradient.stride() != parameter.stride() or gradient.data_ptr() in seen:  # as of a + b
-                    gradient = torch.empty_like(parameter[: len(gradient)]).copy_(gradient)
-                seen.add(gradient.data_ptr())
+            gradient = torch.cat(found) if len(found) > 1 else found[0]
+            # Two parameters get one tensor as their gradient if the model only adds them.
+            is_shared = gradient.data_ptr() in seen
+            if is_shared or gradient.stride() != parameter.stride():
+                gradient = torch.empty_like(parameter[: len(gradient)]).copy_(gradient)
+            seen.add(gradient.data_ptr())
             joined.append(gradient)
         return joined

@@ -17,8 +17,10 @@ from fedloom.worker.trainers.lockstep.stack import Gradients, Stack
 def clip(gradients: Gradients, bound: float) -> None:
     """As `clip_grad_norm_` does, for each row."""
     found = [gradient for gradient in gradients if gradient is not None]
+    # The added dimension gives a scalar parameter one to take the norm over.
     norms = [torch.linalg.vector_norm(gradient[..., None], dim=[*range(1, gradient.ndim + 1)]) for gradient in found]
-    factors = (bound / (torch.linalg.vector_norm(torch.stack(norms), dim=0) + 1e-6)).clamp(max=1)
+    row_norms = torch.linalg.vector_norm(torch.stack(norms), dim=0)
+    factors = (bound / (row_norms + 1e-6)).clamp(max=1)
     for gradient in found:
         gradient.mul_(factors.view(-1, *[1] * (gradient.ndim - 1)))
 
@@ -96,14 +98,22 @@ class OneOptimizer:
     """An elementwise optimizer, for clients that all start without state. It lets go of the rows that finish."""
 
     def __init__(self, stack: Stack, spec: ClientOptimizer, lr: float) -> None:
-        self._optimizer, self._rows = _build(spec, lr, stack.parameters), len(stack.parameters[0])
+        self._optimizer = _build(spec, lr, stack.parameters)
+        self._rows = len(stack.parameters[0])
 
     def step(self, gradients: Gradients, rows: int) -> None:
-        for parameter in self._optimizer.param_groups[0]["params"] if rows < self._rows else ():
-            parameter.data, state = parameter.data[:rows], self._optimizer.state[parameter]
-            state |= {key: value[:rows] for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
-        self._rows = rows
+        if rows < self._rows:
+            self._keep_rows(rows)
         _step(self._optimizer, gradients)
+
+    def _keep_rows(self, rows: int) -> None:
+        self._rows = rows
+        for parameter in self._optimizer.param_groups[0]["params"]:
+            parameter.data = parameter.data[:rows]
+            state = self._optimizer.state[parameter]
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.ndim:  # not a step counter, which all rows share
+                    state[key] = value[:rows]
 
 
 class OwnOptimizers:
@@ -119,7 +129,8 @@ class OwnOptimizers:
 
 def move_to(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """Make a row's optimizer that of the resident model, with its state."""
-    group, state = optimizer.param_groups[0], optimizer.state
+    group = optimizer.param_groups[0]
+    state = optimizer.state
     for old, new in zip(group["params"], parameters, strict=True):
         if old in state:
             state[new] = state.pop(old)

@@ -18,7 +18,8 @@ def follow(program: Program, ranks: Ranks, follower: Follower, site: SiteSetup |
     no_master: Any = None  # only rank 0 calls the master
     while True:
         order = follower.orders.get()
-        verb, details = order[:1], order[1:]
+        verb = order[:1]
+        details = order[1:]
         if verb == OPEN:
             executor = None  # frees the old model first
             settings, index, run = json.loads(details)

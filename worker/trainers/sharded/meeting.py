@@ -20,14 +20,15 @@ from fedloom.errors import FedloomError
 from fedloom.transport.addresses import address_towards, is_loopback, join_address
 
 _INVITATION = "fedloom/invitation"
-_TRY_SECONDS, _PAUSE_SECONDS = 3.0, 0.1
+_TRY_SECONDS = 3.0
+_PAUSE_SECONDS = 0.1
 _LOOPBACK = "127.0.0.1"
-_NOTE_BYTES = 256
+_MESSAGE_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Meeting:
-    #: Rank 0 has one to each other rank, in order. The others have the one to rank 0.
+    #: Rank 0 has a connection to each other rank, in order. The others have the one to rank 0.
     lines: list[Connection]
     #: Holds no key of an earlier attempt.
     store: dist.Store
@@ -35,17 +36,20 @@ class Meeting:
     address: str
 
 
-def _tell(line: socket.socket, *words: str | int) -> None:
-    line.sendall(json.dumps(words).encode().ljust(_NOTE_BYTES))
+def _send(line: socket.socket, *words: str | int) -> None:
+    line.sendall(json.dumps(words).encode().ljust(_MESSAGE_BYTES))
 
 
-def _hear(line: socket.socket, seconds: float) -> list[Any]:
-    """Reads no further than the note, since orders follow it."""
+def _receive(line: socket.socket, seconds: float) -> list[Any]:
+    """Read one message of fixed size and no further, since rank 0's orders follow it."""
     line.settimeout(seconds)
-    note = b""
-    while len(note) < _NOTE_BYTES and (more := line.recv(_NOTE_BYTES - len(note))):
-        note += more
-    return json.loads(note)
+    message = b""
+    while len(message) < _MESSAGE_BYTES:
+        more = line.recv(_MESSAGE_BYTES - len(message))
+        if not more:
+            break
+        message += more
+    return json.loads(message)
 
 
 def _as_connection(line: socket.socket) -> Connection:
@@ -60,7 +64,7 @@ def _local_address(line: socket.socket) -> str:
 
 
 def _listen(store_host: str, one_host: bool) -> tuple[socket.socket, str]:
-    """Also gives the host to dial."""
+    """A listening socket, and the host at which the other ranks can dial it."""
     own = _LOOPBACK if one_host else address_towards(store_host)
     if one_host or not is_loopback(own):
         return socket.create_server((own, 0), family=socket.AF_INET6 if ":" in own else socket.AF_INET), own
@@ -71,8 +75,9 @@ def _listen(store_host: str, one_host: bool) -> tuple[socket.socket, str]:
 
 
 def invite(store: dist.Store, store_host: str, count: int, one_host: bool, seconds: float) -> Meeting:
-    """Rank 0's part."""
-    key, deadline = secrets.token_hex(16), time.monotonic() + seconds
+    """On rank 0: leave an invitation in the store, and wait until all other ranks have connected."""
+    key = secrets.token_hex(16)
+    deadline = time.monotonic() + seconds
     listener, host = _listen(store_host, one_host)
     lines: dict[int, socket.socket] = {}
     with listener, contextlib.ExitStack() as accepted:
@@ -87,7 +92,7 @@ def invite(store: dist.Store, store_host: str, count: int, one_host: bool, secon
                 )
             with contextlib.suppress(OSError, ValueError, TypeError):  # nobody came, or it was no rank
                 line = accepted.enter_context(listener.accept()[0])
-                offered, rank = _hear(line, _TRY_SECONDS)
+                offered, rank = _receive(line, _TRY_SECONDS)
                 if secrets.compare_digest(offered, key) and rank in absent:
                     lines[rank] = line
                 else:
@@ -95,27 +100,29 @@ def invite(store: dist.Store, store_host: str, count: int, one_host: bool, secon
         address = min(map(_local_address, lines.values()), key=is_loopback, default=_LOOPBACK)
         for line in lines.values():
             with contextlib.suppress(OSError):  # the leader finds it gone
-                _tell(line, address)
+                _send(line, address)
         connections = [_as_connection(lines[rank]) for rank in sorted(lines)]
     return Meeting(connections, dist.PrefixStore(f"fedloom/{key}", store), address)
 
 
 def answer(store: dist.Store, rank: int, seconds: float) -> Meeting:
-    """Every other rank's part."""
-    deadline, trouble = time.monotonic() + seconds, "it has left no invitation"
-    while (left := deadline - time.monotonic()) > 0:
+    """On any other rank: follow the newest invitation until rank 0 lets this rank in."""
+    deadline = time.monotonic() + seconds
+    problem = "it has left no invitation"
+    while time.monotonic() < deadline:
+        left = max(deadline - time.monotonic(), _PAUSE_SECONDS)
         if store.check([_INVITATION]):
             host, port, key = json.loads(store.get(_INVITATION))
             try:
                 with socket.create_connection((host, port), _TRY_SECONDS) as line:
-                    _tell(line, key, rank)
-                    (address,) = _hear(line, left)  # comes when all are there
+                    _send(line, key, rank)
+                    (address,) = _receive(line, left)  # comes when all are there
                     own = address_towards(address)
                     return Meeting([_as_connection(line)], dist.PrefixStore(f"fedloom/{key}", store), own)
             except (OSError, ValueError) as error:  # it may be an earlier attempt's
-                trouble = f"at {join_address(host, port)}: {error}"
+                problem = f"at {join_address(host, port)}: {error}"
         time.sleep(_PAUSE_SECONDS)
     raise FedloomError(
-        f"after {seconds:g} s, rank {rank} has not met rank 0 ({trouble}). "
+        f"after {seconds:g} s, rank {rank} has not met rank 0 ({problem}). "
         "Look for its error, and let the nodes reach each other's ports."
     )

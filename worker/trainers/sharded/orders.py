@@ -12,7 +12,9 @@ from fedloom.worker.trainers.sharded.ranks import Ranks
 from fedloom.worker.trainers.sharded.sockets import Leader
 
 #: The first byte of an order: to open an executor, to start it, or to run a piece of work.
-OPEN, START, WORK = b"o", b"s", b"w"
+OPEN = b"o"
+START = b"s"
+WORK = b"w"
 
 
 class Orders:

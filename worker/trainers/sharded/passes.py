@@ -32,12 +32,17 @@ class Portion:
 class PortionLoader(Loader):
     def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks) -> None:
         super().__init__(task, ranks.device, job.cluster.loader_workers)
-        self._rank, self._count = (ranks.rank, ranks.count) if model.splits_batches else (0, 1)
+        self._rank = ranks.rank if model.splits_batches else 0
+        self._count = ranks.count if model.splits_batches else 1
 
     def _portion(self, draw: Draw) -> Draw:
         indices, seed = draw
         own: Any = shard(indices, self._rank, self._count)  # type: ignore[arg-type]
-        return own if len(own) else indices[:1], derive(seed, self._rank) if self._rank else seed
+        if len(own) == 0:
+            own = indices[:1]
+        if self._rank != 0:
+            seed = derive(seed, self._rank)
+        return own, seed
 
     def load(self, dataset: Dataset, draws: Iterable[Draw]) -> Generator[Portion, None, None]:
         to_load, to_count = tee(draws)
@@ -46,6 +51,8 @@ class PortionLoader(Loader):
 
 
 class ShardedClient(LocalClient):
+    """One rank's part in a client's training. Whatever decides a step, all ranks work out together."""
+
     model: ShardedModel
 
     def __init__(self, ranks: Ranks, *arguments: Any) -> None:
@@ -55,7 +62,7 @@ class ShardedClient(LocalClient):
         self._shared_unit: float | None = None
 
     def pool_totals(self) -> None:
-        """After training. Until then, progress reports show rank 0's part."""
+        """Add up the ranks' metrics after training. Until then, progress reports show rank 0's part."""
         self._pooled = self._ranks.pool(self.totals()) if self.model.splits_batches else None
 
     def totals(self) -> Totals:
@@ -65,9 +72,11 @@ class ShardedClient(LocalClient):
         return True
 
     def _unit(self, first: Measured) -> float:
-        """Rank 0's for the client's first batch, since all ranks must weigh alike."""
+        """All ranks must weigh alike, so each uses the unit of rank 0's first batch."""
         if self._shared_unit is None:
-            self._shared_unit = float(self._ranks.exchange(repr(float(super()._unit(first))).encode())[0])
+            own = float(super()._unit(first))
+            units = self._ranks.exchange(repr(own).encode())
+            self._shared_unit = float(units[0])
         return self._shared_unit
 
     def _forward(self, part: Portion) -> tuple[Measured, Reading | None]:
@@ -83,12 +92,13 @@ class ShardedClient(LocalClient):
             return replace(measured, loss=loss, over=0), None
         return replace(measured, loss=loss), reading
 
-    def _conclude(self, weighted: Any, counted: Any) -> tuple[Tensor, Any]:
+    def _mean_and_divisor(self, loss_sum: Any, weight_sum: Any) -> tuple[Tensor, Any]:
         # A mean of the ranks' means would be wrong: they hold different counts.
         self.model.collect_gradients()
-        ranks, dtype = self._ranks, self.model.layout.dtype()
-        sums = torch.stack([torch.as_tensor(value, device=ranks.device).to(dtype) for value in (weighted, counted)])
-        loss, count = super()._conclude(*ranks.total(sums))
+        ranks = self._ranks
+        dtype = self.model.layout.dtype()
+        sums = torch.stack([torch.as_tensor(value, device=ranks.device).to(dtype) for value in (loss_sum, weight_sum)])
+        loss, count = super()._mean_and_divisor(*ranks.total(sums))
         return loss, count / ranks.count
 
     def _overflowed(self) -> bool:
@@ -103,7 +113,8 @@ class ShardedEvaluator(Evaluator):
 
     def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks, loader: PortionLoader) -> None:
         super().__init__(job, task, model)
-        self._ranks, self._loader = ranks, loader
+        self._ranks = ranks
+        self._loader = loader
 
     def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
         totals = super()._measure(dataset, seed, starts, tick)

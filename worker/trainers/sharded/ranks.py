@@ -25,9 +25,12 @@ class Ranks:
     """Every rank makes the same calls in the same order, except that a `send` meets a `receive`."""
 
     def __init__(self, store: dist.Store, rank: int, count: int, device: torch.device, timeout: timedelta) -> None:
-        self.rank, self.count, self.device = rank, count, device
+        self.rank = rank
+        self.count = count
+        self.device = device
         on_gpu = device.type == "cuda"
-        backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+        backend = "nccl" if on_gpu else "gloo"
+        device_id = device if on_gpu else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout, device_id=device_id)
         world: Any = dist.group.WORLD
         self._host: Any = dist.new_group(backend="gloo", timeout=timeout)
@@ -59,13 +62,16 @@ class Ranks:
         return [bytes(memory_of(row)[:size]) for row, size in zip(rows, sizes, strict=True)]
 
     def pool(self, totals: Totals) -> Totals:
-        pooled, messages = Totals(), self.exchange(pack_totals(totals).SerializeToString())
+        """The sum of every rank's metrics."""
+        pooled = Totals()
+        messages = self.exchange(pack_totals(totals).SerializeToString())
         for message, stats in zip(messages, self.exchange(bytes(memory_of(joined(totals.stats)))), strict=True):
             pooled.add(read_totals(pb.Totals.FromString(message), partial(_fill, stats)))
         return pooled
 
     def send(self, rank: int, tensors: Tensors) -> None:
-        header = torch.tensor(list(pb.Work.Broadcast(tensors=describe(tensors)).SerializeToString()), dtype=torch.uint8)
+        description = pb.Work.Broadcast(tensors=describe(tensors)).SerializeToString()
+        header = torch.tensor(list(description), dtype=torch.uint8)
         for tensor in (torch.tensor(len(header)), header, *tensors.values()):
             for chunk in _chunks(tensor):
                 dist.send(chunk.cpu(), rank, self._host)
@@ -76,7 +82,8 @@ class Ranks:
                 dist.recv(chunk, rank, self._host)
             return tensor
 
-        header = filled(torch.empty(int(filled(torch.tensor(0))), dtype=torch.uint8))
+        header_size = int(filled(torch.tensor(0)))
+        header = filled(torch.empty(header_size, dtype=torch.uint8))
         specs = read_specs(pb.Work.Broadcast.FromString(bytes(memory_of(header))).tensors)
         return {name: filled(tensor) for name, tensor in allocate(specs).items()}
 

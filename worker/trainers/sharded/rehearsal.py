@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 
-class Unfit(Exception):
+class UncuttableError(Exception):
     """Says why the cuts would change what the model computes."""
 
 
@@ -40,11 +40,11 @@ def rehearse(
 
     def leave(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         between.append(inputs[0])
-        right = whole[layer].pop(0)
-        if not _alike(inputs[0].detach(), right.chunk(ranks, dim=-1)[-1]):
-            raise Unfit(f"the input of {names[layer]} cannot be computed from one rank's slice")
-        joined.append(right.requires_grad_())  # It stands for all that is trained in earlier layers.
-        return right
+        expected = whole[layer].pop(0)
+        if not _alike(inputs[0].detach(), expected.chunk(ranks, dim=-1)[-1]):
+            raise UncuttableError(f"the input of {names[layer]} cannot be computed from one rank's slice")
+        joined.append(expected.requires_grad_())  # It stands for all that is trained in earlier layers.
+        return expected
 
     try:
         with torch.no_grad():
@@ -54,12 +54,14 @@ def rehearse(
     try:
         with torch.enable_grad():
             hooks = [layer.register_forward_hook(enter) for layer in columns]
-            outside.append(_run(model, hooks + [layer.register_forward_pre_hook(leave) for layer in rows]))
+            hooks += [layer.register_forward_pre_hook(leave) for layer in rows]
+            outside.append(_run(model, hooks))
     except (RuntimeError, ValueError, IndexError) as error:
-        raise Unfit(f"its layers cannot run on one rank's slice ({error})") from None
-    inner, outer = _graph(between), _graph(outside)
+        raise UncuttableError(f"its layers cannot run on one rank's slice ({error})") from None
+    inner = _graph(between)
+    outer = _graph(outside)
     if any(get_gradient_edge(tensor).node in inner for tensor in joined):
-        raise Unfit("whole activations reach a rank's slice by a way that the plan does not cut")
+        raise UncuttableError("whole activations reach a rank's slice by a way that the plan does not cut")
     trained = {get_gradient_edge(own).node: name for name, own in model.named_parameters() if own.requires_grad}
     return {trained[node] for node in inner & trained.keys()}, {trained[node] for node in outer & trained.keys()}
 
@@ -77,16 +79,21 @@ def _run(model: Any, hooks: list[Any]) -> Tensor:
         return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
 
 
-def _alike(found: Tensor, right: Tensor) -> bool:
-    tolerance = max(1e-4, torch.finfo(right.dtype).eps) * right.float().norm()
-    return found.shape == right.shape and not (found.float() - right.float()).norm() > tolerance
+def _alike(found: Tensor, expected: Tensor) -> bool:
+    tolerance = max(1e-4, torch.finfo(expected.dtype).eps) * expected.float().norm()
+    if found.shape != expected.shape:
+        return False
+    differs = (found.float() - expected.float()).norm() > tolerance  # false for NaN, which proves nothing
+    return not differs
 
 
 def _graph(tensors: Iterable[Tensor]) -> set[Node]:
-    """What a backward pass from `tensors` would reach. None is run, as gradients take memory."""
-    reached, waiting = set(), [tensor.grad_fn for tensor in tensors]
+    """What a backward pass from `tensors` would reach. It runs no such pass, as gradients take memory."""
+    reached = set()
+    waiting = [tensor.grad_fn for tensor in tensors]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in reached:
+        node = waiting.pop()
+        if node is not None and node not in reached:
             reached.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return reached

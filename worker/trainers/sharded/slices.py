@@ -1,5 +1,6 @@
 """Cutting what the master sends into each rank's slice, and joining what the ranks send back."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
@@ -15,20 +16,25 @@ def slice_of(tensor: Tensor, dim: int | None, rank: int, count: int) -> Tensor:
     if dim is None:
         return tensor
     length = tensor.shape[dim]
-    size = -(-length // count)
+    size = math.ceil(length / count)
     start = min(length, rank * size)
     return tensor.narrow(dim, start, min(size, length - start))
 
 
 class Slices:
-    """Knows three kinds of tensor by their names: flat ones that are laid out `like_parameters`, an optimizer's
-    "prefix/parameter/key", and all others, which each rank has whole. Whole ones are in rank 0's host memory."""
+    """It tells three kinds of tensor by their names, and whole ones are in rank 0's host memory.
+
+    - A flat tensor that is `parameter_shaped` is cut as the parameters are.
+    - An optimizer's state, named "prefix/parameter/key", is cut as its parameter is.
+    - Each rank has any other tensor whole.
+    """
 
     def __init__(
-        self, ranks: Ranks, whole: Layout, dims: Mapping[str, int | None], like_parameters: Collection[str]
+        self, ranks: Ranks, whole: Layout, dims: Mapping[str, int | None], parameter_shaped: Collection[str]
     ) -> None:
-        self._ranks, self._dims = ranks, dims
-        self._flat = {*like_parameters, *(f"algorithm/{name}" for name in like_parameters)}
+        self._ranks = ranks
+        self._dims = dims
+        self._flat = {*parameter_shaped, *(f"algorithm/{name}" for name in parameter_shaped)}
         self._entries = {entry.name: entry for entry in whole.entries["parameters"]}
         self._size = whole.sizes["parameters"]
         outline = torch.empty(self._size, device="meta")
@@ -45,10 +51,15 @@ class Slices:
             yield part, stretch.view(part.shape)
 
     def _owner(self, name: str, tensor: Tensor) -> Entry | None:
-        return self._entries.get(name.partition("/")[2].rpartition("/")[0]) if tensor.ndim else None
+        """The parameter whose optimizer state this is. A scalar, such as a step counter, is not cut."""
+        if tensor.ndim == 0:
+            return None
+        parameter = name.partition("/")[2].rpartition("/")[0]
+        return self._entries.get(parameter)
 
     def _cut(self, name: str, tensor: Tensor, rank: int) -> Tensor:
-        if owner := self._owner(name, tensor):
+        owner = self._owner(name, tensor)
+        if owner:
             return slice_of(tensor, self._dims[owner.name], rank, self._ranks.count)
         if name not in self._flat:
             return tensor
@@ -88,6 +99,7 @@ class Slices:
             self._ranks.send(0, own)
             return whole
         for rank in range(self._ranks.count):
-            for name, tensor in (self._ranks.receive(rank) if rank else own).items():
+            slices = own if rank == 0 else self._ranks.receive(rank)
+            for name, tensor in slices.items():
                 self._paste(whole, name, tensor, rank)
         return whole

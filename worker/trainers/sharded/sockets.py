@@ -17,7 +17,7 @@ from fedloom.errors import FedloomError, explain, pack_error, unpack_error
 from fedloom.model import torch_private
 
 _GOODBYE = b""
-_LAST_WORDS_SECONDS = 5.0
+_ERROR_WAIT_SECONDS = 5.0
 
 log = logging.getLogger("fedloom")
 
@@ -30,7 +30,7 @@ def _exit(code: int) -> NoReturn:
 
 
 def _broken_group(error: BaseException) -> str | None:
-    """The cause, if a collective failed. That is the echo of another rank's trouble."""
+    """The cause, if a collective failed. Such an error only follows from another rank's."""
     while error.__cause__:
         error = error.__cause__
     return str(error).partition("\n")[0] if torch_private.is_from_a_collective(error) else None
@@ -57,7 +57,9 @@ class Leader:
         `ending` says how a rank's process has ended, if it is this one's child.
         """
         self._ending = ending
-        self._lines, self._interrupt, self._closing = lines, interrupt, False
+        self._lines = lines
+        self._interrupt = interrupt
+        self._closing = False
         self._failures: queue.SimpleQueue[FedloomError] = queue.SimpleQueue()
         if lines:
             threading.Thread(target=self._watch, name="fedloom-ranks", daemon=True).start()
@@ -67,9 +69,9 @@ class Leader:
         heard = {rank: _read(line) for rank, line in enumerate(self._lines, 1) if line in ready}
         if self._closing:
             return
-        for rank, words in heard.items():
-            if words:
-                self._failures.put(unpack_error(words, f"rank {rank}: "))
+        for rank, packed_error in heard.items():
+            if packed_error:
+                self._failures.put(unpack_error(packed_error, f"rank {rank}: "))
                 self._interrupt()
                 return
         lost = min(heard)
@@ -87,13 +89,15 @@ class Leader:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
+        """If a collective fails inside, raise the other rank's error that caused it."""
         try:
             yield
         except Exception as error:
-            if (cause := _broken_group(error)) is None:
+            cause = _broken_group(error)
+            if cause is None:
                 raise
             try:
-                raise self._failures.get(timeout=_LAST_WORDS_SECONDS) from None
+                raise self._failures.get(timeout=_ERROR_WAIT_SECONDS) from None
             except queue.Empty:
                 self._lose(f"one does not answer ({cause})")
 

@@ -1,4 +1,8 @@
-"""`cluster.parallel: tensor`: every rank takes the whole batch, and computes a slice of each large layer."""
+"""`cluster.parallel: tensor`: every rank takes the whole batch, and computes a slice of each large layer.
+
+It suits batches with fewer examples than there are ranks, on GPUs with a fast link. The number of ranks must divide
+both the model's attention heads and its key heads.
+"""
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
@@ -10,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from fedloom.errors import InputError
 from fedloom.worker.trainers.sharded.ranks import Ranks
-from fedloom.worker.trainers.sharded.rehearsal import Unfit, rehearse
+from fedloom.worker.trainers.sharded.rehearsal import UncuttableError, rehearse
 
 #: Transformers' names for how a layer is cut: the weight's dimension, and whether its cut side is whole outside it.
 _CUTS = {
@@ -29,7 +33,7 @@ def _refusal(why: str) -> InputError:
     return InputError(f"cluster.parallel: tensor does not fit this model, since {why}. Use fsdp.")
 
 
-def _planned(model: nn.Module) -> Any:
+def _model_with_tp_plan(model: nn.Module) -> Any:
     """The Hugging Face model that `model` is or holds, if it has a plan."""
     for module in model.modules():
         if "config" in vars(module) and getattr(module.config, "base_model_tp_plan", None):
@@ -52,9 +56,9 @@ class TensorParallel:
         self.dims: dict[int, int | None] = {}
         self.pooled: dict[int, float] = {}
         self._styles: dict[nn.Module, ParallelStyle] = {}
-        if _planned(models[0]) is None:
+        if _model_with_tp_plan(models[0]) is None:
             raise _refusal("it is no Hugging Face model with a base_model_tp_plan in its config")
-        for model in map(_planned, models):
+        for model in map(_model_with_tp_plan, models):
             if model is not None:
                 self._check_heads(model.config)
                 layers = self._plan_layers(model)
@@ -83,20 +87,21 @@ class TensorParallel:
         return layers
 
     def _plan_between(self, model: Any, layers: dict[str, str]) -> None:
-        """A whole parameter between a column cut and a row cut gets only a part of its gradient on each rank.
-        Plans leave many of these out, so a rehearsal finds them."""
-        columns, rows = (
-            [
-                linear
-                for name, style in layers.items()
-                if _CUTS.get(style) == (dim, False)
-                for linear in _with_adapters(model.get_submodule(name), dim)
-            ]
-            for dim in (0, 1)
-        )
+        """Find the whole parameters whose gradients must be added up over the ranks.
+
+        One that lies between a column cut and a row cut gets only a part of its gradient on each rank. Transformers'
+        plans leave many of these out, so a rehearsal finds them.
+        """
+
+        def cut_along(dim: int) -> list[nn.Module]:
+            names = [name for name, style in layers.items() if _CUTS.get(style) == (dim, False)]
+            return [linear for name in names for linear in _with_adapters(model.get_submodule(name), dim)]
+
+        columns = cut_along(0)
+        rows = cut_along(1)
         try:
             between, outside = rehearse(model, columns, rows, self._ranks.count)
-        except Unfit as error:
+        except UncuttableError as error:
             raise _refusal(str(error)) from None
         blocks = tuple({name.rpartition(".")[0] + "." for name, style in layers.items() if style == "rowwise"})
         for name, parameter in model.named_parameters():
@@ -114,7 +119,8 @@ class TensorParallel:
         for linear in _with_adapters(layer, dim):
             if not isinstance(linear, nn.Linear):
                 raise _refusal(f"{name} is no Linear layer")
-            if linear.weight.shape[dim] % self._ranks.count and (dim or not whole_outside):
+            may_be_uneven = dim == 0 and whole_outside
+            if linear.weight.shape[dim] % self._ranks.count and not may_be_uneven:
                 raise _refusal(
                     f"{name}'s {linear.weight.shape[dim]} units do not divide among {self._ranks.count} ranks"
                 )
@@ -127,7 +133,8 @@ class TensorParallel:
 
     def _plan_vocabulary(self, model: Any) -> None:
         """Embedding and head are cut alike, since they may be tied. Only plain layers are cut."""
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         if type(embedding) is nn.Embedding and type(head) is nn.Linear:
             self._cut("the head", head, 0, whole_outside=True)
             self._styles[embedding] = RowwiseParallel(input_layouts=Replicate())

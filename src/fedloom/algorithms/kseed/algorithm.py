@@ -1,4 +1,16 @@
-"""FedKSeed (Qin et al. 2024): the global model is x₀ − Σ aⱼzⱼ, and only the K scalars aⱼ travel."""
+"""FedKSeed (Qin et al. 2024): the global model is x₀ − Σ aⱼzⱼ, and only the K scalars aⱼ travel.
+
+Every process has the starting weights x₀, and can generate the K random directions zⱼ.
+
+1. In each round, a worker receives the scalars and rebuilds the model, in fp32 and with one rounding.
+2. In each step, the client draws a direction j and probes one batch's loss L on both sides of its weights y. It
+   estimates the slope as g = (L(y + εzⱼ) − L(y − εzⱼ)) / 2ε, and moves y by −ηg·zⱼ.
+3. The client sends j and ηg for each step. The master multiplies each ηg by the client's weight, and adds it to aⱼ.
+
+The model runs in eval mode, so dropout is off and BatchNorm keeps its starting statistics. Steps on 16-bit weights are
+rounded stochastically, so that small ones add up. The loss should be computed in fp32, since a 16-bit loss is too
+coarse to show the difference between two probes.
+"""
 
 import random
 from typing import Annotated, Any
@@ -37,7 +49,11 @@ class FedKSeed(Algorithm):
         pro: bool = False,
         directions: Kind = "sign",
     ) -> None:
-        self.seeds, self.eps, self.clip, self.pro, self.directions = seeds, eps, clip, pro, directions
+        self.seeds = seeds
+        self.eps = eps
+        self.clip = clip
+        self.pro = pro
+        self.directions = directions
         # Weak, since a master that does not evaluate lets its model go.
         self._walks: WeakKeyDictionary[FlatModel, tuple[Walk, Tensors]] = WeakKeyDictionary()
 
@@ -74,9 +90,12 @@ class FedKSeed(Algorithm):
         return message
 
     def update(self, server: Server, updates: Updates) -> None:
-        local, central = self.job.client, self.job.server
-        client_rate = local.optimizer_at(server.round).options["lr"] * local.schedule.factor(server.round)
-        server_rate = central.optimizer.options["lr"] * central.schedule.factor(server.round)
+        client_settings = self.job.client
+        server_settings = self.job.server
+        client_rate = client_settings.optimizer_at(server.round).options["lr"] * client_settings.schedule.factor(
+            server.round
+        )
+        server_rate = server_settings.optimizer.options["lr"] * server_settings.schedule.factor(server.round)
         state = {name: tensor.clone() for name, tensor in server.state.items()}
         scalars = state["scalars"].double()
         for client in updates.clients:
@@ -91,7 +110,8 @@ class FedKSeed(Algorithm):
         server.state.update(state)
 
     def _records_of(self, client: ClientResult) -> tuple[Tensor, Tensor]:
-        seeds, amounts = client.tensors["seeds"].cpu().long(), client.tensors["amounts"].cpu().double()
+        seeds = client.tensors["seeds"].cpu().long()
+        amounts = client.tensors["amounts"].cpu().double()
         if seeds.shape != amounts.shape or ((seeds < 0) | (seeds >= self.seeds)).any():
             raise FedloomError(f"the client {client.id!r} sent records that do not fit {self.seeds} seeds")
         return seeds, amounts
@@ -107,23 +127,26 @@ class FedKSeed(Algorithm):
     def train(self, client: Client) -> None:
         chances = client.message["probabilities"].cpu().numpy() if self.pro else np.ones(self.seeds)
         client.scratch.update(cumulative=np.cumsum(chances, dtype=np.float64), seeds=[], amounts=[])
-        client.counts["skipped_steps"] += 0
+        client.counts["skipped_steps"] += 0  # so that the metrics show it also when it is zero
         client.model.module.eval()
         super().train(client)
 
     def step(self, client: Client, batch: Any) -> None:
-        walk, cumulative = self._walks[client.model][0], client.scratch["cumulative"]
+        walk = self._walks[client.model][0]
+        cumulative = client.scratch["cumulative"]
         identity = derive(self.job.seed, "fedkseed", client.round, client.id, client.steps)
-        seed = int(cumulative.searchsorted(random.Random(identity).random() * cumulative[-1]))
+        draw = random.Random(identity).random() * cumulative[-1]
+        seed = int(cumulative.searchsorted(draw))
 
         def loss() -> Tensor:
             seed_all(identity + 1, client.model.device)  # noise that outlasts eval mode must cancel
             return client.loss(batch)
 
-        above, below = walk.probe(seed, self.eps, loss), walk.probe(seed, -self.eps, loss)
+        above = walk.probe(seed, self.eps, loss)
+        below = walk.probe(seed, -self.eps, loss)
         difference = float(above) - float(below)
         amount = client.lr * difference / (2 * self.eps)
-        # Written so that NaN fails.
+        # A comparison with NaN is false, so such a step is skipped too.
         if not (abs(amount) <= LARGEST and abs(difference) <= (self.clip or LARGEST)):
             client.counts["skipped_steps"] += 1
             client.discard()
@@ -141,7 +164,8 @@ def importance(magnitudes: Tensor, visits: Tensor) -> Tensor:
     """Pro's probabilities: the softmax of each seed's mean |g|, scaled to run from 0 to 1."""
     seen = visits > 0
     means = magnitudes / visits.clamp(min=1)
-    if seen.any():
+    if seen.any():  # a seed that has not been drawn yet counts as an average one
         means[~seen] = means[seen].mean().clamp(means[seen].min(), means[seen].max())
-    span = means.max() - means.min()
-    return ((means - means.min()) / (span if span else 1)).softmax(0).float()
+    spread = means.max() - means.min()
+    scaled = (means - means.min()) / (spread if spread else 1)
+    return scaled.softmax(0).float()

@@ -66,7 +66,9 @@ def load(instructions: str) -> Callable[..., None]:
     except OSError:  # the cache may be read-only
         with tempfile.TemporaryDirectory() as folder:
             function = _open_or_build(command, Path(folder), name)
-    pointer, long, word = ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint32
+    pointer = ctypes.c_void_p
+    long = ctypes.c_int64
+    word = ctypes.c_uint32
     weights = (pointer, pointer, long, long, pointer, long)
     function.argtypes = (*weights, pointer, pointer, long, ctypes.c_float, word, word, ctypes.c_int, ctypes.c_int)
     function.restype = None

@@ -54,7 +54,8 @@ class Combination:
         if self.keys.device == device:
             return self
         # One transfer. The tables go first, so that both stay aligned.
-        both, size = to_device(torch.cat([self.tables.view(-1), self.keys]), device), self.tables.numel()
+        both = to_device(torch.cat([self.tables.view(-1), self.keys]), device)
+        size = self.tables.numel()
         return replace(self, keys=both[size:], tables=both[:size].view(self.tables.shape))
 
 
@@ -66,8 +67,11 @@ class Directions:
     def combine(self, indices: ArrayLike, coefficients: ArrayLike, dither: int | None = None) -> Combination:
         """The sum of these distinct directions times their coefficients. Zeros cost nothing."""
         scalars = np.asarray(coefficients, dtype=np.float64)
-        chosen, scalars = np.asarray(indices, dtype=np.int64)[scalars != 0], scalars[scalars != 0]
-        per_word, largest = (32, 1.0) if self.kind == "sign" else (2, _LEVELS[:, -1].sum())
+        nonzero = scalars != 0
+        chosen = np.asarray(indices, dtype=np.int64)[nonzero]
+        scalars = scalars[nonzero]
+        per_word = 32 if self.kind == "sign" else 2
+        largest = 1.0 if self.kind == "sign" else _LEVELS[:, -1].sum()
         words, places = np.unique(chosen // per_word, return_inverse=True)
         # No sum passes 2³⁰ units by more than its roundings, so none overflows.
         exponent = math.frexp(math.fsum(np.abs(scalars)) * largest)[1]

@@ -26,7 +26,8 @@ def add(out: Tensor, source: Tensor, combination: Combination, start: int, rows:
                 total += tables[w, byte].index_select(0, (word >> 8 * byte).bitwise_and_(255))
 
     result = total.float().mul_(combination.unit).add_(source.view(-1))
-    if dropped := dropped_bits(combination, out.dtype):
+    dropped = dropped_bits(combination, out.dtype)
+    if dropped:
         noise = _mix(points ^ signed(combination.dither or 0) * odd)
         result.view(torch.int32).add_(noise & dropped).bitwise_and_(~dropped)
     out.view(-1).copy_(result)

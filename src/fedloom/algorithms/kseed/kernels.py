@@ -1,4 +1,7 @@
-"""Add a combination of directions to a tensor, slice by slice, with the device's fastest kernel."""
+"""Add a combination of directions to a tensor, slice by slice, with the device's fastest kernel.
+
+A CPU with a C compiler gets C code, CUDA gets Triton, and anything else gets plain torch. All give the same bits.
+"""
 
 import functools
 import itertools
@@ -17,7 +20,8 @@ log = logging.getLogger(__name__)
 Kernel = Callable[[Tensor, Tensor, Combination, int, Tensor | None], None]
 
 #: Entries in a slice, where a kernel needs temporaries. On a CPU they then stay in its cache.
-CPU_SLICE, GPU_SLICE = 2**16, 2**20
+CPU_SLICE = 2**16
+GPU_SLICE = 2**20
 
 
 @functools.cache
@@ -67,19 +71,21 @@ def add(out: Tensor, source: Tensor, combination: Combination, start: int, rows:
         kernel(out, source, combination, start, rows)
         return
     if dense and rows is None:
-        out, source = out.view(-1), source.view(-1)
+        out = out.view(-1)
+        source = source.view(-1)
     width = source.numel() // len(source)
     step = max(1, (CPU_SLICE if source.is_cpu else GPU_SLICE) // width)
     for first in range(0, len(source), step):
         part = slice(first, first + step)
-        where = (start + first * width, None) if rows is None else (start, rows[part])
+        part_start = start + first * width if rows is None else start
+        part_rows = None if rows is None else rows[part]
         if source.dtype == torch.float64:
             change = torch.zeros(source[part].shape, dtype=torch.float32, device=source.device)
-            kernel(change, change, combination, *where)
+            kernel(change, change, combination, part_start, part_rows)
             torch.add(source[part], change, out=out[part])
         elif dense:
-            kernel(out[part], source[part], combination, *where)
+            kernel(out[part], source[part], combination, part_start, part_rows)
         else:
             packed = source[part].clone(memory_format=torch.contiguous_format)
-            kernel(packed, packed, combination, *where)
+            kernel(packed, packed, combination, part_start, part_rows)
             out[part] = packed

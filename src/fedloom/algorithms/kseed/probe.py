@@ -4,6 +4,10 @@ While a probe lasts, the trainable parameters have a class whose `__torch_functi
 operation a perturbed copy. So it does not matter which module reads a weight, or how often, and
 operations on activations alone cost nothing more. Weights are copied in blocks, and while a
 block's copy lasts, the plain layers in it hold their parts of it: so a block costs one hook.
+
+An embedding is copied only in the rows that are looked up, and a large linear layer slice by slice. TorchScript modules
+and subclasses of `nn.Parameter` are copied whole, and a compiled model runs uncompiled. A view or a copy of a weight
+that the model has kept from earlier is not perturbed.
 """
 
 import itertools
@@ -54,14 +58,17 @@ def _release(parameters: list[nn.Parameter]) -> None:
 
 class _Probe:
     def __init__(self, weights: Weights, combination: Combination) -> None:
-        self.starts, self.sizes, self.blocks = weights.start_of, weights.sizes, weights.block_of()
+        self.starts = weights.start_of
+        self.sizes = weights.sizes
+        self.blocks = weights.block_of()
         self.combinations = {device: combination.to(device) for device in weights.devices}
         #: The latest block, and its perturbed copy. Its other parameters are likely to be read next.
         self.latest: tuple[Block, Tensor] | None = None
         self.pinned: dict[int, Tensor] = {}
 
     def copy(self, weight: Tensor) -> Tensor:
-        start, block = self.starts[id(weight)], self.blocks.get(id(weight))
+        start = self.starts[id(weight)]
+        block = self.blocks.get(id(weight))
         if block is None:
             return self._moved(weight, start)
         if self.latest is None or self.latest[0] is not block:
@@ -74,8 +81,9 @@ class _Probe:
         return self.latest[1].as_strided(weight.shape, weight.stride(), start - block.start)
 
     def drop_block(self) -> None:
-        for attributes, name, _ in self.latest[0].places if self.latest else ():
-            attributes.pop(name, None)
+        if self.latest:
+            for attributes, name, _ in self.latest[0].places:
+                attributes.pop(name, None)
         self.latest = None
 
     def _moved(self, values: Tensor, start: int) -> Tensor:
@@ -84,8 +92,8 @@ class _Probe:
         return out
 
     def address(self, weight: Tensor) -> int:
-        """For a kernel outside torch, which reads the memory after this has returned."""
-        if self.latest:  # it may have taken another address from a layer that holds a copy
+        """The address of a perturbed copy that lasts the whole probe, for a kernel outside torch."""
+        if self.latest:  # the caller may also hold an address inside this block's copy
             self.pinned[id(self.latest[1])] = self.latest[1]
         if id(weight) not in self.pinned:
             self.pinned[id(weight)] = self.copy(weight)
@@ -98,7 +106,8 @@ class _Probe:
         return out.view(*tokens.shape, weight.shape[1])
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        sizes, combination = self.sizes[weight.device], self.combinations[weight.device]
+        sizes = self.sizes[weight.device]
+        combination = self.combinations[weight.device]
         if weight.numel() <= 2 * sizes.slice or weight.ndim != 2 or inputs.is_nested:
             return functional.linear(inputs, self.copy(weight), bias)
         self.drop_block()
@@ -106,7 +115,8 @@ class _Probe:
         step = max(64, sizes.slice // width // 64 * 64)
         at_once = step * (sizes.block // sizes.slice)
         biases = itertools.repeat(None) if bias is None else iter(bias.expand(features).split(step))
-        buffer, results = weight.new_empty(min(at_once, features), width), []
+        buffer = weight.new_empty(min(at_once, features), width)
+        results = []
         for first in range(0, features, at_once):
             rows = buffer[: features - first]
             kernels.add(rows, weight[first : first + at_once], combination, self.starts[id(weight)] + first * width)
@@ -134,7 +144,8 @@ class _Probed(nn.Parameter):
                     return cls.probes[id(weight)].linear(inputs, weight, *_copies(others), **_copies(kwargs))
                 if func is functional.embedding and kwargs.get("max_norm") is None:
                     return cls.probes[id(weight)].embedding(weight, inputs)
-            args, kwargs = _copies(args), _copies(kwargs)
+            args = _copies(args)
+            kwargs = _copies(kwargs)
         return func(*args, **kwargs)
 
 

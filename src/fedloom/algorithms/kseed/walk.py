@@ -19,7 +19,7 @@ from fedloom.system.files import cache_folder
 COPY_SLICE = 2**20
 
 
-class Snapshot:
+class WeightsFile:
     """The weights' values in a file with no name, so they take no memory and outlive no process."""
 
     def __init__(self, weights: Weights) -> None:
@@ -43,9 +43,9 @@ class Snapshot:
         self._file.seek(0)
         for part in self._parts():
             direct = part.is_cpu and part.is_contiguous()
-            staged = (
-                part if direct else torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
-            )
+            staged = part
+            if not direct:
+                staged = torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
             self._file.readinto(memory_of(staged))  # type: ignore[attr-defined]
             if not direct:
                 part.copy_(staged, non_blocking=part.is_cuda)
@@ -58,7 +58,7 @@ class Snapshot:
 
 
 def _scratch_file() -> IO[bytes]:
-    """In the cache if that can be written, since the system's temporary folder is often memory."""
+    """A file in the cache if that can be written, since the system's temporary folder is often memory."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=cache_folder())
@@ -72,11 +72,11 @@ class Walk:
     def __init__(self, model: nn.Module, directions: Directions) -> None:
         self.weights = Weights(model)
         self._directions = directions
-        self._origin = Snapshot(self.weights)
+        self._origin = WeightsFile(self.weights)
         self._origin.save()
         self._scalars = np.zeros(0, np.float32)
         # The last rebuild. Kept only once a worker has had to go back to one, as between the clients of a round.
-        self._rebuilt: Snapshot | None = None
+        self._rebuilt: WeightsFile | None = None
 
     def rebuild(self, scalars: Tensor) -> None:
         """Make the weights x₀ − Σ aⱼzⱼ, rounded once. Even an evaluation may have written to them since."""
@@ -87,11 +87,11 @@ class Walk:
         elif again and self._rebuilt:
             self._rebuilt.restore()
         else:
-            self._scalars = values[:0]  # until the snapshot is whole
+            self._scalars = values[:0]  # so that an interrupted rebuild is not taken for a finished one
             self._origin.restore()
             self.weights.add(self._directions.combine(np.arange(values.size), -values))
             if again or self._rebuilt:
-                self._rebuilt = self._rebuilt or Snapshot(self.weights)
+                self._rebuilt = self._rebuilt or WeightsFile(self.weights)
                 self._rebuilt.save()
             self._scalars = values
 

@@ -16,11 +16,12 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 #: On a CPU, a block or a slice has at most this many entries.
 BLOCK = 2**21
 #: A GPU waits for launches, so there they are shares of the model. The last bits of a loss may depend on the slices.
-GPU_BLOCKS, GPU_SLICES = 8, 20
+GPU_BLOCKS = 8
+GPU_SLICES = 20
 
 
-class Sizes(NamedTuple):
-    """In entries."""
+class BlockSizes(NamedTuple):
+    """The sizes of a probe's copies, in entries."""
 
     #: What a probe copies at once.
     block: int
@@ -30,14 +31,14 @@ class Sizes(NamedTuple):
     slack: int = 0
 
 
-def sizes_on(device: torch.device, entries: int) -> Sizes:
+def sizes_on(device: torch.device, entries: int) -> BlockSizes:
     if device.type == "cpu":
-        return Sizes(BLOCK, BLOCK)
+        return BlockSizes(BLOCK, BLOCK)
     block = max(BLOCK, entries // GPU_BLOCKS)
-    return Sizes(block, max(BLOCK, entries // GPU_SLICES), block // 16)
+    return BlockSizes(block, max(BLOCK, entries // GPU_SLICES), block // 16)
 
 
-class Place(NamedTuple):
+class PlaceInBlock(NamedTuple):
     """A layer's parameter, and where it lies in its block."""
 
     attributes: dict[str, Any]
@@ -53,9 +54,10 @@ class Block:
     start: int
     parameters: list[Tensor]
     #: Of the parameters whose layers may be handed a perturbed copy ahead of time.
-    places: list[Place] = field(default_factory=list)
+    places: list[PlaceInBlock] = field(default_factory=list)
 
     def take(self, parameter: Tensor) -> bool:
+        """Add the parameter to the block, if it follows the block in memory."""
         values = self.values
         if not (values.is_contiguous() and parameter.is_contiguous()):
             return False
@@ -69,13 +71,15 @@ class Block:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Whether a layer only passes its weights to torch, as those of torch and transformers with no parts do.
-    An embedding needs only some rows, and an RNN keeps a list of its weights."""
+
+    An embedding does not count, since it needs only some rows. Nor does an RNN, which keeps a list of its weights.
+    """
     known = type(layer).__module__.startswith(("torch.nn.modules.", "transformers."))
     return known and not isinstance(layer, nn.Embedding | nn.RNNBase) and next(layer.children(), None) is None
 
 
 class Weights:
-    """In the order of `model.parameters()`, which names a tied one once."""
+    """The trainable parameters, in the order of `model.parameters()`. A tied one comes once."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -89,7 +93,9 @@ class Weights:
             if type(parameter.data) is not Tensor or parameter.layout != torch.strided:
                 raise InputError(f"fedkseed needs whole, dense weights, but '{name}' is sharded, sparse or packed")
         self.parameters = list(named.values())
-        *self.starts, self.size = itertools.accumulate((p.numel() for p in self.parameters), initial=0)
+        offsets = list(itertools.accumulate((p.numel() for p in self.parameters), initial=0))
+        self.starts = offsets[:-1]
+        self.size = offsets[-1]
         self.devices = {p.device for p in self.parameters}
         scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
         scripted = {id(p) for module in scripts for p in module.parameters()}
@@ -108,31 +114,35 @@ class Weights:
         return self._block_of
 
     def add(self, combination: Combination) -> None:
-        """In place, so one call of the kernel can cover any number of entries."""
+        """Add it to the weights in place, so that one call of the kernel can cover any number of entries."""
         self._follow_moves()
         copies = {device: combination.to(device) for device in self.devices}
         for stretch in self._stretches:
             kernels.add(stretch.values, stretch.values, copies[stretch.values.device], stretch.start)
 
     def _follow_moves(self) -> None:
-        """cuDNN's RNNs and `p.data = ...` move parameters."""
+        """Find the blocks anew if a parameter has moved, as cuDNN's RNNs and `p.data = ...` make it do."""
         addresses = [parameter.data_ptr() for parameter in self.parameters]
         if addresses == self._addresses:
             return
-        self._addresses, self._stretches = addresses, self._joined(lambda block, parameter: True)
-        self._block_of = {id(p): b for b in self._joined(self._fits) if b.parameters[1:] for p in b.parameters}
+        self._addresses = addresses
+        self._stretches = self._joined(lambda block, parameter: True)
+        shared = [block for block in self._joined(self._fits) if len(block.parameters) > 1]
+        self._block_of = {id(parameter): block for block in shared for parameter in block.parameters}
         ordinary = set(map(id, self.ordinary))
         for layer in filter(_is_plain, self.model.modules()):
             for name, parameter in layer.named_parameters(recurse=False):
-                if id(parameter) in ordinary and (block := self._block_of.get(id(parameter))):
+                block = self._block_of.get(id(parameter))
+                if block and id(parameter) in ordinary:
                     view = parameter.shape, parameter.stride(), self.start_of[id(parameter)] - block.start
-                    block.places.append(Place(vars(layer), name, view))
+                    block.places.append(PlaceInBlock(vars(layer), name, view))
 
     def _fits(self, block: Block, parameter: Tensor) -> bool:
         sizes = self.sizes[parameter.device]
         if max(block.parameters[0].numel(), parameter.numel()) > 2 * sizes.slice:  # it may be read in slices
             return False
-        return block.values.numel() + parameter.numel() <= sizes.block + sizes.slack * (parameter.ndim == 1)
+        room = sizes.block + sizes.slack if parameter.ndim == 1 else sizes.block
+        return block.values.numel() + parameter.numel() <= room
 
     def _joined(self, fits: Callable[[Block, Tensor], bool]) -> list[Block]:
         blocks: list[Block] = []

@@ -86,26 +86,17 @@ def test_a_tall_box_beside_the_table_is_no_part_of_its_header(save):
 
 
 @pytest.mark.parametrize("state", ["hidden", "veryHidden"])
-def test_a_hidden_sheet_is_left_out_and_reported(save, caplog, state):
+def test_hidden_sheets_and_rows_are_left_out_and_reported(save, caplog, state):
     sheet = sheet_of(TABLE)
     old = sheet.parent.create_sheet("old", 0)
     for line in TABLE[:2]:
         old.append(line)
     old.sheet_state = state
     sheet.parent.active = sheet
-    assert read(save(sheet))[0] == ROWS
-    assert "sheet 'old': this sheet is hidden" in caplog.text
-
-
-@pytest.mark.parametrize("has_header", [True, False])
-def test_a_hidden_row_is_refused_unless_it_is_empty(save, has_header):
-    schema = Schema([Column("a"), Column("b")], Column("y", required=True), None if has_header else TABLE[0], None)
-    sheet = sheet_of([TABLE[0] if has_header else [], *TABLE[1:3], [], TABLE[3]])
-    sheet.row_dimensions[4].hidden = True
-    assert schema.read([save(sheet)])["y"].tolist() == [0, 1, 0]
+    sheet.merge_cells("A2:A3")
     sheet.row_dimensions[2].hidden = True
-    with pytest.raises(InputError, match=r"row 2: this row is hidden or filtered out\. Show all rows"):
-        schema.read([save(sheet)])
+    assert read(save(sheet)) == (ROWS[1:], ["east", "west"])
+    assert "sheet 'old': this sheet is hidden" in caplog.text and "row 2: this row is hidden" in caplog.text
 
 
 @pytest.mark.parametrize("place", ["XFD1048576", "A1048576", "XFD2", "XFD1", "H3", "H40"])
@@ -195,9 +186,7 @@ def test_a_formula_gives_its_result_and_is_refused_without_one(save):
 def test_rows_and_cells_need_not_be_numbered(save):
     sheet = sheet_of(TABLE)
     sheet.row_dimensions[3].hidden = True
-    with pytest.raises(InputError, match="row 3: this row is hidden"):
-        read(rewritten(save(sheet), rb' r="\w+"', b""))
-    assert read(rewritten(save(sheet_of(TABLE)), rb' r="\w+"', b""))[0] == ROWS
+    assert read(rewritten(save(sheet), rb' r="\w+"', b""))[0] == ROWS[::2]
 
 
 def test_parts_may_be_named_with_backslashes(save, tmp_path):
@@ -249,10 +238,7 @@ def test_an_ods_file_has_merged_cells_hidden_rows_and_far_cells_too(tmp_path):
         ods_row(TABLE[3], 'table:visibility="filter"'),
         ods_row(['<table:table-cell table:number-columns-repeated="16384"/>'], 'table:number-rows-repeated="1000000"'),
     ]
-    with pytest.raises(InputError, match="row 4: this row is hidden"):
-        read(ods(tmp_path / "t.ods", rows))
-    rows[3] = ods_row(TABLE[3])
-    assert read(ods(tmp_path / "t.ods", rows)) == (ROWS, ["east", "east", "west"])
+    assert read(ods(tmp_path / "t.ods", rows)) == (ROWS[:2], ["east", "east"])
     rows.append(ods_row(['<table:table-cell table:number-columns-repeated="16383"/>', "x"]))
     with pytest.raises(InputError, match="its cells reach to XFD1000005"):
         read(ods(tmp_path / "t.ods", rows))

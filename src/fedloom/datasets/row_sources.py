@@ -222,30 +222,24 @@ class SheetRows(RowSource):
         return shown
 
     def rows(self, start: int, width: int, has_header: bool, take_many: TakeMany | None = None) -> Iterator[Row]:
-        """Rows that are a part of the header come as empty rows."""
+        """Rows that are hidden, or a part of the header, come as empty rows."""
         for other in self._other_names:
             note("this sheet is not read. If it has examples, save it as a file.", f"{self._path}, sheet {other!r}")
         sheet = self._sheet
         first_data = sheet.header_end(start) if has_header else start
-        self._refuse_hidden_rows(first_data if has_header else 0)
         sheet.spread_across(first_data, width)
         for number, row in enumerate(sheet.rows[start:], start):
             line = number + 1
             if number < first_data:
                 row = []
+            elif number in sheet.layout.hidden_rows:
+                if any(row):
+                    note("this row is hidden, and is not read. Show it if it is an example.", self.place(line))
+                row = []
             if any(row[width:]) and not row[width]:
                 note("a cell lies apart from the table, and is not read.", self.place(line))
                 row = row[:width]
             yield line, row + [""] * (width - len(row))
-
-    def _refuse_hidden_rows(self, start: int) -> None:
-        """The file does not say if a row was hidden to leave it out, or by a filter that somebody forgot."""
-        for number, row in enumerate(self._sheet.rows[start:], start):
-            if number in self._sheet.layout.hidden_rows and any(row):
-                raise InputError(
-                    f"{self.place(number + 1)}: this row is hidden or filtered out. "
-                    "Show all rows, and delete those that are no examples."
-                )
 
 
 class ArrowRows(RowSource):

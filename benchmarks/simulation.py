@@ -1,0 +1,58 @@
+"""Schedules of lost, late and restarted parties, through the real dispatcher, reducers and secure protocol.
+
+    python benchmarks/simulation.py [--schedules 10000] [--first 0]
+    python benchmarks/simulation.py --seed N
+
+The second form repeats one schedule and prints its events. tests/simulation/ says what is simulated and what is
+checked. Needs the `dev` extra. Exits with 1 if any schedule fails.
+"""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from simulation.checks import Failure, simulate
+
+
+def repeat(seed):
+    try:
+        world = simulate(seed)
+    except Failure as failure:
+        print(*failure.trace, sep="\n")
+        raise
+    print(*world.trace, "It passes.", sep="\n")
+
+
+def run_many(seeds):
+    events = Counter()
+    failures = 0
+    began = time.process_time()
+    for done, seed in enumerate(seeds, 1):
+        try:
+            events += simulate(seed).seen
+        except Failure as failure:
+            failures += 1
+            print(failure, flush=True)
+        if done % 1000 == 0:
+            print(f"{done} schedules so far", flush=True)
+    print("\n| Event | Times |\n|---|---|")
+    for kind, times in sorted(events.items()):
+        print(f"| {kind} | {times:,} |")
+    print(f"\n{len(seeds) - failures:,} of {len(seeds):,} schedules pass, in {time.process_time() - began:.0f} CPU s")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--schedules", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
+    parser.add_argument("--seed", type=int)
+    given = parser.parse_args()
+    if given.seed is None:
+        run_many(range(given.first, given.first + given.schedules))
+    else:
+        repeat(given.seed)

@@ -252,8 +252,12 @@ class Reducer(Part):
             fault_point("summing", round=round)
             return True
 
-        for request in requests:
-            total.missing += sites.collect(request, count)
+        try:
+            for request in requests:
+                total.missing += sites.collect(request, count)
+        except BaseException:  # the run may go on with the round given up, as when a site is retired
+            total.drop_states()
+            raise
         total.examples = sum(total.sizes.values())
         return total
 

@@ -20,7 +20,7 @@ TASK = {
 
 
 def command(*arguments):
-    subprocess.run([*FEDLOOM, *map(str, arguments)], check=True, stdin=subprocess.DEVNULL)
+    subprocess.run([*FEDLOOM, *map(str, arguments)], check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
 
 def write_patients(path, count):

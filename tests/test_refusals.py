@@ -121,7 +121,6 @@ KEYS = {
     f.DITTO: {"algorithm": "ditto"},
     f.FEDDYN: {"algorithm": "feddyn"},
     f.FEDKSEED: {"algorithm": "fedkseed"},
-    f.FEDNOVA: {"algorithm": "fednova"},
     f.LOCAL_BASELINE: {"algorithm": "local"},
     f.POOLED_BASELINE: {"algorithm": "pooled"},
     f.CORRECTED_BY_EXAMPLES: {"algorithm": "feddyn", "server.weighting": "examples"},

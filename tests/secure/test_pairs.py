@@ -39,6 +39,14 @@ def test_one_process_rehearses_the_whole_protocol(train, job):
     assert bits(train(job, **SECURE, out=stopped.out).out) == bits(secure.out)
 
 
+@pytest.mark.parametrize(
+    "job", [NINE, SITES, merged(NINE, {"client": {"lockstep": True}, "server": {"weighting": "uniform"}})]
+)
+def test_fednova_gets_its_mean_step_length_from_the_sum(train, job):
+    job = merged(job, {"algorithm": "fednova", "client": {"optimizer": {"momentum": 0.5}}})
+    assert_close(train(job, **SECURE), train(job))
+
+
 def test_a_rehearsal_needs_three_clients(train):
     with pytest.raises(InputError, match="needs 3 clients in a sum, and a round has 2"):
         train(PLAIN, **SECURE, task={"sizes": (5, 9)})

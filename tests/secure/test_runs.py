@@ -113,7 +113,6 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
         ({"client": {"state": "average"}}, "client.state"),
         ({"server": {"weighting": {"name": "softmax", "metric": "accuracy"}}}, "softmax"),
         ({"algorithm": "scaffold", "server": {"weighting": "examples"}}, "Use uniform"),
-        ({"algorithm": "fednova", "client": SGD}, "fednova"),
         ({"algorithm": "fedkseed"}, "fedkseed"),
         ({"asynchronous": {"buffer": 3}}, "asynchronous"),
     ],

@@ -9,7 +9,6 @@ from fedloom.algorithm import Algorithm, has_correction, is_sliceable, replaces
 from fedloom.algorithms.baselines import Local, Pooled
 from fedloom.algorithms.corrected import Corrected
 from fedloom.algorithms.feddyn import FedDyn
-from fedloom.algorithms.fednova import FedNova
 from fedloom.algorithms.kseed.algorithm import FedKSeed
 from fedloom.algorithms.personal import Ditto
 from fedloom.config.components import by_worker
@@ -315,7 +314,6 @@ CORRECTED = _algorithm("`scaffold`, `feddyn`", Corrected)
 DITTO = _algorithm("`ditto`", Ditto)
 FEDDYN = _algorithm("`feddyn`", FedDyn)
 FEDKSEED = _algorithm("`fedkseed`", FedKSeed)
-FEDNOVA = _algorithm("`fednova`", FedNova)
 LOCAL_BASELINE = _algorithm("`algorithm: local`", Local)
 POOLED_BASELINE = _algorithm("`pooled`", Pooled)
 CORRECTED_BY_EXAMPLES = _when("`scaffold` or `feddyn` weighted by `examples`", _corrected_by_examples)

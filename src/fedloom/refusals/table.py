@@ -239,7 +239,6 @@ _SECURE_SUMS = [
     Refusal(f.SECURE, [f.SOFTMAX], _ONLY_SUMS + "compares single clients' scores."),
     Refusal(f.SECURE, [f.STATE_AT_MASTER], _ONLY_SUMS + "shows each client's state."),
     Refusal(f.SECURE, [f.AVERAGED_STATE], _ONLY_SUMS + "needs a finer range for second moments than 32 bits give."),
-    Refusal(f.SECURE, [f.FEDNOVA], _ONLY_SUMS + "reads each client's number of steps."),
     Refusal(
         f.SECURE,
         [f.CORRECTED_BY_EXAMPLES],
@@ -429,13 +428,7 @@ _LOCKSTEP = [
     ),
     Refusal(
         f.LOCKSTEP,
-        [f.NEEDS_SINGLE_DELTAS, f.ERROR_FEEDBACK],
-        _CANNOT_BATCH + "{other} needs groups of one client.",
-        _CHANGE_THAT,
-    ),
-    Refusal(
-        f.LOCKSTEP,
-        [f.BUFFERED, f.PRIVACY, f.ACCUMULATE, f.FP16, f.COMPILE, f.CUDA_GRAPHS, f.LOADER_WORKERS, f.SHARDED],
+        [f.DP_SGD, f.ACCUMULATE, f.FP16, f.COMPILE, f.CUDA_GRAPHS, f.LOADER_WORKERS, f.SHARDED],
         _CANNOT_BATCH + "{other} works on one client at a time.",
         _CHANGE_THAT,
     ),

@@ -25,9 +25,18 @@ TOP_HALF = {"name": "topk", "fraction": 0.5, "error_feedback": True, "download":
         # Rounding may tip a value over to the next of int8's levels.
         (2, {"algorithm": f"{TASKS}:HalfStep", "compression": "int8", "cluster": {"loader_workers": 1}}, 1e-3),
         (2, {"compression": TOP_HALF, "cluster": {"group_size": 1}}, 2e-6),
+        (2, {"compression": TOP_HALF, "client": {"state_at": "master"}, "rounds": 3}, 2e-6),
         (2, {"algorithm": f"{corrections.__file__}:Momentum"}, 2e-6),
     ],
-    ids=["scaffold-keep", "fedprox-average", "fednova-class-weights", "own-int8", "topk-both-ways", "own-correction"],
+    ids=[
+        "scaffold-keep",
+        "fedprox-average",
+        "fednova-class-weights",
+        "own-int8",
+        "topk-both-ways",
+        "error-feedback-in-groups",
+        "own-correction",
+    ],
 )
 def test_several_ranks_match_one(run, odd_job, assert_alike, ranks, changes, tolerance):
     job = odd_job(**changes)

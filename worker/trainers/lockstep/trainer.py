@@ -2,12 +2,15 @@
 
 Whatever goes wrong in a stack, its clients are trained again one by one. That finds the client that is at fault,
 and gives the same result on every worker.
+
+Under client-level privacy, a client's delta must not depend on who shares its stack, beyond rounding. So there each
+client gets exactly the random numbers that it would get alone, and a stack whose passes draw any trains one by one.
 """
 
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,6 +31,7 @@ from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
+from fedloom.worker.trainers.lockstep.draws import without_draws
 from fedloom.worker.trainers.lockstep.feed import Feed
 from fedloom.worker.trainers.lockstep.stack import Stack
 from fedloom.worker.trainers.serial import Trainer
@@ -162,6 +166,8 @@ class LockstepTrainer(Trainer):
         if "optimizer" in vars(client):
             steps.move_to(client.optimizer, self.model.trained)
             self.model.set_training(True)
+        if self.plan.private:  # the seed of its last step, from which the algorithm would go on drawing
+            seed_all(derive(client.seed, client.steps - 1), self.model.device)
         self.algorithm.after_corrected_steps(client, trained.corrections[row])
 
     def _train_rows(self, rows: Sequence[PreparedClient], sharing: bool, feed: Feed) -> _TrainedStack | Tensor:
@@ -194,7 +200,7 @@ class LockstepTrainer(Trainer):
 
     def _shares(self, rows: Sequence[PreparedClient]) -> list[float]:
         """Each client's share of the stack's mean."""
-        weights = [weight_of(self.plan.weighting, prepared.client.examples, 0) for prepared in rows]
+        weights = [weight_of(self.plan.weighting, prepared.client.examples, score=0) for prepared in rows]
         whole = total_weight(weights)
         return [weight / whole for weight in weights]
 
@@ -220,6 +226,8 @@ class LockstepTrainer(Trainer):
             if model.layout.entries["local"]:
                 self.personal.load_local(prepared.stored)
                 stack.take(row)
+            if self.plan.private and has_correction(self.algorithm):
+                seed_all(prepared.client.seed, model.device)
             each.append(self._correction(prepared.client))
         corrections = steps.Corrections(stack, model.layout, self.message.get("parameters"), each)
         optimizer = self._optimizer(stack, rows)
@@ -228,7 +236,8 @@ class LockstepTrainer(Trainer):
             found = []
             for part in parts:
                 seed_all(derive(rows[part.rows.start].batch_plan.seed, step), model.device)
-                found.append(stack.gradients(part, totals))
+                with without_draws(self.context) if self.plan.private else nullcontext():
+                    found.append(stack.gradients(part, totals))
             gradients = stack.joined(found)
             if settings.clip:
                 steps.clip(gradients, settings.clip)

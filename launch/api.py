@@ -18,9 +18,8 @@ from fedloom.launch.debugging import from_users_frame
 from fedloom.launch.load import load_program, warn_of_unseen_edits
 from fedloom.launch.local import run_locally
 from fedloom.launch.master import run_in_process
-from fedloom.model.build import build_module, read_model
+from fedloom.model.build import build_model, read_model
 from fedloom.model.devices import torch_settings_restored
-from fedloom.model.flat import FlatModel
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
 from fedloom.report.wording import ending
@@ -31,8 +30,8 @@ log = logging.getLogger("fedloom")
 
 
 @dataclass(repr=False)
-class Result:
-    """A finished run."""
+class FinishedRun:
+    """What `fedloom.run` gives: the model, the metrics and the summary."""
 
     _program: Program
     #: What `summary.json` holds.
@@ -57,11 +56,12 @@ class Result:
     @cached_property
     def model(self) -> nn.Module:
         """The final model, on the CPU and in eval mode."""
-        if self._program.job.client.local:
-            log.warning("the tensors of client.local are untrained here. `fedloom export --client` gives a whole model")
         with torch_settings_restored():
-            module = build_module(self._program.build_task(), self._program.job.seed)
-        FlatModel(module, torch.device("cpu")).load_named(read_model(self.out), str(self.out))
+            model = build_model(self._program.job, self._program.build_task(), torch.device("cpu"))
+        if not model.layout.is_whole:
+            log.warning("the tensors of client.local are untrained here. `fedloom export --client` gives a whole model")
+        model.load_named(read_model(self.out), str(self.out))
+        module = model.module
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()  # views of one buffer would trouble whoever saves it
         return module.eval()
@@ -69,7 +69,7 @@ class Result:
 
 def run(
     job: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), *, overwrite: bool = False
-) -> Result:
+) -> FinishedRun:
     """Run a job file, or a job as a dict, on this host. Overrides are "key=value" strings or a dict of dotted keys.
 
     In a dict, `task` and `algorithm` may be classes, alone or as the `name`, and `task` may be an instance. What
@@ -89,7 +89,7 @@ def run(
                 summary = run_in_process(program, overwrite, may_exit=False)
     except FedloomError as error:
         raise from_users_frame(error) from error.__cause__
-    return Result(program, summary, _history_of(program.job.out))
+    return FinishedRun(program, summary, _history_of(program.job.out))
 
 
 def _history_of(run: Path) -> list[Line] | InputError:

@@ -40,8 +40,7 @@ def _one_step_executor(program: Program, site: str) -> Executor:
     job = program.job
     changes = {"client.epochs": None, "client.steps": 1, "round.on_error": "stop"}
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-    # A model that is to be sharded may not fit on one GPU.
-    device = claim_device("cpu" if job.cluster.parallel else job.cluster.device, 0)
+    device = claim_device(job.cluster.device_for_whole_model, 0)
     own = replace(program, job=job.replace({"cluster.site_dir": site}), overridden=())
     return open_executor(own, json.dumps(job.replace(changes).plain() | named), 0, device)
 
@@ -117,8 +116,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
     if job.fork:
         check_fork(program)
     check_replay(job)
-    if job.simulate and job.simulate.seconds.file:
-        read_seconds(job.simulate.seconds.file)
+    if job.seconds_file:
+        read_seconds(job.seconds_file)
     task = job.task.name.rpartition(":")[2]
     algorithm = job.algorithm.name.rpartition(":")[2]
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"
@@ -130,8 +129,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
         measured = sample(executor.workload.ids, min(_MEASURED, len(executor.workload.ids)), job.seed)
         sizes = {client: size_of(executor.workload.data(client), client) for client in measured}
     yield f"clients:   {_clients_text(executor.workload.ids, sizes)}"
-    if job.privacy and job.protects_clients() and not job.fork:
-        job.privacy.check_delta(len(executor.workload.ids))
+    if not job.fork:
+        job.check_delta(len(executor.workload.ids))
     yield f"test data: {_test_text(executor)}"
     yield f"model:     {_model_text(executor)}"
 

@@ -10,7 +10,6 @@ from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, chosen_clients
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Totals
-from fedloom.evaluation.stopping import Monitor
 from fedloom.model.tensors import Tensors, payload
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.wording import number
@@ -57,14 +56,15 @@ class NoMaster:
 
 def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
     job = executor.job
+    sections = executor.plan.scored_sections
     work = {}
-    if not job.client.local and executor.evaluator.test_data is not None:
+    if "test" in sections and executor.evaluator.test_data is not None:
         work["test"] = [pb.Work(kind=pb.Work.TEST, shard=shard) for shard in range(TEST_SHARDS)]
     if overrides(executor.workload.task, "validation_data") and not executor.plan.private:
         clients = chosen_clients(job, sorted(executor.workload.ids))[:_MAX_CLIENTS]
-        if not job.client.local:
+        if "validation" in sections:
             work["validation"] = [pb.Work(kind=pb.Work.VALIDATION, clients=[client]) for client in clients]
-        if executor.plan.personal:
+        if "personal" in sections:
             work["personal"] = [pb.Work(kind=pb.Work.PERSONAL, clients=[client]) for client in clients]
     return work
 
@@ -98,4 +98,4 @@ def check_scoring(executor: Executor) -> Iterator[str]:
         elif values:
             yield f"scores:    {section} loss {number(values.get('loss', math.nan))} before training"
     if has_every_section:  # or stop.metric might name a figure that there was no time for
-        Monitor(job, executor.plan.private).watch(line)
+        executor.plan.monitor().watch(line)

@@ -29,7 +29,7 @@ def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state
     if cohort > len(clients):
         key = "asynchronous.buffer" if buffered else "clients_per_round"
         return f"{key} is {cohort}, so other workers must bring more clients"
-    if plan.state_at == "site":
+    if plan.state_stays_at_site:
         state_bytes = 0  # it does not travel
 
     groups = cut({Site("", [], {}): clients[:cohort]}, 1 if buffered else plan.group_size(1))

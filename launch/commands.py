@@ -40,12 +40,17 @@ def _restarted(world: World | None) -> bool:
     return any(number_in(count, 0) for count in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
+def _has_ranks(job: Path, overrides: list[str]) -> bool:
+    """Whether each of the job's workers is several processes."""
+    return not load_job(job, overrides).job.cluster.one_process_per_worker
+
+
 def run_job(job: Path, overrides: list[str], overwrite: bool) -> None:
     torch.set_num_threads(1)  # a fork is safe only while torch has started no threads
     if world := find_world():
         world.hide()
         # A worker of several ranks needs processes of its own, even in a world of one.
-        sharded = world.size == 1 and load_job(job, overrides).job.cluster.parallel
+        sharded = world.size == 1 and _has_ranks(job, overrides)
         workers = 1 if sharded else world.size - 1
         overrides = [*overrides, f"cluster.workers={workers}"]
     overwrite = overwrite and not _restarted(world)
@@ -72,7 +77,7 @@ def be_worker(job: Path, overrides: list[str], master: str, index: int | None, e
     split_address(master)
     world = find_world()
     locate = partial(_locate, master, exit_file)
-    if world is None or (isinstance(world, TorchrunWorld) and load_job(job, overrides).job.cluster.parallel):
+    if world is None or (isinstance(world, TorchrunWorld) and _has_ranks(job, overrides)):
         placement = Placement(index or 0, index or 0)
         return run_worker(load_program(job, overrides), placement, locate, leave_on=(signal.SIGTERM, signal.SIGINT))
     world.hide()

@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
+from fedloom.config import defaults
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, load_job
 from fedloom.errors import InputError
@@ -24,8 +25,8 @@ from fedloom.launch.load import load_program, program_of
 from fedloom.launch.master import open_master
 from fedloom.master.master import Master
 from fedloom.master.service import Service
+from fedloom.plan import reducer_class
 from fedloom.program import Program
-from fedloom.secure.messages import MIN_SITES
 from fedloom.transport.addresses import join_address, split_address
 from fedloom.transport.channel import Channel
 
@@ -44,14 +45,9 @@ def count_of_sites(job: Job, given: frozenset[str]) -> int | None:
 def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     """The overrides that a federation implies."""
     job = found.job
-    everyone = max(members, MIN_SITES if job.secure else 1)
-    implied: dict[str, Any] = {
-        "cluster.transport": job.cluster.transport if "cluster.transport" in found.given else "grpc",
-        "cluster.workers": count_of_sites(job, found.given) or min(everyone, _MAX_WORKERS),
-        "cluster.parallel": None,
-        "cluster.ranks": None,
-        "client.state_at": job.client.state_at or "site",
-    }
+    everyone = max(members, reducer_class(job).min_sites, 1)
+    implied = defaults.in_a_federation(job, found.given)
+    implied["cluster.workers"] = count_of_sites(job, found.given) or min(everyone, _MAX_WORKERS)
     if job.eval.where == "auto" and policy.names_in(job.task.options):
         implied["eval.where"] = "workers"
     return implied
@@ -100,12 +96,8 @@ def be_coordinator(
     program = _with_own_data(asked, federation, folder)
     _offer(asked.job, asked)  # refuses what it can before the run folder is touched
     if overwrite or not program.job.out.exists():  # a run that resumes may have lost members
-        check_count(federation, count, program.job.secure)
-    if found.job.cluster.parallel:
-        log.warning(
-            "each site decides whether it shards its model, with `fedloom site serve SITE cluster.parallel=%s`",
-            found.job.cluster.parallel,
-        )
+        check_count(federation, count, reducer_class(program.job).min_sites)
+    defaults.warn_of_keys_left_to_sites(found.job)
     if program.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
     gate = FederationGate(federation)

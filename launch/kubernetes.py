@@ -77,7 +77,7 @@ def _check_options(options: KubernetesOptions, found: JobFile) -> None:
         raise InputError("the workers get a volume for what they keep, so remove cluster.site_dir.")
     if cluster.transport == "nccl":
         raise InputError("cluster.transport: nccl needs a GPU at the master, which gets none. Use gloo or grpc.")
-    wanted = (cluster.ranks or options.gpus) if cluster.parallel else 1
+    wanted = cluster.gpus_per_worker(options.gpus)
     if options.gpus not in (0, wanted):
         raise InputError(f"--gpus counts for each worker, and this job's would use {wanted}. Pass --gpus {wanted}.")
     if cluster.device.startswith("cuda") and not options.gpus:
@@ -104,9 +104,7 @@ def _no_layout() -> NoReturn:
 
 def _workers_keep_files(program: Program) -> bool:
     """Whether the workers have clients' state or secrets that must outlast a pod."""
-    job = program.job
-    plan = Plan(job, program.algorithm.build(), _no_layout)
-    return job.secure or job.protects_examples() or (plan.state_at == "site" and plan.keeps_client_state)
+    return Plan(program.job, program.algorithm.build(), _no_layout).needs_site_folder
 
 
 class _Manifests:
@@ -189,8 +187,7 @@ class _Manifests:
     def _workers(self) -> Manifest:
         cluster = self._job.cluster
         gpus = self._options.gpus
-        ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
-        resources = {"requests": {"cpu": str(ranks * (cluster.threads + cluster.loader_workers))}}
+        resources = {"requests": {"cpu": str(cluster.cores_per_worker(gpus))}}
         if gpus:
             resources["limits"] = {"nvidia.com/gpu": str(gpus)}
         spec: Manifest = {

@@ -14,11 +14,12 @@ from torch import nn
 
 from fedloom import algorithms, tasks
 from fedloom.algorithm import Algorithm
+from fedloom.config import defaults
 from fedloom.config.code import IN_MEMORY
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
-from fedloom.errors import InputError, require
+from fedloom.errors import InputError
 from fedloom.model.devices import parse_device
 from fedloom.program import Program
 from fedloom.refusals.check import check_job
@@ -148,18 +149,6 @@ _SERVER_OPTIMIZERS = {
 }
 
 
-def _for_baseline(job: Job, algorithm: type[Algorithm], given: frozenset[str]) -> Job:
-    """The job with the keys that the algorithms `local` and `pooled` imply."""
-    if issubclass(algorithm, algorithms.Local) and not job.client.local:
-        job = job.replace({"client.local": ["*"]})
-    if issubclass(algorithm, algorithms.Pooled):
-        job = job.replace({"clients_per_round": 1.0})
-        # As in plain training, the optimizer's state lasts. That of lbfgs cannot.
-        if "client.state" not in given and job.client.optimizer.name != "lbfgs":
-            job = job.replace({"client.state": "keep"})
-    return job
-
-
 def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Program:
     source, objects = take_objects(source)
     return program_of(load_job(source, overrides), objects)
@@ -177,8 +166,10 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
     algorithm = load("algorithm", found, Algorithm, algorithms.BUILT_IN, objects)
     trackers = [tracker.plain() for tracker in load_trackers(found)]
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
-    job = _for_baseline(job, algorithm.cls, found.given)
-    if job.privacy:
-        require("dp_accounting", "dp")
+    if issubclass(algorithm.cls, algorithms.Local):
+        job = defaults.for_local_baseline(job)
+    if issubclass(algorithm.cls, algorithms.Pooled):
+        job = defaults.for_pooled_baseline(job, found.given)
+    job.require_extras()
     check_job(job, algorithm.build(), task.cls, federated)
     return Program(job, task, algorithm, found.given, found.overridden)

@@ -13,7 +13,7 @@ from fedloom.config.jobfile import parse_overrides
 from fedloom.datasets.cells import number_values
 from fedloom.errors import InputError
 from fedloom.launch.load import load_program
-from fedloom.model.build import model_file, read_model
+from fedloom.model.build import model_file, read_model, untrained_tensors
 from fedloom.tasks.description import DESCRIPTION_FILE, described_task, read_description
 from fedloom.tasks.tabular import Csv
 
@@ -83,7 +83,7 @@ def _task_keys(run: Path) -> dict[str, Any]:
     task = program.build_task() if program.task.cls is Csv else None
     if not isinstance(task, Csv):
         raise InputError(f"fedloom predict is for the task csv, and this run's is {program.task.name}.")
-    if program.job.client.local:
+    if untrained_tensors(folder):
         raise InputError(
             "in this run only clients have whole models. "
             "Write one with `fedloom export RUN DIR --client ID`, and name DIR here."

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from fedloom.config.protections import hides_data_from_master
 from fedloom.errors import FedloomError, InputError
 from fedloom.launch.master import run_master
 from fedloom.launch.supervisor import RunWorker, Supervisor
@@ -28,7 +29,7 @@ from fedloom.system.processes import STOP_SIGNALS, handling
 from fedloom.transport.access import TOKEN_VARIABLE, token_from_environment
 from fedloom.transport.addresses import first_reachable, join_address
 from fedloom.transport.token_keys import new_token
-from fedloom.worker.errors import hides_data, withheld
+from fedloom.worker.errors import withheld
 
 _START_POLL_SECONDS = 1.0
 _LOOK_SECONDS = 5.0
@@ -134,7 +135,7 @@ def _work(world: World, load: Callable[[], Program], index: int, on_join: Callab
 
     try:
         program = trusting_its_master(load())
-        may_quote = may_quote and not hides_data(program.job)
+        may_quote = may_quote and not hides_data_from_master(program.job)
         locate = partial(_locate, world, program.job.cluster.reconnect_timeout)
         return run_worker(program, Placement(index, world.local_index, name), locate, note_join)
     except InputError as error:

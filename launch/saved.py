@@ -22,7 +22,7 @@ from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broa
 from fedloom.master.store.sites import SiteFiles
 from fedloom.model.build import (
     MODEL_FILE,
-    build_module,
+    build_model,
     fingerprint,
     first_difference,
     model_file,
@@ -31,7 +31,6 @@ from fedloom.model.build import (
     warn_of_unsaved,
 )
 from fedloom.model.devices import autocast, claim_device, configure_torch
-from fedloom.model.flat import FlatModel
 from fedloom.model.load_check import Unsaved
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, seed_all
@@ -72,7 +71,7 @@ class SavedRun:
         self.task = program.build_task()
         configure_torch(self.job)
         device = claim_device(self.job.cluster.device if runs_model else "cpu", 0)
-        self.model = FlatModel(build_module(self.task, self.job.seed), device, self.job.client.local)
+        self.model = build_model(self.job, self.task, device)
         self.folder = folder
         self._file = model_file(run)
         self._trained = trained
@@ -189,7 +188,7 @@ class SavedRun:
         round = self._round
         path = ClientStates(checkpoints / "clients", checkpoints).newest(client, round)
         stored = load_file(path) if path else {}
-        if self.plan.state_at == "site":
+        if self.plan.state_stays_at_site:
             folder = sites or site_dir(self.job.replace({"out": self.folder}))
             stored = SiteStates(folder, name).read(client, stored)
         if not stored:
@@ -230,7 +229,7 @@ def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
     found: dict[str, Scores] = {}
     generated = {}
     with user_code("evaluating"):
-        if not job.client.local:
+        if saved.model.layout.is_whole:
             if evaluator.test_data is not None:
                 global_scores = found["test"] = evaluator.test_all()
             else:
@@ -260,7 +259,7 @@ class SavesPretrained(Protocol):
 def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
     algorithm = saved.plan.algorithm
     # Fine-tuning runs the model, and a layer may note anything as it runs.
-    if is_built_in(type(algorithm).personalize) or saved.job.eval.finetune:
+    if is_built_in(type(algorithm).personalize) or saved.plan.fine_tunes:
         saved.become(client, sites)
         return
     before = Unsaved(saved.model)
@@ -284,20 +283,20 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
             raise InputError(f"--client: the run has no client {client!r}. Its clients.json names those that trained.")
         if not saved.plan.personal:
             log.warning("in this run, every client has the global model")
-        if saved.job.eval.finetune:
+        if saved.plan.fine_tunes:
             saved = SavedRun(run)
         _become_for_export(saved, client, sites)
         saved.model.module.cpu()
     elif sites:
         raise InputError("--site-dir is where a client's own model lies. Add --client ID, or remove it.")
-    elif saved.job.client.local:
+    elif not saved.model.layout.is_whole:
         log.warning("the tensors of client.local are untrained in the global model. For a whole one, add --client ID")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Files appear once all are written, so a full disk leaves no half model to be loaded.
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
             _write(saved, Path(staging), merge)
-            if client is not None or not saved.job.client.local:
+            if client is not None or saved.model.layout.is_whole:
                 describe(saved.task, Path(staging))
             for file in Path(staging).iterdir():
                 file.rename(folder / file.name)

@@ -2,8 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,8 @@ from fedloom.federation.site_stats import SiteStats
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
+from fedloom.launch.worker import other_ranks
+from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.client import SecAggClient
@@ -91,23 +92,6 @@ def _site_of_another_rank(folder: Path, id: str, settings: SiteSettings) -> Fede
     return FederationSite(EgressFilter(SiteJob(SiteFolder(folder), id)), settings, leads=False)
 
 
-@contextmanager
-def _other_ranks(job: SiteJob, program: Program, settings: SiteSettings) -> Iterator["Orders | None"]:
-    """If the site shards its model, start the other ranks. They follow the site's rules too, and talk to no master."""
-    cluster = program.job.cluster
-    if cluster.parallel is None:
-        yield None
-        return
-    # Imported only here, since importing FSDP takes a second.
-    from fedloom.worker.trainers.sharded.orders import Orders
-    from fedloom.worker.trainers.sharded.team import start_children
-
-    their_program = partial(load_program, program.job.plain())
-    their_site = partial(_site_of_another_rank, job.site.folder, job.id, settings)
-    with start_children(cluster, 0, their_program, their_site) as team:
-        yield Orders(team.ranks, team.leader)
-
-
 def _serve_master(worker: BaseWorker, egress: EgressFilter, cluster: ClusterSettings) -> bool:
     """True if the master has finished. Raises the site's own errors."""
     address = egress.job.site.address
@@ -132,7 +116,7 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
         nonlocal stats
         clients, outline = read_clients(program)
         stats = SiteStats(egress, clients, outline, settings.policy.min_examples)
-        if program.job.secure:
+        if not reducer_class(program.job).sees_clients:
             return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
         return stats.answer_openly
 
@@ -144,7 +128,9 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
 def _train(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
     job = egress.job
     site = job.site
-    with _other_ranks(job, program, settings) as orders:
+    # If the site shards its model, the other ranks follow its rules too, and talk to no master.
+    their_site = partial(_site_of_another_rank, site.folder, job.id, settings)
+    with other_ranks(program, 0, their_site) as (orders, _):
         if not _serve_master(site_worker(egress, program, settings, orders), egress, cluster):
             return
     reply = calls.poll(site.address, cluster, calls.Poll(job=job.id, state="approved", model=job.received))

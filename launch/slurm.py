@@ -98,9 +98,9 @@ def batch_script(
     from fedloom.config.jobfile import load_job
 
     cluster = load_job(job, overrides).job.cluster
-    ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
+    ranks = cluster.ranks_per_worker(gpus)
     tasks = 1 + _workers(cluster, nodes, gpus, ranks)
-    cpus = ranks * (cluster.threads + cluster.loader_workers)
+    cpus = cluster.cores_per_worker(gpus)
     asked = {"nodes": nodes, "ntasks-per-node": math.ceil(tasks / nodes), "cpus-per-task": cpus}
     # Patterns in job.sbatch, and what replaces each. All are replaced in one pass, so the user's text is not searched.
     filled = {

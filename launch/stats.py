@@ -27,6 +27,7 @@ from fedloom.launch.load import load_program
 from fedloom.master.inquiry import Inquiry
 from fedloom.master.service import Service
 from fedloom.model.loader import size_of
+from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.stats.pooling import Pooler
 from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
@@ -88,7 +89,7 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
     program.check_default_workers()
     clients, outline = _all_clients(program)
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
-    if program.job.secure:
+    if not reducer_class(program.job).sees_clients:
         log.info("with server.aggregate: secure, only the pooled figures are shown")
         whole = [sum_up(joined(clients.values()), len(clients), outline, 1)]
         return _head(program, Pooler(whole, outline).figures(whole), outline) | {"clients": {}, "other_clients": None}
@@ -109,13 +110,14 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
     program = load_program(path, overrides)
     job = program.job
     enough = count_of_sites(job, program.given)
-    check_count(federation, enough, job.secure)
+    reducer = reducer_class(job)
+    check_count(federation, enough, reducer.min_sites)
     task = program.task.plain()
     if "test" in program.task.path_keys and task["test"] and not policy.is_named(task["test"]):
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.
     outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
-    offer = stats_offer(task, job.seed, job.secure)
+    offer = stats_offer(task, job.seed, secure=not reducer.sees_clients)
     # The sites hear only what the offer has, and none of the job's keys for training.
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 

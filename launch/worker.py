@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fedloom.launch.load import load_program
 from fedloom.launch.torchrun import TorchrunWorld
@@ -14,7 +15,10 @@ from fedloom.system.processes import handling, note_stop, reuse_large_blocks
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave, Worker
-from fedloom.worker.parts import open_executor
+from fedloom.worker.parts import PlainSite, SiteSetup, open_executor
+
+if TYPE_CHECKING:
+    from fedloom.worker.trainers.sharded.orders import Orders
 
 
 @dataclass(frozen=True)
@@ -38,28 +42,37 @@ def trusting_its_master(program: Program) -> Program:
 
 
 @contextmanager
-def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[Worker]:
-    keeps_errors = not placement.local
-    if program.job.cluster.parallel is None:
-        yield Worker(
-            program, placement.index, placement.local_index, placement.name, on_join=on_join, keeps_errors=keeps_errors
-        )
+def other_ranks(
+    program: Program, local_index: int, their_site: Callable[[], SiteSetup] | None = None
+) -> Iterator[tuple["Orders | None", int]]:
+    """Make this process rank 0 of a worker. Gives its link to the other ranks, if it has any, and its place among GPUs.
+
+    At a federation's site, `their_site` gives each other rank the site's rules.
+    """
+    cluster = program.job.cluster
+    if cluster.one_process_per_worker:
+        yield None, local_index
         return
     # Imported only here, since importing FSDP takes a second.
     from fedloom.worker.trainers.sharded.orders import Orders
     from fedloom.worker.trainers.sharded.team import join_torchrun, start_children
 
     # Under `fedloom run`, each of torchrun's ranks is a whole worker, and torchrun's variables are hidden by now.
-    if TorchrunWorld.launched():
+    if their_site is None and TorchrunWorld.launched():
         starting = join_torchrun(program)
     else:
         their_program = partial(load_program, program.job.plain())
-        starting = start_children(program.job.cluster, placement.local_index, their_program)
+        starting = start_children(cluster, local_index, their_program, their_site or PlainSite)
     with starting as team:
-        open_sharded = partial(open_executor, orders=Orders(team.ranks, team.leader))
-        yield Worker(
-            program, placement.index, team.gpu, placement.name, open_sharded, on_join, keeps_errors=keeps_errors
-        )
+        yield Orders(team.ranks, team.leader), team.gpu
+
+
+@contextmanager
+def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[Worker]:
+    with other_ranks(program, placement.local_index) as (orders, gpu):
+        open_here = partial(open_executor, orders=orders)
+        keeps_errors = not placement.local
+        yield Worker(program, placement.index, gpu, placement.name, open_here, on_join, keeps_errors=keeps_errors)
 
 
 def run_worker(

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from fedloom.config.job import WORKER_KEYS
 from fedloom.errors import FedloomError, InputError
 from fedloom.master.membership import RemoteWorker, Roster
 from fedloom.master.store.model import MasterModel
@@ -61,15 +60,8 @@ class Admission:
         self._task = program.task.portable()
         self._task_class = program.task.cls
         self._code = program.code_digests()
-        settings = program.job.plain() | {"task": self._task, "algorithm": program.algorithm.portable()}
-        settings["cluster"] = {key: value for key, value in settings["cluster"].items() if key not in WORKER_KEYS}
-        settings["log"].pop("trackers", None)  # they may name code to import
-        settings["simulate"] = None  # it may name a file, as a replay does
-        if settings["asynchronous"]:
-            settings["asynchronous"]["replay"] = None
-        self._settings = json.dumps(
-            {key: value for key, value in settings.items() if key not in ("out", "init", "fork")}
-        )
+        components = {"task": self._task, "algorithm": program.algorithm.portable()}
+        self._settings = json.dumps(program.job.for_workers() | components)
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)
         self._platform = ""

@@ -39,7 +39,7 @@ class Evaluation:
         self._scores: dict[str, Scores] = {}
         #: By section, each client that was not scored, or that stands for a site that was not, with the reason.
         self._unscored: dict[str, dict[str, str]] = defaultdict(dict)
-        self._workers_test = run.job.tests_on_workers(run.roster.sharded) and run.plan.global_model_is_whole
+        self._workers_test = run.job.tests_on_workers(run.roster.sharded) and "test" in run.plan.scored_sections
         self.master_tests = run.model.evaluates and not self._workers_test
 
     def on_workers(self, sites: Sites) -> None:
@@ -66,11 +66,7 @@ class Evaluation:
         has_validation_data = overrides(self._run.task, "validation_data") or roster.validates
         if plan.private or not has_validation_data:  # client-level privacy does not cover figures on clients' data
             return
-        kinds = []
-        if plan.global_model_is_whole:
-            kinds.append(pb.Work.VALIDATION)
-        if plan.personal:
-            kinds.append(pb.Work.PERSONAL)
+        kinds = [kind for kind in (pb.Work.VALIDATION, pb.Work.PERSONAL) if _SECTIONS[kind] in plan.scored_sections]
         sampled = roster.by_site(chosen_clients(plan.job, roster.clients(entered)), entered)
         chosen = plan.reducer.amend_evaluated(sampled, round)
         for kind in kinds:

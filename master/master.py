@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError, Interrupted, StoppedError
+from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import SECTIONS, Line
 from fedloom.master.admission import Admission
 from fedloom.master.cancel import Cancel
@@ -90,7 +90,7 @@ class Master:
         self.store.folder.check()
         if is_new:
             self.store.roster.enter(1)
-            self._check_cohort(len(self.store.roster.clients(1)))
+            self._job.check_cohort(len(self.store.roster.clients(1)))
         self.begun = True
         self._reception.launching = False
 
@@ -98,24 +98,7 @@ class Master:
         if self._launched and self.store.plan.time_limit and seconds_waited < _START_SECONDS:
             return False  # or the others would miss the round's time limit
         present = {worker.site for worker in self.sites.workers}
-        return sum(len(site.ids) for site in present if site) >= (self._job.round.min_clients or 1)
-
-    def _check_cohort(self, clients: int) -> None:
-        if buffering := self.store.plan.buffering:
-            for key, count in (("buffer", buffering.buffer), ("concurrency", buffering.concurrency or 0)):
-                if count > clients:
-                    raise InputError(
-                        f"asynchronous.{key} is {count}, but the workers hold {clients} clients. Lower it."
-                    )
-        cohort = self._job.cohort_size(clients)
-        if cohort > clients:
-            raise InputError(
-                f"clients_per_round is {cohort}, but the workers hold {clients} clients. "
-                "Lower it, or give a fraction such as 0.5."
-            )
-        minimum = self._job.round.min_clients or 0
-        if minimum > cohort:
-            raise InputError(f"round.min_clients is {minimum}, but a round has {cohort} clients. Lower it.")
+        return sum(len(site.ids) for site in present if site) >= self._job.round.quorum
 
     def _save(self) -> dict[str, Any]:
         run = self.store

@@ -61,7 +61,7 @@ class RoundMetrics:
             "memory": memory,
         }
         line |= {key: value for key, value in extras.items() if value}
-        if self._plan.job.eval.per_client and total.clients:
+        if self._plan.records_each_client and total.clients:
             line["per_client"] = {"train": {client.id: client.metrics for client in total.clients}}
         return line
 

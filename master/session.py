@@ -30,8 +30,6 @@ class MasterSession:
         self._link = link
         self._plan = plan
         self._states = states
-        #: Whether clients' state stays at the site, so that only its receipts travel.
-        self._state_stays = plan.state_at == "site"
         #: The number of the version that the worker holds.
         self._version = NO_MODEL.number
 
@@ -128,19 +126,19 @@ class MasterSession:
         path = self._states.newest(client) if result.work.stateful else None
         with opened(path) as (specs, file):
             state = pb.ClientState(client=client, tensors=describe(specs))
-            if self._state_stays and result.work.kind == pb.Work.TRAIN:
+            if self._plan.state_stays_at_site and result.work.kind == pb.Work.TRAIN:
                 state.kept.extend(self._states.kept_at_site(client))
             self._worker.channel.send(pb.Message(client_state=state))
             if size := payload(specs):
                 self._link.send_file(file, size)
-        if not self._state_stays:
+        if not self._plan.state_stays_at_site:
             result.bytes_down += size
 
     def _receive_state(self, state: pb.ClientState, result: Result) -> None:
         specs = read_specs(state.tensors)
-        result_checks.check_state(state.client, specs, result, self._state_stays)
+        result_checks.check_state(state.client, specs, result, self._plan.state_stays_at_site)
         result.states[state.client] = self._states.receive(self._link, specs)
-        if not self._state_stays:
+        if not self._plan.state_stays_at_site:
             result.bytes_up += payload(specs)
 
     def _receive_results(self, message: pb.Result, results: Sequence[Result], as_sum: bool) -> None:

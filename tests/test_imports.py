@@ -13,7 +13,7 @@ HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"correction"}
 ENGINE |= {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
-ENGINE |= {"dpsgd", "privacy", "refusals", "plan", "defaults", "site"}
+ENGINE |= {"dpsgd", "privacy", "refusals", "plan", "site"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -31,9 +31,8 @@ MAY_IMPORT = {
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "site": set(),
-    "defaults": BASE | {"algorithm"},
     "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "evaluation", "site", "protos", "transport"},
-    "plan": BASE | {"aggregation", "algorithm", "algorithms", "defaults", "dpsgd"},
+    "plan": BASE | {"aggregation", "algorithm", "algorithms", "dpsgd", "evaluation"},
     "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},

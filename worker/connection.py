@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import torch
 
+from fedloom.config.protections import hides_data_from_master
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.model.devices import claim_device, platform_of
 from fedloom.program import Program
@@ -27,7 +28,7 @@ from fedloom.transport.connect import gpu_id, open_link
 from fedloom.transport.wire import allocate, read_specs
 from fedloom.worker.data_digest import data_digest
 from fedloom.worker.downloads import held_model, offer_own_model
-from fedloom.worker.errors import hides_data, withheld
+from fedloom.worker.errors import withheld
 from fedloom.worker.executor import Executor
 from fedloom.worker.job import agreed_job, check_link
 from fedloom.worker.parts import open_executor
@@ -175,7 +176,7 @@ class Worker(BaseWorker):
         if self._executor is None or welcome != self._welcome:
             self._executor = None  # frees the old model first
             self._discreet = False  # a refusal of the settings quotes no data
-            self._discreet = self._keeps_errors and hides_data(agreed_job(self._program, welcome.settings))
+            self._discreet = self._keeps_errors and hides_data_from_master(agreed_job(self._program, welcome.settings))
             self._executor = self._open_executor(
                 self._program, welcome.settings, self._index, self._device, welcome.run
             )
@@ -219,15 +220,10 @@ class Worker(BaseWorker):
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
         own = self._program.job
         plan = executor.plan
-        if plan.state_at == "site":
+        if plan.state_stays_at_site:
             folder = site_dir(own, self._index)
             return SiteStates(folder, welcome.run, executor.workload.ids[0], federated=self._site_client is not None)
-        if plan.keeps_client_state and own.client.state_at == "site":
-            raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
-        if plan.keeps_client_state and own.cluster.site_dir and not executor.job.protects_examples():
-            log.warning(
-                "cluster.site_dir is not used, since the master keeps the state. Set client.state_at: site there"
-            )
+        plan.check_place_of_state(own)
         return None
 
     def _secure_site(self, executor: Executor, welcome: pb.Welcome, channel: Channel) -> SecureSite | None:

@@ -17,7 +17,7 @@ from fedloom.config.grid import SweepPlan, load_plan, make_layer
 from fedloom.config.jobfile import Overrides, parse_overrides
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.evaluation.history import read_history
-from fedloom.launch.api import Result
+from fedloom.launch.api import FinishedRun
 from fedloom.launch.load import Source, take_objects
 from fedloom.launch.sweep.check import load_point
 from fedloom.launch.sweep.run import run_sweep
@@ -40,7 +40,7 @@ class Sweep:
 
     out: Path
     #: The finished runs, by the name of their folder.
-    runs: dict[str, Result]
+    runs: dict[str, FinishedRun]
     #: The others, each with its error.
     failed: dict[str, str]
     #: What `results.csv` holds: a dict for each point.
@@ -131,7 +131,7 @@ def sweep(
         with torch_settings_restored():
             program = load_point(point, objects)
         history = list(read_history(point.folder / "metrics.jsonl"))
-        runs[point.folder.name] = Result(program, RunReader(point.folder).summary, history)
+        runs[point.folder.name] = FinishedRun(program, RunReader(point.folder).summary, history)
     comparison = Comparison([plan.folder])
     table = Table(comparison, plan.table)
     for sentence in table.spent:

@@ -61,8 +61,7 @@ def _needs_workers(found: JobFile) -> bool:
     job = found.job
     if "cluster.workers" in found.given and not {"cluster", "cluster.workers"}.isdisjoint(found.overridden):
         return True  # the sweep itself sets the key
-    on_the_real_clock = (job.round.timeout or job.asynchronous) and not job.simulate
-    return bool(on_the_real_clock or by_worker(job) or job.cluster.parallel)
+    return job.depends_on_real_time or by_worker(job) or not job.cluster.one_process_per_worker
 
 
 @contextmanager
@@ -113,15 +112,14 @@ def _count_clients(program: Program) -> int | None:
 
 def _cores_and_gpus(job: Job, gpus: int) -> tuple[int, int]:
     cluster = job.cluster
-    ranks = (cluster.ranks or gpus or 1) if cluster.parallel else 1
-    processes = max(1, cluster.workers) * ranks
+    workers = max(1, cluster.workers)
     if cluster.device in ("auto", "cuda"):
-        wanted = processes
+        wanted = workers * cluster.ranks_per_worker(gpus)
     elif cluster.device in ("cpu", "mps"):
         wanted = 0
     else:
         wanted = gpus  # a point that names its GPU by number must see them all
-    return processes * (cluster.threads + cluster.loader_workers), min(gpus, wanted)
+    return workers * cluster.cores_per_worker(gpus), min(gpus, wanted)
 
 
 def _check_settings(job: Job, folders: set[Path]) -> None:
@@ -139,8 +137,8 @@ def _check_start(program: Program, clients: int | None) -> None:
         return
     if job.init:
         check_init(job.init)
-    if clients and job.privacy and job.protects_clients():
-        job.privacy.check_delta(clients)
+    if clients:
+        job.check_delta(clients)
 
 
 def check_points(

@@ -25,7 +25,7 @@ log = logging.getLogger("fedloom")
 class SynchronousSchedule(Schedule):
     def __init__(self, run: Run, sites: Sites) -> None:
         super().__init__(run, sites)
-        self._min_clients = run.job.round.min_clients
+        self._settings = run.job.round
         self._round = 0
         self._request = Request([])
         #: The clients that had hung before this round, and how often the round has started again since.
@@ -68,7 +68,7 @@ class SynchronousSchedule(Schedule):
             )
             for group, subtrees in zip(groups, plan.subtrees(round, groups, apart), strict=True)
         ]
-        self._request = Request(work, plan.time_limit, self._min_clients or 1, plan.reducer.min_sites)
+        self._request = Request(work, plan.time_limit, self._settings.quorum, plan.reducer.min_sites)
         # Nothing is added up until the loop collects it. So beyond one for each worker, uploads must fit in memory.
         largest = max((piece.upload_bytes for piece in work), default=0)
         self._sites.start(self._request, allowance=max(len(self._sites.workers), room_in_memory(largest)))
@@ -77,7 +77,7 @@ class SynchronousSchedule(Schedule):
         return [self._request]
 
     def check(self, total: Sum) -> None:
-        if total.has_quorum(self._min_clients):
+        if total.has_quorum(self._settings.min_clients):
             self._restarts = 0
             return
         total.drop_states()
@@ -92,7 +92,7 @@ class SynchronousSchedule(Schedule):
         cohort = sum(len(work.clients) for work in self._request.work)
         raise FedloomError(
             f"round {self._round} has answers from {total.answered} of its {cohort} clients, and round.min_clients "
-            f"asks for {self._min_clients or 1}. Missing: {some_of(sorted(absent))}. Bring them back or raise "
+            f"asks for {self._settings.quorum}. Missing: {some_of(sorted(absent))}. Bring them back or raise "
             "round.timeout, then run the job again to resume."
         )
 

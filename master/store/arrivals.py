@@ -63,7 +63,10 @@ def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def check_arrivals(run: Path, rounds: int) -> None:
+def check_arrivals(job: Job, run: Path, rounds: int) -> None:
+    """Raises if the run of this job is buffered, and lacks the arrivals of any of its first rounds."""
+    if not job.asynchronous:
+        return
     whole = sum(1 for _ in islice(_read(run / ARRIVALS), rounds))
     if whole < rounds:
         raise InputError(f"{run / ARRIVALS} is damaged at round {whole + 1}. Restore it.")

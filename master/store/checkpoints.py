@@ -55,7 +55,8 @@ class Checkpoints:
         return self._folder / f"round-{round:06d}"
 
     def _kept(self, rounds: list[int]) -> list[int]:
-        keep, every = self._settings.keep, self._settings.every
+        keep = self._settings.keep
+        every = self._settings.every
         if not (self.each_round and every):
             return rounds[-keep:]
         asked_for = [round for round in rounds if round % every == 0]

@@ -122,7 +122,8 @@ class ClientStates:
         """The files and folders that a checkpoint taken now must flush to disk."""
         if not self._unsynced:
             return []
-        files, homes = list(self._unsynced.values()), list(self._unsynced)
+        files = list(self._unsynced.values())
+        homes = list(self._unsynced)
         self._unsynced = {}
         return [*files, *homes, *{home.parent for home in homes}, self._folder]
 

@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 
 from fedloom import algorithms
 from fedloom.aggregation import noisy_mean
+from fedloom.aggregation.part import Forking
 from fedloom.algorithm import Algorithm, adapts_task
+from fedloom.config.changes import USE_INIT, check_features_of_fork, check_optimizer_of_fork, keys_fixed_in_fork
 from fedloom.config.components import WORKER, find_class
 from fedloom.config.job import Job
 from fedloom.config.training import ClientOptimizer
 from fedloom.dpsgd import spending
-from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.errors import InputError
 from fedloom.evaluation import history
 from fedloom.master.store.arrivals import ARRIVALS, check_arrivals
@@ -35,22 +36,7 @@ from fedloom.program import Program
 from fedloom.system.files import writing
 from fedloom.system.results import begins_with
 from fedloom.system.state_files import RECEIPT, is_whole, site_file, versions
-from fedloom.system.state_folder import find_privacy_folder, site_privacy_folder
 
-_INSTEAD = "To start from its weights alone, use init."
-#: Keys that say what the stored state means.
-_FIXED = (
-    "init",
-    "client.local",
-    "privacy.unit",
-    "asynchronous.buffer",
-    "asynchronous.concurrency",
-    "asynchronous.max_staleness",
-)
-#: Sections that both runs must have, or neither.
-_BOTH_OR_NEITHER = ("privacy", "asynchronous", "simulate")
-#: The keys under `compression` that keep a residual.
-_WITH_RESIDUAL = ("error_feedback", "download")
 #: What is copied from `checkpoints/` as it is.
 _COPIED = ("model.json", "start.safetensors", "roster.json", "sites/*", "versions/*", "broadcasts/*")
 
@@ -66,10 +52,6 @@ def _state_names(spec: ClientOptimizer) -> set[str]:
     optimizer = optimizers.build(spec, [parameter])
     optimizer.step()
     return set(optimizers.export_state(optimizer, [""]))
-
-
-def _has_switched(job: Job, round: int) -> bool:
-    return job.client.switch is not None and job.client.switch.round <= round
 
 
 def _site_dirs(job: Job, out: Path, count: int) -> list[Path]:
@@ -114,10 +96,10 @@ class Fork:
         #: By key, how the fork's job differs from the first run's.
         self._changed = {text.partition(" ")[0]: text for text in self.settled.changes}
         self._check_files()
-        self._check_features()
+        check_features_of_fork(self._job, self._was)
         self._check_fixed_keys(algorithm)
         self._check_algorithm(algorithm)
-        self._check_client_optimizer()
+        check_optimizer_of_fork(self._job, self._was, self.round, _state_names)
 
     def _read_checkpoint(self, job: Job) -> tuple[Progress, int, Tensors]:
         checkpoints = Checkpoints(self._stored, ClientStates(self._stored / "clients", self._source), job.checkpoint)
@@ -132,14 +114,14 @@ class Fork:
 
     def _check_files(self) -> None:
         """They are checked before they are copied, so that an error names the first run's file."""
-        source, progress = self._source, self.progress
+        source = self._source
+        progress = self.progress
         read_record(self._stored)
         site_files = SiteFiles(source)
         sites, _ = site_files.read(progress.roster_changes)
         for site in sites:
             site_files.read_sizes(site)
-        if self._was.asynchronous:
-            check_arrivals(source, self.round)
+        check_arrivals(self._was, source, self.round)
         models = [path for since, path in versions(self._stored / "versions") if since <= self.round]
         if progress.best:
             models.append(self._stored / "best" / progress.best)
@@ -147,62 +129,30 @@ class Fork:
         if not begins_with(source / "metrics.jsonl", progress.history_crc):
             damaged.append(source / "metrics.jsonl")
         if damaged:
-            raise InputError(f"fork: {damaged[0]} is damaged. Restore it. {_INSTEAD}")
-
-    def _check_features(self) -> None:
-        job, was = self._job, self._was
-        for key in _BOTH_OR_NEITHER:
-            if (getattr(job, key) is None) != (getattr(was, key) is None):
-                raise InputError(f"a fork cannot add or remove {key}, which must hold for all its rounds. {_INSTEAD}")
-        if job.secure != was.secure:
-            raise InputError(
-                f"a fork cannot add or remove server.aggregate: secure, under which sites hide their sizes. {_INSTEAD}"
-            )
-        for key in _WITH_RESIDUAL:
-            if getattr(was.compression, key, False) and not getattr(job.compression, key, False):
-                raise InputError(
-                    f"a fork cannot drop compression.{key}, since the part of the updates that has not been sent yet "
-                    f"would be lost. {_INSTEAD}"
-                )
+            raise InputError(f"fork: {damaged[0]} is damaged. Restore it. {USE_INIT}")
 
     def _check_fixed_keys(self, algorithm: Algorithm) -> None:
         job = self._job
-        fixed = list(_FIXED)
+        fixed = keys_fixed_in_fork(job)
         if not algorithm.sends_weights:  # it makes the model from its settings and the seed
             fixed += ["algorithm", "seed"]
-        if job.protects_examples():  # the master keeps only the ε so far, which holds for one δ
-            fixed.append("privacy.delta")
         if found := self._changes(*fixed):
-            raise InputError(f"a fork cannot change what its state means, but {found[0]}. {_INSTEAD}")
+            raise InputError(f"a fork cannot change what its state means, but {found[0]}. {USE_INIT}")
         terms = self._tensors.get(f"state/{noisy_mean.TERMS}")
-        if job.privacy and terms is not None:
+        if terms is not None:
             rate, _, cohort = terms.tolist()
-            job.privacy.check_delta(round(cohort / rate))
+            job.check_delta(round(cohort / rate))
 
     def _check_algorithm(self, algorithm: Algorithm) -> None:
         if not self.changes_algorithm:
             return
-        old_name, new_name = self._was.algorithm.name, self._job.algorithm.name
+        old_name = self._was.algorithm.name
+        new_name = self._job.algorithm.name
         old = find_class("algorithm", old_name, Algorithm, algorithms.BUILT_IN, Path.cwd())[1]
         has_state = old.keeps_client_state or old.start is not Algorithm.start
         either_is_a_baseline = adapts_task(old) or adapts_task(type(algorithm))
         if has_state or either_is_a_baseline:
-            raise InputError(f"{new_name} cannot take over the state of {old_name}. {_INSTEAD}")
-
-    def _check_client_optimizer(self) -> None:
-        job, was, round = self._job, self._was, self.round
-        if "reset" in (job.client.state, was.client.state):
-            return
-        fits = (
-            job.client.state == was.client.state
-            and _has_switched(job, round) == _has_switched(was, round)
-            and _state_names(job.client.optimizer_at(round)) == _state_names(was.client.optimizer_at(round))
-        )
-        if not fits:
-            raise InputError(
-                "the clients' stored optimizer state does not fit the fork's settings. Keep client.state and the "
-                f"kind of optimizer, or change it by client.switch: {{round: {round + 1}, optimizer: ...}}."
-            )
+            raise InputError(f"{new_name} cannot take over the state of {old_name}. {USE_INIT}")
 
     def _changes(self, *sections: str) -> list[str]:
         """The changes of these keys, and of those below them."""
@@ -236,7 +186,8 @@ class Fork:
 
         `name` is the new run's.
         """
-        job, source = self._job, self._source
+        job = self._job
+        source = self._source
         files = list(source.glob(f"{RETIRED}/*"))
         for pattern in _COPIED:
             files += self._stored.glob(pattern)
@@ -247,23 +198,33 @@ class Fork:
         with writing(job.out):
             for path in files:
                 self._copy_to_same_place(path)
-            self._copy_history()
+            self._copy_history(plan.private)
             self._copy(source / ARRIVALS, job.out / ARRIVALS, lines=self.round)
             if plan.keeps_client_state:
-                self._copy_states(plan.state_at, name)
+                self._copy_states(plan.state_stays_at_site, name)
             else:
                 self.digest = 0  # the states stay behind, or a fork of this fork would take them for current
-            if job.secure:
-                self._copy_sums()
-            if job.protects_examples():
-                self._carry_over_ledgers(name)
-            elif job.privacy:
-                noisy_mean.hand_over(self._was, source, job.out, self.round, under("state", self._tensors))
+            forking = self._forking(name)
+            self._written += plan.reducer.copy_into_fork(forking)
+            plan.budgets.copy_into_fork(forking)
         return list(dict.fromkeys(self._written))
 
-    def _copy_history(self) -> None:
-        source, target = self._source / "metrics.jsonl", self._job.out / "metrics.jsonl"
-        if not self._job.protects_clients():
+    def _forking(self, name: str) -> Forking:
+        return Forking(
+            first_job=self._was,
+            first_folder=self._source,
+            first_name=self.progress.name,
+            round=self.round,
+            state=under("state", self._tensors),
+            folder=self._job.out,
+            name=name,
+            site_folders={theirs: own for theirs, own in self._site_folders().items() if theirs != own},
+        )
+
+    def _copy_history(self, private: bool) -> None:
+        source = self._source / "metrics.jsonl"
+        target = self._job.out / "metrics.jsonl"
+        if not private:
             self._copy(source, target)
             return
         # No figure that the guarantee does not cover may reach the fork, whatever the first run has written.
@@ -276,7 +237,7 @@ class Fork:
         self.progress.history_crc = crc
         self._written += [target, target.parent]
 
-    def _copy_states(self, state_at: str, name: str) -> None:
+    def _copy_states(self, at_site: bool, name: str) -> None:
         out = self._job.out
         copies: list[list[Path]] = []  # of each client, from the oldest to the newest
         for home in self._stored.glob("clients/*/*"):
@@ -291,10 +252,11 @@ class Fork:
             ) from None
         if not copies:
             return
-        place = "site" if set(load_file(copies[0][-1])) == {RECEIPT} else "master"
-        if place != state_at:
+        was_at_site = set(load_file(copies[0][-1])) == {RECEIPT}
+        if was_at_site != at_site:
+            place = "site" if was_at_site else "master"
             raise InputError(f"the clients' state of {self._source} is at the {place}. Set client.state_at: {place}.")
-        if place == "site":
+        if at_site:
             self._copy_site_states(copies, name)
 
     def _site_folders(self) -> dict[Path, Path]:
@@ -321,7 +283,7 @@ class Fork:
                 raise InputError(
                     f"a fork needs the sites' folders at hand, and {list(site_folders)[-1]} lacks a "
                     f"client's state of {self._source}. Point cluster.site_dir at a folder on this host that holds "
-                    f"it, for all the sites. {_INSTEAD}"
+                    f"it, for all the sites. {USE_INIT}"
                 )
 
     def _copy_site_state(self, receipt: Path, targets: dict[Path, Path]) -> bool:
@@ -335,31 +297,6 @@ class Fork:
                 return True
         return False
 
-    def _copy_sums(self) -> None:
-        """Copy each site's key, by which the roster knows it, and its record of the secure sums that it has opened."""
-        for theirs, own in self._site_folders().items():
-            if theirs == own:
-                continue
-            for folder in theirs.glob("*/sums"):
-                target = own / folder.relative_to(theirs)
-                shutil.copytree(folder, target, dirs_exist_ok=True)
-                self._written += [*target.rglob("*"), target, target.parent]
-
-    def _carry_over_ledgers(self, name: str) -> None:
-        """A site that keeps its folder keeps one ledger for both runs. A new folder gets a new secret."""
-        for theirs, own in self._site_folders().items():
-            if theirs == own or not (theirs / "privacy").is_dir():
-                continue
-            releases = releases_in(find_privacy_folder(theirs / "privacy"))
-            ledger = Ledger(site_privacy_folder(own, self._job.out))
-            with ledger.held():
-                for release in releases:
-                    if release.round > self.round:
-                        continue
-                    if release.run == self.progress.name:  # what the first run spent counts as the fork's own
-                        release = release._replace(run=name)
-                    ledger.record(release)
-
     def tensors(self) -> Tensors:
         """The checkpoint's tensors, less those that the fork's settings must decide anew."""
         stale = {noisy_mean.SEAL}
@@ -369,7 +306,8 @@ class Fork:
             stale.add(spending.EXHAUSTED)
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.removeprefix("state/") not in stale}
 
-        new, old = self._job.server.optimizer, self._was.server.optimizer
+        new = self._job.server.optimizer
+        old = self._was.server.optimizer
         of_optimizer = [name for name in tensors if name.startswith("optimizer/")]
         if of_optimizer and new != old and _state_names(new) != _state_names(old):
             log.warning("the fork's server.optimizer keeps other state than the first run's, so it starts with none")

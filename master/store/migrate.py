@@ -22,9 +22,9 @@ from typing import Any
 from fedloom.config.job import Job
 from fedloom.evaluation import history
 from fedloom.evaluation.history import Line
-from fedloom.evaluation.stopping import Monitor
 from fedloom.master.store.best import BestModel
 from fedloom.master.store.progress import Progress
+from fedloom.plan import Plan
 from fedloom.system.files import read_sealed, writing
 from fedloom.system.state_files import versions
 
@@ -110,8 +110,9 @@ def _weighting(name: str) -> dict[str, Any]:
     return {"name": name, "metric": None, "mode": None, "temperature": 1.0}
 
 
-def complete_run(stored: Progress, job: Job, private: bool, best: BestModel) -> None:
+def complete_run(stored: Progress, plan: Plan, best: BestModel) -> None:
     """Before a resume: work out what the checkpoint lacks from the run's other files."""
+    job = plan.job
     weighting = stored.defaults.get("server.weighting")
     if job.server.clip and weighting and weighting["name"] != "uniform":
         log.warning("this run goes on weighing clients by the examples that they claim. A fork of it would not")
@@ -121,7 +122,7 @@ def complete_run(stored: Progress, job: Job, private: bool, best: BestModel) -> 
     metrics = job.out / "metrics.jsonl"
     lines = [line for line in history.read_history(metrics) if line["round"] <= stored.last_recorded]
     rounds = [line["round"] for line in lines if line["round"]]
-    monitor = Monitor(job, private)
+    monitor = plan.monitor()
     if rounds != list(range(1, stored.last_recorded + 1)):
         if job.stop.patience or best.shown.exists():
             raise history.needed_by_rules(metrics)

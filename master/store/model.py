@@ -10,12 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from fedloom.algorithm import Algorithm, check_load, has_own_load, replaces
-from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, load_test_data
 from fedloom.master.store import migrate
 from fedloom.model.build import (
-    build_module,
+    build_model,
     fingerprint,
     first_difference,
     layers_digest,
@@ -29,6 +28,7 @@ from fedloom.model.devices import claim_device
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout, Role
 from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.plan import Plan
 from fedloom.system.files import crc_of, write_file, write_sealed, writing
 from fedloom.system.state_files import file_name, is_whole, versions
 from fedloom.task import Task, overrides
@@ -75,10 +75,11 @@ def read_broadcast(folder: Path, round: int) -> Tensors:
 
 
 class MasterModel:
-    def __init__(self, job: Job, task: Task, sends_weights: bool, folder: Path) -> None:
+    def __init__(self, plan: Plan, task: Task, folder: Path) -> None:
+        job = plan.job
         self._job = job
         self._task = task
-        self._sends_weights = sends_weights
+        self._sends_weights = plan.algorithm.sends_weights
         self._folder = folder
         self._start_file = folder / START
         self._lock = threading.Lock()
@@ -92,7 +93,7 @@ class MasterModel:
         #: What a worker is sent once, to turn its own `model()` into the job's starting model.
         self.start: Tensors = {}
         with user_code("the task's test_data()"):
-            on_master = job.eval.every and not (job.tests_on_workers() or job.client.local)
+            on_master = job.eval.every and "test" in plan.scored_sections and not job.tests_on_workers()
             self._test_data = load_test_data(job, task) if on_master else None
         self.evaluates = self._test_data is not None
 
@@ -166,10 +167,11 @@ class MasterModel:
         return self._model
 
     def _build(self) -> FlatModel:
-        job, task = self._job, self._task
+        job = self._job
+        task = self._task
         outline = self._sends_weights and not self.evaluates
         device = self.device if self.evaluates else torch.device("cpu")
-        model = FlatModel(build_module(task, job.seed, outline), device, job.client.local)
+        model = build_model(job, task, device, outline)
         self.layers_digest = layers_digest(model.module)
         warn_of_unsaved(saved_extras(model, task))
         ours = fingerprint(model, task, self._sends_weights)

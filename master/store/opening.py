@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedloom.aggregation.reducer import RunAccess
 from fedloom.config import yamlfile
+from fedloom.config.changes import scores_are_comparable
 from fedloom.config.job import Job
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
@@ -26,7 +27,6 @@ from fedloom.model.layout import SEGMENTS
 from fedloom.model.seeding import derive, seed_all
 from fedloom.program import Program
 from fedloom.system.files import write_file
-from fedloom.system.state_folder import privacy_folder
 
 log = logging.getLogger("fedloom")
 
@@ -64,12 +64,11 @@ def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack
         settled = settle_new(program, algorithm)
     job = settled.job
     _check_schedules(job, fork.progress if fork else stored)
-    _check_privacy_rounds(job)
 
     program = replace(program, job=job)
     run = Run(program, task, metrics, algorithm, folder, states, checkpoints, sites, resumes=stored is not None)
-    if stored and launched and job.protects_examples() and folder.site_privacy.exists():
-        privacy_folder(folder.site_privacy)  # its workers would refuse only after the run had changed
+    if stored and launched:  # its workers would refuse only after the run had changed
+        run.plan.budgets.check_site_folder(folder.site_privacy)
     weighting = run.plan.weighting
     if weighting.metric and not weighting.mode:
         say_guess(weighting.metric, "server.weighting.mode")
@@ -81,7 +80,8 @@ def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack
         _resume(run, stored, files)
         sites.count_as_gone(stored.gone)
     else:
-        run.progress.files, run.progress.defaults = files, settled.defaults
+        run.progress.files = files
+        run.progress.defaults = settled.defaults
         _begin(run, overwrite)
 
     sites.must_abandon = run.roster.leaving
@@ -135,16 +135,6 @@ def _check_schedules(job: Job, stored: Progress | None) -> None:
             log.warning("%s", problem)
 
 
-def _check_privacy_rounds(job: Job) -> None:
-    if not (job.privacy and job.privacy.rounds):
-        return
-    if job.privacy.noise:
-        log.warning("privacy.rounds has no effect, since privacy.noise is given")
-    elif job.rounds > job.privacy.rounds:
-        message = "the noise is derived for privacy.rounds=%d, so the budget may end the run before round %d"
-        log.warning(message, job.privacy.rounds, job.rounds)
-
-
 def _begin(run: Run, overwrite: bool) -> None:
     """The user's code runs first, so that an error in it leaves an earlier run in the folder as it was."""
     folder = run.folder
@@ -157,7 +147,7 @@ def _begin(run: Run, overwrite: bool) -> None:
         run.plan.algorithm.start(run.server)
         run.server._separate()
     folder.clear(keep_privacy=not overwrite, name=run.progress.name)
-    if overwrite and run.job.protects_examples():  # sites count privacy.epsilon under the run's name
+    if overwrite and run.plan.budgets.counts_by_run_name:
         run.progress.name = folder.new_name()
     run.model.store()
     write_file(folder.metrics, [])
@@ -179,7 +169,10 @@ def _open_reducer(run: Run) -> None:
         lambda: checkpoints.rounds,
         checkpoints.wait,
     )
-    run.plan.reducer.open(access)
+    reducer = run.plan.reducer
+    if run.plan.download and not reducer.sees_clients:
+        log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", reducer.key)
+    reducer.open(access)
 
 
 def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:
@@ -187,7 +180,8 @@ def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:
 
     The checkpoint comes last. So a fork that is refused or cut short is made anew by the next attempt.
     """
-    folder, server = run.folder, run.server
+    folder = run.folder
+    server = run.server
     folder.clear(keep_privacy=False, name=folder.run_name())
     name = folder.new_name()
     copied = fork.copy_files(run.plan, name)
@@ -211,7 +205,8 @@ def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:
 
 
 def _resume(run: Run, stored: Progress, files: dict[str, int]) -> None:
-    job, folder = run.job, run.folder
+    job = run.job
+    folder = run.folder
     run.progress = replace(stored, job=job.plain(), files=stored.files | files)
     run.model.restore()
     with user_code("the algorithm's uploads()"):
@@ -220,11 +215,11 @@ def _resume(run: Run, stored: Progress, files: dict[str, int]) -> None:
         run.roster.restore(stored.round, stored.roster_changes)
     run.server.restore(run.checkpoints.roll_back(stored))
     _open_reducer(run)
-    migrate.complete_run(run.progress, job, run.plan.private, run.best)
+    migrate.complete_run(run.progress, run.plan, run.best)
     _resume_history(run)
 
     was = Job.model_validate(stored.job)
-    if (was.eval.clients, was.eval.finetune) != (job.eval.clients, job.eval.finetune):
+    if not scores_are_comparable(job, was):
         run.monitor.start_afresh(stored.round + 1, "the settings under 'eval' have changed")
         run.progress.monitor = run.monitor.snapshot()
     run.best.roll_back(run.progress.best)
@@ -237,7 +232,8 @@ def _resume(run: Run, stored: Progress, files: dict[str, int]) -> None:
 
 def _resume_history(run: Run) -> None:
     """The rules under `stop` go on from the checkpoint. Only if they have changed do they read the lines again."""
-    path, progress = run.folder.metrics, run.progress
+    path = run.folder.metrics
+    progress = run.progress
     whole = history.roll_back(path, progress.last_recorded) == progress.history_crc
     if not run.monitor.restore(progress.monitor):
         if not whole and (run.job.stop.patience or run.folder.best.exists()):

@@ -14,7 +14,6 @@ from fedloom.errors import user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Metric
-from fedloom.evaluation.stopping import Monitor
 from fedloom.master.membership import Roster
 from fedloom.master.sites import Sites
 from fedloom.master.sizes import Sizes
@@ -24,7 +23,7 @@ from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
 from fedloom.master.store.model import MasterModel
 from fedloom.master.store.progress import Progress
-from fedloom.master.store.spent import Spent
+from fedloom.master.store.spent import open_spent
 from fedloom.model.seeding import draws_kept
 from fedloom.model.tensors import Tensors, under
 from fedloom.plan import Plan
@@ -56,10 +55,14 @@ class Run:
     ) -> None:
         """Builds the parts as they are before round 1, and writes nothing."""
         job = self.job = program.job
-        self.program, self.task, self.metrics = program, task, metrics
-        self.folder, self.states, self.checkpoints = folder, states, checkpoints
-        self.model = MasterModel(job, task, algorithm.sends_weights, folder.checkpoints)
-        self.plan = Plan(job, algorithm, self.model.layout)
+        self.program = program
+        self.task = task
+        self.metrics = metrics
+        self.folder = folder
+        self.states = states
+        self.checkpoints = checkpoints
+        self.plan = Plan(job, algorithm, lambda: self.model.layout())
+        self.model: MasterModel = MasterModel(self.plan, task, folder.checkpoints)
         self.roster = Roster(folder.path)
         if self.plan.private:
             self.roster.files.hides_sizes = True
@@ -67,9 +70,9 @@ class Run:
             log.info("with client-level privacy, no figure of the clients or of their data is recorded")
         sizes = Sizes(self.roster, self.plan, sites)
         self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.for_algorithm)
-        self.monitor = Monitor(job, self.plan.private)
+        self.monitor = self.plan.monitor()
         self.best = BestModel(folder.best, folder.checkpoints / "best")
-        self.spent = Spent(job, self.plan.reducer, resumes) if job.privacy else None
+        self.spent = open_spent(job, self.plan.reducer, resumes)
         unfinished = {"round": 0} if job.eval.every else None  # the starting model is evaluated too
         self.progress = Progress(0, unfinished, None, job.plain(), {}, history_crc=0, trained=False)
         self._sizes_written = 0
@@ -77,7 +80,7 @@ class Run:
     def recount(self, clients_left: bool) -> None:
         """Let the algorithm mend what it sums up of the clients' states."""
         states = None
-        if self.plan.state_at == "master":
+        if not self.plan.state_stays_at_site:
             stored = self.states.read(self.server.clients)
             states = ((client, under("algorithm", state)) for client, state in stored)
         with user_code("the algorithm"):
@@ -94,7 +97,8 @@ class Run:
         self.states.commit(round, states, [*self.checkpoints.rounds, *best])
         if self.plan.private:
             keep_covered(line)
-        self.progress.round, self.progress.unfinished = round, line
+        self.progress.round = round
+        self.progress.unfinished = line
         self.progress.simulated_seconds = line.get("simulated_seconds", 0.0) if self.plan.simulation else 0.0
         self.folder.model.unlink(missing_ok=True)  # a run that had finished before has left its final model
 
@@ -107,7 +111,8 @@ class Run:
         if self.plan.private:
             keep_covered(line)
         self.progress.history_crc = history.append(self.folder.metrics, line, self.progress.history_crc or 0)
-        self.progress.unfinished, self.progress.monitor = None, self.monitor.snapshot()
+        self.progress.unfinished = None
+        self.progress.monitor = self.monitor.snapshot()
 
     def save_best(self, message: Tensors) -> None:
         self.folder.check()
@@ -136,7 +141,8 @@ class Run:
     def checkpoint(self, gone: Collection[str], unsynced: Iterable[Path], wait: bool = False) -> None:
         self.folder.check()
         progress = self.progress
-        progress.gone, progress.roster_changes = sorted(gone), self.roster.changes
+        progress.gone = sorted(gone)
+        progress.roster_changes = self.roster.changes
         needed = [self.folder.metrics, *unsynced]
         self.checkpoints.save(self.to_store(progress), self.server.snapshot(), needed, wait)
         has_new_sizes = len(progress.client_sizes) != self._sizes_written

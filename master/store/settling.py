@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedloom import defaults
 from fedloom.algorithm import Algorithm
+from fedloom.config import defaults
 from fedloom.config.code import code_checksum, edited_files
 from fedloom.config.job import FREE_KEYS, Job
 from fedloom.config.jobfile import flatten
@@ -20,6 +20,7 @@ from fedloom.config.section import Named, Section
 from fedloom.master.store import migrate
 from fedloom.master.store.progress import Progress
 from fedloom.model.build import model_file
+from fedloom.plan import has_own_models
 from fedloom.program import Program
 from fedloom.system.files import crc_of
 
@@ -44,7 +45,7 @@ def settle_new(program: Program, algorithm: Algorithm) -> Settled:
 
 def settle_resume(program: Program, algorithm: Algorithm, stored: Progress, files: dict[str, int]) -> Settled:
     """`files` are today's checksums. It also brings `stored.job` and `stored.defaults` up to date."""
-    migrate.complete_job(stored, defaults.has_own_models(program.job, algorithm), algorithm.weighting)
+    migrate.complete_job(stored, has_own_models(program.job, algorithm), algorithm.weighting)
     job, taken = _keep(program, algorithm, stored, stored.defaults)
     fork = job.plain()["fork"]
     changes = _changes(stored, job, program, algorithm, files)
@@ -59,7 +60,7 @@ def settle_fork(
     program: Program, algorithm: Algorithm, first: Progress, files: dict[str, int], has_states: bool
 ) -> Settled:
     """Like `settle_resume`, for a fork of the run at `first`. `has_states` says that its clients have stored any."""
-    own_models = defaults.has_own_models(program.job, algorithm)
+    own_models = has_own_models(program.job, algorithm)
     migrate.complete_job(first, own_models, algorithm.weighting)
     inherited = dict(first.defaults)
     inherited.pop("server.weighting", None)  # it follows from the fork's own algorithm and keys
@@ -82,7 +83,8 @@ def _keep(
 def _defaults_taken(program: Program, algorithm: Algorithm) -> dict[str, Any]:
     """The keys that decide the result and that the job does not set, each with today's default."""
     job = program.job
-    values, resolved = flatten(job.plain()), defaults.resolved(job, algorithm)
+    values = flatten(job.plain())
+    resolved = _resolved(job, algorithm)
     taken = {}
     for key in _keys_at_default(job):
         if key in resolved:
@@ -107,24 +109,22 @@ def _decides(key: str) -> bool:
     return not f"{key}.".startswith(_NOT_DECIDING)
 
 
+def _resolved(job: Job, algorithm: Algorithm) -> dict[str, Any]:
+    return defaults.resolved(job, has_own_models(job, algorithm), algorithm.weighting)
+
+
 def _fill_in_rounds(job: Job, stored: Mapping[str, Any]) -> Job:
     """Fill in the keys whose default is `rounds`. They are fixed at the first start, since `rounds` may be raised."""
-    keys = []
-    for side in ("client", "server"):
-        schedule = getattr(job, side).schedule
-        if schedule.name == "cosine" and schedule.rounds is None:
-            keys.append(f"{side}.schedule.rounds")
-    if job.privacy and job.privacy.noise is None and job.privacy.rounds is None:
-        keys.append("privacy.rounds")
-    return job.replace({key: stored.get(key) or max(1, job.rounds) for key in keys})
+    return job.replace({key: stored.get(key) or max(1, job.rounds) for key in defaults.keys_from_rounds(job)})
 
 
 def _changes(stored: Progress, job: Job, program: Program, algorithm: Algorithm, files: dict[str, int]) -> list[str]:
-    resolved = defaults.resolved(job, algorithm)
+    resolved = _resolved(job, algorithm)
     was = Job.model_validate(stored.job)
     unset = set(_keys_at_default(was))
     was = was.replace({key: stored.defaults[key] for key in resolved if key in unset})
-    old, new = _deciding(was, program), _deciding(job.replace(resolved), program)
+    old = _deciding(was, program)
+    new = _deciding(job.replace(resolved), program)
 
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     if "clients_per_round" not in changed and type(was.clients_per_round) is not type(job.clients_per_round):
@@ -158,7 +158,7 @@ def file_checksums(program: Program) -> dict[str, int]:
         "task": program.task.source,
         "algorithm": program.algorithm.source,
         "init": model_file(job.init) if job.init else None,
-        "simulate.seconds": job.simulate.seconds.file if job.simulate else None,
+        "simulate.seconds": job.seconds_file,
     }
     checksums = {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
     return checksums | code_checksum([program.task, program.algorithm])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.reducer import Reducer
 from fedloom.config.job import Job
+from fedloom.config.training import Privacy
 from fedloom.evaluation.history import read_history
 from fedloom.privacy.totals import Accounts, RunAccount, run_of
 
@@ -13,11 +14,11 @@ log = logging.getLogger("fedloom")
 
 
 class Spent:
-    def __init__(self, job: Job, reducer: Reducer, resumes: bool) -> None:
+    def __init__(self, job: Job, settings: Privacy, reducer: Reducer, resumes: bool) -> None:
         """Reads what the run goes on from, and changes nothing."""
-        assert job.privacy is not None
-        self._job, self._reducer = job, reducer
-        self._own = RunAccount(job.privacy.unit, 0.0, job.privacy.delta)
+        self._job = job
+        self._reducer = reducer
+        self._own = RunAccount(settings.unit, 0.0, settings.delta)
         self._before = Accounts()
         if resumes:
             self._accounts = Accounts.read(job.out)
@@ -61,7 +62,21 @@ class Spent:
 
     def figures(self) -> dict[str, float]:
         """What stands beside the run's own ε. It is empty if no other run has spent any."""
-        accounts, unit = self._accounts, self._own.unit
+        accounts = self._accounts
+        unit = self._own.unit
         others = [one for id, one in accounts.runs.items() if id != accounts.own and one.unit == unit and one.epsilon]
         total = accounts.total(unit) if others else None
         return {"epsilon_total": total.epsilon, "delta_total": total.delta} if total else {}
+
+
+def open_spent(job: Job, reducer: Reducer, resumes: bool) -> Spent | None:
+    """None for a job without privacy."""
+    settings = job.privacy
+    if settings is None:
+        return None
+    if settings.rounds and settings.noise:
+        log.warning("privacy.rounds has no effect, since privacy.noise is given")
+    elif settings.rounds and job.rounds > settings.rounds:
+        message = "the noise is derived for privacy.rounds=%d, so the budget may end the run before round %d"
+        log.warning(message, settings.rounds, job.rounds)
+    return Spent(job, settings, reducer, resumes)

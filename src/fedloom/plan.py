@@ -4,10 +4,10 @@ The master and each worker make the same plan from the same job. `refusals/` tur
 """
 
 import importlib
+import logging
 import pkgutil
 from collections.abc import Callable, Collection, Sequence
 
-from fedloom import defaults
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
 from fedloom.aggregation.download import Download
 from fedloom.aggregation.formats import UploadFormat, bytes_of
@@ -21,10 +21,13 @@ from fedloom.aggregation.transforms.discount import Discount
 from fedloom.aggregation.tree import Group, subtrees_from
 from fedloom.algorithm import Algorithm, replaces
 from fedloom.algorithms.optimizer_state import MODES
+from fedloom.config import defaults
 from fedloom.config.job import Job
+from fedloom.config.protections import hides_data_from_master
 from fedloom.config.training import COMPRESSIONS
 from fedloom.dpsgd import rules as dpsgd
 from fedloom.errors import InputError
+from fedloom.evaluation.stopping import Monitor
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout
 
@@ -32,6 +35,8 @@ from fedloom.model.layout import SEGMENTS, Layout
 LOCKSTEP_GROUP = 64
 #: Where a group's updates travel side by side, they take at most so many bytes.
 _SIDE_BY_SIDE_BYTES = 32 << 20
+
+log = logging.getLogger("fedloom")
 
 
 class Plan:
@@ -51,18 +56,20 @@ class Plan:
         # How clients are trained.
         self.in_lockstep = job.client.lockstep
         self.optimizer_state = MODES[job.client.state](job.client, layout)
+        #: A worker that shards its model has no room for a second copy, to check the user's code or to offer it.
+        self.has_room_for_second_model = job.cluster.parallel is None
         self.budgets = SiteBudgets() if job.protects_examples() else Budgets()
 
         # An update's way to the algorithm.
-        reducer = _reducer_class(job)
+        reducer = reducer_class(job)
         codec = _codec(job)
         self.transforms = _transforms(job, codec if reducer.sees_clients else None)
         self.download = Download(codec) if codec and codec.settings.download else None
-        self.weighting = defaults.weighting(job, algorithm)
+        self.weighting = defaults.weighting(job, algorithm.weighting)
         needs = [reducer.needs, *(transform.needs for transform in self.transforms)]
         single_updates = any(Need.SINGLE_DELTAS in need for need in needs)
         self.format = UploadFormat(self._declare_uploads, layout, self.transforms, self.weighting, single_updates)
-        self.reducer = reducer(job, self.format)
+        self.reducer = _reducer(reducer, job, self.format)
         self.parts: list[Part] = [self.reducer, *self.transforms]
         if self.download:
             self.parts.append(self.download)
@@ -72,9 +79,7 @@ class Plan:
         # Clients' own models and state.
         #: False if each client keeps some tensors to itself, so that the global model's figures would mean nothing.
         self.global_model_is_whole = not job.client.local
-        self.own_models = defaults.has_own_models(job, algorithm)
-        #: Whether each client is evaluated with a model of its own, which may be fine-tuned for that alone.
-        self.personal = self.own_models or job.eval.finetune is not None
+        self.own_models = has_own_models(job, algorithm)
         #: Whether a client stores the batch at which it goes on. That would show who was in a secret sample.
         self.keeps_position = bool(job.client.steps) and not self.private
         self.keeps_client_state = bool(
@@ -85,11 +90,40 @@ class Plan:
             or job.protects_examples()  # each client keeps its place in the site's ledger
             or self.needs(Need.CLIENT_STATE)
         )
-        self.state_at = defaults.state_at(job, algorithm)
+        #: If so, only receipts for clients' state reach the master.
+        self.state_stays_at_site = defaults.state_at(job, self.own_models) == "site"
+        #: Whether workers keep state, keys or ledgers that must outlast them.
+        self.needs_site_folder = hides_data_from_master(job) or (self.keeps_client_state and self.state_stays_at_site)
+
+        # Evaluation.
+        self.fine_tunes = job.eval.finetune is not None
+        #: Whether each client is evaluated with a model of its own, which may be fine-tuned for that alone.
+        self.personal = self.own_models or self.fine_tunes
+        #: The sections of a metrics line that the job has a model for. The task may lack the data for some.
+        self.scored_sections = ["test", "validation"] if self.global_model_is_whole else []
+        if self.personal:
+            self.scored_sections.append("personal")
+        #: Whether a line has each client's metrics, beside those of all together.
+        self.records_each_client = job.eval.per_client
 
     def needs(self, need: Need) -> str | None:
         """The key of the first part that has this need."""
         return next((part.key for part in self.parts if need in part.needs), None)
+
+    def monitor(self) -> Monitor:
+        """The rules under `stop`, watching the figures that may steer this job."""
+        return Monitor(self.job, self.private, self.global_model_is_whole)
+
+    def check_place_of_state(self, own: Job) -> None:
+        """On a worker, whose `own` job may expect clients' state to stay there."""
+        if self.state_stays_at_site or not self.keeps_client_state:
+            return
+        if own.client.state_at == "site":
+            raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
+        if own.cluster.site_dir and not self.job.protects_examples():
+            log.warning(
+                "cluster.site_dir is not used, since the master keeps the state. Set client.state_at: site there"
+            )
 
     def _declare_uploads(self, round: int) -> Uploads:
         return self.algorithm.uploads() | self.optimizer_state.uploads(round)
@@ -145,7 +179,13 @@ class Plan:
             part.check_model(model)
 
 
-def _reducer_class(job: Job) -> type[Reducer]:
+def has_own_models(job: Job, algorithm: Algorithm) -> bool:
+    """Whether each client has a model of its own."""
+    return bool(job.client.local or replaces(algorithm, "personalize"))
+
+
+def reducer_class(job: Job) -> type[Reducer]:
+    """It tells what the master sees and how many sites a sum needs, even before the algorithm is loaded."""
     name = job.server.aggregate.name
     if job.protects_clients():
         return NoisyMean
@@ -153,6 +193,12 @@ def _reducer_class(job: Job) -> type[Reducer]:
         return ClippedMean
     reducer: type[Reducer] = importlib.import_module(f"fedloom.aggregation.reducers.{name}").REDUCER
     return reducer
+
+
+def _reducer(kind: type[Reducer], job: Job, format: UploadFormat) -> Reducer:
+    if job.privacy and kind is NoisyMean:
+        return NoisyMean(job, format, job.privacy)
+    return kind(job, format, job.server.aggregate, job.server.clip)
 
 
 def _codec(job: Job) -> Codec | None:
@@ -168,7 +214,7 @@ def _transforms(job: Job, codec: Codec | None) -> list[Transform]:
     if job.asynchronous and job.asynchronous.staleness:
         transforms.append(Discount(job, job.asynchronous.staleness))
     if job.server.clip:
-        transforms.append(Clip(job))
+        transforms.append(Clip(job, job.server.clip))
     if codec:
         transforms.append(ErrorFeedback(codec) if codec.settings.error_feedback else codec)
     return transforms

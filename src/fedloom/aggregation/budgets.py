@@ -1,15 +1,28 @@
 """What the master keeps of the privacy that clients spend at their sites, under DP-SGD."""
 
+from pathlib import Path
+
+from fedloom.aggregation.part import Forking
 from fedloom.aggregation.work import Sum
 from fedloom.dpsgd import spending
+from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.evaluation.history import Line
 from fedloom.model.tensors import Tensors
+from fedloom.system.state_folder import find_privacy_folder, privacy_folder, site_privacy_folder
 
 
 class Budgets:
     """For a job in which the sites spend none."""
 
     hides_training_metrics = False
+    #: Whether the sites count what is spent under the run's name, so that a run that starts again needs another.
+    counts_by_run_name = False
+
+    def check_site_folder(self, folder: Path) -> None:
+        """Raises if the workers that keep their ledger in this folder would refuse it."""
+
+    def copy_into_fork(self, fork: Forking) -> None:
+        """Give the fork's sites what the first run's have spent."""
 
     def opening_line(self) -> dict[str, float]:
         """What to add to the metrics line of round 0."""
@@ -25,6 +38,26 @@ class Budgets:
 
 class SiteBudgets(Budgets):
     hides_training_metrics = True
+    counts_by_run_name = True
+
+    def check_site_folder(self, folder: Path) -> None:
+        if folder.exists():
+            privacy_folder(folder)
+
+    def copy_into_fork(self, fork: Forking) -> None:
+        """A site that keeps its folder keeps one ledger for both runs. A new folder gets a new secret."""
+        for theirs, own in fork.site_folders.items():
+            if not (theirs / "privacy").is_dir():
+                continue
+            releases = releases_in(find_privacy_folder(theirs / "privacy"))
+            ledger = Ledger(site_privacy_folder(own, fork.folder))
+            with ledger.held():
+                for release in releases:
+                    if release.round > fork.round:
+                        continue
+                    if release.run == fork.first_name:  # what the first run spent counts as the fork's own
+                        release = release._replace(run=fork.name)
+                    ledger.record(release)
 
     def opening_line(self) -> dict[str, float]:
         return {"epsilon": 0.0}

@@ -7,12 +7,13 @@ import torch
 
 from fedloom.aggregation.formats import UploadFormat
 from fedloom.aggregation.ledger import Mechanism, NoisyRound, RunLedger, damaged
-from fedloom.aggregation.part import DELTA, Need, Uploads
+from fedloom.aggregation.part import DELTA, Forking, Need, Uploads
 from fedloom.aggregation.reducer import Reducer, RunAccess
 from fedloom.aggregation.sums import Update
 from fedloom.aggregation.transforms.clip import clip_norm
 from fedloom.algorithm import Algorithm, Client, Server
 from fedloom.config.job import Job
+from fedloom.config.training import Aggregate, Privacy
 from fedloom.dpsgd import accountant
 from fedloom.errors import Finished, InputError
 from fedloom.model.flat import FlatModel, sendable
@@ -33,10 +34,9 @@ class NoisyMean(Reducer):
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS | Need.NO_OTHER_UPLOADS
     reduces = ("mean",)
 
-    def __init__(self, job: Job, format: UploadFormat) -> None:
-        super().__init__(job, format)
-        assert job.privacy is not None
-        self._settings = job.privacy
+    def __init__(self, job: Job, format: UploadFormat, settings: Privacy) -> None:
+        super().__init__(job, format, Aggregate(), bound=None)
+        self._settings = settings
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
         kept = {tensor.data_ptr() for tensor in model().named("local").values()}
@@ -61,6 +61,15 @@ class NoisyMean(Reducer):
             _read_ledger(self.job, find_privacy_folder(run.folder / "privacy"), run.rounds_done, run.state)
         folder = privacy_folder(run.folder / "privacy")
         self._secret, self.ledger = _read_ledger(self.job, folder, run.rounds_done, run.state)
+
+    def copy_into_fork(self, fork: Forking) -> list[Path]:
+        """The fork gets what was spent up to its round, and a secret of its own: it must share no sample or noise."""
+        first_folder = find_privacy_folder(fork.first_folder / "privacy")
+        _, first = _read_ledger(fork.first_job, first_folder, fork.round, fork.state)
+        ledger = RunLedger(privacy_folder(fork.folder / "privacy"))
+        with ledger.held():
+            ledger.record(release for release in first.releases if release.round <= fork.round)
+        return []
 
     def _key(self, *purpose: object) -> bytes:
         return key_for(self._secret, *purpose)
@@ -152,14 +161,6 @@ def _read_ledger(job: Job, folder: Path, rounds_done: int, state: Tensors) -> tu
             if ledger.rounds[round].rate < rate or ledger.rounds[round].noise > noise:
                 raise damaged(ledger.path)
     return secret, ledger
-
-
-def hand_over(job: Job, folder: Path, fork: Path, round: int, state: Tensors) -> None:
-    """Give a fork what was spent up to its round, and a secret of its own: it must share no sample and no noise."""
-    _, source = _read_ledger(job, find_privacy_folder(folder / "privacy"), round, state)
-    ledger = RunLedger(privacy_folder(fork / "privacy"))
-    with ledger.held():
-        ledger.record(release for release in source.releases if release.round <= round)
 
 
 def _unchanged(model: Tensors) -> Tensors:

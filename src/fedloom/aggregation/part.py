@@ -1,7 +1,8 @@
 """What transforms and reducers have in common: what they need of the rest of the job, and their checks of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Flag, auto
+from pathlib import Path
 from typing import NamedTuple
 
 from fedloom.algorithm import Client, Upload
@@ -58,6 +59,23 @@ class Part:
 
     def check_upload(self, client: Client, upload: Tensors) -> None:
         """Runs on a worker, after each client."""
+
+
+class Forking(NamedTuple):
+    """A fork that is being made, for the parts that have files of their own to copy into it."""
+
+    #: The first run: its job, its folder, and its name at the sites.
+    first_job: Job
+    first_folder: Path
+    first_name: str
+    #: The round of its checkpoint, and the server's state in that.
+    round: int
+    state: Tensors
+    #: The fork's folder, and its name at the sites.
+    folder: Path
+    name: str
+    #: For each folder of a site of the first run, the one that the fork's will use, where those differ.
+    site_folders: Mapping[Path, Path]
 
 
 class Sender(NamedTuple):

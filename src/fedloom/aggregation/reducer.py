@@ -14,13 +14,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fedloom.aggregation.formats import UploadFormat
-from fedloom.aggregation.part import DELTA, Need, Part, Sender, Uploads
+from fedloom.aggregation.part import DELTA, Forking, Need, Part, Sender, Uploads
 from fedloom.aggregation.staging import Staged, Staging
 from fedloom.aggregation.sums import RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
 from fedloom.aggregation.tree import Group, Subtree, cut, number_leaves, width_for
 from fedloom.aggregation.work import Asker, Found, Query, Request, Result, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
 from fedloom.config.job import Job
+from fedloom.config.training import Aggregate
 from fedloom.evaluation.evaluator import TEST_SHARDS
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
 from fedloom.protos import control_pb2 as pb
@@ -173,9 +174,13 @@ class Reducer(Part):
     #: Whether a round must never run again once it has counted.
     checkpoints_each_round = False
 
-    def __init__(self, job: Job, format: UploadFormat) -> None:
+    def __init__(self, job: Job, format: UploadFormat, rule: Aggregate, bound: float | None) -> None:
         super().__init__(job)
         self.format = format
+        #: The reducer's own keys, from `server.aggregate`.
+        self.rule = rule
+        #: How far one client may move the buffers. Only a reducer sees the whole cohort, which that bound needs.
+        self.bound = bound
         self._tree: TreeSum | None = None
 
     def check_new_run(self) -> None:
@@ -185,6 +190,10 @@ class Reducer(Part):
         """On the master, before the first round. Changes nothing if it refuses the run."""
         self.run = run
         self.staging = Staging(run.scratch)
+
+    def copy_into_fork(self, fork: Forking) -> list[Path]:
+        """Copy what the reducer keeps beside the checkpoints. Gives the files that are yet to be flushed to disk."""
+        return []
 
     def release_memory(self) -> None:
         self.staging.release_memory()

@@ -14,7 +14,6 @@ from fedloom.aggregation.reducer import Reducer
 from fedloom.aggregation.sums import RunningMean, Update, Weight
 from fedloom.aggregation.transforms.clip import clip_buffers, draw_in_outliers
 from fedloom.algorithm import Server, Upload
-from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Recycler, Tensors, memory_of
@@ -98,9 +97,9 @@ def _append(matrices: dict[str, Deltas], update: Update) -> None:
             matrix.append(tensors[name])
 
 
-def _clip(buffers: Deltas, name: str, server: Server, job: Job) -> None:
-    if job.server.clip and name in server.state:
-        buffers.clip(server.state[name], job.server.clip)
+def _clip(buffers: Deltas, name: str, server: Server, bound: float | None) -> None:
+    if bound and name in server.state:
+        buffers.clip(server.state[name], bound)
 
 
 class ClippedMean(Reducer):
@@ -119,7 +118,7 @@ class ClippedMean(Reducer):
     def finish(self, mean: Tensors, server: Server) -> Tensors:
         for name, buffers in self._buffers.items():
             if self._weights:
-                _clip(buffers, name, server, self.job)
+                _clip(buffers, name, server, self.bound)
                 of_buffers = RunningMean(self._uploads, Recycler())
                 for row, weight in zip(buffers.rows(), self._weights, strict=False):
                     of_buffers.add({name: row}, weight)
@@ -139,7 +138,7 @@ class RobustRule(Reducer, ABC):
         own = {name: upload.reduce for name, upload in uploads.items() if name not in _BUFFERS}
         if own.get(DELTA, "mean") != "mean" or "mean" not in own.values():
             raise InputError(
-                f"server.aggregate: {self.job.server.aggregate.name} ranks the uploads that have reduce='mean', and "
+                f"server.aggregate: {self.rule.name} ranks the uploads that have reduce='mean', and "
                 "this algorithm's delta is not one. Upload it so, or remove the key and combine in update()."
             )
         if others := [name for name, reduce in own.items() if reduce != "mean"]:
@@ -163,7 +162,7 @@ class RobustRule(Reducer, ABC):
                 return None
             deltas = dict(self._deltas)
             for name in deltas.keys() & _BUFFERS:
-                _clip(deltas[name], name, server, self.job)
+                _clip(deltas[name], name, server, self.bound)
             if "counters" in deltas:
                 mean["counters"] = deltas.pop("counters").lower_median()
             return mean | self.combine(deltas)

@@ -18,6 +18,7 @@ from fedloom.config.run import (
 from fedloom.config.section import Index, Named, Section
 from fedloom.config.timing import Asynchronous, Simulate
 from fedloom.config.training import ClientSettings, Compression, Privacy, ServerSettings
+from fedloom.errors import InputError, require
 
 
 def _count_or_fraction(value: Any) -> Any:
@@ -111,6 +112,57 @@ class Job(Section):
         if isinstance(self.clients_per_round, int):
             return self.clients_per_round
         return max(1, round(self.clients_per_round * roster_size))
+
+    def check_cohort(self, clients: int) -> None:
+        """Raises if the workers, which hold so many clients, cannot fill a round."""
+        if buffering := self.asynchronous:
+            for key, count in (("buffer", buffering.buffer), ("concurrency", buffering.concurrency or 0)):
+                if count > clients:
+                    raise InputError(
+                        f"asynchronous.{key} is {count}, but the workers hold {clients} clients. Lower it."
+                    )
+        cohort = self.cohort_size(clients)
+        if cohort > clients:
+            raise InputError(
+                f"clients_per_round is {cohort}, but the workers hold {clients} clients. "
+                "Lower it, or give a fraction such as 0.5."
+            )
+        minimum = self.round.min_clients or 0
+        if minimum > cohort:
+            raise InputError(f"round.min_clients is {minimum}, but a round has {cohort} clients. Lower it.")
+
+    def check_delta(self, clients: int) -> None:
+        """Raises if the job protects clients, and its δ is too large for so many."""
+        if self.privacy and self.protects_clients():
+            self.privacy.check_delta(clients)
+
+    def require_extras(self) -> None:
+        """Raises unless the optional packages that the job's own keys need are installed."""
+        if self.privacy:
+            require("dp_accounting", "dp")
+
+    @property
+    def depends_on_real_time(self) -> bool:
+        """Whether the workers' speed may decide the result."""
+        return bool(self.round.timeout or self.asynchronous) and not self.simulate
+
+    @property
+    def seconds_file(self) -> Path | None:
+        """The table of each client's simulated seconds, if the job names one."""
+        return self.simulate.seconds.file if self.simulate else None
+
+    def for_workers(self) -> dict[str, Any]:
+        """The job as JSON data, less the master's own files and the keys that each worker takes from its own job."""
+        data = self.plain()
+        for key in ("out", "init", "fork"):
+            del data[key]
+        for key in WORKER_KEYS:
+            del data["cluster"][key]
+        del data["log"]["trackers"]  # they may name code to import
+        data["simulate"] = None  # it may name a file, as a replay does
+        if self.asynchronous:
+            data["asynchronous"]["replay"] = None
+        return data
 
 
 #: Keys, with all below them, that may change when a run is resumed. Every other key decides the result.

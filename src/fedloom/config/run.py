@@ -80,6 +80,11 @@ class RoundSettings(Section):
     on_error: Literal["stop", "skip"] = "stop"
     """When a client's code raises: `stop` ends the run, and `skip` leaves the client out of the round."""
 
+    @property
+    def quorum(self) -> int:
+        """The fewest clients with which a round is worth running."""
+        return self.min_clients or 1
+
 
 class CheckpointSettings(Section):
     every: Count | None = None
@@ -149,3 +154,24 @@ class ClusterSettings(Section):
     """Your own certificates for the control stream, in place of those that follow from the token."""
     proxy: str | None = None
     """On a worker: an HTTP proxy on the way to the master, as `HOST:PORT`."""
+
+    @property
+    def one_process_per_worker(self) -> bool:
+        return self.parallel is None
+
+    def gpus_per_worker(self, gpus: int) -> int:
+        """The GPUs that a worker wants, if it is offered so many. Without `ranks`, a sharded one takes them all."""
+        if self.one_process_per_worker:
+            return 1
+        return self.ranks or gpus
+
+    def ranks_per_worker(self, gpus: int) -> int:
+        return max(1, self.gpus_per_worker(gpus))
+
+    def cores_per_worker(self, gpus: int) -> int:
+        return self.ranks_per_worker(gpus) * (self.threads + self.loader_workers)
+
+    @property
+    def device_for_whole_model(self) -> str:
+        """Where one process can hold the model. One that is to be sharded may not fit on a GPU."""
+        return self.device if self.one_process_per_worker else "cpu"

@@ -135,8 +135,11 @@ class ClientSettings(Section):
             self.__dict__["epochs"] = 1
         return self
 
+    def has_switched(self, round: int) -> bool:
+        return self.switch is not None and round >= self.switch.round
+
     def optimizer_at(self, round: int) -> ClientOptimizer:
-        if self.switch is None or round < self.switch.round:
+        if self.switch is None or not self.has_switched(round):
             return self.optimizer
         kept = {key: value for key, value in self.optimizer.options.items() if key == "weight_decay"}
         return ClientOptimizer(**(kept | self.switch.optimizer.model_dump()))

@@ -79,6 +79,10 @@ class Evaluator:
         self._streams = streams_in_passes(task, model.module)
         self._loader = Loader(task, model.device, job.cluster.loader_workers)
 
+    def values_of_client(self, totals: Totals) -> dict[str, float]:
+        """What is reported of one client's training. A summed metric, such as AUC, is computed only when asked for."""
+        return totals.values(self._metrics if self._job.eval.per_client else {})
+
     @cached_property
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         return load_test_data(self._job, self._task)
@@ -162,7 +166,8 @@ class Evaluator:
 
     @torch.no_grad()
     def _measure_together(self, clients: list[_Small]) -> list[Totals]:
-        model, first = self._model, clients[0]
+        model = self._model
+        first = clients[0]
         found = [Totals() for _ in clients]
         model.reset()
         model.set_training(False)
@@ -191,7 +196,8 @@ class Evaluator:
         return meter.totals()
 
     def _read(self, batch: Any, meter: Meter) -> None:
-        task, module = self._task, self._model.module
+        task = self._task
+        module = self._model.module
         try:
             with autocast(self._job, self._model.device):
                 output, target = task.forward(module, batch.batch)

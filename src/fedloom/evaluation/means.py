@@ -110,9 +110,11 @@ class Loss:
             over = over.weight
         elif over is None:
             self._warn_if_unsure(finding, loss)
-            over, is_plain = count, True
+            over = count
+            is_plain = True
         elif self._has_own_count:
-            over, is_plain = count, False
+            over = count
+            is_plain = False
         else:
             is_plain = isinstance(over, int) and not finding.masks
         probes = None if is_plain and not self._has_own_count else self._probes

@@ -179,7 +179,8 @@ def _confusion(output: Any, target: Any) -> Tensor | None:
     if output.ndim != 2 or target.shape != output.shape[:1] or not 2 <= output.shape[1] <= _MAX_CLASSES:
         return None
     classes = output.shape[1]
-    true, predicted = target.cpu(), output.argmax(1).cpu()
+    true = target.cpu()
+    predicted = output.argmax(1).cpu()
     is_class = (true >= 0) & (true < classes)
     cells = (true * classes + predicted)[is_class]
     return torch.bincount(cells, minlength=classes**2).view(classes, classes)

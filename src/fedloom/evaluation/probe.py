@@ -183,7 +183,8 @@ class _Tracer(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor], target: Any, examples: int) -> None:
         self.tape = Tape(inputs)
-        self._target, self._examples = target, examples
+        self._target = target
+        self._examples = examples
         self.cross_entropies: list[_OverLabels] = []
         self._selections: list[Node] = []
         #: By id: a scalar, which is kept so that no other gets its id, and what it is a mean over.
@@ -213,7 +214,8 @@ class _Tracer(TorchFunctionMode):
         self, function: Any, arguments: dict[str, Any], loss: Tensor
     ) -> tuple[Tensor, tuple[_Term, ...] | None]:
         """Where torch has given NaN for a batch with no label that counts, this gives zero."""
-        target, weight = arguments["target"], arguments.get("weight")
+        target = arguments["target"]
+        weight = arguments.get("weight")
         if target.is_floating_point() or arguments.get("reduction", "mean") != "mean" or loss.ndim:
             return loss, None
         ignore_index = arguments.get("ignore_index", _IGNORED)

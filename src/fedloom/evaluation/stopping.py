@@ -49,11 +49,11 @@ def _by_client(line: Line, section: str, name: str) -> dict[str, float | None]:
     return {client: value if value is not None and math.isfinite(value) else None for client, value in found.items()}
 
 
-def _why_no_figures(job: Job, private: bool) -> str:
+def _why_no_figures(job: Job, private: bool, scores_global_model: bool) -> str:
     """Why a run has no figure of an evaluation to steer by, and what to do about it."""
     if not job.eval.every:
         return "eval.every is 0, so nothing is evaluated. Raise it."
-    if private and job.client.local:
+    if private and not scores_global_model:
         return (
             "Under client-level privacy only the global model's test figures may steer a run, and with client.local "
             "that model is not scored. Remove the rules under 'stop'."
@@ -63,7 +63,7 @@ def _why_no_figures(job: Job, private: bool) -> str:
             "Under client-level privacy only test figures may steer a run, and the task has no test data. Give it "
             "some, or remove the rules under 'stop'."
         )
-    if job.client.local:
+    if not scores_global_model:
         return "With client.local only validation data is scored, and the task has none. Give it some."
     return "The task has no test or validation data."
 
@@ -97,11 +97,11 @@ class _State:
 
 
 class Monitor:
-    def __init__(self, job: Job, private: bool = False) -> None:
+    def __init__(self, job: Job, private: bool = False, scores_global_model: bool = True) -> None:
         rules = self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
         self._sections = ("test",) if private else SECTIONS
-        self._why_no_figures = _why_no_figures(job, private)
+        self._why_no_figures = _why_no_figures(job, private, scores_global_model)
         self._after_training = watches_training(job)
         #: How the names of the figures begin that are measured on the sites' data.
         self._at_sites: tuple[str, ...] = ("validation.", "personal.")
@@ -135,7 +135,8 @@ class Monitor:
         return self._state.metric
 
     def _choose_metric(self, values: dict[str, Any], line: Line) -> None:
-        rules, named = self._rules, self._rules.metric
+        rules = self._rules
+        named = self._rules.metric
         candidates = _DEFAULT_METRICS
         if named:
             candidates = [named] + [f"{section}.{named}" for section in (*SECTIONS[1:], "log")]
@@ -232,7 +233,8 @@ class Monitor:
         return clients
 
     def _decide(self) -> None:
-        rules, state = self._rules, self._state
+        rules = self._rules
+        state = self._state
         if rules.diverged and (state.broken or state.hopeless >= _LASTING):
             self.reason = "diverged"
         elif state.reached is not None:
@@ -245,7 +247,8 @@ class Monitor:
             self.reason = None
 
     def _is_at_chance(self) -> bool:
-        chance, state = self._rules.chance, self._state
+        chance = self._rules.chance
+        state = self._state
         if chance is None or state.accuracy is None:
             return False
         return state.round >= chance.round and state.accuracy <= chance.accuracy
@@ -260,7 +263,8 @@ class Monitor:
 
     def _follow(self, line: Line, value: float) -> bool:
         """Take in the metric's value. True if it is the best so far."""
-        state, rules = self._state, self._rules
+        state = self._state
+        rules = self._rules
         round = line["round"]
         section = (state.metric or "").partition(".")[0]
         unscored = sorted({*line.get("unscored", {}).get(section, {}), *self._without_value(line, section)})
@@ -291,7 +295,8 @@ class Monitor:
         return improved
 
     def summary(self) -> dict[str, Any]:
-        state, rules = self._state, self._rules
+        state = self._state
+        rules = self._rules
         if state.best is None and (rules.metric or rules.target is not None or rules.patience):
             name = state.metric or rules.metric or "stop.metric"
             log.warning("%s never had a value, so there is no best model, and the rules under 'stop' did nothing", name)

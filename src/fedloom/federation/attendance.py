@@ -8,7 +8,6 @@ from fedloom.federation.coordinator import Federation
 from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
 from fedloom.master.membership import RemoteWorker
-from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import some_of
 
 _ADVICE = " To start with fewer sites, give their number as cluster.workers, or use `fedloom federation remove`."
@@ -16,14 +15,17 @@ _ADVICE = " To start with fewer sites, give their number as cluster.workers, or 
 log = logging.getLogger("fedloom")
 
 
-def check_count(federation: Federation, count: int | None, secure: bool) -> None:
-    """Raises if a new run, or `fedloom stats`, would wait for ever. `count` is `cluster.workers`, if it is given."""
+def check_count(federation: Federation, count: int | None, min_sites: int) -> None:
+    """Raises if a new run, or `fedloom stats`, would wait for ever.
+
+    `count` is `cluster.workers`, if it is given, and `min_sites` is the fewest that the job's sums can have.
+    """
     names = federation.names()
     if not names:
         raise InputError(f"{federation.folder} has no site. `fedloom federation add` lets one in.")
-    if secure and len(names) < MIN_SITES:
+    if len(names) < min_sites:
         raise InputError(
-            f"server.aggregate: secure needs {MIN_SITES} sites, and the federation has only {some_of(names)}. "
+            f"server.aggregate: secure needs {min_sites} sites, and the federation has only {some_of(names)}. "
             "`fedloom federation add` lets another in."
         )
     if count and count > len(names):
@@ -47,7 +49,7 @@ class Attendance:
         run = self._master.store
         is_new = not run.progress.round
         if is_new:
-            check_count(self._federation, self._count, run.job.secure)
+            check_count(self._federation, self._count, run.plan.reducer.min_sites)
         names = self._federation.names()
         joined = {worker.channel.party for worker in workers}.intersection(names)
         missing = [name for name in names if name not in joined]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedloom import tasks
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
+from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation import policy
 from fedloom.federation.jobs import SiteJob
@@ -21,7 +22,7 @@ _UPLOADS = {
 
 
 def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
-    if offer.job.secure:
+    if Protections.of(offer.job).masks:
         yield "The figures below leave under masks, which cancel in a sum over at least three sites."
     else:
         yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
@@ -34,12 +35,13 @@ def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
 
 def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     job = offer.job
+    protections = Protections.of(job)
     minimum = rules.min_examples
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
     if offer.stats:
         yield f"Counts of under {minimum} examples are withheld, but the answers to two offers can be subtracted."
-    elif job.protects_examples():
+    elif protections.noise_at_site:
         yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
         if not rules.privacy_key:
             yield "Figures on validation and test data have no noise."
@@ -52,7 +54,7 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         if step < minimum:
             yield f"And a step has only {step}, so a high rate or weight decay can make one step outweigh the others."
         yield "If the job runs again after a few examples were added, the difference can show them exactly."
-    if job.secure:
+    if protections.masks:
         yield from _limits_of_masks(offer, rules)
     yield "That a job fails or is refused can itself tell of one example."
 
@@ -79,18 +81,19 @@ def _of_stats() -> Iterator[str]:
 def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
     job = offer.job
     client = job.client
+    protections = Protections.of(job)
     ids = "a number for each client"
     if job.task.name not in tasks.BUILT_IN:
         ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
-    sizes = "which clients are empty" if job.secure else "clients' numbers of examples"
+    sizes = "which clients are empty" if protections.masks else "clients' numbers of examples"
     yield f"On joining: {ids}, {sizes}, torch's version and the kind of device."
     work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
     upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
     if ":" in job.algorithm.name:
         upload = "whatever the algorithm's code uploads"
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
-    privacy = job.privacy
-    if privacy and job.protects_examples():
+    privacy = protections.noise_at_site
+    if privacy:
         values = {key: getattr(privacy, key) for key in ("clip", "noise", "epsilon", "delta")}
         terms = [f"{key} {value:g}" for key, value in values.items() if value]
         yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
@@ -103,17 +106,17 @@ def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
         yield "With it: each client's number of examples and of steps, and the metrics of its training."
     if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
         yield "Each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
-    if client.local:
-        yield f"The tensors that match {', '.join(client.local)} are not part of it."
+    if protections.kept_tensors:
+        yield f"The tensors that match {', '.join(protections.kept_tensors)} are not part of it."
     if client.state == "average":
         yield "The optimizer's state."
-    if client.state_at != "site":
+    if not protections.keeps_state:
         yield "Each client's stored state, with any tensors of its own, since client.state_at is not site."
     if job.server.weighting and job.server.weighting.metric:
         yield f"Each client's {job.server.weighting.metric} on its validation data."
     if job.eval.every:
         yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
-    if not job.secure and rules.min_examples > 1:
+    if not protections.masks and rules.min_examples > 1:
         yield f"Counts of under {rules.min_examples} behind a metric are merged or withheld, but the metric is exact."
 
 

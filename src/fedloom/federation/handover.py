@@ -17,8 +17,7 @@ from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pseudonyms import file_names
 from fedloom.federation.runs import MODEL
 from fedloom.master.store.model import needs_broadcast
-from fedloom.model.build import build_module, read_model, saved_extras, saved_roles
-from fedloom.model.flat import FlatModel
+from fedloom.model.build import build_model, read_model, saved_extras, saved_roles
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, payload, safetensors_pieces, under
 from fedloom.plan import Plan
@@ -44,7 +43,7 @@ def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -
     folder = job.folder_for(reply.run)
     fetched = folder / "global.safetensors"
     try:
-        shared = _fetch_model(job.id, program, task, reply, fetch, fetched)
+        shared, is_whole = _fetch_model(job.id, program, task, reply, fetch, fetched)
         clients = _fetch_clients(job.id, task, fetch)
         limit = _STATE_FACTOR * payload(shared) + _STATE_EXTRA
         fetch_tensors = partial(_fetch_tensors, job.id, fetch, limit)
@@ -54,7 +53,7 @@ def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -
             [(_, own)] = own_models
             write_file(folder / MODEL, safetensors_pieces(own))
         else:
-            if not program.job.client.local:  # else the global model lacks the local layers
+            if is_whole:
                 describe(task, folder)
             if clients:
                 _write_own_models(job, reply.run, task, own_models, folder / "clients")
@@ -77,10 +76,11 @@ def _at_most(limit: int, pieces: Iterable[bytes], what: str) -> Iterator[bytes]:
         yield piece
 
 
-def _fetch_model(job: str, program: Program, task: Task, reply: PollReply, fetch: Fetch, path: Path) -> Tensors:
-    """The model must be the file that the master has announced, and fit the approved model."""
-    module = build_module(task, program.job.seed, outline=task.frozen_base)
-    model = FlatModel(module, torch.device("cpu"), program.job.client.local)
+def _fetch_model(
+    job: str, program: Program, task: Task, reply: PollReply, fetch: Fetch, path: Path
+) -> tuple[Tensors, bool]:
+    """The global model, and whether it is whole. It must be the announced file, and fit the approved model."""
+    model = build_model(program.job, task, torch.device("cpu"), outline=task.frozen_base)
     extras = {name: value for name, value in saved_extras(model, task).items() if torch.is_tensor(value)}
     expected = model.named(*saved_roles(task)) | extras
     limit = _HEADER_BYTES + payload(expected) + sum(_ENTRY_BYTES + len(json.dumps(name)) for name in expected)
@@ -96,7 +96,7 @@ def _fetch_model(job: str, program: Program, task: Task, reply: PollReply, fetch
     write_file(path, checked())
     shared = read_model(path)
     model.load_named(shared, "the final model", SEGMENTS)
-    return shared
+    return shared, model.layout.is_whole
 
 
 def _fetch_clients(job: str, task: Task, fetch: Fetch) -> list[str]:
@@ -135,12 +135,12 @@ def _own_models(
     if not clients:
         return
     job = program.job
-    model = FlatModel(build_module(task, job.seed), torch.device("cpu"), job.client.local)
+    model = build_model(job, task, torch.device("cpu"))
     plan = Plan(job, program.algorithm.build(), lambda: model.layout)
     broadcast = fetch_tensors("broadcast") if needs_broadcast(plan.algorithm) else None
     for client in clients:
         stored = fetch_tensors("state", client)
-        if plan.state_at == "site":
+        if plan.state_stays_at_site:
             stored = SiteStates(site_dir(job), run, federated=True).read(client, stored)
         model.load_named(shared, "the final model")
         if broadcast is not None:

@@ -20,6 +20,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fedloom import tasks
 from fedloom.config.components import SITE
 from fedloom.config.job import ClientSettings, Job
+from fedloom.config.protections import Protections
 from fedloom.config.section import Count, Positive, Section, listed
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
@@ -161,7 +162,8 @@ def places_of(task: str) -> tuple[str, ...]:
 def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
     """Raises `PolicyRefusal` if the job's settings break one of the site's rules."""
     policy = settings.policy
-    if "secure_aggregation" in policy.require and not job.secure:
+    protections = Protections.of(job)
+    if "secure_aggregation" in policy.require and not protections.masks:
         key = "policy.peers" if policy.peers else "policy.require"
         raise PolicyRefusal(f"{key}: the site wants secure aggregation. Set server.aggregate: secure.")
     if job.cluster.transport != "grpc":
@@ -171,11 +173,11 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
             "algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg."
         )
     _check_places(job, settings)
-    _check_privacy(job, policy, stats)
-    _check_steps(job.client, policy)
+    _check_privacy(job, protections, policy, stats)
+    _check_steps(job.client, protections, policy)
 
 
-def _check_steps(client: ClientSettings, policy: Policy) -> None:
+def _check_steps(client: ClientSettings, protections: Protections, policy: Policy) -> None:
     if not client.steps:
         return
     most = client.steps * client.batch_size * client.accumulate
@@ -184,21 +186,21 @@ def _check_steps(client: ClientSettings, policy: Policy) -> None:
             f"policy.min_examples: the site wants {policy.min_examples} examples in each upload, and client.steps, "
             f"batch_size and accumulate give {most}"
         )
-    if client.state_at != "site" and policy.min_examples > 1:
+    if not protections.keeps_state and policy.min_examples > 1:
         raise PolicyRefusal(
             "policy.min_examples: with client.steps and its state elsewhere, the master could choose where two "
             "uploads start, and so have them differ by one batch. Set client.state_at: site."
         )
 
 
-def _check_privacy(job: Job, policy: Policy, stats: bool) -> None:
+def _check_privacy(job: Job, protections: Protections, policy: Policy, stats: bool) -> None:
     """What depends on the data or on the ledger is checked while the job runs."""
     key = policy.privacy_key
     if not key:
         return
     if stats:
         raise PolicyRefusal(f"{key}: the site wants example-level privacy, and statistics have no noise")
-    if not job.protects_examples():
+    if not protections.noise_at_site:
         raise PolicyRefusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
     if job.task.name not in tasks.BUILT_IN:
         return

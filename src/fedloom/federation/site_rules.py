@@ -51,7 +51,7 @@ class ApprovedWork(SiteRule):
             if plan.personal:
                 self.kinds.add(pb.Work.PERSONAL)
             # The offer decides, since a site's own cluster.parallel must not add to what was approved.
-            if egress.job.offer().job.tests_on_workers() and not job.client.local:
+            if egress.job.offer().job.tests_on_workers() and "test" in plan.scored_sections:
                 self.kinds.add(pb.Work.TEST)
 
     def check_work(self, work: pb.Work) -> None:
@@ -79,6 +79,7 @@ class MinExamples(SiteRule):
     def __init__(self, workload: Workload, plan: Plan, egress: EgressFilter, minimum: int) -> None:
         self._workload = workload
         self._job = workload.job
+        self._plan = plan
         self._egress = egress
         self._minimum = minimum
         is_scored = self._job.eval.every or plan.weighting.metric
@@ -125,7 +126,7 @@ class MinExamples(SiteRule):
         try:
             yield
         except Exception:
-            if self._job.round.on_error != "skip" or self._egress.refusal:
+            if not self._plan.skips_errors or self._egress.refusal:
                 raise
             self._unread.add(client)
 
@@ -136,7 +137,7 @@ class MinExamples(SiteRule):
             sizes = [size_of(data[client], "test_data()") for client in chosen_clients(self._job, sorted(data))]
         else:
             sizes = [size_of(data, "test_data()")]
-        if not self._job.eval.per_client:
+        if not self._plan.records_each_client:
             sizes = [sum(sizes)]
         for size in sizes:
             self._require(size, "the test figures")

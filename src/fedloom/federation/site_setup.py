@@ -99,7 +99,7 @@ class FederationSite:
             rules += budget.privacy_rules(own, workload, egress, self._settings, has_test_data=test_data is not None)
         else:
             rules.append(RareValues(workload, minimum))
-        if not workload.job.secure:  # under masks, the master sees only the sum over all sites
+        if trainer.plan.reducer.sees_clients:  # under masks, the master sees only the sum over all sites
             rules.append(SmallCells(workload, minimum))
         if self._leads:
             rules.append(SiteRecord(workload, egress, self._pseudonyms))

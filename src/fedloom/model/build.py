@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fedloom.config import yamlfile
+from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError, user_code
 from fedloom.model.flat import FlatModel
@@ -46,6 +47,11 @@ def build_module(task: Task, seed: int, outline: bool = False) -> nn.Module:
         return copy.deepcopy(module)
     _given.add(module)
     return module
+
+
+def build_model(job: Job, task: Task, device: torch.device, outline: bool = False) -> FlatModel:
+    """The task's model, laid out as the job shares it."""
+    return FlatModel(build_module(task, job.seed, outline), device, job.client.local)
 
 
 def saved_roles(task: Task) -> tuple[Role, ...]:
@@ -141,6 +147,15 @@ def read_model(path: Path) -> Tensors:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Pickled models are not read.") from None
 
 
+def untrained_tensors(run: Path) -> list[str]:
+    """The patterns of the tensors that a run's clients kept to themselves, by its `job.yaml`."""
+    job = yamlfile.read(run / "job.yaml")
+    if not isinstance(job, dict):
+        return []
+    patterns: list[str] = flatten(job).get("client.local") or []
+    return patterns
+
+
 def check_init(path: Path) -> None:
     """Refuse a run's model that is not whole, because its clients kept some tensors to themselves."""
     file = model_file(path)
@@ -149,10 +164,7 @@ def check_init(path: Path) -> None:
         return
     if not (folder / "metrics.jsonl").is_file():
         return  # a job file that only lies beside a model
-    job = yamlfile.read(folder / "job.yaml")
-    if not isinstance(job, dict):
-        return
-    if patterns := flatten(job).get("client.local"):
+    if patterns := untrained_tensors(folder):
         raise InputError(
             f"init: the run in {folder} has client.local, so in its model the tensors {some_of(patterns)} are "
             "untrained. To go on with the clients' own, use --from RUN@ROUND. To start all from one client's, name "

@@ -132,10 +132,16 @@ def torch_settings_restored() -> Iterator[None]:
             write(value)
 
 
+def autocast_dtype(job: Job) -> torch.dtype | None:
+    """The 16-bit type of the forward pass. None if it runs in the weights' own types."""
+    return _AUTOCAST[job.client.autocast] if job.client.autocast else None
+
+
 def autocast(job: Job, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if job.client.autocast is None:
+    dtype = autocast_dtype(job)
+    if dtype is None:
         return contextlib.nullcontext()
-    return torch.autocast(device.type, _AUTOCAST[job.client.autocast])
+    return torch.autocast(device.type, dtype)
 
 
 def platform_of(device: torch.device) -> str:

@@ -161,6 +161,11 @@ class Layout:
     def zeros(self, role: Role = "parameters", device: torch.device | None = None) -> Tensor:
         return torch.zeros(self.sizes[role], dtype=self.dtype(role), device=device)
 
+    @property
+    def is_whole(self) -> bool:
+        """False if each client keeps some tensors to itself, so that the global model has them untrained."""
+        return not self.entries["local"]
+
     def names(self) -> list[str]:
         """The names of the trainable parameters in the flat segment."""
         return [entry.name for entry in self.entries["parameters"]]

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fedloom.config import yamlfile
+from fedloom.config.jobfile import flatten
+from fedloom.config.stored import guarantee
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.accountant import History, Steps
 from fedloom.errors import InputError
@@ -65,15 +67,17 @@ class Accounts:
         if run in seen or not (run / "job.yaml").is_file():
             return cls()
         job = yamlfile.read(run / "job.yaml")
-        if not (isinstance(job, dict) and isinstance(job.get("privacy"), dict)):
+        terms = guarantee(flatten(job)) if isinstance(job, dict) else None
+        if terms is None:
             return cls()
+        unit, delta = terms
         check_history(run)
         lines = [line for line in read_history(run / "metrics.jsonl") if line.get("epsilon")]
         if not lines:
             return cls()
         accounts = cls(hashlib.sha256(f"{job.get('out')} {lines[0]}".encode()).hexdigest()[:16])
         spent = max(line["epsilon"] for line in lines)
-        accounts.runs[accounts.own] = RunAccount(job["privacy"].get("unit", "client"), spent, job["privacy"]["delta"])
+        accounts.runs[accounts.own] = RunAccount(unit, spent, delta)
         source = job["fork"]["run"] if job.get("fork") else job.get("init")
         if source:
             accounts.add(cls.read(run_of(Path(source)), [*seen, run]).runs)

@@ -230,8 +230,8 @@ def _generates_between_evaluations(setup: Setup) -> bool:
 
 
 NO_EVALUATION = _set_to("eval.every", 0)
-PER_CLIENT = _given("eval.per_client")
-NOT_PER_CLIENT = _when("`eval.per_client: false`", lambda setup: not setup.job.eval.per_client)
+PER_CLIENT = _when("`eval.per_client`", lambda setup: setup.plan.records_each_client)
+NOT_PER_CLIENT = _when("`eval.per_client: false`", lambda setup: not setup.plan.records_each_client)
 FINETUNE = _given("eval.finetune")
 GENERATE = _given("eval.generate")
 BETWEEN_EVALUATIONS = _when("rounds between evaluations", _generates_between_evaluations)

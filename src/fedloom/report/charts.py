@@ -5,10 +5,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 340, 220
+WIDTH = 340
+HEIGHT = 220
 #: The edges of the area inside the axes.
-LEFT, RIGHT = 46, 326
-TOP, BOTTOM = 8, 184
+LEFT = 46
+RIGHT = 326
+TOP = 8
+BOTTOM = 184
 _MAX_POINTS = 300
 _BINS = 20
 #: Larger values are drawn as this, so that differences between them stay finite.
@@ -28,13 +31,16 @@ class ChartAxis:
 
     def __init__(self, values: Sequence[float], start: float, end: float, whole: bool = False) -> None:
         """With `whole`, only whole numbers are marked."""
-        low, high = _bounded(min(values)), _bounded(max(values))
+        low = _bounded(min(values))
+        high = _bounded(max(values))
         if high - low <= 1e-9 * abs(high) + 1 / _HUGE:  # all values are alike, so the axis needs a margin
             margin = max(abs(high) / 10, 1 if whole else 1e-3)
             low = max(0, low - margin) if low >= 0 else low - margin
             high += margin
-        self._low, self._high = low, high
-        self._start, self._end = start, end
+        self._low = low
+        self._high = high
+        self._start = start
+        self._end = end
         # About five steps, each 1, 2 or 5 times a power of ten.
         rough = max((high - low) / 5, 1 if whole else 0)
         unit = 10.0 ** math.floor(math.log10(rough))

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedloom.config import yamlfile
 from fedloom.config.jobfile import flatten
+from fedloom.config.stored import hides_clients
 from fedloom.errors import InputError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.privacy.covered import keep_covered
@@ -55,7 +56,7 @@ class RunReader:
     @property
     def protects_clients(self) -> bool:
         """Under client-level privacy, no figure of the clients is passed on, whatever the folder holds."""
-        return self.settings.get("privacy.unit") == "client"
+        return hides_clients(self.settings)
 
     def lines(self) -> Iterator[Line]:
         """The lines of `metrics.jsonl`. Raises if the run's checkpoint or its summary shows that they are damaged."""

@@ -12,7 +12,9 @@ from fedloom.report.wording import counted
 MAX_COLUMNS = 100
 MAX_BARS = 100
 #: A plot has a row of bars for each site. These are its width, where the bars begin, and a row's height.
-WIDTH, LEFT, ROW = 340, 112, 30
+WIDTH = 340
+LEFT = 112
+ROW = 30
 _NAME_LENGTH = 16
 
 Figures = Mapping[str, Any]

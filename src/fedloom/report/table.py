@@ -218,7 +218,8 @@ class Table:
 
     def _unknown_names(self, comparison: Comparison) -> list[str]:
         """A message for each metric or key that the table's settings name, and that no run has."""
-        goal, select = self.settings.goal, self.settings.select
+        goal = self.settings.goal
+        select = self.settings.select
         wanted = list(self.settings.metrics.values())
         if select and select != "none":
             wanted.append((select,))
@@ -243,7 +244,8 @@ class Table:
         digits = [1 if names[0] in TO_TARGET else self.settings.digits for names in self.columns.values()]
         lines = [["Method", "Setting", "Seeds", *self.titles]]
         for row in rows:
-            done, seeds = len(row.finished), len(row.entries)
+            done = len(row.finished)
+            seeds = len(row.entries)
             cells = [_cell_text(cell, places, done) for cell, places in zip(self.cells(row), cycle(digits))]
             lines.append([row.method, row.setting, str(seeds) if done == seeds else f"{done} of {seeds}", *cells])
         if not any(row.setting for row in rows):

@@ -17,7 +17,7 @@ log = logging.getLogger("fedloom")
 class Krum(ByDistance):
     def select(self, server: Server, algorithm: Algorithm) -> list[str]:
         cohort = super().select(server, algorithm)
-        rule = self.job.server.aggregate
+        rule = self.rule
         is_usual_size = server.round == 1 or not replaces(algorithm, "select")
         if is_usual_size and len(cohort) < rule.fewest_clients:  # so no round would ever count
             raise InputError(
@@ -29,15 +29,15 @@ class Krum(ByDistance):
 
     def has_enough(self, server: Server) -> bool:
         """A short round is no error, or one client could end the run by not answering."""
-        needed = self.job.server.aggregate.fewest_clients
+        needed = self.rule.fewest_clients
         if self.votes < needed:
             log.warning("krum needs %d clients, and only %d count in round %d", needed, self.votes, server.round)
         return self.votes >= needed
 
     def shares(self, parts: list[Deltas]) -> Tensor:
         clients = self.votes
-        bad = self.job.server.aggregate.bad_clients or 0
-        keep = self.job.server.aggregate.keep or 1
+        bad = self.rule.bad_clients or 0
+        keep = self.rule.keep or 1
         scores = []
         for band in torch.arange(clients).split(max(1, _DISTANCES_AT_ONCE // clients)):
             squares = torch.zeros(len(band), clients, dtype=torch.float64)

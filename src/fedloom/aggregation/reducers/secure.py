@@ -8,10 +8,12 @@ second is the deltas at that scale, with the weights and the metrics. An evaluat
 """
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from fedloom.aggregation.part import Need, Uploads
+from fedloom.aggregation.part import Forking, Need, Uploads
 from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
 from fedloom.aggregation.secure_sums import SecureSums, answer_in
 from fedloom.aggregation.tree import Group
@@ -65,8 +67,16 @@ class SecureMean(Reducer):
         self._tensors: Tensors = {}
         #: With the worker in the master's own process, that one plays three sites.
         self._rehearses = self.job.cluster.workers == 0
-        if self.job.compression:
-            log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", KEY)
+
+    def copy_into_fork(self, fork: Forking) -> list[Path]:
+        """Each site's key, by which the roster knows it, and its record of the secure sums that it has opened."""
+        copied = []
+        for theirs, own in fork.site_folders.items():
+            for folder in theirs.glob("*/sums"):
+                target = own / folder.relative_to(theirs)
+                shutil.copytree(folder, target, dirs_exist_ok=True)
+                copied += [*target.rglob("*"), target, target.parent]
+        return copied
 
     def release_memory(self) -> None:
         self._memory.clear()

@@ -6,7 +6,7 @@ from fedloom.model.tensors import Tensors
 
 class TrimmedMean(RobustRule):
     def combine(self, deltas: dict[str, Deltas]) -> Tensors:
-        cut = int((self.job.server.aggregate.fraction or 0) * self.votes)
+        cut = int((self.rule.fraction or 0) * self.votes)
         return {name: matrix.trimmed_mean(cut) for name, matrix in deltas.items()}
 
 

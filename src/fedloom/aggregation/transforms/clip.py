@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedloom.aggregation.part import DELTA, Need, Transform, Uploads
+from fedloom.config.job import Job
 from fedloom.model.flat import FlatModel, sendable
 from fedloom.model.layout import SEGMENTS, Entry
 from fedloom.model.tensors import Tensors
@@ -71,7 +72,11 @@ class Clip(Transform):
 
     key = "server.clip"
     needs = Need.DELTAS | Need.SINGLE_DELTAS
-    _variances: Sequence[Entry] = ()
+
+    def __init__(self, job: Job, bound: float) -> None:
+        super().__init__(job)
+        self._bound = bound
+        self._variances: Sequence[Entry] = ()
 
     def check_uploads(self, uploads: Uploads) -> None:
         super().check_uploads(uploads)
@@ -83,7 +88,7 @@ class Clip(Transform):
         self._variances = [entry for entry in buffers if entry.name.endswith("running_var")]
 
     def decode(self, tensors: Tensors, uploads: Uploads, age: int) -> Tensors:
-        clip_norm(tensors[DELTA], self.job.server.clip or math.inf)
+        clip_norm(tensors[DELTA], self._bound)
         if "buffers" not in tensors:
             return tensors
         for entry in self._variances:

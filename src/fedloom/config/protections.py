@@ -1,0 +1,58 @@
+"""What a job promises to keep from the master. A worker or a site can tell this without running any of its code."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from fedloom.config.job import Job
+from fedloom.config.training import Privacy
+from fedloom.errors import InputError
+
+
+@dataclass(frozen=True)
+class Protections:
+    #: Whether figures leave a site under masks, which cancel only in a sum over several sites.
+    masks: bool
+    #: The terms of the noise that a site itself adds to each step. Noise that the master adds hides nothing from it.
+    noise_at_site: Privacy | None
+    #: The patterns of the tensors that are never uploaded.
+    kept_tensors: tuple[str, ...]
+    #: Whether the job itself says that clients' state stays at the site. A default is no promise.
+    keeps_state: bool
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(
+            masks=job.secure,
+            noise_at_site=job.privacy if job.protects_examples() else None,
+            kept_tensors=job.client.local,
+            keeps_state=job.client.state_at == "site",
+        )
+
+
+def hides_data_from_master(job: Job) -> bool:
+    """Whether the master must learn nothing of single examples, not even from an error's text or a checksum."""
+    return job.secure or job.protects_examples()
+
+
+def check_protections(own: Job, agreed: Job) -> None:
+    """Refuse a master's job that protects less than the worker's `own` job asks."""
+    wanted = own.privacy
+    given = agreed.privacy
+    if wanted and given and not wanted.rounds:  # the master fills in privacy.rounds
+        wanted = wanted.model_copy(update={"rounds": given.rounds})
+    if wanted and wanted != given:
+        raise InputError(
+            f"this worker's job has privacy ({own.privacy}), but the master's has {given}. "
+            "Only the master can provide it, so set it there."
+        )
+    if own.secure and not agreed.secure:
+        raise InputError(
+            "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
+            "there, or remove it here."
+        )
+    shared = set(own.client.local) - set(agreed.client.local)
+    if shared:
+        raise InputError(
+            f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
+            "Set the same there, or remove it here."
+        )

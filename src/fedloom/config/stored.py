@@ -1,0 +1,18 @@
+"""What a run's `job.yaml` says of privacy. It is not validated, so a run of any release can be read.
+
+Each function takes the job under dotted keys.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def hides_clients(settings: Mapping[str, Any]) -> bool:
+    return settings.get("privacy.unit") == "client"
+
+
+def guarantee(settings: Mapping[str, Any]) -> tuple[str, float] | None:
+    """The unit and the δ of the run's privacy, if it has any."""
+    if "privacy.delta" not in settings:
+        return None
+    return settings.get("privacy.unit", "client"), settings["privacy.delta"]

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fedloom.algorithm import Server, check_load
-from fedloom.config.job import Job
+from fedloom.algorithm import check_load
 from fedloom.datasets.client_seconds import read_seconds
-from fedloom.dpsgd import accountant, spending
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.check_traffic import describe_round
@@ -52,9 +51,7 @@ def _start(program: Program, executor: Executor) -> Plan:
         executor.model.load_named(read_init(job.init), f"init ({job.init})", ("parameters",))
     executor.start({})
     plan = Plan(job, program.algorithm.build(), lambda: executor.model.layout)
-    server = Server(
-        job, lambda: executor.model, lambda: executor.model.layout, lambda _: dict.fromkeys(executor.workload.ids, 1)
-    )
+    server = plan.server(lambda: executor.model, lambda _: dict.fromkeys(executor.workload.ids, 1))
     with user_code("the algorithm's start()"):
         plan.check_model(server.model)
         plan.algorithm.start(server)
@@ -96,10 +93,9 @@ def _test_text(executor: Executor) -> str:
         return counted(size_of(data, "test_data()"), "example")
 
 
-def _privacy_text(job: Job, examples: int) -> str:
-    assert job.privacy is not None
-    cost = spending.round_cost(job, examples)
-    spent = accountant.epsilon([cost] * job.rounds, job.privacy.delta)
+def _privacy_text(dp_sgd: DpSgd, examples: int) -> str:
+    cost = dp_sgd.round_cost(examples)
+    spent = dp_sgd.epsilon_of_run(examples)
     size = counted(examples, "example")
     return f"noise {number(cost.noise)}, and epsilon {number(spent)} after all rounds, for a client of {size}"
 
@@ -144,10 +140,10 @@ def _check(program: Program, site: str) -> Iterator[str]:
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")
-    if job.protects_examples():
+    if plan.dp_sgd:
         yield f"one step:  with noise, on the client {client!r}"
         smallest = min(sizes[one] for one in with_examples)  # it spends the most
-        yield f"privacy:   {_privacy_text(job, smallest)}"
+        yield f"privacy:   {_privacy_text(plan.dp_sgd, smallest)}"
     else:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     if job.eval.every:

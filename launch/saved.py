@@ -125,9 +125,9 @@ class SavedRun:
 
     @cached_property
     def _personal(self) -> PersonalModels:
-        context = TrainingContext(
-            self.job, self.task, metrics_of(self.task), self.model, Loader(self.task, self.model.device)
-        )
+        loader = Loader(self.task, self.model.device)
+        metrics = metrics_of(self.task)
+        context = TrainingContext(self.job, self.task, metrics, self.model, loader, position_by_round=self.plan.private)
         return PersonalModels(context, self.plan.algorithm)
 
     def become(self, client: str, sites: Path | None = None) -> None:

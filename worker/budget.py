@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from fedloom.aggregation.transforms.codec import RESIDUAL
-from fedloom.config.job import Job
 from fedloom.dpsgd import accountant, rules
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.held_out import tests_on_training_data
 from fedloom.dpsgd.ledger import Ledger, Release
 from fedloom.dpsgd.settings import terms_of, training_settings
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError, user_code
 from fedloom.model.loader import Loader
 from fedloom.model.noise import digest, key_for, pieces_of
@@ -84,18 +84,18 @@ class Budget(Protocol):
         """The error to raise for one whose text tells nothing of the data, and so may reach the master."""
 
 
-def overdrawn_in_run(ledger: Ledger, job: Job, release: Release) -> UnskippableError | None:
+def overdrawn_in_run(ledger: Ledger, dp_sgd: DpSgd, release: Release) -> UnskippableError | None:
     """The error if the client's releases in this run, up to this one, exceed `privacy.epsilon`."""
-    assert job.privacy is not None and job.privacy.epsilon
-    limit = job.privacy.epsilon
-    spent = accountant.epsilon((one.steps for one in ledger.of_client(release)), job.privacy.delta)
+    limit = dp_sgd.settings.epsilon
+    assert limit
+    spent = accountant.epsilon((one.steps for one in ledger.of_client(release)), dp_sgd.settings.delta)
     if spent <= limit:
         return None
     if release.after:
         cure = f"To keep the model so far, run the job again with rounds={release.round - 1}"
     else:
         cure = "Raise it or privacy.noise, or take fewer steps in a round"
-    told = "more" if job.secure else f"{spent:.4g}"  # the figure would give the client's size away
+    told = "more" if dp_sgd.hides_sizes else f"{spent:.4g}"  # the figure would give the client's size away
     return UnskippableError(f"privacy.epsilon is {limit:g}, and this round would spend {told}. {cure}.")
 
 
@@ -106,33 +106,34 @@ def exceeds(ledger: Ledger, account: Account, split: str, release: Release, limi
     return not account.affords(split, release.client, release.steps, limit, delta)
 
 
-def loose_delta(workload: Workload, key: str, delta: float) -> str:
+def loose_delta(workload: Workload, dp_sgd: DpSgd, key: str, delta: float) -> str:
     """Why the δ under this key is too large for the site's number of examples. Empty if it is not."""
     clients = len(workload.ids)
     if clients > _MANY_CLIENTS and delta * max(workload.sizes) * clients < 0.1:
         return ""  # it is far below the limit by the sizes that are known, so lazy clients need not all be made
     sizes = (len(workload.data(client)) for client in workload.ids)
-    return rules.loose_delta(key, delta, sizes, hidden=workload.job.secure) or ""
+    return rules.loose_delta(key, delta, sizes, hidden=dp_sgd.hides_sizes) or ""
 
 
 class FolderBudget:
     """Outside a federation, `privacy.epsilon` limits all runs in the site's folder, since the master names the runs."""
 
-    def __init__(self, folder: Path, job: Job, digests: RequestDigests) -> None:
+    def __init__(self, folder: Path, seed: int, dp_sgd: DpSgd, digests: RequestDigests) -> None:
         self.ledger = Ledger(folder)
-        self._job = job
+        self._seed = seed
+        self._dp_sgd = dp_sgd
         # Under one split, an example stays in one client. Of all that decides that, a master chooses only the seed.
-        self._split = f"{job.seed} {digest([digests.task.encode()])[:32]}"
+        self._split = f"{seed} {digest([digests.task.encode()])[:32]}"
         self._account: Account | None = None
 
     def label(self, release: Release) -> Release:
         return release._replace(split=self._split)
 
     def overdrawn(self, release: Release) -> UnskippableError | None:
-        privacy = self._job.privacy
-        if not (privacy and privacy.epsilon):
+        privacy = self._dp_sgd.settings
+        if not privacy.epsilon:
             return None
-        error = overdrawn_in_run(self.ledger, self._job, release)
+        error = overdrawn_in_run(self.ledger, self._dp_sgd, release)
         if error:
             return error
         if self._account is None:
@@ -149,7 +150,7 @@ class FolderBudget:
         def split_of(release: Release) -> str:
             # Other sites of this run may share the folder, with other keys for their tasks.
             seed = release.split.partition(" ")[0]
-            if release.run == run and seed in ("", str(self._job.seed)):
+            if release.run == run and seed in ("", str(self._seed)):
                 return self._split
             return release.split or f"run {release.run}"
 
@@ -169,11 +170,9 @@ class _Reserved(NamedTuple):
 
 
 class PrivacyLedgerRule(SiteRule):
-    def __init__(self, workload: Workload, digests: RequestDigests, budget: Budget) -> None:
-        privacy = workload.job.privacy
-        assert privacy is not None
+    def __init__(self, workload: Workload, dp_sgd: DpSgd, digests: RequestDigests, budget: Budget) -> None:
         self._run = workload.run
-        self._delta = privacy.delta
+        self._delta = dp_sgd.settings.delta
         self._digests = digests
         self._budget = budget
         self._ledger = budget.ledger
@@ -181,7 +180,7 @@ class PrivacyLedgerRule(SiteRule):
         with self._ledger.held():  # it raises for damage, which is best known before the worker joins
             pass
         with user_code("counting the examples"):
-            reason = loose_delta(workload, "privacy.delta", privacy.delta)
+            reason = loose_delta(workload, dp_sgd, "privacy.delta", self._delta)
         if reason:
             raise budget.refusal(UnskippableError(reason))
         if is_built_in(type(workload.task)) and tests_on_training_data(workload.task):

@@ -252,7 +252,7 @@ class Worker(BaseWorker):
             gpu=gpu_id(self._device),
             validates=overrides(workload.task, "validation_data"),
             started=executor.started,
-            sharded=self._program.job.cluster.parallel is not None,
+            sharded=executor.trainer.sharding is not None,
             task=json.dumps(self._program.task.portable()),
             code=workload.code | {"model": executor.layers_digest},
         )
@@ -276,7 +276,7 @@ def _interrupting_hangs(executor: Executor, channel: Channel) -> Iterator[None]:
             raise _Overdue
 
     # A sharded worker's ranks could not all stop at the same place.
-    if timeout is None or executor.job.cluster.parallel or threading.current_thread() is not threading.main_thread():
+    if timeout is None or executor.trainer.sharding or threading.current_thread() is not threading.main_thread():
         yield
         return
     timer = threading.Timer(min(timeout / 10, executor.job.cluster.heartbeat_timeout), call_in_main_thread, [give_up])

@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedloom.config.protections import hides_data_from_master
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, draws_kept
 from fedloom.model.tensors import memory_of
@@ -199,7 +200,7 @@ def data_digest(own: Program, workload: Workload, run: str, index: int) -> list[
     if own.same_data:
         return []
     secret = b""
-    if workload.job.secure or workload.job.protects_examples():
+    if hides_data_from_master(workload.job):
         secret = _shared_secret(home_of_site(site_dir(own.job, index), workload.ids[0]))
 
     def keyed(*content: object) -> str:

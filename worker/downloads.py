@@ -15,7 +15,7 @@ log = logging.getLogger("fedloom")
 
 def offer_own_model(executor: Executor) -> None:
     """The model that a worker has built is often the job's first, which then need not cross the link."""
-    if executor.plan.download and not executor.job.cluster.parallel:
+    if executor.plan.download and executor.plan.has_room_for_second_model:
         executor.broadcast = {"parameters": executor.model.weights()["parameters"]}
 
 

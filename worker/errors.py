@@ -5,16 +5,9 @@ import logging
 import re
 import secrets
 
-from fedloom.config.job import Job
-
 _KINDS = {name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
 
 log = logging.getLogger("fedloom")
-
-
-def hides_data(job: Job) -> bool:
-    """Whether the job promises that the master learns nothing of a worker's single examples."""
-    return job.secure or job.protects_examples()
 
 
 def log_error(text: str, bad_input: bool = False) -> tuple[str, str]:

@@ -66,8 +66,7 @@ class Executor:
         self.broadcast: Tensors = {}
         self.started = False
         self._memory = Recycler()
-        # These checks need a second copy of the model, for which a sharded worker has no room.
-        self._checks_user_code = not self.job.cluster.parallel
+        self._checks_user_code = plan.has_room_for_second_model
         self._saved_check: SavedCheck | None = None
         self._checked_round = 0
 
@@ -282,8 +281,7 @@ class Executor:
         report.examples = client.examples
         report.steps = client.steps
         report.score = score
-        # A summed metric, such as AUC, may have no value on one client, so it is computed only when asked for.
-        report.metrics.update(totals.values(self.workload.metrics if self.job.eval.per_client else {}))
+        report.metrics.update(self.evaluator.values_of_client(totals))
         return ClientResult(client.id, client.examples, client.steps, score=score)
 
     def _score(self, client: str, master: MasterProxy) -> float:
@@ -382,7 +380,7 @@ class Executor:
 
     def _may_skip(self, error: BaseException) -> bool:
         """Not if other clients may have caused the error, or if it may spoil them."""
-        if self.job.round.on_error != "skip":
+        if not self.plan.skips_errors:
             return False
         if isinstance(error, UnskippableError | SystemExit | torch.AcceleratorError):  # a GPU's error lasts
             return False

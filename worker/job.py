@@ -12,6 +12,7 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
+from fedloom.config.protections import check_protections
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
@@ -46,7 +47,7 @@ def agreed_job(own: Program, settings: str) -> Job:
     cluster = theirs["cluster"] | {key: own.job.plain()["cluster"][key] for key in WORKER_KEYS}
     job: Job = load_job(theirs | {"task": own.task.plain(), "cluster": cluster}).job
     check_transport(own, job.cluster.transport)
-    _check_protections(own.job, job)
+    check_protections(own.job, job)
     return job
 
 
@@ -77,29 +78,6 @@ def check_link(own: Program, admit: pb.Admit) -> None:
         raise InputError(
             "the master has cluster.encrypt: false, so tensors would travel in the clear. "
             "Remove it there, or accept that by setting it here too."
-        )
-
-
-def _check_protections(own: Job, agreed: Job) -> None:
-    wanted = own.privacy
-    given = agreed.privacy
-    if wanted and given and not wanted.rounds:  # the master fills in privacy.rounds
-        wanted = wanted.model_copy(update={"rounds": given.rounds})
-    if wanted and wanted != given:
-        raise InputError(
-            f"this worker's job has privacy ({own.privacy}), but the master's has {given}. "
-            "Only the master can provide it, so set it there."
-        )
-    if own.secure and not agreed.secure:
-        raise InputError(
-            "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
-            "there, or remove it here."
-        )
-    shared = set(own.client.local) - set(agreed.client.local)
-    if shared:
-        raise InputError(
-            f"this worker's job keeps {min(shared)!r} in client.local, but the master's would have it uploaded. "
-            "Set the same there, or remove it here."
         )
 
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from fedloom.errors import user_code
-from fedloom.model.build import build_module
-from fedloom.model.flat import FlatModel
+from fedloom.model.build import build_model
 from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.state_folder import site_privacy_folder
@@ -52,7 +51,8 @@ class PlainSite:
             return []
         digests = RequestDigests(trainer.workload, own.task.portable())
         folder = site_privacy_folder(site_dir(own.job, index), own.job.out)
-        return [PrivacyLedgerRule(trainer.workload, digests, FolderBudget(folder, trainer.job, digests))]
+        budget = FolderBudget(folder, trainer.job.seed, trainer.dp_sgd, digests)
+        return [PrivacyLedgerRule(trainer.workload, trainer.dp_sgd, digests, budget)]
 
 
 def open_executor(
@@ -74,7 +74,7 @@ def open_executor(
     with orders.opening(settings, index, run, leader_first=site.opens_first):
         # The model is built whole in host memory, and moves to the devices once it has started.
         executor = _assemble(own, index, site.workload(own, settings, index, run), torch.device("cpu"), site, orders)
-    orders.compare_ranks([executor.job.cluster.parallel, executor.fingerprint], executor.workload)
+    orders.compare_ranks([executor.trainer.sharding, executor.fingerprint], executor.workload)
     return executor
 
 
@@ -83,7 +83,7 @@ def _assemble(
 ) -> Executor:
     job = workload.job
     with user_code("preparing the model"):
-        model = FlatModel(build_module(workload.task, job.seed), device, job.client.local)
+        model = build_model(job, workload.task, device)
     layout = model.layout
     plan = Plan(job, workload.algorithm, lambda: layout)
 
@@ -93,9 +93,9 @@ def _assemble(
         from fedloom.worker.trainers.sharded.trainer import ShardedTrainer
 
         trainer = ShardedTrainer(workload, plan, model, orders)
-    elif job.protects_examples():
-        trainer = PrivateTrainer(workload, plan, model, site.may_try_real_examples)
-    elif job.client.lockstep:
+    elif plan.dp_sgd:
+        trainer = PrivateTrainer(workload, plan, model, plan.dp_sgd, site.may_try_real_examples)
+    elif plan.in_lockstep:
         trainer = LockstepTrainer(workload, plan, model)
     elif overrides(workload.task, "train_client"):
         trainer = OwnLoopTrainer(workload, plan, model)

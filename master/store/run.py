@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedloom.algorithm import Algorithm, Server
+from fedloom.algorithm import Algorithm
 from fedloom.errors import user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.history import Line
@@ -69,10 +69,10 @@ class Run:
             sites.names_clients = False
             log.info("with client-level privacy, no figure of the clients or of their data is recorded")
         sizes = Sizes(self.roster, self.plan, sites)
-        self.server = Server(job, draws_kept()(self.model.get), self.model.layout, sizes.for_algorithm)
+        self.server = self.plan.server(draws_kept()(self.model.get), sizes.for_algorithm)
         self.monitor = self.plan.monitor()
         self.best = BestModel(folder.best, folder.checkpoints / "best")
-        self.spent = open_spent(job, self.plan.reducer, resumes)
+        self.spent = open_spent(self.plan, resumes)
         unfinished = {"round": 0} if job.eval.every else None  # the starting model is evaluated too
         self.progress = Progress(0, unfinished, None, job.plain(), {}, history_crc=0, trained=False)
         self._sizes_written = 0

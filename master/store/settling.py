@@ -13,6 +13,7 @@ from typing import Any
 
 from fedloom.algorithm import Algorithm
 from fedloom.config import defaults
+from fedloom.config.changes import free_keys_that_decide
 from fedloom.config.code import code_checksum, edited_files
 from fedloom.config.job import FREE_KEYS, Job
 from fedloom.config.jobfile import flatten
@@ -145,10 +146,8 @@ def _deciding(job: Job, program: Program) -> dict[str, Any]:
         section = component.defaults | data[component.section]
         section["name"] = section["name"].rpartition(":")[2]
         data[component.section] = {key: value for key, value in section.items() if key not in component.path_keys}
-    deciding = {key: value for key, value in flatten(data).items() if _decides(key)}
-    if deciding.get("server.weighting.metric"):  # the weights then come from an evaluation
-        deciding["eval.batch_size"] = job.eval.batch_size
-    return deciding
+    exceptions = free_keys_that_decide(job)
+    return {key: value for key, value in flatten(data).items() if _decides(key) or key in exceptions}
 
 
 def file_checksums(program: Program) -> dict[str, int]:

@@ -8,6 +8,7 @@ from fedloom.aggregation.reducer import Reducer
 from fedloom.config.job import Job
 from fedloom.config.training import Privacy
 from fedloom.evaluation.history import read_history
+from fedloom.plan import Plan
 from fedloom.privacy.totals import Accounts, RunAccount, run_of
 
 log = logging.getLogger("fedloom")
@@ -69,9 +70,10 @@ class Spent:
         return {"epsilon_total": total.epsilon, "delta_total": total.delta} if total else {}
 
 
-def open_spent(job: Job, reducer: Reducer, resumes: bool) -> Spent | None:
+def open_spent(plan: Plan, resumes: bool) -> Spent | None:
     """None for a job without privacy."""
-    settings = job.privacy
+    job = plan.job
+    settings = plan.guarantee
     if settings is None:
         return None
     if settings.rounds and settings.noise:
@@ -79,4 +81,4 @@ def open_spent(job: Job, reducer: Reducer, resumes: bool) -> Spent | None:
     elif settings.rounds and job.rounds > settings.rounds:
         message = "the noise is derived for privacy.rounds=%d, so the budget may end the run before round %d"
         log.warning(message, settings.rounds, job.rounds)
-    return Spent(job, settings, reducer, resumes)
+    return Spent(job, settings, plan.reducer, resumes)

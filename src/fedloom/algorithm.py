@@ -159,10 +159,6 @@ class Server:
     @property
     def sizes(self) -> Mapping[str, int]:
         """Each client's number of examples. The first use has the sites count them, and the run remembers."""
-        if self._job.secure:
-            raise InputError(
-                "the algorithm reads server.sizes, which server.aggregate: secure hides. Upload what it needs to a sum."
-            )
         return self._sizes(self.round)
 
     def count_nonempty(self) -> int:
@@ -269,17 +265,15 @@ class Algorithm:
 
     #: Set before any method is called.
     job: Job
+    #: Whether the master is blind to single clients: to `server.sizes`, and to each one's figures in `updates`. It is
+    #: set along with `job`.
+    sees_only_sums = False
     _layout: Callable[[], Layout]
 
     @property
     def layout(self) -> Layout:
         """The model's flat layout. On the master, its first use builds the model."""
         return self._layout()
-
-    @property
-    def sees_only_sums(self) -> bool:
-        """Whether the master is blind to single clients: to `server.sizes`, and to each one's figures in `updates`."""
-        return self.job.secure
 
     @classmethod
     def adapt_task(cls, task: Task, job: Job) -> Task:

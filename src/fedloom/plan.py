@@ -6,7 +6,8 @@ The master and each worker make the same plan from the same job. `refusals/` tur
 import importlib
 import logging
 import pkgutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NoReturn
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
 from fedloom.aggregation.download import Download
@@ -19,13 +20,14 @@ from fedloom.aggregation.transforms.clip import Clip
 from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
 from fedloom.aggregation.transforms.discount import Discount
 from fedloom.aggregation.tree import Group, subtrees_from
-from fedloom.algorithm import Algorithm, replaces
+from fedloom.algorithm import Algorithm, Server, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config import defaults
 from fedloom.config.job import Job
 from fedloom.config.protections import hides_data_from_master
 from fedloom.config.training import COMPRESSIONS
 from fedloom.dpsgd import rules as dpsgd
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import InputError
 from fedloom.evaluation.stopping import Monitor
 from fedloom.model.flat import FlatModel
@@ -42,10 +44,13 @@ log = logging.getLogger("fedloom")
 class Plan:
     def __init__(self, job: Job, algorithm: Algorithm, layout: Callable[[], Layout]) -> None:
         """Binds the algorithm to the job. `layout` is called only once something needs the model."""
+        reducer = reducer_class(job)
         algorithm.job = job
+        algorithm.sees_only_sums = not reducer.sees_clients
         algorithm._layout = layout
         self.job = job
         self.algorithm = algorithm
+        self._layout = layout
 
         # The schedule: buffered if there are settings for that, and on a simulated clock if there are for that.
         self.buffering = job.asynchronous
@@ -58,10 +63,10 @@ class Plan:
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         #: A worker that shards its model has no room for a second copy, to check the user's code or to offer it.
         self.has_room_for_second_model = job.cluster.parallel is None
-        self.budgets = SiteBudgets() if job.protects_examples() else Budgets()
+        self.dp_sgd = _dp_sgd(job, hides_sizes=not reducer.sees_clients)
+        self.budgets = SiteBudgets() if self.dp_sgd else Budgets()
 
         # An update's way to the algorithm.
-        reducer = reducer_class(job)
         codec = _codec(job)
         self.transforms = _transforms(job, codec if reducer.sees_clients else None)
         self.download = Download(codec) if codec and codec.settings.download else None
@@ -75,6 +80,8 @@ class Plan:
             self.parts.append(self.download)
         #: Whether nobody may learn who was sampled, and clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
+        #: The guarantee that the run keeps an account of, whichever part gives it.
+        self.guarantee = job.privacy
 
         # Clients' own models and state.
         #: False if each client keeps some tensors to itself, so that the global model's figures would mean nothing.
@@ -84,10 +91,10 @@ class Plan:
         self.keeps_position = bool(job.client.steps) and not self.private
         self.keeps_client_state = bool(
             algorithm.keeps_client_state
-            or job.client.state == "keep"
+            or self.optimizer_state.is_stored_for_client
             or self.keeps_position
             or not self.global_model_is_whole
-            or job.protects_examples()  # each client keeps its place in the site's ledger
+            or self.dp_sgd  # each client keeps its place in the site's ledger
             or self.needs(Need.CLIENT_STATE)
         )
         #: If so, only receipts for clients' state reach the master.
@@ -110,6 +117,10 @@ class Plan:
         """The key of the first part that has this need."""
         return next((part.key for part in self.parts if need in part.needs), None)
 
+    def server(self, model: Callable[[], FlatModel], sizes: Callable[[int], Mapping[str, int]]) -> Server:
+        """What the algorithm's methods get on the master. `sizes` counts the examples of a round's clients."""
+        return Server(self.job, model, self._layout, sizes if self.reducer.sees_clients else _refuse_sizes)
+
     def monitor(self) -> Monitor:
         """The rules under `stop`, watching the figures that may steer this job."""
         return Monitor(self.job, self.private, self.global_model_is_whole)
@@ -120,7 +131,7 @@ class Plan:
             return
         if own.client.state_at == "site":
             raise InputError("this worker's job has client.state_at: site, but the master's does not. Set it there.")
-        if own.cluster.site_dir and not self.job.protects_examples():
+        if own.cluster.site_dir and not self.dp_sgd:
             log.warning(
                 "cluster.site_dir is not used, since the master keeps the state. Set client.state_at: site there"
             )
@@ -168,7 +179,7 @@ class Plan:
             raise InputError(
                 "client.local leaves no parameter to share. To train each client alone, use algorithm: local."
             )
-        if self.job.protects_examples():
+        if self.dp_sgd:
             dpsgd.check_layers(model().module)
         if key := self.needs(Need.NO_OTHER_UPLOADS):
             for name in sorted(self.algorithm.uploads().keys() - set(SEGMENTS)):
@@ -177,6 +188,12 @@ class Plan:
             if Need.DELTAS in part.needs:
                 part.check_uploads(self.algorithm.uploads())
             part.check_model(model)
+
+
+def _refuse_sizes(round: int) -> NoReturn:
+    raise InputError(
+        "the algorithm reads server.sizes, which server.aggregate: secure hides. Upload what it needs to a sum."
+    )
 
 
 def has_own_models(job: Job, algorithm: Algorithm) -> bool:
@@ -193,6 +210,12 @@ def reducer_class(job: Job) -> type[Reducer]:
         return ClippedMean
     reducer: type[Reducer] = importlib.import_module(f"fedloom.aggregation.reducers.{name}").REDUCER
     return reducer
+
+
+def _dp_sgd(job: Job, hides_sizes: bool) -> DpSgd | None:
+    if job.privacy and job.protects_examples():
+        return DpSgd(job, job.privacy, hides_sizes)
+    return None
 
 
 def _reducer(kind: type[Reducer], job: Job, format: UploadFormat) -> Reducer:

@@ -37,13 +37,7 @@ class BatchPlan:
         self._examples_per_pass = len(self._order(0)) if sampler else examples
         self._batches_per_pass = math.ceil(self._examples_per_pass / settings.batch_size)
 
-        if not settings.steps:
-            self._first = 0
-        elif job.protects_clients():
-            # A stored position would show that the client was sampled, so the round alone decides.
-            self._first = (round - 1) * settings.steps * settings.accumulate
-        else:
-            self._first = position
+        self._first = position if settings.steps else 0
         steps_per_pass = math.ceil(self._batches_per_pass / settings.accumulate)
         steps = settings.steps or (settings.epochs or 1) * steps_per_pass
         #: How many batches each step accumulates. A step does not span two passes over the data.

@@ -18,7 +18,7 @@ from fedloom.evaluation.means import Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model import optimizers, torch_private
 from fedloom.model.advice import advise
-from fedloom.model.devices import autocast
+from fedloom.model.devices import autocast, autocast_dtype
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.streams import seeded
 from fedloom.model.tensors import Tensors
@@ -97,7 +97,7 @@ class LocalClient:
         self.reported: Totals | None = None
         #: The current batch's readings. None until its first pass.
         self._readings: list[Reading] | None = None
-        self._scale = _FP16_SCALE if self._settings.autocast == "fp16" else 1.0
+        self._scale = _FP16_SCALE if autocast_dtype(context.job) == torch.float16 else 1.0
 
     @cached_property
     def _meter(self) -> Meter:

@@ -29,6 +29,8 @@ class TrainingContext:
     graphs: Graphs | None = None
     #: The algorithm's `extra_loss`, if it has one.
     extra_loss: Callable[[Any, Any, Any], Tensor | float] | None = None
+    #: Whether the round decides where a client goes on in its data. A stored position would show that it was sampled.
+    position_by_round: bool = False
     #: The random generators that the task and the model hold.
     streams: Streams = field(init=False)
     #: One for all clients, so that the task's loss is probed once.
@@ -40,4 +42,7 @@ class TrainingContext:
 
     def batch_plan(self, round: int, client: str, data: Any, position: int = 0) -> BatchPlan:
         sampler = partial(self.task.make_sampler, data) if overrides(self.task, "make_sampler") else None
+        settings = self.job.client
+        if settings.steps and self.position_by_round:
+            position = (round - 1) * settings.steps * settings.accumulate
         return BatchPlan(self.job, round, client, len(data), position, sampler)

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.dpsgd import rules, samples
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import user_code
 from fedloom.model.flat import FlatModel
 from fedloom.model.tensors import Tensors
@@ -33,8 +34,11 @@ log = logging.getLogger("fedloom")
 
 
 class PrivateTrainer(Trainer):
-    def __init__(self, workload: Workload, plan: Plan, model: FlatModel, may_try_real_examples: bool) -> None:
+    def __init__(
+        self, workload: Workload, plan: Plan, model: FlatModel, dp_sgd: DpSgd, may_try_real_examples: bool
+    ) -> None:
         super().__init__(workload, plan, model)
+        self.dp_sgd = dp_sgd
         self._may_try_real_examples = may_try_real_examples
         #: The padding row of each embedding that has one, by the parameter's id. Those rows get no noise.
         self.padding_rows: dict[int, int] = {}
@@ -89,14 +93,14 @@ class PrivateTrainer(Trainer):
 
     def new_client(self, data: Any, batch_plan: BatchPlan, stored: Tensors, master: MasterProxy) -> LocalClient:
         self._try_extra_loss(batch_plan, stored, master)
-        return PrivateClient(self.context, self.message, data, batch_plan, master.tick, self.padding_rows)
+        return PrivateClient(self.context, self.dp_sgd, self.message, data, batch_plan, master.tick, self.padding_rows)
 
     def _try_extra_loss(self, batch_plan: BatchPlan, stored: Tensors, master: MasterProxy) -> None:
         """Try it once in every round, since an extra loss may act only from the second round on."""
         if not self.context.extra_loss or self._tried_round == batch_plan.round:
             return
         data = self.workload.data(batch_plan.client)
-        client = TrialClient(self.context, self.message, data, batch_plan, master.tick, {})
+        client = TrialClient(self.context, self.dp_sgd, self.message, data, batch_plan, master.tick, {})
         client.begin(b"")
         with suppress(TrialEnded):
             super().train_client(client, batch_plan, _copied(stored))

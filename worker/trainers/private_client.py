@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedloom.dpsgd.gradients import ClippedSum, most_together
 from fedloom.dpsgd.rules import KEY
-from fedloom.dpsgd.spending import expected_batch, round_cost
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.dpsgd.traces import Traces, buffer_digests, check_unchanged
 from fedloom.errors import UnskippableError
 from fedloom.model import torch_private
@@ -68,6 +68,7 @@ class PrivateClient(LocalClient):
     def __init__(
         self,
         context: TrainingContext,
+        dp_sgd: DpSgd,
         message: Tensors,
         data: Any,
         batch_plan: BatchPlan,
@@ -75,13 +76,11 @@ class PrivateClient(LocalClient):
         padding_rows: Mapping[int, int],
     ) -> None:
         super().__init__(context, message, data, batch_plan, lambda _: tick())
-        job = context.job
         self._data = data
         self.data = _HiddenExamples()
-        assert job.privacy is not None
-        self._privacy = job.privacy
-        self._expected_batch = expected_batch(job, self.examples)
-        self.cost = round_cost(job, self.examples)
+        self._clip_norm = dp_sgd.settings.clip
+        self._expected_batch = dp_sgd.expected_batch(self.examples)
+        self.cost = dp_sgd.round_cost(self.examples)
         self._padding_rows = padding_rows
 
     def begin(self, key: bytes) -> None:
@@ -156,7 +155,7 @@ class PrivateClient(LocalClient):
         return torch.tensor(torch.nan, device=self.model.device)
 
     def _new_sum(self) -> ClippedSum:
-        return ClippedSum(self.model.module, self.model.trained, self._loss_of, self._privacy.clip)
+        return ClippedSum(self.model.module, self.model.trained, self._loss_of, self._clip_norm)
 
     def _add(self, total: ClippedSum, batch: Any) -> None:
         try:

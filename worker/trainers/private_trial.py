@@ -20,7 +20,7 @@ from fedloom.dpsgd.traces import Traces, buffer_digests, check_unchanged
 from fedloom.errors import FedloomError
 from fedloom.evaluation.means import divides_by_class_weight
 from fedloom.model.advice import advise
-from fedloom.model.devices import autocast
+from fedloom.model.devices import autocast, autocast_dtype
 from fedloom.model.fixed_draws import FixedDraws
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import seed_all
@@ -114,7 +114,7 @@ class TaskTrial:
 
     def _check(self, examples: Examples) -> None:
         """Only examples of one shape are compared. Padding may change a result, and DP-SGD does well without it."""
-        if self._context.job.client.autocast and self._try_gradient(examples[:1]) is None:
+        if autocast_dtype(self._context.job) and self._try_gradient(examples[:1]) is None:
             self._autocast = True
             self._tolerance = _TOLERANCE_OF_HALVES
         by_shape = defaultdict(list)

@@ -28,7 +28,7 @@ def needs_only_mean_delta(plan: Plan, model: FlatModel) -> bool:
     """Whether all that the job takes from a trained client's model is its delta, and only for the group's mean."""
     if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads"):
         return False
-    if plan.keeps_client_state or plan.job.client.state != "reset":
+    if plan.keeps_client_state or plan.optimizer_state.lasts:
         return False
     if plan.weighting.metric or plan.format.single_updates or plan.format.encodes:
         return False
@@ -44,6 +44,8 @@ class Trainer:
 
     #: Whether the executor should validate a work's clients in shared passes.
     validates_together = False
+    #: How the model is split over the worker's ranks. None if this process holds it whole.
+    sharding: str | None = None
 
     def __init__(self, workload: Workload, plan: Plan, model: FlatModel) -> None:
         job, task, device = workload.job, workload.task, model.device
@@ -61,6 +63,7 @@ class Trainer:
             Loader(task, device, job.cluster.loader_workers),
             compiled=Compiled(model.module, job.client) if job.client.compile else None,
             graphs=Graphs(model) if job.client.cuda_graphs and device.type == "cuda" else None,
+            position_by_round=plan.private,
             extra_loss=self.algorithm.extra_loss if replaces(self.algorithm, "extra_loss") else None,
         )
         #: What the clients see of the master's broadcast.

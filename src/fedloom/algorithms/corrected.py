@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithm import Algorithm, Client, Server
+from fedloom.config import defaults
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors
@@ -31,8 +32,7 @@ class Corrected(Algorithm):
 
     @property
     def _weighs_by_examples(self) -> bool:
-        chosen = self.job.server.weighting
-        return (chosen.name if chosen else self.weighting) == "examples"
+        return defaults.weighting(self.job, self.weighting).name == "examples"
 
     def _weight(self, examples: int) -> int:
         return examples if self._weighs_by_examples else min(examples, 1)

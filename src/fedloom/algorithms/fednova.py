@@ -25,8 +25,6 @@ class FedNova(Algorithm):
                 raise InputError(f"{key}: fednova's correction is defined for sgd with plain momentum alone")
             if not 0 <= options.get("momentum", 0) < 1:
                 raise InputError(f"{key}: fednova needs a momentum below 1")
-            if options.get("momentum") and job.client.state != "reset":
-                raise InputError("fednova's correction assumes that momentum starts at zero: use client.state: reset")
 
     def _step_length(self, steps: int, round: int) -> float:
         """The paper's ‖a‖₁: how many gradients' worth the client has moved."""

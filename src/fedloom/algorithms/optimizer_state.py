@@ -19,15 +19,17 @@ _SHARES = "optimizer-shares"
 
 
 class OptimizerState:
+    #: Whether any of the state outlasts a round, and whether that is in the client's stored state.
+    lasts = False
+    is_stored_for_client = False
+
     def __init__(self, settings: ClientSettings, layout: Callable[[], Layout]) -> None:
         self._settings = settings
         self._layout = layout
 
     def _prefix(self, round: int) -> str:
         """State is filed under its optimizer, so that `client.switch` finds none."""
-        switch = self._settings.switch
-        has_switched = switch is not None and round >= switch.round
-        return _AFTER_SWITCH if has_switched else _BEFORE_SWITCH
+        return _AFTER_SWITCH if self._settings.has_switched(round) else _BEFORE_SWITCH
 
     def uploads(self, round: int) -> dict[str, Upload]:
         return {}
@@ -43,8 +45,9 @@ class OptimizerState:
 
     def export(self, client: Client) -> Tensors:
         """The part of the trained client's optimizer that outlasts the round."""
-        reset = self._settings.state == "reset"
-        return {} if reset else optimizers.export_state(client.optimizer, self._layout().trained_names())
+        if not self.lasts:
+            return {}
+        return optimizers.export_state(client.optimizer, self._layout().trained_names())
 
     def after(self, round: int, state: Tensors, device: torch.device) -> tuple[Tensors, Tensors]:
         """Split what `export` gave into what to store for the client, and what to upload."""
@@ -52,6 +55,9 @@ class OptimizerState:
 
 
 class Kept(OptimizerState):
+    lasts = True
+    is_stored_for_client = True
+
     def before(self, client: Client, stored: Tensors) -> None:
         optimizers.import_state(
             client.optimizer, self._layout().trained_names(), under(self._prefix(client.round), stored)
@@ -72,6 +78,8 @@ class _Slot:
 
 class Averaged(OptimizerState):
     """A parameter that got no gradient has no state, so each slot is averaged over the clients that have it."""
+
+    lasts = True
 
     def __init__(self, settings: ClientSettings, layout: Callable[[], Layout]) -> None:
         super().__init__(settings, layout)

@@ -67,3 +67,11 @@ def check_optimizer_of_fork(job: Job, was: Job, round: int, state_names: Callabl
 def scores_are_comparable(job: Job, was: Job) -> bool:
     """False if other clients are evaluated now, or other models of theirs."""
     return job.eval.clients == was.eval.clients and job.eval.finetune == was.eval.finetune
+
+
+def free_keys_that_decide(job: Job) -> list[str]:
+    """The keys that may usually change on a resume, but decide this job's result."""
+    weighting = job.server.weighting
+    if weighting and weighting.metric:  # the weights then come from an evaluation
+        return ["eval.batch_size"]
+    return []

@@ -10,12 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.config.components import ParentKeys
-from fedloom.config.job import Job
 from fedloom.datasets.cells import Numbers
 from fedloom.datasets.features import Column
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.ledger import DataSource, Ledger, Release, snapshot
-from fedloom.dpsgd.spending import round_cost
+from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError, user_code
 from fedloom.federation import policy
 from fedloom.federation.egress import EgressFilter
@@ -89,11 +88,18 @@ class SiteBudget:
     """`policy.max_epsilon` limits each data set over all jobs, and `privacy.epsilon` all runs under one approval."""
 
     def __init__(
-        self, own: Program, workload: Workload, digests: RequestDigests, egress: EgressFilter, settings: SiteSettings
+        self,
+        own: Program,
+        workload: Workload,
+        dp_sgd: DpSgd,
+        digests: RequestDigests,
+        egress: EgressFilter,
+        settings: SiteSettings,
     ) -> None:
         site = egress.job.site
         self.ledger = Ledger(begin_ledger(site))
         self._workload = workload
+        self._dp_sgd = dp_sgd
         self._digests = digests
         self._egress = egress
         self._policy = settings.policy
@@ -140,14 +146,13 @@ class SiteBudget:
         return None
 
     def _overdrawn_approval(self, release: Release) -> UnskippableError | None:
-        job = self._workload.job
-        if not (job.privacy and job.privacy.epsilon):
+        limit = self._dp_sgd.settings.epsilon
+        if not limit:
             return None
-        error = overdrawn_in_run(self.ledger, job, release)
+        error = overdrawn_in_run(self.ledger, self._dp_sgd, release)
         if error:
             return error
-        limit = job.privacy.epsilon
-        delta = job.privacy.delta
+        delta = self._dp_sgd.settings.delta
         if exceeds(self.ledger, self._approval_account, self._split, release, limit, delta):
             return policy.NeedsApproval(
                 f"approval: privacy.epsilon is {limit:g} for all runs under one approval, and this round "
@@ -163,14 +168,14 @@ class SiteBudget:
 class AmpleNoise(SiteRule):
     """For a site with no budget: a job with little noise needs a person, since a random batch may be tiny."""
 
-    def __init__(self, job: Job, egress: EgressFilter, minimum: int) -> None:
-        self._job = job
+    def __init__(self, dp_sgd: DpSgd, egress: EgressFilter, minimum: int) -> None:
+        self._dp_sgd = dp_sgd
         self._egress = egress
         self._minimum = minimum
 
     def filter_data(self, data: Any, batch_plan: BatchPlan) -> Any:
         """It changes nothing. This hook comes before the one in which the round is paid for."""
-        if not self._egress.job.decided and round_cost(self._job, len(data)).noise < _AMPLE_NOISE:
+        if not self._egress.job.decided and self._dp_sgd.round_cost(len(data)).noise < _AMPLE_NOISE:
             raise self._egress.refuse(
                 f"policy.min_examples: a random batch can have fewer than {self._minimum} examples, and a noise below "
                 f"{_AMPLE_NOISE} hardly hides them. A person at the site must approve this job.",
@@ -180,12 +185,13 @@ class AmpleNoise(SiteRule):
 
 
 def privacy_rules(
-    own: Program, workload: Workload, egress: EgressFilter, settings: SiteSettings, has_test_data: bool
+    own: Program, workload: Workload, dp_sgd: DpSgd, egress: EgressFilter, settings: SiteSettings, has_test_data: bool
 ) -> list[SiteRule]:
     """The rules of a job with DP-SGD at a site. Raises if the site's policy does not allow the job."""
     site_policy = settings.policy
     digests = RequestDigests(workload, own.task.portable())
-    rules: list[SiteRule] = [PrivacyLedgerRule(workload, digests, SiteBudget(own, workload, digests, egress, settings))]
+    budget = SiteBudget(own, workload, dp_sgd, digests, egress, settings)
+    rules: list[SiteRule] = [PrivacyLedgerRule(workload, dp_sgd, digests, budget)]
     if site_policy.privacy_key and workload.job.eval.every:
         # Work on held-out data that the site does not have gives no figures, so the master may still ask for it.
         with user_code("looking for held-out data"):
@@ -195,9 +201,9 @@ def privacy_rules(
         if has_test_data:
             raise egress.refuse(str(policy.unprotected(site_policy, "test")))
     if site_policy.max_epsilon:
-        reason = loose_delta(workload, "policy.delta", site_policy.delta)
+        reason = loose_delta(workload, dp_sgd, "policy.delta", site_policy.delta)
         if reason:
             raise egress.refuse(reason)
     elif site_policy.min_examples > 1:
-        rules.append(AmpleNoise(workload.job, egress, site_policy.min_examples))
+        rules.append(AmpleNoise(dp_sgd, egress, site_policy.min_examples))
     return rules

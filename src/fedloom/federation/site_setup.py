@@ -96,7 +96,8 @@ class FederationSite:
             # Rare columns are not blanked under DP-SGD. Whether a column is rare depends on all of a client's rows, so
             # one row could change the gradients of many others, and the noise covers only that row's own gradient.
             # The noise hides a rare value as it hides any other, and the job uploads no sums of columns.
-            rules += budget.privacy_rules(own, workload, egress, self._settings, has_test_data=test_data is not None)
+            has_test_data = test_data is not None
+            rules += budget.privacy_rules(own, workload, trainer.dp_sgd, egress, self._settings, has_test_data)
         else:
             rules.append(RareValues(workload, minimum))
         if trainer.plan.reducer.sees_clients:  # under masks, the master sees only the sum over all sites

@@ -48,10 +48,10 @@ def check_job(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated
     for key, optimizer in job.client.optimizers().items():
         optimizers.check(optimizer, key)
     optimizers.check(job.server.optimizer, "server.optimizer")
-    if job.protects_examples():
-        require("dp_accounting", "dp")
     with user_code("the algorithm's check()"):
         setup = setup_of(job, algorithm, task, federated)
+        if setup.plan.dp_sgd:  # a worker's own job may have no privacy, and then has not asked for the accountant
+            require("dp_accounting", "dp")
         if message := first_refusal(setup):
             raise InputError(message)
         setup.algorithm.check(job)

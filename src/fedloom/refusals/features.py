@@ -9,6 +9,7 @@ from fedloom.algorithm import Algorithm, has_correction, is_sliceable, replaces
 from fedloom.algorithms.baselines import Local, Pooled
 from fedloom.algorithms.corrected import Corrected
 from fedloom.algorithms.feddyn import FedDyn
+from fedloom.algorithms.fednova import FedNova
 from fedloom.algorithms.kseed.algorithm import FedKSeed
 from fedloom.algorithms.personal import Ditto
 from fedloom.config.components import by_worker
@@ -121,6 +122,12 @@ NEEDS_NO_OTHER_UPLOADS = _part_with(Need.NO_OTHER_UPLOADS, "whatever covers the 
 
 # The client's training
 
+
+def _momentum_lasts(setup: Setup) -> bool:
+    has_momentum = any(optimizer.options.get("momentum") for optimizer in setup.job.client.optimizers().values())
+    return has_momentum and setup.plan.optimizer_state.lasts
+
+
 ACCUMULATE = _when("`client.accumulate`", lambda setup: setup.job.client.accumulate > 1)
 AUTOCAST = _given("client.autocast")
 FP16 = _set_to("client.autocast", "fp16")
@@ -134,6 +141,7 @@ STATE_AT_MASTER = _set_to("client.state_at", "master")
 LBFGS = _optimizer("`lbfgs`", lambda name: name == "lbfgs")
 SPARSE_ADAM = _optimizer("`sparseadam`", lambda name: name == "sparseadam")
 NOT_ELEMENTWISE = _optimizer("optimizers that are not elementwise", lambda name: name not in ELEMENTWISE)
+LASTING_MOMENTUM = _when("momentum that outlasts a round", _momentum_lasts)
 AVERAGED_SWITCH = _when(
     "`client.switch` under `client.state: average`",
     lambda setup: setup.job.client.switch and setup.job.client.state == "average",
@@ -314,6 +322,7 @@ CORRECTED = _algorithm("`scaffold`, `feddyn`", Corrected)
 DITTO = _algorithm("`ditto`", Ditto)
 FEDDYN = _algorithm("`feddyn`", FedDyn)
 FEDKSEED = _algorithm("`fedkseed`", FedKSeed)
+FEDNOVA = _algorithm("`fednova`", FedNova)
 LOCAL_BASELINE = _algorithm("`algorithm: local`", Local)
 POOLED_BASELINE = _algorithm("`pooled`", Pooled)
 CORRECTED_BY_EXAMPLES = _when("`scaffold` or `feddyn` weighted by `examples`", _corrected_by_examples)

@@ -320,6 +320,13 @@ _ALGORITHMS = [
         "feddyn's master must add up the very deltas that its clients do.",
         "Remove compression.",
     ),
+    Refusal(
+        f.FEDNOVA,
+        [f.LASTING_MOMENTUM],
+        "fednova's correction assumes that momentum starts at zero.",
+        "Use client.state: reset.",
+    ),
+    Refusal(f.FEDKSEED, [f.LASTING_STATE], "client.state: fedkseed has no optimizer state to keep.", "Remove the key."),
     Refusal(f.FEDKSEED, [f.COMPILE, f.CUDA_GRAPHS], "fedkseed's probes cannot use {other}.", "Remove it."),
     Refusal(
         f.LOCAL_BASELINE,

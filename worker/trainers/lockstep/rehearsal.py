@@ -12,6 +12,7 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Together
 from fedloom.model import torch_private
 from fedloom.model.batched import signature, stacked
+from fedloom.model.devices import autocast_dtype
 from fedloom.model.fixed_draws import FixedDraws
 from fedloom.model.loader import Loaded
 from fedloom.worker.job import Workload
@@ -192,7 +193,7 @@ def _batched_gradients(
 
 def _differ(context: TrainingContext, found: Gradient, expected: Gradient) -> bool:
     """Whether any parameter differs by more than rounding. A gradient near zero holds rounding from the others."""
-    is_half = context.job.client.autocast or any(parameter.itemsize < 4 for parameter in context.model.trained)
+    is_half = autocast_dtype(context.job) or any(parameter.itemsize < 4 for parameter in context.model.trained)
     of_own, of_whole = (0.25, 0.1) if is_half else (0.01, 1e-3)
     norms = torch.stack([gradient.float().norm() for gradient in expected])
     errors = torch.stack([torch.dist(one.float(), other.float()) for one, other in zip(found, expected, strict=True)])

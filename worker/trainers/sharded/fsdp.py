@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model import torch_private
+from fedloom.model.devices import autocast_dtype
 from fedloom.model.layout import Layout
 from fedloom.model.tensors import map_tensors, tensors_in
 from fedloom.worker.trainers.sharded.ranks import Ranks
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -52,7 +52,7 @@ class Fsdp:
     def __init__(self, models: Sequence[nn.Module], job: Job, ranks: Ranks) -> None:
         self._root: Any = _Root(models)
         self._ranks = ranks
-        self._autocast = job.client.autocast
+        self._autocast = autocast_dtype(job)
         parameters = list(self._root.parameters())
         sizes: Counter[torch.dtype] = Counter()
         for parameter in parameters:
@@ -103,7 +103,7 @@ class Fsdp:
         policy = MixedPrecisionPolicy()
         if self._autocast and self._dtype != torch.float64:
             # Autocast's own copies of the weights would all be kept for the backward pass.
-            policy = MixedPrecisionPolicy(_AUTOCAST[self._autocast], torch.float32, cast_forward_inputs=False)
+            policy = MixedPrecisionPolicy(self._autocast, torch.float32, cast_forward_inputs=False)
         previous = None
         for index, block in enumerate(self._blocks):
             block.register_forward_hook(_unview)

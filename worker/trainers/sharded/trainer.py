@@ -105,12 +105,13 @@ def check_not_quantized(model: nn.Module) -> None:
 class ShardedTrainer(Trainer):
     def __init__(self, workload: Workload, plan: Plan, model: FlatModel, orders: Orders) -> None:
         super().__init__(workload, plan, model)
+        self.sharding = self.job.cluster.parallel
         self._orders = orders
         self._ranks = orders.ranks
         self._strategy([model.module])  # refuses a model before the master sends its weights
 
     def _strategy(self, models: list[nn.Module]) -> Strategy:
-        if self.job.cluster.parallel == "fsdp":
+        if self.sharding == "fsdp":
             return Fsdp(models, self.job, self._ranks)
         return TensorParallel(models, self._ranks)
 

@@ -70,8 +70,6 @@ class FedKSeed(Algorithm):
                     )
         if job.client.clip is not None:
             raise InputError("client.clip: fedkseed has no gradients to clip. Use algorithm.clip.")
-        if job.client.state != "reset":
-            raise InputError("client.state: fedkseed has no optimizer state to keep. Remove the key.")
 
     def uploads(self) -> dict[str, Upload]:
         limit = self.job.client.steps or MAX_RECORDS

@@ -138,6 +138,7 @@ class Server:
         model: Callable[[], FlatModel],
         layout: Callable[[], Layout],
         sizes: Callable[[int], Mapping[str, int]],
+        hides_sizes: bool = False,
     ) -> None:
         #: The round in progress, from 1.
         self.round = 0
@@ -152,6 +153,8 @@ class Server:
         self._job = job
         self._layout = layout
         self._sizes = sizes
+        #: If so, `_sizes` tells only which clients are empty.
+        self._hides_sizes = hides_sizes
         self._stepped = False
         self._optimizer: torch.optim.Optimizer | None = None
         self._restored: Tensors = {}
@@ -159,6 +162,10 @@ class Server:
     @property
     def sizes(self) -> Mapping[str, int]:
         """Each client's number of examples. The first use has the sites count them, and the run remembers."""
+        if self._hides_sizes:
+            raise InputError(
+                "the algorithm reads server.sizes, which server.aggregate: secure hides. Upload what it needs to a sum."
+            )
         return self._sizes(self.round)
 
     def count_nonempty(self) -> int:

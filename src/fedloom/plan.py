@@ -7,7 +7,6 @@ import importlib
 import logging
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NoReturn
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
 from fedloom.aggregation.download import Download
@@ -119,7 +118,7 @@ class Plan:
 
     def server(self, model: Callable[[], FlatModel], sizes: Callable[[int], Mapping[str, int]]) -> Server:
         """What the algorithm's methods get on the master. `sizes` counts the examples of a round's clients."""
-        return Server(self.job, model, self._layout, sizes if self.reducer.sees_clients else _refuse_sizes)
+        return Server(self.job, model, self._layout, sizes, hides_sizes=not self.reducer.sees_clients)
 
     def monitor(self) -> Monitor:
         """The rules under `stop`, watching the figures that may steer this job."""
@@ -188,12 +187,6 @@ class Plan:
             if Need.DELTAS in part.needs:
                 part.check_uploads(self.algorithm.uploads())
             part.check_model(model)
-
-
-def _refuse_sizes(round: int) -> NoReturn:
-    raise InputError(
-        "the algorithm reads server.sizes, which server.aggregate: secure hides. Upload what it needs to a sum."
-    )
 
 
 def has_own_models(job: Job, algorithm: Algorithm) -> bool:

@@ -55,6 +55,8 @@ class Plan:
         self.buffering = job.asynchronous
         self.simulation = job.simulate
         self.time_limit = job.round.timeout
+        #: The fewest sites that may finish a secure sum. With None, each site of a sum must help to open it.
+        self.min_sites = job.round.min_sites
         self.skips_errors = job.round.on_error == "skip"
 
         # How clients are trained.

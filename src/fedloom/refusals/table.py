@@ -235,6 +235,18 @@ _SECURE_SUMS = [
         "Drop one, or compress the downloads alone: compression: {{name: int8, download: true}}.",
     ),
     Refusal(f.SECURE, [f.BUFFERED], _ONLY_SUMS + "weighs each delta by its age."),
+    Refusal(
+        f.SECURE,
+        [f.LOW_THRESHOLD],
+        "round.min_sites is {job.round.min_sites}, but {feature} needs " + f"{MIN_SITES} sites in a sum.",
+        "Raise it.",
+    ),
+    Refusal(
+        f.THRESHOLD,
+        [f.OPEN_SUMS],
+        "round.min_sites is for secure sums alone.",
+        "Set server.aggregate: secure, or use round.timeout and round.min_clients instead.",
+    ),
     Refusal(f.SECURE, [f.PER_CLIENT], _ONLY_SUMS + "shows each client's metrics."),
     Refusal(f.SECURE, [f.SOFTMAX], _ONLY_SUMS + "compares single clients' scores."),
     Refusal(f.SECURE, [f.STATE_AT_MASTER], _ONLY_SUMS + "shows each client's state."),

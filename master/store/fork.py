@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedloom import algorithms
-from fedloom.aggregation import noisy_mean
+from fedloom.aggregation import adaptive_clip, client_account
 from fedloom.aggregation.part import Forking
 from fedloom.algorithm import Algorithm, adapts_task
 from fedloom.config.changes import USE_INIT, check_features_of_fork, check_optimizer_of_fork, keys_fixed_in_fork
@@ -138,7 +138,7 @@ class Fork:
             fixed += ["algorithm", "seed"]
         if found := self._changes(*fixed):
             raise InputError(f"a fork cannot change what its state means, but {found[0]}. {USE_INIT}")
-        terms = self._tensors.get(f"state/{noisy_mean.TERMS}")
+        terms = self._tensors.get(f"state/{client_account.TERMS}")
         if terms is not None:
             rate, _, cohort = terms.tolist()
             job.check_delta(round(cohort / rate))
@@ -299,9 +299,11 @@ class Fork:
 
     def tensors(self) -> Tensors:
         """The checkpoint's tensors, less those that the fork's settings must decide anew."""
-        stale = {noisy_mean.SEAL}
+        stale = {client_account.SEAL}
         if self._changes("privacy", "clients_per_round"):
-            stale.add(noisy_mean.TERMS)
+            stale.add(client_account.TERMS)
+        if self._changes("privacy.clip.start"):
+            stale.add(adaptive_clip.BOUND)
         if self._changes("privacy", "client"):
             stale.add(spending.EXHAUSTED)
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.removeprefix("state/") not in stale}

@@ -44,6 +44,8 @@ _EARLIER_DEFAULTS: dict[str, Any] = {
     "compression.download": False,
     "compression.error_feedback": False,
     "privacy.unit": "client",
+    "privacy.seed": None,
+    "privacy.cohort": None,
 }
 #: The words by which format 1 knew a metric for which lower is better.
 _LOWER_IS_BETTER = {"loss", "error", "mse", "mae", "rmse", "perplexity", "wer", "cer"}

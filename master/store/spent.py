@@ -2,10 +2,15 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
+from fedloom.aggregation.client_account import SecretAccount
 from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.reducer import Reducer
+from fedloom.config import yamlfile
 from fedloom.config.job import Job
+from fedloom.config.jobfile import flatten
+from fedloom.config.stored import is_simulation
 from fedloom.config.training import Privacy
 from fedloom.evaluation.history import read_history
 from fedloom.plan import Plan
@@ -30,7 +35,9 @@ class Spent:
         elif job.init:
             source = run_of(job.init)
             self._before = Accounts.read(source)
-            if (source / "checkpoints" / "model.json").exists() and self._before.own not in self._before.runs:
+            if _was_simulated(source):
+                log.warning("the run in %s was a simulation, so no epsilon covers the data that it trained on", source)
+            elif (source / "checkpoints" / "model.json").exists() and self._before.own not in self._before.runs:
                 log.warning("the run in %s had no privacy, so no epsilon covers the data that it trained on", source)
 
     def _inherit(self, job: Job) -> None:
@@ -55,9 +62,9 @@ class Spent:
 
     def note(self, epsilon: float) -> None:
         self._own = replace(self._own, epsilon=epsilon)
-        if isinstance(self._reducer, NoisyMean):
+        if isinstance(self._reducer, NoisyMean) and isinstance(self._reducer.account, SecretAccount):
             inherited = self._job.fork.round if self._job.fork and self._own.includes else 0
-            self._own = replace(self._own, history=self._reducer.ledger.history(after=inherited))
+            self._own = replace(self._own, history=self._reducer.account.ledger.history(after=inherited))
         self._accounts.add({self._accounts.own: self._own})
         self._accounts.write(self._job.out)
 
@@ -68,6 +75,11 @@ class Spent:
         others = [one for id, one in accounts.runs.items() if id != accounts.own and one.unit == unit and one.epsilon]
         total = accounts.total(unit) if others else None
         return {"epsilon_total": total.epsilon, "delta_total": total.delta} if total else {}
+
+
+def _was_simulated(run: Path) -> bool:
+    job = yamlfile.read(run / "job.yaml") if (run / "checkpoints").is_dir() and (run / "job.yaml").is_file() else None
+    return isinstance(job, dict) and is_simulation(flatten(job))
 
 
 def open_spent(plan: Plan, resumes: bool) -> Spent | None:

@@ -81,8 +81,8 @@ class Plan:
             self.parts.append(self.download)
         #: Whether nobody may learn who was sampled, and clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
-        #: The guarantee that the run keeps an account of, whichever part gives it.
-        self.guarantee = job.privacy
+        #: The guarantee that the run keeps an account of, whichever part gives it. A simulation gives none.
+        self.guarantee = None if job.privacy and job.privacy.is_simulated else job.privacy
 
         # Clients' own models and state.
         #: False if each client keeps some tensors to itself, so that the global model's figures would mean nothing.

@@ -54,6 +54,8 @@ def test_the_examples_fit_as_written_and_with_all_defaults():
         ("client: sgd", False),
         ("server: {aggregate: mode}", False),
         ("privacy: {noise: 1}", False),
+        ("privacy: {clip: adaptive, noise: 1, delta: 0.001}", True),
+        ("privacy: {clip: {name: adaptive, quantile: 1}, noise: 1, delta: 0.001}", False),
         ("log: {trackers: [{offline: true}]}", False),
         ("round_count: 3", False),
     ],

@@ -68,6 +68,7 @@ PAIRS = {
     "geometric_median": {"server": {"aggregate": "geometric_median"}},
     "server.clip": {"server": {"clip": 0.05}},
     "privacy": PRIVACY,
+    "an adaptive clip, simulated": merged(PRIVACY, {"privacy": {"clip": "adaptive", "seed": 0, "cohort": 50}}),
     "private fedprox": PRIVACY | {"algorithm": {"name": "fedprox", "mu": 0.5}},
     "error_feedback": FEEDBACK,
     "error_feedback at the master": FEEDBACK | {"client": {"state_at": "master"}},

@@ -78,7 +78,7 @@ class PrivateClient(LocalClient):
         super().__init__(context, message, data, batch_plan, lambda _: tick())
         self._data = data
         self.data = _HiddenExamples()
-        self._clip_norm = dp_sgd.settings.clip
+        self._clip_norm = dp_sgd.settings.bound
         self._expected_batch = dp_sgd.expected_batch(self.examples)
         self.cost = dp_sgd.round_cost(self.examples)
         self._padding_rows = padding_rows

@@ -95,13 +95,10 @@ class RunLedger:
     def history(self, after: int = 0) -> History:
         return _history(terms for round, terms in self.rounds.items() if round > after)
 
-    def spent(self, delta: float) -> float:
-        return accountant.epsilon(self.history(), delta)
-
-    def spent_after(self, round: int, terms: Mechanism, delta: float) -> float:
-        """What would have been spent after one more release."""
+    def history_with(self, round: int, terms: Mechanism) -> History:
+        """What the history would be after one more release."""
         rounds = self.rounds | {round: terms.together_with(self.rounds.get(round))}
-        return accountant.epsilon(_history(rounds.values()), delta)
+        return _history(rounds.values())
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -27,6 +27,8 @@ def check_features_of_fork(job: Job, was: Job) -> None:
     for key in _BOTH_OR_NEITHER:
         if (getattr(job, key) is None) != (getattr(was, key) is None):
             raise InputError(f"a fork cannot add or remove {key}, which must hold for all its rounds. {USE_INIT}")
+    if job.privacy and was.privacy and job.privacy.is_simulated != was.privacy.is_simulated:
+        raise InputError(f"a fork cannot add or remove privacy.seed, under which no round is private. {USE_INIT}")
     if job.secure != was.secure:
         raise InputError(
             f"a fork cannot add or remove server.aggregate: secure, under which sites hide their sizes. {USE_INIT}"

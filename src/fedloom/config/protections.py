@@ -40,6 +40,11 @@ def check_protections(own: Job, agreed: Job) -> None:
     given = agreed.privacy
     if wanted and given and not wanted.rounds:  # the master fills in privacy.rounds
         wanted = wanted.model_copy(update={"rounds": given.rounds})
+    if wanted and given and given.is_simulated and not wanted.is_simulated:
+        raise InputError(
+            "this worker's job has privacy, but the master's has privacy.seed, and so is a simulation that protects "
+            "nobody. Remove privacy.seed there."
+        )
     if wanted and wanted != given:
         raise InputError(
             f"this worker's job has privacy ({own.privacy}), but the master's has {given}. "

@@ -11,8 +11,12 @@ def hides_clients(settings: Mapping[str, Any]) -> bool:
     return settings.get("privacy.unit") == "client"
 
 
+def is_simulation(settings: Mapping[str, Any]) -> bool:
+    return settings.get("privacy.seed") is not None
+
+
 def guarantee(settings: Mapping[str, Any]) -> tuple[str, float] | None:
-    """The unit and the δ of the run's privacy, if it has any."""
-    if "privacy.delta" not in settings:
+    """The unit and the δ of the run's privacy, if it has any. A simulation has none."""
+    if "privacy.delta" not in settings or is_simulation(settings):
         return None
     return settings.get("privacy.unit", "client"), settings["privacy.delta"]

@@ -4,9 +4,9 @@ import math
 import pkgutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from fedloom.config.section import Count, Index, Named, Positive, Section, listed
 from fedloom.errors import InputError
@@ -244,10 +244,26 @@ class Compression(Section):
         return self
 
 
+class AdaptiveClip(Section):
+    name: Literal["adaptive"]
+    """For the unit `client`: the bound follows a quantile of the deltas' norms, at no further cost in ε."""
+    quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The share of the deltas that should be within the bound."""
+    start: Annotated[float, Field(ge=1e-12, le=1e12)] = 0.1
+    """The bound in round 1."""
+
+
+def _number_or_adaptive(value: Any) -> Any:
+    """Tries only the form that was meant, so that an error speaks of that form."""
+    if isinstance(value, dict | AdaptiveClip) or value == "adaptive":
+        return AdaptiveClip.model_validate(value)
+    return TypeAdapter(Annotated[Positive, Field(allow_inf_nan=False)]).validate_python(value)
+
+
 class Privacy(Section):
     unit: Literal["client", "example"] = "client"
     """What is protected: all of a `client`'s data, by noise on the master, or each `example`, by DP-SGD at the site."""
-    clip: Positive
+    clip: Annotated[Positive | AdaptiveClip, BeforeValidator(_number_or_adaptive)]
     """The bound on the norm of each client's delta, or of each example's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
     """The δ of the (ε, δ) guarantee. It must be below 1 over the number of clients, or of a site's examples."""
@@ -258,6 +274,29 @@ class Privacy(Section):
     For the unit `example`, it holds over all runs of a site's folder or approval."""
     rounds: Count | None = None
     """The rounds that derived noise must last for. By default the job's `rounds` at the first start."""
+    seed: Index | None = None
+    """For the unit `client`: makes the run a simulation, whose noise and cohorts repeat. It protects nobody."""
+    cohort: Count | None = None
+    """With `seed`: the mean gets as little noise as it would in a cohort of this size."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_unit(self) -> Self:
+        if self.unit != "client" and isinstance(self.clip, AdaptiveClip):
+            raise ValueError("an adaptive clip follows clients' deltas, so it is for the unit client. Give a number")
+        if self.unit != "client" and self.is_simulated:
+            raise ValueError("seed is for the unit client, since a site's noise must follow from its secret. Remove it")
+        if self.cohort and not self.is_simulated:
+            raise ValueError("cohort takes noise away, so it is for simulations alone. Give seed too, or remove cohort")
+        return self
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.seed is not None
+
+    @property
+    def bound(self) -> float:
+        """The bound on the norm, or the one that an adaptive clip starts from."""
+        return self.clip.start if isinstance(self.clip, AdaptiveClip) else self.clip
 
     @model_validator(mode="after")
     def _noise_or_epsilon(self) -> Self:

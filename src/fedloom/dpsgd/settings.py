@@ -44,6 +44,8 @@ LEFT_OUT: dict[str, Any] = {
     "privacy.noise": None,
     "privacy.epsilon": None,
     "privacy.rounds": None,
+    "privacy.seed": None,
+    "privacy.cohort": None,
     "server.optimizer": {"lr": 1.0},
     "server.optimizer.name": "sgd",
     **{f"server.schedule.{key}": value for key, value in _SCHEDULE.items()},

@@ -14,6 +14,8 @@ from fedloom.system.text import strict
 Line = dict[str, Any]
 #: The parts of a line that hold the task's metrics.
 SECTIONS = ("train", "test", "validation", "personal")
+#: The keys that tell what a run has spent, or in a simulation would have.
+EPSILONS = ("epsilon", "epsilon_total", "simulated_epsilon")
 #: The key of the answers that `eval.generate` keeps.
 ANSWERS = "test_answers"
 #: The keys that an algorithm's `server.log` may not have.
@@ -31,8 +33,8 @@ RESERVED = {
 }
 #: All the keys that fedloom itself writes.
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
-_OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "epsilon", "noise", "simulated_seconds"}
-_OURS |= {"epsilon_total", "delta_total"}
+_OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "noise", "simulated_seconds"}
+_OURS |= {*EPSILONS, "delta_total"}
 
 log = logging.getLogger("fedloom")
 

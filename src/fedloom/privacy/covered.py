@@ -1,8 +1,8 @@
 """What client-level privacy lets a run record: the models' figures, and nothing of the clients or the sample."""
 
-from fedloom.evaluation.history import Line, logged
+from fedloom.evaluation.history import EPSILONS, Line, logged
 
-_COVERED = {"round", "seconds", "test", "epsilon", "epsilon_total", "delta_total", "noise"}
+_COVERED = {"round", "seconds", "test", *EPSILONS, "delta_total", "noise"}
 #: The number of clients counts as public.
 _PUBLIC = {"new_clients", "retired_clients"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedloom.config.jobfile import flatten
 from fedloom.evaluation.direction import lower_is_better
-from fedloom.evaluation.history import ANSWERS, SECTIONS, Line, logged
+from fedloom.evaluation.history import ANSWERS, EPSILONS, SECTIONS, Line, logged
 from fedloom.report.run import RunReader, numbers_in
 from fedloom.system.text import some_of
 
@@ -105,7 +105,7 @@ class RunHistory:
         self.seconds += spent.get("seconds", 0)
         # The clients' bytes are preferred, since the workers' depend on how many workers there were.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
-        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, "epsilon", "epsilon_total")})
+        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, *EPSILONS)})
         metrics |= numbers_in(logged(line), "log/")
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics, spent.get("simulated_seconds"))
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics

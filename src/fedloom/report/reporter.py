@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from fedloom.config.job import Job
-from fedloom.evaluation.history import SECTIONS
+from fedloom.evaluation.history import EPSILONS, SECTIONS
 from fedloom.report import status_file
 from fedloom.report.progress import PlainLines, Status, has_terminal, live_display
 from fedloom.report.run import RunReader
@@ -43,7 +43,7 @@ class Reporter:
             yield
 
     def show(self, line: Mapping[str, Any]) -> None:
-        self._latest = self._latest | {key: line[key] for key in (*SECTIONS, "epsilon", "epsilon_total") if key in line}
+        self._latest = self._latest | {key: line[key] for key in (*SECTIONS, *EPSILONS) if key in line}
         if line["round"]:
             self._timings.append(line["seconds"])
             self._round_seconds = fmean(self._timings)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedloom.evaluation.history import SECTIONS
+from fedloom.evaluation.history import EPSILONS, SECTIONS
 from fedloom.report.run import RunReader
 from fedloom.system.files import read_sealed, seal
 from fedloom.system.text import strict
@@ -66,7 +66,7 @@ def folder_status(run: RunReader) -> dict[str, Any]:
     for line in run.lines():
         done = line["round"]
         metrics |= {section: line[section] for section in SECTIONS if isinstance(line.get(section), dict)}
-        metrics |= {key: line[key] for key in ("epsilon", "epsilon_total") if key in line}
+        metrics |= {key: line[key] for key in EPSILONS if key in line}
     phase = "finished" if run.summary else "stopped"
     status = {"phase": phase, "round": done, "rounds": run.settings.get("rounds"), "metrics": metrics}
     status |= {"workers": [], "waiting_for": []}

@@ -22,7 +22,7 @@ from fedloom.report.sweep_folder import MANIFEST
 _TUNED = ("algorithm.", "client.optimizer.", "server.optimizer.", "client.schedule.", "server.schedule.")
 #: A setting is picked by test data only if the user asks for that.
 _SELECTING = ("validation.accuracy", "validation.loss", "personal.accuracy", "personal.loss")
-_SCORES = ("test.", "validation.", "personal.", "epsilon")
+_SCORES = ("test.", "validation.", "personal.", "epsilon", "simulated_epsilon")
 _EDITED = "The code changed between the runs of one setting, so each version has a row of its own."
 TO_TARGET = {"rounds_to_target": "round", "bytes_to_target": "bytes", "simulated_seconds_to_target": "simulated"}
 

@@ -56,6 +56,8 @@ def metrics_rows(line: Mapping[str, Any]) -> list[str]:
         rows.append(f"epsilon {number(line['epsilon'])}, and {number(line['epsilon_total'])} with earlier runs")
     elif "epsilon" in line:
         rows.append(f"epsilon {number(line['epsilon'])}")
+    elif "simulated_epsilon" in line:
+        rows.append(f"simulated epsilon {number(line['simulated_epsilon'])}")
     return rows
 
 

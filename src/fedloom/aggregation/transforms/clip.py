@@ -26,13 +26,14 @@ def _norm(delta: Tensor) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in delta.split(_SLICE)))
 
 
-def clip_norm(delta: Tensor, bound: float) -> None:
-    """Scale `delta` in place so that its norm is at most `bound`."""
+def clip_norm(delta: Tensor, bound: float) -> bool:
+    """Scale `delta` in place so that its norm is at most `bound`. Gives whether it was larger."""
     norm = _norm(delta)
     if norm > bound:
         factor = bound / norm * (1 - 1e-6)  # so that rounding cannot carry it past the bound
         for part in delta.split(_SLICE):
             part.copy_(part.double() * factor)
+    return norm > bound
 
 
 def draw_in_outliers(block: Tensor, clip: float) -> Tensor:

@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
 import fedloom
 from fedloom.aggregation.part import Need
 from fedloom.config.jobfile import load_job
 from fedloom.launch.check import check_job
 from fedloom.launch.load import load_program, program_of
+from fedloom.launch.saved import SavedRun
 from fedloom.model.devices import torch_settings_restored
 from fedloom.refusals import features as f
 from fedloom.refusals.check import first_refusal, setup_of
@@ -108,6 +111,10 @@ KEYS = {
     f.STOP_ON_WORST: {"stop.metric": "validation.worst.accuracy", "eval.per_client": True},
     f.STOP_ON_TRAINING: {"stop.metric": "train.loss"},
     f.STOP_ON_CLIENTS: {"stop.metric": "validation.loss"},
+    f.STOP_ON_OWN_MODELS: {"stop.metric": "personal.loss", "algorithm": "ditto"},
+    f.NO_OWN_MODELS: {"algorithm": "fedavg"},
+    f.NOTHING_SCORED: {"privacy": PRIVACY, "client.local": "2.*"},
+    f.WATCHED_EVALUATION: {"stop.patience": 2},
     f.STOP_ON_GLOBAL_MODEL: {"stop.metric": "test.loss"},
     f.FEDERATION: {"cluster.transport": "grpc"},
     f.SHARDED: {"cluster.parallel": "fsdp", "cluster.ranks": 2, "cluster.workers": 1},
@@ -119,6 +126,7 @@ KEYS = {
     f.OWN_LOOP: {"task": f"{HERE}:OwnLoop"},
     f.OWN_SAMPLER: {"task": f"{HERE}:OwnSampler"},
     f.STANDARDIZE: {"task": {"name": "csv", "data": "rows.csv", "features": ["age"], "target": "ill"}},
+    f.QUANTIZE: {"task": {"name": "text", "data": "notes.txt", "model": "base", "lora": {}, "quantize": "nf4"}},
     f.NO_PROMPTS: {"task": PLAIN["task"]},
     f.DATA_BY_WORKER: {"task.hidden": "{worker}"},
     f.CORRECTED: {"algorithm": "scaffold"},
@@ -176,6 +184,7 @@ SHARDED = {"cluster": {"parallel": "fsdp", "ranks": 2, "workers": 1}}
         (SHARDED | {"client": {"compile": True}}, "does not work with client.compile"),
         (SHARDED | {"client": {"cuda_graphs": True}}, "does not work with client.cuda_graphs"),
         (SHARDED | {"round": {"on_error": "skip"}}, "Remove round.on_error"),
+        ({"privacy": PRIVACY, "client": {"local": "2.*"}, "stop": {"metric": "accuracy"}}, "that model is not scored"),
         ({"simulate": {"dropout": 0.1}, "round": {"min_clients": 2}}, "again at each resume"),
     ],
 )
@@ -194,6 +203,16 @@ def test_a_check_refuses_before_it_prints_a_line(tmp_path, changes, reason):
 def test_a_check_refuses_what_only_a_stored_run_may_go_on_with(tmp_path, changes, reason):
     with pytest.raises(fedloom.InputError, match=reason):
         list(check_job(write_job(tmp_path, PLAIN, **changes), []))
+
+
+def test_a_saved_model_opens_whatever_its_rules_under_stop_were(train):
+    run = train(PLAIN)
+    stored = yaml.safe_load((run.out / "job.yaml").read_text())
+    stored["stop"]["metric"] = "personal.loss"  # an earlier release let a resumed run have this
+    (run.out / "job.yaml").write_text(yaml.safe_dump(stored))
+    with torch_settings_restored():
+        saved = SavedRun(run.out)
+    assert torch.equal(saved.model.module[0].weight, run.model[0].weight)
 
 
 def test_a_worker_checks_its_own_keys_against_the_masters():

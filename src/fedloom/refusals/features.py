@@ -242,6 +242,15 @@ def _generates_between_evaluations(setup: Setup) -> bool:
     return settings.generate.every % settings.every != 0
 
 
+def _private_with_local_tensors(setup: Setup) -> bool:
+    return setup.plan.private and not setup.plan.global_model_is_whole
+
+
+def _watches_an_evaluation(setup: Setup) -> bool:
+    names_one = setup.job.stop.metric is not None and not watches_training(setup.job)
+    return names_one or _stop_needs_evaluations(setup)
+
+
 NO_EVALUATION = _set_to("eval.every", 0)
 PER_CLIENT = _when("`eval.per_client`", lambda setup: setup.plan.records_each_client)
 NOT_PER_CLIENT = _when("`eval.per_client: false`", lambda setup: not setup.plan.records_each_client)
@@ -253,6 +262,10 @@ STOP_RULES = _when("stopping on an evaluation", _stop_needs_evaluations)
 STOP_ON_WORST = _when("stopping on the worst client", lambda setup: worst_of(setup.job.stop.metric))
 STOP_ON_TRAINING = _stops_on("stopping on `train.*`", "train")
 STOP_ON_CLIENTS = _stops_on("stopping on clients' metrics", "train", "validation", "personal")
+STOP_ON_OWN_MODELS = _stops_on("stopping on `personal.*`", "personal")
+NO_OWN_MODELS = _when("jobs without personal models", lambda setup: not setup.plan.personal)
+NOTHING_SCORED = _when("client-level `privacy` with `client.local`", _private_with_local_tensors)
+WATCHED_EVALUATION = _when("watching an evaluation", _watches_an_evaluation)
 STOP_ON_GLOBAL_MODEL = _stops_on("stopping on `test.*` or `validation.*`", "test", "validation")
 
 
@@ -284,9 +297,15 @@ def _csv_standardizes(setup: Setup) -> bool:
     return task.name == "csv" and task.options.get("standardize", True) is True
 
 
+def _quantizes(setup: Setup) -> bool:
+    task = setup.job.task
+    return task.name in ("text", "sft", "dpo") and bool(task.options.get("quantize"))
+
+
 OWN_LOOP = _when("`train_client()`", lambda setup: overrides(setup.task, "train_client"))
 OWN_SAMPLER = _when("`make_sampler()`", lambda setup: overrides(setup.task, "make_sampler"))
 STANDARDIZE = _when("`task.standardize`", _csv_standardizes)
+QUANTIZE = _when("`task.quantize`", _quantizes)
 NO_PROMPTS = _when("tasks other than `sft`", lambda setup: not hasattr(setup.task, "answer_tests"))
 DATA_BY_WORKER = _when("`{worker}`", lambda setup: by_worker(setup.job))
 

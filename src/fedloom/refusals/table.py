@@ -201,6 +201,19 @@ _PERSONAL_MODELS = [
         "with ditto, each client has a whole model of its own already.",
         "Remove client.local.",
     ),
+    Refusal(
+        f.STOP_ON_OWN_MODELS,
+        [f.NO_OWN_MODELS],
+        "stop.metric: {job.stop.metric} scores clients' own models, and this job has none.",
+        "Name a test or validation metric, or set client.local or eval.finetune.",
+    ),
+    Refusal(
+        f.NOTHING_SCORED,
+        [f.WATCHED_EVALUATION],
+        "under client-level privacy only the global model's test figures may steer a run, and with client.local that "
+        "model is not scored.",
+        "Remove the rules under 'stop'.",
+    ),
 ]
 
 _CLIENT_PRIVACY = [
@@ -476,6 +489,9 @@ _SHARDED = [
         [f.NOT_ELEMENTWISE],
         "{other}: with cluster.parallel, a rank steps on slices of dense tensors, which {other.value} cannot.",
         f"Choose from: {', '.join(ELEMENTWISE)}.",
+    ),
+    Refusal(
+        f.SHARDED, [f.QUANTIZE], "cluster.parallel cannot shard weights in 4 bits.", "Remove it, or task.quantize."
     ),
     Refusal(f.SHARDED, [f.COMPILE, f.CUDA_GRAPHS], "cluster.parallel does not work with {other}."),
     Refusal(

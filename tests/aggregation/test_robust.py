@@ -1,5 +1,7 @@
+import contextlib
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 
 import fedloom
 from fedloom.aggregation import robust
+from fedloom.aggregation.reducer import Reducer
 from fedloom.aggregation.transforms.clip import clip_norm
 from support.federation import TABLE, write_table
 from support.jobs import PLAIN, weights
@@ -29,6 +32,24 @@ def test_equals_numpy_and_scipy_slice_by_slice(tmp_path, monkeypatch, cohort, fr
     stacked = deltas.double().numpy()
     expected = np.median(stacked, 0) if fraction is None else scipy.stats.trim_mean(stacked, fraction)
     np.testing.assert_array_equal(found["parameters"], expected.astype(np.float32))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
+def test_a_disk_that_cannot_hold_the_deltas_is_named_and_the_algorithm_is_not_blamed(train, monkeypatch):
+    with contextlib.suppress(OSError), open("/dev/full", "r+b") as full:
+        monkeypatch.setattr(robust, "tempfile", SimpleNamespace(TemporaryFile=lambda dir: full))
+        with pytest.raises(fedloom.FedloomError) as raised:
+            train(PLAIN, server={"aggregate": "median"})
+    assert "No space left on device. Make room" in str(raised.value) and "Traceback" not in str(raised.value)
+
+
+def test_a_new_reducer_cannot_have_an_add_that_is_never_called():
+    with pytest.raises(TypeError, match=r"Signs\.add\(\) is never called"):
+
+        class Signs(Reducer):
+            def add(self, update):
+                update.tensors["parameters"].sign_()
+                return update
 
 
 def test_the_median_of_a_run_ignores_a_shouting_client(train):

@@ -174,12 +174,16 @@ class Reducer(Part):
     #: Whether a round must never run again once it has counted.
     checkpoints_each_round = False
 
+    def __init_subclass__(cls) -> None:
+        if "add" in vars(cls) and Need.SINGLE_DELTAS not in cls.needs:  # the run would silently take the plain mean
+            raise TypeError(f"{cls.__name__}.add() is never called unless its `needs` include Need.SINGLE_DELTAS")
+
     def __init__(self, job: Job, format: UploadFormat, rule: Aggregate, bound: float | None) -> None:
         super().__init__(job)
         self.format = format
         #: The reducer's own keys, from `server.aggregate`.
         self.rule = rule
-        #: How far one client may move the buffers. Only a reducer sees the whole cohort, which that bound needs.
+        #: How far one client may move the buffers. That follows from the whole cohort, so the reducer must apply it.
         self.bound = bound
         self._tree: TreeSum | None = None
 

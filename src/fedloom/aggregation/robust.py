@@ -4,6 +4,7 @@ import logging
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from fedloom.algorithm import Server, Upload
 from fedloom.errors import InputError
 from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Recycler, Tensors, memory_of
+from fedloom.system.files import writing
 from fedloom.system.text import some_of
 
 _VALUES_AT_ONCE = 1 << 21
@@ -32,19 +34,31 @@ class Deltas:
         self._size = upload.size
         self._dtype = upload.dtype
         self._rows = 0
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._folder = folder
+        with writing(folder):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def append(self, row: Tensor) -> None:
+        self._write(self._rows, 0, row)
         self._rows += 1
-        self._file.write(memory_of(row))
+
+    def _seek(self, row: int, column: int) -> None:
+        self._file.seek((row * self._size + column) * self._dtype.itemsize)
+
+    def _write(self, row: int, column: int, values: Tensor) -> None:
+        with writing(self._folder):
+            self._seek(row, column)
+            self._file.write(memory_of(values))
+            self._file.flush()  # or a full disk would show only at some later read
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # it tries again what `_write` could not flush, and has reported
+            self._file.close()
 
     def rows(self) -> Iterator[Tensor]:
         for index in range(self._rows):
             row = torch.empty(self._size, dtype=self._dtype)
-            self._file.seek(index * row.nbytes)
+            self._seek(index, 0)
             self._file.readinto(memory_of(row))
             yield row
 
@@ -53,11 +67,9 @@ class Deltas:
         if self._rows >= 3:  # of two, either may be the outlier
             for place, block in self.blocks():
                 for index, part in enumerate(draw_in_outliers(block, bound)):
-                    self._file.seek((index * self._size + place.start) * self._dtype.itemsize)
-                    self._file.write(memory_of(part))
+                    self._write(index, place.start, part)
         for index, row in enumerate(clip_buffers(self.rows, before, bound)):
-            self._file.seek(index * row.nbytes)
-            self._file.write(memory_of(row))
+            self._write(index, 0, row)
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """A few columns at a time, of all rows."""
@@ -65,7 +77,7 @@ class Deltas:
         for start in range(0, self._size, width):
             block = torch.empty(self._rows, min(width, self._size - start), dtype=self._dtype)
             for row in range(self._rows):
-                self._file.seek((row * self._size + start) * self._dtype.itemsize)
+                self._seek(row, start)
                 self._file.readinto(memory_of(block[row]))
             yield slice(start, start + width), block
 
@@ -104,6 +116,9 @@ def _clip(buffers: Deltas, name: str, server: Server, bound: float | None) -> No
 
 class ClippedMean(Reducer):
     """The mean under `server.clip`. The bound on buffers follows from the whole cohort, so those wait on disk."""
+
+    key = "server.clip"
+    needs = Need.SINGLE_DELTAS
 
     def begin(self, uploads: Uploads) -> None:
         self._uploads = uploads

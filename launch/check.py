@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedloom.algorithm import check_load
-from fedloom.datasets.client_seconds import read_seconds
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.check_traffic import describe_round
 from fedloom.launch.load import load_program
+from fedloom.master.schedules.clock import check_seconds_file
 from fedloom.master.store.arrivals import check_replay
 from fedloom.master.store.fork import check_fork
 from fedloom.model.build import read_init
@@ -25,8 +25,8 @@ from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.tracking import build_trackers
-from fedloom.report.wording import byte_size, counted, number
-from fedloom.system.text import some_of
+from fedloom.report.wording import byte_size, number
+from fedloom.system.text import counted, some_of
 from fedloom.worker.executor import Executor
 from fedloom.worker.parts import open_executor
 from fedloom.worker.trainers.lockstep.hint import hint
@@ -112,8 +112,7 @@ def _check(program: Program, site: str) -> Iterator[str]:
     if job.fork:
         check_fork(program)
     check_replay(job)
-    if job.seconds_file:
-        read_seconds(job.seconds_file)
+    check_seconds_file(job)
     task = job.task.name.rpartition(":")[2]
     algorithm = job.algorithm.name.rpartition(":")[2]
     yield f"job:       {task} with {algorithm}, for {counted(job.rounds, 'round')}"

@@ -21,6 +21,7 @@ from fedloom.evaluation.evaluator import load_test_data
 from fedloom.launch.load import program_of
 from fedloom.launch.sweep.data import DataChecksums
 from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing
+from fedloom.master.schedules.clock import check_seconds_file
 from fedloom.master.store.fork import check_fork
 from fedloom.master.store.settling import file_checksums
 from fedloom.model.build import check_init
@@ -132,6 +133,7 @@ def _check_settings(job: Job, folders: set[Path]) -> None:
 def _check_start(program: Program, clients: int | None) -> None:
     """Check what a point starts from, if it has no run to resume."""
     job = program.job
+    check_seconds_file(job)
     if job.fork:
         check_fork(program)
         return

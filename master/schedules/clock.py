@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from statistics import NormalDist
 
+from fedloom.config.job import Job
 from fedloom.config.timing import Simulate
 from fedloom.datasets.client_seconds import read_seconds
 from fedloom.errors import InputError
@@ -14,6 +15,12 @@ from fedloom.plan import Plan
 DROPPED = "dropped out"
 
 log = logging.getLogger("fedloom")
+
+
+def check_seconds_file(job: Job) -> None:
+    """Raises if the job names a table of clients' seconds that cannot be read."""
+    if job.seconds_file:
+        read_seconds(job.seconds_file)
 
 
 class Clock:

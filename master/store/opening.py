@@ -12,6 +12,7 @@ from fedloom.errors import InputError, user_code
 from fedloom.evaluation import history
 from fedloom.evaluation.direction import say_guess
 from fedloom.evaluation.metrics import metrics_of
+from fedloom.master.schedules.clock import check_seconds_file
 from fedloom.master.sites import Sites
 from fedloom.master.store import migrate
 from fedloom.master.store.arrivals import check_replay
@@ -35,6 +36,7 @@ def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack
     """Checks all that it can before it changes a stored run. `launched` workers share the master's folders."""
     job = program.job
     check_replay(job)
+    check_seconds_file(job)
     check_apart(job)
     configure_torch(job)
     task = program.build_task()

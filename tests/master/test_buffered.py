@@ -108,6 +108,17 @@ def test_a_table_of_seconds_may_come_from_a_spreadsheet(tmp_path):
     assert read_seconds(tmp_path / "s.csv") == {"a": 1.234, "b": 2.5}
 
 
+def test_a_table_of_seconds_that_is_missing_costs_no_earlier_run_and_starts_no_sweep(train, tmp_path):
+    earlier = train(PLAIN)
+    model = bits(earlier.out)
+    job = PLAIN | {"simulate": {"seconds": {"name": "csv", "file": str(tmp_path / "misspelt.csv")}}}
+    with pytest.raises(fedloom.InputError, match="misspelt"):
+        fedloom.run(job | {"out": earlier.out}, overwrite=True)
+    assert bits(earlier.out) == model
+    with pytest.raises(fedloom.InputError, match="misspelt"):
+        fedloom.sweep(job | {"out": tmp_path / "sweep"}, {"seed": [0, 1]})
+
+
 def test_speeds_are_log_normal():
     job = Job(task="x", rounds=1, client={"steps": 3}, simulate={"seconds": {"sigma": 0.5, "median": 2}})
     clock = Clock(Plan(job, fedloom.Algorithm(), None), job.simulate, sizes=None)

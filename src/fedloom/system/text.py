@@ -15,6 +15,10 @@ def some_of(names: Sequence[str], shown: int = 5) -> str:
     return ", ".join(map(repr, names[:shown])) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def strict(value: Any) -> Any:
     """`value` with null for each number that JSON cannot hold."""
     if isinstance(value, dict):

@@ -6,8 +6,9 @@ from fedloom.aggregation.formats import bytes_of
 from fedloom.aggregation.tree import cut
 from fedloom.model.tensors import Tensors, payload
 from fedloom.plan import Plan
-from fedloom.report.wording import byte_size, counted
+from fedloom.report.wording import byte_size
 from fedloom.site import Site
+from fedloom.system.text import counted
 
 
 def _model_bytes(plan: Plan, broadcast: Tensors) -> int:

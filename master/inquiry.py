@@ -3,8 +3,9 @@
 It has the sessions, the dispatcher and the reducer of a run, and so a run's retries and masks.
 """
 
+import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,8 +21,11 @@ from fedloom.master.store.client_states import ClientStates
 from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.site import Site
+from fedloom.system.text import some_of
 from fedloom.transport.channel import Channel, Ending
 from fedloom.transport.link import Link
+
+log = logging.getLogger("fedloom")
 
 
 class Inquiry:
@@ -30,6 +34,7 @@ class Inquiry:
         self.name = secrets.token_hex(8)
         self.cancel = Cancel()
         self.sites = Sites(self.cancel)
+        self.sites.say_missed = _say_missed
         self._plan = Plan(program.job, program.algorithm.build(), _no_layout)
         self.reducer = self._plan.reducer
         self.reducer.open(RunAccess(self.name, folder, scratch=folder, rounds_done=0, state={}))
@@ -38,6 +43,7 @@ class Inquiry:
         self._reception = Reception(self.sites, self.cancel, admission.admit, self._open_session, launching=False)
 
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
+        log.info("the site %s has joined", worker.site_name)
         return MasterSession(worker, link, self._plan, self._states)
 
     def accept(self, channel: Channel) -> None:
@@ -50,6 +56,11 @@ class Inquiry:
 
     def say_goodbye(self, ending: Ending, text: str = "") -> None:
         self._reception.say_goodbye(ending, text)
+
+
+def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
+    """An inquiry has no rounds and no run to retire a site from. Each site has one client, which is named after it."""
+    log.warning("waiting for %s to join again", some_of([client.partition("/")[0] for client in clients]))
 
 
 def _no_layout() -> NoReturn:

@@ -16,7 +16,7 @@ from fedloom.master.reception import Reception
 from fedloom.master.session import MasterSession
 from fedloom.master.sites import Sites
 from fedloom.master.store.run import Run
-from fedloom.system.text import some_of
+from fedloom.system.text import counted, some_of
 from fedloom.task import overrides
 from fedloom.transport.channel import Channel, Ending
 from fedloom.transport.link import Link
@@ -49,6 +49,9 @@ class Master:
         self._reminded_at = time.monotonic()
 
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
+        assert worker.site is not None
+        level = logging.DEBUG if self._reception.launching else logging.INFO
+        log.log(level, "worker %s joined with %s", worker.name, counted(len(worker.site.ids), "client"))
         return MasterSession(worker, link, self.store.plan, self.store.states)
 
     def run(self) -> dict[str, Any]:

@@ -52,14 +52,12 @@ class Reception:
         link = None
         self._threads.add(threading.current_thread())
         try:
-            orders = sites.connect(worker)
+            batches = sites.connect(worker)
             link = self._admit(worker)
-            assert worker.site is not None
             worker.become_idle()
-            level = logging.DEBUG if self.launching else logging.INFO
-            log.log(level, "worker %s joined with %d clients", worker.name, len(worker.site.ids))
+            session = self._open_session(worker, link)
             sites.admit(worker)
-            self._open_session(worker, link).serve(orders, sites)
+            session.serve(batches, sites)
         except Disconnected:
             worker.channel.close()
         except Retired as reason:

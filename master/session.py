@@ -12,7 +12,7 @@ from fedloom.master import result_checks
 from fedloom.master.admission import reported_error
 from fedloom.master.dispatcher import Batch
 from fedloom.master.membership import RemoteWorker
-from fedloom.master.sites import Orders, Sites
+from fedloom.master.sites import Batches, Sites
 from fedloom.master.store.client_states import ClientStates, opened
 from fedloom.model.tensors import payload
 from fedloom.plan import Plan
@@ -33,9 +33,9 @@ class MasterSession:
         #: The number of the version that the worker holds.
         self._version = NO_MODEL.number
 
-    def serve(self, orders: Orders, sites: Sites) -> None:
+    def serve(self, batches: Batches, sites: Sites) -> None:
         worker = self._worker
-        while batch := orders.get():
+        while batch := batches.get():
             results = [Result(work, worker.name) for work in batch.work]
             try:
                 self._exchange(batch, results)

@@ -25,8 +25,8 @@ from fedloom.transport.channel import Ending
 _REMIND_SECONDS = 60.0
 
 Found = TypeVar("Found")
-#: A worker's next batch. None says that it is disconnected.
-Orders = queue.SimpleQueue[Batch | None]
+#: The queue from which a session takes its worker's next batch. None says that it is disconnected.
+Batches = queue.SimpleQueue[Batch | None]
 log = logging.getLogger("fedloom")
 
 
@@ -50,7 +50,7 @@ class Sites:
         self._clock = clock
         self._lock = threading.Lock()
         self._dispatcher = Dispatcher()
-        self._orders: dict[RemoteWorker, Orders] = {}
+        self._batches: dict[RemoteWorker, Batches] = {}
         #: The workers whose end was asked for, by themselves or by the master.
         self._excused: set[RemoteWorker] = set()
         self._farewell: tuple[Ending, str] | None = None
@@ -59,6 +59,8 @@ class Sites:
         self.must_abandon: Callable[[], object] = tuple
         #: False where nobody may learn who was sampled. A site that is missed is then known by its first client.
         self.names_clients = True
+        #: Logs which clients a round waits for, when that changes and then now and again. It runs under the lock.
+        self.say_missed: Callable[[int, Sequence[str], bool], None] = _say_missed
 
         # Any thread, and a signal's handler, may read these without the lock. Each is replaced whole.
         self.workers: tuple[RemoteWorker, ...] = ()
@@ -127,7 +129,7 @@ class Sites:
         """This holds for those that come later too."""
         with self._lock:
             self._farewell = (ending, text)
-            workers = list(self._orders)
+            workers = list(self._batches)
         for worker in workers:
             self.dismiss(worker, ending, text)
 
@@ -169,19 +171,19 @@ class Sites:
 
     # For sessions
 
-    def connect(self, worker: RemoteWorker) -> Orders:
-        orders = Orders()
+    def connect(self, worker: RemoteWorker) -> Batches:
+        batches = Batches()
         with self._event():
-            self._orders[worker] = orders
+            self._batches[worker] = batches
             farewell = self._farewell
         worker.channel.on_close(lambda: self._disconnect(worker))
         if farewell:
             self.dismiss(worker, *farewell)
-        return orders
+        return batches
 
     def admit(self, worker: RemoteWorker) -> None:
         with self._event() as dispatcher:
-            if worker in self._orders:
+            if worker in self._batches:
                 dispatcher.admit(worker)
         self._cancel.wake()
 
@@ -192,32 +194,33 @@ class Sites:
 
     def dismiss(self, worker: RemoteWorker, ending: Ending, text: str) -> None:
         with self._lock:
-            if worker in self._orders:
+            if worker in self._batches:
                 self._excused.add(worker)
         worker.channel.close(ending, text)
 
     def fail(self, worker: RemoteWorker, error: FedloomError) -> None:
         """End the run, unless the worker's work has been taken back."""
         with self._lock:
-            counts = worker in self._orders and worker not in self._excused
+            counts = worker in self._batches and worker not in self._excused
         if counts:
             self._cancel.set(error)
 
     def _disconnect(self, worker: RemoteWorker) -> None:
         with self._event() as dispatcher:
-            orders = self._orders.pop(worker)
+            batches = self._batches.pop(worker)
             crashed = worker not in self._excused and not worker.channel.left
             self._excused.discard(worker)
             if self._farewell:
                 self.farewells += 1
             if crashed:
                 held = dispatcher.held_by(worker)
-                when = f" in round {held[0].round}" if held else ""
+                round = held[0].round if held else 0
+                when = f" in round {round}" if round else ""
                 log.warning("lost worker %s while %s%s", worker.name, worker.phase, when)
             if crashed and worker in dispatcher.workers:
                 self._lost.put(worker.name)
             dispatcher.remove(worker, crashed)
-        orders.put(None)
+        batches.put(None)
         if crashed:
             self._on_lost(worker.pid)
         elif worker.channel.left:
@@ -238,11 +241,11 @@ class Sites:
             actions = self._dispatcher.advance(self._clock())
             for action in actions:
                 if isinstance(action, Assign):
-                    self._orders[action.worker].put(action.batch)
+                    self._batches[action.worker].put(action.batch)
                 elif isinstance(action, Recall):
                     self._excused.add(action.worker)
             self.workers = tuple(self._dispatcher.workers)
-            self.connected = len(self._orders)
+            self.connected = len(self._batches)
             self._say_who_is_missed()
         for action in actions:
             self._act(action)
@@ -274,7 +277,13 @@ class Sites:
         if not is_awaited:
             return
         if is_news or self._reminded_at is None or now - self._reminded_at >= _REMIND_SECONDS:
-            log.warning("round %d is waiting for a worker that holds %s", orphans[0][1].round, some_of(clients))
-            if not is_news and self._reminded_at is not None:
-                log.warning("if that site is gone for good, `fedloom retire RUN CLIENT` lets the run go on without it")
+            _, work = orphans[0]
+            is_reminder = not is_news and self._reminded_at is not None
+            self.say_missed(work.round, clients, is_reminder)
             self._reminded_at = now
+
+
+def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
+    log.warning("round %d is waiting for a worker that holds %s", round, some_of(clients))
+    if is_reminder:
+        log.warning("if that site is gone for good, `fedloom retire RUN CLIENT` lets the run go on without it")

@@ -20,7 +20,7 @@ _CLIENTS_AT_ONCE = 2000
 log = logging.getLogger("fedloom")
 
 
-class Sizes:
+class SizeCounter:
     def __init__(self, roster: Roster, plan: Plan, sites: Sites) -> None:
         self._roster = roster
         self._plan = plan

@@ -25,11 +25,10 @@ from fedloom.report.export import as_markdown
 from fedloom.report.page import write_sweep_results
 from fedloom.report.sweep_folder import DATA, ERROR, LOG, failure_of, write_manifest
 from fedloom.report.table import Table
-from fedloom.report.wording import counted
 from fedloom.system.files import writing
 from fedloom.system.forks import may_fork, watching_imports
 from fedloom.system.locks import locked
-from fedloom.system.text import printable
+from fedloom.system.text import counted, printable
 
 log = logging.getLogger("fedloom")
 

@@ -33,7 +33,7 @@ class ArrivalOrder:
         """Open a new round on this sorted roster."""
         self._clients = clients
         self._concurrency = self._job.cohort_size(len(clients))
-        self.latest = Arrivals(round=round, trips=self.latest.trips, seconds=self.latest.seconds)
+        self.latest = Arrivals(round=round, sampled=self.latest.sampled, seconds=self.latest.seconds)
         limit = self._settings.max_staleness
         for client, assignment in list(self.training.items()):
             if not holds(clients, client):
@@ -89,15 +89,15 @@ class ArrivalOrder:
         latest = self.latest
         while len(self.training) < min(self._concurrency, len(self._clients) - len(latest.arrived)):
             client = self._draw_idle_client()
-            seconds, drops = self._clock.play_client(client, latest.trips) if self._clock else (0.0, False)
-            assignment = Assignment(latest.round, latest.trips, latest.seconds + seconds, drops)
+            seconds, drops = self._clock.play_client(client, latest.sampled) if self._clock else (0.0, False)
+            assignment = Assignment(latest.round, latest.sampled, latest.seconds + seconds, drops)
             self.training[client] = assignment
             latest.began[client] = assignment
-            latest.trips += 1
+            latest.sampled += 1
 
     def _draw_idle_client(self) -> str:
         """One that neither trains nor has an update in the buffer."""
-        draws = random.Random(derive(self._job.seed, "trip", self.latest.trips))
+        draws = random.Random(derive(self._job.seed, "trip", self.latest.sampled))
         while True:
             client = self._clients[int(draws.random() * len(self._clients))]
             if client not in self.training and client not in self.latest.arrived:

@@ -8,7 +8,7 @@ from fedloom.aggregation.work import Request, Sum, Version
 from fedloom.evaluation.history import Line
 from fedloom.master.schedules.clock import Clock
 from fedloom.master.sites import Sites
-from fedloom.master.sizes import Sizes
+from fedloom.master.sizes import SizeCounter
 from fedloom.master.store.run import Run
 
 
@@ -20,7 +20,7 @@ class Schedule(ABC):
         self._clock: Clock | None = None
         if run.plan.simulation:
             # The clock may know the sizes even under client-level privacy, since the model does not depend on it there.
-            sizes = Sizes(run.roster, run.plan, sites)
+            sizes = SizeCounter(run.roster, run.plan, sites)
             self._clock = Clock(run.plan, run.plan.simulation, sizes.of_round)
 
     def rewind(self) -> None:  # noqa: B027

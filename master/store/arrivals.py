@@ -7,7 +7,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
@@ -24,6 +24,7 @@ class Assignment(NamedTuple):
 
     #: The round in which it began, and so the version that it trains on.
     round: int
+    #: How many clients were sampled before it. That breaks ties between those that end at the same time.
     number: int
     #: On the simulated clock: when it ends, and whether the client then drops out.
     ends: float
@@ -33,6 +34,8 @@ class Assignment(NamedTuple):
 class Arrivals(BaseModel):
     """One buffered round. The rounds up to it together tell which clients are still training."""
 
+    model_config = ConfigDict(populate_by_name=True)
+
     round: int
     #: In the order of their arrival, each with the round in which it began.
     arrived: dict[str, int] = Field(default_factory=dict)
@@ -40,8 +43,9 @@ class Arrivals(BaseModel):
     left_out: dict[str, str] = Field(default_factory=dict)
     #: Those that began in this round, and still train at its end.
     began: dict[str, Assignment] = Field(default_factory=dict)
-    #: How many clients have been sampled so far, and the simulated time.
-    trips: int = 0
+    #: How many clients have been sampled so far. The file has it under another name.
+    sampled: int = Field(default=0, validation_alias="trips", serialization_alias="trips")
+    #: The simulated time.
     seconds: float = 0.0
     #: Whether the clients that began on one version were trained together, under `client.lockstep`.
     batched: bool = False
@@ -61,6 +65,11 @@ def _read(path: Path) -> Iterator[tuple[Arrivals, int]]:
         return
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _next_round(rounds: Iterator[tuple[Arrivals, int]]) -> Arrivals | None:
+    arrivals, _ = next(rounds, (None, 0))
+    return arrivals
 
 
 def check_arrivals(job: Job, run: Path, rounds: int) -> None:
@@ -118,7 +127,7 @@ class ArrivalsFile:
                 raise InputError(
                     f"{self.path} is damaged at round {round}. Restore it, or start again with --overwrite."
                 )
-            if self._source and arrivals != next(self._source, [None])[0]:
+            if self._source and arrivals != _next_round(self._source):
                 raise InputError(
                     f"asynchronous.replay: round {round} of {self._replay} is not the one that this run has made. "
                     "Name the run that it began with, or start again with --overwrite."
@@ -140,7 +149,7 @@ class ArrivalsFile:
         if arrivals is self._upcoming and not self._source:
             self._end = self._upcoming_end
             return
-        content = arrivals.model_dump(mode="json")
+        content = arrivals.model_dump(mode="json", by_alias=True)
         self._own = iter(())
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(self._end)

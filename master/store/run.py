@@ -16,7 +16,7 @@ from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Metric
 from fedloom.master.membership import Roster
 from fedloom.master.sites import Sites
-from fedloom.master.sizes import Sizes
+from fedloom.master.sizes import SizeCounter
 from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
@@ -68,7 +68,7 @@ class Run:
             self.roster.files.hides_sizes = True
             sites.names_clients = False
             log.info("with client-level privacy, no figure of the clients or of their data is recorded")
-        sizes = Sizes(self.roster, self.plan, sites)
+        sizes = SizeCounter(self.roster, self.plan, sites)
         self.server = self.plan.server(draws_kept()(self.model.get), sizes.for_algorithm)
         self.monitor = self.plan.monitor()
         self.best = BestModel(folder.best, folder.checkpoints / "best")

@@ -163,7 +163,9 @@ def test_a_site_that_is_lost_is_asked_again_and_one_that_then_refuses_is_left_ou
     join(va, asking, lost_once)
     assert isinstance(join(zurich, asking, leaves).exception(), Leave)
     poll(zurich, job=jobs_of(zurich)[0].id, state="refused", reason="the site's operator has refused it")
-    found = printed(asking.wait(0))
+    found = printed(output := asking.wait(0))
+    assert "the site va has joined" in output and "' to join again" in output
+    assert "joined with" not in output and "round 0" not in output
     assert not losses and list(found["sites"]) == ["va"]
     assert found["missing_sites"] == {"zurich": "the site's operator has refused it"}
 

@@ -18,7 +18,7 @@ from fedloom.federation import folders, policy
 from fedloom.federation.jobs import SiteJob
 from fedloom.system.files import read_sealed, write_file, write_sealed
 
-Part = Literal["clients", "test"]
+Split = Literal["clients", "test"]
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
@@ -32,9 +32,9 @@ class Pseudonyms:
         # A run that began without pseudonyms keeps its ids. A master may give any run that one's name, so the name
         # counts only for the data that it was used on.
         self._keeps_its_ids = policy.trained_on(self._job) == self._stored["earlier_runs"].get(run)
-        self._assigned: dict[Part, dict[str, str]] = {}
+        self._assigned: dict[Split, dict[str, str]] = {}
 
-    def assign(self, part: Part, ids: Sequence[str]) -> dict[str, str]:
+    def assign(self, part: Split, ids: Sequence[str]) -> dict[str, str]:
         """The task's sorted `ids`, by what the master calls them. An id keeps its pseudonym when others come and go."""
         if self._keeps_its_ids and policy.ids_are_data(self._job):
             given = {id: str(number) for number, id in enumerate(ids)}
@@ -45,7 +45,7 @@ class Pseudonyms:
         self._assigned[part] = {f"{self._site.name}/{given[id]}": id for id in ids}
         return self._assigned[part]
 
-    def recorded(self, part: Part) -> dict[str, str]:
+    def recorded(self, part: Split) -> dict[str, str]:
         """The ids that the site's folder has a pseudonym for, by what the master calls them."""
         given = {} if self._keeps_its_ids else self._stored["pseudonyms"].get(self._scope(part), {})
         return {f"{self._site.name}/{pseudonym}": id for id, pseudonym in given.items()}
@@ -65,17 +65,17 @@ class Pseudonyms:
                 "Else move it, runs/ and state/ out of the site's folder, and ask the coordinator for a new run."
             ) from None
 
-    def _data_sets(self, part: Part) -> list[str]:
+    def _data_sets(self, part: Split) -> list[str]:
         if part == "clients":
             return policy.trained_on(self._job)
         return sorted(set(policy.names_in(self._job.task.options)))
 
-    def _scope(self, part: Part) -> str:
+    def _scope(self, part: Split) -> str:
         """Jobs with the same scope share their numbers."""
         task = self._job.task
         return json.dumps([part, task.name, self._data_sets(part), task.options.get("partition")], sort_keys=True)
 
-    def _extended(self, part: Part, ids: Sequence[str]) -> dict[str, str]:
+    def _extended(self, part: Split, ids: Sequence[str]) -> dict[str, str]:
         """The stored pseudonyms by id, after each new id has been given one."""
         given = self._stored["pseudonyms"].setdefault(self._scope(part), {})
         new = [id for id in ids if id not in given]
@@ -90,7 +90,7 @@ class Pseudonyms:
         write_sealed(self._path, self._stored)
         return given
 
-    def _are_harmless(self, part: Part, ids: Sequence[str]) -> bool:
+    def _are_harmless(self, part: Split, ids: Sequence[str]) -> bool:
         """Whether the ids may leave as they are.
 
         They may if they only count from 0, or if a job's own code gives them and none has a word from a file's name.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.report.page import write_page
-from fedloom.report.wording import counted
+from fedloom.system.text import counted
 
 #: The page draws this many of a table's columns, and of the classes or a column's categories the most common.
 MAX_COLUMNS = 100

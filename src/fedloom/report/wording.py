@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedloom.evaluation.history import SECTIONS
-from fedloom.system.text import printable, some_of
+from fedloom.system.text import counted, printable, some_of
 
 _WORKERS_SHOWN = 16
 _REASONS = {
@@ -19,10 +19,6 @@ _REASONS = {
 
 def number(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else "nan"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_unit(size: float) -> tuple[str, int]:

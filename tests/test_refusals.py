@@ -95,7 +95,7 @@ KEYS = {
     f.DROPOUT: {"simulate.dropout": 0.1},
     f.TIMEOUT: {"round.timeout": 60},
     f.MIN_CLIENTS: {"round.min_clients": 3},
-    f.THRESHOLD: {"round.min_sites": 3},
+    f.THRESHOLD: {"round.min_sites": 3, "server.aggregate": "secure"},
     f.LOW_THRESHOLD: {"round.min_sites": 2},
     f.OPEN_SUMS: {"server.aggregate": "mean"},
     f.SKIP_ON_ERROR: {"round.on_error": "skip"},

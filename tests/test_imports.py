@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "algorithm": BASE | {"correction"},
     "program": BASE | {"algorithm"},
     "algorithms": BASE | {"correction", "algorithm"},
-    "secure": BASE | {"algorithm", "evaluation"},
+    "secure": BASE | {"algorithm", "evaluation", "site"},
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "site": set(),

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedloom.aggregation.reducers.secure import SecureMean
 from fedloom.aggregation.sums import RunningMean, Weight
 from fedloom.aggregation.work import trained_clients
 from fedloom.errors import InputError
@@ -21,17 +22,19 @@ from fedloom.model.tensors import Recycler, Tensors, memory_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import Encoder, Input, SecAggClient
-from fedloom.secure.figures import Figure, Figures, Misfit, pack
+from fedloom.secure.figures import Figure, Figures, pack
 from fedloom.secure.masks import Parts, digest
-from fedloom.secure.messages import MASKED, Answer, Terms
+from fedloom.secure.messages import MASKED, Answer
 from fedloom.secure.record import Openings, held
+from fedloom.secure.tallies import Tallies
 from fedloom.secure.totals import EXAMPLES, WEIGHT, figures_of
-from fedloom.secure.values import DELTA, SCALE, Values
+from fedloom.secure.values import DELTA, Values
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
 from fedloom.worker.executor import Executor
+from fedloom.worker.site_feedback import SiteFeedback
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.work import MasterProxy, WorkOutput
 
@@ -155,24 +158,28 @@ class SecureSite:
         in_order = all(first < second for first, second in pairwise(work.clients))
         if not in_order or (work.kind == pb.Work.TEST and work.clients):
             raise client.refusal("the master must name the clients of a sum in their order, and each once")
-        total = self._add_up(work, _WithoutProgress(master, self._executor.job.log.every))
-        self._hold(client, work, total)
+        master = _WithoutProgress(master, self._executor.job.log.every)
+        feedback = self._feedback(work, master)
+        total = self._add_up(work, feedback or master)
+        self._hold(client, work, total, feedback)
         return WorkOutput(total.result, Totals(), {})
 
-    def _pieces(self, work: pb.Work) -> list[pb.Work]:
+    def _pieces(self, work: pb.Work, one_by_one: bool) -> list[pb.Work]:
         piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
         if work.kind == pb.Work.TEST:
             return [piece(shard=shard) for shard in range(TEST_SHARDS)]
-        size = self._executor.plan.batch_size or _GROUP
+        size = 1 if one_by_one else self._executor.plan.batch_size or _GROUP
         return [piece(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size)]
 
     def _add_up(self, work: pb.Work, master: MasterProxy) -> _SiteSum:
         format = self._executor.plan.format
         total = _SiteSum()
-        pieces = self._pieces(work)
+        uploads = format.uploads(work.round) if work.kind == pb.Work.TRAIN else {}
+        tallies = Tallies(uploads, format.layout(), self._executor.broadcast)
+        pieces = self._pieces(work, one_by_one=bool(tallies))
         # The executor may give its next upload in the same memory. A site's only one can stay there.
         needs_no_copy = len(pieces) == 1 and len(self._clients) == 1
-        mean = RunningMean(format.uploads(work.round), self._memory) if work.kind == pb.Work.TRAIN else None
+        mean = RunningMean(uploads, self._memory) if work.kind == pb.Work.TRAIN else None
         for piece in pieces:
             result, totals, upload = self._executor.run(piece, master)
             total.totals.add(totals)
@@ -184,18 +191,24 @@ class SecureSite:
             weight = format.group_weight(clients)
             total.examples += sum(client.examples for client in clients)
             total.weight += weight
-            if not needs_no_copy:
+            if clients and not needs_no_copy:
                 mean.add(upload, weight)
+                tallies.add(upload)
+                tallies.write(mean.tensors)
             total.tensors = upload if needs_no_copy else mean.tensors
         return total
 
-    def _hold(self, client: SecAggClient, work: pb.Work, total: _SiteSum) -> None:
+    def _hold(self, client: SecAggClient, work: pb.Work, total: _SiteSum, feedback: SiteFeedback | None) -> None:
         """If the site has anything to add, keep it ready for the master's steps, and say so in the result."""
         figures = figures_of(total.totals, total.counts)
         metric_slots = {name: figure.slot for name, figure in figures.items()}
         if weight := int(total.weight.size):
             figures |= {EXAMPLES: Figure("whole", total.examples), WEIGHT: Figure("whole", weight)}
-            encoders = self._delta_encoders(work.round, figures, total.tensors, weight)
+            if feedback:
+                total.tensors = feedback.finish(work.round, total.tensors, weight)
+            encoders = self._values(work.round).encoders(figures, total.tensors, weight, self._memory)
+            if feedback:
+                encoders[DELTA] = feedback.noting_scale(encoders[DELTA])
         elif total.totals.count:
             encoders = {pb.Work.Kind.Name(work.kind).lower(): partial(pack, figures=figures)}
         else:
@@ -203,26 +216,33 @@ class SecureSite:
         member = client.hold(self._input(work, figures, total.tensors, encoders))
         total.result.answer = Answer(member=member, slots=metric_slots).pack()
 
-    def _delta_encoders(self, round: int, figures: Figures, tensors: Tensors, weight: int) -> dict[str, Encoder]:
-        executor = self._executor
-        values = Values(executor.plan.uploads(round), executor.plan.format.layout(), executor.broadcast)
-        bounds = values.bounds(tensors, weight)
+    @property
+    def _reducer(self) -> SecureMean:
+        reducer = self._executor.plan.reducer
+        assert isinstance(reducer, SecureMean)
+        return reducer
 
-        def delta(terms: Terms) -> np.ndarray:
-            if any(terms.slots.get(name) != slot for name, slot in values.slots.items()):
-                raise Misfit("the master's terms are not for this model")
-            words = pack(terms, {**figures, **values.figures(tensors, weight)}, values.count)
-            values.encode(terms, tensors, weight, bounds, words)
-            return words
+    def _values(self, round: int) -> Values:
+        return self._reducer.values(round, self._executor.broadcast)
 
-        return {SCALE: partial(pack, figures={SCALE: Figure("exact", bounds)}), DELTA: delta}
+    def _feedback(self, work: pb.Work, master: MasterProxy) -> SiteFeedback | None:
+        if work.kind != pb.Work.TRAIN or not self._reducer.feeds_back:
+            return None
+        name = digest([self._model_digest(), *(part.encode() for part in (self._welcome.run, *work.clients))])
+        return SiteFeedback(
+            master, self._values, self._clients[0].folder / "scales", work.round.to_bytes(4) + name[:12]
+        )
+
+    def _model_digest(self) -> bytes:
+        self._model = self._model or digest([self._base, digest_of(self._executor.broadcast)])
+        return self._model
 
     def _input(self, work: pb.Work, figures: Figures, tensors: Tensors, encoders: dict[str, Encoder]) -> Input:
-        self._model = self._model or digest([self._base, digest_of(self._executor.broadcast)])
+        model = self._model_digest()
         numbers = [(name, np.ravel(figure.values).tolist()) for name, figure in sorted(figures.items())]
         content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
         settings = digest([self._welcome.settings.encode()])
-        return Input(self._welcome.run, work.round, work.clients, self._data, self._model, settings, content, encoders)
+        return Input(self._welcome.run, work.round, work.clients, self._data, model, settings, content, encoders)
 
 
 def _copy_open_part(result: pb.Result, told: pb.Result, kind: int) -> None:

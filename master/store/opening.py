@@ -171,10 +171,7 @@ def _open_reducer(run: Run) -> None:
         lambda: checkpoints.rounds,
         checkpoints.wait,
     )
-    reducer = run.plan.reducer
-    if run.plan.download and not reducer.sees_clients:
-        log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", reducer.key)
-    reducer.open(access)
+    run.plan.reducer.open(access)
 
 
 def _begin_fork(run: Run, fork: Fork, files: dict[str, int]) -> Progress | None:

@@ -76,6 +76,8 @@ class Plan:
         single_updates = any(Need.SINGLE_DELTAS in need for need in needs)
         self.format = UploadFormat(self._declare_uploads, layout, self.transforms, self.weighting, single_updates)
         self.reducer = _reducer(reducer, job, self.format)
+        if codec and not reducer.sees_clients:
+            self.reducer.compress_with(codec)
         self.parts: list[Part] = [self.reducer, *self.transforms]
         if self.download:
             self.parts.append(self.download)

@@ -197,6 +197,13 @@ def test_with_no_noise_or_clipping_other_options_do_what_they_always_do(train, c
     torch.testing.assert_close(weights(private.out), weights(plain.out), rtol=0, atol=2e-3 if rough else 1e-6)
 
 
+def test_a_secure_sum_in_fewer_bits_costs_no_more_privacy(train, tmp_path):
+    job = merged(PRIVATE, {"task": {"sizes": [9, 20, 12]}, "rounds": 1, "server": {"aggregate": "secure"}})
+    job = merged(job, {"cluster": site(tmp_path)})
+    packed = train(job, compression={"name": "int8", "error_feedback": True})
+    assert packed.history[-1]["epsilon"] == epsilon([Steps(4 / 9, 1.5, 3)], 1e-5)
+
+
 def test_secure_aggregation_gives_the_same_model_and_stops_at_the_same_budget(train, tmp_path):
     job = merged(PRIVATE, {"task": {"sizes": [9, 20], "first": "{worker}"}, "rounds": 5, "privacy": {"epsilon": 3.1}})
     job = merged(job, {"cluster": {"workers": 3, "transport": "grpc"} | site(tmp_path)})

@@ -54,7 +54,7 @@ def test_deltas_of_any_size_from_sites_of_any_size(quick):
     assert torch.equal(secure["constant"], plain["constant"]) and torch.equal(secure["mask"], plain["mask"])
     for name in ("large", "mixed"):
         torch.testing.assert_close(secure[name], plain[name], rtol=1e-6, atol=0)
-    assert secure["seen"] == round((3**2 + 100**2 + 3000**2) / 3103)
+    assert secure["seen"] == round(3103 / 3)
 
 
 def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same_bits(quick, train, monkeypatch):
@@ -103,7 +103,7 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
     ("changes", "cause"),
     [
         ({"server": {"clip": 1}}, "server.clip"),
-        ({"compression": "int8"}, "compression"),
+        ({"compression": "topk"}, "compression"),
         ({"privacy": {"clip": 1, "noise": 1, "delta": 1e-5}}, "privacy"),
         ({"eval": {"per_client": True}}, "eval.per_client"),
         ({"eval": {"clients": 2}}, "eval.clients is 2"),

@@ -1,14 +1,16 @@
 """Statistics from secure sums, beside those that a master makes of each site's own."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from fedloom.secure.figures import Unmasked, pack
 from fedloom.secure.masks import add_upload
-from fedloom.secure.messages import Member, Terms
-from fedloom.stats.pooling import Pooler
+from fedloom.secure.messages import Member, Slot, Terms
+from fedloom.stats.pooling import REACH, Pooler
 from fedloom.stats.rows import Outline, Rows
-from fedloom.stats.secure import STATISTICS, histograms, pooled, statistics
+from fedloom.stats.secure import HISTOGRAMS, STATISTICS, histograms, pooled, statistics
 from fedloom.stats.summing import sum_up
 
 OUTLINE = Outline(["no", "yes"], {"age": (), "time": (), "same": (), "empty": (), "rare": (), "ward": ["a", "b", "c"]})
@@ -22,20 +24,21 @@ def rows(size, shift):
     return Rows(size, draw.integers(0, 2, size), np.array(cells, np.float32))
 
 
+def summed(everyone, purpose, slots, bins):
+    members = [Member(identity="", cohort="0" * 64, tag="0" * 64)] * 3
+    terms = Terms(run="", round=0, purpose=purpose, members=members, slots=slots, settled=bins)
+    total = np.zeros(terms.head, np.uint32)
+    for sums in everyone:
+        figures = statistics(sums, OUTLINE) if purpose == STATISTICS else histograms(sums, OUTLINE, terms)
+        add_upload(total, terms.head, pack(terms, figures))
+    return Unmasked(terms, total)
+
+
 @pytest.mark.parametrize("least", [1, 10])
 def test_they_are_the_pooled_figures(least):
     sites = [rows(40, 0), rows(300, 5), rows(900, -4)]
     everyone = [sum_up(site, 1, OUTLINE, least) for site in sites]
-
-    def add_up(purpose, slots, bins):
-        members = [Member(identity="", cohort="0" * 64, tag="0" * 64)] * 3
-        terms = Terms(run="", round=0, purpose=purpose, members=members, slots=slots, settled=bins)
-        total = np.zeros(terms.head, np.uint32)
-        for sums in everyone:
-            figures = statistics(sums, OUTLINE) if purpose == STATISTICS else histograms(sums, OUTLINE, terms)
-            add_upload(total, terms.head, pack(terms, figures))
-        return Unmasked(terms, total)
-
+    add_up = partial(summed, everyone)
     found, expected = pooled(OUTLINE, add_up), Pooler(everyone, OUTLINE).figures(everyone)
     for at, (name, column) in enumerate(found["columns"].items()):
         if histogram := column.pop("histogram", None):
@@ -49,3 +52,33 @@ def test_they_are_the_pooled_figures(least):
                 value = expected["columns"][name].pop(key)
                 assert column.pop(key) == (value and pytest.approx(value, rel=1e-9))
     assert found == expected
+
+
+def test_the_sum_of_squares_has_no_trace_of_the_sites_sizes():
+    """Exact, it would be a fraction over the product of the sizes, which a continued fraction finds."""
+    everyone = [sum_up(rows(size, 0), 1, OUTLINE, 10) for size in (303, 123, 200)]
+    slots = {name: figure.slot for name, figure in statistics(everyone[0], OUTLINE).items()}
+    first = summed(everyone, STATISTICS, slots, {})
+    for column in ("age", "time", "same", "rare"):
+        *_, squares = first.exact(f"moments/{column}")
+        assert (squares * 2**60).denominator == 1
+
+
+def with_ages(deviation):
+    site = rows(300, 0)
+    site.cells[0] = np.random.default_rng(0).normal(50, deviation, 300)
+    return sum_up(site, 1, OUTLINE, 10)
+
+
+def test_bins_that_are_too_fine_for_some_sites_do_not_leave_another_alone_in_the_sum():
+    everyone = [with_ages(1), with_ages(16), with_ages(16)]
+    slots = {"bins/age": Slot(format="whole", shape=(6 * REACH + 4,))}
+    fine = {"age": [48 + 0.5 * at for at in range(9)]}
+    assert min(summed(everyone, HISTOGRAMS, slots, fine).wholes("bins/age")) > 1 << 50
+
+
+def test_an_honest_master_takes_bins_that_fit_the_widest_site():
+    everyone = [with_ages(1), with_ages(1), with_ages(16)]
+    histogram = pooled(OUTLINE, partial(summed, everyone))["columns"]["age"]["histogram"]
+    assert set(np.diff(histogram["edges"])) == {8}
+    assert sum(filter(None, histogram["counts"])) + histogram["withheld"] == 900

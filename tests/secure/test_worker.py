@@ -11,7 +11,8 @@ from fedloom.errors import InputError
 from fedloom.launch.load import load_program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import MASKED, Answer, Terms
-from fedloom.secure.values import SCALE, Values, _round
+from fedloom.secure.values import SCALE
+from fedloom.secure.words import write_words
 from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import SecureSite, client_with_own_key
 from support.jobs import PLAIN, merged
@@ -43,8 +44,10 @@ class Site:
 
 def summed(sites, purpose, run="run", **settled):
     executor = sites[0].executor
-    values = Values(executor.plan.uploads(1), executor.model.layout, executor.broadcast)
-    form = {"slots": values.scale_slots} if purpose == SCALE else {"slots": values.slots, "values": values.count}
+    values = executor.plan.reducer.values(1, executor.broadcast)
+    form = {"slots": values.scale_slots}
+    if purpose != SCALE:
+        form = {"slots": values.slots, "values": values.words(settled)}
     terms = Terms(run=run, round=1, purpose=purpose, members=[site.member for site in sites], settled=settled, **form)
 
     def ask(step, take):
@@ -53,7 +56,7 @@ def summed(sites, purpose, run="run", **settled):
             take(Answer.model_validate_json(result.answer), upload[MASKED].numpy().view(np.uint32) if upload else None)
 
     opened = open_sum(terms, ask)
-    return values.scales(opened) if purpose == SCALE else opened
+    return values.settled_by(opened)[SCALE] if purpose == SCALE else opened
 
 
 @pytest.mark.parametrize("lie", [{"nudge": 1e-6}, {"start": b"other frozen weights"}])
@@ -68,10 +71,9 @@ def test_a_new_process_under_a_new_runs_name_remembers_the_opening(tmp_path):
         summed([Site(tmp_path, index, run="new") for index in range(3)], SCALE, run="new")
 
 
-def test_a_scale_that_would_clip_is_refused(tmp_path):
-    scales = summed(sites := [Site(tmp_path, index) for index in range(3)], SCALE)
-    with pytest.raises(InputError, match="would be clipped"):
-        summed(sites, "delta", scale=[scales[0] - 8, *scales[1:]])
+def test_a_scale_that_would_clip_gives_noise(tmp_path):
+    scales = summed(sites := [Site(tmp_path / "lied to", index) for index in range(3)], SCALE)
+    assert summed(sites, "delta", scale=[scales[0] - 8, *scales[1:]]).largest("too fine") == [1]
     sites = [Site(tmp_path, index) for index in range(3)]
     assert 1 << 26 < np.abs(summed(sites, "delta", scale=scales).values).max() <= 1 << 30
 
@@ -104,7 +106,7 @@ def test_a_coarse_scale_silences_no_site(value):
     """To the nearest, 0.01 would be 0, and the sum would be that of the larger sites alone."""
     values = (value * np.random.default_rng(0).uniform(0.9, 1.1, 100_000)).astype(np.float32)
     words = np.empty(len(values), np.uint32)
-    _round(values, 1.0, words)
+    write_words(values, 1.0, words)
     errors = words.view(np.int32) - values
     assert np.abs(errors).max() < 1 and abs(errors.mean()) <= abs(value) / 10
     assert abs(errors.mean()) < 0.005

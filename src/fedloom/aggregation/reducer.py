@@ -17,6 +17,7 @@ from fedloom.aggregation.formats import UploadFormat
 from fedloom.aggregation.part import DELTA, Forking, Need, Part, Sender, Uploads
 from fedloom.aggregation.staging import Staged, Staging
 from fedloom.aggregation.sums import RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
+from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group, Subtree, cut, number_leaves, width_for
 from fedloom.aggregation.work import Asker, Found, Query, Request, Result, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
@@ -186,6 +187,9 @@ class Reducer(Part):
         #: How far one client may move the buffers. That follows from the whole cohort, so the reducer must apply it.
         self.bound = bound
         self._tree: TreeSum | None = None
+
+    def compress_with(self, codec: Codec) -> None:
+        """For a reducer that sees no client's delta. The job's compression is then its own affair, and no transform."""
 
     def check_new_run(self) -> None:
         """Refuse settings with which a stored run may go on, but no new one may begin."""

@@ -111,10 +111,15 @@ def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(template).stride()
 
 
+def _tally_ids(model: nn.Module) -> set[int]:
+    return {id(getattr(module, name)) for module in model.modules() for name in getattr(module, "fedloom_tallies", ())}
+
+
 class Layout:
     def __init__(self, model: nn.Module, local: Sequence[str] = ()) -> None:
         """`local` has the patterns of `client.local`. What they match is in no segment, and does not travel."""
         tensors = named_tensors(model)
+        tally_ids = _tally_ids(model)
         tied: dict[int, list[str]] = {}
         for name, tensor in tensors.items():
             tied.setdefault(id(tensor), []).append(name)
@@ -140,6 +145,8 @@ class Layout:
             self.entries[role].append(entry)
             self._in_order.append(entry)
             self.sizes[role] += entry.size
+        #: The buffers to which training only adds. A module names its own in `fedloom_tallies`.
+        self.tallies = [entry for entry in self.entries["buffers"] if id(tensors[entry.name]) in tally_ids]
         for pattern in local:
             if not any(fnmatchcase(name, pattern) for entry in self.entries["local"] for name in entry.names):
                 changing = [entry.name for entry in self if entry.role != "frozen"]

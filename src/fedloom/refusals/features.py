@@ -170,6 +170,11 @@ def _too_few_for_krum(setup: Setup) -> Found | None:
     return Found(key, cohort) if cohort < job.server.aggregate.fewest_clients else None
 
 
+def _is_topk_for_uploads(setup: Setup) -> bool:
+    compression = setup.job.compression
+    return bool(compression and compression.name == "topk" and (compression.error_feedback or not compression.download))
+
+
 def _too_few_for_a_secure_sum(setup: Setup) -> Found | None:
     for key in ("clients_per_round", "eval.clients"):
         count = _value_of(setup.job, key)
@@ -193,10 +198,7 @@ SERVER_SETTINGS = _when("`server`", lambda setup: setup.job.server != ServerSett
 SOFTMAX = _set_to("server.weighting.name", "softmax")
 UNEQUAL_WEIGHTS = _when("unequal `server.weighting`", lambda setup: _weighting(setup) not in (None, "uniform"))
 COMPRESSION = _given("compression")
-UPLOADS_ONLY_COMPRESSION = _when(
-    "`compression` without `download`", lambda setup: setup.job.compression and not setup.job.compression.download
-)
-ERROR_FEEDBACK = _given("compression.error_feedback")
+TOPK_UPLOADS = _when("`compression: topk` without `download`, or with `error_feedback`", _is_topk_for_uploads)
 TOO_FEW_FOR_KRUM = Feature("too small a cohort", _too_few_for_krum)
 TOO_FEW_FOR_A_SECURE_SUM = Feature(f"under {MIN_SITES} clients in a sum", _too_few_for_a_secure_sum)
 

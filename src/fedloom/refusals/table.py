@@ -243,9 +243,9 @@ _SECURE_SUMS = [
     Refusal(f.SECURE, [f.SERVER_CLIP], _ONLY_SUMS + "has the master clip each client's delta."),
     Refusal(
         f.SECURE,
-        [f.ERROR_FEEDBACK, f.UPLOADS_ONLY_COMPRESSION],
+        [f.TOPK_UPLOADS],
         _ONLY_SUMS + "sends codes that do not add up.",
-        "Drop one, or compress the downloads alone: compression: {{name: int8, download: true}}.",
+        "Use int8 or int4, or compress the downloads alone: compression: {{name: topk, download: true}}.",
     ),
     Refusal(f.SECURE, [f.BUFFERED], _ONLY_SUMS + "weighs each delta by its age."),
     Refusal(

@@ -76,6 +76,8 @@ class SecAggClient:
         """
         self._key = key
         self._openings = openings
+        #: Where the site keeps what it knows of its sums.
+        self.folder = openings.folder.parent
         self._advice = advice
         self._refuse = refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None

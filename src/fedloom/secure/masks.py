@@ -1,6 +1,6 @@
 """Arithmetic on uploads. The figures at their head add up as one integer, and each value after them modulo 2³²."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
@@ -52,14 +52,9 @@ def _stream(seed: bytes) -> CipherContext:
     return Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor()
 
 
-def random_words(seed: bytes, count: int) -> Iterator[np.ndarray]:
-    """So many uniform 32-bit values, a `CHUNK` at a time. Each chunk is valid until the next."""
-    stream = _stream(seed)
-    buffer = bytearray(4 * min(count, CHUNK) + 16)  # update_into wants a block to spare
-    for at in range(0, count, CHUNK):
-        size = min(CHUNK, count - at)
-        stream.update_into(_ZEROS[: 4 * size], buffer)
-        yield np.frombuffer(buffer, np.uint32, size)
+def random_words(seed: bytes, count: int) -> np.ndarray:
+    """So many uniform 32-bit values."""
+    return np.frombuffer(_stream(seed).update(bytes(4 * count)), np.uint32)
 
 
 def add_masks(words: np.ndarray, head: int, seeds: Sequence[tuple[bytes, int]]) -> None:

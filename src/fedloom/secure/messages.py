@@ -26,8 +26,9 @@ class Format(NamedTuple):
 
 
 #: `real` holds any float32 times a weight without rounding, and `exact` any float64.
-FORMATS = {"whole": Format(16, 0), "real": Format(48, 160), "exact": Format(272, 1074)}
-FormatName = Literal["whole", "real", "exact"]
+#: A sum in `largest` shows only the largest of the sites' values.
+FORMATS = {"whole": Format(16, 0), "real": Format(48, 160), "exact": Format(272, 1074), "largest": Format(1284, 0)}
+FormatName = Literal["whole", "real", "exact", "largest"]
 
 
 class _Message(BaseModel):

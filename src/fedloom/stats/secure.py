@@ -1,16 +1,18 @@
 """Statistics as two secure sums: the counts and moments first, and then the histograms, on bins that those settle.
 
 A site adds just what it could have shown alone, so whatever bins a master chooses, they tell of no fewer examples.
+The first sum also shows the widest bins that any site has. Finer ones would show the site with the narrowest alone.
 """
 
 import math
+import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
 from fedloom.secure.client import Encoder
-from fedloom.secure.figures import Figure, Unmasked, pack
+from fedloom.secure.figures import LEVELS, Figure, Unmasked, pack
 from fedloom.secure.messages import Slot, Terms
 from fedloom.stats.pooling import REACH, Pooler, bin_width, known_count
 from fedloom.stats.rows import Outline
@@ -21,6 +23,10 @@ STATISTICS = "statistics"
 HISTOGRAMS = "histograms"
 #: Enough for `REACH` deviations on each side at the narrowest width, and for the two bins that have no end.
 _BINS = 6 * REACH + 3
+#: A sum of squares keeps so many bits of the spread.
+_SPREAD_BITS = 40
+#: The level that stands for a bin of width 1.
+_UNIT_LEVEL = LEVELS // 2
 
 
 def _coded(counts: Counts, size: int) -> list[int]:
@@ -51,15 +57,32 @@ def statistics(sums: Sums, outline: Outline) -> dict[str, Figure]:
             figures[f"counts/{name}"] = Figure("whole", _coded(column.counts, len(categories)))
             continue
         figures[f"moments/{name}"] = Figure("exact", _power_sums(column.moments))
+        figures[f"width/{name}"] = Figure("largest", _level(column.width))
     return figures
 
 
+def _level(width: float) -> int:
+    return min(max(round(math.log2(width)) + _UNIT_LEVEL, 1), LEVELS - 1) if width else 0
+
+
+def _width(level: int) -> float:
+    return 2.0 ** (level - _UNIT_LEVEL) if level else 0
+
+
 def _power_sums(moments: Moments | None) -> list[Fraction]:
-    """The count, the sum and the sum of squares. As fractions, the squares of large, close numbers lose nothing."""
+    """The count, the sum and the sum of squares.
+
+    The last is rounded, or its denominator would tell the count. The grid follows the spread, so that the squares of
+    large, close numbers lose nothing that matters.
+    """
     if moments is None:
         return [Fraction()] * 3
     total = Fraction(moments.total)
-    return [Fraction(moments.count), total, Fraction(moments.spread) + total**2 / moments.count]
+    if not moments.spread:
+        return [Fraction(moments.count), total, total * Fraction(moments.total / moments.count)]
+    squares = Fraction(moments.spread) + total**2 / moments.count
+    grid = Fraction(2) ** (math.frexp(moments.spread)[1] - _SPREAD_BITS)
+    return [Fraction(moments.count), total, round(squares / grid) * grid]
 
 
 def histograms(sums: Sums, outline: Outline, terms: Terms) -> dict[str, Figure]:
@@ -68,15 +91,15 @@ def histograms(sums: Sums, outline: Outline, terms: Terms) -> dict[str, Figure]:
     for name in _numeric(outline):
         column = sums.columns[name]
         edges = terms.settled.get(name, [])[: _BINS - 1]
+        if column.width and any(edge % column.width for edge in edges):
+            # An edge cuts one of the site's own bins. A refusal would name the site, and to withhold its counts would
+            # leave the other sites alone in the sum. So it makes the column's sum noise.
+            figures[f"bins/{name}"] = Figure("whole", [secrets.randbits(100) for _ in range(1 + _BINS)])
+            continue
         bins = [0] * _BINS
-        withheld = column.counts.withheld
         for edge, count in column.counts.shown:
-            at = bisect_right(edges, edge)
-            if at < len(edges) and edge + column.width > edges[at]:  # the site's own bin is wider than the pool's
-                withheld += count
-            else:
-                bins[at] += count
-        figures[f"bins/{name}"] = Figure("whole", [withheld, *bins])
+            bins[bisect_right(edges, edge)] += count
+        figures[f"bins/{name}"] = Figure("whole", [column.counts.withheld, *bins])
     return figures
 
 
@@ -96,12 +119,12 @@ def _moments(first: Unmasked, name: str) -> Moments | None:
     return Moments(count=int(count), total=float(total), spread=spread if spread > 1e-200 else 0)
 
 
-def _edges(moments: Moments | None) -> list[float]:
+def _edges(moments: Moments | None, widest: float) -> list[float]:
     if moments is None:
         return []
     mean = moments.total / moments.count
     deviation = math.sqrt(moments.spread / moments.count)
-    width = bin_width(deviation)
+    width = max(bin_width(deviation), widest)
     if not width:
         return [mean]
     first = math.floor((mean - REACH * deviation) / width)
@@ -146,7 +169,10 @@ def pooled(
         if not outline.columns[name]:
             column["mean_withheld"] = means_withheld
 
-    edges = {name: _edges(whole.columns[name].moments) for name in _numeric(outline)}
+    edges = {}
+    for name in _numeric(outline):
+        [level] = first.largest(f"width/{name}")
+        edges[name] = _edges(whole.columns[name].moments, _width(level))
     if not edges:
         return figures
     second = unmask(HISTOGRAMS, {f"bins/{name}": Slot(format="whole", shape=(1 + _BINS,)) for name in edges}, edges)

@@ -79,6 +79,8 @@ class Standardize(nn.Module):
     """
 
     sums: Tensor
+    #: A secure sum adds up what the clients have added, since a weighted mean of counts would tell their sizes.
+    fedloom_tallies = ("sums",)
 
     def __init__(self, columns: int):
         super().__init__()

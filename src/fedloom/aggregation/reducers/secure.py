@@ -1,7 +1,7 @@
 """`server.aggregate: secure`: the weighted mean, of which the master sees no site's part.
 
 Each site gets one piece of work with all its clients. It adds them up, keeps the sum, and says only which count.
-The master then opens two sums over the sites: the first settles a scale at which 32-bit integers clip no value, and the
+The master then opens two sums over the sites: the first settles a scale at which no integer overflows, and the
 second is the deltas at that scale, with the weights and the metrics. An evaluation needs one sum.
 
 `secure_sums.py` opens a sum through lost sites and restarts, and `worker/secure.py` is a site's half.
@@ -16,19 +16,20 @@ from typing import Any
 from fedloom.aggregation.part import Forking, Need, Uploads
 from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
 from fedloom.aggregation.secure_sums import SecureSums, answer_in
+from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group
 from fedloom.aggregation.work import Asker, Found, Query, Request, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
 from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.evaluator import shard
-from fedloom.model.seeding import derive, sample
+from fedloom.model.seeding import derive
 from fedloom.model.tensors import Recycler, Tensors, is_finite
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.messages import MIN_SITES, Slot
+from fedloom.secure.sampling import sample_within
 from fedloom.secure.totals import EXAMPLES, WEIGHT, read_totals
 from fedloom.secure.values import DELTA, SCALE, Values
-from fedloom.site import Site
 from fedloom.system.text import some_of
 
 KEY = "server.aggregate: secure"
@@ -44,6 +45,15 @@ class SecureMean(Reducer):
     min_sites = MIN_SITES
     # The sites open a sum on one model only once, and some of them may be gone by the time of a resume.
     checkpoints_each_round = True
+    _codec: Codec | None = None
+    #: Whether each site adds what its rounding has lost to a later sum.
+    feeds_back = False
+
+    def compress_with(self, codec: Codec) -> None:
+        self._codec = codec
+        self.feeds_back = codec.settings.error_feedback
+        if self.feeds_back:
+            self.needs |= Need.CLIENT_STATE
 
     def check_uploads(self, uploads: Uploads) -> None:
         for name, upload in uploads.items():
@@ -67,12 +77,15 @@ class SecureMean(Reducer):
         self._tensors: Tensors = {}
         #: With the worker in the master's own process, that one plays three sites.
         self._rehearses = self.job.cluster.workers == 0
+        self._has_told_of_growth = False
+        if self._codec and not self._codec.bits:
+            log.info("with %s, only downloads are compressed, and uploads take 32 bits a value", KEY)
 
     def copy_into_fork(self, fork: Forking) -> list[Path]:
         """Each site's key, by which the roster knows it, and its record of the secure sums that it has opened."""
         copied = []
         for theirs, own in fork.site_folders.items():
-            for folder in theirs.glob("*/sums"):
+            for folder in theirs.glob("*/sums*"):  # a rehearsal has one for each site that it plays
                 target = own / folder.relative_to(theirs)
                 shutil.copytree(folder, target, dirs_exist_ok=True)
                 copied += [*target.rglob("*"), target, target.parent]
@@ -81,38 +94,47 @@ class SecureMean(Reducer):
     def release_memory(self) -> None:
         self._memory.clear()
 
+    def values(self, round: int, broadcast: Tensors) -> Values:
+        """What a round's sum holds. The sites call this too, on a reducer that they never open."""
+        bits = self._codec.bits if self._codec else None
+        return Values(self.format.uploads(round), self.format.layout(), broadcast, bits or 32)
+
     # Who is asked
 
     def amend_cohort(self, chosen: BySite, round: int, algorithm: Algorithm) -> BySite:
-        amended = self._spread(chosen, round, derive(self.job.seed, "cohort", round))
-        unchanged = amended == {site: clients for site, clients in chosen.items() if clients}
-        if replaces(algorithm, "select") and not unchanged:
-            raise InputError(f"with {KEY}, the algorithm's select() must choose clients of at least {MIN_SITES} sites.")
-        return amended
+        if not replaces(algorithm, "select"):
+            return self._within_sites(chosen, round, derive(self.job.seed, "cohort", round))
+        found = {site: clients for site, clients in chosen.items() if clients}
+        if self._rehearses:
+            _check_rehearsal(found)
+            return found
+        _check_site_count(len(chosen), round)
+        if len(found) < self.min_sites:
+            raise InputError(
+                f"with {KEY}, the algorithm's select() must choose clients of at least {self.min_sites} sites."
+            )
+        return found
 
     def amend_evaluated(self, chosen: BySite, round: int) -> BySite:
         if round and len(chosen) < MIN_SITES:  # a run that has lost a site can still end, without the figures
             return chosen
-        return self._spread(chosen, round, derive(self.job.seed, "eval"))
+        return self._within_sites(chosen, round, derive(self.job.seed, "eval"))
 
-    def _spread(self, chosen: BySite, round: int, seed: int) -> BySite:
-        """A sample that has too few sites gives up clients of its largest site for those of others."""
-        if not self._rehearses:
-            _check_site_count(len(chosen), round)
-        found: dict[Site, Sequence[str]] = {site: clients for site, clients in chosen.items() if clients}
-        count = sum(map(len, found.values()))
-        if count < MIN_SITES:
-            raise InputError(
-                f"{KEY} needs {MIN_SITES} clients in a sum, and a round has {count}. Raise clients_per_round."
-            )
-        while len(found) < MIN_SITES and not self._rehearses:
-            draw = derive(seed, len(found))
-            largest = max(found, key=lambda site: len(found[site]))
-            others = {site.ids[0]: site for site in chosen if site not in found}
-            [first_client] = sample(list(others), 1, derive(draw, "site"))
-            found[largest] = sample(found[largest], len(found[largest]) - 1, draw)
-            found[others[first_client]] = sample(others[first_client].ids, 1, draw)
-        return {site: found[site] for site in chosen if site in found}
+    def _within_sites(self, chosen: BySite, round: int, seed: int) -> BySite:
+        """Draw a sample of this size anew, so that every sum has all sites."""
+        asked = _client_count(chosen)
+        if self._rehearses and asked >= MIN_SITES:
+            return chosen
+        found = sample_within([site for site in chosen if site.ids], max(asked, MIN_SITES), seed)
+        if self._rehearses:
+            _check_rehearsal(found)
+        else:
+            _check_site_count(len(found), round)
+        if _client_count(found) > asked and not self._has_told_of_growth:
+            self._has_told_of_growth = True
+            message = "with %s, every site is in each sample, so a sample of %d clients grows to %d"
+            log.warning(message, KEY, asked, _client_count(found))
+        return found
 
     def cut(self, chosen: BySite, group_size: int | None, apart: Mapping[str, int]) -> list[Group]:
         """One piece for each site, since a site adds up all that it gives."""
@@ -139,7 +161,7 @@ class SecureMean(Reducer):
             raise InputError(f"with {KEY}, a client counts once, but the algorithm's select() repeats one.")
         sums = SecureSums(self.run, request, sites)
         with request.work[0].version.open() as model:
-            values = Values(self.format.uploads(round), self.format.layout(), model)
+            values = self.values(round, model)
             unmasked = sums.run(lambda: self._unmask_deltas(sums, values))
             total = sums.total()
             trained = [client.id for result in total.results for client in trained_clients(result.message)]
@@ -161,9 +183,9 @@ class SecureMean(Reducer):
     def _unmask_deltas(self, sums: SecureSums, values: Values) -> Unmasked | None:
         if not sums.total().has_quorum(self.job.round.min_clients):
             return None  # so that nothing is opened for a round that fails
-        scales = values.scales(sums.unmask(SCALE, values.scale_slots))
+        settled = values.settled_by(sums.unmask(SCALE, values.scale_slots))
         slots = values.slots | dict.fromkeys((EXAMPLES, WEIGHT), Slot(format="whole"))
-        return sums.unmask(DELTA, slots, values.count, {SCALE: scales}, with_metrics=True)
+        return sums.unmask(DELTA, slots, values.words(settled), settled, with_metrics=True)
 
     def updates(self, total: Sum, server: Server) -> Updates | None:
         tensors = self._tensors
@@ -194,6 +216,15 @@ class SecureMean(Reducer):
             log.warning("round %d has too few sites for the %s figures of %s", round, section, some_of(work.owners))
             total.left_out |= dict.fromkeys(work.owners, _TOO_FEW)
         return total
+
+
+def _client_count(chosen: BySite) -> int:
+    return sum(map(len, chosen.values()))
+
+
+def _check_rehearsal(chosen: BySite) -> None:
+    if (count := _client_count(chosen)) < MIN_SITES:
+        raise InputError(f"{KEY} needs {MIN_SITES} clients in a sum, and a round has {count}. Add clients.")
 
 
 def _check_site_count(count: int, round: int) -> None:

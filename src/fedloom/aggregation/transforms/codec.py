@@ -18,6 +18,8 @@ class Codec(Transform, ABC):
     """A subclass says how one flat tensor is packed. The packed tensors are named `parameters` and `parameter-*`."""
 
     key = "compression"
+    #: For a codec that rounds each value, and so has codes that a secure sum can add up.
+    bits: int | None = None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -27,6 +27,7 @@ def _stretches(size: int) -> list[tuple[slice, slice]]:
 
 
 class Int8(Codec):
+    bits = 8
     #: The code of a block's largest value.
     _levels = 127
 
@@ -62,6 +63,7 @@ class Int8(Codec):
 class Int4(Int8):
     """A byte's high four bits are a code of the tensor's first half, and its low four are one of the second half."""
 
+    bits = 4
     _levels = 7
 
     def packed(self, flat: Upload) -> Uploads:

@@ -89,6 +89,8 @@ KEYS = {
     f.TOO_FEW_FOR_KRUM: {"clients_per_round": 4},
     f.TOO_FEW_FOR_A_SECURE_SUM: {"eval.clients": 2},
     f.BUFFERED: {"asynchronous.buffer": 2},
+    f.STALENESS: {"asynchronous.staleness": 0.5},
+    f.SEVERAL_CLIENTS: {"asynchronous.buffer": 2},
     f.REPLAY: {"asynchronous.replay": "elsewhere"},
     f.SIMULATE: {"simulate.seconds": "lognormal"},
     f.DROPOUT: {"simulate.dropout": 0.1},

@@ -211,7 +211,16 @@ def _cohort_below_min_clients(setup: Setup) -> bool:
     return isinstance(cohort, int) and cohort < (setup.job.round.min_clients or 0)
 
 
+def _needs_several_clients(setup: Setup) -> Found | None:
+    for key in ("asynchronous.buffer", "asynchronous.concurrency", "round.min_clients"):
+        if (_value_of(setup.job, key) or 0) > 1:
+            return Found(key)
+    return Found("server.aggregate") if setup.job.server.aggregate.fewest_clients > 1 else None
+
+
 BUFFERED = _given("asynchronous")
+STALENESS = _given("asynchronous.staleness")
+SEVERAL_CLIENTS = Feature("rounds that need several clients", _needs_several_clients)
 REPLAY = _given("asynchronous.replay")
 SIMULATE = _given("simulate")
 DROPOUT = _given("simulate.dropout")

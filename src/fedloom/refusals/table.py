@@ -366,6 +366,13 @@ _ALGORITHMS = [
         "Remove server, privacy and compression.",
     ),
     Refusal(
+        f.LOCAL_BASELINE,
+        [f.STALENESS],
+        "with the algorithm local, there is no delta to discount.",
+        "Set asynchronous.staleness to 0.",
+    ),
+    Refusal(f.POOLED_BASELINE, [f.SEVERAL_CLIENTS], "pooled has one client, and {other} asks for more.", "Remove it."),
+    Refusal(
         f.POOLED_BASELINE,
         [f.DATA_BY_WORKER],
         "pooled needs all the data in one place, but the task has {other}.",

@@ -64,12 +64,12 @@ def _start(program: Program, executor: Executor) -> Plan:
     return plan
 
 
-def _clients_text(ids: list[str], sizes: dict[str, int]) -> str:
+def _clients_text(ids: list[str], sizes: dict[str, int], unit: str) -> str:
     among = f" (among {len(sizes)} of them)" if len(sizes) < len(ids) else ""
     low = min(sizes.values())
     middle = statistics.median_low(sizes.values())
     high = max(sizes.values())
-    return f"{len(ids):,}, with {low:,} to {high:,} examples, median {middle:,}{among}: {some_of(ids)}"
+    return f"{len(ids):,}, with {low:,} to {high:,} {unit}, median {middle:,}{among}: {some_of(ids)}"
 
 
 def _model_text(executor: Executor) -> str:
@@ -96,7 +96,7 @@ def _test_text(executor: Executor) -> str:
 def _privacy_text(dp_sgd: DpSgd, examples: int) -> str:
     cost = dp_sgd.round_cost(examples)
     spent = dp_sgd.epsilon_of_run(examples)
-    size = counted(examples, "example")
+    size = counted(examples, dp_sgd.settings.unit)
     return f"noise {number(cost.noise)}, and epsilon {number(spent)} after all rounds, for a client of {size}"
 
 
@@ -123,7 +123,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
     with user_code("the task's clients()"):
         measured = sample(executor.workload.ids, min(_MEASURED, len(executor.workload.ids)), job.seed)
         sizes = {client: size_of(executor.workload.data(client), client) for client in measured}
-    yield f"clients:   {_clients_text(executor.workload.ids, sizes)}"
+    unit = "persons" if executor.workload.unit else "examples"
+    yield f"clients:   {_clients_text(executor.workload.ids, sizes, unit)}"
     if not job.fork:
         job.check_delta(len(executor.workload.ids))
     yield f"test data: {_test_text(executor)}"

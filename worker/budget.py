@@ -18,6 +18,7 @@ from fedloom.dpsgd import accountant, rules
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.held_out import tests_on_training_data
 from fedloom.dpsgd.ledger import Ledger, Release
+from fedloom.dpsgd.persons import Persons
 from fedloom.dpsgd.settings import terms_of, training_settings
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError, user_code
@@ -61,6 +62,9 @@ class RequestDigests:
         """The tensors that the model would get. A change in anything else shows when a replay's result differs."""
         if len(data) == 0:
             return
+        if isinstance(data, Persons):
+            yield from pieces_of({"persons": data.owners})
+            data = data.rows
         task = self._workload.task
         batch_size = 1 if overrides(task, "collate") else _HASHED_AT_ONCE
         draws = ((indices, 0) for indices in torch.arange(len(data)).split(batch_size))

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 
 from fedloom.config.protections import hides_data_from_master
+from fedloom.dpsgd.persons import all_rows
 from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, draws_kept
 from fedloom.model.tensors import memory_of
@@ -155,7 +156,7 @@ def _read(workload: Workload) -> tuple[list[str], list[_Sketch]]:
     readings = []
     for client in clients:
         try:
-            data = workload.data(client)
+            data = all_rows(workload.data(client))
             # A part that differs between two readings comes from an unseeded generator.
             first = _sketches(loader, data, client, len(clients))
             second = _sketches(loader, data, client, len(clients))

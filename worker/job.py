@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fedloom import algorithms
 from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
-from fedloom.config.protections import check_protections
+from fedloom.config.protections import check_protections, counts_persons
+from fedloom.dpsgd.persons import Persons, Register, unit_of
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
@@ -128,16 +131,31 @@ class Workload:
             seed_all(job.seed)
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
+            #: What a client's size counts, as a ledger names it. Empty for examples.
+            self.unit = unit_of(self.task) if counts_persons(job) else ""
+            self._owners = self._find_persons() if self.unit else {}
             self.sizes = self._probe_sizes()
         self.algorithm = program.algorithm.build(index)
         self.code = program.code_digests()
         check_job(job, self.algorithm, self.task)  # the master has not seen this worker's task or its cluster keys
+
+    def _find_persons(self) -> dict[tuple[Any, str], Tensor]:
+        """Each example's person, by the client's key and the use of its data."""
+        register = Register(self.task)
+        owners = {}
+        for client in self.ids:
+            for use, read in (("training", self._training_rows), ("validation", self._validation_rows)):
+                if (rows := read(client)) is not None:
+                    owners[self.key(client), use] = register.owners(rows, client, use)
+        return owners
 
     def rename_clients(self, ids: Mapping[str, str]) -> None:
         """`ids` has each client's present id under its new one."""
         self._keys = {new: self.key(present) for new, present in ids.items()}
         self.ids = sorted(self._keys)
         with user_code("the task's clients()"):
+            if self.unit:  # data that is made on demand follows from the client's id
+                self._owners = self._find_persons()
             self.sizes = self._probe_sizes()
 
     def _probe_sizes(self) -> list[int]:
@@ -158,6 +176,29 @@ class Workload:
         return self._keys.get(client, client)
 
     def data(self, client: str) -> Any:
+        """The client's training data. With persons as the unit, it is a `Persons`."""
+        return self._in_units(self._training_rows(client), client, "training")
+
+    def validation_data(self, client: str) -> Any:
+        """The client's held-out data, in the same form, or None."""
+        return self._in_units(self._validation_rows(client), client, "validation")
+
+    def _in_units(self, rows: Any, client: str, use: str) -> Any:
+        if rows is None or not self.unit:
+            return rows
+        owners = self._owners.get((self.key(client), use))
+        if owners is None or len(owners) != len(rows):
+            raise InputError(f"the {use} data of the client {client!r} has changed its size. Give the same each time.")
+        return Persons(rows, owners)
+
+    def _validation_rows(self, client: str) -> Any:
+        seed_all(derive(self.job.seed, "data", client))
+        dataset = self.task.validation_data(self.key(client))
+        if dataset is not None:
+            size_of(dataset, "validation_data()")
+        return dataset
+
+    def _training_rows(self, client: str) -> Any:
         if type(self._clients) is not dict:  # it may make the data now, which must come out the same each time
             seed_all(derive(self.job.seed, "data", client))
         dataset = self._clients[self.key(client)]

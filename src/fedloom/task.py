@@ -1,7 +1,7 @@
 """The only code that a user must write: a model, its data and its loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
@@ -54,6 +54,13 @@ class Task(ABC):
     def validation_data(self, client: str) -> Dataset | None:
         """A client's held-out data, which stays at its site."""
         return None
+
+    def person(self, example: Any) -> Hashable:
+        """For `privacy.unit: person`: the id of the person whom an item of a client's data is about.
+
+        It is a number, a string or a tuple of those. Keep it out of what `forward` gives the model.
+        """
+        raise NotImplementedError
 
     def collate(self, items: list[Any]) -> Any:
         """Make a batch of examples. fedloom moves its tensors to the device, and any object with a `to(device)`."""
@@ -144,7 +151,7 @@ def hidden_methods(task: Task) -> list[str]:
     """The methods that the task's attributes hide. A function in a method's place, such as a loss, is fine."""
     hidden = []
     for name, value in vars(task).items():
-        if not callable(vars(Task).get(name)):
+        if not callable(vars(Task).get(name)) or name == "person":  # few tasks need that one, and the name is common
             continue
         is_the_model_itself = name == "model" and isinstance(value, nn.Module)
         if is_the_model_itself or not callable(value):

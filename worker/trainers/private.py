@@ -1,4 +1,4 @@
-"""The trainer for `privacy.unit: example`: the serial one, with the gradients of DP-SGD.
+"""The trainer for `privacy.unit: example` or `person`: the serial one, with the gradients of DP-SGD.
 
 It draws no secret of its own. The rule in `worker/budget.py` pays for each client's round, and gives the client the key
 from which its batches and its noise follow.
@@ -113,10 +113,11 @@ class PrivateTrainer(Trainer):
         if client.dropped and client.id not in self._warned:
             self._warned.add(client.id)
             log.warning(
-                "client %r: %d gradients of single examples in round %d were not finite, and count as zero. Check its "
+                "client %r: %d gradients of single %ss in round %d were not finite, and count as zero. Check its "
                 "data and the learning rate. Privacy keeps this from the master",
                 client.id,
                 client.dropped,
+                self.dp_sgd.settings.unit,
                 client.round,
             )
 

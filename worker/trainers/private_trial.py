@@ -30,6 +30,7 @@ from fedloom.task import overrides
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.private_client import Pass, PrivateClient, forward_and_loss
+from fedloom.worker.trainers.private_passes import Sample
 
 Examples = Sequence[Any]
 #: What rounding may change of a gradient, in float32 and in 16 bits.
@@ -300,10 +301,8 @@ class TrialEnded(BaseException):
 class TrialClient(PrivateClient):
     """An extra loss may need what its algorithm has prepared. So it is tried in place of a round's first gradient."""
 
-    _together = False
-
-    def _draws(self, step: int, size: int) -> list[Any]:
-        return []
+    def _sample(self, step: int) -> Sample:
+        return Sample((), [])
 
     def backward(self, batch: Any) -> NoReturn:
         TaskTrial(self._context, self).on_made_up(samples.read(self._data, 1)[0])

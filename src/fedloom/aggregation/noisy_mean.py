@@ -12,7 +12,7 @@ from fedloom.aggregation.transforms.clip import clip_norm
 from fedloom.algorithm import Algorithm, Server
 from fedloom.dpsgd import accountant
 from fedloom.errors import Finished, InputError
-from fedloom.model.noise import add_noise, digest, uniform
+from fedloom.model.noise import add_noise, cipher_for, digest, uniform
 from fedloom.model.tensors import Tensors, memory_of
 
 
@@ -56,7 +56,7 @@ class NoisyMean(ClientPrivacy):
         dilution = expected / notional
 
         # The same draws on another sum would give their difference away, and at another scale the sum itself.
-        release = (clip, digest([memory_of(total)]))
+        release = (clip, digest([memory_of(total)]) + cipher_for(len(total)))
         if self.adaptive is None:
             key = self.account.pay(server.round, terms, *release)
             add_noise(total, terms.noise * clip * dilution, key)

@@ -103,7 +103,7 @@ class Job(Section):
         return self.privacy is not None and self.privacy.unit == "client"
 
     def protects_examples(self) -> bool:
-        return self.privacy is not None and self.privacy.unit == "example"
+        return self.privacy is not None and self.privacy.unit != "client"
 
     def cohort_size(self, roster_size: int) -> int:
         """The clients that train at once."""

@@ -34,6 +34,11 @@ def hides_data_from_master(job: Job) -> bool:
     return job.secure or job.protects_examples()
 
 
+def counts_persons(job: Job) -> bool:
+    """Whether a client's size is its number of persons."""
+    return job.privacy is not None and job.privacy.unit == "person"
+
+
 def check_protections(own: Job, agreed: Job) -> None:
     """Refuse a master's job that protects less than the worker's `own` job asks."""
     wanted = own.privacy

@@ -261,10 +261,11 @@ def _number_or_adaptive(value: Any) -> Any:
 
 
 class Privacy(Section):
-    unit: Literal["client", "example"] = "client"
-    """What is protected: all of a `client`'s data, by noise on the master, or each `example`, by DP-SGD at the site."""
+    unit: Literal["client", "example", "person"] = "client"
+    """What is protected: all of a `client`'s data, by noise on the master; or each `example`, or all examples of a
+    `person`, by DP-SGD at the site."""
     clip: Annotated[Positive | AdaptiveClip, BeforeValidator(_number_or_adaptive)]
-    """The bound on the norm of each client's delta, or of each example's gradient."""
+    """The bound on the norm of each client's delta, or of each example's or person's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
     """The δ of the (ε, δ) guarantee. It must be below 1 over the number of clients, or of a site's examples."""
     noise: Positive | None = None

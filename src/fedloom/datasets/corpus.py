@@ -18,6 +18,7 @@ from fedloom.datasets.fields import NAMES, lowered, renamed, sources_in
 from fedloom.datasets.folders import stem_of, tables_in
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Labels, Partition
+from fedloom.datasets.persons import numbered, person_field, person_in
 from fedloom.datasets.records import JSON_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, DataRecord, read_records
 from fedloom.datasets.reporting import note, reporting
 from fedloom.datasets.subsets import consecutive
@@ -82,20 +83,20 @@ class CorpusFiles:
     encoding: str | None
 
     @property
-    def _names(self) -> set[str]:
+    def names(self) -> set[str]:
         return {name for listed in (*NAMES.values(), *self.fields.values()) for name in listed}
 
     def fits(self, file: Path) -> bool:
         """Whether the file's first record has any field of a conversation."""
         with reporting([]):
-            first = next(read_records(file, self.encoding, self._names), None)
+            first = next(read_records(file, self.encoding, self.names), None)
         if first is None:
             return False
         names = lowered(first.fields).keys() - {"label"}  # Many other tables have a label too.
-        return not self._names.isdisjoint(names)
+        return not self.names.isdisjoint(names)
 
     def examples(self, file: Path) -> Iterator[Conversation]:
-        for record in read_records(file, self.encoding, self._names):
+        for record in read_records(file, self.encoding, self.names):
             yield from self.read(renamed(record, self.fields) if self.fields else record)
 
     def parse_once(self, settings: object, parse: Callable[[], Arrays], *, keep: bool = True, again: bool) -> Arrays:
@@ -112,9 +113,16 @@ class Selection:
     source: CorpusFiles
     #: The numbers of each group's examples, in rising order.
     groups: Mapping[str, np.ndarray]
+    #: The person of each of the source's examples, if the task names them.
+    persons: np.ndarray | None = None
+
+    def persons_of(self, numbers: np.ndarray) -> np.ndarray | None:
+        return None if self.persons is None else self.persons[numbers]
 
     def at_most(self, size: int | None) -> Self:
-        return replace(self, groups={name: draw(numbers, size)[0] for name, numbers in self.groups.items()})
+        """So many examples of each group, or so many persons."""
+        groups = {name: draw(numbers, size, self.persons_of(numbers))[0] for name, numbers in self.groups.items()}
+        return replace(self, groups=groups)
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -147,6 +155,7 @@ class Corpus:
         holdout: str | int | list[str | int] | None = None,
         fields: Mapping[Any, str | list[str] | None] | None = None,
         encoding: str | None = None,
+        person: str | None = None,
     ):
         if holdout is None:
             holdout = []
@@ -158,6 +167,7 @@ class Corpus:
         self.partition = partition
         self.holdout = [str(name) for name in names]
         self._source = CorpusFiles([], read, sources_in(fields or {}), encoding)
+        self.person = person_field(person, self._source.names)
         column = partition.column if partition else None
         self._column = (column or "category").strip().lower()
 
@@ -172,10 +182,11 @@ class Corpus:
             raise InputError(f"{self.data} holds nothing but the test set. Check task.test and task.holdout.")
         if self.partition:
             pooled = np.concatenate(list(groups.values()))
+            persons = everything.persons_of(pooled)
             if self.partition.needs_labels:
-                parts = self.partition.by_names(index["names"], codes[pooled])
+                parts = self.partition.by_names(index["names"], codes[pooled], persons)
             else:
-                parts = self.partition.indices(len(pooled))
+                parts = self.partition.indices(len(pooled), persons=persons)
             groups = {client: pooled[rows] for client, rows in parts.items()}
         return replace(everything, groups=groups)
 
@@ -207,14 +218,18 @@ class Corpus:
             tests = {file.resolve() for file in self._test_files.values()}
             files = {name: file for name, file in files.items() if file.resolve() not in tests}
         needs_labels = self.partition is not None and self.partition.needs_labels
-        return self._index(files, labelled=bool(self.holdout) or needs_labels)
+        everything, index = self._index(files, bool(self.holdout) or needs_labels, self.person)
+        if self.person and self.holdout:
+            _hold_out_whole_persons(index, self.holdout)
+        return everything, index
 
-    def _index(self, files: dict[str, Path], labelled: bool) -> tuple[Selection, Arrays]:
+    def _index(self, files: dict[str, Path], labelled: bool, person: str | None = None) -> tuple[Selection, Arrays]:
         """The first pass: all examples in a group for each file, and the arrays of their `Labels` if `labelled`."""
         source = replace(self._source, files=list(files.values()))
 
         def parse() -> Arrays:
             labels = Labels()
+            persons = Labels()
             ends = []
             count = 0
             for file in source.files:
@@ -223,15 +238,18 @@ class Corpus:
                     count += 1
                     if labelled:
                         labels.add(self._label(example))
+                    if person:
+                        persons.add(person_in(example.fields, person, example.where))
                 if count == count_before:
                     note("this file has no examples.", file)
                 ends.append(count)
-            return labels.arrays() | {"ends": np.array(ends, np.int64)}
+            return labels.arrays() | {"ends": np.array(ends, np.int64), "persons": persons.codes()}
 
-        index = source.parse_once(labelled and self._column, parse, again=False)
+        index = source.parse_once((labelled and self._column, person), parse, again=False)
         spans = consecutive(files, index["ends"])
         refuse_copies(files[name] for name, span in spans.items() if span)
-        return Selection(source, {name: np.arange(span.start, span.stop) for name, span in spans.items()}), index
+        groups = {name: np.arange(span.start, span.stop) for name, span in spans.items()}
+        return Selection(source, groups, index["persons"] if person else None), index
 
     def _label(self, example: Conversation) -> str:
         value = example.fields.get(self._column)
@@ -245,12 +263,23 @@ class Corpus:
         return str(value).strip()
 
 
-def draw(numbers: np.ndarray, size: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """`size` of the numbers at random, and the rest, both in their old order.
+def _hold_out_whole_persons(index: Arrays, holdout: list[str]) -> None:
+    """Give all examples of a person a held-out label, if any of them has one."""
+    codes = index["codes"]
+    persons = index["persons"]
+    is_held = np.isin(index["names"], holdout)[codes]
+    held_code = np.full(persons.max(initial=-1) + 1, -1)
+    np.maximum.at(held_code, persons[is_held], codes[is_held])
+    index["codes"] = np.where(~is_held & (held_code[persons] >= 0), held_code[persons], codes)
+
+
+def draw(numbers: np.ndarray, size: int | None, persons: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """`size` of the numbers at random, or those of so many `persons`, and the rest, both in their old order.
 
     The draw ignores the job's seed, so that runs with different seeds are tested alike.
     """
     if size is None:
         return numbers, numbers[:0]
-    order = np.random.default_rng(0).permutation(len(numbers))
-    return numbers[np.sort(order[:size])], numbers[np.sort(order[size:])]
+    owners = np.arange(len(numbers)) if persons is None else numbered(persons)[0]
+    is_drawn = np.isin(owners, np.random.default_rng(0).permutation(owners.max(initial=-1) + 1)[:size])
+    return numbers[is_drawn], numbers[~is_drawn]

@@ -4,7 +4,7 @@ import logging
 import math
 import unicodedata
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -17,6 +17,7 @@ from fedloom.datasets.cells import GAPS, Numbers, UnitError, category, spelling
 from fedloom.datasets.formats import cells_of
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Labels
+from fedloom.datasets.persons import person_id
 from fedloom.datasets.reporting import note
 from fedloom.datasets.row_sources import Row, SheetRows
 from fedloom.datasets.summaries import ends_in_sum, label_of, refuse_totals
@@ -91,6 +92,17 @@ class Column:
             raise ValueError(f"{error}. Mend the cell, or list this column's values in task.{key}") from None
 
 
+class _Grouping(NamedTuple):
+    """A column that says which client or person a row belongs to. The model never reads it."""
+
+    column: str
+    #: Gives the name that a cell stands for, or raises `ValueError`.
+    name_in: Callable[[str], str]
+    labels: Labels
+    #: Whether a row with no name is left out. Otherwise it is an error.
+    is_optional: bool = False
+
+
 @dataclass(frozen=True)
 class Schema:
     """How all sites turn a row into numbers."""
@@ -102,35 +114,41 @@ class Schema:
     encoding: str | None = None
     #: Whether a header is looked for among the rows.
     search: bool = True
+    #: Whether a row that lacks its person is an error. Otherwise it is left out.
+    needs_person: bool = True
 
-    def open(self, path: Path, group_by: str | None = None) -> TableFile:
-        names = [column.name for column in (*self.features, self.target)]
-        if group_by:
-            names.append(group_by)
+    def open(self, path: Path, *others: str) -> TableFile:
+        names = [*(column.name for column in (*self.features, self.target)), *others]
         return TableFile(path, names, self.columns, self.encoding, search=self.search)
 
-    def read(self, files: Sequence[Path], group_by: str | None = None) -> Arrays:
+    def read(self, files: Sequence[Path], group_by: str | None = None, person: str | None = None) -> Arrays:
         """The files' rows, one after another, as these arrays:
 
         - `x`, with NaN for a missing number and categories one-hot, and `y`;
         - `ends`, the number of rows up to the end of each file;
-        - `codes` and `names`, which give each row's cell in the column `group_by`.
+        - `codes` and `names`, which give each row's cell in the column `group_by`;
+        - `persons`, a number for each row's cell in the column `person`.
         """
         examples = _Examples(self.features, self.target)
         clients = Labels()
+        persons = Labels()
+        groupings = [_Grouping(group_by, _client_id, clients)] if group_by else []
+        if person:
+            groupings.append(_Grouping(person, person_id, persons, is_optional=not self.needs_person))
         ends = []
         for path in files:
-            table = self.open(path, group_by)
-            _TableReader(table, examples, self.decimal, group_by, clients).read()
+            table = self.open(path, *(grouping.column for grouping in groupings))
+            _TableReader(table, examples, self.decimal, groupings).read()
             ends.append(examples.count)
-        return {"x": examples.x(), "y": examples.y(), "ends": np.array(ends)} | clients.arrays()
+        arrays = {"x": examples.x(), "y": examples.y(), "ends": np.array(ends), "persons": persons.codes()}
+        return arrays | clients.arrays()
 
     def read_new(self, path: Path, columns: Sequence[str] | None) -> NewTable:
         """A table to be scored, which need not have the target. Warns of each line that gives no row."""
         names = [column.name for column in self.features]
         table = TableFile(path, names, columns, self.encoding, optional=self.target.name)
         examples = _Examples(self.features, None)
-        reader = _TableReader(table, examples, self.decimal, None, Labels())
+        reader = _TableReader(table, examples, self.decimal)
         reader.read()
         _warn_of_lines(path, table.skipped, "are empty, a comment or a header, and get no answer")
         _warn_of_lines(path, reader.blank_lines, "have a gap in every feature, so their answer says nothing about them")
@@ -192,15 +210,12 @@ class _UnsettledCell(NamedTuple):
 
 
 class _TableReader:
-    """Adds one table's rows to `examples`, and the cells of its column `group_by` to `clients`."""
+    """Adds one table's rows to `examples`, and the cells of its last columns to the labels of `groupings`."""
 
-    def __init__(
-        self, table: TableFile, examples: _Examples, decimal: str | None, group_by: str | None, clients: Labels
-    ):
+    def __init__(self, table: TableFile, examples: _Examples, decimal: str | None, groupings: Sequence[_Grouping] = ()):
         self._table = table
         self._examples = examples
-        self._group_by = group_by
-        self._clients = clients
+        self._groupings = groupings
         self._columns = list(examples.features)
         if examples.target:
             self._columns.append(examples.target)
@@ -268,6 +283,9 @@ class _TableReader:
         is_scored = self._examples.target is None
         if label:
             note("this row is labelled like a summary, and is read. Remove it if it is no example.", table.place(line))
+        names = self._names_in(line, cells)
+        if names is None:
+            return
         self._numbers.note_marks(cells)
         values = []
         for at, (column, pick) in enumerate(zip(self._columns, table.picks, strict=False)):
@@ -281,8 +299,8 @@ class _TableReader:
             elif not cell and isinstance(table.source, SheetRows):
                 note("a cell is empty or has an error, and is a gap.", table.place(line))
             values.append(value or 0)
-        if self._group_by:
-            self._add_client(line, self._group_by, cells[table.picks[-1]])
+        for grouping, name in zip(self._groupings, names, strict=True):
+            grouping.labels.add(name)
         if is_scored:
             self.rows.append((line, cells))
             if all(map(math.isnan, values)):
@@ -292,13 +310,20 @@ class _TableReader:
         if len(self._pending) == _ROWS_AT_ONCE:
             self._flush()
 
-    def _add_client(self, line: int, column: str, cell: str) -> None:
-        if isinstance(cell, Uncomputed):
-            raise self._error(line, column, ValueError(UNCOMPUTED))
-        try:
-            self._clients.add(_client_id(cell))
-        except ValueError:
-            raise self._table.error(line, f"'{column}' must have from 1 to {MAX_ID} characters.") from None
+    def _names_in(self, line: int, cells: list[str]) -> list[str] | None:
+        """The row's name in each grouping, or None if the row is left out."""
+        names = []
+        for grouping, pick in zip(self._groupings, self._table.picks[len(self._columns) :], strict=True):
+            try:
+                if isinstance(cells[pick], Uncomputed):
+                    raise ValueError(UNCOMPUTED)
+                names.append(grouping.name_in(cells[pick]))
+            except ValueError as error:
+                if not grouping.is_optional:
+                    raise self._error(line, grouping.column, error) from None
+                note(f"this row has no '{grouping.column}', and is left out.", self._table.place(line))
+                return None
+        return names
 
     def _add_many(self, rows: Any, first_line: int) -> int:
         """Adds all of some lines or of an Arrow batch, and returns their number. Adds none if any is unusual."""
@@ -328,11 +353,14 @@ class _TableReader:
             if values is None or (column.required and np.isnan(values).any()):
                 return 0
             columns.append(values)
-        if self._group_by:
-            codes = bulk.by_value(arrays[-1], lambda cell: self._clients.code(_client_id(cell)))
+        labelled = []
+        for grouping, cells in zip(self._groupings, arrays[len(columns) :], strict=True):
+            codes = bulk.by_value(cells, partial(_code_in, grouping))
             if codes is None:
                 return 0
-            self._clients.extend(codes)
+            labelled.append((grouping.labels, codes))
+        for labels, codes in labelled:
+            labels.extend(codes)
         self._flush()
         self._examples.add(columns)
         count = len(columns[0])
@@ -372,9 +400,13 @@ class _TableReader:
         return InputError(f"{self._table.place(line)}, column '{column}': {error}.")
 
 
+def _code_in(grouping: _Grouping, cell: str) -> int:
+    return grouping.labels.code(grouping.name_in(cell))
+
+
 def _client_id(cell: str) -> str:
     if not 0 < len(cell) <= MAX_ID:
-        raise ValueError(cell)
+        raise ValueError(f"a client's name must have from 1 to {MAX_ID} characters")
     return unicodedata.normalize("NFC", cell)
 
 

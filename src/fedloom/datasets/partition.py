@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from torch.utils.data import Dataset, TensorDataset
 
 from fedloom.datasets.cells import GAPS
+from fedloom.datasets.persons import numbered
 from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import split_seed
@@ -42,10 +43,14 @@ class Labels:
     def extend(self, codes: np.ndarray) -> None:
         self._codes.frombytes(codes.astype(np.int32).tobytes())
 
+    def codes(self) -> np.ndarray:
+        """Each example's code, which tells nothing of its name."""
+        return np.frombuffer(self._codes, np.int32)
+
     def arrays(self) -> dict[str, np.ndarray]:
         """The sorted `names`, and each example's place among them."""
         names, places = np.unique(np.array(list(self._names), str), return_inverse=True)
-        return {"names": names, "codes": places.astype(np.int32)[np.frombuffer(self._codes, np.int32)]}
+        return {"names": names, "codes": places.astype(np.int32)[self.codes()]}
 
 
 class Partition(BaseModel):
@@ -85,11 +90,13 @@ class Partition(BaseModel):
     def needs_labels(self) -> bool:
         return self.name in ("dirichlet", "shards", "column")
 
-    def split(self, dataset: Dataset, labels: Any = None) -> Mapping[str, Dataset]:
+    def split(self, dataset: Dataset, labels: Any = None, persons: Any = None) -> Mapping[str, Dataset]:
         """Each client's part of `dataset`, made on demand. A `TensorDataset` gives `TensorDataset`s.
 
         `labels` has a number or a string for each example. By default they are `dataset.targets`,
         or else the second item of each example. Of examples that are dicts, they are the item `column`, or `label`.
+
+        With `persons`, an id for each example, whole persons are dealt out, each by the label of their first example.
         """
         size = len(dataset)  # type: ignore[arg-type]
         if labels is None and size and (self.column or self.needs_labels) and _has_dicts(dataset):
@@ -98,18 +105,34 @@ class Partition(BaseModel):
             raise InputError(f"partition.column is '{self.column}', but this data has no columns. Remove the key.")
         if labels is None and self.needs_labels:
             labels = _labels_of(dataset, size)
-        return Subsets(dataset, self.indices(size, labels))
+        return Subsets(dataset, self.indices(size, labels, persons))
 
-    def by_names(self, names: np.ndarray, codes: np.ndarray) -> dict[str, np.ndarray]:
+    def by_names(self, names: np.ndarray, codes: np.ndarray, persons: Any = None) -> dict[str, np.ndarray]:
         """As `indices`, with the labels given as the arrays that `Labels` makes."""
-        parts = self.indices(len(codes), codes)
+        parts = self.indices(len(codes), codes, persons)
         if self.name == "column":
             parts = {str(names[int(code)]): rows for code, rows in parts.items()}
             _warn_of_names(list(parts))
         return parts
 
-    def indices(self, size: int, labels: Any = None) -> dict[str, np.ndarray]:
+    def indices(self, size: int, labels: Any = None, persons: Any = None) -> dict[str, np.ndarray]:
         """Each client's rows, in rising order, among `size` examples."""
+        if persons is None or not size:
+            return self._deal(size, labels, "examples")
+        owners, firsts = numbered(_classes(persons, size, "person")[1])
+        first_labels = None
+        if self.needs_labels:
+            names, classes = _classes(labels, size)
+            first_labels = np.array(names)[classes[firsts]]
+            if self.name == "column" and (moved := np.count_nonzero(classes != classes[firsts][owners])):
+                log.warning("%d examples go to the client of their person's first one, and not to their own.", moved)
+        parts = self._deal(len(firsts), first_labels, "persons")
+        homes = np.empty(len(firsts), np.int64)
+        for place, own in enumerate(parts.values()):
+            homes[own] = place
+        return dict(zip(parts, _rows_by_class(homes[owners]), strict=True))
+
+    def _deal(self, size: int, labels: Any, units: str) -> dict[str, np.ndarray]:
         if self.needs_labels:
             names, classes = _classes(labels, size)
         if self.name == "column":
@@ -118,7 +141,7 @@ class Partition(BaseModel):
         pieces = self.clients * (self.shards_per_client if self.name == "shards" else 1)
         if pieces > size:
             what = "shards" if self.name == "shards" else "clients"
-            raise InputError(f"{size} examples cannot fill {pieces} {what}. Lower partition.clients.")
+            raise InputError(f"{size} {units} cannot fill {pieces} {what}. Lower partition.clients.")
 
         random = np.random.default_rng(split_seed() if self.seed is None else self.seed)
         order = random.permutation(size)
@@ -192,13 +215,13 @@ def _rows_by_class(classes: np.ndarray, order: np.ndarray | None = None) -> list
     return np.split(by_class, np.bincount(classes).cumsum()[:-1])
 
 
-def _classes(labels: Any, size: int) -> tuple[list[str], np.ndarray]:
+def _classes(labels: Any, size: int, what: str = "label") -> tuple[list[str], np.ndarray]:
     """The distinct labels, and each example's index among them."""
     values = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
     if values.shape not in ((size,), (size, 1)):
         raise InputError(
-            f"this partition needs one label for each of {size} examples, and got shape {values.shape}. "
-            "Pass labels= with a number or a string for each."
+            f"this partition needs one {what} for each of {size} examples, and got shape {values.shape}. "
+            f"Pass {what}s= with a number or a string for each."
         )
     values = values.astype(str) if values.dtype == object else values
     names = np.unique(values)  # `return_inverse` would take several times the memory.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
+from fedloom.datasets.persons import numbered, person_ids, with_person_ids
 from fedloom.model.seeding import derive, permutation
 
 
@@ -45,7 +46,9 @@ def _part(dataset: Dataset, by_client: Mapping[str, np.ndarray | range], client:
     if type(dataset) is not TensorDataset:
         return Subset(dataset, rows if isinstance(rows, range) else rows.tolist())
     index = slice(rows.start, rows.stop) if isinstance(rows, range) else torch.from_numpy(rows)
-    return TensorDataset(*(tensor[index] for tensor in dataset.tensors))
+    part = TensorDataset(*(tensor[index] for tensor in dataset.tensors))
+    ids = person_ids(dataset)
+    return with_person_ids(part, None if ids is None else ids[rows])
 
 
 def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
@@ -55,13 +58,19 @@ def consecutive(clients: Iterable[str], ends: np.ndarray) -> dict[str, range]:
 
 
 def holdout(dataset: Dataset, rows: Mapping[str, np.ndarray | range], share: float) -> tuple[Subsets, Subsets]:
-    """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone."""
+    """Training data, and `share` of each client's rows apart from it, chosen by the client's id alone.
+
+    If the data set has `person_ids`, it is a share of the persons, each with all their rows.
+    """
     kept = dict(rows)
     held = {}
-    for client, own in rows.items():
-        count = min(round(share * len(own)), len(own) - 1)
+    ids = person_ids(dataset)
+    for client, own in rows.items() if share else ():
+        owners = np.arange(len(own)) if ids is None else numbered(ids[own])[0]
+        size = int(owners.max(initial=-1)) + 1
+        count = min(round(share * size), size - 1)
         if count > 0:
-            shuffled = np.asarray(own)[permutation(len(own), derive("holdout", client)).numpy()]
-            held[client] = np.sort(shuffled[:count])
-            kept[client] = np.sort(shuffled[count:])
+            is_held = np.isin(owners, permutation(size, derive("holdout", client))[:count].numpy())
+            held[client] = np.sort(np.asarray(own)[is_held])
+            kept[client] = np.sort(np.asarray(own)[~is_held])
     return Subsets(dataset, kept), Subsets(dataset, held)

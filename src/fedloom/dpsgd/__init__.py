@@ -6,6 +6,8 @@ A client has n examples, and B is the smaller of n and `batch_size` × `accumula
 2. Each goes through the model alone, and its gradient is clipped to the norm `clip`.
 3. The sum gets Gaussian noise with the deviation `noise` × `clip`, and is divided by B.
 
+With `privacy.unit: person`, read person for example: a person's gradient is the mean over their examples.
+
 An epoch is n/B steps, rounded up. The batches and the noise follow from the site's secret, so whoever has that secret
 can take the noise off. A client's round is paid for in the site's ledger before it trains.
 """

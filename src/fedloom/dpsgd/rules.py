@@ -7,7 +7,7 @@ from torch import nn
 from fedloom.errors import InputError, UnskippableError
 from fedloom.model import torch_private
 
-KEY = "privacy.unit: example"
+KEY = "privacy.unit: example or person"
 
 
 class UnfitError(UnskippableError):

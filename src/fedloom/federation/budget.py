@@ -68,7 +68,7 @@ class QuietCsv(Csv):
         *features, target = (
             _QuietColumn(**vars(column), decimal=schema.decimal) for column in (*schema.features, schema.target)
         )
-        self.schema = replace(schema, features=features, target=target, search=False)
+        self.schema = replace(schema, features=features, target=target, search=False, needs_person=False)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         """DP-SGD gives it one example at a time, and drops a gradient that is not finite."""

@@ -185,7 +185,10 @@ def _too_few_for_a_secure_sum(setup: Setup) -> Found | None:
 
 PRIVACY = _given("privacy")
 CLIENT_PRIVACY = _when("client-level `privacy`", lambda setup: setup.job.protects_clients())
-DP_SGD = _set_to("privacy.unit", "example")
+DP_SGD = Feature(
+    "`privacy.unit: example` or `person`",
+    lambda setup: Found(f"privacy.unit: {_value_of(setup.job, 'privacy.unit')}") if setup.plan.dp_sgd else None,
+)
 TINY_DELTA = _when(
     f"`privacy.delta` below {LEAST_DELTA:g}",
     lambda setup: setup.job.privacy and setup.job.privacy.delta < LEAST_DELTA,

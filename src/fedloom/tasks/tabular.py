@@ -19,6 +19,7 @@ from fedloom.datasets.features import Column, Key, Schema
 from fedloom.datasets.folders import tables_in, unpacked_name
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.persons import person_ids, with_person_ids
 from fedloom.datasets.reporting import reporting
 from fedloom.datasets.subsets import Subsets, consecutive, holdout
 from fedloom.datasets.table import OtherTableError, column_key
@@ -68,6 +69,7 @@ class Csv(Classifier):
         standardize: bool = True,
         target_scale: PositiveFloat = 1.0,
         encoding: Encoding | None = None,
+        person: str | None = None,
         **kwargs: ParentKeys,
     ):
         classifier_keys = [key for key, value in kwargs.items() if value]
@@ -85,8 +87,10 @@ class Csv(Classifier):
         self.group_by = partition.column if partition else None
         if partition and partition.name == "column" and not partition.column:
             raise InputError("task.partition.column must name the column that holds each row's client.")
+        self.person_column = column_key(person) if person else None
+        not_features = [name for name in (target, self.group_by, person) if name]
         if features is None:
-            others = {column_key(name) for name in (target, self.group_by or target)}
+            others = set(map(column_key, not_features))
             features = [name for name in columns or [] if column_key(name) not in others]
         if not features:
             raise InputError("task.features must list the columns that the model reads, so that all sites agree.")
@@ -95,9 +99,11 @@ class Csv(Classifier):
         _check_names("task.categories", categories, features)
         _check_names("task.missing", missing, features)
         if columns:
-            _check_names("task.columns", [*features, target, self.group_by or target], columns)
+            _check_names("task.columns", [*features, *not_features], columns)
         if column_key(target) in map(column_key, features):
             raise InputError(f"task.features has the target, '{target}'. Remove it there.")
+        if self.person_column in map(column_key, [*features, target]):
+            raise InputError(f"the model would learn the persons' ids. Remove '{person}' from task.features or target.")
         inputs = [
             Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
             for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
@@ -156,7 +162,7 @@ class Csv(Classifier):
     def _parts(self) -> tuple[Subsets, Subsets]:
         """The clients' training data, and their validation data."""
         files = self._files(self.data, apart_from=self.test)
-        arrays, dataset = self._read(files, self.group_by)
+        arrays, dataset = self._read(files, self.group_by, self.person_column)
         if not self.schema.target.codes:
             size = float(abs(arrays["y"]).mean())
             if size > 100 * self.target_scale:
@@ -165,14 +171,15 @@ class Csv(Classifier):
         if not self.partition:
             rows = consecutive(_client_ids(files), arrays["ends"])
         elif self.group_by:
-            rows = self.partition.by_names(arrays["names"], arrays["codes"])
+            rows = self.partition.by_names(arrays["names"], arrays["codes"], person_ids(dataset))
         else:
-            rows = self.partition.indices(len(dataset), arrays["y"])
+            rows = self.partition.indices(len(dataset), arrays["y"], person_ids(dataset))
         return holdout(dataset, rows, self.validation)
 
-    def _read(self, files: list[Path], group_by: str | None) -> tuple[Arrays, TensorDataset]:
-        arrays = parse_once(files, (self.schema, group_by), lambda: self.schema.read(files, group_by))
-        return arrays, TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
+    def _read(self, files: list[Path], group_by: str | None, person: str | None = None) -> tuple[Arrays, TensorDataset]:
+        arrays = parse_once(files, (self.schema, group_by, person), lambda: self.schema.read(files, group_by, person))
+        dataset = TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
+        return arrays, with_person_ids(dataset, arrays["persons"] if person else None)
 
     def _files(self, given: Path | list[Path], apart_from: Path | list[Path] | None = None) -> list[Path]:
         """A folder's files leave out those that `apart_from` names."""

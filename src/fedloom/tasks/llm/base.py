@@ -47,11 +47,13 @@ class LanguageTask(Task):
         quantize: Quantize | None = None,
         fields: Fields | None = None,
         encoding: Encoding | None = None,
+        person: str | None = None,
     ):
         self.pretrained = Pretrained(
             str(model), lora, dtype, attention, gradient_checkpointing, self.dropout, quantize=quantize
         )
-        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding)
+        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding, person)
+        self.person_column = self.corpus.person
         self.frozen_base = lora is not None
         self._validation = validation
         self._max_examples = max_examples
@@ -88,6 +90,11 @@ class LanguageTask(Task):
         parts = self._tokenised(self._tests, "test")
         return parts if len(parts) > 1 else next(iter(parts.values()))
 
+    def may_pad(self, model: nn.Module) -> bool:
+        """For DP-SGD, which batches examples of one length. Some rotary embeddings change with that length."""
+        kinds = " ".join(str(getattr(layer, "rope_type", "")) for layer in model.modules())
+        return not (self.pretrained.balancing_weight or "dynamic" in kinds or "longrope" in kinds)
+
     def save_pretrained(self, model: Any, folder: Path, merge: bool) -> None:
         """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
         save_model(self.pretrained, model, folder, merge, self.chat.end_id)
@@ -117,10 +124,7 @@ class LanguageTask(Task):
         held = {}
         # The split comes after flawed examples are dropped, which could otherwise empty a validation set.
         for client, data in training.items():
-            size = 0
-            if self._validation and len(data) > 1:
-                size = min(max(round(self._validation * len(data)), 1), len(data) - 1)
-            held[client], training[client] = data.split(size)
+            held[client], training[client] = data.split(self._validation)
         return training, held
 
     def _tokenised(self, selection: Selection, use: str) -> dict[str, Examples]:

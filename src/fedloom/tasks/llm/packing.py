@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
 from fedloom.datasets.fields import lowered, note_unused, renamed
 from fedloom.datasets.folders import (
@@ -24,6 +24,7 @@ from fedloom.datasets.folders import (
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.messages import text_of
 from fedloom.datasets.partition import Labels
+from fedloom.datasets.persons import numbered, person_in, with_person_ids
 from fedloom.datasets.records import SUFFIXES, read_records
 from fedloom.datasets.reporting import note
 from fedloom.datasets.text import read_lines
@@ -66,11 +67,15 @@ def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path
 
 @dataclass(frozen=True)
 class DocumentReader:
-    """How files become documents. `column` is the field that labels a record, if labels are needed."""
+    """How files become documents. `column` is the field that labels a record, if labels are needed.
+
+    `person` is the field that says whose it is.
+    """
 
     fields: Mapping[str, list[str]]
     encoding: str | None
     column: str | None = None
+    person: str | None = None
 
     def tokenised(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
         """The files' documents, as these arrays:
@@ -78,7 +83,8 @@ class DocumentReader:
         - `tokens`, with the end token after each document;
         - `spans`, where each document starts and stops among them;
         - `files`, the number of each document's file;
-        - `names` and `codes`, the documents' `Labels`.
+        - `names` and `codes`, the documents' `Labels`;
+        - `persons`, a number for each document's person.
         """
         return parse_once(files, (self, tokenizer_digest(tokenizer)), lambda: self._parse(files, tokenizer))
 
@@ -87,8 +93,9 @@ class DocumentReader:
         spans = array("q")
         numbers = array("q")
         labels = Labels()
+        persons = Labels()
         for number, file in enumerate(files):
-            for where, pieces, label in self._documents(file):
+            for where, pieces, label, person in self._documents(file):
                 start = len(tokens)
                 for piece in pieces:
                     tokens.extend(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
@@ -99,15 +106,18 @@ class DocumentReader:
                 spans.extend((start, len(tokens)))
                 numbers.append(number)
                 labels.add(label)
+                persons.add(person)
         found = {"tokens": np.asarray(tokens), "spans": np.asarray(spans).reshape(-1, 2), "files": np.asarray(numbers)}
-        return found | labels.arrays()
+        return found | labels.arrays() | {"persons": persons.codes()}
 
-    def _documents(self, file: Path) -> Iterator[tuple[str, Iterable[str], str]]:
-        """Each document's place, its text in pieces, and its label."""
+    def _documents(self, file: Path) -> Iterator[tuple[str, Iterable[str], str, str]]:
+        """Each document's place, its text in pieces, its label and its person."""
         if not unpacked_name(file).lower().endswith(SUFFIXES):
             if self.column:
                 raise InputError(f"{file} is plain text, with no '{self.column}' to be grouped by. Use partition: iid.")
-            yield str(file), _in_pieces(line for _, line in read_lines(file, self.encoding)), ""
+            if self.person:
+                raise InputError(f"{file} is plain text, and task.person needs records. Convert it to JSON lines.")
+            yield str(file), _in_pieces(line for _, line in read_lines(file, self.encoding)), "", ""
             return
         for record in read_records(file, self.encoding, {"text", *self.fields.get("text", ())}):
             fields = lowered(renamed(record, self.fields).fields)
@@ -117,9 +127,10 @@ class DocumentReader:
             if self.column and fields.get(self.column) is None:
                 raise _missing_field(self.column, "task.partition.column", fields, where)
             text = text_of(fields["text"], "text", where)
-            note_unused(fields, ("text", self.column), [text], where)
+            note_unused(fields, ("text", self.column, self.person), [text], where)
             label = str(fields[self.column]).strip() if self.column else ""
-            yield where, _in_pieces(text.splitlines(keepends=True)), label
+            person = person_in(fields, self.person, where) if self.person else ""
+            yield where, _in_pieces(text.splitlines(keepends=True)), label, person
 
 
 def _missing_field(name: str, key: str, fields: Mapping[str, Any], where: str) -> InputError:
@@ -168,6 +179,14 @@ class Packed(Dataset):
         if not index:
             ids[0] = self._first
         return ids
+
+
+def packed_by_person(tokens: np.ndarray, spans: np.ndarray, persons: np.ndarray, length: int, first: int) -> Dataset:
+    """As `Packed`, but no sequence has tokens of two persons."""
+    owners, firsts = numbered(persons)
+    each = np.split(spans[np.argsort(owners, kind="stable")], np.bincount(owners).cumsum()[:-1])
+    parts = [Packed(tokens, own, length, first) for own in each]
+    return with_person_ids(ConcatDataset(parts), np.repeat(persons[firsts], [len(part) for part in parts]))
 
 
 def cut_at(spans: np.ndarray, place: int) -> tuple[np.ndarray, np.ndarray]:

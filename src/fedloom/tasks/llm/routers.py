@@ -51,7 +51,8 @@ class Passes:
     def logits(self, ids: Tensor, wanted: Tensor, **options: Any) -> Tensor:
         """One forward pass. Whatever follows a row's last `wanted` place is padding."""
         # Only the balancing loss needs to know the padding. A mask of ones costs nothing, and stops a warning.
-        mask = _up_to_last(wanted).long() if self.weight else torch.ones_like(ids)
+        # It is not made from `ids`, or under vmap the model could not look at its values.
+        mask = _up_to_last(wanted).long() if self.weight else torch.ones(ids.shape, dtype=ids.dtype, device=ids.device)
         result = self.model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
         if self.weight and getattr(result, "aux_loss", None) is not None:
             self._losses.append(result.aux_loss.float())

@@ -1,5 +1,6 @@
 """Batches of tokens, and the log-probabilities of their answers."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -46,6 +47,22 @@ def token_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     if logits.ndim == 3:
         logits = logits[wanted]
     return -nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted], reduction="none")
+
+
+def to_few_lengths(ids: Tensor, counted: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """Padded on the right to 16, 24, 32, 48, 64, 96 tokens or the like, and to at most `longest`."""
+    width = max(ids.shape[1], 16)
+    step = 1 << (width.bit_length() - 2)
+    padding = 0, min(math.ceil(width / step) * step, longest) - ids.shape[1]
+    return nn.functional.pad(ids, padding), nn.functional.pad(counted, padding)
+
+
+def padded_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
+    """As `answer_log_probs`, with no shape that depends on `counted`. So it computes the logits of all positions."""
+    wanted = counted[:, 1:]
+    logits = Passes(model).logits(ids[:, :-1], wanted)
+    values = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
+    return values.where(wanted, 0).sum(dim=1)
 
 
 def answer_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:

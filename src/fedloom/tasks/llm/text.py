@@ -17,13 +17,14 @@ from fedloom.datasets.copies import find_links, without_links
 from fedloom.datasets.fields import sources_in
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Partition
+from fedloom.datasets.persons import person_field, person_ids
 from fedloom.datasets.subsets import Subsets, holdout
 from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError
 from fedloom.task import Metric, Task
 from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.export import save_model
-from fedloom.tasks.llm.packing import DocumentReader, Packed, cut_at, sources_at
+from fedloom.tasks.llm.packing import DocumentReader, Packed, cut_at, packed_by_person, sources_at
 from fedloom.tasks.llm.pretrained import Attention, Dtype, Pretrained, Quantize
 from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
 from fedloom.tasks.llm.scoring import MAX_TOKENS
@@ -58,11 +59,14 @@ class Text(Task):
         quantize: Quantize | None = None,
         fields: dict[Literal["text"], str | list[str]] | None = None,
         encoding: Encoding | None = None,
+        person: str | None = None,
     ):
         if (model is None) == (config is None):
             raise InputError("give either task.model, to start from its weights, or task.config, for random ones")
         if test and holdout:
             raise InputError("task.test and task.holdout both name the test set. Remove one.")
+        if person and holdout:
+            raise InputError("task.holdout would cut through a person's text. With task.person, give task.test.")
         if partition and partition.column and not partition.needs_labels:
             raise InputError(f"task.partition.column has no meaning for '{partition.name}'. Remove it.")
         options: dict[str, Any] = {
@@ -88,6 +92,7 @@ class Text(Task):
         self._holdout = holdout
         self._validation = validation
         self._reader = DocumentReader(sources_in(fields or {}), encoding)
+        self.person_column = person_field(person, ("text", *self._reader.fields.get("text", ())))
         self._partition = partition
         self._max_length = max_length
 
@@ -183,7 +188,7 @@ class Text(Task):
         column = None
         if self._partition and self._partition.needs_labels:
             column = (self._partition.column or "category").strip().lower()
-        return self._read(sources, column)
+        return self._read(sources, column, self.person_column)
 
     @cached_property
     def _client_data(self) -> dict[str, tuple[Subsets, Subsets]]:
@@ -192,22 +197,26 @@ class Text(Task):
         partition = self._partition
         spans = np.concatenate([self._split(documents["spans"][own])[0] for own in rows.values()])
         if partition and not partition.needs_labels:
-            pooled = self._packed(documents, spans)
-            parts = {client: (pooled, own) for client, own in partition.indices(len(pooled)).items()}
+            pooled = self._for_training(documents, spans, np.arange(len(spans)))
+            dealt = partition.indices(len(pooled), persons=person_ids(pooled))
+            parts = {client: (pooled, own) for client, own in dealt.items()}
         else:
             if partition:
                 (left,) = np.nonzero(spans[:, 1] > spans[:, 0])
-                dealt = partition.by_names(documents["names"], documents["codes"][left])
+                persons = documents["persons"][left] if self.person_column else None
+                dealt = partition.by_names(documents["names"], documents["codes"][left], persons)
                 rows = {client: left[own] for client, own in dealt.items()}
-            packed = {client: self._packed(documents, spans[own]) for client, own in rows.items()}
+            packed = {client: self._for_training(documents, spans, own) for client, own in rows.items()}
             parts = {client: (data, np.arange(len(data))) for client, data in packed.items()}
         log.info("training data: %s tokens, in sequences of %d.", f"{np.diff(spans).sum():,}", self._length)
         return {client: holdout(data, {client: own}, self._validation) for client, (data, own) in parts.items()}
 
-    def _read(self, sources: dict[str, list[Path]], column: str | None) -> tuple[Arrays, dict[str, np.ndarray]]:
+    def _read(
+        self, sources: dict[str, list[Path]], column: str | None, person: str | None = None
+    ) -> tuple[Arrays, dict[str, np.ndarray]]:
         """The files' documents, and the numbers of the documents of each source."""
         sources = without_links(sources, find_links(file for files in sources.values() for file in files))
-        documents = replace(self._reader, column=column).tokenised(
+        documents = replace(self._reader, column=column, person=person).tokenised(
             [file for files in sources.values() for file in files], self.tokenizer
         )
         ends = documents["files"].searchsorted(np.cumsum([len(files) for files in sources.values()]))
@@ -230,6 +239,12 @@ class Text(Task):
         stop = spans[-1, 1]
         held = min(max(round(self._holdout * (stop - start)), 1), stop - start - 1) if self._holdout else 0
         return cut_at(spans, stop - held)
+
+    def _for_training(self, documents: Arrays, spans: np.ndarray, chosen: np.ndarray) -> Any:
+        if not self.person_column:
+            return self._packed(documents, spans[chosen])
+        persons = documents["persons"][chosen]
+        return packed_by_person(documents["tokens"], spans[chosen], persons, self._length, self.tokenizer.eos_token_id)
 
     def _packed(self, documents: Arrays, spans: np.ndarray) -> Packed:
         return Packed(documents["tokens"], spans, self._length, first=self.tokenizer.eos_token_id)

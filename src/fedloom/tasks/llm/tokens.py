@@ -24,9 +24,12 @@ Rows = tuple[Tokens, ...]
 class Examples(Dataset):
     """Some of the examples in `arrays`, by their places there."""
 
-    def __init__(self, arrays: Arrays, places: np.ndarray):
+    def __init__(self, arrays: Arrays, places: np.ndarray, persons: np.ndarray | None = None):
+        """`persons` has the person of each example in `arrays`."""
         self._arrays = arrays
         self._places = places
+        self._persons = persons
+        self.person_ids = None if persons is None else persons[places]
 
     def __len__(self) -> int:
         return len(self._places)
@@ -43,10 +46,12 @@ class Examples(Dataset):
     def items(self) -> list[Rows]:
         return [self[index] for index in range(len(self))]
 
-    def split(self, size: int) -> tuple["Examples", "Examples"]:
-        """`size` examples at random, and the rest."""
-        some, rest = draw(self._places, size)
-        return Examples(self._arrays, some), Examples(self._arrays, rest)
+    def split(self, share: float) -> tuple["Examples", "Examples"]:
+        """A share of the examples or of the persons, at random, and the rest. Neither is empty if it need not be."""
+        count = len(self) if self.person_ids is None else len(np.unique(self.person_ids))
+        size = min(max(round(share * count), 1), count - 1) if share and count else 0
+        some, rest = draw(self._places, size, self.person_ids)
+        return Examples(self._arrays, some, self._persons), Examples(self._arrays, rest, self._persons)
 
 
 def tokenised(
@@ -65,9 +70,10 @@ def tokenised(
         raise InputError(f"{report}. Nothing is left: check the files, and task.max_length.")
     log.log(logging.WARNING if remarks or arrays["cut"].any() else logging.INFO, "%s.", report)
     parts = {}
+    persons = selection.persons_of(kept)
     for name, numbers in selection.groups.items():
         places = np.searchsorted(kept, numbers).clip(max=len(kept) - 1)
-        parts[name] = Examples(arrays, places[kept[places] == numbers])
+        parts[name] = Examples(arrays, places[kept[places] == numbers], persons)
     return parts
 
 

@@ -89,9 +89,12 @@ class Evaluation:
                 if strict(by_client.get(name, values)) != strict(values):
                     name = f"{name} (site of {result.work.site.ids[0]})"
                 by_client[name] = values
-        self._scores[section] = Scores(total.totals, by_client if self._plan.reducer.sees_clients else {})
+        self._scores[section] = Scores(total.totals, by_client)
 
         unscored |= total.left_out
+        for reason, count in total.census.uncounted.items():
+            log.warning("round %d does not validate %d of the clients. Their sites' logs name them", self._round, count)
+            unscored[f"{count} of the clients"] = reason
         for work in total.missing:
             unscored |= dict.fromkeys(work.owners, "no answer")
         for until, _, first_client in self._run.roster.retired:

@@ -106,7 +106,7 @@ class Roster:
         new = Site(digest_of(ids), ids, {ids[at]: size for at, size in zip(probed(len(ids)), sizes, strict=True)})
         if data:
             new.data[data[0]] = set(data[1:3])
-        request = self.files.request(new)
+        request = self.files.request(new) if new.digest in self._sites else self.files.request_for_newcomer(new)
         if request.exists():
             raise Retired(f"its site has been retired. To let it in again, delete {request} on the master.")
         with self._lock:
@@ -251,7 +251,7 @@ def _conflict(known: Site, new: Site, shared: str) -> str:
         )
     if new.sizes[client] >= HIDDEN_SIZE:
         return (
-            f"the run knows a client {client!r} with another size, or at a site with another key. If these are "
+            f"the run knows a client {client!r} at a site with another key. If these are "
             "different parties, give them different ids. Replicas must share cluster.site_dir, and a site must keep "
             f"that folder. Else {_REPLACE}"
         )

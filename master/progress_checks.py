@@ -64,7 +64,7 @@ def _check_shortfall(round: int, total: Sum, run: Run) -> None:
     had_every_client = sum(len(result.work.clients) for result in total.results) == len(run.server.clients)
     if had_every_client or (round == run.job.rounds and not run.progress.trained):
         raise FedloomError(
-            f"{total.shortfall}. The log names the clients that were left out. Mend that, or let another site join, "
-            + resume
+            f"{total.shortfall}. The sites' logs name the clients that were left out. Mend that, or let another site "
+            f"join, {resume}"
         )
     log.warning("%s", total.shortfall)

@@ -12,6 +12,7 @@ from fedloom.errors import InputError
 from fedloom.evaluation.history import RESERVED, SECTIONS, Line
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure import census
 from fedloom.system.text import some_of
 
 _ON_WORKERS = ("download", "training", "upload")
@@ -57,11 +58,12 @@ class RoundMetrics:
         extras = {
             "left_out": self._left_out(round, total),
             "empty": self._empty(results),
+            "uncounted": self._uncounted(round, total),
             "counts": dict(total.counts),
             "memory": memory,
         }
         line |= {key: value for key, value in extras.items() if value}
-        if self._plan.records_each_client and total.clients:
+        if self._plan.records_each_client and self._plan.reducer.sees_clients and total.clients:
             line["per_client"] = {"train": {client.id: client.metrics for client in total.clients}}
         return line
 
@@ -86,6 +88,15 @@ class RoundMetrics:
         if absent := [client for work in total.missing for client in work.clients]:
             self._warn("round %d closed without %s", round, some_of(absent))
         return left_out | dict.fromkeys(absent, "no answer") | total.left_out
+
+    def _uncounted(self, round: int, total: Sum) -> dict[str, int]:
+        """Under masks, the master knows only their number."""
+        for reason, count in total.census.uncounted.items():
+            if reason != census.EMPTY:
+                self._warn(
+                    "round %d leaves out %d of its clients (%s). Their sites' logs name them", round, count, reason
+                )
+        return dict(total.census.uncounted)
 
     def _empty(self, results: Sequence[Result]) -> list[str]:
         reports = (report for result in results for report in result.message.clients)

@@ -40,6 +40,8 @@ class SizeCounter:
         sites = self._roster.sites(round)
         if sites == self._counted:
             return self._sizes
+        if not self._plan.reducer.sees_clients:
+            return self._under_masks(sites, round)
         sizes: dict[str, int] = {}
         all_counted = True
         for site in sites:
@@ -51,6 +53,21 @@ class SizeCounter:
             sizes.update(zip(site.ids, counts, strict=True))
         self._counted = sites if all_counted else []
         self._sizes = MappingProxyType(sizes)
+        return self._sizes
+
+    @draws_kept()
+    def _under_masks(self, sites: list[Site], round: int) -> Mapping[str, int]:
+        """The master learns how many clients have any examples, and not which. So the first so many get a 1."""
+        reducer = self._plan.reducer
+        groups = reducer.cut({site: site.ids for site in sites}, None, {})
+        work = [Work(pb.Work.COUNT, round, site, clients=clients, shard=shard) for site, clients, shard in groups]
+        total = reducer.collect_figures(Request(work, self._plan.time_limit, 0, reducer.min_sites), self._sites)
+        clients = [client for site in sites for client in site.ids]
+        nonempty = total.totals.count + sum(len(piece.clients) for piece in total.missing)
+        if not total.totals.count:  # too few sites have answered for a sum
+            nonempty = len(clients)
+        self._counted = [] if total.missing else sites
+        self._sizes = MappingProxyType({client: int(at < nonempty) for at, client in enumerate(clients)})
         return self._sizes
 
     @draws_kept()  # a worker in this process seeds each client's data

@@ -181,6 +181,7 @@ class PrivacyLedgerRule(SiteRule):
         self._budget = budget
         self._ledger = budget.ledger
         self._first_attempt = 0
+        self._forget_spending(0)
         with self._ledger.held():  # it raises for damage, which is best known before the worker joins
             pass
         with user_code("counting the examples"):
@@ -198,10 +199,16 @@ class PrivacyLedgerRule(SiteRule):
         self._start_digest = digest(pieces_of(tensors))  # it covers the frozen tensors, and those that clients keep
 
     def begin_work(self, work: pb.Work, master: MasterProxy) -> MasterProxy:
-        self._epsilon = 0.0
-        self._exhausted = False
+        if work.round != self._round:  # work that has broken off was never released
+            self._forget_spending(work.round)
         self._first_attempt = 0
         return master
+
+    def _forget_spending(self, round: int) -> None:
+        """What the next release tells of its clients' accounts."""
+        self._round = round
+        self._epsilon = 0.0
+        self._exhausted = False
 
     def before_training(self, prepared: PreparedClient) -> None:
         """Pay for the round, and give the client its key. A failure or a delay then tells nothing for free."""
@@ -300,7 +307,8 @@ class PrivacyLedgerRule(SiteRule):
     def release(self, work: pb.Work, output: WorkOutput) -> WorkOutput:
         output.result.epsilon = self._epsilon
         output.result.budget_spent = self._exhausted
-        return output
+        self._forget_spending(work.round)
+        return output._replace(noisy=True) if work.kind == pb.Work.TRAIN else output
 
 
 def _mark(request_key: bytes, attempt: int) -> str:

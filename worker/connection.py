@@ -16,6 +16,7 @@ import torch
 
 from fedloom.config.protections import hides_data_from_master
 from fedloom.errors import FedloomError, InputError, explain
+from fedloom.evaluation.metrics import Totals
 from fedloom.model.devices import claim_device, platform_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
@@ -35,6 +36,7 @@ from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import SecureSite, client_with_own_key, data_of, digest_of
 from fedloom.worker.session import WorkerSession
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
+from fedloom.worker.work import WorkOutput
 
 #: The longest pause between two attempts to connect.
 MAX_BACKOFF_SECONDS = 2.0
@@ -184,7 +186,7 @@ class Worker(BaseWorker):
         executor = self._executor
         states = self._site_states(executor, welcome)
         secure = self._secure_site(executor, welcome, channel)
-        self._announce(executor, channel, secure.hidden_sizes() if secure else executor.workload.sizes)
+        self._announce(executor, channel, secure.hidden_sizes() if secure else _released_sizes(executor))
 
         admit = channel.expect("admit")
         check_link(self._program, admit)
@@ -205,7 +207,7 @@ class Worker(BaseWorker):
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.workload.ids))
             self._on_join()
             with _interrupting_hangs(executor, channel):
-                run = secure.run if secure else executor.run
+                run = secure.run if secure else executor.answer
                 WorkerSession(executor, run, channel, link, states, self._discreet).serve()
         except _Overdue:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
@@ -263,6 +265,13 @@ class Worker(BaseWorker):
                 self._data_digests[key] = data_digest(self._program, workload, executor.workload.run, self._index)
             ready.data_digest.extend(self._data_digests[key])
         channel.send(pb.Message(ready=ready))
+
+
+def _released_sizes(executor: Executor) -> list[int]:
+    """Those of the few clients whose sizes a worker announces."""
+    sizes = pb.Result(clients=[pb.ClientReport(examples=size) for size in executor.workload.sizes])
+    released = executor.door.release(pb.Work(kind=pb.Work.COUNT), WorkOutput(sizes, Totals(), {}))
+    return [report.examples for report in released.result.clients]
 
 
 @contextlib.contextmanager

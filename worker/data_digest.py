@@ -1,7 +1,8 @@
 """A digest of a worker's examples, by which the master tells replicas from workers that only share ids and sizes.
 
 It is one hash over all that is read, so it shows no single client or column. Where the job keeps the data from the
-master, it is keyed by a secret that the replicas share, so that no guess can be tested against it.
+master, the digest stays in the folder that the replicas share. The master then hears only its number among those that
+the folder has seen in this run, under the folder's key.
 
 It covers up to 32 clients: about two million values of `TensorDataset`s, or up to 64 examples of any other data set. A
 difference elsewhere goes unnoticed, and so does one in inputs that are drawn from an unseeded generator. Random
@@ -16,9 +17,10 @@ import math
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ from fedloom.model.loader import Draw, Loader
 from fedloom.model.seeding import derive, draws_kept
 from fedloom.model.tensors import memory_of
 from fedloom.program import Program
+from fedloom.secure.editions import edition
 from fedloom.system.files import write_file, writing
 from fedloom.system.forks import call_in_child
 from fedloom.system.locks import exclusive_lock
@@ -200,15 +203,26 @@ def data_digest(own: Program, workload: Workload, run: str, index: int) -> list[
     """
     if own.same_data:
         return []
-    secret = b""
-    if hides_data_from_master(workload.job):
-        secret = _shared_secret(home_of_site(site_dir(own.job, index), workload.ids[0]))
+    # With the run and the seed, a master can compare nothing but the workers of one run.
+    scope = [run, workload.job.seed]
+    if not hides_data_from_master(workload.job):
+        return _hashes(workload, partial(_keyed, b"", scope))
+    home = home_of_site(site_dir(own.job, index), workload.ids[0])
+    keyed = partial(_keyed, _shared_secret(home), scope)
+    number = edition(home / "digests", keyed().encode(), _hashes(workload, keyed), _may_be_replicas)
+    return [keyed(), keyed(number), keyed(number)]
 
-    def keyed(*content: object) -> str:
-        # With the run and the seed, a master can compare nothing but the workers of one run.
-        text = json.dumps([run, workload.job.seed, *content])
-        return hmac.digest(secret, text.encode(), "sha256").hex()[:16]
 
+def _keyed(secret: bytes, scope: list[object], *content: object) -> str:
+    return hmac.digest(secret, json.dumps([*scope, *content]).encode(), "sha256").hex()[:16]
+
+
+def _may_be_replicas(first: list[str], second: list[str]) -> bool:
+    """Only digests that leave out the same can be compared."""
+    return first[:1] != second[:1] or not first or not set(first[1:]).isdisjoint(second[1:])
+
+
+def _hashes(workload: Workload, keyed: Callable[..., str]) -> list[str]:
     read = _read_apart(workload)
     if read is None:
         log.warning("reading some examples hung or crashed, so the master cannot compare this worker's data")

@@ -25,5 +25,5 @@ def log_error(text: str, bad_input: bool = False) -> tuple[str, str]:
 
 def withheld(text: str, bad_input: bool = False) -> str:
     """Log an error's text, and give the words that go to the master in its place."""
-    kind, reference = log_error(text, bad_input)
-    return f"{kind}, whose text stays at the worker. Its own output has it under the reference {reference}."
+    _, reference = log_error(text, bad_input)  # its kind can follow from one example too
+    return f"an error, whose text stays at the worker. Its own output has it under the reference {reference}."

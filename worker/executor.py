@@ -1,6 +1,6 @@
 """The executor, which does the master's work on a worker: it trains, evaluates and counts.
 
-Its trainer decides how a list of clients is trained, and its site rules decide what may be released. `parts.py`
+Its trainer decides how a list of clients is trained, and its door decides what may be released. `parts.py`
 chooses both. The executor alone takes a trained client's upload, checks it, adds it to the group's sum and stores the
 client's state.
 """
@@ -26,9 +26,11 @@ from fedloom.model.load_check import start_checked
 from fedloom.model.saved_check import SavedCheck
 from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed
 from fedloom.plan import Plan
+from fedloom.privacy.releases import Subject, declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
+from fedloom.worker.door import Door, Released
 from fedloom.worker.job import Workload
 from fedloom.worker.rules import SiteRule
 from fedloom.worker.trainers.batch_plan import BatchPlan
@@ -58,6 +60,7 @@ class Executor:
         self.plan = plan
         self.trainer = trainer
         self.rules = rules
+        self.door = Door(declare(self.job, may_shard=True), rules)
         self.fingerprint = fingerprint(self.model, workload.task, plan.algorithm.sends_weights)
         self.layers_digest = layers_digest(self.model.module)
         #: Where the master's tensors are received, and where uploads are summed.
@@ -108,8 +111,12 @@ class Executor:
         (loaded,) = self.trainer.context.loader.load(data, [(indices, 0)])
         return loaded.batch
 
+    def answer(self, work: pb.Work, master: MasterProxy) -> Released:
+        """For a job without masks."""
+        return self.door.release(work, self.run(work, master))
+
     def run(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
-        """Do one piece of work, and give what the site's rules release of it."""
+        """Do one piece of work. Its output has yet to pass the door."""
         for rule in self.rules:
             rule.check_work(work)
         for rule in self.rules:
@@ -122,8 +129,6 @@ class Executor:
             output = _HANDLERS[work.kind](self, work, master)
         for rule in self.rules:
             rule.record(work, output)
-        for rule in self.rules:
-            output = rule.release(work, output)
         return output
 
     # Training
@@ -271,6 +276,8 @@ class Executor:
         tensors = (*upload.values(), *state.values())
         if not math.isfinite(numbers) or not all(map(is_finite, tensors)):
             prepared.report.outcome = pb.ClientReport.NOT_FINITE
+            if self.door.masks(Subject.UPDATE):
+                _add_names_alone(client, totals, total)
             return None
         state |= total.sum.add(self._fill_report(prepared, totals, output.score), upload, prepared.stored)
         _add_metrics(client, totals, total)
@@ -406,6 +413,14 @@ def _add_metrics(client: LocalClient, totals: Totals, total: _GroupTotal) -> Non
     total.totals.add(totals)
     for name, count in client.counts.items():
         total.result.counts[name] += count
+
+
+def _add_names_alone(client: LocalClient, totals: Totals, total: _GroupTotal) -> None:
+    """The master hears which figures a site has for a secure sum. That must not tell it that this client diverged."""
+    zeros = dict.fromkeys(totals.sums, 0.0)
+    total.totals.add(Totals(0.0, zeros, {name: torch.zeros_like(one) for name, one in totals.stats.items()}, zeros))
+    for name in client.counts:
+        total.result.counts[name] += 0
 
 
 def _scored(result: pb.Result, scores: Scores) -> WorkOutput:

@@ -1,8 +1,10 @@
 """Site rules: what a site checks, changes or writes down around its executor's work."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fedloom.model.tensors import Tensors
+from fedloom.privacy.releases import Declaration
 from fedloom.protos import control_pb2 as pb
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.work import ClientOutput, MasterProxy, PreparedClient, WorkOutput
@@ -11,12 +13,15 @@ from fedloom.worker.work import ClientOutput, MasterProxy, PreparedClient, WorkO
 class SiteRule:
     """A rule overrides the hooks that it needs, and refuses by raising. Its constructor checks the job and the data.
 
-    The hooks are in the order in which they run. The executor calls one hook on every rule before it calls the next,
-    and no rule calls another. So the order of the list decides only which of two refusals the master hears.
+    The hooks are in the order in which they run. The executor calls them, and the door the last two. One hook runs on
+    every rule before the next, and no rule calls another. Under masks, the executor does a site's work in several
+    pieces, and the door releases their sum.
     """
 
     #: Whether the test data must be scored as a whole. Otherwise each shard has figures of its own.
     needs_whole_test = False
+    #: Whether the loss of each step goes to the site's own log, and not to the master.
+    keeps_progress = False
 
     def start(self, tensors: Tensors) -> None:
         """See the tensors of the job's starting model."""
@@ -53,5 +58,8 @@ class SiteRule:
         """See the work's output, before any rule has changed it."""
 
     def release(self, work: pb.Work, output: WorkOutput) -> WorkOutput:
-        """The output as the master may have it."""
+        """The output as the master may have it, before any masks. A rule that has paid for its noise marks it so."""
         return output
+
+    def audit(self, work: pb.Work, leaving: Sequence[Declaration]) -> None:
+        """These releases have passed the door, and are about to leave."""

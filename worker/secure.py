@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,31 +14,42 @@ import torch
 from fedloom.aggregation.reducers.secure import SecureMean
 from fedloom.aggregation.sums import RunningMean, Weight
 from fedloom.aggregation.work import trained_clients
+from fedloom.algorithm import replaces
+from fedloom.config.job import FREE_KEYS, Job
+from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import TEST_SHARDS
 from fedloom.evaluation.metrics import Totals
+from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Recycler, Tensors, memory_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure import census
 from fedloom.secure.client import Encoder, Input, SecAggClient
 from fedloom.secure.figures import Figure, Figures, pack
 from fedloom.secure.masks import Parts, digest
 from fedloom.secure.messages import MASKED, Answer
 from fedloom.secure.record import Openings, held
 from fedloom.secure.tallies import Tallies
-from fedloom.secure.totals import EXAMPLES, WEIGHT, figures_of
+from fedloom.secure.totals import CLIENTS, EXAMPLES, WEIGHT, figures_of
 from fedloom.secure.values import DELTA, Values
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
+from fedloom.worker.door import Released
 from fedloom.worker.executor import Executor
 from fedloom.worker.site_feedback import SiteFeedback
-from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.work import MasterProxy, WorkOutput
 
 #: A site trains so many of its clients as one group, unless the job says otherwise.
 _GROUP = 32
+_REASONS = {
+    pb.ClientReport.NOT_FINITE: census.NOT_FINITE,
+    pb.ClientReport.RAISED: census.RAISED,
+    pb.ClientReport.EMPTY: census.EMPTY,
+}
+_BESIDE_INPUT = tuple(f"{key}." for key in FREE_KEYS)
 
 log = logging.getLogger("fedloom")
 
@@ -60,7 +70,17 @@ def client_with_own_key(folder: Path) -> SecAggClient:
 
 def data_of(program: Program) -> str:
     """Where the site's data lies. A sum on other data may have other sites."""
-    return json.dumps(sorted({str(program.task.options[key]) for key in program.task.path_keys} - {"None"}))
+    places = (place for key in program.task.path_keys for place in _places(program.task.options[key]))
+    return json.dumps(sorted(set(places)))
+
+
+def _places(value: object) -> list[str]:
+    """One path and a list of it are the same data."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [place for item in value for place in _places(item)]
+    return [] if value is None else [str(value)]
 
 
 def _bytes_of(tensors: Tensors) -> Parts:
@@ -73,42 +93,20 @@ def digest_of(tensors: Tensors) -> bytes:
     return digest(_bytes_of(tensors))
 
 
-def answer_step(client: SecAggClient, step: bytes) -> WorkOutput:
-    """Do work of the kind `SUM`."""
+def answer_step(client: SecAggClient, step: bytes) -> Released:
+    """Do work of the kind `SUM`. The client holds only what the door has given it, and lets that out under masks."""
     answer, words = client.answer(step)
     upload = {} if words is None else {MASKED: torch.from_numpy(words.view(np.int32))}
-    return WorkOutput(pb.Result(answer=answer.pack()), Totals(), upload)
-
-
-def log_step(client: LocalClient, every: int | None) -> None:
-    """For a site that keeps its losses to itself."""
-    if every and client.steps % every == 0:
-        loss = client.totals().values({}).get("loss", float("nan"))
-        log.info("round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, loss)
-
-
-class _WithoutProgress:
-    """The master, without the reports of progress that hold a client's loss."""
-
-    def __init__(self, master: MasterProxy, every: int | None) -> None:
-        self.begin = master.begin
-        self.store = master.store
-        self.tick = master.tick
-        self._every = every
-
-    def stepped(self, client: LocalClient) -> None:
-        self.tick()
-        log_step(client, self._every)
+    return Released(pb.Result(answer=answer.pack()), Totals(), upload)
 
 
 @dataclass
 class _SiteSum:
     """What all of a site's clients have given for one piece of work."""
 
-    #: All that the master hears in the open: which of the clients count.
+    #: Its clients' reports, and the privacy that they have spent.
     result: pb.Result = field(default_factory=pb.Result)
     totals: Totals = field(default_factory=Totals)
-    counts: Counter[str] = field(default_factory=Counter)
     examples: int = 0
     weight: Weight = field(default_factory=Weight)
     tensors: Tensors = field(default_factory=dict)
@@ -124,24 +122,21 @@ class SecureSite:
         self._welcome = welcome
         self._data = data
         self._memory = Recycler()
+        self._job_name = _name_of(executor.job, welcome)
         #: The hash of what never changes in the model, and of that together with the newest version.
         self._base = b""
         self._model = b""
 
     def hidden_sizes(self) -> list[int]:
-        """The master can still tell replicas from namesakes, and an empty client from one that is not."""
-        workload = self._executor.workload
-        sizes = []
-        for at, size in zip(probed(len(workload.ids)), workload.sizes, strict=True):
-            tag = self._clients[0].tag(workload.ids[at].encode(), str(size).encode())
-            sizes.append(HIDDEN_SIZE + int.from_bytes(tag[:5]) if size > 0 else size)
-        return sizes
+        """What the site announces in the place of sizes. It tells only whether two workers have the same key."""
+        ids = self._executor.workload.ids
+        return [HIDDEN_SIZE + int.from_bytes(self._clients[0].tag(ids[at].encode())[:5]) for at in probed(len(ids))]
 
     def start(self, tensors_digest: bytes) -> None:
         """With the hash of the tensors that the executor has started from."""
         self._base = digest([tensors_digest, json.dumps(self._executor.fingerprint).encode()])
 
-    def run(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
+    def run(self, work: pb.Work, master: MasterProxy) -> Released:
         if work.HasField("broadcast"):
             self._model = b""
         if work.shard >= len(self._clients):
@@ -158,11 +153,14 @@ class SecureSite:
         in_order = all(first < second for first, second in pairwise(work.clients))
         if not in_order or (work.kind == pb.Work.TEST and work.clients):
             raise client.refusal("the master must name the clients of a sum in their order, and each once")
-        master = _WithoutProgress(master, self._executor.job.log.every)
+        if work.kind != pb.Work.COUNT:
+            _check_broadcast(self._executor, client)
         feedback = self._feedback(work, master)
         total = self._add_up(work, feedback or master)
-        self._hold(client, work, total, feedback)
-        return WorkOutput(total.result, Totals(), {})
+        if feedback and total.weight.size:
+            total.tensors = feedback.finish(work.round, total.tensors, int(total.weight.size))
+        output = WorkOutput(total.result, total.totals, total.tensors)
+        return self._executor.door.release(work, output, mask=partial(self._hold, client, work, total, feedback))
 
     def _pieces(self, work: pb.Work, one_by_one: bool) -> list[pb.Work]:
         piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce)
@@ -181,10 +179,11 @@ class SecureSite:
         needs_no_copy = len(pieces) == 1 and len(self._clients) == 1
         mean = RunningMean(uploads, self._memory) if work.kind == pb.Work.TRAIN else None
         for piece in pieces:
-            result, totals, upload = self._executor.run(piece, master)
+            result, totals, upload, _ = self._executor.run(piece, master)
             total.totals.add(totals)
-            total.counts.update(result.counts)
-            _copy_open_part(result, total.result, work.kind)
+            total.result.clients.extend(result.clients)
+            for name, count in result.counts.items():
+                total.result.counts[name] += count
             if mean is None:
                 continue
             clients = trained_clients(result)
@@ -198,23 +197,55 @@ class SecureSite:
             total.tensors = upload if needs_no_copy else mean.tensors
         return total
 
-    def _hold(self, client: SecAggClient, work: pb.Work, total: _SiteSum, feedback: SiteFeedback | None) -> None:
-        """If the site has anything to add, keep it ready for the master's steps, and say so in the result."""
-        figures = figures_of(total.totals, total.counts)
-        metric_slots = {name: figure.slot for name, figure in figures.items()}
-        if weight := int(total.weight.size):
-            figures |= {EXAMPLES: Figure("whole", total.examples), WEIGHT: Figure("whole", weight)}
-            if feedback:
-                total.tensors = feedback.finish(work.round, total.tensors, weight)
-            encoders = self._values(work.round).encoders(figures, total.tensors, weight, self._memory)
+    def _hold(
+        self, client: SecAggClient, work: pb.Work, total: _SiteSum, feedback: SiteFeedback | None, output: WorkOutput
+    ) -> pb.Result:
+        """Keep the output ready for the master's steps. The result is the same whatever the site has to add."""
+        told = pb.Result()
+        if work.kind in (pb.Work.TRAIN, pb.Work.COUNT):
+            told.clients.extend(pb.ClientReport(client=id) for id in work.clients)
+        if not work.clients and work.kind != pb.Work.TEST:  # it would pass for a site that hides the others
+            return told
+        totals = _nonempty(output.result) if work.kind == pb.Work.COUNT else output.totals
+        figures = self._figures(work, totals, output.result)
+        slots = {name: figure.slot for name, figure in figures.items()}
+        counted = _census(work, output.result, has_any=bool(total.weight.size or totals.count)).figures()
+        if work.kind == pb.Work.TRAIN:
+            weight = int(total.weight.size)
+            counts = {CLIENTS: len(trained_clients(output.result)), EXAMPLES: total.examples, WEIGHT: weight}
+            figures |= {name: Figure("whole", count) for name, count in counts.items()}
+            encoders = self._values(work.round).encoders(figures, output.upload, weight, self._memory, counted)
             if feedback:
                 encoders[DELTA] = feedback.noting_scale(encoders[DELTA])
-        elif total.totals.count:
-            encoders = {pb.Work.Kind.Name(work.kind).lower(): partial(pack, figures=figures)}
+            told.epsilon = self._coarse_epsilon(work.round, output.result.epsilon)
         else:
-            return
-        member = client.hold(self._input(work, figures, total.tensors, encoders))
-        total.result.answer = Answer(member=member, slots=metric_slots).pack()
+            section = pb.Work.Kind.Name(work.kind).lower()
+            encoders = {section: partial(pack, figures=figures), census.before(section): partial(pack, figures=counted)}
+            if figures and self._executor.plan.skips_errors and work.kind != pb.Work.COUNT:
+                slots |= census.SLOTS  # so the master knows that it must open the census first
+        member = client.hold(self._input(work, {**figures, **counted}, output.upload, encoders))
+        told.answer = Answer(member=member, slots=slots).pack()
+        return told
+
+    def _figures(self, work: pb.Work, totals: Totals, result: pb.Result) -> dict[str, Figure]:
+        """The master hears their names. So a site whose clients have all failed has zeros under the usual ones."""
+        executor = self._executor
+        has_failed = any(report.outcome == pb.ClientReport.RAISED for report in result.clients)
+        if work.kind == pb.Work.TRAIN:
+            has_metrics = not executor.plan.dp_sgd
+        elif work.kind == pb.Work.COUNT:
+            has_metrics = False
+        elif totals.count or has_failed:
+            has_metrics = True
+        else:  # the site has no such data
+            return {}
+        padded = Totals.of_nothing(executor.workload.metrics) if has_metrics else Totals()
+        padded.add(totals)
+        return dict(sorted(figures_of(padded, result.counts).items()))
+
+    def _coarse_epsilon(self, round: int, spent: float) -> float:
+        dp_sgd = self._executor.plan.dp_sgd
+        return dp_sgd.coarse_epsilon(round, self._executor.workload.sizes, spent) if dp_sgd else 0.0
 
     @property
     def _reducer(self) -> SecureMean:
@@ -238,17 +269,42 @@ class SecureSite:
         return self._model
 
     def _input(self, work: pb.Work, figures: Figures, tensors: Tensors, encoders: dict[str, Encoder]) -> Input:
-        model = self._model_digest()
+        run = self._welcome.run
+        if work.kind == pb.Work.COUNT:  # it comes with no model, and the sites may hold different ones
+            model = digest([self._base, run.encode(), str(work.round).encode()])
+        else:
+            model = self._model_digest()
         numbers = [(name, np.ravel(figure.values).tolist()) for name, figure in sorted(figures.items())]
         content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
         settings = digest([self._welcome.settings.encode()])
-        return Input(self._welcome.run, work.round, work.clients, self._data, model, settings, content, encoders)
+        return Input(run, work.round, work.clients, self._data, model, settings, content, encoders, job=self._job_name)
 
 
-def _copy_open_part(result: pb.Result, told: pb.Result, kind: int) -> None:
-    """Each client's outcome, whether it has any examples if that was asked, and the privacy that was spent."""
-    told.epsilon = max(told.epsilon, result.epsilon)
-    told.budget_spent |= result.budget_spent
+def _nonempty(result: pb.Result) -> Totals:
+    return Totals(sum(report.examples > 0 for report in result.clients))
+
+
+def _census(work: pb.Work, result: pb.Result, has_any: bool) -> census.Census:
+    """Only the site's own log names the clients that do not count."""
+    found = census.Census(sites=int(has_any), out_of_budget=int(result.budget_spent))
     for report in result.clients:
-        has_examples = min(report.examples, 1) if kind == pb.Work.COUNT else 0
-        told.clients.add(client=report.client, outcome=report.outcome, error=report.error, examples=has_examples)
+        if report.outcome in _REASONS:
+            found.uncounted[_REASONS[report.outcome]] += 1
+        if report.outcome in (pb.ClientReport.RAISED, pb.ClientReport.NOT_FINITE):
+            why = report.error or "its update is not finite"
+            log.warning("round %d leaves out the client %r: %s", work.round, report.client, why)
+    return found
+
+
+def _check_broadcast(executor: Executor, client: SecAggClient) -> None:
+    """A tensor that nothing reads would pass the same model off as another."""
+    unknown = executor.broadcast.keys() - set(SEGMENTS)
+    if unknown and not replaces(executor.plan.algorithm, "broadcast"):
+        raise client.refusal(f"the master's model has the tensor {min(unknown)!r:.80}, which the job does not use")
+
+
+def _name_of(job: Job, welcome: pb.Welcome) -> bytes:
+    """A hash of the settings that decide a site's training. It has no paths, so that replicas agree on it."""
+    settings = flatten(job.plain() | {"task": json.loads(welcome.settings or "{}").get("task")})
+    deciding = {key: value for key, value in settings.items() if not f"{key}.".startswith(_BESIDE_INPUT)}
+    return digest([json.dumps(deciding, sort_keys=True).encode()])

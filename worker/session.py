@@ -1,18 +1,22 @@
 """An admitted worker's conversation with the master: take work, have the executor do it, and send the result."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from fedloom.aggregation.reducer import SubtreeSum
 from fedloom.aggregation.staging import Staging
+from fedloom.evaluation.metrics import Totals
 from fedloom.model.devices import peak_memory
 from fedloom.model.tensors import Recycler, Tensors, aligned, device_for, prefixed
+from fedloom.privacy.releases import Subject
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.fault_points import fault_point
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.worker.door import Released
 from fedloom.worker.downloads import rebuilt
 from fedloom.worker.errors import withheld
 from fedloom.worker.executor import Executor
@@ -22,6 +26,11 @@ from fedloom.worker.work import MasterProxy, WorkOutput
 
 _PROGRESS_SECONDS = 1.0
 
+#: Does a piece of work, and gives what the door has released of it.
+AnswerWork = Callable[[pb.Work, MasterProxy], Released]
+
+log = logging.getLogger("fedloom")
+
 
 class WorkerSession:
     """It is also the `MasterProxy` that the executor talks to."""
@@ -29,23 +38,29 @@ class WorkerSession:
     def __init__(
         self,
         executor: Executor,
-        run: Callable[[pb.Work, MasterProxy], WorkOutput],
+        run: AnswerWork,
         channel: Channel,
         link: Link,
         states: SiteStates | None,
         discreet: bool = False,
     ) -> None:
-        """`run` does a piece of work: it is the executor's own, or one that keeps the output for a secure sum.
+        """`run` is the executor's `answer`, or one that keeps the output for a secure sum.
 
         Without `states`, the master keeps the clients' state. `discreet` withholds errors and peaks of memory.
         """
         self._executor = executor
+        self._door = executor.door
+        self._tells_progress = self._door.tells_progress
+        self._hides_outcomes = self._door.masks(Subject.UPDATE)
         self._run = run
         self._channel = channel
         self._link = link
         self._states = states
         self._discreet = discreet
         self._work = pb.Work()
+        #: Under masks, by client: the receipt that came with its work, and the one for its new state.
+        self._given: dict[str, Tensors] = {}
+        self._stored: dict[str, Tensors] = {}
         self._model_memory = Recycler()
         self._staging = Staging()
         self._reported_at = time.monotonic()
@@ -64,16 +79,29 @@ class WorkerSession:
             piece.announce = work.announce
         self._send(self._do_subtree(pieces) if work.merge else self._do_each(pieces))
 
-    def _do_each(self, pieces: Sequence[pb.Work]) -> list[WorkOutput]:
-        outputs: list[WorkOutput] = []
+    def _do_each(self, pieces: Sequence[pb.Work]) -> list[Released]:
+        outputs: list[Released] = []
         for piece in pieces:
             if outputs:  # an algorithm may give its next client's upload in the same memory
                 copies = {name: tensor.clone() for name, tensor in outputs[-1].upload.items()}
                 outputs[-1] = outputs[-1]._replace(upload=copies)
             outputs.append(self._run(piece, self))
+            self._send_all_receipts(piece)
         return outputs
 
-    def _do_subtree(self, pieces: Sequence[pb.Work]) -> list[WorkOutput]:
+    def _send_all_receipts(self, work: pb.Work) -> None:
+        """Under masks, each client gets a new receipt, in order. One that did not count keeps its old state."""
+        given, stored = self._given, self._stored
+        self._given, self._stored = {}, {}
+        if not (self._hides_outcomes and work.kind == pb.Work.TRAIN and self._executor.plan.keeps_client_state):
+            return
+        for client in work.clients:
+            receipt = stored.get(client, given.get(client, {}))
+            if self._states and client not in stored:
+                receipt = self._states.write(client, work.round, self._states.read(client, receipt))
+            self._send_state(client, receipt)
+
+    def _do_subtree(self, pieces: Sequence[pb.Work]) -> list[Released]:
         """The first output has the sum of all the uploads."""
         plan = self._executor.plan
         round = pieces[0].round
@@ -84,12 +112,12 @@ class WorkerSession:
         for piece in pieces:
             result, totals, upload = self._run(piece, self)
             subtree.add(result, upload)
-            outputs.append(WorkOutput(result, totals, {}))
+            outputs.append(Released(result, totals, {}))
             del upload  # the next group's sum can then have its memory
         outputs[0] = outputs[0]._replace(upload=subtree.encode())
         return outputs
 
-    def _send(self, outputs: Sequence[WorkOutput]) -> None:
+    def _send(self, outputs: Sequence[Released]) -> None:
         tensors: Tensors = {}
         for index, (result, totals, upload) in enumerate(outputs):
             result.tensors.extend(describe(upload))
@@ -135,6 +163,8 @@ class WorkerSession:
         self._channel.send(pb.Message(begin=pb.Begin(client=client)))
         answer = self._channel.expect("client_state")
         received = receive_joined(read_specs(answer.tensors), self._link.receive, device)
+        if self._hides_outcomes:
+            self._given[client] = received
         if self._states is None:
             return received
         stored = {
@@ -147,7 +177,17 @@ class WorkerSession:
 
     def store(self, client: str, state: Tensors) -> None:
         if self._states:
-            state = self._states.write(client, self._work.round, state)  # only the receipt travels
+            state = self._states.write(client, self._work.round, state)  # only the receipt travels, which is random
+        elif not self._hides_outcomes:
+            # Under DP-SGD, the state follows from the same steps as the update, which have been paid for.
+            output = WorkOutput(pb.Result(), Totals(), state, noisy=bool(self._executor.plan.dp_sgd))
+            state = self._door.release(self._work, output, subject=Subject.STATE).upload
+        if self._hides_outcomes:
+            self._stored[client] = state
+        else:
+            self._send_state(client, state)
+
+    def _send_state(self, client: str, state: Tensors) -> None:
         state = aligned(state)
         self._channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(state))))
         self._link.send({"state": joined(state)})
@@ -155,9 +195,19 @@ class WorkerSession:
     def stepped(self, client: LocalClient) -> None:
         self.tick()
         every = self._executor.job.log.every
+        is_logged = every and client.steps % every == 0
         now = time.monotonic()
-        # Reading the loss waits for the device, so it is not done at every step.
-        if (every and client.steps % every == 0) or now - self._reported_at >= _PROGRESS_SECONDS:
-            loss = client.totals().values({}).get("loss", float("nan"))
-            self._channel.send(pb.Message(progress=pb.Progress(client=client.id, step=client.steps, loss=loss)))
+        if not self._tells_progress:
+            if is_logged:
+                log.info(
+                    "round %d, client %r: step %d, loss %.4f", client.round, client.id, client.steps, _loss(client)
+                )
+        elif is_logged or now - self._reported_at >= _PROGRESS_SECONDS:
+            progress = pb.Progress(client=client.id, step=client.steps, loss=_loss(client))
+            self._channel.send(pb.Message(progress=progress))
             self._reported_at = now
+
+
+def _loss(client: LocalClient) -> float:
+    """It waits for the device, so it is not read at every step."""
+    return client.totals().values({}).get("loss", float("nan"))

@@ -10,9 +10,9 @@ from fedloom.transport.channel import Channel, Faulty
 from fedloom.transport.link import StreamLink
 from fedloom.transport.wire import describe
 from fedloom.worker.connection import BaseWorker
-from fedloom.worker.work import WorkOutput
+from fedloom.worker.door import Released
 
-RunWork = Callable[[pb.Work], WorkOutput]
+RunWork = Callable[[pb.Work], Released]
 _UNKNOWN_SIZE = -1
 
 

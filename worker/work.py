@@ -30,11 +30,13 @@ class MasterProxy(Protocol):
 
 
 class WorkOutput(NamedTuple):
-    """What a piece of work gives the master."""
+    """What a piece of work has given. It stays at the site, unless the door releases it."""
 
     result: pb.Result
     totals: Totals
     upload: Tensors
+    #: Whether it has noise for which the site's ledger has paid. The site rule that has paid says so.
+    noisy: bool = False
 
 
 class PreparedClient(NamedTuple):

@@ -83,11 +83,24 @@ def read_roster(path: Path, changes: int) -> dict[str, Any]:
     """`roster.json`, which a checkpoint has seen change `changes` times. Raises ValueError if it has changed."""
     record = json.loads(path.read_bytes())
     if changes or "crc" in record:
-        return read_sealed(path)
+        return _without_hashes_of_sizes(read_sealed(path))
     # Format 1 has the sites alone. It has no checksum, so this is the only sign of damage.
     if not any(site["since"] == 1 for site in record.values()):
         raise ValueError("no site has been there since round 1")
-    return {"sites": record, "changes": 0, "retired": []}
+    return _without_hashes_of_sizes({"sites": record, "changes": 0, "retired": []})
+
+
+def _without_hashes_of_sizes(roster: dict[str, Any]) -> dict[str, Any]:
+    """Under secure aggregation, sites once announced a keyed hash of each size. Now such a size counts as unknown."""
+    for site in roster["sites"].values():
+        if any(size >> 40 == 1 for size in site["sizes"].values()):
+            site["sizes"] = dict.fromkeys(site["sizes"], -1)
+    return roster
+
+
+def retirement_under_masks(requests: Path, site: str) -> Path | None:
+    """The file by which an earlier release has retired this site. Its name follows from those hashes."""
+    return next(requests.glob(f"{site}-{'?' * 8}"), None)
 
 
 def complete_job(stored: Progress, own_models: bool, algorithm_weighting: str) -> None:

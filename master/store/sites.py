@@ -11,6 +11,7 @@ from fedloom.errors import InputError
 from fedloom.master.store import migrate
 from fedloom.site import Site
 from fedloom.system.files import read_sealed, seal, write_file, write_sealed, writing
+from fedloom.transport.wire import HIDDEN_SIZE
 
 RETIRED = "retired"
 
@@ -84,9 +85,17 @@ class SiteFiles:
     def request(self, site: Site) -> Path:
         """The file that retires the site while it exists. A site with the same ids but other sizes has another file."""
         exact = self._requests / f"{site.digest}-{seal(site.sizes):08x}"
+        if max(site.sizes.values(), default=0) >= HIDDEN_SIZE:
+            return exact.with_name(f"{exact.name}-key")
         if not self.hides_sizes or exact.exists():
             return exact
         return self._requests / f"{site.digest}-{seal(self._stored_sizes(site)):08x}"
+
+    def request_for_newcomer(self, site: Site) -> Path:
+        """For a site that the roster lacks, which may have been retired under another name."""
+        is_hidden = max(site.sizes.values(), default=0) >= HIDDEN_SIZE
+        earlier = migrate.retirement_under_masks(self._requests, site.digest) if is_hidden else None
+        return earlier or self.request(site)
 
     def ask(self, site: Site, **why: Any) -> None:
         with writing(self._requests):

@@ -153,7 +153,7 @@ class Server:
         self._job = job
         self._layout = layout
         self._sizes = sizes
-        #: If so, `_sizes` tells only which clients are empty.
+        #: If so, `_sizes` tells only how many clients are empty.
         self._hides_sizes = hides_sizes
         self._stepped = False
         self._optimizer: torch.optim.Optimizer | None = None

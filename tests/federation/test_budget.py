@@ -111,7 +111,7 @@ def test_a_list_that_lacks_a_value_does_not_tell_the_master_so(site, caplog, tas
     assert first_round(job)[0].clients[0].outcome == pb.ClientReport.DONE
     assert "the job cannot read some cells" in caplog.text
     configure(site, approve="builtin", require="example_privacy")
-    with pytest.raises(Heard, match="InputError at the site"):
+    with pytest.raises(Heard, match="an error at the site"):
         first_round(job)
 
 
@@ -125,7 +125,7 @@ def test_a_row_that_is_given_as_the_columns_names_still_counts(site, columns):
 
 def test_a_header_below_a_title_is_not_looked_for(site, caplog):
     (site.folder / "heart.csv").write_text("Ward 7\n" + (site.folder / "heart.csv").read_text())
-    with pytest.raises(Heard, match="InputError at the site"):
+    with pytest.raises(Heard, match="an error at the site"):
         first_round(offered(site, PRIVATE))
     assert "line 2: here the header must be the first line" in caplog.text
 

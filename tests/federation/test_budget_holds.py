@@ -172,7 +172,7 @@ def test_damage_gives_no_budget_back(site, caplog, steps_taken, damage):
     damage(site.folder)
     steps_taken.clear()
     for _ in range(2):
-        with pytest.raises(Heard, match="InputError at the site"):
+        with pytest.raises(Heard, match="an error at the site"):
             ask(job, "next", 0.02)
     assert not steps_taken
     assert str(site.folder / "privacy" / "ledger") in caplog.text
@@ -228,7 +228,7 @@ def test_under_a_budget_the_trial_of_a_task_meets_no_real_example(site, tmp_path
         if kind in ("padding", "dropout", "token mean"):
             assert bool(master.admit()._worker._executor.trainer.padding_rows) == (kind == "padding")
         else:
-            with pytest.raises(Heard, match="InputError at the site"):
+            with pytest.raises(Heard, match="an error at the site"):
                 master.admit()
             assert ("batch of one" if kind == "squeeze" else "the others in its batch") in caplog.text
     assert paid(site) == []

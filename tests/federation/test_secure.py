@@ -74,7 +74,7 @@ def test_statistics_are_pooled_and_no_more(sites, consortium, cli, tmp_path):
 
 def test_the_operator_is_told_what_the_masks_are_worth(consortium):
     site = consortium.site("va")
-    assert "this site alone" in describe(offered(site, TABLE), site.settings())
+    assert describe(offered(site, TABLE), site.settings()).startswith("The master will see this site's own update, ")
     assert "could invent the other sites" in describe(offered(site, SECURE), site.settings())
     configure(site, peers=[site.fingerprint[:-1]])
     with pytest.raises(InputError, match="is no fingerprint"):

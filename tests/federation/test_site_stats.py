@@ -27,8 +27,8 @@ from fedloom.stats.sums import Sums
 from fedloom.transport.channel import PROTOCOL, Disconnected
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import Leave
+from fedloom.worker.door import Released
 from fedloom.worker.without_model import WorkerWithoutModel
-from fedloom.worker.work import WorkOutput
 from support.federation import TABLE, audit, offered, poll, states, take_part
 from support.jobs import write_job
 from support.processes import wait_until
@@ -115,7 +115,7 @@ def in_background(function, *arguments):
 
 def saying(**changes):
     content = {"clients": 1, "examples": 50, "min_examples": 10, "classes": {"shown": [[3, 50]]}} | changes
-    return lambda work: WorkOutput(pb.Result(figures=json.dumps(content).encode()), Totals(), {})
+    return lambda work: Released(pb.Result(figures=json.dumps(content).encode()), Totals(), {})
 
 
 def leaves(work):
@@ -173,7 +173,7 @@ def test_a_site_that_is_lost_is_asked_again_and_one_that_then_refuses_is_left_ou
 def test_a_secure_sum_ends_with_the_reason_of_a_site_that_it_has_lost(consortium, cli, tmp_path):
     *others, zurich = map(consortium.site, ("a", "b", "zurich"))
     asking = cli.start("stats", write_job(tmp_path, DIGITS, server={"aggregate": "secure"}), "--federation", "fed")
-    workers = [join(site, asking, lambda work: WorkOutput(pb.Result(), Totals(), {})) for site in others]
+    workers = [join(site, asking, lambda work: Released(pb.Result(), Totals(), {})) for site in others]
     assert isinstance(join(zurich, asking, leaves).exception(), Leave)
     consortium.federation.remove("zurich")
     assert "the sum needs the site zurich, but it was removed" in asking.wait(1)

@@ -68,7 +68,7 @@ def test_the_master_hears_nothing_of_one_site_and_every_transport_gives_the_same
     assert len(heard) > 100
     for result in heard:
         assert not (result.totals.ByteSize() or result.counts) and [t.name for t in result.tensors] in ([], ["masked"])
-        assert all(one.examples <= 1 and not (one.steps or one.score or one.metrics) for one in result.clients)
+        assert all([field.name for field, _ in one.ListFields()] == ["client"] for one in result.clients)
     roster = json.loads((runs[0].out / "checkpoints" / "roster.json").read_text())
     assert min(size for site in roster["sites"].values() for size in site["sizes"].values()) >= 1 << 40
     assert json.loads((runs[0].out / "clients.json").read_text()) == {}
@@ -105,7 +105,6 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
         ({"server": {"clip": 1}}, "server.clip"),
         ({"compression": "topk"}, "compression"),
         ({"privacy": {"clip": 1, "noise": 1, "delta": 1e-5}}, "privacy"),
-        ({"eval": {"per_client": True}}, "eval.per_client"),
         ({"eval": {"clients": 2}}, "eval.clients is 2"),
         ({"clients_per_round": 2}, "clients_per_round is 2"),
         ({"cluster": {"workers": 2}}, "cluster.workers is 2"),
@@ -140,9 +139,9 @@ def test_a_site_without_an_update_does_not_count_as_one_of_three(quick, tmp_path
     task = {"name": f"{HERE}:Spoilt", "site": "{worker}"}
     job = merged(SECURE, {"task": task, "client": SGD}) | {"task": task}
     assert "round 1 has 2 sites with an update" in quick(job, code=1, out=str(tmp_path / "three")).output
-    assert not list((tmp_path / "three" / "privacy" / "sums").glob("1-*"))
+    assert [path.name for path in (tmp_path / "three" / "privacy" / "sums").glob("1-*")] == ["1-scale.json"]
     line = lines(quick(job, cluster={"workers": 4}).out)[1]
-    assert (line["clients"], line["left_out"]) == (3, {"c01": "not finite"})
+    assert (line["clients"], line["uncounted"]) == (3, {"not finite": 1}) and "left_out" not in line
 
 
 def test_a_run_that_is_left_with_two_sites_can_keep_its_model(quick, cli):

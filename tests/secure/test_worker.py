@@ -19,7 +19,7 @@ from support.jobs import PLAIN, merged
 from support.sums import open_sum
 
 JOB = merged(PLAIN, {"task": {"first": "{worker}"}, "server": {"aggregate": "secure"}})
-CONNECTION = SimpleNamespace(begin=None, store=None, tick=lambda: None)
+CONNECTION = SimpleNamespace(begin=None, store=None, tick=lambda: None, stepped=lambda client: None)
 
 
 def settings_of(program):

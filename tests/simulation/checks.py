@@ -67,7 +67,7 @@ def _quiet():
 
 
 def _counted(round):
-    return [client.id for client in round.total.clients]
+    return round.counted
 
 
 def _identity(site):
@@ -111,10 +111,15 @@ def _check_who_counts(scenario, world, round):
     assert len(counted) == len(set(counted)), "a client counts twice"
     examples = sum(scenario.examples[client] for client in counted)
     assert total.examples == total.totals.count == examples, "the metrics are not those of the clients that count"
-    assert round.clients_with_state == set(counted if scenario.stateful else ()), "the wrong clients get a new state"
+    assert len(total.clients) == len(counted), "the master has another number of clients than count"
+    stored = [client for result in total.results for client in result.work.clients] if scenario.secure else counted
+    assert round.clients_with_state == set(stored if scenario.stateful else ()), "the wrong clients get a new state"
 
     late = {client for work in total.missing for client in work.clients}
     raised = {client for result in total.results for client in result.raised}
+    if scenario.secure:
+        assert not raised, "the master of a secure sum knows who has raised"
+        raised = scenario.broken
     assert scenario.time_limit or not late, "work is left out with no time limit"
     assert raised <= world.raised, "a client is skipped that has never raised"
     assert set(counted) == cohort - late - raised - scenario.empty, "a client is neither counted nor accounted for"
@@ -163,7 +168,9 @@ def _undisturbed(scenario, world, round, folder):
     connections = {site: Connection(scenario, site, site.digest, plan, plan, folder) for site in scenario.sites}
     for connection in connections.values():
         connection.executor.empty = scenario.examples.keys() - present
-    request = Request([replace(work, stateful=False) for work in round.request.work])
+    # A site that is asked takes part in a secure sum even with no examples, and so moves its scale.
+    asked = [work for work in round.request.work if present.intersection(work.clients) or not scenario.secure]
+    request = Request([replace(work, stateful=False) for work in asked])
     total = plan.reducer.collect(round.number, [request], _Undisturbed(connections, in_scale_only))
     return plan.reducer.updates(total, SimpleNamespace(state={}))["parameters"].numpy()
 

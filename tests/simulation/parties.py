@@ -15,6 +15,7 @@ from fedloom.master.membership import RemoteWorker
 from fedloom.master.session import MasterSession
 from fedloom.master.store.client_states import ClientStates
 from fedloom.model.tensors import Recycler
+from fedloom.privacy.releases import declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import SecAggClient
 from fedloom.secure.messages import Answer, Step
@@ -22,6 +23,7 @@ from fedloom.secure.record import Openings
 from fedloom.system.keys import new_key
 from fedloom.transport.channel import Channel, Disconnected, Ending
 from fedloom.transport.link import StreamLink
+from fedloom.worker.door import Door
 from fedloom.worker.secure import SecureSite
 from fedloom.worker.session import WorkerSession
 from fedloom.worker.work import WorkOutput
@@ -62,13 +64,17 @@ class Executor:
         self.job = plan.job
         self.device = _CPU
         self.model = SimpleNamespace(device=_CPU)
-        self.workload = SimpleNamespace(ids=[])
+        self.workload = SimpleNamespace(ids=[], metrics={})
         self.fingerprint = {}
+        self.door = Door(declare(plan.job))
         self.broadcast = {}
         self.empty = scenario.empty
         self.raising = scenario.broken
         #: Whether its deltas are not finite.
         self.poisons = False
+
+    def answer(self, work, master):
+        return self.door.release(work, self.run(work, master))
 
     def run(self, work, master):
         if work.kind == pb.Work.VALIDATION:
@@ -113,7 +119,7 @@ class Connection:
         self._master = MasterSession(self.remote, StreamLink(self.channel), master_plan, states)
 
         self.executor = Executor(scenario, worker_plan)
-        run = self.executor.run
+        run = self.executor.answer
         if scenario.secure:
             client = SecAggClient(key_of(site.digest), Openings(folder / site.digest), advice="")
             self._secure_site = SecureSite(self.executor, [client], pb.Welcome(run=RUN), data="")

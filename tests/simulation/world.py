@@ -44,6 +44,8 @@ class Round(NamedTuple):
     #: None if no client counts.
     delta: torch.Tensor | None
     clients_with_state: set[str]
+    #: The clients that count, which the master of a secure sum cannot name.
+    counted: list[str]
 
 
 @dataclass(eq=False)
@@ -369,7 +371,11 @@ class World:
             raise FedloomError(total.shortfall)
         updates = self._plan.reducer.updates(total, self._server)
         delta = updates["parameters"].clone() if updates else None
-        self.rounds.append(Round(number, model, request, total, delta, set(total.states)))
+        counted = [client.id for client in total.clients]
+        if self._scenario.secure:
+            asked = [client for result in total.results for client in result.work.clients]
+            counted = [client for client in asked if client not in self._scenario.empty | self._scenario.broken]
+        self.rounds.append(Round(number, model, request, total, delta, set(total.states), counted))
         for path in total.states.values():
             path.unlink()  # the commit would move it
         self._note("round counts without late work" if total.missing else "round counts")

@@ -59,14 +59,24 @@ class Master:
         self.receive()
         return self
 
-    def ask(self, kind=pb.Work.TRAIN, round=1, clients=None, shard=0):
+    def ask(self, kind=pb.Work.TRAIN, round=1, clients=None, shard=0, craft=None):
         """Gives the result, its upload and its totals. The client's state goes on from one request to the next."""
         weights = {role: flat.clone() for role, flat in self._worker._executor.model.weights().items()}
+        if craft:
+            craft(weights)
         clients = ([] if kind == pb.Work.TEST else self.ids) if clients is None else clients
         work = pb.Work(kind=kind, round=round, clients=clients, shard=shard, announce=True)
         work.broadcast.tensors.extend(describe(weights))
         self._channel.send(pb.Message(work=work))
         self._link.send(weights)
+        return self._follow()
+
+    def step(self, step):
+        """One step of a secure sum."""
+        self._channel.send(pb.Message(work=pb.Work(kind=pb.Work.SUM, step=step.pack())))
+        return self._follow()
+
+    def _follow(self):
         while not (message := self.receive()).HasField("result"):
             if message.HasField("begin"):
                 self._channel.send(pb.Message(client_state=pb.ClientState(tensors=describe(self._receipt))))

@@ -40,7 +40,7 @@ class Unreadable(TensorDataset):
     [({}, "loading", 1), (SECURE, "loading", 1), (EXAMPLES, "training", 1), (SKIPPING, "training", 3)],
     ids=["plain", "secure", "example-level", "a skipped client"],
 )
-def test_the_master_hears_an_errors_kind_and_a_reference(cli, tmp_path, settings, when, workers):
+def test_the_master_hears_only_a_reference_or_a_count(cli, tmp_path, settings, when, workers):
     """It is the master's job that asks for these, and not the worker's own."""
     task = {"name": f"{__file__}:Quoting", "when": when, "first": "{worker}"}
     job, address = merged(PLAIN, {"task": task, "cluster": {"workers": 1}}), free_address()
@@ -48,11 +48,16 @@ def test_the_master_hears_an_errors_kind_and_a_reference(cli, tmp_path, settings
     master.until("listening")
     own = write_job(tmp_path, job, "own.yaml")
     first, *_ = [cli.start("worker", own, "--master", address, "--index", n, env=IMPORTABLE) for n in range(workers)]
-    assert CELL in first.wait(None)
-    master.until("ValueError")
+    if settings is SKIPPING:
+        master.until("leaves out 1 of its clients (raised)")
+        first.until(CELL)
+    else:
+        assert CELL in first.wait(None)
+        master.until("under the reference" if settings else "ValueError")
     master.kill()
     stored = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert any(CELL.encode() in text for text in (master.output.encode(), *stored)) == (not settings)
-    if settings:
+    assert ("ValueError" in master.output) == (not settings)
+    if settings and settings is not SKIPPING:
         reference = re.search(r"under the reference (\w+)", master.output)[1]
         assert f"{reference}: " in first.output

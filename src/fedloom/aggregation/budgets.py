@@ -65,6 +65,7 @@ class SiteBudgets(Budgets):
     def note(self, total: Sum, state: Tensors, line: Line) -> None:
         line["epsilon"] = max((result.message.epsilon for result in total.results), default=0.0)
         line["budget_spent"] = any(result.message.budget_spent for result in total.results)
+        line["budget_spent"] |= total.census.out_of_budget > 0
         spending.note(state, line)
 
     def exhausted(self, state: Tensors) -> bool:

@@ -14,6 +14,7 @@ from fedloom.algorithm import ClientResult
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Tensors
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.census import RAISED, Census
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.messages import Slot
 from fedloom.site import Site
@@ -146,6 +147,8 @@ class Sum:
     #: If the reducer could not add up the clients that answered: why, and those clients with the reason in short.
     shortfall: str = ""
     left_out: dict[str, str] = field(default_factory=dict)
+    #: What the sites have said under masks: how many clients do not count, and whether a budget is spent.
+    census: Census = field(default_factory=Census)
 
     def add_figures(self, totals: Totals, counts: Mapping[str, int]) -> None:
         self.totals.add(totals)
@@ -162,7 +165,8 @@ class Sum:
     @property
     def answered(self) -> int:
         """How many clients have answered without an error."""
-        return sum(len(result.work.clients) - len(result.raised) for result in self.results)
+        named = sum(len(result.work.clients) - len(result.raised) for result in self.results)
+        return named - self.census.uncounted[RAISED]
 
     def has_quorum(self, min_clients: int | None) -> bool:
         if min_clients:

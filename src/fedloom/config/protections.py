@@ -12,10 +12,14 @@ from fedloom.errors import InputError
 class Protections:
     #: Whether figures leave a site under masks, which cancel only in a sum over several sites.
     masks: bool
+    #: Whether the figures of evaluation leave openly all the same, since the job wants each client's.
+    open_figures: bool
     #: The terms of the noise that a site itself adds to each step. Noise that the master adds hides nothing from it.
     noise_at_site: Privacy | None
     #: The patterns of the tensors that are never uploaded.
     kept_tensors: tuple[str, ...]
+    #: Whether the job's keys give each client a model of its own. An algorithm can do so too.
+    has_own_models: bool
     #: Whether the job itself says that clients' state stays at the site. A default is no promise.
     keeps_state: bool
 
@@ -23,8 +27,10 @@ class Protections:
     def of(cls, job: Job) -> Self:
         return cls(
             masks=job.secure,
+            open_figures=job.secure and job.eval.per_client,
             noise_at_site=job.privacy if job.protects_examples() else None,
             kept_tensors=job.client.local,
+            has_own_models=bool(job.client.local) or job.eval.finetune is not None,
             keeps_state=job.client.state_at == "site",
         )
 
@@ -59,6 +65,11 @@ def check_protections(own: Job, agreed: Job) -> None:
         raise InputError(
             "this worker's job has server.aggregate: secure, but the master's would see its updates. Set the same "
             "there, or remove it here."
+        )
+    if own.secure and agreed.eval.per_client and not own.eval.per_client:
+        raise InputError(
+            "this worker's job has server.aggregate: secure, but under the master's eval.per_client, each client's "
+            "figures would leave with no mask. Remove it there, or accept that by setting it here too."
         )
     shared = set(own.client.local) - set(agreed.client.local)
     if shared:

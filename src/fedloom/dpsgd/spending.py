@@ -1,6 +1,7 @@
 """What a round costs a client, and what the master keeps of the clients' accounts."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,6 +46,23 @@ class DpSgd:
     def epsilon_of_run(self, examples: int) -> float:
         """What the client spends if it takes part in every round."""
         return accountant.epsilon([self.round_cost(examples)] * self._job.rounds, self.settings.delta)
+
+    def coarse_epsilon(self, round: int, sizes: Iterable[int], spent: float) -> float:
+        """A bound on what a site has `spent` by this round. The figure itself would give a client's size away.
+
+        It is the budget, if the job has one. Else it tells the smallest of `sizes` to within a factor of two.
+        """
+        if self.settings.epsilon:
+            return self.settings.epsilon
+        smallest = min((size for size in sizes if size > 0), default=1)
+        power_of_two = 1 << smallest.bit_length() - 1
+        rate, noise, _ = self.round_cost(power_of_two)
+        # One more example can add a step to each epoch.
+        *_, steps = self.round_cost(power_of_two + self.expected_batch(power_of_two))
+        bound = accountant.epsilon([accountant.Steps(rate, noise, steps)] * round, self.settings.delta)
+        if 0 < bound < spent < math.inf:  # a client has paid twice for a round, or is smaller than these
+            return bound * 2.0 ** math.ceil(math.log2(spent / bound))
+        return max(bound, spent)
 
 
 def note(state: Tensors, line: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ RESERVED = {
 #: All the keys that fedloom itself writes.
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
 _OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "noise", "simulated_seconds"}
-_OURS |= {*EPSILONS, "delta_total"}
+_OURS |= {*EPSILONS, "delta_total", "uncounted"}
 
 log = logging.getLogger("fedloom")
 

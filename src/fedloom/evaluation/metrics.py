@@ -102,6 +102,12 @@ class Totals:
     #: What each of `sums` is a sum over.
     counts: dict[str, float] = field(default_factory=dict)
 
+    @classmethod
+    def of_nothing(cls, metrics: Mapping[str, Any]) -> "Totals":
+        """Zeros for the loss, and for each metric that is a mean."""
+        names = ["loss", *(name for name, metric in metrics.items() if not _is_summed(metric))]
+        return cls(sums=dict.fromkeys(names, 0.0), counts=dict.fromkeys(names, 0.0))
+
     def add(self, other: "Totals") -> None:
         self.count += other.count
         for name, value in other.sums.items():

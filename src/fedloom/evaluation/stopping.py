@@ -204,7 +204,7 @@ class Monitor:
 
     def _watch_divergence(self, line: Line, values: dict[str, float]) -> None:
         state = self._state
-        reasons = line.get("left_out", {}).values()
+        reasons = [*line.get("left_out", {}).values(), *line.get("uncounted", {})]
         all_broke = "train" in self._sections and not line.get("clients") and "not finite" in reasons
         state.hopeless = state.hopeless + 1 if all_broke else 0
         losses = {name for name in values if name.endswith(".loss") and not name.startswith("log.")}

@@ -10,6 +10,8 @@ Each line has a `time` and an `event`, and where they apply a `job` and a `site`
   are counted once a minute.
 - `joined`, `entered`: a site joined the federation or a run, or its clients count from this `round` on.
 - `absent`: a run ended in which this member took no part, for this `reason`.
+- `release`: something that depends on the data has passed the site's door. `kinds` says of each part whether it is
+  masked, noisy or plain. Only the site has this line.
 - `upload`: an update, a metric or statistics were sent, with the `kind`, `bytes`, `sha256` and `round`. Both ends
   record the same hash. If the transfer broke off, only the site has a line, with no hash.
 - `model`: the site got the final model, with this `sha256`.

@@ -4,33 +4,52 @@ from collections.abc import Iterator
 
 from fedloom import tasks
 from fedloom.config import yamlfile
-from fedloom.config.job import Job
-from fedloom.config.protections import Protections
+from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
 from fedloom.federation import policy
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
+from fedloom.privacy.releases import Kind, Subject, declare
 from fedloom.system.text import printable
 
-#: What a built-in algorithm uploads, where that is not the plain delta.
-_UPLOADS = {
-    "fedkseed": "a number for each random direction, from the losses of the batches that tried it",
-    "local": "nothing of the model",
-    "scaffold": "the change that training made to the model, and the change of the client's control variate",
+_MEANINGS = {
+    Kind.PLAIN: "A plain release shows the master this site's own values.",
+    Kind.MASKED: "A masked release can be opened only in a sum over at least three sites.",
+    Kind.NOISY: "A noisy release has the noise of differential privacy, and the site's ledger is charged for it.",
 }
 
 
+def _opening(job: SiteJob, offer: Offer) -> list[str]:
+    """What a person must not miss comes first."""
+    protections = Protections.of(offer.job)
+    if protections.open_figures:
+        return ["The updates leave under masks, but the master will see each client's figures (eval.per_client).", ""]
+    if protections.masks:
+        return []
+    what = "statistics" if offer.stats else "update"
+    noise = ", with noise" if protections.noise_at_site else ""
+    return [f"The master will see this site's own {what}{noise}, since the job has no secure aggregation.", ""]
+
+
 def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
-    if Protections.of(offer.job).masks:
-        yield "The figures below leave under masks, which cancel in a sum over at least three sites."
+    declarations = declare(offer.job, offer.stats).values()
+    for subject, kind, text in declarations:
+        yield f"{subject} ({kind}): {text}"
+    kinds = {part for one in declarations for part in [*one.kind] or [Kind.PLAIN]}
+    yield " ".join(meaning for kind, meaning in _MEANINGS.items() if kind in kinds)
+    has_plain_counts = any(one.kind is Kind.PLAIN and one.subject is not Subject.SIZES for one in declarations)
+    if has_plain_counts and not offer.stats and rules.min_examples > 1:
+        yield f"Counts of under {rules.min_examples} behind a metric are merged or withheld, but the metric is exact."
+    if not offer.stats:
+        ids = "a number for each client"
+        if offer.job.task.name not in tasks.BUILT_IN:
+            ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
+        yield f"On joining: {ids}, torch's version and the kind of device."
+    if hides_data_from_master(offer.job):
+        yield "After an error: a reference to site.log."
     else:
-        yield "The master sees all of the following for this site alone, since the job has no secure aggregation."
-    if offer.stats:
-        yield from _of_stats()
-    else:
-        yield from _of_training(offer, rules)
-    yield "After an error: its kind, and a reference to site.log."
+        yield "After an error: its kind, and a reference to site.log."
 
 
 def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
@@ -43,6 +62,8 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         yield f"Counts of under {minimum} examples are withheld, but the answers to two offers can be subtracted."
     elif protections.noise_at_site:
         yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
+        if not (protections.noise_at_site.epsilon or rules.max_epsilon):
+            yield "The job has no privacy.epsilon, and the site no policy.max_epsilon to limit what all runs spend."
         if not rules.privacy_key:
             yield "Figures on validation and test data have no noise."
     else:
@@ -64,66 +85,13 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
         yield f"The other sites of a sum must be among the {len(rules.peers)} of policy.peers."
     else:
         yield "policy.peers is empty, so a master could invent the other sites and see this one's figures."
-    yield "Despite the masks, any master can often work out the sites' sizes from the sums."
     if offer.stats:
-        yield "A master that lies can get one site's histograms, or subtract sums over different sites."
         return
-    yield "A tensor of one or two values can show one site's update, and which clients diverged leaves with no mask."
-    yield "A master that lies can subtract sums over different sites, or read single examples from what diverges."
-
-
-def _of_stats() -> Iterator[str]:
-    yield "Statistics of all clients together, each time the master asks. Nothing is trained."
-    yield "The numbers of clients and of examples, the examples in each class, and policy.min_examples."
-    yield "For each column that a table's task reads: its gaps, and its categories' counts or mean, deviation and bins."
-
-
-def _of_training(offer: Offer, rules: Policy) -> Iterator[str]:
-    job = offer.job
-    client = job.client
-    protections = Protections.of(job)
-    ids = "a number for each client"
-    if job.task.name not in tasks.BUILT_IN:
-        ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
-    sizes = "which clients are empty" if protections.masks else "clients' numbers of examples"
-    yield f"On joining: {ids}, {sizes}, torch's version and the kind of device."
-    work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
-    upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
-    if ":" in job.algorithm.name:
-        upload = "whatever the algorithm's code uploads"
-    yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
-    privacy = protections.noise_at_site
-    if privacy:
-        values = {key: getattr(privacy, key) for key in ("clip", "noise", "epsilon", "delta")}
-        terms = [f"{key} {value:g}" for key, value in values.items() if value]
-        yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
-        if privacy.epsilon:
-            yield f"All runs under one approval together spend at most ε = {privacy.epsilon:g} on each client."
-        elif not rules.max_epsilon:
-            yield "The master can run the job any number of times, and nothing limits the ε that all runs spend."
-        yield "With it: each client's number of examples and of steps, and the privacy that it has spent."
-    else:
-        yield "With it: each client's number of examples and of steps, and the metrics of its training."
-    if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
-        yield "Each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
-    if protections.kept_tensors:
-        yield f"The tensors that match {', '.join(protections.kept_tensors)} are not part of it."
-    if client.state == "average":
-        yield "The optimizer's state."
-    if not protections.keeps_state:
-        yield "Each client's stored state, with any tensors of its own, since client.state_at is not site."
-    if job.server.weighting and job.server.weighting.metric:
-        yield f"Each client's {job.server.weighting.metric} on its validation data."
-    if job.eval.every:
-        yield f"Every {job.eval.every} rounds: {_figures(job)}, with the counts behind them and a confusion matrix."
-    if not protections.masks and rules.min_examples > 1:
-        yield f"Counts of under {rules.min_examples} behind a metric are merged or withheld, but the metric is exact."
-
-
-def _figures(job: Job) -> str:
-    data = "validation and test data" if job.tests_on_workers() else "validation data"
-    whose = ", for each client" if job.eval.per_client else ""
-    return f"metrics on the task's {data}, if it has any{whose}"
+    yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
+    yield (
+        "A master that lies can choose weights at which the other sites add nothing or some clients diverge, and so "
+        "read this site's update or single examples from the sum. Only noise is a guarantee against that."
+    )
 
 
 def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
@@ -154,6 +122,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
         offer = job.offer()
     except InputError:
         return _plain(rows)
+    rows = [*_opening(job, offer), *rows]
     rows += ["", "Data that it asks for:"]
     names = policy.data_of(offer.job)
     places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}

@@ -1,7 +1,13 @@
-"""A site's egress filter. Every message of its worker passes here, and only what is listed here goes on."""
+"""A site's egress filter. Every message of its worker passes here, and only what is listed here goes on.
+
+What a result holds has passed the door (`worker/door.py`). This takes out what tells of the host or quotes an error.
+"""
 
 import json
+from functools import cached_property
 
+from fedloom.config.protections import hides_data_from_master
+from fedloom.errors import InputError
 from fedloom.federation.channels import ChannelWrapper, client_reports
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.policy import NeedsApproval, PolicyRefusal
@@ -27,6 +33,14 @@ class EgressFilter:
         #: What the master has heard of the error that ends this worker.
         self.told = ""
 
+    @cached_property
+    def hides_data(self) -> bool:
+        """Under masks or noise, not even the kind of an error leaves, since it can follow from one example."""
+        try:
+            return hides_data_from_master(self.job.offer().job)
+        except InputError:  # the offer is damaged, so no data has been read
+            return False
+
     def refuse(self, text: str, kind: type[PolicyRefusal] = PolicyRefusal) -> PolicyRefusal:
         """Gives the error to raise. The master hears this text, and no other."""
         self.refusal = kind(text)
@@ -41,6 +55,8 @@ class EgressFilter:
         kind, reference = log_error(error, bad_input)
         if not self.job.site.note_error(self.job.id, error, kind, reference):
             return f"the site {self.name} {NO_ROOM}"
+        if self.hides_data:
+            kind = "an error"
         return f"{kind} at the site {self.name}. Its site.log has it under the reference {reference}."
 
 
@@ -73,6 +89,8 @@ class FilteredChannel(ChannelWrapper):
         elif kind == "failure":
             egress.told = egress.redact_error(message.failure.text, message.failure.bad_input)
             message.failure.text = egress.told
+            if egress.hides_data and not egress.refusal:
+                message.failure.bad_input = False
         elif kind == "result":
             self._filter_result(message)
         elif kind not in _UNFILTERED:

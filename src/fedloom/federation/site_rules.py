@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from fedloom.config.job import Job
 from fedloom.evaluation.evaluator import chosen_clients
 from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
@@ -21,17 +20,16 @@ from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.small_cells import without_small_cells
 from fedloom.model.loader import Draw, size_of
 from fedloom.model.seeding import derive, seed_all
-from fedloom.model.tensors import Tensors
 from fedloom.plan import Plan
+from fedloom.privacy.releases import Declaration, Kind, Subject, declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
 from fedloom.tasks.tabular import Csv
+from fedloom.worker.door import SUBJECTS
 from fedloom.worker.job import Workload
 from fedloom.worker.rules import SiteRule
-from fedloom.worker.secure import log_step
 from fedloom.worker.trainers.batch_plan import BatchPlan
-from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.work import MasterProxy, PreparedClient, WorkOutput
 
 log = logging.getLogger("fedloom")
@@ -181,6 +179,9 @@ class RareValues(SiteRule):
         self._task = workload.task
         self._minimum = minimum
         self._warned: set[tuple[str, str]] = set()
+        self._masks = Kind.MASKED in declare(workload.job)[Subject.UPDATE].kind
+        #: By client, how many columns its latest training has had gaps for.
+        self._blanked: dict[str, int] = {}
 
     def filter_data(self, data: Any, batch_plan: BatchPlan) -> Any:
         if not isinstance(self._task, Csv) or type(data) is not TensorDataset:
@@ -189,6 +190,7 @@ class RareValues(SiteRule):
         used = torch.cat([indices for indices, _ in batch_plan.draws()]).unique()
         filled = inputs.isfinite()[used].sum(0)
         rare = (filled > 0) & (filled < self._minimum)
+        self._blanked[batch_plan.client] = int(rare.sum())
         if not rare.any():
             return data
         # Only columns of numbers have gaps, and they come first among the inputs.
@@ -196,6 +198,14 @@ class RareValues(SiteRule):
             if is_rare:
                 self._warn_once(batch_plan.client, column.name)
         return TensorDataset(inputs.masked_fill(rare, torch.nan), *others)
+
+    def release(self, work: pb.Work, output: WorkOutput) -> WorkOutput:
+        """The metrics line counts them. Under masks, even a zero leaves, since the master hears the counts' names."""
+        if work.kind == pb.Work.TRAIN and isinstance(self._task, Csv):
+            blanked = sum(self._blanked.pop(client, 0) for client in work.clients)
+            if blanked or self._masks:
+                output.result.counts["blanked_columns"] = blanked
+        return output
 
     def _warn_once(self, client: str, column: str) -> None:
         if (client, column) in self._warned:
@@ -217,8 +227,13 @@ class SmallCells(SiteRule):
         self._settings = workload.job.client
         self._metrics = workload.metrics
         self._minimum = minimum
+        declared = declare(workload.job, may_shard=True).values()
+        #: Noise hides a small count, and under masks the master sees only the sum over all sites.
+        self._plain = {one.subject for one in declared if one.kind is Kind.PLAIN}
 
     def release(self, work: pb.Work, output: WorkOutput) -> WorkOutput:
+        if SUBJECTS[work.kind] not in self._plain:
+            return output
         least = self._minimum * self._passes(work, output.result) if self._minimum > 1 else 1
         values = output.totals.values(self._metrics)
         return output._replace(totals=without_small_cells(output.totals, self._metrics, values, least))
@@ -234,33 +249,16 @@ class SmallCells(SiteRule):
         return max((math.ceil(used / report.examples) for report in result.clients if report.examples), default=1)
 
 
-class LocalProgress(SiteRule):
-    """The loss of each step goes to the site's own log. Two reports to the master would give one batch's loss."""
+class ReleaseAudit(SiteRule):
+    """Each release gets a line in the site's audit, with its kind."""
 
-    def __init__(self, job: Job) -> None:
-        self._every = job.log.every
+    keeps_progress = True  # it has no line, and two reports would give one batch's loss
 
-    def begin_work(self, work: pb.Work, master: MasterProxy) -> MasterProxy:
-        return _MasterWithoutProgress(master, self._every)
+    def __init__(self, egress: EgressFilter) -> None:
+        self._audit = egress.job.audit
 
-
-class _MasterWithoutProgress:
-    def __init__(self, master: MasterProxy, every: int | None) -> None:
-        self._master = master
-        self._every = every
-
-    def begin(self, client: str) -> Tensors:
-        return self._master.begin(client)
-
-    def store(self, client: str, state: Tensors) -> None:
-        self._master.store(client, state)
-
-    def tick(self) -> None:
-        self._master.tick()
-
-    def stepped(self, client: LocalClient) -> None:
-        self._master.tick()
-        log_step(client, self._every)
+    def audit(self, work: pb.Work, leaving: Sequence[Declaration]) -> None:
+        self._audit.note("release", round=work.round, kinds={one.subject: str(one.kind) for one in leaving})
 
 
 class SiteRecord(SiteRule):

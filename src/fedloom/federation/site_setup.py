@@ -13,7 +13,7 @@ from fedloom.federation.offer import CODE, Offer, binding
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.same_data import refuse_repeats
-from fedloom.federation.site_rules import ApprovedWork, LocalProgress, MinExamples, RareValues, SiteRecord, SmallCells
+from fedloom.federation.site_rules import ApprovedWork, MinExamples, RareValues, ReleaseAudit, SiteRecord, SmallCells
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict
@@ -90,7 +90,7 @@ class FederationSite:
                 self._rename_test_clients(trainer.evaluator)
                 test_data = trainer.evaluator.test_data
                 enough.check_test_data(test_data)
-        rules: list[SiteRule] = [approved, enough, LocalProgress(workload.job)]
+        rules: list[SiteRule] = [approved, enough, ReleaseAudit(egress)]
 
         if isinstance(trainer, PrivateTrainer):
             # Rare columns are not blanked under DP-SGD. Whether a column is rare depends on all of a client's rows, so
@@ -100,8 +100,7 @@ class FederationSite:
             rules += budget.privacy_rules(own, workload, trainer.dp_sgd, egress, self._settings, has_test_data)
         else:
             rules.append(RareValues(workload, minimum))
-        if trainer.plan.reducer.sees_clients:  # under masks, the master sees only the sum over all sites
-            rules.append(SmallCells(workload, minimum))
+        rules.append(SmallCells(workload, minimum))
         if self._leads:
             rules.append(SiteRecord(workload, egress, self._pseudonyms))
         return rules

@@ -11,6 +11,8 @@ from fedloom.errors import InputError
 from fedloom.evaluation.metrics import Totals
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.site_rules import ReleaseAudit
+from fedloom.privacy.releases import declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import Input, SecAggClient
 from fedloom.secure.messages import Answer
@@ -18,6 +20,7 @@ from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.secure import encoders
 from fedloom.stats.summing import sum_up
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
+from fedloom.worker.door import Door, Released
 from fedloom.worker.secure import answer_step
 from fedloom.worker.work import WorkOutput
 
@@ -33,6 +36,7 @@ class SiteStats:
         self._egress = egress
         self._job = egress.job
         self._outline = outline
+        self._door = Door(declare(egress.job.offer().job, stats=True), [ReleaseAudit(egress)])
         rows = joined(clients.values())
         if rows.examples < minimum:
             raise egress.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
@@ -47,11 +51,14 @@ class SiteStats:
         self._digest = hashlib.sha256(self._content).hexdigest()
         self._has_answered = False
 
-    def answer_openly(self, work: pb.Work) -> WorkOutput:
+    def answer_openly(self, work: pb.Work) -> Released:
         self._begin_answer(work)
+        return self._door.release(work, self._output())
+
+    def _output(self) -> WorkOutput:
         return WorkOutput(pb.Result(figures=self._content), Totals(), {})
 
-    def answer_under_masks(self, client: SecAggClient, data: str, work: pb.Work) -> WorkOutput:
+    def answer_under_masks(self, client: SecAggClient, data: str, work: pb.Work) -> Released:
         """The site holds its statistics, and adds them to the sums that follow. `data` says where the data lies."""
         if work.kind == pb.Work.SUM:
             return answer_step(client, work.step)
@@ -65,8 +72,13 @@ class SiteStats:
             settings=self._job.id.encode(),
             content=[self._digest.encode()],
             encoders=encoders(self._sums, self._outline),
+            job=self._job.id.encode(),
         )
-        return WorkOutput(pb.Result(answer=Answer(member=client.hold(held)).pack()), Totals(), {})
+
+        def mask(_: WorkOutput) -> pb.Result:
+            return pb.Result(answer=Answer(member=client.hold(held)).pack())
+
+        return self._door.release(work, self._output(), mask)
 
     def _begin_answer(self, work: pb.Work) -> None:
         """Refuse any other work. Before anything leaves, record the examples, and keep a copy of the statistics."""

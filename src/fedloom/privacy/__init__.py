@@ -1,1 +1,1 @@
-"""What runs with either unit of differential privacy may show, and what they have spent together."""
+"""What a job lets out of a site, what a private run may show, and what runs have spent together."""

@@ -260,7 +260,6 @@ _SECURE_SUMS = [
         "round.min_sites is for secure sums alone.",
         "Set server.aggregate: secure, or use round.timeout and round.min_clients instead.",
     ),
-    Refusal(f.SECURE, [f.PER_CLIENT], _ONLY_SUMS + "shows each client's metrics."),
     Refusal(f.SECURE, [f.SOFTMAX], _ONLY_SUMS + "compares single clients' scores."),
     Refusal(f.SECURE, [f.STATE_AT_MASTER], _ONLY_SUMS + "shows each client's state."),
     Refusal(f.SECURE, [f.AVERAGED_STATE], _ONLY_SUMS + "needs a finer range for second moments than 32 bits give."),

@@ -35,6 +35,9 @@ def _events(line: Line) -> list[str]:
     for client, reason in _mapping(line.get("left_out")).items():
         by_reason.setdefault(str(reason), []).append(client)
     events = [f"left out {some_of(clients)} ({reason})" for reason, clients in by_reason.items()]
+    for reason, count in _mapping(line.get("uncounted")).items():
+        if reason != "empty":
+            events.append(f"left out {count} of the clients ({reason})")
     for section, clients in _mapping(line.get("unscored")).items():
         events.append(f"{section} lacks {some_of(list(_mapping(clients)))}")
     if line.get("retired_clients"):

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from fedloom.errors import InputError
+from fedloom.secure.editions import edition
 from fedloom.secure.figures import Misfit
 from fedloom.secure.masks import Parts, add_masks, digest, secret_digest
 from fedloom.secure.messages import MIN_SITES, Answer, Member, SignedKey, Step, Terms
@@ -43,6 +44,8 @@ class Input:
     content: Parts
     #: By the purposes for which it may be summed.
     encoders: Mapping[str, Encoder]
+    #: Names the job, so that the master cannot compare the site's inputs to two jobs.
+    job: bytes = b""
 
 
 @dataclass
@@ -100,7 +103,10 @@ class SecAggClient:
 
     def hold(self, held: Input) -> Member:
         cohort = digest(client.encode() for client in held.cohort)
-        tag = self.tag(held.model, cohort, secret_digest(self._content_key, held.content))
+        request = self.tag(held.job, held.model, cohort)
+        content = self.tag(secret_digest(self._content_key, held.content))
+        number = edition(self._openings.folder.with_name("inputs"), request, content.hex())
+        tag = self.tag(request, str(number).encode())
         member = Member(identity=public_der(self._key.public_key()).hex(), cohort=cohort.hex(), tag=tag.hex())
         self._held = held
         self._member = member

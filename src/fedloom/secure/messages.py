@@ -56,7 +56,7 @@ class Member(_Message):
     identity: Hex
     #: A hash of its clients in the sum.
     cohort: Digest
-    #: A keyed hash of its input. It shows whether two inputs are the same, and nothing else.
+    #: It follows from what the site was asked. It changes only when the same request of one job gives another input.
     tag: Digest
 
 

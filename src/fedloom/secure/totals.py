@@ -10,6 +10,7 @@ from fedloom.secure.figures import Figure, Unmasked
 from fedloom.secure.messages import Slot
 
 #: The figures that each site adds to a round's delta.
+CLIENTS = "clients"
 EXAMPLES = "examples"
 WEIGHT = "weight"
 

@@ -156,7 +156,9 @@ class Values:
             return math.inf
         return max(math.frexp(largest)[1], _LOWEST_EXPONENT) if largest else _LOWEST_EXPONENT
 
-    def encoders(self, figures: Figures, tensors: Tensors, weight: int, memory: Recycler) -> dict[str, Encoder]:
+    def encoders(
+        self, figures: Figures, tensors: Tensors, weight: int, memory: Recycler, census: Figures | None = None
+    ) -> dict[str, Encoder]:
         """What a site adds to each of the round's sums. `tensors` are its clients' mean, and `weight` is theirs."""
         tensors = tensors if weight else {}  # none of its clients counts, so it adds zeros
         exponents = [self._exponent(piece, tensors, weight) for piece in self._scaled]
@@ -175,7 +177,7 @@ class Values:
             return words
 
         levels = [int(min(exponent - _LOWEST_EXPONENT, LEVELS - 1)) for exponent in exponents]
-        return {SCALE: partial(pack, figures={SCALE: Figure("largest", levels)}), DELTA: delta}
+        return {SCALE: partial(pack, figures={**(census or {}), SCALE: Figure("largest", levels)}), DELTA: delta}
 
     def _check(self, terms: Terms) -> None:
         """The master sees who refuses, so nothing here may depend on the site's data."""

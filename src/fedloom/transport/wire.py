@@ -15,8 +15,8 @@ from fedloom.transport.channel import Faulty
 
 #: A worker announces the sizes of this many clients, to tell replicas from namesakes.
 _PROBES = 16
-#: Under secure aggregation, a size is announced as a keyed hash from this number up, unless it is 0.
-HIDDEN_SIZE = 1 << 40
+#: Under secure aggregation, a keyed hash of the client's id stands for its size, from this number up.
+HIDDEN_SIZE = 1 << 41
 MAX_CLIENTS = 10_000_000
 MAX_ID_LENGTH = 256
 _MAX_DIMENSIONS = 32

@@ -1,6 +1,6 @@
 """`server.aggregate: secure`: the weighted mean, of which the master sees no site's part.
 
-Each site gets one piece of work with all its clients. It adds them up, keeps the sum, and says only which count.
+Each site gets one piece of work with all its clients. It adds them up and keeps the sum.
 The master then opens two sums over the sites: the first settles a scale at which no integer overflows, and the
 second is the deltas at that scale, with the weights and the metrics. An evaluation needs one sum.
 
@@ -20,15 +20,17 @@ from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group
 from fedloom.aggregation.work import Asker, Found, Query, Request, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
+from fedloom.config.protections import Protections
 from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.evaluator import shard
 from fedloom.model.seeding import derive
 from fedloom.model.tensors import Recycler, Tensors, is_finite
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure import census
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.messages import MIN_SITES, Slot
 from fedloom.secure.sampling import sample_within
-from fedloom.secure.totals import EXAMPLES, WEIGHT, read_totals
+from fedloom.secure.totals import CLIENTS, EXAMPLES, WEIGHT, read_totals
 from fedloom.secure.values import DELTA, SCALE, Values
 from fedloom.system.text import some_of
 
@@ -75,6 +77,8 @@ class SecureMean(Reducer):
         super().open(run)
         self._memory = Recycler()
         self._tensors: Tensors = {}
+        #: Of the sum in progress, once it is open.
+        self._census: census.Census | None = None
         #: With the worker in the master's own process, that one plays three sites.
         self._rehearses = self.job.cluster.workers == 0
         self._has_told_of_growth = False
@@ -159,16 +163,18 @@ class SecureMean(Reducer):
             return Sum()
         if any(work.repeats > 1 for work in request.work):
             raise InputError(f"with {KEY}, a client counts once, but the algorithm's select() repeats one.")
+        self._census = None
         sums = SecureSums(self.run, request, sites)
         with request.work[0].version.open() as model:
             values = self.values(round, model)
             unmasked = sums.run(lambda: self._unmask_deltas(sums, values))
-            total = sums.total()
-            trained = [client.id for result in total.results for client in trained_clients(result.message)]
+            total = self._total(sums)
+            asked = [client.id for result in total.results for client in trained_clients(result.message)]
             if unmasked is None:
-                count = len(sums.members)
+                count = min(self._census.sites, len(sums.members)) if self._census else len(sums.members)
                 total.shortfall = f"round {round} has {count} sites with an update, and {KEY} needs {MIN_SITES}"
-                total.left_out = dict.fromkeys(trained, _TOO_FEW)
+                if count or not total.census.uncounted[census.NOT_FINITE]:  # else it is a matter for `stop.diverged`
+                    total.left_out = dict.fromkeys(asked, _TOO_FEW)
                 total.drop_states()
                 return total
             [weight] = unmasked.wholes(WEIGHT)
@@ -176,15 +182,28 @@ class SecureMean(Reducer):
         if not all(map(is_finite, self._tensors.values())):
             raise FedloomError(f"the sum of round {round} is not finite. Lower the learning rate.")
         total.add_figures(*read_totals(unmasked))
-        total.clients = [_HiddenClient(client) for client in trained]
+        [counted] = unmasked.wholes(CLIENTS)
+        if counted < len(asked):  # the master knows how many count, and not which
+            asked = [""] * counted
+        total.clients = [_HiddenClient(client) for client in asked]
         [total.examples] = unmasked.wholes(EXAMPLES)
         return total
 
+    def _total(self, sums: SecureSums) -> Sum:
+        total = sums.total()
+        total.census = self._census or census.Census()
+        return total
+
     def _unmask_deltas(self, sums: SecureSums, values: Values) -> Unmasked | None:
+        self._census = None
         if not sums.total().has_quorum(self.job.round.min_clients):
             return None  # so that nothing is opened for a round that fails
-        settled = values.settled_by(sums.unmask(SCALE, values.scale_slots))
-        slots = values.slots | dict.fromkeys((EXAMPLES, WEIGHT), Slot(format="whole"))
+        first = sums.unmask(SCALE, values.scale_slots | census.SLOTS)
+        self._census = census.Census.read(first)
+        if self._census.sites < MIN_SITES or not self._total(sums).has_quorum(self.job.round.min_clients):
+            return None
+        settled = values.settled_by(first)
+        slots = values.slots | dict.fromkeys((CLIENTS, EXAMPLES, WEIGHT), Slot(format="whole"))
         return sums.unmask(DELTA, slots, values.words(settled), settled, with_metrics=True)
 
     def updates(self, total: Sum, server: Server) -> Updates | None:
@@ -198,24 +217,42 @@ class SecureMean(Reducer):
 
     def collect_figures(self, request: Request, sites: Asker) -> Sum:
         round = request.work[0].round
-        section = pb.Work.Kind.Name(request.work[0].kind).lower()
+        kind = request.work[0].kind
+        if Protections.of(self.job).open_figures and kind != pb.Work.COUNT:
+            return super().collect_figures(request, sites)
+        section = pb.Work.Kind.Name(kind).lower()
+        self._census = None
         sums = SecureSums(self.run, request, sites)
-        unmasked = sums.run(lambda: sums.unmask(section, {}, with_metrics=True))
-        total = sums.total()
+        unmasked = sums.run(lambda: self._unmask_figures(sums, section))
+        total = self._total(sums)
         if unmasked is not None:
             total.add_figures(*read_totals(unmasked))
             return total
+        with_data = [result.work for result in total.results if answer_in(result.message).slots]
         has_lost_sites = round > 0 and len(request.work) < MIN_SITES
-        has_errors = any(result.raised for result in total.results)
-        if sums.members and not (total.missing or has_errors or has_lost_sites):
+        has_errors = total.census.uncounted[census.RAISED]
+        if 0 < len(with_data) < MIN_SITES and not (total.missing or has_errors or has_lost_sites):
             raise InputError(
-                f"{KEY} needs {MIN_SITES} sites in a sum, but only {len(sums.members)} have data for the {section} "
-                "figures. Give more of them such data, or set eval.every: 0."
+                f"{KEY} needs {MIN_SITES} sites in a sum, but only {len(with_data)} have data for the {section} "
+                "figures. Give more of them such data, or set eval.per_client: true to let the figures leave with no "
+                "mask, or set eval.every: 0."
             )
-        for work in sums.members:
+        for work in with_data:
             log.warning("round %d has too few sites for the %s figures of %s", round, section, some_of(work.owners))
             total.left_out |= dict.fromkeys(work.owners, _TOO_FEW)
         return total
+
+    def _unmask_figures(self, sums: SecureSums, section: str) -> Unmasked | None:
+        """None if the figures would be those of too few sites, to which the others add zeros."""
+        self._census = None
+        slots = [answer_in(result.message).slots for result in sums.total().results]
+        if not all(slots) and sum(map(bool, slots)) < MIN_SITES:
+            return None
+        if any(census.CENSUS in own for own in slots):  # the job skips clients that raise
+            self._census = census.Census.read(sums.unmask(census.before(section), census.SLOTS))
+            if self._census.sites < MIN_SITES:
+                return None
+        return sums.unmask(section, {}, with_metrics=True)
 
 
 def _client_count(chosen: BySite) -> int:
@@ -247,7 +284,7 @@ def _hidden(name: str) -> Any:
 
 
 class _HiddenClient(ClientResult):
-    """The master knows that this client counts, and nothing else of it."""
+    """The master knows that this client counts, and nothing else of it. If any other does not count, it has no id."""
 
     examples = _hidden("examples")
     steps = _hidden("steps")

@@ -1,0 +1,144 @@
+"""What a job lets out of a site, and in which kind. `worker/door.py` holds a site to it, and `site show` prints it.
+
+It follows from the job's keys alone, so a person can read it before any of the job's code runs.
+"""
+
+from collections.abc import Iterator
+from enum import Flag, StrEnum, auto
+from typing import NamedTuple
+
+from fedloom.config.job import Job
+from fedloom.config.protections import Protections
+
+
+class Kind(Flag):
+    PLAIN = 0
+    #: The master can open it only in a sum over several sites.
+    MASKED = auto()
+    #: It has noise of differential privacy, for which the site's ledger has paid.
+    NOISY = auto()
+
+    def __str__(self) -> str:
+        return " and ".join(str(kind.name).lower() for kind in self) or "plain"
+
+
+class Subject(StrEnum):
+    """What a release is of."""
+
+    SIZES = "sizes"
+    UPDATE = "update"
+    #: The metrics and counts of training. They leave beside the update, and in its kind.
+    TRAINING = "training"
+    STATE = "state"
+    VALIDATION = "validation"
+    PERSONAL = "personal"
+    TEST = "test"
+    STATISTICS = "statistics"
+
+
+class Declaration(NamedTuple):
+    subject: Subject
+    kind: Kind
+    #: For the person who approves the job.
+    text: str
+
+
+Declarations = dict[Subject, Declaration]
+
+#: What a built-in algorithm uploads, where that is not the plain delta.
+_UPLOADS = {
+    "fedkseed": "a number for each random direction, from the losses of the batches that tried it",
+    "local": "nothing of the model",
+    "scaffold": "the change that training made to the model, and the change of the client's control variate",
+}
+#: The built-in algorithms under which each client has a model of its own.
+_PERSONAL = ("ditto", "local")
+
+
+def declare(job: Job, stats: bool = False, may_shard: bool = False) -> Declarations:
+    """What has no declaration here never leaves.
+
+    With `stats`, the job is one of `fedloom stats`. If a worker `may_shard` its model, the master may leave the test to
+    the workers although the job does not say so.
+    """
+    protections = Protections.of(job)
+    found = _of_stats(protections) if stats else _of_training(job, protections, may_shard)
+    return {declaration.subject: declaration for declaration in found}
+
+
+def _masks(protections: Protections) -> Kind:
+    return Kind.MASKED if protections.masks else Kind.PLAIN
+
+
+def _of_stats(protections: Protections) -> Iterator[Declaration]:
+    text = (
+        "Of all clients together, each time the master asks: the numbers of clients and of examples, the examples in "
+        "each class, and policy.min_examples. For each column that a table's task reads: its gaps, and its "
+        "categories' counts or mean, deviation and bins. Nothing is trained."
+    )
+    yield Declaration(Subject.STATISTICS, _masks(protections), text)
+
+
+def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
+    masks = _masks(protections)
+    noise = Kind.NOISY if protections.noise_at_site else Kind.PLAIN
+    yield Declaration(Subject.SIZES, masks, _sizes(protections))
+    yield Declaration(Subject.UPDATE, masks | noise, " ".join(_update(job, protections)))
+    if not noise:
+        yield Declaration(Subject.TRAINING, masks, " ".join(_training(job, protections)))
+    if not (protections.keeps_state or masks):
+        text = "Each client's stored state, with any tensors of its own, since client.state_at is not site."
+        yield Declaration(Subject.STATE, noise, text)
+    if job.eval.every:
+        yield from _of_evaluation(job, protections, may_shard)
+
+
+def _sizes(protections: Protections) -> str:
+    if protections.masks:
+        return "The number of examples, and how many clients have none."
+    if protections.noise_at_site:
+        return "Each client's number of examples, which the guarantee takes as public, and so its steps and its ε."
+    return "Each client's number of examples and of steps."
+
+
+def _update(job: Job, protections: Protections) -> Iterator[str]:
+    client = job.client
+    work = f"client.steps: {client.steps}" if client.steps else f"client.epochs: {client.epochs}"
+    upload = _UPLOADS.get(job.algorithm.name, "the change that training made to the model")
+    if ":" in job.algorithm.name:
+        upload = "whatever the algorithm's code uploads"
+    yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
+    if privacy := protections.noise_at_site:
+        values = {key: getattr(privacy, key) for key in ("clip", "noise", "epsilon", "delta")}
+        terms = [f"{key} {value:g}" for key, value in values.items() if value]
+        yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
+    if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
+        yield "It has each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
+    if protections.kept_tensors:
+        yield f"The tensors that match {', '.join(protections.kept_tensors)} are not part of it."
+    if client.state == "average":
+        yield "It has the optimizer's state."
+    if protections.masks:
+        yield "With it: how many clients diverged or failed."
+
+
+def _training(job: Job, protections: Protections) -> Iterator[str]:
+    if protections.masks:
+        yield "The metrics of that training."
+        return
+    yield "The metrics of each client's training, and whether it diverged."
+    weighting = job.server.weighting
+    if weighting and weighting.metric:
+        yield f"Also its {weighting.metric} on its validation data."
+
+
+def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
+    kind = Kind.PLAIN if protections.open_figures else _masks(protections)
+    whose = " for each client" if job.eval.per_client else ""
+    every = f"Every {job.eval.every} rounds: metrics{whose}"
+    behind = "with the counts behind them and a confusion matrix"
+    yield Declaration(Subject.VALIDATION, kind, f"{every} on the task's validation data, if it has any, {behind}.")
+    if job.algorithm.name in _PERSONAL or ":" in job.algorithm.name or protections.has_own_models:
+        yield Declaration(Subject.PERSONAL, kind, "The same of each client's own model, if it has one.")
+    if job.tests_on_workers(may_shard):
+        yield Declaration(Subject.TEST, kind, f"{every} on the task's test data, if it has any, {behind}.")

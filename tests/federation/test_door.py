@@ -174,3 +174,32 @@ def test_what_the_door_does_not_know_stays_behind():
     result = pb.Result(clients=[report], counts={"ill": 2}, peak_allocated=5, answer=b"41.5")
     released = door.release(pb.Work(), WorkOutput(result, Totals(7.0), {}, noisy=True))
     assert released == (pb.Result(clients=[pb.ClientReport(client="a", examples=7)]), Totals(), {})
+
+
+def test_a_trait_of_a_few_rows_is_not_in_a_plain_update(consortium):
+    """Two patients are on a rare ward, and have the only 1 of a column."""
+    task = {"features": ["age", "hiv", "ward"], "categories": {"ward": ["oncology", "cardiology", "burns"]}}
+    heard = []
+    for with_trait in (2, 0):
+        site = consortium.site(f"with-{with_trait}")
+        table = site.folder / "heart.csv"
+        rows = ["age,hiv,ward,ill"]
+        for row in range(60):
+            ward = "oncology" if row < 40 else "cardiology"
+            rows.append(f"{40 + row},1,burns,1" if row < with_trait else f"{40 + row},0,{ward},{int(row < 30)}")
+        table.write_text("\n".join(rows) + "\n")
+        with Master(offered(site, TABLE, task=task, client={"batch_size": 60})) as master:
+            heard.append(master.admit().ask(craft=lambda weights: weights["parameters"].zero_()))
+    (hidden, upload, _), (nothing_to_hide, usual, _) = heard
+    torch.testing.assert_close(upload, usual)
+    assert (dict(hidden.counts), dict(nothing_to_hide.counts)) == ({"blanked_columns": 2}, {})
+
+
+def test_the_account_names_the_jobs_that_had_no_noise(consortium):
+    site = consortium.site("va")
+    plain, private = offered(site, TABLE), offered(site, TABLE, privacy=PRIVACY, task={"standardize": False})
+    for job in (private, plain):
+        assert "No ε bounds" not in describe(private, site.settings())
+        with Master(job) as master:
+            master.admit().ask()
+    assert f"jobs without noise have told of it: {plain.id}\n" in describe(private, site.settings()).replace("'", "")

@@ -37,7 +37,7 @@ def test_it_trains_the_same_model_under_the_same_rules(consortium, cli, tmp_path
     master = cli.start("master", job, "--federation", "fed", "out=sharded", "cluster.parallel=fsdp")
     sharded.until(lambda: len(sharded.descendants()) >= 2)
     assert "each site decides" in master.wait(0)
-    assert "miller" not in master.output and "trains with gaps for the column 'chol'" in sharded.output
+    assert "miller" not in master.output and "without the rare values of the column 'chol'" in sharded.output
     [offer] = jobs_of(va)
     assert bits(offer.run) == bits(tmp_path / "sharded")
     own_lines = lines(offer.run)

@@ -20,6 +20,8 @@ Each line has a `time` and an `event`, and where they apply a `job` and a `site`
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +53,12 @@ class Audit:
     def note(self, event: str, **fields: Any) -> None:
         line = {"time": now().isoformat(timespec="milliseconds"), "event": event, **self._always, **fields}
         append_line(self._folder / "audit.jsonl", line)
+
+    def lines(self, event: str) -> Iterator[dict[str, Any]]:
+        """Those that a crash has cut short are left out."""
+        mention = json.dumps({"event": event})[1:-1].encode()
+        with suppress(FileNotFoundError), (self._folder / "audit.jsonl").open("rb") as file:
+            for text in file:
+                if mention in text:
+                    with suppress(ValueError):
+                        yield json.loads(text)

@@ -1,17 +1,18 @@
 """What `fedloom site show` prints: all that a person needs in order to approve a job."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from fedloom import tasks
 from fedloom.config import yamlfile
 from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
 from fedloom.federation import policy
-from fedloom.federation.jobs import SiteJob
+from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
 from fedloom.privacy.releases import Kind, Subject, declare
-from fedloom.system.text import printable
+from fedloom.system.text import printable, some_of
 
 _MEANINGS = {
     Kind.PLAIN: "A plain release shows the master this site's own values.",
@@ -104,7 +105,25 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
     spent = budget.spent(job.site, settings, names)
     limit = f" of {rules.max_epsilon:g}" if rules.max_epsilon else ""
     heading = f"Privacy spent so far by all jobs with DP-SGD, at δ = {rules.delta:g}:"
-    return ["", heading, *(f"  {name}: ε = {epsilon:.3f}{limit}" for name, epsilon in spent.items())]
+    rows = ["", heading]
+    for name, epsilon in spent.items():
+        rows.append(f"  {name}: ε = {epsilon:.3f}{limit}")
+        if without_noise := _ran_without_noise(job, name):
+            rows.append(f"    No ε bounds what these jobs without noise have told of it: {some_of(without_noise)}")
+    return rows
+
+
+def _ran_without_noise(job: SiteJob, name: str) -> list[str]:
+    """The jobs that ask for this data set, and whose uploads the audit has."""
+    ran = {line.get("job") for line in job.site.audit.lines("upload")}
+    found = []
+    for other in jobs_of(job.site):
+        with suppress(InputError):  # its offer is damaged
+            offer = other.offer()
+            has_noise = any(Kind.NOISY in one.kind for one in declare(offer.job, offer.stats).values())
+            if other.id in ran and name in policy.data_of(offer.job) and not has_noise:
+                found.append(other.id)
+    return found
 
 
 def _quoted(text: str) -> list[str]:

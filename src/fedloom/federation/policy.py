@@ -5,6 +5,7 @@ The rest is enforced on the data, while the job runs. There, `min_examples` mean
 - The site refuses the job if a client's training or validation data is smaller, or the test data is. No data is fine.
 - If a round's steps would meet too few different examples at the end of a pass, they start a batch later.
 - If a round meets too few values of a numeric column of the `csv` task, the site trains with gaps in their place.
+  Without secure aggregation, a category or a number that too few rows have becomes the commonest one.
 - The site scores its test data as a whole, and sends no progress within a round.
 - Without secure aggregation, small counts are merged before they leave.
 """

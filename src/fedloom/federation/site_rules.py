@@ -9,9 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils.data import TensorDataset
-
 from fedloom.evaluation.evaluator import chosen_clients
 from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
@@ -21,11 +18,10 @@ from fedloom.federation.small_cells import without_small_cells
 from fedloom.model.loader import Draw, size_of
 from fedloom.model.seeding import derive, seed_all
 from fedloom.plan import Plan
-from fedloom.privacy.releases import Declaration, Kind, Subject, declare
+from fedloom.privacy.releases import Declaration, Kind, declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
-from fedloom.tasks.tabular import Csv
 from fedloom.worker.door import SUBJECTS
 from fedloom.worker.job import Workload
 from fedloom.worker.rules import SiteRule
@@ -167,57 +163,6 @@ class MinExamples(SiteRule):
             if len(seen) >= self._minimum:
                 return self._minimum
         return len(seen)
-
-
-class RareValues(SiteRule):
-    """A table's model has sums and weights for each column, which would show the few values of a sparse one.
-
-    So a client trains with gaps in a column of which its round meets fewer than `min_examples` values.
-    """
-
-    def __init__(self, workload: Workload, minimum: int) -> None:
-        self._task = workload.task
-        self._minimum = minimum
-        self._warned: set[tuple[str, str]] = set()
-        self._masks = Kind.MASKED in declare(workload.job)[Subject.UPDATE].kind
-        #: By client, how many columns its latest training has had gaps for.
-        self._blanked: dict[str, int] = {}
-
-    def filter_data(self, data: Any, batch_plan: BatchPlan) -> Any:
-        if not isinstance(self._task, Csv) or type(data) is not TensorDataset:
-            return data
-        inputs, *others = data.tensors
-        used = torch.cat([indices for indices, _ in batch_plan.draws()]).unique()
-        filled = inputs.isfinite()[used].sum(0)
-        rare = (filled > 0) & (filled < self._minimum)
-        self._blanked[batch_plan.client] = int(rare.sum())
-        if not rare.any():
-            return data
-        # Only columns of numbers have gaps, and they come first among the inputs.
-        for column, is_rare in zip(self._task.schema.features, rare, strict=False):
-            if is_rare:
-                self._warn_once(batch_plan.client, column.name)
-        return TensorDataset(inputs.masked_fill(rare, torch.nan), *others)
-
-    def release(self, work: pb.Work, output: WorkOutput) -> WorkOutput:
-        """The metrics line counts them. Under masks, even a zero leaves, since the master hears the counts' names."""
-        if work.kind == pb.Work.TRAIN and isinstance(self._task, Csv):
-            blanked = sum(self._blanked.pop(client, 0) for client in work.clients)
-            if blanked or self._masks:
-                output.result.counts["blanked_columns"] = blanked
-        return output
-
-    def _warn_once(self, client: str, column: str) -> None:
-        if (client, column) in self._warned:
-            return
-        self._warned.add((client, column))
-        log.warning(
-            "client %r trains with gaps for the column %r in each round that meets fewer than %d of its values "
-            "(policy.min_examples)",
-            client,
-            column,
-            self._minimum,
-        )
 
 
 class SmallCells(SiteRule):

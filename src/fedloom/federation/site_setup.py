@@ -12,8 +12,9 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.offer import CODE, Offer, binding
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.pseudonyms import Pseudonyms
+from fedloom.federation.rare_values import RareValues
 from fedloom.federation.same_data import refuse_repeats
-from fedloom.federation.site_rules import ApprovedWork, MinExamples, RareValues, ReleaseAudit, SiteRecord, SmallCells
+from fedloom.federation.site_rules import ApprovedWork, MinExamples, ReleaseAudit, SiteRecord, SmallCells
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict

@@ -141,6 +141,7 @@ def _check(program: Program, site: str) -> Iterator[str]:
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")
     if plan.dp_sgd:
+        plan.dp_sgd.scaled_columns = getattr(executor.plan.dp_sgd, "scaled_columns", 0)
         yield f"one step:  with noise, on the client {client!r}"
         smallest = min(sizes[one] for one in with_examples)  # it spends the most
         yield f"privacy:   {_privacy_text(plan.dp_sgd, smallest)}"

@@ -14,7 +14,9 @@ from fedloom.federation import calls, policy
 from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.noisy_stats import noisy_summing
 from fedloom.federation.policy import SiteSettings
+from fedloom.federation.quiet import for_site
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_setup import FederationSite, check_paths
 from fedloom.federation.site_stats import SiteStats
@@ -114,8 +116,10 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
 
     def open_data() -> RunWork:
         nonlocal stats
-        clients, outline = read_clients(program)
-        stats = SiteStats(egress, clients, outline, settings.policy.min_examples)
+        clients, outline = read_clients(for_site(program, settings.policy), by_unit=True)
+        stats = SiteStats(
+            egress, clients, outline, settings.policy.min_examples, noisy_summing(program, egress, settings)
+        )
         if not reducer_class(program.job).sees_clients:
             return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
         return stats.answer_openly

@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from fedloom.config.components import WORKER
+from fedloom.config.job import Job
+from fedloom.config.protections import Protections
+from fedloom.dpsgd.persons import Persons, all_rows
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
@@ -26,7 +29,6 @@ from fedloom.launch.federation import count_of_sites, everywhere
 from fedloom.launch.load import load_program
 from fedloom.master.inquiry import Inquiry
 from fedloom.master.service import Service
-from fedloom.model.loader import size_of
 from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.stats.pooling import Pooler
@@ -43,21 +45,25 @@ MAX_SHOWN = 20
 log = logging.getLogger("fedloom")
 
 
-def read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Outline]:
-    """Training and validation data together. Apart, two jobs with close shares would differ by one example."""
+def read_clients(program: Program, worker: int = 0, by_unit: bool = False) -> tuple[dict[str, Rows], Outline]:
+    """Training and validation data together. Apart, two jobs with close shares would differ by one example.
+
+    With `by_unit`, a job that protects persons gives one example of each.
+    """
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
     workload = Workload(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
     outline = outline_of(workload.task)
     clients = {}
     for client in workload.ids:
         with user_code(f"reading the client {client!r}"):
-            parts = [workload.data(client)]
-            held = workload.task.validation_data(workload.key(client))
-            if held is not None:
-                size_of(held, f"the validation data of the client {client!r}")
-                parts.append(held)
-            clients[client] = joined(rows_of(part, outline) for part in parts)
+            parts = [workload.data(client), workload.validation_data(client)]
+            clients[client] = joined(_rows(part, outline, by_unit) for part in parts if part is not None)
     return clients, outline
+
+
+def _rows(data: Any, outline: Outline, by_unit: bool) -> Rows:
+    rows = rows_of(all_rows(data), outline)
+    return rows.only(data.first_rows().numpy()) if by_unit and isinstance(data, Persons) else rows
 
 
 def _same_rows(one: Rows, other: Rows) -> bool:
@@ -117,7 +123,8 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.
     outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
-    offer = stats_offer(task, job.seed, secure=not reducer.sees_clients)
+    noise = _terms_of_noise(job)
+    offer = stats_offer(task, job.seed, secure=not reducer.sees_clients, privacy=noise)
     # The sites hear only what the offer has, and none of the job's keys for training.
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 
@@ -137,7 +144,19 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
         service.stop()
     if figures["missing_sites"]:
         log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(figures["missing_sites"])))
+    if noise:
+        figures |= {"epsilon": noise["epsilon"], "delta": noise["delta"]}
     return _head(program, figures["pooled"], outline) | figures
+
+
+def _terms_of_noise(job: Job) -> dict[str, Any] | None:
+    """The offer's `privacy`, if the sites add noise in this job. It leaves most of the job's ε for training."""
+    terms = Protections.of(job).noise_at_site
+    if terms is None:
+        return None
+    epsilon = terms.epsilon / 3 if terms.epsilon else 1.0
+    log.info("the statistics get noise, and cost each site's data ε = %.3g", epsilon)
+    return {"unit": terms.unit, "clip": 1.0, "epsilon": epsilon, "delta": terms.delta, "rounds": 1}
 
 
 def _announce(federation: Federation, offer: Offer, address: str, enough: int | None) -> None:

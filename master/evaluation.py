@@ -37,6 +37,8 @@ class Evaluation:
         self._round = round
         self._version = version
         self._scores: dict[str, Scores] = {}
+        #: The most that any client's held-out data has spent on figures with noise.
+        self._epsilon = 0.0
         #: By section, each client that was not scored, or that stands for a site that was not, with the reason.
         self._unscored: dict[str, dict[str, str]] = defaultdict(dict)
         self._workers_test = run.job.tests_on_workers(run.roster.sharded) and "test" in run.plan.scored_sections
@@ -78,6 +80,7 @@ class Evaluation:
         unscored = self._unscored[section]
         by_client: dict[str, dict[str, float]] = {}
         for result in total.results:
+            self._epsilon = max(self._epsilon, result.message.epsilon)
             for report in result.message.clients:
                 name = report.client
                 if report.outcome == pb.ClientReport.RAISED:
@@ -111,6 +114,7 @@ class Evaluation:
                 self._scores["test"] = run.model.evaluator().test_all(cancel.check_stop)
             for section, scores in sorted(self._scores.items()):
                 self._write(line, section, scores)
+        self._plan.budgets.note_evaluation(self._epsilon, run.server.state, line)
         add_answers(run, line, self.master_tests, cancel.check_stop)
 
         if self._plan.personal and not self._plan.private and not self._round and "personal" not in line:
@@ -122,7 +126,8 @@ class Evaluation:
     def _write(self, line: Line, section: str, scores: Scores) -> None:
         metrics = self._run.metrics
         if values := scores.totals.values(metrics):
-            line[section] = values
+            is_own = section == "test" and self.master_tests
+            line[section] = values if is_own else self._plan.budgets.shown(values, self._run.task, metrics)
         for name in filter(scores.totals.is_estimate, metrics):
             _note_estimate(name)
         if scores.by_client:

@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},
-    "stats": BASE | {"secure", "tasks"},
+    "stats": BASE | {"dpsgd", "secure", "tasks"},
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,

@@ -126,7 +126,6 @@ KEYS = {
     f.UNENCRYPTED_TENSORS: {"cluster.encrypt": False},
     f.OWN_LOOP: {"task": f"{HERE}:OwnLoop"},
     f.OWN_SAMPLER: {"task": f"{HERE}:OwnSampler"},
-    f.STANDARDIZE: {"task": {"name": "csv", "data": "rows.csv", "features": ["age"], "target": "ill"}},
     f.QUANTIZE: {"task": {"name": "text", "data": "notes.txt", "model": "base", "lora": {}, "quantize": "nf4"}},
     f.NO_PROMPTS: {"task": PLAIN["task"]},
     f.DATA_BY_WORKER: {"task.hidden": "{worker}"},

@@ -55,8 +55,11 @@ class RequestDigests:
 
     def data(self, client: str) -> str:
         if client not in self._data_digests:
-            self._data_digests[client] = digest(self._pieces_of_data(self._workload.data(client)))
+            self._data_digests[client] = self.of(self._workload.data(client))
         return self._data_digests[client]
+
+    def of(self, data: Any) -> str:
+        return digest(self._pieces_of_data(data))
 
     def _pieces_of_data(self, data: Any) -> Iterator[bytes | memoryview]:
         """The tensors that the model would get. A change in anything else shows when a replay's result differs."""
@@ -108,6 +111,17 @@ def exceeds(ledger: Ledger, account: Account, split: str, release: Release, limi
     if release.mark in ledger.releases:
         return False
     return not account.affords(split, release.client, release.steps, limit, delta)
+
+
+def reserve(budget: Budget, release: Release) -> tuple[Release, UnskippableError | None]:
+    """The release as it is recorded, or else why a limit does not allow it. The ledger must be held."""
+    known = budget.ledger.releases.get(release.mark)
+    if known:
+        release = release._replace(approval=known.approval)
+    overdrawn = budget.overdrawn(release)
+    if not overdrawn:
+        budget.ledger.record(release)
+    return release, overdrawn
 
 
 def loose_delta(workload: Workload, dp_sgd: DpSgd, key: str, delta: float) -> str:
@@ -176,6 +190,7 @@ class _Reserved(NamedTuple):
 class PrivacyLedgerRule(SiteRule):
     def __init__(self, workload: Workload, dp_sgd: DpSgd, digests: RequestDigests, budget: Budget) -> None:
         self._run = workload.run
+        self._dp_sgd = dp_sgd
         self._delta = dp_sgd.settings.delta
         self._digests = digests
         self._budget = budget
@@ -190,8 +205,8 @@ class PrivacyLedgerRule(SiteRule):
             raise budget.refusal(UnskippableError(reason))
         if is_built_in(type(workload.task)) and tests_on_training_data(workload.task):
             reason = (
-                "task.test: it holds a file that task.data trains on, or a copy of one, and no noise would cover the "
-                "figures on that. Test on other data."
+                "task.test: it holds a file that task.data trains on, or a copy of one, whose examples would spend two "
+                "budgets. Test on other data."
             )
             raise budget.refusal(UnskippableError(reason))
 
@@ -220,7 +235,7 @@ class PrivacyLedgerRule(SiteRule):
             self._check_past(wanted)
             request_key = self._under_same_terms(request_key, wanted)
             attempt = self._latest_attempt(request_key)
-            release = self._reserve(wanted._replace(mark=_mark(request_key, attempt)))
+            release = self._reserve(wanted._replace(mark=mark_of(request_key, attempt)))
         self._reserved = _Reserved(release, request_key, attempt)
         client.begin(key_for(request_key, "attempt", attempt))
 
@@ -235,7 +250,8 @@ class PrivacyLedgerRule(SiteRule):
     def _wanted_release(self, client: PrivateClient, stored: Tensors) -> Release:
         """Its mark and its output are yet to come."""
         after = bytes(memory_of(stored[_LAST_MARK])).hex() if _LAST_MARK in stored else ""
-        release = Release("", "", after, self._run, client.round, client.id, client.cost, terms=self._digests.terms)
+        cost = self._dp_sgd.cost_in(client.round, client.examples)
+        release = Release("", "", after, self._run, client.round, client.id, cost, terms=self._digests.terms)
         return self._budget.label(release)
 
     def _check_past(self, release: Release) -> None:
@@ -250,24 +266,20 @@ class PrivacyLedgerRule(SiteRule):
 
         Otherwise only its result could tell, and whether two results are equal would test the data with no noise.
         """
-        first = self._ledger.releases.get(_mark(request_key, 0))
+        first = self._ledger.releases.get(mark_of(request_key, 0))
         if first is None or (first.steps == release.steps and first.terms in ("", release.terms)):
             return request_key
         return key_for(request_key, "terms", release.terms, *release.steps)
 
     def _latest_attempt(self, request_key: bytes) -> int:
         attempts = itertools.count(self._first_attempt)
-        return next(one for one in attempts if _mark(request_key, one + 1) not in self._ledger.releases)
+        return next(one for one in attempts if mark_of(request_key, one + 1) not in self._ledger.releases)
 
     def _reserve(self, release: Release) -> Release:
         """The ledger must be held."""
-        known = self._ledger.releases.get(release.mark)
-        if known:
-            release = release._replace(approval=known.approval)
-        overdrawn = self._budget.overdrawn(release)
+        release, overdrawn = reserve(self._budget, release)
         if overdrawn:
             raise self._budget.refusal(overdrawn)
-        self._ledger.record(release)
         return release
 
     def accepts(self, prepared: PreparedClient, output: ClientOutput) -> bool:
@@ -277,7 +289,7 @@ class PrivacyLedgerRule(SiteRule):
         tensors |= prefixed("state", output.state)
         tensors |= prefixed("optimizer", output.optimizer)
         output_digest = key_for(request_key, "output", digest(pieces_of(tensors))).hex()[:32]
-        if not self._settle(release._replace(output=output_digest)):
+        if not self._settle(release._replace(output=output_digest), self._dp_sgd.round_cost(prepared.client.examples)):
             log.warning(
                 "client %r does not repeat its round %d exactly, so it pays again", release.client, release.round
             )
@@ -287,7 +299,7 @@ class PrivacyLedgerRule(SiteRule):
         output.state[_LAST_MARK] = torch.tensor([*bytes.fromhex(release.mark)], dtype=torch.uint8)
         return True
 
-    def _settle(self, release: Release) -> bool:
+    def _settle(self, release: Release, next_cost: accountant.Steps) -> bool:
         """False, with nothing recorded, if the same noise has been released with another result."""
         ledger = self._ledger
         with ledger.held():
@@ -297,9 +309,9 @@ class PrivacyLedgerRule(SiteRule):
             # A resumed run replays rounds that the ledger has already, and its lines must not show those early.
             so_far = (one.steps for one in ledger.of_client(release) if one.round <= release.round)
             self._epsilon = max(self._epsilon, accountant.epsilon(so_far, self._delta))
-            following = ledger.following.get((release.mark, release.steps))
+            following = ledger.following.get((release.mark, next_cost))
             if following is None:
-                following = release._replace(mark="next", after=release.mark)
+                following = release._replace(mark="next", after=release.mark, steps=next_cost)
             if self._budget.overdrawn(following._replace(run=self._run)):
                 self._exhausted = True
         return True
@@ -311,6 +323,6 @@ class PrivacyLedgerRule(SiteRule):
         return output._replace(noisy=True) if work.kind == pb.Work.TRAIN else output
 
 
-def _mark(request_key: bytes, attempt: int) -> str:
+def mark_of(request_key: bytes, attempt: int) -> str:
     """The id of a release in the ledger."""
     return key_for(request_key, "mark", attempt).hex()[:32]

@@ -13,6 +13,7 @@ from fedloom.task import overrides
 from fedloom.worker.budget import FolderBudget, PrivacyLedgerRule, RequestDigests
 from fedloom.worker.executor import Executor
 from fedloom.worker.job import Workload
+from fedloom.worker.noisy_figures import NoisyFigures
 from fedloom.worker.rules import SiteRule
 from fedloom.worker.states import site_dir
 from fedloom.worker.trainers.lockstep.trainer import LockstepTrainer
@@ -38,7 +39,7 @@ class SiteSetup(Protocol):
 
 
 class PlainSite:
-    """A worker outside a federation. Its only rule is the ledger of DP-SGD."""
+    """A worker outside a federation. Its only rules are those of DP-SGD."""
 
     may_try_real_examples = True
     opens_first = False
@@ -52,7 +53,10 @@ class PlainSite:
         digests = RequestDigests(trainer.workload, own.task.portable())
         folder = site_privacy_folder(site_dir(own.job, index), own.job.out)
         budget = FolderBudget(folder, trainer.job.seed, trainer.dp_sgd, digests)
-        return [PrivacyLedgerRule(trainer.workload, trainer.dp_sgd, digests, budget)]
+        return [
+            PrivacyLedgerRule(trainer.workload, trainer.dp_sgd, digests, budget),
+            NoisyFigures(trainer, digests, budget),
+        ]
 
 
 def open_executor(

@@ -219,6 +219,8 @@ class SecureSite:
                 encoders[DELTA] = feedback.noting_scale(encoders[DELTA])
             told.epsilon = self._coarse_epsilon(work.round, output.result.epsilon)
         else:
+            if output.result.epsilon:  # what held-out data has spent on figures with noise
+                told.epsilon = self._coarse_epsilon(max(work.round, 1), output.result.epsilon)
             section = pb.Work.Kind.Name(work.kind).lower()
             encoders = {section: partial(pack, figures=figures), census.before(section): partial(pack, figures=counted)}
             if figures and self._executor.plan.skips_errors and work.kind != pb.Work.COUNT:

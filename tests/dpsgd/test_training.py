@@ -241,7 +241,6 @@ TABLE = {"name": "csv", "data": "heart.csv", "features": ["age"], "target": "ill
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"task": TABLE}, "columns' sums. Set task.standardize"),
         ({"task": task("Layered", layer="batch")}, "the BatchNorm '1' does. Use GroupNorm"),
         ({"task": task("Layered", layer="batch"), "client": {"local": "1.*"}}, "the BatchNorm '1'"),
         ({"task": task("Layered", layer="batch without statistics")}, "the BatchNorm '1'"),

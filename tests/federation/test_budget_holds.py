@@ -135,14 +135,6 @@ def test_no_job_tests_on_a_file_that_it_trains_on(site, alias):
     assert ask(offered(site, PRIVATE, task={"test": "site:lung"}, eval={"every": 1}))[0].epsilon > 0
 
 
-def test_a_site_that_requires_privacy_gives_no_figures_of_a_jobs_own_code(site, tmp_path):
-    configure(site, require="example_privacy")
-    (tmp_path / "own.py").write_text("from support.tasks import Plain\nclass Own(Plain):\n pass\n")
-    job = offered(site, PRIVATE | {"task": {"name": f"{tmp_path}/own.py:Own", "sizes": [20]}}, eval={"every": 1})
-    with Master(job) as master, pytest.raises(Heard, match=r"policy.require: .* figures on test data"):
-        master.admit()
-
-
 def cut_in_a_line(folder):
     os.truncate(folder / "privacy" / "ledger", (folder / "privacy" / "ledger").stat().st_size // 2 + 17)
 

@@ -223,7 +223,7 @@ def test_no_digest_of_the_data_leaves(site):
         ({"server": {"aggregate": "secure"}}, "Only noise is a guarantee"),
         (
             {"privacy": {"unit": "example", "clip": 1, "noise": 1, "delta": 1e-5}, "task": {"standardize": False}},
-            "Figures on validation and test data have no noise",
+            "Sizes have no noise",
         ),
     ],
 )

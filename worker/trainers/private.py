@@ -23,6 +23,7 @@ from fedloom.worker.job import Workload
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.private_client import PrivateClient
+from fedloom.worker.trainers.private_scaling import NoisyScaling
 from fedloom.worker.trainers.private_trial import TaskTrial, TrialClient, TrialEnded
 from fedloom.worker.trainers.serial import Trainer
 from fedloom.worker.work import MasterProxy
@@ -42,6 +43,8 @@ class PrivateTrainer(Trainer):
         self._may_try_real_examples = may_try_real_examples
         #: The padding row of each embedding that has one, by the parameter's id. Those rows get no noise.
         self.padding_rows: dict[int, int] = {}
+        self._scaling = NoisyScaling(self.context)
+        dp_sgd.scaled_columns = self._scaling.columns
         self._tried_round = 0
         self._warned: set[str] = set()
 
@@ -105,6 +108,15 @@ class PrivateTrainer(Trainer):
         with suppress(TrialEnded):
             super().train_client(client, batch_plan, _copied(stored))
         self._tried_round = batch_plan.round
+
+    def take_steps(self, client: LocalClient, batch_plan: BatchPlan) -> None:
+        if self._scaling.columns and type(client) is PrivateClient:  # a trial has paid nothing
+            if client.round == 1:
+                cost = self.dp_sgd.scaling_cost(client.examples)
+                self._scaling.add(self.workload.data(client.id), cost, client.key_for("scaling"))
+            else:
+                self._scaling.warn_of_unscaled()
+        super().take_steps(client, batch_plan)
 
     def train_client(self, client: LocalClient, batch_plan: BatchPlan, stored: Tensors) -> None:
         assert isinstance(client, PrivateClient)

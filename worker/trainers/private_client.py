@@ -94,6 +94,9 @@ class PrivateClient(LocalClient):
         self.dropped = 0
         vars(self).pop("optimizer", None)  # the next use makes a new one
 
+    def key_for(self, purpose: str) -> bytes:
+        return key_for(self._key, purpose)
+
     def _secret_seed(self, *purpose: object) -> int:
         return int.from_bytes(key_for(self._key, *purpose)[:8]) >> 1
 

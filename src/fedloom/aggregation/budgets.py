@@ -1,6 +1,8 @@
 """What the master keeps of the privacy that clients spend at their sites, under DP-SGD."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fedloom.aggregation.part import Forking
 from fedloom.aggregation.work import Sum
@@ -8,7 +10,9 @@ from fedloom.dpsgd import spending
 from fedloom.dpsgd.ledger import Ledger, releases_in
 from fedloom.evaluation.history import Line
 from fedloom.model.tensors import Tensors
+from fedloom.privacy.figures import in_range
 from fedloom.system.state_folder import find_privacy_folder, privacy_folder, site_privacy_folder
+from fedloom.task import Task
 
 
 class Budgets:
@@ -30,6 +34,13 @@ class Budgets:
 
     def note(self, total: Sum, state: Tensors, line: Line) -> None:
         """Put what a round's clients have spent into the server's state and the round's line."""
+
+    def note_evaluation(self, epsilon: float, state: Tensors, line: Line) -> None:
+        """Put what the sites' held-out data has spent into the server's state and the round's line."""
+
+    def shown(self, values: dict[str, float], task: Task, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """The sites' pooled figures, as a line has them."""
+        return values
 
     def exhausted(self, state: Tensors) -> bool:
         """Whether some client could not pay for another round."""
@@ -67,6 +78,12 @@ class SiteBudgets(Budgets):
         line["budget_spent"] = any(result.message.budget_spent for result in total.results)
         line["budget_spent"] |= total.census.out_of_budget > 0
         spending.note(state, line)
+
+    def note_evaluation(self, epsilon: float, state: Tensors, line: Line) -> None:
+        spending.note_evaluation(state, line, epsilon)
+
+    def shown(self, values: dict[str, float], task: Task, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return in_range(values, task, metrics)
 
     def exhausted(self, state: Tensors) -> bool:
         return spending.exhausted(state)

@@ -114,12 +114,14 @@ class Schema:
     encoding: str | None = None
     #: Whether a header is looked for among the rows.
     search: bool = True
+    #: Whether each row is read on its own, and counts also if it has the wrong width or looks like a row of totals.
+    takes_any_row: bool = False
     #: Whether a row that lacks its person is an error. Otherwise it is left out.
     needs_person: bool = True
 
     def open(self, path: Path, *others: str) -> TableFile:
         names = [*(column.name for column in (*self.features, self.target)), *others]
-        return TableFile(path, names, self.columns, self.encoding, search=self.search)
+        return TableFile(path, names, self.columns, self.encoding, search=self.search, takes_any_row=self.takes_any_row)
 
     def read(self, files: Sequence[Path], group_by: str | None = None, person: str | None = None) -> Arrays:
         """The files' rows, one after another, as these arrays:
@@ -238,8 +240,9 @@ class _TableReader:
     def read(self) -> None:
         table = self._table
         seen_labels = set()
-        for line, cells in table.rows(self._add_many if self._examples.target else None):
-            label = self._summary_label(cells)
+        in_bulk = self._examples.target and not table.takes_any_row
+        for line, cells in table.rows(self._add_many if in_bulk else None):
+            label = None if table.takes_any_row else self._summary_label(cells)
             # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
             if label and label not in seen_labels:
                 seen_labels.add(label)

@@ -50,7 +50,7 @@ class TableFile:
 
     `columns` names all columns of a file that has no header, and such a file may lack the column `optional`.
     Without `search`, no row of data is compared with the names: the header is the first line, or there is none if
-    `columns` is given.
+    `columns` is given. With `takes_any_row`, a row of the wrong width is one of empty cells.
     """
 
     def __init__(
@@ -61,8 +61,12 @@ class TableFile:
         encoding: str | None = None,
         optional: str | None = None,
         search: bool = True,
+        takes_any_row: bool = False,
     ):
         self.path = path
+        self.takes_any_row = takes_any_row
+        #: Whether the number of rows must not depend on that of `columns`.
+        self._ignores_width = bool(columns) and not search
         sources = open_sources(path, encoding)
         if any(isinstance(source, ArrowRows) for source in sources):
             columns = None  # Such a file always names its columns.
@@ -71,7 +75,7 @@ class TableFile:
         if search:
             start = _find_header(sources, wanted)
         elif not columns:
-            start = _find_header(sources, wanted, depth=1)
+            start = None if _begins_with_data(sources) else _find_header(sources, wanted, depth=1)
         self._has_header = start is not None
 
         if start:
@@ -80,18 +84,26 @@ class TableFile:
             #: The keys of a row that repeats the header, as where files were joined.
             self._header_keys = _keys(start.cells)
         elif columns:
-            start, self.header = _find_rows_without_header(sources, wanted, columns, optional)
+            if search:
+                start, self.header = _find_rows_without_header(sources, wanted, columns, optional)
+            else:
+                start, self.header = _first_row_of_any_width(sources), list(columns)
             if not start:
                 advice = f", and no row with the {len(self.header)} cells of task.columns"
                 raise _no_header(path, sources, wanted, advice)
             self._header_keys = _keys(self.header) if search else []
+        elif not search and _begins_with_data(sources):
+            raise OtherTableError(
+                f"{path}: here the header must be the first line, and have no number. "
+                "Mend it, or name all columns in task.columns."
+            )
         else:
             raise _no_header(path, sources, wanted, ". If the file has no header, name all its columns in task.columns")
         self.source = start.source
         self._start = start.offset
 
         for line, cells in enumerate(self.source.head[: self._start], 1):
-            if _is_data(cells, len(self.header)):
+            if search and _is_data(cells, len(self.header)):
                 raise self.error(line, f"this row is above the header, on line {self._start + 1}. Move it.")
         #: The places of the wanted columns.
         self.picks = [self._place_of_column(name) for name in wanted]
@@ -103,12 +115,15 @@ class TableFile:
         width = len(self.header)
         needed = max(self.picks) + 1
         for line, cells in self.source.rows(self._start, width, self._has_header, take_many):
-            if _is_filler(cells, width) or self._is_header(cells):
+            if _is_filler(cells, len(cells) if self._ignores_width else width) or self._is_header(cells):
                 if line > self._start + 1:
                     self.skipped.append(line)
                 continue
             if len(cells) < needed or any(cells[width:]):
-                raise self.error(line, _wrong_width(cells, width, "the table"))
+                if not self.takes_any_row:
+                    raise self.error(line, _wrong_width(cells, width, "the table"))
+                note(f"this row does not have the table's {width} cells, and teaches nothing.", self.place(line))
+                cells = [""] * width
             if cells[0].startswith("#") and _COMMENT.match(cells[0]):
                 note("this row begins like a comment, and is read. Remove it if it is no example.", self.place(line))
             if len(cells) < width:
@@ -170,6 +185,18 @@ def _header_at(start: _Start) -> list[str]:
     if are_names or (are_counted and source.separator != ","):
         return ["", *header]
     return header
+
+
+def _first_row_of_any_width(sources: Sequence[RowSource]) -> _Start | None:
+    """The first row with several cells, by the first separator that gives it some."""
+    starts = (start for start in _starts(sources) if len(start.cells) > 1 and not _is_comment(start.cells))
+    return min(starts, key=lambda start: start.offset, default=None)
+
+
+def _begins_with_data(sources: Sequence[RowSource]) -> bool:
+    """Whether the first line has a number. To take it for a header would let the wanted names test its cells."""
+    start = _first_row_of_any_width(sources)
+    return start is not None and start.offset == 0 and any(map(number_values, start.cells))
 
 
 def _find_rows_without_header(

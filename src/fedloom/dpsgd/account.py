@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from fedloom.dpsgd import accountant
 from fedloom.dpsgd.accountant import History, Steps
@@ -20,6 +21,15 @@ def _rounded_up(history: History) -> History:
     return accountant.history_of(rougher)
 
 
+class Exposure(NamedTuple):
+    """All that one client's examples may have been part of."""
+
+    #: For each split, the histories of the clients that such an example may be in.
+    splits: list[frozenset[History]]
+    #: Whether all of those steps have one rate and one noise.
+    is_alike: bool
+
+
 class Account:
     """Keeps each client's history by *split*: one way in which a job has cut the data into clients.
 
@@ -32,6 +42,8 @@ class Account:
         #: A cache, by split, of the histories that can be its worst.
         self._worst: dict[str, frozenset[History]] = {}
         self._latest = ""
+        #: By split, the rates and noises of all its steps.
+        self._kinds: dict[str, set[tuple[float, float]]] = defaultdict(set)
 
     def charge(self, mark: str, split: str, client: str, steps: Steps) -> None:
         """Each mark counts once."""
@@ -40,6 +52,7 @@ class Account:
             self._histories[split][client] = self._after(split, client, steps)
             self._worst.pop(split, None)
             self._latest = split
+            self._kinds[split].add((steps.rate, steps.noise))
 
     def affords(self, split: str, client: str, steps: Steps, limit: float, delta: float) -> bool:
         """Whether this client's examples stay within the limit after these steps. No other example's ε would change."""
@@ -56,6 +69,17 @@ class Account:
         others = self._beside(self._latest)
         histories = self._worst_of(self._latest)
         return max((accountant.epsilon_of_data([*others, [one]], delta) for one in histories), default=0.0)
+
+    def exposure_after(self, split: str, client: str, steps: Steps) -> Exposure:
+        return self._exposure(split, self._after(split, client, steps))
+
+    def worst_exposures(self) -> list[Exposure]:
+        return [self._exposure(self._latest, history) for history in self._worst_of(self._latest)]
+
+    def _exposure(self, split: str, history: History) -> Exposure:
+        kinds = {(steps.rate, steps.noise) for steps in history}
+        kinds.update(*(theirs for other, theirs in self._kinds.items() if other != split))
+        return Exposure([*self._beside(split), frozenset([history])], len(kinds) == 1)
 
     def _after(self, split: str, client: str, steps: Steps) -> History:
         return accountant.history_of([*self._histories[split].get(client, ()), steps])

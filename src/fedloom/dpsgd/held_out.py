@@ -1,10 +1,14 @@
-"""Test figures have no noise, so they must not come from the examples that DP-SGD protects."""
+"""Test data has a budget of its own, or none on the master. So it must hold no example that is trained on."""
 
 from pathlib import Path
 
 from fedloom.datasets.copies import find_copies, find_links
 from fedloom.datasets.folders import is_about_data, visible_entries
 from fedloom.task import Task
+
+
+def _given(owner: object, key: str) -> object:
+    return getattr(owner, key, None) or getattr(owner, f"_{key}", None)
 
 
 def _places(value: object) -> list[Path]:
@@ -24,12 +28,12 @@ def tests_on_training_data(task: Task) -> bool:
         trained_on, tested_on = task.pictures_by_use()
         return _crosses(find_links([*trained_on, *tested_on]), set(trained_on), set(tested_on))
     owner = getattr(task, "corpus", task)
-    test_places = [place.resolve() for place in _places(getattr(owner, "test", None))]
+    test_places = [place.resolve() for place in _places(_given(owner, "test"))]
     tested = {file.resolve() for place in test_places for file in _files_in(place)}
     if not tested:
         return False
     trained = set()
-    for place in _places(getattr(owner, "data", None)):
+    for place in _places(_given(owner, "data")):
         files = {file.resolve() for file in _files_in(place)}
         keeps_apart = place.is_dir() and place.resolve() not in test_places  # the task leaves a folder's test files out
         trained |= files - tested if keeps_apart else files

@@ -26,6 +26,9 @@ from fedloom.system.state_folder import LEDGER, SECRET, SECRET_BYTES
 
 _SEAL_DIGITS = 16
 _NO_LINE = "0" * _SEAL_DIGITS
+#: Held-out data counts as a client of its own, whose name begins with one of these.
+VALIDATION_DATA = "validation data of "
+TEST_DATA = "test data beside "
 
 
 class DataSource(NamedTuple):
@@ -43,7 +46,7 @@ class DataSource(NamedTuple):
 
 
 class Release(NamedTuple):
-    """One client's training in one round."""
+    """One client's training in one round, or some figures with noise."""
 
     #: Its id. Releases with one mark have the same batches and the same noise.
     mark: str
@@ -251,6 +254,9 @@ class Ledger:
             earlier = found.setdefault(mark, self.releases[mark])
             mark = earlier.after
         return list(found.values())
+
+    def in_run(self, run: str, client: str) -> list[Release]:
+        return list(self._by_client[run, client].values())
 
     def account(self, split_of: SplitOf) -> Account:
         """An account of the releases to which `split_of` gives a split. Later releases are charged to it too."""

@@ -37,6 +37,9 @@ class Persons(Dataset):
     def __getitem__(self, person: int) -> Any:
         return self.rows[int(self._by_person[self._starts[person]])]
 
+    def first_rows(self) -> Tensor:
+        return self._by_person[self._starts]
+
     def rows_of(self, persons: Tensor) -> Tensor:
         """The indices of these persons' examples, one person after another."""
         counts = self.counts[persons]
@@ -47,6 +50,13 @@ class Persons(Dataset):
 def all_rows(data: Any) -> Any:
     """Every example of a client's data, whatever the unit."""
     return data.rows if isinstance(data, Persons) else data
+
+
+def row_weights(data: Any) -> Tensor:
+    """A weight for each of `all_rows`, such that each unit has the weight 1."""
+    if isinstance(data, Persons):
+        return data.counts.double().reciprocal()[data.owners]
+    return torch.ones(len(data), dtype=torch.float64)
 
 
 def unit_of(task: Task) -> str:

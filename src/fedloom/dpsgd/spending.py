@@ -1,14 +1,16 @@
 """What a round costs a client, and what the master keeps of the clients' accounts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from fedloom.config.job import Job
 from fedloom.config.training import Privacy
-from fedloom.dpsgd import accountant
+from fedloom.dpsgd import accountant, scaling
+from fedloom.dpsgd.accountant import Steps
+from fedloom.dpsgd.filter import ALIKE_SHARE
 from fedloom.model.tensors import Tensors
 
 # Names in the server's state.
@@ -24,28 +26,78 @@ class DpSgd:
         self.settings = settings
         #: Whether no message may give a client's size away.
         self.hides_sizes = hides_sizes
+        #: How many columns the model standardizes. The trainer sets it.
+        self.scaled_columns = 0
+        #: Given a client's planned steps with derived noise, the noise to take. A site may need a little more.
+        self.lasting_noise: Callable[[Steps], float] = lambda planned: planned.noise
 
     def expected_batch(self, examples: int) -> int:
         client = self._job.client
         return min(client.batch_size * client.accumulate, examples)
 
-    def round_cost(self, examples: int) -> accountant.Steps:
-        """What a round costs the client. Derived noise lasts even if it takes part in every round."""
+    @property
+    def _planned_rounds(self) -> int:
+        return self.settings.rounds or self._job.rounds or 1
+
+    def round_cost(self, examples: int) -> Steps:
+        """What a round's training costs the client. Derived noise lasts even if it takes part in every round."""
+        return self._costs(examples)[0]
+
+    def scaling_cost(self, examples: int) -> Steps:
+        """What the client pays once more in round 1, to scale a table's columns. It may be no step."""
+        return self._costs(examples)[1]
+
+    def cost_in(self, round: int, examples: int) -> Steps:
+        training, once = self._costs(examples)
+        return training._replace(count=training.count + once.count) if round == 1 else training
+
+    def _costs(self, examples: int) -> tuple[Steps, Steps]:
         client = self._job.client
-        settings = self.settings
         batch = self.expected_batch(examples)
         rate = batch / examples
         steps_in_an_epoch = math.ceil(examples / batch)
         count = client.steps or (client.epochs or 1) * steps_in_an_epoch
+        planned = count * self._planned_rounds
+        once = self._scaling_steps(rate, batch, planned) if self.scaled_columns else 0
+        noise = self.settings.noise or self._derived_noise(rate, planned + once)
+        return Steps(rate, noise, count), Steps(rate, noise, once)
+
+    def _derived_noise(self, rate: float, steps: int) -> float:
+        noise = accountant.noise_for(self.settings.epsilon or 0, rate, steps, self.settings.delta)
+        return self.lasting_noise(Steps(rate, noise, steps))
+
+    def _scaling_steps(self, rate: float, batch: int, planned: int) -> int:
+        settings = self.settings
         noise = settings.noise
         if noise is None:
-            rounds = settings.rounds or self._job.rounds or 1
-            noise = accountant.noise_for(settings.epsilon or 0, rate, count * rounds, settings.delta)
-        return accountant.Steps(rate, noise, count)
+            most = planned + math.ceil(planned / scaling.TRAINING_STEPS_FOR_ONE)
+            noise = accountant.noise_for(settings.epsilon or 0, rate, most, settings.delta)
+        elif settings.epsilon:  # the budget may end the run long before its last round
+            while planned > 1 and accountant.epsilon([Steps(rate, noise, planned)], settings.delta) > settings.epsilon:
+                planned //= 2
+        return scaling.steps_for(self.scaled_columns, planned, batch, noise)
+
+    def evaluation_cost(self, round: int, examples: int, kinds: int) -> Steps:
+        """What figures cost the held-out data of a client that trains on so many examples, and has `kinds` of them.
+
+        All evaluations together spend about what the training does, and the last one gets half of that.
+        """
+        settings = self.settings
+        earlier = math.ceil(self._planned_rounds / (self._job.eval.every or self._planned_rounds))
+        steps = 2 * earlier * kinds
+        noise = 0.0
+        if settings.epsilon:
+            noise = accountant.noise_for(settings.epsilon, 1.0, steps, ALIKE_SHARE * settings.delta)
+        if settings.noise:
+            # Many sampled steps tell about as much as `rate² × count` steps without sampling.
+            rate, _, count = self.round_cost(max(examples, 1))
+            noise = max(noise, settings.noise / rate * math.sqrt(steps / (count * self._planned_rounds)))
+        return Steps(1.0, noise, earlier if round >= self._planned_rounds else 1)
 
     def epsilon_of_run(self, examples: int) -> float:
         """What the client spends if it takes part in every round."""
-        return accountant.epsilon([self.round_cost(examples)] * self._job.rounds, self.settings.delta)
+        rounds = range(1, self._job.rounds + 1)
+        return accountant.epsilon((self.cost_in(round, examples) for round in rounds), self.settings.delta)
 
     def coarse_epsilon(self, round: int, sizes: Iterable[int], spent: float) -> float:
         """A bound on what a site has `spent` by this round. The figure itself would give a client's size away.
@@ -70,6 +122,12 @@ def note(state: Tensors, line: dict[str, Any]) -> None:
     line["epsilon"] = max(line["epsilon"], float(state.get(_EPSILON, 0)))
     state[_EPSILON] = torch.tensor(line["epsilon"], dtype=torch.float64)
     state[EXHAUSTED] = torch.tensor(line.pop("budget_spent"))
+
+
+def note_evaluation(state: Tensors, line: dict[str, Any], epsilon: float) -> None:
+    """Raise the line's ε to that of the held-out data, if that is the larger."""
+    line["epsilon"] = max(line["epsilon"], epsilon)
+    state[_EPSILON] = torch.tensor(line["epsilon"], dtype=torch.float64)
 
 
 def exhausted(state: Tensors) -> bool:

@@ -59,14 +59,15 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     minimum = rules.min_examples
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
-    if offer.stats:
+    if offer.stats and not protections.noise_at_site:
         yield f"Counts of under {minimum} examples are withheld, but the answers to two offers can be subtracted."
     elif protections.noise_at_site:
-        yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
+        if rules.max_epsilon and offer.built_in:
+            yield "Sizes have no noise."
+        else:
+            yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
         if not (protections.noise_at_site.epsilon or rules.max_epsilon):
             yield "The job has no privacy.epsilon, and the site no policy.max_epsilon to limit what all runs spend."
-        if not rules.privacy_key:
-            yield "Figures on validation and test data have no noise."
     else:
         yield (
             f"The site wants {minimum} examples in each upload and figure. That is no guarantee of privacy: the master "

@@ -155,11 +155,13 @@ def make_offer(job: Job) -> Offer:
         raise InputError(f"no site would take this job: {error}") from None
 
 
-def stats_offer(task: dict[str, Any], seed: int, secure: bool = False) -> Offer:
+def stats_offer(task: dict[str, Any], seed: int, secure: bool = False, privacy: dict[str, Any] | None = None) -> Offer:
     """The offer of `fedloom stats`. It has only what decides the data, so other training keys need no new approval."""
     bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
     if secure:
         bare["server"] = {"aggregate": {"name": "secure"}}
+    if privacy:
+        bare["privacy"] = privacy
     whole = make_offer(load_job(bare).job)
     return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
 

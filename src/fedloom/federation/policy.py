@@ -25,6 +25,7 @@ from fedloom.config.protections import Protections
 from fedloom.config.section import Count, Positive, Section, listed
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
+from fedloom.federation import free_questions
 from fedloom.federation.offer import CODE, children_of
 
 #: The keys in which a built-in task names something to read.
@@ -124,15 +125,6 @@ def unnamed(key: str) -> PolicyRefusal:
     )
 
 
-def unprotected(policy: Policy, kind: str) -> PolicyRefusal:
-    """The refusal of figures on `validation` or `test` data, at a site that wants example-level privacy."""
-    keys = "eval.where: master or eval.every: 0" if kind == "test" else "eval.every: 0"
-    return PolicyRefusal(
-        f"{policy.privacy_key}: no noise would cover the figures on {kind} data. Remove that data from the task, or "
-        f"set {keys}."
-    )
-
-
 def trained_on(job: Job) -> list[str]:
     """The data sets that pay for a job's training."""
     others = set(places_of(job.task.name)) - {"data"}
@@ -174,7 +166,7 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
             "algorithm: pooled needs all the data in one place, so it is not for a federation. Use fedavg."
         )
     _check_places(job, settings)
-    _check_privacy(job, protections, policy, stats)
+    _check_privacy(job, protections, policy)
     _check_steps(job.client, protections, policy)
 
 
@@ -194,26 +186,16 @@ def _check_steps(client: ClientSettings, protections: Protections, policy: Polic
         )
 
 
-def _check_privacy(job: Job, protections: Protections, policy: Policy, stats: bool) -> None:
+def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
     """What depends on the data or on the ledger is checked while the job runs."""
     key = policy.privacy_key
     if not key:
         return
-    if stats:
-        raise PolicyRefusal(f"{key}: the site wants example-level privacy, and statistics have no noise")
     if not protections.noise_at_site:
         raise PolicyRefusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
-    if job.task.name not in tasks.BUILT_IN:
-        return
-    if policy.max_epsilon and _partition(job) not in (None, "iid", "quantity"):
-        raise PolicyRefusal(
-            "policy.max_epsilon: this task.partition reads the examples, so the clients' sizes would count their "
-            "values. Remove it, or use iid."
-        )
-    if job.eval.every and job.task.options.get("validation"):
-        raise unprotected(policy, "validation")
-    if job.eval.every and job.tests_on_workers() and job.task.options.get("test"):
-        raise unprotected(policy, "test")
+    is_limited = policy.max_epsilon and job.task.name in tasks.BUILT_IN
+    if is_limited and (reason := free_questions.why_refused(job.task.name, job.task.options)):
+        raise PolicyRefusal(f"policy.max_epsilon: {reason}")
 
 
 def _check_places(job: Job, settings: SiteSettings) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.errors import user_code
@@ -12,13 +11,13 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.offer import CODE, Offer, binding
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.pseudonyms import Pseudonyms
+from fedloom.federation.quiet import for_site
 from fedloom.federation.rare_values import RareValues
 from fedloom.federation.same_data import refuse_repeats
 from fedloom.federation.site_rules import ApprovedWork, MinExamples, ReleaseAudit, SiteRecord, SmallCells
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict
-from fedloom.tasks.tabular import Csv
 from fedloom.worker.job import Workload
 from fedloom.worker.rules import SiteRule
 from fedloom.worker.trainers.private import PrivateTrainer
@@ -71,8 +70,7 @@ class FederationSite:
 
     def workload(self, own: Program, settings: str, index: int, run: str) -> Workload:
         """The approved job, with the clients under their pseudonyms."""
-        if self._settings.policy.max_epsilon and own.task.cls is Csv:
-            own = replace(own, task=replace(own.task, cls=budget.QuietCsv))
+        own = for_site(own, self._settings.policy)
         settings = approved_settings(settings, own, self._egress.job.offer(), self._egress)
         self._pseudonyms = Pseudonyms(self._egress.job, run)
         workload = Workload(own, settings, 0, run)
@@ -86,22 +84,19 @@ class FederationSite:
         approved = ApprovedWork(workload, trainer.plan, egress)
         with user_code("counting the examples"):
             enough = MinExamples(workload, trainer.plan, egress, minimum)
-            test_data = None
             if pb.Work.TEST in approved.kinds:
                 self._rename_test_clients(trainer.evaluator)
-                test_data = trainer.evaluator.test_data
-                enough.check_test_data(test_data)
+                enough.check_test_data(trainer.evaluator.test_data)
         rules: list[SiteRule] = [approved, enough, ReleaseAudit(egress)]
 
         if isinstance(trainer, PrivateTrainer):
             # Rare columns are not blanked under DP-SGD. Whether a column is rare depends on all of a client's rows, so
             # one row could change the gradients of many others, and the noise covers only that row's own gradient.
-            # The noise hides a rare value as it hides any other, and the job uploads no sums of columns.
-            has_test_data = test_data is not None
-            rules += budget.privacy_rules(own, workload, trainer.dp_sgd, egress, self._settings, has_test_data)
+            # The noise hides a rare value as it hides any other, also in the columns' sums.
+            rules += budget.privacy_rules(own, trainer, egress, self._settings)
         else:
             rules.append(RareValues(workload, minimum))
-        rules.append(SmallCells(workload, minimum))
+            rules.append(SmallCells(workload, minimum))
         if self._leads:
             rules.append(SiteRecord(workload, egress, self._pseudonyms))
         return rules

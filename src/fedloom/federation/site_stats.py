@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fedloom.secure.messages import Answer
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.secure import encoders
 from fedloom.stats.summing import sum_up
+from fedloom.stats.sums import Sums
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
 from fedloom.worker.door import Door, Released
 from fedloom.worker.secure import answer_step
@@ -32,7 +33,15 @@ log = logging.getLogger("fedloom")
 class SiteStats:
     """The statistics of all the site's clients together. Making them refuses data that the policy does not release."""
 
-    def __init__(self, egress: EgressFilter, clients: Mapping[str, Rows], outline: Outline, minimum: int) -> None:
+    def __init__(
+        self,
+        egress: EgressFilter,
+        clients: Mapping[str, Rows],
+        outline: Outline,
+        minimum: int,
+        with_noise: Callable[[Rows, int, Outline], Sums] | None = None,
+    ) -> None:
+        """`with_noise` pays for noisy sums of the rows of so many clients, and gives those."""
         self._egress = egress
         self._job = egress.job
         self._outline = outline
@@ -41,12 +50,16 @@ class SiteStats:
         if rows.examples < minimum:
             raise egress.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
         self._examples = _ExampleRecord(egress.job, rows)
-        if 0 < self._examples.count_changed() < minimum:
+        if not with_noise and 0 < self._examples.count_changed() < minimum:
             raise egress.refuse(
                 f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
                 "the difference of the two would tell of them"
             )
-        self._sums = sum_up(rows, len(clients), outline, minimum)
+        self._is_noisy = with_noise is not None
+        if with_noise:
+            self._sums = with_noise(rows, len(clients), outline)
+        else:
+            self._sums = sum_up(rows, len(clients), outline, minimum)
         self._content = self._sums.model_dump_json().encode()
         self._digest = hashlib.sha256(self._content).hexdigest()
         self._has_answered = False
@@ -56,7 +69,7 @@ class SiteStats:
         return self._door.release(work, self._output())
 
     def _output(self) -> WorkOutput:
-        return WorkOutput(pb.Result(figures=self._content), Totals(), {})
+        return WorkOutput(pb.Result(figures=self._content), Totals(), {}, noisy=self._is_noisy)
 
     def answer_under_masks(self, client: SecAggClient, data: str, work: pb.Work) -> Released:
         """The site holds its statistics, and adds them to the sums that follow. `data` says where the data lies."""

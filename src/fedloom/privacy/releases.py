@@ -70,18 +70,25 @@ def _masks(protections: Protections) -> Kind:
     return Kind.MASKED if protections.masks else Kind.PLAIN
 
 
+def _noise(protections: Protections) -> Kind:
+    return Kind.NOISY if protections.noise_at_site else Kind.PLAIN
+
+
 def _of_stats(protections: Protections) -> Iterator[Declaration]:
     text = (
         "Of all clients together, each time the master asks: the numbers of clients and of examples, the examples in "
         "each class, and policy.min_examples. For each column that a table's task reads: its gaps, and its "
         "categories' counts or mean, deviation and bins. Nothing is trained."
     )
-    yield Declaration(Subject.STATISTICS, _masks(protections), text)
+    if privacy := protections.noise_at_site:
+        cost = f"ε = {privacy.epsilon:.3g}" if privacy.epsilon else f"one step with the noise {privacy.noise:g}"
+        text += f" All but the numbers of clients and of examples have noise, which costs {cost}."
+    yield Declaration(Subject.STATISTICS, _masks(protections) | _noise(protections), text)
 
 
 def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
     masks = _masks(protections)
-    noise = Kind.NOISY if protections.noise_at_site else Kind.PLAIN
+    noise = _noise(protections)
     yield Declaration(Subject.SIZES, masks, _sizes(protections))
     yield Declaration(Subject.UPDATE, masks | noise, " ".join(_update(job, protections)))
     if not noise:
@@ -113,7 +120,8 @@ def _update(job: Job, protections: Protections) -> Iterator[str]:
         terms = [f"{key} {value:g}" for key, value in values.items() if value]
         yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
     if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
-        yield "It has each numeric column's count, sum and sum of squares, unless too few of its cells are filled."
+        but = "with noise, in round 1" if privacy else "unless too few of its cells are filled"
+        yield f"It has each numeric column's count, sum and sum of squares, {but}."
     if protections.kept_tensors:
         yield f"The tensors that match {', '.join(protections.kept_tensors)} are not part of it."
     if client.state == "average":
@@ -137,6 +145,9 @@ def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Itera
     whose = " for each client" if job.eval.per_client else ""
     every = f"Every {job.eval.every} rounds: metrics{whose}"
     behind = "with the counts behind them and a confusion matrix"
+    if protections.noise_at_site:
+        kind |= Kind.NOISY
+        behind = "with noisy counts behind them, and the exact number of examples"
     yield Declaration(Subject.VALIDATION, kind, f"{every} on the task's validation data, if it has any, {behind}.")
     if job.algorithm.name in _PERSONAL or ":" in job.algorithm.name or protections.has_own_models:
         yield Declaration(Subject.PERSONAL, kind, "The same of each client's own model, if it has one.")

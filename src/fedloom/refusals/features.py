@@ -306,11 +306,6 @@ UNENCRYPTED_TENSORS = Feature("`nccl`, `rpc`, `cluster.encrypt: false`", _unencr
 # The task
 
 
-def _csv_standardizes(setup: Setup) -> bool:
-    task = setup.job.task
-    return task.name == "csv" and task.options.get("standardize", True) is True
-
-
 def _quantizes(setup: Setup) -> bool:
     task = setup.job.task
     return task.name in ("text", "sft", "dpo") and bool(task.options.get("quantize"))
@@ -318,7 +313,6 @@ def _quantizes(setup: Setup) -> bool:
 
 OWN_LOOP = _when("`train_client()`", lambda setup: overrides(setup.task, "train_client"))
 OWN_SAMPLER = _when("`make_sampler()`", lambda setup: overrides(setup.task, "make_sampler"))
-STANDARDIZE = _when("`task.standardize`", _csv_standardizes)
 QUANTIZE = _when("`task.quantize`", _quantizes)
 NO_PROMPTS = _when("tasks other than `sft`", lambda setup: not hasattr(setup.task, "answer_tests"))
 DATA_BY_WORKER = _when("`{worker}`", lambda setup: by_worker(setup.job))

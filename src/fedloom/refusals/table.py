@@ -77,12 +77,6 @@ _DP_SGD = [
     Refusal(f.DP_SGD, [f.TINY_DELTA], "with {feature}, the accountant cannot resolve a {other}.", "Raise it."),
     Refusal(
         f.DP_SGD,
-        [f.STANDARDIZE],
-        "with {feature}, csv must not upload its columns' sums.",
-        "Set task.standardize: false, and scale them by known values.",
-    ),
-    Refusal(
-        f.DP_SGD,
         [f.LBFGS, f.SPARSE_ADAM],
         "with {feature}, a step has one dense gradient and no loss, so {other} cannot be {other.value}.",
         "Use sgd or adam.",

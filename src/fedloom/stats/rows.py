@@ -44,6 +44,10 @@ class Rows:
     #: A row for each of the outline's columns, with numbers or the codes of categories, and NaN for a gap.
     cells: np.ndarray | None = None
 
+    def only(self, indices: np.ndarray) -> "Rows":
+        labels = None if self.labels is None else self.labels[indices]
+        return Rows(len(indices), labels, None if self.cells is None else self.cells[:, indices])
+
 
 def outline_of(task: Task) -> Outline:
     if isinstance(task, Csv) and not _makes_its_own_data(task):
@@ -70,7 +74,8 @@ def _names(values: Iterable[Any]) -> list[str]:
 
 def rows_of(dataset: Any, outline: Outline) -> Rows:
     labels = None if outline.classes is None else _labels(dataset, np.arange(len(dataset)))
-    if labels is not None and not ((labels >= 0) & (labels < outline.class_limit)).all():
+    # A task that names its classes gives a label below 0 only to an example that a site could not read.
+    if labels is not None and not outline.classes and not ((labels >= 0) & (labels < outline.class_limit)).all():
         labels = None
     return Rows(len(dataset), labels, _cells(dataset, outline) if outline.columns else None)
 

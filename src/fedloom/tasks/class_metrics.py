@@ -27,9 +27,20 @@ _LINEAR = 0.1
 _LARGEST = 1e4
 #: Up to this share of a site's examples can pass for positives without much harm to the pooled figure.
 _RARE = 0.2
+#: Counts that get noise have few bins, whose inner edges reach to log-odds of ±6.
+_COARSE_EDGES = 0.3 * (0.245 * torch.arange(-15, 16)).sinh()
+_COARSE_BINS = len(_COARSE_EDGES) + 1
 
 
 class FromCounts(ABC):
+    #: A name for what `bounded_counts` gives, and whether its last dimension is bins that may be joined.
+    table: str
+    has_bins = False
+
+    @abstractmethod
+    def bounded_counts(self, output: Tensor, target: Tensor) -> Tensor:
+        """For each example, counts whose norm is at most 1. `compute` takes their sum, also with noise."""
+
     @abstractmethod
     def compute(self, total: Tensor) -> float: ...
 
@@ -39,12 +50,20 @@ class FromCounts(ABC):
 
 
 class _FromDecisions(FromCounts):
+    table = "decisions"
+
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class: its examples, the predictions of it, and the right ones."""
+        return self._of_each(output, target).sum(0)
+
+    def bounded_counts(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._of_each(output, target) * (target >= 0)[:, None, None] / math.sqrt(3)
+
+    def _of_each(self, output: Tensor, target: Tensor) -> Tensor:
         classes = torch.arange(output.shape[1], device=output.device)
         true = target[:, None] == classes
         predicted = output.argmax(1, keepdim=True) == classes
-        return torch.stack([true, predicted, true & predicted]).sum(1)
+        return torch.stack([true, predicted, true & predicted], dim=1)
 
     def compute(self, total: Tensor) -> float:
         true, predicted, right = total.double()
@@ -89,6 +108,22 @@ class BalancedAccuracy(_FromDecisions):
 
 
 class _FromRanks(FromCounts):
+    table = "ranks"
+    has_bins = True
+
+    def bounded_counts(self, output: Tensor, target: Tensor) -> Tensor:
+        classes = torch.arange(output.shape[1])
+        odds = _log_odds(output.float()).cpu()
+        target = target.cpu()
+        if len(classes) == 2:
+            classes = classes[1:]
+            odds = odds[:, 1:]
+        in_bin = torch.bucketize(odds.contiguous(), _COARSE_EDGES)[..., None] == torch.arange(_COARSE_BINS)
+        is_positive = target[:, None] == classes
+        counts = (target >= 0)[:, None] & ~odds.isnan()
+        of_kind = torch.stack([~is_positive & counts, is_positive & counts], dim=2)
+        return (of_kind[..., None] & in_bin[:, :, None]) / math.sqrt(len(classes))
+
     def stats(self, output: Tensor, target: Tensor) -> Tensor:
         """For each class, histograms of its negatives' and its positives' scores. A last bin counts NaN."""
         classes = torch.arange(output.shape[1], device=output.device)
@@ -109,6 +144,8 @@ class _FromRanks(FromCounts):
         return counts.index_add_(0, cells, torch.ones_like(cells)).view(len(classes), 2, bins + 1)
 
     def compute(self, total: Tensor) -> float:
+        if total.shape[2] == _COARSE_BINS:
+            return self._of_noisy(total)
         if total[..., -1].any():
             return math.nan
         if total.shape[1] == 4:  # It comes from `merged`.
@@ -116,6 +153,12 @@ class _FromRanks(FromCounts):
         has_both_kinds = total.sum(2).all(1)
         negatives, positives = total[has_both_kinds].flip(2).double().unbind(1)
         return float(self._values(negatives, positives).mean())
+
+    def _of_noisy(self, total: Tensor) -> float:
+        """Counts below zero stay, since the noise cancels only with them."""
+        has_both_kinds = (total.sum(2) > 0).all(1)
+        negatives, positives = total[has_both_kinds].flip(2).unbind(1)
+        return float(self._values(negatives, positives).clamp(0, 1).mean())
 
     def merged(self, total: Tensor, least: int) -> Tensor | None:
         """Neighbouring scores of one kind form groups, each of which counts in the bin of its mean.
@@ -153,7 +196,7 @@ class Auroc(_FromRanks):
 class AveragePrecision(_FromRanks):
     def _values(self, negatives: Tensor, positives: Tensor) -> Tensor:
         precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clamp(min=1e-9)
-        return (positives * precision).sum(1) / positives.sum(1)
+        return (positives * precision.clamp(0, 1)).sum(1) / positives.sum(1)
 
 
 def _grouped(histogram: Tensor, least: int) -> tuple[Tensor, Tensor]:

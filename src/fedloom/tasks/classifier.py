@@ -1,5 +1,6 @@
 """What the built-in classifiers share: their loss and metrics, and the preparation of colour images."""
 
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated
@@ -37,6 +38,11 @@ class Classifier(Task):
             raise InputError(
                 f"task.class_weights has {len(class_weights)} numbers. Give one for each of the {self.classes} classes."
             )
+
+    @property
+    def _bounds_of_means(self) -> dict[str, float]:
+        """Under DP-SGD, an example's loss counts up to that of a guess a twentieth as good as chance."""
+        return {"loss": math.log(20 * self.classes) * max(self._class_weights, default=1)}
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if not self._class_weights:

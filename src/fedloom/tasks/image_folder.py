@@ -31,10 +31,33 @@ class _Listing(NamedTuple):
     targets: list[int]
 
 
+class Pictures(Dataset):
+    """Decodes a picture at each use, so that only the paths are in memory."""
+
+    def __init__(self, paths: list[str], targets: list[int], size: int, augment: bool):
+        self.paths = paths
+        self.targets = targets
+        self.size = size
+        self.augment = augment
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        # Not torchvision's `pil_to_tensor`: every site imports this module, and torchvision takes a second to import.
+        pixels = np.array(read_picture(self.paths[row], self.size))
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
+        return scale(crop_and_flip(image) if self.augment else image), self.targets[row]
+
+    def blank(self) -> Tensor:
+        return torch.zeros(3, self.size, self.size)
+
+
 class ImageFolder(SplitClassifier):
     """`data` holds `train/CLIENT/CLASS/`, or `train/CLASS/` with a `partition`; and perhaps `test/CLASS/`."""
 
     _meaning_keys = ("classes", "size")
+    pictures = Pictures
 
     def __init__(
         self,
@@ -51,7 +74,7 @@ class ImageFolder(SplitClassifier):
         self.partition = partition
         self.model_name = model
         self.augment = augment
-        self.labels = {_class_key(name): label for label, name in enumerate(classes)}
+        self.labels = {class_key(name): label for label, name in enumerate(classes)}
         if len(self.labels) < len(classes):
             raise InputError("task.classes names a class twice. Letter case and leading zeros do not count.")
         self.classes = len(classes)
@@ -62,14 +85,14 @@ class ImageFolder(SplitClassifier):
 
     def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         augment = self.augment and training
-        clients = {name: _Pictures(*listing, self.size, augment) for name, listing in self._training_files.items()}
+        clients = {name: self.pictures(*listing, self.size, augment) for name, listing in self._training_files.items()}
         return self.partition.split(clients["train"]) if self.partition else clients
 
     def _test_set(self) -> Dataset | None:
         test = subfolder(self.data, "test")
         if not test:
             return None
-        return _Pictures(*self._listed({"test": test}, [])["test"], self.size, augment=False)
+        return self.pictures(*self._listed({"test": test}, [])["test"], self.size, augment=False)
 
     def pictures_by_use(self) -> tuple[list[Path], list[Path]]:
         """The files that are trained on, and those that are tested on."""
@@ -88,7 +111,7 @@ class ImageFolder(SplitClassifier):
         folders = {unicodedata.normalize("NFC", folder.name): folder for folder in _folders(train)}
         if twins := set(_folders(train)) - set(folders.values()):
             raise InputError(f"{min(twins)} is there twice, in two Unicode forms. Join the folders, or rename one.")
-        if all(_class_key(name) in self.labels and not _folders(folder) for name, folder in folders.items()):
+        if all(class_key(name) in self.labels and not _folders(folder) for name, folder in folders.items()):
             raise InputError(f"{train} has no CLIENT/CLASS/ folders. To split CLASS/ folders, set task.partition.")
         unread += [path for path in visible_entries(train) if not path.is_dir()]
         return self._listed(folders, unread)
@@ -114,32 +137,16 @@ class ImageFolder(SplitClassifier):
         unread += loose
         labels: dict[Path, int] = {}
         for class_folder in _folders(folder):
-            label = self.labels.get(_class_key(class_folder.name))
+            label = self.labels.get(class_key(class_folder.name))
             if label is None:
-                raise InputError(f"{class_folder} is not in task.classes. {suggest(class_folder.name, self.labels)}")
+                label = self.label_of_unlisted(class_folder)
             labels |= dict.fromkeys(_pictures_under(class_folder, unread), label)
         if not labels:
             raise InputError(f"{folder} has no pictures in class folders. Every kind that Pillow opens is read.")
         return labels
 
-
-class _Pictures(Dataset):
-    """Decodes a picture at each use, so that only the paths are in memory."""
-
-    def __init__(self, paths: list[str], targets: list[int], size: int, augment: bool):
-        self.paths = paths
-        self.targets = targets
-        self.size = size
-        self.augment = augment
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        # Not torchvision's `pil_to_tensor`: every site imports this module, and torchvision takes a second to import.
-        pixels = np.array(read_picture(self.paths[row], self.size))
-        image = torch.from_numpy(pixels).permute(2, 0, 1)
-        return scale(crop_and_flip(image) if self.augment else image), self.targets[row]
+    def label_of_unlisted(self, folder: Path) -> int:
+        raise InputError(f"{folder} is not in task.classes. {suggest(folder.name, self.labels)}")
 
 
 def _pictures_under(folder: Path, unread: list[Path]) -> list[Path]:
@@ -162,6 +169,6 @@ def _folders(folder: Path) -> list[Path]:
     return [path for path in visible_entries(folder) if path.is_dir()]
 
 
-def _class_key(name: str | int) -> str:
+def class_key(name: str | int) -> str:
     text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", str(name)).casefold())
     return str(int(text)) if text.isdecimal() else text

@@ -85,17 +85,37 @@ class Standardize(nn.Module):
     def __init__(self, columns: int):
         super().__init__()
         self.register_buffer("sums", torch.zeros(3, columns, dtype=torch.float64))
+        #: False under DP-SGD, where the sums are noisy ones that the trainer puts in.
+        self.adds_up = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         columns = self.sums.shape[1]
         x = inputs[:, :columns].to(self.sums.device).double()  # on the CPU, if the device has no float64
-        if self.training:
+        if self.training and self.adds_up:
             self.sums += torch.stack([x.isfinite().sum(0), x.nansum(0), x.square().nansum(0)]).detach()
         mean, square = self.sums[1:] / self.sums[0]
         variance = square - mean.square()
         # A column that has been constant or absent so far tells nothing.
         scaled = torch.where(variance > 1e-12 * square, (x - mean) * variance.rsqrt(), 0).nan_to_num(0)
         return torch.cat([scaled.to(inputs.dtype).to(inputs.device), inputs[:, columns:]], dim=1)
+
+
+class Scale(nn.Module):
+    """Scales the inputs from `first` on by a known centre and spread for each, and puts the centre in place of NaN."""
+
+    def __init__(self, first: int, pairs: Sequence[Sequence[float]]):
+        super().__init__()
+        self.first = first
+        # These are no buffers, since they follow from the job and need not travel.
+        self.centres = [centre for centre, _ in pairs]
+        self.spreads = [spread for _, spread in pairs]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        end = self.first + len(self.centres)
+        centres = torch.tensor(self.centres, dtype=inputs.dtype, device=inputs.device)
+        spreads = torch.tensor(self.spreads, dtype=inputs.dtype, device=inputs.device)
+        scaled = ((inputs[:, self.first : end] - centres) / spreads).nan_to_num(0)
+        return torch.cat([inputs[:, : self.first], scaled, inputs[:, end:]], dim=1)
 
 
 class FillGaps(nn.Module):

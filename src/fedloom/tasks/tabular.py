@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -27,9 +27,12 @@ from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError, suggest
 from fedloom.task import Metric
 from fedloom.tasks.classifier import Classifier
-from fedloom.tasks.models import FillGaps, Standardize, dense
+from fedloom.tasks.models import FillGaps, Scale, Standardize, dense
 
 Value = bool | int | float | str
+_CentreAndSpread = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
+#: Under DP-SGD, an example's error counts in the figures up to so many times `target_scale`.
+_LARGEST_ERROR = 4.0
 _SUFFIXES = (".csv", ".tsv", ".data")
 _OTHERS = (".parquet", ".arrow", ".feather", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -50,7 +53,7 @@ class _InUnits(nn.Module):
 class Csv(Classifier):
     """With `classes` it classifies; without, it predicts a number."""
 
-    _meaning_keys = ("classes", "features", "categories", "target_scale")
+    _meaning_keys = ("classes", "features", "categories", "target_scale", "scale")
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class Csv(Classifier):
         target_scale: PositiveFloat = 1.0,
         encoding: Encoding | None = None,
         person: str | None = None,
+        scale: dict[str, _CentreAndSpread] | None = None,
         **kwargs: ParentKeys,
     ):
         classifier_keys = [key for key, value in kwargs.items() if value]
@@ -98,15 +102,19 @@ class Csv(Classifier):
         missing = missing or {}
         _check_names("task.categories", categories, features)
         _check_names("task.missing", missing, features)
+        self.scale = scale or {}
+        _check_scale(self.scale, features, categories)
         if columns:
             _check_names("task.columns", [*features, *not_features], columns)
         if column_key(target) in map(column_key, features):
             raise InputError(f"task.features has the target, '{target}'. Remove it there.")
         if self.person_column in map(column_key, [*features, target]):
             raise InputError(f"the model would learn the persons' ids. Remove '{person}' from task.features or target.")
+        # Numbers with no public scale come first, for Standardize.
+        in_order = sorted(features, key=lambda name: (name in categories, name in self.scale))
         inputs = [
             Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
-            for name in sorted(features, key=lambda name: name in categories)  # Numbers first, for Standardize.
+            for name in in_order
         ]
         output = Column(target, _codes(classes, target), required=True)
         self.schema = Schema(inputs, output, columns, decimal, encoding)
@@ -123,17 +131,27 @@ class Csv(Classifier):
             "standardize": standardize,
             "target_scale": target_scale,
         }
+        if self.scale:
+            self.description["scale"] = self.scale
         self.classes = self.schema.target.width
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
         inputs = self.schema.features
-        first = Standardize(sum(not column.codes for column in inputs)) if self.standardize else FillGaps()
         widths = [sum(column.width for column in inputs), *self.hidden, self.schema.target.width]
-        layers = [first, *dense(widths)]
+        layers = [self._first_layer(), *dense(widths)]
         if not self.schema.target.codes:
             layers.append(_InUnits(self.target_scale))
         return nn.Sequential(*layers)
+
+    def _first_layer(self) -> nn.Module:
+        numbers = [column.name for column in self.schema.features if not column.codes]
+        public = [self.scale[name] for name in numbers if name in self.scale]
+        others = len(numbers) - len(public)
+        if not public:
+            return Standardize(others) if self.standardize else FillGaps()
+        rest = Standardize(others) if self.standardize and others else FillGaps()
+        return nn.Sequential(Scale(others, public), rest)
 
     def clients(self) -> Mapping[str, Dataset]:
         return self._parts[0]
@@ -157,6 +175,12 @@ class Csv(Classifier):
         if self.schema.target.codes:
             return super().metrics()
         return {"mae": lambda output, target, model: nn.functional.l1_loss(output, target)}
+
+    @property
+    def _bounds_of_means(self) -> dict[str, float]:
+        if self.schema.target.codes:
+            return super()._bounds_of_means
+        return {"loss": _LARGEST_ERROR**2, "mae": _LARGEST_ERROR * self.target_scale}
 
     @cached_property
     def _parts(self) -> tuple[Subsets, Subsets]:
@@ -204,6 +228,15 @@ def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: S
     for name in names:
         if name not in known:
             raise InputError(f"{key}: '{name}' is not among the task's columns. {suggest(name, known)}")
+
+
+def _check_scale(scale: Mapping[str, list[float]], features: list[str], categories: Mapping[str, object]) -> None:
+    _check_names("task.scale", scale, features)
+    for name, (_, spread) in scale.items():
+        if name in categories:
+            raise InputError(f"task.scale: '{name}' has categories, and only numbers are scaled. Remove it there.")
+        if spread <= 0:
+            raise InputError(f"task.scale: the spread of '{name}' must be above 0. Give [centre, spread].")
 
 
 def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Key, int] | None:

@@ -7,10 +7,11 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
+from fedloom.aggregation.reducer import Reducer
 from fedloom.config import defaults
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, load_job
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import Attendance, check_count
 from fedloom.federation.connections import Connections
@@ -23,10 +24,14 @@ from fedloom.federation.reports import SiteReports
 from fedloom.federation.watcher import MemberWatcher
 from fedloom.launch.load import load_program, program_of
 from fedloom.launch.master import open_master
+from fedloom.launch.secure_default import choose_sums, earlier_run
 from fedloom.master.master import Master
 from fedloom.master.service import Service
+from fedloom.master.store.sites import SiteFiles
 from fedloom.plan import reducer_class
 from fedloom.program import Program
+from fedloom.secure.messages import MIN_SITES
+from fedloom.system.text import some_of
 from fedloom.transport.addresses import join_address, split_address
 from fedloom.transport.channel import Channel
 
@@ -53,12 +58,12 @@ def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     return implied
 
 
-def _offer(job: Job, asked: Program) -> Offer:
+def _offer(job: Job, asked: Program, members: dict[str, str]) -> Offer:
     """`job` is the run's, and `asked` still has the job file's `site:NAME`."""
     parts = {section: getattr(asked, section).plain() for section in CODE}
     if job.eval.where == "master" and "test" in asked.task.path_keys and asked.task.options["test"]:
         parts["task"]["test"] = None  # the coordinator's own
-    return make_offer(job.replace(parts))
+    return make_offer(job.replace(parts), members)
 
 
 def everywhere(address: str) -> str:
@@ -85,41 +90,122 @@ def _with_own_data(asked: Program, federation: Federation, folder: Path) -> Prog
     return replace(load_program(asked.job.plain() | own), given=asked.given)
 
 
+def members_of_sums(federation: Federation, job: Job, enough: int | None, earlier: Path | None) -> dict[str, str]:
+    """The sites that a secure job's offer names. `earlier` is the run that the job resumes, if there is one."""
+    if reducer_class(job).sees_clients:
+        return {}
+    members = federation.fingerprints()
+    if job.round.min_sites or not enough or enough >= len(members):
+        return members
+    if earlier:  # it goes on with the sites that it has
+        parties = {site.party for site in SiteFiles(earlier).read()[0]}
+        return {name: fingerprint for name, fingerprint in members.items() if name in parties}
+    raise InputError(
+        f"cluster.workers is {enough}, but each secure sum needs all {len(members)} members. Remove that key, or set "
+        f"round.min_sites: {enough} to go on with so many."
+    )
+
+
+def hold_to_members(reducer: Reducer, offer: Offer) -> None:
+    """The sites would refuse a sum of fewer than they have approved, so the master must wait for that many."""
+    if offer.members:
+        reducer.min_sites = offer.job.round.min_sites or len(offer.members)
+
+
+class _OtherMembers(FedloomError):
+    """The job on offer no longer fits the federation's members."""
+
+
+class _FederatedJob:
+    """A job as the federation's present members get it."""
+
+    def __init__(self, federation: Federation, folder: Path, found: JobFile, overwrite: bool) -> None:
+        self._federation = federation
+        self._folder = folder
+        self._everyone = federation.fingerprints()
+        self.count = count_of_sites(found.job, found.given)
+        implied = _in_a_federation(found, len(self._everyone))
+        found = replace(found, job=found.job.replace(implied), given=found.given.union(implied))
+        self._has_chosen = defaults.chooses_aggregate(found.given)
+        found, why_plain = choose_sums(found, len(self._everyone), self.count, overwrite, self._for_master)
+        self.asked = program_of(found, federated=True)
+        self.program = _with_own_data(self.asked, federation, folder)
+        job = self.program.job
+        reducer = reducer_class(job)
+        self.why_plain = why_plain if reducer.sees_clients else ""
+        _offer(self.asked.job, self.asked, {})  # refuses what it can before the run folder is touched
+        earlier = earlier_run(job, overwrite)
+        if overwrite or not job.out.exists():  # a run that resumes may have lost members
+            check_count(federation, self.count, reducer.min_sites)
+        elif not reducer.sees_clients:
+            check_count(federation, None, reducer.min_sites)
+        self.members = members_of_sums(federation, job, self.count, earlier)
+        _offer(self.asked.job, self.asked, self.members)
+
+    def _for_master(self, found: JobFile) -> Program:
+        return _with_own_data(program_of(found, federated=True), self._federation, self._folder)
+
+    def announce(self) -> None:
+        if self.members:
+            log.info("the job uses secure sums over %s", some_of(list(self.members), 20))
+        elif not self._has_chosen:
+            log.info("the job has no secure sums, so the master sees each site's own update: %s", self.why_plain)
+
+    def check_members(self, master: Master) -> None:
+        """Raises if the job must be offered anew."""
+        now = self._federation.fingerprints()
+        if now == self._everyone or master.summary:
+            return
+        if self.members:
+            have_only_left = now.items() <= self._everyone.items()
+            remaining = len(now.items() & self.members.items())
+            is_outdated = not have_only_left or remaining < master.store.plan.reducer.min_sites
+        else:
+            could_be_secure = len(self._everyone) < MIN_SITES <= len(now) and not self._has_chosen
+            is_outdated = could_be_secure and not master.begun and not master.store.progress.round
+        if is_outdated:
+            raise _OtherMembers("the federation's members have changed, so the job is offered anew")
+
+
 def be_coordinator(
     job: Path, overrides: list[str], folder: Path, listen: str | None, overwrite: bool, metrics: str | None = None
 ) -> None:
     federation = Federation(folder)
     found = load_job(job, overrides)
-    count = count_of_sites(found.job, found.given)
-    implied = _in_a_federation(found, len(federation.names()))
-    asked = program_of(replace(found, job=found.job.replace(implied), given=found.given.union(implied)), federated=True)
-    program = _with_own_data(asked, federation, folder)
-    _offer(asked.job, asked)  # refuses what it can before the run folder is touched
-    if overwrite or not program.job.out.exists():  # a run that resumes may have lost members
-        check_count(federation, count, reducer_class(program.job).min_sites)
     defaults.warn_of_keys_left_to_sites(found.job)
-    if program.job.log.every:
+    if found.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
-    gate = FederationGate(federation)
-    service = Service(listen or everywhere(federation.settings.address), program.job.cluster, gate)
-    try:
-        with open_master(program, overwrite, launched=False, may_exit=True, metrics=metrics) as master:
-            _coordinate(federation, gate, service, master, _offer(master.store.job, asked), count)
-    finally:
-        service.stop()
+    while True:
+        federated = _FederatedJob(federation, folder, found, overwrite)
+        program = federated.program
+        gate = FederationGate(federation)
+        service = Service(listen or everywhere(federation.settings.address), program.job.cluster, gate)
+        try:
+            with open_master(program, overwrite, False, may_exit=True, metrics=metrics, federated=True) as master:
+                _coordinate(federation, gate, service, master, federated)
+            return
+        except _OtherMembers:
+            log.warning("the federation's members have changed, so the job is offered anew")
+            overwrite = False
+        finally:
+            service.stop()
 
 
 def _coordinate(
-    federation: Federation, gate: FederationGate, service: Service, master: Master, offer: Offer, count: int | None
+    federation: Federation, gate: FederationGate, service: Service, master: Master, job: _FederatedJob
 ) -> None:
     """Offer the job, run it with the sites that approve it, and hand them the model."""
     run = master.store
+    offer = _offer(run.job, job.asked, job.members)
+    hold_to_members(run.plan.reducer, offer)
+    job.announce()
+    check_members = partial(job.check_members, master)
     reports = SiteReports(federation, offer.id)
     connections = Connections(offer.id, federation.audit)
     final_model = FinalModelService(gate, master, offer.id, reports)
-    polls = PollService(gate, offer, reports, connections, run.progress.name, final_model.digest_for)
+    polls = PollService(gate, offer, reports, connections, run.progress.name, final_model.digest_for, job.why_plain)
 
-    attendance = Attendance(federation, reports, master, count)
+    attendance = Attendance(federation, reports, master, job.count, check_members)
     master.is_complete = attendance.is_complete
     master.more_status = attendance.status
     master.more_summary = partial(attendance.summary, offer.id)
@@ -129,7 +215,7 @@ def _coordinate(
 
     audit = federation.audit.about(job=offer.id)
     audit.note("started", run=str(run.folder.path))
-    with MemberWatcher(master, reports, connections, audit).watching():
+    with MemberWatcher(master, reports, connections, audit, check_members).watching():
         service.start(accept, master.status, [polls.handler(), final_model.handler()])
         log.info("listening on %s, and offering the job %s", service.address, offer.id)
         master.run()

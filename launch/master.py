@@ -37,6 +37,7 @@ def open_master(
     may_exit: bool,
     on_lost: Callable[[int], None] = lambda pid: None,
     metrics: str | None = None,
+    federated: bool = False,
 ) -> Iterator[Master]:
     """A master that holds its run folder, and that signals stop.
 
@@ -64,7 +65,7 @@ def open_master(
             prometheus = cleanup.enter_context(serving(metrics))
         cleanup.enter_context(stoppable(cancel, is_saving, may_exit))
         sites = Sites(cancel, on_lost)
-        run = open_run(program, overwrite, sites, cleanup, launched)
+        run = open_run(program, overwrite, sites, cleanup, launched, federated)
         master = Master(run, sites, cancel, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):

@@ -182,6 +182,8 @@ class _SiteServer:
                 self._stop_child()
                 self._job = job
                 self._status = None
+        if self._job:
+            self._job.note_why_plain(answer.why_plain)
         if answer.start != self._master_id:  # a new master, or one that is back
             self._master_id = answer.start
             self._end_pause()

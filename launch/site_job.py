@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
-from fedloom.federation import calls, policy
+from fedloom.federation import calls, members, policy
 from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.new_rows import NewRows
 from fedloom.federation.noisy_stats import noisy_summing
+from fedloom.federation.pinned import PinnedClient
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.quiet import for_site
 from fedloom.federation.site import SiteFolder
@@ -50,6 +52,8 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
     if status.state not in ("approved", "done"):
         raise InputError(f"the job {job.id} is {status.state}")
     offer = job.offer()
+    if not job.decided:
+        members.accept(offer, job.site)
     code = job.unpack(offer)
     parts = policy.resolve(offer.job, settings.data, job.site.folder)
     for part in parts.values():
@@ -63,7 +67,8 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
 
 def _secagg_client(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
     advice = "The site's operator can allow it with `fedloom site approve`."
-    return SecAggClient(egress.job.site.key(), egress.job.openings, advice, settings.policy.peers, egress.refuse)
+    job = egress.job
+    return PinnedClient(egress, job.site.key(), job.openings, advice, settings.policy.peers, egress.refuse)
 
 
 def _note_join(job: SiteJob) -> None:
@@ -116,10 +121,12 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
 
     def open_data() -> RunWork:
         nonlocal stats
-        clients, outline = read_clients(for_site(program, settings.policy), by_unit=True)
+        new_rows = NewRows(egress, settings)
+        clients, outline = read_clients(new_rows.applied_to(for_site(program, settings.policy)), by_unit=True)
         stats = SiteStats(
             egress, clients, outline, settings.policy.min_examples, noisy_summing(program, egress, settings)
         )
+        new_rows.commit(lambda: {client: rows.examples for client, rows in clients.items()})
         if not reducer_class(program.job).sees_clients:
             return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
         return stats.answer_openly

@@ -25,7 +25,7 @@ from fedloom.federation.offer import Offer, stats_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
 from fedloom.federation.stats import StatsRound
-from fedloom.launch.federation import count_of_sites, everywhere
+from fedloom.launch.federation import count_of_sites, everywhere, hold_to_members, members_of_sums
 from fedloom.launch.load import load_program
 from fedloom.master.inquiry import Inquiry
 from fedloom.master.service import Service
@@ -41,6 +41,7 @@ from fedloom.worker.job import Workload
 
 #: A local job's largest clients are shown one by one, and the others together.
 MAX_SHOWN = 20
+_WHY_PLAIN = "the statistics compare the sites, unless the job sets server.aggregate: secure"
 
 log = logging.getLogger("fedloom")
 
@@ -123,8 +124,10 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
         task["test"] = None  # the coordinator's own
     # Other tasks name no classes or columns, and may need the sites' files to be built.
     outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
+    secure = not reducer.sees_clients
+    members = members_of_sums(federation, job, enough, earlier=None)
     noise = _terms_of_noise(job)
-    offer = stats_offer(task, job.seed, secure=not reducer.sees_clients, privacy=noise)
+    offer = stats_offer(task, job.seed, secure, noise, members, job.round.min_sites)
     # The sites hear only what the offer has, and none of the job's keys for training.
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 
@@ -133,9 +136,10 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
     try:
         with tempfile.TemporaryDirectory(prefix="fedloom-stats-") as scratch:
             inquiry = Inquiry(offered, Path(scratch))
+            hold_to_members(inquiry.reducer, offer)
             reports = SiteReports(federation, offer.id)
             connections = Connections(offer.id, federation.audit)
-            polls = PollService(gate, offer, reports, connections, inquiry.name)
+            polls = PollService(gate, offer, reports, connections, inquiry.name, why_plain="" if secure else _WHY_PLAIN)
             service.start(lambda channel: inquiry.accept(connections.add(channel)), dict, [polls.handler()])
             _announce(federation, offer, service.address, enough)
             round = StatsRound(inquiry, reports, connections, enough, job.cluster.heartbeat_timeout)

@@ -26,6 +26,9 @@ class SiteRule:
     def start(self, tensors: Tensors) -> None:
         """See the tensors of the job's starting model."""
 
+    def receive_model(self, broadcast: Tensors) -> None:
+        """See each version that the master sends. The rule must keep no reference to it."""
+
     def check_work(self, work: pb.Work) -> None:
         """Refuse a piece of work before any of it is done."""
 

@@ -151,6 +151,8 @@ class WorkerSession:
         with self._link.tensors_of(work) as link:
             link.receive(tensors)
         executor.broadcast = rebuilt(executor, held, work.broadcast, tensors) if as_steps else tensors
+        for rule in executor.rules:
+            rule.receive_model(executor.broadcast)
 
     # For the executor
 

@@ -71,7 +71,7 @@ def add(
         str | None, typer.Option(metavar="SHA256", help="The site's, as you were told it. Else it asks.")
     ] = None,
 ) -> None:
-    """Let a site in, or renew its certificate. A running master takes it at once."""
+    """Let a site in, or renew its certificate. Under secure sums, all sites then approve the job anew."""
     from fedloom.federation.coordinator import Federation
 
     ours = Federation(folder)
@@ -85,7 +85,7 @@ def add(
 
 @federation.command()
 def remove(folder: FederationFolder, name: Annotated[str, typer.Argument(metavar="NAME", help="The site.")]) -> None:
-    """Shut a site out. A running master goes on without it within seconds."""
+    """Shut a site out. A running master drops it within seconds."""
     from fedloom.federation.coordinator import Federation
 
     Federation(folder).remove(name)
@@ -187,7 +187,7 @@ def show(folder: Folder, id: JobId) -> None:
 
 @site.command()
 def approve(folder: Folder, id: JobId) -> None:
-    """Let a job run here, now and whenever it is offered again. Its code is then trusted."""
+    """Let a job run here, within what `fedloom site show` says an approval pins. Its code is then trusted."""
     from fedloom.federation.jobs import SiteJob
     from fedloom.federation.site import SiteFolder
 

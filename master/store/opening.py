@@ -32,7 +32,9 @@ from fedloom.system.files import write_file
 log = logging.getLogger("fedloom")
 
 
-def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack, launched: bool = False) -> Run:
+def open_run(
+    program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack, launched: bool = False, federated: bool = False
+) -> Run:
     """Checks all that it can before it changes a stored run. `launched` workers share the master's folders."""
     job = program.job
     check_replay(job)
@@ -84,7 +86,7 @@ def open_run(program: Program, overwrite: bool, sites: Sites, cleanup: ExitStack
     else:
         run.progress.files = files
         run.progress.defaults = settled.defaults
-        _begin(run, overwrite)
+        _begin(run, overwrite, federated)
 
     sites.must_abandon = run.roster.leaving
     if not run.plan.global_model_is_whole and job.eval.every:
@@ -137,7 +139,7 @@ def _check_schedules(job: Job, stored: Progress | None) -> None:
             log.warning("%s", problem)
 
 
-def _begin(run: Run, overwrite: bool) -> None:
+def _begin(run: Run, overwrite: bool, federated: bool) -> None:
     """The user's code runs first, so that an error in it leaves an earlier run in the folder as it was."""
     folder = run.folder
     run.plan.reducer.check_new_run()
@@ -149,7 +151,8 @@ def _begin(run: Run, overwrite: bool) -> None:
         run.plan.algorithm.start(run.server)
         run.server._separate()
     folder.clear(keep_privacy=not overwrite, name=run.progress.name)
-    if overwrite and run.plan.budgets.counts_by_run_name:
+    # A federation's sites count each run's sums by its name.
+    if overwrite and (federated or run.plan.budgets.counts_by_run_name):
         run.progress.name = folder.new_name()
     run.model.store()
     write_file(folder.metrics, [])

@@ -23,7 +23,8 @@ def summary(run):
 @pytest.mark.parametrize("cluster", [{}, {"workers": 0}], ids=str)
 def test_round_1_waits_for_every_member(consortium, cli, tmp_path, cluster):
     va, zurich, _ = (consortium.site(name, rows) for name, rows in (("va", 20), ("zurich", 30), ("gone", 40)))
-    master = cli.start("master", write_job(tmp_path, TABLE, rounds=1, cluster=cluster), "--federation", "fed")
+    job = write_job(tmp_path, TABLE, rounds=1, cluster=cluster, server={"aggregate": "mean"})
+    master = cli.start("master", job, "--federation", "fed")
     parts = [take_part(va, master), take_part(zurich, master)]
     master.until("waiting for gone (it has not called).")
     late = consortium.site("late", 50)

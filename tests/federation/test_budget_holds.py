@@ -193,11 +193,12 @@ def test_under_masks_a_refused_delta_tells_only_a_power_of_two(site, rows):
         assert master.admit().ids
 
 
-def test_peers_require_masks(site):
-    configure(site, approve="builtin", peers=[site.fingerprint])
+def test_peers_require_masks(site, consortium):
+    members = [site, consortium.site("b"), consortium.site("c")]
+    configure(site, approve="builtin", peers=[member.fingerprint for member in members])
     assert site.settings().policy.require == ("secure_aggregation",)
     assert offered(site, TABLE).status(site.settings()).reason.startswith("policy.peers: the site wants secure")
-    assert offered(site, TABLE, server={"aggregate": "secure"}).status(site.settings()).state == "approved"
+    assert offered(site, TABLE, members, server={"aggregate": "secure"}).status(site.settings()).state == "approved"
 
 
 @pytest.mark.parametrize("kind", ["cox", "contrastive", "ranking", "squeeze", "padding", "dropout", "token mean"])

@@ -51,12 +51,14 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
     master = start("coordinator", january)
     master.until("listening")
     servers["zurich"] = set_up("zurich")  # added to a master that is running
+    master.until(lambda: master.output.count("listening") == 2)  # with three members, the job has secure sums
+    id = audit(coordinator / "fed", "started")[-1]["job"]
     for site in SITES:
-        master.until(f"the site {site} has yet to approve")
-    id = audit(coordinator / "fed", "started")[0]["job"]
+        master.until(f"the site {site} has yet to approve the job {id}")
     assert f"yet to approve the job {id}: cleveland, va, zurich" in start("coordinator", status).wait(0)
     for site in SITES:
-        assert f"{id}  pending" in start(site, approve, ID=id).wait(0)
+        shown = start(site, approve, ID=id).wait(0)
+        assert f"{id}  pending" in shown and "every sum has exactly these 3 sites" in shown
     master.wait(0)
     last = lines(coordinator / "runs" / "january")[-1]
     assert (last["round"], last["clients"], last["examples"]) == (20, 3, 135) and last["validation"]["accuracy"] > 0.8
@@ -69,7 +71,8 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
     servers["cleveland"].signal(signal.SIGTERM)
     servers["cleveland"].wait(0)
     servers["cleveland"] = start("cleveland", serve)
-    write_table(home["va"] / "heart.csv", 80)
+    write_table(home["va"] / "heart.csv", 80, "va")
+    write_table(home["zurich"] / "heart.csv", 61, "zurich")  # its one new patient waits
     start("coordinator", february).wait(0)
     assert lines(coordinator / "runs" / "february")[-1]["examples"] == 150
     for site in SITES:
@@ -78,6 +81,7 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
             bits(coordinator / "runs" / month) for month in ("january", "february")
         ]
         assert len(audit(home[site] / "site", "approved")) == 1
+        assert not {"refused", "held", "error"} & {line["event"] for line in audit(home[site] / "site")}
 
     asking = start("coordinator", stats)
     for site in SITES:

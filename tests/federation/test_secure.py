@@ -30,6 +30,13 @@ def sites(consortium, cli):
     return sites
 
 
+def approve_other_members(master, sites):
+    for site in sites:
+        master.until(f"the site {site.name} has yet to approve")
+        assert "not those of the site's last secure job" in jobs_of(site)[-1].status(site.settings()).reason
+        jobs_of(site)[-1].approve()
+
+
 def test_a_run_and_then_the_same_without_a_site_which_needs_each_operator(sites, consortium, cli, tmp_path):
     job = write_job(tmp_path, SECURE)
     cli("master", job, "--federation", "fed")
@@ -40,8 +47,10 @@ def test_a_run_and_then_the_same_without_a_site_which_needs_each_operator(sites,
 
     consortium.federation.remove("d")
     again = ("master", job, "cluster.workers=3", "out=again", "eval.every=0", "rounds=1", "--federation", "fed")
-    output = cli(*again, code=2)
-    assert "has opened this sum before" in output and f"without {sites[3].fingerprint:.19}" in output
+    master = cli.start(*again)
+    approve_other_members(master, sites[:3])
+    output = master.wait(2)
+    assert "has opened this sum before" in output and "without d." in output
     for site in sites[:3]:
         wait_until(lambda: states(site)[-1] == "refused")  # noqa: B023
         cli("site", "approve", site.folder, jobs_of(site)[-1].id)
@@ -67,7 +76,9 @@ def test_statistics_are_pooled_and_no_more(sites, consortium, cli, tmp_path):
 
     consortium.federation.remove("d")
     job = write_job(tmp_path, SECURE, cluster={"workers": 3})
-    assert "has opened this sum before" in cli("stats", job, "--federation", "fed", code=1)
+    asking = cli.start("stats", job, "--federation", "fed")
+    approve_other_members(asking, sites[:3])
+    assert "has opened this sum before" in asking.wait(1)
     output = cli("stats", job, "server.aggregate=mean", "--federation", "fed", code=1)
     assert output.count("policy.peers: the site wants secure aggregation") == 3
 

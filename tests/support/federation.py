@@ -2,13 +2,14 @@
 
 import json
 import random
+import shutil
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
 import yaml
 
-from fedloom.federation import calls
+from fedloom.federation import calls, intake
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
@@ -53,9 +54,15 @@ def states(site):
     return [job.status(site.settings()).state for job in jobs_of(site)]
 
 
-def offered(site, job, **changes):
-    """The site's record of an offer that an honest master would make."""
-    return SiteJob.receive(site, make_offer(load_program(merged(merged(job, IMPLIED), changes)).job).content)
+def offered(site, job, members=(), **changes):
+    """The site's record of an offer that an honest master would make. `members` are the sites of its sums."""
+    job = load_program(merged(merged(job, IMPLIED), changes)).job
+    return SiteJob.receive(site, make_offer(job, {member.name: member.fingerprint for member in members}).content)
+
+
+def admit_new_rows(site):
+    """The next job takes the site's data as it is, however few rows have changed."""
+    shutil.rmtree(site.folder / intake.FOLDER, ignore_errors=True)
 
 
 def poll(site, **saying):

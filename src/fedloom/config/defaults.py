@@ -6,6 +6,8 @@ from typing import Any, Literal
 from fedloom.config.job import Job
 from fedloom.config.training import Weighting
 
+SECURE_SUMS = {"server.aggregate.name": "secure"}
+
 log = logging.getLogger("fedloom")
 
 
@@ -71,6 +73,11 @@ def in_a_federation(job: Job, given: frozenset[str]) -> dict[str, Any]:
         "cluster.ranks": None,
         "client.state_at": job.client.state_at or "site",
     }
+
+
+def chooses_aggregate(given: frozenset[str]) -> bool:
+    """If not, a federation may add `SECURE_SUMS`."""
+    return any(f"{key}.".startswith("server.aggregate.") for key in given)
 
 
 def warn_of_keys_left_to_sites(job: Job) -> None:

@@ -107,19 +107,22 @@ class TableFile:
                 raise self.error(line, f"this row is above the header, on line {self._start + 1}. Move it.")
         #: The places of the wanted columns.
         self.picks = [self._place_of_column(name) for name in wanted]
+        self._needed = max(self.picks) + 1
         #: The lines among the rows that were passed over: empty rows, comments and further headers.
         self.skipped: list[int] = []
 
-    def rows(self, take_many: TakeMany | None = None) -> Iterator[Row]:
-        """Each row that `take_many` does not take, with a cell for every column. Can be run once."""
+    def rows(self, take_many: TakeMany | None = None, as_written: bool = False) -> Iterator[Row]:
+        """Each row that `take_many` does not take, with a cell for every column unless `as_written`. Runs once."""
         width = len(self.header)
-        needed = max(self.picks) + 1
         for line, cells in self.source.rows(self._start, width, self._has_header, take_many):
             if _is_filler(cells, len(cells) if self._ignores_width else width) or self._is_header(cells):
                 if line > self._start + 1:
                     self.skipped.append(line)
                 continue
-            if len(cells) < needed or any(cells[width:]):
+            if as_written:
+                yield line, cells
+                continue
+            if not self.fits(cells):
                 if not self.takes_any_row:
                     raise self.error(line, _wrong_width(cells, width, "the table"))
                 note(f"this row does not have the table's {width} cells, and teaches nothing.", self.place(line))
@@ -129,6 +132,10 @@ class TableFile:
             if len(cells) < width:
                 note("this row ends early, but has every column that is read. Check its cells.", self.place(line))
             yield line, cells[:width] + [""] * (width - len(cells))
+
+    def fits(self, cells: list[str]) -> bool:
+        """Whether a row has every wanted column, and nothing beyond the table's last."""
+        return len(cells) >= self._needed and not any(cells[len(self.header) :])
 
     def place(self, line: int) -> str:
         return self.source.place(line)

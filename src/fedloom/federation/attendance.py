@@ -1,7 +1,7 @@
 """Whom a federation's round 1 waits for, and who took no part in a run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fedloom.errors import InputError
 from fedloom.federation.coordinator import Federation
@@ -38,7 +38,11 @@ def check_count(federation: Federation, count: int | None, min_sites: int) -> No
 class Attendance:
     """Without a `count`, round 1 waits for every member, also for one that is added meanwhile."""
 
-    def __init__(self, federation: Federation, reports: SiteReports, master: Master, count: int | None) -> None:
+    def __init__(
+        self, federation: Federation, reports: SiteReports, master: Master, count: int | None, check: Callable[[], None]
+    ) -> None:
+        """`check` raises if the job on offer no longer fits the members."""
+        self._check = check
         self._federation = federation
         self._reports = reports
         self._master = master
@@ -46,6 +50,7 @@ class Attendance:
         self._missing: list[str] = []
 
     def is_complete(self, workers: Sequence[RemoteWorker]) -> bool:
+        self._check()
         run = self._master.store
         is_new = not run.progress.round
         if is_new:

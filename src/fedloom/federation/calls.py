@@ -62,6 +62,8 @@ class PollReply(BaseModel):
     model: _Word = ""
     #: The name of the run, under which the site keeps its clients' state.
     run: _Word = ""
+    #: Why the job has no secure sums. It may change while the offer stays the same, as when a run resumes.
+    why_plain: _Reason = ""
 
 
 class FetchRequest(BaseModel):

@@ -115,6 +115,10 @@ class Federation:
         """The names of the sites that have not been removed."""
         return [name for name, member in self.members().items() if not member.removed]
 
+    def fingerprints(self) -> dict[str, str]:
+        """Of the sites that have not been removed, by name."""
+        return {name: member.fingerprint for name, member in self.members().items() if not member.removed}
+
     def add(
         self,
         request: Path,

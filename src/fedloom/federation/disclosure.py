@@ -7,7 +7,7 @@ from fedloom import tasks
 from fedloom.config import yamlfile
 from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
-from fedloom.federation import policy
+from fedloom.federation import pins, policy
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
@@ -30,7 +30,7 @@ def _opening(job: SiteJob, offer: Offer) -> list[str]:
         return []
     what = "statistics" if offer.stats else "update"
     noise = ", with noise" if protections.noise_at_site else ""
-    return [f"The master will see this site's own {what}{noise}, since the job has no secure aggregation.", ""]
+    return [f"The master will see this site's own {what}{noise}, since {job.why_plain}.", ""]
 
 
 def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
@@ -60,7 +60,7 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
     if offer.stats and not protections.noise_at_site:
-        yield f"Counts of under {minimum} examples are withheld, but the answers to two offers can be subtracted."
+        yield f"Counts of under {minimum} examples are withheld, but a count can follow from the answers to two offers."
     elif protections.noise_at_site:
         if rules.max_epsilon and offer.built_in:
             yield "Sizes have no noise."
@@ -76,7 +76,10 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         step = job.client.batch_size * job.client.accumulate
         if step < minimum:
             yield f"And a step has only {step}, so a high rate or weight decay can make one step outweigh the others."
-        yield "If the job runs again after a few examples were added, the difference can show them exactly."
+        if job.task.name == "csv":
+            yield f"New rows wait until there are {minimum}. The difference of two runs shows the sums over those."
+        else:
+            yield "The site notices new examples only by each client's size, from one run of this job to the next."
     if protections.masks:
         yield from _limits_of_masks(offer, rules)
     yield "That a job fails or is refused can itself tell of one example."
@@ -86,7 +89,7 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
     if rules.peers:
         yield f"The other sites of a sum must be among the {len(rules.peers)} of policy.peers."
     else:
-        yield "policy.peers is empty, so a master could invent the other sites and see this one's figures."
+        yield "policy.peers is empty, so unless you compare the fingerprints, a master could invent the other sites."
     if offer.stats:
         return
     yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
@@ -148,6 +151,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
     places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}
     rows += [f"  {name}: {places.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
     rows += _spent(job, settings, [name for name in names if name in settings.data])
+    rows += pins.describe(job, settings)
     rows += ["", "What would leave this site:", *(f"  - {row}" for row in _leaving(offer, settings.policy))]
     rows += ["", "What is not protected:", *(f"  - {row}" for row in _limits(offer, settings.policy))]
     rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]

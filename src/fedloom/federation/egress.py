@@ -29,6 +29,8 @@ class EgressFilter:
         self.name = job.site.name
         #: The master's name for the run.
         self.run = ""
+        #: Changes whenever other rows come into use. It never leaves the site.
+        self.data_edition = ""
         self.refusal: PolicyRefusal | None = None
         #: What the master has heard of the error that ends this worker.
         self.told = ""

@@ -1,7 +1,8 @@
 """The offers that a site has had, what it has decided on each, and what each has left behind.
 
 A job's folder `jobs/ID` has `offer.json`, and may have a person's `decision`, a refusal that only the data showed
-(`breach.json`), the last failure (`trouble`), and a mark that a person has read the offer (`shown`).
+(`breach.json`), the last failure (`trouble`), and a mark that a person has read the offer (`shown`). Under an
+approval it counts the sums that the master has had (`sums.jsonl`).
 """
 
 import hashlib
@@ -9,13 +10,16 @@ import os
 import pwd
 import secrets
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import folders, policy, runs, steps
+from fedloom.federation import folders, members, policy, runs, steps
+from fedloom.federation.allowance import Allowance
+from fedloom.federation.intake import FOLDER as ROWS
 from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
@@ -52,11 +56,16 @@ class SiteJob:
         self._refusal = self._folder / "breach.json"
         self._failure = self._folder / "trouble"
         self._shown = self._folder / "shown"
+        self._why_plain = self._folder / "why-plain"
+        self._first_members = self._folder / "first-members.json"
+        self.allowance = Allowance(self._folder / "sums.jsonl")
+        #: For data that is no table: the clients' sizes when the job last ran.
+        self.sizes = site.folder / ROWS / f"sizes-{id}.json"
         self.runs = runs.Runs(site.folder, id)
         self.run = self.runs.last
         self.model = self.run / runs.MODEL
         self.stats = self.run / runs.STATS
-        self.openings = Openings(site.folder / "sums", id)
+        self.openings = Openings(site.folder / "sums", id, site.fingerprint)
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
 
@@ -108,6 +117,18 @@ class SiteJob:
         with suppress(OSError):  # reading needs no right to write
             self._shown.touch()
 
+    @property
+    def why_plain(self) -> str:
+        """Why the job has no secure sums, as a clause. It is the coordinator's word, and no part of the offer."""
+        with suppress(OSError):
+            if said := self._why_plain.read_text(errors="replace"):
+                return f'the job has no secure sums (the coordinator says: "{said}")'
+        return "the job has no secure sums"
+
+    def note_why_plain(self, reason: str) -> None:
+        if reason and f'"{reason}"' not in self.why_plain:
+            write_file(self._why_plain, [reason.encode(errors="replace")])
+
     def unpack(self, offer: Offer) -> Path:
         """Write an approved job's code, and give its folder."""
         code = self._folder / "code"
@@ -134,7 +155,10 @@ class SiteJob:
     def approve(self) -> None:
         if reason := self._why_forbidden(self.site.settings()):
             raise InputError(f"this job cannot be approved: {reason}")
+        members.accept(self.offer(), self.site)
         self._decide("approved")
+        self.allowance.reset()
+        self._first_members.unlink(missing_ok=True)
         if allowed_sum := self.openings.approve():
             self.audit.note("allowed", sum=allowed_sum)
         self._refusal.unlink(missing_ok=True)  # the data may have been mended
@@ -160,6 +184,15 @@ class SiteJob:
         return decision
 
     # What running the job has shown
+
+    def first_members(self, fingerprints: Collection[str]) -> set[str]:
+        """For an offer that names no members: those of the approval's first secure sum, which may be these."""
+        if not self._first_members.exists():
+            write_sealed(self._first_members, {"members": sorted(fingerprints)})
+        try:
+            return set(read_sealed(self._first_members)["members"])
+        except folders.DAMAGE:
+            raise self._damaged(self._first_members) from None
 
     def record_refusal(self, refusal: policy.PolicyRefusal, settings: SiteSettings) -> None:
         """Keep a refusal that only the data shows. It holds until site.yaml changes, or the job is approved again."""
@@ -224,6 +257,7 @@ class SiteJob:
         try:
             offer = self.offer()
             policy.check(offer.job, settings, offer.stats)
+            members.check(offer, self.site, settings.policy)
         except InputError as error:
             return str(error)
         return ""
@@ -235,6 +269,8 @@ class SiteJob:
         offer = self.offer()
         if not offer.built_in:
             return JobStatus("pending")
+        if reason := members.why_approval_is_needed(offer, self.site, rules):
+            return JobStatus("pending", reason)
         if offer.stats:
             return JobStatus("approved")
         reason = steps.why_approval_is_needed(offer.job, rules.min_examples)

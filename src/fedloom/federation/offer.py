@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import decode_source
 from pathlib import Path
@@ -15,7 +15,10 @@ from fedloom import algorithms, tasks
 from fedloom.config import yamlfile
 from fedloom.config.job import WORKER_KEYS, Job
 from fedloom.config.jobfile import load_job
+from fedloom.config.protections import Protections
 from fedloom.errors import InputError
+from fedloom.federation.identity import NAME
+from fedloom.secure.messages import MIN_SITES
 
 #: An offer can have 1 MiB in all, and 64 files of code, in UTF-8.
 MAX_BYTES = 1 << 20
@@ -24,6 +27,7 @@ ID = re.compile("[0-9a-f]{32}")
 #: The sections of a job that name code, each with what is built in.
 CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN}
 _FILE_NAME = re.compile(r"(\w[\w-]{0,63}/){0,4}\w[\w.-]{0,63}\.py", re.ASCII)
+_FINGERPRINT = re.compile("sha256:[0-9a-f]{64}")
 _ENCODING = re.compile(r"coding[:=][ \t]*([-\w.]+)")
 _UTF8 = ("utf-8", "utf8", "utf_8", "ascii")
 #: Keys that may change under an approval. Any other needs a new one, and so does a key that is added later.
@@ -63,11 +67,17 @@ class Offer:
     files: dict[str, str]
     #: Whether it asks for `fedloom stats`, and not for training. An approval of one is none of the other.
     stats: bool = False
+    #: The sites of its secure sums: each one's fingerprint, by its name. So other members make another offer.
+    members: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def content(self) -> bytes:
-        kind = {"stats": True} if self.stats else {}
-        return json.dumps({"settings": self.settings, "files": self.files} | kind, sort_keys=True).encode()
+        parts: dict[str, Any] = {"settings": self.settings, "files": self.files}
+        if self.stats:
+            parts["stats"] = True
+        if self.members:
+            parts["members"] = self.members
+        return json.dumps(parts, sort_keys=True).encode()
 
     @property
     def id(self) -> str:
@@ -96,13 +106,29 @@ class Offer:
             texts = all(isinstance(text, str) for text in offer.files.values())
             shallow = _depth(offer.settings) <= yamlfile.MAX_DEPTH
             # One spelling for each offer, so that what is shown is all that was hashed.
-            sound = texts and shallow and offer.content == content and binding(offer.settings) == offer.settings
+            named = all(NAME.fullmatch(name) and _FINGERPRINT.fullmatch(key) for name, key in offer.members.items())
+            sound = texts and shallow and named and offer.content == content
+            sound = sound and binding(offer.settings) == offer.settings
         except (ValueError, TypeError, AttributeError, RecursionError):
             sound = False
         if not sound:
             raise InputError("the offer is malformed")
         offer._check_code()
+        offer._check_members()
         return offer
+
+    def _check_members(self) -> None:
+        count = len(self.members)
+        if not count:
+            return
+        if not Protections.of(self.job).masks or len(set(self.members.values())) < max(count, MIN_SITES):
+            raise InputError(f"an offer names members only for secure sums, and then {MIN_SITES} or more, each once")
+        fewest = self.job.round.min_sites or count
+        if not count / 2 < fewest <= count:
+            raise InputError(
+                f"round.min_sites is {fewest}, and the job has {count} members. It must be over half of them, and at "
+                "most all."
+            )
 
     def _check_code(self) -> None:
         if len(self.files) > MAX_FILES:
@@ -137,7 +163,7 @@ def children_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def make_offer(job: Job) -> Offer:
+def make_offer(job: Job, members: Mapping[str, str] = {}) -> Offer:
     """On the master. The job names its files by absolute paths."""
     settings = binding(job.plain())
     files: dict[str, str] = {}
@@ -150,20 +176,29 @@ def make_offer(job: Job) -> Offer:
                 if files.setdefault(name, text) != text:
                     raise InputError(f"the task and the algorithm each have a file named {name}. Rename one.")
     try:
-        return Offer.read(Offer(settings, files).content)
+        return Offer.read(Offer(settings, files, members=dict(members)).content)
     except InputError as error:
         raise InputError(f"no site would take this job: {error}") from None
 
 
-def stats_offer(task: dict[str, Any], seed: int, secure: bool = False, privacy: dict[str, Any] | None = None) -> Offer:
+def stats_offer(
+    task: dict[str, Any],
+    seed: int,
+    secure: bool = False,
+    privacy: dict[str, Any] | None = None,
+    members: Mapping[str, str] = {},
+    min_sites: int | None = None,
+) -> Offer:
     """The offer of `fedloom stats`. It has only what decides the data, so other training keys need no new approval."""
     bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
     if secure:
         bare["server"] = {"aggregate": {"name": "secure"}}
+    if secure and min_sites:
+        bare["round"] = {"min_sites": min_sites}
     if privacy:
         bare["privacy"] = privacy
-    whole = make_offer(load_job(bare).job)
-    return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True)
+    whole = make_offer(load_job(bare).job, members)
+    return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True, members=whole.members)
 
 
 def with_neighbours(source: Path) -> dict[str, str]:

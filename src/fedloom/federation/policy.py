@@ -6,6 +6,7 @@ The rest is enforced on the data, while the job runs. There, `min_examples` mean
 - If a round's steps would meet too few different examples at the end of a pass, they start a batch later.
 - If a round meets too few values of a numeric column of the `csv` task, the site trains with gaps in their place.
   Without secure aggregation, a category or a number that too few rows have becomes the commonest one.
+- New rows of a table wait until there are enough of them (`intake.py`).
 - The site scores its test data as a whole, and sends no progress within a round.
 - Without secure aggregation, small counts are merged before they leave.
 """
@@ -54,6 +55,7 @@ def _fingerprint(text: str) -> str:
 class Policy(Section):
     approve: Literal["each", "builtin"] = "each"
     min_examples: Count = 10
+    monthly_runs: Count = 5
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5

@@ -23,6 +23,7 @@ class PollService:
         connections: Connections,
         run: str,
         model_for: Callable[[str], str] = lambda site: "",
+        why_plain: str = "",
     ) -> None:
         """`run` is the run's name. `model_for` gives the hash of a site's final model, or "" until there is one."""
         self._gate = gate
@@ -31,6 +32,7 @@ class PollService:
         self._connections = connections
         self._run = run
         self._model_for = model_for
+        self._why_plain = why_plain[: calls.MAX_REASON]
         self._start = secrets.token_hex(8)
         self._copies = Copies()
 
@@ -51,7 +53,8 @@ class PollService:
         if report := self._report_in(poll, site, result):
             self._reports.note(site, report, result)
         offer = None if poll.job == self._offer.id else self._offer.content.decode()
-        return PollReply(start=self._start, offer=offer, model=result, run=self._run).model_dump_json().encode()
+        reply = PollReply(start=self._start, offer=offer, model=result, run=self._run, why_plain=self._why_plain)
+        return reply.model_dump_json().encode()
 
     def _reject_a_copy(self, site: str, process: str, context: grpc.ServicerContext) -> None:
         verdict = self._copies.judge(site, process, working=self._connections.is_open(site))

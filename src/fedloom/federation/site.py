@@ -31,6 +31,7 @@ data: {}
 policy:
   approve: each     # or builtin: built-in tasks and algorithms need no approval
   min_examples: 10  # the fewest rows behind an upload or a figure; a count, and no guarantee of privacy
+  monthly_runs: 5   # how many runs of a job one approval allows in 30 days
   require: []       # secure_aggregation: take only jobs whose uploads leave under masks
   peers: []         # the fingerprints of the sites with which this one forms secure sums; implies secure_aggregation
   max_epsilon: null # a privacy budget for each data set: only jobs with privacy.unit: example can then use it

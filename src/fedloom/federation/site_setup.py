@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.federation import budget, policy
 from fedloom.federation.egress import EgressFilter
+from fedloom.federation.new_rows import NewRows, sizes_of
 from fedloom.federation.offer import CODE, Offer, binding
+from fedloom.federation.pinned import counting_rules
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.quiet import for_site
@@ -73,7 +76,8 @@ class FederationSite:
         own = for_site(own, self._settings.policy)
         settings = approved_settings(settings, own, self._egress.job.offer(), self._egress)
         self._pseudonyms = Pseudonyms(self._egress.job, run)
-        workload = Workload(own, settings, 0, run)
+        self._new_rows = NewRows(self._egress, self._settings)
+        workload = Workload(self._new_rows.applied_to(own), settings, 0, run)
         workload.rename_clients(self._pseudonyms.assign("clients", workload.ids))
         return workload
 
@@ -98,7 +102,8 @@ class FederationSite:
             rules.append(RareValues(workload, minimum))
             rules.append(SmallCells(workload, minimum))
         if self._leads:
-            rules.append(SiteRecord(workload, egress, self._pseudonyms))
+            rules += [SiteRecord(workload, egress, self._pseudonyms), *counting_rules(egress, trainer.plan)]
+            self._new_rows.commit(partial(sizes_of, workload))
         return rules
 
     def _rename_test_clients(self, evaluator: Evaluator) -> None:

@@ -11,6 +11,7 @@ from fedloom.errors import InputError
 from fedloom.evaluation.metrics import Totals
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
+from fedloom.federation.pinned import Meter
 from fedloom.federation.site_rules import ReleaseAudit
 from fedloom.privacy.releases import declare
 from fedloom.protos import control_pb2 as pb
@@ -65,6 +66,7 @@ class SiteStats:
         self._has_answered = False
 
     def answer_openly(self, work: pb.Work) -> Released:
+        Meter(self._egress).charge_statistics(bytes.fromhex(self._digest))
         self._begin_answer(work)
         return self._door.release(work, self._output())
 

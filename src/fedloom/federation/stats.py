@@ -109,7 +109,7 @@ class StatsRound:
                 turnout.joined[name] = site
             elif reports.members[name].state == "expired":
                 turnout.failed[name] = reports.why_missing(name)
-            elif report.reason:
+            elif report.reason and report.state != "pending":
                 turnout.failed[name] = report.reason
             else:
                 turnout.awaited.append(name)

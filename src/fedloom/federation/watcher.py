@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fedloom.errors import explain
@@ -21,7 +21,11 @@ log = logging.getLogger("fedloom")
 
 
 class MemberWatcher:
-    def __init__(self, master: Master, reports: SiteReports, connections: Connections, audit: Audit) -> None:
+    def __init__(
+        self, master: Master, reports: SiteReports, connections: Connections, audit: Audit, check: Callable[[], None]
+    ) -> None:
+        """`check` raises if the job on offer no longer fits the members."""
+        self._check = check
         self._master = master
         self._roster = master.store.roster
         self._reports = reports
@@ -53,6 +57,7 @@ class MemberWatcher:
     def _update(self) -> None:
         self._reports.read_members()
         self._connections.close_former_members(self._reports.members)
+        self._check()
         self._audit_entries()
         self._retire_removed_sites()
         self._warn_of_expiry()

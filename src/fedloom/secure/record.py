@@ -18,6 +18,9 @@ from fedloom.secure.messages import MIN_SITES
 from fedloom.system.files import read_sealed, sync, write_file, write_sealed, writing
 from fedloom.system.locks import exclusive_lock
 
+#: Another site's new rows may move the scales or bins. A site that sides with the master could feign that.
+_MAX_FORMS = 4
+
 
 class Opening(NamedTuple):
     #: Each site's fingerprint, with the tag of its input.
@@ -54,8 +57,12 @@ def held(folder: Path) -> Iterator[None]:
 
 
 class Openings:
-    def __init__(self, folder: Path, job: str = "job") -> None:
-        """`job` says whose approval grants what is refused here."""
+    def __init__(self, folder: Path, job: str = "job", own: str = "") -> None:
+        """`job` says whose approval grants what is refused here.
+
+        In a federation, `own` is the site's fingerprint. Each site there answers for changes to its own input.
+        """
+        self._own = own
         self.folder = folder / "opened"
         self._asked = folder / f"asked-{job}"
         self._approved = folder / "approved"
@@ -73,7 +80,10 @@ class Openings:
             if (wanted.sites, None) in earlier:  # the form that comes first becomes the recorded one
                 earlier.remove(Opening(wanted.sites, None))
             else:
+                may_have_form = len({wanted.form, *(other.form for other in earlier)}) <= _MAX_FORMS
                 for other in earlier:
+                    if may_have_form and self._only_others_have_changed(other, wanted):
+                        continue
                     if reason := self._conflict(subject, other, wanted):
                         return reason
             if record:
@@ -104,6 +114,12 @@ class Openings:
             "forms": [opening.form for opening in openings],
         }
         write_sealed(self.path(purpose, subject), content)
+
+    def _only_others_have_changed(self, earlier: Opening, wanted: Opening) -> bool:
+        """As when another site has new rows. This site's input then cancels in the difference of the two sums."""
+        if self._own not in wanted.sites or earlier.sites.keys() != wanted.sites.keys():
+            return False
+        return earlier.sites != wanted.sites and earlier.sites[self._own] == wanted.sites[self._own]
 
     def _conflict(self, subject: str, earlier: Opening, wanted: Opening) -> str | None:
         before = earlier.sites

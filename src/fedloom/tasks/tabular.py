@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -39,6 +40,17 @@ _OTHERS = (".parquet", ".arrow", ".feather", ".xlsx", ".xlsm", ".xlsb", ".xls", 
 log = logging.getLogger(__name__)
 
 
+class LabelColumns(NamedTuple):
+    """The columns that say whose a row is."""
+
+    client: str | None
+    person: str | None
+
+
+#: Gets the task, its files, and the number of rows up to the end of each. Gives a mask of the rows.
+RowChoice = Callable[["Csv", list[Path], LabelColumns, list[int]], np.ndarray]
+
+
 class _InUnits(nn.Module):
     """Scales the network's output to the target's units."""
 
@@ -54,6 +66,8 @@ class Csv(Classifier):
     """With `classes` it classifies; without, it predicts a number."""
 
     _meaning_keys = ("classes", "features", "categories", "target_scale", "scale")
+    #: A federation's site sets it, to keep new rows waiting.
+    rows_in_use: RowChoice | None = None
 
     def __init__(
         self,
@@ -202,6 +216,9 @@ class Csv(Classifier):
 
     def _read(self, files: list[Path], group_by: str | None, person: str | None = None) -> tuple[Arrays, TensorDataset]:
         arrays = parse_once(files, (self.schema, group_by, person), lambda: self.schema.read(files, group_by, person))
+        if self.rows_in_use:
+            used = self.rows_in_use(self, files, LabelColumns(group_by, person), arrays["ends"].tolist())
+            arrays = _only(used, arrays)
         dataset = TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
         return arrays, with_person_ids(dataset, arrays["persons"] if person else None)
 
@@ -222,6 +239,15 @@ class Csv(Classifier):
                 return bool(self.schema.open(file))
         except OtherTableError:
             return False
+
+
+def _only(used: np.ndarray, arrays: Arrays) -> Arrays:
+    if used.all():
+        return arrays
+    by_row = [name for name, array in arrays.items() if len(array) and name not in ("ends", "names")]
+    kept = arrays | {name: arrays[name][used] for name in by_row}
+    kept["ends"] = np.concatenate([[0], used.cumsum()])[arrays["ends"]]
+    return kept
 
 
 def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: Sequence[str]) -> None:

@@ -1,0 +1,82 @@
+"""What an approval pins, in words for `fedloom site show`."""
+
+from collections.abc import Iterator
+
+from fedloom.config.protections import Protections
+from fedloom.errors import InputError
+from fedloom.federation import intake, members, policy
+from fedloom.federation.allowance import MONTH_DAYS, TRAINING, sums_allowed
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.offer import Offer
+from fedloom.federation.policy import Policy, SiteSettings
+
+
+def describe(job: SiteJob, settings: SiteSettings) -> list[str]:
+    offer = job.offer()
+    rows = ["", "What an approval pins:", *_members(job, offer, settings.policy)]
+    rows.append(f"  Privacy: {_epsilon(offer)}")
+    rows.append(f"  Sums: {_sums(offer)}")
+    runs = settings.policy.monthly_runs
+    rows.append(f"  Runs: at most {runs} in {MONTH_DAYS} days, of which {job.allowance.recent_runs()} are used.")
+    if waiting := list(_rows_in_use(job, offer, settings)):
+        rows += ["", "Rows, when a job last read them:", *waiting]
+    return rows
+
+
+def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
+    if not Protections.of(offer.job).masks:
+        yield "  Members: none, since the job has no secure sums."
+        return
+    if not offer.members:
+        yield "  Members: those of the job's first sum, whoever they are, since the offer names none."
+        return
+    count = len(offer.members)
+    fewest = offer.job.round.min_sites or count
+    if fewest >= count:
+        yield f"  Members: every sum has exactly these {count} sites."
+    else:
+        yield f"  Members: every sum has at least {fewest} of these {count} sites, which the master may choose."
+    known = members.accepted(job.site).members
+    for name, fingerprint in offer.members.items():
+        if fingerprint == job.site.fingerprint:
+            note = "this site"
+        elif fingerprint in rules.peers:
+            note = "in policy.peers"
+        elif known.get(name) == fingerprint:
+            note = "as before"
+        else:
+            note = "new: compare the fingerprint with that site"
+        yield f"    {name:<12} {fingerprint}  ({note})"
+    if gone := sorted(known.keys() - offer.members.keys()):
+        yield f"    The site's last secure job also had {', '.join(gone)}."
+
+
+def _epsilon(offer: Offer) -> str:
+    privacy = Protections.of(offer.job).noise_at_site
+    if privacy is None:
+        return "no ε, since the site does not train by DP-SGD."
+    if privacy.epsilon:
+        return f"all runs together spend at most ε = {privacy.epsilon:g} on each client, at δ = {privacy.delta:g}."
+    return "the job sets no privacy.epsilon, so only the sums and runs below, and policy.max_epsilon, limit its ε."
+
+
+def _sums(offer: Offer) -> str:
+    if offer.stats:
+        return "one answer in a run. Giving the same answer again is no new run."
+    text = f"a run may ask for updates on at most {sums_allowed(offer.job, TRAINING)} models"
+    if evaluations := sums_allowed(offer.job, "validation"):
+        text += f", and for each kind of figures on at most {evaluations}"
+    return f"{text}."
+
+
+def _rows_in_use(job: SiteJob, offer: Offer, settings: SiteSettings) -> Iterator[str]:
+    for name in policy.data_of(offer.job):
+        if name not in settings.data:
+            continue
+        try:
+            record = intake.read_record(intake.record_path(job.site.folder, settings, name))
+        except InputError as damage:
+            yield f"  {name}: {damage}"
+            continue
+        if record:
+            yield f"  {name}: {record.describe(settings.policy.min_examples)}."

@@ -143,9 +143,9 @@ class SecureSite:
             raise self._clients[0].refusal("the master asks for a part of the site, which gives only its whole sum")
         client = self._clients[work.shard]
         if work.kind == pb.Work.SUM:
-            output = answer_step(client, work.step)
+            answer = answer_step(client, work.step)
             fault_point("answering a step", step=work.step, clients=self._executor.workload.ids)
-            return output
+            return answer
 
         client.forget()
         # A client that counted many times would outweigh the other sites. And another order, or clients that the work

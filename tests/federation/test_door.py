@@ -203,3 +203,22 @@ def test_the_account_names_the_jobs_that_had_no_noise(consortium):
         with Master(job) as master:
             master.admit().ask()
     assert f"jobs without noise have told of it: {plain.id}\n" in describe(private, site.settings()).replace("'", "")
+
+
+def test_under_masks_many_cells_that_cannot_be_read_are_still_an_error(consortium, caplog):
+    site = consortium.site("va")
+    table = site.folder / "heart.csv"
+    table.write_text(table.read_text() + "MRN1,oncology,old,200,1\n" * 9)
+    with Master(offered(site, SECURE)) as master:
+        master.admit()
+    assert "9 of the cells cannot be read" in caplog.text
+    table.write_text(table.read_text() + "MRN1,oncology,old,200,1\n")
+    with Master(offered(site, SECURE)) as master, pytest.raises(Heard, match="an error at the site"):
+        master.admit()
+
+
+def test_a_sum_without_a_member_is_refused_even_on_a_model_that_differs_in_one_bit(masters):
+    four = masters(4)
+    assert census.Census.read(first_sum(four, lambda weights: weights["parameters"].zero_())).sites == 4
+    with pytest.raises(Heard, match="the sum lacks"):
+        first_sum(four[:3], lambda weights: weights["parameters"].zero_()[0].fill_(1e-45))

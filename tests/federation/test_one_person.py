@@ -1,5 +1,7 @@
 """Two data sets that differ in one person give the same messages, apart from the payloads of declared releases."""
 
+from copy import deepcopy
+
 import pytest
 
 from fedloom.privacy.releases import Kind, Subject, declare
@@ -11,18 +13,20 @@ from support.replay import Replay
 
 PLAIN = merged(TABLE, {"rounds": 2, "task": {"validation": 0.3, "metrics": ["accuracy", "f1"]}, "eval": {"every": 2}})
 SECURE = {"server": {"aggregate": "secure"}, "cluster": {"workers": 3}}
-DP = {
-    "privacy": {"unit": "example", "clip": 1, "noise": 1, "delta": 1e-5},
-    "task": {"standardize": False, "validation": 0},
-    "eval": {"every": 0},
-}
+NOISE = {"privacy": {"unit": "example", "clip": 1, "noise": 1, "delta": 1e-5}}
+BUDGET = {"privacy": {"unit": "example", "clip": 1, "epsilon": 3, "delta": 1e-5}, "policy": {"max_epsilon": 3}}
+PERSONS = {"privacy": {"unit": "person"}, "task": {"person": "mrn"}}
 TWO_CLIENTS = {"task": {"partition": {"name": "iid", "clients": 2}}}
+FEEDBACK = {"compression": {"name": "int8", "error_feedback": True}}
+STATS = {"stats": True}
 JOBS = {
     "plain": [TWO_CLIENTS, {"client": {"state_at": "master"}, "algorithm": "scaffold"}],
     "masks": [SECURE, TWO_CLIENTS, {"algorithm": "scaffold", "round": {"on_error": "skip"}, "log": {"every": 1}}],
-    "masks, own models": [SECURE, {"client": {"local": "*.bias", "lockstep": True}}, TWO_CLIENTS],
-    "noise": [DP],
-    "masks and noise": [SECURE, DP],
+    "masks, own models": [SECURE, TWO_CLIENTS, FEEDBACK, {"client": {"local": "*.bias", "lockstep": True}}],
+    "masks, statistics": [SECURE, STATS],
+    "noise, a budget": [BUDGET],
+    "noise, statistics": [BUDGET, STATS],
+    "masks and noise, persons": [SECURE, NOISE, PERSONS],
 }
 
 
@@ -40,7 +44,11 @@ CHANGES = {
     "changed": with_cell(2, "82.2"),
     "changed so that training diverges": with_cell(2, "3e38"),
 }
-UNREADABLE = {}
+UNREADABLE = {
+    "with an age that cannot be read": with_cell(2, "see notes"),
+    "with a target that cannot be read": with_cell(4, "maybe"),
+    "cut short": lambda rows: [*rows[:7], "MRN7007,oncology", *rows[8:]],
+}
 
 
 def _blank_result(result, has_public_size):
@@ -94,7 +102,8 @@ def test_one_person_changes_only_the_payloads_of_declared_releases(consortium, c
     for changes in JOBS[name]:
         job = merged(job, changes)
     stats = job.pop("stats", False)
-    sites = [consortium.site(name, 90) for name in "abc"[: job.get("cluster", {}).get("workers", 1)]]
+    policy = job.pop("policy", {})
+    sites = [consortium.site(name, 100, **policy) for name in "abc"[: job.get("cluster", {}).get("workers", 1)]]
     master = cli.start("stats" if stats else "master", write_job(tmp_path, job), "--federation", "fed")
     replay = Replay(monkeypatch, sites, master, stats)
     declared = declare(replay.job.offer().job, stats)
@@ -108,8 +117,9 @@ def test_one_person_changes_only_the_payloads_of_declared_releases(consortium, c
         changes |= UNREADABLE
         plain = {one.subject for one in declared.values() if one.kind is Kind.PLAIN}
         assert plain == (set() if len(sites) > 1 or stats else {Subject.SIZES})
+    unchanged = replay.heard()
     for how, change in changes.items():
-        before, old_payloads = apart_from_payloads(replay.heard(), declared, how == "added")
+        before, old_payloads = apart_from_payloads(deepcopy(unchanged), declared, how == "added")
         after, new_payloads = apart_from_payloads(replay.heard(change), declared, how == "added")
         assert after == before, how
         assert new_payloads != old_payloads, how

@@ -16,6 +16,7 @@ from fedloom.config.protections import Protections
 from fedloom.datasets.cells import Numbers
 from fedloom.datasets.features import Column
 from fedloom.errors import InputError
+from fedloom.federation.few_bad_rows import forgiving_csv
 from fedloom.federation.policy import Policy
 from fedloom.model.seeding import derive
 from fedloom.program import Program
@@ -105,9 +106,12 @@ class QuietImageFolder(ImageFolder):
 
 def for_site(program: Program, policy: Policy) -> Program:
     """The approved program, as the site runs it."""
-    if not Protections.of(program.job).noise_at_site:
-        return program
-    return quietly(program, under_budget=bool(policy.max_epsilon))
+    protections = Protections.of(program.job)
+    if protections.noise_at_site:
+        return quietly(program, under_budget=bool(policy.max_epsilon))
+    if protections.masks and program.task.cls is Csv:
+        return replace(program, task=replace(program.task, cls=forgiving_csv(policy.min_examples)))
+    return program
 
 
 def quietly(program: Program, under_budget: bool) -> Program:

@@ -102,7 +102,10 @@ def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterato
 
 def _sizes(protections: Protections) -> str:
     if protections.masks:
-        return "The number of examples, and how many clients have none."
+        text = "The number of examples, and how many clients have none."
+        if protections.noise_at_site and not protections.noise_at_site.epsilon:
+            text += " A bound on the ε spent leaves with no mask, and tells the smallest size within a factor of two."
+        return text
     if protections.noise_at_site:
         return "Each client's number of examples, which the guarantee takes as public, and so its steps and its ε."
     return "Each client's number of examples and of steps."

@@ -122,7 +122,7 @@ class Csv(Classifier):
             _check_names("task.columns", [*features, *not_features], columns)
         if column_key(target) in map(column_key, features):
             raise InputError(f"task.features has the target, '{target}'. Remove it there.")
-        if self.person_column in map(column_key, [*features, target]):
+        if self.person_column in [column_key(name) for name in (*features, target)]:
             raise InputError(f"the model would learn the persons' ids. Remove '{person}' from task.features or target.")
         # Numbers with no public scale come first, for Standardize.
         in_order = sorted(features, key=lambda name: (name in categories, name in self.scale))
@@ -218,7 +218,7 @@ class Csv(Classifier):
         arrays = parse_once(files, (self.schema, group_by, person), lambda: self.schema.read(files, group_by, person))
         if self.rows_in_use:
             used = self.rows_in_use(self, files, LabelColumns(group_by, person), arrays["ends"].tolist())
-            arrays = _only(used, arrays)
+            arrays = only_rows(used, arrays)
         dataset = TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
         return arrays, with_person_ids(dataset, arrays["persons"] if person else None)
 
@@ -241,7 +241,7 @@ class Csv(Classifier):
             return False
 
 
-def _only(used: np.ndarray, arrays: Arrays) -> Arrays:
+def only_rows(used: np.ndarray, arrays: Arrays) -> Arrays:
     if used.all():
         return arrays
     by_row = [name for name, array in arrays.items() if len(array) and name not in ("ends", "names")]

@@ -65,6 +65,19 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
     return replace(program, overridden=(), same_data=True)  # a site has one worker
 
 
+def reading_problem(job: SiteJob, settings: SiteSettings) -> str:
+    """For the operator: why a job of built-in code cannot read the site's data as it is, if it cannot."""
+    offer = job.offer()
+    parts = policy.resolve(offer.job, settings.data, job.site.folder)
+    try:
+        task = load_program(offer.settings | parts).build_task()
+        task.clients()
+        task.test_data()
+    except InputError as error:
+        return str(error)
+    return ""
+
+
 def _secagg_client(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
     advice = "The site's operator can allow it with `fedloom site approve`."
     job = egress.job

@@ -33,6 +33,7 @@ from fedloom.worker.errors import withheld
 from fedloom.worker.executor import Executor
 from fedloom.worker.job import agreed_job, check_link
 from fedloom.worker.parts import open_executor
+from fedloom.worker.peers import FirstPeersClient
 from fedloom.worker.secure import SecureSite, client_with_own_key, data_of, digest_of
 from fedloom.worker.session import WorkerSession
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
@@ -158,8 +159,8 @@ class Worker(BaseWorker):
     ) -> None:
         """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU.
 
-        In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`,
-        the text of errors stays here in a job that hides the data from the master.
+        In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`, the master is another
+        party: in a job that hides the data from it, the text of errors stays here, and the first peers are remembered.
         """
         super().__init__(program, name or f"{socket.gethostname()}:{os.getpid()}")
         if site_client is None:  # a federation's site can set neither
@@ -236,7 +237,7 @@ class Worker(BaseWorker):
         if self._site_client:
             clients = [self._site_client]
         elif channel.peer_host:
-            clients = [client_with_own_key(home / "sums")]
+            clients = [client_with_own_key(home / "sums", FirstPeersClient if self._keeps_errors else SecAggClient)]
         else:  # only for a master in this very process, from which nothing could be hidden anyway
             clients = [client_with_own_key(home / f"sums-{index}") for index in range(MIN_SITES)]
         return SecureSite(executor, clients, welcome, data_of(self._program))

@@ -54,7 +54,7 @@ _BESIDE_INPUT = tuple(f"{key}." for key in FREE_KEYS)
 log = logging.getLogger("fedloom")
 
 
-def client_with_own_key(folder: Path) -> SecAggClient:
+def client_with_own_key(folder: Path, kind: type[SecAggClient] = SecAggClient) -> SecAggClient:
     """Outside a federation, a site makes itself a key for which nobody vouches. Its replicas share it."""
     path = folder / "identity.key"
     with held(folder):
@@ -65,7 +65,7 @@ def client_with_own_key(folder: Path) -> SecAggClient:
         except ValueError:
             raise InputError(f"{path} is damaged. Restore it, or delete it and begin a new run.") from None
     advice = "Choose another seed or, to allow this one sum, delete {record} and its like at the other sites."
-    return SecAggClient(key, Openings(folder), advice)
+    return kind(key, Openings(folder), advice)
 
 
 def data_of(program: Program) -> str:

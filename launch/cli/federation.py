@@ -175,14 +175,22 @@ def jobs(folder: Folder, as_json: AsJson = False) -> None:
 @site.command()
 def show(folder: Folder, id: JobId) -> None:
     """Print a job's data, what would leave the site, its settings and its code."""
-    from fedloom.federation.disclosure import describe
+    from fedloom.federation.disclosure import describe, passes_over_bad_cells
     from fedloom.federation.jobs import SiteJob
     from fedloom.federation.site import SiteFolder
 
     ours = SiteFolder(folder)
     job = SiteJob(ours, id)
     job.note_shown()
-    print(describe(job, ours.settings()))
+    settings = ours.settings()
+    print(describe(job, settings))
+    if passes_over_bad_cells(job, settings):
+        from fedloom.launch.site_job import reading_problem  # it imports torch
+
+        if problem := reading_problem(job, settings):
+            _say(
+                "", "The job may take what it cannot read for a gap, and will not tell its master. Mend this:", problem
+            )
 
 
 @site.command()

@@ -1,5 +1,6 @@
 """A master looks for what rides beside a site's releases. The sites are real, and in this process."""
 
+import os
 from contextlib import ExitStack
 
 import numpy as np
@@ -222,3 +223,21 @@ def test_a_sum_without_a_member_is_refused_even_on_a_model_that_differs_in_one_b
     assert census.Census.read(first_sum(four, lambda weights: weights["parameters"].zero_())).sites == 4
     with pytest.raises(Heard, match="the sum lacks"):
         first_sum(four[:3], lambda weights: weights["parameters"].zero_()[0].fill_(1e-45))
+
+
+def test_the_operator_is_shown_a_cell_that_the_job_would_pass_over(consortium, cli):
+    site = consortium.site("va")
+    table = site.folder / "heart.csv"
+    table.write_text(table.read_text() + "MRN1,oncology,old,200,1\n")
+    last = cli("site", "show", "va", offered(site, SECURE).id).splitlines()[-1]
+    assert "line 62, column 'age'" in last
+
+
+def test_a_master_cannot_ask_without_limit_by_offering_jobs(consortium):
+    site = consortium.site("va", approve="builtin", daily_jobs=2)
+    jobs = [offered(site, TABLE, seed=seed) for seed in range(3)]
+    assert [job.status(site.settings()).state for job in jobs] == ["approved", "approved", "pending"]
+    assert "policy.daily_jobs" in jobs[2].status(site.settings()).reason
+    for job in jobs:
+        os.utime(site.folder / "jobs" / job.id / "offer.json", (0, 0))
+    assert offered(site, TABLE, seed=3).status(site.settings()).state == "approved"

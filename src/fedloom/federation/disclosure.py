@@ -130,6 +130,14 @@ def _ran_without_noise(job: SiteJob, name: str) -> list[str]:
     return found
 
 
+def passes_over_bad_cells(job: SiteJob, settings: SiteSettings) -> bool:
+    """Whether it is a job of built-in code on a table, under masks or noise, that the site's policy allows."""
+    if job.status(settings).state == "refused":
+        return False
+    offer = job.offer()
+    return offer.built_in and offer.job.task.name == "csv" and hides_data_from_master(offer.job)
+
+
 def _quoted(text: str) -> list[str]:
     """The margin keeps the offer's text from passing for ours. Python also ends a line at a carriage return."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")

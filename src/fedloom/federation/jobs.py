@@ -12,7 +12,7 @@ import secrets
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +29,8 @@ from fedloom.system.files import read_sealed, write_file, write_sealed, writing
 State = Literal["pending", "approved", "refused", "done"]
 #: Past this many, the oldest offers on which nobody has decided are forgotten, so that a master cannot fill the disk.
 MAX_UNDECIDED = 100
+#: The file that says how many offers the site had got in the day before this one.
+_EARLIER = "earlier-offers"
 
 
 class JobStatus(NamedTuple):
@@ -55,6 +57,7 @@ class SiteJob:
         self._decision = self._folder / "decision"
         self._refusal = self._folder / "breach.json"
         self._failure = self._folder / "trouble"
+        self._earlier = self._folder / _EARLIER
         self._shown = self._folder / "shown"
         self._why_plain = self._folder / "why-plain"
         self._first_members = self._folder / "first-members.json"
@@ -83,12 +86,16 @@ class SiteJob:
                 return cls(site, id)
             if id_of(stored) == id:
                 raise policy.PolicyRefusal(f"approval: the master offers other content under the id {id}")
-        untouched = [job for job in jobs_of(site) if job._is_untouched()]
+        known = jobs_of(site)
+        untouched = [job for job in known if job._is_untouched()]
+        yesterday = datetime.now(UTC) - timedelta(days=1)
+        earlier = sum(job.offered > yesterday for job in known)
         with writing(folder):
             for job in untouched[: 1 - MAX_UNDECIDED]:
                 shutil.rmtree(job._folder)
             folder.mkdir(parents=True, exist_ok=True)
         site.audit.note("offered", job=id)
+        write_file(folder / _EARLIER, [str(earlier).encode()])
         write_file(folder / "offer.json", [content])
         return cls(site, id)
 
@@ -269,12 +276,25 @@ class SiteJob:
         offer = self.offer()
         if not offer.built_in:
             return JobStatus("pending")
+        if self._earlier_offers() >= rules.daily_jobs:  # each job's failure or refusal can tell one fact of the data
+            limit = f"{rules.daily_jobs} new jobs in a day"
+            return JobStatus(
+                "pending", f"policy.daily_jobs: after {limit}, a person at the site must approve this one."
+            )
         if reason := members.why_approval_is_needed(offer, self.site, rules):
             return JobStatus("pending", reason)
         if offer.stats:
             return JobStatus("approved")
         reason = steps.why_approval_is_needed(offer.job, rules.min_examples)
         return JobStatus("pending" if reason else "approved", reason)
+
+    def _earlier_offers(self) -> int:
+        try:
+            return int(self._earlier.read_bytes())
+        except FileNotFoundError:  # an earlier release has stored the offer
+            return 0
+        except ValueError:
+            return MAX_UNDECIDED
 
     def summary(self, settings: SiteSettings) -> dict[str, Any]:
         """The job's row in `fedloom site jobs`."""

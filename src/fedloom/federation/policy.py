@@ -56,6 +56,7 @@ class Policy(Section):
     approve: Literal["each", "builtin"] = "each"
     min_examples: Count = 10
     monthly_runs: Count = 5
+    daily_jobs: Count = 20
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5

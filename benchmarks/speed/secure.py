@@ -1,6 +1,6 @@
 """What secure aggregation costs: beside plain rounds, beside Flower's SecAgg+, and as the sites grow in number.
 
-python benchmarks/speed/secure.py [--turns 3] [three] [flower] [sites]
+python benchmarks/speed/secure.py [--turns 3] [three] [big] [flower] [sites]
 """
 
 import argparse
@@ -27,6 +27,7 @@ def flower(parameters: int) -> Trial:
 
 WORKLOADS = {
     "three": [ours("mean", BIG, 3, 8), ours("secure", BIG, 3, 8)],
+    "big": [ours("mean", BIG, 3, 8), ours("secure", BIG, 3, 8), flower(BIG)],
     "flower": [trial for size in (SMALL, MEDIUM, BIG) for trial in (ours("secure", size, 3, 8), flower(size))],
     "sites": [ours(aggregate, MEDIUM, sites, 6) for sites in (3, 10, 30) for aggregate in ("mean", "secure")],
 }
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     trials = list(dict.fromkeys(trial for name in options.workloads for trial in WORKLOADS[name]))
-    if "flower" in options.workloads:
+    if any(trial.contender == "flower" for trial in trials):
         prepare.install("flower")
     isolation.enter()
     turns = [[measure(trial) for trial in trials] for _ in range(options.turns)]

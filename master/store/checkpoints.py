@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
+from torch import Tensor
 
 from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
@@ -17,7 +18,7 @@ from fedloom.master.store import migrate
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.migrate import FORMAT, FORMATS
 from fedloom.master.store.progress import Progress
-from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.model.tensors import Recycler, Tensors, safetensors_pieces
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
@@ -43,6 +44,7 @@ class Checkpoints:
         self._check = check
         self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
         self._writing: Future[None] | None = None
+        self._memory = Recycler()
         self._next_at = 0.0
         #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
         self.rounds: list[int] = []
@@ -138,8 +140,10 @@ class Checkpoints:
         """With `wait`, the checkpoint is on disk on return, and the tensors need no copy."""
         self.wait()
         began = time.monotonic()
-        if not wait:
-            tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        if wait:
+            self._memory.clear()
+        else:
+            tensors = {name: self._copy(name, tensor.detach()) for name, tensor in tensors.items()}
         manifest = {
             "format": FORMAT,
             "progress": json.loads(json.dumps(vars(progress))),
@@ -151,6 +155,12 @@ class Checkpoints:
         self._writing = self._writer.submit(self._write, progress.round, manifest, tensors, unsynced, began)
         if wait:
             self.wait()
+
+    def _copy(self, name: str, tensor: Tensor) -> Tensor:
+        """The memory is worth keeping only if every round needs it."""
+        if not self.each_round:
+            return tensor.clone()
+        return self._memory.empty(name, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
     def _write(
         self, round: int, manifest: dict[str, Any], tensors: Tensors, unsynced: list[Path], began: float
@@ -169,7 +179,8 @@ class Checkpoints:
                 else:
                     partial.mkdir()
                     fault_point("saving", path=partial / _STATE)
-                    manifest["state_crc"] = write_file(partial / _STATE, safetensors_pieces(tensors))
+                    pieces = safetensors_pieces(tensors)
+                    manifest["state_crc"] = write_file(partial / _STATE, pieces, direct=self.each_round)
                 fault_point("checkpointing", round=round)
                 write_sealed((final if again else partial) / _MANIFEST, manifest, indent=1)
                 if not again:

@@ -13,11 +13,11 @@ from fedloom.algorithm import Upload
 from fedloom.model.layout import Layout
 from fedloom.model.tensors import Recycler
 from fedloom.secure.figures import Figure, Misfit, Unmasked, pack
-from fedloom.secure.masks import CHUNK, add_upload
+from fedloom.secure.masks import add_upload
 from fedloom.secure.messages import Member, Slot, Terms
 from fedloom.secure.sampling import sample_within
 from fedloom.secure.values import DELTA, LANES, SCALE, Values
-from fedloom.secure.words import write_words
+from fedloom.secure.words import RUN, write_words
 from fedloom.site import Site
 from support.jobs import weights
 
@@ -94,7 +94,7 @@ def test_a_scales_sum_that_an_earlier_release_stored_still_settles_the_scale():
 )
 def test_no_lane_overflows_and_each_site_keeps_its_bits(bits, sites, lanes):
     """All sites have the largest value, with the same sign, beside neighbours of either sign."""
-    size = lanes * CHUNK + 7 if sites == 3 else 1001
+    size = lanes * RUN + 7 if sites == 3 else 1001
     delta = torch.rand(size, generator=torch.Generator().manual_seed(0)) * 2 - 1
     delta[::3] = delta[::3].sign() * (1 - 2**-24)
     mean, opened = mean_of([delta] * sites, [1] * sites, bits)
@@ -112,6 +112,17 @@ def test_the_mean_is_that_of_float64_whatever_the_values_size(dtype, size):
     expected = sum(delta.double() * n for delta, n in zip(deltas, sizes, strict=True)) / sum(sizes)
     error = (mean_of(deltas, sizes)[0] - expected).abs().max()
     assert error < max(2e-8, 2 * torch.finfo(dtype).eps) * expected.abs().max()
+
+
+def test_a_sum_that_several_threads_decode_is_the_same(monkeypatch):
+    layout = Layout(nn.ParameterList([torch.zeros(size) for size in (700, 3, 1297)]))
+    values = Values({"parameters": Upload(2000)}, layout, {})
+    delta = torch.linspace(-1, 1, 2000)
+    sites = [values.encoders({}, {"parameters": delta}, 1, Recycler())] * 3
+    settled = values.settled_by(added(sites, SCALE, values.scale_slots))
+    monkeypatch.setattr("fedloom.secure.values.threads_for", lambda values: 3)
+    mean = values.decode(added(sites, DELTA, values.slots, 2000, settled), 3, Recycler())["parameters"]
+    torch.testing.assert_close(mean, delta, rtol=0, atol=2e-7)
 
 
 def test_in_four_bits_a_small_site_still_counts_for_what_it_is():

@@ -19,7 +19,7 @@ from fedloom.system.files import writing
 from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.wire import Spec
 
-#: Memory holds two of the largest uploads, or as many small ones as fit in this.
+#: Memory holds a few of the largest uploads, or as many small ones as fit in this.
 _SMALL_BYTES = 48 << 20
 #: An accelerator may have no room for a sum past this size, which then waits in the host's memory.
 _LARGEST_ON_DEVICE = 1 << 30
@@ -34,8 +34,12 @@ def room_in_memory(size: int) -> int:
 class Staging:
     """Any thread may use it. No other lock is taken under its lock."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        """The scratch file lies in `folder`, or among the system's temporary files. It has no name."""
+    def __init__(self, folder: Path | None = None, room: int = 2) -> None:
+        """The scratch file lies in `folder`, or among the system's temporary files. It has no name.
+
+        Memory has `room` for so many of the largest uploads.
+        """
+        self._room = room
         self._folder = folder
         self._lock = threading.Lock()
         self._memory_in_use = 0
@@ -76,7 +80,7 @@ class Staging:
         staged = Staged(specs, self)
         with self._lock:
             self._largest = max(self._largest, staged.size)
-            if self._memory_in_use + staged.size <= max(_SMALL_BYTES, 2 * self._largest):
+            if self._memory_in_use + staged.size <= max(_SMALL_BYTES, self._room * self._largest):
                 staged._hold_in(self._take_memory(staged.size), device)
             else:
                 staged._offset = self._take_disk(staged.size)

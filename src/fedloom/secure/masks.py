@@ -6,8 +6,11 @@ import numpy as np
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
+from fedloom.secure.threads import in_parallel, stretches
+
 #: Values at a time: few enough that they stay in the cache while each mask passes over them.
-CHUNK = 1 << 15
+CHUNK = 1 << 16
+_BLOCK_WORDS = 4
 _AT_ONCE = 1 << 28  # bytes, since OpenSSL counts them in 32 bits
 _ZEROS = memoryview(bytes(4 * CHUNK))
 
@@ -48,8 +51,10 @@ def add_upload(total: np.ndarray, head: int, upload: np.ndarray) -> None:
     total[head:] += upload[head:]
 
 
-def _stream(seed: bytes) -> CipherContext:
-    return Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor()
+def _stream(seed: bytes, first_word: int = 0) -> CipherContext:
+    """AES-128, which is as strong as the key agreement. The rest of the seed is the secret start of its counter."""
+    counter = (int.from_bytes(seed[16:]) + first_word // _BLOCK_WORDS) % 2**128
+    return Cipher(algorithms.AES128(seed[:16]), modes.CTR(counter.to_bytes(16))).encryptor()
 
 
 def random_words(seed: bytes, count: int) -> np.ndarray:
@@ -57,18 +62,26 @@ def random_words(seed: bytes, count: int) -> np.ndarray:
     return np.frombuffer(_stream(seed).update(bytes(4 * count)), np.uint32)
 
 
-def add_masks(words: np.ndarray, head: int, seeds: Sequence[tuple[bytes, int]]) -> None:
+def add_masks(words: np.ndarray, head: int, seeds: Sequence[tuple[bytes, int]], threads: int = 1) -> None:
     """Add the AES-CTR stream of each seed whose sign is 1, and subtract the others. A seed masks one input alone."""
-    streams = [(_stream(seed), sign) for seed, sign in seeds]
     zeros = bytes(4 * head)
-    _add_to_head(words, head, sum(sign * int.from_bytes(stream.update(zeros), "little") for stream, sign in streams))
-    buffer = bytearray(4 * CHUNK + 16)  # update_into wants a block to spare
-    mask = np.frombuffer(buffer, np.uint32)
-    for at in range(head, len(words), CHUNK):
-        part = words[at : at + CHUNK]
+    masks = (sign * int.from_bytes(_stream(seed).update(zeros), "little") for seed, sign in seeds)
+    _add_to_head(words, head, sum(masks))
+    values = words[head:]
+    first_word = head + -head % _BLOCK_WORDS
+    in_parallel(
+        lambda place: _mask(values[place], seeds, first_word + place.start), stretches(len(values), threads), threads
+    )
+
+
+def _mask(values: np.ndarray, seeds: Sequence[tuple[bytes, int]], first_word: int) -> None:
+    streams = [(_stream(seed, first_word), sign) for seed, sign in seeds]
+    buffer = np.empty(min(CHUNK, len(values)) + _BLOCK_WORDS, np.uint32)  # update_into wants a block to spare
+    for at in range(0, len(values), CHUNK):
+        part = values[at : at + CHUNK]
         for stream, sign in streams:
-            stream.update_into(_ZEROS[: part.nbytes], buffer)
+            stream.update_into(_ZEROS[: part.nbytes], buffer.view(np.uint8).data)
             if sign > 0:
-                part += mask[: len(part)]
+                part += buffer[: len(part)]
             else:
-                part -= mask[: len(part)]
+                part -= buffer[: len(part)]

@@ -11,6 +11,7 @@ from fedloom.errors import FedloomError
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.masks import add_masks, add_upload
 from fedloom.secure.messages import SITES, Answer, SignedKey, Step, Terms
+from fedloom.secure.threads import threads_for
 
 #: After so many attempts at one sum, something other than chance is losing the sites.
 MAX_ATTEMPTS = 20
@@ -58,7 +59,7 @@ class SecAggServer:
     def unmask(self) -> Unmasked:
         terms = self._terms
         self._need_all(len(self._seeds))
-        add_masks(self._total, terms.head, [(seed, -1) for seed in self._seeds])
+        add_masks(self._total, terms.head, [(seed, -1) for seed in self._seeds], threads_for(terms.values))
         unmasked = Unmasked(terms, self._total)
         if unmasked.wholes(SITES) != [len(terms.members)]:
             raise FedloomError(

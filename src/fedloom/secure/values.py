@@ -18,10 +18,11 @@ from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.tensors import Recycler, Tensors
 from fedloom.secure.client import Encoder
 from fedloom.secure.figures import LEVELS, Figure, Figures, Misfit, Unmasked, pack
-from fedloom.secure.masks import CHUNK, add_masks
+from fedloom.secure.masks import add_masks
 from fedloom.secure.messages import SITES, FormatName, Slot, Terms
 from fedloom.secure.tallies import tally_places
-from fedloom.secure.words import lanes_for, magnitude_bits, read_words, word_count, working_type, write_words
+from fedloom.secure.threads import in_parallel, threads_for
+from fedloom.secure.words import RUN, lanes_for, magnitude_bits, read_words, word_count, working_type, write_words
 
 #: The purposes of a round's two sums. The first is also the name of its figure, and of what that settles.
 SCALE = "scale"
@@ -254,9 +255,13 @@ class Values:
             if piece in self._changes:
                 part += piece.of(self._bases)
             piece.of(tensors).copy_(part)
-        for piece, words, scale in self._places(opened.terms, opened.values):
+
+        def decode_large(piece: _Piece, words: np.ndarray, scale: float) -> None:
             runs = read_words(words, piece.size, piece.lanes(opened.terms.settled))
             self._decode_large(piece, runs, 2.0**scale / piece.over(weight, sites), piece.of(tensors))
+
+        places = list(self._places(opened.terms, opened.values))
+        in_parallel(lambda place: decode_large(*place), places, threads_for(len(opened.values)))
         return tensors
 
     def _decode_large(
@@ -270,7 +275,7 @@ class Values:
                     array[place] = sums
                     array[place] *= exact_enough
             return
-        buffer = np.empty(CHUNK)
+        buffer = np.empty(RUN)
         for place, sums in runs:
             part = torch.from_numpy(np.multiply(sums, step, out=buffer[: len(sums)]))
             if piece in self._changes:

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedloom.secure.masks import CHUNK, digest, random_words
+from fedloom.secure.masks import digest, random_words
 
+#: Values at a time. The rounding and the places of the lanes depend on it.
+RUN = 1 << 15
+#: The places in the table of draws at which a run may begin.
+_STARTS = 1024
 #: So many of a tensor's values go into the seed of its rounding.
 _PROBED_VALUES = 1024
 
@@ -25,9 +29,9 @@ def word_count(size: int, lanes: int) -> int:
 
 
 def _runs(size: int, lanes: int) -> Iterator[tuple[slice, slice, int]]:
-    """For each run of up to `CHUNK` values: its place among the values, its place among the words, and its lane."""
-    for first_word in range(0, word_count(size, lanes), CHUNK):
-        length = min(CHUNK, word_count(size, lanes) - first_word)
+    """For each run of up to `RUN` values: its place among the values, its place among the words, and its lane."""
+    for first_word in range(0, word_count(size, lanes), RUN):
+        length = min(RUN, word_count(size, lanes) - first_word)
         for lane in range(lanes):
             first = first_word * lanes + lane * length
             count = min(length, size - first)
@@ -46,13 +50,13 @@ def _dithers(values: np.ndarray, label: str, runs: int) -> Iterator[np.ndarray]:
     They follow from the values, which the master does not know, so a job gives the same bits every time. Each value
     needs only that its own draw is uniform. So all runs share one table, each from a random place on.
     """
-    length = min(len(values), CHUNK)
+    length = min(len(values), RUN)
     probe = values[:: len(values) // _PROBED_VALUES + 1]
-    draws = random_words(digest([label.encode(), probe.tobytes()]), runs + 2 * length)
+    draws = random_words(digest([label.encode(), probe.tobytes()]), runs + length + _STARTS)
     table = (draws[runs:] >> 9).astype(np.float32)
     table -= 2**22 - 0.5
     table *= 2.0**-23
-    for start in (draws[:runs] % length).tolist():
+    for start in (draws[:runs] % _STARTS).tolist():
         yield table[start : start + length]
 
 
@@ -64,7 +68,7 @@ def write_words(values: np.ndarray, factor: float, words: np.ndarray, lanes: int
     """
     runs = list(_runs(len(values), lanes))
     times = working_type(values.dtype, factor)(factor)
-    buffer = np.empty(min(CHUNK, len(values)), times.dtype)
+    buffer = np.empty(min(RUN, len(values)), times.dtype)
     signed = words.view(np.int32)
     for (place, target, lane), dither in zip(runs, _dithers(values, label, len(runs)), strict=True):
         part = np.multiply(values[place], times, out=buffer[: place.stop - place.start], dtype=times.dtype)

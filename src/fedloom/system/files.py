@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedloom.errors import FedloomError, InputError
+from fedloom.system.direct_io import write_direct
 
 _BLOCK = 4 << 20
 
@@ -43,15 +44,14 @@ def read_start(path: Path, size: int, name: str) -> bytes:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
-def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o666) -> int:
-    """Replace `path` durably, and give the CRC-32 of its content."""
+def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o666, direct: bool = False) -> int:
+    """Replace `path` durably, and give the CRC-32 of its content. `direct` suits a large one that is seldom read."""
     partial = path.with_name(f".{path.name}.partial")
     crc = 0
     with writing(path):
         try:
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                for piece in pieces:
-                    file.write(piece)
+                for piece in write_direct(file, pieces) if direct else _write_each(file, pieces):
                     crc = zlib.crc32(piece, crc)
                 file.flush()
                 os.fsync(file.fileno())
@@ -60,6 +60,12 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: int = 0o6
             partial.unlink(missing_ok=True)
         sync(path.parent)
     return crc
+
+
+def _write_each(file: BinaryIO, pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    for piece in pieces:
+        file.write(piece)
+        yield piece
 
 
 def crc_of(path: Path) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 from fedloom.aggregation.part import Forking, Need, Uploads
 from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
 from fedloom.aggregation.secure_sums import SecureSums, answer_in
+from fedloom.aggregation.staging import Staging
 from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group
 from fedloom.aggregation.work import Asker, Found, Query, Request, Sum, Work, trained_clients
@@ -75,6 +76,8 @@ class SecureMean(Reducer):
 
     def open(self, run: RunAccess) -> None:
         super().open(run)
+        # An upload is added whole, so one that had waited on disk would take this memory too.
+        self.staging = Staging(run.scratch, room=MIN_SITES)
         self._memory = Recycler()
         self._tensors: Tensors = {}
         #: Of the sum in progress, once it is open.
@@ -96,6 +99,7 @@ class SecureMean(Reducer):
         return copied
 
     def release_memory(self) -> None:
+        super().release_memory()
         self._memory.clear()
 
     def values(self, round: int, broadcast: Tensors) -> Values:

@@ -16,9 +16,14 @@ from fedloom.model.tensors import memory_of
 
 #: So many stay in a CPU's cache from one pass to the next.
 _DRAWS_AT_ONCE = 1 << 15
+_ZEROS = memoryview(bytes(8 * _DRAWS_AT_ONCE))
+#: So many values go from a device to the CPU together.
+_MOVED_AT_ONCE = 1 << 22
 #: Up to so many come straight from SHAKE-256. For more it pays to set up AES, which is many times as fast.
 _FEW_DRAWS = 1 << 9
 _BITS_OF_ONE = 0x3FF << 52
+#: Of the 2**52 steps from -1 to 1. With it, no draw is -1, and the draws are symmetric.
+_HALF_A_STEP = torch.tensor(2**-52, dtype=torch.float64, device="cpu")
 
 
 def key_for(secret: bytes, *purpose: object) -> bytes:
@@ -52,25 +57,40 @@ def cipher_for(count: int) -> str:
     return "aes" if count > _FEW_DRAWS else ""
 
 
-def _words(key: bytes, count: int) -> np.ndarray:
-    if cipher_for(count):
-        stream = Cipher(algorithms.AES(_shake(key, 32)), modes.CTR(bytes(16))).encryptor().update(bytes(8 * count))
-    else:
-        stream = _shake(key, 8 * max(count, 1))
-    return np.frombuffer(stream, "<u8", count)
+def _words(key: bytes, count: int) -> Iterator[np.ndarray]:
+    """So many uniform 64-bit values, a few at a time. Each array may be changed, and lasts until the next."""
+    if not cipher_for(count):
+        yield np.frombuffer(_shake(key, 8 * max(count, 1)), "<u8", count).copy()
+        return
+    stream = Cipher(algorithms.AES(_shake(key, 32)), modes.CTR(bytes(16))).encryptor()
+    buffer = np.empty(min(count, _DRAWS_AT_ONCE) + 2, "<u8")  # update_into wants a block to spare
+    for start in range(0, count, _DRAWS_AT_ONCE):
+        size = min(count - start, _DRAWS_AT_ONCE)
+        stream.update_into(_ZEROS[: 8 * size], buffer.data.cast("B"))
+        yield buffer[:size]
+
+
+def _from_one_to_two(words: np.ndarray) -> Tensor:
+    """In place, make each word the start of one of the 2**52 equal steps from 1 to 2."""
+    words >>= 12
+    words |= _BITS_OF_ONE
+    return torch.from_numpy(words.view(np.float64))
 
 
 def uniform(key: bytes, count: int) -> Tensor:
     """Numbers in (0, 1): the middles of 2**52 equal steps."""
-    words = _words(key, count) >> 12
-    words |= _BITS_OF_ONE  # as a float64, this is 1 plus the step's start
-    numbers = words.view(np.float64)
-    numbers -= 1 - 2**-53
-    return torch.from_numpy(numbers)
+    return torch.cat([_from_one_to_two(words) - (1 - 2**-53) for words in _words(key, count)])
 
 
 def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
-    for index, part in enumerate(total.split(_DRAWS_AT_ONCE)):
-        noise = uniform(key + index.to_bytes(8, "little"), len(part)).mul_(2).sub_(1).erfinv_()
-        noisy = noise.mul_(math.sqrt(2) * deviation).add_(part.cpu())  # in float64, which not every device has
-        part.copy_(noisy.to(part.dtype))
+    """The noise is made and added in float64, which not every device has. So the sum's last bits are random too."""
+    for index, block in enumerate(total.split(_MOVED_AT_ONCE)):
+        values = block.cpu()
+        wide = torch.empty(min(len(values), _DRAWS_AT_ONCE), dtype=torch.float64)
+        draws = _words(key + index.to_bytes(8, "little"), len(values))
+        for part, words in zip(values.split(_DRAWS_AT_ONCE), draws, strict=True):
+            noise = _from_one_to_two(words).sub_(1.5)
+            torch.add(_HALF_A_STEP, noise, alpha=2, out=noise).erfinv_()
+            part.copy_(wide[: len(part)].copy_(part).add_(noise, alpha=math.sqrt(2) * deviation))
+        if values is not block:
+            block.copy_(values)

@@ -18,7 +18,7 @@ from fedloom.dpsgd import accountant, rules
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.held_out import tests_on_training_data
 from fedloom.dpsgd.ledger import Ledger, Release
-from fedloom.dpsgd.persons import Persons
+from fedloom.dpsgd.persons import Persons, other_unit
 from fedloom.dpsgd.settings import terms_of, training_settings
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError, user_code
@@ -50,6 +50,7 @@ class RequestDigests:
         self._data_digests: dict[str, str] = {}
         self.task = json.dumps([job.seed, task], sort_keys=True)
         self.training = training_settings(job)
+        self.unit = workload.unit
         #: A digest of the job's other keys.
         self.terms = terms_of(job)
 
@@ -142,10 +143,11 @@ class FolderBudget:
         self._dp_sgd = dp_sgd
         # Under one split, an example stays in one client. Of all that decides that, a master chooses only the seed.
         self._split = f"{seed} {digest([digests.task.encode()])[:32]}"
+        self._unit = digests.unit
         self._account: Account | None = None
 
     def label(self, release: Release) -> Release:
-        return release._replace(split=self._split)
+        return release._replace(split=self._split, unit=self._unit)
 
     def overdrawn(self, release: Release) -> UnskippableError | None:
         privacy = self._dp_sgd.settings
@@ -156,6 +158,11 @@ class FolderBudget:
             return error
         if self._account is None:
             self._account = self._open_account(release.run)
+        if other := other_unit(self._account.units, self._unit):
+            return UnskippableError(
+                f"privacy.epsilon holds for all the runs of a site's folder together, and those were for each {other}. "
+                "Keep that unit, or begin a new account with another cluster.site_dir."
+            )
         if exceeds(self.ledger, self._account, self._split, release, privacy.epsilon, privacy.delta):
             return UnskippableError(
                 f"privacy.epsilon is {privacy.epsilon:g} for all the runs of a site's folder together, and this "

@@ -14,7 +14,7 @@ from fedloom.algorithm import Algorithm
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
-from fedloom.config.protections import check_protections, counts_persons
+from fedloom.config.protections import check_protections
 from fedloom.dpsgd.persons import Persons, Register, unit_of
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.metrics import metrics_of
@@ -132,7 +132,7 @@ class Workload:
             self._clients = self.task.clients()
             self.ids, self._keys = _index_clients(self._clients)
             #: What a client's size counts, as a ledger names it. Empty for examples.
-            self.unit = unit_of(self.task) if counts_persons(job) else ""
+            self.unit = unit_of(job)
             self._owners = self._find_persons() if self.unit else {}
             self.sizes = self._probe_sizes()
         self.algorithm = program.algorithm.build(index)

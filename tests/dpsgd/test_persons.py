@@ -13,6 +13,7 @@ import fedloom
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.persons import person_ids
 from fedloom.dpsgd.accountant import Steps, epsilon
+from fedloom.tasks.llm.quiet import QuietSft
 from fedloom.tasks.llm.sft import Sft
 from fedloom.tasks.llm.text import Text
 from fedloom.tasks.tabular import Csv
@@ -130,6 +131,16 @@ def test_other_persons_behind_the_same_examples_get_other_noise(train, tmp_path)
     assert not model(1).equal(model(2))
 
 
+def test_a_folders_budget_keeps_its_unit(train, tmp_path):
+    job = merged(
+        ONE_STEP,
+        {"task": Visits(), "privacy": {"noise": 9, "epsilon": 9}, "cluster": {"site_dir": str(tmp_path / "site")}},
+    )
+    train(job, privacy={"unit": "example"})
+    with pytest.raises(fedloom.InputError, match="those were for each example"):
+        train(job)
+
+
 def write_visits(path, rows=120, persons=30):
     """The feature `who` repeats the id, which is spelt in several ways."""
     draw, lines = random.Random(0), ["Patient ID,ward,who,ill"]
@@ -196,6 +207,15 @@ def test_a_table_trains_by_person_unless_one_is_missing_or_in_two_files(train, t
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+def test_a_record_of_nobody_is_an_error_but_at_a_site(tmp_path, llama):
+    path = write_jsonl(
+        tmp_path / "sft.jsonl", [one | {"mrn": who} for one, who in zip(instructions(3), (1, None, 2), strict=True)]
+    )
+    with pytest.raises(fedloom.InputError, match="line 2: this record has no 'mrn'"):
+        Sft(llama, path, person="mrn").clients()
+    assert len(QuietSft(llama, path, person="mrn").clients()["sft"]) == 2
 
 
 @pytest.mark.parametrize("partition", [Partition(clients=2, seed=0), Partition(name="dirichlet", clients=2, seed=0)])

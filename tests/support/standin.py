@@ -16,6 +16,12 @@ from support.jobs import FRAGILE, PLAIN, merged
 
 ADAM = {"name": "adam", "lr": 0.01}
 NOISE = {"clip": 1.0, "noise": 1.0, "delta": 1e-5}
+#: Each step takes everybody, and has next to no noise.
+BY_PERSON = {
+    "privacy": NOISE | {"unit": "person", "noise": 1e-9},
+    "rounds": 1,
+    "client": {"steps": 2, "batch_size": 64},
+}
 STEADY = merged(PLAIN, {"client": {"batch_size": 4}, "eval": {"every": 1}})
 TABLE = {"name": "csv", "data": "table.csv", "features": ["age", "chol"], "target": "ill", "classes": [0, 1]}
 TABLE |= {"partition": {"name": "iid", "clients": 3}, "validation": 0.25}
@@ -48,6 +54,9 @@ SAME_AS_CPU = {
     "fedkseed": {"algorithm": {"name": "fedkseed", "seeds": 8}, "client": {"optimizer": {"name": "sgd", "lr": 1e-3}}},
     "sft": LANGUAGE | {"task": LLAMA | {"name": "sft", "data": "sft.jsonl", "lora": {"r": 2}}},
     "dpo": LANGUAGE | {"task": LLAMA | {"name": "dpo", "data": "dpo.jsonl", "lora": {"r": 2}}},
+    "persons": BY_PERSON | {"task": TABLE | {"person": "who", "standardize": False, "hidden": [16], "validation": 0}},
+    "private_sft": BY_PERSON
+    | {"task": LLAMA | {"name": "sft", "data": "sft.jsonl", "person": "category", "validation": 0}},
 }
 RANDOM = {
     "dropout": merged(FRAGILE, {"cluster": {"workers": 0}}),
@@ -62,8 +71,8 @@ JOBS = SAME_AS_CPU | RANDOM
 def write_inputs():
     from support.tiny_llama import instructions, preferences, save_tiny_llama, write_jsonl
 
-    rows = [f"{40 + row % 37},{180 + row * 7 % 90},{int(row % 37 > 17)}" for row in range(90)]
-    Path("table.csv").write_text("\n".join(["age,chol,ill", *rows]))
+    rows = [f"{40 + row % 37},{180 + row * 7 % 90},{int(row % 37 > 17)},{row % 40}" for row in range(90)]
+    Path("table.csv").write_text("\n".join(["age,chol,ill,who", *rows]))
     save_tiny_llama(Path("llama"))
     write_jsonl(Path("sft.jsonl"), instructions(24))
     write_jsonl(Path("dpo.jsonl"), preferences(24))

@@ -26,6 +26,7 @@ from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError, suggest
 
 Groups = dict[str, list[Conversation]]
+_NOBODY = 0
 
 
 def files_at(path: Path, apart_from: Path | None = None, fits: Callable[[Path], bool] = bool) -> dict[str, Path]:
@@ -156,6 +157,7 @@ class Corpus:
         fields: Mapping[Any, str | list[str] | None] | None = None,
         encoding: str | None = None,
         person: str | None = None,
+        needs_person: bool = True,
     ):
         if holdout is None:
             holdout = []
@@ -168,6 +170,7 @@ class Corpus:
         self.holdout = [str(name) for name in names]
         self._source = CorpusFiles([], read, sources_in(fields or {}), encoding)
         self.person = person_field(person, self._source.names)
+        self._needs_person = needs_person
         column = partition.column if partition else None
         self._column = (column or "category").strip().lower()
 
@@ -230,6 +233,7 @@ class Corpus:
         def parse() -> Arrays:
             labels = Labels()
             persons = Labels()
+            persons.code("")  # it is the first, and so _NOBODY
             ends = []
             count = 0
             for file in source.files:
@@ -239,17 +243,28 @@ class Corpus:
                     if labelled:
                         labels.add(self._label(example))
                     if person:
-                        persons.add(person_in(example.fields, person, example.where))
+                        persons.add(self._person_of(example, person))
                 if count == count_before:
                     note("this file has no examples.", file)
                 ends.append(count)
             return labels.arrays() | {"ends": np.array(ends, np.int64), "persons": persons.codes()}
 
-        index = source.parse_once((labelled and self._column, person), parse, again=False)
+        index = source.parse_once((labelled and self._column, person, self._needs_person), parse, again=False)
         spans = consecutive(files, index["ends"])
         refuse_copies(files[name] for name, span in spans.items() if span)
         groups = {name: np.arange(span.start, span.stop) for name, span in spans.items()}
+        if person:
+            groups = {name: own[index["persons"][own] != _NOBODY] for name, own in groups.items()}
         return Selection(source, groups, index["persons"] if person else None), index
+
+    def _person_of(self, example: Conversation, field: str) -> str:
+        try:
+            return person_in(example.fields, field, example.where)
+        except InputError:
+            if self._needs_person:
+                raise
+            note(f"this record has no '{field}', and is left out.", example.where)
+            return ""
 
     def _label(self, example: Conversation) -> str:
         value = example.fields.get(self._column)

@@ -42,6 +42,8 @@ class Account:
         #: A cache, by split, of the histories that can be its worst.
         self._worst: dict[str, frozenset[History]] = {}
         self._latest = ""
+        #: The units of its releases. Only those of one unit add up to a guarantee.
+        self.units: set[str] = set()
         #: By split, the rates and noises of all its steps.
         self._kinds: dict[str, set[tuple[float, float]]] = defaultdict(set)
 

@@ -66,6 +66,8 @@ class Release(NamedTuple):
     approval: str = ""
     #: A digest of the job's other settings. The lines of a ledger that was stored without anchors have none.
     terms: str = ""
+    #: What its ε is for. Empty for each example.
+    unit: str = ""
 
 
 #: The split under which an account counts a release, or None if the release is not that account's.
@@ -271,6 +273,7 @@ def _charge(account: Account, split_of: SplitOf, release: Release) -> None:
     split = split_of(release)
     if split is not None:
         account.charge(release.mark, split, release.client, release.steps)
+        account.units.add(release.unit)
 
 
 def releases_in(folder: Path) -> list[Release]:

@@ -1,6 +1,6 @@
 """A person as the unit of privacy: a client's examples, in a group for each person."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedloom.config.job import Job
+from fedloom.config.protections import counts_persons
 from fedloom.datasets.persons import numbered, person_id, person_ids
+from fedloom.datasets.table import column_key
 from fedloom.errors import InputError
 from fedloom.task import Task, overrides
 
 _KEY = "privacy.unit: person"
+_BY_CODE = "person"
 
 
 class Persons(Dataset):
@@ -59,20 +63,26 @@ def row_weights(data: Any) -> Tensor:
     return torch.ones(len(data), dtype=torch.float64)
 
 
-def unit_of(task: Task) -> str:
-    """What a ledger calls the unit of a job that protects this task's persons."""
-    column = None if _names_persons(task) else getattr(task, "person_column", None)
-    return f"person {column}" if column else "person"
+def unit_of(job: Job) -> str:
+    """What a ledger calls the job's unit. Empty for examples."""
+    if not counts_persons(job):
+        return ""
+    column = job.task.options.get("person")
+    return f"person by the column {column_key(column)!r}" if isinstance(column, str) else _BY_CODE
 
 
-def _names_persons(task: Task) -> bool:
-    return overrides(task, "person") and callable(task.person)
+def other_unit(units: Collection[str], unit: str) -> str | None:
+    """Names one of `units` whose ε cannot be added to that of `unit`. A task's own code is trusted to find persons."""
+    for other in sorted(units):
+        if other != unit and not (other and unit and _BY_CODE in (other, unit)):
+            return other or "example"
+    return None
 
 
 def _ids_in(task: Task, data: Any) -> np.ndarray:
     if not len(data):
         return np.empty(0, str)
-    if _names_persons(task):
+    if overrides(task, "person") and callable(task.person):
         return np.array([_id_of(task.person(data[index])) for index in range(len(data))])
     ids = person_ids(data)
     if ids is None:

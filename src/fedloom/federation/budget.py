@@ -9,6 +9,7 @@ from fedloom.dpsgd import accountant, filter
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps
 from fedloom.dpsgd.ledger import TEST_DATA, DataSource, Ledger, Release, snapshot
+from fedloom.dpsgd.persons import other_unit, unit_of
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError
 from fedloom.federation import policy
@@ -36,6 +37,11 @@ def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[st
     return {source.name: _spent(account_of(ledger, source), settings.policy) for source in sources}
 
 
+def units(site: SiteFolder, settings: SiteSettings, name: str) -> set[str]:
+    """The units for which a data set has spent. Changes nothing."""
+    return account_of(snapshot(ledger_folder(site)), DataSource(name, settings.place(name, site.folder))).units
+
+
 def _spent(account: Account, rules: policy.Policy) -> float:
     limit = rules.max_epsilon
     if not limit:
@@ -59,6 +65,7 @@ class SiteBudget:
         site = egress.job.site
         self.ledger = Ledger(begin_ledger(site))
         self._split = cache(split)
+        self._unit = unit_of(own.job)
         self._dp_sgd = dp_sgd
         self._egress = egress
         self._policy = settings.policy
@@ -92,7 +99,7 @@ class SiteBudget:
 
     def label(self, release: Release) -> Release:
         sources = self._test_sources if release.client.startswith(TEST_DATA) else self._sources
-        return release._replace(split=self._split(), sources=sources, approval=self._approval)
+        return release._replace(split=self._split(), sources=sources, approval=self._approval, unit=self._unit)
 
     def overdrawn(self, release: Release) -> UnskippableError | None:
         return self._overdrawn_data_set(release) or self._overdrawn_approval(release)
@@ -103,7 +110,13 @@ class SiteBudget:
         if not limit or release.mark in self.ledger.releases:  # a replay is free
             return None
         for source in release.sources:
-            exposure = self._account_of(source).exposure_after(release.split, release.client, release.steps)
+            account = self._account_of(source)
+            if other := other_unit(account.units, release.unit):
+                return policy.PolicyRefusal(
+                    f"policy.max_epsilon: the budget of {source.name!r} is kept for each {other}, and the ε of another "
+                    "unit cannot be added to that. Set privacy.unit and task.person as the earlier jobs had them."
+                )
+            exposure = account.exposure_after(release.split, release.client, release.steps)
             if not filter.allows(exposure, limit, delta):
                 what = "this round" if self._egress.job.offer().job.rounds else "the statistics"
                 text = f"policy.max_epsilon: {what} would take {source.name!r} past its budget "

@@ -7,7 +7,7 @@ from fedloom import tasks
 from fedloom.config import yamlfile
 from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
-from fedloom.federation import pins, policy
+from fedloom.federation import persons, pins, policy
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
@@ -62,6 +62,7 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     if offer.stats and not protections.noise_at_site:
         yield f"Counts of under {minimum} examples are withheld, but a count can follow from the answers to two offers."
     elif protections.noise_at_site:
+        yield persons.limit_of(job)
         if rules.max_epsilon and offer.built_in:
             yield "Sizes have no noise."
         else:
@@ -111,7 +112,11 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
     heading = f"Privacy spent so far by all jobs with DP-SGD, at δ = {rules.delta:g}:"
     rows = ["", heading]
     for name, epsilon in spent.items():
-        rows.append(f"  {name}: ε = {epsilon:.3f}{limit}")
+        units = sorted(unit or "example" for unit in budget.units(job.site, settings, name))
+        unit = f" for each {' and each '.join(units)}" if units else ""
+        rows.append(f"  {name}: ε = {epsilon:.3f}{limit}{unit}")
+        if len(units) > 1:
+            rows.append("    This figure holds only if those units are the same.")
         if without_noise := _ran_without_noise(job, name):
             rows.append(f"    No ε bounds what these jobs without noise have told of it: {some_of(without_noise)}")
     return rows

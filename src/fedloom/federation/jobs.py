@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import folders, members, policy, runs, steps
+from fedloom.federation import folders, members, persons, policy, runs, steps
 from fedloom.federation.allowance import Allowance
 from fedloom.federation.intake import FOLDER as ROWS
 from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
@@ -282,6 +282,8 @@ class SiteJob:
                 "pending", f"policy.daily_jobs: after {limit}, a person at the site must approve this one."
             )
         if reason := members.why_approval_is_needed(offer, self.site, rules):
+            return JobStatus("pending", reason)
+        if rules.privacy_key and not rules.person and (reason := persons.why_approval_is_needed(offer.job)):
             return JobStatus("pending", reason)
         if offer.stats:
             return JobStatus("approved")

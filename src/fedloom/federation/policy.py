@@ -26,7 +26,7 @@ from fedloom.config.protections import Protections
 from fedloom.config.section import Count, Positive, Section, listed
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
-from fedloom.federation import free_questions
+from fedloom.federation import free_questions, persons
 from fedloom.federation.offer import CODE, children_of
 
 #: The keys in which a built-in task names something to read.
@@ -60,6 +60,7 @@ class Policy(Section):
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5
+    person: Annotated[str, Field(min_length=1)] | None = None
     peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
 
     @model_validator(mode="after")
@@ -74,6 +75,8 @@ class Policy(Section):
         """The key by which the site demands example-level privacy, if it does."""
         if self.max_epsilon:
             return "policy.max_epsilon"
+        if self.person:
+            return "policy.person"
         return "policy.require" if "example_privacy" in self.require else ""
 
 
@@ -194,6 +197,8 @@ def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
     key = policy.privacy_key
     if not key:
         return
+    if policy.person and (reason := persons.why_refused(job, policy.person)):
+        raise PolicyRefusal(f"policy.person: {reason}")
     if not protections.noise_at_site:
         raise PolicyRefusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
     is_limited = policy.max_epsilon and job.task.name in tasks.BUILT_IN

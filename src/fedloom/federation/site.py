@@ -34,7 +34,8 @@ policy:
   monthly_runs: 5   # how many runs of a job one approval allows in 30 days
   require: []       # secure_aggregation: take only jobs whose uploads leave under masks
   peers: []         # the fingerprints of the sites with which this one forms secure sums; implies secure_aggregation
-  max_epsilon: null # a privacy budget for each data set: only jobs with privacy.unit: example can then use it
+  max_epsilon: null # a privacy budget for each data set: only jobs with privacy.unit: example or person can use it
+  person: null      # the column with each patient's id: take only jobs with privacy.unit: person by that column
 """
 
 

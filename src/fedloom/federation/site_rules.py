@@ -16,7 +16,6 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.small_cells import without_small_cells
 from fedloom.model.loader import Draw, size_of
-from fedloom.model.seeding import derive, seed_all
 from fedloom.plan import Plan
 from fedloom.privacy.releases import Declaration, Kind, declare
 from fedloom.protos import control_pb2 as pb
@@ -84,9 +83,8 @@ class MinExamples(SiteRule):
 
     def _require(self, examples: int, what: str) -> None:
         if 0 < examples < self._minimum:
-            raise self._egress.refuse(
-                f"policy.min_examples: {what} would come from fewer than {self._minimum} examples"
-            )
+            units = "persons" if self._workload.unit else "examples"
+            raise self._egress.refuse(f"policy.min_examples: {what} would come from fewer than {self._minimum} {units}")
 
     def _check_clients(self, clients: Iterable[str]) -> None:
         """One small client refuses the job, since leaving it out would tell of it by the difference."""
@@ -109,10 +107,9 @@ class MinExamples(SiteRule):
             raise self._egress.refuse(reason, policy.NeedsApproval)
 
     def _check_validation_data(self, client: str) -> None:
-        seed_all(derive(self._job.seed, "data", client))
-        data = self._workload.task.validation_data(self._workload.key(client))
+        data = self._workload.validation_data(client)
         if data is not None:
-            self._require(size_of(data, "validation_data()"), "a client's validation figures")
+            self._require(len(data), "a client's validation figures")
 
     @contextmanager
     def _reading(self, client: str) -> Iterator[None]:

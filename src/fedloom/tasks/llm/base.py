@@ -27,6 +27,8 @@ from fedloom.tasks.llm.tokens import Examples, Rows, tokenised
 class LanguageTask(Task):
     #: Whether the model keeps its dropout in training.
     dropout = True
+    #: Whether an example that lacks `task.person` is an error. Otherwise it is left out.
+    needs_person = True
 
     def __init__(
         self,
@@ -52,8 +54,7 @@ class LanguageTask(Task):
         self.pretrained = Pretrained(
             str(model), lora, dtype, attention, gradient_checkpointing, self.dropout, quantize=quantize
         )
-        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding, person)
-        self.person_column = self.corpus.person
+        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding, person, self.needs_person)
         self.frozen_base = lora is not None
         self._validation = validation
         self._max_examples = max_examples

@@ -60,6 +60,8 @@ def _tokens(task: LanguageTask, encode: Callable[[Conversation], Rows | str], on
 
 
 class QuietSft(Sft):
+    needs_person = False
+
     @staticmethod
     def read(record: DataRecord) -> Iterator[Conversation]:
         return _all_of(examples_in, record)
@@ -77,6 +79,8 @@ class QuietSft(Sft):
 
 
 class QuietDpo(Dpo):
+    needs_person = False
+
     @staticmethod
     def read(record: DataRecord) -> Iterator[Conversation]:
         return _all_of(pairs_in, record)

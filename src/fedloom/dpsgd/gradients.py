@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedloom.dpsgd.factors import Gradients, Whole
 from fedloom.model.noise import add_noise
-from fedloom.model.torch_private import hooks_suspended
+from fedloom.model.torch_private import hooks_suspended, tensor_hooks
 
 #: For each parameter, the gradients of some examples. None stands for zeros.
 ByParameter = Sequence[Gradients | None]
@@ -92,12 +92,11 @@ class ClippedSum:
     def finish(self, noise: float, key: bytes, expected: int, padding_rows: Mapping[int, int]) -> None:
         """Leave the noisy mean in each parameter's `grad`. `expected` is the mean size of a batch."""
         add_noise(self._total, noise, key)
-        self._total.mul_(self._clip / expected)
-        gradients = []
         for parameter, part in zip(self._parameters, self._parts, strict=True):
-            gradient = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+            gradient = torch.mul(part.view(parameter.shape), self._clip / expected, out=torch.empty_like(parameter))
             if id(parameter) in padding_rows:
                 gradient[padding_rows[id(parameter)]] = 0
-            gradients.append(gradient)
-        # Through autograd, so that the parameters' hooks act on it as they do on a batch's gradient.
-        torch.autograd.backward(self._parameters, gradients)
+            if tensor_hooks(parameter):  # they must act on it as they do on a batch's gradient
+                parameter.backward(gradient)
+            else:
+                parameter.grad = gradient

@@ -21,9 +21,8 @@ _ZEROS = memoryview(bytes(8 * _DRAWS_AT_ONCE))
 _MOVED_AT_ONCE = 1 << 22
 #: Up to so many come straight from SHAKE-256. For more it pays to set up AES, which is many times as fast.
 _FEW_DRAWS = 1 << 9
-_BITS_OF_ONE = 0x3FF << 52
-#: Of the 2**52 steps from -1 to 1. With it, no draw is -1, and the draws are symmetric.
-_HALF_A_STEP = torch.tensor(2**-52, dtype=torch.float64, device="cpu")
+#: It takes any int64 to a number strictly between -1 and 1.
+_TO_BELOW_ONE = math.nextafter(2**-63, 0)
 
 
 def key_for(secret: bytes, *purpose: object) -> bytes:
@@ -70,27 +69,22 @@ def _words(key: bytes, count: int) -> Iterator[np.ndarray]:
         yield buffer[:size]
 
 
-def _from_one_to_two(words: np.ndarray) -> Tensor:
-    """In place, make each word the start of one of the 2**52 equal steps from 1 to 2."""
-    words >>= 12
-    words |= _BITS_OF_ONE
-    return torch.from_numpy(words.view(np.float64))
-
-
 def uniform(key: bytes, count: int) -> Tensor:
-    """Numbers in (0, 1): the middles of 2**52 equal steps."""
-    return torch.cat([_from_one_to_two(words) - (1 - 2**-53) for words in _words(key, count)])
+    """Numbers in (0, 1): the middles of 2**52 equal steps, which float64 holds exactly."""
+    top_52_bits = np.concatenate([words >> 12 for words in _words(key, count)])
+    return torch.from_numpy((top_52_bits.view(np.int64) + 0.5) / 2**52)
 
 
 def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
     """The noise is made and added in float64, which not every device has. So the sum's last bits are random too."""
     for index, block in enumerate(total.split(_MOVED_AT_ONCE)):
         values = block.cpu()
-        wide = torch.empty(min(len(values), _DRAWS_AT_ONCE), dtype=torch.float64)
+        scratch = torch.empty(2, min(len(values), _DRAWS_AT_ONCE), dtype=torch.float64, device="cpu")
         draws = _words(key + index.to_bytes(8, "little"), len(values))
         for part, words in zip(values.split(_DRAWS_AT_ONCE), draws, strict=True):
-            noise = _from_one_to_two(words).sub_(1.5)
-            torch.add(_HALF_A_STEP, noise, alpha=2, out=noise).erfinv_()
-            part.copy_(wide[: len(part)].copy_(part).add_(noise, alpha=math.sqrt(2) * deviation))
+            noise, wide = scratch[:, : len(part)]
+            words ^= 1 << 63  # read with a sign, it is now less by 2**63
+            np.multiply(words.view(np.int64), _TO_BELOW_ONE, out=noise.numpy())
+            part.copy_(wide.copy_(part).add_(noise.erfinv_(), alpha=math.sqrt(2) * deviation))
         if values is not block:
             block.copy_(values)

@@ -15,8 +15,7 @@ from fedloom.aggregation.reducers.secure import SecureMean
 from fedloom.aggregation.sums import RunningMean, Weight
 from fedloom.aggregation.work import trained_clients
 from fedloom.algorithm import replaces
-from fedloom.config.job import FREE_KEYS, Job
-from fedloom.config.jobfile import flatten
+from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import TEST_SHARDS
 from fedloom.evaluation.metrics import Totals
@@ -49,7 +48,8 @@ _REASONS = {
     pb.ClientReport.RAISED: census.RAISED,
     pb.ClientReport.EMPTY: census.EMPTY,
 }
-_BESIDE_INPUT = tuple(f"{key}." for key in FREE_KEYS)
+#: The sections of a job that decide what a client makes of its data.
+_DECIDING = ("seed", "algorithm", "client", "privacy")
 
 log = logging.getLogger("fedloom")
 
@@ -306,7 +306,10 @@ def _check_broadcast(executor: Executor, client: SecAggClient) -> None:
 
 
 def _name_of(job: Job, welcome: pb.Welcome) -> bytes:
-    """A hash of the settings that decide a site's training. It has no paths, so that replicas agree on it."""
-    settings = flatten(job.plain() | {"task": json.loads(welcome.settings or "{}").get("task")})
-    deciding = {key: value for key, value in settings.items() if not f"{key}.".startswith(_BESIDE_INPUT)}
+    """A hash of the settings that decide a client's training. It has no paths, so that replicas agree on it.
+
+    Another sample or another compression must not pass for another job, or the sites would open a sum on it again.
+    """
+    deciding = {key: value for key, value in job.plain().items() if key in _DECIDING}
+    deciding["task"] = json.loads(welcome.settings or "{}").get("task")
     return digest([json.dumps(deciding, sort_keys=True).encode()])

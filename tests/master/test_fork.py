@@ -187,6 +187,6 @@ def test_secure_sites_remember_in_a_fork_which_sums_they_have_opened(cli, tmp_pa
     cli(*fork, "out=same")
     assert bits(tmp_path / "same") == bits(tmp_path / "run")
     assert {key.stat().st_mode & 0o777 for key in tmp_path.glob("same/site/*/sums/identity.key")} == {0o600}
-    assert "has opened this sum before" in cli(*fork, "clients_per_round=3", "out=fewer", code=2)
+    assert "has opened this sum before" in cli(*fork, "compression=int8", "out=coarser", code=2)
     assert "add or remove server.aggregate: secure" in cli(*fork, "server.aggregate=mean", "out=plain", code=2)
     assert contents(tmp_path / "run") == before

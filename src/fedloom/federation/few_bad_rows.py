@@ -60,7 +60,7 @@ def forgiving_csv(minimum: int) -> type[Csv]:
         def _read(
             self, files: list[Path], group_by: str | None, person: str | None = None
         ) -> tuple[Arrays, TensorDataset]:
-            self.schema = _ForgivingSchema(**vars(self.schema) | {"takes_any_row": True, "minimum": minimum})
+            self.schema = replace(_ForgivingSchema(**vars(self.schema)), takes_any_row=True, minimum=minimum)
             arrays, _ = super()._read(files, group_by, person)
             targets = arrays["y"]
             arrays = only_rows(targets != _NO_CLASS if self.schema.target.codes else np.isfinite(targets), arrays)

@@ -124,7 +124,7 @@ class _NoisyEvaluator(Evaluator):
         if self._workload.unit:
             log.warning("test data at a site gets no figures, since it may have rows of the persons who are trained on")
             return Scores()
-        parts = [data]
+        parts: list[Any] = [data]
         if isinstance(data, Mapping):
             keys = {str(key): key for key in data}
             parts = [data[keys[client]] for client in chosen_clients(self._job, sorted(keys))]

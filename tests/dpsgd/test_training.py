@@ -122,7 +122,7 @@ def test_the_bits_follow_from_the_secret_through_any_workers_and_kills(train, cl
     running.kill()
     cli("run", path, "cluster.workers=0", "cluster.loader_workers=1")
     assert (bits(tmp_path / "run"), results(tmp_path / "run")) == (bits(alone.out), results(alone.out))
-    assert len(ledger(tmp_path / "other")) == len(ledger(tmp_path / "one")) == 36
+    assert len(ledger(tmp_path / "other")) == len(ledger(tmp_path / "one")) == 36 + 4 * 7  # trainings and validations
 
 
 def test_a_replay_is_free_only_if_it_is_exact(train, monkeypatch):

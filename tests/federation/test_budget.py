@@ -126,7 +126,7 @@ def test_a_header_below_a_title_is_not_looked_for(site, caplog):
     (site.folder / "heart.csv").write_text("Ward 7\n" + (site.folder / "heart.csv").read_text())
     with pytest.raises(Heard, match="an error at the site"):
         first_round(offered(site, PRIVATE))
-    assert "here the header must be the first line" in caplog.text
+    assert "line 2: here the header must be the first line" in caplog.text
 
 
 def test_a_row_of_an_unlisted_class_has_no_gradient(site):

@@ -62,6 +62,13 @@ def test_heart_disease_learns_and_the_saved_model_takes_raw_rows(run, real_data)
     assert (total / count)[0] == pytest.approx(53, abs=2)  # the patients' mean age
 
 
+def test_heart_disease_scales_trains_and_validates_within_one_epsilon(run, real_data):
+    result = run("heart-disease-private", f"task.data={real_data / 'heart-disease'}", "rounds=2")
+    assert 2.9 < result.history[-1]["epsilon"] <= 3 and 0 <= result.history[-1]["validation"]["auroc"] <= 1
+    count, total, _ = result.model[0].sums
+    assert (total / count)[0] == pytest.approx(53, abs=10)
+
+
 @pytest.mark.parametrize("example", ["shakespeare", "recurrent"])
 def test_recurrent_models_learn(run, real_data, example):
     data = real_data / "shakespeare-as-published"

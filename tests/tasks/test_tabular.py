@@ -37,6 +37,25 @@ def test_a_client_column_and_a_numeric_target(tmp_path, monkeypatch, cached_from
     assert task.metrics()["mae"](y + 2, y, None) == 2
 
 
+@pytest.mark.parametrize("standardize", [True, False])
+def test_a_public_scale_takes_the_place_of_a_columns_sums(tmp_path, standardize):
+    (path := tmp_path / "all.csv").write_text("kind,a,b,y\nu,65,1,0\nv,,3,0\n")
+    keys = {"categories": {"kind": ["u", "v"]}, "scale": {"a": [55, 5]}, "standardize": standardize}
+    task = Csv(path, "y", ["kind", "a", "b"], **keys)
+    first = task.model()[0]
+    b = [-1, 1] if standardize else [1, 3]
+    assert first(task.clients()["all"].tensors[0]).tolist() == [[b[0], 2, 1, 0], [b[1], 0, 0, 1]]
+    assert [tuple(sums.shape) for sums in first.buffers()] == [(3, 1)] * standardize
+
+
+@pytest.mark.parametrize(
+    ("scale", "cause"), [({"b": [0, 1]}, "not among"), ({"a": [0, 0]}, "above 0"), ({"kind": [0, 1]}, "has categories")]
+)
+def test_a_scale_that_cannot_be_used_is_refused(scale, cause):
+    with pytest.raises(InputError, match=f"task.scale: .*{cause}"):
+        Csv([], "y", ["kind", "a"], categories={"kind": ["u", "v"]}, scale=scale)
+
+
 def test_a_file_for_each_site_with_held_out_rows(tmp_path):
     paths = [tmp_path / site / "train.csv" for site in "ab"]
     for path, size in zip(paths, (10, 1), strict=True):

@@ -1,6 +1,7 @@
 """The columns that `csv` standardizes, under DP-SGD: their sums are noisy ones, which a client adds in round 1."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class NoisyScaling:
     def __init__(self, context: TrainingContext) -> None:
         """Keeps the model from adding up what it sees. Only a built-in task is known to give it its first inputs."""
         self._context = context
-        layers = context.model.module.modules() if is_built_in(type(context.task)) else ()
+        layers: Iterable[Any] = context.model.module.modules() if is_built_in(type(context.task)) else ()
         self._layer: Any = next((layer for layer in layers if hasattr(layer, "adds_up")), None)
         self.columns = 0
         self._has_warned = False

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -195,9 +196,14 @@ def _header_at(start: _Start) -> list[str]:
 
 
 def _first_row_of_any_width(sources: Sequence[RowSource]) -> _Start | None:
-    """The first row with several cells, by the first separator that gives it some."""
-    starts = (start for start in _starts(sources) if len(start.cells) > 1 and not _is_comment(start.cells))
-    return min(starts, key=lambda start: start.offset, default=None)
+    """The first row with several cells, in the source that has the most rows of one width."""
+
+    def rows_of_one_width(source: RowSource) -> int:
+        return max(Counter(len(cells) for cells in source.head if len(cells) > 1).values(), default=0)
+
+    likeliest = sorted(sources, key=rows_of_one_width, reverse=True)[:1]
+    starts = (start for start in _starts(likeliest) if _count_filled(start.cells) > 1)
+    return next((start for start in starts if not _is_comment(start.cells)), None)
 
 
 def _begins_with_data(sources: Sequence[RowSource]) -> bool:

@@ -43,8 +43,8 @@ def _paid_sums(
     deltas = {"privacy.delta": privacy.delta}
     if settings.policy.max_epsilon:
         deltas["policy.delta"] = settings.policy.delta
-    for key, delta in deltas.items():
-        if reason := rules.loose_delta(key, delta, [rows.examples], hidden=protections.masks):
+    for name, delta in deltas.items():
+        if reason := rules.loose_delta(name, delta, [rows.examples], hidden=protections.masks):
             raise egress.refuse(reason)
 
     noise = privacy.noise or accountant.noise_for(privacy.epsilon or 0, 1.0, 1, ALIKE_SHARE * privacy.delta)
@@ -56,10 +56,9 @@ def _paid_sums(
         sort_keys=True,
     )
     run = budget.ledger.key("run", request).hex()[:16]
+    wanted = Release("", "", "", run, 0, _STATISTICS, Steps(1.0, noise, 1), terms=run)
     try:
-        _, key = pay_for(
-            budget, Release("", "", "", run, 0, _STATISTICS, Steps(1.0, noise, 1), terms=run), request, dict
-        )
+        _, key = pay_for(budget, wanted, request, measure=dict)  # the request has the rows themselves
     except Overdrawn as error:
         raise budget.refusal(error.reason) from None
     scale = own.task.options.get("scale") if outline.columns else None

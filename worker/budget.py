@@ -19,7 +19,7 @@ from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.held_out import tests_on_training_data
 from fedloom.dpsgd.ledger import Ledger, Release
 from fedloom.dpsgd.persons import Persons, other_unit
-from fedloom.dpsgd.settings import terms_of, training_settings
+from fedloom.dpsgd.settings import task_settings, terms_of, training_settings
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError, user_code
 from fedloom.model.loader import Loader
@@ -48,7 +48,7 @@ class RequestDigests:
         job = workload.job
         self._workload = workload
         self._data_digests: dict[str, str] = {}
-        self.task = json.dumps([job.seed, task], sort_keys=True)
+        self.task = json.dumps([job.seed, task_settings(job, task)], sort_keys=True)
         self.training = training_settings(job)
         self.unit = workload.unit
         #: A digest of the job's other keys.

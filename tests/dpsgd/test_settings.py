@@ -7,7 +7,8 @@ import pytest
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.config.training import ClientSettings
-from fedloom.dpsgd.settings import LEFT_OUT, terms_of, training_settings
+from fedloom.dpsgd.settings import LEFT_OUT, task_settings, terms_of, training_settings
+from fedloom.launch.load import load_program
 
 PRIVACY = {"unit": "example", "clip": 1.0, "noise": 1.0, "delta": 1e-5}
 JOB = {"task": "digits", "rounds": 2, "privacy": PRIVACY}
@@ -64,3 +65,10 @@ def test_each_optional_key_of_a_section_that_is_off_by_default_has_an_entry():
     sections = ("client.switch.", "server.weighting.", "compression.")
     filled_in = {key for key in flatten(found.job.plain()) if key.startswith(sections)} - found.given
     assert filled_in and filled_in <= LEFT_OUT.keys()
+
+
+def test_a_key_that_csv_has_gained_leaves_a_stored_ledgers_replays_and_splits_alone():
+    program = load_program({"task": {"name": "csv", "data": "a.csv", "target": "y", "features": ["x"]}, "rounds": 1})
+    stored = "categories class_weights classes columns decimal encoding features hidden metrics missing name partition"
+    stored += " standardize target target_scale validation"
+    assert sorted(task_settings(program.job, program.task.portable())) == stored.split()

@@ -63,6 +63,8 @@ LEFT_OUT: dict[str, Any] = {
     "cluster.threads": 1,
     "cluster.group_size": None,
 }
+#: The same for keys that built-in tasks have gained, which are left out while they are null.
+_NEWER_TASK_KEYS = ("person", "scale")
 #: The keys that are in the noise's key already, and those that cannot change a client's training.
 _NOT_IN_TERMS = ("task", "algorithm", "client", "privacy", "init", "server.aggregate", *FREE_KEYS)
 
@@ -76,6 +78,12 @@ def _shortened(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if key not in LEFT_OUT or value != LEFT_OUT[key]:
             kept[name] = value
     return kept
+
+
+def task_settings(job: Job, task: Mapping[str, Any]) -> dict[str, Any]:
+    """`task` has the task's keys without its paths. They are part of the noise's key, and name the job's split."""
+    newer = () if ":" in job.task.name else _NEWER_TASK_KEYS
+    return {key: value for key, value in task.items() if key not in newer or value is not None}
 
 
 def training_settings(job: Job) -> str:

@@ -92,9 +92,8 @@ def test_qlora_works_with_dpo_text_privacy_and_fedkseed(models, tmp_path):
     assert last["test"]["loss"] < first["test"]["loss"] == pytest.approx(0.693147)
     private = {"unit": "example", "clip": 1.0, "noise": 0.1, "delta": 1e-5}
     texts = lambda count: [{"text": "red cat runs"}] * count  # noqa: E731
-    first, *_, last = run(
-        models / "llama", tmp_path / "text", task | {"name": "text", "max_length": 4}, texts, privacy=private
-    )
+    text = task | {"name": "text", "max_length": 4, "test": str(write_jsonl(tmp_path / "held.jsonl", texts(9)))}
+    first, *_, last = run(models / "llama", tmp_path / "text", text, texts, privacy=private)
     assert last["test"]["loss"] < first["test"]["loss"]
     keys = {"algorithm": "fedkseed", "client.optimizer": {"name": "sgd", "lr": 1e-4}, "client.batch_size": 8}
     first, *_, last = run(models / "llama", tmp_path / "kseed", task, **keys)

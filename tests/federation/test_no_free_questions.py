@@ -81,7 +81,7 @@ def test_the_first_patient_is_not_taken_for_a_header(site, age):
 
 
 @pytest.mark.parametrize(("name", "records"), [("sft", instructions), ("dpo", preferences)])
-def test_a_conversation_that_is_of_no_use_counts_and_teaches_nothing(site, name, records):
+def test_a_conversation_that_is_of_no_use_counts_and_teaches_nothing(site, caplog, name, records):
     save_tiny_llama(site.folder / "lm")
     use(site, "notes.jsonl")
     task = LANGUAGE | {"name": name}
@@ -89,6 +89,7 @@ def test_a_conversation_that_is_of_no_use_counts_and_teaches_nothing(site, name,
     alike = {"prompt": "a", "chosen": "one two three four five six", "rejected": "one two three four five seven"}
     write_jsonl(site.folder / "notes.jsonl", [*records(9), *bad, alike])
     assert [heard(site, task | {"max_length": length})[0] for length in (4, 64)] == [(12, 1), (12, 1)]
+    assert "line 10: this teaches the job nothing" in caplog.text
     write_jsonl(site.folder / "notes.jsonl", bad * 6)
     assert heard(site, task, privacy={"noise": 1e-9})[1].abs().max() < 1e-7
 

@@ -1,6 +1,5 @@
 """`sft` and `dpo` for a site that must not tell of a bad example. That stays in its client, and teaches nothing."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from fedloom.datasets.conversations import Conversation, examples_in, pairs_in
 from fedloom.datasets.fields import lowered
 from fedloom.datasets.records import DataRecord
+from fedloom.datasets.reporting import note
 from fedloom.errors import InputError
 from fedloom.task import Task
 from fedloom.tasks.llm.base import LanguageTask, Rows
@@ -22,8 +22,6 @@ from fedloom.tasks.llm.sft import Sft
 #: What stands for a bad example: one with no token that counts, or a pair of equal answers. Neither has a gradient.
 _BLANK = (Tokens(np.zeros(2, np.int32), np.array([False, False])),)
 _BLANK_PAIR = (Tokens(np.zeros(2, np.int32), np.array([False, True])),) * 2
-
-log = logging.getLogger("fedloom")
 
 
 def _all_of(read: Callable[[DataRecord], Iterable[Conversation]], record: DataRecord) -> Iterator[Conversation]:
@@ -41,7 +39,8 @@ def _all_of(read: Callable[[DataRecord], Iterable[Conversation]], record: DataRe
 
 
 def _warn(where: str, why: str) -> None:
-    log.warning("%s teaches the job nothing, and its master is not told: %s", where, why)
+    why = why.removeprefix(f"{where}: ").removesuffix(".")
+    note(f"this teaches the job nothing, and its master is not told: {why}.", where)
 
 
 def _tokens(task: LanguageTask, encode: Callable[[Conversation], Rows | str], one: Conversation) -> Rows | None:

@@ -149,7 +149,8 @@ def _check(program: Program, site: str) -> Iterator[str]:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     if job.eval.every:
         yield from check_scoring(executor)
-    yield f"a round:   {describe_round(plan, executor.workload.ids, executor.broadcast, master.state_bytes)}"
     with user_code("trying client.lockstep"):
-        if said := hint(executor, plan, list(sizes.values())):
-            yield f"lockstep:  {said}"
+        said = hint(executor, plan, list(sizes.values()))
+    yield f"a round:   {describe_round(plan, executor.workload.ids, executor.broadcast, master.state_bytes)}"
+    if said:
+        yield f"lockstep:  {said}"

@@ -33,7 +33,7 @@ def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state
     if plan.state_stays_at_site:
         state_bytes = 0  # it does not travel
 
-    groups = cut({Site("", [], {}): clients[:cohort]}, 1 if buffered else plan.group_size(1))
+    groups = cut({Site("", [], {}): clients[:cohort]}, 1 if buffered else plan.group_size(1, cohort))
     subtrees = [[] for _ in groups] if buffered else plan.subtrees(1, groups)
     # One worker takes the largest subtree each time.
     uploads = []

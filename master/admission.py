@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import lt
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.master.membership import RemoteWorker, Roster
 from fedloom.master.store.model import MasterModel
 from fedloom.model.tensors import Tensors
+from fedloom.plan import LOCKSTEP_GROUP
 from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
@@ -52,7 +53,15 @@ class NoModel:
 
 
 class Admission:
-    def __init__(self, program: Program, model: MasterModel | NoModel, roster: Roster, run: str) -> None:
+    def __init__(
+        self,
+        program: Program,
+        model: MasterModel | NoModel,
+        roster: Roster,
+        run: str,
+        tries_lockstep: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._tries_lockstep = tries_lockstep
         self._run = run
         self._cluster = program.job.cluster
         self._model = model
@@ -101,6 +110,7 @@ class Admission:
             self._warn_once(f"using gloo in place of nccl, since {why}")
         start = {} if ready.started else self._model.start
         admit = pb.Admit(transport=transport, session=next(self._sessions), start=describe(start), warnings=warnings)
+        admit.try_lockstep = self._tries_lockstep()
         if transport != "grpc":
             admit.link_key = secrets.token_bytes(32)
             admit.in_the_clear = not self._cluster.encrypt
@@ -114,6 +124,7 @@ class Admission:
             if not answer.HasField("started"):
                 raise Faulty(f"it sent '{answer.WhichOneof('kind')}' where 'started' was due")
             worker.holds = answer.started.holds[:64]
+            worker.lockstep = min(answer.started.lockstep, LOCKSTEP_GROUP)
         except BaseException:
             link.release()
             raise

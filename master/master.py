@@ -36,8 +36,10 @@ class Master:
         self.cancel = cancel
         self._job = run.job
         self._launched = launched
+        if run.plan.chooses_lockstep:
+            run.plan.chosen_width = run.progress.lockstep
         self._loop = Loop(run, sites, cancel, on_line)
-        admission = Admission(run.program, run.model, run.roster, run.progress.name)
+        admission = Admission(run.program, run.model, run.roster, run.progress.name, self._tries_lockstep)
         self._reception = Reception(sites, cancel, admission.admit, self._open_session, launched)
         #: Whether the workers have come, so that training has begun.
         self.begun = False
@@ -47,6 +49,9 @@ class Master:
         self.more_status: Callable[[], dict[str, Any]] = dict
         self.more_summary: Callable[[], dict[str, Any]] = self._latecomers
         self._reminded_at = time.monotonic()
+
+    def _tries_lockstep(self) -> bool:
+        return self.store.plan.awaits_trials or self.store.plan.has_chosen_lockstep
 
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
         assert worker.site is not None
@@ -94,10 +99,14 @@ class Master:
         if is_new:
             self.store.roster.enter(1)
             self._job.check_cohort(len(self.store.roster.clients(1)))
+        self.store.plan.choose_width(worker.lockstep for worker in self.sites.workers)
+        self.store.progress.lockstep = self.store.plan.chosen_width
         self.begun = True
         self._reception.launching = False
 
     def _can_resume(self, seconds_waited: float) -> bool:
+        if self.store.plan.awaits_trials:
+            return False  # or the choice would depend on who came first
         if self._launched and self.store.plan.time_limit and seconds_waited < _START_SECONDS:
             return False  # or the others would miss the round's time limit
         present = {worker.site for worker in self.sites.workers}

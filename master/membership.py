@@ -29,6 +29,8 @@ class RemoteWorker:
     pid: int = 0
     #: With `compression.download`: the checksum of the parameters that it has.
     holds: str = ""
+    #: What its trial of lockstep has found.
+    lockstep: int = 0
     site: Site | None = None
     phase: str = "joining"
     client: str = ""

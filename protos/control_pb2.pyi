@@ -107,20 +107,22 @@ class Ready(_message.Message):
     def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ..., data_digest: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear")
+    __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear", "try_lockstep")
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     LINK_KEY_FIELD_NUMBER: _ClassVar[int]
     IN_THE_CLEAR_FIELD_NUMBER: _ClassVar[int]
+    TRY_LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
     transport: str
     session: int
     start: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     link_key: bytes
     in_the_clear: bool
-    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., link_key: _Optional[bytes] = ..., in_the_clear: bool = ...) -> None: ...
+    try_lockstep: bool
+    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., link_key: _Optional[bytes] = ..., in_the_clear: bool = ..., try_lockstep: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -149,13 +151,15 @@ class Linked(_message.Message):
     def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("holds",)
+    __slots__ = ("holds", "lockstep")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
+    LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
     holds: str
-    def __init__(self, holds: _Optional[str] = ...) -> None: ...
+    lockstep: int
+    def __init__(self, holds: _Optional[str] = ..., lockstep: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "merge", "enclosed", "step")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "lockstep", "merge", "enclosed", "step")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -188,6 +192,7 @@ class Work(_message.Message):
     ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -198,10 +203,11 @@ class Work(_message.Message):
     announce: bool
     broadcast: Work.Broadcast
     more: _containers.RepeatedCompositeFieldContainer[Work]
+    lockstep: bool
     merge: bool
     enclosed: bytes
     step: bytes
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., lockstep: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)

@@ -201,10 +201,13 @@ class Worker(BaseWorker):
                 self._start_digest = digest_of(start) if secure else b""
                 executor.start(start)
                 del start
+                if admit.try_lockstep:
+                    executor.trainer.try_lockstep()
                 offer_own_model(executor)
             if secure:
                 secure.start(self._start_digest)
-            channel.send(pb.Message(started=pb.Started(holds=held_model(executor))))
+            width = 0 if secure else executor.trainer.group_width
+            channel.send(pb.Message(started=pb.Started(holds=held_model(executor), lockstep=width)))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.workload.ids))
             self._on_join()
             with _interrupting_hangs(executor, channel):

@@ -16,6 +16,7 @@ from fedloom.worker.job import Workload
 from fedloom.worker.noisy_figures import NoisyFigures
 from fedloom.worker.rules import SiteRule
 from fedloom.worker.states import site_dir
+from fedloom.worker.trainers.lockstep.auto import AutoTrainer
 from fedloom.worker.trainers.lockstep.trainer import LockstepTrainer
 from fedloom.worker.trainers.own_loop import OwnLoopTrainer
 from fedloom.worker.trainers.private import PrivateTrainer
@@ -103,6 +104,8 @@ def _assemble(
         trainer = LockstepTrainer(workload, plan, model)
     elif overrides(workload.task, "train_client"):
         trainer = OwnLoopTrainer(workload, plan, model)
+    elif plan.chooses_lockstep:
+        trainer = AutoTrainer(workload, plan, model)
     else:
         trainer = Trainer(workload, plan, model)
     return Executor(workload, plan, trainer, site.rules(own, index, trainer))

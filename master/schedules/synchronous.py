@@ -52,7 +52,8 @@ class SynchronousSchedule(Schedule):
         # A client that repeats needs a weight of its own, and one that has hung must not hold up others again.
         self._overdue = self._sites.overdue(pb.Work.TRAIN)
         apart = {client: 0 for client, times in repeats.items() if times > 1} | self._overdue
-        groups = plan.reducer.cut(cohort, plan.group_size(round), apart)
+        size = plan.group_size(round, sum(map(len, cohort.values())))
+        groups = plan.reducer.cut(cohort, size, apart)
         work = [
             Work(
                 pb.Work.TRAIN,

@@ -42,6 +42,8 @@ class Progress:
     futile: bool = False
     #: With `simulate`: the time at the end of the round.
     simulated_seconds: float = 0.0
+    #: What `client.lockstep: auto` has chosen: the most clients in a batched group, or 1 for plain training.
+    lockstep: int | None = None
 
     @property
     def last_recorded(self) -> int:

@@ -5,8 +5,9 @@ The master and each worker make the same plan from the same job. `refusals/` tur
 
 import importlib
 import logging
+import math
 import pkgutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
 from fedloom.aggregation.download import Download
@@ -60,7 +61,11 @@ class Plan:
         self.skips_errors = job.round.on_error == "skip"
 
         # How clients are trained.
-        self.in_lockstep = job.client.lockstep
+        #: Whether the job insists on lockstep, and whether it leaves that to the run.
+        self.in_lockstep = job.client.lockstep is True
+        self.chooses_lockstep = job.client.lockstep == "auto"
+        #: On the master, the run's choice: the most clients in a batched group, or 1 for plain training.
+        self.chosen_width: int | None = None
         self.optimizer_state = MODES[job.client.state](job.client, layout)
         #: A worker that shards its model has no room for a second copy, to check the user's code or to offer it.
         self.has_room_for_second_model = job.cluster.parallel is None
@@ -151,14 +156,47 @@ class Plan:
         """The most clients that a worker takes as one batch. None leaves it to the size of the cohort."""
         return self.job.cluster.group_size or (LOCKSTEP_GROUP if self.in_lockstep else None)
 
-    def group_size(self, round: int) -> int | None:
-        """The most clients in one piece of training."""
+    def why_not_lockstep(self) -> str | None:
+        """Why a run that has the choice trains plainly, whatever its workers would find."""
+        if self.time_limit is not None:
+            return "under round.timeout a slow client would cost its whole batch"
+        if self.buffering:
+            return "in buffered rounds few clients train on one version"
+        if self.job.cluster.loader_workers:
+            return "cluster.loader_workers loads for one client at a time"
+        return None
+
+    @property
+    def has_chosen_lockstep(self) -> bool:
+        return (self.chosen_width or 1) > 1
+
+    @property
+    def awaits_trials(self) -> bool:
+        """Whether the choice is still open, and depends on what the workers find."""
+        return self.chooses_lockstep and self.chosen_width is None and not self.why_not_lockstep()
+
+    def choose_width(self, found: Iterable[int]) -> None:
+        """Unless the run has chosen. `found` has each worker's width, or 0 if its site has too few clients to care."""
+        if not self.chooses_lockstep or self.chosen_width is not None:
+            return
+        if self.why_not_lockstep():
+            self.chosen_width = 1
+        elif self.reducer.sees_clients:
+            self.chosen_width = min(filter(None, found), default=1)
+        else:
+            self.chosen_width = LOCKSTEP_GROUP  # each site forms its own groups, and tells nothing of its trial
+
+    def group_size(self, round: int, cohort: int = 0) -> int | None:
+        """The most clients in one piece of training, in a round of so many clients."""
+        size = self.batch_size
+        if size is None and self.has_chosen_lockstep:
+            size = _for_even_count(cohort, self.chosen_width or 1)
         if not self.format.single_updates:
-            return self.batch_size
-        if not self.in_lockstep:
+            return size
+        if not (self.in_lockstep or self.has_chosen_lockstep):
             return 1  # a larger group would gain nothing
         side_by_side = _SIDE_BY_SIDE_BYTES // max(1, bytes_of(self.uploads(round)))
-        return max(1, min(self.batch_size or 1, side_by_side))
+        return max(1, min(size or 1, side_by_side))
 
     def workers_add_up(self, round: int) -> bool:
         """Whether a worker may upload a subtree's sum. A time limit or a skipped client must cost one group alone."""
@@ -191,6 +229,12 @@ class Plan:
             if Need.DELTAS in part.needs:
                 part.check_uploads(self.algorithm.uploads())
             part.check_model(model)
+
+
+def _for_even_count(cohort: int, widest: int) -> int:
+    """The size that cuts a cohort into the fewest pairs of groups, so that two workers end together."""
+    groups = 2 * max(1, math.ceil(cohort / (2 * widest)))
+    return max(1, math.ceil(cohort / groups))
 
 
 def has_own_models(job: Job, algorithm: Algorithm) -> bool:

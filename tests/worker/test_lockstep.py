@@ -372,11 +372,17 @@ def test_what_it_cannot_batch_is_refused_before_training(train, tmp_path, reason
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({}, "likely to help, with about 20 clients in a pass. Try client.lockstep=true"),
+        ({}, "on, with up to 64 clients in a group"),
+        ({"client": {"lockstep": True}}, "likely to help, with about 20 clients in a pass"),
+        ({"client": {"lockstep": False}}, None),
         ({"clients_per_round": 2}, None),
-        ({"algorithm": "ditto"}, None),
-        ({"task": {"sizes": [8] * 20, "hidden": 200_000}}, None),
-        ({"task": {"sizes": list(range(1, 21))}}, None),
+        ({"client": {"accumulate": 2}}, "off, since client.accumulate works on one client at a time"),
+        ({"round": {"timeout": 9}}, "off, since under round.timeout a slow client would cost its whole batch"),
+        (
+            {"task": {"sizes": [8] * 20, "hidden": 200_000}},
+            "off, since the model and its batches are too large to gain",
+        ),
+        ({"task": {"sizes": list(range(1, 21))}}, "off, since few clients' batches have one size"),
         ({"client": {"lockstep": True}, "clients_per_round": 2}, "unlikely to help, since its groups are small"),
     ],
 )

@@ -46,6 +46,8 @@ class Trainer:
     validates_together = False
     #: How the model is split over the worker's ranks. None if this process holds it whole.
     sharding: str | None = None
+    #: The most clients that `try_lockstep` would batch as a group. 0 leaves the choice to other sites.
+    group_width = 1
 
     def __init__(self, workload: Workload, plan: Plan, model: FlatModel) -> None:
         job, task, device = workload.job, workload.task, model.device
@@ -80,6 +82,9 @@ class Trainer:
         yield tensors
         self.personal = PersonalModels(self.context, self.algorithm)
         self.needs_only_mean_delta = needs_only_mean_delta(self.plan, self.model)
+
+    def try_lockstep(self) -> None:
+        """With `client.lockstep: auto`: find out on the starting model whether this trainer can batch its clients."""
 
     @contextmanager
     def working(self, work: pb.Work, broadcast: Tensors, master: MasterProxy) -> Iterator[MasterProxy]:

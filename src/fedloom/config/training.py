@@ -123,9 +123,9 @@ class ClientSettings(Section):
     cuda_graphs: bool = False
     """On a GPU, records a step's forward and backward passes once and replays them, which suits small models. The
     passes must do the same for every batch of one shape."""
-    lockstep: bool = False
-    """A group's clients take each step together, as one batched pass, which suits many clients with a small model.
-    Groups then have up to 64 clients by default. The result's last bits and its random numbers depend on it."""
+    lockstep: bool | Literal["auto"] = "auto"
+    """Up to 64 clients take each step together, as one batched pass. `auto` does so where that is faster and changes
+    only the last bits. `true` insists, and may change random numbers too."""
 
     @model_validator(mode="after")
     def _epochs_or_steps(self) -> Self:

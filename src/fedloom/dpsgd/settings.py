@@ -88,7 +88,10 @@ def task_settings(job: Job, task: Mapping[str, Any]) -> dict[str, Any]:
 
 def training_settings(job: Job) -> str:
     """The settings of a client's training. They are part of the noise's key."""
-    settings = _shortened(job.plain())
+    plain = job.plain()
+    if plain["client"]["lockstep"] == "auto":  # it never batches DP-SGD
+        plain["client"]["lockstep"] = False
+    settings = _shortened(plain)
     client = settings.get("client", {})
     client.pop("state_at", None)  # it says where the state is kept, and changes no step
     algorithm = [job.algorithm.name.rpartition(":")[2], job.algorithm.options]

@@ -114,7 +114,7 @@ class Evaluator:
 
     def _score(self, kind: str, clients: Sequence[str], data_of: Callable[[str], Dataset | None], tick: Tick) -> Scores:
         size = self._job.eval.batch_size
-        batching = self._job.client.lockstep and len(clients) > 1
+        batching = self._job.client.lockstep is True and len(clients) > 1
         found: dict[str, Totals] = {}
         waiting: list[_Small] = []
         for client in clients:

@@ -136,6 +136,18 @@ def has_gradient_hooks(module: nn.Module) -> bool:
     return layers or any(map(tensor_hooks, module.parameters()))
 
 
+#: The attribute in which a module holds its buffers.
+BUFFER_TABLE = "_buffers"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a pass or a step calls any hook: one of this module's, or one for all modules or optimizers."""
+    for_modules = nn.modules.module._has_any_global_hook()
+    for_optimizers = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    forward = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+    return bool(for_modules or for_optimizers or forward or has_gradient_hooks(module))
+
+
 @contextmanager
 def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Inside, a backward pass calls none of these tensors' own hooks."""

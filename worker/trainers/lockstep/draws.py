@@ -43,4 +43,4 @@ def without_draws(context: TrainingContext) -> Iterator[None]:
     before = _states(context)
     yield
     if _states(context) != before:
-        raise UnbatchableError("a pass draws random numbers, as dropout does, and privacy needs each client's own")
+        raise UnbatchableError("a pass draws random numbers, as dropout does, and each client needs its own")

@@ -76,11 +76,15 @@ def first_batch(context: TrainingContext, data: Any, batch_plan: BatchPlan) -> L
 
 
 def is_too_large(context: TrainingContext) -> bool:
-    return _weight_bytes(context) > _LARGEST
+    return weight_bytes(context) > _LARGEST
 
 
-def _weight_bytes(context: TrainingContext) -> int:
+def weight_bytes(context: TrainingContext) -> int:
     return sum(tensor.nbytes for tensor in (*context.model.trained, *context.model.module.buffers()))
+
+
+def room(context: TrainingContext) -> int:
+    return _CPU_BYTES if context.model.device.type == "cpu" else _GPU_BYTES
 
 
 def widths(context: TrainingContext, loaded: Loaded) -> Widths:
@@ -93,15 +97,14 @@ def widths(context: TrainingContext, loaded: Loaded) -> Widths:
 
     if is_too_large(context):
         return Widths()
-    weights = _weight_bytes(context)
+    weights = weight_bytes(context)
     with trial(context), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         plain_loss(context, loaded)
     batch_bytes = sum(tensor.nbytes for tensor in tensors_in(loaded.batch))
     # A pass saves most weights too, beside what grows with the batch.
     activations = max(1, sum(saved) - weights, batch_bytes)
     activations = activations * context.job.client.batch_size // loaded.examples
-    room = _CPU_BYTES if context.model.device.type == "cpu" else _GPU_BYTES
     weights_and_gradients = 2 * weights
-    stacked = room // (weights_and_gradients + activations)
-    shared = max(room, weights_and_gradients) // activations
+    stacked = room(context) // (weights_and_gradients + activations)
+    shared = max(room(context), weights_and_gradients) // activations
     return Widths(max(1, stacked), max(1, shared))

@@ -22,13 +22,13 @@ from fedloom.worker.trainers.lockstep.feed import StackedBatch
 from fedloom.worker.trainers.lockstep.stack import Stack
 
 #: How many clients take the step.
-_ROWS = 3
+ROWS = 3
 #: How many clients are searched for batches to take it on.
 _TRIED = 20
 #: How far each client's weights lie from those of the one before.
 _APART = 1e-3
 _HOOKED = "a hook waits for a gradient, and a batched step would not call it"
-_DIFFERENT = (
+DIFFERENT = (
     "a batched step gives other gradients than a plain one, as it does if a parameter is reached other than through "
     "its module"
 )
@@ -50,22 +50,22 @@ def examine(workload: Workload, context: TrainingContext) -> Findings:
         return Findings()
     if torch_private.has_gradient_hooks(context.model.module):
         return Findings(_HOOKED)
-    before = _sums(context.model.trained)
+    before = checksum(context.model.trained)
     batches, widths = _batches(workload, context)
     if not batches:
         return Findings()
-    if _sums(context.model.trained) != before:
+    if checksum(context.model.trained) != before:
         return Findings("its forward pass changes a parameter")
     try:
-        with warnings.catch_warnings(action="ignore"), _weights_kept(context):
-            return _rehearse(context, _alike(batches))._replace(widths=widths)
+        with warnings.catch_warnings(action="ignore"), weights_kept(context):
+            return _rehearse(context, alike(batches))._replace(widths=widths)
     except Exception as error:
         if torch_private.is_out_of_memory(error):
             raise
         return Findings(limits.reason_of(error))
 
 
-def _sums(tensors: Iterable[Tensor]) -> str:
+def checksum(tensors: Iterable[Tensor]) -> str:
     return repr([tensor.sum().item() for tensor in tensors])  # as text, so that NaN equals NaN
 
 
@@ -78,24 +78,24 @@ def _batches(workload: Workload, context: TrainingContext) -> tuple[list[Loaded]
             data = workload.data(id)
             if len(data):
                 loaded = limits.first_batch(context, data, context.batch_plan(1, id, data))
-                _plain_gradient(context, loaded, training=True)
+                plain_gradient(context, loaded, training=True)
                 if not batches:
                     widths = limits.widths(context, loaded)
                 batches.append(loaded)
-        if len(batches) == _ROWS:
+        if len(batches) == ROWS:
             break
     return batches, widths
 
 
-def _alike(batches: Sequence[Loaded]) -> list[Loaded]:
+def alike(batches: Sequence[Loaded]) -> list[Loaded]:
     """A batch for each row, all of the first one's shape."""
     kind = signature(batches[0].batch)
     fitting = [loaded for loaded in batches if signature(loaded.batch) == kind]
-    return [fitting[row % len(fitting)] for row in range(_ROWS)]
+    return [fitting[row % len(fitting)] for row in range(ROWS)]
 
 
 @contextlib.contextmanager
-def _weights_kept(context: TrainingContext) -> Iterator[None]:
+def weights_kept(context: TrainingContext) -> Iterator[None]:
     kept = Stack(context, 1)
     try:
         yield
@@ -105,14 +105,14 @@ def _weights_kept(context: TrainingContext) -> Iterator[None]:
 
 def _rehearse(context: TrainingContext, batches: Sequence[Loaded]) -> Findings:
     first = batches[0]
-    plain = _plain_gradient(context, first, training=True)
+    plain = plain_gradient(context, first, training=True)
     # A row alone runs without vmap, and so draws the plain step's random numbers.
     (alone,) = _batched_gradients(context, Stack(context, 1), [first], training=True)
-    if _differ(context, alone, plain):
-        return Findings(_DIFFERENT)
+    if differ(context, alone, plain):
+        return Findings(DIFFERENT)
     if not _is_random(context, first, training=True):
         return _compare(context, batches, training=True)
-    _batched_gradients(context, Stack(context, _ROWS), batches, training=True)  # vmap must be able to run it
+    _batched_gradients(context, Stack(context, ROWS), batches, training=True)  # vmap must be able to run it
     # Under vmap, dropout draws other numbers, so the comparison is made without it.
     # An error here is no obstacle, since only training needs to run under vmap.
     with contextlib.suppress(Exception), _without_fused_attention(), FixedDraws():
@@ -133,36 +133,43 @@ def _without_fused_attention() -> Iterator[None]:
 
 
 def _compare(context: TrainingContext, batches: Sequence[Loaded], training: bool) -> Findings:
+    may_share = agrees_when_shared(context, batches, training)
+    return Findings(may_share=may_share) if agrees_when_stacked(context, batches, training) else Findings(DIFFERENT)
+
+
+def agrees_when_stacked(context: TrainingContext, batches: Sequence[Loaded], training: bool = True) -> bool:
     """Each row has a batch and weights of its own, so that a rule which mixes rows up cannot pass."""
-    may_share = _may_share(context, batches, training)
     stack = Stack(context, len(batches))
     expected = []
     for row, loaded in enumerate(batches):
         stack.take(row)
-        expected.append(_plain_gradient(context, loaded, training))
+        expected.append(plain_gradient(context, loaded, training))
         for parameter, gradient in zip(context.model.trained, expected[-1], strict=True):
             parameter.detach().sub_(gradient.sign(), alpha=_APART)
     found = _batched_gradients(context, stack, batches, training)
-    if any(_differ(context, *pair) for pair in zip(found, expected, strict=True)):
-        return Findings(_DIFFERENT)
-    return Findings(may_share=may_share)
+    return not any(differ(context, *pair) for pair in zip(found, expected, strict=True))
 
 
-def _may_share(context: TrainingContext, batches: Sequence[Loaded], training: bool) -> bool:
+def agrees_when_shared(context: TrainingContext, batches: Sequence[Loaded], training: bool = True) -> bool:
+    """Each row counts by another factor, so that rows which are mixed up give another sum."""
     model = context.model
     if next(model.module.buffers(), None) is not None:
         return False
-    each = [_plain_gradient(context, loaded, training) for loaded in batches]
-    expected = [torch.stack(gradients).sum(0) for gradients in zip(*each, strict=True)]
+    factors = range(1, len(batches) + 1)
+    expected = [torch.zeros_like(parameter) for parameter in model.trained]
+    for factor, loaded in zip(factors, batches, strict=True):
+        for total, gradient in zip(expected, plain_gradient(context, loaded, training), strict=True):
+            total.add_(gradient, alpha=factor)
     part = _part(batches)
     with limits.trial(context, training):
         together = Together(context.job, context.task, model, context.metrics)
-        together.forward(part.batch, part.examples, [Totals() for _ in batches]).loss.sum().backward()
-        return not _differ(context, _dense(context, [one.grad for one in model.trained]), expected)
+        losses = together.forward(part.batch, part.examples, [Totals() for _ in batches]).loss.flatten()
+        (losses * losses.new_tensor(factors)).sum().backward()
+        return not differ(context, gradient_in_model(context), expected)
 
 
 def _is_random(context: TrainingContext, loaded: Loaded, training: bool) -> bool:
-    one, other = (_plain_gradient(context, loaded, training, seed) for seed in (0, 1))
+    one, other = (plain_gradient(context, loaded, training, seed) for seed in (0, 1))
     return not all(map(torch.equal, one, other))
 
 
@@ -171,10 +178,14 @@ def _dense(context: TrainingContext, gradients: Sequence[Tensor | None]) -> Grad
     return [torch.zeros_like(weight) if gradient is None else gradient.to_dense() for gradient, weight in pairs]
 
 
-def _plain_gradient(context: TrainingContext, loaded: Loaded, training: bool, seed: int = 0) -> Gradient:
+def plain_gradient(context: TrainingContext, loaded: Loaded, training: bool, seed: int = 0) -> Gradient:
     with limits.trial(context, training, seed):
         limits.plain_loss(context, loaded).backward()
-        return _dense(context, [parameter.grad for parameter in context.model.trained])
+        return gradient_in_model(context)
+
+
+def gradient_in_model(context: TrainingContext) -> Gradient:
+    return _dense(context, [parameter.grad for parameter in context.model.trained])
 
 
 def _part(batches: Sequence[Loaded]) -> StackedBatch:
@@ -191,10 +202,12 @@ def _batched_gradients(
     return [_dense(context, [None if one is None else one[row] for one in rows]) for row in range(len(batches))]
 
 
-def _differ(context: TrainingContext, found: Gradient, expected: Gradient) -> bool:
+def differ(context: TrainingContext, found: Gradient, expected: Gradient) -> bool:
     """Whether any parameter differs by more than rounding. A gradient near zero holds rounding from the others."""
     is_half = autocast_dtype(context.job) or any(parameter.itemsize < 4 for parameter in context.model.trained)
     of_own, of_whole = (0.25, 0.1) if is_half else (0.01, 1e-3)
     norms = torch.stack([gradient.float().norm() for gradient in expected])
     errors = torch.stack([torch.dist(one.float(), other.float()) for one, other in zip(found, expected, strict=True)])
+    if norms.isfinite().all() and not errors.isfinite().all():
+        return True
     return bool((errors > of_own * norms + of_whole * norms.norm() + 1e-6).any())

@@ -5,7 +5,8 @@ on their mean gradient, which one backward pass gives. That helps large models t
 no `client.clip`, and no state for each client.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ def mean_gradient(
     parts: list[StackedBatch],
     shares: Sequence[float],
     totals: Sequence[Totals],
+    around_pass: Callable[[], AbstractContextManager[None]],
 ) -> None:
     """Leave the clients' mean gradient in the resident model."""
     model = context.model
@@ -53,8 +55,9 @@ def mean_gradient(
     sums: list[Tensor | None] = []
     for part in parts:
         seed_all(derive(clients[part.rows.start].batch_plan.seed, 0), model.device)
-        losses = together.forward(part.batch, part.examples, totals[part.rows]).loss.flatten()
-        found = torch.autograd.grad((losses * factors[part.rows]).sum(), learning, allow_unused=True)
+        with around_pass():
+            losses = together.forward(part.batch, part.examples, totals[part.rows]).loss.flatten()
+            found = torch.autograd.grad((losses * factors[part.rows]).sum(), learning, allow_unused=True)
         sums = _added(sums, found) if sums else list(found)
     for parameter, gradient in zip(learning, sums, strict=True):
         parameter.grad = gradient

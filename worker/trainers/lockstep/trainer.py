@@ -10,7 +10,8 @@ client gets exactly the random numbers that it would get alone, and a stack whos
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +23,7 @@ from fedloom.errors import FedloomError, Interrupted
 from fedloom.evaluation.metrics import Totals
 from fedloom.model import optimizers, torch_private
 from fedloom.model.batched import signature
+from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.streams import seeded
 from fedloom.model.tensors import Tensors, is_finite, under
@@ -48,6 +50,8 @@ class _TrainedStack(NamedTuple):
 
 class LockstepTrainer(Trainer):
     validates_together = True
+    #: Whether a small client's batches are all loaded before the next client's, even if the master does not ask.
+    loads_ahead = False
 
     @contextmanager
     def starting(self, tensors: Tensors) -> Iterator[Tensors]:
@@ -55,6 +59,23 @@ class LockstepTrainer(Trainer):
             yield tensors
         self._widths: dict[str, limits.Widths] = {}
         self._warned: set[str] = set()
+        self._loader = Loader(self.context.task, self.model.device)
+        self._rehearse()
+
+    @property
+    def _forbids_draws(self) -> bool:
+        """Whether each client must get exactly the random numbers that it would get alone."""
+        return self.plan.private
+
+    @cached_property
+    def _seeds_algorithm(self) -> bool:
+        """No built-in algorithm draws a number around a client's steps."""
+        return self._forbids_draws and not is_built_in(type(self.algorithm))
+
+    def _watching_draws(self) -> AbstractContextManager[None]:
+        return without_draws(self.context) if self._forbids_draws else nullcontext()
+
+    def _rehearse(self) -> None:
         findings = rehearsal.examine(self.workload, self.context)
         if findings.obstacle:
             raise limits.refusal(findings.obstacle)
@@ -67,7 +88,7 @@ class LockstepTrainer(Trainer):
 
     def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
         ids = group.work.clients
-        feed = Feed(self.context.loader, self.model.device)
+        feed = Feed(self._loader, self.model.device)
         may_share = self._may_share and shared.may_share(self.context, group.work.round)
         # Two stacks fill side by side. The key says whether a stack's clients share the global weights.
         waiting: dict[bool, list[PreparedClient]] = {False: [], True: []}
@@ -79,7 +100,7 @@ class LockstepTrainer(Trainer):
                     sharing = may_share and self._needs_no_weights(prepared)
                     if sharing not in sizes:
                         sizes[sharing] = _even_size(len(ids) - place, self._width(prepared, sharing))
-                    if group.work.announce and sizes[sharing] > 1:
+                    if sizes[sharing] > 1 and (group.work.announce or self.loads_ahead):
                         feed.load_ahead(prepared)
                     waiting[sharing].append(prepared)
             del prepared
@@ -166,7 +187,7 @@ class LockstepTrainer(Trainer):
         if "optimizer" in vars(client):
             steps.move_to(client.optimizer, self.model.trained)
             self.model.set_training(True)
-        if self.plan.private:  # the seed of its last step, from which the algorithm would go on drawing
+        if self._seeds_algorithm:  # with the seed of its last step, from which it would go on drawing
             seed_all(derive(client.seed, client.steps - 1), self.model.device)
         self.algorithm.after_corrected_steps(client, trained.corrections[row])
 
@@ -212,7 +233,7 @@ class LockstepTrainer(Trainer):
 
     def _take_shared_step(self, rows: Sequence[PreparedClient], feed: Feed, totals: Sequence[Totals]) -> Tensor:
         (parts,) = feed.steps(rows)
-        shared.mean_gradient(self.context, rows, parts, self._shares(rows), totals)
+        shared.mean_gradient(self.context, rows, parts, self._shares(rows), totals, self._watching_draws)
         optimizers.step(rows[0].client.optimizer)
         self._report_step(rows, 1)
         return self.model.changes(self.message)["parameters"]
@@ -226,7 +247,7 @@ class LockstepTrainer(Trainer):
             if model.layout.entries["local"]:
                 self.personal.load_local(prepared.stored)
                 stack.take(row)
-            if self.plan.private and has_correction(self.algorithm):
+            if self._seeds_algorithm and has_correction(self.algorithm):
                 seed_all(prepared.client.seed, model.device)
             each.append(self._correction(prepared.client))
         corrections = steps.Corrections(stack, model.layout, self.message.get("parameters"), each)
@@ -236,7 +257,7 @@ class LockstepTrainer(Trainer):
             found = []
             for part in parts:
                 seed_all(derive(rows[part.rows.start].batch_plan.seed, step), model.device)
-                with without_draws(self.context) if self.plan.private else nullcontext():
+                with self._watching_draws():
                     found.append(stack.gradients(part, totals))
             gradients = stack.joined(found)
             if settings.clip:

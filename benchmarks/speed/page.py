@@ -59,7 +59,7 @@ def _comparison(results: Results) -> str:
         "Big model: the server's peak memory": ("big", "memory", "gloo"),
         "Latency: a round": ("latency", "round", ""),
     }
-    columns = ("fedloom", "lockstep", "pfl", "flower", "nvflare")
+    columns = ("fedloom", "serial", "pfl", "flower", "nvflare")
     return _table(
         ["", *(NAMES[name] for name in columns), "No framework"],
         (
@@ -73,8 +73,8 @@ def _ratios(results: Results) -> str:
     def over_ours(workload: str, ours: str) -> str:
         return f"{results.median(f'{workload}/pfl') / results.median(f'{workload}/{ours}'):.2f}"
 
-    rows = ([title, over_ours(name, "fedloom"), over_ours(name, "lockstep")] for name, title in NETWORKS.items())
-    return _table(["pfl's time over fedloom's", "Without lockstep", "With lockstep"], rows)
+    rows = ([title, over_ours(name, "fedloom"), over_ours(name, "serial")] for name, title in NETWORKS.items())
+    return _table(["pfl's time over fedloom's", "By default", "Without lockstep"], rows)
 
 
 def _memory(results: Results) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 NAMES = {
     "fedloom": "fedloom",
-    "lockstep": "with lockstep",
+    "serial": "without lockstep",
     "pfl": "pfl",
     "flower": "Flower",
     "nvflare": "NVFlare",

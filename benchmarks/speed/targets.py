@@ -32,8 +32,8 @@ def _speed(workload: str, *peers: str, ours: str = "fedloom") -> Callable[[Resul
     return partial(_ratio, [f"{workload}/{peer}" for peer in peers], f"{workload}/{ours}")
 
 
-def _time(workload: str, floor: str) -> Callable[[Results], float]:
-    return partial(_ratio, [f"{workload}/fedloom"], f"{workload}/{floor}")
+def _time(workload: str, floor: str, ours: str = "fedloom") -> Callable[[Results], float]:
+    return partial(_ratio, [f"{workload}/{ours}"], f"{workload}/{floor}")
 
 
 def _start(results: Results) -> float:
@@ -44,7 +44,7 @@ def _start(results: Results) -> float:
 def _accuracy_gap(workload: str, results: Results) -> float:
     ours, peers = (
         [results.median(key, "accuracy") for name in names if (key := f"{workload}/{name}") in results.runs]
-        for names in (("fedloom", "lockstep"), ("pfl", "flower", "loop"))
+        for names in (("fedloom", "serial"), ("pfl", "flower", "loop"))
     )
     if not (ours and peers):
         raise KeyError(f"the accuracies of {workload}")
@@ -74,13 +74,13 @@ def _help(results: Results) -> float:
 
 
 TARGETS = [
-    Target("Small MLP: lockstep's speed over pfl's", _speed("small", "pfl", ours="lockstep"), 5, at_least=True),
-    Target("LeNet-5: lockstep's speed over pfl's", _speed("many", "pfl", ours="lockstep"), 1.3, at_least=True),
-    Target("LeNet-5: lockstep's speed over Flower's", _speed("many", "flower", ours="lockstep"), 3, at_least=True),
-    Target("LeNet-5: speed over pfl's, without lockstep", _speed("many", "pfl"), 1.1, at_least=True),
-    Target("LeNet-5: time over the one-thread loop's, without lockstep", _time("many", "loop"), 0.7),
-    Target("Wide MLP: lockstep's speed over pfl's", _speed("wide", "pfl", ours="lockstep"), 1.4, at_least=True),
-    Target("Wide MLP: speed over pfl's, without lockstep", _speed("wide", "pfl"), 1.4, at_least=True),
+    Target("Small MLP: speed over pfl's", _speed("small", "pfl"), 15, at_least=True),
+    Target("LeNet-5: speed over pfl's", _speed("many", "pfl"), 2.5, at_least=True),
+    Target("LeNet-5: speed over Flower's", _speed("many", "flower"), 3, at_least=True),
+    Target("LeNet-5: speed over pfl's, without lockstep", _speed("many", "pfl", ours="serial"), 1.1, at_least=True),
+    Target("LeNet-5: time over the one-thread loop's, without lockstep", _time("many", "loop", ours="serial"), 0.7),
+    Target("Wide MLP: speed over pfl's", _speed("wide", "pfl"), 2.3, at_least=True),
+    Target("Wide MLP: speed over pfl's, without lockstep", _speed("wide", "pfl", ours="serial"), 1.4, at_least=True),
     *(
         Target(f"{title}: largest gap to a peer's accuracy", partial(_accuracy_gap, workload), 0.02)
         for workload, title in NETWORKS.items()

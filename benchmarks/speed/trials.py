@@ -77,7 +77,7 @@ def _many(workload: str, gpus: int) -> list[Trial]:
     ours = Trial(workload, "fedloom", "many.yaml", rounds, 100, keys)
     trials = [
         ours,
-        replace(ours, variant="lockstep", options=(*keys, "client.lockstep=true")),
+        replace(ours, variant="serial", options=(*keys, "client.lockstep=false")),
         Trial(workload, "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
     ]
     if workload != "many":
@@ -130,7 +130,7 @@ def _scale(link: str) -> list[Trial]:
 
 def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
     """With `gpus`, many clients train on them."""
-    starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "lockstep")]
+    starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "serial")]
     huge = Trial(
         "scale", "gloo", "raw_gloo.py", 5, 1, (f"--parameters={HUGE}", "--workers=1"), "raw-2gib", repeated=False
     )

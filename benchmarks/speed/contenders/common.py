@@ -30,7 +30,7 @@ def lenet() -> nn.Module:
         *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
         *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
     )
-    return _seeded(model).to(memory_format=torch.channels_last)
+    return _seeded(model)
 
 
 def mlp(*widths: int) -> nn.Module:

@@ -138,7 +138,7 @@ class ClusterSettings(Section):
     """`false` leaves `gloo`'s tensors between hosts in the clear, for a fast and trusted network. The master and each
     worker must both say so."""
     group_size: Count | None = None
-    """The most clients that are trained as one batch. With `client.lockstep` the default is 64. The result's last bits
+    """The most clients that are trained as one batch. In lockstep the default is up to 64. The result's last bits
     depend on it."""
     loader_workers: Index = 0
     """Processes that load batches for each worker."""

@@ -157,7 +157,7 @@ class LockstepTrainer(Trainer):
             if torch_private.is_out_of_memory(error):
                 raise FedloomError(
                     f"{len(clients)} clients in lockstep ran out of memory in round {group.work.round}. "
-                    "Lower cluster.group_size, or put fewer workers on the device."
+                    "Lower cluster.group_size, set client.lockstep: false, or put fewer workers on the device."
                 ) from error
             reason = limits.reason_of(error)
         if trained is None:

@@ -124,7 +124,7 @@ class Admission:
             if not answer.HasField("started"):
                 raise Faulty(f"it sent '{answer.WhichOneof('kind')}' where 'started' was due")
             worker.holds = answer.started.holds[:64]
-            worker.lockstep = min(answer.started.lockstep, LOCKSTEP_GROUP)
+            worker.group_width = min(answer.started.group_width, LOCKSTEP_GROUP)
         except BaseException:
             link.release()
             raise

@@ -37,7 +37,7 @@ class Master:
         self._job = run.job
         self._launched = launched
         if run.plan.chooses_lockstep:
-            run.plan.chosen_width = run.progress.lockstep
+            run.plan.chosen_width = run.progress.chosen_width
         self._loop = Loop(run, sites, cancel, on_line)
         admission = Admission(run.program, run.model, run.roster, run.progress.name, self._tries_lockstep)
         self._reception = Reception(sites, cancel, admission.admit, self._open_session, launched)
@@ -99,8 +99,8 @@ class Master:
         if is_new:
             self.store.roster.enter(1)
             self._job.check_cohort(len(self.store.roster.clients(1)))
-        self.store.plan.choose_width(worker.lockstep for worker in self.sites.workers)
-        self.store.progress.lockstep = self.store.plan.chosen_width
+        self.store.plan.choose_width(worker.group_width for worker in self.sites.workers)
+        self.store.progress.chosen_width = self.store.plan.chosen_width
         self.begun = True
         self._reception.launching = False
 

@@ -30,7 +30,7 @@ class RemoteWorker:
     #: With `compression.download`: the checksum of the parameters that it has.
     holds: str = ""
     #: What its trial of lockstep has found.
-    lockstep: int = 0
+    group_width: int = 0
     site: Site | None = None
     phase: str = "joining"
     client: str = ""

@@ -71,7 +71,7 @@ class MasterSession:
         message.more.extend(more)
         message.merge = batch.as_sum
         message.announce = batch.work[0].stateful or batch.names_clients
-        message.lockstep = message.kind == pb.Work.TRAIN and self._plan.has_chosen_lockstep
+        message.batched = message.kind == pb.Work.TRAIN and self._plan.has_chosen_lockstep
         version = batch.work[0].version
         if version is NO_MODEL or version.number == self._version:
             self._worker.channel.send(pb.Message(work=message))

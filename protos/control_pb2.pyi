@@ -151,15 +151,15 @@ class Linked(_message.Message):
     def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("holds", "lockstep")
+    __slots__ = ("holds", "group_width")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
-    LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
+    GROUP_WIDTH_FIELD_NUMBER: _ClassVar[int]
     holds: str
-    lockstep: int
-    def __init__(self, holds: _Optional[str] = ..., lockstep: _Optional[int] = ...) -> None: ...
+    group_width: int
+    def __init__(self, holds: _Optional[str] = ..., group_width: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "lockstep", "merge", "enclosed", "step")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "merge", "enclosed", "step")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -192,7 +192,7 @@ class Work(_message.Message):
     ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
-    LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
+    BATCHED_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -203,11 +203,11 @@ class Work(_message.Message):
     announce: bool
     broadcast: Work.Broadcast
     more: _containers.RepeatedCompositeFieldContainer[Work]
-    lockstep: bool
+    batched: bool
     merge: bool
     enclosed: bytes
     step: bytes
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., lockstep: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)

@@ -207,7 +207,7 @@ class Worker(BaseWorker):
             if secure:
                 secure.start(self._start_digest)
             width = 0 if secure else executor.trainer.group_width
-            channel.send(pb.Message(started=pb.Started(holds=held_model(executor), lockstep=width)))
+            channel.send(pb.Message(started=pb.Started(holds=held_model(executor), group_width=width)))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.workload.ids))
             self._on_join()
             with _interrupting_hangs(executor, channel):

@@ -163,7 +163,7 @@ class SecureSite:
         return self._executor.door.release(work, output, mask=partial(self._hold, client, work, total, feedback))
 
     def _pieces(self, work: pb.Work, one_by_one: bool) -> list[pb.Work]:
-        piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce, lockstep=work.lockstep)
+        piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce, batched=work.batched)
         if work.kind == pb.Work.TEST:
             return [piece(shard=shard) for shard in range(TEST_SHARDS)]
         size = 1 if one_by_one else self._executor.plan.batch_size or _GROUP

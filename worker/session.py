@@ -77,7 +77,7 @@ class WorkerSession:
         pieces = [work, *work.more]
         for piece in work.more:
             piece.announce = work.announce
-            piece.lockstep = work.lockstep
+            piece.batched = work.batched
         self._send(self._do_subtree(pieces) if work.merge else self._do_each(pieces))
 
     def _do_each(self, pieces: Sequence[pb.Work]) -> list[Released]:

@@ -43,7 +43,7 @@ class Progress:
     #: With `simulate`: the time at the end of the round.
     simulated_seconds: float = 0.0
     #: What `client.lockstep: auto` has chosen: the most clients in a batched group, or 1 for plain training.
-    lockstep: int | None = None
+    chosen_width: int | None = None
 
     @property
     def last_recorded(self) -> int:

@@ -119,7 +119,11 @@ def test_any_subtrees_in_any_order_and_place_give_the_bits_of_the_definition(sit
     [
         {"algorithm": "scaffold", "rounds": 2},
         {"client": {"state": "average"}, "server": {"weighting": {"name": "softmax", "metric": "loss"}}},
-        {"task": {"name": PLAIN["task"]["name"], "sizes": [0, 0, 3, 0, 5, 2, 1, 4] * 4}, "clients_per_round": 32},
+        {
+            "task": {"name": PLAIN["task"]["name"], "sizes": [0, 0, 3, 0, 5, 2, 1, 4] * 4},
+            "clients_per_round": 32,
+            "client": {"lockstep": False},
+        },
         {"compression": {"name": "int8", "error_feedback": True}, "rounds": 2},
         {"compression": "int8", "cluster": {"group_size": 2}},
         {"client": {"lockstep": True}, "cluster": {"group_size": 3}},

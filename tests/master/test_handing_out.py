@@ -140,5 +140,6 @@ def test_batches_change_no_bit(train, monkeypatch, sizes, changes):
 def test_an_empty_client_does_not_lift_the_limit_on_bytes(train, monkeypatch, sizes):
     monkeypatch.setattr(batching, "_BATCH_SECONDS", 1e6)
     monkeypatch.setattr(batching, "_BATCH_BYTES", 3 * 4 * 51)  # the model has 51 parameters
-    train(PLAIN, task={"sizes": [0] + [2] * 19}, rounds=1, eval={"every": 0}, server={"clip": 1})
+    job = PLAIN | {"client": {"lockstep": False}}
+    train(job, task={"sizes": [0] + [2] * 19}, rounds=1, eval={"every": 0}, server={"clip": 1})
     assert sizes[:3] == [1, 3, 3]

@@ -39,7 +39,7 @@ def net(forward, **layers):
 
 def chosen(run):
     manifest = max((run.out / "checkpoints").glob("round-*/manifest.json"))
-    return json.loads(manifest.read_text())["progress"]["lockstep"]
+    return json.loads(manifest.read_text())["progress"]["chosen_width"]
 
 
 @pytest.fixture

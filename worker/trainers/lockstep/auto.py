@@ -46,7 +46,7 @@ class AutoTrainer(LockstepTrainer):
         log.debug("clients train one by one, since %s", reason)
 
     def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
-        if group.work.lockstep and self.found.width > 1 and len(group.work.clients) > choice.FEWEST_IN_A_PASS:
+        if group.work.batched and self.found.width > 1 and len(group.work.clients) > choice.FEWEST_IN_A_PASS:
             return super().train(group)
         return Trainer.train(self, group)
 

@@ -77,6 +77,7 @@ JOBS = {
         "task": tiny_federation.TASK,
         "rounds": 150,
         "algorithm": "scaffold",
+        "server": {"aggregate": "mean"},
         "client": {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 16},
         "eval": {"every": 5},
         "checkpoint": {"every": 1},

@@ -115,7 +115,7 @@ def jobs(inputs):
             "compression": {"name": "int4", "error_feedback": True, "download": True},
             "client.state_at": "site",
         },
-        "federation": {"algorithm": "scaffold"},
+        "federation": {"algorithm": "scaffold", "server": {"aggregate": "mean"}},
     }
 
 

@@ -129,6 +129,20 @@ def test_a_job_cannot_rename_the_columns_to_make_all_rows_new(site):
         released(site, columns=["a", "b", "c", "d", "e"], features=["c"], target="e")
 
 
+def test_a_job_that_reads_each_row_as_blank_does_not_make_them_new(site):
+    rows = (site.folder / "heart.csv").read_text().splitlines()[1:]
+    configure(site, max_epsilon=1e6)
+    privacy = {"unit": "example", "clip": 1, "noise": 2, "delta": 1e-5}
+
+    def size(rows, columns):
+        (site.folder / "heart.csv").write_text("\n".join(rows) + "\n")
+        task = {"columns": list(columns), "features": ["c"], "target": "d", "standardize": False}
+        with Master(offered(site, TABLE, task=task, privacy=privacy)) as master:
+            return master.admit().ask()[0].clients[0].examples
+
+    assert size(rows, "abcde") == size([PATIENT, *rows], "abcd") == size([PATIENT, *rows], "abcde") == 60
+
+
 def test_each_client_waits_for_its_own_rows(site):
     by_ward = {"partition": {"name": "column", "column": "ward"}}
     assert released(site, **by_ward)[0] == [30, 30]

@@ -7,7 +7,9 @@ from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
 from fedloom.federation.jobs import jobs_of
 from fedloom.launch.federation import _FederatedJob
-from support.federation import TABLE, audit, take_part
+from fedloom.master.store.sites import SiteFiles, digest_of
+from fedloom.site import Site
+from support.federation import TABLE, audit, poll, take_part
 from support.jobs import lines, write_job
 
 EACH = """
@@ -23,6 +25,11 @@ CLIENT_PRIVACY = {"clip": 1.0, "noise": 1.0, "delta": 1e-5}
 @pytest.fixture
 def sites(consortium):
     return [consortium.site(name) for name in "abcd"]
+
+
+def store_run(job):
+    (job.out / "checkpoints" / "round-000010").mkdir(parents=True)
+    (job.out / "job.yaml").write_text(yamlfile.dump(job.plain()))
 
 
 def prepared(consortium, overwrite=False, **changes):
@@ -82,11 +89,21 @@ def test_two_sites_are_too_few(consortium, sites):
 @pytest.mark.parametrize("began_secure", [False, True])
 def test_a_stored_run_and_its_forks_go_on_as_they_were(consortium, sites, tmp_path, began_secure):
     began = prepared(consortium, server={"aggregate": "secure" if began_secure else "mean"}).program.job
-    (began.out / "checkpoints" / "round-000010").mkdir(parents=True)
-    (began.out / "job.yaml").write_text(yamlfile.dump(began.plain()))
+    store_run(began)
     for changes in ({}, {"round": {"timeout": 5}}, {"out": "fork", "fork": {"run": str(began.out), "round": 10}}):
         assert prepared(consortium, **changes).program.job.secure == began_secure
     assert prepared(consortium, overwrite=True).program.job.secure
+
+
+def test_a_stored_secure_run_of_some_members_goes_on_with_those(consortium, sites):
+    began = prepared(consortium).program.job
+    store_run(began)
+    files = SiteFiles(began.out)
+    roster = [Site(digest_of([f"{name}/0"]), [f"{name}/0"], {}, since=1) for name in "abd"]
+    for site in roster:
+        files.add(site)
+    files.write(roster, {"changes": 1, "retired": []})
+    assert list(prepared(consortium, cluster={"workers": 3}).members) == ["a", "b", "d"]
 
 
 @pytest.mark.parametrize(
@@ -102,8 +119,20 @@ def test_a_count_that_the_sites_would_refuse_is_refused_at_once(consortium, site
         prepared(consortium, server={"aggregate": "secure"}, **changes)
 
 
+def test_sites_hear_why_a_job_is_plain_and_only_overwriting_renames_its_run(consortium, cli, tmp_path):
+    site = consortium.site("va")
+    names = set()
+    for flags in ([], [], ["--overwrite"]):
+        master = cli.start("master", write_job(tmp_path, TABLE), "--federation", "fed", *flags)
+        master.until("listening")
+        reply = poll(site)
+        names.add(reply.run)
+        master.kill()
+    assert len(names) == 2 and reply.why_plain == "a secure sum needs 3 sites, and the federation has 1"
+
+
 def test_other_members_are_offered_the_job_anew_and_crashes_cost_no_approval(consortium, sites, cli, tmp_path):
-    job = write_job(tmp_path, TABLE, rounds=30, task={"validation": 0.25}, eval={"every": 1})
+    job = write_job(tmp_path, TABLE, rounds=30, algorithm="scaffold", task={"validation": 0.25}, eval={"every": 1})
     master = cli.start("master", job, "--federation", "fed")
     master.until("secure sums over 'a', 'b', 'c', 'd'")
     consortium.federation.remove("d")

@@ -89,7 +89,17 @@ class _OpenRequest:
     allowance: float
     held_back: list[_Ticket] = field(default_factory=list)
     deadline: float = math.inf
+    #: When it closes, if it goes on lacking only sites that have no worker.
+    patience_ends: float = math.inf
     timed_out: bool = False
+
+    def awaited(self) -> set[Site]:
+        return {work.site for work, ticket in self.tickets.items() if not ticket.answered}
+
+    def has_enough(self, request: Request) -> bool:
+        answered = [work for work, ticket in self.tickets.items() if ticket.answered]
+        clients = sum(len(work.clients) for work in answered)
+        return clients >= request.enough_clients and len({work.site for work in answered}) >= request.enough_sites
 
 
 @dataclass
@@ -132,9 +142,9 @@ class Dispatcher:
             self._queue(ticket)
 
     def start_clock(self, request: Request, now: float) -> None:
-        if request.timeout:
+        if request.timeout or request.patience is not None:
             state = self._timed[request] = self._open[request]
-            state.deadline = now + request.timeout
+            state.deadline = now + (request.timeout or math.inf)
 
     def is_answered(self, request: Request, work: Work) -> bool:
         return self._open[request].tickets[work].answered
@@ -232,7 +242,10 @@ class Dispatcher:
 
     def advance(self, now: float) -> list[Action]:
         for request, state in list(self._timed.items()):
-            if state.unanswered and (now >= state.deadline or self._can_close_early(request, state)):
+            if not state.unanswered:
+                continue
+            self._run_down_patience(request, state, now)
+            if now >= min(state.deadline, state.patience_ends) or self._can_close_early(request, state):
                 self._time_out(request, state)
         self._retry()
         for worker, replica in self._replicas.items():
@@ -244,7 +257,8 @@ class Dispatcher:
 
     @property
     def next_deadline(self) -> float:
-        return min((state.deadline for state in self._timed.values() if state.unanswered), default=math.inf)
+        waiting = (state for state in self._timed.values() if state.unanswered)
+        return min((min(state.deadline, state.patience_ends) for state in waiting), default=math.inf)
 
     def orphans(self) -> list[tuple[Request, Work]]:
         """The work that waits for a site which has no worker."""
@@ -342,14 +356,16 @@ class Dispatcher:
         """Whether only sites that are gone have yet to answer, and the request can do without them."""
         if not self.gone:
             return False
-        answered = []
-        for ticket in state.tickets.values():
-            if ticket.answered:
-                answered.append(ticket.work)
-            elif ticket.work.site.digest not in self.gone:
-                return False
-        clients = sum(len(work.clients) for work in answered)
-        return clients >= request.enough_clients and len({work.site for work in answered}) >= request.enough_sites
+        return all(site.digest in self.gone for site in state.awaited()) and state.has_enough(request)
+
+    def _run_down_patience(self, request: Request, state: _OpenRequest, now: float) -> None:
+        if request.patience is None:
+            return
+        only_the_lost = state.awaited().isdisjoint(worker.site for worker in self._replicas)
+        if only_the_lost and (request.background or state.has_enough(request)):
+            state.patience_ends = min(state.patience_ends, now + request.patience)
+        else:
+            state.patience_ends = math.inf
 
     def _time_out(self, request: Request, state: _OpenRequest) -> None:
         """Take back all that has not been delivered."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from fedloom.aggregation.work import Request, Sum, Version, Work
+from fedloom.aggregation.work import Sum, Version, Work
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import Scores, chosen_clients
 from fedloom.evaluation.history import Line
@@ -49,7 +49,7 @@ class Evaluation:
         absent: set[str] = set()
         for work in filter(None, self._work(sites)):
             section = _SECTIONS[work[0].kind]
-            total = reducer.collect_figures(Request(work, self._plan.time_limit, 0, reducer.min_sites), sites)
+            total = reducer.collect_figures(self._plan.request(work), sites)
             self._add(section, total)
             absent.update(client for piece in total.missing for client in piece.owners)
         if absent:

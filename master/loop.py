@@ -17,6 +17,7 @@ from fedloom.master.progress_checks import check_progress
 from fedloom.master.recording import Recorder
 from fedloom.master.round_metrics import RoundMetrics, with_log
 from fedloom.master.schedules.buffered import BufferedSchedule
+from fedloom.master.schedules.buffered_sites import BufferedSitesSchedule
 from fedloom.master.schedules.schedule import Schedule
 from fedloom.master.schedules.synchronous import SynchronousSchedule
 from fedloom.master.sites import RoundAbandoned, Sites
@@ -37,7 +38,8 @@ class Loop:
         self._cancel = cancel
         self._schedule: Schedule
         if run.plan.buffering:
-            self._schedule = BufferedSchedule(run, sites, run.plan.buffering)
+            buffered = BufferedSchedule if run.plan.reducer.sees_clients else BufferedSitesSchedule
+            self._schedule = buffered(run, sites, run.plan.buffering)
         else:
             self._schedule = SynchronousSchedule(run, sites)
         self._metrics = RoundMetrics(run.plan, run.metrics)

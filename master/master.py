@@ -105,10 +105,11 @@ class Master:
         self._reception.launching = False
 
     def _can_resume(self, seconds_waited: float) -> bool:
-        if self.store.plan.awaits_trials:
+        plan = self.store.plan
+        if plan.awaits_trials:
             return False  # or the choice would depend on who came first
-        if self._launched and self.store.plan.time_limit and seconds_waited < _START_SECONDS:
-            return False  # or the others would miss the round's time limit
+        if self._launched and (plan.time_limit or plan.min_sites) and seconds_waited < _START_SECONDS:
+            return False  # or the round would go on without the others
         present = {worker.site for worker in self.sites.workers}
         return sum(len(site.ids) for site in present if site) >= self._job.round.quorum
 
@@ -172,12 +173,14 @@ class Master:
         if self.store.plan.private:  # what a worker does would tell who was sampled
             workers = [worker | {"phase": "joined", "client": "", "step": 0, "loss": None} for worker in workers]
         last = self._loop.recorder.last_line
+        waiting_for = self.sites.waiting_for[:1000]
         return {
             "phase": self._loop.phase,
             "round": self.store.progress.round,
             "rounds": self._job.rounds,
             "workers": workers,
-            "waiting_for": self.sites.waiting_for[:1000],
+            "waiting_for": waiting_for,
+            "choices": list(self.store.plan.reducer.choices_while_waiting) if waiting_for else [],
             "metrics": {key: last[key] for key in SECTIONS if key in last},
             **self.more_status(),
         }

@@ -265,11 +265,13 @@ class Sites:
 
     def _say_who_is_missed(self) -> None:
         orphans = self._dispatcher.orphans()
+        present = {worker.site for worker in self.workers} if orphans else set()
         missed: set[str] = set()
         is_awaited = False
         for request, work in orphans:
             missed.update(work.owners if self.names_clients else work.site.ids[:1])
-            is_awaited |= not (request.timeout and work.site.digest in self.gone)
+            has_enough = request.patience is not None and len(present) >= request.enough_sites
+            is_awaited |= not ((request.timeout or has_enough) and work.site.digest in self.gone)
         clients = sorted(missed)
         now = self._clock()
         is_news = clients != self.waiting_for

@@ -61,7 +61,7 @@ class SizeCounter:
         reducer = self._plan.reducer
         groups = reducer.cut({site: site.ids for site in sites}, None, {})
         work = [Work(pb.Work.COUNT, round, site, clients=clients, shard=shard) for site, clients, shard in groups]
-        total = reducer.collect_figures(Request(work, self._plan.time_limit, 0, reducer.min_sites), self._sites)
+        total = reducer.collect_figures(self._plan.request(work), self._sites)
         clients = [client for site in sites for client in site.ids]
         nonempty = total.totals.count + sum(len(piece.clients) for piece in total.missing)
         if not total.totals.count:  # too few sites have answered for a sum

@@ -97,7 +97,6 @@ KEYS = {
     f.TIMEOUT: {"round.timeout": 60},
     f.MIN_CLIENTS: {"round.min_clients": 3},
     f.THRESHOLD: {"round.min_sites": 3, "server.aggregate": "secure"},
-    f.LOW_THRESHOLD: {"round.min_sites": 2},
     f.OPEN_SUMS: {"server.aggregate": "mean"},
     f.SKIP_ON_ERROR: {"round.on_error": "skip"},
     f.SMALLER_COHORT: {"clients_per_round": 2},

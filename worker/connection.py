@@ -21,7 +21,6 @@ from fedloom.model.devices import claim_device, platform_of
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import SecAggClient
-from fedloom.secure.messages import MIN_SITES
 from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
 from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
@@ -242,7 +241,7 @@ class Worker(BaseWorker):
         elif channel.peer_host:
             clients = [client_with_own_key(home / "sums", FirstPeersClient if self._keeps_errors else SecAggClient)]
         else:  # only for a master in this very process, from which nothing could be hidden anyway
-            clients = [client_with_own_key(home / f"sums-{index}") for index in range(MIN_SITES)]
+            clients = [client_with_own_key(home / f"sums-{index}") for index in range(executor.plan.reducer.min_sites)]
         return SecureSite(executor, clients, welcome, data_of(self._program))
 
     def _announce(self, executor: Executor, channel: Channel, sizes: list[int]) -> None:

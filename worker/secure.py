@@ -27,17 +27,18 @@ from fedloom.secure import census
 from fedloom.secure.client import Encoder, Input, SecAggClient
 from fedloom.secure.figures import Figure, Figures, pack
 from fedloom.secure.masks import Parts, digest
-from fedloom.secure.messages import MASKED, Answer
+from fedloom.secure.messages import DELTA, MASKED, Answer
 from fedloom.secure.record import Openings, held
 from fedloom.secure.tallies import Tallies
 from fedloom.secure.totals import CLIENTS, EXAMPLES, WEIGHT, figures_of
-from fedloom.secure.values import DELTA, Values
+from fedloom.secure.values import Values
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import write_file
 from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
 from fedloom.worker.door import Released
 from fedloom.worker.executor import Executor
+from fedloom.worker.site_discount import discount_in, discounted
 from fedloom.worker.site_feedback import SiteFeedback
 from fedloom.worker.work import MasterProxy, WorkOutput
 
@@ -147,7 +148,7 @@ class SecureSite:
             fault_point("answering a step", step=work.step, clients=self._executor.workload.ids)
             return answer
 
-        client.forget()
+        client.forget(keep_buffered=work.kind != pb.Work.TRAIN)
         # A client that counted many times would outweigh the other sites. And another order, or clients that the work
         # does not use, would pass the same input off as a new one.
         in_order = all(first < second for first, second in pairwise(work.clients))
@@ -175,8 +176,9 @@ class SecureSite:
         uploads = format.uploads(work.round) if work.kind == pb.Work.TRAIN else {}
         tallies = Tallies(uploads, format.layout(), self._executor.broadcast)
         pieces = self._pieces(work, one_by_one=bool(tallies))
-        # The executor may give its next upload in the same memory. A site's only one can stay there.
-        needs_no_copy = len(pieces) == 1 and len(self._clients) == 1
+        # The executor may give its next upload in the same memory. A site's only one can stay there, unless it
+        # has to wait for its round.
+        needs_no_copy = len(pieces) == 1 and len(self._clients) == 1 and not self._executor.plan.buffering
         mean = RunningMean(uploads, self._memory) if work.kind == pb.Work.TRAIN else None
         for piece in pieces:
             result, totals, upload, _ = self._executor.run(piece, master)
@@ -214,9 +216,13 @@ class SecureSite:
             weight = int(total.weight.size)
             counts = {CLIENTS: len(trained_clients(output.result)), EXAMPLES: total.examples, WEIGHT: weight}
             figures |= {name: Figure("whole", count) for name, count in counts.items()}
-            encoders = self._values(work.round).encoders(figures, output.upload, weight, self._memory, counted)
+            make = partial(self._values(work.round).encoders, figures, weight=weight, memory=self._memory)
+            encoders = make(output.upload, census=counted)
+            discount = partial(discount_in, self._executor.plan, work.round)
+            if self._executor.plan.buffering:
+                encoders[DELTA] = discounted(make, output.upload, discount)
             if feedback:
-                encoders[DELTA] = feedback.noting_scale(encoders[DELTA])
+                encoders[DELTA] = feedback.noting_scale(encoders[DELTA], discount)
             told.epsilon = self._coarse_epsilon(work.round, output.result.epsilon)
         else:
             if output.result.epsilon:  # what held-out data has spent on figures with noise
@@ -256,7 +262,10 @@ class SecureSite:
         return reducer
 
     def _values(self, round: int) -> Values:
-        return self._reducer.values(round, self._executor.broadcast)
+        broadcast = self._executor.broadcast
+        if self._executor.plan.buffering:  # a newer version may take its memory while the update waits
+            broadcast = {name: broadcast[name].clone() for name in broadcast.keys() & {"buffers", "counters"}}
+        return self._reducer.values(round, broadcast)
 
     def _feedback(self, work: pb.Work, master: MasterProxy) -> SiteFeedback | None:
         if work.kind != pb.Work.TRAIN or not self._reducer.feeds_back:
@@ -279,7 +288,20 @@ class SecureSite:
         numbers = [(name, np.ravel(figure.values).tolist()) for name, figure in sorted(figures.items())]
         content = chain([json.dumps(numbers).encode()], _bytes_of(tensors))
         settings = digest([self._welcome.settings.encode()])
-        return Input(run, work.round, work.clients, self._data, model, settings, content, encoders, job=self._job_name)
+        plan = self._executor.plan
+        return Input(
+            run,
+            work.round,
+            work.clients,
+            self._data,
+            model,
+            settings,
+            content,
+            encoders,
+            job=self._job_name,
+            min_sites=plan.min_sites,
+            is_buffered=bool(plan.buffering) and work.kind == pb.Work.TRAIN,
+        )
 
 
 def _nonempty(result: pb.Result) -> Totals:

@@ -57,7 +57,9 @@ class SiteFeedback:
                 log.warning("%s is missing or damaged, so what one sum's rounding lost is not made up for", path)
                 return stored
             values = self._values(note["round"])
-            self._brought[client] = values.rounding_error(mean, weight, note["round"], note["settled"])
+            self._brought[client] = values.rounding_error(
+                mean * note["discount"], weight, note["round"], note["settled"]
+            )
         return stored
 
     def store(self, client: str, state: Tensors) -> None:
@@ -88,11 +90,12 @@ class SiteFeedback:
         self._lost = None
         return tensors | {DELTA: mean}
 
-    def noting_scale(self, encoder: Encoder) -> Encoder:
+    def noting_scale(self, encoder: Encoder, discount: Callable[[Terms], float]) -> Encoder:
         def encode(terms: Terms) -> np.ndarray:
             words = encoder(terms)
             with held(self._notes):
-                write_sealed(self._path(self._name), {"round": terms.round, "settled": terms.settled})
+                note = {"round": terms.round, "settled": terms.settled, "discount": discount(terms)}
+                write_sealed(self._path(self._name), note)
             return words
 
         return encode

@@ -28,7 +28,7 @@ from fedloom.protos import control_pb2 as pb
 _MAX_TURNS = 3
 
 #: Clients that train as one piece of work, and the round whose version they train on.
-_Piece = tuple[tuple[str, ...], int]
+Piece = tuple[tuple[str, ...], int]
 
 log = logging.getLogger("fedloom")
 
@@ -42,7 +42,7 @@ class BufferedSchedule(Schedule):
         self._in_real_time = self._has_own_workers and not self._clock and not settings.replay
         self._file = ArrivalsFile(run.folder.path, settings.replay)
         self._versions = StoredVersions(run.folder.checkpoints / "versions")
-        self._requests: dict[_Piece, Request] = {}
+        self._requests: dict[Piece, Request] = {}
         #: By round, the versions that clients were training on at its end: for the newest, and for each checkpoint.
         self._in_use: dict[int, set[int]] = {}
 
@@ -56,7 +56,7 @@ class BufferedSchedule(Schedule):
     def rewind(self) -> None:
         """Take up the clients that were training at the last commit. They begin again, on the versions they had."""
         done = self._run.progress.round
-        self._order = ArrivalOrder(self._run.job, self._settings, self._clock)
+        self._order = self._new_order()
         in_use: dict[int, set[int]] = {0: set()}
         for arrivals in self._file.rewind(done):
             self._order.follow(arrivals)
@@ -64,6 +64,9 @@ class BufferedSchedule(Schedule):
                 in_use[arrivals.round] = self._order.versions()
         self._versions.restore(in_use[done], spare=set().union(*in_use.values()))
         self._in_use = in_use
+
+    def _new_order(self) -> ArrivalOrder:
+        return ArrivalOrder(self._run.job, self._settings, self._clock)
 
     def start(self, round: int, version: Version) -> None:
         order = self._order
@@ -80,8 +83,7 @@ class BufferedSchedule(Schedule):
                 order.latest.batched = self._plan.in_lockstep
 
         arrived = self._pieces(order.latest)
-        training = [((client,), assignment.round) for client, assignment in order.training.items()]
-        self._keep_only({*arrived, *training})
+        self._keep_only({*arrived, *self._training()})
         if not arrived:
             self._hand_out_all()
             return
@@ -90,10 +92,13 @@ class BufferedSchedule(Schedule):
             self._hand_out(piece)
         looks_ahead = self._has_own_workers and not (self._in_real_time or order.latest.batched)
         if looks_ahead and round < self._run.job.rounds:
-            ahead = 2 * len(self._sites.workers)
-            for client, assignment in order.soonest(ahead).items():
-                if len(self._requests) < len(arrived) + ahead and holds(clients, client):
-                    self._hand_out(((client,), assignment.round))
+            self._look_ahead(clients, len(arrived))
+
+    def _look_ahead(self, clients: Sequence[str], arrived: int) -> None:
+        ahead = 2 * len(self._sites.workers)
+        for client, assignment in self._order.soonest(ahead).items():
+            if len(self._requests) < arrived + ahead and holds(clients, client):
+                self._hand_out(((client,), assignment.round))
 
     def _written(self, round: int, clients: Sequence[str]) -> Arrivals | None:
         """The round's arrivals, if the run that is replayed has settled them, or this one did before a crash."""
@@ -125,12 +130,11 @@ class BufferedSchedule(Schedule):
         round = order.latest.round
         misses = 0
         while not order.buffer_is_full:
-            pieces = (((client,), assignment.round) for client, assignment in order.training.items())
-            at_work = {self._requests[piece]: piece for piece in pieces}
+            at_work = {self._requests[piece]: piece for piece in self._training()}
             request, has_answered = self._sites.wait_for_any(at_work)
-            [client] = request.work[0].clients
+            client = request.work[0].clients[0]
             misses = 0 if has_answered else misses + 1
-            if misses > _MAX_TURNS * len(order.training):
+            if self._plan.time_limit and misses > _MAX_TURNS * len(at_work):
                 raise FedloomError(
                     f"in round {round}, {misses} clients in a row have not answered within round.timeout, and the "
                     f"last was {client!r}. Bring their sites back or raise round.timeout, then run the job again."
@@ -143,7 +147,7 @@ class BufferedSchedule(Schedule):
                 order.give_up(client, "no answer")
             self._hand_out_all()
 
-    def _pieces(self, arrivals: Arrivals) -> list[_Piece]:
+    def _pieces(self, arrivals: Arrivals) -> list[Piece]:
         """By version, so that a worker fetches each once, and then as a synchronous round would add them up."""
         size = self._plan.group_size(arrivals.round) if arrivals.batched else 1
         version_of = arrivals.arrived.__getitem__
@@ -153,11 +157,15 @@ class BufferedSchedule(Schedule):
             pieces += [(tuple(group.clients), version) for group in groups]
         return pieces
 
-    def _hand_out_all(self) -> None:
-        for client, assignment in self._order.training.items():
-            self._hand_out(((client,), assignment.round), timed=True)
+    def _training(self) -> list[Piece]:
+        """Those that have begun, and have not arrived."""
+        return [((client,), assignment.round) for client, assignment in self._order.training.items()]
 
-    def _hand_out(self, piece: _Piece, timed: bool = False) -> None:
+    def _hand_out_all(self) -> None:
+        for piece in self._training():
+            self._hand_out(piece, timed=True)
+
+    def _hand_out(self, piece: Piece, timed: bool = False) -> None:
         """Unless it is out already. With `timed`, `round.timeout` counts from now."""
         if piece in self._requests:
             return
@@ -165,10 +173,13 @@ class BufferedSchedule(Schedule):
         by_site = self._run.roster.by_site(clients, self._run.progress.round + 1)
         [site] = [site for site, own in by_site.items() if own]
         work = Work(pb.Work.TRAIN, began, site, self._versions[began], clients, stateful=self._plan.keeps_client_state)
-        self._requests[piece] = Request([work], self._plan.time_limit, enough_clients=1, background=True)
+        self._requests[piece] = self._request_for(work)
         self._sites.start(self._requests[piece], timed=timed)
 
-    def _keep_only(self, pieces: Collection[_Piece]) -> None:
+    def _request_for(self, work: Work) -> Request:
+        return Request([work], self._plan.time_limit, enough_clients=1, background=True)
+
+    def _keep_only(self, pieces: Collection[Piece]) -> None:
         for piece in [piece for piece in self._requests if piece not in pieces]:
             self._sites.withdraw(self._requests.pop(piece))
 

@@ -69,7 +69,7 @@ class SynchronousSchedule(Schedule):
             )
             for group, subtrees in zip(groups, plan.subtrees(round, groups, apart), strict=True)
         ]
-        self._request = Request(work, plan.time_limit, self._settings.quorum, plan.reducer.min_sites)
+        self._request = plan.request(work, self._settings.quorum)
         # Nothing is added up until the loop collects it. So beyond one for each worker, uploads must fit in memory.
         largest = max((piece.upload_bytes for piece in work), default=0)
         self._sites.start(self._request, allowance=max(len(self._sites.workers), room_in_memory(largest)))

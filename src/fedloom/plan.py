@@ -20,6 +20,7 @@ from fedloom.aggregation.transforms.clip import Clip
 from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
 from fedloom.aggregation.transforms.discount import Discount
 from fedloom.aggregation.tree import Group, subtrees_from
+from fedloom.aggregation.work import Request, Work
 from fedloom.algorithm import Algorithm, Server, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config import defaults
@@ -128,6 +129,10 @@ class Plan:
     def server(self, model: Callable[[], FlatModel], sizes: Callable[[int], Mapping[str, int]]) -> Server:
         """What the algorithm's methods get on the master. `sizes` counts the examples of a round's clients."""
         return Server(self.job, model, self._layout, sizes, hides_sizes=not self.reducer.sees_clients)
+
+    def request(self, work: Sequence[Work], enough_clients: int = 0) -> Request:
+        """For the work of one sum, under the job's rules for sites that are late or lost."""
+        return Request(work, self.time_limit, enough_clients, self.reducer.min_sites, patience=self.reducer.patience)
 
     def monitor(self) -> Monitor:
         """The rules under `stop`, watching the figures that may steer this job."""

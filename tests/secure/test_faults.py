@@ -4,9 +4,13 @@ import itertools
 import signal
 
 import pytest
+import torch
 
+from fedloom.report.run import RunReader
+from fedloom.report.status_file import folder_status
+from fedloom.report.wording import status_text
 from support.faults import Rig
-from support.jobs import bits, lines, merged, results
+from support.jobs import bits, lines, merged, results, weights
 from support.processes import wait_until
 from support.silos import HERE, SECURE
 
@@ -76,9 +80,81 @@ def test_in_the_opening_a_site_is_waited_for_even_by_the_next_master(four, cli):
     four.plan("SIGKILL", "site-delta-opening", round=2, client="c09")
     master, _ = four.master(), start_sites(four, 4)
     master.until("round 2 is waiting for a worker that holds 'c09'")
+    master.until(lambda: folder_status(RunReader(four.out))["waiting_for"])
+    said = status_text(folder_status(RunReader(four.out)))
+    assert "waiting for 'c09'" in said and "fedloom retire" in said and "round.min_sites" in said
     master.kill()
     master = four.master()
     master.until("round 2 must wait for 'c09'")
     four.worker("--index", 3)
     master.wait(0)
     assert bits(four.out) == bits(cli.folder / "calm")
+
+
+#: In full batches, since BatchNorm on a batch of two or three blows up differences in the last bits.
+SGD = {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 100}
+
+
+@pytest.fixture
+def three_of_four(cli):
+    """With no time limit."""
+    job = merged(SECURE, {"task": TASK, "client": SGD, "server": {"optimizer": "sgd"}, "round": {"min_sites": 3}})
+    return Rig(cli, job, troubled=False, cluster={"workers": 4, "heartbeat_timeout": 5})
+
+
+def assert_same_model(ours, theirs):
+    for name, tensor in weights(theirs).items():
+        if tensor.is_floating_point():  # integer buffers take a mean where a plain run takes a maximum
+            torch.testing.assert_close(weights(ours)[name], tensor, rtol=0, atol=1e-6, msg=name)
+
+
+def test_with_min_sites_a_site_that_dies_at_its_upload_leaves_the_sum_of_the_others(three_of_four, cli):
+    rig = three_of_four
+    rig.run("out=plain", "server.aggregate=mean", "round.min_sites=null", "cluster.workers=3").wait(0)
+    rig.plan("SIGKILL", "site-delta-masking", round=1, client="c09")
+    master, _ = rig.master(), start_sites(rig, 4)
+    master.wait(0)
+    assert [line.get("left_out") for line in lines(rig.out)] == [None, FOURTH, FOURTH]
+    assert "do their work again" not in master.output
+    assert_same_model(rig.out, cli.folder / "plain")
+
+
+def test_with_min_sites_the_next_master_finishes_a_sum_with_a_site_that_never_returns(three_of_four, cli):
+    rig, stateful = three_of_four, ("algorithm=scaffold", "eval.every=0")
+    rig.run("out=calm", *stateful).wait(0)
+    rig.plan("SIGKILL", "site-delta-confirming", round=2, client="c09")
+    rig.plan("SIGKILL", "master-delta-opening", round=2)
+    master, _ = rig.master(*stateful), [rig.worker("--index", index, *stateful) for index in range(4)]
+    master.wait(-signal.SIGKILL)
+    rig.master(*stateful).wait(0)
+    assert bits(rig.out) == bits(cli.folder / "calm")
+    assert lines(rig.out)[-1]["examples"] == 82 and "left_out" not in lines(rig.out)[-1]
+
+
+def replay_in_the_open(rig):
+    """The same arrivals with no masks, where the master discounts each client's own delta."""
+    plain = ("server.aggregate=mean", "round.min_sites=null", "simulate=null")
+    rig.run("out=plain", "asynchronous.buffer=9", "rounds=4", f"asynchronous.replay={rig.out}", *plain).wait(0)
+    return rig.out.with_name("plain")
+
+
+def test_buffered_rounds_on_a_simulated_clock_give_what_they_do_without_masks(three_of_four):
+    rig = three_of_four
+    run = rig.run("asynchronous.buffer=9", "rounds=4", "simulate.seconds.sigma=0.3")
+    run.wait(0)
+    assert [line["clients"] for line in lines(rig.out)[1:]] == [9] * 4
+    assert max(line["staleness"]["max"] for line in lines(rig.out)[1:]) > 0
+    assert "do their work again" not in run.output  # each evaluation has left the late site's update alone
+    assert_same_model(rig.out, replay_in_the_open(rig))
+
+
+def test_buffered_rounds_in_real_time_wait_neither_for_a_slow_site_nor_for_a_dead_one(three_of_four):
+    rig = three_of_four
+    slow = rig.plan("pause", "training", round=1, client="c09")
+    rig.plan("SIGKILL", "training", round=3, client="c00")
+    master, _ = rig.master("asynchronous.buffer=9", "rounds=4", "eval.every=0"), start_sites(rig, 4)
+    master.until(lambda: len(rig.hits()) == 2)
+    rig.release(slow)
+    master.wait(0)
+    assert [line["staleness"]["max"] for line in lines(rig.out)] == [0, 0, 2, 0]
+    assert_same_model(rig.out, replay_in_the_open(rig))

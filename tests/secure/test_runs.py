@@ -113,7 +113,9 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
         ({"server": {"weighting": {"name": "softmax", "metric": "accuracy"}}}, "softmax"),
         ({"algorithm": "scaffold", "server": {"weighting": "examples"}}, "Use uniform"),
         ({"algorithm": "fedkseed"}, "fedkseed"),
-        ({"asynchronous": {"buffer": 3}}, "asynchronous"),
+        ({"asynchronous": {"buffer": 2, "concurrency": 2}}, "asynchronous.concurrency is 2"),
+        ({"round": {"min_sites": 2}}, "round.min_sites"),
+        ({"round": {"min_sites": 4}}, "needs at least 4 sites, but cluster.workers is 3"),
     ],
 )
 def test_what_needs_single_clients_is_refused_by_name(train, changes, cause):

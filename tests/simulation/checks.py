@@ -16,8 +16,7 @@ from fedloom.aggregation import staging
 from fedloom.aggregation.reducer import RunAccess
 from fedloom.aggregation.work import Request
 from fedloom.master.dispatcher import Batch
-from fedloom.secure.messages import Step
-from fedloom.secure.values import DELTA, SCALE
+from fedloom.secure.messages import DELTA, SCALE, Step
 from fedloom.system import fault_points
 from fedloom.system.keys import public_der
 from simulation.parties import RUN, Connection, key_of
@@ -31,9 +30,9 @@ class Failure(AssertionError):
         self.trace = trace
 
 
-def simulate(seed):
+def simulate(seed, death=None):
     """Gives the world after its run, or raises `Failure`."""
-    scenario = Scenario(seed)
+    scenario = Scenario(seed, death)
     with tempfile.TemporaryDirectory() as name, _quiet(), pytest.MonkeyPatch.context() as patch:
         folder = Path(name)
         world = World(scenario, seed, folder)
@@ -51,7 +50,9 @@ def simulate(seed):
                 if round.delta is not None:
                     undisturbed = _undisturbed(scenario, world, round, folder / f"undisturbed {index}")
                     assert round.delta.numpy().tobytes() == undisturbed.tobytes(), "the sum has other bits"
-                    assert np.allclose(undisturbed, _in_float64(scenario, round), 0, 1e-5), "the sum is wrong"
+                    assert np.allclose(
+                        undisturbed, _in_float64(scenario, round), 0, 1e-6 if scenario.secure else 1e-5
+                    ), "the sum is wrong"
         except Exception as error:
             raise Failure(seed, error, world.trace) from error
     return world
@@ -86,6 +87,9 @@ def _check_openings(scenario, world):
     assert all(len(sets) == 1 for sets in world.opened.values()), "a sum is opened with two sets of sites"
     deltas = {}
     for round in world.rounds:
+        if round.total.shortfall:
+            assert round.number not in deltas, "a round that had a sum falls short"
+            continue
         sites = {_identity(site) for site in scenario.sites if site.ids[0] in _counted(round)}
         assert world.opened[round.number, DELTA] == {frozenset(sites)}, "other sites count than were unmasked"
         assert deltas.setdefault(round.number, round.delta).equal(round.delta), "a round has two secure sums"
@@ -96,12 +100,14 @@ def _check_validations(scenario, world):
         counted = [work for work in request.work if work not in total.missing]
         if total.left_out:  # too few sites have answered for a secure sum
             counted = []
-        assert scenario.time_limit or len(counted) == len(request.work), "a validation lacks work with no time limit"
+        assert scenario.leaves_out or len(counted) == len(request.work), "a validation lacks work with no time limit"
         examples = sum(scenario.examples[client] for work in counted for client in work.clients)
         assert total.totals.count == examples, "a validation's figures are not those of the work that counts"
         if scenario.secure and counted:
             sites = frozenset(_identity(work.site) for work in counted)
-            assert world.opened[round, "validation"] == {sites}, "other sites are validated than were unmasked"
+            # After a round that has left the model as it was, the last validation stands.
+            opened = world.opened.get((round, "validation")) or world.opened.get((round - 1, "validation"))
+            assert opened == {sites}, "other sites are validated than were unmasked"
 
 
 def _check_who_counts(scenario, world, round):
@@ -115,12 +121,12 @@ def _check_who_counts(scenario, world, round):
     stored = [client for result in total.results for client in result.work.clients] if scenario.secure else counted
     assert round.clients_with_state == set(stored if scenario.stateful else ()), "the wrong clients get a new state"
 
-    late = {client for work in total.missing for client in work.clients}
+    late = {client for work in total.missing for client in work.clients} | total.left_out.keys()
     raised = {client for result in total.results for client in result.raised}
     if scenario.secure:
         assert not raised, "the master of a secure sum knows who has raised"
         raised = scenario.broken
-    assert scenario.time_limit or not late, "work is left out with no time limit"
+    assert scenario.leaves_out or not late, "work is left out with no time limit"
     assert raised <= world.raised, "a client is skipped that has never raised"
     assert set(counted) == cohort - late - raised - scenario.empty, "a client is neither counted nor accounted for"
     assert (round.delta is None) == (not counted)

@@ -66,6 +66,7 @@ class Executor:
         self.model = SimpleNamespace(device=_CPU)
         self.workload = SimpleNamespace(ids=[], metrics={})
         self.fingerprint = {}
+        self.rules = []
         self.door = Door(declare(plan.job))
         self.broadcast = {}
         self.empty = scenario.empty
@@ -109,8 +110,8 @@ def key_of(digest):
 class Connection:
     """One worker, from its joining to its loss. All that it knows of an earlier one is in its site's folder."""
 
-    def __init__(self, scenario, site, name, master_plan, worker_plan, folder, on_seed=lambda terms: None):
-        """`on_seed` is told the terms of each sum for which the worker gives out its mask's seed."""
+    def __init__(self, scenario, site, name, master_plan, worker_plan, folder, on_answer=lambda *_: None):
+        """`on_answer` is told the site, the step and the answer, for each step of a secure sum."""
         to_master = deque()
         to_worker = deque()
         self.channel = QueueChannel(to_master, to_worker, self._let_worker_run)
@@ -124,8 +125,7 @@ class Connection:
             client = SecAggClient(key_of(site.digest), Openings(folder / site.digest), advice="")
             self._secure_site = SecureSite(self.executor, [client], pb.Welcome(run=RUN), data="")
             self._secure_site.start(b"")
-            self._on_seed = on_seed
-            self._terms = None
+            self._on_answer = on_answer
             run = self._run_securely
         own_end = QueueChannel(to_worker, to_master)
         self._worker = WorkerSession(self.executor, run, own_end, StreamLink(own_end), states=None, discreet=True)
@@ -157,7 +157,6 @@ class Connection:
         except InputError as refusal:
             raise AssertionError(f"{self.remote.name} has had to refuse the master: {refusal}") from None
         if work.step:
-            self._terms = Step.model_validate_json(work.step).terms or self._terms
-            if Answer.model_validate_json(output.result.answer).seed:
-                self._on_seed(self._terms)
+            answer = Answer.model_validate_json(output.result.answer)
+            self._on_answer(self.remote.site, Step.model_validate_json(work.step), answer)
         return output

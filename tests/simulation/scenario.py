@@ -35,9 +35,13 @@ class _Algorithm(fedloom.Algorithm):
 
 
 class Scenario:
-    def __init__(self, seed):
+    def __init__(self, seed, death=None):
+        """With `death`, the only fault is that one site of four dies at that moment of a sum, and never returns."""
+        self.death = death
         draw = random.Random(f"scenario {seed}")
         self.reducer = draw.choice(["mean", "mean", "mean", "median", "secure", "secure"])
+        if death:
+            self.reducer = "secure"
         self.secure = self.reducer == "secure"
         self.rounds = draw.choice([1, 1, 2])
         self.time_limit = TIME_LIMIT if draw.random() < (0.6 if self.secure else 0.3) else None
@@ -46,17 +50,27 @@ class Scenario:
         self.validates = draw.random() < 0.25
         #: The master's memory for uploads. It sets their allowance too, and what does not fit waits on disk.
         self.staging_bytes = draw.choice([0, 16 * VALUES, 1 << 20])
-        self.faults = draw.randint(1, 8)
+        self.faults = 0 if death else draw.randint(1, 8)
+        self.min_sites = 3 if self.secure and (death or seed % 2) else None
+        self.validates |= bool(death)
+        #: Whether a round may go on without a site.
+        self.leaves_out = bool(self.time_limit or self.min_sites)
         self.job = Job(
             task="any",
             rounds=self.rounds,
             server={"aggregate": self.reducer},
-            round={"timeout": self.time_limit, "on_error": "skip" if self.skips else "stop"},
+            round={
+                "timeout": self.time_limit,
+                "on_error": "skip" if self.skips else "stop",
+                "min_sites": self.min_sites,
+            },
             client={"state_at": "master", "lockstep": draw.random() < 0.3},
             cluster={"workers": 3, "group_size": draw.choice([None, 1, 1, 2, 3])},
         )
 
         site_count = draw.choice([3, 4, 4, 5]) if self.secure else draw.randint(1, 3)
+        if death:
+            site_count = 4
         most_clients = 2 if self.secure else draw.choice([3, 12, 40]) // site_count
         self.sites = []
         self.examples = {}

@@ -16,6 +16,8 @@ from simulation.scenario import Scenario
 
 SEEDS = range(300)
 SECURE_STEPS = [" ".join(step) for step in itertools.product(("scale", "delta"), ("keys", "uploads", "seeds"))]
+STEPS_WITH_SHARES = ("keys", "shares", "uploads", "confirmations", "seeds")
+SECURE_STEPS += ["scale shares", "scale confirmations"]
 EVENTS = {
     "gets a batch",
     "gets a subtree",
@@ -45,6 +47,21 @@ def test_schedules_with_every_kind_of_fault_pass():
     for seed in SEEDS:
         seen += simulate(seed).seen
     assert EVENTS - seen.keys() == set()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("purpose", ["validation", "scale", "delta"])
+def test_a_site_that_dies_at_any_step_leaves_the_run_going_and_counts_once_it_has_uploaded(purpose, when):
+    """`simulate` holds each sum to that of the clients that count. Some seeds have a time limit, and some none."""
+    for at, step in enumerate(STEPS_WITH_SHARES):
+        moment = f"{when} it sends {purpose} {step}"
+        world = simulate(at + len(purpose + when), death=moment)
+        assert world.seen[f"site dies {moment}"] and world.dead
+        has_uploaded = purpose == "delta" and at + (when == "after") > STEPS_WITH_SHARES.index("uploads")
+        missing = [[work.site for work in round.total.missing] for round in world.rounds]
+        assert missing == [[] if has_uploaded else [world.dead]] + [[world.dead]] * (len(missing) - 1), moment
+        assert all(round.delta is not None for round in world.rounds)
+        assert not world.seen["stops with an error that is due"]
 
 
 def test_a_seed_repeats_its_schedule():
@@ -88,7 +105,7 @@ PLANTED = {
     "other pairs": (TreeSum, "__init__", add_subtrees_from_left_to_right, "mean", "other bits"),
     "wrong weight": (reducer, "subtree_weight", lambda weights: max(weights, key=lambda one: one.size), "mean", "bits"),
     "unchecked update": (Staged, "is_finite", lambda staged: True, "median", "other bits"),
-    "no record": (SecureSums, "_recall", lambda sums, path: None, "secure", "has had to refuse"),
+    "no record": (SecureSums, "_recall", lambda sums, purpose: None, "secure", "has had to refuse"),
 }
 
 

@@ -21,7 +21,7 @@ from fedloom.master.cancel import Cancel
 from fedloom.master.schedules.synchronous import SynchronousSchedule
 from fedloom.master.sites import RoundAbandoned, Sites
 from fedloom.protos import control_pb2 as pb
-from fedloom.secure.messages import Step
+from fedloom.secure.messages import Answer, Step
 from fedloom.site import Site
 from simulation.parties import RUN, Connection
 from simulation.scenario import TIME_LIMIT, VALUES
@@ -99,13 +99,18 @@ class World:
         self.opened = defaultdict(set)
         self.raised = set(scenario.broken)
         self.staging = None
+        #: The site that is lost for good, and those that have met any fault or have had to pass in a sum.
+        self.dead = None
+        self._troubled = set()
+        self._idle_waits = 0
 
         # The newest checkpoint on disk and the one that is being written: the rounds that are done, and the model.
         self._checkpoint = (0, torch.zeros(VALUES))
         self._next_checkpoint = self._checkpoint
         self._must_abandon = False
-        #: The purpose of the latest secure sum, and that with the name of its latest step.
-        self._purpose = ""
+        #: By attempt at a secure sum, its terms and its survivors; and the purpose and the name of the latest step.
+        self._terms = {}
+        self._survivors = {}
         self._secure_step = ""
 
         self._replicas = []
@@ -147,7 +152,23 @@ class World:
         if self._strikes(0.01, "round withdrawn"):
             self._must_abandon = True
             return False
+        if self.dead:
+            self._check_wait_for_the_dead(seconds)
         return self._run_next_event(self._now + max(seconds, 1e-6))
+
+    def _check_wait_for_the_dead(self, seconds):
+        """The master may need that site only if the faults have left too few others. Then it does come back."""
+        for replica in self._replicas:
+            self._take_order(replica)
+        self._idle_waits = 0 if self._events or self.dead is None else self._idle_waits + 1
+        if not self._idle_waits or (seconds < math.inf and self._idle_waits < 5):
+            return
+        assert len(self._scenario.sites) - len(self._troubled) < self._scenario.min_sites, "it waits for a dead site"
+        self._note("waits for a site since too few are left")
+        dead, self.dead = self.dead, None
+        for replica in self._replicas:
+            if replica.site is dead:
+                self._after(1, partial(self._join, replica))
 
     def _note(self, kind, who="master"):
         self.seen[kind] += 1
@@ -159,13 +180,33 @@ class World:
             return False
         self._faults_left -= 1
         self._note(fault, who)
+        self._troubled |= {replica.site for replica in self._replicas if replica.name == who}
+        return True
+
+    def _dies(self, replica, moment):
+        """Whether the replica's whole site is lost for good now."""
+        scenario = self._scenario
+        has_one_to_spare = scenario.min_sites and len(scenario.sites) > scenario.min_sites
+        if not has_one_to_spare or any(kind.startswith("site dies") for kind in self.seen):
+            return False
+        if scenario.death == moment and replica.site is scenario.sites[1]:
+            self._note(f"site dies {moment}", replica.name)
+        elif not self._strikes(0.02, f"site dies {moment}", replica.name):
+            return False
+        self.dead = replica.site
+        self._troubled.add(replica.site)
+        for other in self._replicas:
+            if other.site is replica.site and other.connection:
+                other.connection.channel.close()
         return True
 
     # Workers
 
     def _join(self, replica):
+        if replica.site is self.dead or replica.connection:
+            return
         connection = Connection(
-            self._scenario, replica.site, replica.name, self._plan, self._worker_plan, self._folder, self._note_seed
+            self._scenario, replica.site, replica.name, self._plan, self._worker_plan, self._folder, self._note_answer
         )
         connection.executor.raising = self._scenario.broken | replica.raising
         replica.connection = connection
@@ -179,8 +220,13 @@ class World:
         replica.batch = None
         self._after(self._draw.choice([0.1, 3, 3 * TIME_LIMIT]) * self._draw.random(), partial(self._join, replica))
 
-    def _note_seed(self, terms):
-        self.opened[terms.round, terms.purpose].add(frozenset(member.identity for member in terms.members))
+    def _note_answer(self, site, step, answer):
+        if answer == Answer():
+            self._troubled.add(site)
+        if answer.seed or answer.shares:
+            terms = self._terms[step.attempt]
+            places = self._survivors.get(step.attempt, range(len(terms.members)))
+            self.opened[terms.round, terms.purpose].add(frozenset(terms.members[place].identity for place in places))
 
     def _take_order(self, replica):
         connection = replica.connection
@@ -212,9 +258,10 @@ class World:
     def _name_step(self, work):
         step = Step.model_validate_json(work.step)
         if step.terms:
-            self._purpose = step.terms.purpose
-            return f"{self._purpose} keys"
-        return f"{self._purpose} {'uploads' if step.keys else 'seeds'}"
+            self._terms[step.attempt] = step.terms
+        if step.survivors:
+            assert self._survivors.setdefault(step.attempt, step.survivors) == step.survivors, "it tells two lists"
+        return f"{self._terms[step.attempt].purpose} {step.asks}"
 
     def _lose(self, connection):
         connection.channel.left = self._draw.random() < 0.2
@@ -224,6 +271,8 @@ class World:
         if connection.channel.closed:
             return
         batch = replica.batch
+        if self._dies(replica, f"before it sends {what}"):
+            return
         if self._strikes(0.03, f"worker lost while it sends {what}", replica.name):
             connection.exchange(batch, share_that_arrives=self._draw.random())
             connection.channel.close()
@@ -240,14 +289,15 @@ class World:
         replica.batch = None
         # The session's thread may stall between reading the results and handing them over.
         stall = 2 * TIME_LIMIT if self._strikes(0.02, "session stalls", replica.name) else 0.001
-        self._after(stall, partial(self._deliver, self._sites, connection, results))
+        self._after(stall, partial(self._deliver, self._sites, replica, connection, results, what))
 
-    def _deliver(self, sites, connection, results):
+    def _deliver(self, sites, replica, connection, results, what):
         if sites is self._sites:
             self._note(
                 "delivers after being taken back" if connection.channel.closed else "delivers", results[0].worker
             )
             sites.deliver(connection.remote, results)
+            self._dies(replica, f"after it sends {what}")
 
     # The master
 
@@ -367,7 +417,7 @@ class World:
         finally:
             self._sites.withdraw(other)
         self._schedule.check(total)
-        if total.shortfall:
+        if total.shortfall and total.missing:
             raise FedloomError(total.shortfall)
         updates = self._plan.reducer.updates(total, self._server)
         delta = updates["parameters"].clone() if updates else None
@@ -379,13 +429,15 @@ class World:
         for path in total.states.values():
             path.unlink()  # the commit would move it
         self._note("round counts without late work" if total.missing else "round counts")
+        if total.shortfall:
+            self._note("round falls short between its two sums")
         return delta
 
     def _validate(self, round, version):
         reducer = self._plan.reducer
         groups = reducer.cut({site: site.ids for site in self._scenario.sites}, 4, {})
         work = [Work(pb.Work.VALIDATION, round, group.site, version, group.clients) for group in groups]
-        request = Request(work, self._scenario.time_limit, 1, reducer.min_sites)
+        request = self._plan.request(work, 1)
         self.validations.append((round, request, reducer.collect_figures(request, self._sites)))
         self._note("validation counts")
 

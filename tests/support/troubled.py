@@ -19,6 +19,13 @@ from support.tasks import Augmented, Fragile
 
 now = {"round": 0}
 purposes = {}
+STEPS = {
+    "keys": "signing",
+    "shares": "dealing",
+    "uploads": "masking",
+    "confirmations": "confirming",
+    "seeds": "opening",
+}
 link.ENCLOSED_BYTES = 0  # or these small models would never cross a link
 
 
@@ -102,7 +109,7 @@ def _step_phase(who, asked):
     step = Step.model_validate_json(asked)
     if step.terms:
         purposes[step.attempt] = step.terms.purpose
-    return f"{who}-{purposes.get(step.attempt)}-{'signing' if step.terms else 'masking' if step.keys else 'opening'}"
+    return f"{who}-{purposes.get(step.attempt)}-{STEPS[step.asks]}"
 
 
 POINTS = {

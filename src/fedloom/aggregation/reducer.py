@@ -172,6 +172,10 @@ class Reducer(Part):
     sees_clients = True
     #: The fewest sites that a sum can have.
     min_sites = 0
+    #: If sums go on without a lost site: the seconds for which it is waited for, the first time.
+    patience: float | None = None
+    #: What the operator can do when the run waits for a site.
+    choices_while_waiting: Sequence[str] = ()
     #: Whether a round must never run again once it has counted.
     checkpoints_each_round = False
 

@@ -76,6 +76,9 @@ class Request:
     enough_sites: int = 0
     #: Whether all other requests go first.
     background: bool = False
+    #: With it, sites that have no worker are waited for only so many seconds, once enough others have answered.
+    #: In the background, where more work follows, nobody else need have answered.
+    patience: float | None = None
 
 
 @dataclass(eq=False)

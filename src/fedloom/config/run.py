@@ -77,9 +77,9 @@ class RoundSettings(Section):
     """Seconds after which a round closes without the clients that have not answered. By default it waits."""
     min_clients: Count | None = None
     """The fewest clients that must answer. With fewer, the run checkpoints and fails."""
-    min_sites: Count | None = None
-    """Secure sums go on with this many sites, even if one is lost while a sum is opened. It must be at least 3, and
-    over half of the sites."""
+    min_sites: Annotated[int, Field(ge=3)] | None = None
+    """Secure sums go on with this many sites, even if one is lost while a sum is opened. It must be over half of
+    the sites."""
     on_error: Literal["stop", "skip"] = "stop"
     """When a client's code raises: `stop` ends the run, and `skip` leaves the client out of the round."""
 

@@ -57,7 +57,7 @@ class PinnedClient(SecAggClient):
         self._meter = Meter(egress)
 
     def hold(self, held: Input) -> Member:
-        self.forget()
+        self.forget(keep_buffered=not held.is_buffered)
         # A count of the clients that have examples depends on no model, so asking again shows nothing.
         if not self._offer.stats and "count" not in held.encoders:
             kind = next((kind for kind in _EVALUATIONS.values() if kind in held.encoders), TRAINING)

@@ -176,7 +176,7 @@ def _is_topk_for_uploads(setup: Setup) -> bool:
 
 
 def _too_few_for_a_secure_sum(setup: Setup) -> Found | None:
-    for key in ("clients_per_round", "eval.clients"):
+    for key in ("clients_per_round", "eval.clients", "asynchronous.concurrency"):
         count = _value_of(setup.job, key)
         if isinstance(count, int) and count < MIN_SITES:
             return Found(key, count)
@@ -230,9 +230,6 @@ DROPOUT = _given("simulate.dropout")
 TIMEOUT = _given("round.timeout")
 MIN_CLIENTS = _given("round.min_clients")
 THRESHOLD = _given("round.min_sites")
-LOW_THRESHOLD = _when(
-    f"`round.min_sites` under {MIN_SITES}", lambda setup: (setup.job.round.min_sites or MIN_SITES) < MIN_SITES
-)
 OPEN_SUMS = _when("sums that are not secure", lambda setup: not setup.job.secure)
 SKIP_ON_ERROR = _set_to("round.on_error", "skip")
 SMALLER_COHORT = _when("a smaller `clients_per_round`", _cohort_below_min_clients)

@@ -241,13 +241,6 @@ _SECURE_SUMS = [
         _ONLY_SUMS + "sends codes that do not add up.",
         "Use int8 or int4, or compress the downloads alone: compression: {{name: topk, download: true}}.",
     ),
-    Refusal(f.SECURE, [f.BUFFERED], _ONLY_SUMS + "weighs each delta by its age."),
-    Refusal(
-        f.SECURE,
-        [f.LOW_THRESHOLD],
-        "round.min_sites is {job.round.min_sites}, but {feature} needs " + f"{MIN_SITES} sites in a sum.",
-        "Raise it.",
-    ),
     Refusal(
         f.THRESHOLD,
         [f.OPEN_SUMS],

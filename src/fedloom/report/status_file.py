@@ -69,7 +69,7 @@ def folder_status(run: RunReader) -> dict[str, Any]:
         metrics |= {key: line[key] for key in EPSILONS if key in line}
     phase = "finished" if run.summary else "stopped"
     status = {"phase": phase, "round": done, "rounds": run.settings.get("rounds"), "metrics": metrics}
-    status |= {"workers": [], "waiting_for": []}
+    status |= {"workers": [], "waiting_for": [], "choices": []}
     if run.summary:
         status["reason"] = run.summary.get("reason")
     return status

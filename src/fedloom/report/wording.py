@@ -75,6 +75,7 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
         rows.append(f"round 1 waits for the sites {', '.join(missing)}")
     if status["waiting_for"]:
         rows.append(f"waiting for {some_of(status['waiting_for'])}")
+        rows += [f"- {choice}" for choice in status.get("choices", [])]
     return rows
 
 

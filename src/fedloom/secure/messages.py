@@ -13,9 +13,13 @@ MAX_FIGURE_BYTES = 1 << 30
 SITES = "sites"
 #: The name of a masked upload, where it travels as a tensor.
 MASKED = "masked"
+#: The purposes of a round's two sums. The first is also the name of its figure, and of what that settles.
+SCALE = "scale"
+DELTA = "delta"
 
 Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$", max_length=400)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+Share = Annotated[str, Field(pattern="^[0-9a-f]{66}$")]
 
 
 class Format(NamedTuple):
@@ -72,6 +76,13 @@ class Terms(_Message):
     values: Annotated[int, Field(ge=0)] = 0
     #: What an earlier sum has settled: each tensor's scale, or each column's bins.
     settled: dict[str, list[float]] = {}
+    #: `round.min_sites`. Without it, the sum opens only with all its members.
+    min_sites: int | None = None
+
+    @property
+    def fewest(self) -> int:
+        """The fewest members whose inputs the sum can have when it is opened."""
+        return self.min_sites or len(self.members)
 
     @property
     def head(self) -> int:
@@ -88,15 +99,36 @@ class Terms(_Message):
 
 class SignedKey(_Message):
     key: Digest
+    #: Under `round.min_sites`: a second key, to which the others seal their shares.
+    sealing: Digest | None = None
     signature: Hex
+
+    @property
+    def public(self) -> bytes:
+        return bytes.fromhex(self.key + (self.sealing or ""))
 
 
 class Step(_Message):
-    """With `terms` it asks for a key, with all the `keys` for the upload, and with neither for the own mask's seed."""
+    """It has at most one field beside the attempt's name. Members are known by their places in the terms."""
 
     attempt: Hex
     terms: Terms | None = None
     keys: list[SignedKey] | None = None
+    # Under `round.min_sites`, these take the place of `keys`, and of the bare step that asks for a seed.
+    peers: list[SignedKey] | None = None
+    sealed: list[Hex] | None = None
+    survivors: list[int] | None = None
+    confirmations: dict[int, Hex] | None = None
+
+    @property
+    def asks(self) -> Literal["keys", "shares", "uploads", "confirmations", "seeds"]:
+        if self.terms:
+            return "keys"
+        if self.peers is not None:
+            return "shares"
+        if self.keys is not None or self.sealed is not None:
+            return "uploads"
+        return "seeds" if self.survivors is None else "confirmations"
 
 
 class Answer(_Message):
@@ -108,3 +140,7 @@ class Answer(_Message):
     key: SignedKey | None = None
     uploads: bool = False
     seed: Digest | None = None
+    # Under `round.min_sites`: its shares for each member, its signature of the survivors, and the shares it gives up.
+    sealed: list[Hex] | None = None
+    confirmation: Hex | None = None
+    shares: list[Share] | None = None

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,23 @@ class Opening(NamedTuple):
     sites: Mapping[str, str]
     #: A hash of the sum's figures and of its scales or bins. A record in the first format has none.
     form: str | None
+
+
+class Pledge(NamedTuple):
+    """The shares that a site will give up once enough sites have signed the same survivors as it has.
+
+    It is on disk, so that a sum can be finished after the site or the master has restarted.
+    """
+
+    attempt: str
+    purpose: str
+    subject: str
+    opening: Opening
+    #: What the site has signed, how many must have signed it, and the members' keys. A lost member's is empty.
+    statement: str
+    needed: int
+    identities: list[str]
+    shares: list[str]
 
 
 def _name(*parts: object) -> str:
@@ -66,6 +83,7 @@ class Openings:
         self.folder = folder / "opened"
         self._asked = folder / f"asked-{job}"
         self._approved = folder / "approved"
+        self._pledged = folder / "pledged"
 
     def path(self, purpose: str, subject: str) -> Path:
         """`subject` names the data and the model."""
@@ -141,6 +159,22 @@ class Openings:
             return None
         write_file(self._asked, [exception.encode()])
         return f"the site has opened this sum before, and the master now asks for it {how}"
+
+    def pledge(self, run: str, purpose: str, pledge: Pledge) -> None:
+        """It takes the place of the run's last pledge for this purpose."""
+        series = _name(run, purpose)
+        with held(self._pledged):
+            for old in self._pledged.glob(f"{series}-*.json"):
+                old.unlink()
+            write_sealed(self._pledged / f"{series}-{_name(pledge.attempt)}.json", pledge._asdict())
+
+    def pledged(self, attempt: str) -> Pledge | None:
+        """A damaged pledge counts as none. The sum then needs the other sites' shares, or a new attempt."""
+        for path in self._pledged.glob(f"*-{_name(attempt)}.json"):
+            with suppress(FileNotFoundError, ValueError, TypeError):
+                pledge = Pledge(**read_sealed(path))
+                return pledge._replace(opening=Opening(*pledge.opening))
+        return None
 
     def approve(self) -> str | None:
         """Allow the sum that was last refused, if one was. Gives its name."""

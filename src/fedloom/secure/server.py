@@ -4,6 +4,7 @@ It does no I/O. Whoever drives it sends each step to all members, and hands it t
 """
 
 import secrets
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fedloom.errors import FedloomError
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.masks import add_masks, add_upload
 from fedloom.secure.messages import SITES, Answer, SignedKey, Step, Terms
+from fedloom.secure.pairs import Mask
 from fedloom.secure.threads import threads_for
 
 #: After so many attempts at one sum, something other than chance is losing the sites.
@@ -19,6 +21,18 @@ MAX_ATTEMPTS = 20
 
 class InputLost(Exception):
     """A site has lost its input or its key, so all must do their work again."""
+
+
+def take_masks_off(terms: Terms, total: np.ndarray, masks: Sequence[Mask], sites: int) -> Unmasked:
+    """`total` has the uploads of so many sites, and `masks` cancel what is left of their masks."""
+    add_masks(total, terms.head, masks, threads_for(terms.values))
+    unmasked = Unmasked(terms, total)
+    if unmasked.wholes(SITES) != [sites]:
+        raise FedloomError(
+            f"the masks of the {terms.purpose} sum in round {terms.round} do not cancel, so a site does not follow "
+            "the protocol. Check that all sites run the same fedloom."
+        )
+    return unmasked
 
 
 class SecAggServer:
@@ -57,16 +71,8 @@ class SecAggServer:
             self._seeds.append(bytes.fromhex(answer.seed))
 
     def unmask(self) -> Unmasked:
-        terms = self._terms
         self._need_all(len(self._seeds))
-        add_masks(self._total, terms.head, [(seed, -1) for seed in self._seeds], threads_for(terms.values))
-        unmasked = Unmasked(terms, self._total)
-        if unmasked.wholes(SITES) != [len(terms.members)]:
-            raise FedloomError(
-                f"the masks of the {terms.purpose} sum in round {terms.round} do not cancel, so a site does not follow "
-                "the protocol. Check that all sites run the same fedloom."
-            )
-        return unmasked
+        return take_masks_off(self._terms, self._total, [(seed, -1) for seed in self._seeds], len(self._seeds))
 
     def _need_all(self, count: int) -> None:
         if count < len(self._terms.members):

@@ -19,14 +19,11 @@ from fedloom.model.tensors import Recycler, Tensors
 from fedloom.secure.client import Encoder
 from fedloom.secure.figures import LEVELS, Figure, Figures, Misfit, Unmasked, pack
 from fedloom.secure.masks import add_masks
-from fedloom.secure.messages import SITES, FormatName, Slot, Terms
+from fedloom.secure.messages import DELTA, SCALE, SITES, FormatName, Slot, Terms
 from fedloom.secure.tallies import tally_places
 from fedloom.secure.threads import in_parallel, threads_for
 from fedloom.secure.words import RUN, lanes_for, magnitude_bits, read_words, word_count, working_type, write_words
 
-#: The purposes of a round's two sums. The first is also the name of its figure, and of what that settles.
-SCALE = "scale"
-DELTA = "delta"
 #: What is settled under compression: how many values of the delta share a word.
 LANES = "lanes"
 #: As in a plain job, compression is for this upload alone.
@@ -223,7 +220,7 @@ class Values:
 
     def settled_by(self, opened: Unmasked) -> dict[str, list[float]]:
         """The scales at which no sum overflows, of all the sites in the scale's sum or of some."""
-        sites = len(opened.terms.members)
+        [sites] = opened.wholes(SITES)
         lanes = lanes_for(self._bits, sites)
         settled = {LANES: [float(lanes)]} if lanes > 1 else {}
         scales = []

@@ -10,9 +10,11 @@ second is the deltas at that scale, with the weights and the metrics. An evaluat
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedloom.aggregation.formats import UploadFormat
 from fedloom.aggregation.part import Forking, Need, Uploads
 from fedloom.aggregation.reducer import BySite, Reducer, RunAccess
 from fedloom.aggregation.secure_sums import SecureSums, answer_in
@@ -21,7 +23,9 @@ from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group
 from fedloom.aggregation.work import Asker, Found, Query, Request, Sum, Work, trained_clients
 from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
+from fedloom.config.job import Job
 from fedloom.config.protections import Protections
+from fedloom.config.training import Aggregate
 from fedloom.errors import FedloomError, InputError
 from fedloom.evaluation.evaluator import shard
 from fedloom.model.seeding import derive
@@ -29,14 +33,20 @@ from fedloom.model.tensors import Recycler, Tensors, is_finite
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure import census
 from fedloom.secure.figures import Unmasked
-from fedloom.secure.messages import MIN_SITES, Slot
+from fedloom.secure.messages import DELTA, MIN_SITES, SCALE, SITES, Slot
 from fedloom.secure.sampling import sample_within
 from fedloom.secure.totals import CLIENTS, EXAMPLES, WEIGHT, read_totals
-from fedloom.secure.values import DELTA, SCALE, Values
+from fedloom.secure.values import Values
 from fedloom.system.text import some_of
 
 KEY = "server.aggregate: secure"
 _TOO_FEW = "too few sites"
+_BRING_BACK = "Bring the site back, and the run goes on with nothing lost."
+_RETIRE = (
+    "If it is gone for good, `fedloom retire RUN CLIENT` goes on without it. If a sum was being opened, the other "
+    "sites must first allow a second one, and the master could tell the site's update from the two."
+)
+_SET_MIN_SITES = "To go on past lost sites in later rounds, set round.min_sites and run the job again."
 
 log = logging.getLogger("fedloom")
 
@@ -51,6 +61,17 @@ class SecureMean(Reducer):
     _codec: Codec | None = None
     #: Whether each site adds what its rounding has lost to a later sum.
     feeds_back = False
+
+    def __init__(self, job: Job, format: UploadFormat, rule: Aggregate, bound: float | None) -> None:
+        super().__init__(job, format, rule, bound)
+        #: Whether the sites share their secrets, so that any `min_sites` of them can finish a sum.
+        self._with_shares = job.round.min_sites is not None
+        self.choices_while_waiting = [_BRING_BACK, _RETIRE]
+        if job.round.min_sites:
+            self.min_sites = job.round.min_sites
+            self.patience = job.cluster.heartbeat_timeout
+        else:
+            self.choices_while_waiting.append(_SET_MIN_SITES)
 
     def compress_with(self, codec: Codec) -> None:
         self._codec = codec
@@ -68,10 +89,10 @@ class SecureMean(Reducer):
 
     def check_new_run(self) -> None:
         workers = self.job.cluster.workers
-        if 0 < workers < MIN_SITES:
+        if 0 < workers < self.min_sites:
             raise InputError(
-                f"{KEY} needs at least {MIN_SITES} sites, but cluster.workers is {workers}. Set it to the number of "
-                "sites and give each its own data, or set it to 0 to rehearse in one process."
+                f"{KEY} needs at least {self.min_sites} sites, but cluster.workers is {workers}. Set it to the number "
+                "of sites and give each its own data, or set it to 0 to rehearse in one process."
             )
 
     def open(self, run: RunAccess) -> None:
@@ -114,9 +135,9 @@ class SecureMean(Reducer):
             return self._within_sites(chosen, round, derive(self.job.seed, "cohort", round))
         found = {site: clients for site, clients in chosen.items() if clients}
         if self._rehearses:
-            _check_rehearsal(found)
+            self._check_rehearsal(found)
             return found
-        _check_site_count(len(chosen), round)
+        self._check_site_count(len(chosen), round)
         if len(found) < self.min_sites:
             raise InputError(
                 f"with {KEY}, the algorithm's select() must choose clients of at least {self.min_sites} sites."
@@ -124,20 +145,20 @@ class SecureMean(Reducer):
         return found
 
     def amend_evaluated(self, chosen: BySite, round: int) -> BySite:
-        if round and len(chosen) < MIN_SITES:  # a run that has lost a site can still end, without the figures
+        if round and len(chosen) < self.min_sites:  # a run that has lost a site can still end, without the figures
             return chosen
         return self._within_sites(chosen, round, derive(self.job.seed, "eval"))
 
     def _within_sites(self, chosen: BySite, round: int, seed: int) -> BySite:
         """Draw a sample of this size anew, so that every sum has all sites."""
         asked = _client_count(chosen)
-        if self._rehearses and asked >= MIN_SITES:
+        if self._rehearses and asked >= self.min_sites:
             return chosen
-        found = sample_within([site for site in chosen if site.ids], max(asked, MIN_SITES), seed)
+        found = sample_within([site for site in chosen if site.ids], max(asked, self.min_sites), seed)
         if self._rehearses:
-            _check_rehearsal(found)
+            self._check_rehearsal(found)
         else:
-            _check_site_count(len(found), round)
+            self._check_site_count(len(found), round)
         if _client_count(found) > asked and not self._has_told_of_growth:
             self._has_told_of_growth = True
             message = "with %s, every site is in each sample, so a sample of %d clients grows to %d"
@@ -153,7 +174,7 @@ class SecureMean(Reducer):
         return [group for group in groups if group.clients]
 
     def test_shards(self) -> range:
-        return range(MIN_SITES if self._rehearses else 1)
+        return range(self.min_sites if self._rehearses else 1)
 
     # Asking the sites for a sum
 
@@ -161,24 +182,29 @@ class SecureMean(Reducer):
         return work.step_uploads if answer_in(message).uploads else {}
 
     def collect(self, round: int, requests: Sequence[Request], sites: Asker) -> Sum:
-        [request] = requests
+        # In buffered rounds, each site has a request of its own, and perhaps an older version.
+        request = replace(requests[0], work=[work for request in requests for work in request.work])
         self._tensors = {}
         if not request.work:  # all its clients have dropped out
             return Sum()
         if any(work.repeats > 1 for work in request.work):
             raise InputError(f"with {KEY}, a client counts once, but the algorithm's select() repeats one.")
         self._census = None
-        sums = SecureSums(self.run, request, sites)
-        with request.work[0].version.open() as model:
+        sums = self._sums(round, request, sites)
+        with max(request.work, key=lambda work: work.round).version.open() as model:
             values = self.values(round, model)
-            unmasked = sums.run(lambda: self._unmask_deltas(sums, values))
+            unmasked = sums.run(lambda: self._unmask_deltas(sums, values), started=requests)
             total = self._total(sums)
             asked = [client.id for result in total.results for client in trained_clients(result.message)]
             if unmasked is None:
                 count = min(self._census.sites, len(sums.members)) if self._census else len(sums.members)
-                total.shortfall = f"round {round} has {count} sites with an update, and {KEY} needs {MIN_SITES}"
+                total.shortfall = f"round {round} has {count} sites with an update, and {KEY} needs {self.min_sites}"
                 if count or not total.census.uncounted[census.NOT_FINITE]:  # else it is a matter for `stop.diverged`
                     total.left_out = dict.fromkeys(asked, _TOO_FEW)
+                # No delta was opened, so the next round can begin on the same model, with the sites that it has.
+                if sums.fell_short_midway or (request.background and self._with_shares):
+                    total.left_out |= {client: "no answer" for work in total.missing for client in work.clients}
+                    total.missing = []
                 total.drop_states()
                 return total
             [weight] = unmasked.wholes(WEIGHT)
@@ -192,6 +218,9 @@ class SecureMean(Reducer):
         total.clients = [_HiddenClient(client) for client in asked]
         [total.examples] = unmasked.wholes(EXAMPLES)
         return total
+
+    def _sums(self, round: int, request: Request, sites: Asker) -> SecureSums:
+        return SecureSums(self.run, round, request, sites, self.min_sites, self._with_shares)
 
     def _total(self, sums: SecureSums) -> Sum:
         total = sums.total()
@@ -208,7 +237,9 @@ class SecureMean(Reducer):
             return None
         settled = values.settled_by(first)
         slots = values.slots | dict.fromkeys((CLIENTS, EXAMPLES, WEIGHT), Slot(format="whole"))
-        return sums.unmask(DELTA, slots, values.words(settled), settled, with_metrics=True)
+        return sums.unmask(
+            DELTA, slots, values.words(settled), settled, with_metrics=True, at_least=_sites_needed(first)
+        )
 
     def updates(self, total: Sum, server: Server) -> Updates | None:
         tensors = self._tensors
@@ -216,7 +247,7 @@ class SecureMean(Reducer):
         return Updates(total.clients, tensors) if total.clients else None
 
     def ask(self, query: Query[Found], request: Request, sites: Asker) -> Found | None:
-        sums = SecureSums(self.run, request, sites)
+        sums = SecureSums(self.run, request.work[0].round, request, sites, self.min_sites, with_shares=False)
         return sums.run(lambda: query.from_sums(sums.unmask))
 
     def collect_figures(self, request: Request, sites: Asker) -> Sum:
@@ -226,14 +257,14 @@ class SecureMean(Reducer):
             return super().collect_figures(request, sites)
         section = pb.Work.Kind.Name(kind).lower()
         self._census = None
-        sums = SecureSums(self.run, request, sites)
+        sums = self._sums(round, request, sites)
         unmasked = sums.run(lambda: self._unmask_figures(sums, section))
         total = self._total(sums)
         if unmasked is not None:
             total.add_figures(*read_totals(unmasked))
             return total
         with_data = [result.work for result in total.results if answer_in(result.message).slots]
-        has_lost_sites = round > 0 and len(request.work) < MIN_SITES
+        has_lost_sites = round > 0 and len(request.work) < self.min_sites
         has_errors = total.census.uncounted[census.RAISED]
         if 0 < len(with_data) < MIN_SITES and not (total.missing or has_errors or has_lost_sites):
             raise InputError(
@@ -252,32 +283,44 @@ class SecureMean(Reducer):
         slots = [answer_in(result.message).slots for result in sums.total().results]
         if not all(slots) and sum(map(bool, slots)) < MIN_SITES:
             return None
+        needed = MIN_SITES + sum(not own for own in slots)
         if any(census.CENSUS in own for own in slots):  # the job skips clients that raise
-            self._census = census.Census.read(sums.unmask(census.before(section), census.SLOTS))
+            first = sums.unmask(census.before(section), census.SLOTS)
+            self._census = census.Census.read(first)
             if self._census.sites < MIN_SITES:
                 return None
-        return sums.unmask(section, {}, with_metrics=True)
+            needed = _sites_needed(first)
+        return sums.unmask(section, {}, with_metrics=True, at_least=needed)
+
+    def _check_rehearsal(self, chosen: BySite) -> None:
+        if (count := _client_count(chosen)) < self.min_sites:
+            raise InputError(f"{KEY} needs {self.min_sites} clients in a sum, and a round has {count}. Add clients.")
+
+    def _check_site_count(self, count: int, round: int) -> None:
+        if self._with_shares and 2 * self.min_sites <= count:
+            raise InputError(
+                f"round.min_sites is {self.min_sites}, but it must be over half of the run's {count} sites, or the "
+                f"master could tell two halves different things. Set it to {count // 2 + 1} or more."
+            )
+        if count >= self.min_sites:
+            return
+        cure = f"Let another site join, or keep the model so far with rounds={round - 1}."
+        if round <= 1:
+            cure = (
+                "Workers that hold the same clients are one site. Let another site join. To rehearse, set "
+                "cluster.workers to 0, or give each worker its own data with {worker} in a key of the task."
+            )
+        raise InputError(f"{KEY} needs at least {self.min_sites} sites, and the run has {count}. {cure}")
+
+
+def _sites_needed(with_census: Unmasked) -> int:
+    """How many of its sites the next sum must keep. Those that add only zeros hide nobody, and may be any of them."""
+    [sites] = with_census.wholes(SITES)
+    return MIN_SITES + sites - census.Census.read(with_census).sites
 
 
 def _client_count(chosen: BySite) -> int:
     return sum(map(len, chosen.values()))
-
-
-def _check_rehearsal(chosen: BySite) -> None:
-    if (count := _client_count(chosen)) < MIN_SITES:
-        raise InputError(f"{KEY} needs {MIN_SITES} clients in a sum, and a round has {count}. Add clients.")
-
-
-def _check_site_count(count: int, round: int) -> None:
-    if count >= MIN_SITES:
-        return
-    cure = f"Let another site join, or keep the model so far with rounds={round - 1}."
-    if round <= 1:
-        cure = (
-            "Workers that hold the same clients are one site. Let another site join. To rehearse, set cluster.workers "
-            "to 0, or give each worker its own data with {worker} in a key of the task."
-        )
-    raise InputError(f"{KEY} needs at least {MIN_SITES} sites, and the run has {count}. {cure}")
 
 
 def _hidden(name: str) -> Any:

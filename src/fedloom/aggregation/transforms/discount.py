@@ -24,7 +24,10 @@ class Discount(Transform):
                 "algorithm has none. Set asynchronous.staleness to 0, so that old uploads count in full."
             )
 
+    def factor(self, age: int) -> float:
+        return float((1 + age) ** -self._exponent)
+
     def decode(self, tensors: Tensors, uploads: Uploads, age: int) -> Tensors:
         if age:
-            tensors[DELTA].mul_((1 + age) ** -self._exponent)
+            tensors[DELTA].mul_(self.factor(age))
         return tensors

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedloom.aggregation.masked_noisy_mean import MaskedNoisyMean
 from fedloom.aggregation.reducers.secure import SecureMean
 from fedloom.aggregation.sums import RunningMean, Weight
 from fedloom.aggregation.work import trained_clients
@@ -25,7 +26,7 @@ from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure import census
 from fedloom.secure.client import Encoder, Input, SecAggClient
-from fedloom.secure.figures import Figure, Figures, pack
+from fedloom.secure.figures import Figure, Figures, Misfit, pack
 from fedloom.secure.masks import Parts, digest
 from fedloom.secure.messages import DELTA, MASKED, Answer
 from fedloom.secure.record import Openings, held
@@ -38,6 +39,7 @@ from fedloom.system.keys import key_pem, new_key, read_key
 from fedloom.transport.wire import HIDDEN_SIZE, probed
 from fedloom.worker.door import Released
 from fedloom.worker.executor import Executor
+from fedloom.worker.noisy_sum import NoisySum
 from fedloom.worker.site_discount import discount_in, discounted
 from fedloom.worker.site_feedback import SiteFeedback
 from fedloom.worker.work import MasterProxy, WorkOutput
@@ -156,12 +158,35 @@ class SecureSite:
             raise client.refusal("the master must name the clients of a sum in their order, and each once")
         if work.kind != pb.Work.COUNT:
             _check_broadcast(self._executor, client)
+        if isinstance(self._reducer, MaskedNoisyMean):
+            return self._release_noisy_sum(client, self._reducer, work, master)
         feedback = self._feedback(work, master)
         total = self._add_up(work, feedback or master)
         if feedback and total.weight.size:
             total.tensors = feedback.finish(work.round, total.tensors, int(total.weight.size))
         output = WorkOutput(total.result, total.totals, total.tensors)
         return self._executor.door.release(work, output, mask=partial(self._hold, client, work, total, feedback))
+
+    def _release_noisy_sum(
+        self, client: SecAggClient, reducer: MaskedNoisyMean, work: pb.Work, master: MasterProxy
+    ) -> Released:
+        try:
+            total = NoisySum(reducer, work, client.ledger_folder)
+        except Misfit as misfit:
+            raise client.refusal(str(misfit)) from None
+        told = pb.Result(clients=[pb.ClientReport(client=id) for id in work.clients])
+        if not total.is_affordable():
+            told.budget_spent = True
+            return Released(told, Totals(), {})
+        total.train(self._executor, master)
+
+        def hold(_: WorkOutput) -> pb.Result:
+            # No hash of the sum goes into the site's tag or its record, where a change of it would show without noise.
+            member = client.hold(self._input(work, {}, {}, {DELTA: total.encode}))
+            told.answer = Answer(member=member).pack()
+            return told
+
+        return self._executor.door.release(work, WorkOutput(pb.Result(), Totals(), {}, noisy=True), mask=hold)
 
     def _pieces(self, work: pb.Work, one_by_one: bool) -> list[pb.Work]:
         piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce, batched=work.batched)

@@ -54,6 +54,7 @@ class SynchronousSchedule(Schedule):
         apart = {client: 0 for client, times in repeats.items() if times > 1} | self._overdue
         size = plan.group_size(round, sum(map(len, cohort.values())))
         groups = plan.reducer.cut(cohort, size, apart)
+        orders = plan.reducer.orders(sum(len(group.clients) for group in groups))
         work = [
             Work(
                 pb.Work.TRAIN,
@@ -66,6 +67,7 @@ class SynchronousSchedule(Schedule):
                 repeats=max(1, *(repeats[client] for client in group.clients)),
                 upload_bytes=plan.format.wire_bytes(round, len(group.clients)),
                 subtrees=subtrees,
+                step=orders,
             )
             for group, subtrees in zip(groups, plan.subtrees(round, groups, apart), strict=True)
         ]

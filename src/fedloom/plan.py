@@ -10,8 +10,10 @@ import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
+from fedloom.aggregation.client_privacy import ClientPrivacy
 from fedloom.aggregation.download import Download
 from fedloom.aggregation.formats import UploadFormat, bytes_of
+from fedloom.aggregation.masked_noisy_mean import MaskedNoisyMean
 from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.part import Need, Part, Transform, Uploads
 from fedloom.aggregation.reducer import Reducer
@@ -119,6 +121,8 @@ class Plan:
         self.scored_sections = ["test", "validation"] if self.global_model_is_whole else []
         if self.personal:
             self.scored_sections.append("personal")
+        if self.private and not reducer.sees_clients and job.tests_on_workers():  # no noise would cover a site's test
+            self.scored_sections = []
         #: Whether a line has each client's metrics, beside those of all together.
         self.records_each_client = job.eval.per_client
 
@@ -251,7 +255,7 @@ def reducer_class(job: Job) -> type[Reducer]:
     """It tells what the master sees and how many sites a sum needs, even before the algorithm is loaded."""
     name = job.server.aggregate.name
     if job.protects_clients():
-        return NoisyMean
+        return MaskedNoisyMean if job.secure else NoisyMean
     if job.server.clip and name == "mean":
         return ClippedMean
     reducer: type[Reducer] = importlib.import_module(f"fedloom.aggregation.reducers.{name}").REDUCER
@@ -265,8 +269,8 @@ def _dp_sgd(job: Job, hides_sizes: bool) -> DpSgd | None:
 
 
 def _reducer(kind: type[Reducer], job: Job, format: UploadFormat) -> Reducer:
-    if job.privacy and kind is NoisyMean:
-        return NoisyMean(job, format, job.privacy)
+    if job.privacy and issubclass(kind, ClientPrivacy):
+        return kind(job, format, job.privacy)
     return kind(job, format, job.server.aggregate, job.server.clip)
 
 

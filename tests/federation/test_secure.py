@@ -90,3 +90,14 @@ def test_the_operator_is_told_what_the_masks_are_worth(consortium):
     configure(site, peers=[site.fingerprint[:-1]])
     with pytest.raises(InputError, match="is no fingerprint"):
         site.settings()
+
+
+def test_the_operator_is_told_what_noise_in_shares_is_worth_and_that_a_simulation_has_none(consortium):
+    site = consortium.site("va")
+    job = merged(SECURE, {"privacy": {"clip": 1, "epsilon": 3, "delta": 1e-5}})
+    shown = " ".join(describe(offered(site, job), site.settings()).split())
+    assert "update (masked and noisy)" in shown and "only if no site sides with the master" in shown
+    assert "at most ε = 3 on each client" in shown and "validation (" not in shown
+    simulated = " ".join(describe(offered(site, job, privacy={"seed": 0}), site.settings()).split())
+    assert "update (masked):" in simulated and "the master can take its noise off" in simulated
+    assert "no ε" in simulated and "ε = 3" not in simulated

@@ -15,7 +15,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure.messages import Step
 from fedloom.system import fault_points
 from fedloom.transport import link
-from support.tasks import Augmented, Fragile
+from support.tasks import Augmented, Fragile, Plain
 
 now = {"round": 0}
 purposes = {}
@@ -134,6 +134,10 @@ class Watched(Augmented):
     def __getitem__(self, index):
         hit(self.phase, [self.client])
         return super().__getitem__(index)
+
+
+class TroubledPlain(Plain):
+    """A task with no buffers. Loading it from here lets faults strike at fedloom's own points."""
 
 
 class Troubled(Fragile):

@@ -230,6 +230,10 @@ class Reducer(Part):
         """The pieces of work for these clients. Those in `apart` must not hold up others."""
         return cut(chosen, group_size, apart)
 
+    def orders(self, cohort: int) -> bytes:
+        """What the reducer's half at a site must know to train for a round of so many clients."""
+        return b""
+
     def test_shards(self) -> range:
         """The pieces of work for a site's test data."""
         return range(TEST_SHARDS)

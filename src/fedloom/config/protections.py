@@ -16,6 +16,8 @@ class Protections:
     open_figures: bool
     #: The terms of the noise that a site itself adds to each step. Noise that the master adds hides nothing from it.
     noise_at_site: Privacy | None
+    #: The terms of client-level privacy under masks, whose noise the sites add in shares. A simulation has them too.
+    noise_in_shares: Privacy | None
     #: The patterns of the tensors that are never uploaded.
     kept_tensors: tuple[str, ...]
     #: Whether the job's keys give each client a model of its own. An algorithm can do so too.
@@ -29,6 +31,7 @@ class Protections:
             masks=job.secure,
             open_figures=job.secure and job.eval.per_client,
             noise_at_site=job.privacy if job.protects_examples() else None,
+            noise_in_shares=job.privacy if job.secure and job.protects_clients() else None,
             kept_tensors=job.client.local,
             has_own_models=bool(job.client.local) or job.eval.finetune is not None,
             keeps_state=job.client.state_at == "site",

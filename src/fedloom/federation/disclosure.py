@@ -53,6 +53,11 @@ def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
         yield "After an error: its kind, and a reference to site.log."
 
 
+def _has_noise_in_shares(offer: Offer) -> bool:
+    privacy = Protections.of(offer.job).noise_in_shares
+    return privacy is not None and not privacy.is_simulated
+
+
 def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     job = offer.job
     protections = Protections.of(job)
@@ -61,6 +66,9 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
     if offer.stats and not protections.noise_at_site:
         yield f"Counts of under {minimum} examples are withheld, but a count can follow from the answers to two offers."
+    elif _has_noise_in_shares(offer):
+        yield "Clients' ids, their number, and how long the site takes have no noise."
+        yield "The noise protects whole clients. A person whose rows are in several has less protection."
     elif protections.noise_at_site:
         yield persons.limit_of(job)
         if rules.max_epsilon and offer.built_in:
@@ -91,7 +99,7 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
         yield f"The other sites of a sum must be among the {len(rules.peers)} of policy.peers."
     else:
         yield "policy.peers is empty, so unless you compare the fingerprints, a master could invent the other sites."
-    if offer.stats:
+    if offer.stats or _has_noise_in_shares(offer):
         return
     yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
     yield (

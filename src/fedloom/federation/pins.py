@@ -52,9 +52,10 @@ def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
 
 
 def _epsilon(offer: Offer) -> str:
-    privacy = Protections.of(offer.job).noise_at_site
-    if privacy is None:
-        return "no ε, since the site does not train by DP-SGD."
+    protections = Protections.of(offer.job)
+    privacy = protections.noise_at_site or protections.noise_in_shares
+    if privacy is None or privacy.is_simulated:
+        return "no ε, since the site adds no noise that is secret."
     if privacy.epsilon:
         return f"all runs together spend at most ε = {privacy.epsilon:g} on each client, at δ = {privacy.delta:g}."
     return "the job sets no privacy.epsilon, so only the sums and runs below, and policy.max_epsilon, limit its ε."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fedloom.config.job import Job
 from fedloom.config.protections import Protections
+from fedloom.config.training import Privacy
 
 
 class Kind(Flag):
@@ -87,6 +88,9 @@ def _of_stats(protections: Protections) -> Iterator[Declaration]:
 
 
 def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
+    if protections.noise_in_shares:
+        yield _noisy_sum(job, protections.noise_in_shares)
+        return
     masks = _masks(protections)
     noise = _noise(protections)
     yield Declaration(Subject.SIZES, masks, _sizes(protections))
@@ -98,6 +102,22 @@ def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterato
         yield Declaration(Subject.STATE, noise, text)
     if job.eval.every:
         yield from _of_evaluation(job, protections, may_shard)
+
+
+def _noisy_sum(job: Job, privacy: Privacy) -> Declaration:
+    """Under client-level privacy with masks, nothing else leaves."""
+    text = f"In each of {job.rounds} rounds: the sum of the changes that clients made to the model, each clipped."
+    if privacy.is_simulated:
+        text += " The job is a simulation (privacy.seed), so the master can take its noise off."
+        return Declaration(Subject.UPDATE, Kind.MASKED, text)
+    values = {key: getattr(privacy, key) for key in ("noise", "epsilon", "delta")}
+    terms = ", ".join(f"{key} {value:g}" for key, value in values.items() if value)
+    sites = f"any {job.round.min_sites} sites" if job.round.min_sites else "all sites of a sum"
+    text += (
+        f" It has this site's share of the noise that protects each client ({terms}). The shares of {sites} give the "
+        "whole, so the guarantee holds only if no site sides with the master."
+    )
+    return Declaration(Subject.UPDATE, Kind.MASKED | Kind.NOISY, text)
 
 
 def _sizes(protections: Protections) -> str:

@@ -189,6 +189,17 @@ DP_SGD = Feature(
     "`privacy.unit: example` or `person`",
     lambda setup: Found(f"privacy.unit: {_value_of(setup.job, 'privacy.unit')}") if setup.plan.dp_sgd else None,
 )
+NOISE_AT_MASTER = _when(
+    "client-level `privacy` without secure sums", lambda setup: setup.job.protects_clients() and not setup.job.secure
+)
+NOISE_IN_SHARES = _when(
+    "client-level `privacy` with secure sums", lambda setup: setup.job.protects_clients() and setup.job.secure
+)
+CLIENT_STATE = _when("state that clients keep", lambda setup: setup.plan.keeps_client_state)
+ERROR_FEEDBACK = _given("compression.error_feedback")
+UPLOAD_COMPRESSION = _when(
+    "`compression` without `download`", lambda setup: setup.job.compression and not setup.job.compression.download
+)
 TINY_DELTA = _when(
     f"`privacy.delta` below {LEAST_DELTA:g}",
     lambda setup: setup.job.privacy and setup.job.privacy.delta < LEAST_DELTA,

@@ -211,7 +211,7 @@ _PERSONAL_MODELS = [
 ]
 
 _CLIENT_PRIVACY = [
-    Refusal(f.CLIENT_PRIVACY, [f.NOT_THE_MEAN], "privacy's noise is measured for a sum, not for server.aggregate."),
+    Refusal(f.NOISE_AT_MASTER, [f.NOT_THE_MEAN], "privacy's noise is measured for a sum, not for server.aggregate."),
     Refusal(f.CLIENT_PRIVACY, [f.SERVER_CLIP], "privacy.clip already bounds each delta.", "Remove {other}."),
     Refusal(
         f.CLIENT_PRIVACY,
@@ -219,16 +219,33 @@ _CLIENT_PRIVACY = [
         "privacy needs its own secret sampling, but this algorithm chooses the cohort.",
     ),
     Refusal(
-        f.CLIENT_PRIVACY,
+        f.NOISE_AT_MASTER,
         [f.MIN_CLIENTS],
         "with privacy, a cohort's size is random and secret.",
         "Remove {other}.",
     ),
     Refusal(
-        f.CLIENT_PRIVACY,
+        f.NOISE_AT_MASTER,
         [f.TIMEOUT],
         "round.timeout voids privacy, since one slow client can push others out of the sum.",
         "Remove it. To go on without a site that is gone, use `fedloom retire`.",
+    ),
+    Refusal(
+        f.NOISE_IN_SHARES,
+        [f.UPLOAD_COMPRESSION, f.ERROR_FEEDBACK],
+        "with {feature}, the noise needs 32 bits a value, so {other} has nothing to act on.",
+        "Drop one, or compress the downloads alone: compression: {{name: int8, download: true}}.",
+    ),
+    Refusal(
+        f.NOISE_IN_SHARES,
+        [f.CLIENT_STATE],
+        "with {feature}, a receipt for a client's state would show that it has data.",
+        "Use client.state: reset, no client.local, and an algorithm that keeps no state.",
+    ),
+    Refusal(
+        f.NOISE_IN_SHARES,
+        [f.SIMULATE, f.PER_CLIENT, f.MIN_CLIENTS],
+        "with {feature}, a site gives nothing but its noisy sum, and {other} needs figures of its clients.",
     ),
 ]
 

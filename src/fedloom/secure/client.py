@@ -96,6 +96,7 @@ class SecAggClient:
         self._openings = openings
         #: Where the site keeps what it knows of its sums.
         self.folder = openings.folder.parent
+        self.ledger_folder = openings.spent
         self._advice = advice
         self._refuse = refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None

@@ -18,6 +18,8 @@ from fedloom.secure.messages import MIN_SITES
 from fedloom.system.files import read_sealed, sync, write_file, write_sealed, writing
 from fedloom.system.locks import exclusive_lock
 
+#: The start of the name of a ledger's folder.
+SPENT = "spent"
 #: Another site's new rows may move the scales or bins. A site that sides with the master could feign that.
 _MAX_FORMS = 4
 
@@ -81,6 +83,8 @@ class Openings:
         """
         self._own = own
         self.folder = folder / "opened"
+        #: For the ledger of the job's sums with noise in shares.
+        self.spent = folder / f"{SPENT}-{job}"
         self._asked = folder / f"asked-{job}"
         self._approved = folder / "approved"
         self._pledged = folder / "pledged"

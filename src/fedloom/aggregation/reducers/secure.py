@@ -34,6 +34,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure import census
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.messages import DELTA, MIN_SITES, SCALE, SITES, Slot
+from fedloom.secure.record import SPENT
 from fedloom.secure.sampling import sample_within
 from fedloom.secure.totals import CLIENTS, EXAMPLES, WEIGHT, read_totals
 from fedloom.secure.values import Values
@@ -115,7 +116,8 @@ class SecureMean(Reducer):
         for theirs, own in fork.site_folders.items():
             for folder in theirs.glob("*/sums*"):  # a rehearsal has one for each site that it plays
                 target = own / folder.relative_to(theirs)
-                shutil.copytree(folder, target, dirs_exist_ok=True)
+                # The fork's own ledger has what was spent up to its round.
+                shutil.copytree(folder, target, ignore=shutil.ignore_patterns(f"{SPENT}-*"), dirs_exist_ok=True)
                 copied += [*target.rglob("*"), target, target.parent]
         return copied
 

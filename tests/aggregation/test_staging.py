@@ -47,3 +47,15 @@ def test_tensors_that_somebody_keeps_are_not_given_out_again(place):
     first.release()
     place.copy({"delta": torch.zeros(100_000)})
     assert kept.min() == 1
+
+
+def test_a_small_upload_between_large_ones_does_not_cost_them_their_memory(place):
+    def held(size):
+        staged = place.copy({"delta": torch.zeros(size)})
+        memory = staged._memory
+        staged.release()
+        return memory
+
+    first = held(100_000)
+    held(10)
+    assert held(100_000) is first

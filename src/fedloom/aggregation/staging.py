@@ -88,10 +88,16 @@ class Staging:
 
     def _take_memory(self, size: int) -> Recycler:
         self._memory_in_use += size
+        if self._is_minor(size):
+            return Recycler()
         if self._free_memory[size]:
             return self._free_memory[size].pop()
         self._free_memory.clear()  # what is left there has other sizes
         return Recycler()
+
+    def _is_minor(self, size: int) -> bool:
+        """A small upload between large ones, such as a secure sum's scale, must not cost those their memory."""
+        return 16 * size < self._largest
 
     def _take_disk(self, size: int) -> int:
         if self._file is None:
@@ -111,7 +117,8 @@ class Staging:
         with self._lock:
             if memory is not None:
                 self._memory_in_use -= size
-                self._free_memory[size].append(memory)
+                if not self._is_minor(size):
+                    self._free_memory[size].append(memory)
             if offset is not None:
                 self._disk_in_use -= size
                 self._free_offsets[size].append(offset)

@@ -55,8 +55,7 @@ class Run(Master):
         own = Answer.model_validate_json(self.ask_on(0)[0].answer).member
         identities = [public_der(site.key().public_key()).hex() for site in others]
         members = [own, *(Member(identity=identity, cohort="0" * 64, tag="0" * 64) for identity in identities)]
-        fewest = {"min_sites": min_sites} if "min_sites" in Terms.model_fields else {}
-        terms = Terms(run=self._welcome.run, round=1, purpose=SCALE, members=members, slots={}, **fewest)
+        terms = Terms(run=self._welcome.run, round=1, purpose=SCALE, members=members, slots={}, min_sites=min_sites)
         step = Step(attempt="00", terms=terms).pack()
         self._channel.send(pb.Message(work=pb.Work(kind=pb.Work.SUM, round=1, step=step)))
         return Answer.model_validate_json(self.receive().result.answer).key

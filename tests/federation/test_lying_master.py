@@ -276,7 +276,7 @@ def test_the_egress_filter_knows_every_field_that_a_worker_can_send():
         pb.Hello: "protocol name pid offer",
         pb.ClientIds: "ids",
         pb.Ready: "fingerprint sizes platform gpu validates started task sharded code data_digest",
-        pb.Started: "holds",
+        pb.Started: "holds group_width",
         pb.Begin: "client",
         pb.ClientState: "client tensors kept",
         pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer "

@@ -17,7 +17,8 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Ending
 from fedloom.worker.errors import log_error
 
-#: These hold nothing but clients' ids, the shapes of tensors, or the checksum of a model before its training.
+#: These hold nothing but clients' ids, the shapes of tensors, or the checksum of a model before its training. Where
+#: the master sees the site's own update, `started` also says how many clients its trial would batch.
 _UNFILTERED = ("client_ids", "started", "begin", "client_state")
 
 

@@ -92,7 +92,8 @@ def test_a_sample_always_has_three_sites_and_checkpoints_keep_their_schedule(qui
     run = quick(SECURE, **changes, algorithm="scaffold")
     assert [line["clients"] for line in run.history[1:]] == [3] * 7 and all("validation" in one for one in run.history)
     assert sorted(path.name[-1] for path in (run.out / "checkpoints").glob("round-*")) == ["4", "6", "7"]
-    assert {path.name[0] for path in (run.out / "privacy" / "sums").iterdir()} == set("4567")
+    kept = {f"{round}-{purpose}" for round in "4567" for purpose in ("scale", "delta", "validation")}
+    assert {path.stem for path in (run.out / "privacy" / "sums").iterdir()} == kept | {"1-count"}  # its kind's newest
     before = bits(run.out)
     for round in "67":
         (run.out / "checkpoints" / f"round-00000{round}" / "manifest.json").write_text("damaged")

@@ -36,7 +36,9 @@ class FirstPeersClient(SecAggClient):
                     "the sites of the first secure sum have these keys, which each of them should print too: %s",
                     ", ".join(sorted(found)),
                 )
-        if len(found & _read(path)) < 2:
+        # Under `round.min_sites`, the master may leave some members out of the sum, and would keep the strangers.
+        may_be_left_out = len(found) - (terms.min_sites or len(found))
+        if len(found & _read(path)) - may_be_left_out < 2:
             raise self.refusal(
                 "the sum could be opened with none of the sites that this worker began with, and the master could "
                 f"have invented the others. If you know that they are real, delete {path}."

@@ -24,6 +24,7 @@ JOBS = {
     "plain": [TWO_CLIENTS, {"client": {"state_at": "master"}, "algorithm": "scaffold"}],
     "masks": [SECURE, TWO_CLIENTS, {"algorithm": "scaffold", "round": {"on_error": "skip"}, "log": {"every": 1}}],
     "masks, own models": [SECURE, TWO_CLIENTS, FEEDBACK, {"client": {"local": "*.bias", "lockstep": True}}],
+    "masks, shares, buffered": [SECURE, {"round": {"min_sites": 3}, "asynchronous": {"buffer": 3}}],
     "masks, statistics": [SECURE, STATS],
     "noise, a budget": [BUDGET],
     "noise, statistics": [BUDGET, STATS],

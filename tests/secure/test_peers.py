@@ -1,5 +1,6 @@
 """Outside a federation, a master invents the other sites of a sum."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,10 +15,11 @@ from support.sums import open_sum
 
 
 def test_a_worker_takes_newcomers_but_no_sum_of_strangers_alone(tmp_path):
-    def summed(names):
+    def summed(names, min_sites=None):
         clients = [client_with_own_key(tmp_path / name, FirstPeersClient) for name in names]
         held = Input("run", 1, ["c"], "data", names.encode(), b"", [], {"test": partial(pack, figures={})})
-        terms = Terms(run="run", round=1, purpose="test", members=[one.hold(held) for one in clients], slots={})
+        members = [one.hold(replace(held, min_sites=min_sites)) for one in clients]
+        terms = Terms(run="run", round=1, purpose="test", members=members, slots={}, min_sites=min_sites)
 
         def ask(step, take):
             for client in clients:
@@ -28,5 +30,7 @@ def test_a_worker_takes_newcomers_but_no_sum_of_strangers_alone(tmp_path):
     assert summed("abc") == summed("abd") == [3]
     with pytest.raises(InputError, match=r"could have invented the others.*a/peers\.json"):
         summed("axy")
+    with pytest.raises(InputError, match="could have invented the others"):  # the master could leave b out
+        summed("abxy", min_sites=3)
     (tmp_path / "a" / "peers.json").unlink()
     assert summed("axy") == [3]

@@ -18,7 +18,7 @@ from fedloom.worker.trainers import private_client
 from fedloom.worker.trainers.private_passes import OneByOne
 from support.jobs import PLAIN, merged, weights
 from support.tiny_llama import instructions, preferences, save_tiny_llama, write_jsonl
-from support.zoo import Net
+from support.zoo import Case, Net
 
 EXAMPLES = 7
 
@@ -167,6 +167,24 @@ def test_long_draws_are_uniform_and_follow_from_the_whole_key():
     assert (uniform(bytes(40), 1000) != uniform(bytes(39) + b"1", 1000)).all()
 
 
+def test_a_shape_that_vmap_cannot_follow_goes_one_by_one_beside_the_others(train):
+    def forward(model, x):
+        return model.layer(x.mean(1)) if x.shape[1] == 1 or x.isfinite().all() else None
+
+    def lengths(examples):
+        return [(x.expand(1 + row % 2, 4), y) for row, (x, y) in enumerate(examples)]
+
+    job = merged(PLAIN, {"rounds": 1, "eval": {"every": 0}, "client": {"batch_size": 99}})
+    job |= {"task": Case(lambda: Net(forward, layer=nn.Linear(4, 3)), wrap=lengths, collate=first_rows)}
+    private = train(job, privacy={"unit": "example", "clip": 100, "noise": 1e-12, "delta": 1e-5})
+    torch.testing.assert_close(weights(private.out), weights(train(job).out))
+
+
+def first_rows(items):
+    """One example keeps its length."""
+    return torch.utils.data.default_collate([(x if len(items) == 1 else x[:1], y) for x, y in items])
+
+
 def documents(count):
     return [{"text": " ".join(map(str, record.values()))} for record in instructions(count)]
 
@@ -198,6 +216,6 @@ def test_a_language_task_in_batches_learns_what_it_does_one_by_one(
     monkeypatch.setattr(together, "for_each_row", for_each_row)
     with caplog.at_level(logging.INFO):
         batched = train(job)
-    assert max(sizes, default=0) > 2, caplog.text
+    assert max(sizes, default=0) > 1, caplog.text  # the trial takes one
     monkeypatch.setattr(private_client, "choose_passes", lambda *args: OneByOne(*args[:3]))
     torch.testing.assert_close(weights(batched.out), weights(train(job).out), rtol=0, atol=1e-6)

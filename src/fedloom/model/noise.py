@@ -15,7 +15,7 @@ from torch import Tensor
 from fedloom.model.tensors import memory_of
 
 #: So many stay in a CPU's cache from one pass to the next.
-_DRAWS_AT_ONCE = 1 << 15
+_DRAWS_AT_ONCE = 1 << 17
 _ZEROS = memoryview(bytes(8 * _DRAWS_AT_ONCE))
 #: So many values go from a device to the CPU together.
 _MOVED_AT_ONCE = 1 << 22

@@ -16,7 +16,7 @@ from fedloom.task import Metric
 from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.reference import Pairs, Reference
 from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
-from fedloom.tasks.llm.scoring import padded_log_probs, to_few_lengths
+from fedloom.tasks.llm.scoring import PaddedExample
 
 
 class Dpo(LanguageTask):
@@ -84,15 +84,13 @@ class Dpo(LanguageTask):
     def loss(self, output: Output, target: Tensor) -> Tensor:
         return with_penalty(self._preference_loss(values_of(output), target), output)
 
-    def padded(self, batch: Pairs) -> tuple[Tensor, Tensor, Tensor]:
-        reference = (
-            torch.zeros(1, 2, device=batch.ids.device) if self.reference_free else self.reference.log_probs(batch)
-        )
-        return *to_few_lengths(batch.ids, batch.counted, self.chat.max_length), reference
+    def padded(self, batch: Pairs) -> tuple[PaddedExample, Tensor]:
+        reference = batch.ids.new_zeros(1, 2).float() if self.reference_free else self.reference.log_probs(batch)
+        return PaddedExample.of(batch.ids, batch.counted, self.chat.max_length), reference
 
-    def padded_loss(self, model: nn.Module, padded: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        ids, counted, reference = padded
-        return self._preference_loss(padded_log_probs(model, ids, counted).view(1, 2), reference)
+    def padded_loss(self, model: nn.Module, padded: tuple[PaddedExample, Tensor]) -> Tensor:
+        pair, reference = padded
+        return self._preference_loss(pair.log_probs(model).view(1, 2), reference)
 
     def _preference_loss(self, output: Tensor, target: Tensor) -> Tensor:
         chosen, rejected = (output - target).unbind(dim=1)

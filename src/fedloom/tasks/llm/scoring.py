@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,20 +50,42 @@ def token_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted], reduction="none")
 
 
-def to_few_lengths(ids: Tensor, counted: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """Padded on the right to 16, 24, 32, 48, 64, 96 tokens or the like, and to at most `longest`."""
-    width = max(ids.shape[1], 16)
-    step = 1 << (width.bit_length() - 2)
-    padding = 0, min(math.ceil(width / step) * step, longest) - ids.shape[1]
-    return nn.functional.pad(ids, padding), nn.functional.pad(counted, padding)
+class PaddedExample(NamedTuple):
+    """One example's rows in one of a few shapes, so that DP-SGD can stack it with others."""
+
+    inputs: Tensor
+    #: The positions whose logits are needed.
+    places: Tensor
+    #: For each row and each of those, the next token, and whether it counts.
+    targets: Tensor
+    wanted: Tensor
+
+    @classmethod
+    def of(cls, ids: Tensor, counted: Tensor, longest: int) -> "PaddedExample":
+        places = counted[:, 1:].any(dim=0).nonzero().view(-1)
+        padding = 0, _rounded_up(len(places)) - len(places)
+        inputs = nn.functional.pad(
+            ids[:, :-1], (0, min(_rounded_up(ids.shape[1] - 1), longest - 1) - (ids.shape[1] - 1))
+        )
+        parts = places, ids[:, places + 1], counted[:, places + 1]
+        return cls(inputs, *(nn.functional.pad(part, padding) for part in parts))
+
+    def log_probs(self, model: nn.Module) -> Tensor:
+        """As `answer_log_probs`, by operations that `vmap` can follow."""
+        passes = Passes(model)
+        if _selects_logits(model):
+            logits = passes.logits(self.inputs, self.wanted, logits_to_keep=self.places)
+        else:
+            logits = passes.logits(self.inputs, self.wanted)[:, self.places]
+        values = logits.float().log_softmax(-1).gather(-1, self.targets[..., None]).squeeze(-1)
+        return values.where(self.wanted, 0).sum(dim=1)
 
 
-def padded_log_probs(model: nn.Module, ids: Tensor, counted: Tensor) -> Tensor:
-    """As `answer_log_probs`, with no shape that depends on `counted`. So it computes the logits of all positions."""
-    wanted = counted[:, 1:]
-    logits = Passes(model).logits(ids[:, :-1], wanted)
-    values = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
-    return values.where(wanted, 0).sum(dim=1)
+def _rounded_up(length: int) -> int:
+    """To 8, 12, 16, 24, 32, 48 or the like."""
+    length = max(length, 8)
+    step = 1 << (length.bit_length() - 2)
+    return math.ceil(length / step) * step
 
 
 def answer_log_probs(passes: Passes, ids: Tensor, counted: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from fedloom.task import Metric
 from fedloom.tasks.llm.base import LanguageTask, Rows
 from fedloom.tasks.llm.generation import generate_answers, rouge_l
 from fedloom.tasks.llm.routers import Output, Passes, values_of, with_penalty
-from fedloom.tasks.llm.scoring import in_parts, padded, padded_log_probs, to_few_lengths, token_log_probs
+from fedloom.tasks.llm.scoring import PaddedExample, in_parts, padded, token_log_probs
 
 
 class Sft(LanguageTask):
@@ -48,12 +48,11 @@ class Sft(LanguageTask):
     def loss(self, output: Output, target: Tensor) -> Tensor:
         return with_penalty(-values_of(output).mean(), output)
 
-    def padded(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return to_few_lengths(*batch, self.chat.max_length)
+    def padded(self, batch: tuple[Tensor, Tensor]) -> PaddedExample:
+        return PaddedExample.of(*batch, self.chat.max_length)
 
-    def padded_loss(self, model: nn.Module, padded: tuple[Tensor, Tensor]) -> Tensor:
-        ids, counted = padded
-        return -padded_log_probs(model, ids, counted).sum() / counted.sum()
+    def padded_loss(self, model: nn.Module, padded: PaddedExample) -> Tensor:
+        return -padded.log_probs(model).sum() / padded.wanted.sum()
 
     def count(self, target: Tensor) -> int:
         return len(target)

@@ -118,3 +118,8 @@ def test_gloos_errors_are_told_from_others():
         groups[1].allreduce([torch.ones(1)]).wait()
     errors = (silent.value, gone.value, dist.DistBackendError("NCCL"), RuntimeError("shapes differ"))
     assert list(map(torch_private.is_from_a_collective, errors)) == [True, True, True, False]
+
+
+def test_a_function_mode_can_be_passed_by():
+    with torch.device("meta"), torch_private.without_function_dispatch():
+        assert torch.zeros(1).is_cpu

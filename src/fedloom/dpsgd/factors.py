@@ -17,6 +17,7 @@ from torch import Tensor
 _UNDERFLOW = 1e-30
 #: What rounding may take from a sum whose terms cancel, in units of the terms' size and the dtype's epsilon.
 _ROUNDING = 8
+_SHORT_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,9 @@ Gradients = Whole | Factored
 
 
 def _squares(rows: Tensor) -> Tensor:
-    return rows.square().sum(-1)  # vector_norm's own sum loses digits on long rows
+    if rows.shape[-1] <= _SHORT_ROW:
+        return torch.linalg.vector_norm(rows, dim=-1).square_()
+    return rows.square().sum(-1)  # vector_norm is quicker, but its own sum loses digits on long rows
 
 
 def _squares_of_left(use: Product) -> Tensor:

@@ -92,8 +92,11 @@ class ClippedSum:
     def finish(self, noise: float, key: bytes, expected: int, padding_rows: Mapping[int, int]) -> None:
         """Leave the noisy mean in each parameter's `grad`. `expected` is the mean size of a batch."""
         add_noise(self._total, noise, key)
+        self._total.mul_(self._clip / expected)
         for parameter, part in zip(self._parameters, self._parts, strict=True):
-            gradient = torch.mul(part.view(parameter.shape), self._clip / expected, out=torch.empty_like(parameter))
+            gradient = part.view(parameter.shape)
+            if gradient.dtype != parameter.dtype or gradient.stride() != parameter.stride():
+                gradient = torch.empty_like(parameter).copy_(gradient)
             if id(parameter) in padding_rows:
                 gradient[padding_rows[id(parameter)]] = 0
             if tensor_hooks(parameter):  # they must act on it as they do on a batch's gradient

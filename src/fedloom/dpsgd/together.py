@@ -73,7 +73,7 @@ class _Tapping(TorchFunctionMode):
         is_usual = call.bias is None or call.bias.shape == (output.shape[call.features],)
         if not is_usual or call.input is call.weight or not output.is_floating_point():
             return function(*args, **kwargs)
-        with torch_private.outside_transform():
+        with torch_private.without_function_dispatch(), torch_private.outside_transform():
             inputs = self._rows(call.input).detach()
             # The sum is no view, so its place in the graph stays if the model goes on to change it in place.
             outputs = self._rows(output) + self._anchor
@@ -170,7 +170,8 @@ class Together:
             if id(tap.call.weight) in self._tapped:
                 uses[id(tap.call.weight)].append((tap, outward))
             if (key := id(tap.call.bias)) in self._tapped:
-                sums[key] = sums[key] + outward.sum(1) if key in sums else outward.sum(1)
+                rows = outward[:, 0] if outward.shape[1] == 1 else outward.sum(1)
+                sums[key] = sums[key] + rows if key in sums else rows
         gradients: dict[int, Gradients] = {key: Whole(rows) for key, rows in sums.items()}
         for key, own in uses.items():  # one by one, since a convolution's patches are large until this drops them
             gradients[key] = Factored([self._product(*use) for use in own], len(self._tapped[key])).smallest()

@@ -79,12 +79,13 @@ def add_noise(total: Tensor, deviation: float, key: bytes) -> None:
     """The noise is made and added in float64, which not every device has. So the sum's last bits are random too."""
     for index, block in enumerate(total.split(_MOVED_AT_ONCE)):
         values = block.cpu()
-        scratch = torch.empty(2, min(len(values), _DRAWS_AT_ONCE), dtype=torch.float64, device="cpu")
+        scratch = np.empty(min(len(values), _DRAWS_AT_ONCE))
         draws = _words(key + index.to_bytes(8, "little"), len(values))
         for part, words in zip(values.split(_DRAWS_AT_ONCE), draws, strict=True):
-            noise, wide = scratch[:, : len(part)]
             words ^= 1 << 63  # read with a sign, it is now less by 2**63
-            np.multiply(words.view(np.int64), _TO_BELOW_ONE, out=noise.numpy())
-            part.copy_(wide.copy_(part).add_(noise.erfinv_(), alpha=math.sqrt(2) * deviation))
+            signed = np.multiply(words.view(np.int64), _TO_BELOW_ONE, out=scratch[: len(part)])
+            noise = torch.from_numpy(signed).erfinv_()
+            wide = torch.from_numpy(words.view(np.float64)).copy_(part)  # the words' memory is free again
+            part.copy_(wide.add_(noise, alpha=math.sqrt(2) * deviation))
         if values is not block:
             block.copy_(values)

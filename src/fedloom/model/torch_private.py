@@ -16,6 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 BatchNorm = nn.modules.batchnorm._BatchNorm
 #: Inside, a subclass's `__torch_function__` is not called.
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+#: Inside, no `__torch_function__` is called, of a subclass or of a mode.
+without_function_dispatch = torch._C.DisableTorchFunction
 #: Inside, operations do not pass through the innermost transform of `torch.func`.
 outside_transform = temporarily_pop_interpreter_stack
 #: The attribute under which `torch.compile` keeps the module that it wraps.

@@ -12,7 +12,7 @@ from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.state_files import RECEIPT
 from fedloom.transport.channel import Faulty
-from fedloom.transport.wire import Spec, read_specs
+from fedloom.transport.wire import BUNDLE_BYTES, Spec, read_specs
 
 _MAX_EXAMPLES = 1_000_000_000
 _MAX_STEPS = 1 << 40
@@ -29,6 +29,13 @@ def check_state(client: str, specs: Mapping[str, Spec], result: Result, only_a_r
     has_its_form = specs == {RECEIPT: Spec(torch.int64, (2,))} if only_a_receipt else payload(specs) <= limit
     if not (is_due and has_its_form):
         raise Faulty(f"it sent a state for {client!r} that was not due, or is over {limit:,} bytes")
+
+
+def check_bundle(clients: Sequence[str], specs: Mapping[str, Spec], result: Result, only_a_receipt: bool) -> None:
+    check_state(clients[0], specs, result, only_a_receipt)
+    due = set(result.work.clients) - result.states.keys()
+    if len(set(clients) & due) < len(clients) or len(clients) * payload(specs) > BUNDLE_BYTES:
+        raise Faulty(f"it sent a bundle of states that were not due, or are over {BUNDLE_BYTES:,} bytes")
 
 
 def check_results(

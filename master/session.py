@@ -7,6 +7,8 @@ import logging
 import time
 from collections.abc import Sequence
 
+import torch
+
 from fedloom.aggregation.work import NO_MODEL, Result, Work
 from fedloom.master import result_checks
 from fedloom.master.admission import reported_error
@@ -32,6 +34,8 @@ class MasterSession:
         self._states = states
         #: The number of the version that the worker holds.
         self._version = NO_MODEL.number
+        #: Whether the states of its present work may travel in bundles.
+        self._bundles = False
 
     def serve(self, batches: Batches, sites: Sites) -> None:
         worker = self._worker
@@ -72,6 +76,10 @@ class MasterSession:
         message.merge = batch.as_sum
         message.announce = batch.work[0].stateful or batch.names_clients
         message.batched = message.kind == pb.Work.TRAIN and self._plan.has_chosen_lockstep
+        # Not where a client that hangs must be named, or where each client's bytes are audited or masked.
+        is_batched = message.kind == pb.Work.TRAIN and (message.batched or self._plan.in_lockstep)
+        may_bundle = self._link.encloses and self._plan.reducer.sees_clients and not batch.names_clients
+        message.bundles = self._bundles = is_batched and may_bundle and batch.work[0].stateful
         version = batch.work[0].version
         if version is NO_MODEL or version.number == self._version:
             self._worker.channel.send(pb.Message(work=message))
@@ -124,6 +132,8 @@ class MasterSession:
 
     def _send_state(self, client: str, result: Result) -> None:
         self._worker.begin(client)
+        if self._bundles and self._send_bundle(client, result):
+            return
         path = self._states.newest(client) if result.work.stateful else None
         with opened(path) as (specs, file):
             state = pb.ClientState(client=client, tensors=describe(specs))
@@ -135,12 +145,42 @@ class MasterSession:
         if not self._plan.state_stays_at_site:
             result.bytes_down += size
 
+    def _send_bundle(self, first: str, result: Result) -> bool:
+        """The states of this client and the next ones. False, with nothing sent, unless there are several."""
+        clients = result.work.clients
+        specs, states = self._states.bundle(clients[clients.index(first) :])
+        if len(states) < 2:
+            return False
+        at_site = self._plan.state_stays_at_site
+        message, *more = (
+            pb.ClientState(client=client, none=state is None, kept=self._states.kept_at_site(client) if at_site else ())
+            for client, state in states.items()
+        )
+        message.tensors.extend(describe(specs))
+        message.more.extend(more)
+        self._worker.channel.send(pb.Message(client_state=message))
+        if data := bytearray().join(filter(None, states.values())):
+            self._link.send({"states": torch.frombuffer(data, dtype=torch.uint8)})
+        if not at_site:
+            result.bytes_down += len(data)
+        return True
+
     def _receive_state(self, state: pb.ClientState, result: Result) -> None:
         specs = read_specs(state.tensors)
-        result_checks.check_state(state.client, specs, result, self._plan.state_stays_at_site)
-        result.states[state.client] = self._states.receive(self._link, specs)
-        if not self._plan.state_stays_at_site:
-            result.bytes_up += payload(specs)
+        at_site = self._plan.state_stays_at_site
+        clients = [state.client, *(other.client for other in state.more)]
+        if len(clients) == 1:
+            result_checks.check_state(state.client, specs, result, at_site)
+            result.states[state.client] = self._states.receive(self._link, specs)
+        elif self._bundles:
+            result_checks.check_bundle(clients, specs, result, at_site)
+            result.states.update(
+                zip(clients, self._states.receive_bundle(self._link, specs, len(clients)), strict=True)
+            )
+        else:
+            raise Faulty("it sent a bundle of states, where they must travel one by one")
+        if not at_site:
+            result.bytes_up += len(clients) * payload(specs)
 
     def _receive_results(self, message: pb.Result, results: Sequence[Result], as_sum: bool) -> None:
         messages = [message, *message.more]

@@ -159,7 +159,7 @@ class Started(_message.Message):
     def __init__(self, holds: _Optional[str] = ..., group_width: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "merge", "enclosed", "step")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "bundles", "merge", "enclosed", "step")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -193,6 +193,7 @@ class Work(_message.Message):
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     BATCHED_FIELD_NUMBER: _ClassVar[int]
+    BUNDLES_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -204,10 +205,11 @@ class Work(_message.Message):
     broadcast: Work.Broadcast
     more: _containers.RepeatedCompositeFieldContainer[Work]
     batched: bool
+    bundles: bool
     merge: bool
     enclosed: bytes
     step: bytes
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., bundles: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)
@@ -216,14 +218,18 @@ class Begin(_message.Message):
     def __init__(self, client: _Optional[str] = ...) -> None: ...
 
 class ClientState(_message.Message):
-    __slots__ = ("client", "tensors", "kept")
+    __slots__ = ("client", "tensors", "kept", "more", "none")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    NONE_FIELD_NUMBER: _ClassVar[int]
     client: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     kept: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, client: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., kept: _Optional[_Iterable[str]] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[ClientState]
+    none: bool
+    def __init__(self, client: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., kept: _Optional[_Iterable[str]] = ..., more: _Optional[_Iterable[_Union[ClientState, _Mapping]]] = ..., none: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("client", "step", "loss")

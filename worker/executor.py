@@ -36,7 +36,15 @@ from fedloom.worker.rules import SiteRule
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.serial import Trainer
-from fedloom.worker.work import ClientGroup, ClientOutput, MasterProxy, MeanDelta, PreparedClient, WorkOutput
+from fedloom.worker.work import (
+    ClientGroup,
+    ClientOutput,
+    MasterProxy,
+    MeanDelta,
+    PreparedClient,
+    StackedDeltas,
+    WorkOutput,
+)
 
 #: In a client's stored state: the batch at which `client.steps` goes on.
 POSITION = "position"
@@ -140,7 +148,9 @@ class Executor:
         group = ClientGroup(work, master, prepare, guard=partial(self._guard_training, work.round))
         for trained in self.trainer.train(group):
             if isinstance(trained, MeanDelta):
-                self._add_mean(trained, total)
+                total.sum.add_mean(self._report_all(trained.clients, total), trained.delta)
+            elif isinstance(trained, StackedDeltas):
+                total.sum.add_rows(self._report_all(trained.clients, total), trained.deltas)
             else:
                 self._add_client(trained, group, total)
             del trained  # frees its optimizer before the next client makes one
@@ -176,14 +186,14 @@ class Executor:
                 return batch_plan
             skipped += 1
 
-    def _add_mean(self, mean: MeanDelta, total: _GroupTotal) -> None:
+    def _report_all(self, clients: Sequence[PreparedClient], total: _GroupTotal) -> list[ClientResult]:
         results = []
-        for prepared in mean.clients:
+        for prepared in clients:
             self._check_trained(prepared)
             totals = prepared.client.totals()
             results.append(self._fill_report(prepared, totals))
             _add_metrics(prepared.client, totals, total)
-        total.sum.add_mean(results, mean.delta)
+        return results
 
     def _add_client(self, prepared: PreparedClient, group: ClientGroup, total: _GroupTotal) -> None:
         """Add the client whose trained weights are in the resident model, and store its state."""

@@ -15,7 +15,8 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.system.fault_points import fault_point
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.link import Link
-from fedloom.transport.wire import describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.transport.wire import describe, joined, pack_totals, read_specs
+from fedloom.worker.bundles import StateBundles
 from fedloom.worker.door import Released
 from fedloom.worker.downloads import rebuilt
 from fedloom.worker.errors import withheld
@@ -61,6 +62,7 @@ class WorkerSession:
         #: Under masks, by client: the receipt that came with its work, and the one for its new state.
         self._given: dict[str, Tensors] = {}
         self._stored: dict[str, Tensors] = {}
+        self._bundles = StateBundles(channel, link, states)
         self._model_memory = Recycler()
         self._staging = Staging()
         self._reported_at = time.monotonic()
@@ -87,6 +89,7 @@ class WorkerSession:
                 copies = {name: tensor.clone() for name, tensor in outputs[-1].upload.items()}
                 outputs[-1] = outputs[-1]._replace(upload=copies)
             outputs.append(self._run(piece, self))
+            self._bundles.send(piece.round)
             self._send_all_receipts(piece)
         return outputs
 
@@ -112,6 +115,7 @@ class WorkerSession:
         outputs = []
         for piece in pieces:
             result, totals, upload = self._run(piece, self)
+            self._bundles.send(piece.round)
             subtree.add(result, upload)
             outputs.append(Released(result, totals, {}))
             del upload  # the next group's sum can then have its memory
@@ -163,9 +167,7 @@ class WorkerSession:
 
     def begin(self, client: str) -> Tensors:
         device = self._executor.device
-        self._channel.send(pb.Message(begin=pb.Begin(client=client)))
-        answer = self._channel.expect("client_state")
-        received = receive_joined(read_specs(answer.tensors), self._link.receive, device)
+        received, kept = self._bundles.fetch(client, device)
         if self._hides_outcomes:
             self._given[client] = received
         if self._states is None:
@@ -175,16 +177,20 @@ class WorkerSession:
             for name, tensor in self._states.read(client, received).items()
         }
         if self._work.kind == pb.Work.TRAIN:
-            self._states.prune(client, self._work.round, answer.kept)
+            self._states.prune(client, self._work.round, kept)
         return stored
 
     def store(self, client: str, state: Tensors) -> None:
-        if self._states:
-            state = self._states.write(client, self._work.round, state)  # only the receipt travels, which is random
-        elif not self._hides_outcomes:
+        if not (self._states or self._hides_outcomes):
             # Under DP-SGD, the state follows from the same steps as the update, which have been paid for.
             output = WorkOutput(pb.Result(), Totals(), state, noisy=bool(self._executor.plan.dp_sgd))
             state = self._door.release(self._work, output, subject=Subject.STATE).upload
+        # A site heeds no master that asks for bundles, since its audit and its masks need each state by itself.
+        may_bundle = self._work.bundles and self._link.encloses and not self._hides_outcomes
+        if may_bundle and self._bundles.add(client, self._work.round, state):
+            return
+        if self._states:
+            state = self._states.write(client, self._work.round, state)  # only the receipt travels, which is random
         if self._hides_outcomes:
             self._stored[client] = state
         else:

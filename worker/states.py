@@ -8,19 +8,35 @@ The site keeps the versions that a checkpoint can go back to, and those of the b
 """
 
 import hashlib
+import os
 import secrets
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors, safetensors_pieces
 from fedloom.system.files import sync, write_file, writing
-from fedloom.system.state_files import RECEIPT, home_of, is_whole, receipt_name, site_file, versions
+from fedloom.system.state_files import (
+    RECEIPT,
+    home_of,
+    is_whole,
+    names_in,
+    read_small,
+    receipt_name,
+    site_file,
+    write_small,
+)
+from fedloom.transport.wire import SMALL_STATE_BYTES
 
+#: So many files are flushed at once, which lets the disk take them in one go.
+_FLUSHING_THREADS = 8
 _MOVE_OR_RESTORE = (
     "Point cluster.site_dir (for export, --site-dir) at the site's folder, which its replicas must share, or restore "
     "that. Else go on without the site by `fedloom retire`, or start again with --overwrite."
@@ -34,6 +50,11 @@ def site_dir(job: Job, worker: int = 0) -> Path:
 
 def home_of_site(folder: Path, first_client: str) -> Path:
     return folder / hashlib.sha256(first_client.encode()).hexdigest()[:16]
+
+
+def _sync_all(paths: list[Path | str]) -> None:
+    for path in paths:
+        sync(path)
 
 
 class SiteStates:
@@ -54,6 +75,8 @@ class SiteStates:
         state = f"the state of the client {client!r} after round {round}"
         if path is None:
             raise InputError(f"{state} is missing in {self._folder}. {self._advice}")
+        if content := read_small(path.parent, path.name, SMALL_STATE_BYTES):
+            return load(content)
         if not is_whole(path):
             raise InputError(f"{state} is damaged in {path}. {self._advice}")
         return load_file(path)
@@ -72,16 +95,44 @@ class SiteStates:
         # The number is random. A checksum would tell the master at least whether two states are equal.
         number = secrets.randbits(63)
         with writing(home):
-            new = [folder for folder in (home, *home.parents) if not folder.exists()]
-            for folder in reversed(new):
-                folder.mkdir(mode=0o700 if folder == self._own else 0o777, exist_ok=True)
-                sync(folder.parent)
+            for parent in self._make(home):
+                sync(parent)
             # A name of its own, since a worker that is taken for lost may write beside its successor.
             draft = home / f".{round}-{number:08x}"
             crc = write_file(draft, safetensors_pieces(state))
             draft.replace(home / f"{round}-{number:08x}-{crc:08x}.safetensors")
             sync(home)
         return {RECEIPT: torch.tensor([round, number])}
+
+    def write_several(self, round: int, contents: Mapping[str, bytes]) -> list[tuple[int, int]]:
+        """As `write`, for small files' contents by client. Gives each receipt's values.
+
+        They need no drafts: no receipt names a file before all are safe, and `prune` drops what none names.
+        """
+        receipts = []
+        unsynced: dict[Path | str, None] = {}
+        with writing(self._own):
+            for client, content in contents.items():
+                home = home_of(self._own, client)
+                number = secrets.randbits(63)
+                path = f"{home}/{round}-{number:08x}-{zlib.crc32(content):08x}.safetensors"
+                changed_folders = [*self._make(home), home]
+                write_small(path, content)
+                unsynced |= dict.fromkeys([path, *changed_folders])
+                receipts.append((round, number))
+            paths = list(unsynced)
+            shares = [paths[at::_FLUSHING_THREADS] for at in range(_FLUSHING_THREADS)]
+            with ThreadPoolExecutor(_FLUSHING_THREADS) as threads:
+                list(threads.map(_sync_all, shares))
+        return receipts
+
+    def _make(self, folder: Path) -> list[Path]:
+        """Make the folder and those above it. Gives the folders that have gained an entry."""
+        if os.path.exists(folder):
+            return []
+        changed = self._make(folder.parent)
+        folder.mkdir(mode=0o700 if folder == self._own else 0o777, exist_ok=True)
+        return [*changed, folder.parent]
 
     def prune(self, client: str, round: int, kept: Collection[str]) -> None:
         """Drop what is older than `round`, apart from the files that the master still has a receipt for.
@@ -90,10 +141,10 @@ class SiteStates:
         """
         home = home_of(self._own, client)
         with writing(home):
-            for since, path in versions(home):
-                if since < round and receipt_name(path) not in kept and str(since) not in kept:
-                    path.unlink(missing_ok=True)
-            for path in home.glob(".*"):  # drafts that a crash has left
-                its_round = path.name.lstrip(".").partition("-")[0]
-                if its_round.isdigit() and int(its_round) < round:
-                    path.unlink(missing_ok=True)
+            for name in names_in(home):
+                since = name.lstrip(".").partition("-")[0]
+                is_draft = name.startswith(".")  # a crash has left it
+                is_kept = not is_draft and (since in kept or receipt_name(name) in kept)
+                if since.isdigit() and int(since) < round and not is_kept:
+                    with suppress(FileNotFoundError):
+                        os.unlink(f"{home}/{name}")

@@ -68,6 +68,17 @@ class MeanDelta(NamedTuple):
     delta: Tensor
 
 
+class StackedDeltas(NamedTuple):
+    """Several trained clients, of whom the job needs only the deltas. Those are finite, and each is a row."""
+
+    clients: list[PreparedClient]
+    deltas: Tensor
+
+
+#: What a trainer gives: a client whose weights are in the resident model, or several at once.
+Trained = PreparedClient | MeanDelta | StackedDeltas
+
+
 class ClientOutput(NamedTuple):
     """What the executor takes from a trained client."""
 

@@ -6,6 +6,9 @@ Where the state itself stays at the site, these files hold the receipts that nam
 import io
 import json
 import math
+import os
+import secrets
+import struct
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,20 +17,32 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-from safetensors import SafetensorError, safe_open
+import torch
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import load_file
 
 from fedloom.errors import FedloomError
-from fedloom.model.tensors import DTYPES, Tensors, is_finite, payload, safetensors_header
+from fedloom.model.tensors import DTYPES, Tensors, is_finite, memory_of, payload, safetensors_header
 from fedloom.system.files import crc_of, writing
-from fedloom.system.state_files import RECEIPT, file_name, home_of, is_whole, versions
+from fedloom.system.state_files import file_name, home_of, is_whole, read_small, version_names, versions, write_small
 from fedloom.transport.channel import Faulty
 from fedloom.transport.link import Link
-from fedloom.transport.wire import Spec
+from fedloom.transport.wire import BUNDLE_BYTES, SMALL_STATE_BYTES, Spec, stacked_from
+
+#: The end of a receipt's file: its round and its number.
+_RECEIPT = struct.Struct("<2q")
+_NOT_FINITE = "it sent a client's state that is not finite"
+_MALFORMED = "it sent a client's state that is no safetensors file"
 
 
-def _crc_of_name(path: Path) -> int:
-    return zlib.crc32(f"{path.parent.name}/{path.name}".encode())
+def _crc_of_name(home: Path, name: str) -> int:
+    return zlib.crc32(f"{home.name}/{name}".encode())
+
+
+def _specs_in(header: bytes) -> dict[str, Spec]:
+    entries = json.loads(header)
+    del entries["__metadata__"]
+    return {name: Spec(DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in entries.items()}
 
 
 @contextmanager
@@ -37,9 +52,7 @@ def opened(path: Path | None) -> Iterator[tuple[dict[str, Spec], BinaryIO]]:
         yield {}, io.BytesIO()
         return
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        del header["__metadata__"]
-        yield {name: Spec(DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in header.items()}, file
+        yield _specs_in(file.read(int.from_bytes(file.read(8), "little"))), file
 
 
 class ClientStates:
@@ -49,7 +62,7 @@ class ClientStates:
         #: The XOR of the checksums of the names of all clients' newest files. By it a resume notices a missing one.
         self.digest = 0
         #: By a client's folder, its newest file, if no checkpoint has flushed that to disk yet.
-        self._unsynced: dict[Path, Path] = {}
+        self._unsynced: dict[Path, str] = {}
 
     def _homes(self) -> Iterator[Path]:
         return self._folder.glob("*/*")
@@ -68,13 +81,36 @@ class ClientStates:
 
     def kept_at_site(self, client: str) -> list[str]:
         """The site's files for which the client has a receipt. A damaged one stands for every file of its round."""
+        home = home_of(self._folder, client)
         names = []
-        for round, path in self.all_of(client):
-            if is_whole(path):
-                names.append(file_name(*load_file(path)[RECEIPT].tolist()))
-            else:
-                names.append(str(round))
+        for round, name in version_names(home):
+            content = read_small(home, name, SMALL_STATE_BYTES)
+            names.append(file_name(*_RECEIPT.unpack(content[-_RECEIPT.size :])) if content else str(round))
         return names
+
+    def bundle(self, clients: Iterable[str]) -> tuple[dict[str, Spec], dict[str, bytes | None]]:
+        """The newest states of the first of these clients, for as long as they are small and have the same tensors.
+
+        Gives those tensors' description, and by client their bytes, or None if it has no state.
+        """
+        header = b""
+        found: dict[str, bytes | None] = {}
+        size = 0
+        for client in clients:
+            home = home_of(self._folder, client)
+            names = version_names(home)
+            if not names:
+                found[client] = None
+                continue
+            content = read_small(home, names[-1][1], SMALL_STATE_BYTES)
+            if content is None:  # it travels by itself, or is then reported as damaged
+                break
+            header = header or content[: 8 + int.from_bytes(content[:8], "little")]
+            size += len(content)
+            if size > BUNDLE_BYTES or not content.startswith(header):
+                break
+            found[client] = content[len(header) :]
+        return _specs_in(header[8:]) if header else {}, found
 
     def read(self, clients: Iterable[str]) -> Iterator[tuple[str, Tensors]]:
         """The newest state of each of these clients that has one."""
@@ -93,36 +129,57 @@ class ClientStates:
                     link.receive_file(file, payload(specs))
                 with safe_open(path, "pt") as state:
                     if not all(is_finite(state.get_tensor(key)) for key in state.keys()):  # noqa: SIM118
-                        raise Faulty("it sent a client's state that is not finite")
+                        raise Faulty(_NOT_FINITE)
                 return path.rename(f"{path}-{crc_of(path):08x}")
             except SafetensorError:
-                raise Faulty("it sent a client's state that is no safetensors file") from None
+                raise Faulty(_MALFORMED) from None
             finally:
                 path.unlink(missing_ok=True)
+
+    def receive_bundle(self, link: Link, specs: Mapping[str, Spec], count: int) -> Iterator[Path]:
+        """As `receive`, for so many small states with the same tensors."""
+        rows = torch.empty(count, payload(specs), dtype=torch.uint8)
+        link.receive({"states": rows})
+        header = safetensors_header(specs)
+        try:
+            deserialize(header + memory_of(rows[0]))
+        except SafetensorError:
+            raise Faulty(_MALFORMED) from None
+        if not all(map(is_finite, stacked_from(specs, rows).values())):
+            raise Faulty(_NOT_FINITE)
+        prefix = secrets.token_hex(8)
+        with writing(self._scratch):
+            for index, row in enumerate(rows.numpy()):
+                content = header + row.data
+                path = self._scratch / f"{prefix}{index}-{zlib.crc32(content):08x}"
+                write_small(str(path), content, 0o600)
+                yield path
 
     def commit(self, round: int, received: Mapping[str, Path], checkpoints: Sequence[int]) -> None:
         """Make these the clients' newest states, and drop versions that none of the `checkpoints` needs."""
         with writing(self._folder):
             for client, source in received.items():
                 home = home_of(self._folder, client)
-                home.mkdir(parents=True, exist_ok=True)
-                older = versions(home)
+                older = version_names(home)
+                if not older:
+                    home.mkdir(parents=True, exist_ok=True)
                 crc = source.name[-8:]  # `receive` has put it at the end of the name
-                path = source.rename(home / f"{round}-{crc}.safetensors")
-                self._unsynced[home] = path
-                self.digest ^= _crc_of_name(path)
+                name = f"{round}-{crc}.safetensors"
+                os.rename(source, f"{home}/{name}")
+                self._unsynced[home] = name
+                self.digest ^= _crc_of_name(home, name)
                 if older:
                     _, replaced = older[-1]
-                    self.digest ^= _crc_of_name(replaced)
-                for (since, old), (until, _) in pairwise([*older, (round, path)]):
+                    self.digest ^= _crc_of_name(home, replaced)
+                for (since, old), (until, _) in pairwise([*older, (round, name)]):
                     if not any(since <= checkpoint < until for checkpoint in checkpoints):
-                        old.unlink()
+                        os.unlink(f"{home}/{old}")
 
     def take_unsynced(self) -> list[Path]:
         """The files and folders that a checkpoint taken now must flush to disk."""
         if not self._unsynced:
             return []
-        files = list(self._unsynced.values())
+        files = [home / name for home, name in self._unsynced.items()]
         homes = list(self._unsynced)
         self._unsynced = {}
         return [*files, *homes, *{home.parent for home in homes}, self._folder]
@@ -138,7 +195,7 @@ class ClientStates:
             if not until_round:
                 continue
             since, path = until_round[-1]
-            found ^= _crc_of_name(path)
+            found ^= _crc_of_name(home, path.name)
             if since > checked_until and not is_whole(path):
                 raise ValueError(f"the file {path} of a client is damaged")
         if found != digest:

@@ -278,7 +278,7 @@ def test_the_egress_filter_knows_every_field_that_a_worker_can_send():
         pb.Ready: "fingerprint sizes platform gpu validates started task sharded code data_digest",
         pb.Started: "holds group_width",
         pb.Begin: "client",
-        pb.ClientState: "client tensors kept",
+        pb.ClientState: "client tensors kept more none",
         pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer "
         "figures epsilon budget_spent",
         pb.ClientReport: "client outcome examples steps score metrics error",

@@ -41,7 +41,7 @@ class BatchPlan:
         steps_per_pass = math.ceil(self._batches_per_pass / settings.accumulate)
         steps = settings.steps or (settings.epochs or 1) * steps_per_pass
         #: How many batches each step accumulates. A step does not span two passes over the data.
-        self.steps = list(islice(self._step_sizes(), steps))
+        self.steps = [1] * steps if settings.accumulate == 1 else list(islice(self._step_sizes(), steps))
         #: The position at which the client's next round begins.
         self.end = self._first + sum(self.steps)
 

@@ -39,9 +39,10 @@ class TrainingContext:
     def __post_init__(self) -> None:
         self.streams = streams_in_passes(self.task, self.model.module)
         self.loss = Loss(self.task)
+        self._has_sampler = overrides(self.task, "make_sampler")
 
     def batch_plan(self, round: int, client: str, data: Any, position: int = 0) -> BatchPlan:
-        sampler = partial(self.task.make_sampler, data) if overrides(self.task, "make_sampler") else None
+        sampler = partial(self.task.make_sampler, data) if self._has_sampler else None
         settings = self.job.client
         if settings.steps and self.position_by_round:
             position = (round - 1) * settings.steps * settings.accumulate

@@ -1,10 +1,14 @@
 """A client's own model: the tensors that it keeps, what the algorithm makes of its state, and fine-tuning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from fedloom.algorithm import Algorithm
+from fedloom.model.flat import FlatModel
+from fedloom.model.layout import named_tensors
 from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
@@ -27,21 +31,44 @@ def _fine_tuning_context(context: TrainingContext) -> TrainingContext | None:
     return replace(context, job=context.job.replace(changes), graphs=None, extra_loss=None)
 
 
+def _lasting_parameters(model: FlatModel, names: Iterable[str]) -> Tensors | None:
+    """The tensors of these names. None if one may be replaced, as a buffer or a sharded parameter is."""
+    if type(model) is not FlatModel:
+        return None
+    tensors = named_tensors(model.module)
+    own = {name: tensors[name] for name in names}
+    return own if all(type(tensor) is nn.Parameter for tensor in own.values()) else None
+
+
+def _shapes(tensors: Tensors) -> dict[str, Any]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
 class PersonalModels:
     def __init__(self, context: TrainingContext, algorithm: Algorithm) -> None:
         """The resident model must hold the job's starting weights."""
         self._model = context.model
         self._algorithm = algorithm
         self._initial = {name: tensor.clone() for name, tensor in self._model.named("local").items()}
+        #: Kept at hand, since looking them up takes longer than a small client's batched steps.
+        self._parameters = _lasting_parameters(self._model, self._initial) if self._initial else {}
         self._tuning = _fine_tuning_context(context)
 
     def load_local(self, stored: Tensors) -> None:
         """Give the model the client's own tensors. Before its first round they are the starting model's."""
-        if self._initial:
-            self._model.load_named(under("local", stored) or self._initial, "the client's state")
+        if not self._initial:
+            return
+        given = under("local", stored) or self._initial
+        if self._parameters is None or _shapes(given) != _shapes(self._parameters):
+            self._model.load_named(given, "the client's state")
+            return
+        for name, tensor in given.items():
+            self._parameters[name].detach().copy_(tensor)
 
     def local_state(self) -> Tensors:
-        return prefixed("local", self._model.named("local")) if self._initial else {}
+        if self._parameters is None:
+            return prefixed("local", self._model.named("local"))
+        return prefixed("local", {name: tensor.detach() for name, tensor in self._parameters.items()})
 
     def load(self, client: str, stored: Tensors, data: Callable[[], Any], tick: Callable[[], None]) -> None:
         """Turn the global model into the one that the client is evaluated with."""

@@ -21,16 +21,26 @@ from fedloom.worker.trainers.capture import Compiled, Graphs
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.personal import PersonalModels
-from fedloom.worker.work import ClientGroup, ClientOutput, MasterProxy, MeanDelta, PreparedClient
+from fedloom.worker.work import (
+    ClientGroup,
+    ClientOutput,
+    MasterProxy,
+    PreparedClient,
+    Trained,
+)
 
 
 def needs_only_mean_delta(plan: Plan, model: FlatModel) -> bool:
     """Whether all that the job takes from a trained client's model is its delta, and only for the group's mean."""
+    return needs_only_delta(plan, model) and not (plan.format.single_updates or plan.format.encodes)
+
+
+def needs_only_delta(plan: Plan, model: FlatModel) -> bool:
     if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads"):
         return False
     if plan.keeps_client_state or plan.optimizer_state.lasts:
         return False
-    if plan.weighting.metric or plan.format.single_updates or plan.format.encodes:
+    if plan.weighting.metric:
         return False
     layout = model.layout
     if layout.entries["buffers"] or layout.entries["counters"]:
@@ -98,7 +108,7 @@ class Trainer:
     def new_client(self, data: Any, batch_plan: BatchPlan, stored: Tensors, master: MasterProxy) -> LocalClient:
         return LocalClient(self.context, self.message, data, batch_plan, master.stepped)
 
-    def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
+    def train(self, group: ClientGroup) -> Iterator[Trained]:
         """Give each client once it has trained, while the resident model holds its weights."""
         for id in group.work.clients:
             prepared = group.prepare(id)

@@ -7,6 +7,7 @@ A new reducer is one module in `reducers/`. If it needs `Need.SINGLE_DELTAS`, it
 and `finish` gives the result. One that needs further steps with the sites overrides `collect`, as `secure.py` does.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from fedloom.algorithm import Algorithm, ClientResult, Server, Updates, replaces
 from fedloom.config.job import Job
 from fedloom.config.training import Aggregate
 from fedloom.evaluation.evaluator import TEST_SHARDS
-from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
+from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed
 from fedloom.protos import control_pb2 as pb
 from fedloom.site import Site
 from fedloom.system.fault_points import fault_point
@@ -67,11 +68,33 @@ class GroupSum:
         else:
             self._mean.add(summed, weight)
 
-        if DELTA not in self._format.unsummed(self._round, self._count):
-            for encoded, its_weight in self._encoded:
-                self._decoded_mean.add(_decode_client(self._format, self._round, encoded), its_weight)
-            self._encoded.clear()
+        if self._encoded and DELTA not in self._format.unsummed(self._round, self._count):
+            self._decode_waiting()
         return sender.kept
+
+    def _decode_waiting(self) -> None:
+        for encoded, weight in self._encoded:
+            self._decoded_mean.add(_decode_client(self._format, self._round, encoded), weight)
+        self._encoded.clear()
+
+    def add_rows(self, clients: Sequence[ClientResult], deltas: Tensor) -> None:
+        """For several clients that upload a delta alone, and keep no state. It takes over `deltas`."""
+        format = self._format
+        codec = format.transforms[0] if len(format.transforms) == 1 else None
+        travel_singly = DELTA in format.unsummed(self._round, self._count + len(clients))
+        if travel_singly and not format.encodes:
+            self._unsummed |= {f"{index}/{DELTA}": row for index, row in enumerate(deltas.unbind(), self._count)}
+            self._count += len(clients)
+        elif isinstance(codec, Codec) and not travel_singly:
+            self._decode_waiting()
+            decoded = codec.round_trips(deltas, self._round, [client.id for client in clients])
+            whole = format.group_weight(clients)
+            shares = decoded.new_tensor([format.weight(client) / whole for client in clients])
+            self._decoded_mean.add({DELTA: decoded.mul_(shares[:, None]).sum(0)}, whole)
+            self._count += len(clients)
+        else:
+            for client, row in zip(clients, deltas.unbind(), strict=True):
+                self.add(client, {DELTA: row}, {})
 
     def add_mean(self, clients: Sequence[ClientResult], delta: Tensor) -> None:
         """For several clients that upload a plain delta alone: their weighted mean."""
@@ -111,8 +134,12 @@ def _decode_group(format: UploadFormat, round: int, clients: Sequence[ClientResu
     unsummed = format.unsummed(round, len(clients))
     singles = []
     mean = RunningMean(uploads, Recycler(), on_any_device=True)
+    by_client: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in wire.items():
+        place, _, own_name = name.partition("/")
+        by_client[place][own_name] = tensor
     for index, client in enumerate(clients if unsummed else []):
-        own = under(str(index), wire)
+        own = by_client[str(index)]
         if DELTA in unsummed:
             own = _decode_client(format, round, own)
         client.tensors = {name: own.pop(name).clone() for name in unsummed if uploads[name].reduce == "each"}

@@ -76,9 +76,10 @@ class Deltas:
         width = max(1, _VALUES_AT_ONCE // self._rows)
         for start in range(0, self._size, width):
             block = torch.empty(self._rows, min(width, self._size - start), dtype=self._dtype)
-            for row in range(self._rows):
+            # Whole rows lie end to end, and take one read.
+            for row, part in enumerate([block] if width >= self._size else block):
                 self._seek(row, start)
-                self._file.readinto(memory_of(block[row]))
+                self._file.readinto(memory_of(part))
             yield slice(start, start + width), block
 
     def trimmed_mean(self, cut: int) -> Tensor:
@@ -164,10 +165,11 @@ class RobustRule(Reducer, ABC):
         ranked = [name for name, upload in uploads.items() if upload.reduce == "mean" or name == "counters"]
         self._deltas = {name: Deltas(uploads[name], self.run.scratch) for name in ranked}
 
-    def add(self, update: Update) -> Update:
+    def add(self, update: Update) -> Update | None:
         self.votes += update.repeats
         _append(self._deltas, update)
-        return update.without(self._deltas)
+        has_more = update.staged.specs.keys() - self._deltas.keys()
+        return update.without(self._deltas) if has_more else None
 
     def finish(self, mean: Tensors, server: Server) -> Tensors | None:
         try:

@@ -8,6 +8,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ _CACHED = 1 << 16
 _FUSED = 1 << 18
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Weight:
     """`size · exp(exponent)`. The two are kept apart, since exp(metric / temperature) overflows."""
 
@@ -54,11 +56,20 @@ def weight_of(weighting: Weighting, examples: int, score: float) -> Weight:
     if weighting.name == "softmax":
         sign = -1 if lower_is_better(weighting.metric or "", weighting.mode) else 1
         return Weight(1.0, sign * score / weighting.temperature)
-    return Weight(float(examples) if weighting.name == "examples" else 1.0, 0.0)
+    return _plain_weight(examples if weighting.name == "examples" else 1)
+
+
+@lru_cache(4096)
+def _plain_weight(size: int) -> Weight:
+    return Weight(float(size), 0.0)
 
 
 def total_weight(weights: Iterable[Weight]) -> Weight:
-    return sum(weights, Weight())
+    counting = [weight for weight in weights if weight.size]
+    if any(weight.exponent for weight in counting):
+        return sum(counting, Weight())
+    # Not `sum`, which from Python 3.12 on rounds otherwise than adding one by one.
+    return Weight(reduce(add, [weight.size for weight in counting]), 0.0) if counting else Weight()
 
 
 def subtree_weight(leaves: Sequence[Weight]) -> Weight:

@@ -27,7 +27,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def sync(path: Path) -> None:
+def sync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from pathlib import Path
 
 from fedloom.system.files import crc_of
@@ -12,31 +13,66 @@ RECEIPT = "receipt"
 
 def home_of(folder: Path, client: str) -> Path:
     name = hashlib.sha256(client.encode()).hexdigest()[:32]  # an id need not be a safe file name
-    return folder / name[:2] / name
+    return folder.joinpath(name[:2], name)
 
 
 def file_name(round: int, crc: int) -> str:
     return f"{round}-{crc:08x}.safetensors"
 
 
-def receipt_name(path: Path) -> str:
+def receipt_name(name: str) -> str:
     """The `file_name` of the receipt for a site's file, whose own name may go on with a checksum."""
-    return "-".join(path.stem.split("-")[:2]) + path.suffix
+    stem, dot, suffix = name.rpartition(".")
+    return "-".join(stem.split("-")[:2]) + dot + suffix
 
 
 def site_file(home: Path, round: int, number: int) -> Path | None:
     """The file in a site's folder that a receipt names, whole or not."""
     wanted = file_name(round, number)
-    return next((path for _, path in versions(home) if receipt_name(path) == wanted), None)
+    return next((home / name for _, name in version_names(home) if receipt_name(name) == wanted), None)
+
+
+def names_in(home: Path) -> list[str]:
+    try:
+        return os.listdir(home)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def version_names(home: Path) -> list[tuple[int, str]]:
+    """The names of a folder's files with their rounds, oldest first. Paths would cost more than listing them."""
+    rounds = {name: name.partition("-")[0] for name in names_in(home)}
+    return sorted((int(round), name) for name, round in rounds.items() if round.isdigit())
 
 
 def versions(home: Path) -> list[tuple[int, Path]]:
-    """A folder's files with their rounds, oldest first."""
+    return [(round, home / name) for round, name in version_names(home)]
+
+
+def read_small(home: Path, name: str, limit: int) -> bytes | None:
+    """The file's content. None unless it is whole, and has at most `limit` bytes."""
     try:
-        rounds = {name: name.partition("-")[0] for name in os.listdir(home)}
+        descriptor = os.open(f"{home}/{name}", os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
-        return []
-    return sorted((int(round), home / name) for name, round in rounds.items() if round.isdigit())
+        return None
+    try:
+        size = os.fstat(descriptor).st_size
+        content = os.read(descriptor, size) if size <= limit else None
+    finally:
+        os.close(descriptor)
+    is_sound = content is not None and name.endswith(f"-{zlib.crc32(content):08x}.safetensors")
+    return content if is_sound else None
+
+
+def write_small(path: str, content: bytes, mode: int = 0o666) -> None:
+    """Make a new file, which is not yet flushed to disk."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        rest = memoryview(content)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    finally:
+        os.close(descriptor)
 
 
 def is_whole(path: Path) -> bool:

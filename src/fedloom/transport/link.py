@@ -16,6 +16,8 @@ from fedloom.transport.channel import Channel, Faulty
 CHUNK_BYTES = 4 << 20
 #: Up to this size, a copy into the message costs less than waking the link's threads at both ends.
 ENCLOSED_BYTES = 64 << 10
+#: The link takes each tensor by itself, so from so many tensors on, that size holds for each, up to one chunk in all.
+_MANY_TENSORS = 8
 
 
 class Link(ABC):
@@ -45,7 +47,8 @@ class Link(ABC):
 
     def enclose(self, tensors: Mapping[str, Tensor], message: pb.Work | pb.Result) -> Mapping[str, Tensor]:
         """Put small tensors in the message that describes them. Gives what is left to send: nothing, or all."""
-        if not self.encloses or payload(tensors) > ENCLOSED_BYTES:
+        limit = min(ENCLOSED_BYTES * len(tensors), CHUNK_BYTES) if len(tensors) >= _MANY_TENSORS else ENCLOSED_BYTES
+        if not self.encloses or payload(tensors) > limit:
             return tensors
         message.enclosed = b"".join(map(memory_of, tensors.values()))
         return {}

@@ -19,6 +19,9 @@ _PROBES = 16
 HIDDEN_SIZE = 1 << 41
 MAX_CLIENTS = 10_000_000
 MAX_ID_LENGTH = 256
+#: Clients' states up to this size may travel in a bundle, which has at most so many bytes.
+SMALL_STATE_BYTES = 512 << 10
+BUNDLE_BYTES = 4 << 20
 _MAX_DIMENSIONS = 32
 _MAX_ELEMENTS = 1 << 48
 _MAX_STATS_BYTES = 32 << 20
@@ -83,6 +86,17 @@ def receive_joined(specs: Mapping[str, Spec], receive: Callable[[Tensors], objec
         for tensor, part in zip(tensors.values(), flat.split(sizes), strict=True):
             as_bytes(tensor).copy_(part)
     return tensors
+
+
+def stacked_from(specs: Mapping[str, Spec], rows: Tensor) -> Tensors:
+    """`rows` has the joined bytes of several clients' tensors. Gives each tensor with a row for each client."""
+    if not specs:
+        return {}
+    sizes = [spec.nbytes for spec in specs.values()]
+    stacks = {name: torch.empty(len(rows), *spec.shape, dtype=spec.dtype) for name, spec in specs.items()}
+    for stack, columns in zip(stacks.values(), rows.split(sizes, dim=1), strict=True):
+        as_bytes(stack).view(columns.shape).copy_(columns)
+    return stacks
 
 
 def pack_totals(totals: Totals) -> pb.Totals:

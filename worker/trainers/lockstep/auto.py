@@ -14,7 +14,7 @@ from fedloom.worker.trainers.lockstep.feed import Feed
 from fedloom.worker.trainers.lockstep.stack import Stack
 from fedloom.worker.trainers.lockstep.trainer import LockstepTrainer
 from fedloom.worker.trainers.serial import Trainer
-from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient
+from fedloom.worker.work import ClientGroup, PreparedClient, Trained
 
 log = logging.getLogger("fedloom")
 
@@ -45,7 +45,7 @@ class AutoTrainer(LockstepTrainer):
     def _warn_once(self, reason: str) -> None:
         log.debug("clients train one by one, since %s", reason)
 
-    def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
+    def train(self, group: ClientGroup) -> Iterator[Trained]:
         if group.work.batched and self.found.width > 1 and len(group.work.clients) > choice.FEWEST_IN_A_PASS:
             return super().train(group)
         return Trainer.train(self, group)
@@ -60,7 +60,7 @@ class AutoTrainer(LockstepTrainer):
 
     def _train_together(
         self, clients: list[PreparedClient], sharing: bool, feed: Feed, group: ClientGroup
-    ) -> Iterator[PreparedClient | MeanDelta]:
+    ) -> Iterator[Trained]:
         if len(clients) == 1 or self._may_batch(clients):
             yield from super()._train_together(clients, sharing, feed, group)
             return

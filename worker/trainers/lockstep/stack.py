@@ -55,6 +55,16 @@ class Stack:
         """Copy a row into the resident model."""
         torch_private.copy_each_to(self._resident(), self._rows[row])
 
+    def deltas(self) -> Tensor:
+        """Each row's delta from the resident model, flat."""
+        flats = [
+            torch.sub(start, rows, out=torch.empty_like(rows)).as_strided(
+                (len(rows), start.numel()), (start.numel(), 1)
+            )
+            for rows, start in zip(self.parameters, self._trained, strict=True)
+        ]
+        return torch.cat(flats, dim=1)
+
     def mean_delta(self, shares: Sequence[float]) -> Tensor:
         """The rows' mean delta from the resident model, flat. It overwrites the rows."""
         delta = self._model.layout.zeros(device=self._model.device)

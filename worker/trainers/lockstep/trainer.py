@@ -36,8 +36,8 @@ from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
 from fedloom.worker.trainers.lockstep.draws import without_draws
 from fedloom.worker.trainers.lockstep.feed import Feed
 from fedloom.worker.trainers.lockstep.stack import Stack
-from fedloom.worker.trainers.serial import Trainer
-from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient
+from fedloom.worker.trainers.serial import Trainer, needs_only_delta
+from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient, StackedDeltas, Trained
 
 log = logging.getLogger("fedloom")
 
@@ -60,6 +60,7 @@ class LockstepTrainer(Trainer):
         self._widths: dict[str, limits.Widths] = {}
         self._warned: set[str] = set()
         self._loader = Loader(self.context.task, self.model.device)
+        self._needs_only_delta = needs_only_delta(self.plan, self.model)
         self._rehearse()
 
     @property
@@ -86,7 +87,7 @@ class LockstepTrainer(Trainer):
             self._warned.add(reason)
             log.warning("client.lockstep trains some clients one by one, since %s", reason)
 
-    def train(self, group: ClientGroup) -> Iterator[PreparedClient | MeanDelta]:
+    def train(self, group: ClientGroup) -> Iterator[Trained]:
         ids = group.work.clients
         feed = Feed(self._loader, self.model.device)
         may_share = self._may_share and shared.may_share(self.context, group.work.round)
@@ -141,7 +142,7 @@ class LockstepTrainer(Trainer):
 
     def _train_together(
         self, clients: list[PreparedClient], sharing: bool, feed: Feed, group: ClientGroup
-    ) -> Iterator[PreparedClient | MeanDelta]:
+    ) -> Iterator[Trained]:
         if len(clients) == 1:
             yield from self.train_guarded(clients[0], group)
             return
@@ -164,6 +165,12 @@ class LockstepTrainer(Trainer):
             yield from self._train_one_by_one(clients, reason, group)
         elif isinstance(trained, _TrainedStack):
             row_of = {prepared.client.id: row for row, prepared in enumerate(rows)}
+            if self._needs_only_delta:
+                self.model.checked_runs()
+                deltas = trained.stack.deltas()[[row_of[prepared.client.id] for prepared in clients]]
+                if is_finite(deltas):  # or else the executor finds the client at fault
+                    yield StackedDeltas(clients, deltas)
+                    return
             for prepared in clients:
                 with group.guard(prepared.report):
                     self._make_resident(prepared.client, trained, row_of[prepared.client.id])

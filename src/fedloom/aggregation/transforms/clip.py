@@ -21,9 +21,13 @@ _USUAL_DISTANCES = 3
 log = logging.getLogger("fedloom")
 
 
+def _slices(delta: Tensor) -> Sequence[Tensor]:
+    return delta.split(_SLICE) if delta.numel() > _SLICE else [delta]
+
+
 def _norm(delta: Tensor) -> float:
     """In float64, where the square of a hostile value cannot overflow."""
-    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in delta.split(_SLICE)))
+    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in _slices(delta)))
 
 
 def clip_norm(delta: Tensor, bound: float) -> bool:
@@ -31,7 +35,7 @@ def clip_norm(delta: Tensor, bound: float) -> bool:
     norm = _norm(delta)
     if norm > bound:
         factor = bound / norm * (1 - 1e-6)  # so that rounding cannot carry it past the bound
-        for part in delta.split(_SLICE):
+        for part in _slices(delta):
             part.copy_(part.double() * factor)
     return norm > bound
 

@@ -1,7 +1,9 @@
 """`compression`: each client's delta is packed on its own, as on a real device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fedloom.aggregation.part import DELTA, Need, Sender, Transform, Uploads
@@ -49,8 +51,15 @@ class Codec(Transform, ABC):
         return uploads | self.packed(uploads[DELTA])
 
     def encode(self, tensors: Tensors, sender: Sender) -> Tensors:
-        seed = derive(self.job.seed, "rounding", sender.round, sender.id)
-        return tensors | self.pack(tensors[DELTA], seed)
+        return tensors | self.pack(tensors[DELTA], self.seed_of(sender.round, sender.id))
+
+    def seed_of(self, round: int, client: str) -> int:
+        return derive(self.job.seed, "rounding", round, client)
+
+    def round_trips(self, deltas: Tensor, round: int, clients: Sequence[str]) -> Tensor:
+        """What arrives of these clients' deltas, each in its row."""
+        packed = (self.pack(delta, self.seed_of(round, client)) for delta, client in zip(deltas, clients, strict=True))
+        return torch.stack([self.unpack(one, deltas.shape[1]) for one in packed])
 
     def decode(self, tensors: Tensors, uploads: Uploads, age: int) -> Tensors:
         rest = dict(tensors)

@@ -1,6 +1,7 @@
 """`compression: int8` and `int4`: each value as a small whole number, with a scale for each block of values."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -41,15 +42,34 @@ class Int8(Codec):
         scales = flat.new_empty(math.ceil(len(flat) / BLOCK))
         for values, blocks in _stretches(len(flat)):
             part = _blocks(flat[values])
-            levels = part.abs()
-            scales[blocks] = levels.amax(1) / self._levels
-            torch.div(part, scales[blocks, None], out=levels).nan_to_num_(0)
-            if generator is None:
-                levels.round_()
-            else:
-                levels.add_(torch.rand(part.shape, generator=generator, device=part.device)).floor_()
-            codes[values] = levels.clamp_(-self._levels, self._levels).view(-1)[: len(codes[values])]
+            draws = None if generator is None else torch.rand(part.shape, generator=generator, device=part.device)
+            levels, scales[blocks] = self._rounded(part, draws)
+            codes[values] = levels.view(-1)[: len(codes[values])]
         return {"parameters": codes, _SCALES: scales}
+
+    def _rounded(self, blocks: Tensor, draws: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The blocks' codes, still as floats, and their scales. With uniform `draws`, the rounding has no bias."""
+        levels = blocks.abs()
+        scales = levels.amax(1) / self._levels
+        torch.div(blocks, scales[:, None], out=levels).nan_to_num_(0)
+        if draws is None:
+            levels.round_()
+        else:
+            levels.add_(draws).floor_()
+        return levels.clamp_(-self._levels, self._levels), scales
+
+    def round_trips(self, deltas: Tensor, round: int, clients: Sequence[str]) -> Tensor:
+        """The same values as from packing each, in one pass over all."""
+        size = deltas.shape[1]
+        if size > BLOCK * _BLOCKS_AT_ONCE:  # `pack` draws for each stretch by itself
+            return super().round_trips(deltas, round, clients)
+        padded = pad(deltas, (0, -size % BLOCK))
+        draws = torch.empty(padded.shape, device=deltas.device)
+        generator = torch.Generator(deltas.device)
+        for row, client in zip(draws.unbind(), clients, strict=True):
+            row.uniform_(generator=generator.manual_seed(self.seed_of(round, client)))
+        levels, scales = self._rounded(padded.reshape(-1, BLOCK), draws.view(-1, BLOCK))
+        return levels.mul_(scales[:, None]).view(padded.shape)[:, :size]
 
     def unpack(self, packed: Tensors, size: int) -> Tensor:
         codes = packed["parameters"]

@@ -207,10 +207,11 @@ def test_keys_and_draws_are_those_of_stored_runs():
     assert noise.uniform(b"key", 3).tolist() == [((word >> 12) + 0.5) / 2**52 for word in words]
 
 
-def test_noise_differs_between_stretches(monkeypatch):
-    monkeypatch.setattr(noise, "_DRAWS_AT_ONCE", 8)
-    noise.add_noise(total := torch.zeros(32), 1.0, b"key")
-    assert len(total.unique()) == 32
+@pytest.mark.parametrize(("limit", "size"), [("_DRAWS_AT_ONCE", 8), ("_MOVED_AT_ONCE", 8), ("_MOVED_AT_ONCE", 600)])
+def test_noise_differs_between_stretches(monkeypatch, limit, size):
+    monkeypatch.setattr(noise, limit, size)
+    noise.add_noise(total := torch.zeros(2001, dtype=torch.float64), 1.0, b"key")
+    assert total.all() and len(total.unique()) == len(total)
 
 
 @pytest.mark.parametrize(

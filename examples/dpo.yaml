@@ -10,7 +10,7 @@ task:
   max_test_examples: 400
   max_length: 128
   lora: {r: 8, alpha: 16, targets: [q_proj, v_proj]}
-  dtype: bfloat16      # on a CPU with no bf16 instructions, float32 is faster
+  dtype: bfloat16
   attention: eager     # on a GPU, remove this
   beta: 0.1
 init: runs/sft

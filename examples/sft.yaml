@@ -10,7 +10,7 @@ task:
   max_test_examples: 200
   max_length: 256
   lora: {r: 8, alpha: 16, targets: [q_proj, v_proj]}
-  dtype: bfloat16      # on a CPU with no bf16 instructions, float32 is faster
+  dtype: bfloat16
   attention: eager     # on a GPU, remove this
 rounds: 4
 client:

@@ -163,6 +163,16 @@ def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def has_cpu_kernels(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of a 16-bit type with oneDNN, and not with torch's fallback."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}[dtype]
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

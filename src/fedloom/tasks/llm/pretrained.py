@@ -16,6 +16,7 @@ from fedloom.errors import InputError, require
 from fedloom.tasks.llm import nf4
 from fedloom.tasks.llm.adapters import Lora, adapted, merged
 from fedloom.tasks.llm.routers import balancing_weight
+from fedloom.tasks.llm.upcast import lacks_kernels, upcast_products
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["sdpa", "eager"]
@@ -131,6 +132,8 @@ class Pretrained:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{self.source} cannot checkpoint. Remove task.gradient_checkpointing.")
             model.activation_checkpointing_enable()
+        if lacks_kernels(getattr(torch, self.dtype)):
+            upcast_products(model)
         if self.lora:
             model = adapted(model, self.lora, seed)
         if not self.dropout:

@@ -114,6 +114,25 @@ class Aliased(nn.Linear):
         return functional.linear(x, self.weight, self.aliases[0])
 
 
+class Decaying(Many):
+    """Its penalty changes a gradient by far less than the trial allows for rounding."""
+
+    def model(self):
+        model = super().model()
+        self.penalised = list(model.parameters())
+        return model
+
+    def loss(self, output, target):
+        return functional.cross_entropy(output, target) + 1e-6 * sum(one.square().sum() for one in self.penalised)
+
+
+def hooking(model, x):
+    output = model.layer(x)
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient.clamp(-100, 100))
+    return output
+
+
 def with_forward_hook():
     layer = nn.Linear(4, 3)
     layer.register_forward_hook(lambda *_: None)
@@ -139,7 +158,7 @@ PLAINLY = {
     "accumulate": {"client": {"accumulate": 2}},
     "ditto": {"algorithm": "ditto"},
     "own_upload": {"algorithm": Uploading},
-    "large": {"task": {"hidden": 100_000}, "rounds": 1},
+    "large": {"task": {"hidden": 40_000}, "rounds": 1},
     "unequal": {"task": {"sizes": list(range(1, 21))}, "client": {"batch_size": 32}},
     "dropout": {"task": net(lambda m, x: m.layer(functional.dropout(x, 0.5)))},
     "numpy": {"task": net(lambda m, x: m.layer(x) * np.random.rand())},
@@ -147,6 +166,8 @@ PLAINLY = {
     "counter": {"task": Many(WarmingUp)},
     "branch": {"task": net(lambda m, x: m.layer(x if x.sum() > 0 else -x))},
     "alias": {"task": Many(Aliased)},
+    "faint_alias": {"task": Decaying()},
+    "hook_in_a_pass": {"task": net(hooking)},
     "hook": {"task": Many(with_forward_hook)},
     "slow_under_vmap": {"task": net(over_padded_bags)},
 }

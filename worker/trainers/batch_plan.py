@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sized
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -77,11 +77,17 @@ class BatchPlan:
 
     def _batches(self, convert: Callable[[Tensor], Any]) -> Iterator[Any]:
         """The round's batches, cut from each pass's order after `convert` has been applied to that."""
-        first_pass, skipped = divmod(self._first, self._batches_per_pass)
-        orders = (convert(self._order(pass_number)) for pass_number in count(first_pass))
-        starts = range(0, self._examples_per_pass, self._batch_size)
-        batches = (order[start : start + self._batch_size] for order in orders for start in starts)
-        return islice(batches, skipped, skipped + self.end - self._first)
+        size = self._batch_size
+        pass_number, skipped = divmod(self._first, self._batches_per_pass)
+        left = self.end - self._first
+        while left:
+            order = convert(self._order(pass_number))
+            starts = range(skipped * size, self._examples_per_pass, size)[:left]
+            for start in starts:
+                yield order[start : start + size]
+            left -= len(starts)
+            pass_number += 1
+            skipped = 0
 
     def draws(self) -> Iterator[Draw]:
         """Each batch's indices, with the seed to load it under."""

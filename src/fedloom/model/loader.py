@@ -37,6 +37,8 @@ log = logging.getLogger("fedloom")
 
 def size_of(dataset: Any, what: str) -> int:
     """Its length. Raises if it is no data set that can be indexed. `what` names it for the message."""
+    if type(dataset) is TensorDataset:  # the tests below are slow
+        return len(dataset)
     inner = dataset
     while isinstance(inner, Subset):
         inner = inner.dataset

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -103,5 +104,15 @@ def sample(population: Sequence[T], count: int, seed: int) -> list[T]:
     return [population[index] for index in sorted(chosen)]
 
 
+class _Shuffler(threading.local):
+    """A generator for each thread, since making one takes longer than a small client's shuffle."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator()
+
+
+_shuffler = _Shuffler()
+
+
 def permutation(size: int, seed: int) -> torch.Tensor:
-    return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+    return torch.randperm(size, generator=_shuffler.generator.manual_seed(seed))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import zlib
+from functools import lru_cache
 from pathlib import Path
 
 from fedloom.system.files import crc_of
@@ -11,6 +12,7 @@ from fedloom.system.files import crc_of
 RECEIPT = "receipt"
 
 
+@lru_cache(4096)  # it is needed several times in each of a client's rounds, and a new path is slow to make
 def home_of(folder: Path, client: str) -> Path:
     name = hashlib.sha256(client.encode()).hexdigest()[:32]  # an id need not be a safe file name
     return folder.joinpath(name[:2], name)

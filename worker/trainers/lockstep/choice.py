@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedloom.model import torch_private
 from fedloom.model.batched import signature
@@ -34,6 +35,8 @@ SMALLEST_COHORT = 16
 #: With fewer clients in a stack, or on average in its passes, vmap costs about what it saves.
 NARROWEST_STACK = 6
 FEWEST_IN_A_PASS = 3
+#: Larger weights than this share of a stack's room leave the cache between steps, which costs what batching saves.
+_WEIGHTS_SHARE = 1 / 32
 #: The widest group of a model whose arithmetic outweighs Python. It gains less, so more workers must share the round.
 _HEAVY_GROUP = 32
 #: The most bytes of examples in a group, whose clients are all in memory at once.
@@ -43,6 +46,7 @@ _TRIED = 20
 #: Layers that draw random numbers or that vmap cannot run, and layers whose activations may dwarf their weights.
 _UNBATCHABLE_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.RNNBase)
 _HEAVY_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, nn.Embedding)
+_HOOKED = "a hook would not be called for each client"
 _TOO_LARGE = "the model and its batches are too large to gain"
 
 
@@ -83,7 +87,7 @@ def _check_job(workload: Workload, plan: Plan, context: TrainingContext) -> None
         if not is_built_in(getattr(plan.algorithm, method)):
             raise UnbatchableError(f"the algorithm's own {method}() may count on one client at a time")
     if torch_private.has_hooks(context.model.module):
-        raise UnbatchableError("a hook would not be called for each client")
+        raise UnbatchableError(_HOOKED)
     if (plan.batch_size or LOCKSTEP_GROUP) < NARROWEST_STACK:
         raise UnbatchableError("its groups are small")
     if limits.is_too_large(context):
@@ -98,11 +102,14 @@ def _by_model(context: TrainingContext) -> Choice:
     if overrides(context.task, "collate"):
         raise UnbatchableError("the task's collate() may give each batch another shape")
     is_heavy = any(isinstance(layer, _HEAVY_LAYERS) for layer in layers)
-    widest = _HEAVY_GROUP // 2 if is_heavy else LOCKSTEP_GROUP
-    width = min(widest, limits.room(context) // (3 * max(1, limits.weight_bytes(context))))
-    if width < NARROWEST_STACK:
+    if not _has_small_weights(context):
         raise UnbatchableError(_TOO_LARGE)
-    return Choice(width, may_stack=True)
+    widest = _HEAVY_GROUP // 2 if is_heavy else LOCKSTEP_GROUP
+    return Choice(min(widest, limits.room(context) // (3 * max(1, limits.weight_bytes(context)))), may_stack=True)
+
+
+def _has_small_weights(context: TrainingContext) -> bool:
+    return limits.weight_bytes(context) <= _WEIGHTS_SHARE * limits.room(context)
 
 
 def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choice:
@@ -115,7 +122,7 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
     could_share = needs_only_mean_delta(plan, context.model) and shared.may_share(context, 1)
     most_steps = settings.steps or (settings.epochs or 1) * math.ceil(max(sizes) / settings.batch_size)
     all_share = could_share and most_steps == 1
-    if not all_share and 2 * limits.weight_bytes(context) * NARROWEST_STACK > limits.room(context):
+    if not (all_share or _has_small_weights(context)):
         raise UnbatchableError(_TOO_LARGE)
 
     with _leaving_no_trace(context):
@@ -125,7 +132,8 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
             raise UnbatchableError("no client has a batch to try")
         with _watching_state(context):
             widths = limits.widths(context, first)
-        width = max(widths.stacked, min(widths.shared, _HEAVY_GROUP) if all_share else 1)
+        may_stack = _has_small_weights(context) and widths.stacked >= NARROWEST_STACK
+        width = max(widths.stacked if may_stack else 1, min(widths.shared, _HEAVY_GROUP) if all_share else 1)
         example_bytes = sum(tensor.nbytes for tensor in tensors_in(first.batch)) / first.examples
         width = min(width, LOCKSTEP_GROUP, int(_DATA_BYTES / max(1, example_bytes * max(sizes))))
         if width < NARROWEST_STACK:
@@ -140,7 +148,6 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
         del alone
 
         batches = rehearsal.alike(batches)
-        may_stack = widths.stacked >= NARROWEST_STACK
         with _watching_state(context):
             may_share = could_share and rehearsal.agrees_when_shared(context, batches)
             agrees = rehearsal.agrees_when_stacked(context, batches) if may_stack else may_share
@@ -185,10 +192,19 @@ def passes_blind_trial(context: TrainingContext, like: Loaded) -> bool:
     return False
 
 
+class _WithoutHooks(TorchFunctionMode):
+    """Under vmap a tensor seems to need no gradient, so code that hooks only those which do would skip its hook."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.register_hook, Tensor.retain_grad):
+            raise UnbatchableError(_HOOKED)
+        return function(*args, **kwargs or {})
+
+
 def _gradient_alone(context: TrainingContext, loaded: Loaded) -> rehearsal.Gradient:
     """Raises unless the plain pass is a function of the weights and the batch, and changes nothing but buffers."""
     before = rehearsal.checksum(context.model.trained)
-    with _watching_state(context), limits.trial(context), without_draws(context):
+    with _watching_state(context), limits.trial(context), without_draws(context), _WithoutHooks():
         limits.plain_loss(context, loaded).backward()
         gradient = rehearsal.gradient_in_model(context)
     if rehearsal.checksum(context.model.trained) != before:

@@ -1,6 +1,7 @@
 """Before training, one batched step is compared with plain ones, for each client and each parameter."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from fedloom.model.batched import signature, stacked
 from fedloom.model.devices import autocast_dtype
 from fedloom.model.fixed_draws import FixedDraws
 from fedloom.model.loader import Loaded
+from fedloom.model.tensors import is_finite
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.lockstep import limits
@@ -138,7 +140,10 @@ def _compare(context: TrainingContext, batches: Sequence[Loaded], training: bool
 
 
 def agrees_when_stacked(context: TrainingContext, batches: Sequence[Loaded], training: bool = True) -> bool:
-    """Each row has a batch and weights of its own, so that a rule which mixes rows up cannot pass."""
+    """Each row has a batch and weights of its own, so that a rule which mixes rows up cannot pass.
+
+    It spoils the resident weights, so call it inside `weights_kept`.
+    """
     stack = Stack(context, len(batches))
     expected = []
     for row, loaded in enumerate(batches):
@@ -146,7 +151,14 @@ def agrees_when_stacked(context: TrainingContext, batches: Sequence[Loaded], tra
         expected.append(plain_gradient(context, loaded, training))
         for parameter, gradient in zip(context.model.trained, expected[-1], strict=True):
             parameter.detach().sub_(gradient.sign(), alpha=_APART)
-    found = _batched_gradients(context, stack, batches, training)
+    # A pass that reaches the resident weights, and not its row's, then shows it however little they count.
+    for parameter in context.model.trained:
+        parameter.detach().fill_(math.nan)
+    totals = [Totals() for _ in batches]
+    found = _batched_gradients(context, stack, batches, training, totals)
+    is_finite_alone = all(is_finite(gradient) for own in expected for gradient in own)
+    if is_finite_alone and any(math.isnan(own.sums["loss"]) for own in totals):
+        return False
     return not any(differ(context, *pair) for pair in zip(found, expected, strict=True))
 
 
@@ -193,9 +205,9 @@ def _part(batches: Sequence[Loaded]) -> StackedBatch:
 
 
 def _batched_gradients(
-    context: TrainingContext, stack: Stack, batches: Sequence[Loaded], training: bool
+    context: TrainingContext, stack: Stack, batches: Sequence[Loaded], training: bool, totals: Sequence[Totals] = ()
 ) -> list[Gradient]:
-    totals = [Totals() for _ in batches]
+    totals = totals or [Totals() for _ in batches]
     with limits.trial(context, training):
         rows = stack.joined([stack.gradients(_part(batches), totals)])
         stack.gradients(_part(batches), totals)  # A second step meets what the first has left in the model.

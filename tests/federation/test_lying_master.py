@@ -172,7 +172,7 @@ def test_the_few_values_of_a_sparse_column_stay_at_the_site(site, values, shown,
         upload = master.admit().ask()[1]
     counts, weights = upload["buffers"].view(3, 2)[0], upload["parameters"][:4].view(2, 2)
     assert counts.tolist() == [90, shown] and weights.any(0).tolist() == [True, bool(shown)]
-    assert ("gaps for the column 'chol'" in caplog.text) == (not shown)
+    assert ("without the rare values of the column 'chol'" in caplog.text) == (not shown)
 
 
 @pytest.mark.parametrize("private", [False, True])
@@ -193,7 +193,7 @@ def test_under_dp_sgd_no_column_is_blanked(site, monkeypatch, caplog, private):
     with Master(offered(site, TABLE, task={"standardize": False}, **privacy)) as master:
         master.admit().ask()
     assert filled == [[30, 9 if private else 0]]
-    assert ("gaps for the column 'chol'" in caplog.text) == (not private)
+    assert ("without the rare values of the column 'chol'" in caplog.text) == (not private)
 
 
 def test_a_sampler_or_an_algorithm_that_uses_too_few_examples_is_caught(site, one_hot):

@@ -48,7 +48,7 @@ def cost(data, out):
     small = {"task": {"name": f"{SWEEPS}/writers.py:Writers", "data": str(data), "hidden": [64]}}
     models = {"LeNet-5": {"task.data": str(data)}, "MLP": small}
     sides = ({"rounds": 7}, {"rounds": 35, "asynchronous.buffer": 10, "simulate.seconds.sigma": 1.0})
-    common = {"clients_per_round": 50, "eval.every": 0, "out": str(out / "run")}
+    common = {"clients_per_round": 50, "client.lockstep": False, "eval.every": 0, "out": str(out / "run")}
 
     def milliseconds(keys):
         history = fedloom.run(SWEEPS.parents[1] / "examples" / "femnist.yaml", common | keys, overwrite=True).history

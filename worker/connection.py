@@ -170,6 +170,7 @@ class Worker(BaseWorker):
         self._site_client = site_client
         self._keeps_errors = keeps_errors
         self._start_digest = b""
+        self._has_tried_lockstep = False
         self._device = claim_device(program.job.cluster.device, local_index)
         self._executor: Executor | None = None
         self._data_digests: dict[tuple[str, int], list[str]] = {}
@@ -192,6 +193,9 @@ class Worker(BaseWorker):
         check_link(self._program, admit)
         for warning in admit.warnings:
             log.warning("this worker %s", warning)
+        if admit.try_lockstep and executor.started and not self._has_tried_lockstep:
+            self._executor = None  # the run has begun anew, and its trial needs the starting model
+            raise Disconnected
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
         try:
             if not executor.started:
@@ -200,6 +204,7 @@ class Worker(BaseWorker):
                 self._start_digest = digest_of(start) if secure else b""
                 executor.start(start)
                 del start
+                self._has_tried_lockstep = admit.try_lockstep
                 if admit.try_lockstep:
                     executor.trainer.try_lockstep()
                 offer_own_model(executor)

@@ -99,6 +99,11 @@ def _ballast(
     return Trial(workload, "fedloom", "ballast.yaml", rounds, cohort, options)
 
 
+def _one_by_one(trial: Trial) -> Trial:
+    """For a trial of the master's load, which the few groups of lockstep would lighten."""
+    return replace(trial, options=(*trial.options, "client.lockstep=false"), repeated=False)
+
+
 def _two_sites(workload: str, parameters: int, rounds: dict[str, int]) -> list[Trial]:
     scripts = {"gloo": "raw_gloo.py", "flower": "flower_sites.py", "nvflare": "nvflare_sites.py"}
     others = [name for name in scripts if name in rounds]
@@ -115,14 +120,14 @@ def _memory() -> list[Trial]:
         "8-workers-8-clients": _ballast("memory", BIG, 6, workers=8, cohort=8),
         "8-workers-200-clients": _ballast("memory", BIG, 2, workers=8, cohort=200),
     }
-    return [replace(trial, variant=name, repeated=False) for name, trial in variants.items()]
+    return [replace(_one_by_one(trial), variant=name) for name, trial in variants.items()]
 
 
 def _scale(link: str) -> list[Trial]:
     variants = {
         "10k-clients": _ballast("scale", TINY, 6, cohort=1000, clients=10_000, link=link),
         "1m-clients": _ballast("scale", TINY, 6, cohort=1000, clients=1_000_000, link=link),
-        "32-workers": replace(_ballast("scale", TINY, 20, workers=32, cohort=32, link=link), repeated=False),
+        "32-workers": _one_by_one(_ballast("scale", TINY, 20, workers=32, cohort=32, link=link)),
         "2gib": replace(_ballast("scale", HUGE, 5, workers=1, cohort=1, link=link), repeated=False, needs=8 * 4 * HUGE),
     }
     return [replace(trial, variant=f"{link}-{name}") for name, trial in variants.items()]

@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import fedloom
+from fedloom.config.job import Job
+from fedloom.plan import Plan
 from fedloom.worker.trainers.lockstep import choice, trainer
 from support.jobs import PLAIN, bits, merged, results, weights
 from support.tasks import Augmented, Plain, make_data
@@ -250,3 +252,12 @@ def test_a_resumed_run_keeps_its_choice(train, plain_key):
     assert batched != plain
     assert bits(train(JOB, out=train(JOB, rounds=1).out, **plain_key).out) == batched
     assert bits(train(JOB, out=train(JOB, rounds=1, **plain_key).out).out) == plain
+
+
+@pytest.mark.parametrize(("found", "width"), [([64, 20], 20), ([64, 1], 1), ([0, 64], 64), ([0, 0], 1)])
+def test_the_narrowest_site_decides_and_a_small_one_has_no_say(found, width):
+    for order in (found, found[::-1]):
+        plan = Plan(Job(task="x", rounds=1), fedloom.Algorithm(), None)
+        plan.choose_width(order)
+        plan.choose_width([7])  # a later word changes nothing
+        assert plan.chosen_width == width

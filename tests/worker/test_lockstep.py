@@ -346,7 +346,6 @@ REFUSED = {
     "lbfgs": {"client": {"optimizer": "lbfgs"}},
     "client.accumulate": {"client": {"accumulate": 2}},
     "fp16": {"client": {"autocast": "fp16"}},
-    "client.compile": {"client": {"compile": True}},
     "client.cuda_graphs": {"client": {"cuda_graphs": True}},
     "cluster.loader_workers": {"cluster": {"loader_workers": 1}},
     "example works on one": {"privacy": {"unit": "example", "clip": 1, "delta": 1e-5, "noise": 1}},

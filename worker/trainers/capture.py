@@ -2,7 +2,7 @@
 
 import gc
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,11 +13,22 @@ from torch import Tensor, nn
 from fedloom.config.job import ClientSettings
 from fedloom.errors import UnskippableError
 from fedloom.model import torch_private
+from fedloom.model.advice import cure_of
 from fedloom.model.flat import FlatModel
+from fedloom.model.recording import Kernels
 from fedloom.model.tensors import map_tensors, moves_itself, tensors_in
 
 Output = TypeVar("Output")
 _MAX_SHAPES = 32
+#: In lockstep, each number of clients is a shape too.
+_MAX_BATCHED_SHAPES = 128
+
+
+class CompileError(UnskippableError):
+    """A batched pass cannot be compiled. If its clients trained in another way, the bits might depend on the worker."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"client.compile cannot compile a batched pass, {why}. Or set client.lockstep: false.")
 
 
 class Compiled:
@@ -31,6 +42,8 @@ class Compiled:
         self._module = module
         self._settings = settings
         options: dict[str, Any] = {"deterministic": settings.deterministic}
+        self._options = options
+        self._kernels: dict[object, Kernels] = {}
         self._compiled: Any = torch.compile(module, dynamic=False if settings.deterministic else None, options=options)
 
     def run(self, forward: Callable[[nn.Module], Output], examples: int) -> Output:
@@ -40,6 +53,19 @@ class Compiled:
             return forward(self._module)
         with torch_private.compiling_at_most(_MAX_SHAPES, _too_many_shapes):
             return forward(self._compiled)
+
+    def kernels(self, recorded: Kernels, source: str, arguments: Sequence[Tensor]) -> Kernels:
+        """A recording's kernels, compiled for arguments with these shapes and strides."""
+        key = source, *map(_form_of, arguments)
+        if key not in self._kernels:
+            if len(self._kernels) == _MAX_BATCHED_SHAPES:
+                raise CompileError(f"since it has compiled {_MAX_BATCHED_SHAPES} already. Pad batches to a few shapes")
+            try:
+                self._kernels[key] = torch_private.compile_kernels(recorded, arguments, dict(self._options))
+            except Exception as error:
+                said = str(error).strip().partition("\n")[0][:300]
+                raise CompileError(f'since torch says "{said}". {cure_of(said) or "Remove the key"}') from error
+        return self._kernels[key]
 
 
 def _too_many_shapes() -> UnskippableError:
@@ -79,8 +105,8 @@ def _host_streams() -> object:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Pause the garbage collector. Freeing an earlier run's graph would end the capture with an error."""
+def no_collection() -> Iterator[None]:
+    """Pause the garbage collector."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -97,8 +123,8 @@ class _Graph:
         self._inputs = list(tensors_in(inputs))
         self._graph = torch.cuda.CUDAGraph()
         try:
-            # The link's thread may use the GPU meanwhile.
-            with _no_collection(), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            # The link's thread may use the GPU meanwhile. Freeing an earlier run's graph would end the capture.
+            with no_collection(), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
                 self._outputs = work(inputs)
         except torch.OutOfMemoryError:
             raise

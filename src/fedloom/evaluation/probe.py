@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedloom.evaluation.tape import Node, Replay, TableGone, Tape, is_mask
-from fedloom.model.torch_private import behind
+from fedloom.model.torch_private import behind, kernels_are_watched
 
 Count = int | float | Tensor
 Values = Mapping[Node, Tensor] | Replay
@@ -88,7 +88,7 @@ def has_all_labels(target: Any, examples: int) -> bool:
 
 
 def _has_label(target: Tensor, label: int) -> bool:
-    if target.numel() > _FEW_LABELS:
+    if target.numel() > _FEW_LABELS or kernels_are_watched():  # a recording would miss `tolist`
         return bool((target == label).any())
     return label in (target if target.ndim == 1 else target.flatten()).tolist()
 

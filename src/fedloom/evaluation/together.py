@@ -23,6 +23,18 @@ class Passed(NamedTuple):
     assigned: dict[int, Tensor]
 
 
+class Computed(NamedTuple):
+    """All that a pass gives. It is tensors and plain values, so that the pass can be replayed."""
+
+    assigned: dict[int, Tensor]
+    measured: Measured
+    #: None if nothing will read them.
+    output: Any
+    target: Any
+    #: None if the metrics must be read client by client.
+    reading: Reading | None
+
+
 class Together:
     """Make one for each set of clients. It falls back to reading metrics client by client, which may round otherwise.
 
@@ -53,27 +65,37 @@ class Together:
 
     def forward(self, batch: Any, examples: int, totals: Sequence[Totals], weights: Sequence[Tensor] = ()) -> Passed:
         """`batch` and `weights` are stacked. Each client's figures are added to its `totals`."""
+        if len(totals) > 1:
+            return self.count(self.compute(batch, examples, weights), totals, weights)
+        with autocast(self._job, self._model.device):  # a single row is quicker without vmap
+            batch, weights = row_of((batch, weights), 0)
+            assigned, measured, output, target, reading = self._pass(batch, weights, examples)
+            self._read_apart(totals[0], (weights, measured, output, target), reading)
+        return Passed(measured.loss, map_tensors(lambda tensor: tensor[None], assigned))
 
-        def one(inputs: tuple[Any, Sequence[Tensor]]) -> Any:
+    def compute(self, batch: Any, examples: int, weights: Sequence[Tensor]) -> Computed:
+        """The first half of `forward`, which runs the model."""
+
+        def one(inputs: tuple[Any, Sequence[Tensor]]) -> Computed:
             return self._pass(*inputs, examples)
 
         with autocast(self._job, self._model.device):
-            if len(totals) == 1:  # quicker without vmap
-                batch, weights = row_of((batch, weights), 0)
-                assigned, measured, output, target, reading = one((batch, weights))
-                self._read_apart(totals[0], (weights, measured, output, target), reading)
-                return Passed(measured.loss, map_tensors(lambda tensor: tensor[None], assigned))
-            assigned, measured, output, target, reading = for_each_row(one, (batch, weights), self._model.device)
-            if reading is None:
+            return for_each_row(one, (batch, weights), self._model.device)
+
+    def count(self, computed: Computed, totals: Sequence[Totals], weights: Sequence[Tensor]) -> Passed:
+        """The second half, which adds each client's figures to its `totals`."""
+        assigned, measured, output, target, reading = computed
+        if reading is None:
+            with autocast(self._job, self._model.device):
                 for row, own in enumerate(totals):
                     self._read_apart(own, row_of((weights, measured, output, target), row))
-            else:
-                reading.add_rows(totals)
-                if isinstance(output, Tensor) and isinstance(target, Tensor) and (output.ndim, target.ndim) == (3, 2):
-                    totals[0].add_confusion(output.flatten(0, 1), target.flatten())  # only their sum is ever shown
+        else:
+            reading.add_rows(totals)
+            if isinstance(output, Tensor) and isinstance(target, Tensor) and (output.ndim, target.ndim) == (3, 2):
+                totals[0].add_confusion(output.flatten(0, 1), target.flatten())  # only their sum is ever shown
         return Passed(measured.loss, assigned)
 
-    def _pass(self, batch: Any, weights: Sequence[Tensor], examples: int) -> Any:
+    def _pass(self, batch: Any, weights: Sequence[Tensor], examples: int) -> Computed:
         module = self._model.module
         reading = None
         with self._slots.holding(weights):
@@ -88,7 +110,7 @@ class Together:
             assigned = {index: now for index, (now, before) in pairs if now is not before}
         if reading is not None and not self._confusion:  # nothing reads them again, so vmap need not stack them
             output = target = None
-        return assigned, measured, output, target, reading
+        return Computed(assigned, measured, output, target, reading)
 
     def _read_apart(self, totals: Totals, row: tuple[Any, Measured, Any, Any], known: Reading | None = None) -> None:
         weights, measured, output, target = row

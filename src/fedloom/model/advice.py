@@ -38,6 +38,11 @@ def _place(error: Exception) -> str:
     return ""
 
 
+def cure_of(said: str) -> str | None:
+    """The known cure for what an error of torch says."""
+    return next((cure for words, cure in _CURES.items() if re.search(words, said)), None)
+
+
 def advise(error: Exception, job: Job) -> None:
     """Raise an `InputError` in place of an error from a pass through the model, if its cure is known."""
     if isinstance(error, FedloomError) or not isinstance(error, RuntimeError | TypeError | IndexError):

@@ -21,17 +21,13 @@ def _plain_value(leaf: Any) -> Any:
     return leaf
 
 
-def _shape_and_dtype(tensor: Tensor) -> Any:
-    return (*tensor.shape, tensor.dtype)
-
-
-def signature(batch: Any) -> str:
+def signature(batch: Any, skipped_dimensions: int = 0) -> str:
     """A text that is equal for batches that can be stacked."""
-    return repr(map_tensors(_shape_and_dtype, batch, _plain_value))
+    return repr(map_tensors(lambda tensor: (*tensor.shape[skipped_dimensions:], tensor.dtype), batch, _plain_value))
 
 
-def _flattened(nest: Any) -> list[Tensor]:
-    """Its tensors, in the order in which `_refilled` puts them back."""
+def flattened(nest: Any) -> list[Tensor]:
+    """Its tensors, in the order in which `refilled` puts them back."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -42,15 +38,15 @@ def _flattened(nest: Any) -> list[Tensor]:
     return found
 
 
-def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+def refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
     """A copy of `nest` with these tensors in the places of its own."""
     rest = iter(tensors)
     return map_tensors(lambda _: next(rest), nest)
 
 
 def stacked(batches: Sequence[Any]) -> Any:
-    columns = zip(*map(_flattened, batches), strict=True)
-    return _refilled(batches[0], [torch.stack(column) for column in columns])
+    columns = zip(*map(flattened, batches), strict=True)
+    return refilled(batches[0], [torch.stack(column) for column in columns])
 
 
 def row_of(nest: Any, index: int) -> Any:
@@ -64,13 +60,13 @@ def for_each_row(function: Callable[[Any], Any], nest: Any, device: torch.device
     def flat(*tensors: Tensor) -> list[Tensor]:
         nonlocal given
         with VmapRules(device):
-            given = function(_refilled(nest, tensors))
-        return _flattened(given)
+            given = function(refilled(nest, tensors))
+        return flattened(given)
 
     # Before torch 2.14, CUDA's fused attention takes a batched tensor for one that needs no gradient.
     with sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext():
-        results = torch.vmap(flat, randomness="different")(*_flattened(nest))
-    return _refilled(given, results)
+        results = torch.vmap(flat, randomness="different")(*flattened(nest))
+    return refilled(given, results)
 
 
 class Slots:

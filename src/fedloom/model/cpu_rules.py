@@ -16,6 +16,7 @@ from torch.nn import functional
 
 Batched = tuple[Tensor, int] | None
 _FEW_CLASSES = 16
+_COLOURS = 3
 
 
 class _Linear(torch.autograd.Function):
@@ -64,6 +65,10 @@ def _convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Batched:
+    if groups == 1 and input.ndim == 5 and input.shape[2] == weight.shape[2] == _COLOURS:
+        # oneDNN's quick kernel for the weights' gradient takes no groups of three channels. A blank fourth costs less.
+        blank = (0, 0, 0, 0, 0, 1)
+        input, weight = functional.pad(input, blank), functional.pad(weight, blank)
     settings = (None if bias is None else bias.flatten(), stride, padding, dilation, groups * len(weight))
     return _on_channels(lambda merged: function(merged, weight.flatten(0, 1), *settings), input)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 #: Inside, a subclass's `__torch_function__` is not called.
@@ -24,6 +25,30 @@ outside_transform = temporarily_pop_interpreter_stack
 COMPILED_MODULE = "_orig_mod"
 #: torch's guard around this method imports its compiler, which takes almost as long as importing torch.
 unguarded_add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+#: The kernel behind `item()` and `bool()`.
+READ_VALUE = torch.ops.aten._local_scalar_dense.default
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees each kernel, and does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def kernels_are_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def compile_kernels(kernels: Callable[..., Any], arguments: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    """`torch.compile` for a function that only calls aten's operators. What it gives checks no argument's shape."""
+    from torch._inductor import compile as compile_graph
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad():
+        copies = [tensor.detach() for tensor in arguments]
+        return compile_graph(make_fx(lambda *tensors: kernels(*tensors))(*copies), list(copies), options)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

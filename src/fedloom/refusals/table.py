@@ -470,7 +470,7 @@ _LOCKSTEP = [
     ),
     Refusal(
         f.LOCKSTEP,
-        [f.DP_SGD, f.ACCUMULATE, f.FP16, f.COMPILE, f.CUDA_GRAPHS, f.LOADER_WORKERS, f.SHARDED],
+        [f.DP_SGD, f.ACCUMULATE, f.FP16, f.CUDA_GRAPHS, f.LOADER_WORKERS, f.SHARDED],
         _CANNOT_BATCH + "{other} works on one client at a time.",
         _CHANGE_THAT,
     ),

@@ -24,6 +24,8 @@ class StackedBatch(NamedTuple):
     batch: Any
     #: The examples in each client's batch.
     examples: int
+    #: Whether it is rows of tensors, so that none of the user's code has run to load it.
+    is_sliced: bool = False
 
 
 class Feed:
@@ -89,7 +91,7 @@ class Feed:
                 indices = to_device(torch.from_numpy(np.concatenate(list(alike))), self._device)
                 batch = [tensor.index_select(0, indices).unflatten(0, (-1, examples)) for tensor in joined]
                 end = start + len(indices) // examples
-                parts.append(StackedBatch(slice(start, end), batch, examples))
+                parts.append(StackedBatch(slice(start, end), batch, examples, is_sliced=True))
                 start = end
             yield parts
 

@@ -6,7 +6,7 @@ attributes of the task and the model, and at the globals and closures of their c
 
 import operator
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -114,27 +114,34 @@ class PythonState:
         self._class_attributes += attributes
         return [value for _, name, value in attributes if not name.startswith("__") or name == "__call__"]
 
-    def restore(self) -> bool:
-        """Undo what has changed since, as far as that can be done. Gives whether anything had."""
-        changed = any(len(container) != length for container, length in self._lengths)
-        changed |= any(torch_private.version(tensor) != version for tensor, version in self._versions)
+    def _undos(self) -> Iterator[Callable[[], None]]:
+        """For each change that can be undone, a function that does so."""
         for container, items in self._containers:
+            if not (items or container):  # most of a module's tables are empty
+                continue
             now = _items(container)
             if len(now) != len(items) or not all(map(operator.is_, now, items)):
-                _refill(container, items)
-                changed = True
+                yield partial(_refill, container, items)
         for space, name, value in self._globals:
             if space.get(name, _ABSENT) is not value:
-                space[name] = value
-                changed = True
+                yield partial(operator.setitem, space, name, value)
         for kind, name, value in self._class_attributes:
             if vars(kind).get(name, _ABSENT) is not value:
-                setattr(kind, name, value)
-                changed = True
+                yield partial(setattr, kind, name, value)
         for cell, value in self._cells:
             if _held_by(cell) is not value:
-                cell.cell_contents = value
-                changed = True
+                yield partial(setattr, cell, "cell_contents", value)
+
+    def has_changed(self) -> bool:
+        if any(len(container) != length for container, length in self._lengths):
+            return True
+        return any(torch_private.version(tensor) != version for tensor, version in self._versions) or any(self._undos())
+
+    def restore(self) -> bool:
+        """Undo what has changed since, as far as that can be done. Gives whether anything had."""
+        changed = self.has_changed()
+        for undo in self._undos():
+            undo()
         return changed
 
 

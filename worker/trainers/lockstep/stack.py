@@ -1,18 +1,22 @@
 """The weights of several clients side by side, and their gradients from batched passes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Totals
-from fedloom.evaluation.together import Together
+from fedloom.evaluation.together import Computed, Together
 from fedloom.model import torch_private
 from fedloom.model.batched import Slots
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.lockstep.feed import StackedBatch
+from fedloom.worker.trainers.lockstep.traces import Traces
 
 #: For each of the model's trained parameters: stacked, or None if it has no gradient.
 Gradients = list[Tensor | None]
@@ -36,9 +40,13 @@ class Stack:
         self.tensors = [_repeated(tensor.detach(), rows) for tensor in self._resident()]
         self.parameters = self.tensors[: len(model.trained)]
         self._learning = [index for index, parameter in enumerate(model.trained) if parameter.requires_grad]
-        self._together = Together(
-            context.job, context.task, model, context.metrics, [*model.trained, *buffers], loss=context.loss
-        )
+        self._context = context
+        self._together = self._new_together(context.loss)
+
+    def _new_together(self, loss: Loss | None = None) -> Together:
+        context, model = self._context, self._model
+        own = [*model.trained, *self._buffers.held()]
+        return Together(context.job, context.task, model, context.metrics, own, loss=loss)
 
     @cached_property
     def _rows(self) -> list[tuple[Tensor, ...]]:
@@ -79,18 +87,53 @@ class Stack:
 
     def gradients(self, part: StackedBatch, totals: Sequence[Totals]) -> Gradients:
         """The gradients of the part's rows. Each client's metrics are added to its `totals`."""
-        weights = [tensor[part.rows] for tensor in self.tensors]
+        weights = self._weights(part)
         learning = [weights[index].requires_grad_() for index in self._learning]
         passed = self._together.forward(part.batch, part.examples, totals[part.rows], weights)
+        gradients = self._backward(passed.loss, learning)
+        self._assign(passed.assigned, weights)
+        return gradients
+
+    def traced_gradients(
+        self, part: StackedBatch, totals: Sequence[Totals], traces: Traces, untraced: AbstractContextManager[None]
+    ) -> Gradients:
+        """As `gradients`, but replayed where it can be. Whatever may draw random numbers runs inside `untraced`."""
+        is_whole = part.rows == slice(0, len(self.tensors[0]))
+        weights = self.tensors if is_whole else self._weights(part)
+        if not traces.covers(self._pure_pass, part, weights, is_whole):
+            with untraced:
+                return self.gradients(part, totals)
+        gradients, buffers, computed = traces.run(self._pure_pass, part, weights, is_whole)
+        if buffers:
+            torch_private.copy_each_to(weights[len(self.parameters) :], buffers)
+        with untraced if computed.reading is None else nullcontext():
+            passed = self._together.count(computed, totals[part.rows], weights)
+        self._assign(passed.assigned, weights)
+        return gradients
+
+    def _weights(self, part: StackedBatch) -> list[Tensor]:
+        return [tensor[part.rows] for tensor in self.tensors]
+
+    def _pure_pass(self, batch: Any, examples: int, weights: Sequence[Tensor]) -> tuple[Gradients, Any, Computed]:
+        """It works on copies of the buffers, and gives those too. It probes the loss anew, so as to have no past."""
+        parameters = [tensor.detach() for tensor in weights[: len(self.parameters)]]
+        buffers = [tensor.clone() for tensor in weights[len(self.parameters) :]]
+        learning = [parameters[index].requires_grad_() for index in self._learning]
+        computed = self._new_together().compute(batch, examples, parameters + buffers)
+        return self._backward(computed.measured.loss, learning), buffers, computed
+
+    def _backward(self, losses: Tensor, learning: Sequence[Tensor]) -> Gradients:
         gradients: Gradients = [None] * len(self.parameters)
-        found = torch.autograd.grad(passed.loss.sum(), learning, allow_unused=True)
+        found = torch.autograd.grad(losses.sum(), learning, allow_unused=True)
         for index, gradient in zip(self._learning, found, strict=True):
             gradients[index] = gradient
-        for index, tensor in passed.assigned.items():
+        return gradients
+
+    def _assign(self, assigned: Mapping[int, Tensor], weights: Sequence[Tensor]) -> None:
+        for index, tensor in assigned.items():
             if index < len(self.parameters) or tensor is None or tensor.shape != weights[index].shape:
                 raise UnbatchableError("a pass replaces a parameter, or changes the shape of a buffer")
             weights[index].copy_(tensor.detach())
-        return gradients
 
     def joined(self, parts: Sequence[Gradients]) -> Gradients:
         """The parts' gradients as one. Each is laid out as its parameter is, and may be changed in place."""

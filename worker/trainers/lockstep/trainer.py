@@ -31,11 +31,13 @@ from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.protos import control_pb2 as pb
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Disconnected
+from fedloom.worker.trainers.capture import CompileError
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
 from fedloom.worker.trainers.lockstep.draws import without_draws
 from fedloom.worker.trainers.lockstep.feed import Feed
 from fedloom.worker.trainers.lockstep.stack import Stack
+from fedloom.worker.trainers.lockstep.traces import Traces
 from fedloom.worker.trainers.serial import Trainer, needs_only_delta
 from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient, StackedDeltas, Trained
 
@@ -61,6 +63,7 @@ class LockstepTrainer(Trainer):
         self._warned: set[str] = set()
         self._loader = Loader(self.context.task, self.model.device)
         self._needs_only_delta = needs_only_delta(self.plan, self.model)
+        self._traces = Traces(self.context, self.algorithm)
         self._rehearse()
 
     @property
@@ -151,7 +154,7 @@ class LockstepTrainer(Trainer):
         trained: _TrainedStack | Tensor | None = None
         try:
             trained = self._train_rows(rows, sharing, feed)
-        except (Disconnected, Interrupted):
+        except (Disconnected, Interrupted, CompileError):
             raise
         except (Exception, SystemExit) as error:
             # Falling back would make the result depend on the worker, since another might have had enough memory.
@@ -209,6 +212,7 @@ class LockstepTrainer(Trainer):
         for prepared, own in zip(rows, totals, strict=True):
             prepared.client.reported = own
             prepared.client.watch_message()
+        self._traces.forget_outdated()
         has_single = any(prepared.batch_plan.has_single() for prepared in rows)
         trained: _TrainedStack | Tensor
         with tolerate_single_values(model.module, has_single), seeded(self.context.streams, seed):
@@ -263,9 +267,8 @@ class LockstepTrainer(Trainer):
             active = parts[-1].rows.stop
             found = []
             for part in parts:
-                seed_all(derive(rows[part.rows.start].batch_plan.seed, step), model.device)
-                with self._watching_draws():
-                    found.append(stack.gradients(part, totals))
+                untraced = self._drawing_as(rows[part.rows.start], step)
+                found.append(stack.traced_gradients(part, totals, self._traces, untraced))
             gradients = stack.joined(found)
             if settings.clip:
                 steps.clip(gradients, settings.clip)
@@ -274,6 +277,12 @@ class LockstepTrainer(Trainer):
             self._report_step(rows[:active], step + 1)
         corrections.hand_back()
         return _TrainedStack(stack, each)
+
+    @contextmanager
+    def _drawing_as(self, prepared: PreparedClient, step: int) -> Iterator[None]:
+        seed_all(derive(prepared.batch_plan.seed, step), self.model.device)
+        with self._watching_draws():
+            yield
 
     def _optimizer(self, stack: Stack, rows: Sequence[PreparedClient]) -> steps.OneOptimizer | steps.OwnOptimizers:
         first, settings = rows[0].client, self.job.client

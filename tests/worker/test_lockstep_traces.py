@@ -226,6 +226,7 @@ def test_compiled_passes_give_the_plain_result_and_resume_exactly(train, monkeyp
     compile_kernels = torch_private.compile_kernels
 
     def noting(kernels, arguments, options):
+        assert options["cpp.threads"] == 1
         shapes.append(arguments[0].shape)
         return compile_kernels(kernels, arguments, options)
 

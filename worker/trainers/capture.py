@@ -60,8 +60,10 @@ class Compiled:
         if key not in self._kernels:
             if len(self._kernels) == _MAX_BATCHED_SHAPES:
                 raise CompileError(f"since it has compiled {_MAX_BATCHED_SHAPES} already. Pad batches to a few shapes")
+            # In a loop that threads share, a label out of range would end the process, and not raise.
+            options = self._options | {"cpp.threads": 1}
             try:
-                self._kernels[key] = torch_private.compile_kernels(recorded, arguments, dict(self._options))
+                self._kernels[key] = torch_private.compile_kernels(recorded, arguments, options)
             except Exception as error:
                 said = str(error).strip().partition("\n")[0][:300]
                 raise CompileError(f'since torch says "{said}". {cure_of(said) or "Remove the key"}') from error

@@ -23,7 +23,11 @@ def _plain_value(leaf: Any) -> Any:
 
 def signature(batch: Any, skipped_dimensions: int = 0) -> str:
     """A text that is equal for batches that can be stacked."""
-    return repr(map_tensors(lambda tensor: (*tensor.shape[skipped_dimensions:], tensor.dtype), batch, _plain_value))
+
+    def shape_and_dtype(tensor: Tensor) -> Any:
+        return (*tensor.shape[skipped_dimensions:], tensor.dtype)
+
+    return repr(map_tensors(shape_and_dtype, batch, _plain_value))
 
 
 def flattened(nest: Any) -> list[Tensor]:

@@ -118,7 +118,9 @@ def _check_who_counts(scenario, world, round):
     examples = sum(scenario.examples[client] for client in counted)
     assert total.examples == total.totals.count == examples, "the metrics are not those of the clients that count"
     assert len(total.clients) == len(counted), "the master has another number of clients than count"
-    stored = [client for result in total.results for client in result.work.clients] if scenario.secure else counted
+    stored = counted
+    if scenario.secure and not total.shortfall:
+        stored = [client for result in total.results for client in result.work.clients]
     assert round.clients_with_state == set(stored if scenario.stateful else ()), "the wrong clients get a new state"
 
     late = {client for work in total.missing for client in work.clients} | total.left_out.keys()

@@ -64,6 +64,13 @@ def test_a_site_that_dies_at_any_step_leaves_the_run_going_and_counts_once_it_ha
         assert not world.seen["stops with an error that is due"]
 
 
+def test_a_round_that_falls_short_between_its_two_sums_is_skipped_and_the_run_goes_on():
+    world = simulate(343)
+    assert world.seen["round falls short between its two sums"]
+    assert world.rounds[0].delta is None
+    assert world.rounds[-1].delta is not None
+
+
 def test_a_seed_repeats_its_schedule():
     for seed in range(10):
         assert simulate(seed).trace == simulate(seed).trace

@@ -422,7 +422,7 @@ class World:
         updates = self._plan.reducer.updates(total, self._server)
         delta = updates["parameters"].clone() if updates else None
         counted = [client.id for client in total.clients]
-        if self._scenario.secure:
+        if self._scenario.secure and not total.shortfall:
             asked = [client for result in total.results for client in result.work.clients]
             counted = [client for client in asked if client not in self._scenario.empty | self._scenario.broken]
         self.rounds.append(Round(number, model, request, total, delta, set(total.states), counted))

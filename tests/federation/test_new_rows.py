@@ -201,6 +201,66 @@ def test_a_job_on_data_that_is_no_table_waits_as_a_whole(site, tmp_path):
     assert size(approve=True) == 70
 
 
+def test_such_data_waits_in_another_job_too(site, tmp_path):
+    (tmp_path / "task.py").write_text(GROWING)
+    (tmp_path / "other.py").write_text(GROWING.replace("ones", "zeros"))
+
+    def size(file, seed):
+        task = {"name": f"{tmp_path}/{file}:Lines", "data": "site:heart"}
+        with Master(offered(site, {"task": task, "rounds": 3, "seed": seed})) as master:
+            return master.admit().ask()[0].clients[0].examples
+
+    assert size("task.py", 0) == 61
+    edit(site, lambda rows: [*rows, PATIENT])
+    for file in ("task.py", "other.py"):
+        with pytest.raises(Heard, match=r"has yet to approve .* 'heart' has changed"):
+            size(file, 1)
+    edit(site, lambda rows: rows + newcomers(9))
+    assert size("task.py", 2) == size("other.py", 2) == 71
+    edit(site, lambda rows: rows[1:])
+    with pytest.raises(Heard, match="has yet to approve"):
+        size("task.py", 3)
+    assert size("task.py", 3) == 70  # a person has approved it again
+
+
+def test_a_site_that_names_its_persons_counts_those(site):
+    configure(site, person="mrn")
+    privacy = {"unit": "person", "clip": 1, "noise": 2, "delta": 1e-5}
+    job = offered(site, TABLE, task={"person": "mrn", "standardize": False}, privacy=privacy)
+
+    def persons():
+        with Master(job) as master:
+            return master.admit().said[2].ready.sizes[0]
+
+    visits = [f"MRN9000,oncology,{70 + visit},333,1" for visit in range(12)]
+    assert persons() == 60
+    edit(site, lambda rows: [*rows, *visits, *newcomers(8), ",oncology,20.5,100,0"])
+    assert persons() == 60
+    edit(site, lambda rows: [*rows, "MRN9001,oncology,20.5,100,0"])
+    assert persons() == 70
+    edit(site, lambda rows: [row for row in rows if row not in visits])
+    assert persons() == 60
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_rows_in_use_never_change_by_a_few_persons(seed):
+    draw = random.Random(seed)
+    persons = [str(draw.randrange(60)) for _ in range(300)]
+    made = (intake.Row(str(number), ("abc"[int(one) % 3],), one) for number, one in enumerate(persons))
+    rows = [next(made) for _ in range(150)]
+    record = intake.Record(used=rows)
+    history = [set(rows)]
+    for _ in range(12):
+        gone = draw.choice([None, draw.choice(rows).person])
+        rows = [row for row in rows if row.person != gone] + [next(made) for _ in range(draw.randrange(9))]
+        admission = intake.admit(record, rows, 4, b"secret")
+        record = intake.Record(used=[rows[at] for at in admission.used], resting=[rows[at] for at in admission.resting])
+        differing = {(row.groups, row.person) for row in history[-1].symmetric_difference(record.used)}
+        assert all(count >= 4 for count in Counter(groups for groups, _ in differing).values())
+        history.append(set(record.used))
+    assert len(history[-1] - history[0]) > 10
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_two_sets_of_rows_in_use_ever_differ_by_a_few(seed):
     draw = random.Random(seed)

@@ -5,7 +5,7 @@ A first pass over the files counts the examples and takes their labels. From the
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,16 @@ from fedloom.datasets.folders import stem_of, tables_in
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import Labels, Partition
 from fedloom.datasets.persons import numbered, person_field, person_in
-from fedloom.datasets.records import JSON_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, DataRecord, read_records
+from fedloom.datasets.records import (
+    JSON_SUFFIXES,
+    SUFFIXES,
+    TABLE_SUFFIXES,
+    DataRecord,
+    RecordChoice,
+    RecordFiles,
+    RecordsInUse,
+    read_records,
+)
 from fedloom.datasets.reporting import note, reporting
 from fedloom.datasets.subsets import consecutive
 from fedloom.datasets.text import read_lines
@@ -82,6 +91,7 @@ class CorpusFiles:
     read: Callable[[DataRecord], Iterable[Conversation]]
     fields: Mapping[str, list[str]]
     encoding: str | None
+    in_use: Mapping[Path, RecordsInUse] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
@@ -97,13 +107,14 @@ class CorpusFiles:
         return not self.names.isdisjoint(names)
 
     def examples(self, file: Path) -> Iterator[Conversation]:
-        for record in read_records(file, self.encoding, self.names):
+        records = read_records(file, self.encoding, self.names)
+        for record in self.in_use[file].among(records) if file in self.in_use else records:
             yield from self.read(renamed(record, self.fields) if self.fields else record)
 
     def parse_once(self, settings: object, parse: Callable[[], Arrays], *, keep: bool = True, again: bool) -> Arrays:
         """A pass that comes `again` does not repeat the first one's warnings."""
         reader = cache_name(self.read)
-        settings = reader, self.fields, self.encoding, settings
+        settings = reader, self.fields, self.encoding, self.in_use, settings
         return parse_once(self.files, settings, parse, keep=keep and reader is not None, quiet=again)
 
 
@@ -158,6 +169,7 @@ class Corpus:
         encoding: str | None = None,
         person: str | None = None,
         needs_person: bool = True,
+        choose: RecordChoice | None = None,
     ):
         if holdout is None:
             holdout = []
@@ -171,6 +183,7 @@ class Corpus:
         self._source = CorpusFiles([], read, sources_in(fields or {}), encoding)
         self.person = person_field(person, self._source.names)
         self._needs_person = needs_person
+        self._choose = choose
         column = partition.column if partition else None
         self._column = (column or "category").strip().lower()
 
@@ -196,7 +209,7 @@ class Corpus:
     def tests(self) -> Selection:
         """The test set, in a group for each file or for each held-out category."""
         if not self.holdout:
-            return self._index(self._test_files if self.test else {}, labelled=False)[0]
+            return self._index(self._test_files if self.test else {}, None, labelled=False)[0]
         everything, index = self._data
         names = index["names"].tolist()
         for name in self.holdout:
@@ -221,14 +234,21 @@ class Corpus:
             tests = {file.resolve() for file in self._test_files.values()}
             files = {name: file for name, file in files.items() if file.resolve() not in tests}
         needs_labels = self.partition is not None and self.partition.needs_labels
-        everything, index = self._index(files, bool(self.holdout) or needs_labels, self.person)
+        everything, index = self._index(files, self.partition, bool(self.holdout) or needs_labels, self.person)
         if self.person and self.holdout:
             _hold_out_whole_persons(index, self.holdout)
         return everything, index
 
-    def _index(self, files: dict[str, Path], labelled: bool, person: str | None = None) -> tuple[Selection, Arrays]:
+    def _index(
+        self, files: dict[str, Path], partition: Partition | None, labelled: bool, person: str | None = None
+    ) -> tuple[Selection, Arrays]:
         """The first pass: all examples in a group for each file, and the arrays of their `Labels` if `labelled`."""
         source = replace(self._source, files=list(files.values()))
+        if self._choose:
+            clients = {file: name for name, file in files.items()}
+            by = self._column if partition and partition.name == "column" else None
+            about = RecordFiles("conversations", clients, source.encoding, source.names, not partition, by, person)
+            source = replace(source, in_use=self._choose(about))
 
         def parse() -> Arrays:
             labels = Labels()
@@ -257,13 +277,13 @@ class Corpus:
             groups = {name: own[index["persons"][own] != _NOBODY] for name, own in groups.items()}
         return Selection(source, groups, index["persons"] if person else None), index
 
-    def _person_of(self, example: Conversation, field: str) -> str:
+    def _person_of(self, example: Conversation, name: str) -> str:
         try:
-            return person_in(example.fields, field, example.where)
+            return person_in(example.fields, name, example.where)
         except InputError:
             if self._needs_person:
                 raise
-            note(f"this record has no '{field}', and is left out.", example.where)
+            note(f"this record has no '{name}', and is left out.", example.where)
             return ""
 
     def _label(self, example: Conversation) -> str:

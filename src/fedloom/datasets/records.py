@@ -4,10 +4,11 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedloom.datasets.folders import unpacked_name
 from fedloom.datasets.formats import as_text, format_of, read_batches, values_of
@@ -27,6 +28,44 @@ _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""
 class DataRecord:
     fields: dict[str, Any]
     where: str
+
+
+class RecordFiles(NamedTuple):
+    """Files that a task is about to read, and how."""
+
+    kind: str
+    #: Each file, with the client that it would be part of.
+    clients: Mapping[Path, str]
+    encoding: str | None
+    #: The fields from which the model may learn.
+    names: Collection[str]
+    files_are_clients: bool
+    #: The fields that name a record's client and its person.
+    client_field: str | None
+    person: str | None
+
+
+class RecordsInUse(NamedTuple):
+    """The first so many records of a file, without some."""
+
+    first: int
+    without: tuple[int, ...]
+
+    def among(self, records: Iterable[DataRecord]) -> Iterator[DataRecord]:
+        without = set(self.without)
+        return (record for number, record in enumerate(islice(records, self.first)) if number not in without)
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.without) == self.first
+
+
+#: By it, a federation's site keeps new records waiting. A file that it does not name is used whole.
+RecordChoice = Callable[[RecordFiles], dict[Path, RecordsInUse]]
+
+
+def has_records(path: Path) -> bool:
+    return unpacked_name(path).lower().endswith(SUFFIXES)
 
 
 def read_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[DataRecord]:

@@ -75,8 +75,6 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
             yield "Sizes have no noise."
         else:
             yield "Sizes have no noise, and the task's keys can make a size count patients of the master's choice."
-        if not (protections.noise_at_site.epsilon or rules.max_epsilon):
-            yield "The job has no privacy.epsilon, and the site no policy.max_epsilon to limit what all runs spend."
     else:
         yield (
             f"The site wants {minimum} examples in each upload and figure. That is no guarantee of privacy: the master "
@@ -85,10 +83,10 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         step = job.client.batch_size * job.client.accumulate
         if step < minimum:
             yield f"And a step has only {step}, so a high rate or weight decay can make one step outweigh the others."
-        if job.task.name == "csv":
+        if job.task.name in ("csv", "image-folder", "sft", "dpo"):
             yield f"New rows wait until there are {minimum}. The difference of two runs shows the sums over those."
         else:
-            yield "The site notices new examples only by each client's size, from one run of this job to the next."
+            yield "Except in files of records, the site notices new examples only by sizes, and holds the job for you."
     if protections.masks:
         yield from _limits_of_masks(offer, rules)
     yield "That a job fails or is refused can itself tell of one example."

@@ -8,7 +8,8 @@ more at a time, in the data set and in each group that a job has made a client o
   the next rows come in.
 - A changed row is a deleted one and a new one.
 
-A row is known by a hash of its cells in the columns that any job has read, so other columns may change freely.
+A row is known by a hash of its cells in the columns that any job has read, so other columns may change freely. A record
+or a picture is a row too. If the site names its persons, all of this counts persons.
 """
 
 import hashlib
@@ -26,14 +27,20 @@ from fedloom.system.files import read_sealed, write_sealed, writing
 
 #: In a site's folder. Without it, all rows come in at once.
 FOLDER = "rows"
+#: Of rows. The first is a table's, and each has a record of its own.
+KINDS = ("", "conversations", "documents", "pictures", "test-pictures")
 #: A way to group the rows, and one of its groups. The first way has one group, the whole data set.
 _Group = tuple[int, str]
+#: The person of a row that has none. No job uses such a row, so it hides no other.
+NOBODY = ""
 
 
 class Row(NamedTuple):
     digest: str
     #: For each of the record's groupings, a hash of the row's group.
     groups: tuple[str, ...]
+    #: A hash of its person's id, or `NOBODY`. None if each row counts for itself.
+    person: str | None = None
 
     def memberships(self) -> list[_Group]:
         return list(enumerate(("", *self.groups)))
@@ -68,11 +75,12 @@ class Admission(NamedTuple):
     has_changed: bool = False
 
 
-def record_path(folder: Path, settings: SiteSettings, name: str) -> Path:
+def record_path(folder: Path, settings: SiteSettings, name: str, kind: str = "") -> Path:
     """Names for the same place share a record. It follows a name to another place, such as next month's file."""
     place = settings.place(name, folder)
     aliases = sorted(other for other in settings.data if settings.place(other, folder) == place)
-    paths = [folder / FOLDER / f"{hashlib.sha256(alias.encode()).hexdigest()[:32]}.json" for alias in aliases]
+    ending = f".{kind}.json" if kind else ".json"
+    paths = [folder / FOLDER / (hashlib.sha256(alias.encode()).hexdigest()[:32] + ending) for alias in aliases]
     return next(filter(Path.exists, paths), paths[0])
 
 
@@ -104,7 +112,7 @@ def admit(record: Record, rows: Sequence[Row], minimum: int, secret: bytes) -> A
     exposed = Counter({group: count for group, count in _sizes(deleted).items() if group not in renewed})
     # The draw depends on no cell, so that a row's values decide nothing about other rows.
     draw = random.Random(secret + str(len(record.used)).encode())
-    covering = _cover(exposed, used, rows, minimum, draw)
+    covering = _cover(exposed, deleted, used, rows, minimum, draw)
     return Admission(
         used=sorted({*used, *coming, *returning} - covering),
         resting=sorted({*resting, *covering} - returning),
@@ -129,7 +137,13 @@ def _match(known: Sequence[Row], rows: Sequence[Row], places: Iterable[int]) -> 
 
 
 def _sizes(rows: Iterable[Row]) -> Counter[_Group]:
-    return Counter(group for row in rows for group in row.memberships())
+    """Each group's number of persons, or of rows."""
+    owners = {(group, _owner(row, at)) for at, row in enumerate(rows) for group in row.memberships()}
+    return Counter(group for group, owner in owners if owner != NOBODY)
+
+
+def _owner(row: Row, place: int) -> str | int:
+    return place if row.person is None else row.person
 
 
 def _in_large_groups(places: list[int], rows: Sequence[Row], minimum: int) -> list[int]:
@@ -143,28 +157,35 @@ def _in_large_groups(places: list[int], rows: Sequence[Row], minimum: int) -> li
 
 
 def _cover(
-    exposed: Counter[_Group], used: list[int], rows: Sequence[Row], minimum: int, draw: random.Random
+    exposed: Counter[_Group],
+    deleted: list[Row],
+    used: list[int],
+    rows: Sequence[Row],
+    minimum: int,
+    draw: random.Random,
 ) -> set[int]:
     """Rows to take out with the deleted ones: so many that each group which loses any loses enough, or all it has."""
     if minimum == 1 or not exposed:
         return set()
-    members = defaultdict(list)
+    members: dict[_Group, dict[str | int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for at in used:
-        for group in rows[at].memberships():
-            members[group].append(at)
+        for group in rows[at].memberships() if rows[at].person != NOBODY else ():
+            members[group][_owner(rows[at], at)].append(at)
+    counted = {row.person for row in deleted}
     covering: set[int] = set()
     pending = set(exposed)
     done = set()
     while pending:
         group = max(pending)  # the whole data set comes last, since its groups' rows count for it too
         done.add(group)
-        free = [at for at in members[group] if at not in covering]
-        taken_out = exposed[group] + len(members[group]) - len(free)
+        others = [places for owner, places in members[group].items() if owner not in counted]
+        free = [places for places in others if covering.isdisjoint(places)]
+        taken_out = exposed[group] + len(others) - len(free)
         lacking = minimum - taken_out
         if len(free) - lacking < minimum:  # what is left must be enough for an upload
             lacking = len(free) if lacking > 0 else 0
-        for at in draw.sample(free, max(lacking, 0)):
-            covering.add(at)
-            pending.update(rows[at].memberships())
+        for places in draw.sample(free, max(lacking, 0)):
+            covering.update(places)
+            pending.update(group for at in places for group in rows[at].memberships())
         pending -= done
     return covering

@@ -74,10 +74,11 @@ def _rows_in_use(job: SiteJob, offer: Offer, settings: SiteSettings) -> Iterator
     for name in policy.data_of(offer.job):
         if name not in settings.data:
             continue
-        try:
-            record = intake.read_record(intake.record_path(job.site.folder, settings, name))
-        except InputError as damage:
-            yield f"  {name}: {damage}"
-            continue
-        if record:
-            yield f"  {name}: {record.describe(settings.policy.min_examples)}."
+        for kind in intake.KINDS:
+            try:
+                record = intake.read_record(intake.record_path(job.site.folder, settings, name, kind))
+            except InputError as damage:
+                yield f"  {name}: {damage}"
+                continue
+            if record:
+                yield f"  {name}{kind and f' ({kind})'}: {record.describe(settings.policy.min_examples)}."

@@ -9,7 +9,8 @@ from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.federation import budget, policy
 from fedloom.federation.egress import EgressFilter
-from fedloom.federation.new_rows import NewRows, sizes_of
+from fedloom.federation.growth import sizes_of
+from fedloom.federation.new_rows import NewRows
 from fedloom.federation.offer import CODE, Offer, binding
 from fedloom.federation.pinned import counting_rules
 from fedloom.federation.policy import SiteSettings

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -24,6 +24,9 @@ from fedloom.tasks.models import ImageModel, image_model
 from fedloom.tasks.splits import SplitClassifier
 
 _RULE = "Only pictures that Pillow opens are read, in the class folders under train/ and test/."
+
+#: Gets pictures, each one's client if the clients are folders, and whether they are the test set. Gives some of them.
+PictureChoice = Callable[[list[Path], Mapping[Path, str] | None, bool], set[Path]]
 
 
 class _Listing(NamedTuple):
@@ -58,6 +61,8 @@ class ImageFolder(SplitClassifier):
 
     _meaning_keys = ("classes", "size")
     pictures = Pictures
+    #: A federation's site sets it, to keep new pictures waiting.
+    pictures_in_use: PictureChoice | None = None
 
     def __init__(
         self,
@@ -92,7 +97,7 @@ class ImageFolder(SplitClassifier):
         test = subfolder(self.data, "test")
         if not test:
             return None
-        return self.pictures(*self._listed({"test": test}, [])["test"], self.size, augment=False)
+        return self.pictures(*self._listed({"test": test}, [], is_test=True)["test"], self.size, augment=False)
 
     def pictures_by_use(self) -> tuple[list[Path], list[Path]]:
         """The files that are trained on, and those that are tested on."""
@@ -116,7 +121,7 @@ class ImageFolder(SplitClassifier):
         unread += [path for path in visible_entries(train) if not path.is_dir()]
         return self._listed(folders, unread)
 
-    def _listed(self, folders: Mapping[str, Path], unread: list[Path]) -> dict[str, _Listing]:
+    def _listed(self, folders: Mapping[str, Path], unread: list[Path], is_test: bool = False) -> dict[str, _Listing]:
         """Each folder's pictures. A file counts once in a class, though it may be linked into several classes."""
         labelled = {name: self._labels_under(folder, unread) for name, folder in folders.items()}
         warn_of_unread(unread, _RULE)
@@ -125,9 +130,14 @@ class ImageFolder(SplitClassifier):
             for path, label in labels.items():
                 by_class[label].append(path)
         links = [pair for paths in by_class.values() for pair in find_links(paths)]
+        kept = without_links(labelled, links)
+        if self.pictures_in_use:
+            owners = {path: name for name, paths in kept.items() for path in paths}
+            used = self.pictures_in_use(list(owners), None if self.partition or is_test else owners, is_test)
+            kept = {name: [path for path in paths if path in used] for name, paths in kept.items()}
         return {
             name: _Listing([str(path) for path in paths], [labelled[name][path] for path in paths])
-            for name, paths in without_links(labelled, links).items()
+            for name, paths in kept.items()
         }
 
     def _labels_under(self, folder: Path, unread: list[Path]) -> dict[Path, int]:

@@ -14,7 +14,7 @@ from fedloom.datasets.conversations import Conversation
 from fedloom.datasets.corpus import Corpus, Groups, Selection
 from fedloom.datasets.fields import Fields
 from fedloom.datasets.partition import Partition
-from fedloom.datasets.records import DataRecord
+from fedloom.datasets.records import DataRecord, RecordChoice, RecordFiles, RecordsInUse
 from fedloom.datasets.text import Encoding
 from fedloom.task import Task
 from fedloom.tasks.llm.adapters import Lora
@@ -29,6 +29,8 @@ class LanguageTask(Task):
     dropout = True
     #: Whether an example that lacks `task.person` is an error. Otherwise it is left out.
     needs_person = True
+    #: A federation's site sets it, to keep new records waiting.
+    records_in_use: RecordChoice | None = None
 
     def __init__(
         self,
@@ -54,7 +56,9 @@ class LanguageTask(Task):
         self.pretrained = Pretrained(
             str(model), lora, dtype, attention, gradient_checkpointing, self.dropout, quantize=quantize
         )
-        self.corpus = Corpus(self.read, data, test, partition, holdout, fields, encoding, person, self.needs_person)
+        self.corpus = Corpus(
+            self.read, data, test, partition, holdout, fields, encoding, person, self.needs_person, self._in_use
+        )
         self.frozen_base = lora is not None
         self._validation = validation
         self._max_examples = max_examples
@@ -70,6 +74,9 @@ class LanguageTask(Task):
     @abstractmethod
     def encode(self, conversation: Conversation) -> Rows | str:
         """The example's tokens, or the reason to drop it."""
+
+    def _in_use(self, source: RecordFiles) -> dict[Path, RecordsInUse]:
+        return self.records_in_use(source) if self.records_in_use else {}
 
     def model(self) -> nn.Module:
         return self.pretrained.model()

@@ -4,7 +4,7 @@ import json
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from fedloom.datasets.folders import (
     is_about_data,
     refuse_loop,
     stem_of,
-    unpacked_name,
     visible_entries,
     warn_of_unread,
 )
@@ -25,7 +24,7 @@ from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.messages import text_of
 from fedloom.datasets.partition import Labels
 from fedloom.datasets.persons import numbered, person_in, with_person_ids
-from fedloom.datasets.records import SUFFIXES, read_records
+from fedloom.datasets.records import SUFFIXES, DataRecord, RecordsInUse, has_records, read_records
 from fedloom.datasets.reporting import note
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError
@@ -76,6 +75,13 @@ class DocumentReader:
     encoding: str | None
     column: str | None = None
     person: str | None = None
+    in_use: Mapping[Path, RecordsInUse] = field(default_factory=dict)
+    #: Whether a record that cannot be read is left out. Otherwise it is an error.
+    is_quiet: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        return {"text", *self.fields.get("text", ())}
 
     def tokenised(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
         """The files' documents, as these arrays:
@@ -112,25 +118,35 @@ class DocumentReader:
 
     def _documents(self, file: Path) -> Iterator[tuple[str, Iterable[str], str, str]]:
         """Each document's place, its text in pieces, its label and its person."""
-        if not unpacked_name(file).lower().endswith(SUFFIXES):
+        if not has_records(file):
             if self.column:
                 raise InputError(f"{file} is plain text, with no '{self.column}' to be grouped by. Use partition: iid.")
             if self.person:
                 raise InputError(f"{file} is plain text, and task.person needs records. Convert it to JSON lines.")
             yield str(file), _in_pieces(line for _, line in read_lines(file, self.encoding)), "", ""
             return
-        for record in read_records(file, self.encoding, {"text", *self.fields.get("text", ())}):
-            fields = lowered(renamed(record, self.fields).fields)
-            where = record.where
-            if "text" not in fields:
-                raise _missing_field("text", "task.fields.text", fields, where)
-            if self.column and fields.get(self.column) is None:
-                raise _missing_field(self.column, "task.partition.column", fields, where)
-            text = text_of(fields["text"], "text", where)
-            note_unused(fields, ("text", self.column, self.person), [text], where)
-            label = str(fields[self.column]).strip() if self.column else ""
-            person = person_in(fields, self.person, where) if self.person else ""
-            yield where, _in_pieces(text.splitlines(keepends=True)), label, person
+        records = read_records(file, self.encoding, self.names)
+        for record in self.in_use[file].among(records) if file in self.in_use else records:
+            try:
+                yield self._document(record)
+            except InputError as error:
+                if not self.is_quiet:
+                    raise
+                why = str(error).removeprefix(f"{record.where}: ")
+                note(f"{why} It is left out, and the job's master is not told.", record.where)
+
+    def _document(self, record: DataRecord) -> tuple[str, Iterable[str], str, str]:
+        fields = lowered(renamed(record, self.fields).fields)
+        where = record.where
+        if "text" not in fields:
+            raise _missing_field("text", "task.fields.text", fields, where)
+        if self.column and fields.get(self.column) is None:
+            raise _missing_field(self.column, "task.partition.column", fields, where)
+        text = text_of(fields["text"], "text", where)
+        note_unused(fields, ("text", self.column, self.person), [text], where)
+        label = str(fields[self.column]).strip() if self.column else ""
+        person = person_in(fields, self.person, where) if self.person else ""
+        return where, _in_pieces(text.splitlines(keepends=True)), label, person
 
 
 def _missing_field(name: str, key: str, fields: Mapping[str, Any], where: str) -> InputError:

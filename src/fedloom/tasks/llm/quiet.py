@@ -1,4 +1,4 @@
-"""`sft` and `dpo` for a site that must not tell of a bad example. That stays in its client, and teaches nothing."""
+"""The language tasks for a site that must not tell of a bad example, which then teaches nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +18,7 @@ from fedloom.tasks.llm.chat import Tokens
 from fedloom.tasks.llm.dpo import Dpo
 from fedloom.tasks.llm.routers import Output, values_of
 from fedloom.tasks.llm.sft import Sft
+from fedloom.tasks.llm.text import Text
 
 #: What stands for a bad example: one with no token that counts, or a pair of equal answers. Neither has a gradient.
 _BLANK = (Tokens(np.zeros(2, np.int32), np.array([False, False])),)
@@ -88,4 +89,8 @@ class QuietDpo(Dpo):
         return _tokens(self, super().encode, conversation) or _BLANK_PAIR
 
 
-QUIET_FORMS: dict[type, type[Task]] = {Sft: QuietSft, Dpo: QuietDpo}
+class QuietText(Text):
+    is_quiet = True
+
+
+QUIET_FORMS: dict[type, type[Task]] = {Sft: QuietSft, Dpo: QuietDpo, Text: QuietText}

@@ -18,6 +18,7 @@ from fedloom.datasets.fields import sources_in
 from fedloom.datasets.mapped import Arrays
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.persons import person_field, person_ids
+from fedloom.datasets.records import RecordChoice, RecordFiles
 from fedloom.datasets.subsets import Subsets, holdout
 from fedloom.datasets.text import Encoding
 from fedloom.errors import InputError
@@ -40,6 +41,10 @@ class Text(Task):
     """The loss is the mean of −log p over all tokens, the end of each document included."""
 
     _meaning_keys = ("lora.alpha", "lora.use_rslora", "config", "tokenizer")
+    #: Whether a record that cannot be read is left out. Otherwise it is an error.
+    is_quiet = False
+    #: A federation's site sets it, to keep new records waiting.
+    records_in_use: RecordChoice | None = None
 
     def __init__(
         self,
@@ -91,8 +96,8 @@ class Text(Task):
         self._test = test
         self._holdout = holdout
         self._validation = validation
-        self._reader = DocumentReader(sources_in(fields or {}), encoding)
-        self.person_column = person_field(person, ("text", *self._reader.fields.get("text", ())))
+        self._reader = DocumentReader(sources_in(fields or {}), encoding, is_quiet=self.is_quiet)
+        self.person_column = person_field(person, self._reader.names)
         self._partition = partition
         self._max_length = max_length
 
@@ -110,7 +115,7 @@ class Text(Task):
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         if self._test:
-            documents, rows = self._read(sources_at(self._test), None)
+            documents, rows = self._read(sources_at(self._test), None, None)
             parts = {name: self._packed(documents, documents["spans"][own]) for name, own in rows.items()}
         elif self._holdout:
             documents, rows = self._training_files
@@ -188,7 +193,7 @@ class Text(Task):
         column = None
         if self._partition and self._partition.needs_labels:
             column = (self._partition.column or "category").strip().lower()
-        return self._read(sources, column, self.person_column)
+        return self._read(sources, self._partition, column, self.person_column)
 
     @cached_property
     def _client_data(self) -> dict[str, tuple[Subsets, Subsets]]:
@@ -212,13 +217,19 @@ class Text(Task):
         return {client: holdout(data, {client: own}, self._validation) for client, (data, own) in parts.items()}
 
     def _read(
-        self, sources: dict[str, list[Path]], column: str | None, person: str | None = None
+        self, sources: dict[str, list[Path]], partition: Partition | None, column: str | None, person: str | None = None
     ) -> tuple[Arrays, dict[str, np.ndarray]]:
         """The files' documents, and the numbers of the documents of each source."""
         sources = without_links(sources, find_links(file for files in sources.values() for file in files))
-        documents = replace(self._reader, column=column, person=person).tokenised(
-            [file for files in sources.values() for file in files], self.tokenizer
-        )
+        reader = replace(self._reader, column=column, person=person)
+        if self.records_in_use:
+            clients = {file: name for name, files in sources.items() for file in files}
+            by = column if partition and partition.name == "column" else None
+            about = RecordFiles("documents", clients, reader.encoding, reader.names, not partition, by, person)
+            reader = replace(reader, in_use=self.records_in_use(about))
+            waiting = {file for file, records in reader.in_use.items() if records.is_empty}
+            sources = {name: files for name, files in sources.items() if not waiting.issuperset(files)} or sources
+        documents = reader.tokenised([file for files in sources.values() for file in files], self.tokenizer)
         ends = documents["files"].searchsorted(np.cumsum([len(files) for files in sources.values()]))
         rows = dict(zip(sources, np.split(np.arange(len(documents["files"])), ends[:-1]), strict=True))
         for name, own in rows.items():

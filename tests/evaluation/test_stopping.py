@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 import fedloom
 from fedloom.config.job import Job
 from fedloom.evaluation.stopping import Monitor
+from fedloom.report.progress import summary_text
 from support.jobs import PLAIN, bits, merged, weights
 
 WATCHED = merged(PLAIN, {"rounds": 60, "eval": {"every": 1}, "client": {"optimizer": {"lr": 0.3}}})
@@ -16,6 +17,25 @@ def watch(values, name="accuracy", **stop):
         if monitor.reason:
             break
     return round, monitor.summary()
+
+
+@pytest.mark.parametrize(
+    ("section", "keys", "best"),
+    [
+        ("validation", {}, 2),
+        ("test", {"eval": {"where": "workers"}}, 2),
+        ("test", {}, 1),  # the master's own figures are exact
+        ("validation", {"stop": {"metric": "validation.accuracy"}}, 1),
+    ],
+)
+def test_noisy_figures_choose_no_best_model_unless_the_job_asks(section, keys, best, tmp_path):
+    monitor = Monitor(
+        Job(task="x", rounds=2, privacy={"unit": "example", "clip": 1, "noise": 1, "delta": 1e-5}, **keys)
+    )
+    for round, value in enumerate([0.5, 0.9, 0.7]):
+        monitor.watch({"round": round, section: {"accuracy": value}})
+    assert monitor.best_round == best
+    assert ("is 0.7, with noise" in summary_text(monitor.summary() | {"rounds": 2}, tmp_path)) == (best == 2)
 
 
 def test_rules_and_summary():

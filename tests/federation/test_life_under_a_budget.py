@@ -133,6 +133,22 @@ def test_a_person_with_many_rows_weighs_as_one_in_the_figures(site):
     assert totals.count == 20 and float(totals.stats["auroc"].sum()) == pytest.approx(20, abs=1e-3)
 
 
+def test_a_person_with_many_rows_weighs_as_one_in_the_statistics(site, cli, tmp_path):
+    rows = [
+        f"{person},{40 + person % 2 * 20},200,{person % 2}" for person in range(40) for _ in range(1 + person % 2 * 20)
+    ]
+    (site.folder / "heart.csv").write_text("\n".join(["mrn,age,chol,ill", *rows]))
+    configure(site, person="mrn")
+    task = {"person": "mrn", "scale": {"age": [50, 10]}}
+    job = write_job(tmp_path, JOB, task=task, privacy={"unit": "person", "epsilon": None, "noise": 1e-3})
+    asking = cli.start("stats", job, "--federation", "fed")
+    take_part(site, asking, polls_at_the_end=False).result(30)
+    pooled = json.loads(next(line for line in asking.wait(0).splitlines() if line.startswith("{")))["pooled"]
+    assert pooled["examples"] == 40 and pooled["classes"]["counts"] == {"0": 20, "1": 20}
+    assert pooled["columns"]["age"]["mean"] == pytest.approx(50, abs=0.5)
+    assert [one.unit for one in paid(site)] == ["person by the column 'mrn'"]
+
+
 def test_a_column_that_the_noise_hides_is_named(train, tmp_path, caplog):
     write_table(tmp_path / "heart.csv", 20)
     train(ALONE, task={"data": str(tmp_path / "heart.csv"), "scale": {"age": [55, 10]}}, privacy={"epsilon": 0.1})

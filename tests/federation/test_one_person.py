@@ -19,7 +19,7 @@ PERSONS = {"privacy": {"unit": "person"}, "task": {"person": "mrn"}}
 TWO_CLIENTS = {"task": {"partition": {"name": "iid", "clients": 2}}}
 FEEDBACK = {"compression": {"name": "int8", "error_feedback": True}}
 STATS = {"stats": True}
-CLIENTS = {"privacy": {"unit": "client", "clip": "adaptive"}, "task": {"standardize": False}}
+CLIENTS = {"privacy": {"unit": "client", "clip": "adaptive", "epsilon": 50}, "task": {"standardize": False}}
 JOBS = {
     "plain": [TWO_CLIENTS, {"client": {"state_at": "master"}, "algorithm": "scaffold"}],
     "masks": [SECURE, TWO_CLIENTS, {"algorithm": "scaffold", "round": {"on_error": "skip"}, "log": {"every": 1}}],
@@ -29,6 +29,7 @@ JOBS = {
     "noise, a budget": [BUDGET],
     "noise, statistics": [BUDGET, STATS],
     "masks and noise, persons": [SECURE, NOISE, PERSONS],
+    "noise, statistics of persons": [BUDGET, PERSONS, STATS],
     "noise in shares": [SECURE, NOISE, TWO_CLIENTS, CLIENTS],
 }
 

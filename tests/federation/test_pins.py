@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.errors import InputError
 from fedloom.federation.disclosure import describe
 from fedloom.federation.jobs import SiteJob
@@ -192,6 +193,31 @@ def test_all_runs_together_spend_the_approved_epsilon(sites):
         master.ask_on(0)
     with Run(job, "second") as master, pytest.raises(Heard, match="is 1 for all runs under one approval"):
         master.ask_on(1)
+
+
+def test_a_job_with_noise_alone_has_an_epsilon_pinned_too(consortium, monkeypatch):
+    site = consortium.site("hundred", 100, monthly_runs=1)
+    job = approved(site, PRIVATE, rounds=1, eval={"every": 0}, privacy={"epsilon": None, "noise": 2})
+    pinned = epsilon([Steps(16 / 100, 2.0, 4 * 7)], 1e-5)
+    assert f"what 4 rounds cost the smallest client. That is ε = {pinned:.3g} for a" in describe(job, site.settings())
+    for model in range(4):
+        with Run(job) as master:
+            spent = master.ask_on(model)[0].epsilon
+    assert spent == pinned
+
+    next_month = time.time() + 31 * 86400
+    monkeypatch.setattr(time, "time", lambda: next_month)
+    with Run(job, "next") as master, pytest.raises(Heard, match=r"yet to approve the job: approval: it pins an ε for"):
+        master.ask_on(5)
+    job.approve()
+    with Run(job, "next") as master:
+        master.ask_on(5)
+
+
+def test_noise_in_shares_needs_an_epsilon_to_pin(sites):
+    job = offered(sites[0], SECURE, sites[:3], privacy={"clip": 1, "noise": 1, "delta": 1e-5})
+    state, reason = job.status(sites[0].settings())
+    assert state == "refused" and "Set privacy.epsilon" in reason
 
 
 def test_the_operator_of_a_plain_job_first_reads_why_it_is_plain(sites):

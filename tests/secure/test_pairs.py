@@ -100,6 +100,11 @@ def test_a_sites_sum_in_fewer_bits(train, name, share, changes):
     assert bits(train(job, compression=name, out=stopped.out).out) == bits(packed.out)
 
 
+def test_client_level_noise_needs_all_the_bits(train):
+    with pytest.raises(InputError, match="compression"):
+        train(merged(NINE, SECURE), compression="int8", privacy={"clip": 1, "noise": 1, "delta": 1e-5})
+
+
 @pytest.mark.parametrize("changes", [{"client": {"lockstep": True}}, {"algorithm": "fednova"}])
 def test_with_error_feedback_the_roundings_do_not_pile_up(train, changes):
     """At so low a rate each round has the same delta, so the errors of 16 rounds are four times those of one."""

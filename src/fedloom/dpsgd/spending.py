@@ -99,6 +99,11 @@ class DpSgd:
         rounds = range(1, self._job.rounds + 1)
         return accountant.epsilon((self.cost_in(round, examples) for round in rounds), self.settings.delta)
 
+    def epsilon_of_training(self, examples: int, rounds: int) -> float:
+        """What the steps of so many rounds cost the client."""
+        cost = self.round_cost(examples)
+        return accountant.epsilon([cost._replace(count=cost.count * rounds)], self.settings.delta)
+
     def coarse_epsilon(self, round: int, sizes: Iterable[int], spent: float) -> float:
         """A bound on what a site has `spent` by this round. The figure itself would give a client's size away.
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
+from fedloom.config.protections import Protections
 from fedloom.errors import InputError, suggest
 from fedloom.evaluation.direction import lower_is_better, say_guess
 from fedloom.evaluation.history import SECTIONS, Line, logged
@@ -107,6 +108,8 @@ class Monitor:
         self._at_sites: tuple[str, ...] = ("validation.", "personal.")
         if job.tests_on_workers():
             self._at_sites += ("test.",)
+        #: Such figures would choose the luckiest noise, so unless the job asks for that, the last model is the best.
+        self._is_noisy_at_sites = bool(Protections.of(job).noise_at_site) and not (rules.metric or rules.patience)
         self._state = _State([rules.metric, rules.mode, rules.target, rules.last])
         self.reason: str | None = None
         self._warned = False
@@ -287,9 +290,10 @@ class Monitor:
         state.recent = [*state.recent, value][-rules.last :]
         if state.reached is None and rules.target is not None and sign * value >= sign * rules.target:
             state.reached = round
-        improved = state.best is None or sign * value > sign * state.best["value"]
+        is_noisy = self._is_noisy_at_sites and (state.metric or "").startswith(self._at_sites)
+        improved = is_noisy or state.best is None or sign * value > sign * state.best["value"]
         if improved:
-            state.best = {"round": round, "value": value}
+            state.best = {"round": round, "value": value} | ({"noisy": True} if is_noisy else {})
             state.unscored = unscored
         state.stale = 0 if improved else state.stale + 1
         return improved

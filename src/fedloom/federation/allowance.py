@@ -36,6 +36,14 @@ def sums_allowed(job: Job, kind: str) -> int:
     return needed + 3 + needed // 10
 
 
+def rounds_pinned(job: Job, monthly_runs: int) -> int:
+    """For a job with noise and no ε of its own: an approval lets it spend what so many rounds cost.
+
+    The quarter more is for the scaling of a table's columns, and for rounds that are charged again.
+    """
+    return monthly_runs * (job.rounds + job.rounds // 4 + 3)
+
+
 @dataclass
 class _Run:
     #: When it last asked for a new sum.

@@ -13,7 +13,9 @@ from fedloom.dpsgd.persons import other_unit, unit_of
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError
 from fedloom.federation import policy
+from fedloom.federation.allowance import rounds_pinned
 from fedloom.federation.egress import EgressFilter
+from fedloom.federation.growth import sizes_of
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_ledger import account_of, begin_ledger, ledger_folder
@@ -81,6 +83,8 @@ class SiteBudget:
         self._test_sources = sources(test_names) or self._sources
         self._account_of = cache(partial(account_of, self.ledger))
         dp_sgd.lasting_noise = cache(self._lasting_noise)
+        #: What an approval allows a job that has no `privacy.epsilon`, if it is limited.
+        self.pinned_epsilon: float | None = None
 
     def _lasting_noise(self, planned: Steps) -> float:
         """The limit leaves part of its δ to the filter. So a job that asks for all of it needs a little more noise."""
@@ -127,16 +131,17 @@ class SiteBudget:
         return None
 
     def _overdrawn_approval(self, release: Release) -> UnskippableError | None:
-        limit = self._dp_sgd.settings.epsilon
+        privacy = self._dp_sgd.settings
+        limit = privacy.epsilon or self.pinned_epsilon
         if not limit:
             return None
-        error = overdrawn_in_run(self.ledger, self._dp_sgd, release)
-        if error:
+        if privacy.epsilon and (error := overdrawn_in_run(self.ledger, self._dp_sgd, release)):
             return error
-        delta = self._dp_sgd.settings.delta
-        if exceeds(self.ledger, self._approval_account, release.split, release, limit, delta):
+        if exceeds(self.ledger, self._approval_account, release.split, release, limit, privacy.delta):
+            # The pinned figure would tell the master a client's size.
+            what = f"privacy.epsilon is {limit:g}" if privacy.epsilon else "it pins an ε"
             return policy.NeedsApproval(
-                f"approval: privacy.epsilon is {limit:g} for all runs under one approval, and this round "
+                f"approval: {what} for all runs under one approval, and this round "
                 "would spend more. The site's operator can allow as much again with `fedloom site approve`."
             )
         return None
@@ -175,6 +180,10 @@ def privacy_rules(
     digests = RequestDigests(workload, own.task.portable())
     budget = SiteBudget(own, partial(_split_of, workload, digests), dp_sgd, egress, settings)
     rules = [PrivacyLedgerRule(workload, dp_sgd, digests, budget), NoisyFigures(trainer, digests, budget)]
+    if not (dp_sgd.settings.epsilon or site_policy.max_epsilon):
+        smallest = min(filter(None, sizes_of(workload).values()), default=1)
+        rounds = rounds_pinned(workload.job, site_policy.monthly_runs)
+        budget.pinned_epsilon = dp_sgd.epsilon_of_training(smallest, rounds)
     if site_policy.max_epsilon:
         reason = loose_delta(workload, dp_sgd, "policy.delta", site_policy.delta)
         if reason:

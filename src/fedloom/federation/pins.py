@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation import intake, members, policy
-from fedloom.federation.allowance import MONTH_DAYS, TRAINING, sums_allowed
+from fedloom.federation.allowance import MONTH_DAYS, TRAINING, rounds_pinned, sums_allowed
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
@@ -14,7 +14,7 @@ from fedloom.federation.policy import Policy, SiteSettings
 def describe(job: SiteJob, settings: SiteSettings) -> list[str]:
     offer = job.offer()
     rows = ["", "What an approval pins:", *_members(job, offer, settings.policy)]
-    rows.append(f"  Privacy: {_epsilon(offer)}")
+    rows.append(f"  Privacy: {_epsilon(offer, settings.policy)}")
     rows.append(f"  Sums: {_sums(offer)}")
     runs = settings.policy.monthly_runs
     rows.append(f"  Runs: at most {runs} in {MONTH_DAYS} days, of which {job.allowance.recent_runs()} are used.")
@@ -51,14 +51,27 @@ def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
         yield f"    The site's last secure job also had {', '.join(gone)}."
 
 
-def _epsilon(offer: Offer) -> str:
+def _epsilon(offer: Offer, rules: Policy) -> str:
     protections = Protections.of(offer.job)
     privacy = protections.noise_at_site or protections.noise_in_shares
     if privacy is None or privacy.is_simulated:
         return "no ε, since the site adds no noise that is secret."
     if privacy.epsilon:
         return f"all runs together spend at most ε = {privacy.epsilon:g} on each client, at δ = {privacy.delta:g}."
-    return "the job sets no privacy.epsilon, so only the sums and runs below, and policy.max_epsilon, limit its ε."
+    if rules.max_epsilon:
+        return f"the job sets no privacy.epsilon, so it may spend all of policy.max_epsilon, {rules.max_epsilon:g}."
+    if offer.stats or not protections.noise_at_site:
+        return "the job sets no privacy.epsilon, so only the runs below limit its ε."
+    rounds = rounds_pinned(offer.job, rules.monthly_runs)
+    text = f"the job sets no privacy.epsilon, so all runs together spend what {rounds} rounds cost the smallest client."
+    from fedloom.dpsgd.spending import DpSgd  # it imports torch
+
+    dp_sgd = DpSgd(offer.job, privacy, hides_sizes=False)
+    try:
+        costs = [f"{dp_sgd.epsilon_of_training(size, rounds):.3g} for a size of {size:,}" for size in (100, 1000)]
+    except InputError as lack:  # of the accountant
+        return f"{text} Its ε is not known: {lack}"
+    return f"{text} That is ε = {', and '.join(costs)}, at δ = {privacy.delta:g}."
 
 
 def _sums(offer: Offer) -> str:

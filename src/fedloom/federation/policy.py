@@ -173,6 +173,9 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
         )
     _check_places(job, settings)
     _check_privacy(job, protections, policy)
+    shares = protections.noise_in_shares
+    if shares and not (shares.epsilon or shares.is_simulated or stats):
+        raise PolicyRefusal("approval: it must pin what all runs of a private job spend. Set privacy.epsilon.")
     _check_steps(job.client, protections, policy)
 
 

@@ -29,7 +29,10 @@ log = logging.getLogger("fedloom")
 
 def summary_text(summary: Mapping[str, Any], folder: Path) -> str:
     text = f"The run {ending(summary)}."
-    if best := summary["best"]:
+    best = summary["best"]
+    if best and best.get("noisy"):
+        text += f" Its last {summary['metric']} is {number(best['value'])}, with noise."
+    elif best:
         text += f" Its best {summary['metric']} is {number(best['value'])}, in round {best['round']}."
     if "epsilon_total" in summary:
         epsilon = number(summary["epsilon_total"])

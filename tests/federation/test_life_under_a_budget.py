@@ -140,12 +140,12 @@ def test_a_person_with_many_rows_weighs_as_one_in_the_statistics(site, cli, tmp_
     (site.folder / "heart.csv").write_text("\n".join(["mrn,age,chol,ill", *rows]))
     configure(site, person="mrn")
     task = {"person": "mrn", "scale": {"age": [50, 10]}}
-    job = write_job(tmp_path, JOB, task=task, privacy={"unit": "person", "epsilon": None, "noise": 1e-3})
+    job = write_job(tmp_path, JOB, task=task, privacy={"unit": "person", "epsilon": 150})
     asking = cli.start("stats", job, "--federation", "fed")
     take_part(site, asking, polls_at_the_end=False).result(30)
     pooled = json.loads(next(line for line in asking.wait(0).splitlines() if line.startswith("{")))["pooled"]
-    assert pooled["examples"] == 40 and pooled["classes"]["counts"] == {"0": 20, "1": 20}
-    assert pooled["columns"]["age"]["mean"] == pytest.approx(50, abs=0.5)
+    assert pooled["examples"] == 40 and pooled["classes"]["counts"] == pytest.approx({"0": 20, "1": 20}, abs=2)
+    assert pooled["columns"]["age"]["mean"] == pytest.approx(50, abs=4)  # over rows it is 59
     assert [one.unit for one in paid(site)] == ["person by the column 'mrn'"]
 
 

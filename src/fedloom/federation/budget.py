@@ -181,7 +181,7 @@ def privacy_rules(
     budget = SiteBudget(own, partial(_split_of, workload, digests), dp_sgd, egress, settings)
     rules = [PrivacyLedgerRule(workload, dp_sgd, digests, budget), NoisyFigures(trainer, digests, budget)]
     if not (dp_sgd.settings.epsilon or site_policy.max_epsilon):
-        smallest = min(filter(None, sizes_of(workload).values()), default=1)
+        smallest = min((size for size in sizes_of(workload).values() if size), default=1)
         rounds = rounds_pinned(workload.job, site_policy.monthly_runs)
         budget.pinned_epsilon = dp_sgd.epsilon_of_training(smallest, rounds)
     if site_policy.max_epsilon:

@@ -100,7 +100,7 @@ class NewRows:
 
     def _admitted(self, files: list[Path], reading_of: Callable[[Path], Reading]) -> dict[Path, _FileRows]:
         """Of the files that lie in the site's data sets. `reading_of` gets the first file of each of those."""
-        found = {}
+        found: dict[Path, _FileRows] = {}
         for name, own_files in self._by_data_set(files).items():
             found |= self._admit(name, own_files, reading_of(own_files[0]))
         return found

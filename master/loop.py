@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from fedloom.aggregation.work import Sum
+from fedloom.algorithm import replaces
 from fedloom.errors import FedloomError, Finished, user_code
 from fedloom.evaluation.history import Line
 from fedloom.master.cancel import Cancel
@@ -155,7 +156,8 @@ class Loop:
             line["updated"] = False
             log.warning("too few clients count in round %d, so the model stays as it was", round)
         else:
-            seed_all(derive(run.job.seed, "update", round))
+            if replaces(plan.algorithm, "update"):  # the usual step draws nothing
+                seed_all(derive(run.job.seed, "update", round))
             plan.optimizer_state.update(server, updates.tensors)
             with plan.download.stepping(server) if plan.download else contextlib.nullcontext():
                 plan.algorithm.update(server, updates)

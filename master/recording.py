@@ -1,7 +1,6 @@
 """What follows a round's commit: its evaluation, the rules under `stop`, the best model, and its metrics line."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Callable
 
@@ -47,7 +46,9 @@ class Recorder:
         self._began = time.monotonic()
         self._version = version
         self._has_noted_losses = False
-        self._line = copy.deepcopy(run.progress.unfinished or {})
+        # The stored line must stay as it is. An evaluation adds keys to it and to its sections, and changes no deeper.
+        unfinished = run.progress.unfinished or {}
+        self._line = {key: dict(value) if isinstance(value, dict) else value for key, value in unfinished.items()}
         if not round:
             self._line |= {"seconds": 0.0} | dict.fromkeys(SUMS, 0)
             self._line |= plan.reducer.opening_line() | plan.budgets.opening_line()

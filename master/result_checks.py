@@ -19,6 +19,7 @@ _MAX_STEPS = 1 << 40
 #: A client's state may be this many times the broadcast, and a little more for small models.
 _STATE_FACTOR = 16
 _STATE_EXTRA_BYTES = 256 << 20
+_OUTCOMES = frozenset(pb.ClientReport.Outcome.values())
 _OTHER_CLIENTS = "it answered for other clients than it was given"
 
 
@@ -73,7 +74,7 @@ def _check_reports(plan: Plan, message: pb.Result, result: Result) -> int:
     for report in message.clients:
         if work.kind == pb.Work.COUNT and not 0 <= report.examples <= _MAX_EXAMPLES:
             raise Faulty(f"it claims {report.examples} examples for {report.client!r}")
-        if report.outcome not in pb.ClientReport.Outcome.values():
+        if report.outcome not in _OUTCOMES:
             raise Faulty(f"it gave the client {report.client!r:.80} an unknown outcome")
     if work.kind != pb.Work.TRAIN:
         return 0

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,9 +49,10 @@ class RoundMetrics:
         if round == 1 and has_no_metrics:
             self._warn("no training metrics: they come from client.backward(), or from what train_client() returns")
 
-        busy: Counter[str] = Counter()
+        busy: dict[str, float] = {}
         for result in results:
-            busy.update(result.seconds)
+            for part, seconds in result.seconds.items():
+                busy[part] = busy.get(part, 0.0) + seconds
         line["time"] = {part: seconds / len(memory) for part, seconds in busy.items()}  # a worker's mean
 
         extras = {
@@ -131,6 +131,8 @@ def breakdown(parts: Mapping[str, float], seconds: float) -> Line:
 
 def with_log(line: Line, added: Mapping[str, Any]) -> Line:
     """The line with what the algorithm has put in `server.log`, as JSON data."""
+    if not added:
+        return line
     of_the_schedule = line.keys() & {"staleness", "simulated_seconds"}
     if taken := sorted(added.keys() & {*RESERVED, *SECTIONS, *of_the_schedule}):
         raise InputError(f"server.log[{taken[0]!r}] would replace a figure of the metrics line. Choose another name.")

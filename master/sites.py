@@ -265,7 +265,10 @@ class Sites:
 
     def _say_who_is_missed(self) -> None:
         orphans = self._dispatcher.orphans()
-        present = {worker.site for worker in self.workers} if orphans else set()
+        if not orphans:
+            self.waiting_for = []
+            return
+        present = {worker.site for worker in self.workers}
         missed: set[str] = set()
         is_awaited = False
         for request, work in orphans:

@@ -65,6 +65,8 @@ class Versions:
     def close_newest(self) -> None:
         """Call it before anything changes the server's state."""
         in_use = {tensor.untyped_storage().data_ptr() for tensor in self._shared.close().values()}
+        if not in_use:
+            return
         state = self._server.state
         for name, tensor in list(state.items()):
             if tensor.untyped_storage().data_ptr() in in_use:

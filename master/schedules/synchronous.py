@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fedloom.aggregation.staging import room_in_memory
 from fedloom.aggregation.work import Request, Sum, Version, Work
+from fedloom.algorithm import replaces
 from fedloom.errors import FedloomError
 from fedloom.evaluation.history import Line
 from fedloom.master.schedules.clock import DROPPED
@@ -41,7 +42,8 @@ class SynchronousSchedule(Schedule):
         self._round = round
         if self._clock:
             self._clock.prepare(round, run.roster.clients(round))
-        seed_all(derive(run.job.seed, "select", round))
+        if replaces(plan.algorithm, "select"):  # the usual sample has a generator of its own
+            seed_all(derive(run.job.seed, "select", round))
         repeats = Counter(plan.reducer.select(run.server, plan.algorithm))
         cohort = plan.reducer.amend_cohort(run.roster.by_site(sorted(repeats), round), round, plan.algorithm)
         if self._clock:

@@ -79,8 +79,11 @@ class RunFolder:
     def is_ours(self) -> bool:
         """False once the folder has been deleted or moved, or a later master has taken it where there are no locks."""
         try:
-            with open(f"{self.path}/.lock", "rb", buffering=0) as file:
-                return file.read(len(self._token) + 1) == self._token
+            descriptor = os.open(f"{self.path}/.lock", os.O_RDONLY)
+            try:
+                return os.read(descriptor, len(self._token) + 1) == self._token
+            finally:
+                os.close(descriptor)
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError:  # a failing disk is reported by whoever writes next

@@ -76,6 +76,7 @@ class Run:
         unfinished = {"round": 0} if job.eval.every else None  # the starting model is evaluated too
         self.progress = Progress(0, unfinished, None, job.plain(), {}, history_crc=0, trained=False)
         self._sizes_written = 0
+        self._has_committed = False
 
     def recount(self, clients_left: bool) -> None:
         """Let the algorithm mend what it sums up of the clients' states."""
@@ -100,7 +101,9 @@ class Run:
         self.progress.round = round
         self.progress.unfinished = line
         self.progress.simulated_seconds = line.get("simulated_seconds", 0.0) if self.plan.simulation else 0.0
-        self.folder.model.unlink(missing_ok=True)  # a run that had finished before has left its final model
+        if not self._has_committed:
+            self.folder.model.unlink(missing_ok=True)  # a run that had finished before has left its final model
+            self._has_committed = True
 
     def record(self, line: Line) -> None:
         """Append the line to `metrics.jsonl`. It is changed in place to what was written, which anyone may see."""

@@ -182,14 +182,21 @@ class Server:
         layout = self._layout()
         self._stepped = True
         self._separate()
-        views = layout.split(self.state["parameters"])
+        flat = self.state["parameters"]
         if self._optimizer is None:
-            self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in views])
+            self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in layout.split(flat)])
             optimizers.import_state(self._optimizer, self._layout().names(), self._restored)
             self._restored = {}
         group = self._optimizer.param_groups[0]
         group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
-        for parameter, view, gradient in zip(group["params"], views, layout.split(delta), strict=True):
+        # If the parameters have moved, the loop below lets go of their old memory.
+        has_moved = group["params"][0].data_ptr() != flat.data_ptr()
+        is_like_flat = (delta.shape, delta.dtype) == (flat.shape, flat.dtype)
+        if is_like_flat and not has_moved and optimizers.only_subtracts(self._optimizer):
+            with torch.set_grad_enabled(False):
+                flat.sub_(delta)  # FedAvg, in one call for all tensors
+            return
+        for parameter, view, gradient in zip(group["params"], layout.split(flat), layout.split(delta), strict=True):
             parameter.data = view
             parameter.grad = gradient
         optimizers.step(self._optimizer)
@@ -199,6 +206,8 @@ class Server:
     def _separate(self) -> None:
         """Give each entry of `state` its own memory, as a resume would. A step then changes the parameters alone."""
         check_tensors(self.state, "server.state")
+        if len(self.state) < 2:
+            return
         seen = set()
         parameters_first = sorted(self.state, key=lambda name: name != "parameters")
         for name in parameters_first:

@@ -214,14 +214,15 @@ class Plan:
 
     def subtrees(self, round: int, groups: Sequence[Group], apart: Collection[str] = ()) -> list[list[int]]:
         """For each group, the sizes of the subtrees that may begin with it. Under compression, few are worth it."""
-        if not (groups and self.workers_add_up(round)):
+        possible = subtrees_from(groups, apart)
+        if not (any(possible) and self.workers_add_up(round)):
             return [[] for _ in groups]
         as_one_sum = bytes_of(self.uploads(round))
 
         def halves_bytes(subtree: Sequence[Group]) -> bool:
             return 2 * as_one_sum <= sum(self.format.wire_bytes(round, len(group.clients)) for group in subtree)
 
-        return [[len(one) for one in subtrees if halves_bytes(one)] for subtrees in subtrees_from(groups, apart)]
+        return [[len(one) for one in subtrees if halves_bytes(one)] for subtrees in possible]
 
     def check_model(self, model: Callable[[], FlatModel]) -> None:
         """The rules that need the model, which is built only if one does."""

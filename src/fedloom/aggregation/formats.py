@@ -78,7 +78,7 @@ class UploadFormat:
         unsummed = self.unsummed(round, clients)
         wire = {name: upload for name, upload in self.uploads(round).items() if name not in unsummed}
         of_one_client = self._encoded(unsummed)
-        for index in range(clients):
+        for index in range(clients if of_one_client else 0):
             wire |= {f"{index}/{name}": upload for name, upload in of_one_client.items()}
         return wire
 
@@ -88,7 +88,7 @@ class UploadFormat:
     def client_bytes(self, round: int, clients: Sequence[ClientResult]) -> int:
         """What these clients would upload if each were a device."""
         fixed = {name: upload for name, upload in self.wire(round, 1).items() if upload.reduce != "each"}
-        varying = sum(payload(client.tensors) for client in clients)
+        varying = sum(payload(client.tensors) for client in clients if client.tensors)
         return len(clients) * bytes_of(fixed) + varying
 
     def is_summable(self, round: int) -> bool:

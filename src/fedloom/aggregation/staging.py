@@ -14,7 +14,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from fedloom.model.tensors import Recycler, Tensors, is_finite, memory_of, payload
+from fedloom.model.tensors import Recycler, Tensors, is_finite, memory_of, part_of, payload
 from fedloom.system.files import writing
 from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.wire import Spec
@@ -189,7 +189,7 @@ class Staged:
     def read(self, name: str, place: slice) -> Tensor:
         """A view if it is in memory, and else a copy."""
         if self._staging is None or self.in_memory:
-            return self._tensors[name][place]
+            return part_of(self._tensors[name], place)
         chunk = torch.empty(place.stop - place.start, dtype=self.specs[name].dtype)
         self._staging._read(self._offset_of(name, place), memory_of(chunk))
         return chunk
@@ -201,6 +201,8 @@ class Staged:
             self._staging._write(self._offset_of(name, place), memory_of(chunk))
 
     def is_finite(self) -> bool:
+        if self.in_memory:
+            return all(map(is_finite, self._tensors.values()))
         return all(is_finite(self.read(name, place)) for name, place in self.chunks())
 
     def release(self) -> None:

@@ -43,7 +43,7 @@ class Weight:
         return Weight(self._at(top) + other._at(top), top)
 
     def __mul__(self, times: int) -> "Weight":
-        return Weight(self.size * times, self.exponent)
+        return self if times == 1 else Weight(self.size * times, self.exponent)
 
     def __truediv__(self, whole: "Weight") -> float:
         return self._at(whole.exponent) / whole.size
@@ -217,7 +217,9 @@ class TreeSum:
         target, spent = sorted((left.staged, right.staged), key=lambda staged: (staged.borrowed, not staged.in_memory))
         for name, place in target.chunks():
             out = target.read(name, place)
-            other = spent.read(name, place).to(out.device)
+            other = spent.read(name, place)
+            if other.device != out.device:
+                other = other.to(out.device)
             if target is left.staged:
                 combine(self._uploads[name], out, other, share, out)
             else:

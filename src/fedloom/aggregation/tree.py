@@ -86,7 +86,9 @@ def subtrees_from(groups: Sequence[Group], apart: Collection[str]) -> list[list[
 
     A subtree has at most about a quarter of the round, so that workers end together and a lost one costs little.
     """
-    widest = width_for(math.ceil(len(groups) / 4)) if len(groups) > _FEW_GROUPS else 1
+    if len(groups) <= _FEW_GROUPS:
+        return [[] for _ in groups]
+    widest = width_for(math.ceil(len(groups) / 4))
     by_site: dict[Site, list[Group]] = {}
     places = []
     for group in groups:

@@ -116,6 +116,11 @@ class Result:
         self.states = {}
 
 
+def _in_order(metrics: Mapping[str, float]) -> dict[str, float]:
+    """By keys, since the `items` of a message's map are several times slower."""
+    return {name: metrics[name] for name in sorted(metrics)}
+
+
 def trained_clients(message: pb.Result, repeats: int = 1) -> list[ClientResult]:
     """The clients that count in a result of training."""
     return [
@@ -123,7 +128,7 @@ def trained_clients(message: pb.Result, repeats: int = 1) -> list[ClientResult]:
             report.client,
             report.examples,
             report.steps,
-            dict(sorted(report.metrics.items())),
+            _in_order(report.metrics),
             report.score,
             repeats,
         )
@@ -155,7 +160,8 @@ class Sum:
 
     def add_figures(self, totals: Totals, counts: Mapping[str, int]) -> None:
         self.totals.add(totals)
-        self.counts.update(dict(sorted(counts.items())))
+        if counts:
+            self.counts.update(dict(sorted(counts.items())))
 
     def add_result(self, result: Result) -> None:
         """Take over its figures and its clients' states."""

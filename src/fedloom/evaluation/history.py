@@ -35,6 +35,7 @@ RESERVED = {
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}
 _OURS |= {"empty", "lost_workers", "new_clients", "retired_clients", "noise", "simulated_seconds"}
 _OURS |= {*EPSILONS, "delta_total", "uncounted"}
+_to_json = json.JSONEncoder(allow_nan=False).encode
 
 log = logging.getLogger("fedloom")
 
@@ -64,7 +65,11 @@ def read_history(path: Path) -> Iterator[Line]:
 
 
 def _encode(line: Line) -> bytes:
-    return json.dumps(strict(line), allow_nan=False).encode() + b"\n"
+    try:
+        text = _to_json(line)
+    except ValueError:  # some number is not finite, which is rare
+        text = _to_json(strict(line))
+    return text.encode() + b"\n"
 
 
 def append(path: Path, line: Line, crc: int) -> int:

@@ -4,7 +4,6 @@ Values on other data cannot be compared. So the search for the best model starts
 change, when `eval.clients` or `eval.finetune` does, and when other clients have gone unscored for some evaluations.
 """
 
-import json
 import logging
 import math
 import re
@@ -71,7 +70,10 @@ def _why_no_figures(job: Job, private: bool, scores_global_model: bool) -> str:
 
 @dataclass
 class _State:
-    """What the rules remember. It is JSON data, and part of each checkpoint."""
+    """What the rules remember. It is JSON data, and part of each checkpoint.
+
+    Its lists and dicts are replaced and never changed, since snapshots share them.
+    """
 
     #: The keys under `stop` that this state depends on. The others may change on a resume.
     settings: list[Any]
@@ -118,7 +120,7 @@ class Monitor:
         self._valueless: set[str] = set()
 
     def snapshot(self) -> dict[str, Any]:
-        return json.loads(json.dumps(vars(self._state)))  # asdict() is too slow to call in each round
+        return dict(vars(self._state))
 
     def restore(self, snapshot: Mapping[str, Any] | None) -> bool:
         """False if it was made under other settings, so that the lines must be watched again."""

@@ -11,7 +11,7 @@ from fedloom.errors import InputError, UnskippableError, suggest
 from fedloom.model import torch_private
 from fedloom.model.layout import SEGMENTS, Entry, Layout, Role, extra_state, named_tensors
 from fedloom.model.side_effects import SideEffects
-from fedloom.model.tensors import Recycler, Tensors, checksums, device_for
+from fedloom.model.tensors import Recycler, Tensors, checksums, device_for, part_of
 
 
 def sendable(buffers: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class FlatModel:
         if "parameters" in weights:
             self._bind()
             for place, buffer in self.runs:
-                buffer.copy_(weights["parameters"][place])
+                buffer.copy_(part_of(weights["parameters"], place))
         for role in SEGMENTS[1:]:
             if role in weights:
                 for entry, homes in zip(self.layout.entries[role], self._homes[role], strict=True):
@@ -195,9 +195,9 @@ class FlatModel:
         self.checked_runs()
         delta = self._memory.empty("delta", start["parameters"].shape, start["parameters"].dtype, self.device)
         for place, buffer in self.runs:
-            loaded = start["parameters"][place]
+            loaded = part_of(start["parameters"], place)
             if buffer.dtype == delta.dtype:
-                torch.sub(loaded, buffer, out=delta[place])
+                torch.sub(loaded, buffer, out=part_of(delta, place))
             else:  # The start is rounded as `load` rounded it, so that an untrained value has a delta of zero.
                 delta[place].copy_(loaded.to(buffer.dtype)).sub_(buffer)
         changes = {"parameters": delta}

@@ -111,11 +111,22 @@ def _may_skip_guards(optimizer: Optimizer) -> bool:
     return not torch_private.step_is_watched(optimizer)
 
 
-def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`. Plain SGD with no hooks skips torch's wrappers, a twentieth of a small model's time."""
+def _is_bare_sgd(optimizer: Optimizer) -> bool:
+    """Whether it is plain SGD with one rate and no hooks."""
     group, *others = optimizer.param_groups
     is_plain_sgd = type(optimizer) is _PlainSgd and not others and _is_plain(group)
-    if is_plain_sgd and not torch_private.step_is_watched(optimizer):
+    return is_plain_sgd and not torch_private.step_is_watched(optimizer)
+
+
+def only_subtracts(optimizer: Optimizer) -> bool:
+    """Whether a step takes each gradient from its parameter, and does nothing else."""
+    return _is_bare_sgd(optimizer) and optimizer.param_groups[0]["lr"] == 1
+
+
+def step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`. Plain SGD with no hooks skips torch's wrappers, a twentieth of a small model's time."""
+    if _is_bare_sgd(optimizer):
+        group = optimizer.param_groups[0]
         trained = [parameter for parameter in group["params"] if parameter.grad is not None]
         if set(map(type, trained)) == {nn.Parameter}:  # no sharded tensor, or other subclass
             with torch.set_grad_enabled(False):  # quicker than no_grad

@@ -53,6 +53,11 @@ def memory_of(tensor: Tensor) -> memoryview:
     return as_bytes(tensor).cpu().numpy().data
 
 
+def part_of(flat: Tensor, place: slice) -> Tensor:
+    """`flat[place]`, or the tensor itself if that is all of it. A view costs as much as a sum of a thousand values."""
+    return flat if place.start == 0 and place.stop == flat.numel() else flat[place]
+
+
 def payload(tensors: Mapping[str, Any]) -> int:
     """The bytes of tensors, or of their descriptions."""
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +88,17 @@ class PlainLines:
         self._round_at = -math.inf
         self._spoke_at = time.monotonic()
 
+    @cached_property
+    def _rounds(self) -> int:
+        return self._status()["rounds"]
+
     def show(self, line: Mapping[str, Any]) -> None:
         now = time.monotonic()
         evaluated = any(section in line for section in SECTIONS[1:])
-        status = self._status()
-        due = evaluated or now - self._round_at >= _LINE_SECONDS or line["round"] == status["rounds"]
+        due = evaluated or now - self._round_at >= _LINE_SECONDS or line["round"] == self._rounds
         rows = metrics_rows(line) if due else []
         if rows:
+            status = self._status()
             parts = filter(None, [*rows, _time_left(status)])
             log.info("round %d/%d: %s", line["round"], status["rounds"], " | ".join(parts))
             self._round_at = self._spoke_at = now

@@ -39,7 +39,8 @@ class Link(ABC):
         """Free its sockets and threads."""
 
     def send(self, tensors: Mapping[str, Tensor]) -> None:
-        self._send(_chunks(tensors))
+        if tensors:
+            self._send(_chunks(tensors))
 
     def receive(self, tensors: Mapping[str, Tensor]) -> None:
         """Fill contiguous tensors, on any device."""

@@ -109,6 +109,8 @@ def read_totals(message: pb.Totals, receive: Callable[[Tensors], object]) -> Tot
     for count in (message.count, *counts.values()):
         if not 0 <= count < 1e18:
             raise Faulty(f"its metrics are over a count of {count}")
+    if not message.stats:
+        return Totals(message.count, dict(message.sums), {}, counts)
     specs = read_specs(message.stats)
     summable = all(spec.dtype in (torch.float64, torch.int64) for spec in specs.values())
     if not summable or sum(spec.nbytes for spec in specs.values()) > _MAX_STATS_BYTES:

@@ -11,7 +11,7 @@ from fedloom.federation.budget import spent
 from fedloom.protos import control_pb2 as pb
 from support.federation import TABLE, configure, offered, take_part, write_table
 from support.jobs import merged, write_job
-from support.site_master import Heard, Master
+from support.site_master import Heard, Master, statistics
 
 TERMS = {"unit": "example", "clip": 1.0, "epsilon": 3, "delta": 1e-5}
 JOB = merged(TABLE, {"task": {"validation": 0.5, "metrics": ["auroc"]}, "privacy": TERMS, "eval": {"every": 2}})
@@ -133,19 +133,14 @@ def test_a_person_with_many_rows_weighs_as_one_in_the_figures(site):
     assert totals.count == 20 and float(totals.stats["auroc"].sum()) == pytest.approx(20, abs=1e-3)
 
 
-def test_a_person_with_many_rows_weighs_as_one_in_the_statistics(site, cli, tmp_path):
-    rows = [
-        f"{person},{40 + person % 2 * 20},200,{person % 2}" for person in range(40) for _ in range(1 + person % 2 * 20)
-    ]
+def test_a_person_with_many_rows_weighs_as_one_in_the_statistics(site, monkeypatch):
+    rows = [f"{one},{40 + one % 2 * 20},200,{one % 2}" for one in range(40) for _ in range(1 + one % 2 * 20)]
     (site.folder / "heart.csv").write_text("\n".join(["mrn,age,chol,ill", *rows]))
     configure(site, person="mrn")
-    task = {"person": "mrn", "scale": {"age": [50, 10]}}
-    job = write_job(tmp_path, JOB, task=task, privacy={"unit": "person", "epsilon": 150})
-    asking = cli.start("stats", job, "--federation", "fed")
-    take_part(site, asking, polls_at_the_end=False).result(30)
-    pooled = json.loads(next(line for line in asking.wait(0).splitlines() if line.startswith("{")))["pooled"]
-    assert pooled["examples"] == 40 and pooled["classes"]["counts"] == pytest.approx({"0": 20, "1": 20}, abs=2)
-    assert pooled["columns"]["age"]["mean"] == pytest.approx(50, abs=4)  # over rows it is 59
+    task = TABLE["task"] | {"person": "mrn", "scale": {"age": [50, 10]}}
+    sums = statistics(site, monkeypatch, task, {"unit": "person", "clip": 1, "noise": 1e-4, "delta": 1e-5})
+    assert sums["examples"] == 40 and dict(sums["classes"]["shown"]) == {0: 20, 1: 20}
+    assert sums["columns"]["age"]["moments"]["total"] == pytest.approx(40 * 50, abs=1)
     assert [one.unit for one in paid(site)] == ["person by the column 'mrn'"]
 
 

@@ -1,6 +1,5 @@
 """New rows wait at the site. Each test reads the rows in use off the column sums that a mock master gets."""
 
-import json
 import random
 from collections import Counter
 
@@ -8,14 +7,8 @@ import pytest
 
 from fedloom.federation import intake
 from fedloom.federation.disclosure import describe
-from fedloom.federation.egress import EgressFilter
-from fedloom.federation.jobs import SiteJob
-from fedloom.federation.offer import stats_offer
-from fedloom.launch import site_job
-from fedloom.launch.site import own_cluster
-from fedloom.protos import control_pb2 as pb
 from support.federation import TABLE, admit_new_rows, configure, offered, write_table
-from support.site_master import Heard, Master
+from support.site_master import Heard, Master, statistics
 
 PATIENT = "MRN9000,oncology,91.3,333,1"
 GROWING = """
@@ -55,19 +48,6 @@ def released(site, **task):
     with Master(offered(site, TABLE, task=task)) as master:
         result, upload, _ = master.admit().ask()
     return [client.examples for client in result.clients], {name: flat.tolist() for name, flat in upload.items()}
-
-
-def statistics(site, monkeypatch):
-    job = SiteJob.receive(site, stats_offer(TABLE["task"], 0).content)
-    job.approve()
-    answers = []
-
-    def ask(worker, *_):
-        answers.append(worker._open_data()(pb.Work(kind=pb.Work.STATS)).result.figures)
-
-    monkeypatch.setattr(site_job, "_serve_master", ask)
-    site_job._work(EgressFilter(job), site.settings(), own_cluster(site, []))
-    return json.loads(answers[0])
 
 
 def test_one_new_patient_changes_nothing_until_there_are_ten(site):

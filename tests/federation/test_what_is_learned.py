@@ -193,6 +193,12 @@ def test_a_model_without_noise_shows_the_one_patient_of_a_rare_category(train, t
     assert burns("MRN1,burns,60,200,0\n") + 1e-4 < burns("") < burns("MRN1,burns,60,200,1\n") - 1e-4
 
 
+def test_a_plain_tables_model_holds_sums_that_are_weighted_by_the_sizes(train, tmp_path):
+    run = train(on_tables(tmp_path, {"a": 20, "b": 30}), task={"standardize": True})
+    [sums] = [tensor for name, tensor in weights(run.out).items() if name.endswith("sums")]
+    assert sums[0].tolist() == pytest.approx([(20**2 + 30**2) / 50] * 2)
+
+
 def test_a_site_that_leaves_the_sums_shows_its_size(consortium, three):
     leaving = consortium.site("d", 37)
     assert opened([*three, leaving], ZEROS)[2] - opened(three, setting(0, 0, 0, 0, 0, 1e-9))[2] == 37

@@ -131,6 +131,11 @@ def test_with_min_sites_the_next_master_finishes_a_sum_with_a_site_that_never_re
     assert lines(rig.out)[-1]["examples"] == 82 and "left_out" not in lines(rig.out)[-1]
 
 
+def distance(ours, theirs):
+    """In the first layer, which a round moves by about 0.04."""
+    return (weights(ours)["0.weight"] - weights(theirs)["0.weight"]).norm()
+
+
 def replay_in_the_open(rig):
     """The same arrivals with no masks, where the master discounts each client's own delta."""
     plain = ("server.aggregate=mean", "round.min_sites=null", "simulate=null")
@@ -146,6 +151,24 @@ def test_buffered_rounds_on_a_simulated_clock_give_what_they_do_without_masks(th
     assert max(line["staleness"]["max"] for line in lines(rig.out)[1:]) > 0
     assert "do their work again" not in run.output  # each evaluation has left the late site's update alone
     assert_same_model(rig.out, replay_in_the_open(rig))
+
+
+def test_sums_in_eight_bits_go_on_without_a_site_that_dies_between_a_rounds_two_sums(three_of_four, cli):
+    rig, overrides = three_of_four, ("compression=int8", "eval.every=0")
+    rig.run("out=plain", "server.aggregate=mean", "round.min_sites=null", "cluster.workers=3").wait(0)
+    rig.plan("SIGKILL", "site-delta-masking", round=1, client="c09")
+    master, _ = rig.master(*overrides), [rig.worker("--index", index, *overrides) for index in range(4)]
+    master.wait(0)
+    assert [line.get("left_out") for line in lines(rig.out)] == [FOURTH, FOURTH]
+    assert 1e-5 < distance(rig.out, cli.folder / "plain") < 0.002
+
+
+def test_buffered_sums_in_eight_bits_discount_a_late_site_and_its_feedback(three_of_four):
+    rig = three_of_four
+    compression = "compression={name: int8, error_feedback: true}"
+    rig.run("asynchronous.buffer=9", "rounds=4", "simulate.seconds.sigma=0.3", compression).wait(0)
+    assert max(line["staleness"]["max"] for line in lines(rig.out)[1:]) > 0
+    assert 1e-5 < distance(rig.out, replay_in_the_open(rig)) < 0.002
 
 
 def test_buffered_rounds_in_real_time_wait_neither_for_a_slow_site_nor_for_a_dead_one(three_of_four):

@@ -6,12 +6,16 @@ from contextlib import suppress
 
 from fedloom.errors import FedloomError
 from fedloom.federation.egress import EgressFilter, FilteredChannel
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.offer import stats_offer
+from fedloom.launch import site_job
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved, site_worker
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
 from fedloom.transport.link import StreamLink
 from fedloom.transport.wire import allocate, describe, read_specs, read_totals
+from support.federation import TABLE
 from support.jobs import merged
 
 
@@ -86,3 +90,17 @@ class Master:
                 self._link.receive(self._receipt)
         self._link.receive(upload := allocate(read_specs(message.result.tensors)))
         return message.result, upload, read_totals(message.result.totals, self._link.receive)
+
+
+def statistics(site, monkeypatch, task=TABLE["task"], privacy=None):
+    """The sums that the site gives for `fedloom stats`."""
+    job = SiteJob.receive(site, stats_offer(task, 0, privacy=privacy).content)
+    job.approve()
+    answers = []
+
+    def ask(worker, *_):
+        answers.append(worker._open_data()(pb.Work(kind=pb.Work.STATS)).result.figures)
+
+    monkeypatch.setattr(site_job, "_serve_master", ask)
+    site_job._work(EgressFilter(job), site.settings(), own_cluster(site, []))
+    return json.loads(answers[0])

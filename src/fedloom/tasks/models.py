@@ -74,7 +74,8 @@ class Standardize(nn.Module):
     """Scales the first `columns` inputs to mean 0 and variance 1, and puts the mean in place of NaN.
 
     It sums counts, values and squares while it trains. The server averages such buffers like
-    BatchNorm's, so the moments become those of all sites together. Unlike BatchNorm's, they never
+    BatchNorm's, so the moments become those of all sites together. Under weights by examples, a large
+    site's rows then count for more, except in a secure sum. Unlike BatchNorm's, the moments never
     decay, and so they do not follow one site's data during its local steps.
     """
 

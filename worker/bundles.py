@@ -36,6 +36,8 @@ class StateBundles:
         #: By client, the bytes of the new states that have yet to leave. All have these tensors.
         self._waiting: dict[str, bytes] = {}
         self._specs: dict[str, Spec] = {}
+        #: The site's files to delete, all at once when the piece of work ends.
+        self.outdated: list[str] = []
 
     def fetch(self, client: str, device: torch.device) -> tuple[Tensors, Sequence[str]]:
         """What the master holds for the client, and the site's files that it still needs."""
@@ -81,6 +83,9 @@ class StateBundles:
     def send(self, round: int) -> None:
         """At the end of a piece of work."""
         self._ahead = {}
+        if self._at_site:
+            self._at_site.drop(self.outdated)
+            self.outdated = []
         self._send_waiting(round)
 
     def _send_waiting(self, round: int) -> None:

@@ -177,7 +177,11 @@ class WorkerSession:
             for name, tensor in self._states.read(client, received).items()
         }
         if self._work.kind == pb.Work.TRAIN:
-            self._states.prune(client, self._work.round, kept)
+            outdated = self._states.outdated(client, self._work.round, kept)
+            if self._work.bundles:
+                self._bundles.outdated += outdated
+            else:
+                self._states.drop(outdated)
         return stored
 
     def store(self, client: str, state: Tensors) -> None:

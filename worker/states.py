@@ -11,10 +11,11 @@ import hashlib
 import os
 import secrets
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load, load_file
@@ -35,8 +36,8 @@ from fedloom.system.state_files import (
 )
 from fedloom.transport.wire import SMALL_STATE_BYTES
 
-#: So many files are flushed at once, which lets the disk take them in one go.
-_FLUSHING_THREADS = 8
+#: So many files are flushed or deleted at once, since each waits for the disk.
+_DISK_THREADS = 8
 _MOVE_OR_RESTORE = (
     "Point cluster.site_dir (for export, --site-dir) at the site's folder, which its replicas must share, or restore "
     "that. Else go on without the site by `fedloom retire`, or start again with --overwrite."
@@ -52,9 +53,18 @@ def home_of_site(folder: Path, first_client: str) -> Path:
     return folder / hashlib.sha256(first_client.encode()).hexdigest()[:16]
 
 
-def _sync_all(paths: list[Path | str]) -> None:
-    for path in paths:
-        sync(path)
+def _side_by_side(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
+    def each(share: Sequence[Path | str]) -> None:
+        for path in share:
+            action(path)
+
+    with ThreadPoolExecutor(_DISK_THREADS) as threads:
+        list(threads.map(each, [paths[at::_DISK_THREADS] for at in range(min(_DISK_THREADS, len(paths)))]))
+
+
+def _unlink(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 class SiteStates:
@@ -107,7 +117,7 @@ class SiteStates:
     def write_several(self, round: int, contents: Mapping[str, bytes]) -> list[tuple[int, int]]:
         """As `write`, for small files' contents by client. Gives each receipt's values.
 
-        They need no drafts: no receipt names a file before all are safe, and `prune` drops what none names.
+        They need no drafts: no receipt names a file before all are safe, and what none names is `outdated` later.
         """
         receipts = []
         unsynced: dict[Path | str, None] = {}
@@ -120,10 +130,7 @@ class SiteStates:
                 write_small(path, content)
                 unsynced |= dict.fromkeys([path, *changed_folders])
                 receipts.append((round, number))
-            paths = list(unsynced)
-            shares = [paths[at::_FLUSHING_THREADS] for at in range(_FLUSHING_THREADS)]
-            with ThreadPoolExecutor(_FLUSHING_THREADS) as threads:
-                list(threads.map(_sync_all, shares))
+            _side_by_side(sync, list(unsynced))
         return receipts
 
     def _make(self, folder: Path) -> list[Path]:
@@ -134,17 +141,27 @@ class SiteStates:
         folder.mkdir(mode=0o700 if folder == self._own else 0o777, exist_ok=True)
         return [*changed, folder.parent]
 
-    def prune(self, client: str, round: int, kept: Collection[str]) -> None:
-        """Drop what is older than `round`, apart from the files that the master still has a receipt for.
+    def outdated(self, client: str, round: int, kept: Collection[str]) -> list[str]:
+        """The paths of what is older than `round`, apart from the files that the master still has a receipt for.
 
         `kept` has their names, or just the round where the master cannot read its receipt.
         """
         home = home_of(self._own, client)
         with writing(home):
-            for name in names_in(home):
-                since = name.lstrip(".").partition("-")[0]
-                is_draft = name.startswith(".")  # a crash has left it
-                is_kept = not is_draft and (since in kept or receipt_name(name) in kept)
-                if since.isdigit() and int(since) < round and not is_kept:
-                    with suppress(FileNotFoundError):
-                        os.unlink(f"{home}/{name}")
+            names = names_in(home)
+        paths = []
+        for name in names:
+            since = name.lstrip(".").partition("-")[0]
+            is_draft = name.startswith(".")  # a crash has left it
+            is_kept = not is_draft and (since in kept or receipt_name(name) in kept)
+            if since.isdigit() and int(since) < round and not is_kept:
+                paths.append(f"{home}/{name}")
+        return paths
+
+    def drop(self, paths: Sequence[str]) -> None:
+        with writing(self._own):
+            if len(paths) > _DISK_THREADS:
+                _side_by_side(_unlink, paths)
+            else:
+                for path in paths:
+                    _unlink(path)

@@ -1,6 +1,7 @@
 """Small states that travel together, and a stack's deltas as rows, against the same one by one."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -56,6 +57,13 @@ def test_a_bundle_that_is_full_leaves_early(train, monkeypatch):
 def test_bundles_cross_a_link(train):
     job = merged(SOME, {"algorithm": "scaffold"})
     assert bits(train(job, cluster={"workers": 2}).out) == bits(train(job).out)
+
+
+def test_a_site_drops_the_files_that_no_checkpoint_needs(train):
+    out = train(merged(JOB, STATEFUL["at_site"]), rounds=5, checkpoint={"every": 100}).out
+    rounds = Counter(path.name.partition("-")[0] for path in (out / "site").rglob("*.safetensors"))
+    assert rounds["5"] == rounds["4"] == 23
+    assert not rounds["2"]
 
 
 def test_a_damaged_state_in_a_bundle_is_named(train):

@@ -32,7 +32,7 @@ def test_tokens_are_made_once_and_mapped(llama, tmp_path, cached, monkeypatch, c
     warnings = caplog.messages
     cached()
     kind(llama, path, **keys).clients()
-    monkeypatch.delattr(Chat, "_encode"), caplog.clear()
+    monkeypatch.delattr(Chat, "_boundary"), caplog.clear()
     assert tokens(task := kind(llama, path, partition=Partition(clients=2), **keys)) == in_memory
     assert isinstance(task.clients()["0"]._arrays["ids"], np.memmap)
     assert caplog.messages == warnings and len(warnings) == 2

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedloom.datasets.conversations import Conversation
 from fedloom.datasets.messages import Message
+from fedloom.tasks.llm.encoder import Encoder
 from fedloom.tasks.llm.template import ChatTemplate
 
 
@@ -28,10 +29,14 @@ class Chat:
     def __init__(self, tokenizer: Any, max_length: int, template: str | None = None):
         self.tokenizer = tokenizer
         self.max_length = max_length
+        self.encoder = Encoder(tokenizer)
         self._template = ChatTemplate(tokenizer, template)
         self.end_id: int = tokenizer.convert_tokens_to_ids(self._template.end)
         #: The token that ends an answer when the conversation goes on. Most templates have one for both.
         self.earlier_end_id: int = tokenizer.convert_tokens_to_ids(self._template.earlier_end)
+        end = tokenizer.added_tokens_decoder.get(self.earlier_end_id)
+        #: The tokenizer cuts a text at such a token before all else, so what follows has no effect on what precedes.
+        self._divider = end.content if end and not end.normalized and self.encoder.is_direct() else None
 
     def fingerprint(self) -> str:
         """A key for the cache, of all that decides the tokens of a conversation."""
@@ -52,11 +57,11 @@ class Chat:
             return None
         text, spans = self._template.for_conversation(conversation).text_and_spans(messages, turns)
         start, _ = spans[-1]
-        ids = self._encode(text)
-        first = self._boundary(ids, text[:start])
+        ids = self.encoder(text)
+        first = self._boundary(ids, text, start)
         counted = np.arange(len(ids)) >= first
         for start, end in spans[:-1]:
-            counted[self._boundary(ids, text[:start]) : self._boundary(ids, text[:end])] = True
+            counted[self._boundary(ids, text, start) : self._boundary(ids, text, end)] = True
         return self._cut(ids, counted, first, len(ids))
 
     def pair(self, conversation: Conversation) -> tuple[Tokens, Tokens] | None:
@@ -70,8 +75,8 @@ class Chat:
             text, [(start, _)] = self._template.for_conversation(conversation).text_and_spans(
                 messages, [len(messages) - 1]
             )
-            sides.append(self._encode(text))
-            firsts.append(self._boundary(sides[-1], text[:start]))
+            sides.append(self.encoder(text))
+            firsts.append(self._boundary(sides[-1], text, start))
         first = min(firsts)
         longest = max(map(len, sides))
         chosen, rejected = (self._cut(ids, np.arange(len(ids)) >= first, first, longest) for ids in sides)
@@ -80,7 +85,7 @@ class Chat:
     def prompt(self, conversation: Conversation, room: int) -> list[int]:
         """The tokens to generate from, cut to leave `room` for an answer, or half the length."""
         text = self._template.for_conversation(conversation).render(self._messages(conversation, 0)[:-1], ask=True)
-        ids = self._encode(text)
+        ids = self.encoder(text)
         return ids[self._kept_of_prompt(ids, len(ids), len(ids) + room)].tolist()
 
     def _cut(self, ids: np.ndarray, counted: np.ndarray, prompt: int, longest: int) -> Tokens:
@@ -102,11 +107,20 @@ class Chat:
             rows[0] = 0
         return rows
 
-    def _boundary(self, ids: np.ndarray, before: str) -> int:
-        """How many of `ids` spell `before`. A token that straddles its end belongs to what follows."""
-        own = self._encode(before)[: len(ids) - 1]
-        differing = np.flatnonzero(own != ids[: len(own)])
-        return int(differing[0]) if len(differing) else len(own)
+    def _boundary(self, ids: np.ndarray, text: str, place: int) -> int:
+        """How many of the text's `ids` spell `text[:place]`. A token that straddles it belongs to what follows."""
+        tokens, characters = self._last_divider(ids, text, place)
+        own = self.encoder(text[characters:place])[: len(ids) - 1 - tokens]
+        differing = np.flatnonzero(own != ids[tokens : tokens + len(own)])
+        return tokens + (int(differing[0]) if len(differing) else len(own))
+
+    def _last_divider(self, ids: np.ndarray, text: str, place: int) -> tuple[int, int]:
+        """The tokens and the characters before the last end token up to `place`. They need not be encoded again."""
+        if self._divider and (before := text.count(self._divider, 0, place)):
+            found = np.flatnonzero(ids == self.earlier_end_id)
+            if len(found) == text.count(self._divider):
+                return int(found[before - 1]), text.rindex(self._divider, 0, place)
+        return 0, 0
 
     def _messages(self, conversation: Conversation, answer: int) -> list[Message]:
         last: Message = {"role": "assistant", "content": conversation.answers[answer]}
@@ -124,9 +138,6 @@ class Chat:
         while end := next(filter(answer.rstrip().endswith, ends), None):
             answer = answer.rstrip().removesuffix(end)
         return answer
-
-    def _encode(self, text: str) -> np.ndarray:
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype=np.int32)
 
 
 def _is_answer(message: Message) -> bool:

@@ -5,8 +5,9 @@ import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
@@ -29,6 +30,7 @@ from fedloom.datasets.reporting import note
 from fedloom.datasets.text import read_lines
 from fedloom.errors import InputError
 from fedloom.tasks.llm.chat import tokenizer_digest
+from fedloom.tasks.llm.encoder import Encoder
 
 _ENDINGS = (".txt", ".text", ".md", *SUFFIXES)
 #: A tokenizer needs a hundred times its input's memory, so a long file goes in pieces of about this many characters.
@@ -64,6 +66,15 @@ def _entries(folder: Path, unread: list[Path]) -> Iterator[tuple[Path, list[Path
             yield entry, files
 
 
+class _Document(NamedTuple):
+    file: int
+    #: Its number in the file, since one line may hold several.
+    place: int
+    where: str
+    label: str
+    person: str
+
+
 @dataclass(frozen=True)
 class DocumentReader:
     """How files become documents. `column` is the field that labels a record, if labels are needed.
@@ -95,26 +106,34 @@ class DocumentReader:
         return parse_once(files, (self, tokenizer_digest(tokenizer)), lambda: self._parse(files, tokenizer))
 
     def _parse(self, files: Sequence[Path], tokenizer: Any) -> Arrays:
-        tokens = array("H" if len(tokenizer) <= 2**16 else "I")
+        tokens = array("H" if max(tokenizer.get_vocab().values()) < 2**16 else "I")
         spans = array("q")
         numbers = array("q")
         labels = Labels()
         persons = Labels()
-        for number, file in enumerate(files):
-            for where, pieces, label, person in self._documents(file):
-                start = len(tokens)
-                for piece in pieces:
-                    tokens.extend(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
-                if len(tokens) == start:
-                    note("this document is empty, and is left out.", where)
-                    continue
-                tokens.append(tokenizer.eos_token_id)
-                spans.extend((start, len(tokens)))
-                numbers.append(number)
-                labels.add(label)
-                persons.add(person)
+        encoder = Encoder(tokenizer)
+        end_id = tokenizer.eos_token_id
+        encoded = encoder.map(lambda piece: encoder(piece[1]), self._pieces(files), lambda piece: len(piece[1]))
+        for document, pieces in groupby(encoded, key=lambda found: found[0][0]):
+            start = len(tokens)
+            for _, ids in pieces:
+                tokens.frombytes(ids.astype(tokens.typecode).tobytes())
+            if len(tokens) == start:
+                note("this document is empty, and is left out.", document.where)
+                continue
+            tokens.append(end_id)
+            spans.extend((start, len(tokens)))
+            numbers.append(document.file)
+            labels.add(document.label)
+            persons.add(document.person)
         found = {"tokens": np.asarray(tokens), "spans": np.asarray(spans).reshape(-1, 2), "files": np.asarray(numbers)}
         return found | labels.arrays() | {"persons": persons.codes()}
+
+    def _pieces(self, files: Sequence[Path]) -> Iterator[tuple[_Document, str]]:
+        for number, file in enumerate(files):
+            for place, (where, pieces, label, person) in enumerate(self._documents(file)):
+                document = _Document(number, place, where, label, person)
+                yield from ((document, piece) for piece in pieces)
 
     def _documents(self, file: Path) -> Iterator[tuple[str, Iterable[str], str, str]]:
         """Each document's place, its text in pieces, its label and its person."""

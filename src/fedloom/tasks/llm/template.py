@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left
 from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 from fedloom.datasets.conversations import Conversation
@@ -109,11 +110,12 @@ class ChatTemplate:
 
     def text_and_spans(self, messages: list[Message], turns: list[int]) -> tuple[str, list[Span]]:
         """The text through the last answer's end token, and the span of each answer in `turns`, the last among them."""
-        text, ends = self._as_asked(messages)
+        asked = self.render(messages[:-1], ask=True)
+        text, ends = self._as_asked(messages, asked)
         for message, at in zip(messages, ends, strict=True):
             if at is None and "tool_calls" in message:
                 raise self._left_out("a tool call", "Use a model whose template knows tools")
-        spans = [self._answer_span(text, messages, ends, turn) for turn in turns]
+        spans = [self._answer_span(text, messages, ends, turn, asked) for turn in turns]
 
         last_start, last_end = spans[-1]
         for message, at in zip(messages, ends, strict=True):
@@ -131,13 +133,18 @@ class ChatTemplate:
             text += self.end
         return text, spans
 
-    def _answer_span(self, text: str, messages: list[Message], ends: list[int | None], turn: int) -> Span:
-        """Where an answer lies in `text`, with its end token. `ends` says where each message's content ends."""
+    def _answer_span(self, text: str, messages: list[Message], ends: list[int | None], turn: int, asked: str) -> Span:
+        """Where an answer lies in `text`, with its end token.
+
+        `ends` says where each message's content ends, and `asked` is the request for the last answer.
+        """
         prompt_end = ends[turn - 1] or 0
         answer_end = ends[turn]
         if answer_end is not None and answer_end < prompt_end:
             raise self._unmaskable()
-        start = self._start(text, messages[:turn], prompt_end)
+        if turn < len(messages) - 1:
+            asked = self.render(messages[:turn], ask=True)
+        start = self._start(text, messages[:turn], prompt_end, asked)
         end = max(start, answer_end or 0)
         if "tool_calls" in messages[turn]:
             end = self._end_of_calls(text, end, messages[: turn + 1])
@@ -150,12 +157,11 @@ class ChatTemplate:
             end = len(text)
         return start, end
 
-    def _as_asked(self, messages: list[Message]) -> tuple[str, list[int | None]]:
+    def _as_asked(self, messages: list[Message], asked: str) -> tuple[str, list[int | None]]:
         """The text, with the prompt as the model gets it in use, and where each message ends in that text."""
         text = self.render(messages)
         prompt = messages[:-1]
-        ends = [self._end_of(turn, messages, text) for turn in range(len(messages))]
-        asked = self.render(prompt, ask=True)
+        ends = self._all_ends(messages, text) or [self._end_of(turn, messages, text) for turn in range(len(messages))]
         prompt_end = ends[-2]
         if prompt_end is None or text.startswith(asked):
             return text, ends
@@ -172,6 +178,16 @@ class ChatTemplate:
             answer_end += asked_end - prompt_end
         return asked[:asked_end] + text[prompt_end:], [*asked_ends, answer_end]
 
+    def _all_ends(self, messages: list[Message], text: str) -> list[int | None] | None:
+        """`_end_of` each message from one rendering, if the template writes each once, in order and unchanged."""
+        if any(message.get("tool_calls") for message in messages):
+            return None
+        other = self.render([_marked(message, f"{_MARK}{turn}{_MARK}") for turn, message in enumerate(messages)])
+        pieces = other.split(_MARK)
+        if pieces[1::2] != list(map(str, range(len(messages)))) or "".join(pieces[::2]) != text:
+            return None
+        return list(accumulate(map(len, pieces[:-1:2])))
+
     def _end_of(self, turn: int, messages: list[Message], text: str, ask: bool = False) -> int | None:
         """Where a message's content, or its last call's name, ends in the messages' `text`. None if it is left out."""
         message = messages[turn]
@@ -179,8 +195,7 @@ class ChatTemplate:
             function = calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _MARK}
             marked = message | {"tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
         else:
-            words = message["content"].rstrip()
-            marked = message | {"content": words + _MARK + message["content"][len(words) :]}
+            marked = _marked(message, _MARK)
         other = self.render([*messages[:turn], marked, *messages[turn + 1 :]], ask)
         if other == text:
             return None
@@ -200,9 +215,8 @@ class ChatTemplate:
             return name_end + len(body + self.earlier_end)
         return name_end + len(rest[: _common_prefix(text[name_end:], rest)].rstrip())
 
-    def _start(self, text: str, prompt: list[Message], prompt_end: int) -> int:
+    def _start(self, text: str, prompt: list[Message], prompt_end: int, asked: str) -> int:
         """Where the answer to `prompt` starts: after as much of the request for an answer as `text` has."""
-        asked = self.render(prompt, ask=True)
         if text.startswith(asked):
             return len(asked)
         own_end = self._end_of(len(prompt) - 1, prompt, asked, ask=True) or 0
@@ -233,6 +247,11 @@ class ChatTemplate:
             f"{self._where}: the chat template mixes the answers with the other messages, so they cannot be scored "
             "alone. Set task.chat_template to one that writes each message once, in order."
         )
+
+
+def _marked(message: Message, mark: str) -> Message:
+    words = message["content"].rstrip()
+    return message | {"content": words + mark + message["content"][len(words) :]}
 
 
 def _common_prefix(one: str, other: str) -> int:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -77,6 +77,20 @@ def tokenised(
     return parts
 
 
+def _with_rows(
+    selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat
+) -> Iterator[tuple[tuple[int, Conversation], Rows | str]]:
+    def rows_of(example: tuple[int, Conversation]) -> Rows | str:
+        return example[1].flaw or encode(example[1])
+
+    def size(example: tuple[int, Conversation]) -> int:
+        return sum(len(message["content"]) for message in example[1].prompt) + sum(map(len, example[1].answers))
+
+    if cache_name(encode) is None:  # A user's own need not be fit for threads.
+        return ((example, rows_of(example)) for example in selection)
+    return chat.encoder.map(rows_of, selection, size)
+
+
 def _encoded(selection: Selection, encode: Callable[[Conversation], Rows | str], chat: Chat, vocabulary: int) -> Arrays:
     """The examples that are kept, as these arrays:
 
@@ -94,8 +108,7 @@ def _encoded(selection: Selection, encode: Callable[[Conversation], Rows | str],
     remarks: Counter[str] = Counter()
     first: dict[str, str] = {}
     shortened = 0
-    for number, conversation in selection:
-        rows = conversation.flaw or encode(conversation)
+    for (number, conversation), rows in _with_rows(selection, encode, chat):
         remark = f"for {rows}" if isinstance(rows, str) else chat.remark(conversation)
         if remark:
             remarks[remark] += 1

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from fedloom.tasks.tabular import Csv
 #: The keys that may be overridden. They say how a file is written, and not what the model means.
 _FREE_KEYS = ("task.columns", "task.decimal", "task.encoding", "task.missing")
 _ROWS_AT_ONCE = 4096
+#: In a row's cells, each with a zero byte before and after: a start like a formula's, but for a plain negative number.
+_MAY_BE_FORMULA = re.compile(r"\0\s*+(?:[=+@]|-(?!(?<=\0-)\d{1,30}(?:\.\d+)?\0))")
 
 
 def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[list[str]]:
@@ -43,7 +47,7 @@ def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[li
         outputs = torch.cat([model(rows) for rows in torch.from_numpy(table.x).split(_ROWS_AT_ONCE)])
     not_finite = (~outputs.isfinite()).nonzero()
     if len(not_finite):
-        line, _ = table.rows[int(not_finite[0, 0])]
+        line, _ = next(islice(table.rows, int(not_finite[0, 0]), None))
         raise InputError(
             f"{file}, line {line}: the model's answer is not finite. "
             "Check the row's numbers, and that the run did not diverge."
@@ -59,8 +63,14 @@ def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[li
 
 def as_csv(rows: Iterable[list[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+    csv.writer(text).writerows(map(_inert_row, rows))
     return text.getvalue()
+
+
+def _inert_row(row: list[str]) -> list[str]:
+    joined = "\0".join(["", *row, ""])
+    is_harmless = joined.count("\0") == len(row) + 1 and not _MAY_BE_FORMULA.search(joined)
+    return row if is_harmless else list(map(_inert, row))
 
 
 def _inert(cell: str) -> str:
@@ -111,6 +121,9 @@ def _class_name(entry: Any) -> str:
 
 def _answers(outputs: Tensor, classes: list[str]) -> Iterator[list[str]]:
     if not classes:
-        return ([str(value)] for value in outputs.numpy())
-    shares = outputs.double().softmax(1).numpy()  # in float32, confident rows would tie at 1
-    return ([classes[row.argmax()], *map(str, row)] for row in shares)
+        yield from ([str(value)] for value in outputs.numpy())
+        return
+    for part in outputs.split(_ROWS_AT_ONCE):
+        shares = part.double().softmax(1).numpy()  # in float32, confident rows would tie at 1
+        for best, row in zip(shares.argmax(1).tolist(), shares.tolist(), strict=True):
+            yield [classes[best], *map(str, row)]

@@ -2,12 +2,19 @@ import csv
 import io
 import json
 import math
+import random
 import shutil
 
+import pyarrow as pa
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from pyarrow import parquet
 
 import fedloom
+from fedloom.datasets.cells import number_values
+from fedloom.datasets.features import _TableReader
 from fedloom.errors import InputError
 from fedloom.launch import saved
 from fedloom.launch.predict import as_csv, predict
@@ -149,3 +156,41 @@ def test_a_model_that_does_not_fit(run, train, score, tmp_path):
         (folder / "description.json").write_text(text)
         with pytest.raises(fedloom.InputError, match=message):
             score(folder, "u,1\n")
+
+
+@pytest.mark.parametrize("layout", ["commas", "a last comma", "semicolons", "parquet"])
+def test_rows_that_are_taken_at_once_are_scored_and_shown_as_one_by_one(run, tmp_path, monkeypatch, caplog, layout):
+    draws = random.Random(0)
+    cells = [["u", " V", "?"], ["-1.5", "2", "0.25"], ["", "=1", "-3", " a b ", '"c, d"']]
+    rows = [[draws.choice(column) for column in cells] for _ in range(900)]
+    rows[300], rows[500], rows[700] = ["", "", ""], ["?", "99", "no features"], ["u", "99", "a gap"]
+    path = tmp_path / "new"
+    if layout == "parquet":
+        parquet.write_table(pa.table(list(zip(*rows[:300], strict=True)), names=["kind", "x", "note"]), path)
+    else:
+        rows[600] = ["kind", "x", "note"]
+        between, end = {"commas": (",", "\n"), "a last comma": (",", ",\n"), "semicolons": ("; ", "\n")}[layout]
+        path.write_text("".join(between.join(row) + end for row in [rows[600], *rows]))
+    monkeypatch.setattr("fedloom.datasets.text.BLOCK", 1000)
+    monkeypatch.setattr("fedloom.datasets.text._MAX_SAMPLE", 0)
+    monkeypatch.setattr("fedloom.datasets.row_sources.MIN_BULK", 100)
+
+    def scored(add_many):
+        monkeypatch.setattr(_TableReader, "_add_many", add_many)
+        caplog.clear()
+        return list(predict(run.out, path)), caplog.messages
+
+    taken = []
+    add_many = _TableReader._add_many
+    at_once = scored(lambda *arguments: taken.append(add_many(*arguments)) or taken[-1])
+    assert sum(taken) > 100
+    assert at_once == scored(lambda *_: 0)
+
+
+@given(st.lists(st.text("-+=@1.e a\t\0\n", max_size=5), min_size=2, max_size=3))
+@example(["a", "-1\0=2"])
+@example(["a", " -1"])
+def test_a_cell_is_marked_as_text_if_it_begins_like_a_formula_and_is_no_number(row):
+    for cell, shown in zip(row, next(csv.reader(io.StringIO(as_csv([row]), newline=""))), strict=True):
+        is_formula = cell.lstrip()[:1] in tuple("=+-@") and not number_values(cell)
+        assert shown == "'" * is_formula + cell

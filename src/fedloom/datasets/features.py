@@ -4,10 +4,10 @@ import logging
 import math
 import unicodedata
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class NewTable(NamedTuple):
     """A table to be scored: all of its cells, and the model's inputs."""
 
     header: list[str]
-    rows: list[Row]
+    rows: Iterator[Row]
     x: np.ndarray
 
 
@@ -154,7 +154,7 @@ class Schema:
         reader.read()
         _warn_of_lines(path, table.skipped, "are empty, a comment or a header, and get no answer")
         _warn_of_lines(path, reader.blank_lines, "have a gap in every feature, so their answer says nothing about them")
-        return NewTable(table.header, reader.rows, examples.x())
+        return NewTable(table.header, chain.from_iterable(reader.rows), examples.x())
 
 
 class _Examples:
@@ -234,14 +234,13 @@ class _TableReader:
         #: The places of the table's columns that had only plain numbers when many rows were last taken at once.
         self._plain_columns: set[int] = set()
         #: These two are kept only for a table to be scored: its rows, and the lines that have nothing but gaps.
-        self.rows: list[Row] = []
+        self.rows: list[Iterable[Row]] = []
         self.blank_lines: list[int] = []
 
     def read(self) -> None:
         table = self._table
         seen_labels = set()
-        in_bulk = self._examples.target and not table.takes_any_row
-        for line, cells in table.rows(self._add_many if in_bulk else None):
+        for line, cells in table.rows(None if table.takes_any_row else self._add_many):
             label = None if table.takes_any_row else self._summary_label(cells)
             # A word that begins other rows too is a value, as in a column of "Total" and "Partial".
             if label and label not in seen_labels:
@@ -305,7 +304,7 @@ class _TableReader:
         for grouping, name in zip(self._groupings, names, strict=True):
             grouping.labels.add(name)
         if is_scored:
-            self.rows.append((line, cells))
+            self.rows.append([(line, cells)])
             if all(map(math.isnan, values)):
                 self.blank_lines.append(line)
         self._last_line = line
@@ -356,6 +355,11 @@ class _TableReader:
             if values is None or (column.required and np.isnan(values).any()):
                 return 0
             columns.append(values)
+        if self._examples.target is None:
+            if np.isnan(columns).all(axis=0).any():  # Such a row is warned of, or is no row at all.
+                return 0
+            width = len(table.header)
+            self.rows.append(enumerate((cells[:width] for cells in table.source.cells_in(rows)), first_line))
         labelled = []
         for grouping, cells in zip(self._groupings, arrays[len(columns) :], strict=True):
             codes = bulk.by_value(cells, partial(_code_in, grouping))

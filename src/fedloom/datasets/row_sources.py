@@ -56,6 +56,10 @@ class RowSource(ABC):
     def rows(self, start: int, width: int, has_header: bool, take_many: TakeMany | None = None) -> Iterator[Row]:
         """The rows of a table that begins at `head[start]`, but for those that `take_many` takes. Can be run once."""
 
+    def cells_in(self, many: Any) -> Iterator[list[str]]:
+        """The rows in what `take_many` took, as `rows` would have given them."""
+        raise NotImplementedError
+
 
 def open_sources(path: Path, encoding: str | None, keep_spaces: bool = False) -> list[RowSource]:
     kind = format_of(path)
@@ -149,6 +153,10 @@ class TextRows(RowSource):
                 break
         if unfinished:
             raise InputError(f"{self.place(line)}: a quote is not closed. {_CHECK_QUOTES}")
+
+    def cells_in(self, many: str) -> Iterator[list[str]]:
+        dialect = Dialect(self.separator)
+        yield from map(_stripped, dialect.split(dialect.find_rows(dialect.tidy(many))[0]))
 
     def _check_for_joined_rows(self, text: str, line: int) -> None:
         if not _would_be_rows(text.split("\n"), self.separator):
@@ -261,7 +269,8 @@ class ArrowRows(RowSource):
         line = 1
         for batch in filter(len, self._batches):
             if not take_many or not take_many(batch, line):
-                columns = [cells_of(column) for column in batch.columns]
-                for offset, cells in enumerate(zip(*columns, strict=True)):
-                    yield line + offset, list(cells)
+                yield from enumerate(self.cells_in(batch), line)
             line += len(batch)
+
+    def cells_in(self, many: Any) -> Iterator[list[str]]:
+        yield from map(list, zip(*map(cells_of, many.columns), strict=True))

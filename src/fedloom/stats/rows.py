@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, int64
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from fedloom.stats.sums import MAX_CLASSES
@@ -127,6 +127,8 @@ def _labels(dataset: Any, rows: np.ndarray) -> np.ndarray | None:
     if isinstance(targets, list) and len(targets) == len(dataset):
         return _whole([targets[row] for row in rows])
     if isinstance(targets, Tensor | np.ndarray) and targets.shape == (len(dataset),):
+        if isinstance(targets, Tensor) and targets.dtype == int64:  # with no look at each label
+            return targets[rows].cpu().numpy()
         return _whole(targets[rows].tolist())
     return None
 

@@ -59,7 +59,7 @@ def _comparison(results: Results) -> str:
         "Big model: the server's peak memory": ("big", "memory", "gloo"),
         "Latency: a round": ("latency", "round", ""),
     }
-    columns = ("fedloom", "serial", "pfl", "flower", "nvflare")
+    columns = [name for name in NAMES if name not in ("loop", "gloo")]
     return _table(
         ["", *(NAMES[name] for name in columns), "No framework"],
         (

@@ -18,7 +18,7 @@ def draw(results: Results) -> Figure:
         for name, key in keys.items():
             values, median = results.values(key), results.median(key)
             whiskers = [[median - min(values)], [max(values) - median]]
-            colour = "#2563eb" if key.endswith(("fedloom", "serial")) else "#b4b9c2"
+            colour = "#2563eb" if key.endswith(("fedloom", "serial", "compiled")) else "#b4b9c2"
             bar = axes.barh(name, median, xerr=whiskers, color=colour, error_kw={"linewidth": 1})
             axes.bar_label(bar, [show("round", median)], padding=3)
         axes.set(title=title, xticks=[], xmargin=0.35)

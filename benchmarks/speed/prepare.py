@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ PINS = {
     "pfl": "pfl==0.6.0",
     "flower": "flwr[simulation]==1.42.0",
     "nvflare": "nvflare==2.9.0",
+    "jax": "jax==0.10.2",
     "plot": "matplotlib>=3.8",
 }
 _MEAN, _DEVIATION = 0.2860, 0.3530  # of Fashion-MNIST's training pixels
@@ -37,7 +39,7 @@ def install(environment: str) -> None:
     venv.create(folder, clear=True, symlinks=True)
     subprocess.run([sys.executable, "-m", "pip", "--python", python_of(environment), "install", "-q", pin], check=True)
     packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-    Path(packages, "torch.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    Path(packages, "torch.pth").write_text(f"{Path(find_spec('torch').origin).parents[1]}\n")
     stamp.write_text(pin)
 
 

@@ -9,8 +9,11 @@ from typing import Any, Self
 NAMES = {
     "fedloom": "fedloom",
     "serial": "without lockstep",
+    "compiled": "compiled",
     "pfl": "pfl",
+    "jax": "JAX",
     "flower": "Flower",
+    "flwr-run": "flwr run",
     "nvflare": "NVFlare",
     "loop": "one-thread loop",
     "gloo": "raw gloo",

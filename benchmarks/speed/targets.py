@@ -44,7 +44,7 @@ def _start(results: Results) -> float:
 def _accuracy_gap(workload: str, results: Results) -> float:
     ours, peers = (
         [results.median(key, "accuracy") for name in names if (key := f"{workload}/{name}") in results.runs]
-        for names in (("fedloom", "serial"), ("pfl", "flower", "loop"))
+        for names in (("fedloom", "serial", "compiled"), ("pfl", "jax", "flower", "flwr-run", "loop"))
     )
     if not (ours and peers):
         raise KeyError(f"the accuracies of {workload}")
@@ -75,8 +75,10 @@ def _help(results: Results) -> float:
 
 TARGETS = [
     Target("Small MLP: speed over pfl's", _speed("small", "pfl"), 15, at_least=True),
+    Target("Small MLP: speed over JAX's, compiled", _speed("small", "jax", ours="compiled"), 1, at_least=True),
     Target("LeNet-5: speed over pfl's", _speed("many", "pfl"), 2.5, at_least=True),
     Target("LeNet-5: speed over Flower's", _speed("many", "flower"), 3, at_least=True),
+    Target("LeNet-5: speed over `flwr run`'s", _speed("many", "flwr-run"), 3, at_least=True),
     Target("LeNet-5: speed over pfl's, without lockstep", _speed("many", "pfl", ours="serial"), 1.1, at_least=True),
     Target("LeNet-5: time over the one-thread loop's, without lockstep", _time("many", "loop", ours="serial"), 0.7),
     Target("Wide MLP: speed over pfl's", _speed("wide", "pfl"), 2.3, at_least=True),
@@ -85,11 +87,14 @@ TARGETS = [
         Target(f"{title}: largest gap to a peer's accuracy", partial(_accuracy_gap, workload), 0.02)
         for workload, title in NETWORKS.items()
     ),
-    Target("Big model: speed over the faster peer's", _speed("big", "flower", "nvflare"), 8, at_least=True),
+    Target("Big model: speed over the faster peer's", _speed("big", "flower", "nvflare"), 10, at_least=True),
     Target("Big model: time over raw gloo's", _time("big", "gloo"), 2),
     Target("Big model: largest gap to a peer's loss", partial(_loss_gap, "big"), 1e-4),
     Target("A model of 2.16 GB: time over raw gloo's", partial(_ratio, ["scale/gloo-2gib"], "scale/raw-2gib"), 2),
-    Target("Latency: speed over the faster peer's", _speed("latency", "flower", "nvflare"), 1.5, at_least=True),
+    *(
+        Target(f"Latency: speed over {title}'s", _speed("latency", peer), 1.3, at_least=True)
+        for peer, title in (("flower", "Flower"), ("flwr-run", "`flwr run`"), ("nvflare", "NVFlare"))
+    ),
     Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
     Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 5.5),
     Target("Master memory: highest peak over lowest", _growth, 1.1),

@@ -26,7 +26,7 @@ class Trial:
     variant: str = ""
     #: Python's arguments before the script.
     launcher: tuple[str, ...] = ()
-    #: False where a second run would say nothing new: a peak of memory, or that it runs at all.
+    #: False where a second run would say nothing new: a peak of memory, that it runs at all, or that it is far behind.
     repeated: bool = True
     #: The free memory, in bytes, without which it is not started.
     needs: int = 0
@@ -80,12 +80,20 @@ def _many(workload: str, gpus: int) -> list[Trial]:
         replace(ours, variant="serial", options=(*keys, "client.lockstep=false")),
         Trial(workload, "pfl", "pfl_many.py", rounds, 100, options, launcher=torchrun),
     ]
+    if workload == "small" and not gpus:
+        trials.append(replace(ours, variant="compiled", options=(*keys, "client.compile=true")))
+        trials.append(Trial(workload, "jax", "jax_many.py", rounds, 100, options))
     if workload != "many":
         return trials
+    flower = Trial("many", "flower", "flower_many.py", rounds, 100, options)
     return [
         *trials,
         Trial("many", "loop", "bare_loop.py", rounds, 100, options),
-        *(_gpu_variants(ours) if gpus else [Trial("many", "flower", "flower_many.py", rounds, 100, options)]),
+        *(
+            _gpu_variants(ours)
+            if gpus
+            else [flower, replace(flower, file="flower_run.py", variant="flwr-run", repeated=False)]
+        ),
     ]
 
 
@@ -135,14 +143,17 @@ def _scale(link: str) -> list[Trial]:
 
 def workloads(gpus: int = 0) -> dict[str, list[Trial]]:
     """With `gpus`, many clients train on them."""
-    starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "serial")]
+    starting = [trial for trial in _many("many", gpus) if trial.name not in ("loop", "serial", "flwr-run")]
     huge = Trial(
         "scale", "gloo", "raw_gloo.py", 5, 1, (f"--parameters={HUGE}", "--workers=1"), "raw-2gib", repeated=False
     )
     return {
         **{workload: _many(workload, gpus) for workload in MANY},
         "big": _two_sites("big", BIG, {"fedloom": 12, "gloo": 12, "flower": 4, "nvflare": 4}),
-        "latency": _two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 20}),
+        "latency": [
+            *_two_sites("latency", TINY, {"fedloom": 300, "flower": 300, "nvflare": 20}),
+            Trial("latency", "flower", "flower_run.py", 4, 2, (f"--parameters={TINY}",), "flwr-run", repeated=False),
+        ],
         "memory": _memory(),
         # Runs of `many` measure the start too. Alone, two rounds are enough.
         "start": [replace(trial, workload="start", rounds=2) for trial in starting],

@@ -23,13 +23,13 @@ class Trainer(NumPyClient):
 
 
 @functools.cache
-def _resident(data: Path) -> tuple[nn.Module, Tensor, Tensor]:
+def resident(data: Path) -> tuple[nn.Module, Tensor, Tensor]:
     """Made once in each Ray actor, and not for every client."""
     return common.lenet(), *common.fashion(data, "train")
 
 
 def simulated_client(data: Path, context: Context) -> Client:
-    model, x, y = _resident(data)
+    model, x, y = resident(data)
     return Trainer(model, *common.share(x, y, int(context.node_config["partition-id"]))).to_client()
 
 

@@ -1,8 +1,8 @@
 """Tokenising, SFT and DPO beside TRL, on SmolLM2-135M-Instruct with LoRA.
 
-    python benchmarks/beside_trl.py DOLLY.jsonl tokens 1000 15000      examples
-    python benchmarks/beside_trl.py DOLLY.jsonl sft 4 16
-    python benchmarks/beside_trl.py DOLLY.jsonl dpo 2 8
+    python benchmarks/speed/beside_trl.py DOLLY.jsonl tokens 1000 15000      examples
+    python benchmarks/speed/beside_trl.py DOLLY.jsonl sft 4 16
+    python benchmarks/speed/beside_trl.py DOLLY.jsonl dpo 2 8
 
 A figure is the whole call after the imports, with an empty cache. Training loads the model, runs one epoch in batches
 of two on one thread, and saves the adapter. It takes Dolly's short examples, so that neither side cuts any. A pair's
@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import isolation
 import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -95,14 +96,17 @@ def train_by_trl(kind: str, path: Path) -> None:
 
 
 def main(source: str, kind: str, *sizes: str) -> None:
+    # The model is fetched first. The libraries read these settings when `enter` starts this program again.
+    AutoTokenizer.from_pretrained(MODEL)
+    AutoModelForCausalLM.from_pretrained(MODEL)
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    isolation.enter()
     logging.disable(logging.WARNING)
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
     contenders = {"fedloom": partial(train_by_fedloom, kind), "TRL": partial(train_by_trl, kind)}
     if kind == "tokens":
         contenders = {"fedloom": tokens_by_fedloom, "TRL": tokens_by_trl, "transformers": tokens_by_transformers}
-    AutoTokenizer.from_pretrained(MODEL)  # so that no contender pays for the download
-    AutoModelForCausalLM.from_pretrained(MODEL)
     for size in map(int, sizes):
         for name, contender in contenders.items():
             with tempfile.TemporaryDirectory() as scratch:

@@ -22,8 +22,8 @@ from fedloom.tasks.tabular import Csv
 #: The keys that may be overridden. They say how a file is written, and not what the model means.
 _FREE_KEYS = ("task.columns", "task.decimal", "task.encoding", "task.missing")
 _ROWS_AT_ONCE = 4096
-#: In a row's cells, each with a zero byte before and after: a start like a formula's, but for a plain negative number.
-_MAY_BE_FORMULA = re.compile(r"\0\s*+(?:[=+@]|-(?!(?<=\0-)\d{1,30}(?:\.\d+)?\0))")
+#: In a line: what needs quotes, or a cell that may begin like a formula and is no plain negative number.
+_NEEDS_CARE = re.compile(r'["\r\n]|[-=+@](?<![^,\s].)(?!(?<=-)(?<![^,]-)\d{1,30}(?:\.\d+)?(?:,|\Z))')
 
 
 def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[list[str]]:
@@ -63,14 +63,14 @@ def predict(run: Path, file: Path, overrides: Sequence[str] = ()) -> Iterator[li
 
 def as_csv(rows: Iterable[list[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_inert_row, rows))
+    writer = csv.writer(text)
+    for row in rows:
+        line = ",".join(row)  # Most rows need no more, and this is several times quicker.
+        if line.count(",") < len(row) and not _NEEDS_CARE.search(line):
+            text.write(line + "\r\n")
+        else:
+            writer.writerow(map(_inert, row))
     return text.getvalue()
-
-
-def _inert_row(row: list[str]) -> list[str]:
-    joined = "\0".join(["", *row, ""])
-    is_harmless = joined.count("\0") == len(row) + 1 and not _MAY_BE_FORMULA.search(joined)
-    return row if is_harmless else list(map(_inert, row))
 
 
 def _inert(cell: str) -> str:

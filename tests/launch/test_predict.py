@@ -163,6 +163,7 @@ def test_rows_that_are_taken_at_once_are_scored_and_shown_as_one_by_one(run, tmp
     draws = random.Random(0)
     cells = [["u", " V", "?"], ["-1.5", "2", "0.25"], ["", "=1", "-3", " a b ", '"c, d"']]
     rows = [[draws.choice(column) for column in cells] for _ in range(900)]
+    rows[100:300] = [[*row[:2], " no quotes"] for row in rows[100:300]]
     rows[300], rows[500], rows[700] = ["", "", ""], ["?", "99", "no features"], ["u", "99", "a gap"]
     path = tmp_path / "new"
     if layout == "parquet":
@@ -187,8 +188,8 @@ def test_rows_that_are_taken_at_once_are_scored_and_shown_as_one_by_one(run, tmp
     assert at_once == scored(lambda *_: 0)
 
 
-@given(st.lists(st.text("-+=@1.e a\t\0\n", max_size=5), min_size=2, max_size=3))
-@example(["a", "-1\0=2"])
+@given(st.lists(st.text('-+=@1.e a\t\0\n\r,"', max_size=5), min_size=2, max_size=3))
+@example(["a", "-1,=2"])
 @example(["a", " -1"])
 def test_a_cell_is_marked_as_text_if_it_begins_like_a_formula_and_is_no_number(row):
     for cell, shown in zip(row, next(csv.reader(io.StringIO(as_csv([row]), newline=""))), strict=True):

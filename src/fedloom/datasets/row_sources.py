@@ -156,7 +156,9 @@ class TextRows(RowSource):
 
     def cells_in(self, many: str) -> Iterator[list[str]]:
         dialect = Dialect(self.separator)
-        yield from map(_stripped, dialect.split(dialect.find_rows(dialect.tidy(many))[0]))
+        texts, _ = dialect.find_rows(dialect.tidy(many))
+        rows = dialect.split(texts) if '"' in many else (text.split(self.separator) for text in texts)
+        yield from map(_stripped, rows)
 
     def _check_for_joined_rows(self, text: str, line: int) -> None:
         if not _would_be_rows(text.split("\n"), self.separator):

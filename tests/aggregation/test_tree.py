@@ -180,3 +180,18 @@ def test_two_workers_upload_seven_models_and_a_crash_changes_no_bit(cli, train):
     first = lines(rig.out)[0]
     assert first["bytes_up"] == 7 * first["client_bytes_up"] / 100
     assert learned(rig.out) == learned(train(job, cluster={"workers": 0}).out)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("share", [0.1, 0.5, 2 / 3])
+def test_a_cpu_combines_in_slices_to_the_bits_of_three_whole_operations(dtype, share, monkeypatch):
+    monkeypatch.setattr(sums, "_CACHED", 64)
+    left, right = torch.randn(2, 1001, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    limits = torch.finfo(dtype)
+    left[:2] = torch.tensor([limits.max, limits.tiny], dtype=dtype)
+    right[:2] = torch.tensor([limits.min, 0], dtype=dtype)
+    start, factor = (left, share) if share < 0.5 else (right, share - 1)
+    expected = start + (right - left) * torch.tensor(factor, dtype=dtype)
+    sums.combine(Upload(1001), left, right, share, out=left)
+    assert torch.equal(left, expected)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from operator import add
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,16 +93,26 @@ def combine(upload: Upload, left: Tensor, right: Tensor, share: float, out: Tens
         return
     # It starts from the nearer end, as `lerp` does, or a value that hardly counts could round the other away.
     start = left if share < 0.5 else right
-    factor = torch.tensor(share if share < 0.5 else share - 1, dtype=out.dtype)
-    if len(out) <= _CACHED or not out.is_cpu:
-        torch.add(start, torch.sub(right, left).mul_(factor), out=out)
-        return
-    scratch = out.new_empty(_CACHED)
-    for at in range(0, len(out), _CACHED):
-        place = slice(at, at + _CACHED)
-        target = out[place]
-        step = torch.sub(right[place], left[place], out=scratch[: len(target)]).mul_(factor)
-        torch.add(start[place], step, out=target)
+    factor = share if share < 0.5 else share - 1
+    if out.is_cpu and out.dtype in (torch.float32, torch.float64):
+        _interpolate_in_cache(start.numpy(), left.numpy(), right.numpy(), factor, out.numpy())
+    else:
+        torch.add(start, torch.sub(right, left).mul_(torch.tensor(factor, dtype=out.dtype)), out=out)
+
+
+def _interpolate_in_cache(
+    start: np.ndarray, left: np.ndarray, right: np.ndarray, factor: float, out: np.ndarray
+) -> None:
+    """`start + (right - left) * factor`, slice by slice. It takes hundreds of calls, and numpy's cost less."""
+    rounded_factor = out.dtype.type(factor)
+    scratch = np.empty(min(len(out), _CACHED), out.dtype)
+    with np.errstate(all="ignore"):  # like torch, say nothing of an overflow
+        for at in range(0, len(out), _CACHED):
+            place = slice(at, at + _CACHED)
+            target = out[place]
+            step = np.subtract(right[place], left[place], out=scratch[: len(target)])
+            step *= rounded_factor
+            np.add(start[place], step, out=target)
 
 
 class RunningMean:

@@ -7,6 +7,7 @@ A run's figure is the mean of its rounds after the second, so checkpoints count 
 """
 
 import argparse
+import logging
 import os
 import statistics
 import tempfile
@@ -58,6 +59,7 @@ def main():
     options = parser.parse_args()
     if options.turns < 1 or options.rounds < 3:
         parser.error("it takes at least one turn and three rounds")
+    logging.disable(logging.INFO)
     seconds = {feature: [] for feature in ("plain", *options.only)}
     for _ in range(options.turns):
         for feature, runs in seconds.items():

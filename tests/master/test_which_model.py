@@ -162,8 +162,8 @@ def test_sigkill_loses_no_clients_size(cli, train):
     assert sizes[0] == sizes[1] and len(sizes[0]) > 2
 
 
-def best_of(*lines, **stop):
-    monitor = Monitor(Job(task="x", rounds=99, stop=stop))
+def best_of(*lines, rounds=99, **stop):
+    monitor = Monitor(Job(task="x", rounds=rounds, stop=stop))
     for round, (value, more) in enumerate(lines):
         monitor.watch({"round": round, "validation": {"accuracy": value}, **more})
     return monitor.summary()["best"]["round"], monitor.reason
@@ -181,7 +181,17 @@ def test_only_evaluations_of_the_same_clients_are_compared():
     assert best_of((0.9, {}), (0.5, {"new_clients": 2}), (0.6, {}), patience=2) == (2, None)
 
 
-def test_an_evaluation_that_misses_a_site_says_so_and_is_never_the_best(cli):
+def test_the_other_sites_choose_the_best_model_once_one_stays_away(caplog):
+    away, other = ({"unscored": {"validation": {client: "no answer"}}} for client in "bc")
+    assert best_of((0.5, {}), (0.9, {}), *[(0.6, away)] * 3, (0.8, away), (0.7, away), patience=1) == (5, "patience")
+    assert best_of((0.5, {}), (0.9, {}), *[(0.95, away), (0.95, other)] * 3) == (1, None)
+    assert "the last evaluation lacked 'c'" in caplog.text
+    assert best_of((0.5, {}), (0.7, away), (0.8, away), rounds=2) == (2, None)
+    assert best_of((0.5, {}), (0.9, {}), (0.8, away), rounds=2) == (1, None)
+    assert best_of((0.5, {}), (0.4, {}), (0.8, away), rounds=2) == (0, None)
+
+
+def test_an_evaluation_that_misses_a_site_says_so_and_counts_once_that_lasts(cli):
     silos = {"task": {"clients": 2, "first": "{worker}"}, "clients_per_round": 1.0, "rounds": 3, "eval": {"every": 1}}
     rig = Rig(cli, **silos, round={"timeout": 5}, stop={"metric": "validation.loss", "mode": "max"})
     rig.plan("SIGKILL", "evaluating", round=1, client="c02")
@@ -190,7 +200,7 @@ def test_an_evaluation_that_misses_a_site_says_so_and_is_never_the_best(cli):
     absent = {"validation": {"c02": "no answer", "c03": "no answer"}}
     assert [line.get("unscored") for line in lines(rig.out)] == [None, absent, absent, absent]
     summary = json.loads((rig.out / "summary.json").read_text())
-    assert summary["mean_of_last"] == summary["best"]["value"] == lines(rig.out)[0]["validation"]["loss"]
+    assert summary["mean_of_last"] == summary["best"]["value"] == lines(rig.out)[3]["validation"]["loss"]
 
 
 def test_the_direction_of_a_metric():

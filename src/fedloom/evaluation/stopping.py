@@ -58,6 +58,8 @@ def _why_no_figures(job: Job, private: bool, scores_global_model: bool) -> str:
             "Under client-level privacy only the global model's test figures may steer a run, and with client.local "
             "that model is not scored. Remove the rules under 'stop'."
         )
+    if Protections.of(job).noise_in_shares and job.tests_on_workers():
+        return "Under client-level privacy with secure sums, sites give no figures. Set eval.where: master."
     if private:
         return (
             "Under client-level privacy only test figures may steer a run, and the task has no test data. Give it "
@@ -83,6 +85,8 @@ class _State:
     unscored: list[str] = field(default_factory=list)
     #: The evaluations in a row in which further clients were unscored.
     lacking: int = 0
+    #: The clients that the last evaluation lacked.
+    lacked: list[str] = field(default_factory=list)
     #: The metric's last `stop.last` values.
     recent: list[float] = field(default_factory=list)
     #: The evaluations since the best one.
@@ -105,6 +109,7 @@ class Monitor:
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
         self._sections = ("test",) if private else SECTIONS
         self._why_no_figures = _why_no_figures(job, private, scores_global_model)
+        self._last_round = job.rounds
         self._after_training = watches_training(job)
         #: How the names of the figures begin that are measured on the sites' data.
         self._at_sites: tuple[str, ...] = ("validation.", "personal.")
@@ -266,6 +271,18 @@ class Monitor:
             self._state.recent = []
             self._state.stale = 0
 
+    def _passes_over(self, round: int, unscored: list[str], lacks_a_site: bool) -> bool:
+        """An evaluation that lacks further clients is passed over. If that lasts, the rest become the new measure."""
+        state = self._state
+        if lacks_a_site and unscored != state.lacked:  # sites that come and go are no lasting loss
+            state.lacking = 0
+        state.lacked = unscored
+        lacks_more = (lacks_a_site or state.best is not None) and not set(unscored) <= set(state.unscored)
+        state.lacking = state.lacking + 1 if lacks_more else 0
+        # The starting model must not stay the best merely because no other was compared with it.
+        is_last_chance = lacks_a_site and round == self._last_round and not (self.best_round or state.stale)
+        return 0 < state.lacking < _LASTING and not is_last_chance
+
     def _follow(self, line: Line, value: float) -> bool:
         """Take in the metric's value. True if it is the best so far."""
         state = self._state
@@ -273,12 +290,7 @@ class Monitor:
         round = line["round"]
         section = (state.metric or "").partition(".")[0]
         unscored = sorted({*line.get("unscored", {}).get(section, {}), *self._without_value(line, section)})
-        if _absent(line, section):
-            return False
-        # An evaluation that lacks further clients is passed over. If that lasts, the rest become the new measure.
-        lacks_more = state.best is not None and any(client not in state.unscored for client in unscored)
-        state.lacking = state.lacking + 1 if lacks_more else 0
-        if 0 < state.lacking < _LASTING:
+        if self._passes_over(round, unscored, _absent(line, section)):
             return False
         if not math.isfinite(value):
             if round and not (state.best or self._warned):
@@ -287,7 +299,7 @@ class Monitor:
             return False
         if state.best and unscored != state.unscored:
             self.start_afresh(round, "other clients are scored now")
-            state.lacking = 0
+        state.lacking = 0
         sign = -1 if lower_is_better(state.metric or "", rules.mode) else 1
         state.recent = [*state.recent, value][-rules.last :]
         if state.reached is None and rules.target is not None and sign * value >= sign * rules.target:
@@ -306,6 +318,8 @@ class Monitor:
         if state.best is None and (rules.metric or rules.target is not None or rules.patience):
             name = state.metric or rules.metric or "stop.metric"
             log.warning("%s never had a value, so there is no best model, and the rules under 'stop' did nothing", name)
+        elif state.best and state.lacking:
+            log.warning("the last evaluation lacked %s, so it had no say in the best model", some_of(state.lacked))
         return {
             "reason": self.reason or "rounds",
             "metric": state.metric,
@@ -316,5 +330,5 @@ class Monitor:
 
 
 def _absent(line: Line, section: str) -> bool:
-    """Whether a site was missing from the evaluation, which then decides nothing."""
+    """Whether a site was missing from the evaluation, which then decides nothing unless that lasts."""
     return any(reason != "raised" for reason in line.get("unscored", {}).get(section, {}).values())

@@ -44,6 +44,8 @@ def choose_sums(
         if stored.is_secure(flatten(yamlfile.read(earlier / "job.yaml"))):
             return Choice(secure)
         return Choice(found, "the run began without them")
+    if found.job.round.min_sites:  # it asks for them, so what is in their way is an error
+        return Choice(secure)
     if members < MIN_SITES:
         return Choice(found, f"a secure sum needs {MIN_SITES} sites, and the federation has {members}")
     try:
@@ -92,8 +94,6 @@ def _why_sites_may_lack(setup: Setup, members: int, enough: int | None) -> str:
     for key, sample in (("clients_per_round", job.clients_per_round), ("eval.clients", job.eval.clients)):
         if isinstance(sample, int) and sample < members:
             return f"{key}: {sample} leaves sites out of a sum"
-    if setup.plan.min_sites:
-        return ""
     if enough and enough < members:
         return f"with cluster.workers: {enough} the run may go on without a site, and the job has no round.min_sites"
     for feature in _LOSE_SITES:

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from fedloom.config.job import Job
 from fedloom.errors import InputError
-from fedloom.federation import copies
+from fedloom.federation import attendance, copies
 from fedloom.federation.copies import Copies
 from fedloom.federation.offer import id_of
 from fedloom.launch.federation import be_coordinator
@@ -130,3 +131,11 @@ def test_a_second_copy_of_a_site_is_refused(consortium, cli, tmp_path):
     for process in (second, master):
         process.until("the site va is served twice")
     assert "twice" not in first.output and not (tmp_path / "copy" / "jobs").exists()
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "members", "words"),
+    [("mean", 4, "cluster.workers, or"), ("secure", 4, "cluster.workers and round.min_sites"), ("secure", 3, "all 3")],
+)
+def test_the_advice_for_a_start_with_fewer_sites_keeps_secure_sums(aggregate, members, words):
+    assert words in attendance._advice(Job(task="x", rounds=1, server={"aggregate": aggregate}), members)

@@ -119,6 +119,11 @@ def test_a_count_that_the_sites_would_refuse_is_refused_at_once(consortium, site
         prepared(consortium, server={"aggregate": "secure"}, **changes)
 
 
+def test_with_min_sites_what_is_in_the_way_of_secure_sums_is_named(consortium, sites):
+    with pytest.raises(InputError, match=r"only sums, but server\.clip"):
+        prepared(consortium, round={"min_sites": 3}, server={"clip": 1.0})
+
+
 def test_sites_hear_why_a_job_is_plain_and_only_overwriting_renames_its_run(consortium, cli, tmp_path):
     site = consortium.site("va")
     names = set()

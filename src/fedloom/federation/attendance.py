@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from fedloom.aggregation.reducers.secure import BRING_BACK, SET_MIN_SITES
+from fedloom.config.job import Job
+from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
 from fedloom.master.membership import RemoteWorker
+from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import some_of
-
-_ADVICE = " To start with fewer sites, give their number as cluster.workers, or use `fedloom federation remove`."
 
 log = logging.getLogger("fedloom")
 
@@ -33,6 +35,29 @@ def check_count(federation: Federation, count: int | None, min_sites: int) -> No
             f"cluster.workers is {count}, but the federation has only {some_of(names, 20)}. Remove that key to wait "
             "for every member, or first let the others in with `fedloom federation add`."
         )
+
+
+def _advice(job: Job, members: int) -> str:
+    """How to start without a site. Under secure sums, a lower `cluster.workers` alone would turn them off."""
+    is_secure = Protections.of(job).masks
+    if is_secure and members <= MIN_SITES:
+        return f" Secure sums need all {members} sites."
+    keys = "cluster.workers and round.min_sites" if is_secure else "cluster.workers"
+    return f" To start with fewer sites, give their number as {keys}, or use `fedloom federation remove`."
+
+
+def _choices(job: Job, members: int) -> list[str]:
+    """While a secure sum waits for a site. `fedloom retire` is not among them, since approvals pin the members."""
+    choices = [BRING_BACK]
+    if members <= MIN_SITES:
+        return [*choices, f"The run cannot go on without it, since a secure sum needs {MIN_SITES} sites."]
+    choices.append(
+        "If it is gone for good, use `fedloom federation remove`, and have the other sites approve the job anew. If a "
+        "sum was being opened, they must also allow a second one, and the master could tell the lost site's update."
+    )
+    if not job.round.min_sites:
+        choices.append(f"{SET_MIN_SITES} Each site must approve that.")
+    return choices
 
 
 class Attendance:
@@ -63,13 +88,17 @@ class Attendance:
         if is_new:
             self._missing = [] if complete else missing
             if not complete:
-                self._reports.remind(missing, _ADVICE)
+                self._reports.remind(missing, _advice(run.job, len(names)))
             elif missing:
                 log.warning("starting without %s, since cluster.workers is %d", some_of(missing, 20), self._count)
         return complete
 
     def status(self) -> dict[str, object]:
-        return self._reports.status() | {"yet_to_join": self._missing}
+        status = self._reports.status() | {"yet_to_join": self._missing}
+        job = self._master.store.job
+        if Protections.of(job).masks and self._master.sites.waiting_for:
+            status["choices"] = _choices(job, len(self._reports.of_members()))
+        return status
 
     def summary(self, job: str) -> dict[str, object]:
         """The members that took no part, for the run's summary. The log and the audit get them too."""

@@ -81,7 +81,7 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
 
 def status_text(status: Mapping[str, Any]) -> str:
     head = f"{status['phase']}: {status['round']} of {status['rounds']} rounds done"
-    if status.get("seconds_left"):
+    if status.get("seconds_left") and not status["waiting_for"]:
         head += f", about {duration(status['seconds_left'])} left"
     advice = ["Run its job again to resume it."] if status["phase"] == "stopped" else []
     return printable("\n".join([head, *metrics_rows(status["metrics"]), *workers_rows(status), *advice]))

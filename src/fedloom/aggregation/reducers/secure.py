@@ -42,12 +42,12 @@ from fedloom.system.text import some_of
 
 KEY = "server.aggregate: secure"
 _TOO_FEW = "too few sites"
-_BRING_BACK = "Bring the site back, and the run goes on with nothing lost."
+BRING_BACK = "Bring the site back, and the run goes on with nothing lost."
 _RETIRE = (
     "If it is gone for good, `fedloom retire RUN CLIENT` goes on without it. If a sum was being opened, the other "
     "sites must first allow a second one, and the master could tell the site's update from the two."
 )
-_SET_MIN_SITES = "To go on past lost sites in later rounds, set round.min_sites and run the job again."
+SET_MIN_SITES = "To go on past lost sites in later rounds, set round.min_sites and run the job again."
 
 log = logging.getLogger("fedloom")
 
@@ -67,12 +67,12 @@ class SecureMean(Reducer):
         super().__init__(job, format, rule, bound)
         #: Whether the sites share their secrets, so that any `min_sites` of them can finish a sum.
         self._with_shares = job.round.min_sites is not None
-        self.choices_while_waiting = [_BRING_BACK, _RETIRE]
+        self.choices_while_waiting = [BRING_BACK, _RETIRE]
         if job.round.min_sites:
             self.min_sites = job.round.min_sites
             self.patience = job.cluster.heartbeat_timeout
         else:
-            self.choices_while_waiting.append(_SET_MIN_SITES)
+            self.choices_while_waiting.append(SET_MIN_SITES)
 
     def compress_with(self, codec: Codec) -> None:
         self._codec = codec

@@ -53,6 +53,9 @@ def test_only_an_exact_replay_repeats_its_noise_and_is_free(site):
         again, same = first_round(job, run)
         assert (again.epsilon, same.tolist()) == (result.epsilon, upload.tolist())
     assert f"heart: ε = {result.epsilon:.3f} of 2.6" in describe(job, site.settings())
+    for asked, may_run_out in ((2.6, True), (0.01, False)):
+        later = offered(site, PRIVATE, privacy={"epsilon": asked})
+        assert ("may end early" in describe(later, site.settings())) == may_run_out
 
     on_another_model, other = first_round(job, change=nudge)
     assert on_another_model.epsilon == epsilon([ROUND] * 2, 1e-5)

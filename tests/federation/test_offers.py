@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fedloom import algorithms, tasks
 from fedloom.config.components import _mentions, _parameters, find_class
+from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
 from fedloom.federation import jobs, policy
 from fedloom.federation.disclosure import describe
@@ -137,6 +139,24 @@ def test_names_resolve_through_site_yaml(site):
     job = forged(site, task=LANGUAGE | {"chat_template": "site:chat", "test": ["site:heart"]}).offer().job
     task = policy.resolve(job, {"heart": Path("/srv/heart"), "chat": Path("chat.jinja")}, site.folder)["task"]
     assert (task["model"], task["test"], task["chat_template"]) == ("/srv/heart", ["/srv/heart"], "{{ messages }}")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"clients_per_round": 1},
+        {"client": {"local": ["0.*"], "schedule": {"name": "cosine"}}, "eval": {"every": 0}},
+        {"server": {"optimizer": {"name": "adam", "lr": 1.0}, "aggregate": "secure"}, "round": {"min_sites": 3}},
+        {"privacy": {"unit": "example", "clip": 1, "epsilon": 3, "delta": 1e-5}},
+    ],
+    ids=str,
+)
+def test_the_settings_that_are_shown_are_few_and_give_the_whole_job(site, changes):
+    job = offered(site, TABLE, **changes)
+    rows = [row.removeprefix("  | ") for row in describe(job, site.settings()).split("\n") if row.startswith("  | ")]
+    assert len(rows) < 40
+    assert repr(load_job(yaml.safe_load("\n".join(rows))).job.replace({})) == repr(job.offer().job.replace({}))
 
 
 def test_show_prints_all_of_an_offer_and_only_as_text(site):

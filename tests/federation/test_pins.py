@@ -229,6 +229,19 @@ def test_the_operator_of_a_plain_job_first_reads_why_it_is_plain(sites):
     )
 
 
+def test_the_operator_of_a_secure_job_first_reads_what_the_master_sees_and_then_what_a_liar_does(sites):
+    def shown(job, **changes):
+        job = offered(sites[0], job, sites[:4], server={"aggregate": "secure"}, **changes)
+        return describe(job, sites[0].settings())
+
+    begins = "An honest master will see this site's update only in a sum of"
+    secure, fewer, private = shown(SECURE), shown(SECURE, round={"min_sites": 3}), shown(PRIVATE)
+    assert secure.startswith(f"{begins} 4 or more sites.") and "with and without this site" not in secure
+    assert fewer.startswith(f"{begins} 3 or more sites.") and "with and without this site" in fewer
+    assert private.startswith(f"{begins} 4 or more sites, with noise.")
+    assert "update or single examples" in secure and "update or single examples" not in private
+
+
 def test_the_operator_reads_each_pin_with_the_sites_names(sites):
     site = sites[0]
     approved(site, SECURE, sites[:4])
@@ -242,7 +255,7 @@ def test_the_operator_reads_each_pin_with_the_sites_names(sites):
         f"va {site.fingerprint} (this site)",
         f"zurich {sites[1].fingerprint} (as before)",
         "The site's last secure job also had budapest.",
-        "Privacy: all runs together spend at most ε = 1 on each client, at δ = 1e-05.",
+        "Privacy: all runs together spend at most ε = 1 on each example, at δ = 1e-05.",
         "Sums: a run may ask for updates on at most 25 models, and for each kind of figures on at most 7.",
         "Runs: at most 5 in 30 days, of which 0 are used.",
     ]

@@ -193,5 +193,7 @@ def read_text(path: Path) -> str:
     return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)
 
 
-def dump(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES)
+def dump(data: Any, compact: bool = False) -> str:
+    """If `compact`, a list or a mapping that holds no other stands on one line."""
+    flow_style = None if compact else False
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES, default_flow_style=flow_style)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fedloom import tasks
-from fedloom.config import yamlfile
 from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
 from fedloom.federation import persons, pins, policy
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
+from fedloom.federation.shown_settings import without_defaults
 from fedloom.privacy.releases import Kind, Subject, declare
+from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import printable, some_of
 
 _MEANINGS = {
@@ -26,10 +27,11 @@ def _opening(job: SiteJob, offer: Offer) -> list[str]:
     protections = Protections.of(offer.job)
     if protections.open_figures:
         return ["The updates leave under masks, but the master will see each client's figures (eval.per_client).", ""]
-    if protections.masks:
-        return []
     what = "statistics" if offer.stats else "update"
-    noise = ", with noise" if protections.noise_at_site else ""
+    noise = ", with noise" if protections.noise_at_site or _has_noise_in_shares(offer) else ""
+    if protections.masks:
+        sites = offer.job.round.min_sites or len(offer.members) or MIN_SITES
+        return [f"An honest master will see this site's {what} only in a sum of {sites} or more sites{noise}.", ""]
     return [f"The master will see this site's own {what}{noise}, since {job.why_plain}.", ""]
 
 
@@ -100,10 +102,16 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
     if offer.stats or _has_noise_in_shares(offer):
         return
     yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
-    yield (
-        "A master that lies can choose weights at which the other sites add nothing or some clients diverge, and so "
-        "read this site's update or single examples from the sum. Only noise is a guarantee against that."
-    )
+    ways = "choose weights at which the other sites add nothing or some clients diverge"
+    if (offer.job.round.min_sites or len(offer.members)) < len(offer.members):
+        ways += ", or subtract sums with and without this site"
+    if Protections.of(offer.job).noise_at_site:
+        yield f"A master that lies can {ways}, and so read this site's update. It still has all of its noise."
+    else:
+        yield (
+            f"A master that lies can {ways}, and so read this site's update or single examples. Only noise is a "
+            "guarantee against that."
+        )
 
 
 def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
@@ -121,11 +129,23 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
         units = sorted(unit or "example" for unit in budget.units(job.site, settings, name))
         unit = f" for each {' and each '.join(units)}" if units else ""
         rows.append(f"  {name}: ε = {epsilon:.3f}{limit}{unit}")
+        if _may_run_out(job, settings, name, epsilon):
+            rows.append("    The job's ε is more than what is left, so its run may end early, with a worse model.")
         if len(units) > 1:
             rows.append("    This figure holds only if those units are the same.")
         if without_noise := _ran_without_noise(job, name):
             rows.append(f"    No ε bounds what these jobs without noise have told of it: {some_of(without_noise)}")
     return rows
+
+
+def _may_run_out(job: SiteJob, settings: SiteSettings, name: str, spent: float) -> bool:
+    """For a job that is not under way, since that would be part of `spent` itself."""
+    offer = job.offer()
+    privacy = Protections.of(offer.job).noise_at_site
+    most = settings.policy.max_epsilon
+    if not (privacy and privacy.epsilon and most) or offer.stats or name not in policy.trained_on(offer.job):
+        return False
+    return not job.allowance.recent_runs() and spent + privacy.epsilon > most
 
 
 def _ran_without_noise(job: SiteJob, name: str) -> list[str]:
@@ -173,7 +193,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
     rows += pins.describe(job, settings)
     rows += ["", "What would leave this site:", *(f"  - {row}" for row in _leaving(offer, settings.policy))]
     rows += ["", "What is not protected:", *(f"  - {row}" for row in _limits(offer, settings.policy))]
-    rows += ["", "Settings:", *_quoted(yamlfile.dump(offer.settings))]
+    rows += ["", "Settings, apart from those that have their default:", *_quoted(without_defaults(offer))]
     for name, text in offer.files.items():
         rows += ["", f"Code, {name}:", *_quoted(text)]
     if not offer.files:

@@ -55,9 +55,10 @@ def _epsilon(offer: Offer, rules: Policy) -> str:
     protections = Protections.of(offer.job)
     privacy = protections.noise_at_site or protections.noise_in_shares
     if privacy is None or privacy.is_simulated:
-        return "no ε, since the site adds no noise that is secret."
+        return f"no ε, since {'the job is a simulation' if privacy else 'the site adds no noise'}."
     if privacy.epsilon:
-        return f"all runs together spend at most ε = {privacy.epsilon:g} on each client, at δ = {privacy.delta:g}."
+        spent = f"ε = {privacy.epsilon:g} on each {privacy.unit}"
+        return f"all runs together spend at most {spent}, at δ = {privacy.delta:g}."
     if rules.max_epsilon:
         return f"the job sets no privacy.epsilon, so it may spend all of policy.max_epsilon, {rules.max_epsilon:g}."
     if offer.stats or not protections.noise_at_site:

@@ -163,10 +163,14 @@ def _training(job: Job, protections: Protections) -> Iterator[str]:
         yield f"Also its {weighting.metric} on its validation data."
 
 
+def _how_often(every: int) -> str:
+    return "after each round" if every == 1 else f"every {every} rounds"
+
+
 def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
     kind = Kind.PLAIN if protections.open_figures else _masks(protections)
     whose = " for each client" if job.eval.per_client else ""
-    every = f"Every {job.eval.every} rounds: metrics{whose}"
+    every = f"At the start, {_how_often(job.eval.every)} and at the end: metrics{whose}"
     behind = "with the counts behind them and a confusion matrix"
     if protections.noise_at_site:
         kind |= Kind.NOISY
@@ -175,4 +179,4 @@ def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Itera
     if job.algorithm.name in _PERSONAL or ":" in job.algorithm.name or protections.has_own_models:
         yield Declaration(Subject.PERSONAL, kind, "The same of each client's own model, if it has one.")
     if job.tests_on_workers(may_shard):
-        yield Declaration(Subject.TEST, kind, f"{every} on the task's test data, if it has any, {behind}.")
+        yield Declaration(Subject.TEST, kind, "The same on the task's test data, if it has any.")

@@ -1,5 +1,6 @@
 """The master's own module, built only to start, evaluate and save the model. Every worker's must match it."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -36,6 +37,8 @@ from fedloom.task import Task, overrides
 RECORD = "model.json"
 START = "start.safetensors"
 _BROADCASTS = "broadcasts"
+
+log = logging.getLogger("fedloom")
 
 
 def _damaged(path: Path, why: object) -> InputError:
@@ -96,6 +99,11 @@ class MasterModel:
             on_master = job.eval.every and "test" in plan.scored_sections and not job.tests_on_workers()
             self._test_data = load_test_data(job, task) if on_master else None
         self.evaluates = self._test_data is not None
+        if job.eval.every and not plan.scored_sections:
+            log.warning(
+                "this run will have no test figures, since under client-level privacy with secure sums the sites give "
+                "none. Give the master test data of its own, and set eval.where: master"
+            )
 
     @cached_property
     def device(self) -> torch.device:

@@ -1,7 +1,6 @@
 """`privacy.clip: adaptive`: the bound follows a quantile, and its votes are paid for with the deltas."""
 
 import math
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import fedloom
 from fedloom.aggregation import adaptive_clip, noisy_mean
 from fedloom.config.training import AdaptiveClip
 from fedloom.dpsgd import accountant
-from support.jobs import PLAIN, bits, merged
+from support.jobs import PLAIN, bits, forget_rounds_after, merged
 from support.own_algorithms import Wide
 from support.reference import assert_weights, flat, gradient, seeded, setting
 
@@ -34,12 +33,6 @@ class Known(fedloom.Algorithm):
 
 def bounds(run):
     return [line["clip"] for line in run.history]
-
-
-def forget_rounds_after(run, round):
-    for checkpoint in (run / "checkpoints").glob("round-*"):
-        if int(checkpoint.name[6:]) > round:
-            shutil.rmtree(checkpoint)
 
 
 def test_without_its_noise_a_run_is_the_papers_loop(train, monkeypatch):

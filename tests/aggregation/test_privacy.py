@@ -15,7 +15,8 @@ import fedloom
 from fedloom.dpsgd import accountant
 from fedloom.model import noise
 from fedloom.system.state_folder import find_privacy_folder
-from support.jobs import PLAIN, bits, merged, write_job
+from support.federation import TABLE, write_table
+from support.jobs import PLAIN, bits, forget_rounds_after, merged, write_job
 from support.own_algorithms import Shouting, Wide
 from support.reference import ODD, assert_weights, flat, gradient, seeded, setting
 
@@ -48,12 +49,6 @@ def watched():
 
 def spends(rate, noise, rounds):
     return accountant.epsilon([accountant.Steps(rate, noise, rounds)], 1e-5)
-
-
-def forget_rounds_after(run, round):
-    for checkpoint in (run / "checkpoints").glob("round-*"):
-        if int(checkpoint.name[6:]) > round:
-            shutil.rmtree(checkpoint)
 
 
 @pytest.mark.parametrize("rate", [0.5, 1e-9])
@@ -221,7 +216,7 @@ def test_noise_differs_between_stretches(monkeypatch, limit, size):
         ({"task": {"name": f"{ODD}:Odd", "kind": "buffers"}, "clients_per_round": 1.0}, "training changed one"),
         ({"algorithm": "scaffold"}, "past any bound"),
         ({"algorithm": f"{OWN}:Chatty"}, "also sends"),
-        ({"algorithm": f"{OWN}:Stranger"}, "secret sampling"),
+        ({"algorithm": f"{OWN}:Stranger"}, "must draw the cohort"),
         ({"server": {"weighting": "examples"}}, "counts the same"),
         ({"server": {"aggregate": "median"}}, "measured for a sum"),
         ({"client": {"state": "average"}}, "around privacy"),
@@ -236,3 +231,13 @@ def test_noise_differs_between_stretches(monkeypatch, limit, size):
 def test_what_would_void_the_guarantee_is_refused(train, changes, message):
     with pytest.raises(fedloom.InputError, match=message):
         train(PRIVATE, **changes)
+
+
+def test_a_table_needs_public_scales_and_is_told_so(train, tmp_path):
+    write_table(tmp_path / "heart.csv", 20)
+    job = merged(TABLE, {"task": {"data": str(tmp_path / "heart.csv")}, "rounds": 1, "cluster": {"workers": 0}})
+    job["privacy"] = {"clip": 1.0, "noise": 1.0, "delta": 1e-5}
+    for scale in (None, {"age": [55, 9]}):
+        with pytest.raises(fedloom.InputError, match=r"\[centre, spread\] in task\.scale"):
+            train(job, task={"scale": scale})
+    assert train(job, task={"scale": {"age": [55, 9], "chol": [240, 40]}}).history[-1]["epsilon"] > 0

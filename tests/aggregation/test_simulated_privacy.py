@@ -115,7 +115,13 @@ def test_a_site_that_wants_privacy_refuses_it(rule):
 
 @pytest.mark.parametrize(
     ("terms", "message"),
-    [({"unit": "example", "seed": 0}, "seed is for the unit client"), ({"cohort": 100}, "for simulations alone")],
+    [
+        ({"unit": "example", "seed": 0}, "seed is for the unit client"),
+        ({"cohort": 100}, "for simulations alone"),
+        ({"seed": False}, r"privacy\.seed: give a number"),
+        ({"clip": True}, r"privacy\.clip: give a number"),
+        ({"clip": "auto"}, r"privacy\.clip: give a number above 0, or adaptive"),
+    ],
 )
 def test_keys_that_would_weaken_real_noise_are_refused(train, terms, message):
     with pytest.raises(fedloom.InputError, match=message):

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import fedloom
 from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.dpsgd.ledger import releases_in
 from fedloom.system.state_folder import find_privacy_folder
-from support.jobs import PLAIN, bits, lines, merged, results, weights, write_job
+from support.jobs import PLAIN, bits, forget_rounds_after, lines, merged, results, weights, write_job
 from support.processes import free_address
 from support.reference import flat, seeded
 from support.tasks import Plain
@@ -35,12 +34,6 @@ def site(folder):
 
 def ledger(folder):
     return releases_in(find_privacy_folder(folder / "privacy"))
-
-
-def forget_rounds_after(run, round):
-    for checkpoint in (run / "checkpoints").glob("round-*"):
-        if int(checkpoint.name[6:]) > round:
-            shutil.rmtree(checkpoint)
 
 
 @pytest.mark.parametrize(

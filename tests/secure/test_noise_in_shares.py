@@ -130,9 +130,12 @@ def test_a_site_that_dies_at_its_upload_leaves_the_mean_of_the_others_clients(cl
     torch.testing.assert_close(weights(rig.out), weights(trusted.out), atol=1e-6, rtol=0)
 
 
-def test_the_master_tests_on_its_own_data_and_no_site_is_asked_to(train):
-    assert "test" in train(JOB).history[-1]
+def test_the_master_tests_on_its_own_data_and_no_site_is_asked_to(train, caplog):
+    assert "test" in train(JOB).history[-1] and "no test figures" not in caplog.text
     assert "test" not in train(JOB, eval={"where": "workers"}).history[-1]
+    assert caplog.text.count("no test figures") == 1
+    with pytest.raises(fedloom.InputError, match="sites give no figures"):
+        train(JOB, eval={"where": "workers"}, stop={"patience": 2})
 
 
 def test_only_the_sum_is_declared_and_a_simulations_is_not_noisy():

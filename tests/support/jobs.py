@@ -1,6 +1,7 @@
 """Writing jobs, and reading what they leave."""
 
 import json
+import shutil
 from pathlib import Path
 
 import yaml
@@ -61,3 +62,9 @@ def results(run):
     """The metrics that must not depend on the workers."""
     varying = ("seconds", "bytes_down", "memory", "time", "lost_workers")
     return [{key: value for key, value in line.items() if key not in varying} for line in lines(run)]
+
+
+def forget_rounds_after(run, round):
+    for checkpoint in (run / "checkpoints").glob("round-*"):
+        if int(checkpoint.name[6:]) > round:
+            shutil.rmtree(checkpoint)

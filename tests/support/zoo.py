@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils import checkpoint, data
 
 import fedloom
-from support.tasks import accuracy, make_data
+from support.tasks import Plain, accuracy, make_data
 
 SIZES = (6, 9)
 
@@ -257,3 +257,26 @@ REFUSED = {
     "dict_stats": (Case(metric=Summed(lambda out, y: {"n": 1}, float)), r"'mine' gave a dict from stats\(\)"),
     "per_class": (Case(metric=Summed(lambda out, y: out.sum(0), torch.Tensor.tolist)), "'mine' gave a list"),
 }
+
+
+class Aliased(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.aliases = [self.bias]
+
+    def forward(self, x):
+        return functional.linear(x, self.weight, self.aliases[0])
+
+
+class Altered(Plain):
+    """`Plain` with the model that `build` gives, and other `methods`. A subclass gives its clients' sizes."""
+
+    client_sizes = SIZES
+
+    def __init__(self, build=None, **methods):
+        super().__init__(self.client_sizes)
+        self.build = build
+        vars(self).update(methods)
+
+    def model(self):
+        return self.build() if self.build else super().model()

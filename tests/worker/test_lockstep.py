@@ -17,7 +17,7 @@ from fedloom.worker.trainers.lockstep import limits, trainer
 from support.jobs import FRAGILE, PLAIN, bits, merged, results, weights, write_job
 from support.odd_models import Odd, Recall
 from support.tasks import Plain, accuracy, make_data
-from support.zoo import WORKING, Case, Net, convolutional
+from support.zoo import WORKING, Aliased, Altered, Case, Net, convolutional
 
 #: With batches of 4: equal clients, short last batches, one example alone, and no example at all.
 SIZES = (9, 12, 3, 0, 12, 9, 1, 22, 7)
@@ -25,16 +25,14 @@ JOB = merged(PLAIN, {"client": {"batch_size": 4}, "eval": {"every": 2, "per_clie
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-class Unequal(Plain):
+class Unequal(Altered):
     """Its metric `together` is the share of examples that were read under vmap."""
 
-    def __init__(self, build=None, extra=None, wrap=lambda data: data, **methods):
-        super().__init__(SIZES)
-        self.build, self.extra, self.wrap = build, extra or {}, wrap
-        vars(self).update(methods)
+    client_sizes = SIZES
 
-    def model(self):
-        return self.build() if self.build else super().model()
+    def __init__(self, build=None, extra=None, wrap=lambda data: data, **methods):
+        super().__init__(build, **methods)
+        self.extra, self.wrap = extra or {}, wrap
 
     def clients(self):
         return {client: self.wrap(data) for client, data in super().clients().items()}
@@ -324,15 +322,6 @@ def hooked_layer():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
     model[1].register_full_backward_hook(lambda layer, inputs, outputs: (inputs[0].clamp(-100, 100),))
     return model
-
-
-class Aliased(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 3)
-        self.aliases = [self.bias]
-
-    def forward(self, x):
-        return functional.linear(x, self.weight, self.aliases[0])
 
 
 def branching(model, x):

@@ -16,8 +16,8 @@ from fedloom.config.job import Job
 from fedloom.plan import Plan
 from fedloom.worker.trainers.lockstep import choice, trainer
 from support.jobs import PLAIN, bits, merged, results, weights
-from support.tasks import Augmented, Plain, make_data
-from support.zoo import Net
+from support.tasks import Augmented, make_data
+from support.zoo import Aliased, Altered, Net
 
 SIZES = [8] * 17 + [5, 0, 12]
 JOB = merged(PLAIN, {"task": {"sizes": SIZES}, "client": {"batch_size": 4}, "eval": {"every": 0}})
@@ -25,14 +25,8 @@ OFF = {"lockstep": False}
 PRIVACY = {"clip": 1.0, "noise": 0.1, "delta": 1e-3, "seed": 1}
 
 
-class Many(Plain):
-    def __init__(self, build=None, **methods):
-        super().__init__(SIZES)
-        self.build = build
-        vars(self).update(methods)
-
-    def model(self):
-        return self.build() if self.build else super().model()
+class Many(Altered):
+    client_sizes = SIZES
 
 
 def net(forward, **layers):
@@ -105,15 +99,6 @@ class WarmingUp(nn.Linear):
     def forward(self, x):
         self.calls += self.training
         return super().forward(x) * min(1, self.calls / 1000 + 0.5)
-
-
-class Aliased(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 3)
-        self.aliases = [self.bias]
-
-    def forward(self, x):
-        return functional.linear(x, self.weight, self.aliases[0])
 
 
 class Decaying(Many):

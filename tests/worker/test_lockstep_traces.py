@@ -19,20 +19,14 @@ from fedloom.worker.trainers.lockstep import traces
 from support.jobs import PLAIN, bits, merged, results, weights
 from support.odd_models import Recall
 from support.tasks import Plain, accuracy, make_data
-from support.zoo import Net
+from support.zoo import Altered, Net
 
 SIZES = [12, 12, 9, 8, 16, 10]
 JOB = merged(PLAIN, {"task": {"sizes": SIZES}, "client": {"batch_size": 4, "lockstep": True}, "eval": {"every": 0}})
 
 
-class Few(Plain):
-    def __init__(self, build=None, **methods):
-        super().__init__(SIZES)
-        self.build = build
-        vars(self).update(methods)
-
-    def model(self):
-        return self.build() if self.build else super().model()
+class Few(Altered):
+    client_sizes = SIZES
 
 
 def net(forward):

@@ -46,6 +46,12 @@ class ClientPrivacy(Reducer):
                 raise InputError(
                     f"privacy does not cover the statistics of the layer '{name}'. Use GroupNorm or LayerNorm."
                 )
+            tallies = [getattr(layer, tally) for tally in getattr(layer, "fedloom_tallies", ())]
+            if any(sums.numel() and sums.data_ptr() not in kept for sums in tallies):
+                raise InputError(
+                    "client-level privacy does not cover the sums by which csv scales its columns. Give each numeric "
+                    "column's [centre, spread] in task.scale, or set task.standardize: false."
+                )
 
     def check_upload(self, client: Client, upload: Tensors) -> None:
         if not all(torch.equal(upload[role], kept) for role, kept in unchanged_buffers(client.message).items()):

@@ -23,6 +23,13 @@ def listed(value: Any) -> Any:
     return [value] if value else []
 
 
+def not_true_or_false(value: Any) -> Any:
+    """For numbers that protect somebody. YAML reads `off` as false, which would pass for 0."""
+    if isinstance(value, bool):
+        raise ValueError("give a number, since the key is no switch. To do without it, leave the key out")
+    return value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants", use_attribute_docstrings=True

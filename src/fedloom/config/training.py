@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from fedloom.config.section import Count, Index, Named, Positive, Section, listed
+from fedloom.config.section import Count, Index, Named, Positive, Section, listed, not_true_or_false
 from fedloom.errors import InputError
 
 #: The values of `compression`, each with its codec.
@@ -257,13 +257,15 @@ def _number_or_adaptive(value: Any) -> Any:
     """Tries only the form that was meant, so that an error speaks of that form."""
     if isinstance(value, dict | AdaptiveClip) or value == "adaptive":
         return AdaptiveClip.model_validate(value)
+    if isinstance(value, str) and value.isalpha():
+        raise ValueError(f"give a number above 0, or adaptive, not {value!r:.80}")
     return TypeAdapter(Annotated[Positive, Field(allow_inf_nan=False)]).validate_python(value)
 
 
 class Privacy(Section):
     unit: Literal["client", "example", "person"] = "client"
-    """What is protected: all of a `client`'s data, by noise on the master; or each `example`, or all examples of a
-    `person`, by DP-SGD at the site."""
+    """What is protected: all of a `client`'s data, by noise on the sum of deltas; or each `example`, or all examples
+    of a `person`, by DP-SGD at the site."""
     clip: Annotated[Positive | AdaptiveClip, BeforeValidator(_number_or_adaptive)]
     """The bound on the norm of each client's delta, or of each example's or person's gradient."""
     delta: Annotated[float, Field(gt=0, lt=1)]
@@ -272,13 +274,15 @@ class Privacy(Section):
     """The deviation of the noise on the sum of those, in units of `clip`. Give this, `epsilon`, or both."""
     epsilon: Positive | None = None
     """The run's budget: it stops before it would spend more. Without `noise`, the noise is derived from it.
-    For the unit `example`, it holds over all runs of a site's folder or approval."""
+    Where sites add the noise, it holds over all runs of a site's folder or approval."""
     rounds: Count | None = None
     """The rounds that derived noise must last for. By default the job's `rounds` at the first start."""
     seed: Index | None = None
     """For the unit `client`: makes the run a simulation, whose noise and cohorts repeat. It protects nobody."""
     cohort: Count | None = None
     """With `seed`: the mean gets as little noise as it would in a cohort of this size."""
+
+    _numbers = field_validator("clip", "noise", "epsilon", "rounds", "seed", "cohort", mode="before")(not_true_or_false)
 
     @model_validator(mode="after")
     def _keys_fit_the_unit(self) -> Self:

@@ -216,7 +216,7 @@ _CLIENT_PRIVACY = [
     Refusal(
         f.CLIENT_PRIVACY,
         [f.OWN_SELECT],
-        "privacy needs its own secret sampling, but this algorithm chooses the cohort.",
+        "under client-level privacy fedloom must draw the cohort, but this algorithm's select() chooses it.",
     ),
     Refusal(
         f.NOISE_AT_MASTER,

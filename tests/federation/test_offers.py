@@ -234,3 +234,10 @@ def test_a_site_yaml_as_people_write_it(site):
     assert site.settings().policy == policy.Policy(require=("example_privacy",))
     shown = describe(offered(site, TABLE), site.settings())
     assert "  heart: haert.csv (not found)\n" in shown and "column's count, sum and sum of squares" in shown
+
+
+@pytest.mark.parametrize("key", ["min_examples", "monthly_runs", "daily_jobs", "max_epsilon"])
+def test_yes_is_no_number_in_a_policy(site, key):
+    configure(site, **{key: True})
+    with pytest.raises(InputError, match=f"policy.{key}: give a number"):
+        site.settings()

@@ -17,13 +17,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fedloom import tasks
 from fedloom.config.components import SITE
 from fedloom.config.job import ClientSettings, Job
 from fedloom.config.protections import Protections
-from fedloom.config.section import Count, Positive, Section, listed
+from fedloom.config.section import Count, Positive, Section, listed, not_true_or_false
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
 from fedloom.federation import free_questions, persons
@@ -62,6 +62,10 @@ class Policy(Section):
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5
     person: Annotated[str, Field(min_length=1)] | None = None
     peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
+
+    _numbers = field_validator("min_examples", "monthly_runs", "daily_jobs", "max_epsilon", mode="before")(
+        not_true_or_false
+    )
 
     @model_validator(mode="after")
     def _peers_require_masks(self) -> Self:

@@ -9,6 +9,7 @@ Under vmap, a task's code can read neither the batch nor the weights. So a trial
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,8 @@ class Traces:
         #: By the signature of one client's batch, why its pass is not traced. Empty if it is.
         self._obstacles: dict[str, str] = {}
         self._recordings: dict[object, deque[Recording]] = {}
+        #: The signatures for which a pass has called nothing with an effect, with the Python values of `_state`.
+        self._effectless: set[str] = set()
         self._state: PythonState | None = None
 
     def _python_state(self) -> PythonState:
@@ -71,6 +74,7 @@ class Traces:
         """Call it after the user's code has run, since a recording holds the Python values that its pass has read."""
         if self._state is None or self._state.has_changed():
             self._recordings.clear()
+            self._effectless.clear()
             self._state = self._python_state()
 
     def covers(self, function: PurePass, part: StackedBatch, weights: Sequence[Tensor], is_whole: bool) -> bool:
@@ -127,7 +131,10 @@ class Traces:
         batch, weights = inputs
         state = self._python_state()
         recorder = Recorder(flattened(inputs))
-        with without_draws(self._context), noting_effects() as effects, recorder:
+        kind = signature(batch, skipped_dimensions=1)
+        # Watching the calls is slow, and the user's code cannot make them depend on the number of rows.
+        watching: AbstractContextManager[list[str]] = nullcontext([]) if kind in self._effectless else noting_effects()
+        with without_draws(self._context), watching as effects, recorder:
             result = function(batch, examples, weights)
         recording = recorder.finish(result)
         result = map_tensors(Tensor.detach, result)
@@ -135,6 +142,7 @@ class Traces:
             return _Recorded(result, None, f"a pass calls {effects[0]}()")
         if state.has_changed():
             return _Recorded(result, None, "a pass changes Python objects")
+        self._effectless.add(kind)
         return _Recorded(result, recording, recorder.obstacle)
 
     def run(self, function: PurePass, part: StackedBatch, weights: Sequence[Tensor], is_whole: bool) -> Any:

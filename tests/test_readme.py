@@ -45,6 +45,7 @@ def test_every_page_that_a_source_file_names_exists():
     folders = ["src", "master", "worker", "launch", "protos", "docker", "examples", "benchmarks", "tests", ".ci"]
     kinds = {"", ".py", ".yaml", ".proto", ".service", ".sbatch"}
     files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in kinds]
+    files = [path for path in files if ".work" not in path.relative_to(ROOT).parts]  # the peers are installed there
     for path in filter(Path.is_file, files):
         for page in re.findall(r"\bdocs/[a-z-]+\.md", path.read_text(errors="replace")):
             assert (ROOT / page).exists(), f"{path.relative_to(ROOT)} names {page}"

@@ -151,6 +151,17 @@ def test_factors_that_cancel_or_underflow_do_not_get_past_the_clip(left, right, 
         assert 0 < result_of(total, [weight]).double().norm() <= clip * 1.0001
 
 
+@pytest.mark.parametrize(("width", "positions"), [(1024, 2), (256, 16)])
+def test_long_rows_of_equal_values_that_cancel_do_not_make_a_norm_too_small(width, positions):
+    """The rounding errors of such a dot product all have one sign."""
+    torch.manual_seed(0)
+    sizes = 1 + torch.rand(2, 200, 1, 1)
+    lefts = sizes[0] * torch.tensor([1, -1]).repeat(positions // 2)[:, None].expand(-1, width)
+    rights = sizes[1] * (1 + 3e-4 * torch.randn(200, 2, 1)).repeat(1, positions // 2, width)
+    exact = (lefts.double() * rights.double()).sum(1)[:, 0].square() * width**2  # all its values are equal
+    assert (Factored([Product(lefts, rights)], width).squared_norms() >= exact).all()
+
+
 def test_an_input_that_changes_after_its_use_is_not_taken_for_the_one_that_was_read():
     model = Net(lambda m, x: m.layer(x) + x.mul_(2), layer=nn.Linear(24, 24))
     with pytest.raises(UnbatchableError, match="in place"):

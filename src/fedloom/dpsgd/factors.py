@@ -53,6 +53,9 @@ class Product(NamedTuple):
     def looks_up(self) -> bool:
         return not self.left.is_floating_point()
 
+    def to(self, dtype: torch.dtype) -> "Product":
+        return Product(self.left if self.looks_up else self.left.to(dtype), self.right.to(dtype))
+
 
 @dataclass(frozen=True)
 class Factored:
@@ -105,11 +108,15 @@ class Factored:
         lefts = torch.cat([_squares_of_left(use) for use in self.uses], 1) + _UNDERFLOW
         if self._positions == 1:
             return (lefts * rights)[:, 0]
-        rounding = (lefts * rights).sqrt().sum(1).square() * (_ROUNDING * torch.finfo(rights.dtype).eps)
-        squares = rounding + (lefts + rights).sum(1) * (self._positions * _UNDERFLOW)
-        for one, other in product(self.uses, repeat=2):
+        # Positions may cancel, and a long dot product is rounded once for each term, so these are in float64.
+        wide = rights.dtype if rights.device.type == "mps" else torch.float64
+        terms = self.height + self.uses[0].right.shape[2] + self._positions
+        lost = _ROUNDING * torch.finfo(rights.dtype).eps + terms * torch.finfo(wide).eps
+        rounding = (lefts * rights).sqrt().sum(1).square() * lost
+        squares = (rounding + (lefts + rights).sum(1) * (self._positions * _UNDERFLOW)).to(wide)
+        for one, other in product([use.to(wide) for use in self.uses], repeat=2):
             squares += (_left_products(one, other) * (one.right @ other.right.mT)).sum((1, 2))
-        return squares
+        return squares.to(rights.dtype)
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         matrix = total.view(self.height, -1)

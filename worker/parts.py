@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from fedloom.dpsgd.held_out import check_test_persons
 from fedloom.errors import user_code
 from fedloom.model.build import build_model
 from fedloom.plan import Plan
@@ -51,6 +52,8 @@ class PlainSite:
     def rules(self, own: Program, index: int, trainer: Trainer) -> list[SiteRule]:
         if not isinstance(trainer, PrivateTrainer):
             return []
+        if trainer.workload.unit:
+            check_test_persons(trainer.workload.task)
         digests = RequestDigests(trainer.workload, own.task.portable())
         folder = site_privacy_folder(site_dir(own.job, index), own.job.out)
         budget = FolderBudget(folder, trainer.job.seed, trainer.dp_sgd, digests)

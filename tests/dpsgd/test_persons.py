@@ -151,6 +151,18 @@ def write_visits(path, rows=120, persons=30):
     return {"data": path, "target": "ill", "features": ["who"], "classes": [0, 1], "person": "patient_id"}
 
 
+def test_a_table_is_not_tested_on_a_person_whom_it_trains_on(train, tmp_path):
+    test = tmp_path / "test.csv"
+    keys = write_visits(tmp_path / "visits.csv") | {"test": test}
+    job = merged(ONE_STEP, {"task": {"name": "csv", **keys}, "eval": {"every": 1}})
+    for rows in ("patient_id,who,ill\n30,1,0\n,2,1\n31,3,1\n", "who,ill\n1,0\n2,1\n"):
+        test.write_text(rows)
+        assert "test" in train(job).history[-1]
+    test.write_text("patient_id,who,ill\n30,1,0\n,2,1\n007,3,1\n")
+    with pytest.raises(fedloom.InputError, match=r"has rows of a person whom task\.data trains on"):
+        train(job)
+
+
 def parts_of(task):
     return [part for client, data in task.clients().items() for part in (data, task.validation_data(client))]
 

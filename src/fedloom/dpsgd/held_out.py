@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedloom.datasets.copies import find_copies, find_links
 from fedloom.datasets.folders import is_about_data, visible_entries
+from fedloom.errors import UnskippableError
 from fedloom.task import Task
 
 
@@ -40,6 +41,15 @@ def tests_on_training_data(task: Task) -> bool:
     if trained & tested:
         return True
     return _crosses(find_copies([*sorted(trained), *sorted(tested)]), trained, tested)
+
+
+def check_test_persons(task: Task) -> None:
+    """For a plain worker, whose master scores the test data with no noise. At a site, this would be a free question."""
+    if hasattr(task, "tests_on_trained_persons") and task.tests_on_trained_persons():
+        raise UnskippableError(
+            "task.test: it has rows of a person whom task.data trains on, and no noise covers the figures on them. "
+            "Keep each person in one of the two."
+        )
 
 
 def _crosses(repeats: list[tuple[Path, Path]], trained: set[Path], tested: set[Path]) -> bool:

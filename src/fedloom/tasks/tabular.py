@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -179,6 +180,22 @@ class Csv(Classifier):
         files = self._files(self.test)
         arrays, dataset = self._read(files, None)
         return Subsets(dataset, consecutive(_client_ids(files), arrays["ends"]))
+
+    def tests_on_trained_persons(self) -> bool:
+        """Whether `test` has a person of `data`, as far as its files are at hand and have the persons' column."""
+        if not (self.test and self.person_column):
+            return False
+        schema = replace(self.schema, needs_person=False)
+        try:
+            with reporting([]):
+                trained = self._files(self.data, apart_from=self.test)
+                files = [*trained, *self._files(self.test)]
+                settings = schema, None, self.person_column
+                arrays = parse_once(files, settings, lambda: schema.read(files, None, self.person_column))
+        except (InputError, OSError):  # whoever scores the test data reports what is wrong with it
+            return False
+        end = arrays["ends"][len(trained) - 1]
+        return bool(np.isin(arrays["persons"][end:], arrays["persons"][:end]).any())
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if self.schema.target.codes:

@@ -59,7 +59,10 @@ def test_a_site_that_names_its_persons_takes_no_other_unit(consortium, changes, 
 def test_the_master_cannot_count_a_columns_values_by_calling_them_persons(consortium, policy, unit):
     site = site_with(consortium, approve="builtin", **policy)
     state, said = offered(site, JOB, task={"person": "ward"}, privacy={"unit": unit}).status(site.settings())
-    assert state == "pending" and "A person at the site must approve" in said
+    if unit == "example" and "max_epsilon" in policy:
+        assert state == "refused" and "a size would count the rows with one value" in said
+    else:
+        assert state == "pending" and "A person at the site must approve" in said
     assert offered(site, JOB, **BY_EXAMPLE).status(site.settings()).state == "approved"
 
 

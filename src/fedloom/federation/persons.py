@@ -25,6 +25,13 @@ def why_refused(job: Job, wanted: str) -> str:
     return ""
 
 
+def why_sizes_would_tell(job: Job) -> str:
+    """Empty unless a job that counts rows keeps those with one value together, in a client or in validation."""
+    if not column_of(job) or counts_persons(job):
+        return ""
+    return "by task.person, a size would count the rows with one value. Remove it, or set privacy.unit: person."
+
+
 def why_approval_is_needed(job: Job) -> str:
     """For a site that demands privacy, and names no column itself."""
     if not column_of(job):

@@ -211,6 +211,8 @@ def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
     is_limited = policy.max_epsilon and job.task.name in tasks.BUILT_IN
     if is_limited and (reason := free_questions.why_refused(job.task.name, job.task.options)):
         raise PolicyRefusal(f"policy.max_epsilon: {reason}")
+    if is_limited and (reason := persons.why_sizes_would_tell(job)):
+        raise PolicyRefusal(f"policy.max_epsilon: {reason}")
 
 
 def _check_places(job: Job, settings: SiteSettings) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedloom.aggregation.sums import RunningMean, Weight
 from fedloom.aggregation.work import trained_clients
 from fedloom.algorithm import replaces
 from fedloom.config.job import Job
+from fedloom.config.jobfile import flatten
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import TEST_SHARDS
 from fedloom.evaluation.metrics import Totals
@@ -42,6 +43,7 @@ from fedloom.worker.executor import Executor
 from fedloom.worker.noisy_sum import NoisySum
 from fedloom.worker.site_discount import discount_in, discounted
 from fedloom.worker.site_feedback import SiteFeedback
+from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.work import MasterProxy, WorkOutput
 
 #: A site trains so many of its clients as one group, unless the job says otherwise.
@@ -51,8 +53,9 @@ _REASONS = {
     pb.ClientReport.RAISED: census.RAISED,
     pb.ClientReport.EMPTY: census.EMPTY,
 }
-#: The sections of a job that decide what a client makes of its data.
-_DECIDING = ("seed", "algorithm", "client", "privacy")
+#: The keys of a job that decide what a site makes of its data, down to the last bit.
+_DECIDING = ("seed", "algorithm", "client", "privacy", "server.weighting", "cluster.threads", "cluster.group_size")
+_DECIDING_FIGURES = (*_DECIDING, "eval.batch_size", "eval.finetune")
 
 log = logging.getLogger("fedloom")
 
@@ -113,6 +116,32 @@ class _SiteSum:
     examples: int = 0
     weight: Weight = field(default_factory=Weight)
     tensors: Tensors = field(default_factory=dict)
+    #: A hash of what has decided it beside the job, the model and the work.
+    circumstances: bytes = b""
+
+
+class _StatesNoted:
+    """It stands for the master, and takes a hash of each stored state that the master has a client start from."""
+
+    def __init__(self, master: MasterProxy, client: SecAggClient) -> None:
+        self._master = master
+        self._client = client
+        self.hashes: dict[str, str] = {}
+
+    def begin(self, client: str) -> Tensors:
+        stored = self._master.begin(client)
+        if stored:
+            self.hashes[client] = self._client.tag_of_content(_bytes_of(stored)).hex()
+        return stored
+
+    def store(self, client: str, state: Tensors) -> None:
+        self._master.store(client, state)
+
+    def stepped(self, client: LocalClient) -> None:
+        self._master.stepped(client)
+
+    def tick(self) -> None:
+        self._master.tick()
 
 
 class SecureSite:
@@ -125,7 +154,8 @@ class SecureSite:
         self._welcome = welcome
         self._data = data
         self._memory = Recycler()
-        self._job_name = _name_of(executor.job, welcome)
+        self._training_name = _name_of(executor.job, welcome, _DECIDING)
+        self._figures_name = _name_of(executor.job, welcome, _DECIDING_FIGURES)
         #: The hash of what never changes in the model, and of that together with the newest version.
         self._base = b""
         self._model = b""
@@ -160,8 +190,12 @@ class SecureSite:
             _check_broadcast(self._executor, client)
         if isinstance(self._reducer, MaskedNoisyMean):
             return self._release_noisy_sum(client, self._reducer, work, master)
-        feedback = self._feedback(work, master)
-        total = self._add_up(work, feedback or master)
+        states = _StatesNoted(master, client)
+        feedback = self._feedback(work, states)
+        total = self._add_up(work, feedback or states)
+        width = self._executor.trainer.group_width if work.batched else 0
+        circumstances = [states.hashes, feedback.notes_used if feedback else [], width]
+        total.circumstances = digest([json.dumps(circumstances, sort_keys=True).encode()])
         if feedback and total.weight.size:
             total.tensors = feedback.finish(work.round, total.tensors, int(total.weight.size))
         output = WorkOutput(total.result, total.totals, total.tensors)
@@ -256,7 +290,8 @@ class SecureSite:
             encoders = {section: partial(pack, figures=figures), census.before(section): partial(pack, figures=counted)}
             if figures and self._executor.plan.skips_errors and work.kind != pb.Work.COUNT:
                 slots |= census.SLOTS  # so the master knows that it must open the census first
-        member = client.hold(self._input(work, {**figures, **counted}, output.upload, encoders))
+        held = self._input(work, {**figures, **counted}, output.upload, encoders)
+        member = client.hold(replace(held, circumstances=total.circumstances))
         told.answer = Answer(member=member, slots=slots).pack()
         return told
 
@@ -304,6 +339,12 @@ class SecureSite:
         self._model = self._model or digest([self._base, digest_of(self._executor.broadcast)])
         return self._model
 
+    def _name_of_work(self, work: pb.Work) -> bytes:
+        """A round decides a client's batches. An evaluation has the same result in any round."""
+        if work.kind == pb.Work.TRAIN:
+            return digest([self._training_name, str(work.round).encode()])
+        return digest([self._figures_name, pb.Work.Kind.Name(work.kind).encode()])
+
     def _input(self, work: pb.Work, figures: Figures, tensors: Tensors, encoders: dict[str, Encoder]) -> Input:
         run = self._welcome.run
         if work.kind == pb.Work.COUNT:  # it comes with no model, and the sites may hold different ones
@@ -323,7 +364,7 @@ class SecureSite:
             settings,
             content,
             encoders,
-            job=self._job_name,
+            job=self._name_of_work(work),
             min_sites=plan.min_sites,
             is_buffered=bool(plan.buffering) and work.kind == pb.Work.TRAIN,
         )
@@ -352,11 +393,12 @@ def _check_broadcast(executor: Executor, client: SecAggClient) -> None:
         raise client.refusal(f"the master's model has the tensor {min(unknown)!r:.80}, which the job does not use")
 
 
-def _name_of(job: Job, welcome: pb.Welcome) -> bytes:
-    """A hash of the settings that decide a client's training. It has no paths, so that replicas agree on it.
+def _name_of(job: Job, welcome: pb.Welcome, keys: Sequence[str]) -> bytes:
+    """A hash of the task, and of the settings under these keys. It has no paths, so that replicas agree on it.
 
     Another sample or another compression must not pass for another job, or the sites would open a sum on it again.
     """
-    deciding = {key: value for key, value in job.plain().items() if key in _DECIDING}
+    prefixes = tuple(f"{key}." for key in keys)
+    deciding = {key: value for key, value in flatten(job.plain()).items() if f"{key}.".startswith(prefixes)}
     deciding["task"] = json.loads(welcome.settings or "{}").get("task")
     return digest([json.dumps(deciding, sort_keys=True).encode()])

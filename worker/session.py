@@ -7,12 +7,15 @@ from typing import NoReturn
 
 from fedloom.aggregation.reducer import SubtreeSum
 from fedloom.aggregation.staging import Staging
+from fedloom.config.protections import hides_data_from_master
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.devices import peak_memory
+from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Recycler, Tensors, aligned, device_for, prefixed
 from fedloom.privacy.releases import Subject
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.fault_points import fault_point
+from fedloom.task import is_built_in
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import describe, joined, pack_totals, read_specs
@@ -77,10 +80,22 @@ class WorkerSession:
         if work.HasField("broadcast"):
             self._receive_model(work)
         pieces = [work, *work.more]
+        if any(piece.kind not in (pb.Work.SUM, pb.Work.COUNT) for piece in pieces):
+            self._check_model_is_whole()
         for piece in work.more:
             piece.announce = work.announce
             piece.batched = work.batched
         self._send(self._do_subtree(pieces) if work.merge else self._do_each(pieces))
+
+    def _check_model_is_whole(self) -> None:
+        """A missing part would stay as the last work left it. No hash of the model or key of noise covers that."""
+        executor = self._executor
+        if not (hides_data_from_master(executor.job) and is_built_in(executor.plan.algorithm.broadcast)):
+            return
+        sizes = executor.plan.format.layout().sizes
+        for role in SEGMENTS:
+            if sizes[role] and role not in executor.broadcast:
+                raise Faulty(f"the master's model lacks its {role}")
 
     def _do_each(self, pieces: Sequence[pb.Work]) -> list[Released]:
         outputs: list[Released] = []

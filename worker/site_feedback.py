@@ -8,6 +8,7 @@ was lost. Like any state, it counts only if its round has.
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +45,8 @@ class SiteFeedback:
         self._brought: dict[str, Tensor] = {}
         self._lost: Tensor | None = None
         self._last: tuple[str, Tensors] | None = None
+        #: The notes that have gone into this sum. The master has chosen their scales.
+        self.notes_used: list[dict[str, Any]] = []
 
     def begin(self, client: str) -> Tensors:
         stored = dict(self._master.begin(client))
@@ -56,6 +59,7 @@ class SiteFeedback:
             except (FileNotFoundError, ValueError):
                 log.warning("%s is missing or damaged, so what one sum's rounding lost is not made up for", path)
                 return stored
+            self.notes_used.append(note)
             values = self._values(note["round"])
             self._brought[client] = values.rounding_error(
                 mean * note["discount"], weight, note["round"], note["settled"]

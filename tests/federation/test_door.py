@@ -200,10 +200,10 @@ def test_the_account_names_the_jobs_that_had_no_noise(consortium):
     site = consortium.site("va")
     plain, private = offered(site, TABLE), offered(site, TABLE, privacy=PRIVACY, task={"standardize": False})
     for job in (private, plain):
-        assert "No ε bounds" not in describe(private, site.settings())
+        assert "This ε leaves out" not in describe(private, site.settings())
         with Master(job) as master:
             master.admit().ask()
-    assert f"jobs without noise have told of it: {plain.id}\n" in describe(private, site.settings()).replace("'", "")
+    assert f"jobs without DP-SGD have told of it: {plain.id}\n" in describe(private, site.settings()).replace("'", "")
 
 
 def test_under_masks_many_cells_that_cannot_be_read_are_still_an_error(consortium, caplog):

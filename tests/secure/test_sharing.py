@@ -16,6 +16,7 @@ from fedloom.secure.pairs import Pairs
 from fedloom.secure.record import Openings
 from fedloom.secure.threshold import ThresholdServer
 from fedloom.system import keys
+from support.sums import open_sum
 
 VALUES = 100
 
@@ -37,7 +38,7 @@ class Site:
             return words
 
         held = {"cohort": [purpose], "data": "data", "model": b"model", "settings": b"", "content": [b"input"]}
-        return self.client.hold(Input("run", round, **held, encoders={purpose: encode}, min_sites=min_sites, **more))
+        return self.client.hold(Input("run", round, **held | more, encoders={purpose: encode}, min_sites=min_sites))
 
     def ask(self, step):
         return self.client.answer(step.pack())
@@ -262,9 +263,20 @@ def test_each_round_may_open_a_scale_of_its_own_on_one_model_but_no_second_delta
         Attempt(sites[:4], round=3).open()
 
 
+@pytest.mark.parametrize(("other", "refusal"), [({"round": 1}, "another sum"), ({"model": b"other"}, "another model")])
+def test_where_no_update_can_be_late_buffered_sites_insist_on_one_round_and_model(sites, other, refusal):
+    usual = {"round": 2, "min_sites": None, "is_buffered": True}
+    members = [sites[0].work(**usual | other), *(site.work(**usual) for site in sites[1:])]
+    terms = Terms(run="run", round=2, purpose="delta", members=members, slots={}, values=VALUES)
+    with pytest.raises(InputError, match=refusal):
+        open_sum(terms, lambda step, take: [take(*site.ask(step)) for site in sites])
+
+
 def test_a_buffered_update_outlasts_an_evaluation_and_joins_one_later_round(sites):
     def hold():
-        return [site.work(round=2 + place % 2, is_buffered=True) for place, site in enumerate(sites)]
+        return [
+            site.work(round=2 + place % 2, model=bytes([place]), is_buffered=True) for place, site in enumerate(sites)
+        ]
 
     with pytest.raises(InputError, match="another sum"):
         Attempt(sites, round=2, members=hold()).step()

@@ -63,13 +63,13 @@ class Master:
         self.receive()
         return self
 
-    def ask(self, kind=pb.Work.TRAIN, round=1, clients=None, shard=0, craft=None):
+    def ask(self, kind=pb.Work.TRAIN, round=1, clients=None, shard=0, craft=None, orders=b""):
         """Gives the result, its upload and its totals. The client's state goes on from one request to the next."""
         weights = {role: flat.clone() for role, flat in self._worker._executor.model.weights().items()}
         if craft:
             craft(weights)
         clients = ([] if kind == pb.Work.TEST else self.ids) if clients is None else clients
-        work = pb.Work(kind=kind, round=round, clients=clients, shard=shard, announce=True)
+        work = pb.Work(kind=kind, round=round, clients=clients, shard=shard, announce=True, step=orders)
         work.broadcast.tensors.extend(describe(weights))
         self._channel.send(pb.Message(work=work))
         self._link.send(weights)

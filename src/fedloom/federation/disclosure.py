@@ -133,8 +133,8 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
             rows.append("    The job's ε is more than what is left, so its run may end early, with a worse model.")
         if len(units) > 1:
             rows.append("    This figure holds only if those units are the same.")
-        if without_noise := _ran_without_noise(job, name):
-            rows.append(f"    No ε bounds what these jobs without noise have told of it: {some_of(without_noise)}")
+        if left_out := _ran_without_dp_sgd(job, name):
+            rows.append(f"    This ε leaves out what these jobs without DP-SGD have told of it: {some_of(left_out)}")
     return rows
 
 
@@ -148,15 +148,15 @@ def _may_run_out(job: SiteJob, settings: SiteSettings, name: str, spent: float) 
     return not job.allowance.recent_runs() and spent + privacy.epsilon > most
 
 
-def _ran_without_noise(job: SiteJob, name: str) -> list[str]:
+def _ran_without_dp_sgd(job: SiteJob, name: str) -> list[str]:
     """The jobs that ask for this data set, and whose uploads the audit has."""
     ran = {line.get("job") for line in job.site.audit.lines("upload")}
     found = []
     for other in jobs_of(job.site):
         with suppress(InputError):  # its offer is damaged
             offer = other.offer()
-            has_noise = any(Kind.NOISY in one.kind for one in declare(offer.job, offer.stats).values())
-            if other.id in ran and name in policy.data_of(offer.job) and not has_noise:
+            is_in_account = Protections.of(offer.job).noise_at_site  # noise in shares has an ε for whole clients
+            if other.id in ran and name in policy.data_of(offer.job) and not is_in_account:
                 found.append(other.id)
     return found
 

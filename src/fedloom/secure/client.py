@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -44,12 +44,19 @@ class Input:
     content: Parts
     #: By the purposes for which it may be summed.
     encoders: Mapping[str, Encoder]
-    #: Names the job, so that the master cannot compare the site's inputs to two jobs.
+    #: Names the job and the work, so that the master cannot compare the site's inputs to two requests.
     job: bytes = b""
+    #: What else has decided the input, such as the stored states that the master has picked. No tag shows it.
+    circumstances: bytes = b""
     #: The job's `round.min_sites`. The site takes no other threshold from the master.
     min_sites: int | None = None
     #: An update in buffered rounds. It may join a later round's sum, with updates on other versions of the model.
     is_buffered: bool = False
+
+    @property
+    def may_be_late(self) -> bool:
+        """Without `round.min_sites`, each round waits for all sites, so they can insist on one round and one model."""
+        return self.is_buffered and self.min_sites is not None
 
 
 @dataclass
@@ -114,6 +121,10 @@ class SecAggClient:
         keyed.update(digest(parts))
         return keyed.finalize()
 
+    def tag_of_content(self, content: Parts) -> bytes:
+        """As `tag`, and quick for many bytes."""
+        return self.tag(secret_digest(self._content_key, content))
+
     def forget(self, keep_buffered: bool = False) -> None:
         if not keep_buffered:
             self._buffered = None
@@ -122,10 +133,15 @@ class SecAggClient:
         self._attempt = None
 
     def hold(self, held: Input) -> Member:
+        """The tag changes only if the same request in the same circumstances gives another input, as new data does.
+
+        Else equal tags would show equal inputs, such as the zeros of a site that weights have made diverge.
+        """
         cohort = digest(client.encode() for client in held.cohort)
         request = self.tag(held.job, held.model, cohort)
-        content = self.tag(secret_digest(self._content_key, held.content))
-        number = edition(self._openings.folder.with_name("inputs"), request, content.hex())
+        content = self.tag_of_content(held.content)
+        held = replace(held, content=[content])  # all that an opening needs of it
+        number = edition(self._openings.folder.with_name("inputs"), request + held.circumstances, content.hex())
         tag = self.tag(request, str(number).encode())
         member = Member(identity=public_der(self._key.public_key()).hex(), cohort=cohort.hex(), tag=tag.hex())
         self._held = held
@@ -174,13 +190,13 @@ class SecAggClient:
         held = self._held
         if held is None or self._member not in terms.members:
             return None
-        is_its_round = terms.round >= held.round if held.is_buffered else terms.round == held.round
+        is_its_round = terms.round >= held.round if held.may_be_late else terms.round == held.round
         if not is_its_round or terms.run != held.run or terms.purpose not in held.encoders:
             raise self.refusal("the master asks for another sum than the one that the site has worked for")
         identities = [self._identity(member.identity) for member in terms.members]
         self._check_identities(identities, terms, held)
 
-        context = digest([LABEL, name.encode(), terms.pack(), b"" if held.is_buffered else held.model, held.settings])
+        context = digest([LABEL, name.encode(), terms.pack(), b"" if held.may_be_late else held.model, held.settings])
         attempt = self._attempt = _Attempt(
             name,
             terms,
@@ -308,6 +324,8 @@ class SecAggClient:
         terms = attempt.terms
         places = survivors or range(len(terms.members))
         sites = {fingerprint(attempt.identities[place]): terms.members[place].tag for place in places}
+        # The site's tag stays the same in other circumstances, so only the site itself can notice another input then.
+        sites[fingerprint(attempt.identities[attempt.place])] += digest(held.content).hex()
         fields = {"slots", "values", "settled"}
         if held.is_buffered:  # the round decides its discount
             fields.add("round")

@@ -49,7 +49,14 @@ def test_a_public_scale_takes_the_place_of_a_columns_sums(tmp_path, standardize)
 
 
 @pytest.mark.parametrize(
-    ("scale", "cause"), [({"b": [0, 1]}, "not among"), ({"a": [0, 0]}, "above 0"), ({"kind": [0, 1]}, "has categories")]
+    ("scale", "cause"),
+    [
+        ({"b": [0, 1]}, "not among"),
+        ({"a": [0, 0]}, "above 0"),
+        ({"a": [0, 1e-60]}, "overflow"),
+        ({"a": [-1e60, 1]}, "overflow"),
+        ({"kind": [0, 1]}, "has categories"),
+    ],
 )
 def test_a_scale_that_cannot_be_used_is_refused(scale, cause):
     with pytest.raises(InputError, match=f"task.scale: .*{cause}"):

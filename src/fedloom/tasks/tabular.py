@@ -35,6 +35,7 @@ Value = bool | int | float | str
 _CentreAndSpread = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 #: Under DP-SGD, an example's error counts in the figures up to so many times `target_scale`.
 _LARGEST_ERROR = 4.0
+_LARGEST_SCALE = 1e18
 _SUFFIXES = (".csv", ".tsv", ".data")
 _OTHERS = (".parquet", ".arrow", ".feather", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -275,11 +276,16 @@ def _check_names(key: str, names: Sequence[str] | Mapping[str, object], known: S
 
 def _check_scale(scale: Mapping[str, list[float]], features: list[str], categories: Mapping[str, object]) -> None:
     _check_names("task.scale", scale, features)
-    for name, (_, spread) in scale.items():
+    for name, (centre, spread) in scale.items():
         if name in categories:
             raise InputError(f"task.scale: '{name}' has categories, and only numbers are scaled. Remove it there.")
         if spread <= 0:
             raise InputError(f"task.scale: the spread of '{name}' must be above 0. Give [centre, spread].")
+        if spread < 1 / _LARGEST_SCALE or max(abs(centre), spread) > _LARGEST_SCALE:
+            raise InputError(
+                f"task.scale: the numbers of '{name}' would overflow in float32. Keep them within {_LARGEST_SCALE:g}, "
+                f"and the spread above {1 / _LARGEST_SCALE:g}."
+            )
 
 
 def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Key, int] | None:

@@ -54,7 +54,9 @@ def audit(consortium, unit, rows, batch_size):
     (folder / "ledger").touch()
 
     task = {"name": "csv", "data": "site:heart", "features": COLUMNS, "target": "y", "standardize": False}
-    job = {"task": task | {"person": "mrn"}, "rounds": 2, "eval": {"every": 0}}
+    if unit == "person":
+        task["person"] = "mrn"
+    job = {"task": task, "rounds": 2, "eval": {"every": 0}}
     job |= {"privacy": {"unit": unit, "clip": 1.0, "epsilon": EPSILON, "delta": DELTA}}
     job |= {"client": {"optimizer": {"name": "sgd", "lr": 0.01}, "batch_size": batch_size}}
     with Master(offered(site, job)) as master:

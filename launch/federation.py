@@ -109,7 +109,7 @@ def members_of_sums(federation: Federation, job: Job, enough: int | None, earlie
 def hold_to_members(reducer: Reducer, offer: Offer) -> None:
     """The sites would refuse a sum of fewer than they have approved, so the master must wait for that many."""
     if offer.members:
-        reducer.min_sites = offer.job.round.min_sites or len(offer.members)
+        reducer.min_sites = offer.fewest_members
 
 
 class _OtherMembers(FedloomError):

@@ -1,6 +1,5 @@
 """Outside a federation, nobody vouches for the sites' keys. So a worker remembers those of its first secure sum."""
 
-import hashlib
 import logging
 from pathlib import Path
 
@@ -28,7 +27,7 @@ class FirstPeersClient(SecAggClient):
 
     def _check_members(self, terms: Terms) -> None:
         path = self.folder / "peers.json"
-        found = {f"sha256:{hashlib.sha256(bytes.fromhex(one.identity)).hexdigest()}" for one in terms.members}
+        found = terms.fingerprints
         with held(self.folder):
             if not path.exists():
                 write_sealed(path, {"peers": sorted(found)})

@@ -30,7 +30,7 @@ def _opening(job: SiteJob, offer: Offer) -> list[str]:
     what = "statistics" if offer.stats else "update"
     noise = ", with noise" if protections.noise_at_site or _has_noise_in_shares(offer) else ""
     if protections.masks:
-        sites = offer.job.round.min_sites or len(offer.members) or MIN_SITES
+        sites = offer.fewest_members or MIN_SITES
         return [f"An honest master will see this site's {what} only in a sum of {sites} or more sites{noise}.", ""]
     return [f"The master will see this site's own {what}{noise}, since {job.why_plain}.", ""]
 
@@ -103,7 +103,7 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
         return
     yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
     ways = "choose weights at which the other sites add nothing or some clients diverge"
-    if (offer.job.round.min_sites or len(offer.members)) < len(offer.members):
+    if offer.fewest_members < len(offer.members):
         ways += ", or subtract sums with and without this site"
     if Protections.of(offer.job).noise_at_site:
         yield f"A master that lies can {ways}, and so read this site's update. It still has all of its noise."

@@ -56,7 +56,7 @@ def why_approval_is_needed(offer: Offer, site: SiteFolder, rules: Policy) -> str
         return f"approval: with eval.per_client, each client's figures leave with no mask. {_NEEDS_A_PERSON}"
     if not offer.members:
         return f"approval: the offer does not name the members of its secure sums. {_NEEDS_A_PERSON}"
-    if (offer.job.round.min_sites or len(offer.members)) < len(offer.members):
+    if offer.fewest_members < len(offer.members):
         return f"approval: with round.min_sites, the master chooses which members are in a sum. {_NEEDS_A_PERSON}"
     known = accepted(site).members
     if known and known != offer.members:

@@ -117,13 +117,18 @@ class Offer:
         offer._check_members()
         return offer
 
+    @property
+    def fewest_members(self) -> int:
+        """How many of its members each secure sum must have."""
+        return self.job.round.min_sites or len(self.members)
+
     def _check_members(self) -> None:
         count = len(self.members)
         if not count:
             return
         if not Protections.of(self.job).masks or len(set(self.members.values())) < max(count, MIN_SITES):
             raise InputError(f"an offer names members only for secure sums, and then {MIN_SITES} or more, each once")
-        fewest = self.job.round.min_sites or count
+        fewest = self.fewest_members
         if not count / 2 < fewest <= count:
             raise InputError(
                 f"round.min_sites is {fewest}, and the job has {count} members. It must be over half of them, and at "

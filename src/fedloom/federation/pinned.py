@@ -1,6 +1,5 @@
 """Holding a running job to what its approval pins: the members of a secure sum, and the number of sums."""
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -71,7 +70,7 @@ class PinnedClient(SecAggClient):
         except ValueError:
             raise self.refusal("the master's step makes no sense") from None
         if terms and self._offer.members:
-            self._check_members(_fingerprints(terms), self._offer.members.values())
+            self._check_members(terms.fingerprints, self._offer.members.values())
         answer, upload = super().answer(asked)
         if terms and answer.key:
             self._before_signing(terms)
@@ -79,7 +78,7 @@ class PinnedClient(SecAggClient):
 
     def _before_signing(self, terms: Terms) -> None:
         if not self._offer.members:  # as in an offer that an earlier release has stored
-            found = _fingerprints(terms)
+            found = terms.fingerprints
             self._check_members(found, self._egress.job.first_members(found))
         if self._offer.stats:
             try:
@@ -106,11 +105,6 @@ class PinnedClient(SecAggClient):
         for fingerprint, name in names.items():
             reason = reason.replace(fingerprint, name).replace(f"{fingerprint:.19}", name)
         return super().refusal(reason, rule)
-
-
-def _fingerprints(terms: Terms) -> set[str]:
-    """Another encoding of a member's key has another hash, and so counts as a stranger."""
-    return {f"sha256:{hashlib.sha256(bytes.fromhex(member.identity)).hexdigest()}" for member in terms.members}
 
 
 class CountedModels(SiteRule):

@@ -31,7 +31,7 @@ def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
         yield "  Members: those of the job's first sum, whoever they are, since the offer names none."
         return
     count = len(offer.members)
-    fewest = offer.job.round.min_sites or count
+    fewest = offer.fewest_members
     if fewest >= count:
         yield f"  Members: every sum has exactly these {count} sites."
     else:

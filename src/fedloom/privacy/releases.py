@@ -104,14 +104,19 @@ def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterato
         yield from _of_evaluation(job, protections, may_shard)
 
 
+def _terms(privacy: Privacy, *keys: str) -> str:
+    """Those of the keys that are set, with their values."""
+    values = {key: getattr(privacy, key) for key in keys}
+    return ", ".join(f"{key} {value:g}" for key, value in values.items() if value)
+
+
 def _noisy_sum(job: Job, privacy: Privacy) -> Declaration:
     """Under client-level privacy with masks, nothing else leaves."""
     text = f"In each of {job.rounds} rounds: the sum of the changes that clients made to the model, each clipped."
     if privacy.is_simulated:
         text += " The job is a simulation (privacy.seed), so the master can take its noise off."
         return Declaration(Subject.UPDATE, Kind.MASKED, text)
-    values = {key: getattr(privacy, key) for key in ("noise", "epsilon", "delta")}
-    terms = ", ".join(f"{key} {value:g}" for key, value in values.items() if value)
+    terms = _terms(privacy, "noise", "epsilon", "delta")
     sites = f"any {job.round.min_sites} sites" if job.round.min_sites else "all sites of a sum"
     text += (
         f" It has this site's share of the noise that protects each client ({terms}). The shares of {sites} give the "
@@ -139,9 +144,8 @@ def _update(job: Job, protections: Protections) -> Iterator[str]:
         upload = "whatever the algorithm's code uploads"
     yield f"In each of {job.rounds} rounds: {upload} ({work}, in batches of {client.batch_size})."
     if privacy := protections.noise_at_site:
-        values = {key: getattr(privacy, key) for key in ("clip", "noise", "epsilon", "delta")}
-        terms = [f"{key} {value:g}" for key, value in values.items() if value]
-        yield f"Each step has the noise of DP-SGD ({', '.join(terms)})."
+        terms = _terms(privacy, "clip", "noise", "epsilon", "delta")
+        yield f"Each step has the noise of DP-SGD ({terms})."
     if job.task.name == "csv" and job.task.options.get("standardize", True) and job.algorithm.name != "local":
         but = "with noise, in round 1" if privacy else "unless too few of its cells are filled"
         yield f"It has each numeric column's count, sum and sum of squares, {but}."

@@ -1,5 +1,6 @@
 """What the master and the sites say to each other about a secure sum. It travels as JSON."""
 
+import hashlib
 import math
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -83,6 +84,11 @@ class Terms(_Message):
     def fewest(self) -> int:
         """The fewest members whose inputs the sum can have when it is opened."""
         return self.min_sites or len(self.members)
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """The members'. Another encoding of a key has another hash, and so counts as a stranger."""
+        return {f"sha256:{hashlib.sha256(bytes.fromhex(member.identity)).hexdigest()}" for member in self.members}
 
     @property
     def head(self) -> int:

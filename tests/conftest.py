@@ -1,9 +1,11 @@
 import gc
 import itertools
 import os
+import random
 import re
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -61,6 +63,14 @@ def no_waiting_for_the_disk(monkeypatch):
 def own_state(tmp_path_factory, monkeypatch):
     """No test finds another's secrets and ledgers."""
     monkeypatch.setenv("FEDLOOM_STATE", str(tmp_path_factory.getbasetemp() / "states" / uuid.uuid4().hex))
+
+
+@pytest.fixture(autouse=True)
+def same_noise_each_time(request, monkeypatch):
+    """Privacy's noise follows from a secret. With a new one in each run, any bound on a noisy figure fails some day."""
+    seeded = SimpleNamespace(token_bytes=random.Random(request.node.name).randbytes)
+    for module in ("fedloom.system.state_folder", "fedloom.dpsgd.ledger"):
+        monkeypatch.setattr(f"{module}.secrets", seeded)
 
 
 @pytest.fixture

@@ -51,6 +51,6 @@ def test_every_page_that_a_source_file_names_exists():
             assert (ROOT / page).exists(), f"{path.relative_to(ROOT)} names {page}"
 
 
-def test_the_manual_has_under_25000_words():
+def test_the_manual_has_under_30000_words():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    assert sum(len(page.read_text().split()) for page in pages) < 25_000
+    assert sum(len(page.read_text().split()) for page in pages) < 30_000

@@ -145,3 +145,10 @@ def test_any_values_fit_an_axis_and_a_histogram(values, whole):
     assert all(10 <= at <= 90 for at in [*map(axis.place, values), *(at for at, _ in axis.ticks)])
     assert len(axis.ticks) <= 7
     assert sum(bar["count"] for bar in charts.Histogram(values, "x").bars) == len(values)
+
+
+def test_a_chart_in_steps_holds_each_value_and_its_band_until_the_next_point():
+    points = [charts.CurvePoint(0, 1, 1, 1), charts.CurvePoint(10, 0.5, 0, 1)]
+    [drawn] = charts.LineChart({0: points}, "days", y_covers=(0, 1), steps=True).curves
+    assert drawn["line"] == "46.0,8.0 326.0,8.0 326.0,96.0"
+    assert drawn["band"] == "46.0,8.0 326.0,8.0 326.0,8.0 326.0,184.0 326.0,8.0 46.0,8.0"

@@ -3,7 +3,8 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 WIDTH = 340
 HEIGHT = 220
@@ -73,14 +74,39 @@ def _thinned(points: Sequence[CurvePoint]) -> Sequence[CurvePoint]:
     return [points[at] for at in sorted(kept)]
 
 
+def _in_steps(points: Sequence[CurvePoint]) -> list[CurvePoint]:
+    corners = [points[0]]
+    for before, point in pairwise(points):
+        corners += [replace(before, x=point.x), point]
+    return corners
+
+
 class LineChart:
-    def __init__(self, curves: dict[int, list[CurvePoint]], x_label: str, whole: bool = False) -> None:
-        """`curves` are by colour."""
+    def __init__(
+        self,
+        curves: dict[int, list[CurvePoint]],
+        x_label: str,
+        whole: bool = False,
+        *,
+        y_label: str = "",
+        y_covers: Sequence[float] = (),
+        steps: bool = False,
+        diagonal: bool = False,
+    ) -> None:
+        """`curves` are by colour, and the vertical axis has at least the values of `y_covers`.
+
+        With `steps`, each value holds until the next point. With `diagonal`, both axes span 0 to 1, and y = x is drawn.
+        """
         points = [point for curve in curves.values() for point in curve]
+        unit = [0, 1] if diagonal else []
+        heights = [value for point in points for value in (point.low, point.high)]
         self.x_label = x_label
-        self.x = ChartAxis([0, *(point.x for point in points)], LEFT, RIGHT, whole)
-        self.y = ChartAxis([value for point in points for value in (point.low, point.high)], BOTTOM, TOP)
-        self.curves = [self._drawn(colour, _thinned(curve)) for colour, curve in curves.items() if curve]
+        self.y_label = y_label
+        self.x = ChartAxis([0, *unit, *(point.x for point in points)], LEFT, RIGHT, whole)
+        self.y = ChartAxis([*unit, *y_covers, *heights], BOTTOM, TOP)
+        self.diagonal = " ".join(f"{self.x.place(end)},{self.y.place(end)}" for end in unit)
+        shown = {colour: _thinned(curve) for colour, curve in curves.items() if curve}
+        self.curves = [self._drawn(colour, _in_steps(curve) if steps else curve) for colour, curve in shown.items()]
 
     def _drawn(self, colour: int, points: Sequence[CurvePoint]) -> dict[str, object]:
         def path(pairs: list[tuple[float, float]]) -> str:
@@ -96,6 +122,8 @@ class LineChart:
 
 
 class Histogram:
+    y_label = ""
+
     def __init__(self, values: Sequence[float], x_label: str, whole: bool = False) -> None:
         """`whole` says that the values are counts."""
         self.x_label = x_label

@@ -58,7 +58,7 @@ def _inert(value: Any) -> Any:
     return f"'{text}" if is_formula else text
 
 
-def _csv(rows: Iterable[Iterable[Any]]) -> str:
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     """A spreadsheet would run text that begins like a formula, so such text gets an apostrophe."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in rows)
@@ -66,7 +66,7 @@ def _csv(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def runs_as_csv(rows: Sequence[dict[str, Any]]) -> str:
-    return _csv([rows[0], *(row.values() for row in rows)])
+    return csv_text([rows[0], *(row.values() for row in rows)])
 
 
 def as_csv(table: Table) -> str:
@@ -75,7 +75,7 @@ def as_csv(table: Table) -> str:
     for row in (row for row in table.rows if row.picked):
         numbers = [part for cell in table.cells(row) for part in (cell.mean, cell.deviation, len(cell.values))]
         rows.append([row.method, row.setting, len(row.entries), *numbers])
-    return _csv(rows)
+    return csv_text(rows)
 
 
 def _one_line(text: str) -> str:

@@ -170,8 +170,8 @@ class _FederatedJob:
 def be_coordinator(
     job: Path, overrides: list[str], folder: Path, listen: str | None, overwrite: bool, metrics: str | None = None
 ) -> None:
-    federation = Federation(folder)
     found = load_job(job, overrides)
+    federation = Federation(folder).only(found.job.sites)
     defaults.warn_of_keys_left_to_sites(found.job)
     if found.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")

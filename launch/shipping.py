@@ -9,7 +9,7 @@ from typing import Any
 from fedloom.config.components import Component
 from fedloom.config.jobfile import PATH_KEYS, JobFile, flatten
 from fedloom.errors import InputError
-from fedloom.federation.offer import with_neighbours
+from fedloom.federation.project_files import with_neighbours
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
 

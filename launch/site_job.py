@@ -22,6 +22,7 @@ from fedloom.federation.quiet import for_site
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_setup import FederationSite, check_paths
 from fedloom.federation.site_stats import SiteStats
+from fedloom.federation.unpacking import unpacked
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.launch.stats import read_clients
@@ -54,11 +55,7 @@ def load_approved(egress: EgressFilter, settings: SiteSettings, cluster: Cluster
     offer = job.offer()
     if not job.decided:
         members.accept(offer, job.site)
-    code = job.unpack(offer)
-    parts = policy.resolve(offer.job, settings.data, job.site.folder)
-    for part in parts.values():
-        if ":" in part["name"]:
-            part["name"] = f"{code}/{part['name']}"
+    parts = unpacked(offer, job.code, policy.resolve(offer.job, settings.data, job.site.folder))
     own = {f"cluster.{key}": value for key, value in cluster.model_dump(mode="json").items() if key in WORKER_KEYS}
     program = load_program(offer.settings | parts, own)
     check_paths(program, offer, egress)

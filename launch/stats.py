@@ -113,9 +113,9 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
-    federation = Federation(folder)
     program = load_program(path, overrides)
     job = program.job
+    federation = Federation(folder).only(job.sites)
     enough = count_of_sites(job, program.given)
     reducer = reducer_class(job)
     check_count(federation, enough, reducer.min_sites)
@@ -127,7 +127,7 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
     secure = not reducer.sees_clients
     members = members_of_sums(federation, job, enough, earlier=None)
     noise = _terms_of_noise(job)
-    offer = stats_offer(task, job.seed, secure, noise, members, job.round.min_sites)
+    offer = stats_offer(task, job.seed, secure, noise, members, job.round.min_sites, project=job)
     # The sites hear only what the offer has, and none of the job's keys for training.
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 

@@ -15,7 +15,8 @@ from fedloom.errors import InputError
 from fedloom.federation import jobs, policy
 from fedloom.federation.disclosure import describe
 from fedloom.federation.jobs import SiteJob, jobs_of
-from fedloom.federation.offer import MAX_BYTES, Offer
+from fedloom.federation.offer import Offer
+from fedloom.federation.project_files import MAX_BYTES
 from fedloom.launch.federation import be_coordinator
 from support.federation import TABLE, audit, configure, offered
 from support.jobs import PLAIN, TASKS, merged, write_job

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from fedloom.config.fork import ForkPoint
+from fedloom.config.project import PROJECT_KEYS, About, Patterns, Requirements, SiteNames
 from fedloom.config.run import (
     CheckpointSettings,
     ClusterSettings,
@@ -73,6 +74,14 @@ class Job(Section):
     """Processes, devices and connections."""
     out: Path = Path("runs/job")
     """The run folder. By default `runs/NAME`, after the job file's name."""
+    about: About = About()
+    """What a federation's sites read before they approve the job."""
+    sites: SiteNames = ()
+    """The members of a federation that get the job. By default all."""
+    include: Patterns = ()
+    """Further text files that go to the sites with the code, such as `configs/*.json`."""
+    requires: Requirements = ()
+    """Packages that each site must have, such as `monai>=1.4`. Nothing is installed."""
 
     def plain(self) -> dict[str, Any]:
         """The job as JSON data."""
@@ -154,7 +163,7 @@ class Job(Section):
     def for_workers(self) -> dict[str, Any]:
         """The job as JSON data, less the master's own files and the keys that each worker takes from its own job."""
         data = self.plain()
-        for key in ("out", "init", "fork"):
+        for key in ("out", "init", "fork", *PROJECT_KEYS):
             del data[key]
         for key in WORKER_KEYS:
             del data["cluster"][key]
@@ -179,6 +188,7 @@ FREE_KEYS = (
     "server.schedule.rounds",
     "asynchronous.replay",
     "simulate.seconds.file",
+    *PROJECT_KEYS,
     *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in ("threads", "group_size")),
 )
 

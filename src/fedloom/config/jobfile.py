@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
+from fedloom.config.project import rooted
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
 
@@ -157,5 +158,6 @@ def load_job(
 
     given = frozenset(flatten(found.job.model_dump(exclude_unset=True)))
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
-    paths = {key: absolute(values[key], found.base(key)) for key in PATH_KEYS if values.get(key)}
+    paths: dict[str, Any] = {key: absolute(values[key], found.base(key)) for key in PATH_KEYS if values.get(key)}
+    paths["include"] = [rooted(pattern, found.base("include")) for pattern in found.job.include]
     return JobFile(found.job.replace(paths), folder, found.overridden, given, origins, words)

@@ -1,7 +1,8 @@
 """The coordinator's folder: the authority's key, and the list of sites."""
 
+import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -86,6 +87,20 @@ class Federation:
         except InputError as error:
             raise InputError(f"{folder / 'federation.yaml'}: address: {error}") from None
         migrate_federation(self.folder)
+        self._only: frozenset[str] = frozenset()
+
+    def only(self, sites: Collection[str]) -> "Federation":
+        """The federation as a job sees it that names these `sites`. If it names none, it has all."""
+        known = self.members()
+        for name in sites:
+            if name not in known:
+                raise InputError(f"sites: the federation has no site named {name!r:.80}. {suggest(name, known)}")
+        narrowed = copy.copy(self)
+        narrowed._only = frozenset(sites)
+        return narrowed
+
+    def leaves_out(self, name: str) -> bool:
+        return bool(self._only) and name not in self._only
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Federation":
@@ -107,9 +122,10 @@ class Federation:
         """The sites by name, with those that were removed."""
         path = self.folder / folders.MEMBERS
         try:
-            return _MEMBERS.validate_python(read_sealed(path)[folders.MEMBERS_KEY])
+            members = _MEMBERS.validate_python(read_sealed(path)[folders.MEMBERS_KEY])
         except (OSError, *folders.DAMAGE):
             raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
+        return {name: member for name, member in members.items() if not self.leaves_out(name)}
 
     def names(self) -> list[str]:
         """The names of the sites that have not been removed."""

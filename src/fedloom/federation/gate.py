@@ -94,6 +94,8 @@ class FederationGate(Gate):
         shown: Any = context.auth_context()["x509_pem_cert"]  # a list, whatever the stubs say
         certificate = x509.load_pem_x509_certificate(shown[0])
         caller = Caller(identity.name_of(certificate), keys.fingerprint(certificate.public_key()))
+        if self._federation.leaves_out(caller.name):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "its job is for other sites")
         if reason := why_shut_out(self._federation.members(), caller.name, caller.fingerprint):
             self.reject(context, reason)
         return caller

@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import folders, members, persons, policy, runs, steps
+from fedloom.federation import folders, members, packages, persons, policy, runs, steps
 from fedloom.federation.allowance import Allowance
 from fedloom.federation.intake import FOLDER as ROWS
-from fedloom.federation.offer import ID, MAX_BYTES, Offer, id_of
+from fedloom.federation.offer import ID, Offer, id_of
 from fedloom.federation.policy import SiteSettings
+from fedloom.federation.project_files import MAX_BYTES
 from fedloom.federation.site import SiteFolder
 from fedloom.secure.record import Openings
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
@@ -61,6 +62,8 @@ class SiteJob:
         self._shown = self._folder / "shown"
         self._why_plain = self._folder / "why-plain"
         self._first_members = self._folder / "first-members.json"
+        #: Where an approved job's files are written.
+        self.code = self._folder / "code"
         self.allowance = Allowance(self._folder / "sums.jsonl")
         #: For data that is no table: the clients' sizes when the job last ran.
         self.sizes = site.folder / ROWS / f"sizes-{id}.json"
@@ -135,16 +138,6 @@ class SiteJob:
     def note_why_plain(self, reason: str) -> None:
         if reason and f'"{reason}"' not in self.why_plain:
             write_file(self._why_plain, [reason.encode(errors="replace")])
-
-    def unpack(self, offer: Offer) -> Path:
-        """Write an approved job's code, and give its folder."""
-        code = self._folder / "code"
-        shutil.rmtree(code, ignore_errors=True)
-        for name, text in offer.files.items():
-            with writing(code):
-                (code / name).parent.mkdir(parents=True, exist_ok=True)
-                (code / name).write_bytes(text.encode())
-        return code
 
     # A person's decision
 
@@ -265,6 +258,7 @@ class SiteJob:
             offer = self.offer()
             policy.check(offer.job, settings, offer.stats)
             members.check(offer, self.site, settings.policy)
+            packages.check(offer.requires)
         except InputError as error:
             return str(error)
         return ""

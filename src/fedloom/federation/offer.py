@@ -1,34 +1,39 @@
 """A job as the sites see it: the settings that decide what leaves them, and its code. Its hash is its id."""
 
-import ast
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from fedloom import algorithms, tasks
 from fedloom.config import yamlfile
 from fedloom.config.job import WORKER_KEYS, Job
 from fedloom.config.jobfile import load_job
+from fedloom.config.project import MAX_PURPOSE, MAX_TITLE, PROJECT_KEYS, Requirements
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation.identity import NAME
+from fedloom.federation.project_files import MAX_BYTES, MAX_FILES, included_files, with_neighbours
 from fedloom.secure.messages import MIN_SITES
 
-#: An offer can have 1 MiB in all, and 64 files of code, in UTF-8.
-MAX_BYTES = 1 << 20
-MAX_FILES = 64
 ID = re.compile("[0-9a-f]{32}")
 #: The sections of a job that name code, each with what is built in.
 CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN}
-_FILE_NAME = re.compile(r"(\w[\w-]{0,63}/){0,4}\w[\w.-]{0,63}\.py", re.ASCII)
+#: In an offer, `include:NAME` stands for the path of one of its files or folders.
+INCLUDED = "include:"
+_FILE_NAME = re.compile(r"(\w[\w.-]{0,63}/){0,6}\w[\w.-]{0,66}", re.ASCII)
+_PLAIN_NAMES = "Use plain, relative names, which end in .py for code."
 _FINGERPRINT = re.compile("sha256:[0-9a-f]{64}")
 _ENCODING = re.compile(r"coding[:=][ \t]*([-\w.]+)")
+_REQUIREMENTS: TypeAdapter[tuple[str, ...]] = TypeAdapter(Requirements)
+_COMPILED = (".pyc", ".pyd", ".so")
 _UTF8 = ("utf-8", "utf8", "utf_8", "ascii")
 #: Keys that may change under an approval. Any other needs a new one, and so does a key that is added later.
 _FREE = (
@@ -43,6 +48,7 @@ _FREE = (
     "simulate",
     "asynchronous.replay",
     "fork",
+    *PROJECT_KEYS,  # an offer has what concerns a site in fields of its own
     *(f"cluster.{key}" for key in WORKER_KEYS),
 )
 
@@ -69,14 +75,20 @@ class Offer:
     stats: bool = False
     #: The sites of its secure sums: each one's fingerprint, by its name. So other members make another offer.
     members: dict[str, str] = field(default_factory=dict)
+    #: The job's `about`, which is the submitter's word, and the submitter's name, which is the coordinator's.
+    title: str = ""
+    purpose: str = ""
+    submitter: str = ""
+    requires: list[str] = field(default_factory=list)
 
     @cached_property
     def content(self) -> bytes:
         parts: dict[str, Any] = {"settings": self.settings, "files": self.files}
         if self.stats:
             parts["stats"] = True
-        if self.members:
-            parts["members"] = self.members
+        for name in ("members", "title", "purpose", "submitter", "requires"):
+            if value := getattr(self, name):  # so that an offer without them has the id that it always had
+                parts[name] = value
         return json.dumps(parts, sort_keys=True).encode()
 
     @property
@@ -95,6 +107,26 @@ class Offer:
     def built_in(self) -> bool:
         return not self.files
 
+    def names_own_files(self, value: Any) -> bool:
+        """Whether a value is `include:NAME` for one of the offer's files or folders, or a list or mapping of those."""
+        if isinstance(value, list | dict):
+            return bool(value) and all(map(self.names_own_files, children_of(value)))
+        if not (isinstance(value, str) and value.startswith(INCLUDED)):
+            return False
+        return _is_among(value.removeprefix(INCLUDED), self.files)
+
+    def located(self, parts: Mapping[str, Any], code: Path) -> dict[str, Any]:
+        """These sections of the job, with paths into the folder `code` for their classes and the offer's files."""
+
+        def locate(text: str) -> str:
+            return f"{code}/{text.removeprefix(INCLUDED)}" if self.names_own_files(text) else text
+
+        found: dict[str, Any] = _map_texts(locate, dict(parts))
+        for part in found.values():
+            if ":" in part["name"]:
+                part["name"] = f"{code}/{part['name']}"
+        return found
+
     @classmethod
     def read(cls, content: bytes) -> "Offer":
         """Raises `InputError` for anything but a sound offer."""
@@ -102,13 +134,17 @@ class Offer:
             raise InputError(f"the offer has over {MAX_BYTES >> 20} MiB")
         try:
             offer = cls(**json.loads(content))
-            json.dumps([offer.settings, offer.files], ensure_ascii=False).encode()  # raises unless all is Unicode
-            texts = all(isinstance(text, str) for text in offer.files.values())
+            labels = [offer.title, offer.purpose, offer.submitter]
+            json.dumps([offer.settings, offer.files, labels], ensure_ascii=False).encode()  # raises unless Unicode
+            texts = (
+                all(isinstance(text, str) for text in (*offer.files.values(), *labels)) and offer._has_sound_labels()
+            )
             shallow = _depth(offer.settings) <= yamlfile.MAX_DEPTH
             # One spelling for each offer, so that what is shown is all that was hashed.
             named = all(NAME.fullmatch(name) and _FINGERPRINT.fullmatch(key) for name, key in offer.members.items())
             sound = texts and shallow and named and offer.content == content
             sound = sound and binding(offer.settings) == offer.settings
+            _REQUIREMENTS.validate_python(offer.requires)
         except (ValueError, TypeError, AttributeError, RecursionError):
             sound = False
         if not sound:
@@ -116,6 +152,11 @@ class Offer:
         offer._check_code()
         offer._check_members()
         return offer
+
+    def _has_sound_labels(self) -> bool:
+        if len(self.title) > MAX_TITLE or len(self.purpose) > MAX_PURPOSE or not isinstance(self.requires, list):
+            return False
+        return not self.submitter or bool(NAME.fullmatch(self.submitter))
 
     @property
     def fewest_members(self) -> int:
@@ -140,7 +181,13 @@ class Offer:
             raise InputError(f"the offer has over {MAX_FILES} files")
         for name, text in self.files.items():
             if not _FILE_NAME.fullmatch(name):
-                raise InputError(f"the offer has a file named {name!r:.80}. Use plain, relative names that end in .py.")
+                raise InputError(f"the offer has a file named {name!r:.80}. {_PLAIN_NAMES}")
+            if any(other.startswith(f"{name}/") for other in self.files):
+                raise InputError(f"the offer has both a file and a folder named {name}")
+            if not name.endswith(".py"):
+                if name.endswith(_COMPILED):
+                    raise InputError(f"the offer's {name} is compiled code, which nobody can read. {_PLAIN_NAMES}")
+                continue
             # In another encoding, such as UTF-7, what a reader takes for a comment could be code.
             first_two_lines = "\n".join(text.split("\n", 2)[:2])
             if any(found.lower() not in _UTF8 for found in _ENCODING.findall(first_two_lines)):
@@ -148,7 +195,10 @@ class Offer:
         names = {section: getattr(self.job, section).name for section in CODE}
         own = {section: name for section, name in names.items() if name not in CODE[section]}
         for section, name in own.items():
-            if name.rpartition(":")[0] not in self.files:
+            place = name.rpartition(":")[0]
+            if place in self.files and not place.endswith(".py"):
+                raise InputError(f"{section}: {place} is no Python file. {_PLAIN_NAMES}")
+            if place not in self.files:
                 raise InputError(
                     f"{section}: {name!r:.80} is neither built into the site's fedloom nor among the offer's files. "
                     "Name it as file.py:Class or, if it is new in the master's fedloom, upgrade the site."
@@ -168,20 +218,69 @@ def children_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def make_offer(job: Job, members: Mapping[str, str] = {}) -> Offer:
+def _map_texts(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_texts(function, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(function, item) for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def _is_among(name: str, files: Mapping[str, str]) -> bool:
+    """As a file, or as a folder that has some."""
+    return any(f"{other}/".startswith(f"{name}/") for other in files)
+
+
+def _gather_files(job: Job, settings: dict[str, Any]) -> dict[str, str]:
+    """The job's files by name. It puts those names in the place of their paths in `settings`.
+
+    With `include`, the files keep their places relative to each other. Without it, each class's file is at the top.
+    """
+    sources = {}
+    for section in CODE:
+        place = settings[section]["name"].rpartition(":")[0]
+        if place.endswith(".py"):
+            sources[section] = Path(place)
+    start, included = included_files(job)
+    root = None
+    files: dict[str, str] = {}
+    if start:
+        if not sources:
+            raise InputError("include: the job has only built-in code, which reads no such file. Remove that key.")
+        root = Path(os.path.commonpath([start, *(source.parent for source in sources.values())]))
+        files = {(start / name).relative_to(root).as_posix(): text for name, text in included.items()}
+    only_included = dict(files)
+
+    def by_name(text: str) -> str:
+        name = text.removeprefix(f"{root}/")
+        return INCLUDED + name if root and name != text and _is_among(name, only_included) else text
+
+    for section, source in sources.items():
+        folder = source.parent.relative_to(root or source.parent)
+        class_name = settings[section]["name"].rpartition(":")[2]
+        settings[section] = _map_texts(by_name, settings[section])
+        settings[section]["name"] = f"{(folder / source.name).as_posix()}:{class_name}"
+        for relative, text in with_neighbours(source).items():
+            name = (folder / relative).as_posix()
+            if name not in only_included and files.setdefault(name, text) != text:
+                raise InputError(f"the task and the algorithm each have a file named {name}. Rename one.")
+    return files
+
+
+def make_offer(job: Job, members: Mapping[str, str] = {}, submitter: str = "") -> Offer:
     """On the master. The job names its files by absolute paths."""
     settings = binding(job.plain())
-    files: dict[str, str] = {}
-    for section in CODE:
-        place, _, class_name = settings[section]["name"].rpartition(":")
-        if place.endswith(".py"):
-            source = Path(place)
-            settings[section]["name"] = f"{source.name}:{class_name}"
-            for name, text in with_neighbours(source).items():
-                if files.setdefault(name, text) != text:
-                    raise InputError(f"the task and the algorithm each have a file named {name}. Rename one.")
+    offer = Offer(
+        settings,
+        _gather_files(job, settings),
+        members=dict(members),
+        title=job.about.title or "",
+        purpose=job.about.purpose or "",
+        submitter=submitter,
+        requires=list(job.requires),
+    )
     try:
-        return Offer.read(Offer(settings, files, members=dict(members)).content)
+        return Offer.read(offer.content)
     except InputError as error:
         raise InputError(f"no site would take this job: {error}") from None
 
@@ -193,8 +292,13 @@ def stats_offer(
     privacy: dict[str, Any] | None = None,
     members: Mapping[str, str] = {},
     min_sites: int | None = None,
+    project: Job | None = None,
+    submitter: str = "",
 ) -> Offer:
-    """The offer of `fedloom stats`. It has only what decides the data, so other training keys need no new approval."""
+    """The offer of `fedloom stats`. It has only what decides the data, so other training keys need no new approval.
+
+    `project` is the job whose title, files and packages it has.
+    """
     bare = {"task": task, "seed": seed, "rounds": 0, "cluster": {"transport": "grpc"}}
     if secure:
         bare["server"] = {"aggregate": {"name": "secure"}}
@@ -202,41 +306,8 @@ def stats_offer(
         bare["round"] = {"min_sites": min_sites}
     if privacy:
         bare["privacy"] = privacy
-    whole = make_offer(load_job(bare).job, members)
-    return Offer(bare | {"task": whole.settings["task"]}, whole.files, stats=True, members=whole.members)
-
-
-def with_neighbours(source: Path) -> dict[str, str]:
-    """The text of the file, and of those beside or below it that its import statements reach, by relative name."""
-    root = source.parent
-    waiting = [source]
-    found: dict[str, str] = {}
-    while waiting:
-        path = waiting.pop()
-        name = path.relative_to(root).as_posix()
-        if name in found or not path.is_file():
-            continue
-        try:
-            found[name] = decode_source(path.read_bytes())
-            tree = ast.parse(found[name])
-        except (OSError, SyntaxError, ValueError) as error:
-            raise InputError(f"{path} cannot be read as Python: {error}") from None
-        for parts in _imports(tree, package=name.split("/")[:-1]):
-            module = root
-            for part in parts:  # importing a.b also imports a
-                module = module / part
-                waiting += [module.with_suffix(".py"), module / "__init__.py"]
-    return found
-
-
-def _imports(tree: ast.AST, package: list[str]) -> Iterator[list[str]]:
-    """The dotted names that may be modules, each as its parts. `from a import b` gives a.b."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield alias.name.split(".")
-        elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) + 1 - node.level] if node.level else []
-            module = node.module.split(".") if node.module else []
-            for alias in node.names:
-                yield [*start, *module, alias.name]
+    described = {key: project.plain()[key] for key in PROJECT_KEYS} if project else {}
+    if ":" not in task["name"]:
+        described.pop("include", None)  # those files are the algorithm's
+    whole = make_offer(load_job(bare | described).job, members, submitter)
+    return replace(whole, settings=bare | {"task": whole.settings["task"]}, stats=True)

@@ -95,6 +95,7 @@ def _named_paths(names: Any) -> Any:
 class SiteSettings(Section):
     data: Annotated[dict[str, Path], BeforeValidator(_named_paths)] = Field(default_factory=dict)
     policy: Policy = Policy()
+    runs_at_once: Annotated[int, Field(ge=1, le=64), BeforeValidator(not_true_or_false)] = 1
 
     def place(self, name: str, folder: Path) -> str:
         return os.path.realpath(folder / os.path.expanduser(self.data[name]))

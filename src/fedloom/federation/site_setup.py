@@ -35,7 +35,8 @@ def check_paths(program: Program, offer: Offer, egress: EgressFilter) -> None:
         built_in = component.source is None
         for key in sorted(component.path_keys):
             unused = component.options[key] is None and not (built_in and key == "data")
-            if not (unused or policy.is_named(asked.get(key))):
+            is_included = not built_in and offer.names_own_files(asked.get(key))
+            if not (unused or is_included or policy.is_named(asked.get(key))):
                 raise egress.refuse(str(policy.unnamed(f"{component.section}.{key}")))
     refuse_repeats(offer.job, egress)
 

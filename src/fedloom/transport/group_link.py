@@ -4,7 +4,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +27,8 @@ _WAKE_TAG = 1
 _ACK_TAG = 2
 #: See `_post`. A connection seldom breaks in the middle of a smaller chunk, and then the timeout frees the thread.
 _UNGUARDED_BYTES = 256 << 10
+
+OnMoved = Callable[[Tensor], None]
 
 
 def _byte() -> Tensor:
@@ -155,13 +157,21 @@ class GroupLink(Link):
 
         return wait
 
-    def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta) -> None:
+    def _transfer(
+        self, chunks: Iterable[Tensor], sending: bool, timeout: timedelta, moved: OnMoved = lambda chunk: None
+    ) -> None:
         pending = []
+
+        def finish_oldest() -> None:
+            chunk, wait = pending.pop(0)
+            wait(timeout)
+            moved(chunk)
+
         for chunk in chunks:
             if chunk.device == self._wire:
-                pending.append(self._post(chunk, sending))
+                pending.append((chunk, self._post(chunk, sending)))
                 if len(pending) == _IN_FLIGHT:
-                    pending.pop(0)(timeout)
+                    finish_oldest()
                 continue
             if self._staging is None:  # for NCCL, which cannot reach a chunk in host memory
                 self._staging = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=self._wire)
@@ -171,8 +181,9 @@ class GroupLink(Link):
             self._post(staging, sending)(timeout)
             if not sending:
                 chunk.copy_(staging)
-        for wait in pending:
-            wait(timeout)
+            moved(chunk)
+        while pending:
+            finish_oldest()
 
     def _send(self, chunks: list[Tensor]) -> None:
         if chunks:
@@ -181,6 +192,12 @@ class GroupLink(Link):
     def _receive(self, chunks: list[Tensor]) -> None:
         if chunks:
             self._run(lambda: self._transfer(chunks, sending=False, timeout=_CHUNK_TIMEOUT))
+
+    def send_pieces(self, pieces: Iterable[Tensor]) -> None:
+        self._run(lambda: self._transfer(pieces, sending=True, timeout=_CHUNK_TIMEOUT))
+
+    def receive_pieces(self, pieces: Iterable[Tensor], arrived: OnMoved) -> None:
+        self._run(lambda: self._transfer(pieces, sending=False, timeout=_CHUNK_TIMEOUT, moved=arrived))
 
     def release(self) -> None:
         group = self._group

@@ -2,7 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import BinaryIO
 
@@ -45,6 +45,17 @@ class Link(ABC):
     def receive(self, tensors: Mapping[str, Tensor]) -> None:
         """Fill contiguous tensors, on any device."""
         self._receive(_chunks(tensors))
+
+    def send_pieces(self, pieces: Iterable[Tensor]) -> None:
+        """Send flat bytes in host memory, each piece as soon as it is given. Another thread may iterate."""
+        for piece in pieces:
+            self._send([piece])
+
+    def receive_pieces(self, pieces: Iterable[Tensor], arrived: Callable[[Tensor], None]) -> None:
+        """Fill the pieces that `send_pieces` sends, and call `arrived` with each, perhaps on another thread."""
+        for piece in pieces:
+            self._receive([piece])
+            arrived(piece)
 
     def enclose(self, tensors: Mapping[str, Tensor], message: pb.Work | pb.Result) -> Mapping[str, Tensor]:
         """Put small tensors in the message that describes them. Gives what is left to send: nothing, or all."""
@@ -167,6 +178,12 @@ class PinnedLink(Link):
             self._inner._receive(landings)
             for chunk, landing in zip(window, landings, strict=True):
                 chunk.copy_(landing, non_blocking=True)
+
+    def send_pieces(self, pieces: Iterable[Tensor]) -> None:
+        self._inner.send_pieces(pieces)
+
+    def receive_pieces(self, pieces: Iterable[Tensor], arrived: Callable[[Tensor], None]) -> None:
+        self._inner.receive_pieces(pieces, arrived)
 
     def release(self) -> None:
         self._inner.release()

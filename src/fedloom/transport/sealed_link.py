@@ -4,7 +4,7 @@ import hmac
 import itertools
 import logging
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedloom.model.tensors import memory_of
 from fedloom.transport.channel import Disconnected
-from fedloom.transport.group_link import GroupLink
+from fedloom.transport.group_link import GroupLink, OnMoved
 from fedloom.transport.rendezvous import Rendezvous
 
 #: Each piece on its way needs a buffer of its own, so pieces are smaller than chunks.
@@ -46,10 +46,12 @@ class SealedLink(GroupLink):
         self._spare: list[Tensor] = []
         super().__init__(rendezvous, torch.device("cpu"))
 
-    def _transfer(self, chunks: list[Tensor], sending: bool, timeout: timedelta) -> None:
-        pieces = [piece for chunk in chunks for piece in chunk.split(_PIECE_BYTES)]
+    def _transfer(
+        self, chunks: Iterable[Tensor], sending: bool, timeout: timedelta, moved: OnMoved = lambda chunk: None
+    ) -> None:
+        pieces = (piece for chunk in chunks for piece in chunk.split(_PIECE_BYTES))
         try:
-            super()._transfer(pieces, sending, timeout)
+            super()._transfer(pieces, sending, timeout, moved)
         finally:
             self._spare.clear()  # or a master would grow with its idle workers
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from fedloom.config.job import Job
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, chosen_clients
+from fedloom.evaluation.further_tests import split_sets
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Tensors, payload
@@ -60,8 +61,15 @@ def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
     work = {}
     if "test" in sections and executor.evaluator.test_data is not None:
         work["test"] = [pb.Work(kind=pb.Work.TEST, shard=shard) for shard in range(TEST_SHARDS)]
+    if "test" in sections and executor.evaluator.test_sets:
+        work["tests"] = [pb.Work(kind=pb.Work.TESTS, shard=shard) for shard in range(TEST_SHARDS)]
+    holdout = executor.plan.holdout
+    if held_out := holdout.among(executor.workload.ids)[:_MAX_CLIENTS]:
+        work["holdout"] = [pb.Work(kind=pb.Work.HOLDOUT, clients=[client]) for client in held_out]
+    clients = chosen_clients(job, holdout.others(executor.workload.ids))[:_MAX_CLIENTS]
+    if executor.plan.tests_own_models and executor.workload.has_own_test_data:
+        work["personal_test"] = [pb.Work(kind=pb.Work.PERSONAL_TEST, clients=[client]) for client in clients]
     if overrides(executor.workload.task, "validation_data") and not executor.plan.private:
-        clients = chosen_clients(job, sorted(executor.workload.ids))[:_MAX_CLIENTS]
         if "validation" in sections:
             work["validation"] = [pb.Work(kind=pb.Work.VALIDATION, clients=[client]) for client in clients]
         if "personal" in sections:
@@ -95,6 +103,8 @@ def check_scoring(executor: Executor) -> Iterator[str]:
             has_every_section = False
         if done < len(work):
             yield f"scores:    no error in the first {SECONDS:g} s of '{section}', and the rest was not tried"
+        elif section == "tests":
+            yield f"scores:    no error in the test sets {', '.join(split_sets(totals))}"
         elif values:
             yield f"scores:    {section} loss {number(values.get('loss', math.nan))} before training"
     if has_every_section:  # or stop.metric might name a figure that there was no time for

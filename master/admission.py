@@ -128,7 +128,7 @@ class Admission:
         except BaseException:
             link.release()
             raise
-        self._roster.admit(site, ready.sharded, ready.validates)
+        self._roster.admit(site, ready.sharded, ready.validates, ready.tests_own_models)
         return link
 
     def _compare(self, worker: RemoteWorker, ready: pb.Ready) -> list[str]:

@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from fedloom.aggregation.work import Sum, Version, Work
+from fedloom.aggregation.reducer import BySite
+from fedloom.aggregation.work import OWN_MODELS, SCORING, Sum, Version, Work
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import Scores, chosen_clients
+from fedloom.evaluation.further_tests import split_sets
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import CONFUSION, spread
 from fedloom.master.answers import add_answers
@@ -17,8 +19,6 @@ from fedloom.master.store.run import Run
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of, strict
 from fedloom.task import overrides
-
-_SECTIONS = {pb.Work.TEST: "test", pb.Work.VALIDATION: "validation", pb.Work.PERSONAL: "personal"}
 
 log = logging.getLogger("fedloom")
 
@@ -48,7 +48,7 @@ class Evaluation:
         reducer = self._plan.reducer
         absent: set[str] = set()
         for work in filter(None, self._work(sites)):
-            section = _SECTIONS[work[0].kind]
+            section = SCORING[work[0].kind]
             total = reducer.collect_figures(self._plan.request(work), sites)
             self._add(section, total)
             absent.update(client for piece in total.missing for client in piece.owners)
@@ -64,17 +64,36 @@ class Evaluation:
         if self._workers_test:
             shards = [(site, shard) for shard in plan.reducer.test_shards() for site in roster.sites(entered)]
             yield [Work(pb.Work.TEST, round, site, self._version, shard=shard) for site, shard in shards]
+            if overrides(self._run.task, "test_sets"):
+                yield [Work(pb.Work.TESTS, round, site, self._version, shard=shard) for site, shard in shards]
 
-        has_validation_data = overrides(self._run.task, "validation_data") or roster.validates
-        if plan.private or not has_validation_data:  # client-level privacy does not cover figures on clients' data
-            return
-        kinds = [kind for kind in (pb.Work.VALIDATION, pb.Work.PERSONAL) if _SECTIONS[kind] in plan.scored_sections]
-        sampled = roster.by_site(chosen_clients(plan.job, roster.clients(entered)), entered)
-        chosen = plan.reducer.amend_evaluated(sampled, round)
-        for kind in kinds:
-            stateful = kind == pb.Work.PERSONAL and plan.own_models and plan.keeps_client_state
-            groups = plan.reducer.cut(chosen, plan.batch_size if plan.in_lockstep else None, sites.overdue(kind))
-            yield [Work(kind, round, site, self._version, clients, shard, stateful) for site, clients, shard in groups]
+        if kinds := self._kinds_for_clients():
+            sampled = roster.by_site(chosen_clients(plan.job, roster.clients(entered)), entered)
+            chosen = plan.reducer.amend_evaluated(sampled, round)
+            yield from (self._on_clients(kind, chosen, sites) for kind in kinds)
+        if plan.holdout.names:
+            held_out = {site: plan.holdout.among(site.ids) for site in roster.sites(entered)}
+            yield self._on_clients(pb.Work.HOLDOUT, held_out, sites)
+
+    def _kinds_for_clients(self) -> list[pb.Work.Kind]:
+        """The work that scores the clients that train."""
+        plan = self._plan
+        roster = self._run.roster
+        if plan.private:  # client-level privacy does not cover figures on clients' data
+            return []
+        kinds = []
+        if overrides(self._run.task, "validation_data") or roster.validates:
+            kinds = [kind for kind in (pb.Work.VALIDATION, pb.Work.PERSONAL) if SCORING[kind] in plan.scored_sections]
+        if plan.tests_own_models and roster.tests_own_models:
+            kinds.append(pb.Work.PERSONAL_TEST)
+        return kinds
+
+    def _on_clients(self, kind: pb.Work.Kind, chosen: BySite, sites: Sites) -> list[Work]:
+        plan = self._plan
+        round = self._round
+        stateful = kind in OWN_MODELS and plan.own_models and plan.keeps_client_state
+        groups = plan.reducer.cut(chosen, plan.batch_size if plan.in_lockstep else None, sites.overdue(kind))
+        return [Work(kind, round, site, self._version, clients, shard, stateful) for site, clients, shard in groups]
 
     def _add(self, section: str, total: Sum) -> None:
         unscored = self._unscored[section]
@@ -111,13 +130,16 @@ class Evaluation:
             if self.master_tests:
                 with self._version.open() as model:
                     run.load_model(model)
-                self._scores["test"] = run.model.evaluator().test_all(cancel.check_stop)
+                evaluator = run.model.evaluator()
+                self._scores["test"] = evaluator.test_all(cancel.check_stop)
+                self._scores["tests"] = evaluator.test_all(cancel.check_stop, named=True)
             for section, scores in sorted(self._scores.items()):
                 self._write(line, section, scores)
         self._plan.budgets.note_evaluation(self._epsilon, run.server.state, line)
         add_answers(run, line, self.master_tests, cancel.check_stop)
 
-        if self._plan.personal and not self._plan.private and not self._round and "personal" not in line:
+        has_own_scores = "personal" in line or "personal_test" in line
+        if self._plan.personal and not self._plan.private and not self._round and not has_own_scores:
             log.warning("clients' own models are scored on validation data, and the task has none. Set task.validation")
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
             line["unscored"] = unscored
@@ -125,6 +147,10 @@ class Evaluation:
 
     def _write(self, line: Line, section: str, scores: Scores) -> None:
         metrics = self._run.metrics
+        if section == "tests":
+            if by_name := split_sets(scores.totals):
+                line[section] = {name: totals.values(metrics) for name, totals in by_name.items()}
+            return
         if values := scores.totals.values(metrics):
             is_own = section == "test" and self.master_tests
             line[section] = values if is_own else self._plan.budgets.shown(values, self._run.task, metrics)
@@ -136,7 +162,7 @@ class Evaluation:
 
     def _confusion(self) -> list[list[int]] | None:
         """The matrix of the first section that has one."""
-        for section in _SECTIONS.values():
+        for section in SCORING.values():
             matrix = self._scores.get(section, Scores()).totals.stats.get(CONFUSION)
             if matrix is not None and matrix.numel():
                 return matrix.tolist()

@@ -63,6 +63,7 @@ class Master:
         """Train to the end, and give the run's summary. Workers are told how it ended."""
         try:
             evaluates_on_workers = self._job.tests_on_workers() or overrides(self.store.task, "validation_data")
+            evaluates_on_workers |= bool(self.store.plan.holdout.names or self.store.plan.tests_own_models)
             owes_an_evaluation = self.store.progress.unfinished is not None and evaluates_on_workers
             if self._loop.goes_on() or owes_an_evaluation:
                 self._wait_for_workers()
@@ -98,6 +99,7 @@ class Master:
         self.store.folder.check()
         if is_new:
             self.store.roster.enter(1)
+            self.store.plan.holdout.check([client for site in self.store.roster.sites(1) for client in site.ids])
             self._job.check_cohort(len(self.store.roster.clients(1)))
         self.store.plan.choose_width(worker.group_width for worker in self.sites.workers)
         self.store.progress.chosen_width = self.store.plan.chosen_width

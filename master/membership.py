@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from fedloom.config.holdout import Holdout
 from fedloom.errors import InputError
 from fedloom.master.store.sites import SiteFiles, digest_of
 from fedloom.site import Site
@@ -59,8 +60,9 @@ class Retired(Exception):
 class Roster:
     """Sessions and the loop both use it. Its lock guards it and its sites, and no other is taken under it."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, holdout: Holdout | None = None) -> None:
         self.files = SiteFiles(run)
+        self._holdout = holdout or Holdout()
         self._lock = threading.Lock()
         self._sites: dict[str, Site] = {}
         self._owners: dict[str, Site] = {}
@@ -73,7 +75,7 @@ class Roster:
         #: For each site that was retired: the first round without it, its number of clients, and its first one.
         self.retired: list[tuple[int, int, str]] = []
         #: What any worker so far has announced. A death must not change where a round is evaluated.
-        self.sharded = self.validates = False
+        self.sharded = self.validates = self.tests_own_models = False
 
     def restore(self, round: int, changes: int) -> None:
         """To go on after `round`, from a checkpoint that has seen so many `changes`."""
@@ -135,11 +137,12 @@ class Roster:
             new.workers += 1
             return new
 
-    def admit(self, site: Site, sharded: bool, validates: bool) -> None:
+    def admit(self, site: Site, sharded: bool, validates: bool, tests_own_models: bool = False) -> None:
         with self._lock:
             site.admitted = True
             self.sharded |= sharded
             self.validates |= validates
+            self.tests_own_models |= tests_own_models
 
     def leave(self, site: Site) -> None:
         with self._lock:
@@ -210,17 +213,18 @@ class Roster:
         return retired | {site.party for site in self.sites(round)}
 
     def clients(self, round: int) -> list[str]:
-        """The sorted clients of `round`: the same list for as long as no site enters."""
+        """The sorted clients that may train in `round`: the same list for as long as no site enters."""
         active = self.sites(round)
         if active != self._active:
             self._active = active
-            self._clients = sorted(chain.from_iterable(site.ids for site in active))
+            self._clients = self._holdout.others(sorted(chain.from_iterable(site.ids for site in active)))
         return self._clients
 
     def by_site(self, clients: Sequence[str], round: int) -> dict[Site, list[str]]:
         found: dict[Site, list[str]] = {site: [] for site in self.sites(round)}
+        held_out = set(self._holdout.among(clients))
         for client in clients:
-            if (site := self._owners.get(client)) not in found:
+            if (site := self._owners.get(client)) not in found or client in held_out:
                 raise InputError(f"the algorithm selected {client!r}, which is not in server.clients")
             found[site].append(client)
         return found

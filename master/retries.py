@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from fedloom.aggregation.work import Result, Work
+from fedloom.aggregation.work import IN_SHARDS, Result, Work
 from fedloom.errors import FedloomError
 from fedloom.master.membership import RemoteWorker
-from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import some_of
 
 #: A client that kills so many further workers in one round ends the run, or they would restart for ever.
@@ -56,7 +55,7 @@ class RetryPolicy:
         if knows_the_culprit and worker.phase in ("training", "evaluating"):
             failures.deaths[client] += 1
         failures.losses += 1
-        without_clients = "the test data" if work.kind == pb.Work.TEST else "a site's sum"
+        without_clients = "the test data" if work.kind in IN_SHARDS else "a site's sum"
         if failures.deaths[client] >= _MAX_DEATHS:
             culprit = f"the client {client!r}" if client else without_clients
             cause = f"{culprit} killed its worker {_MAX_DEATHS + 1} times in round {work.round}"

@@ -51,6 +51,8 @@ class SizeCounter:
                 counts = [max(0, statistics.median_low(site.sizes.values()))] * len(site.ids)
                 all_counted = False
             sizes.update(zip(site.ids, counts, strict=True))
+        for client in self._plan.holdout.among(sizes):
+            del sizes[client]
         self._counted = sites if all_counted else []
         self._sizes = MappingProxyType(sizes)
         return self._sizes

@@ -69,7 +69,7 @@ class ClientIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded", "code", "data_digest")
+    __slots__ = ("fingerprint", "sizes", "platform", "gpu", "validates", "started", "task", "sharded", "code", "data_digest", "tests_own_models")
     class Described(_message.Message):
         __slots__ = ("name", "description")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class Ready(_message.Message):
     SHARDED_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     DATA_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TESTS_OWN_MODELS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.RepeatedCompositeFieldContainer[Ready.Described]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     platform: str
@@ -104,7 +105,8 @@ class Ready(_message.Message):
     sharded: bool
     code: _containers.ScalarMap[str, str]
     data_digest: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ..., data_digest: _Optional[_Iterable[str]] = ...) -> None: ...
+    tests_own_models: bool
+    def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ..., data_digest: _Optional[_Iterable[str]] = ..., tests_own_models: bool = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear", "try_lockstep")
@@ -168,6 +170,9 @@ class Work(_message.Message):
         COUNT: _ClassVar[Work.Kind]
         PERSONAL: _ClassVar[Work.Kind]
         STATS: _ClassVar[Work.Kind]
+        TESTS: _ClassVar[Work.Kind]
+        PERSONAL_TEST: _ClassVar[Work.Kind]
+        HOLDOUT: _ClassVar[Work.Kind]
         SUM: _ClassVar[Work.Kind]
     TRAIN: Work.Kind
     TEST: Work.Kind
@@ -175,6 +180,9 @@ class Work(_message.Message):
     COUNT: Work.Kind
     PERSONAL: Work.Kind
     STATS: Work.Kind
+    TESTS: Work.Kind
+    PERSONAL_TEST: Work.Kind
+    HOLDOUT: Work.Kind
     SUM: Work.Kind
     class Broadcast(_message.Message):
         __slots__ = ("tensors", "steps", "checksum")

@@ -43,6 +43,11 @@ class Answering(Plain):
         pass
 
 
+class WithTestSets(Plain):
+    def test_sets(self):
+        return {"again": self.test_data()}
+
+
 class Choosy(fedloom.Algorithm):
     def select(self, server, count):
         return server.clients[:count]
@@ -108,6 +113,8 @@ KEYS = {
     f.NO_EVALUATION: {"eval.every": 0},
     f.PER_CLIENT: {"eval.per_client": True},
     f.NOT_PER_CLIENT: {"eval.per_client": False},
+    f.HOLDOUT: {"eval.holdout": "c01"},
+    f.NAMED_TESTS_ON_WORKERS: {"task": f"{HERE}:WithTestSets", "eval.where": "workers"},
     f.FINETUNE: {"eval.finetune.steps": 1},
     f.GENERATE: {"task": f"{HERE}:Answering", "eval.generate.show": 1},
     f.BETWEEN_EVALUATIONS: {"eval.every": 2, "eval.generate.every": 3},

@@ -261,6 +261,7 @@ class Worker(BaseWorker):
             platform=platform_of(self._device),
             gpu=gpu_id(self._device),
             validates=overrides(workload.task, "validation_data"),
+            tests_own_models=executor.plan.tests_own_models and workload.has_own_test_data,
             started=executor.started,
             sharded=executor.trainer.sharding is not None,
             task=json.dumps(self._program.task.portable()),

@@ -19,7 +19,10 @@ SUBJECTS = {
     pb.Work.COUNT: Subject.SIZES,
     pb.Work.VALIDATION: Subject.VALIDATION,
     pb.Work.PERSONAL: Subject.PERSONAL,
+    pb.Work.PERSONAL_TEST: Subject.PERSONAL_TEST,
+    pb.Work.HOLDOUT: Subject.HOLDOUT,
     pb.Work.TEST: Subject.TEST,
+    pb.Work.TESTS: Subject.TEST,
     pb.Work.STATS: Subject.STATISTICS,
 }
 

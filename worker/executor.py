@@ -15,6 +15,7 @@ import torch
 
 from fedloom.aggregation.formats import mismatch
 from fedloom.aggregation.reducer import GroupSum
+from fedloom.aggregation.work import OWN_MODELS
 from fedloom.algorithm import ClientResult, check_load, check_tensors
 from fedloom.errors import FedloomError, InputError, Interrupted, UnskippableError, explain, suggest, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores
@@ -328,12 +329,14 @@ class Executor:
 
     def _test(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
         scores = Scores()
+        named = work.kind == pb.Work.TESTS
+        test = self.evaluator.test_named if named else self.evaluator.test
         with self._guard(None, f"testing round {work.round}", "eval.batch_size"):
             self.trainer.load_global()
             if not any(rule.needs_whole_test for rule in self.rules):
-                scores = self.evaluator.test(work.shard, master.tick)
+                scores = test(work.shard, master.tick)
             elif work.shard == 0:  # the first shard answers for all
-                scores = self.evaluator.test_all(master.tick)
+                scores = self.evaluator.test_all(master.tick, named)
         return _scored(pb.Result(), scores)
 
     def _validate(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
@@ -369,12 +372,19 @@ class Executor:
             report = pb.ClientReport(client=client)
             with self._guard(report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
                 self.trainer.load_global()
-                if work.kind == pb.Work.PERSONAL:
+                if work.kind in OWN_MODELS:
                     self.trainer.personal.load(client, stored, partial(self.workload.data, client), master.tick)
-                scores.add(self.evaluator.validate(client, self.workload.key(client), master.tick))
+                scores.add(self._score_client(work.kind, client, master))
             if report.outcome == pb.ClientReport.RAISED:
                 result.clients.append(report)
         return _scored(result, scores)
+
+    def _score_client(self, kind: pb.Work.Kind, client: str, master: MasterProxy) -> Scores:
+        if kind == pb.Work.HOLDOUT:
+            return self.evaluator.score_client("holdout", client, self.workload.holdout_data(client), master.tick)
+        if kind == pb.Work.PERSONAL_TEST:
+            return self.evaluator.score_client("test", client, self.workload.own_test_data(client), master.tick)
+        return self.evaluator.validate(client, self.workload.key(client), master.tick)
 
     # Errors
 
@@ -411,6 +421,9 @@ _HANDLERS: dict[int, Callable[[Executor, pb.Work, MasterProxy], WorkOutput]] = {
     pb.Work.TEST: Executor._test,
     pb.Work.VALIDATION: Executor._validate,
     pb.Work.PERSONAL: Executor._validate_each,
+    pb.Work.PERSONAL_TEST: Executor._validate_each,
+    pb.Work.HOLDOUT: Executor._validate_each,
+    pb.Work.TESTS: Executor._test,
 }
 
 

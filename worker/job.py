@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
 from fedloom.config.protections import check_protections
 from fedloom.dpsgd.persons import Persons, Register, unit_of
-from fedloom.errors import InputError, user_code
+from fedloom.errors import FedloomError, InputError, user_code
+from fedloom.evaluation.further_tests import clients_test_data, holdout_data
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.model.devices import configure_torch
 from fedloom.model.loader import size_of
@@ -182,6 +184,31 @@ class Workload:
     def validation_data(self, client: str) -> Any:
         """The client's held-out data, in the same form, or None."""
         return self._in_units(self._validation_rows(client), client, "validation")
+
+    def holdout_data(self, client: str) -> list[Any]:
+        """The data sets on which a client of `eval.holdout` is scored."""
+        return holdout_data(self.job, self.task, client, self.key(client), partial(self._training_rows, client))
+
+    @cached_property
+    def _own_test_data(self) -> dict[str, Callable[[], list[Any]]]:
+        try:
+            with user_code("the task's test_data()"):
+                return clients_test_data(self.job, self.task, [str(self.key(client)) for client in self.ids])
+        except FedloomError as error:
+            if self.job.tests_on_workers():
+                raise
+            # A job may have its test data on the master's host alone.
+            log.warning("there will be no personal_test, since this worker cannot read the test data: %s", error)
+            return {}
+
+    @property
+    def has_own_test_data(self) -> bool:
+        return bool(self._own_test_data)
+
+    def own_test_data(self, client: str) -> list[Any]:
+        """The data sets on which the client's own model is tested."""
+        read = self._own_test_data.get(str(self.key(client)))
+        return read() if read else []
 
     def _in_units(self, rows: Any, client: str, use: str) -> Any:
         if rows is None or not self.unit:

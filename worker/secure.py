@@ -14,7 +14,7 @@ import torch
 from fedloom.aggregation.masked_noisy_mean import MaskedNoisyMean
 from fedloom.aggregation.reducers.secure import SecureMean
 from fedloom.aggregation.sums import RunningMean, Weight
-from fedloom.aggregation.work import trained_clients
+from fedloom.aggregation.work import IN_SHARDS, trained_clients
 from fedloom.algorithm import replaces
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
@@ -184,7 +184,7 @@ class SecureSite:
         # A client that counted many times would outweigh the other sites. And another order, or clients that the work
         # does not use, would pass the same input off as a new one.
         in_order = all(first < second for first, second in pairwise(work.clients))
-        if not in_order or (work.kind == pb.Work.TEST and work.clients):
+        if not in_order or (work.kind in IN_SHARDS and work.clients):
             raise client.refusal("the master must name the clients of a sum in their order, and each once")
         if work.kind != pb.Work.COUNT:
             _check_broadcast(self._executor, client)
@@ -224,7 +224,7 @@ class SecureSite:
 
     def _pieces(self, work: pb.Work, one_by_one: bool) -> list[pb.Work]:
         piece = partial(pb.Work, kind=work.kind, round=work.round, announce=work.announce, batched=work.batched)
-        if work.kind == pb.Work.TEST:
+        if work.kind in IN_SHARDS:
             return [piece(shard=shard) for shard in range(TEST_SHARDS)]
         size = 1 if one_by_one else self._executor.plan.batch_size or _GROUP
         return [piece(clients=work.clients[at : at + size]) for at in range(0, len(work.clients), size)]
@@ -265,7 +265,7 @@ class SecureSite:
         told = pb.Result()
         if work.kind in (pb.Work.TRAIN, pb.Work.COUNT):
             told.clients.extend(pb.ClientReport(client=id) for id in work.clients)
-        if not work.clients and work.kind != pb.Work.TEST:  # it would pass for a site that hides the others
+        if not work.clients and work.kind not in IN_SHARDS:  # it would pass for a site that hides the others
             return told
         totals = _nonempty(output.result) if work.kind == pb.Work.COUNT else output.totals
         figures = self._figures(work, totals, output.result)

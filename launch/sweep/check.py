@@ -17,7 +17,7 @@ from fedloom.config.grid import Point
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
 from fedloom.errors import FedloomError, InputError, user_code
-from fedloom.evaluation.evaluator import load_test_data
+from fedloom.evaluation.further_tests import load_test_data
 from fedloom.launch.load import program_of
 from fedloom.launch.sweep.data import DataChecksums
 from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from fedloom.algorithm import Algorithm, check_load, has_own_load, replaces
 from fedloom.errors import InputError, user_code
-from fedloom.evaluation.evaluator import Evaluator, load_test_data
+from fedloom.evaluation.evaluator import Evaluator
+from fedloom.evaluation.further_tests import load_test_data, load_test_sets
 from fedloom.master.store import migrate
 from fedloom.model.build import (
     build_model,
@@ -98,7 +99,9 @@ class MasterModel:
         with user_code("the task's test_data()"):
             on_master = job.eval.every and "test" in plan.scored_sections and not job.tests_on_workers()
             self._test_data = load_test_data(job, task) if on_master else None
-        self.evaluates = self._test_data is not None
+        with user_code("the task's test_sets()"):
+            self._test_sets = load_test_sets(job, task) if on_master and overrides(task, "test_sets") else {}
+        self.evaluates = self._test_data is not None or bool(self._test_sets)
         if job.eval.every and not plan.scored_sections:
             log.warning(
                 "this run will have no test figures, since under client-level privacy with secure sums the sites give "
@@ -217,6 +220,7 @@ class MasterModel:
     def evaluator(self) -> Evaluator:
         evaluator = Evaluator(self._job, self._task, self.get())
         evaluator.test_data = self._test_data
+        evaluator.test_sets = self._test_sets
         return evaluator
 
     def load(self, algorithm: Algorithm, message: Tensors) -> None:

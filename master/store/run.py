@@ -63,7 +63,7 @@ class Run:
         self.checkpoints = checkpoints
         self.plan = Plan(job, algorithm, lambda: self.model.layout())
         self.model: MasterModel = MasterModel(self.plan, task, folder.checkpoints)
-        self.roster = Roster(folder.path)
+        self.roster = Roster(folder.path, self.plan.holdout)
         if self.plan.private:
             self.roster.files.hides_sizes = True
             sites.names_clients = False

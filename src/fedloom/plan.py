@@ -26,6 +26,7 @@ from fedloom.aggregation.work import Request, Work
 from fedloom.algorithm import Algorithm, Server, replaces
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config import defaults
+from fedloom.config.holdout import Holdout
 from fedloom.config.job import Job
 from fedloom.config.protections import hides_data_from_master
 from fedloom.config.training import COMPRESSIONS
@@ -123,6 +124,11 @@ class Plan:
             self.scored_sections.append("personal")
         if self.private and not reducer.sees_clients and job.tests_on_workers():  # no noise would cover a site's test
             self.scored_sections = []
+        self.holdout = Holdout(job)
+        #: Whether clients' own models are scored on their own test data too. No privacy would cover those figures.
+        self.tests_own_models = bool(
+            self.personal and job.eval.every and job.eval.where != "master" and not (self.private or self.dp_sgd)
+        )
         #: Whether a line has each client's metrics, beside those of all together.
         self.records_each_client = job.eval.per_client
 

@@ -51,8 +51,19 @@ class Task(ABC):
         """What the global model is tested on: one data set, or one for each test client."""
         return None
 
+    def test_sets(self) -> Mapping[str, Dataset | Mapping[str, Dataset]]:
+        """Further test data by name. Each is scored apart, under `tests`, and none chooses the best model."""
+        return {}
+
     def validation_data(self, client: str) -> Dataset | None:
         """A client's held-out data, which stays at its site."""
+        return None
+
+    def holdout_data(self, client: str) -> Dataset | None:
+        """What a client of `eval.holdout` is scored on. By default its training data and its validation data.
+
+        Define it if the training data is augmented or cropped.
+        """
         return None
 
     def person(self, example: Any) -> Hashable:

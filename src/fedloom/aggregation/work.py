@@ -21,6 +21,19 @@ from fedloom.site import Site
 
 Found = TypeVar("Found", covariant=True)
 
+#: The kinds of work that score a model, each with its section of a metrics line.
+SCORING = {
+    pb.Work.TEST: "test",
+    pb.Work.VALIDATION: "validation",
+    pb.Work.PERSONAL: "personal",
+    pb.Work.PERSONAL_TEST: "personal_test",
+    pb.Work.HOLDOUT: "holdout",
+    pb.Work.TESTS: "tests",
+}
+#: Those that score each client's own model, and those that have a shard of the test data in place of clients.
+OWN_MODELS = (pb.Work.PERSONAL, pb.Work.PERSONAL_TEST)
+IN_SHARDS = (pb.Work.TEST, pb.Work.TESTS)
+
 
 @dataclass(frozen=True, eq=False)
 class Version:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
 from fedloom.algorithm import Algorithm, Client, Server, Updates, Upload
+from fedloom.config.holdout import Holdout
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.loader import size_of
@@ -42,7 +43,7 @@ def _clients(task: Task, job: Job) -> Mapping[Any, Dataset]:
     return found
 
 
-def _of_each(clients: Mapping[Any, Dataset], data_of: Callable[[Any], Dataset | None], job: Job) -> Iterator[Dataset]:
+def _of_each(clients: Iterable[Any], data_of: Callable[[Any], Dataset | None], job: Job) -> Iterator[Dataset]:
     """The data sets that a worker would get, in its order and under its seeds."""
     for client in sorted(clients, key=str):
         seed_all(derive(job.seed, "data", str(client)))
@@ -60,19 +61,34 @@ def _with_methods(task: Task, **methods: Callable[..., Any]) -> Task:
 
 
 class Pooled(Algorithm):
-    """One client holds the data of all. Loading its job sets `clients_per_round` to that one."""
+    """One client holds the data of all that train. Loading its job sets `clients_per_round` to that one."""
 
     @classmethod
     def adapt_task(cls, task: Task, job: Job) -> Task:
         clients = cache(lambda: _clients(task, job))
 
+        holdout = Holdout(job)
+
         def union(data_of: Callable[[Any], Dataset | None]) -> Dataset | None:
-            parts = list(_of_each(clients(), data_of, job))
+            training = [key for key in clients() if str(key) not in holdout]
+            parts = list(_of_each(training, data_of, job))
             return _joined(parts) if parts else None
 
-        methods: dict[str, Any] = {"clients": lambda: {POOLED: union(clients().__getitem__)}}
+        def pooled_clients() -> dict[Any, Dataset | None]:
+            held_out = sorted((key for key in clients() if str(key) in holdout), key=str)
+            found = dict(zip(held_out, _of_each(held_out, clients().__getitem__, job), strict=True))
+            pooled = union(clients().__getitem__)
+            return dict(found) if pooled is None else {POOLED: pooled, **found}
+
+        def validation_data(client: Any) -> Dataset | None:
+            return task.validation_data(client) if str(client) in holdout else pooled_validation()
+
+        pooled_validation = cache(lambda: union(task.validation_data))
+        methods: dict[str, Any] = {"clients": pooled_clients}
         if overrides(task, "validation_data"):
-            methods["validation_data"] = cache(lambda _: union(task.validation_data))
+            methods["validation_data"] = validation_data
+        for name in ("test_data", "test_sets", "holdout_data"):  # they may ask for the task's own clients
+            methods[name] = getattr(task, name)
         return _with_methods(task, **methods)
 
     def update(self, server: Server, updates: Updates) -> None:

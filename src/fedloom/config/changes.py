@@ -12,6 +12,7 @@ USE_INIT = "To start from its weights alone, use init."
 _FIXED = (
     "init",
     "client.local",
+    "eval.holdout",
     "privacy.unit",
     "asynchronous.buffer",
     "asynchronous.concurrency",
@@ -75,5 +76,5 @@ def free_keys_that_decide(job: Job) -> list[str]:
     """The keys that may usually change on a resume, but decide this job's result."""
     weighting = job.server.weighting
     if weighting and weighting.metric:  # the weights then come from an evaluation
-        return ["eval.batch_size"]
-    return []
+        return ["eval.holdout", "eval.batch_size"]
+    return ["eval.holdout"]

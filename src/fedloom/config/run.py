@@ -1,9 +1,9 @@
 """The job's sections that say where a run goes on, and how it is watched, saved and stopped."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedloom.config.section import Count, Index, Named, Positive, Seconds, Section, listed
 
@@ -25,6 +25,12 @@ class Generate(Section):
     """How many of the answers are printed, and kept for the report."""
 
 
+def _names(value: Any) -> list[Any]:
+    """YAML reads the id of the client 3 as a number."""
+    names = [value] if type(value) is int else listed(value)
+    return [str(name) if type(name) is int else name for name in names]
+
+
 class EvalSettings(Section):
     every: Index = 10
     """Rounds between evaluations. There is also one before round 1 and after the last. 0 turns them off."""
@@ -34,6 +40,8 @@ class EvalSettings(Section):
     """Who runs the test data. `auto` is the master, unless workers are sharded."""
     clients: Count | None = None
     """Evaluates only this many clients: a seeded sample, the same in every round."""
+    holdout: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_names)] = ()
+    """Clients or sites that never train. All their data is scored under `holdout`."""
     per_client: bool = False
     """Records each client's metrics, with their mean and that of the worst tenth."""
     finetune: Finetune | None = None
@@ -70,6 +78,13 @@ class StopSettings(Section):
     """How many of the last measurements the summary's `mean_of_last` averages."""
     keep_best: bool = True
     """Saves the best model so far as `best.safetensors`."""
+
+    @field_validator("metric")
+    @classmethod
+    def _may_steer(cls, metric: str | None) -> str | None:
+        if metric and metric.startswith(("tests.", "holdout.", "personal_test.")):
+            raise ValueError(f"{metric:.80} is only reported, and never chooses a model. Name a validation metric")
+        return metric
 
 
 class RoundSettings(Section):

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
+from fedloom.evaluation.further_tests import TestData, join_sets, load_test_data, load_test_sets
 from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Meter, Totals, metrics_of
 from fedloom.evaluation.together import Together
@@ -62,11 +63,6 @@ def chosen_clients(job: Job, clients: Sequence[str]) -> Sequence[str]:
     return sample(clients, job.eval.clients, derive(job.seed, "eval")) if job.eval.clients else clients
 
 
-def load_test_data(job: Job, task: Task) -> Dataset | Mapping[str, Dataset] | None:
-    seed_all(job.seed)
-    return task.test_data()
-
-
 class Evaluator:
     """Each method's `tick` is called before each batch, and may raise to give up."""
 
@@ -87,23 +83,49 @@ class Evaluator:
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         return load_test_data(self._job, self._task)
 
+    @cached_property
+    def test_sets(self) -> dict[str, TestData]:
+        return load_test_sets(self._job, self._task)
+
     def test(self, index: int, tick: Tick = lambda: None) -> Scores:
         """The model's scores on one of the `TEST_SHARDS`."""
         data = self.test_data
-        if data is None:
-            return Scores()
+        return Scores() if data is None else self._test_on(data, "test_data()", index, tick)
+
+    def test_named(self, index: int, tick: Tick = lambda: None) -> Scores:
+        """The same of all named test sets, whose totals are joined."""
+        sets = self.test_sets.items()
+        found = {name: self._test_on(data, f"the test set '{name}'", index, tick).totals for name, data in sets}
+        return Scores(join_sets(found))
+
+    def _test_on(self, data: TestData, what: str, index: int, tick: Tick) -> Scores:
         if not isinstance(data, Mapping):
-            starts = range(0, size_of(data, "test_data()"), self._job.eval.batch_size)
+            starts = range(0, size_of(data, what), self._job.eval.batch_size)
             return Scores(self._measure(data, derive(self._job.seed, "test"), shard(starts, index, TEST_SHARDS), tick))
         keys = {str(key): key for key in data}
         clients = shard(chosen_clients(self._job, sorted(keys)), index, TEST_SHARDS)
         return self._score("test", clients, lambda client: data[keys[client]], tick)
 
-    def test_all(self, tick: Tick = lambda: None) -> Scores:
+    def test_all(self, tick: Tick = lambda: None, named: bool = False) -> Scores:
+        test = self.test_named if named else self.test
         scores = Scores()
         for index in range(TEST_SHARDS):
-            scores.add(self.test(index, tick))
+            scores.add(test(index, tick))
         return scores
+
+    def score_client(self, kind: str, client: str, parts: Sequence[Dataset], tick: Tick = lambda: None) -> Scores:
+        """The model's scores on these data sets together. No batch has examples of two."""
+        seed = derive(self._job.seed, kind, client)
+        scores = Scores()
+        for part in parts:
+            starts = range(0, size_of(part, f"the {kind} data of {client!r}"), self._job.eval.batch_size)
+            scores.totals.add(self._measure(part, seed, starts, tick))
+        self._note_client(scores, client, scores.totals)
+        return scores
+
+    def _note_client(self, scores: Scores, client: str, totals: Totals) -> None:
+        if self._job.eval.per_client and totals.count:
+            scores.by_client[client] = totals.values(self._metrics)
 
     def validate(self, client: str, key: Any, tick: Tick = lambda: None) -> Scores:
         """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
@@ -138,8 +160,7 @@ class Evaluator:
         scores = Scores()
         for client, totals in found.items():
             scores.totals.add(totals)
-            if self._job.eval.per_client and totals.count:
-                scores.by_client[client] = totals.values(self._metrics)
+            self._note_client(scores, client, totals)
         return scores
 
     def _measure_small(self, clients: list[_Small], tick: Tick) -> None:

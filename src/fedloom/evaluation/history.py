@@ -12,8 +12,10 @@ from fedloom.system.files import write_file, writing
 from fedloom.system.text import strict
 
 Line = dict[str, Any]
-#: The parts of a line that hold the task's metrics.
-SECTIONS = ("train", "test", "validation", "personal")
+#: The parts of a line whose metrics may stop a run, or choose its best model.
+STEERING = ("train", "test", "validation", "personal")
+#: All the parts that hold the task's metrics. `tests` has them for each named set.
+SECTIONS = (*STEERING, "personal_test", "holdout", "tests")
 #: The keys that tell what a run has spent, or in a simulation would have.
 EPSILONS = ("epsilon", "epsilon_total", "simulated_epsilon")
 #: The key of the answers that `eval.generate` keeps.

@@ -16,13 +16,13 @@ from fedloom.config.jobfile import flatten
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError, suggest
 from fedloom.evaluation.direction import lower_is_better, say_guess
-from fedloom.evaluation.history import SECTIONS, Line, logged
+from fedloom.evaluation.history import SECTIONS, STEERING, Line, logged
 from fedloom.system.text import some_of
 
-_DEFAULT_METRICS = [f"{section}.{name}" for section in SECTIONS[1:] for name in ("accuracy", "loss")]
+_DEFAULT_METRICS = [f"{section}.{name}" for section in STEERING[1:] for name in ("accuracy", "loss")]
 #: Trouble that lasts for so many rounds or evaluations in a row is taken to stay.
 _LASTING = 3
-_WORST = re.compile(rf"(?:(?:{'|'.join(SECTIONS[1:])})\.)?worst\.(.+)")
+_WORST = re.compile(rf"(?:(?:{'|'.join(STEERING[1:])})\.)?worst\.(.+)")
 
 log = logging.getLogger("fedloom")
 
@@ -107,7 +107,7 @@ class Monitor:
     def __init__(self, job: Job, private: bool = False, scores_global_model: bool = True) -> None:
         rules = self._rules = job.stop
         # Clients' own metrics are outside the privacy guarantee, so they must not choose the model.
-        self._sections = ("test",) if private else SECTIONS
+        self._sections = ("test",) if private else STEERING
         self._why_no_figures = _why_no_figures(job, private, scores_global_model)
         self._last_round = job.rounds
         self._after_training = watches_training(job)
@@ -149,7 +149,7 @@ class Monitor:
         named = self._rules.metric
         candidates = _DEFAULT_METRICS
         if named:
-            candidates = [named] + [f"{section}.{named}" for section in (*SECTIONS[1:], "log")]
+            candidates = [named] + [f"{section}.{named}" for section in (*STEERING[1:], "log")]
         metric = next((name for name in candidates if name in values), None)
         self._state.metric = metric
         if metric and named and not rules.mode:
@@ -166,7 +166,7 @@ class Monitor:
         if "unscored" in line or line.get("updated") is False:
             return False
         if self._worst_of:  # lines from before a resume may lack the clients' own figures
-            return "per_client" in line and any(section in line for section in SECTIONS[1:])
+            return "per_client" in line and any(section in line for section in STEERING[1:])
         if (self._rules.metric or "").startswith("log."):  # an algorithm may log it in some rounds only
             return False
         return "train" in line if self._after_training else line["round"] == 0
@@ -225,12 +225,12 @@ class Monitor:
 
     def _watch_accuracy(self, line: Line, values: dict[str, float]) -> None:
         """For `stop.chance`."""
-        section = next((section for section in SECTIONS[1:] if f"{section}.accuracy" in values), None)
+        section = next((section for section in STEERING[1:] if f"{section}.accuracy" in values), None)
         if section:
             self._state.accuracy = None if _absent(line, section) else values[f"{section}.accuracy"]
             return
         self._state.accuracy = None
-        if self._rules.chance and line["round"] == 0 and not any(_absent(line, other) for other in SECTIONS):
+        if self._rules.chance and line["round"] == 0 and not any(_absent(line, other) for other in STEERING):
             raise InputError("stop.chance needs a metric named 'accuracy' on test or validation data")
 
     def _without_value(self, line: Line, section: str) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.aggregation.work import SCORING
 from fedloom.federation import members
 from fedloom.federation.allowance import STATISTICS, TRAINING
 from fedloom.federation.egress import EgressFilter
@@ -20,8 +21,6 @@ from fedloom.system.text import some_of
 from fedloom.worker.rules import SiteRule
 from fedloom.worker.secure import digest_of
 from fedloom.worker.work import MasterProxy
-
-_EVALUATIONS = {pb.Work.VALIDATION: "validation", pb.Work.TEST: "test", pb.Work.PERSONAL: "personal"}
 
 
 class Meter:
@@ -59,7 +58,7 @@ class PinnedClient(SecAggClient):
         self.forget(keep_buffered=not held.is_buffered)
         # A count of the clients that have examples depends on no model, so asking again shows nothing.
         if not self._offer.stats and "count" not in held.encoders:
-            kind = next((kind for kind in _EVALUATIONS.values() if kind in held.encoders), TRAINING)
+            kind = next((kind for kind in SCORING.values() if kind in held.encoders), TRAINING)
             self._meter.charge(kind, held.round, held.model)
         # Once enough new rows have come in, a sum on an earlier model is a new sum.
         return super().hold(replace(held, data=held.data + self._egress.data_edition))
@@ -120,14 +119,14 @@ class CountedModels(SiteRule):
 
     def begin_work(self, work: pb.Work, master: MasterProxy) -> MasterProxy:
         if work.kind in self._kinds:
-            self._meter.charge(_EVALUATIONS.get(work.kind, TRAINING), work.round, self._model)
+            self._meter.charge(SCORING.get(work.kind, TRAINING), work.round, self._model)
         return master
 
 
 def counting_rules(egress: EgressFilter, plan: Plan) -> list[SiteRule]:
     """`PinnedClient` counts what leaves under masks, since it has hashed the model already."""
     if plan.reducer.sees_clients:
-        return [CountedModels(egress, {pb.Work.TRAIN, *_EVALUATIONS})]
+        return [CountedModels(egress, {pb.Work.TRAIN, *SCORING})]
     if plan.records_each_client:
-        return [CountedModels(egress, set(_EVALUATIONS))]
+        return [CountedModels(egress, set(SCORING))]
     return []

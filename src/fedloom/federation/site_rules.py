@@ -9,7 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fedloom.aggregation.work import IN_SHARDS
+from fedloom.config.jobfile import flatten
 from fedloom.evaluation.evaluator import chosen_clients
+from fedloom.evaluation.further_tests import join_sets, split_sets
+from fedloom.evaluation.metrics import Totals
 from fedloom.federation import policy, steps
 from fedloom.federation.audit import append_line
 from fedloom.federation.egress import EgressFilter
@@ -37,15 +41,20 @@ class ApprovedWork(SiteRule):
         job = workload.job
         self._egress = egress
         self._rounds = job.rounds
-        self._ids = frozenset(workload.ids)
+        self._held_out = frozenset(plan.holdout.among(workload.ids))
+        self._others = frozenset(workload.ids) - self._held_out
         self.kinds = {pb.Work.TRAIN, pb.Work.COUNT}
         if job.eval.every:
             self.kinds.add(pb.Work.VALIDATION)
             if plan.personal:
                 self.kinds.add(pb.Work.PERSONAL)
+            if plan.tests_own_models:
+                self.kinds.add(pb.Work.PERSONAL_TEST)
+            if self._held_out:
+                self.kinds.add(pb.Work.HOLDOUT)
             # The offer decides, since a site's own cluster.parallel must not add to what was approved.
             if egress.job.offer().job.tests_on_workers() and "test" in plan.scored_sections:
-                self.kinds.add(pb.Work.TEST)
+                self.kinds.update(IN_SHARDS)
 
     def check_work(self, work: pb.Work) -> None:
         if work.kind not in self.kinds or not self._is_in_run(work) or not self._has_own_clients(work):
@@ -58,10 +67,13 @@ class ApprovedWork(SiteRule):
         return first <= work.round <= last
 
     def _has_own_clients(self, work: pb.Work) -> bool:
-        if work.kind == pb.Work.TEST:
+        if work.kind in IN_SHARDS:
             return not work.clients
         named = set(work.clients)
-        return named <= self._ids and len(named) == len(work.clients)
+        allowed = self._held_out if work.kind == pb.Work.HOLDOUT else self._others
+        if work.kind == pb.Work.COUNT:
+            allowed = self._others | self._held_out
+        return named <= allowed and len(named) == len(work.clients)
 
 
 class MinExamples(SiteRule):
@@ -96,6 +108,14 @@ class MinExamples(SiteRule):
             if self._validates:
                 with self._reading(client):
                     self._check_validation_data(client)
+            with self._reading(client):
+                self._check_further_data(client)
+
+    def _check_further_data(self, client: str) -> None:
+        if client in self._plan.holdout:
+            self._require(sum(map(len, self._workload.holdout_data(client))), "a client's holdout figures")
+        elif self._plan.tests_own_models:
+            self._require(sum(map(len, self._workload.own_test_data(client))), "a client's personal_test figures")
 
     def _check_training_data(self, client: str, approved_by_a_person: bool) -> None:
         examples = len(self._workload.data(client))
@@ -177,8 +197,14 @@ class SmallCells(SiteRule):
         if SUBJECTS[work.kind] not in self._plain:
             return output
         least = self._minimum * self._passes(work, output.result) if self._minimum > 1 else 1
-        values = output.totals.values(self._metrics)
-        return output._replace(totals=without_small_cells(output.totals, self._metrics, values, least))
+
+        def merged(totals: Totals) -> Totals:
+            return without_small_cells(totals, self._metrics, totals.values(self._metrics), least)
+
+        if work.kind == pb.Work.TESTS:
+            by_name = {name: merged(totals) for name, totals in split_sets(output.totals).items()}
+            return output._replace(totals=join_sets(by_name))
+        return output._replace(totals=merged(output.totals))
 
     def _passes(self, work: pb.Work, result: pb.Result) -> int:
         """How often one example can count in the work's metrics."""
@@ -229,7 +255,10 @@ class SiteRecord(SiteRule):
 
     def record(self, work: pb.Work, output: WorkOutput) -> None:
         """A round that runs again gives the same line, which is not written twice."""
-        values = output.totals.values(self._workload.metrics)
+        metrics = self._workload.metrics
+        values: dict[str, Any] = output.totals.values(metrics)
+        if work.kind == pb.Work.TESTS:
+            values = {name: totals.values(metrics) for name, totals in split_sets(output.totals).items()}
         if not values:
             return
         assert self._path is not None
@@ -240,6 +269,6 @@ class SiteRecord(SiteRule):
         if text not in self._lines:
             self._lines.add(text)
             append_line(self._path, line)
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in flatten(values).items())
         whose = f" ({some_of(clients)})" if clients else ""
         log.info("round %d: %s %s%s", work.round, section, figures, whose)

@@ -92,7 +92,8 @@ class FederationSite:
             enough = MinExamples(workload, trainer.plan, egress, minimum)
             if pb.Work.TEST in approved.kinds:
                 self._rename_test_clients(trainer.evaluator)
-                enough.check_test_data(trainer.evaluator.test_data)
+                for data in (trainer.evaluator.test_data, *trainer.evaluator.test_sets.values()):
+                    enough.check_test_data(data)
         rules: list[SiteRule] = [approved, enough, ReleaseAudit(egress)]
 
         if isinstance(trainer, PrivateTrainer):

@@ -33,6 +33,8 @@ class Subject(StrEnum):
     STATE = "state"
     VALIDATION = "validation"
     PERSONAL = "personal"
+    PERSONAL_TEST = "personal_test"
+    HOLDOUT = "holdout"
     TEST = "test"
     STATISTICS = "statistics"
 
@@ -171,6 +173,13 @@ def _how_often(every: int) -> str:
     return "after each round" if every == 1 else f"every {every} rounds"
 
 
+def _holdout(job: Job) -> str:
+    return (
+        f"The same on all the data of {', '.join(job.eval.holdout)}, which will not train (eval.holdout). Sums with "
+        "and without a site could be subtracted, so such a study has open updates and figures."
+    )
+
+
 def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:
     kind = Kind.PLAIN if protections.open_figures else _masks(protections)
     whose = " for each client" if job.eval.per_client else ""
@@ -182,5 +191,9 @@ def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Itera
     yield Declaration(Subject.VALIDATION, kind, f"{every} on the task's validation data, if it has any, {behind}.")
     if job.algorithm.name in _PERSONAL or ":" in job.algorithm.name or protections.has_own_models:
         yield Declaration(Subject.PERSONAL, kind, "The same of each client's own model, if it has one.")
+        if job.eval.where != "master" and not protections.noise_at_site:
+            yield Declaration(Subject.PERSONAL_TEST, kind, "The same of that model on the client's own test data.")
+    if job.eval.holdout:
+        yield Declaration(Subject.HOLDOUT, kind, _holdout(job))
     if job.tests_on_workers(may_shard):
         yield Declaration(Subject.TEST, kind, "The same on the task's test data, if it has any.")

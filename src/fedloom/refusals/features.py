@@ -278,6 +278,10 @@ PER_CLIENT = _when("`eval.per_client`", lambda setup: setup.plan.records_each_cl
 NOT_PER_CLIENT = _when("`eval.per_client: false`", lambda setup: not setup.plan.records_each_client)
 FINETUNE = _given("eval.finetune")
 GENERATE = _given("eval.generate")
+HOLDOUT = _given("eval.holdout")
+NAMED_TESTS_ON_WORKERS = _when(
+    "`test_sets()` on workers", lambda setup: overrides(setup.task, "test_sets") and setup.job.tests_on_workers()
+)
 BETWEEN_EVALUATIONS = _when("rounds between evaluations", _generates_between_evaluations)
 TESTS_ON_WORKERS = _when("tests on workers", lambda setup: setup.job.tests_on_workers())
 STOP_RULES = _when("stopping on an evaluation", _stop_needs_evaluations)

@@ -414,6 +414,21 @@ _OWN_LOOP = [
 
 _EVALUATION = [
     Refusal(
+        f.HOLDOUT,
+        [f.SECURE],
+        "with eval.holdout, secure sums with and without a site could be subtracted.",
+        "Use server.aggregate: mean, under which updates and figures are open.",
+    ),
+    Refusal(f.HOLDOUT, [f.PRIVACY], "privacy does not cover the figures of eval.holdout."),
+    Refusal(f.HOLDOUT, [f.LOCAL_TENSORS], "eval.holdout: with client.local, the global model is not whole."),
+    Refusal(f.HOLDOUT, [f.NO_EVALUATION], "eval.holdout needs evaluations, and eval.every is 0.", "Raise it."),
+    Refusal(
+        f.DP_SGD,
+        [f.NAMED_TESTS_ON_WORKERS],
+        "with {feature}, a site has no budget for figures on the task's test_sets().",
+        "Give the master that data, and set eval.where: master.",
+    ),
+    Refusal(
         f.FINETUNE,
         [f.NO_EVALUATION],
         "eval.finetune needs evaluations, and eval.every is 0.",

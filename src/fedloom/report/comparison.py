@@ -11,6 +11,7 @@ from typing import Any
 from fedloom.config.grid import VARIANT
 from fedloom.config.table import TableSettings
 from fedloom.errors import InputError
+from fedloom.evaluation.history import SECTIONS
 from fedloom.report.charts import CurvePoint, LineChart
 from fedloom.report.record import Moment, RunHistory
 from fedloom.report.run import RunReader
@@ -112,7 +113,7 @@ def _charted_metrics(records: Sequence[RunHistory]) -> list[str]:
         for moment in record.moments.values():
             names |= moment.metrics
     too_many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
-    evaluated = ("test/", "validation/", "personal/")
+    evaluated = tuple(f"{section}/" for section in SECTIONS[1:])
     return sorted(names.keys() - too_many, key=lambda name: (not name.startswith(evaluated), name))
 
 

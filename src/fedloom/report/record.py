@@ -108,7 +108,9 @@ class RunHistory:
         self.seconds += spent.get("seconds", 0)
         # The clients' bytes are preferred, since the workers' depend on how many workers there were.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
-        metrics = numbers_in({key: line.get(key) for key in (*SECTIONS, *EPSILONS)})
+        metrics = numbers_in({key: line.get(key) for key in EPSILONS})
+        for section in SECTIONS:
+            metrics |= numbers_in(flatten(_mapping(line.get(section))), f"{section}/")
         metrics |= numbers_in(logged(line), "log/")
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics, spent.get("simulated_seconds"))
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics

@@ -13,6 +13,7 @@ from fedloom.config.jobfile import flatten
 from fedloom.config.table import TableSettings, Target
 from fedloom.errors import suggest
 from fedloom.evaluation.direction import lower_is_better
+from fedloom.evaluation.history import SECTIONS
 from fedloom.privacy.totals import describe_total
 from fedloom.report.comparison import ComparedRun, Comparison
 from fedloom.report.record import RunHistory
@@ -21,8 +22,8 @@ from fedloom.report.sweep_folder import MANIFEST
 #: Unless `tune` says otherwise, a method's settings differ in these sections, though not in their names.
 _TUNED = ("algorithm.", "client.optimizer.", "server.optimizer.", "client.schedule.", "server.schedule.")
 #: A setting is picked by test data only if the user asks for that.
-_SELECTING = ("validation.accuracy", "validation.loss", "personal.accuracy", "personal.loss")
-_SCORES = ("test.", "validation.", "personal.", "epsilon", "simulated_epsilon")
+_SELECTING = ("personal.accuracy", "personal.loss", "validation.accuracy", "validation.loss")
+_SCORES = (*(f"{section}." for section in SECTIONS[1:]), "epsilon", "simulated_epsilon")
 _EDITED = "The code changed between the runs of one setting, so each version has a row of its own."
 TO_TARGET = {"rounds_to_target": "round", "bytes_to_target": "bytes", "simulated_seconds_to_target": "simulated"}
 
@@ -209,7 +210,7 @@ class Table:
         """What to add to the note that settings were picked by this metric."""
         goal = self.settings.goal
         measured = goal.metric if goal and name in TO_TARGET else name
-        if "test" in measured.split("."):
+        if {"test", "tests", "personal_test", "holdout"}.intersection(measured.split(".")):
             return " That is measured on the test data, so the figures are too hopeful."
         algorithms = {record.run.settings.get("algorithm.name") for row in rows for record in row.finished}
         if "personal" in name.split(".") and "local" in algorithms:

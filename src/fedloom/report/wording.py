@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedloom.config.jobfile import flatten
 from fedloom.evaluation.history import SECTIONS
 from fedloom.system.text import counted, printable, some_of
 
@@ -44,7 +45,7 @@ def duration(seconds: float) -> str:
 
 def metrics_rows(line: Mapping[str, Any]) -> list[str]:
     rows = [
-        f"{section} " + ", ".join(f"{name} {number(value)}" for name, value in line[section].items())
+        f"{section} " + ", ".join(f"{name} {number(value)}" for name, value in flatten(line[section]).items())
         for section in SECTIONS
         if line.get(section)
     ]

@@ -29,7 +29,7 @@ def all_slots(sites: Iterable[Mapping[str, Slot]]) -> dict[str, Slot]:
     for name, slot in (item for site in sites for item in site.items()):
         if slots.setdefault(name, slot) == slot:
             continue
-        if name != f"stats/{CONFUSION}":
+        if not name.endswith(f"/{CONFUSION}"):
             metric = name.partition("/")[2]
             raise InputError(f"the metric {metric!r:.80} gave stats() of different shapes, which cannot be added")
         slots[name] = Slot(format="whole", shape=(0,))  # outputs of varying width are no classes

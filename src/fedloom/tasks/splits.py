@@ -76,6 +76,10 @@ class SplitClassifier(Classifier):
             raise InputError(f"task.holdout: {self._holdout} of {len(everyone)} clients is none. Raise it.")
         return OnDemand(ids, everyone.__getitem__)
 
+    def holdout_data(self, client: str) -> Dataset | None:
+        has_own_clients = type(self).clients is not SplitClassifier.clients
+        return None if has_own_clients else self._unaugmented_clients[client]
+
     def _validation_data(self, client: str) -> Dataset | None:
         return self._split(self._unaugmented_clients, client)[1].get(client)
 

@@ -268,7 +268,8 @@ class SecureMean(Reducer):
         with_data = [result.work for result in total.results if answer_in(result.message).slots]
         has_lost_sites = round > 0 and len(request.work) < self.min_sites
         has_errors = total.census.uncounted[census.RAISED]
-        if 0 < len(with_data) < MIN_SITES and not (total.missing or has_errors or has_lost_sites):
+        is_needed = kind != pb.Work.PERSONAL_TEST  # no key of the job has asked for that one
+        if is_needed and 0 < len(with_data) < MIN_SITES and not (total.missing or has_errors or has_lost_sites):
             raise InputError(
                 f"{KEY} needs {MIN_SITES} sites in a sum, but only {len(with_data)} have data for the {section} "
                 "figures. Give more of them such data, or set eval.per_client: true to let the figures leave with no "
@@ -285,6 +286,11 @@ class SecureMean(Reducer):
         slots = [answer_in(result.message).slots for result in sums.total().results]
         if not all(slots) and sum(map(bool, slots)) < MIN_SITES:
             return None
+        if section == "tests" and len({frozenset(own) for own in slots if own}) > 1:
+            raise InputError(
+                f"with {KEY}, all sites that have test_sets() need data under the same names, or a sum would be that "
+                "of fewer sites. Give them the same names, or set eval.per_client: true to use no masks."
+            )
         needed = MIN_SITES + sum(not own for own in slots)
         if any(census.CENSUS in own for own in slots):  # the job skips clients that raise
             first = sums.unmask(census.before(section), census.SLOTS)

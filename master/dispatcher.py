@@ -152,6 +152,10 @@ class Dispatcher:
     def has_result(self, request: Request, work: Work) -> bool:
         return self._open[request].tickets[work].result is not None
 
+    def peek(self, request: Request) -> list[Result]:
+        """The results that have come and have not been taken, in order."""
+        return [ticket.result for ticket in self._open[request].tickets.values() if ticket.result]
+
     def take(self, request: Request, work: Work) -> Result | None:
         """The result of answered work, which is now the caller's. None if a time limit has left it out."""
         ticket = self._open[request].tickets[work]

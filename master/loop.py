@@ -9,8 +9,9 @@ import logging
 import time
 from collections.abc import Callable
 
+from fedloom.aggregation.part import DELTA
 from fedloom.aggregation.work import Sum
-from fedloom.algorithm import replaces
+from fedloom.algorithm import Updates, replaces, update_buffers
 from fedloom.errors import FedloomError, Finished, user_code
 from fedloom.evaluation.history import Line
 from fedloom.master.cancel import Cancel
@@ -22,6 +23,7 @@ from fedloom.master.schedules.buffered_sites import BufferedSitesSchedule
 from fedloom.master.schedules.schedule import Schedule
 from fedloom.master.schedules.synchronous import SynchronousSchedule
 from fedloom.master.sites import RoundAbandoned, Sites
+from fedloom.master.stepping import StreamedStep, can_stream
 from fedloom.master.store.run import Run
 from fedloom.master.versions import Versions
 from fedloom.model.seeding import derive, seed_all
@@ -54,6 +56,8 @@ class Loop:
         #: Whether the next round has been started, and the error that this gave.
         self._next_has_started = False
         self._start_error: BaseException | None = None
+        #: The newest round's step, if it was streamed. It may still be running.
+        self._step: StreamedStep | None = None
 
     def goes_on(self) -> bool:
         return self._run.progress.round < self._run.job.rounds and not self._run.monitor.reason
@@ -147,7 +151,10 @@ class Loop:
         began = time.monotonic()
         if plan.private:  # the reducer is about to write down what the round spends
             run.folder.check()
-        updates = plan.reducer.updates(total, server)
+        self._finish_step()
+        self._detach_checkpoint()
+        mean = plan.reducer.mean_in_chunks() if total.clients and can_stream(plan, server) else None
+        updates = Updates(total.clients, mean.others) if mean else plan.reducer.updates(total, server)
 
         # Up to here, a failure has changed nothing.
         self.consistent = False
@@ -155,6 +162,10 @@ class Loop:
         if updates is None:
             line["updated"] = False
             log.warning("too few clients count in round %d, so the model stays as it was", round)
+        elif mean:
+            self._step = StreamedStep(server.state[DELTA], mean.chunks)
+            plan.optimizer_state.update(server, updates.tensors)
+            update_buffers(server, updates)
         else:
             if replaces(plan.algorithm, "update"):  # the usual step draws nothing
                 seed_all(derive(run.job.seed, "update", round))
@@ -173,6 +184,18 @@ class Loop:
         elif self._schedule.needs_checkpoint():
             self.checkpoint(wait=True)
 
+    def _finish_step(self) -> None:
+        if self._step:
+            self._step.wait()
+            self._step = None
+
+    def _detach_checkpoint(self) -> None:
+        """Before the server's state changes, which the checkpoint's writer may still be reading."""
+        snapshot = self._run.checkpoints.snapshot
+        if snapshot.shares_memory:
+            self._plan.reducer.release_memory()  # the copy takes the place of an upload
+            snapshot.detach()
+
     def _publish(self) -> None:
         server = self._run.server
         roster = self._run.roster
@@ -181,11 +204,13 @@ class Loop:
         clients = roster.clients(server.round)
         server.clients = clients
         if clients is not self._clients:
+            self._detach_checkpoint()
             self._run.recount(clients_left=roster.replaces_clients(server.round))
-        self.versions.publish()
+        self.versions.publish(self._step)
         self._clients = clients
 
     def checkpoint(self, wait: bool = False) -> None:
+        self._finish_step()
         self._run.checkpoint(self._sites.gone, self._schedule.unsynced_files(), wait)
 
     # Changes of the roster, between two rounds

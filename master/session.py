@@ -85,7 +85,7 @@ class MasterSession:
             self._worker.channel.send(pb.Message(work=message))
             return 0
 
-        with version.open() as tensors:
+        with (version.open_early or version.open)() as tensors:
             steps = None
             if self._plan.download:
                 tensors, steps = self._plan.download.shorten(tensors, self._worker.holds, version.checksum)
@@ -93,7 +93,8 @@ class MasterSession:
             message.broadcast.CopyFrom(broadcast)
             rest = self._link.enclose(tensors, message)
             self._worker.channel.send(pb.Message(work=message))
-            self._link.send(rest)
+            for piece in version.pieces(dict(rest)):
+                self._link.send(piece)
         self._version = version.number
         self._worker.holds = version.checksum
         return payload(tensors)
@@ -188,7 +189,7 @@ class MasterSession:
         with self._link.tensors_of(message) as link:
             for result, its_message, specs in zip(results, messages, uploads, strict=True):
                 if specs:
-                    result.upload = self._plan.reducer.staging.receive(specs, link)
+                    result.upload = self._plan.reducer.staging.receive(specs, link, result.work)
                     result.bytes_up += payload(specs)
                 result.message = its_message
                 result.totals = read_totals(its_message.totals, link.receive)

@@ -73,14 +73,30 @@ class Sites:
 
     # For the loop and the reducer
 
-    def collect(self, request: Request, count: Callable[[Result], bool]) -> list[Work]:
+    def collect(
+        self, request: Request, count: Callable[[Result], bool], early: Callable[[Result], None] | None = None
+    ) -> list[Work]:
         """Start the request's clock, call `count` on each result in order, and give the work that came too late.
 
-        If `count` refuses a result, its worker is dismissed and the work is handed out again.
+        If `count` refuses a result, its worker is dismissed and the work is handed out again. `early` may be shown a
+        result with an upload before its turn, once.
         """
+        shown: set[Result] = set()
+
+        def wait_for(work: Work) -> None:
+            def find() -> Result | bool | None:
+                if self._dispatcher.is_answered(request, work):
+                    return True
+                ahead = self._dispatcher.peek(request) if early else []
+                return next((result for result in ahead if result.upload and result not in shown), None)
+
+            while isinstance(found := self._wait(find), Result) and early:
+                shown.add(found)
+                early(found)
+
         try:
             self.start(request, timed=True)
-            return [work for work in request.work if not self._count(request, work, count)]
+            return [work for work in request.work if not self._count(request, work, wait_for, count)]
         finally:
             self.withdraw(request)
 
@@ -133,10 +149,12 @@ class Sites:
         for worker in workers:
             self.dismiss(worker, ending, text)
 
-    def _count(self, request: Request, work: Work, count: Callable[[Result], bool]) -> bool:
+    def _count(
+        self, request: Request, work: Work, wait_for: Callable[[Work], None], count: Callable[[Result], bool]
+    ) -> bool:
         """Wait until the work has counted, or has been left out."""
         while True:
-            self._wait(lambda: self._dispatcher.is_answered(request, work))
+            wait_for(work)
             with self._lock:
                 result = self._dispatcher.take(request, work)
             if result is None:

@@ -6,11 +6,14 @@ session is still sending it then, the server moves to new memory instead.
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from fedloom.aggregation.work import NO_MODEL, Version
 from fedloom.algorithm import Server
 from fedloom.errors import user_code
+from fedloom.master.stepping import StreamedStep
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.tensors import Tensors, payload
 from fedloom.plan import Plan
@@ -44,6 +47,11 @@ class _SharedTensors:
         return in_use or {}
 
 
+def _open_after(step: StreamedStep, shared: _SharedTensors) -> AbstractContextManager[Tensors]:
+    step.wait()
+    return shared.open()
+
+
 class Versions:
     def __init__(self, plan: Plan, server: Server) -> None:
         self._plan = plan
@@ -51,7 +59,7 @@ class Versions:
         self._shared = _SharedTensors({})
         self.newest = NO_MODEL
 
-    def publish(self) -> None:
+    def publish(self, step: StreamedStep | None = None) -> None:
         """Make the version that is evaluated now and trained on next, so that a worker fetches it once for both."""
         plan = self._plan
         server = self._server
@@ -61,6 +69,9 @@ class Versions:
         checksum = plan.download.publish(server, tensors) if plan.download else ""
         self._shared = _SharedTensors(tensors)
         self.newest = Version(self._shared.open, payload(tensors), checksum)
+        if step:
+            when_whole = partial(_open_after, step, self._shared)
+            self.newest = replace(self.newest, open=when_whole, open_early=self._shared.open, pieces=step.pieces)
 
     def close_newest(self) -> None:
         """Call it before anything changes the server's state."""

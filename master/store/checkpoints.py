@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
-from torch import Tensor
 
 from fedloom.config.job import CheckpointSettings
 from fedloom.errors import InputError
@@ -18,7 +17,8 @@ from fedloom.master.store import migrate
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.migrate import FORMAT, FORMATS
 from fedloom.master.store.progress import Progress
-from fedloom.model.tensors import Recycler, Tensors, safetensors_pieces
+from fedloom.master.store.snapshot import Snapshot
+from fedloom.model.tensors import Tensors
 from fedloom.system.fault_points import fault_point
 from fedloom.system.files import crc_of, seal, sync, write_file, write_sealed, writing
 
@@ -44,7 +44,8 @@ class Checkpoints:
         self._check = check
         self._writer = ThreadPoolExecutor(1, "fedloom-checkpoint")
         self._writing: Future[None] | None = None
-        self._memory = Recycler()
+        #: What is being written. Its `detach` must come before any change to the tensors that `save` was given.
+        self.snapshot = Snapshot({})
         self._next_at = 0.0
         #: The rounds whose clients' states must stay: the latest checkpoint's, and those of the `keep` before it.
         self.rounds: list[int] = []
@@ -137,13 +138,10 @@ class Checkpoints:
         return self._writing is None and time.monotonic() >= self._next_at
 
     def save(self, progress: Progress, tensors: Tensors, also_sync: Sequence[Path], wait: bool = False) -> None:
-        """With `wait`, the checkpoint is on disk on return, and the tensors need no copy."""
+        """With `wait`, the checkpoint is on disk on return."""
         self.wait()
         began = time.monotonic()
-        if wait:
-            self._memory.clear()
-        else:
-            tensors = {name: self._copy(name, tensor.detach()) for name, tensor in tensors.items()}
+        self.snapshot = Snapshot(tensors)
         manifest = {
             "format": FORMAT,
             "progress": json.loads(json.dumps(vars(progress))),
@@ -152,18 +150,12 @@ class Checkpoints:
         }
         self.rounds = sorted({*self._kept(self.rounds), progress.round})
         unsynced = [*self._states.take_unsynced(), *also_sync]
-        self._writing = self._writer.submit(self._write, progress.round, manifest, tensors, unsynced, began)
+        self._writing = self._writer.submit(self._write, progress.round, manifest, self.snapshot, unsynced, began)
         if wait:
             self.wait()
 
-    def _copy(self, name: str, tensor: Tensor) -> Tensor:
-        """The memory is worth keeping only if every round needs it."""
-        if not self.each_round:
-            return tensor.clone()
-        return self._memory.empty(name, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
-
     def _write(
-        self, round: int, manifest: dict[str, Any], tensors: Tensors, unsynced: list[Path], began: float
+        self, round: int, manifest: dict[str, Any], snapshot: Snapshot, unsynced: list[Path], began: float
     ) -> None:
         final = self._path(round)
         partial = final.with_name(f".{final.name}")
@@ -179,14 +171,14 @@ class Checkpoints:
                 else:
                     partial.mkdir()
                     fault_point("saving", path=partial / _STATE)
-                    pieces = safetensors_pieces(tensors)
-                    manifest["state_crc"] = write_file(partial / _STATE, pieces, direct=self.each_round)
+                    manifest["state_crc"] = write_file(partial / _STATE, snapshot.pieces(), direct=self.each_round)
                 fault_point("checkpointing", round=round)
                 write_sealed((final if again else partial) / _MANIFEST, manifest, indent=1)
                 if not again:
                     partial.rename(final)
                 sync(self._folder)
             finally:
+                snapshot.close()
                 shutil.rmtree(partial, ignore_errors=True)
             for old in sorted(set(self.on_disk()) - set(self._kept(self.on_disk()))):
                 # It is renamed first, so that a crash in the deletion leaves nothing that looks like a checkpoint.

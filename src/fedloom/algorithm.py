@@ -178,6 +178,24 @@ class Server:
 
     def step(self, delta: Tensor) -> None:
         """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient."""
+        only_subtracts = self._prepare_step()
+        assert self._optimizer is not None
+        flat = self.state["parameters"]
+        if only_subtracts and (delta.shape, delta.dtype) == (flat.shape, flat.dtype):
+            with torch.set_grad_enabled(False):
+                flat.sub_(delta)  # FedAvg, in one call for all tensors
+            return
+        layout = self._layout()
+        group = self._optimizer.param_groups[0]
+        for parameter, view, gradient in zip(group["params"], layout.split(flat), layout.split(delta), strict=True):
+            parameter.data = view
+            parameter.grad = gradient
+        optimizers.step(self._optimizer)
+        for parameter in group["params"]:
+            parameter.grad = None
+
+    def _prepare_step(self) -> bool:
+        """Set up the optimizer for this round. True if subtracting the delta would do all of its work."""
         settings = self._job.server
         layout = self._layout()
         self._stepped = True
@@ -189,19 +207,9 @@ class Server:
             self._restored = {}
         group = self._optimizer.param_groups[0]
         group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
-        # If the parameters have moved, the loop below lets go of their old memory.
+        # If the parameters have moved, the optimizer's own step lets go of their old memory.
         has_moved = group["params"][0].data_ptr() != flat.data_ptr()
-        is_like_flat = (delta.shape, delta.dtype) == (flat.shape, flat.dtype)
-        if is_like_flat and not has_moved and optimizers.only_subtracts(self._optimizer):
-            with torch.set_grad_enabled(False):
-                flat.sub_(delta)  # FedAvg, in one call for all tensors
-            return
-        for parameter, view, gradient in zip(group["params"], layout.split(flat), layout.split(delta), strict=True):
-            parameter.data = view
-            parameter.grad = gradient
-        optimizers.step(self._optimizer)
-        for parameter in group["params"]:
-            parameter.grad = None
+        return not has_moved and optimizers.only_subtracts(self._optimizer)
 
     def _separate(self) -> None:
         """Give each entry of `state` its own memory, as a resume would. A step then changes the parameters alone."""
@@ -329,13 +337,7 @@ class Algorithm:
     def update(self, server: Server, updates: Updates) -> None:
         """Make the next global model. Not called for a round in which no client counts."""
         server.step(updates["parameters"])
-        if "buffers" in server.state:
-            old = server.state["buffers"]
-            mean = updates["buffers"]
-            # A buffer that no client has changed keeps its exact bits, even if it is not finite.
-            server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
-        if "counters" in server.state:
-            server.state["counters"] = updates["counters"].clone()
+        update_buffers(server, updates)
 
     def recount_states(self, server: Server, states: Iterable[tuple[str, Tensors]] | None, clients_left: bool) -> None:
         """Mend any sum of the clients' states in `server.state`. Called after a resume, and when clients have left.
@@ -422,6 +424,17 @@ class Algorithm:
     def upload(self, client: Client) -> Tensors:
         """What the trained client sends. Under "parameters" is its delta: global minus local."""
         return client.model.changes(client.message)
+
+
+def update_buffers(server: Server, updates: Updates) -> None:
+    """What FedAvg does beside its step."""
+    if "buffers" in server.state:
+        old = server.state["buffers"]
+        mean = updates["buffers"]
+        # A buffer that no client has changed keeps its exact bits, even if it is not finite.
+        server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
+    if "counters" in server.state:
+        server.state["counters"] = updates["counters"].clone()
 
 
 def replaces(algorithm: Algorithm, *methods: str) -> str | None:

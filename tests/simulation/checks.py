@@ -143,7 +143,7 @@ class _Undisturbed:
         self._connections = connections
         self._in_scale_only = in_scale_only
 
-    def collect(self, request, count):
+    def collect(self, request, count, early=None):
         late = []
         for work in request.work:
             terms = Step.model_validate_json(work.step).terms if work.step else None

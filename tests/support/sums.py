@@ -27,7 +27,7 @@ def reduced(folder, rows, repeats=None, **keys):
     repeats = repeats or [1] * len(rows["parameters"])
     work = [Work(pb.Work.TRAIN, 1, site, clients=[str(at)], repeats=times) for at, times in enumerate(repeats)]
 
-    def collect(request, count):
+    def collect(request, count, early=None):
         for at, piece in enumerate(request.work):
             group = GroupSum(plan.format, 1, 1, Recycler())
             group.add(ClientResult(str(at), at + 1, 1), {name: matrix[at] for name, matrix in rows.items()}, {})

@@ -9,6 +9,7 @@ and `finish` gives the result. One that needs further steps with the sites overr
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from torch import Tensor
 
 from fedloom.aggregation.formats import UploadFormat
 from fedloom.aggregation.part import DELTA, Forking, Need, Part, Sender, Uploads
-from fedloom.aggregation.staging import Staged, Staging
-from fedloom.aggregation.sums import RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
+from fedloom.aggregation.staging import Staged, Staging, room_in_memory
+from fedloom.aggregation.sums import ChunkedSum, RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
 from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group, Subtree, cut, number_leaves, width_for
 from fedloom.aggregation.work import Asker, Found, Query, Request, Result, Sum, Work, trained_clients
@@ -31,6 +32,8 @@ from fedloom.site import Site
 from fedloom.system.fault_points import fault_point
 
 BySite = Mapping[Site, Sequence[str]]
+#: Uploads count as large if no more than this many can wait in memory.
+_FEW_UPLOADS = 12
 
 
 class GroupSum:
@@ -190,6 +193,8 @@ class RunAccess(NamedTuple):
     #: The rounds that have a checkpoint, and a wait for the one that is being written.
     checkpointed_rounds: Callable[[], Sequence[int]] = tuple
     wait_for_checkpoint: Callable[[], None] = lambda: None
+    #: Whether that one holds a copy of the model.
+    checkpoint_holds_copy: Callable[[], bool] = lambda: False
 
 
 class Reducer(Part):
@@ -293,10 +298,27 @@ class Reducer(Part):
         self._tree = TreeSum(self.format.uploads(round), [n for own in leaves.values() for n in own], self.staging)
         self.begin(self.format.uploads(round))
         total = Sum()
+        # The tree gives the same bits in any order, so large uploads need not wait for their turn. Figures must.
+        largest = max((work.upload_bytes for work in leaves), default=0)
+        as_they_come = not self.format.single_updates and room_in_memory(largest) <= _FEW_UPLOADS
+        tree = self._tree
+        tree.keeps_halves = as_they_come
+        added: dict[Result, list[ClientResult]] = {}
 
-        def count(result: Result) -> bool:
+        def add(result: Result) -> None:
             clients = trained_clients(result.message, result.work.repeats)
             if not self._add_upload(result, clients, leaves[result.work], age=round - result.work.round):
+                return
+            added[result] = clients
+            if as_they_come:
+                result.release_upload()
+                tree.make_room()
+
+        def count(result: Result) -> bool:
+            if result not in added:
+                add(result)
+            clients = added.pop(result, None)
+            if clients is None:
                 return False
             total.add_result(result)
             total.clients += clients
@@ -306,12 +328,19 @@ class Reducer(Part):
 
         try:
             for request in requests:
-                total.missing += sites.collect(request, count)
+                with self._draining(request, leaves) if as_they_come else nullcontext():
+                    total.missing += sites.collect(request, count, add if as_they_come else None)
         except BaseException:  # the run may go on with the round given up, as when a site is retired
             total.drop_states()
             raise
         total.examples = sum(total.sizes.values())
         return total
+
+    def _draining(self, request: Request, leaves: Mapping[Work, list[int]]) -> AbstractContextManager[None]:
+        # Under a time limit, no upload may be late because it has waited for another.
+        waiting = [] if request.timeout else request.work
+        more_room = 0 if self.run.checkpoint_holds_copy() else 1
+        return self.staging.draining({work: leaves[work][0] for work in waiting}, more_room)
 
     def _leaves(self, work: Sequence[Work]) -> dict[Work, list[int]]:
         """Each piece of work is a leaf of the tree, or each of its clients if the master must see those."""
@@ -410,6 +439,16 @@ class Reducer(Part):
         clients = [] if Need.NO_OTHER_UPLOADS in self.needs else total.clients
         self._set_shares(clients)
         return Updates(clients, tensors) if tensors or clients else None
+
+    @property
+    def gives_plain_mean(self) -> bool:
+        """Whether `updates` gives the tree's sum as it is."""
+        return type(self).finish is Reducer.finish and type(self).updates is Reducer.updates
+
+    def mean_in_chunks(self) -> ChunkedSum:
+        """In the place of `updates`, if that gives the plain mean and some client counts."""
+        assert self._tree is not None
+        return self._tree.finish_in_chunks(DELTA)
 
     def _set_shares(self, clients: Iterable[ClientResult]) -> None:
         weights = [(client, self.format.weight(client) * client.repeats) for client in clients]

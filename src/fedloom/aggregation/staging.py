@@ -1,13 +1,16 @@
 """Where uploads and partial sums wait for their turn: in memory while they fit a small budget, and else on disk.
 
-So no process grows with the cohort, the workers or the depth of the tree.
+So no process grows with the cohort, the workers or the depth of the tree. While a reducer adds large uploads as they
+come, one that finds no memory stays at its worker until some is free.
 """
 
 import os
 import tempfile
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -23,6 +26,10 @@ from fedloom.transport.wire import Spec
 _SMALL_BYTES = 48 << 20
 #: An accelerator may have no room for a sum past this size, which then waits in the host's memory.
 _LARGEST_ON_DEVICE = 1 << 30
+#: Bytes a second. If memory comes free more slowly, the links are thin, and each upload had better use its own.
+_DISK_RATE = 100 << 20
+#: Well within the time after which a link that stands still is dropped.
+_LONGEST_WAIT_SECONDS = 60.0
 _CPU = torch.device("cpu")
 
 
@@ -41,7 +48,14 @@ class Staging:
         """
         self._room = room
         self._folder = folder
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
+        #: While uploads are added as they come: each owner's leaf in the tree, and the room beyond `room`.
+        self._leaves: Mapping[Hashable, int] = {}
+        self._more_room = 0
+        #: The leaves of the uploads that wait at their workers, and of the one that was last given memory.
+        self._queued: list[int] = []
+        self._last_leaf = 0
+        self._moved_at = 0.0
         self._memory_in_use = 0
         self._largest = 0
         #: By size: memory and stretches of the file that have been given back.
@@ -51,15 +65,35 @@ class Staging:
         self._file_end = 0
         self._disk_in_use = 0
 
-    def receive(self, specs: Mapping[str, Spec], link: Link) -> "Staged":
+    @contextmanager
+    def draining(self, leaves: Mapping[Hashable, int], more_room: int) -> Iterator[None]:
+        """The block adds the uploads of these owners as they come, and so keeps freeing memory."""
+        with self._lock:
+            self._leaves = leaves
+            self._more_room = more_room
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._leaves = {}
+                self._more_room = 0
+                self._lock.notify_all()
+
+    def room_for(self, size: int) -> int:
+        """How many uploads of this size the memory holds."""
+        return self._budget() // max(size, 1)
+
+    def receive(self, specs: Mapping[str, Spec], link: Link, owner: Hashable = None) -> "Staged":
         """Take a whole upload from a link."""
-        staged = self._allocate(specs, _CPU)
+        staged = self._allocate(specs, _CPU, owner)
         try:
             if staged.in_memory:
                 link.receive(staged.tensors())
             else:
                 for name, spec in specs.items():
                     link.receive_file(_Appender(staged, name), spec.nbytes)  # type: ignore[arg-type]
+            if staged.in_memory and staged.size > CHUNK_BYTES:
+                staged._is_finite = staged.is_finite()  # here, sessions do that side by side
         except BaseException:
             staged.release()
             raise
@@ -76,15 +110,40 @@ class Staging:
         with self._lock:
             self._free_memory.clear()
 
-    def _allocate(self, specs: Mapping[str, Spec], device: torch.device) -> "Staged":
+    def _allocate(self, specs: Mapping[str, Spec], device: torch.device, owner: Hashable = None) -> "Staged":
         staged = Staged(specs, self)
         with self._lock:
             self._largest = max(self._largest, staged.size)
-            if self._memory_in_use + staged.size <= max(_SMALL_BYTES, self._room * self._largest):
+            if owner in self._leaves:
+                self._wait_for_memory(staged.size, self._leaves[owner])
+            if self._fits(staged.size):
                 staged._hold_in(self._take_memory(staged.size), device)
             else:
                 staged._offset = self._take_disk(staged.size)
         return staged
+
+    def _budget(self) -> int:
+        return max(_SMALL_BYTES, (self._room + self._more_room) * self._largest)
+
+    def _fits(self, size: int) -> bool:
+        return self._memory_in_use + size <= self._budget()
+
+    def _wait_for_memory(self, size: int, leaf: int) -> None:
+        """Or until waiting no longer pays. The leaf nearest to the last one goes first, so that siblings meet."""
+        began = time.monotonic()
+        self._queued.append(leaf)
+        try:
+            while self._leaves:
+                if self._fits(size) and leaf == min(self._queued, key=lambda other: other ^ self._last_leaf):
+                    self._last_leaf = leaf
+                    return
+                deadline = min(max(began, self._moved_at) + size / _DISK_RATE, began + _LONGEST_WAIT_SECONDS)
+                if time.monotonic() >= deadline:
+                    return
+                self._lock.wait(deadline - time.monotonic())
+        finally:
+            self._queued.remove(leaf)
+            self._lock.notify_all()
 
     def _take_memory(self, size: int) -> Recycler:
         self._memory_in_use += size
@@ -119,6 +178,9 @@ class Staging:
                 self._memory_in_use -= size
                 if not self._is_minor(size):
                     self._free_memory[size].append(memory)
+                if self._queued:
+                    self._moved_at = time.monotonic()
+                    self._lock.notify_all()
             if offset is not None:
                 self._disk_in_use -= size
                 self._free_offsets[size].append(offset)
@@ -151,6 +213,8 @@ class Staged:
         self._tensors: Tensors = {}
         self._memory: Recycler | None = None
         self._offset: int | None = None
+        #: Known from its arrival until its values are first handed out.
+        self._is_finite: bool | None = None
 
     @classmethod
     def borrow(cls, tensors: Tensors) -> "Staged":
@@ -169,6 +233,7 @@ class Staged:
 
     def tensors(self) -> Tensors:
         """All of it, in memory, even if that exceeds the budget. The caller may keep the tensors past `release`."""
+        self._is_finite = None
         if self._staging is not None and self._offset is not None:
             with self._staging._lock:
                 self._hold_in(self._staging._take_memory(self.size), _CPU)
@@ -188,6 +253,7 @@ class Staged:
 
     def read(self, name: str, place: slice) -> Tensor:
         """A view if it is in memory, and else a copy."""
+        self._is_finite = None
         if self._staging is None or self.in_memory:
             return part_of(self._tensors[name], place)
         chunk = torch.empty(place.stop - place.start, dtype=self.specs[name].dtype)
@@ -195,20 +261,34 @@ class Staged:
         return chunk
 
     def write(self, name: str, place: slice, chunk: Tensor) -> None:
+        self._is_finite = None
         if self._staging is None or self.in_memory:
             self._tensors[name][place].copy_(chunk)
         else:
             self._staging._write(self._offset_of(name, place), memory_of(chunk))
 
+    def move_to_disk(self) -> None:
+        assert self._staging is not None and self.in_memory
+        with self._staging._lock:
+            self._offset = self._staging._take_disk(self.size)
+        for name, place in self.chunks():
+            self.write(name, place, self._tensors[name][place])
+        memory = self._memory
+        self._tensors = {}
+        self._memory = None
+        self._staging._give_back(self.size, memory, None)
+
     def is_finite(self) -> bool:
+        if self._is_finite is not None:
+            return self._is_finite
         if self.in_memory:
             return all(map(is_finite, self._tensors.values()))
         return all(is_finite(self.read(name, place)) for name, place in self.chunks())
 
     def release(self) -> None:
+        self._tensors = {}  # first, or the next upload would find the memory in use
         if self._staging is not None:
             self._staging._give_back(self.size, self._memory, self._offset)
-        self._tensors = {}
         self._memory = None
         self._offset = None
 

@@ -6,10 +6,11 @@ client's delta exactly as it was.
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from operator import add
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -174,6 +175,13 @@ class Update:
         return Update(Staged.borrow(rest), self.weight, self.repeats)
 
 
+class ChunkedSum(NamedTuple):
+    """A sum of which one tensor is made chunk by chunk, as it is read."""
+
+    chunks: Iterator[tuple[slice, Tensor]]
+    others: Tensors
+
+
 class TreeSum:
     """Adds two subtrees as soon as both are there. They may come in any order, and in any size."""
 
@@ -184,6 +192,9 @@ class TreeSum:
         self._root = Subtree(0, width_for(max(self._leaves, default=0) + 1))
         #: The subtrees that wait for their siblings. None stands for one in which no client counts.
         self._waiting: dict[Subtree, Update | None] = {}
+        #: Whether the last addition is left to `finish` or `finish_in_chunks`, and the two halves that await it.
+        self.keeps_halves = False
+        self._halves: list[Update] = []
 
     def add(self, subtree: Subtree, update: Update | None) -> None:
         """Takes over the update's tensors, or copies them if they are borrowed."""
@@ -191,7 +202,11 @@ class TreeSum:
             sibling = subtree.sibling
             if sibling in self._waiting:
                 other = self._waiting.pop(sibling)
-                update = self._combine(other, update) if sibling < subtree else self._combine(update, other)
+                left, right = (other, update) if sibling < subtree else (update, other)
+                if self.keeps_halves and subtree.parent == self._root and left and right and not _borrowed(left, right):
+                    self._halves = [left, right]
+                    return
+                update = self._combine(left, right)
             elif self._has_leaves(sibling):
                 break
             subtree = subtree.parent
@@ -201,19 +216,53 @@ class TreeSum:
 
     def finish(self) -> Tensors:
         """The sum. Leaves that never came are left out. It is empty if no client counts."""
-        while self._waiting and self._root not in self._waiting:
-            narrowest = min(self._waiting, key=lambda subtree: subtree.width)
-            self.add(narrowest.sibling, None)
+        self._leave_out_missing()
+        if self._halves:
+            self._waiting[self._root] = self._combine(*self._halves)
+            self._halves = []
         root = self._waiting.get(self._root)
         tensors = root.tensors if root else {}
         self.release()
         return tensors
 
+    def finish_in_chunks(self, streamed: str) -> ChunkedSum:
+        """As `finish`, if some client counts. Any one thread may read the chunks, and must read them all."""
+        self._leave_out_missing()
+        parts = self._halves or [update for update in self._waiting.values() if update]
+        self._halves = []
+        self._waiting.clear()
+        first = parts[0].staged
+
+        def read(name: str, place: slice) -> Tensor:
+            return self._combined(parts[0], parts[1], name, place) if len(parts) == 2 else first.read(name, place)
+
+        def chunks() -> Iterator[tuple[slice, Tensor]]:
+            try:
+                yield from ((place, read(name, place)) for name, place in first.chunks() if name == streamed)
+            finally:
+                for part in parts:
+                    part.staged.release()
+
+        others = {name: read(name, slice(0, spec.shape[0])) for name, spec in first.specs.items() if name != streamed}
+        return ChunkedSum(chunks(), others)
+
+    def make_room(self) -> None:
+        """If the sums that wait for their siblings leave no memory for another upload, move the oldest to disk."""
+        held = [update.staged for update in self._waiting.values() if update and update.staged.in_memory]
+        if held and len(held) >= self._staging.room_for(held[0].size):
+            held[0].move_to_disk()
+
     def release(self) -> None:
-        for update in self._waiting.values():
+        for update in (*self._waiting.values(), *self._halves):
             if update:
                 update.staged.release()
         self._waiting.clear()
+        self._halves = []
+
+    def _leave_out_missing(self) -> None:
+        while self._waiting and self._root not in self._waiting:
+            narrowest = min(self._waiting, key=lambda subtree: subtree.width)
+            self.add(narrowest.sibling, None)
 
     def _has_leaves(self, subtree: Subtree) -> bool:
         at = bisect_left(self._leaves, subtree.first)
@@ -222,20 +271,33 @@ class TreeSum:
     def _combine(self, left: Update | None, right: Update | None) -> Update | None:
         if left is None or right is None:
             return left or right
-        weight = left.weight + right.weight
-        share = right.weight / weight
-        # The sum grows in the place of one of the two, in memory if that is possible.
-        target, spent = sorted((left.staged, right.staged), key=lambda staged: (staged.borrowed, not staged.in_memory))
+        target, spent = _target_first(left, right)
         for name, place in target.chunks():
-            out = target.read(name, place)
-            other = spent.read(name, place)
-            if other.device != out.device:
-                other = other.to(out.device)
-            if target is left.staged:
-                combine(self._uploads[name], out, other, share, out)
-            else:
-                combine(self._uploads[name], other, out, share, out)
+            out = self._combined(left, right, name, place)
             if not target.in_memory:
                 target.write(name, place, out)
         spent.release()
-        return Update(target, weight)
+        return Update(target, left.weight + right.weight)
+
+    def _combined(self, left: Update, right: Update, name: str, place: slice) -> Tensor:
+        """One chunk of their sum. It takes the place of the target's own, if that is in memory."""
+        share = right.weight / (left.weight + right.weight)
+        target, spent = _target_first(left, right)
+        out = target.read(name, place)
+        other = spent.read(name, place)
+        if other.device != out.device:
+            other = other.to(out.device)
+        if target is left.staged:
+            combine(self._uploads[name], out, other, share, out)
+        else:
+            combine(self._uploads[name], other, out, share, out)
+        return out
+
+
+def _borrowed(*updates: Update) -> bool:
+    return any(update.staged.borrowed for update in updates)
+
+
+def _target_first(left: Update, right: Update) -> list[Staged]:
+    """A sum grows in the place of one of its two terms, in memory if that is possible."""
+    return sorted((left.staged, right.staged), key=lambda staged: (staged.borrowed, not staged.in_memory))

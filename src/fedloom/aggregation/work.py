@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +45,9 @@ class Version:
     #: Of its parameters, with `compression.download`.
     checksum: str = ""
     number: int = field(default_factory=itertools.count(1).__next__)
+    #: If `open` must wait for the server's step, this does not. The values are then final only as `pieces` gives them.
+    open_early: Callable[[], AbstractContextManager[Tensors]] | None = None
+    pieces: Callable[[Tensors], Iterable[Tensors]] = lambda tensors: [tensors]
 
 
 #: For work that needs no model.
@@ -121,12 +124,15 @@ class Result:
 
     def release(self) -> None:
         """Drop its upload and its clients' new states."""
-        if self.upload is not None:
-            self.upload.release()
+        self.release_upload()
         for path in self.states.values():
             path.unlink(missing_ok=True)
-        self.upload = None
         self.states = {}
+
+    def release_upload(self) -> None:
+        if self.upload is not None:
+            self.upload.release()
+        self.upload = None
 
 
 def _in_order(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -208,10 +214,13 @@ class Asker(Protocol):
     def gone(self) -> Collection[str]:
         """The digests of the sites that missed a time limit, and have sent no worker since."""
 
-    def collect(self, request: Request, count: Callable[[Result], bool]) -> list[Work]:
+    def collect(
+        self, request: Request, count: Callable[[Result], bool], early: Callable[[Result], None] | None = None
+    ) -> list[Work]:
         """Have the work done, call `count` on each result in order, and give the work that came too late.
 
         If `count` refuses a result, another worker does the work again. What `count` leaves in a result is released.
+        `early` may be shown a result with an upload before its turn, once.
         """
 
 

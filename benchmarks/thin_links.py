@@ -2,11 +2,14 @@
 
     python benchmarks/thin_links.py speed
     FEDLOOM_LAB=FOLDER python benchmarks/thin_links.py links tinyshakespeare.txt [key=value ...]
+    python benchmarks/thin_links.py long gloo|grpc [MBIT]
 
 The job is examples/diloco.yaml, with these overrides. FOLDER holds the `hosts` script, which makes test hosts in
-network namespaces.
+network namespaces. `long` instead times a 100 MB model over a link of 1,000 Mbit/s whose round trip takes 100 ms.
 """
 
+import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +18,7 @@ import time
 from pathlib import Path
 
 import lab
+import long_link
 import torch
 
 import fedloom
@@ -25,6 +29,7 @@ from fedloom.plan import Plan
 JOB = Path(__file__).resolve().parents[1] / "examples" / "diloco.yaml"
 INT4 = "compression={name: int4, error_feedback: true, download: true}"
 SITES, RATE, ROUNDS = 4, "20mbit", 4
+CONTENDERS = Path(__file__).resolve().parent / "speed" / "contenders"
 
 
 def median_seconds(call, *arguments):
@@ -68,11 +73,34 @@ def links(overrides):
     print("| | A round after the first | Its training | Tensors | On the master's interface |", *rows, sep="\n")
 
 
+def long(transport, megabits=1000):
+    with long_link.up(int(megabits) * 1e6, round_trip=0.1), tempfile.TemporaryDirectory() as folder:
+        keys = ["task.clients=1", "cluster.workers=1", f"cluster.transport={transport}", f"rounds={ROUNDS}"]
+        job = [CONTENDERS / "ballast.yaml", *keys, "cluster.device=cpu", f"out={folder}/run"]
+        address = f"{long_link.ADDRESSES['master']}:5000"
+        environment = os.environ | {"FEDLOOM_TOKEN": os.urandom(16).hex(), "PYTHONPATH": str(CONTENDERS)}
+        processes = [
+            subprocess.Popen(
+                long_link.on(host, sys.executable, "-m", "fedloom", host, *job, flag, address), env=environment
+            )
+            for host, flag in (("master", "--listen"), ("worker", "--master"))
+        ]
+        if {process.wait() for process in processes} != {0}:
+            sys.exit("The master or the worker has failed.")
+        lines = [json.loads(line) for line in Path(folder, "run", "metrics.jsonl").read_text().splitlines()]
+    lines = [line for line in lines if line["round"] > 1]
+    seconds = statistics.median(line["seconds"] for line in lines)
+    rate = 8e-6 * (lines[0]["bytes_down"] + lines[0]["bytes_up"]) / seconds
+    print(f"| `{transport}` | {seconds:.2f} s | {rate:.0f} Mbit/s |")
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["speed"]:
             speed()
         case ["links", text, *overrides]:
             links([f"task.data={Path(text).resolve()}", *overrides])
+        case ["long", transport, *megabits]:
+            long(transport, *megabits)
         case _:
             sys.exit(__doc__)

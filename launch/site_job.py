@@ -2,11 +2,11 @@
 
 import logging
 import signal
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
@@ -32,10 +32,12 @@ from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.client import SecAggClient
 from fedloom.system.child import Parent
+from fedloom.system.locks import locked
 from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
 from fedloom.worker.connection import BaseWorker, Leave, Worker
+from fedloom.worker.executor import Executor
 from fedloom.worker.parts import open_executor
 from fedloom.worker.secure import data_of
 from fedloom.worker.without_model import RunWork, WorkerWithoutModel
@@ -81,6 +83,11 @@ def _secagg_client(egress: EgressFilter, settings: SiteSettings) -> SecAggClient
     return PinnedClient(egress, job.site.key(), job.openings, advice, settings.policy.peers, egress.refuse)
 
 
+def _reading_data(job: SiteJob) -> AbstractContextManager[None]:
+    """Jobs that run at once take turns, since each reads and then writes the site's records of rows and clients."""
+    return locked(job.site.folder / ".reading.lock")
+
+
 def _note_join(job: SiteJob) -> None:
     job.record_failure(None)
     job.audit.note("joined")
@@ -90,7 +97,12 @@ def site_worker(
     egress: EgressFilter, program: Program, settings: SiteSettings, orders: "Orders | None" = None
 ) -> Worker:
     """With `orders`, this process is rank 0 of a sharded worker."""
-    open_at_site = partial(open_executor, site=FederationSite(egress, settings), orders=orders)
+    settings = egress.job.own_settings(settings)
+    site = FederationSite(egress, settings)
+
+    def open_at_site(*arguments: Any) -> Executor:
+        with _reading_data(egress.job):
+            return open_executor(*arguments, site=site, orders=orders)
 
     def on_join() -> None:
         egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned
@@ -141,7 +153,11 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
             return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
         return stats.answer_openly
 
-    worker = WorkerWithoutModel(program, egress.name, open_data, on_join=partial(_note_join, egress.job))
+    def open_in_turn() -> RunWork:
+        with _reading_data(egress.job):
+            return open_data()
+
+    worker = WorkerWithoutModel(program, egress.name, open_in_turn, on_join=partial(_note_join, egress.job))
     if _serve_master(worker, egress, cluster) and stats:
         stats.finish()
 
@@ -162,6 +178,7 @@ def _train(egress: EgressFilter, program: Program, settings: SiteSettings, clust
 
 def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings) -> None:
     program = load_approved(egress, settings, cluster)
+    settings = egress.job.own_settings(settings)
     if egress.job.offer().stats:
         _give_stats(egress, program, settings, cluster)
     else:

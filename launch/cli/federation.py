@@ -6,13 +6,16 @@ import sys
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import Overrides
 from fedloom.system.text import printable
+
+if TYPE_CHECKING:
+    from fedloom.federation.jobs import OfferRow
 
 federation = typer.Typer(help="Coordinate a federation: let sites in, and remove them.", no_args_is_help=True)
 site = typer.Typer(help="Take part in a federation, and decide which jobs run here.", no_args_is_help=True)
@@ -147,27 +150,34 @@ def serve(folder: Folder, overrides: Overrides = None) -> None:
     serving.serve(folder, overrides or [])
 
 
-@site.command()
-def jobs(folder: Folder, as_json: AsJson = False) -> None:
-    """List the jobs that the site has been offered, the oldest first."""
-    from fedloom.federation.jobs import jobs_of
-    from fedloom.federation.site import SiteFolder
+def _about(row: "OfferRow") -> str:
+    if not row.task:  # the offer is malformed
+        return ""
+    title = f"{row.title!r:.60} " if row.title else ""
+    submitter = f"by {row.submitter} " if row.submitter else ""
+    work = "statistics" if row.stats else row.algorithm
+    return f"{title}{submitter}{row.task}, {work}, on {', '.join(row.data) or 'no data'}"
 
-    ours = SiteFolder(folder)
-    settings = ours.settings()
-    rows = [job.summary(settings) for job in jobs_of(ours)]
+
+@site.command()
+def jobs(
+    folder: Folder,
+    as_json: AsJson = False,
+    pending: Annotated[bool, typer.Option("--pending", help="Only those that wait for a person.")] = False,
+) -> None:
+    """List the jobs that the site has been offered, the oldest first."""
+    from fedloom.federation.desk import Desk
+
+    desk = Desk(folder)
+    rows = desk.offers(limit=None, state="pending" if pending else None)[::-1]
     if as_json:
-        print(json.dumps(rows))
+        print(json.dumps([row.plain() for row in rows]))
         return
     for row in rows:
-        about = ""
-        if row["task"]:  # else the offer is malformed
-            work = "statistics" if row["stats"] else row["algorithm"]
-            data = ", ".join(row["data"]) or "no data"
-            about = f"{row['task']}, {work}, on {data}"
-        _say(f"{row['id']}  {row['state']:<8}  {row['offered'][:10]}  {about:.200}  {row['reason']}".rstrip())
+        _say(f"{row.id}  {row.state:<8}  {row.offered:%F}  {_about(row):.300}  {row.reason}".rstrip())
     if not rows:
-        _say("No job has been offered.")
+        _say("No job waits." if pending else "No job has been offered.")
+    ours = desk.site
     if (ours.folder / "address").exists():
         _warn_of_expiry(ours.name, ours.certificate.not_valid_after_utc)
 
@@ -194,20 +204,38 @@ def show(folder: Folder, id: JobId) -> None:
 
 
 @site.command()
-def approve(folder: Folder, id: JobId) -> None:
+def approve(
+    folder: Folder,
+    id: JobId,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Later jobs that differ only in such keys need no approval. Repeatable."),
+    ] = None,
+    expires: Annotated[str | None, typer.Option(metavar="WHEN", help="Such as 30d, 12h or 2030-06-30.")] = None,
+) -> None:
     """Let a job run here, within what `fedloom site show` says an approval pins. Its code is then trusted."""
-    from fedloom.federation.jobs import SiteJob
-    from fedloom.federation.site import SiteFolder
+    from fedloom.federation.decisions import parse_expiry
+    from fedloom.federation.desk import Desk
 
-    SiteJob(SiteFolder(folder), id).approve()
-    _say(f"The job {id} is approved.")
+    keys = [key.strip() for listed in allow or [] for key in listed.split(",")]
+    row = Desk(folder).approve(id, keys, None if expires is None else parse_expiry(expires))
+    until = f" until {row.expires.astimezone():%F %R %Z}" if row.expires else ""
+    _say(f"The job {id} is approved{until}.")
+    if row.allowed:
+        _say(f"So are jobs that differ from it only in {', '.join(row.allowed)}. They share its runs, sums and ε.")
 
 
 @site.command()
-def refuse(folder: Folder, id: JobId) -> None:
+def refuse(
+    folder: Folder, id: JobId, reason: Annotated[str, typer.Option(help="Why. The submitter hears it.")] = ""
+) -> None:
     """Refuse a job, or take an approval back. If it is running, it stops within seconds."""
+    from fedloom.federation.desk import Desk
     from fedloom.federation.jobs import SiteJob
-    from fedloom.federation.site import SiteFolder
 
-    SiteJob(SiteFolder(folder), id).refuse()
+    desk = Desk(folder)
+    holder = SiteJob(desk.site, id).holder
+    desk.refuse(id, reason)
     _say(f"The job {id} is refused.")
+    if holder.id != id and holder.decision().allowed:
+        _say(f"The approval of {holder.id} still covers others like it. To end that, refuse that job too.")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import fedloom
 from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.dpsgd.ledger import releases_in
-from fedloom.federation.budget import spent
+from fedloom.federation.disclosure import budgets
 from fedloom.system.state_folder import find_privacy_folder, state_folder
 from support.federation import TABLE, Consortium, offered, write_table
 from support.jobs import PLAIN, bits, merged, weights
@@ -41,7 +41,7 @@ def test_a_stored_sites_ledger_keeps_what_was_spent_and_gets_its_anchors(tmp_pat
     site = Consortium(tmp_path).site("va", approve="builtin", max_epsilon=2.6)
     cost = Steps(16 / 60, 2.0, 4)
     ledger = shutil.copytree(STORED / "site", site.folder / "privacy") / "ledger"
-    assert spent(site, site.settings(), ["heart"])["heart"] == pytest.approx(epsilon([cost] * 2, 1e-5), rel=1e-4)
+    assert budgets(site, site.settings(), ["heart"])[0].spent == pytest.approx(epsilon([cost] * 2, 1e-5), rel=1e-4)
     assert sorted(path.name for path in ledger.parent.iterdir()) == ["ledger", "secret"]
 
     job = merged(TABLE, {"task": {"standardize": False}, "privacy": TERMS, "seed": 7})
@@ -52,7 +52,7 @@ def test_a_stored_sites_ledger_keeps_what_was_spent_and_gets_its_anchors(tmp_pat
     assert ledger.read_bytes().startswith((STORED / "site" / "ledger").read_bytes())
     shutil.copyfile(STORED / "site" / "ledger", ledger)
     with pytest.raises(fedloom.InputError, match="has lost its last lines"):
-        spent(site, site.settings(), ["heart"])
+        budgets(site, site.settings(), ["heart"])
 
 
 def test_a_stored_ledger_that_ends_inside_a_line_is_not_guessed_at(tmp_path):

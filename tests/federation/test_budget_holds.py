@@ -9,7 +9,7 @@ import torch
 from fedloom.dpsgd.accountant import Steps, epsilon
 from fedloom.dpsgd.ledger import releases_in
 from fedloom.errors import InputError
-from fedloom.federation.budget import spent
+from fedloom.federation.disclosure import budgets
 from fedloom.worker.trainers.private_client import PrivateClient
 from support.federation import TABLE, configure, offered, write_table
 from support.jobs import merged
@@ -61,7 +61,7 @@ def test_other_settings_are_no_replay_whoever_is_in_the_table(site, steps_taken,
     configure(site, approve="builtin", max_epsilon=0.7)
     probing = merged(DERIVED, {"client": SIGNS, "task": {"target": "mrn", "classes": [patient, "nobody"]}})
     ask(offered(site, probing))
-    assert 0.5 < spent(site, site.settings(), ["heart"])["heart"] < 0.7
+    assert 0.5 < budgets(site, site.settings(), ["heart"])[0].spent < 0.7
     steps_taken.clear()
     with pytest.raises(Heard, match="past its budget"):
         ask(offered(site, probing, **other), "second")
@@ -81,7 +81,7 @@ def test_a_round_that_fails_is_paid_for_and_its_repetition_is_not(site, monkeypa
         patch.setattr(PrivateClient, "check_buffers", lambda _: 1 / 0)
         with pytest.raises(Heard, match="at the site"):
             ask(job)
-    assert spent(site, site.settings(), ["heart"]) == {"heart": epsilon([ROUND], 1e-5)}
+    assert budgets(site, site.settings(), ["heart"])[0].spent == epsilon([ROUND], 1e-5)
     assert ask(job)[0].epsilon == epsilon([ROUND], 1e-5)
     assert len(paid(site)) == 1
 
@@ -169,7 +169,7 @@ def test_damage_gives_no_budget_back(site, caplog, steps_taken, damage):
     assert not steps_taken
     assert str(site.folder / "privacy" / "ledger") in caplog.text
     with pytest.raises(InputError, match="privacy/ledger"):
-        spent(site, site.settings(), ["heart"])
+        budgets(site, site.settings(), ["heart"])
 
 
 def test_a_delta_of_one_over_the_examples_is_refused_however_they_are_cut(site):

@@ -7,7 +7,7 @@ import torch
 
 from fedloom.dpsgd.accountant import epsilon
 from fedloom.dpsgd.ledger import releases_in
-from fedloom.federation.budget import spent
+from fedloom.federation.disclosure import budgets
 from fedloom.protos import control_pb2 as pb
 from support.federation import TABLE, configure, offered, take_part, write_table
 from support.jobs import merged, write_job
@@ -29,7 +29,7 @@ def paid(site):
 
 
 def used(site, name="heart"):
-    return spent(site, site.settings(), [name])[name]
+    return budgets(site, site.settings(), [name])[0].spent
 
 
 def nudge(master):

@@ -103,7 +103,7 @@ def test_refused_offers(site, changes, reason):
     assert state == "refused" and reason in why and str(site.folder) not in why
     with pytest.raises(InputError, match="cannot be approved"):
         job.approve()
-    assert reason in describe(job, site.settings()) and job.summary(site.settings())["state"] == "refused"
+    assert reason in describe(job, site.settings()) and job.row(site.settings()).state == "refused"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from pathlib import Path
 from fedloom.config.job import Job
 from fedloom.federation.audit import append_line
 from fedloom.federation.policy import NeedsApproval
+from fedloom.system.files import writing
+from fedloom.system.locks import locked
 
 MONTH_DAYS = 30
 #: The kinds of sum that are no evaluation.
@@ -67,6 +69,10 @@ class Allowance:
 
     def charge(self, job: Job, monthly_runs: int, run_name: str, kind: str, request: bytes) -> None:
         """Count a sum before it leaves, or raise `NeedsApproval`. A request that the run has made before is free."""
+        with writing(self._path), locked(self._path.with_suffix(".lock")):  # jobs of one approval may run at once
+            self._charge(job, monthly_runs, run_name, kind, request)
+
+    def _charge(self, job: Job, monthly_runs: int, run_name: str, kind: str, request: bytes) -> None:
         name = _short_hash(run_name.encode())
         recent = self._recent()
         if name not in recent and len(recent) >= monthly_runs:

@@ -8,17 +8,16 @@ from typing import Any
 from fedloom.dpsgd import accountant, filter
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.accountant import Steps
-from fedloom.dpsgd.ledger import TEST_DATA, DataSource, Ledger, Release, snapshot
+from fedloom.dpsgd.ledger import TEST_DATA, DataSource, Ledger, Release
 from fedloom.dpsgd.persons import other_unit, unit_of
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import UnskippableError
-from fedloom.federation import policy
+from fedloom.federation import data_policies, policy
 from fedloom.federation.allowance import rounds_pinned
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.growth import sizes_of
 from fedloom.federation.policy import SiteSettings
-from fedloom.federation.site import SiteFolder
-from fedloom.federation.site_ledger import account_of, begin_ledger, ledger_folder
+from fedloom.federation.site_ledger import account_of, begin_ledger
 from fedloom.model.noise import digest
 from fedloom.program import Program
 from fedloom.worker.budget import PrivacyLedgerRule, RequestDigests, exceeds, loose_delta, overdrawn_in_run
@@ -30,25 +29,6 @@ from fedloom.worker.trainers.private import PrivateTrainer
 
 #: With less noise than this, a batch that happens to be small shows its few examples.
 _AMPLE_NOISE = 0.5
-
-
-def spent(site: SiteFolder, settings: SiteSettings, names: list[str]) -> dict[str, float]:
-    """Each data set's ε over all jobs, at the policy's δ. Changes nothing."""
-    ledger = snapshot(ledger_folder(site))
-    sources = (DataSource(name, settings.place(name, site.folder)) for name in names)
-    return {source.name: _spent(account_of(ledger, source), settings.policy) for source in sources}
-
-
-def units(site: SiteFolder, settings: SiteSettings, name: str) -> set[str]:
-    """The units for which a data set has spent. Changes nothing."""
-    return account_of(snapshot(ledger_folder(site)), DataSource(name, settings.place(name, site.folder))).units
-
-
-def _spent(account: Account, rules: policy.Policy) -> float:
-    limit = rules.max_epsilon
-    if not limit:
-        return account.spent(rules.delta)
-    return max((filter.used(one, limit, rules.delta) for one in account.worst_exposures()), default=0.0)
 
 
 def _split_of(workload: Workload, digests: RequestDigests) -> str:
@@ -71,6 +51,7 @@ class SiteBudget:
         self._dp_sgd = dp_sgd
         self._egress = egress
         self._policy = settings.policy
+        self._budget_of = cache(partial(data_policies.budget_of, settings, folder=site.folder))
         self._approval = egress.job.approval
 
         def sources(names: list[str]) -> tuple[DataSource, ...]:
@@ -109,11 +90,12 @@ class SiteBudget:
         return self._overdrawn_data_set(release) or self._overdrawn_approval(release)
 
     def _overdrawn_data_set(self, release: Release) -> UnskippableError | None:
-        limit = self._policy.max_epsilon
-        delta = self._policy.delta
-        if not limit or release.mark in self.ledger.releases:  # a replay is free
+        if release.mark in self.ledger.releases:  # a replay is free
             return None
         for source in release.sources:
+            limit, delta = self._budget_of(source.name)
+            if not limit:
+                continue
             account = self._account_of(source)
             if other := other_unit(account.units, release.unit):
                 return policy.PolicyRefusal(

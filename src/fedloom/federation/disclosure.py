@@ -1,20 +1,29 @@
 """What `fedloom site show` prints: all that a person needs in order to approve a job."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from fedloom import tasks
+from fedloom.config import stored
+from fedloom.config.jobfile import flatten
 from fedloom.config.protections import Protections, hides_data_from_master
 from fedloom.errors import InputError
-from fedloom.federation import persons, pins, policy
-from fedloom.federation.jobs import SiteJob, jobs_of
+from fedloom.federation import data_policies, folders, packages, persons, pins, policy
+from fedloom.federation.difference import Difference, from_last_approved, lines_of
+from fedloom.federation.jobs import OfferRow, SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
 from fedloom.federation.shown_settings import without_defaults
+from fedloom.federation.site import SiteFolder
 from fedloom.privacy.releases import Kind, Subject, declare
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import printable, some_of
 
+_LEAVING = "What would leave this site"
+_UNPROTECTED = "What is not protected"
 _MEANINGS = {
     Kind.PLAIN: "A plain release shows the master this site's own values.",
     Kind.MASKED: "A masked release can be opened only in a sum over at least three sites.",
@@ -22,17 +31,35 @@ _MEANINGS = {
 }
 
 
-def _opening(job: SiteJob, offer: Offer) -> list[str]:
-    """What a person must not miss comes first."""
+class Section(NamedTuple):
+    heading: str
+    lines: list[str]
+
+
+class Budget(NamedTuple):
+    """What all private jobs have spent of a data set."""
+
+    name: str
+    path: str
+    spent: float
+    limit: float | None
+    delta: float
+    #: What the ε is for, such as each `example`.
+    units: list[str]
+
+
+def headline(job: SiteJob) -> str:
+    """What a person must not miss."""
+    offer = job.offer()
     protections = Protections.of(offer.job)
     if protections.open_figures:
-        return ["The updates leave under masks, but the master will see each client's figures (eval.per_client).", ""]
+        return "The updates leave under masks, but the master will see each client's figures (eval.per_client)."
     what = "statistics" if offer.stats else "update"
     noise = ", with noise" if protections.noise_at_site or _has_noise_in_shares(offer) else ""
     if protections.masks:
         sites = offer.fewest_members or MIN_SITES
-        return [f"An honest master will see this site's {what} only in a sum of {sites} or more sites{noise}.", ""]
-    return [f"The master will see this site's own {what}{noise}, since {job.why_plain}.", ""]
+        return f"An honest master will see this site's {what} only in a sum of {sites} or more sites{noise}."
+    return f"The master will see this site's own {what}{noise}, since {job.why_plain}."
 
 
 def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
@@ -114,50 +141,70 @@ def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
         )
 
 
-def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> list[str]:
-    rules = settings.policy
-    has_ledger = any(job.site.folder.glob(f"{policy.LEDGER}*"))
-    if not names or not (rules.max_epsilon or has_ledger):
-        return []
-    from fedloom.federation import budget  # it imports torch
-
-    spent = budget.spent(job.site, settings, names)
-    limit = f" of {rules.max_epsilon:g}" if rules.max_epsilon else ""
-    heading = f"Privacy spent so far by all jobs with DP-SGD, at δ = {rules.delta:g}:"
-    rows = ["", heading]
-    for name, epsilon in spent.items():
-        units = sorted(unit or "example" for unit in budget.units(job.site, settings, name))
-        unit = f" for each {' and each '.join(units)}" if units else ""
-        rows.append(f"  {name}: ε = {epsilon:.3f}{limit}{unit}")
-        if _may_run_out(job, settings, name, epsilon):
-            rows.append("    The job's ε is more than what is left, so its run may end early, with a worse model.")
-        if len(units) > 1:
-            rows.append("    This figure holds only if those units are the same.")
-        if left_out := _ran_without_dp_sgd(job, name):
-            rows.append(f"    This ε leaves out what these jobs without DP-SGD have told of it: {some_of(left_out)}")
-    return rows
+def _has_ledger(site: SiteFolder) -> bool:
+    return any(site.folder.glob(f"{policy.LEDGER}*"))
 
 
-def _may_run_out(job: SiteJob, settings: SiteSettings, name: str, spent: float) -> bool:
-    """For a job that is not under way, since that would be part of `spent` itself."""
+def budgets(site: SiteFolder, settings: SiteSettings, names: list[str]) -> list[Budget]:
+    """It reads the ledger once, and changes nothing."""
+    found = []
+    for name in names:
+        limit, delta = data_policies.budget_of(settings, name, site.folder)
+        found.append(Budget(name, settings.place(name, site.folder), 0.0, limit, delta, []))
+    if not (_has_ledger(site) or any(budget.limit for budget in found)):
+        return found
+    from fedloom.dpsgd.ledger import DataSource, snapshot  # these import torch
+    from fedloom.federation import site_ledger
+
+    ledger = snapshot(site_ledger.ledger_folder(site))
+    for at, budget in enumerate(found):
+        account = site_ledger.account_of(ledger, DataSource(budget.name, budget.path))
+        units = sorted(unit or "example" for unit in account.units)
+        found[at] = budget._replace(spent=site_ledger.spent(account, budget.limit, budget.delta), units=units)
+    return found
+
+
+def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[Section]:
+    if not names or not (settings.policy.max_epsilon or _has_ledger(job.site)):
+        return
+    without_dp_sgd = _ran_without_dp_sgd(job.site)
+    by_delta = defaultdict(list)
+    for budget in budgets(job.site, settings, names):
+        rows = by_delta[budget.delta]
+        limit = f" of {budget.limit:g}" if budget.limit else ""
+        unit = f" for each {' and each '.join(budget.units)}" if budget.units else ""
+        rows.append(f"{budget.name}: ε = {budget.spent:.3f}{limit}{unit}")
+        if _may_run_out(job, budget):
+            rows.append("  The job's ε is more than what is left, so its run may end early, with a worse model.")
+        if len(budget.units) > 1:
+            rows.append("  This figure holds only if those units are the same.")
+        if left_out := without_dp_sgd[budget.name]:
+            rows.append(f"  This ε leaves out what these jobs without DP-SGD have told of it: {some_of(left_out)}")
+    for delta, rows in by_delta.items():
+        yield Section(f"Privacy spent so far by all jobs with DP-SGD, at δ = {delta:g}", rows)
+
+
+def _may_run_out(job: SiteJob, budget: Budget) -> bool:
+    """For a job that is not under way, since that would be part of what is spent itself."""
     offer = job.offer()
     privacy = Protections.of(offer.job).noise_at_site
-    most = settings.policy.max_epsilon
-    if not (privacy and privacy.epsilon and most) or offer.stats or name not in policy.trained_on(offer.job):
+    if not (privacy and privacy.epsilon and budget.limit) or offer.stats:
         return False
-    return not job.allowance.recent_runs() and spent + privacy.epsilon > most
+    if budget.name not in policy.trained_on(offer.job):
+        return False
+    return not job.allowance.recent_runs() and budget.spent + privacy.epsilon > budget.limit
 
 
-def _ran_without_dp_sgd(job: SiteJob, name: str) -> list[str]:
-    """The jobs that ask for this data set, and whose uploads the audit has."""
-    ran = {line.get("job") for line in job.site.audit.lines("upload")}
-    found = []
-    for other in jobs_of(job.site):
-        with suppress(InputError):  # its offer is damaged
-            offer = other.offer()
-            is_in_account = Protections.of(offer.job).noise_at_site  # noise in shares has an ε for whole clients
-            if other.id in ran and name in policy.data_of(offer.job) and not is_in_account:
-                found.append(other.id)
+def _ran_without_dp_sgd(site: SiteFolder) -> dict[str, list[str]]:
+    """By data set, the jobs that ask for it, and whose uploads the audit has. For speed, none is validated."""
+    found = defaultdict(list)
+    for id in dict.fromkeys(line.get("job", "") for line in site.audit.lines("upload")):
+        with suppress(OSError, *folders.DAMAGE):  # its offer is damaged
+            settings = json.loads((site.folder / "jobs" / id / "offer.json").read_bytes())["settings"]
+            guarantee = stored.guarantee(flatten(settings))
+            if guarantee is None or guarantee[0] == "client":  # noise in shares has an ε for whole clients
+                for name in set(policy.names_in(settings)):
+                    found[name].append(id)
     return found
 
 
@@ -170,32 +217,76 @@ def passes_over_bad_cells(job: SiteJob, settings: SiteSettings) -> bool:
 
 
 def _quoted(text: str) -> list[str]:
-    """The margin keeps the offer's text from passing for ours. Python also ends a line at a carriage return."""
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
-    return [f"  | {line.expandtabs()}" for line in lines]
+    """The margin keeps the offer's text from passing for ours."""
+    return [f"  | {line.expandtabs()}" for line in lines_of(text)]
+
+
+def _data(job: SiteJob, settings: SiteSettings) -> Iterator[str]:
+    lacking = settings.missing(job.site.folder)
+    for name in policy.data_of(job.offer().job):
+        note = " (not found)" if name in lacking else ""
+        if name in settings.own_policies:
+            note += " (it has a policy of its own)"
+        yield f"{name}: {settings.data.get(name, '(not in site.yaml)')}{note}"
+
+
+def sections(job: SiteJob, settings: SiteSettings) -> list[Section]:
+    """In plain words, for a sound offer. A line that begins with spaces belongs to the one before."""
+    offer = job.offer()
+    with suppress(policy.PolicyRefusal):  # the job's status says so
+        settings = job.own_settings(settings)
+    found = [Section("Data that it asks for", list(_data(job, settings)) or ["none"])]
+    if offer.requires:
+        lacking = packages.missing(offer.requires)
+        rows = [f"{text} (missing)" if text in lacking else text for text in offer.requires]
+        found.append(Section("Packages that it needs", rows))
+    found += _spent(job, settings, [name for name in policy.data_of(offer.job) if name in settings.data])
+    found.append(Section("What an approval pins", pins.describe(job, settings)))
+    if rows := list(pins.rows_in_use(job, settings)):
+        found.append(Section("Rows, when a job last read them", rows))
+    found.append(Section(_LEAVING, list(_leaving(offer, settings.policy))))
+    found.append(Section(_UNPROTECTED, list(_limits(offer, settings.policy))))
+    return found
+
+
+def _heading(row: OfferRow) -> Iterator[str]:
+    yield f"Job {row.id}: {row.state}"
+    facts = {
+        "Reason": row.reason,
+        "Title": row.title,
+        "Purpose": row.purpose,
+        "Submitted by": row.submitter and f"{row.submitter}, as the coordinator says",
+        "Covered by the approval of": row.covered_by,
+        "Later jobs may differ in": ", ".join(row.allowed),
+        "The approval expires": row.expires and f"{row.expires.astimezone():%F %R %Z}",
+    }
+    yield from (f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def _changes(difference: Difference) -> Iterator[str]:
+    yield f"Difference from the approved job {difference.base}:"
+    yield from (f"  {key}: {before} -> {after}" for key, before, after in difference.keys)
+    for name, lines in difference.files.items():
+        yield from (f"  {name}:", *_quoted(lines))
+    if not difference.files:
+        yield "  The code is the same."
 
 
 def describe(job: SiteJob, settings: SiteSettings) -> str:
-    state, reason = job.status(settings)
-    rows = [f"Job {job.id}: {state}"]
-    if reason:
-        rows.append(f"Reason: {reason}")
+    rows = list(_heading(job.row(settings)))
     try:
         offer = job.offer()
     except InputError:
         return _plain(rows)
-    rows = [*_opening(job, offer), *rows]
-    rows += ["", "Data that it asks for:"]
-    names = policy.data_of(offer.job)
-    places = settings.data | {name: f"{settings.data[name]} (not found)" for name in settings.missing(job.site.folder)}
-    rows += [f"  {name}: {places.get(name, '(not in site.yaml)')}" for name in names] or ["  none"]
-    rows += _spent(job, settings, [name for name in names if name in settings.data])
-    rows += pins.describe(job, settings)
-    rows += ["", "What would leave this site:", *(f"  - {row}" for row in _leaving(offer, settings.policy))]
-    rows += ["", "What is not protected:", *(f"  - {row}" for row in _limits(offer, settings.policy))]
+    rows = [headline(job), "", *rows]
+    if difference := from_last_approved(job):
+        rows += ["", *_changes(difference)]
+    for heading, lines in sections(job, settings):
+        margin = "  - " if heading in (_LEAVING, _UNPROTECTED) else "  "
+        rows += ["", f"{heading}:", *(margin + line for line in lines)]
     rows += ["", "Settings, apart from those that have their default:", *_quoted(without_defaults(offer))]
     for name, text in offer.files.items():
-        rows += ["", f"Code, {name}:", *_quoted(text)]
+        rows += ["", f"{'Code' if name.endswith('.py') else 'File'}, {name}:", *_quoted(text)]
     if not offer.files:
         rows += ["", "Code: none. The task and the algorithm are built in."]
     return _plain(rows)

@@ -2,23 +2,36 @@
 
 A job's folder `jobs/ID` has `offer.json`, and may have a person's `decision`, a refusal that only the data showed
 (`breach.json`), the last failure (`trouble`), and a mark that a person has read the offer (`shown`). Under an
-approval it counts the sums that the master has had (`sums.jsonl`).
+approval it counts the sums that the master has had (`sums.jsonl`), also for the other jobs that the approval covers.
 """
 
 import hashlib
 import os
-import pwd
 import secrets
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation import folders, members, packages, persons, policy, runs, steps
+from fedloom.federation import (
+    data_policies,
+    decisions,
+    folders,
+    identity,
+    members,
+    packages,
+    persons,
+    policy,
+    runs,
+    steps,
+    tuning,
+)
 from fedloom.federation.allowance import Allowance
+from fedloom.federation.decisions import Decision
 from fedloom.federation.intake import FOLDER as ROWS
 from fedloom.federation.offer import ID, Offer, id_of
 from fedloom.federation.policy import SiteSettings
@@ -40,12 +53,32 @@ class JobStatus(NamedTuple):
     reason: str = ""
 
 
-class _Decision(NamedTuple):
-    verdict: str = ""
-    #: The whole hash of the offer. An id is short enough that a master could make two offers with the same one.
-    offer: str = ""
-    #: A random text, which tells one approval of the job from the next.
-    mark: str = ""
+class OfferRow(NamedTuple):
+    id: str
+    state: State
+    reason: str
+    offered: datetime
+    #: None if the offer is malformed.
+    task: str | None = None
+    algorithm: str | None = None
+    data: Sequence[str] = ()
+    stats: bool = False
+    title: str = ""
+    purpose: str = ""
+    submitter: str = ""
+    #: Of the approval that holds for it. `covered_by` is the job that has this approval, if that is another.
+    expires: datetime | None = None
+    allowed: Sequence[str] = ()
+    covered_by: str = ""
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON data."""
+        times = {key: value for key, value in self._asdict().items() if isinstance(value, datetime)}
+        return self._asdict() | {key: value.isoformat(timespec="seconds") for key, value in times.items()}
+
+
+#: A job's status takes its offer many times, and a served site asks for the status each second.
+_read_offer = lru_cache(maxsize=64)(Offer.read)
 
 
 class SiteJob:
@@ -62,16 +95,17 @@ class SiteJob:
         self._shown = self._folder / "shown"
         self._why_plain = self._folder / "why-plain"
         self._first_members = self._folder / "first-members.json"
+        #: What the operator's hook has last heard of the job.
+        self.told = self._folder / "told"
         #: Where an approved job's files are written.
         self.code = self._folder / "code"
-        self.allowance = Allowance(self._folder / "sums.jsonl")
         #: For data that is no table: the clients' sizes when the job last ran.
         self.sizes = site.folder / ROWS / f"sizes-{id}.json"
         self.runs = runs.Runs(site.folder, id)
         self.run = self.runs.last
         self.model = self.run / runs.MODEL
         self.stats = self.run / runs.STATS
-        self.openings = Openings(site.folder / "sums", id, site.fingerprint)
+        self._allowances: dict[str, Allowance] = {}
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
 
@@ -103,7 +137,7 @@ class SiteJob:
         return cls(site, id)
 
     def _is_untouched(self) -> bool:
-        return not (self.decided or self.run.exists() or self._shown.exists())
+        return not (self._decision.exists() or self.run.exists() or self._shown.exists())
 
     @property
     def offered(self) -> datetime:
@@ -117,7 +151,7 @@ class SiteJob:
         content = self._offer.read_bytes()
         if id_of(content) != self.id:
             raise self._damaged(self._offer, "The site fetches it anew when `fedloom site serve` is started again.")
-        return Offer.read(content)
+        return _read_offer(content)
 
     def _offer_hash(self) -> str:
         return hashlib.sha256(self._offer.read_bytes()).hexdigest()
@@ -139,43 +173,18 @@ class SiteJob:
         if reason and f'"{reason}"' not in self.why_plain:
             write_file(self._why_plain, [reason.encode(errors="replace")])
 
+    def own_settings(self, settings: SiteSettings | None = None) -> SiteSettings:
+        """The site's settings, with the policy that holds for this job's data."""
+        return data_policies.for_job(settings or self.site.settings(), self.offer().job, self.site.folder)
+
     # A person's decision
 
-    @property
-    def decided(self) -> bool:
-        """Whether a person has decided, and not the policy."""
-        return self._decision.exists()
-
-    @property
-    def approval(self) -> str:
-        """Names the approval that is in force. Each `approve()` gives a new name."""
-        mark = self._read_decision().mark
-        return f"{self.id}:{mark}" if mark else self.id
-
-    def approve(self) -> None:
-        if reason := self._why_forbidden(self.site.settings()):
-            raise InputError(f"this job cannot be approved: {reason}")
-        members.accept(self.offer(), self.site)
-        self._decide("approved")
-        self.allowance.reset()
-        self._first_members.unlink(missing_ok=True)
-        if allowed_sum := self.openings.approve():
-            self.audit.note("allowed", sum=allowed_sum)
-        self._refusal.unlink(missing_ok=True)  # the data may have been mended
-
-    def refuse(self) -> None:
-        self._decide("refused")
-        self._refusal.unlink(missing_ok=True)
-
-    def _decide(self, verdict: str) -> None:
-        self.audit.note(verdict, by=_user_name())
-        write_sealed(self._decision, _Decision(verdict, self._offer_hash(), secrets.token_hex(8))._asdict())
-
-    def _read_decision(self) -> _Decision:
-        if not self.decided:
-            return _Decision()
+    def decision(self) -> Decision:
+        """On this very offer. It is empty if there is none."""
         try:
-            decision = _Decision(**read_sealed(self._decision))
+            decision = Decision(**read_sealed(self._decision))
+        except FileNotFoundError:
+            return Decision()
         except folders.DAMAGE:
             raise self._damaged(self._decision) from None
         if decision.verdict == "approved" and decision.offer != self._offer_hash():
@@ -183,10 +192,87 @@ class SiteJob:
             raise InputError("approval: it was given for other content under this id")
         return decision
 
+    def _ruling(self, settings: SiteSettings | None = None) -> tuple["SiteJob", Decision]:
+        """The decision that holds for this job, with the job that has it: its own, or else the last that covers it."""
+        own = self.decision()
+        if own.verdict:
+            return self, own
+        found = []
+        with suppress(InputError):  # `why_forbidden` says so
+            offer = self.offer()
+            for id in decisions.decided_relatives(self.site.folder, offer):
+                with suppress(InputError):  # a damaged decision covers nothing
+                    other = SiteJob(self.site, id)
+                    found.append((other, other.decision()))
+            minimum = self.own_settings(settings).policy.min_examples if found else 0
+            for other, decision in sorted(found, key=lambda pair: pair[1].made, reverse=True):
+                is_in_force = decision.verdict and not decision.has_expired
+                with suppress(InputError):
+                    if is_in_force and tuning.covers(other.offer(), decision.allowed, offer, minimum):
+                        return other, decision
+        return self, own
+
+    @property
+    def decided(self) -> bool:
+        """Whether a person has decided, and not the policy."""
+        return self._decision.exists() or bool(self._ruling()[1].verdict)
+
+    @property
+    def approval(self) -> str:
+        """Names the approval that is in force. Each `approve()` gives a new name."""
+        holder, decision = self._ruling()
+        return f"{holder.id}:{decision.mark}" if decision.mark else holder.id
+
+    @property
+    def holder(self) -> "SiteJob":
+        """The job whose approval pays for this one."""
+        return self if self._decision.exists() else self._ruling()[0]
+
+    @property
+    def allowance(self) -> Allowance:
+        holder = self.holder
+        return self._allowances.setdefault(holder.id, Allowance(holder._folder / "sums.jsonl"))
+
+    @cached_property
+    def openings(self) -> Openings:
+        return Openings(self.site.folder / "sums", self.id, self.site.fingerprint, paid_by=self.holder.id)
+
+    def approve(self, allow: Sequence[str] = (), expires: datetime | None = None) -> None:
+        if reason := self.why_forbidden(self.site.settings()):
+            raise InputError(f"this job cannot be approved: {reason}")
+        tuning.check_allowed(self.offer(), allow)
+        if expires and expires.astimezone() <= identity.now():
+            raise InputError(f"the approval would have expired on {expires:%F %R}. Give a later time.")
+        members.accept(self.offer(), self.site)
+        end = expires.astimezone(UTC).isoformat() if expires else ""
+        self._decide("approved", allowed=sorted(set(allow)), expires=end)
+        self.allowance.reset()
+        self._first_members.unlink(missing_ok=True)
+        if allowed_sum := self.openings.approve():
+            self.audit.note("allowed", sum=allowed_sum)
+        self._refusal.unlink(missing_ok=True)  # the data may have been mended
+
+    def refuse(self, reason: str = "") -> None:
+        if len(reason) > decisions.MAX_REASON:
+            raise InputError(f"the reason has over {decisions.MAX_REASON} characters. Shorten it.")
+        self._decide("refused", reason=" ".join(reason.encode(errors="replace").decode().split()))
+        self._refusal.unlink(missing_ok=True)
+
+    def _decide(self, verdict: str, **terms: Any) -> None:
+        terms = {key: value for key, value in terms.items() if value}
+        self.audit.note(verdict, by=decisions.user_name(), **terms)
+        made = datetime.now(UTC).isoformat(timespec="microseconds")
+        with suppress(InputError):  # a malformed offer can be refused too
+            decisions.add_to_index(self.site.folder, self.offer())
+        decision = Decision(verdict, self._offer_hash(), secrets.token_hex(8), made, **terms)
+        write_sealed(self._decision, decision._asdict())
+
     # What running the job has shown
 
     def first_members(self, fingerprints: Collection[str]) -> set[str]:
         """For an offer that names no members: those of the approval's first secure sum, which may be these."""
+        if (holder := self.holder) is not self:
+            return holder.first_members(fingerprints)
         if not self._first_members.exists():
             write_sealed(self._first_members, {"members": sorted(fingerprints)})
         try:
@@ -199,14 +285,22 @@ class SiteJob:
         record = {
             "reason": str(refusal),
             "hold": isinstance(refusal, policy.NeedsApproval),
-            "under": _digest(settings),
+            "under": settings.digest(),
         }
+        if shared := self._shared_approval():
+            record["approval"] = shared
         write_sealed(self._refusal, record)
+
+    def _shared_approval(self) -> str:
+        """Empty unless another job's approval covers this one."""
+        return "" if self.holder is self else self.approval
 
     def _read_refusal(self, settings: SiteSettings) -> JobStatus | None:
         try:
             record = read_sealed(self._refusal)
-            if record["under"] != _digest(settings):
+            if record["under"] != settings.digest():
+                return None
+            if record.get("approval", "") != self._shared_approval():
                 return None
             return JobStatus("pending" if record.get("hold") else "refused", str(record["reason"]))
         except FileNotFoundError:
@@ -234,28 +328,50 @@ class SiteJob:
 
     def status(self, settings: SiteSettings) -> JobStatus:
         """The status follows from site.yaml as that is now, so no approval outlasts a stricter policy."""
+        return self._status(settings)[0]
+
+    def _status(self, settings: SiteSettings) -> tuple[JobStatus, "SiteJob", Decision]:
         try:
-            verdict = self._read_decision().verdict
+            holder, decision = self._ruling(settings)
             refusal = self._read_refusal(settings)
         except InputError as error:
-            return JobStatus("refused", str(error))
-        if verdict == "refused":
-            return JobStatus("refused", "the site's operator has refused it")
-        if reason := self._why_forbidden(settings):
+            return JobStatus("refused", str(error)), self, Decision()
+        return self._status_under(settings, holder, decision, refusal), holder, decision
+
+    def _status_under(
+        self, settings: SiteSettings, holder: "SiteJob", decision: Decision, refusal: JobStatus | None
+    ) -> JobStatus:
+        why = f": {decision.reason}" if decision.reason else ""
+        if decision.verdict == "refused" and holder is self:
+            return JobStatus("refused", f"the site's operator has refused it{why}")
+        if reason := self.why_forbidden(settings):
             return JobStatus("refused", reason)
+        if decision.verdict == "refused":
+            return JobStatus("pending", f"approval: the site's operator has refused the same job as {holder.id}{why}")
+        if decision.has_expired:
+            return JobStatus("pending", f"approval: it expired on {decision.end:%F at %R %Z}")
         if refusal:
             return refusal
-        if verdict != "approved":
-            by_policy = self._status_by_policy(settings.policy)
+        if decision.verdict != "approved":
+            by_policy = self._status_by_policy(self.own_settings(settings).policy)
             if by_policy.state != "approved":
                 return by_policy
         with suppress(FileNotFoundError, *folders.DAMAGE):  # the job's next attempt writes a damaged one anew
             return JobStatus("approved", read_sealed(self._failure)["words"])
         return JobStatus("done" if self.received else "approved")
 
-    def _why_forbidden(self, settings: SiteSettings) -> str:
+    def cannot_be_pending(self) -> bool:
+        """A quick test, which does not read the offer's settings."""
+        with suppress(InputError):
+            decision = self.decision()
+            return bool(decision.verdict) and not decision.has_expired and not self._refusal.exists()
+        return True
+
+    def why_forbidden(self, settings: SiteSettings) -> str:
+        """Why not even a person may approve the job. Empty if one may."""
         try:
             offer = self.offer()
+            settings = self.own_settings(settings)
             policy.check(offer.job, settings, offer.stats)
             members.check(offer, self.site, settings.policy)
             packages.check(offer.requires)
@@ -292,33 +408,38 @@ class SiteJob:
         except ValueError:
             return MAX_UNDECIDED
 
-    def summary(self, settings: SiteSettings) -> dict[str, Any]:
-        """The job's row in `fedloom site jobs`."""
-        state, reason = self.status(settings)
-        row = {"id": self.id, "state": state, "reason": reason, "offered": self.offered.isoformat(timespec="seconds")}
+    def row(self, settings: SiteSettings) -> OfferRow:
+        status, holder, decision = self._status(settings)
+        row = OfferRow(self.id, *status, self.offered)
         try:
             offer = self.offer()
             job = offer.job
         except InputError:
-            return row | {"task": None, "algorithm": None, "data": [], "stats": False}
-        algorithm = None if offer.stats else job.algorithm.name
-        return row | {"task": job.task.name, "algorithm": algorithm, "data": policy.data_of(job), "stats": offer.stats}
+            return row
+        return row._replace(
+            task=job.task.name,
+            algorithm=None if offer.stats else job.algorithm.name,
+            data=policy.data_of(job),
+            stats=offer.stats,
+            title=offer.title,
+            purpose=offer.purpose,
+            submitter=offer.submitter,
+            expires=decision.end,
+            allowed=list(decision.allowed),
+            covered_by=holder.id if holder is not self and decision.verdict == "approved" else "",
+        )
 
 
-def _user_name() -> str:
-    if "SUDO_USER" in os.environ:
-        return os.environ["SUDO_USER"]
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # as in a container
-        return str(os.getuid())
-
-
-def _digest(settings: SiteSettings) -> str:
-    return hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
+def newest_first(site: SiteFolder, file: str = "offer.json") -> list[str]:
+    """The ids of the jobs that have this file, by when it was written."""
+    folder = site.folder / "jobs"
+    times = {}
+    for id in filter(ID.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            times[id] = os.stat(f"{folder}/{id}/{file}").st_mtime_ns
+    return sorted(times, key=lambda id: (times[id], id), reverse=True)
 
 
 def jobs_of(site: SiteFolder) -> list[SiteJob]:
     """The site's jobs, the oldest first."""
-    ids = (path.parent.name for path in site.folder.glob("jobs/*/offer.json"))
-    return sorted((SiteJob(site, id) for id in ids if ID.fullmatch(id)), key=lambda job: job.offered)
+    return [SiteJob(site, id) for id in reversed(newest_first(site))]

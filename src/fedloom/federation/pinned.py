@@ -1,5 +1,6 @@
 """Holding a running job to what its approval pins: the members of a secure sum, and the number of sums."""
 
+import json
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -29,10 +30,14 @@ class Meter:
     def __init__(self, egress: EgressFilter) -> None:
         self._egress = egress
         self._job = egress.job.offer().job
-        self._monthly_runs = egress.job.site.settings().policy.monthly_runs
+        self._monthly_runs = egress.job.own_settings().policy.monthly_runs
+        # The same model gives another sum under other settings, even if one approval covers both.
+        settings = egress.job.offer().settings
+        is_variant = settings != egress.job.holder.offer().settings
+        self._variant = [json.dumps(settings, sort_keys=True).encode()] if is_variant else []
 
     def charge(self, kind: str, round: int, model: bytes) -> None:
-        self._charge(self._egress.run, kind, digest([str(round).encode(), model]))
+        self._charge(self._egress.run, kind, digest([str(round).encode(), model, *self._variant]))
 
     def charge_statistics(self, answer: bytes) -> None:
         """Each different answer counts as a run. `answer` is its hash."""

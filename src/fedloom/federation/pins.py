@@ -13,29 +13,29 @@ from fedloom.federation.policy import Policy, SiteSettings
 
 def describe(job: SiteJob, settings: SiteSettings) -> list[str]:
     offer = job.offer()
-    rows = ["", "What an approval pins:", *_members(job, offer, settings.policy)]
-    rows.append(f"  Privacy: {_epsilon(offer, settings.policy)}")
-    rows.append(f"  Sums: {_sums(offer)}")
     runs = settings.policy.monthly_runs
-    rows.append(f"  Runs: at most {runs} in {MONTH_DAYS} days, of which {job.allowance.recent_runs()} are used.")
-    if waiting := list(_rows_in_use(job, offer, settings)):
-        rows += ["", "Rows, when a job last read them:", *waiting]
-    return rows
+    return [
+        *_members(job, offer, settings.policy),
+        f"Privacy: {_epsilon(offer, settings.policy)}",
+        f"Sums: {_sums(offer)}",
+        f"Runs: at most {runs} in {MONTH_DAYS} days, of which {job.allowance.recent_runs()} are used.",
+        "It also holds for the same job under another title or submitter, within these same limits.",
+    ]
 
 
 def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
     if not Protections.of(offer.job).masks:
-        yield "  Members: none, since the job has no secure sums."
+        yield "Members: none, since the job has no secure sums."
         return
     if not offer.members:
-        yield "  Members: those of the job's first sum, whoever they are, since the offer names none."
+        yield "Members: those of the job's first sum, whoever they are, since the offer names none."
         return
     count = len(offer.members)
     fewest = offer.fewest_members
     if fewest >= count:
-        yield f"  Members: every sum has exactly these {count} sites."
+        yield f"Members: every sum has exactly these {count} sites."
     else:
-        yield f"  Members: every sum has at least {fewest} of these {count} sites, which the master may choose."
+        yield f"Members: every sum has at least {fewest} of these {count} sites, which the master may choose."
     known = members.accepted(job.site).members
     for name, fingerprint in offer.members.items():
         if fingerprint == job.site.fingerprint:
@@ -46,9 +46,9 @@ def _members(job: SiteJob, offer: Offer, rules: Policy) -> Iterator[str]:
             note = "as before"
         else:
             note = "new: compare the fingerprint with that site"
-        yield f"    {name:<12} {fingerprint}  ({note})"
+        yield f"  {name:<12} {fingerprint}  ({note})"
     if gone := sorted(known.keys() - offer.members.keys()):
-        yield f"    The site's last secure job also had {', '.join(gone)}."
+        yield f"  The site's last secure job also had {', '.join(gone)}."
 
 
 def _epsilon(offer: Offer, rules: Policy) -> str:
@@ -84,15 +84,15 @@ def _sums(offer: Offer) -> str:
     return f"{text}."
 
 
-def _rows_in_use(job: SiteJob, offer: Offer, settings: SiteSettings) -> Iterator[str]:
-    for name in policy.data_of(offer.job):
+def rows_in_use(job: SiteJob, settings: SiteSettings) -> Iterator[str]:
+    for name in policy.data_of(job.offer().job):
         if name not in settings.data:
             continue
         for kind in intake.KINDS:
             try:
                 record = intake.read_record(intake.record_path(job.site.folder, settings, name, kind))
             except InputError as damage:
-                yield f"  {name}: {damage}"
+                yield f"{name}: {damage}"
                 continue
             if record:
-                yield f"  {name}{kind and f' ({kind})'}: {record.describe(settings.policy.min_examples)}."
+                yield f"{name}{kind and f' ({kind})'}: {record.describe(settings.policy.min_examples)}."

@@ -11,9 +11,12 @@ The rest is enforced on the data, while the job runs. There, `min_examples` mean
 - Without secure aggregation, small counts are merged before they leave.
 """
 
+import hashlib
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -84,18 +87,66 @@ class Policy(Section):
         return "policy.require" if "example_privacy" in self.require else ""
 
 
-def _named_paths(names: Any) -> Any:
+def _with_paths(names: Any) -> Any:
+    """Each data set in its long form, with `path` and perhaps `policy`."""
     names = names or {}
+    if isinstance(names, dict):
+        names = {name: entry if isinstance(entry, dict) else {"path": entry} for name, entry in names.items()}
+    paths = [entry.get("path") for entry in names.values()] if isinstance(names, dict) else [None]
     # An empty path would name the site's own folder, with its key.
-    if not (isinstance(names, dict) and all(path and isinstance(path, str | Path) for path in names.values())):
+    if not all(path and isinstance(path, str | Path) for path in paths):
         raise ValueError("give each data set a name and one path, as in data: {heart: /srv/heart.csv}")
     return names
+
+
+def _named_paths(names: Any) -> Any:
+    return {name: entry["path"] for name, entry in _with_paths(names).items()}
+
+
+def _command(words: Any) -> Any:
+    return shlex.split(words) if isinstance(words, str) else listed(words)
+
+
+class DataSet(Section):
+    path: Path
+    #: The keys that it gives take the place of the site's.
+    policy: Policy | None = None
 
 
 class SiteSettings(Section):
     data: Annotated[dict[str, Path], BeforeValidator(_named_paths)] = Field(default_factory=dict)
     policy: Policy = Policy()
     runs_at_once: Annotated[int, Field(ge=1, le=64), BeforeValidator(not_true_or_false)] = 1
+    #: A program and its arguments, which hears of each new offer.
+    on_offer: Annotated[tuple[str, ...], BeforeValidator(_command)] = ()
+    #: The same key `data`, with the policies.
+    entries: Annotated[dict[str, DataSet], BeforeValidator(_with_paths)] = Field({}, validation_alias="data")
+    _general_policy: Policy | None = None
+
+    @property
+    def general_policy(self) -> Policy:
+        """The site's, even where `policy` is one job's."""
+        return self._general_policy or self.policy
+
+    @cached_property
+    def own_policies(self) -> dict[str, Policy]:
+        """Of the data sets that have one."""
+        general = self.general_policy.model_dump(exclude_unset=True)
+        own = {
+            name: entry.policy.model_dump(exclude_unset=True) for name, entry in self.entries.items() if entry.policy
+        }
+        return {name: Policy(**general | keys) for name, keys in own.items()}
+
+    def with_policy(self, rules: Policy) -> Self:
+        narrowed = self.model_copy(update={"policy": rules})
+        narrowed._general_policy = self.general_policy
+        return narrowed
+
+    def digest(self) -> str:
+        """Of the data and the policies."""
+        text = self.with_policy(self.general_policy).model_dump_json(include={"data", "policy"})
+        text += "".join(name + rules.model_dump_json() for name, rules in self.own_policies.items())
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def place(self, name: str, folder: Path) -> str:
         return os.path.realpath(folder / os.path.expanduser(self.data[name]))

@@ -27,6 +27,7 @@ _RESERVE = 256 << 20
 _JOIN_AGAIN = "Restore it, or run `fedloom site join` with the site's invitation again."
 _SETTINGS = """\
 # A job says task.data: site:heart, and can name no other path here. Example: {heart: /srv/heart.csv}
+# A data set may have a policy of its own: {scans: {path: /srv/scans, policy: {min_examples: 20}}}
 data: {}
 policy:
   approve: each     # or builtin: built-in tasks and algorithms need no approval

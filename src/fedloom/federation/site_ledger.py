@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from fedloom.datasets.copies import find_shared
+from fedloom.dpsgd import filter
 from fedloom.dpsgd.account import Account
 from fedloom.dpsgd.ledger import DataSource, Ledger, damaged
 from fedloom.federation import policy
@@ -51,3 +52,10 @@ def account_of(ledger: Ledger, source: DataSource) -> Account:
         return bool(source.path and other.path and find_shared([Path(source.path), Path(other.path)]))
 
     return ledger.account(lambda release: release.split if any(map(same_data, release.sources)) else None)
+
+
+def spent(account: Account, limit: float | None, delta: float) -> float:
+    """A data set's ε over all jobs, as its budget counts it if it has one."""
+    if not limit:
+        return account.spent(delta)
+    return max((filter.used(one, limit, delta) for one in account.worst_exposures()), default=0.0)

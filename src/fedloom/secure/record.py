@@ -76,15 +76,16 @@ def held(folder: Path) -> Iterator[None]:
 
 
 class Openings:
-    def __init__(self, folder: Path, job: str = "job", own: str = "") -> None:
+    def __init__(self, folder: Path, job: str = "job", own: str = "", paid_by: str = "") -> None:
         """`job` says whose approval grants what is refused here.
 
         In a federation, `own` is the site's fingerprint. Each site there answers for changes to its own input.
+        `paid_by` is the job whose ε this one shares, if that is another.
         """
         self._own = own
         self.folder = folder / "opened"
         #: For the ledger of the job's sums with noise in shares.
-        self.spent = folder / f"{SPENT}-{job}"
+        self.spent = folder / f"{SPENT}-{paid_by or job}"
         self._asked = folder / f"asked-{job}"
         self._approved = folder / "approved"
         self._pledged = folder / "pledged"

@@ -52,11 +52,12 @@ def logged(line: Line) -> Line:
     return found
 
 
-def read_history(path: Path) -> Iterator[Line]:
-    """The lines that are whole. A crash may have cut the last one short."""
+def read_history(path: Path, start: int = 0) -> Iterator[Line]:
+    """The lines that are whole, from the byte `start` on. A crash may have cut the last one short."""
     if not path.exists():
         return
     with path.open("rb") as file:
+        file.seek(start)
         for text in file:
             try:
                 line = json.loads(text)

@@ -11,16 +11,14 @@ from typing import Any
 from fedloom.config.grid import VARIANT
 from fedloom.config.table import TableSettings
 from fedloom.errors import InputError
-from fedloom.evaluation.history import SECTIONS
 from fedloom.report.charts import CurvePoint, LineChart
-from fedloom.report.record import Moment, RunHistory
+from fedloom.report.record import Moment, RunHistory, chart_order
 from fedloom.report.run import RunReader
 from fedloom.report.sweep_folder import failure_of, has_begun, sweeps_among
 from fedloom.report.wording import byte_unit
 
 #: Keys in which the runs of one experiment may differ.
 _OF_ONE_RUN = ("seed", "out")
-_MAX_LOGGED = 20  # charts from an algorithm's log, which may have a value for each client
 
 
 @dataclass
@@ -107,14 +105,11 @@ def _experiments(records: Sequence[RunHistory]) -> list[Experiment]:
 
 
 def _charted_metrics(records: Sequence[RunHistory]) -> list[str]:
-    """Those of evaluations come first."""
     names: dict[str, float] = {}
     for record in records:
         for moment in record.moments.values():
             names |= moment.metrics
-    too_many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
-    evaluated = tuple(f"{section}/" for section in SECTIONS[1:])
-    return sorted(names.keys() - too_many, key=lambda name: (not name.startswith(evaluated), name))
+    return chart_order(names)
 
 
 def _time_unit(longest: float) -> tuple[str, int]:

@@ -85,7 +85,7 @@ def _as_text(value: Any) -> Any:
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (files("fedloom.report") / name).read_text(encoding="utf-8")),
         autoescape=True,
@@ -111,7 +111,14 @@ def check_name(out: Path) -> None:
 
 
 def write_page(template: str, out: Path, **values: Any) -> None:
-    export.save(out, _templates().get_template(template).render(values))
+    export.save(out, templates().get_template(template).render(values))
+
+
+def report_page(runs: Sequence[Path]) -> str:
+    """What `write_report` writes by default."""
+    comparison = Comparison(runs)
+    table = Table(comparison, comparison.table_settings)
+    return templates().get_template("page.html").render(comparison=comparison, table=table)
 
 
 def write_report(

@@ -1,6 +1,7 @@
 """One pass over a run's metrics, keeping what the report shows."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from fedloom.system.text import some_of
 
 _MAX_EVENTS = 100
 _LATEST_ANSWERS = 3
+_MAX_LOGGED = 20  # charts from an algorithm's log, which may have a value for each client
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,22 @@ def _events(line: Line) -> list[str]:
     if broken:
         events.append(f"not finite: {', '.join(broken)}")
     return events
+
+
+def charted(line: Line) -> dict[str, float]:
+    """The numbers of a line that get a curve."""
+    metrics = numbers_in({key: line.get(key) for key in EPSILONS})
+    for section in SECTIONS:
+        metrics |= numbers_in(flatten(_mapping(line.get(section))), f"{section}/")
+    metrics |= numbers_in(logged(line), "log/")
+    return metrics
+
+
+def chart_order(names: Collection[str]) -> list[str]:
+    """Those of evaluations come first."""
+    too_many = [name for name in names if name.startswith("log/")][_MAX_LOGGED:]
+    evaluated = tuple(f"{section}/" for section in SECTIONS[1:])
+    return sorted(set(names) - set(too_many), key=lambda name: (not name.startswith(evaluated), name))
 
 
 class RunHistory:
@@ -108,10 +126,7 @@ class RunHistory:
         self.seconds += spent.get("seconds", 0)
         # The clients' bytes are preferred, since the workers' depend on how many workers there were.
         self.bytes += sum(spent.get(f"client_{key}", spent.get(key, 0)) for key in ("bytes_up", "bytes_down"))
-        metrics = numbers_in({key: line.get(key) for key in EPSILONS})
-        for section in SECTIONS:
-            metrics |= numbers_in(flatten(_mapping(line.get(section))), f"{section}/")
-        metrics |= numbers_in(logged(line), "log/")
+        metrics = charted(line)
         self.moments[line["round"]] = Moment(self.seconds, self.bytes, metrics, spent.get("simulated_seconds"))
         self.latest = {name: value for name, value in self.latest.items() if name.split("/")[0] not in line} | metrics
         self.time.update(numbers_in(line.get("time")))

@@ -16,6 +16,8 @@ from fedloom.evaluation.history import Line, read_history
 from fedloom.privacy.covered import keep_covered
 from fedloom.system.results import check_history, check_result, checkpointed
 
+_TAIL_BYTES = 64 * 1024
+
 log = logging.getLogger("fedloom")
 
 
@@ -87,6 +89,19 @@ class RunReader:
         if read < whole and not self._warned:
             log.warning("%d of the %d lines of %s cannot be read, and are left out", whole - read, whole, path)
             self._warned = True
+
+    def last_lines(self) -> Iterator[Line]:
+        """A few lines from the end, for a list of many runs. Unlike `lines`, it looks for no damage."""
+        path = self.folder / "metrics.jsonl"
+        start = size = path.stat().st_size
+        lines: list[Line] = []
+        while start and not lines:
+            start = max(0, start - max(_TAIL_BYTES, size - start))
+            lines = list(read_history(path, start))
+        for line in lines:
+            if self.protects_clients:
+                keep_covered(line)
+            yield line
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -5,12 +5,12 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedloom.evaluation.history import EPSILONS, SECTIONS
+from fedloom.evaluation.history import EPSILONS, SECTIONS, Line
 from fedloom.report.run import RunReader
 from fedloom.system.files import read_sealed, seal
 from fedloom.system.text import strict
@@ -58,12 +58,13 @@ def _published(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def folder_status(run: RunReader) -> dict[str, Any]:
+def folder_status(run: RunReader, lines: Iterable[Line] | None = None) -> dict[str, Any]:
+    """If no master has the run, the status is read from `lines`, which by default are all of the run's."""
     if status := _published(run.folder):
         return status
     done = 0
     metrics: dict[str, Any] = {}
-    for line in run.lines():
+    for line in run.lines() if lines is None else lines:
         done = line["round"]
         metrics |= {section: line[section] for section in SECTIONS if isinstance(line.get(section), dict)}
         metrics |= {key: line[key] for key in EPSILONS if key in line}

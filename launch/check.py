@@ -4,11 +4,11 @@ import json
 import math
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fedloom.algorithm import check_load
+from fedloom.algorithm import check_load, message_for
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.launch.check_scoring import NoMaster, check_scoring
@@ -21,6 +21,7 @@ from fedloom.model.build import read_init
 from fedloom.model.devices import claim_device
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import sample
+from fedloom.model.tensors import Tensors, payload, to_device
 from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
@@ -44,8 +45,8 @@ def _one_step_executor(program: Program, site: str) -> Executor:
     return open_executor(own, json.dumps(job.replace(changes).plain() | named), 0, device)
 
 
-def _start(program: Program, executor: Executor) -> Plan:
-    """Give the executor what a master would send it before round 1."""
+def _start(program: Program, executor: Executor) -> tuple[Plan, Callable[[str], Tensors]]:
+    """Give the executor what a master would send it before round 1. The function gives each client's message."""
     job = program.job
     if job.init:
         executor.model.load_named(read_init(job.init), f"init ({job.init})", ("parameters",))
@@ -61,7 +62,11 @@ def _start(program: Program, executor: Executor) -> Plan:
             name: tensor.to(executor.model.device) for name, tensor in plan.algorithm.broadcast(server).items()
         }
     check_load(executor.plan.algorithm, executor.model, executor.broadcast)
-    return plan
+
+    def message(client: str) -> Tensors:
+        return to_device(message_for(plan.algorithm, server, client), executor.model.device)
+
+    return plan, message
 
 
 def _clients_text(ids: list[str], sizes: dict[str, int], unit: str) -> str:
@@ -134,9 +139,10 @@ def _check(program: Program, site: str) -> Iterator[str]:
     if not with_examples:
         raise InputError("no client has an example to train on. Check the task's clients() and its data.")
     client = with_examples[0]
-    plan = _start(program, executor)
-    master = NoMaster(job)
-    result = executor.run(pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client]), master).result
+    plan, messages = _start(program, executor)
+    master = NoMaster(job, messages)
+    work = pb.Work(kind=pb.Work.TRAIN, round=1, clients=[client], announce=plan.sends_messages)
+    result = executor.run(work, master).result
     loss = result.clients[0].metrics.get("loss", math.nan)
     if result.clients[0].outcome != pb.ClientReport.DONE:
         raise FedloomError(f"one step on the client {client!r} gave values that are not finite. Check its data.")
@@ -148,9 +154,11 @@ def _check(program: Program, site: str) -> Iterator[str]:
     else:
         yield f"one step:  loss {number(loss)} on the client {client!r}"
     if job.eval.every:
-        yield from check_scoring(executor)
+        yield from check_scoring(executor, messages)
     with user_code("trying client.lockstep"):
         said = hint(executor, plan, list(sizes.values()))
-    yield f"a round:   {describe_round(plan, executor.workload.ids, executor.broadcast, master.state_bytes)}"
+    message_bytes = sum(payload(messages(one)) for one in sizes) // len(sizes)
+    traffic = describe_round(plan, executor.workload.ids, executor.broadcast, master.state_bytes, message_bytes)
+    yield f"a round:   {traffic}"
     if said:
         yield f"lockstep:  {said}"

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from fedloom.aggregation.messages import MESSAGE
+from fedloom.aggregation.work import OWN_MODELS
 from fedloom.config.job import Job
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import TEST_SHARDS, chosen_clients
 from fedloom.evaluation.further_tests import split_sets
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import Totals
-from fedloom.model.tensors import Tensors, payload
+from fedloom.model.tensors import Tensors, payload, prefixed
 from fedloom.protos import control_pb2 as pb
 from fedloom.report.wording import number
 from fedloom.task import overrides
@@ -33,14 +35,16 @@ class NoMaster:
     It notes how much state a client keeps, and ends a long evaluation after at least one batch.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, messages: Callable[[str], Tensors]) -> None:
+        """`messages` gives the algorithm's message for a client."""
+        self._messages = messages
         # The check trains by steps, so its client keeps a position in the data. A run by epochs would not.
         self._unkept = () if job.client.steps else (POSITION,)
         self.state_bytes = 0
         self._deadline = math.inf
 
     def begin(self, client: str) -> Tensors:
-        return {}
+        return prefixed(MESSAGE, self._messages(client))
 
     def store(self, client: str, state: Tensors) -> None:
         self.state_bytes = payload({name: tensor for name, tensor in state.items() if name not in self._unkept})
@@ -77,18 +81,19 @@ def _work_by_section(executor: Executor) -> dict[str, list[pb.Work]]:
     return work
 
 
-def check_scoring(executor: Executor) -> Iterator[str]:
+def check_scoring(executor: Executor, messages: Callable[[str], Tensors]) -> Iterator[str]:
     """A line to print for each kind of score that the job has."""
     job = executor.job
     line: Line = {"round": 0}
     has_every_section = True
     for section, work in _work_by_section(executor).items():
-        master = NoMaster(job)
+        master = NoMaster(job, messages)
         totals = Totals()
         done = 0
         by_client: dict[str, dict[str, float]] = {}
         with suppress(_OutOfTime):
             for part in work:
+                part.announce = executor.plan.sends_messages and part.kind in OWN_MODELS
                 outcome = executor.run(part, master)
                 totals.add(outcome.totals)
                 by_client |= {report.client: dict(report.metrics) for report in outcome.result.clients}

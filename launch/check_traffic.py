@@ -18,12 +18,12 @@ def _model_bytes(plan: Plan, broadcast: Tensors) -> int:
     added = [upload for name, upload in plan.uploads(1).items() if name not in plan.algorithm.uploads()]
     size += max((upload.size * upload.dtype.itemsize for upload in added), default=0)
     if plan.download:
-        size -= plan.download.saved_bytes(plan.uploads(1)["parameters"])
+        size -= plan.download.saved_bytes(broadcast["parameters"])
     return size
 
 
-def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state_bytes: int) -> str:
-    """`state_bytes` is what one client has stored."""
+def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state_bytes: int, message_bytes: int) -> str:
+    """`state_bytes` is what one client has stored, and `message_bytes` what the algorithm sends to it alone."""
     job = plan.job
     buffered = plan.buffering
     cohort = buffered.buffer if buffered else job.cohort_size(len(clients))
@@ -48,11 +48,11 @@ def describe_round(plan: Plan, clients: Sequence[str], broadcast: Tensors, state
 
     workers = min(max(1, job.cluster.workers), len(groups))
     models = cohort if buffered else workers  # in a buffered round, nearly every client has a version of its own
-    down = models * _model_bytes(plan, broadcast) + cohort * state_bytes
+    down = models * _model_bytes(plan, broadcast) + cohort * (state_bytes + message_bytes)
 
     limit = ""
     if len(uploads) < len(groups) and job.cluster.workers > 1:
         limit = "at least "  # several workers take smaller subtrees, to end together
-    elif any(upload.reduce == "each" for upload in plan.uploads(1).values()):
+    elif plan.has_several_models or any(upload.reduce == "each" for upload in plan.uploads(1).values()):
         limit = "at most "
     return f"{counted(cohort, 'client')}, {limit}{byte_size(up)} up and {byte_size(down)} down"

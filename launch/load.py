@@ -21,6 +21,7 @@ from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
 from fedloom.errors import InputError
 from fedloom.model.devices import parse_device
+from fedloom.model.layout import LAST_LAYER
 from fedloom.program import Program
 from fedloom.refusals.check import check_job
 from fedloom.report.tracking import load_trackers
@@ -167,7 +168,9 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
     trackers = [tracker.plain() for tracker in load_trackers(found)]
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
     if issubclass(algorithm.cls, algorithms.Local):
-        job = defaults.for_local_baseline(job)
+        job = defaults.with_local(job, "*")
+    if issubclass(algorithm.cls, algorithms.FedRep):
+        job = defaults.with_local(job, LAST_LAYER)
     if issubclass(algorithm.cls, algorithms.Pooled):
         job = defaults.for_pooled_baseline(job, found.given)
     job.require_extras()

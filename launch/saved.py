@@ -4,7 +4,7 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,12 +13,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from fedloom.aggregation.messages import MESSAGE
+from fedloom.algorithm import Server, message_for
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
 from fedloom.evaluation.metrics import metrics_of
 from fedloom.launch.load import load_program
 from fedloom.master.store.client_states import ClientStates
-from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broadcast, read_record
+from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broadcast, read_record, restore_server
 from fedloom.master.store.sites import SiteFiles
 from fedloom.model.build import (
     MODEL_FILE,
@@ -33,8 +35,8 @@ from fedloom.model.build import (
 from fedloom.model.devices import autocast, claim_device, configure_torch
 from fedloom.model.load_check import Unsaved
 from fedloom.model.loader import Loader
-from fedloom.model.seeding import derive, seed_all
-from fedloom.model.tensors import Tensors
+from fedloom.model.seeding import derive, draws_kept, seed_all
+from fedloom.model.tensors import Tensors, prefixed
 from fedloom.plan import Plan
 from fedloom.system.files import crc_of, read_sealed
 from fedloom.system.state_files import versions
@@ -133,22 +135,31 @@ class SavedRun:
 
     def become(self, client: str, sites: Path | None = None) -> None:
         """Make `model` the client's own, as it was in the model file's round. `sites` replaces `cluster.site_dir`."""
-
-        def data() -> Any:
-            if client not in self.keys:
-                raise InputError(f"eval.finetune needs the data of {client!r}, and the task has no such client here")
-            key = self.keys[client]
-            seed_all(derive(self.job.seed, "data", client))
-            return self.clients[key]
-
         personal = self._personal  # made while the model has its initial local tensors
         self.model.reset()
         self.model.load_named(self._trained, str(self._file))
         with user_code(f"making the model of the client {client!r}"):
+            stored = self._state(client, sites)
+            round = 0
+            broadcast: Tensors = {}
             if needs_broadcast(self.plan.algorithm):
-                self.plan.algorithm.load(self.model, self._broadcast)
-            personal.load(client, self._state(client, sites), data, lambda: None)
+                round = self._round
+                broadcast, server = self._broadcast
+                if self.plan.sends_messages:
+                    stored |= self._on_device(prefixed(MESSAGE, message_for(self.plan.algorithm, server, client)))
+                self.plan.algorithm.load(self.model, broadcast)
+            personal.load(client, round, broadcast, stored, partial(self._data, client), lambda: None)
         self.model.module.eval()
+
+    def _data(self, client: str) -> Any:
+        if client not in self.keys:
+            raise InputError(f"the model of {client!r} follows from its data, and the task has no such client here")
+        key = self.keys[client]
+        seed_all(derive(self.job.seed, "data", client))
+        return self.clients[key]
+
+    def _on_device(self, tensors: Tensors) -> Tensors:
+        return {name: tensor.to(self.model.device) for name, tensor in tensors.items()}
 
     @cached_property
     def _best_round(self) -> int:
@@ -177,12 +188,22 @@ class SavedRun:
         return self._progress["round"] if self._file.name == MODEL_FILE else self._best_round
 
     @cached_property
-    def _broadcast(self) -> Tensors:
+    def _broadcast(self) -> tuple[Tensors, Server]:
+        """The model file's broadcast. If the algorithm has messages, the server is the one that it came from."""
         message = read_broadcast(self.folder / "checkpoints", self._round)
-        return {name: tensor.to(self.model.device) for name, tensor in message.items()}
+        server = self.plan.server(lambda: self.model, lambda _: self._sizes)
+        server.round = self._round + 1
+        if self.plan.sends_messages:
+            message = restore_server(message, server)
+        return self._on_device(message), server
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        with draws_kept():
+            return {client: len(self._data(client)) for client in self.keys}
 
     def _state(self, client: str, sites: Path | None) -> Tensors:
-        if not self.plan.own_models:
+        if not (self.plan.own_models and self.plan.keeps_client_state):
             return {}
         checkpoints = self.folder / "checkpoints"
         name = self._progress["name"]
@@ -194,7 +215,7 @@ class SavedRun:
             stored = SiteStates(folder, name).read(client, stored)
         if not stored:
             log.warning("the client %r had not trained by round %d, so it has nothing of its own", client, round)
-        return {key: tensor.to(self.model.device) for key, tensor in stored.items()}
+        return self._on_device(stored)
 
     def _check_base(self, intended: bool) -> None:
         if self._record is None:
@@ -259,8 +280,8 @@ class SavesPretrained(Protocol):
 
 def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
     algorithm = saved.plan.algorithm
-    # Fine-tuning runs the model, and a layer may note anything as it runs.
-    if is_built_in(type(algorithm).personalize) or saved.plan.fine_tunes:
+    # A layer may note anything as it runs.
+    if is_built_in(type(algorithm).personalize) or saved.plan.own_models_need_data:
         saved.become(client, sites)
         return
     before = Unsaved(saved.model)
@@ -284,7 +305,7 @@ def export(run: Path, folder: Path, merge: bool, client: str | None = None, site
             raise InputError(f"--client: the run has no client {client!r}. Its clients.json names those that trained.")
         if not saved.plan.personal:
             log.warning("in this run, every client has the global model")
-        if saved.plan.fine_tunes:
+        if saved.plan.own_models_need_data:
             saved = SavedRun(run)
         _become_for_export(saved, client, sites)
         saved.model.module.cpu()

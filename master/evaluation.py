@@ -14,6 +14,7 @@ from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import CONFUSION, spread
 from fedloom.master.answers import add_answers
 from fedloom.master.cancel import Cancel
+from fedloom.master.messages import with_messages
 from fedloom.master.sites import Sites
 from fedloom.master.store.run import Run
 from fedloom.protos import control_pb2 as pb
@@ -93,7 +94,8 @@ class Evaluation:
         round = self._round
         stateful = kind in OWN_MODELS and plan.own_models and plan.keeps_client_state
         groups = plan.reducer.cut(chosen, plan.batch_size if plan.in_lockstep else None, sites.overdue(kind))
-        return [Work(kind, round, site, self._version, clients, shard, stateful) for site, clients, shard in groups]
+        work = [Work(kind, round, site, self._version, clients, shard, stateful) for site, clients, shard in groups]
+        return with_messages(self._run, work) if kind in OWN_MODELS else work
 
     def _add(self, section: str, total: Sum) -> None:
         unscored = self._unscored[section]

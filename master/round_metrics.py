@@ -5,8 +5,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedloom.aggregation.part import DELTA
 from fedloom.aggregation.work import Result, Sum
+from fedloom.algorithm import ClientResult
 from fedloom.errors import InputError
 from fedloom.evaluation.history import RESERVED, SECTIONS, Line
 from fedloom.plan import Plan
@@ -42,7 +42,7 @@ class RoundMetrics:
             "bytes_up": sum(result.bytes_up for result in results),
             "bytes_down": sum(result.bytes_down for result in results),
             "client_bytes_up": self._plan.format.client_bytes(round, total.clients),
-            "client_bytes_down": self._client_bytes_down(round, results),
+            "client_bytes_down": self._client_bytes_down(results),
             "train": total.totals.values(self._metrics),
         }
         has_no_metrics = total.clients and not line["train"] and not self._plan.budgets.hides_training_metrics
@@ -64,18 +64,28 @@ class RoundMetrics:
         }
         line |= {key: value for key, value in extras.items() if value}
         if self._plan.records_each_client and self._plan.reducer.sees_clients and total.clients:
-            line["per_client"] = {"train": {client.id: client.metrics for client in total.clients}}
+            line["per_client"] = {"train": {client.id: self._of_client(client) for client in total.clients}}
         return line
+
+    def _of_client(self, client: ClientResult) -> dict[str, float]:
+        return client.metrics | {"model": client.model} if self._plan.has_several_models else client.metrics
 
     def _warn(self, text: str, *values: object) -> None:
         if not self._plan.private:  # or it would tell who was sampled
             log.warning(text, *values)
 
-    def _client_bytes_down(self, round: int, results: Sequence[Result]) -> int:
+    def _client_bytes_down(self, results: Sequence[Result]) -> int:
         """What the clients would download if each were a device."""
         download = self._plan.download
-        saved = download.saved_bytes(self._plan.uploads(round)[DELTA]) if download else 0
-        return sum(len(result.work.clients) * (result.work.version.nbytes - saved) for result in results)
+        saved = download.saving if download else 0
+        total = 0
+        for result in results:
+            work = result.work
+            if work.messages:
+                total += sum(work.messages.device_bytes(client, saved) for client in work.clients)
+            else:
+                total += len(work.clients) * (work.version.nbytes - saved)
+        return total
 
     def _left_out(self, round: int, total: Sum) -> dict[str, str]:
         left_out = {}

@@ -74,7 +74,8 @@ class MasterSession:
         )
         message.more.extend(more)
         message.merge = batch.as_sum
-        message.announce = batch.work[0].stateful or batch.names_clients
+        message.messages = batch.work[0].messages is not None
+        message.announce = batch.work[0].stateful or batch.names_clients or message.messages
         message.batched = message.kind == pb.Work.TRAIN and self._plan.has_chosen_lockstep
         # Not where a client that hangs must be named, or where each client's bytes are audited or masked.
         is_batched = message.kind == pb.Work.TRAIN and (message.batched or self._plan.in_lockstep)
@@ -117,6 +118,7 @@ class MasterSession:
                 raise Faulty("it spoke of a client that it was not given")
             elif kind == "begin":
                 self._send_state(message.begin.client, given[message.begin.client])
+                self._send_own_message(message.begin.client, given[message.begin.client])
             else:
                 self._receive_state(message.client_state, given[message.client_state.client])
 
@@ -145,6 +147,15 @@ class MasterSession:
                 self._link.send_file(file, size)
         if not self._plan.state_stays_at_site:
             result.bytes_down += size
+
+    def _send_own_message(self, client: str, result: Result) -> None:
+        if result.work.messages is None:
+            return
+        specs, data = result.work.messages.read(client)
+        self._worker.channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(specs))))
+        if len(data):
+            self._link.send({"message": data})
+        result.bytes_down += len(data)
 
     def _send_bundle(self, first: str, result: Result) -> bool:
         """The states of this client and the next ones. False, with nothing sent, unless there are several."""

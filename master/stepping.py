@@ -28,7 +28,7 @@ def can_stream(plan: Plan, server: Server) -> bool:
         return False
     if plan.download or plan.buffering or not plan.reducer.gives_plain_mean:
         return False
-    if replaces(plan.algorithm, "update", "broadcast", "select", "recount_states"):
+    if replaces(plan.algorithm, "update", "broadcast", "message", "models", "select", "recount_states"):
         return False
     is_their_mean = plan.uploads(server.round).get(DELTA) == Upload(len(parameters), dtype=parameters.dtype)
     return is_their_mean and server._prepare_step()

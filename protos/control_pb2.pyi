@@ -161,7 +161,7 @@ class Started(_message.Message):
     def __init__(self, holds: _Optional[str] = ..., group_width: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "bundles", "merge", "enclosed", "step")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "bundles", "merge", "enclosed", "step", "messages")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -205,6 +205,7 @@ class Work(_message.Message):
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
     kind: Work.Kind
     round: int
     clients: _containers.RepeatedScalarFieldContainer[str]
@@ -217,7 +218,8 @@ class Work(_message.Message):
     merge: bool
     enclosed: bytes
     step: bytes
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., bundles: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ...) -> None: ...
+    messages: bool
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., bundles: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ..., messages: bool = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)
@@ -276,7 +278,7 @@ class Totals(_message.Message):
     def __init__(self, count: _Optional[float] = ..., sums: _Optional[_Mapping[str, float]] = ..., stats: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., counts: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class ClientReport(_message.Message):
-    __slots__ = ("client", "outcome", "examples", "steps", "score", "metrics", "error")
+    __slots__ = ("client", "outcome", "examples", "steps", "score", "metrics", "error", "model")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DONE: _ClassVar[ClientReport.Outcome]
@@ -301,6 +303,7 @@ class ClientReport(_message.Message):
     SCORE_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     client: str
     outcome: ClientReport.Outcome
     examples: int
@@ -308,7 +311,8 @@ class ClientReport(_message.Message):
     score: float
     metrics: _containers.ScalarMap[str, float]
     error: str
-    def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ...) -> None: ...
+    model: int
+    def __init__(self, client: _Optional[str] = ..., outcome: _Optional[_Union[ClientReport.Outcome, str]] = ..., examples: _Optional[int] = ..., steps: _Optional[int] = ..., score: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., error: _Optional[str] = ..., model: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("clients", "totals", "counts", "tensors", "peak_allocated", "peak_reserved", "more", "enclosed", "answer", "figures", "epsilon", "budget_spent")

@@ -53,6 +53,11 @@ class Choosy(fedloom.Algorithm):
         return server.clients[:count]
 
 
+class Writing(fedloom.Algorithm):
+    def message(self, server, client):
+        return {}
+
+
 class Regularised(fedloom.Algorithm):
     def extra_loss(self, client, batch, output):
         return output.square().mean()
@@ -142,6 +147,10 @@ KEYS = {
     f.DATA_BY_WORKER: {"task.hidden": "{worker}"},
     f.CORRECTED: {"algorithm": "scaffold"},
     f.DITTO: {"algorithm": "ditto"},
+    f.FEDREP: {"algorithm": "fedrep"},
+    f.OWN_MESSAGES: {"algorithm": f"{HERE}:Writing"},
+    f.SEVERAL_MODELS: {"algorithm": "ifca"},
+    f.MODEL_BY_CLIENT: {"algorithm": "ifca"},
     f.FEDDYN: {"algorithm": "feddyn"},
     f.FEDNOVA: {"algorithm": "fednova"},
     f.FEDKSEED: {"algorithm": "fedkseed"},
@@ -167,7 +176,7 @@ def test_each_pair_is_refused_at_load_by_its_own_row(monkeypatch, row, other):
 
     def refusal():
         with pytest.raises(fedloom.InputError) as raised:
-            program_of(found, federated=row.feature is f.FEDERATION)
+            program_of(found, federated=f.FEDERATION in (row.feature, other))
         return str(raised.value)
 
     said = refusal()

@@ -108,5 +108,6 @@ def _unmasked(output: WorkOutput) -> Released:
             score=report.score,
             metrics=report.metrics,
             error=report.error,
+            model=report.model,
         )
     return Released(result, output.totals, output.upload)

@@ -143,7 +143,7 @@ class Executor:
     # Training
 
     def _train(self, work: pb.Work, master: MasterProxy) -> WorkOutput:
-        group_sum = GroupSum(self.plan.format, work.round, len(work.clients), self._memory)
+        group_sum = self.plan.group_sum(work.round, len(work.clients), self._memory)
         total = _GroupTotal(pb.Result(), Totals(), group_sum)
         prepare = partial(self._prepare, work, master, total.result)
         group = ClientGroup(work, master, prepare, guard=partial(self._guard_training, work.round))
@@ -280,7 +280,7 @@ class Executor:
         kept, averaged = self.plan.optimizer_state.after(client.round, output.optimizer, self.device)
         upload = output.upload | averaged
         state = output.state | kept
-        problem = mismatch(self.plan.uploads(client.round), upload)
+        problem = mismatch(self.plan.format.of_model(client.chosen_model).uploads(client.round), upload)
         if problem:
             raise InputError(f"the algorithm's upload() does not fit its uploads(): {problem}")
         numbers = output.score / self.plan.weighting.temperature + totals.sums.get("loss", 0)
@@ -299,8 +299,9 @@ class Executor:
         report.examples = client.examples
         report.steps = client.steps
         report.score = score
+        report.model = client.chosen_model
         report.metrics.update(self.evaluator.values_of_client(totals))
-        return ClientResult(client.id, client.examples, client.steps, score=score)
+        return ClientResult(client.id, client.examples, client.steps, score=score, model=client.chosen_model)
 
     def _score(self, client: str, master: MasterProxy) -> float:
         """The weighting metric of the model that the client just trained, on its own validation data."""
@@ -373,7 +374,8 @@ class Executor:
             with self._guard(report, f"validating the client {client!r} in round {work.round}", "eval.batch_size"):
                 self.trainer.load_global()
                 if work.kind in OWN_MODELS:
-                    self.trainer.personal.load(client, stored, partial(self.workload.data, client), master.tick)
+                    data = partial(self.workload.data, client)
+                    self.trainer.personal.load(client, work.round, self.broadcast, stored, data, master.tick)
                 scores.add(self._score_client(work.kind, client, master))
             if report.outcome == pb.ClientReport.RAISED:
                 result.clients.append(report)

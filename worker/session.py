@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from fedloom.aggregation.messages import MESSAGE
 from fedloom.aggregation.reducer import SubtreeSum
 from fedloom.aggregation.staging import Staging
 from fedloom.config.protections import hides_data_from_master
@@ -18,7 +19,7 @@ from fedloom.system.fault_points import fault_point
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.link import Link
-from fedloom.transport.wire import describe, joined, pack_totals, read_specs
+from fedloom.transport.wire import describe, joined, pack_totals, read_specs, receive_joined
 from fedloom.worker.bundles import StateBundles
 from fedloom.worker.door import Released
 from fedloom.worker.downloads import rebuilt
@@ -181,6 +182,15 @@ class WorkerSession:
             raise Disconnected
 
     def begin(self, client: str) -> Tensors:
+        stored = self._fetch_state(client)
+        if not self._work.messages:
+            return stored
+        if not self._executor.plan.sends_messages:
+            raise Faulty("the master has a message for each client, which this job's algorithm does not")
+        specs = read_specs(self._channel.expect("client_state").tensors)
+        return stored | prefixed(MESSAGE, receive_joined(specs, self._link.receive, self._executor.device))
+
+    def _fetch_state(self, client: str) -> Tensors:
         device = self._executor.device
         received, kept = self._bundles.fetch(client, device)
         if self._hides_outcomes:

@@ -17,7 +17,7 @@ class MasterProxy(Protocol):
     """What work needs from the connection to the master. Each method raises `Disconnected` once that is lost."""
 
     def begin(self, client: str) -> Tensors:
-        """Say which client comes next, and get its stored state."""
+        """Say which client comes next, and get its stored state, with any message for it under `MESSAGE`."""
 
     def store(self, client: str, state: Tensors) -> None:
         """Hand over the state that the client keeps for its next round."""

@@ -9,6 +9,7 @@ from fedloom.aggregation.work import Request, Sum, Version, Work
 from fedloom.algorithm import replaces
 from fedloom.errors import FedloomError
 from fedloom.evaluation.history import Line
+from fedloom.master.messages import with_messages
 from fedloom.master.schedules.clock import DROPPED
 from fedloom.master.schedules.schedule import Schedule
 from fedloom.master.sites import RoundAbandoned, Sites
@@ -73,7 +74,7 @@ class SynchronousSchedule(Schedule):
             )
             for group, subtrees in zip(groups, plan.subtrees(round, groups, apart), strict=True)
         ]
-        self._request = plan.request(work, self._settings.quorum)
+        self._request = plan.request(with_messages(run, work), self._settings.quorum)
         # Nothing is added up until the loop collects it. So beyond one for each worker, uploads must fit in memory.
         largest = max((piece.upload_bytes for piece in work), default=0)
         self._sites.start(self._request, allowance=max(len(self._sites.workers), room_in_memory(largest)))

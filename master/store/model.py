@@ -1,5 +1,6 @@
 """The master's own module, built only to start, evaluate and save the model. Every worker's must match it."""
 
+import json
 import logging
 import threading
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from fedloom.algorithm import Algorithm, check_load, has_own_load, replaces
+from fedloom.algorithm import Algorithm, Server, check_load, has_own_load, replaces, starts_clients_apart
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.evaluation.further_tests import load_test_data, load_test_sets
@@ -29,7 +30,7 @@ from fedloom.model.build import (
 from fedloom.model.devices import claim_device
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout, Role
-from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.model.tensors import Tensors, memory_of, prefixed, safetensors_pieces, under
 from fedloom.plan import Plan
 from fedloom.system.files import crc_of, write_file, write_sealed, writing
 from fedloom.system.state_files import file_name, is_whole, versions
@@ -38,6 +39,9 @@ from fedloom.task import Task, overrides
 RECORD = "model.json"
 START = "start.safetensors"
 _BROADCASTS = "broadcasts"
+#: In a kept broadcast, if clients' messages follow from them: the prefix of the server's state, and its roster as JSON.
+_SERVER_STATE = "server state"
+_ROSTER = "server roster"
 
 log = logging.getLogger("fedloom")
 
@@ -63,7 +67,9 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def needs_broadcast(algorithm: Algorithm) -> bool:
-    """Whether its `personalize` may use something that its `load` took from the broadcast, beside the weights."""
+    """Whether a client's own model may need more of the broadcast than the weights."""
+    if starts_clients_apart(algorithm):
+        return True
     return has_own_load(algorithm) and replaces(algorithm, "personalize") is not None
 
 
@@ -76,6 +82,19 @@ def read_broadcast(folder: Path, round: int) -> Tensors:
         f"clients' own models need the algorithm's broadcast after round {round}, and {folder / _BROADCASTS} has no "
         "whole file of it. Restore it. For the final model, running the job again writes it, and trains nothing."
     )
+
+
+def with_server(broadcast: Tensors, server: Server) -> Tensors:
+    """What to keep so that `Algorithm.message` can be asked again. It is smaller than all clients' messages."""
+    roster = torch.frombuffer(bytearray(json.dumps(list(server.clients)).encode()), dtype=torch.uint8)
+    return broadcast | prefixed(_SERVER_STATE, server.state) | {_ROSTER: roster}
+
+
+def restore_server(kept: Tensors, server: Server) -> Tensors:
+    """The reverse of `with_server`. Gives the broadcast."""
+    server.state = under(_SERVER_STATE, kept)
+    server.clients = json.loads(bytes(memory_of(kept[_ROSTER])))
+    return {name: one for name, one in kept.items() if name != _ROSTER and not name.startswith(f"{_SERVER_STATE}/")}
 
 
 class MasterModel:

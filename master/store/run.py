@@ -21,7 +21,7 @@ from fedloom.master.store.best import BestModel
 from fedloom.master.store.checkpoints import Checkpoints
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
-from fedloom.master.store.model import MasterModel
+from fedloom.master.store.model import MasterModel, with_server
 from fedloom.master.store.progress import Progress
 from fedloom.master.store.spent import open_spent
 from fedloom.model.seeding import draws_kept
@@ -82,7 +82,7 @@ class Run:
         """Let the algorithm mend what it sums up of the clients' states."""
         states = None
         if not self.plan.state_stays_at_site:
-            stored = self.states.read(self.server.clients)
+            stored = self.states.read(self.roster.clients(self.server.round))
             states = ((client, under("algorithm", state)) for client, state in stored)
         with user_code("the algorithm"):
             self.plan.algorithm.recount_states(self.server, states, clients_left)
@@ -131,6 +131,8 @@ class Run:
             self.load_model(message)
         self.folder.check()
         self.model.save(path)
+        if self.plan.sends_messages:
+            message = with_server(message, self.server)
         self.model.keep_broadcast(self.plan.algorithm, message, self.progress.round)
         self.model.release_memory()
 

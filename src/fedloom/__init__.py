@@ -16,7 +16,7 @@ if sys.platform == "win32":
 forbid_hub_kernels()
 
 if TYPE_CHECKING:
-    from fedloom.algorithm import Algorithm, Upload, sliceable
+    from fedloom.algorithm import Algorithm, Choice, Upload, sliceable
     from fedloom.correction import Correction
     from fedloom.errors import FedloomError, InputError
     from fedloom.launch.api import run
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Algorithm",
+    "Choice",
     "Correction",
     "FedloomError",
     "InputError",
@@ -39,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Algorithm": "algorithm",
+    "Choice": "algorithm",
     "Correction": "correction",
     "FedloomError": "errors",
     "InputError": "errors",

@@ -11,11 +11,12 @@ It may keep any tensor that it is handed, but `server.step` changes `server.stat
 
 import inspect
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +29,15 @@ from fedloom.model import optimizers
 from fedloom.model.flat import FlatModel, sendable
 from fedloom.model.layout import SEGMENTS, Layout
 from fedloom.model.load_check import load_checked
-from fedloom.model.seeding import derive, sample
+from fedloom.model.seeding import derive, sample, seed_all
 from fedloom.model.tensors import Tensors, prefixed, under
 from fedloom.task import Task, is_built_in
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 #: The key in `client.scratch` under which a client's correction lasts from step to step.
 _CORRECTOR = "fedloom.corrector"
+#: In a checkpoint, this comes before the optimizer's state for each global model but the first.
+_FURTHER_MODEL = re.compile(r"model (\d+)/")
 
 log = logging.getLogger("fedloom")
 
@@ -55,7 +58,8 @@ class Client(Protocol):
     #: The worker's resident model: `model.module` is the `nn.Module`, `model.parameters` what clients share.
     #: `model.weights()` copies its weights as flat tensors, and `model.load(weights)` sets them.
     model: FlatModel
-    #: What `Algorithm.broadcast` sent, on the model's device. All clients share it: do not change it.
+    #: What `Algorithm.broadcast` sent, on the model's device, and over that what `Algorithm.message` sent to this
+    #: client and what `Algorithm.choose` gave. Clients share its tensors: do not change them.
     message: Tensors
     #: Kept from round to round if the algorithm sets `keeps_client_state`. Empty at first.
     state: Tensors
@@ -73,13 +77,22 @@ class Client(Protocol):
         """This round's learning rate."""
 
     def batches(self) -> Iterator[Any]:
-        """One batch for each local step, to hand to `backward` or `loss`. Seeds the step."""
+        """One batch for each local step, as the task's `forward` gets it. Seeds the step.
+
+        Under `client.accumulate` it has all the step's examples, and `backward` takes them in parts.
+        """
 
     def backward(self, batch: Any) -> Tensor:
         """Replace the gradients with this batch's, clipped if the job says so, and give its loss."""
 
     def loss(self, batch: Any) -> Tensor:
         """The batch's loss, with no gradients. The first pass over a batch is the one in the metrics."""
+
+    def evaluate(self, weights: Tensors | None = None, data: Any = None) -> dict[str, float]:
+        """The loss and the task's metrics, in eval mode. It counts no step, and leaves the model as it was.
+
+        By default it scores the present weights on all the client's training data.
+        """
 
     def discard(self) -> None:
         """Keep the current batch out of the training metrics."""
@@ -105,6 +118,8 @@ class ClientResult:
     weight: float = 0.0
     #: Its own uploads, those declared with `reduce="each"`.
     tensors: Tensors = field(default_factory=dict)
+    #: Which of `Algorithm.models` it has trained.
+    model: int = 0
 
 
 @dataclass
@@ -115,9 +130,22 @@ class Updates:
     clients: list[ClientResult]
     #: The reduced uploads by name. They are the algorithm's to keep, or to change in place.
     tensors: Tensors
+    #: With `Algorithm.models`, `tensors` is empty. Each model that was trained has its clients and their uploads here.
+    by_model: dict[int, "Updates"] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
+        if self.by_model and name not in self.tensors:
+            raise InputError("an algorithm with models() needs an update() of its own, which reads updates.by_model.")
         return self.tensors[name]
+
+
+class Choice(NamedTuple):
+    """The model that a client trains and is scored with."""
+
+    #: They go over those of the same names in `client.message`, from which `Algorithm.load` then makes the model.
+    weights: Mapping[str, Tensor] = {}
+    #: Its place in `Algorithm.models`.
+    model: int = 0
 
 
 def check_tensors(state: Mapping[Any, Any], owner: str) -> None:
@@ -142,8 +170,7 @@ class Server:
     ) -> None:
         #: The round in progress, from 1.
         self.round = 0
-        #: The roster, sorted.
-        self.clients: Sequence[str] = ()
+        self._clients: Sequence[str] = ()
         #: Checkpointed. Change it in `start` and `update` alone, since a round may be cut short before that.
         self.state: Tensors = {}
         #: JSON values to add to this round's metrics line.
@@ -156,8 +183,23 @@ class Server:
         #: If so, `_sizes` tells only how many clients are empty.
         self._hides_sizes = hides_sizes
         self._stepped = False
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._restored: Tensors = {}
+        #: By global model: its optimizer, or until its next step the optimizer's state from a checkpoint.
+        self._optimizers: dict[int, Optimizer] = {}
+        self._restored: dict[int, Tensors] = {}
+
+    @property
+    def clients(self) -> Sequence[str]:
+        """The roster, sorted."""
+        if not self._clients:
+            raise InputError(
+                "server.clients is not known in start(), since no worker has joined. Use it in any later method, and "
+                "add what you keep for a client to server.state in update()."
+            )
+        return self._clients
+
+    @clients.setter
+    def clients(self, clients: Sequence[str]) -> None:
+        self._clients = clients
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -176,40 +218,50 @@ class Server:
         """A uniform sample of the roster that depends on the seed and the round alone."""
         return sample(self.clients, count, derive(self._job.seed, "cohort", self.round))
 
-    def step(self, delta: Tensor) -> None:
-        """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient."""
-        only_subtracts = self._prepare_step()
-        assert self._optimizer is not None
-        flat = self.state["parameters"]
+    def step(self, delta: Tensor, model: int | None = None) -> None:
+        """Step the server optimizer on `state["parameters"]`, with the flat `delta` as its gradient.
+
+        That tensor may hold several models end to end. `model` then says which steps, with an optimizer of its own.
+        """
+        only_subtracts = self._prepare_step(model)
+        flat = self._parameters_of(model)
         if only_subtracts and (delta.shape, delta.dtype) == (flat.shape, flat.dtype):
             with torch.set_grad_enabled(False):
                 flat.sub_(delta)  # FedAvg, in one call for all tensors
             return
         layout = self._layout()
-        group = self._optimizer.param_groups[0]
+        optimizer = self._optimizers[model or 0]
+        group = optimizer.param_groups[0]
         for parameter, view, gradient in zip(group["params"], layout.split(flat), layout.split(delta), strict=True):
             parameter.data = view
             parameter.grad = gradient
-        optimizers.step(self._optimizer)
+        optimizers.step(optimizer)
         for parameter in group["params"]:
             parameter.grad = None
 
-    def _prepare_step(self) -> bool:
+    def _prepare_step(self, model: int | None = None) -> bool:
         """Set up the optimizer for this round. True if subtracting the delta would do all of its work."""
-        settings = self._job.server
-        layout = self._layout()
         self._stepped = True
         self._separate()
-        flat = self.state["parameters"]
-        if self._optimizer is None:
-            self._optimizer = optimizers.build(settings.optimizer, [nn.Parameter(view) for view in layout.split(flat)])
-            optimizers.import_state(self._optimizer, self._layout().names(), self._restored)
-            self._restored = {}
-        group = self._optimizer.param_groups[0]
-        group["lr"] = self._optimizer.defaults["lr"] * settings.schedule.factor(self.round)
+        flat = self._parameters_of(model)
+        optimizer = self._optimizer_of(model or 0, flat)
+        group = optimizer.param_groups[0]
+        group["lr"] = optimizer.defaults["lr"] * self._job.server.schedule.factor(self.round)
         # If the parameters have moved, the optimizer's own step lets go of their old memory.
         has_moved = group["params"][0].data_ptr() != flat.data_ptr()
-        return not has_moved and optimizers.only_subtracts(self._optimizer)
+        return not has_moved and optimizers.only_subtracts(optimizer)
+
+    def _parameters_of(self, model: int | None) -> Tensor:
+        flat = self.state["parameters"]
+        return flat if model is None else flat.view(-1, self._layout().sizes["parameters"])[model]
+
+    def _optimizer_of(self, model: int, flat: Tensor) -> Optimizer:
+        if model not in self._optimizers:
+            layout = self._layout()
+            parameters = [nn.Parameter(view) for view in layout.split(flat)]
+            optimizer = self._optimizers[model] = optimizers.build(self._job.server.optimizer, parameters)
+            optimizers.import_state(optimizer, layout.names(), self._restored.pop(model, {}))
+        return self._optimizers[model]
 
     def _separate(self) -> None:
         """Give each entry of `state` its own memory, as a resume would. A step then changes the parameters alone."""
@@ -226,13 +278,22 @@ class Server:
 
     def snapshot(self) -> Tensors:
         """Everything to checkpoint. Not a copy."""
-        kept = optimizers.export_state(self._optimizer, self._layout().names()) if self._optimizer else self._restored
-        return prefixed("state", self.state) | prefixed("optimizer", kept)
+        kept = dict(self._restored)
+        for model, optimizer in self._optimizers.items():
+            kept[model] = optimizers.export_state(optimizer, self._layout().names())
+        snapshot = prefixed("state", self.state)
+        for model, state in sorted(kept.items()):
+            snapshot |= prefixed(f"optimizer/model {model}" if model else "optimizer", state)
+        return snapshot
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
         self.state = under("state", snapshot)
-        self._restored = under("optimizer", snapshot)
-        self._optimizer = None
+        self._optimizers = {}
+        self._restored = {}
+        for name, tensor in under("optimizer", snapshot).items():
+            further = _FURTHER_MODEL.match(name)
+            model, own_name = (int(further[1]), name[further.end() :]) if further else (0, name)
+            self._restored.setdefault(model, {})[own_name] = tensor
 
 
 @dataclass(frozen=True)
@@ -317,6 +378,13 @@ class Algorithm:
             if layout.sizes[role]
         }
 
+    def models(self) -> Sequence[int]:
+        """Override it to have several global models: the size of the upload "parameters" for each.
+
+        `choose` says which of them a client trains, and each has its own reduced uploads in `updates.by_model`.
+        """
+        return [self.layout.sizes["parameters"]]
+
     # On the master
 
     def start(self, server: Server) -> None:
@@ -333,6 +401,13 @@ class Algorithm:
     def broadcast(self, server: Server) -> Tensors:
         """What each worker receives once in the round. It must define the global model for `load`."""
         return {role: server.state[role] for role in SEGMENTS if role in server.state}
+
+    def message(self, server: Server, client: str) -> Tensors:
+        """Tensors for the client with this id alone. They take the place of those of the same names in the broadcast.
+
+        It is called before the client trains and before its own model is scored, and must change nothing.
+        """
+        return {}
 
     def update(self, server: Server, updates: Updates) -> None:
         """Make the next global model. Not called for a round in which no client counts."""
@@ -355,6 +430,14 @@ class Algorithm:
         else is refused, since the saved model would not be the one that was scored.
         """
         model.load(message)
+
+    def choose(self, client: Client) -> Choice:
+        """The model that the client trains and is scored with, given its message, its state and its data.
+
+        `client.model` is the global model when it is called. After a round, a client is scored with its choice for the
+        next one. What that call does to `client.state` is not kept.
+        """
+        return Choice()
 
     def personalize(self, model: FlatModel, state: Tensors) -> None:
         """Turn the global model into the one that a client is evaluated with and exported as, given its state."""
@@ -429,10 +512,7 @@ class Algorithm:
 def update_buffers(server: Server, updates: Updates) -> None:
     """What FedAvg does beside its step."""
     if "buffers" in server.state:
-        old = server.state["buffers"]
-        mean = updates["buffers"]
-        # A buffer that no client has changed keeps its exact bits, even if it is not finite.
-        server.state["buffers"] = torch.where(mean == sendable(old), old, mean)
+        server.state["buffers"] = next_buffers(server.state["buffers"], updates["buffers"])
     if "counters" in server.state:
         server.state["counters"] = updates["counters"].clone()
 
@@ -440,6 +520,27 @@ def update_buffers(server: Server, updates: Updates) -> None:
 def replaces(algorithm: Algorithm, *methods: str) -> str | None:
     """The first of these methods that the algorithm overrides."""
     return next((name for name in methods if getattr(type(algorithm), name) is not getattr(Algorithm, name)), None)
+
+
+def next_buffers(old: Tensor, mean: Tensor) -> Tensor:
+    """The clients' mean. A buffer that no client has changed keeps its exact bits, even if it is not finite."""
+    return torch.where(mean == sendable(old), old, mean)
+
+
+def message_for(algorithm: Algorithm, server: Server, client: str) -> Tensors:
+    """The algorithm's `message`, which draws the same numbers whenever it is asked."""
+    seed_all(derive(algorithm.job.seed, "message", server.round, client))
+    with user_code(f"the algorithm's message() for the client {client!r}"):
+        message = algorithm.message(server, client)
+    if not isinstance(message, Mapping):
+        raise InputError(f"the algorithm's message() gave a {type(message).__name__}. Give a dict of tensors, or {{}}.")
+    check_tensors(message, "the algorithm's message")
+    return dict(message)
+
+
+def starts_clients_apart(algorithm: Algorithm) -> bool:
+    """Whether a client may start from another model than the broadcast's."""
+    return replaces(algorithm, "message", "choose") is not None
 
 
 def adapts_task(kind: type[Algorithm]) -> bool:

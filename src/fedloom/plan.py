@@ -10,20 +10,21 @@ import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
+from fedloom.aggregation.by_model import FormatByModel, GroupSumByModel, MeanByModel
 from fedloom.aggregation.client_privacy import ClientPrivacy
 from fedloom.aggregation.download import Download
 from fedloom.aggregation.formats import UploadFormat, bytes_of
 from fedloom.aggregation.masked_noisy_mean import MaskedNoisyMean
 from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.part import Need, Part, Transform, Uploads
-from fedloom.aggregation.reducer import Reducer
+from fedloom.aggregation.reducer import GroupSum, Reducer
 from fedloom.aggregation.robust import ClippedMean
 from fedloom.aggregation.transforms.clip import Clip
 from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
 from fedloom.aggregation.transforms.discount import Discount
 from fedloom.aggregation.tree import Group, subtrees_from
 from fedloom.aggregation.work import Request, Work
-from fedloom.algorithm import Algorithm, Server, replaces
+from fedloom.algorithm import Algorithm, Server, replaces, starts_clients_apart
 from fedloom.algorithms.optimizer_state import MODES
 from fedloom.config import defaults
 from fedloom.config.holdout import Holdout
@@ -36,6 +37,7 @@ from fedloom.errors import InputError
 from fedloom.evaluation.stopping import Monitor
 from fedloom.model.flat import FlatModel
 from fedloom.model.layout import SEGMENTS, Layout
+from fedloom.model.tensors import Recycler
 
 #: The default size of a group under `client.lockstep`.
 LOCKSTEP_GROUP = 64
@@ -76,6 +78,10 @@ class Plan:
         self.dp_sgd = _dp_sgd(job, hides_sizes=not reducer.sees_clients)
         self.budgets = SiteBudgets() if self.dp_sgd else Budgets()
 
+        #: Whether the algorithm has tensors for each client alone, and whether it has several global models.
+        self.sends_messages = bool(replaces(algorithm, "message"))
+        self.has_several_models = bool(replaces(algorithm, "models"))
+
         # An update's way to the algorithm.
         codec = _codec(job)
         self.transforms = _transforms(job, codec if reducer.sees_clients else None)
@@ -84,6 +90,9 @@ class Plan:
         needs = [reducer.needs, *(transform.needs for transform in self.transforms)]
         single_updates = any(Need.SINGLE_DELTAS in need for need in needs)
         self.format = UploadFormat(self._declare_uploads, layout, self.transforms, self.weighting, single_updates)
+        if self.has_several_models and reducer is Reducer:  # any other is refused
+            self.format = FormatByModel(self.format, algorithm.models)
+            reducer = MeanByModel
         self.reducer = _reducer(reducer, job, self.format)
         if codec and not reducer.sees_clients:
             self.reducer.compress_with(codec)
@@ -116,6 +125,8 @@ class Plan:
 
         # Evaluation.
         self.fine_tunes = job.eval.finetune is not None
+        #: Whether making a client's own model may run the model on the client's data.
+        self.own_models_need_data = self.fine_tunes or bool(replaces(algorithm, "choose"))
         #: Whether each client is evaluated with a model of its own, which may be fine-tuned for that alone.
         self.personal = self.own_models or self.fine_tunes
         #: The sections of a metrics line that the job has a model for. The task may lack the data for some.
@@ -165,6 +176,11 @@ class Plan:
     def uploads(self, round: int) -> Uploads:
         """What each client gives in a round."""
         return self.format.uploads(round)
+
+    def group_sum(self, round: int, clients: int, memory: Recycler) -> GroupSum:
+        """On a worker, what adds up a group of so many clients."""
+        kind = GroupSumByModel if self.has_several_models else GroupSum
+        return kind(self.format, round, clients, memory)
 
     @property
     def batch_size(self) -> int | None:
@@ -255,7 +271,7 @@ def _for_even_count(cohort: int, widest: int) -> int:
 
 def has_own_models(job: Job, algorithm: Algorithm) -> bool:
     """Whether each client has a model of its own."""
-    return bool(job.client.local or replaces(algorithm, "personalize"))
+    return bool(job.client.local or replaces(algorithm, "personalize") or starts_clients_apart(algorithm))
 
 
 def reducer_class(job: Job) -> type[Reducer]:

@@ -93,6 +93,13 @@ class BatchPlan:
         """Each batch's indices, with the seed to load it under."""
         return zip(self._batches(lambda order: order), series(self.seed, "load"), strict=False)
 
+    def joined_draws(self) -> Iterator[Draw]:
+        """Like `draws`, with all the batches that a step accumulates as one."""
+        draws = self.draws()
+        for size in self.steps:
+            indices, seeds = zip(*islice(draws, size), strict=True)
+            yield torch.cat(indices), seeds[0]
+
     def indices(self, offset: int) -> Iterator[Any]:
         """Each batch's indices plus `offset`, as numpy arrays, which are quicker to cut than tensors."""
         return self._batches(lambda order: order.numpy() + offset)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,11 @@ from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model import optimizers, torch_private
 from fedloom.model.advice import advise
 from fedloom.model.devices import autocast, autocast_dtype
-from fedloom.model.seeding import derive, seed_all
+from fedloom.model.flat import FlatModel
+from fedloom.model.loader import Loaded
+from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.streams import seeded
-from fedloom.model.tensors import Tensors
+from fedloom.model.tensors import Tensors, tensors_in
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.trainers.capture import Graphs
 from fedloom.worker.trainers.context import TrainingContext
@@ -66,6 +68,39 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
+@contextmanager
+def _training_kept(model: FlatModel) -> Iterator[None]:
+    """Undo what an evaluation does to a model in training: to its modes, gradients and non-persistent buffers."""
+    tables = [torch_private.own_buffers(layer) for layer in model.module.modules()]
+    buffers = [dict(table) for table in tables]
+    modes = [(layer, layer.training) for layer in model.module.modules()]
+    parameters = [(parameter, parameter.grad, parameter.requires_grad) for parameter in model.trained]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, buffers, strict=True):
+            table.update(before)
+        for layer, mode in modes:
+            layer.training = mode
+        for parameter, gradient, requires_grad in parameters:
+            parameter.requires_grad = requires_grad
+            parameter.grad = gradient
+
+
+def _marks_of(batch: Any) -> list[tuple[int, int]]:
+    """They change when one of its tensors is replaced or written to."""
+    return [(id(tensor), torch_private.version(tensor)) for tensor in tensors_in(batch)]
+
+
+class _Step(NamedTuple):
+    #: As the algorithm has it.
+    batch: Any
+    #: The loaded batches that the step accumulates.
+    parts: list[Any]
+    #: Those of `batch`, if that was loaded beside the parts.
+    marks: list[tuple[int, int]] | None = None
+
+
 class LocalClient:
     def __init__(
         self,
@@ -87,6 +122,9 @@ class LocalClient:
         self.state: Tensors = {}
         self.scratch: dict[str, Any] = {}
         self.counts: Counter[str] = Counter()
+        #: Which of the algorithm's global models it trains.
+        self.chosen_model = 0
+        self._step: _Step | None = None
         self._context = context
         self._settings = context.job.client
         self._batch_plan = batch_plan
@@ -134,15 +172,44 @@ class LocalClient:
         return LocalClient(self._context, self.message, self.data, self._batch_plan, self._tick)
 
     def batches(self) -> Iterator[Any]:
-        loaded = self._context.loader.load(self.data, self._batch_plan.draws())
-        with closing(loaded), seeded(self._context.streams, self._batch_plan.seed):
+        context = self._context
+        loaded = context.loader.load(self.data, self._batch_plan.draws())
+        joined = None
+        if context.shows_batches and self._settings.accumulate > 1:
+            joined = context.loader.load(self.data, self._batch_plan.joined_draws())
+        with closing(loaded), closing(joined or loaded), seeded(context.streams, self._batch_plan.seed):
             for size in self._batch_plan.steps:
-                batch = list(islice(loaded, size))
+                parts = list(islice(loaded, size))
+                batch = self._loaded(next(joined) if joined else parts[0]).batch
+                self._step = _Step(batch, parts, _marks_of(batch) if joined else None)
                 seed_all(derive(self._batch_plan.seed, self.steps), self.model.device)
                 self.steps += 1
                 yield batch
                 self._keep_readings()
                 self._tick(self)
+
+    def _loaded(self, part: Any) -> Loaded:
+        """What the loader has given, as a `Loaded`."""
+        return part
+
+    def _parts_of(self, batch: Any) -> list[Any]:
+        """What the passes over a batch run on. One that the algorithm has kept, changed or made takes a single pass."""
+        step = self._step
+        if step and batch is step.batch and (step.marks is None or step.marks == _marks_of(batch)):
+            return step.parts
+        return [self._new_part(batch)]
+
+    def _new_part(self, batch: Any) -> Any:
+        sizes = (len(tensor) for tensor in tensors_in(batch) if tensor.ndim)
+        return Loaded(batch, next(sizes, self._settings.batch_size))
+
+    def evaluate(self, weights: Tensors | None = None, data: Any = None) -> dict[str, float]:
+        model = self.model
+        with draws_kept(), _training_kept(model), ExitStack() as undo:
+            if weights is not None:
+                undo.callback(model.load, model.weights())
+                model.load(weights)
+            return self._context.evaluator.score(self.data if data is None else data, derive(self.seed, "evaluate"))
 
     def stepped_to(self, steps: int) -> None:
         """Report progress after steps that the client did not take itself."""
@@ -163,19 +230,20 @@ class LocalClient:
 
     def loss(self, batch: Any) -> Tensor:
         with torch.no_grad():
-            return self._pass(batch, backward=False)
+            return self._pass(self._parts_of(batch), backward=False)
 
     def backward(self, batch: Any) -> Tensor:
+        parts = self._parts_of(batch)
         is_first_pass = self._readings is None
         graphs = self._context.graphs
-        loss = self._replay(graphs, batch) if graphs else self._pass(batch, backward=True)
+        loss = self._replay(graphs, parts) if graphs else self._pass(parts, backward=True)
         # After an overflow in fp16, the pass is repeated. GradScaler would skip the step instead, and for a small
         # client that would be most steps.
         while self._scale > 1 and loss.isfinite() and self._overflowed():
             self._scale /= 2
             if is_first_pass:
                 self._readings = None
-            loss = self._pass(batch, backward=True)
+            loss = self._pass(parts, backward=True)
         if self._settings.clip:
             self._clip(self._settings.clip)
             self.clipped_at = self.steps

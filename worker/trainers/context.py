@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
 from fedloom.config.job import Job
+from fedloom.evaluation.evaluator import Evaluator
 from fedloom.evaluation.means import Loss
 from fedloom.model.flat import FlatModel
 from fedloom.model.loader import Loader
@@ -31,6 +32,8 @@ class TrainingContext:
     extra_loss: Callable[[Any, Any, Any], Tensor | float] | None = None
     #: Whether the round decides where a client goes on in its data. A stored position would show that it was sampled.
     position_by_round: bool = False
+    #: Whether a user's code gets the batches. If not, those that a step accumulates need not be joined for it.
+    shows_batches: bool = False
     #: The random generators that the task and the model hold.
     streams: Streams = field(init=False)
     #: One for all clients, so that the task's loss is probed once.
@@ -40,6 +43,11 @@ class TrainingContext:
         self.streams = streams_in_passes(self.task, self.model.module)
         self.loss = Loss(self.task)
         self._has_sampler = overrides(self.task, "make_sampler")
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        """For an algorithm that scores a model on a client's data."""
+        return Evaluator(self.job, self.task, self.model)
 
     def batch_plan(self, round: int, client: str, data: Any, position: int = 0) -> BatchPlan:
         sampler = partial(self.task.make_sampler, data) if self._has_sampler else None

@@ -128,6 +128,9 @@ class PrivateClient(LocalClient):
     def loss(self, batch: Any) -> Tensor:
         raise _misuse("asks for a batch's loss")
 
+    def evaluate(self, weights: Tensors | None = None, data: Any = None) -> dict[str, float]:
+        raise _misuse("scores a model")
+
     def fresh_copy(self) -> LocalClient:
         raise _misuse("trains a second model")
 

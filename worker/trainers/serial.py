@@ -15,6 +15,7 @@ from fedloom.model.seeding import seed_all
 from fedloom.model.tensors import Tensors, under
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
+from fedloom.task import is_built_in
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.trainers.capture import Compiled, Graphs
@@ -29,6 +30,9 @@ from fedloom.worker.work import (
     Trained,
 )
 
+#: The algorithm's methods that may look into a client's batches.
+_SEE_BATCHES = ("choose", "train", "step", "gradient", "gradient_correction", "after_corrected_steps", "upload")
+
 
 def needs_only_mean_delta(plan: Plan, model: FlatModel) -> bool:
     """Whether all that the job takes from a trained client's model is its delta, and only for the group's mean."""
@@ -36,7 +40,7 @@ def needs_only_mean_delta(plan: Plan, model: FlatModel) -> bool:
 
 
 def needs_only_delta(plan: Plan, model: FlatModel) -> bool:
-    if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads"):
+    if replaces(plan.algorithm, "load", "after_corrected_steps", "upload", "uploads", "message", "choose", "models"):
         return False
     if plan.keeps_client_state or plan.optimizer_state.lasts:
         return False
@@ -77,6 +81,7 @@ class Trainer:
             graphs=Graphs(model) if job.client.cuda_graphs and device.type == "cuda" else None,
             position_by_round=plan.private,
             extra_loss=self.algorithm.extra_loss if replaces(self.algorithm, "extra_loss") else None,
+            shows_batches=not all(is_built_in(getattr(self.algorithm, name)) for name in _SEE_BATCHES),
         )
         #: What the clients see of the master's broadcast.
         self.message: Tensors = {}
@@ -128,8 +133,9 @@ class Trainer:
         seed_all(batch_plan.seed, self.model.device)
         self.load_global()
         self.personal.load_local(stored)
-        self.model.set_training(True)
         client.state = under("algorithm", stored)
+        self.personal.load_chosen(client, stored)
+        self.model.set_training(True)
         client.watch_message()
         with tolerate_single_values(self.model.module, batch_plan.has_single()):
             self.optimizer_state.before(client, stored)

@@ -41,13 +41,15 @@ class Download(Part):
         self._codec = codec
         self._memory = Recycler()
         self._checksum = ""
+        #: How much smaller a step is than the parameters that were last published.
+        self.saving = 0
         self._unpublished: Tensors | None = None
         #: The loop replaces it whole, and sessions read it.
         self._steps: tuple[_PackedStep, ...] = ()
 
-    def saved_bytes(self, whole: Upload) -> int:
+    def saved_bytes(self, whole: Tensor) -> int:
         """How much smaller a step is than the `whole` parameters."""
-        return bytes_of({"parameters": whole}) - bytes_of(self._codec.packed(whole))
+        return whole.nbytes - bytes_of(self._codec.packed(Upload(whole.numel(), dtype=whole.dtype)))
 
     # On the master
 
@@ -79,6 +81,7 @@ class Download(Part):
         packed = self._unpublished
         self._checksum = checksum(sent)
         self._unpublished = None
+        self.saving = self.saved_bytes(sent)
         if packed is not None:
             kept = max(1, min(_KEPT_STEPS, sent.nbytes // (2 * payload(packed))))
             self._steps = (*self._steps, _PackedStep(before, self._checksum, packed))[-kept:]

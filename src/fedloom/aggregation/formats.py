@@ -39,6 +39,10 @@ class UploadFormat:
         self.wire = lru_cache(16)(self._wire)
         self.unsummed = lru_cache(16)(self._unsummed)
 
+    def of_model(self, model: int) -> "UploadFormat":
+        """For the clients that train this one of the algorithm's global models."""
+        return self
+
     def weight(self, client: ClientResult) -> Weight:
         return weight_of(self.weighting, client.examples, client.score)
 

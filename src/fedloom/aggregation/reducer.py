@@ -294,14 +294,12 @@ class Reducer(Part):
     def collect(self, round: int, requests: Sequence[Request], sites: Asker) -> Sum:
         """Have a round's clients trained, and add up their updates. `updates` then gives the tensors."""
         leaves = self._leaves([work for request in requests for work in request.work])
-        self._drop_open_sum()
-        self._tree = TreeSum(self.format.uploads(round), [n for own in leaves.values() for n in own], self.staging)
-        self.begin(self.format.uploads(round))
+        self._open_sum(round, leaves)
         total = Sum()
         # The tree gives the same bits in any order, so large uploads need not wait for their turn. Figures must.
-        largest = max((work.upload_bytes for work in leaves), default=0)
-        as_they_come = not self.format.single_updates and room_in_memory(largest) <= _FEW_UPLOADS
+        as_they_come = self._adds_as_they_come(max((work.upload_bytes for work in leaves), default=0))
         tree = self._tree
+        assert tree is not None
         tree.keeps_halves = as_they_come
         added: dict[Result, list[ClientResult]] = {}
 
@@ -336,6 +334,9 @@ class Reducer(Part):
         total.examples = sum(total.sizes.values())
         return total
 
+    def _adds_as_they_come(self, largest_upload: int) -> bool:
+        return not self.format.single_updates and room_in_memory(largest_upload) <= _FEW_UPLOADS
+
     def _draining(self, request: Request, leaves: Mapping[Work, list[int]]) -> AbstractContextManager[None]:
         # Under a time limit, no upload may be late because it has waited for another.
         waiting = [] if request.timeout else request.work
@@ -352,6 +353,11 @@ class Reducer(Part):
             leaves[piece].append(number)
         return leaves
 
+    def _open_sum(self, round: int, leaves: Mapping[Work, Sequence[int]]) -> None:
+        self._drop_open_sum()
+        self._tree = TreeSum(self.format.uploads(round), [n for own in leaves.values() for n in own], self.staging)
+        self.begin(self.format.uploads(round))
+
     def _drop_open_sum(self) -> None:
         """Of a round that was given up."""
         if self._tree is not None:
@@ -365,16 +371,23 @@ class Reducer(Part):
         if result.is_summed:
             return True
         updates = self._decode(result, clients, age) if clients else []
-        own_tensors = (tensor for client in clients for tensor in client.tensors.values())
-        if not (all(update.staged.is_finite() for update in updates) and all(map(is_finite, own_tensors))):
+        if not self._are_finite(updates, clients):
             return False
         if any(update.staged is result.upload for update in updates):
             result.upload = None  # the sum grows in its memory
+        self._add_leaves(leaves, updates)
+        return True
+
+    def _are_finite(self, updates: Sequence[Update], clients: Sequence[ClientResult]) -> bool:
+        own_tensors = (tensor for client in clients for tensor in client.tensors.values())
+        return all(update.staged.is_finite() for update in updates) and all(map(is_finite, own_tensors))
+
+    def _add_leaves(self, leaves: Sequence[int], updates: Sequence[Update]) -> None:
+        assert self._tree is not None
         for leaf, update in zip(leaves, updates, strict=False):
             self._tree.add(Subtree(leaf), self.add(update) if self.format.single_updates else update)
         for leaf in leaves[len(updates) :]:
             self._tree.add(Subtree(leaf), None)
-        return True
 
     def _decode(self, result: Result, clients: list[ClientResult], age: int) -> list[Update]:
         round = result.work.round

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from fedloom.aggregation.messages import Messages
 from fedloom.aggregation.part import Uploads
 from fedloom.aggregation.staging import Staged
 from fedloom.algorithm import ClientResult
@@ -74,6 +75,8 @@ class Work:
     #: A reducer's own request, and the tensors that may come back for it.
     step: bytes = b""
     step_uploads: Uploads = field(default_factory=dict)
+    #: If the algorithm has a message for each client, those of its clients are among these.
+    messages: Messages | None = None
 
     @property
     def owners(self) -> Sequence[str]:
@@ -150,6 +153,7 @@ def trained_clients(message: pb.Result, repeats: int = 1) -> list[ClientResult]:
             _in_order(report.metrics),
             report.score,
             repeats,
+            model=report.model,
         )
         for report in message.clients
         if report.outcome == pb.ClientReport.DONE

@@ -10,6 +10,8 @@ BUILT_IN = {
     "fedkseed": "fedloom.algorithms.kseed.algorithm:FedKSeed",
     "fednova": "fedloom.algorithms.fednova:FedNova",
     "fedprox": "fedloom.algorithms.fedprox:FedProx",
+    "fedrep": "fedloom.algorithms.personal:FedRep",
+    "ifca": "fedloom.algorithms.ifca:IFCA",
     "local": "fedloom.algorithms.baselines:Local",
     "pooled": "fedloom.algorithms.baselines:Pooled",
     "scaffold": "fedloom.algorithms.scaffold:Scaffold",

@@ -51,9 +51,9 @@ def keys_from_rounds(job: Job) -> list[str]:
     return keys
 
 
-def for_local_baseline(job: Job) -> Job:
-    """Under the algorithm `local`, each client keeps every tensor."""
-    return job if job.client.local else job.replace({"client.local": ["*"]})
+def with_local(job: Job, pattern: str) -> Job:
+    """For an algorithm under which each client keeps these tensors, unless the job names others."""
+    return job if job.client.local else job.replace({"client.local": [pattern]})
 
 
 def for_pooled_baseline(job: Job, given: frozenset[str]) -> Job:

@@ -131,6 +131,11 @@ class Evaluator:
         """The model's scores on a client's held-out data. `key` is its id as `clients()` gave it."""
         return self._score("validation", [client], lambda _: self._task.validation_data(key), tick)
 
+    def score(self, dataset: Dataset, seed: int) -> dict[str, float]:
+        """The model's metrics on any data."""
+        starts = range(0, size_of(dataset, "the data to score"), self._job.eval.batch_size)
+        return self._measure(dataset, seed, starts, lambda: None).values(self._metrics)
+
     def validate_all(self, clients: Sequence[str], key_of: Callable[[str], Any], tick: Tick) -> Scores:
         return self._score("validation", clients, lambda client: self._task.validation_data(key_of(client)), tick)
 

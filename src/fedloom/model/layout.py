@@ -17,6 +17,8 @@ from fedloom.system.text import some_of
 Role = Literal["parameters", "buffers", "counters", "frozen", "local"]
 #: Trainable parameters, floating-point buffers, and integer or bool buffers: one flat tensor each.
 SEGMENTS: tuple[Role, ...] = ("parameters", "buffers", "counters")
+#: As a pattern of `client.local`, it stands for the layer of the model's last trainable parameter.
+LAST_LAYER = "last layer"
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,18 @@ def _tally_ids(model: nn.Module) -> set[int]:
     return {id(getattr(module, name)) for module in model.modules() for name in getattr(module, "fedloom_tallies", ())}
 
 
+def _last_layer(tensors: Tensors) -> str:
+    """As a pattern."""
+    trainable = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    layer, dot, _ = trainable[-1].rpartition(".") if trainable else ("", "", "")
+    return f"{layer}{dot}*"
+
+
 class Layout:
     def __init__(self, model: nn.Module, local: Sequence[str] = ()) -> None:
         """`local` has the patterns of `client.local`. What they match is in no segment, and does not travel."""
         tensors = named_tensors(model)
+        local = [_last_layer(tensors) if pattern == LAST_LAYER else pattern for pattern in local]
         tally_ids = _tally_ids(model)
         tied: dict[int, list[str]] = {}
         for name, tensor in tensors.items():

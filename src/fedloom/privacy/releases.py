@@ -51,11 +51,12 @@ Declarations = dict[Subject, Declaration]
 #: What a built-in algorithm uploads, where that is not the plain delta.
 _UPLOADS = {
     "fedkseed": "a number for each random direction, from the losses of the batches that tried it",
+    "ifca": "the cluster that each client has chosen, and the change that training made to that cluster's model",
     "local": "nothing of the model",
     "scaffold": "the change that training made to the model, and the change of the client's control variate",
 }
 #: The built-in algorithms under which each client has a model of its own.
-_PERSONAL = ("ditto", "local")
+_PERSONAL = ("ditto", "ifca", "local")
 
 
 def declare(job: Job, stats: bool = False, may_shard: bool = False) -> Declarations:

@@ -11,7 +11,7 @@ from fedloom.algorithms.corrected import Corrected
 from fedloom.algorithms.feddyn import FedDyn
 from fedloom.algorithms.fednova import FedNova
 from fedloom.algorithms.kseed.algorithm import FedKSeed
-from fedloom.algorithms.personal import Ditto
+from fedloom.algorithms.personal import Ditto, FedRep
 from fedloom.config.components import by_worker
 from fedloom.config.job import Job, ServerSettings
 from fedloom.dpsgd.accountant import LEAST_DELTA
@@ -23,6 +23,7 @@ from fedloom.task import Task, overrides
 
 _STEP_METHODS = ("train", "step", "gradient", "extra_loss")
 _WORKER_METHODS = ("load", *_STEP_METHODS, "gradient_correction", "after_corrected_steps", "upload", "uploads")
+_MODEL_METHODS = ("message", "choose", "models")
 
 
 @dataclass(frozen=True)
@@ -345,9 +346,12 @@ def _acts_on_steps(setup: Setup) -> Found | None:
     return None
 
 
-def _unbatchable_method(setup: Setup) -> Found | None:
-    method = replaces(setup.algorithm, *_STEP_METHODS)
-    return Found(type(setup.algorithm).__name__, method) if method else None
+def _own_method(label: str, *methods: str) -> Feature:
+    def find(setup: Setup) -> Found | None:
+        method = replaces(setup.algorithm, *methods)
+        return Found(type(setup.algorithm).__name__, method) if method else None
+
+    return Feature(label, find)
 
 
 def _users_worker_method(setup: Setup) -> Found | None:
@@ -367,6 +371,7 @@ DITTO = _algorithm("`ditto`", Ditto)
 FEDDYN = _algorithm("`feddyn`", FedDyn)
 FEDKSEED = _algorithm("`fedkseed`", FedKSeed)
 FEDNOVA = _algorithm("`fednova`", FedNova)
+FEDREP = _algorithm("`fedrep`", FedRep)
 LOCAL_BASELINE = _algorithm("`algorithm: local`", Local)
 POOLED_BASELINE = _algorithm("`pooled`", Pooled)
 CORRECTED_BY_EXAMPLES = _when("`scaffold` or `feddyn` weighted by `examples`", _corrected_by_examples)
@@ -378,5 +383,8 @@ PERSONALIZES = _when("`ditto`", lambda setup: replaces(setup.algorithm, "persona
 OWN_SELECT = _when("`select()`", lambda setup: replaces(setup.algorithm, "select"))
 EXTRA_LOSS = _when("`extra_loss()`", lambda setup: replaces(setup.algorithm, "extra_loss"))
 ACTS_ON_STEPS = Feature("algorithms that act on local steps", _acts_on_steps)
-UNBATCHABLE_STEPS = Feature("`ditto`, `fedkseed`, your algorithm's own steps", _unbatchable_method)
+UNBATCHABLE_STEPS = _own_method("`ditto`, `fedrep`, `fedkseed`, your algorithm's own steps", *_STEP_METHODS)
+OWN_MESSAGES = _own_method("`message()`", "message")
+SEVERAL_MODELS = _own_method("`ifca`, `models()`", "models")
+MODEL_BY_CLIENT = _own_method("`ifca`, `message()`, `choose()`, `models()`", *_MODEL_METHODS)
 USERS_WORKER_METHOD = Feature("your algorithm's methods on workers, unless `@fedloom.sliceable`", _users_worker_method)

@@ -210,6 +210,31 @@ _PERSONAL_MODELS = [
     ),
 ]
 
+_MODEL_BY_CLIENT = [
+    Refusal(
+        f.MODEL_BY_CLIENT,
+        [f.FEDERATION, f.DP_SGD, f.SHARDED],
+        "{other} needs all clients to start from one model, and {feature} has a {feature.value}() of its own.",
+    ),
+    Refusal(
+        f.OWN_MESSAGES,
+        [f.SECURE],
+        "with {other}, all sites must get the same, or {feature}'s message() could single one of them out.",
+    ),
+    Refusal(
+        f.OWN_MESSAGES,
+        [f.BUFFERED],
+        "asynchronous keeps the versions that clients train on, but not what {feature}'s message() gave them.",
+    ),
+    Refusal(
+        f.SEVERAL_MODELS,
+        [f.SECURE, f.NEEDS_SINGLE_DELTAS, f.AVERAGED_STATE],
+        "{other} is for one global model, and {feature} has several.",
+    ),
+    Refusal(f.FEDREP, [f.DP_SGD], "with {other}, fedrep's passes for the head would not be paid for."),
+    Refusal(f.FEDREP, [f.CUDA_GRAPHS], "{other} would replay the head's steps for fedrep's body.", "Remove the key."),
+]
+
 _CLIENT_PRIVACY = [
     Refusal(f.NOISE_AT_MASTER, [f.NOT_THE_MEAN], "privacy's noise is measured for a sum, not for server.aggregate."),
     Refusal(f.CLIENT_PRIVACY, [f.SERVER_CLIP], "privacy.clip already bounds each delta.", "Remove {other}."),
@@ -473,7 +498,7 @@ _LOCKSTEP = [
     Refusal(f.LOCKSTEP, [f.OWN_LOOP], _CANNOT_BATCH + "the task's train_client() takes its own steps.", _CHANGE_THAT),
     Refusal(
         f.LOCKSTEP,
-        [f.UNBATCHABLE_STEPS],
+        [f.UNBATCHABLE_STEPS, f.MODEL_BY_CLIENT],
         _CANNOT_BATCH + "the algorithm {other} has a {other.value}() of its own, which takes one client at a time.",
         _CHANGE_THAT,
     ),
@@ -535,6 +560,7 @@ TABLE = [
     *_DP_SGD,
     *_NEEDS_OF_PARTS,
     *_PERSONAL_MODELS,
+    *_MODEL_BY_CLIENT,
     *_CLIENT_PRIVACY,
     *_SECURE_SUMS,
     *_ROUNDS,

@@ -52,6 +52,7 @@ def run(model, folder, task, records=instructions, **keys):
         ("llama", {"lora": {"use_dora": True, "modules_to_save": ["lm_head"]}, "quantize": "nf4"}),
         ("gpt2", {"lora": {"use_dora": True, "use_rslora": True}}),
         ("llama", {"lora": {"modules_to_save": ["embed_tokens", "norm"]}}),
+        ("llama", {"lora": {"freeze_a": True, "alpha": 64}}),
     ],
 )
 def test_it_learns_and_both_exports_compute_what_the_run_did(models, tmp_path, caplog, source, task):
@@ -84,6 +85,16 @@ def test_a_packed_layer_has_half_a_byte_a_weight_and_an_evaluation_changes_no_bi
     assert evaluate(tmp_path / "b" / "run", ["task.max_new_tokens=1"])["test"]["loss"] == lines[-1]["test"]["loss"]
     weight = SavedRun(tmp_path / "a" / "run").model.module.get_base_model().model.layers[0].mlp.up_proj.weight
     assert weight.nbytes == 64 * 128 // 2
+
+
+def test_a_frozen_a_does_not_travel_and_is_the_same_under_another_seed(models, tmp_path):
+    task = {"lora": {"freeze_a": True, "r": 2, "targets": ["up_proj"]}}
+    last = run(models / "llama", tmp_path / "a", task, **{"eval.where": "workers"})[-1]
+    assert last["client_bytes_up"] == last["client_bytes_down"] == last["clients"] * 128 * 2 * 4
+    first = run(models / "llama", tmp_path / "b", task, init=tmp_path / "a" / "run", seed=5, rounds=1)[0]
+    assert first["test"]["loss"] == pytest.approx(last["test"]["loss"])
+    with pytest.raises(InputError, match="an embedding's A"):
+        run(models / "llama", tmp_path / "c", {"lora": {"freeze_a": True, "targets": ["embed_tokens"]}})
 
 
 def test_qlora_works_with_dpo_text_privacy_and_fedkseed(models, tmp_path):

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
+from fedloom.errors import UnskippableError
 from fedloom.evaluation.evaluator import Evaluator, Tick, shard
 from fedloom.evaluation.means import Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
-from fedloom.model.loader import Draw, Loader
+from fedloom.model.loader import Draw, Loaded, Loader
 from fedloom.model.seeding import derive
+from fedloom.model.tensors import Tensors
 from fedloom.task import Task
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.sharded.model import ShardedModel
@@ -67,6 +69,16 @@ class ShardedClient(LocalClient):
 
     def totals(self) -> Totals:
         return self._pooled or super().totals()
+
+    def evaluate(self, weights: Tensors | None = None, data: Any = None) -> dict[str, float]:
+        raise UnskippableError("client.evaluate() needs a whole model. Use client.loss(), or remove cluster.parallel.")
+
+    def _loaded(self, part: Portion) -> Loaded:
+        return part.batch
+
+    def _new_part(self, batch: Any) -> Portion:
+        counts = self._step is None or any(part.counts for part in self._step.parts)
+        return Portion(super()._new_part(batch), counts)
 
     def _weighs(self, batch: list[Any]) -> bool:
         return True

@@ -29,6 +29,8 @@ class Lora(BaseModel):
     use_dora: bool = False
     #: Scales by alpha / sqrt(r) in place of alpha / r (Kalajdzievski 2023).
     use_rslora: bool = False
+    #: FFA-LoRA (Sun et al. 2024): only B trains and travels, so the mean of the adapters is exact.
+    freeze_a: bool = False
     #: Ends of the names of layers that train whole.
     modules_to_save: list[str] | None = Field(None, min_length=1)
 
@@ -69,17 +71,26 @@ def adapted(base: Any, lora: Lora, seed: int) -> nn.Module:
 
     # An outline and a loaded model have drawn different random numbers by now, so both start over.
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        # No model file holds a frozen A. So it is the same for every seed, or `init` would put B on another A.
+        torch.default_generator.manual_seed(0 if lora.freeze_a else seed)
         for module in model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 # DoRA's lengths stay. They are the base's own, since an adapter starts at zero.
                 for name in set(module.adapter_layer_names) - {"lora_magnitude_vector"}:
                     getattr(module, name).to_empty(device="cpu")
                 module.reset_lora_parameters("default", True)
+                if lora.freeze_a:
+                    _freeze_a(module)
     for module in model.modules():
         if isinstance(module, peft.utils.ModulesToSaveWrapper):
             _train_in_fp32(module.modules_to_save["default"])
     return model
+
+
+def _freeze_a(layer: Any) -> None:
+    if layer.lora_embedding_A:
+        raise InputError("task.lora.freeze_a: an embedding's A starts at zero, so it must train. Remove that target.")
+    layer.lora_A.requires_grad_(False)
 
 
 def _check_whole_layers(base: nn.Module, lora: Lora) -> None:

@@ -39,7 +39,7 @@ def _work(job: dict[str, Any], address: str, token: str, index: int, on_join: Ca
     show_messages(logging.WARNING)
     program = trusting_its_master(load_program(job, {"cluster.proxy": None}))
     program = replace(program, same_data=not by_worker(program.job))
-    placement = Placement(index, index, str(index), local=True)
+    placement = Placement(index, index, str(index), local=True, launched=True)
     return run_worker(program, placement, lambda: (address, token), on_join)
 
 

@@ -137,7 +137,7 @@ def _work(world: World, load: Callable[[], Program], index: int, on_join: Callab
         program = trusting_its_master(load())
         may_quote = may_quote and not hides_data_from_master(program.job)
         locate = partial(_locate, world, program.job.cluster.reconnect_timeout)
-        return run_worker(program, Placement(index, world.local_index, name), locate, note_join)
+        return run_worker(program, Placement(index, world.local_index, name, launched=True), locate, note_join)
     except InputError as error:
         if not joined:
             cause = str(error) if may_quote else withheld(str(error), bad_input=True)

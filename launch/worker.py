@@ -30,6 +30,8 @@ class Placement:
     name: str | None = None
     #: Whether the master started it, on the master's own host.
     local: bool = False
+    #: Whether it was started together with the master, on any host.
+    launched: bool = False
 
 
 def trusting_its_master(program: Program) -> Program:
@@ -72,7 +74,16 @@ def _worker(program: Program, placement: Placement, on_join: Callable[[], None])
     with other_ranks(program, placement.local_index) as (orders, gpu):
         open_here = partial(open_executor, orders=orders)
         keeps_errors = not placement.local
-        yield Worker(program, placement.index, gpu, placement.name, open_here, on_join, keeps_errors=keeps_errors)
+        yield Worker(
+            program,
+            placement.index,
+            gpu,
+            placement.name,
+            open_here,
+            on_join,
+            keeps_errors=keeps_errors,
+            launched=placement.launched,
+        )
 
 
 def run_worker(

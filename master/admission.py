@@ -1,5 +1,6 @@
 """Letting a worker in: its protocol, its model, its clients, and then its link."""
 
+import ipaddress
 import itertools
 import json
 import logging
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from fedloom.errors import FedloomError, InputError
-from fedloom.master.membership import RemoteWorker, Roster
+from fedloom.master.membership import Contact, RemoteWorker, Roster
 from fedloom.master.store.model import MasterModel
 from fedloom.model.tensors import Tensors
 from fedloom.plan import LOCKSTEP_GROUP
 from fedloom.program import Program, contradictions, differing_keys
 from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import printable
+from fedloom.transport.addresses import is_this_host, split_address
 from fedloom.transport.channel import PROTOCOL, Channel, Faulty
 from fedloom.transport.connect import choose_transport, gpu_id, open_link
 from fedloom.transport.link import Link
@@ -60,7 +62,12 @@ class Admission:
         roster: Roster,
         run: str,
         tries_lockstep: Callable[[], bool] = lambda: False,
+        invites_to_relay: Callable[[bool], bool] = lambda is_with_master: False,
+        launched: bool = False,
     ) -> None:
+        """`launched` says that workers were started together with this master."""
+        self._invites_to_relay = invites_to_relay
+        self._launched = launched
         self._tries_lockstep = tries_lockstep
         self._run = run
         self._cluster = program.job.cluster
@@ -114,6 +121,10 @@ class Admission:
         if transport != "grpc":
             admit.link_key = secrets.token_bytes(32)
             admit.in_the_clear = not self._cluster.encrypt
+        # Nothing is relayed in a federation, whose workers have a party.
+        may_relay = bool(channel.peer_host) and not channel.party and self._invites_to_relay(False)
+        is_with_master = may_relay and is_this_host(channel.peer_host)
+        admit.relay = may_relay and self._invites_to_relay(is_with_master)
         channel.send(pb.Message(admit=admit))
         link = open_link(admit, channel, 0, self._model.device, self._cluster)
         try:
@@ -125,11 +136,21 @@ class Admission:
                 raise Faulty(f"it sent '{answer.WhichOneof('kind')}' where 'started' was due")
             worker.holds = answer.started.holds[:64]
             worker.group_width = min(answer.started.group_width, LOCKSTEP_GROUP)
+            if admit.relay and answer.started.HasField("contact"):
+                worker.contact = self._contact(answer.started.contact, is_with_master)
         except BaseException:
             link.release()
             raise
         self._roster.admit(site, ready.sharded, ready.validates, ready.tests_own_models)
         return link
+
+    def _contact(self, said: pb.Contact, is_with_master: bool) -> Contact:
+        try:
+            host = str(ipaddress.ip_address(split_address(said.address)[0]))
+        except (InputError, ValueError):
+            raise Faulty(f"it says that it listens at {said.address!r:.80}, which is no address") from None
+        launched = self._launched and said.launched
+        return Contact(said.address, said.token[:128], "" if is_with_master else host, launched, said.trusts_all)
 
     def _compare(self, worker: RemoteWorker, ready: pb.Ready) -> list[str]:
         """Refuse a worker that contradicts the master. Gives the differences that may be meant, as warnings."""

@@ -13,12 +13,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fedloom.aggregation.staging import Staged
 from fedloom.aggregation.work import Request, Result, Work
 from fedloom.errors import FedloomError
 from fedloom.master import batching
 from fedloom.master.membership import RemoteWorker
+from fedloom.master.relay.planner import Gather, RelayOrders, RelayPlanner
+from fedloom.master.relay.routes import BrokenLink, Download
 from fedloom.master.retries import Failures, RetryPolicy
 from fedloom.site import Site
+
+#: Work whose held sum has been lost so often is uploaded at once, in case the gathering is what kills its workers.
+_MAX_HOLDS = 2
 
 
 class Batch(NamedTuple):
@@ -29,11 +35,12 @@ class Batch(NamedTuple):
     as_sum: bool = False
     #: Whether the worker must say which client it begins, so that one which crashes or hangs can be named.
     names_clients: bool = False
+    relay: RelayOrders = RelayOrders()
 
 
 class Assign(NamedTuple):
     worker: RemoteWorker
-    batch: Batch
+    batch: Batch | Gather
 
 
 class Discard(NamedTuple):
@@ -60,7 +67,11 @@ class Fail(NamedTuple):
     error: FedloomError
 
 
-Action = Assign | Discard | Recall | Suspend | Fail
+class Warn(NamedTuple):
+    text: str
+
+
+Action = Assign | Discard | Recall | Suspend | Fail | Warn
 
 
 @dataclass(order=True)
@@ -79,6 +90,8 @@ class _Ticket:
     worker: RemoteWorker | None = field(compare=False, default=None)
     #: The tickets whose updates are in its upload too.
     summed_with: Sequence["_Ticket"] = field(compare=False, default=())
+    #: How often more its update may wait at its worker, to be added up on the way.
+    holds_left: int = field(compare=False, default=_MAX_HOLDS)
 
 
 @dataclass
@@ -106,13 +119,21 @@ class _OpenRequest:
 class _Replica:
     held: list[_Ticket] = field(default_factory=list)
     holds_a_subtree: bool = False
+    #: The name under which it keeps their sum for the relay, if it does.
+    keeps_sum_as: str = ""
+    is_gathering: bool = False
     #: By kind of work: the seconds that one piece took, the last time.
     pace: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.held or self.is_gathering)
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self.retries = RetryPolicy()
+        self.relay = RelayPlanner()
         #: The digests of the sites that missed a time limit, and have sent no worker since.
         self.gone: frozenset[str] = frozenset()
         self._replicas: dict[RemoteWorker, _Replica] = {}
@@ -174,6 +195,7 @@ class Dispatcher:
         for refused in (ticket, *ticket.summed_with):
             self._discard(refused.result)
             refused.result = None
+            refused.holds_left = 0
             if not state.timed_out:
                 refused.answered = False
                 state.unanswered += 1
@@ -187,6 +209,7 @@ class Dispatcher:
         if state is None:
             return
         self._timed.pop(request, None)
+        self.relay.withdraw(request)
         if state.unanswered:
             self._unqueue(request)
         for ticket in state.tickets.values():
@@ -207,12 +230,16 @@ class Dispatcher:
     def admit(self, worker: RemoteWorker) -> None:
         assert worker.site is not None
         self._replicas[worker] = _Replica()
+        # The workers of one host then get neighbouring leaves, and can add those up before anything leaves it.
+        self._replicas = dict(sorted(self._replicas.items(), key=lambda entry: entry[0].contact.host))
+        self.relay.admit(worker)
         self.gone -= {worker.site.digest}
 
     def remove(self, worker: RemoteWorker, crashed: bool) -> None:
         """Its work goes to other replicas."""
         replica = self._replicas.pop(worker, _Replica())
         self.retries.forget(worker)
+        self.relay.remove(worker)
         for ticket in filter(self._is_wanted, replica.held):
             error = self.retries.note_loss(ticket.work, ticket.failures, worker) if crashed else None
             if error:
@@ -228,6 +255,12 @@ class Dispatcher:
         tickets = replica.held
         replica.held = []
         replica.pace[results[0].work.kind] = results[0].seconds["training"] / len(results)
+        if replica.keeps_sum_as and self._is_wanted(tickets[0]):
+            for ticket in tickets:
+                ticket.worker = worker
+                ticket.holds_left -= 1
+            self.relay.hold(worker, replica.keeps_sum_as, tickets[0].request, results)
+            return
         if replica.holds_a_subtree:
             tickets[0].summed_with = tickets[1:]
         for ticket, result in zip(tickets, results, strict=True):
@@ -242,9 +275,18 @@ class Dispatcher:
             else:
                 self._answer(ticket, result)
 
+    def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> None:
+        self._warn(self.relay.note_download(download, outcome, now))
+
+    def deliver_sum(self, gather: Gather, outcome: Staged | BrokenLink, now: float) -> None:
+        if replica := self._replicas.get(gather.worker):
+            replica.is_gathering = False
+        self._warn(self.relay.note_gather(gather, outcome, now))
+
     # What follows from the events
 
     def advance(self, now: float) -> list[Action]:
+        self._settle_held_sums(now)
         for request, state in list(self._timed.items()):
             if not state.unanswered:
                 continue
@@ -253,7 +295,12 @@ class Dispatcher:
                 self._time_out(request, state)
         self._retry()
         for worker, replica in self._replicas.items():
-            if not replica.held and self._waiting[worker.site]:
+            if not replica.is_free:
+                continue
+            if gather := self.relay.take_gather(worker, now):
+                replica.is_gathering = True
+                self._actions.append(Assign(worker, gather))
+            elif self._waiting[worker.site]:
                 self._hand_out(worker, replica)
         actions = self._actions
         self._actions = []
@@ -289,6 +336,23 @@ class Dispatcher:
         if result is not None:
             self._actions.append(Discard(result))
 
+    def _warn(self, text: str | None) -> None:
+        if text:
+            self._actions.append(Warn(text))
+
+    def _settle_held_sums(self, now: float) -> None:
+        for request, results, arrived in self.relay.advance(now, lambda request: self._open[request].unanswered):
+            state = self._open.get(request)
+            tickets = [state.tickets[result.work] for result in results] if state else []
+            if tickets and arrived:
+                tickets[0].summed_with = tickets[1:]
+                for ticket, result in zip(tickets, results, strict=True):
+                    self._answer(ticket, result)
+                continue
+            self._actions += map(Discard, results)
+            for ticket in tickets:
+                self._queue(ticket)
+
     def _answer(self, ticket: _Ticket, result: Result | None) -> None:
         ticket.answered = True
         ticket.result = result
@@ -299,7 +363,7 @@ class Dispatcher:
     def _replicas_of(self, site: Site | None) -> list[RemoteWorker]:
         return [worker for worker in self._replicas if worker.site is site]
 
-    def _assign(self, worker: RemoteWorker, tickets: list[_Ticket], as_sum: bool) -> None:
+    def _assign(self, worker: RemoteWorker, tickets: list[_Ticket], as_sum: bool, keeps_sum: bool = False) -> None:
         replica = self._replicas[worker]
         replica.held = tickets
         replica.holds_a_subtree = as_sum
@@ -307,7 +371,9 @@ class Dispatcher:
             ticket.fresh = False
         first = tickets[0]
         names_clients = first.failures.losses > 0 or first.request.timeout is not None
-        self._actions.append(Assign(worker, Batch([ticket.work for ticket in tickets], as_sum, names_clients)))
+        orders = self.relay.orders(worker, first.work.version, keeps_sum)
+        replica.keeps_sum_as = orders.hold_as
+        self._actions.append(Assign(worker, Batch([ticket.work for ticket in tickets], as_sum, names_clients, orders)))
 
     def _hand_out(self, worker: RemoteWorker, replica: _Replica) -> None:
         """A free worker gets its site's earliest work."""
@@ -315,19 +381,24 @@ class Dispatcher:
         first = waiting[0]
         state = self._open[first.request]
         kind = first.work.kind
-        paces = [self._replicas[other].pace.get(kind) for other in self._replicas_of(worker.site)]
-        load = batching.Load(len(waiting), replica.pace.get(kind), paces)
+        replicas = [self._replicas[other] for other in self._replicas_of(worker.site)]
+        keeps_sum = first.holds_left > 0 and self.relay.may_hold(worker, first.request)
+        left = len(waiting)
+        if keeps_sum and not self.relay.count_held(worker, first.request):
+            # Each further sum crosses a link by itself, so a worker's first is its whole share.
+            left += sum(len(other.held) for other in replicas if other.keeps_sum_as)
+        load = batching.Load(left, replica.pace.get(kind), [other.pace.get(kind) for other in replicas])
 
         # Work goes out in order, so all of a site's tickets after a fresh one are waiting too.
         size = batching.subtree_size(first.work, load) if first.fresh else 1
-        as_sum = size > 1
+        as_sum = size > 1 or keeps_sum
         # At a time limit, one slow client would take the finished groups of its batch with it.
         if not as_sum and first.fresh and not first.request.timeout:
             size = int(min(batching.batch_size(first.work, load), max(state.allowance, 1)))
         tickets = [heapq.heappop(waiting)]
         while len(tickets) < size and waiting and waiting[0].request is first.request:
             tickets.append(heapq.heappop(waiting))
-        self._assign(worker, tickets, as_sum)
+        self._assign(worker, tickets, as_sum, keeps_sum)
 
         state.allowance -= 1 if as_sum else len(tickets)
         if state.allowance <= 0:
@@ -341,7 +412,7 @@ class Dispatcher:
             failures = ticket.failures
             replicas = self._replicas_of(ticket.work.site)
             untried = [worker for worker in replicas if worker not in failures.raised]
-            free = [worker for worker in untried if not self._replicas[worker].held]
+            free = [worker for worker in untried if self._replicas[worker].is_free]
             if not untried or self.retries.blames_clients(failures):
                 for worker in self.retries.strike(failures, replicas):
                     self._suspend(worker)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedloom.aggregation.formats import bytes_of
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import SECTIONS, Line
 from fedloom.master.admission import Admission
@@ -39,7 +40,10 @@ class Master:
         if run.plan.chooses_lockstep:
             run.plan.chosen_width = run.progress.chosen_width
         self._loop = Loop(run, sites, cancel, on_line)
-        admission = Admission(run.program, run.model, run.roster, run.progress.name, self._tries_lockstep)
+        sites.relay_under(run.plan)
+        admission = Admission(
+            run.program, run.model, run.roster, run.progress.name, self._tries_lockstep, self._invites, launched
+        )
         self._reception = Reception(sites, cancel, admission.admit, self._open_session, launched)
         #: Whether the workers have come, so that training has begun.
         self.begun = False
@@ -52,6 +56,10 @@ class Master:
 
     def _tries_lockstep(self) -> bool:
         return self.store.plan.awaits_trials or self.store.plan.has_chosen_lockstep
+
+    def _invites(self, is_with_master: bool) -> bool:
+        plan = self.store.plan
+        return plan.relay.invites(is_with_master, bytes_of(plan.uploads(1)))
 
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
         assert worker.site is not None

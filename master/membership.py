@@ -21,6 +21,25 @@ _REPLACE = "begin a new run or, if the run has other sites too, retire the old o
 log = logging.getLogger("fedloom")
 
 
+@dataclass(frozen=True)
+class Contact:
+    """A worker's part in the relay."""
+
+    #: Where it listens for other workers, and what they need there. Empty if it does not relay.
+    address: str = ""
+    token: str = ""
+    #: Equal for the workers of one host. Empty on the master's own.
+    host: str = ""
+    #: Whether it was started together with the master.
+    launched: bool = False
+    #: Whether its own job lets any worker add up its deltas.
+    trusts_all: bool = False
+
+    @property
+    def is_with_master(self) -> bool:
+        return not self.host
+
+
 @dataclass(eq=False)
 class RemoteWorker:
     """A connected worker. Its session writes all of this, and other threads only read it."""
@@ -32,6 +51,7 @@ class RemoteWorker:
     holds: str = ""
     #: What its trial of lockstep has found.
     group_width: int = 0
+    contact: Contact = Contact()
     site: Site | None = None
     phase: str = "joining"
     client: str = ""

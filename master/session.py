@@ -14,6 +14,8 @@ from fedloom.master import result_checks
 from fedloom.master.admission import reported_error
 from fedloom.master.dispatcher import Batch
 from fedloom.master.membership import RemoteWorker
+from fedloom.master.relay import transfers
+from fedloom.master.relay.planner import Gather
 from fedloom.master.sites import Batches, Sites
 from fedloom.master.store.client_states import ClientStates, opened
 from fedloom.model.tensors import payload
@@ -38,24 +40,35 @@ class MasterSession:
         self._bundles = False
 
     def serve(self, batches: Batches, sites: Sites) -> None:
-        worker = self._worker
         while batch := batches.get():
-            results = [Result(work, worker.name) for work in batch.work]
-            try:
-                self._exchange(batch, results)
-            except BaseException:
-                for result in results:
-                    result.release()
-                raise
-            worker.become_idle()
-            sites.deliver(worker, results)
-            del batch, results  # an idle worker must not keep an old version's file alive
+            if isinstance(batch, Gather):
+                self._gather(batch, sites)
+            else:
+                self._do(batch, sites)
+            del batch  # an idle worker must not keep an old version's file alive
 
-    def _exchange(self, batch: Batch, results: Sequence[Result]) -> None:
+    def _gather(self, gather: Gather, sites: Sites) -> None:
+        self._worker.phase = "uploading"
+        outcome = transfers.receive_sum(self._worker.channel, self._link, gather, self._plan)
+        self._worker.become_idle()
+        sites.deliver_sum(gather, outcome)
+
+    def _do(self, batch: Batch, sites: Sites) -> None:
+        results = [Result(work, self._worker.name) for work in batch.work]
+        try:
+            self._exchange(batch, results, sites)
+        except BaseException:
+            for result in results:
+                result.release()
+            raise
+        self._worker.become_idle()
+        sites.deliver(self._worker, results)
+
+    def _exchange(self, batch: Batch, results: Sequence[Result], sites: Sites) -> None:
         first = results[0]
         began = time.monotonic()
         self._worker.phase = "downloading"
-        first.bytes_down += self._send_work(batch)
+        first.bytes_down += self._send_work(batch, sites)
 
         sent = time.monotonic()
         self._worker.phase = "training" if first.work.kind == pb.Work.TRAIN else "evaluating"
@@ -63,10 +76,10 @@ class MasterSession:
 
         done = time.monotonic()
         self._worker.phase = "uploading"
-        self._receive_results(message, results, batch.as_sum)
+        self._receive_results(message, results, batch)
         first.seconds = {"download": sent - began, "training": done - sent, "upload": time.monotonic() - done}
 
-    def _send_work(self, batch: Batch) -> int:
+    def _send_work(self, batch: Batch, sites: Sites) -> int:
         """With its version, unless the worker holds that. Gives the version's bytes that were sent."""
         message, *more = (
             pb.Work(kind=work.kind, round=work.round, clients=work.clients, shard=work.shard, step=work.step)
@@ -74,6 +87,8 @@ class MasterSession:
         )
         message.more.extend(more)
         message.merge = batch.as_sum
+        message.hold_as = batch.relay.hold_as
+        message.keep.extend(batch.relay.keep)
         message.messages = batch.work[0].messages is not None
         message.announce = batch.work[0].stateful or batch.names_clients or message.messages
         message.batched = message.kind == pb.Work.TRAIN and self._plan.has_chosen_lockstep
@@ -86,19 +101,27 @@ class MasterSession:
             self._worker.channel.send(pb.Message(work=message))
             return 0
 
-        with (version.open_early or version.open)() as tensors:
+        download = batch.relay.download
+        with (version.open if download else version.open_early or version.open)() as tensors:
             steps = None
             if self._plan.download:
                 tensors, steps = self._plan.download.shorten(tensors, self._worker.holds, version.checksum)
             broadcast = pb.Work.Broadcast(tensors=describe(tensors), steps=steps, checksum=version.checksum)
             message.broadcast.CopyFrom(broadcast)
-            rest = self._link.enclose(tensors, message)
-            self._worker.channel.send(pb.Message(work=message))
-            for piece in version.pieces(dict(rest)):
-                self._link.send(piece)
+            if download:
+                channel = self._worker.channel
+                sent = transfers.send_model(
+                    channel, self._link, message, version.number, tensors, download, sites.note_download
+                )
+            else:
+                rest = self._link.enclose(tensors, message)
+                self._worker.channel.send(pb.Message(work=message))
+                for piece in version.pieces(dict(rest)):
+                    self._link.send(piece)
+                sent = payload(tensors)
         self._version = version.number
         self._worker.holds = version.checksum
-        return payload(tensors)
+        return sent
 
     def _follow(self, results: Sequence[Result]) -> pb.Result:
         """Serve the worker while it is at work, until its result comes."""
@@ -194,17 +217,18 @@ class MasterSession:
         if not at_site:
             result.bytes_up += len(clients) * payload(specs)
 
-    def _receive_results(self, message: pb.Result, results: Sequence[Result], as_sum: bool) -> None:
+    def _receive_results(self, message: pb.Result, results: Sequence[Result], batch: Batch) -> None:
         messages = [message, *message.more]
-        uploads = result_checks.check_results(self._plan, messages, results, as_sum)
+        uploads = result_checks.check_results(self._plan, messages, results, batch.as_sum)
+        is_held = bool(batch.relay.hold_as)
         with self._link.tensors_of(message) as link:
             for result, its_message, specs in zip(results, messages, uploads, strict=True):
-                if specs:
+                if specs and not is_held:
                     result.upload = self._plan.reducer.staging.receive(specs, link, result.work)
                     result.bytes_up += payload(specs)
                 result.message = its_message
                 result.totals = read_totals(its_message.totals, link.receive)
-        if as_sum:
+        if batch.as_sum and not is_held:
             results[0].summed_with = messages[1:]
             for result in results[1:]:
                 result.is_summed = True

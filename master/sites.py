@@ -13,11 +13,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from fedloom.aggregation.staging import Staged
 from fedloom.aggregation.work import Request, Result, Work
 from fedloom.errors import FedloomError
 from fedloom.master.cancel import Cancel
-from fedloom.master.dispatcher import Action, Assign, Batch, Discard, Dispatcher, Fail, Recall, Suspend
+from fedloom.master.dispatcher import Action, Assign, Batch, Discard, Dispatcher, Fail, Recall, Suspend, Warn
 from fedloom.master.membership import RemoteWorker
+from fedloom.master.relay.planner import Gather
+from fedloom.master.relay.routes import BrokenLink, Download
+from fedloom.plan import Plan
 from fedloom.system.fault_points import fault_point
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
@@ -26,7 +30,7 @@ _REMIND_SECONDS = 60.0
 
 Found = TypeVar("Found")
 #: The queue from which a session takes its worker's next batch. None says that it is disconnected.
-Batches = queue.SimpleQueue[Batch | None]
+Batches = queue.SimpleQueue[Batch | Gather | None]
 log = logging.getLogger("fedloom")
 
 
@@ -70,6 +74,10 @@ class Sites:
         #: The clients with open work that no connected worker holds.
         self.waiting_for: list[str] = []
         self._lost: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def relay_under(self, plan: Plan) -> None:
+        """Call it before a worker that relays is admitted."""
+        self._dispatcher.relay.open(plan)
 
     # For the loop and the reducer
 
@@ -210,6 +218,15 @@ class Sites:
             dispatcher.deliver(worker, results)
         self._cancel.wake()
 
+    def note_download(self, download: Download, outcome: float | BrokenLink) -> None:
+        with self._event() as dispatcher:
+            dispatcher.note_download(download, outcome, self._clock())
+
+    def deliver_sum(self, gather: Gather, outcome: Staged | BrokenLink) -> None:
+        with self._event() as dispatcher:
+            dispatcher.deliver_sum(gather, outcome, self._clock())
+        self._cancel.wake()
+
     def dismiss(self, worker: RemoteWorker, ending: Ending, text: str) -> None:
         with self._lock:
             if worker in self._batches:
@@ -278,6 +295,8 @@ class Sites:
                 self._on_lost(worker.pid)
             case Suspend(worker):
                 log.warning("worker %s fails where others do not, so it gets no more work. Check its data", worker.name)
+            case Warn(text):
+                log.warning("%s", text)
             case Fail(error):
                 self._cancel.set(error)
 

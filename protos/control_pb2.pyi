@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "client_ids", "ready", "begin", "progress", "result", "failure", "started", "welcome", "admit", "work", "store_entry", "linked", "client_state", "chunk")
+    __slots__ = ("hello", "client_ids", "ready", "begin", "progress", "result", "failure", "started", "welcome", "admit", "work", "relayed", "fetch", "store_entry", "linked", "client_state", "chunk")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     CLIENT_IDS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class Message(_message.Message):
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     STORE_ENTRY_FIELD_NUMBER: _ClassVar[int]
     LINKED_FIELD_NUMBER: _ClassVar[int]
     CLIENT_STATE_FIELD_NUMBER: _ClassVar[int]
@@ -34,11 +36,13 @@ class Message(_message.Message):
     welcome: Welcome
     admit: Admit
     work: Work
+    relayed: Relayed
+    fetch: Fetch
     store_entry: StoreEntry
     linked: Linked
     client_state: ClientState
     chunk: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., client_ids: _Optional[_Union[ClientIds, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., store_entry: _Optional[_Union[StoreEntry, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., client_ids: _Optional[_Union[ClientIds, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., relayed: _Optional[_Union[Relayed, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., store_entry: _Optional[_Union[StoreEntry, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "name", "pid", "offer")
@@ -109,7 +113,7 @@ class Ready(_message.Message):
     def __init__(self, fingerprint: _Optional[_Iterable[_Union[Ready.Described, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., platform: _Optional[str] = ..., gpu: _Optional[str] = ..., validates: bool = ..., started: bool = ..., task: _Optional[str] = ..., sharded: bool = ..., code: _Optional[_Mapping[str, str]] = ..., data_digest: _Optional[_Iterable[str]] = ..., tests_own_models: bool = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear", "try_lockstep")
+    __slots__ = ("transport", "session", "start", "warnings", "link_key", "in_the_clear", "try_lockstep", "relay")
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +121,7 @@ class Admit(_message.Message):
     LINK_KEY_FIELD_NUMBER: _ClassVar[int]
     IN_THE_CLEAR_FIELD_NUMBER: _ClassVar[int]
     TRY_LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
     transport: str
     session: int
     start: _containers.RepeatedCompositeFieldContainer[TensorSpec]
@@ -124,7 +129,8 @@ class Admit(_message.Message):
     link_key: bytes
     in_the_clear: bool
     try_lockstep: bool
-    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., link_key: _Optional[bytes] = ..., in_the_clear: bool = ..., try_lockstep: bool = ...) -> None: ...
+    relay: bool
+    def __init__(self, transport: _Optional[str] = ..., session: _Optional[int] = ..., start: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., link_key: _Optional[bytes] = ..., in_the_clear: bool = ..., try_lockstep: bool = ..., relay: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -153,15 +159,17 @@ class Linked(_message.Message):
     def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("holds", "group_width")
+    __slots__ = ("holds", "group_width", "contact")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     GROUP_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    CONTACT_FIELD_NUMBER: _ClassVar[int]
     holds: str
     group_width: int
-    def __init__(self, holds: _Optional[str] = ..., group_width: _Optional[int] = ...) -> None: ...
+    contact: Contact
+    def __init__(self, holds: _Optional[str] = ..., group_width: _Optional[int] = ..., contact: _Optional[_Union[Contact, _Mapping]] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "bundles", "merge", "enclosed", "step", "messages")
+    __slots__ = ("kind", "round", "clients", "shard", "announce", "broadcast", "more", "batched", "bundles", "merge", "enclosed", "step", "hold_as", "keep", "gather", "messages")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Work.Kind]
@@ -185,14 +193,22 @@ class Work(_message.Message):
     HOLDOUT: Work.Kind
     SUM: Work.Kind
     class Broadcast(_message.Message):
-        __slots__ = ("tensors", "steps", "checksum")
+        __slots__ = ("tensors", "steps", "checksum", "offer_as", "source", "source_name", "digest")
         TENSORS_FIELD_NUMBER: _ClassVar[int]
         STEPS_FIELD_NUMBER: _ClassVar[int]
         CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        OFFER_AS_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
+        DIGEST_FIELD_NUMBER: _ClassVar[int]
         tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
         steps: int
         checksum: str
-        def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., steps: _Optional[int] = ..., checksum: _Optional[str] = ...) -> None: ...
+        offer_as: str
+        source: Peer
+        source_name: str
+        digest: bytes
+        def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., steps: _Optional[int] = ..., checksum: _Optional[str] = ..., offer_as: _Optional[str] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., source_name: _Optional[str] = ..., digest: _Optional[bytes] = ...) -> None: ...
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +221,9 @@ class Work(_message.Message):
     MERGE_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    HOLD_AS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    GATHER_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     kind: Work.Kind
     round: int
@@ -218,8 +237,11 @@ class Work(_message.Message):
     merge: bool
     enclosed: bytes
     step: bytes
+    hold_as: str
+    keep: _containers.RepeatedScalarFieldContainer[str]
+    gather: Fetch
     messages: bool
-    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., bundles: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ..., messages: bool = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Work.Kind, str]] = ..., round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., shard: _Optional[int] = ..., announce: bool = ..., broadcast: _Optional[_Union[Work.Broadcast, _Mapping]] = ..., more: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., batched: bool = ..., bundles: bool = ..., merge: bool = ..., enclosed: _Optional[bytes] = ..., step: _Optional[bytes] = ..., hold_as: _Optional[str] = ..., keep: _Optional[_Iterable[str]] = ..., gather: _Optional[_Union[Fetch, _Mapping]] = ..., messages: bool = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("client",)
@@ -348,6 +370,68 @@ class Result(_message.Message):
     epsilon: float
     budget_spent: bool
     def __init__(self, clients: _Optional[_Iterable[_Union[ClientReport, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., peak_allocated: _Optional[int] = ..., peak_reserved: _Optional[int] = ..., more: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., enclosed: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., figures: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., budget_spent: bool = ...) -> None: ...
+
+class Contact(_message.Message):
+    __slots__ = ("address", "token", "launched", "trusts_all")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHED_FIELD_NUMBER: _ClassVar[int]
+    TRUSTS_ALL_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    token: str
+    launched: bool
+    trusts_all: bool
+    def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., launched: bool = ..., trusts_all: bool = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("address", "token")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    token: str
+    def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ("peer", "held", "left", "right", "share")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    held: str
+    left: Sum
+    right: Sum
+    share: float
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., held: _Optional[str] = ..., left: _Optional[_Union[Sum, _Mapping]] = ..., right: _Optional[_Union[Sum, _Mapping]] = ..., share: _Optional[float] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("round", "tensors", "model", "sum", "reduces")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    REDUCES_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    model: str
+    sum: Sum
+    reduces: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, round: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., model: _Optional[str] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., reduces: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Relayed(_message.Message):
+    __slots__ = ("pieces", "seconds", "error", "receiver", "sender")
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    pieces: int
+    seconds: float
+    error: str
+    receiver: str
+    sender: str
+    def __init__(self, pieces: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., receiver: _Optional[str] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "bad_input")

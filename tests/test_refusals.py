@@ -139,6 +139,7 @@ KEYS = {
     f.LOADER_WORKERS: {"cluster.loader_workers": 1},
     f.TLS: {"cluster.tls.ca": "ca.pem"},
     f.NOT_GRPC: {"cluster.transport": "gloo"},
+    f.RELAY: {"cluster.relay": True},
     f.UNENCRYPTED_TENSORS: {"cluster.encrypt": False},
     f.OWN_LOOP: {"task": f"{HERE}:OwnLoop"},
     f.OWN_SAMPLER: {"task": f"{HERE}:OwnSampler"},

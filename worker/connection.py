@@ -23,7 +23,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import SecAggClient
 from fedloom.system.processes import call_in_main_thread, interruptible
 from fedloom.task import overrides
-from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty
+from fedloom.transport.channel import PROTOCOL, Channel, Disconnected, Ending, Faulty, read_to_end
 from fedloom.transport.connect import gpu_id, open_link
 from fedloom.transport.wire import allocate, read_specs
 from fedloom.worker.data_digest import data_digest
@@ -33,6 +33,7 @@ from fedloom.worker.executor import Executor
 from fedloom.worker.job import agreed_job, check_link
 from fedloom.worker.parts import open_executor
 from fedloom.worker.peers import FirstPeersClient
+from fedloom.worker.relay.forwarder import open_forwarder
 from fedloom.worker.secure import SecureSite, client_with_own_key, data_of, digest_of
 from fedloom.worker.session import WorkerSession
 from fedloom.worker.states import SiteStates, home_of_site, site_dir
@@ -109,7 +110,7 @@ class BaseWorker(ABC):
             self._join_and_serve(channel)
         except Disconnected:
             # The link can break before the stream says why. If the link alone broke, nothing more will come.
-            raise _read_to_end(channel, patience=1.0) from None
+            raise read_to_end(channel, patience=1.0) from None
         except Faulty as fault:
             raise InputError(str(fault)) from None
         except Leave:
@@ -124,7 +125,7 @@ class BaseWorker(ABC):
             with contextlib.suppress(Disconnected):
                 channel.send(pb.Message(failure=pb.Failure(text=text, bad_input=bad_input)))
             # The master may be evaluating the round before, for any length of time.
-            end = _read_to_end(channel, patience=None)
+            end = read_to_end(channel, patience=None)
             if end.ending is Ending.FINISHED:
                 raise end from None  # the run has stopped before the round that failed
             raise failure from failure.__cause__
@@ -155,9 +156,11 @@ class Worker(BaseWorker):
         on_join: Callable[[], None] = lambda: None,
         site_client: SecAggClient | None = None,
         keeps_errors: bool = False,
+        launched: bool = False,
     ) -> None:
         """`index` replaces `{worker}` in the task's keys, and `local_index` picks the GPU.
 
+        `launched` says that it was started together with the master, whose other workers may then add up its deltas.
         In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`, the master is another
         party: in a job that hides the data from it, the text of errors stays here, and the first peers are remembered.
         """
@@ -169,6 +172,7 @@ class Worker(BaseWorker):
         self._on_join = on_join
         self._site_client = site_client
         self._keeps_errors = keeps_errors
+        self._launched = launched
         self._start_digest = b""
         self._has_tried_lockstep = False
         self._device = claim_device(program.job.cluster.device, local_index)
@@ -196,7 +200,10 @@ class Worker(BaseWorker):
         if admit.try_lockstep and executor.started and not self._has_tried_lockstep:
             self._executor = None  # the run has begun anew, and its trial needs the starting model
             raise Disconnected
+        if admit.relay and self._site_client:
+            raise Faulty("the master asks this site to relay, which nobody does in a federation")
         link = open_link(admit, channel, 1, self._device, executor.job.cluster)
+        relay = contextlib.ExitStack()
         try:
             if not executor.started:
                 start = allocate(read_specs(admit.start))
@@ -211,12 +218,14 @@ class Worker(BaseWorker):
             if secure:
                 secure.start(self._start_digest)
             width = 0 if secure else executor.trainer.group_width
-            channel.send(pb.Message(started=pb.Started(holds=held_model(executor), group_width=width)))
+            started = pb.Started(holds=held_model(executor), group_width=width)
+            forwarder = open_forwarder(self._program.job, admit, channel, self._launched, started, relay)
+            channel.send(pb.Message(started=started))
             log.info("joined as %s on %s, with %d clients", self._name, self._device, len(executor.workload.ids))
             self._on_join()
             with _interrupting_hangs(executor, channel):
                 run = secure.run if secure else executor.answer
-                WorkerSession(executor, run, channel, link, states, self._discreet).serve()
+                WorkerSession(executor, run, channel, link, states, self._discreet, forwarder).serve()
         except _Overdue:
             log.warning("the round closed while a client was still running here, so the task is loaded again")
             self._executor = None  # it may have been in the middle of anything
@@ -225,6 +234,7 @@ class Worker(BaseWorker):
             channel.leave()  # before the link breaks, which would look like a crash
             raise
         finally:
+            relay.close()
             link.release()
 
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
@@ -306,18 +316,3 @@ def _interrupting_hangs(executor: Executor, channel: Channel) -> Iterator[None]:
         finally:
             serving = False
             timer.cancel()
-
-
-def _read_to_end(channel: Channel, patience: float | None) -> Disconnected:
-    """Read on to the end of the stream, which says why it ended."""
-    timer = threading.Timer(patience or 0, channel.close)
-    timer.daemon = True
-    if patience is not None:
-        timer.start()
-    try:
-        while True:
-            channel.receive()
-    except Disconnected as end:
-        return end
-    finally:
-        timer.cancel()

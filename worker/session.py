@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import torch
+
 from fedloom.aggregation.messages import MESSAGE
 from fedloom.aggregation.reducer import SubtreeSum
 from fedloom.aggregation.staging import Staging
@@ -25,6 +27,7 @@ from fedloom.worker.door import Released
 from fedloom.worker.downloads import rebuilt
 from fedloom.worker.errors import withheld
 from fedloom.worker.executor import Executor
+from fedloom.worker.relay.forwarder import Forwarder
 from fedloom.worker.states import SiteStates
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.work import MasterProxy, WorkOutput
@@ -48,6 +51,7 @@ class WorkerSession:
         link: Link,
         states: SiteStates | None,
         discreet: bool = False,
+        forwarder: Forwarder | None = None,
     ) -> None:
         """`run` is the executor's `answer`, or one that keeps the output for a secure sum.
 
@@ -62,6 +66,7 @@ class WorkerSession:
         self._link = link
         self._states = states
         self._discreet = discreet
+        self._forwarder = forwarder
         self._work = pb.Work()
         #: Under masks, by client: the receipt that came with its work, and the one for its new state.
         self._given: dict[str, Tensors] = {}
@@ -76,6 +81,11 @@ class WorkerSession:
             self._do(self._channel.expect("work"))
 
     def _do(self, work: pb.Work) -> None:
+        if work.HasField("gather"):
+            self._relay.sums.send_to_master(work.gather, self._channel, self._link)
+            return
+        if self._forwarder:
+            self._forwarder.sums.keep_only(work.keep)
         self._work = work
         fault_point("downloading", round=work.round, channel=self._channel)
         if work.HasField("broadcast"):
@@ -87,6 +97,12 @@ class WorkerSession:
             piece.announce = work.announce
             piece.batched = work.batched
         self._send(self._do_subtree(pieces) if work.merge else self._do_each(pieces))
+
+    @property
+    def _relay(self) -> Forwarder:
+        if self._forwarder is None:
+            raise Faulty("the master asks this worker to relay, which it has not offered")
+        return self._forwarder
 
     def _check_model_is_whole(self) -> None:
         """A missing part would stay as the last work left it. No hash of the model or key of noise covers that."""
@@ -143,7 +159,10 @@ class WorkerSession:
         for index, (result, totals, upload) in enumerate(outputs):
             result.tensors.extend(describe(upload))
             result.totals.CopyFrom(pack_totals(totals))
-            tensors |= prefixed(str(index), upload)
+            if upload and self._work.hold_as:
+                self._relay.sums.hold(self._work.hold_as, upload)
+            else:
+                tensors |= prefixed(str(index), upload)
             if totals.stats:
                 tensors[f"stats of {index}"] = joined(totals.stats)
             for report in result.clients:
@@ -163,14 +182,22 @@ class WorkerSession:
         as_steps = work.broadcast.HasField("steps")
         held = executor.broadcast.get("parameters") if as_steps else None
         executor.broadcast = {}  # frees the old model's memory for the new one
+        if self._forwarder:
+            self._forwarder.models.withdraw()
         if as_steps:
             self._model_memory.clear()  # it has room for a whole model
+        is_relayed = bool(work.broadcast.offer_as)
+        landing = torch.device("cpu") if is_relayed else executor.device
         tensors = {
-            name: self._model_memory.empty(name, spec.shape, spec.dtype, executor.device)
+            name: self._model_memory.empty(name, spec.shape, spec.dtype, landing)
             for name, spec in read_specs(work.broadcast.tensors).items()
         }
-        with self._link.tensors_of(work) as link:
-            link.receive(tensors)
+        if is_relayed:
+            self._relay.models.receive(work, tensors, self._channel, self._link)
+            tensors = {name: tensor.to(device_for(tensor.dtype, executor.device)) for name, tensor in tensors.items()}
+        else:
+            with self._link.tensors_of(work) as link:
+                link.receive(tensors)
         executor.broadcast = rebuilt(executor, held, work.broadcast, tensors) if as_steps else tensors
         for rule in executor.rules:
             rule.receive_model(executor.broadcast)

@@ -18,6 +18,7 @@ from fedloom.aggregation.masked_noisy_mean import MaskedNoisyMean
 from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.part import Need, Part, Transform, Uploads
 from fedloom.aggregation.reducer import GroupSum, Reducer
+from fedloom.aggregation.relay_policy import RelayPolicy
 from fedloom.aggregation.robust import ClippedMean
 from fedloom.aggregation.transforms.clip import Clip
 from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
@@ -96,6 +97,7 @@ class Plan:
         self.reducer = _reducer(reducer, job, self.format)
         if codec and not reducer.sees_clients:
             self.reducer.compress_with(codec)
+        self.relay = RelayPolicy(job, has_time_limit=self.time_limit is not None)
         self.parts: list[Part] = [self.reducer, *self.transforms]
         if self.download:
             self.parts.append(self.download)

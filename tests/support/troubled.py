@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 from fedloom.protos import control_pb2 as pb
@@ -87,6 +88,12 @@ def _uploading(link, tensors):
         hit("uploading", before=send_a_part)
 
 
+def _relaying(phase, round, piece):
+    """In the middle of a transfer between workers. A fault's client chooses the worker."""
+    if piece == 2:
+        hit(phase, now.get("clients", ()), round=round)
+
+
 def _posting(round):
     now["round"] = max(now["round"], round)
     hit("posting")
@@ -115,6 +122,9 @@ def _step_phase(who, asked):
 POINTS = {
     "downloading": _downloading,
     "uploading": _uploading,
+    "taking over": partial(_relaying, "taking"),
+    "passing on": partial(_relaying, "passing"),
+    "adding up": partial(_relaying, "adding"),
     "posting": _posting,
     "summing": lambda round: hit("summing", round=round),
     "committing": lambda round: hit("committing", round=round),

@@ -366,8 +366,12 @@ class Reducer(Part):
     def _add_upload(self, result: Result, clients: list[ClientResult], leaves: list[int], age: int) -> bool:
         """False, with nothing added, if its values are not finite."""
         assert self._tree is not None
+        if result.gathered:
+            return self._add_subtree(result, *result.gathered)
         if result.summed_with:
-            return self._add_subtree(result, leaves[0])
+            messages = [result.message, *result.summed_with]
+            weights = [self.format.group_weight(trained_clients(message)) for message in messages]
+            return self._add_subtree(result, Subtree(leaves[0], width_for(len(messages))), subtree_weight(weights))
         if result.is_summed:
             return True
         updates = self._decode(result, clients, age) if clients else []
@@ -404,17 +408,15 @@ class Reducer(Part):
             updates.append(Update(Staged.borrow(tensors), self.format.group_weight(owner) * repeats, repeats))
         return updates
 
-    def _add_subtree(self, result: Result, first_leaf: int) -> bool:
+    def _add_subtree(self, result: Result, subtree: Subtree, weight: Weight) -> bool:
         assert self._tree is not None
-        messages = [result.message, *result.summed_with]
         update = None
         if result.upload is not None:
             if not result.upload.is_finite():
                 return False
-            weights = [self.format.group_weight(trained_clients(message)) for message in messages]
-            update = Update(result.upload, subtree_weight(weights))
+            update = Update(result.upload, weight)
             result.upload = None
-        self._tree.add(Subtree(first_leaf, width_for(len(messages))), update)
+        self._tree.add(subtree, update)
         return True
 
     # What another rule than the mean overrides

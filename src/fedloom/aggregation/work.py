@@ -11,6 +11,8 @@ from typing import Protocol, TypeVar
 from fedloom.aggregation.messages import Messages
 from fedloom.aggregation.part import Uploads
 from fedloom.aggregation.staging import Staged
+from fedloom.aggregation.sums import Weight
+from fedloom.aggregation.tree import Subtree
 from fedloom.algorithm import ClientResult
 from fedloom.evaluation.metrics import Totals
 from fedloom.model.tensors import Tensors
@@ -118,6 +120,8 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     #: If a worker has added up a subtree, its first result has the upload, and the others' messages here.
     summed_with: Sequence[pb.Result] = ()
+    #: If several workers have added up a subtree on the way, its first result has the upload, and this says what it is.
+    gathered: tuple[Subtree, Weight] | None = None
     #: Whether its update is in an earlier result's upload.
     is_summed: bool = False
 

@@ -203,4 +203,5 @@ WORKER_KEYS = (
     "proxy",
     "site_dir",
     "encrypt",
+    "relay",
 )

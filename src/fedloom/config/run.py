@@ -152,6 +152,9 @@ class ClusterSettings(Section):
     encrypt: bool = True
     """`false` leaves `gloo`'s tensors between hosts in the clear, for a fast and trusted network. The master and each
     worker must both say so."""
+    relay: bool | Literal["auto"] = "auto"
+    """Whether workers [pass the model on and add up](machines.md#many-workers). `auto` does so between hosts. `true`
+    does so always, and in every worker's own job it lets deltas pass through other sites."""
     group_size: Count | None = None
     """The most clients that are trained as one batch. In lockstep the default is up to 64. The result's last bits
     depend on it."""

@@ -312,6 +312,7 @@ FEDERATION = _when("a federation", lambda setup: setup.federated)
 SHARDED = _given("cluster.parallel")
 LOADER_WORKERS = _given("cluster.loader_workers")
 TLS = _given("cluster.tls")
+RELAY = _when("`cluster.relay: true`", lambda setup: setup.job.cluster.relay is True)
 NOT_GRPC = _when("transports other than `grpc`", lambda setup: setup.job.cluster.transport != "grpc")
 UNENCRYPTED_TENSORS = Feature("`nccl`, `rpc`, `cluster.encrypt: false`", _unencrypted_tensors)
 

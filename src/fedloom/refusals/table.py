@@ -49,6 +49,7 @@ _FEDERATION = [
         "Remove cluster.transport: {job.cluster.transport}.",
     ),
     Refusal(f.FEDERATION, [f.TLS], "a federation brings its own certificates.", "Remove {other}."),
+    Refusal(f.FEDERATION, [f.RELAY], "in a federation, sites talk to the master alone.", "Remove cluster.relay."),
 ]
 
 _CONNECTIONS = [

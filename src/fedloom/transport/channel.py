@@ -99,6 +99,21 @@ class Channel(ABC):
             callback()
 
 
+def read_to_end(channel: Channel, patience: float | None) -> Disconnected:
+    """Read on to the end of the stream, which says why it ended."""
+    timer = threading.Timer(patience or 0, channel.close)
+    timer.daemon = True
+    if patience is not None:
+        timer.start()
+    try:
+        while True:
+            channel.receive()
+    except Disconnected as end:
+        return end
+    finally:
+        timer.cancel()
+
+
 class Outbox(Generic[Item]):
     """Messages on their way to another thread. A sender waits while it is full, so chunks cannot pile up."""
 

@@ -4,6 +4,7 @@ import cProfile
 import itertools
 import logging
 import random
+import sys
 import time
 
 import pytest
@@ -37,14 +38,15 @@ def net(forward):
 def replays(monkeypatch):
     """For each replay outside a trial, whether it took the right branch."""
     seen = []
-    replayed = traces._replayed
+    fits = Recording.fits
 
-    def noting(*given):
-        result = replayed(*given)
-        seen.append(result is not None)
-        return result
+    def noting(recording, inputs):
+        found = fits(recording, inputs)
+        if sys._getframe(1).f_code.co_name == "run":
+            seen.append(found)
+        return found
 
-    monkeypatch.setattr(traces, "_replayed", noting)
+    monkeypatch.setattr(Recording, "fits", noting)
     return seen
 
 
@@ -198,7 +200,7 @@ def recorded(function, *inputs) -> tuple[Recording | None, str]:
 def test_a_replay_knows_when_the_function_would_branch_otherwise():
     recording, _ = recorded(lambda x: {"y": x * 2 if x.sum() > 0 else -x, "count": 3}, torch.ones(1))
     assert recording.replay([torch.tensor([4.0])]) == {"y": 8, "count": 3}
-    assert recording.replay([torch.tensor([-4.0])]) is None
+    assert recording.fits([torch.tensor([4.0])]) and not recording.fits([torch.tensor([-4.0])])
 
 
 @pytest.mark.parametrize(
@@ -219,10 +221,10 @@ def test_compiled_passes_give_the_plain_result_and_resume_exactly(train, monkeyp
     shapes = []
     compile_kernels = torch_private.compile_kernels
 
-    def noting(kernels, arguments, options):
+    def noting(kernels, arguments, options, changed):
         assert options["cpp.threads"] == 1
         shapes.append(arguments[0].shape)
-        return compile_kernels(kernels, arguments, options)
+        return compile_kernels(kernels, arguments, options, changed)
 
     monkeypatch.setattr(torch_private, "compile_kernels", noting)
     job = merged(JOB, TRACED["batch_norm"])

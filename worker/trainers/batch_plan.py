@@ -1,10 +1,11 @@
 """Which examples go into each batch of one client's round."""
 
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,23 +76,23 @@ class BatchPlan:
             return False
         return bool(order.min() >= 0 and order.max() < self._examples)
 
-    def _batches(self, convert: Callable[[Tensor], Any]) -> Iterator[Any]:
-        """The round's batches, cut from each pass's order after `convert` has been applied to that."""
+    def _batches(self, order_of: Callable[[int], Any]) -> Iterator[Any]:
+        """The round's batches, cut from the last dimension of each pass's order."""
         size = self._batch_size
         pass_number, skipped = divmod(self._first, self._batches_per_pass)
         left = self.end - self._first
         while left:
-            order = convert(self._order(pass_number))
+            order = order_of(pass_number)
             starts = range(skipped * size, self._examples_per_pass, size)[:left]
             for start in starts:
-                yield order[start : start + size]
+                yield order[..., start : start + size]
             left -= len(starts)
             pass_number += 1
             skipped = 0
 
     def draws(self) -> Iterator[Draw]:
         """Each batch's indices, with the seed to load it under."""
-        return zip(self._batches(lambda order: order), series(self.seed, "load"), strict=False)
+        return zip(self._batches(self._order), series(self.seed, "load"), strict=False)
 
     def joined_draws(self) -> Iterator[Draw]:
         """Like `draws`, with all the batches that a step accumulates as one."""
@@ -100,9 +101,20 @@ class BatchPlan:
             indices, seeds = zip(*islice(draws, size), strict=True)
             yield torch.cat(indices), seeds[0]
 
-    def indices(self, offset: int) -> Iterator[Any]:
-        """Each batch's indices plus `offset`, as numpy arrays, which are quicker to cut than tensors."""
-        return self._batches(lambda order: order.numpy() + offset)
+    @property
+    def cuts(self) -> object:
+        """It is equal for plans whose batches lie at the same places in their orders."""
+        return self._examples_per_pass, self._first, self.end
+
+    @staticmethod
+    def side_by_side(plans: Sequence["BatchPlan"], offsets: Sequence[int]) -> Iterator[np.ndarray]:
+        """For plans with equal `cuts`: each step's indices, as a row for each plan, plus its offset."""
+        column = np.array(offsets)[:, None]
+
+        def orders(pass_number: int) -> np.ndarray:  # which is quicker to cut than a tensor
+            return torch.stack([plan._order(pass_number) for plan in plans]).numpy() + column
+
+        return plans[0]._batches(orders)
 
     def has_single(self) -> bool:
         """Whether some batch may hold just one example."""

@@ -15,7 +15,7 @@ from fedloom.errors import UnskippableError
 from fedloom.model import torch_private
 from fedloom.model.advice import cure_of
 from fedloom.model.flat import FlatModel
-from fedloom.model.recording import Kernels
+from fedloom.model.recording import Kernels, Recording
 from fedloom.model.tensors import map_tensors, moves_itself, tensors_in
 
 Output = TypeVar("Output")
@@ -54,16 +54,19 @@ class Compiled:
         with torch_private.compiling_at_most(_MAX_SHAPES, _too_many_shapes):
             return forward(self._compiled)
 
-    def kernels(self, recorded: Kernels, source: str, arguments: Sequence[Tensor]) -> Kernels:
-        """A recording's kernels, compiled for arguments with these shapes and strides."""
-        key = source, *map(_form_of, arguments)
+    def kernels(self, recording: Recording, inputs: Sequence[Tensor]) -> Kernels:
+        """A recording's kernels, compiled for inputs with these shapes and strides."""
+        arguments = [*inputs, *recording.constants]
+        key = recording.source, *map(_form_of, arguments)
         if key not in self._kernels:
             if len(self._kernels) == _MAX_BATCHED_SHAPES:
                 raise CompileError(f"since it has compiled {_MAX_BATCHED_SHAPES} already. Pad batches to a few shapes")
             # In a loop that threads share, a label out of range would end the process, and not raise.
             options = self._options | {"cpp.threads": 1}
             try:
-                self._kernels[key] = torch_private.compile_kernels(recorded, arguments, options)
+                self._kernels[key] = torch_private.compile_kernels(
+                    recording.kernels, arguments, options, recording.changed
+                )
             except Exception as error:
                 said = str(error).strip().partition("\n")[0][:300]
                 raise CompileError(f'since torch says "{said}". {cure_of(said) or "Remove the key"}') from error

@@ -14,37 +14,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedloom.model.cpu_linear import SharedLinear, StackedLinear
+
 Batched = tuple[Tensor, int] | None
 _FEW_CLASSES = 16
 _COLOURS = 3
-
-
-class _Linear(torch.autograd.Function):
-    """`baddbmm`, with the weight's gradient laid out as the weight is."""
-
-    @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(input, weight)
-        return torch.bmm(input, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), input, weight.mT)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = context.saved_tensors
-        needed = context.needs_input_grad
-        return (
-            torch.bmm(gradient, weight) if needed[0] else None,
-            torch.bmm(gradient.mT, input) if needed[1] else None,
-            gradient.sum(1) if needed[2] else None,
-        )
 
 
 def _linear(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Batched:
     if weight.ndim != 3 or (bias is not None and bias.ndim != 2) or torch.is_autocast_enabled("cpu"):
         return None
     if input.ndim == 3:
-        return _Linear.apply(input, weight, bias), 0
-    output = _Linear.apply(input.reshape(len(input), -1, input.shape[-1]), weight, bias)
+        return StackedLinear.apply(input, weight, bias), 0
+    output = StackedLinear.apply(input.reshape(len(input), -1, input.shape[-1]), weight, bias)
     return output.view(*input.shape[:-1], output.shape[-1]), 0
+
+
+def _shared_linear(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Batched:
+    if input.ndim < 2 or not SharedLinear.fits(input, weight):
+        return None
+    if bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != weight.dtype):
+        return None
+    return SharedLinear.apply(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1]), 0
 
 
 def _on_channels(function: Callable[[Tensor], Tensor], images: Tensor) -> Batched:
@@ -97,3 +88,5 @@ CPU_RULES: dict[Any, Callable[..., Batched]] = {
     functional.adaptive_avg_pool2d: _pool,
     functional.cross_entropy: _cross_entropy,
 }
+#: For calls in which only the first tensor is stacked, and all rows share the others.
+SHARED_CPU_RULES: dict[Any, Callable[..., Batched]] = {functional.linear: _shared_linear}

@@ -24,7 +24,7 @@ Kernels = Callable[..., Sequence[Tensor]]
 
 
 class Recording(NamedTuple):
-    #: Takes the inputs and then the constants. Gives the result's tensors and then those that were read.
+    #: Takes the inputs and then the constants. Gives the result's tensors.
     kernels: Kernels
     #: Its code, which is equal for equal kernels.
     source: str
@@ -34,13 +34,25 @@ class Recording(NamedTuple):
     form: Any
     #: The truth values that the function has read, and so may have branched on.
     truths: list[bool]
+    #: Takes what `kernels` does, changes none of it, and gives the tensors behind those values.
+    conditions: Kernels
+    #: The places of the inputs that the function changes.
+    changed: list[int]
+
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the function would branch as it did, for inputs with the recorded shapes and strides."""
+        try:
+            with torch.set_grad_enabled(False):  # quicker than no_grad
+                return list(map(bool, self.conditions(*inputs, *self.constants))) == self.truths
+        except (RuntimeError, IndexError) as error:  # An earlier branch may differ. If not, the function raises too.
+            if torch_private.is_out_of_memory(error):
+                raise
+            return False
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
-        """The function's result for inputs with the recorded shapes and strides. None if it may branch otherwise."""
-        with torch.set_grad_enabled(False):  # quicker than no_grad
-            tensors = self.kernels(*inputs, *self.constants)
-        read = tensors[len(tensors) - len(self.truths) :]
-        return refilled(self.form, tensors) if list(map(bool, read)) == self.truths else None
+        """The function's result, for inputs that fit."""
+        with torch.set_grad_enabled(False):
+            return refilled(self.form, self.kernels(*inputs, *self.constants))
 
 
 class _UnrecordableError(Exception):
@@ -63,7 +75,8 @@ class Recorder(torch_private.DispatchMode):
     While it watches, torch picks other kernels for a few functions. A replay has the bits of such a watched run.
     """
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> None:
+        """`state` are further inputs. The function may change them, once it has read its last truth value."""
         super().__init__()
         #: Why the function cannot be replayed, if it cannot.
         self.obstacle = ""
@@ -72,9 +85,15 @@ class Recorder(torch_private.DispatchMode):
         self._versions: list[tuple[Tensor, int]] = []
         self._constants: list[Tensor] = []
         self._read: list[tuple[fx.Node, bool]] = []
-        self._memory = set(map(_memory_of, inputs))
+        self._memory = set(map(_memory_of, (*inputs, *state)))
+        self._state = range(len(inputs), len(inputs) + len(state))
+        self._state_memory = set(map(_memory_of, state))
+        self._has_changed_state = False
+        #: The memory behind each node's tensor, and that which each kernel writes to.
+        self._held: dict[fx.Node, StorageWeakRef] = {}
+        self._written: dict[fx.Node, set[StorageWeakRef]] = {}
         self._first = self._graph.call_function(tuple)  # marks the end of the arguments
-        for tensor in inputs:
+        for tensor in (*inputs, *state):
             if tensor in self._nodes:
                 self.obstacle = "a batch holds one tensor twice"
             self._add_argument(tensor)
@@ -82,6 +101,7 @@ class Recorder(torch_private.DispatchMode):
     def _add_argument(self, tensor: Tensor) -> None:
         with self._graph.inserting_before(self._first):
             self._nodes[tensor] = self._graph.placeholder(f"argument_{len(self._versions)}")
+        self._held[self._nodes[tensor]] = _memory_of(tensor)
         self._versions.append((tensor, torch_private.version(tensor)))
 
     def _node_of(self, value: Any) -> Any:
@@ -106,6 +126,8 @@ class Recorder(torch_private.DispatchMode):
 
     def _note(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any, is_plain: bool) -> None:
         if operator is torch_private.READ_VALUE and isinstance(result, bool):
+            if self._has_changed_state:
+                raise _UnrecordableError
             self._read.append((self._graph.call_function(aten.clone.default, (self._node_of(args[0]),)), result))
             return
         if not is_plain or operator.namespace != "aten":
@@ -115,11 +137,15 @@ class Recorder(torch_private.DispatchMode):
         if operator is aten.lift_fresh.default:  # `torch.tensor` has made it, and the function may yet change it
             operator, args = aten.clone.default, (result.clone(),)
         nodes = fx.node.map_aggregate((args, kwargs), self._node_of)
-        self._add_result(result, self._graph.call_function(operator, *nodes))
+        node = self._graph.call_function(operator, *nodes)
+        self._written[node] = set(map(_memory_of, flattened(torch_private.written_by(operator, args, kwargs))))
+        self._has_changed_state |= bool(self._written[node] & self._state_memory)
+        self._add_result(result, node)
 
     def _add_result(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._memory.add(_memory_of(result))
+            self._held[node] = _memory_of(result)
             self._nodes[result] = node
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
@@ -130,16 +156,38 @@ class Recorder(torch_private.DispatchMode):
     def finish(self, result: Any) -> Recording | None:
         """`result` is what the function gave: any nest of tensors. None if there is an obstacle."""
         outputs = [] if self.obstacle else [self._node_of(tensor) for tensor in flattened(result)]
-        if any(torch_private.version(tensor) != version for tensor, version in self._versions):
+        changed = [at for at, (tensor, was) in enumerate(self._versions) if torch_private.version(tensor) != was]
+        if any(at not in self._state for at in changed):
             self.obstacle = "a pass changes its batch, a parameter or another tensor that is no buffer"
         if self.obstacle:
             return None
         self._graph.erase_node(self._first)
-        self._graph.output((*outputs, *(node for node, _ in self._read)))
-        # A GraphModule would keep each source for as long as the process lives.
-        code = self._graph.python_code("self")
-        exec(code.src, code.globals)
+        conditions, _ = _function_of(self._conditions())
+        self._graph.output(tuple(outputs))
+        kernels, source = _function_of(self._graph)
         placeholder = torch.empty(0)
         form = map_tensors(lambda _: placeholder, result)
         truths = [truth for _, truth in self._read]
-        return Recording(partial(code.globals["forward"], None), code.src, self._constants, form, truths)
+        return Recording(kernels, source, self._constants, form, truths, conditions, changed)
+
+    def _conditions(self) -> fx.Graph:
+        """The few kernels that lead to the truth values. A replay runs them first, since it cannot take a step back."""
+        needed = {node for node, _ in self._read}
+        memory: set[StorageWeakRef] = set()
+        for node in reversed(self._graph.nodes):
+            if node in needed or node.op == "placeholder" or self._written.get(node, set()) & memory:
+                needed.update((node, *node.all_input_nodes))
+                memory.update(self._held[one] for one in node.all_input_nodes if one in self._held)
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in filter(needed.__contains__, self._graph.nodes):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node, _ in self._read))
+        return graph
+
+
+def _function_of(graph: fx.Graph) -> tuple[Kernels, str]:
+    """With its source. A GraphModule would keep each source for as long as the process lives."""
+    code = graph.python_code("self")
+    exec(code.src, code.globals)
+    return partial(code.globals["forward"], None), code.src

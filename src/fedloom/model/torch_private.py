@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -41,13 +41,33 @@ def kernels_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def compile_kernels(kernels: Callable[..., Any], arguments: Sequence[Tensor], options: dict[str, Any]) -> Any:
-    """`torch.compile` for a function that only calls aten's operators. What it gives checks no argument's shape."""
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator of aten says that it changes."""
+    declared = operator._schema.arguments
+    given = dict(zip((one.name for one in declared), args, strict=False)) | kwargs
+    return [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` for matrices, with no gradient. The kernel reads a weight that lies by rows or by columns."""
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(
+        input, weight, None if bias is None else bias.contiguous(), "none", [], ""
+    )
+
+
+def compile_kernels(
+    kernels: Callable[..., Any], arguments: Sequence[Tensor], options: dict[str, Any], changed: Collection[int] = ()
+) -> Any:
+    """`torch.compile` for a function that only calls operators. What it gives checks no argument's shape.
+
+    `changed` has the places of the arguments that the function writes to.
+    """
     from torch._inductor import compile as compile_graph
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.no_grad():
-        copies = [tensor.detach() for tensor in arguments]
+        copies = [tensor.detach().clone() if at in changed else tensor.detach() for at, tensor in enumerate(arguments)]
         return compile_graph(make_fx(lambda *tensors: kernels(*tensors))(*copies), list(copies), options)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedloom.model import torch_private
-from fedloom.model.cpu_rules import CPU_RULES
+from fedloom.model.cpu_rules import CPU_RULES, SHARED_CPU_RULES
 
 #: These may fail on images whose channels come last in memory. `group_norm` does so in torch 2.11.
 _BOUND_TO_LAYOUT = (Tensor.view, Tensor.view_as, functional.group_norm)
@@ -73,7 +73,11 @@ class VmapRules(TorchFunctionMode):
             return None
         with torch_private.outside_transform():
             rows = [torch_private.rows_of(one, self._level) if isinstance(one, Tensor) else one for one in args]
-            if any(row is None and one is not None for row, one in zip(rows, args, strict=True)):
-                return None  # A tensor is shared by all rows, and the rules take only stacked ones.
-            found = self._faster[function](function, *rows, **kwargs)
+            shared = [row is None for row, one in zip(rows, args, strict=True) if isinstance(one, Tensor)]
+            if not any(shared):
+                found = self._faster[function](function, *rows, **kwargs)
+            elif function in SHARED_CPU_RULES and not shared[0] and all(shared[1:]):
+                found = SHARED_CPU_RULES[function](function, rows[0], *args[1:], **kwargs)
+            else:
+                return None
         return None if found is None else torch_private.as_batched(*found, self._level)

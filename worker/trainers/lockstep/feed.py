@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from fedloom.model.batched import signature, stacked
 from fedloom.model.loader import Loaded, Loader
 from fedloom.model.tensors import tensors_in, to_device
+from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.work import PreparedClient
 
 #: The most bytes of a client's data that are copied or loaded before its steps.
@@ -83,16 +84,17 @@ class Feed:
         columns = zip(*(data.tensors for data in sets), strict=True)
         joined = to_device([torch.cat(column) for column in columns], self._device)
         offsets = accumulate((prepared.client.examples for prepared in clients), initial=0)
-        sources = [prepared.batch_plan.indices(offset) for prepared, offset in zip(clients, offsets, strict=False)]
-        for step in _side_by_side(sources):
+        placed = zip((prepared.batch_plan for prepared in clients), offsets, strict=False)
+        blocks = [zip(*block, strict=True) for _, block in groupby(placed, lambda pair: pair[0].cuts)]
+        for step in _side_by_side([BatchPlan.side_by_side(plans, starts) for plans, starts in blocks]):
             parts = []
             start = 0
-            for examples, alike in groupby(step, len):
-                indices = to_device(torch.from_numpy(np.concatenate(list(alike))), self._device)
-                batch = [tensor.index_select(0, indices).unflatten(0, (-1, examples)) for tensor in joined]
-                end = start + len(indices) // examples
-                parts.append(StackedBatch(slice(start, end), batch, examples, is_sliced=True))
-                start = end
+            for examples, alike in groupby(step, lambda block: block.shape[1]):
+                indices = to_device(torch.from_numpy(np.concatenate(list(alike), axis=None)), self._device)
+                rows = len(indices) // examples
+                batch = [tensor.index_select(0, indices).view(rows, examples, *tensor.shape[1:]) for tensor in joined]
+                parts.append(StackedBatch(slice(start, start + rows), batch, examples, is_sliced=True))
+                start += rows
             yield parts
 
 

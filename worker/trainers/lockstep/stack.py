@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,16 @@ from fedloom.model.batched import Slots
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.lockstep.feed import StackedBatch
-from fedloom.worker.trainers.lockstep.traces import Traces
 
 #: For each of the model's trained parameters: stacked, or None if it has no gradient.
 Gradients = list[Tensor | None]
+
+
+class PureResult(NamedTuple):
+    gradients: Gradients
+    #: Copies of the buffers, as the pass has left them.
+    buffers: list[Tensor]
+    computed: Computed
 
 
 def _repeated(tensor: Tensor, rows: int) -> Tensor:
@@ -94,33 +100,38 @@ class Stack:
         self._assign(passed.assigned, weights)
         return gradients
 
-    def traced_gradients(
-        self, part: StackedBatch, totals: Sequence[Totals], traces: Traces, untraced: AbstractContextManager[None]
-    ) -> Gradients:
-        """As `gradients`, but replayed where it can be. Whatever may draw random numbers runs inside `untraced`."""
-        is_whole = part.rows == slice(0, len(self.tensors[0]))
-        weights = self.tensors if is_whole else self._weights(part)
-        if not traces.covers(self._pure_pass, part, weights, is_whole):
-            with untraced:
-                return self.gradients(part, totals)
-        gradients, buffers, computed = traces.run(self._pure_pass, part, weights, is_whole)
-        if buffers:
-            torch_private.copy_each_to(weights[len(self.parameters) :], buffers)
-        with untraced if computed.reading is None else nullcontext():
-            passed = self._together.count(computed, totals[part.rows], weights)
-        self._assign(passed.assigned, weights)
-        return gradients
-
     def _weights(self, part: StackedBatch) -> list[Tensor]:
         return [tensor[part.rows] for tensor in self.tensors]
 
-    def _pure_pass(self, batch: Any, examples: int, weights: Sequence[Tensor]) -> tuple[Gradients, Any, Computed]:
-        """It works on copies of the buffers, and gives those too. It probes the loss anew, so as to have no past."""
+    def pure_pass(self, batch: Any, examples: int, weights: Sequence[Tensor]) -> PureResult:
+        """It changes no argument. It probes the loss anew, so as to have no past."""
         parameters = [tensor.detach() for tensor in weights[: len(self.parameters)]]
         buffers = [tensor.clone() for tensor in weights[len(self.parameters) :]]
         learning = [parameters[index].requires_grad_() for index in self._learning]
         computed = self._new_together().compute(batch, examples, parameters + buffers)
-        return self._backward(computed.measured.loss, learning), buffers, computed
+        return PureResult(self._backward(computed.measured.loss, learning), buffers, computed)
+
+    def settle(
+        self,
+        result: PureResult,
+        weights: Sequence[Tensor],
+        totals: Sequence[Totals],
+        untraced: AbstractContextManager[None],
+    ) -> Gradients:
+        """Do the rest of what `gradients` does. Whatever may draw random numbers runs inside `untraced`."""
+        self._copy_buffers(result, weights)
+        with untraced if result.computed.reading is None else nullcontext():
+            passed = self._together.count(result.computed, totals, weights)
+        self._assign(passed.assigned, weights)
+        return result.gradients
+
+    def keep_buffers(self, result: PureResult, weights: Sequence[Tensor]) -> None:
+        self._copy_buffers(result, weights)
+        self._assign(result.computed.assigned, weights)
+
+    def _copy_buffers(self, result: PureResult, weights: Sequence[Tensor]) -> None:
+        for own, changed in zip(weights[len(self.parameters) :], result.buffers, strict=True):
+            own.copy_(changed)
 
     def _backward(self, losses: Tensor, learning: Sequence[Tensor]) -> Gradients:
         gradients: Gradients = [None] * len(self.parameters)

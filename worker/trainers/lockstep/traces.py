@@ -1,4 +1,4 @@
-"""A stack's pass as a pure function of its weights and batch. It is recorded once for each shape, and then replayed.
+"""A stack's pass or step, as a function of tensors alone. It is recorded once for each shape, and then replayed.
 
 Whether a pass is traced follows from the job and the batch's shape. A traced pass runs either under the recorder or
 as a replay, which have the same bits. So it does not matter which worker has recorded what, or when.
@@ -34,6 +34,8 @@ log = logging.getLogger("fedloom")
 
 #: Takes a batch, the number of its examples and the weights. Gives a nest of tensors, and changes no argument.
 PurePass = Callable[[Any, int, Sequence[Tensor]], Any]
+#: As a `PurePass`, with any nest of tensors in place of the weights.
+Traced = Callable[[Any, int, Any], Any]
 
 _MAX_SHAPES = 256
 #: The recordings kept for one shape. A loss branches on whether its batch has an ignored label.
@@ -119,7 +121,7 @@ class Traces:
             _, recording, obstacle = self._record(function, examples, first)
             if recording is None:
                 return obstacle
-            replayed = recording.replay(flattened(second))
+            replayed = recording.replay(flattened(second)) if recording.fits(flattened(second)) else None
             expected = self._record(function, examples, second).result
         except Exception as error:
             if torch_private.is_out_of_memory(error):
@@ -127,10 +129,10 @@ class Traces:
             return str(error).partition("\n")[0] or "a pass cannot be recorded"
         return "" if replayed is not None and _same_bits(replayed, expected) else "a replay gives other values"
 
-    def _record(self, function: PurePass, examples: int, inputs: Any) -> _Recorded:
+    def _record(self, function: Traced, examples: int, inputs: Any, is_step: bool = False) -> _Recorded:
         batch, weights = inputs
         state = self._python_state()
-        recorder = Recorder(flattened(inputs))
+        recorder = Recorder(flattened(batch), flattened(weights)) if is_step else Recorder(flattened(inputs))
         kind = signature(batch, skipped_dimensions=1)
         # Watching the calls is slow, and the user's code cannot make them depend on the number of rows.
         watching: AbstractContextManager[list[str]] = nullcontext([]) if kind in self._effectless else noting_effects()
@@ -145,34 +147,43 @@ class Traces:
         self._effectless.add(kind)
         return _Recorded(result, recording, recorder.obstacle)
 
-    def run(self, function: PurePass, part: StackedBatch, weights: Sequence[Tensor], is_whole: bool) -> Any:
-        """The result of a pass that `covers` has accepted."""
+    def run(self, function: Traced, part: StackedBatch, state: Any, is_whole: bool, variant: object = None) -> Any:
+        """The result of a pass that `covers` has accepted, or of a step around it.
+
+        A step may change its `state`, and has a `variant`: all else that its kernels depend on.
+        """
         if not part.is_sliced:  # a data set's code has run
             self.forget_outdated()
         tensors = flattened(part.batch)
         compiles = self._compiles(is_whole)
-        key = compiles, signature(part.batch), *((tensor.stride(), tensor.storage_offset()) for tensor in tensors)
-        tensors += weights
-        for recording in self._recordings.get(key, ()):
-            if (result := _replayed(recording, tensors)) is not None:
-                return result
+        layouts = [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
+        key = compiles, variant, signature(part.batch), *layouts
+        tensors += flattened(state)
+        for known in self._recordings.get(key, ()):
+            if known.fits(tensors):
+                return known.replay(tensors)
 
-        recorded = self._record(function, part.examples, (part.batch, weights))
-        if not compiles:
-            self._keep(key, recorded.recording)
-            return recorded.result
+        if compiles:
+            recording = self._compiled(function, part, state, tensors, is_step=variant is not None)
+            self._keep(key, recording)
+            return recording.replay(tensors)
+        recorded = self._record(function, part.examples, (part.batch, state), is_step=variant is not None)
+        self._keep(key, recorded.recording)
+        return recorded.result
+
+    def _compiled(
+        self, function: Traced, part: StackedBatch, state: Any, inputs: Sequence[Tensor], is_step: bool
+    ) -> Recording:
+        def on_copies() -> _Recorded:
+            return self._record(function, part.examples, (part.batch, map_tensors(Tensor.clone, state)), is_step)
+
+        recorded = on_copies()
         if recorded.recording is None:  # it may have filled a cache
-            recorded = self._record(function, part.examples, (part.batch, weights))
-        recording = self._compiled(recorded, tensors)
-        self._keep(key, recording)
-        return recording.replay(tensors)
-
-    def _compiled(self, recorded: _Recorded, inputs: Sequence[Tensor]) -> Recording:
+            recorded = on_copies()
         recording, compiled = recorded.recording, self._context.compiled
         if recording is None or compiled is None:
             raise CompileError(f"since {recorded.obstacle}")
-        arguments = [*inputs, *recording.constants]
-        return recording._replace(kernels=compiled.kernels(recording.kernels, recording.source, arguments))
+        return recording._replace(kernels=compiled.kernels(recording, inputs))
 
     def _keep(self, key: object, recording: Recording | None) -> None:
         if recording is None:
@@ -180,12 +191,3 @@ class Traces:
         if len(self._recordings) == _MAX_SHAPES:
             self._recordings.clear()
         self._recordings.setdefault(key, deque(maxlen=_MAX_BRANCHES)).appendleft(recording)
-
-
-def _replayed(recording: Recording, inputs: Sequence[Tensor]) -> Any:
-    try:
-        return recording.replay(inputs)
-    except (RuntimeError, IndexError) as error:  # It may be the wrong branch. If not, the pass itself raises again.
-        if torch_private.is_out_of_memory(error):
-            raise
-        return None

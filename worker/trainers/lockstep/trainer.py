@@ -11,9 +11,10 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fedloom.aggregation.sums import total_weight, weight_of
@@ -35,8 +36,9 @@ from fedloom.worker.trainers.capture import CompileError
 from fedloom.worker.trainers.client import LocalClient, tolerate_single_values
 from fedloom.worker.trainers.lockstep import limits, rehearsal, shared, steps
 from fedloom.worker.trainers.lockstep.draws import without_draws
-from fedloom.worker.trainers.lockstep.feed import Feed
+from fedloom.worker.trainers.lockstep.feed import Feed, StackedBatch
 from fedloom.worker.trainers.lockstep.stack import Stack
+from fedloom.worker.trainers.lockstep.stepping import Stepper
 from fedloom.worker.trainers.lockstep.traces import Traces
 from fedloom.worker.trainers.serial import Trainer, needs_only_delta
 from fedloom.worker.work import ClientGroup, MeanDelta, PreparedClient, StackedDeltas, Trained
@@ -263,34 +265,39 @@ class LockstepTrainer(Trainer):
             each.append(self._correction(prepared.client))
         corrections = steps.Corrections(stack, model.layout, self.message.get("parameters"), each)
         optimizer = self._optimizer(stack, rows)
+        has_momentum = isinstance(optimizer, steps.Sgd) and optimizer.momentum
+        velocities = [torch.zeros_like(parameter) for parameter in stack.parameters] if has_momentum else []
+        rate = torch.tensor(rows[0].client.lr, dtype=model.layout.dtype()).to(model.device)
+        state = steps.StepState(
+            stack.tensors, velocities, corrections.shifts, corrections.sums, corrections.starts, rate
+        )
+        adjustment = steps.Adjustment(settings.clip, corrections.pull, bool(state.shifts), bool(state.sums))
+        stepper = Stepper(stack, state, adjustment, totals, self._traces)
         for step, parts in enumerate(feed.steps(rows)):
-            active = parts[-1].rows.stop
-            found = []
-            for part in parts:
-                untraced = self._drawing_as(rows[part.rows.start], step)
-                found.append(stack.traced_gradients(part, totals, self._traces, untraced))
-            gradients = stack.joined(found)
-            if settings.clip:
-                steps.clip(gradients, settings.clip)
-            corrections.apply(gradients, active)
-            optimizer.step(gradients, active)
-            self._report_step(rows[:active], step + 1)
+            untraced = partial(self._drawing_as, rows, step)
+            if isinstance(optimizer, steps.Sgd):
+                stepper.descend(optimizer, parts, untraced)
+            else:
+                stepper.step_with(optimizer, parts, untraced)
+            self._report_step(rows[: parts[-1].rows.stop], step + 1)
         corrections.hand_back()
         return _TrainedStack(stack, each)
 
     @contextmanager
-    def _drawing_as(self, prepared: PreparedClient, step: int) -> Iterator[None]:
-        seed_all(derive(prepared.batch_plan.seed, step), self.model.device)
+    def _drawing_as(self, rows: Sequence[PreparedClient], step: int, part: StackedBatch) -> Iterator[None]:
+        seed_all(derive(rows[part.rows.start].batch_plan.seed, step), self.model.device)
         with self._watching_draws():
             yield
 
-    def _optimizer(self, stack: Stack, rows: Sequence[PreparedClient]) -> steps.OneOptimizer | steps.OwnOptimizers:
+    def _optimizer(
+        self, stack: Stack, rows: Sequence[PreparedClient]
+    ) -> steps.Sgd | steps.OneOptimizer | steps.OwnOptimizers:
         first, settings = rows[0].client, self.job.client
         spec = settings.optimizer_at(first.round)
         # A user's methods may read the client's optimizer after its steps.
         unread = is_built_in(self.algorithm.upload) and is_built_in(self.algorithm.after_corrected_steps)
         if spec.name in optimizers.ELEMENTWISE and settings.state == "reset" and unread:
-            return steps.OneOptimizer(stack, spec, first.lr)
+            return steps.Sgd.of(spec) or steps.OneOptimizer(stack, spec, first.lr)
         own = steps.OwnOptimizers(stack, spec, first.lr)
         for prepared, optimizer in zip(rows, own.each, strict=True):
             prepared.client.optimizer = optimizer

@@ -1,8 +1,10 @@
 """What a person has decided on an offer, and the index by which a later offer finds the decisions that concern it."""
 
+import json
 import os
 import pwd
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
@@ -10,12 +12,13 @@ from typing import NamedTuple
 
 from fedloom.errors import InputError
 from fedloom.federation import identity
-from fedloom.federation.offer import ID, Offer
-from fedloom.federation.tuning import family_of
+from fedloom.federation.offer import ID, Offer, id_of
+from fedloom.federation.tuning import digest_without
 from fedloom.system.files import write_file, writing
 
 MAX_REASON = 500
-#: In a site's folder. It has a folder for each family of offers, with an empty file for each that is decided.
+#: In a site's folder. It has a folder for each list of keys that was ever allowed, and that list in `keys.json`. There,
+#: each offer that was decided with this list has the empty file `DIGEST/ID`, by its digest without those keys.
 _INDEX = "decided"
 
 
@@ -25,8 +28,7 @@ class Decision(NamedTuple):
     offer: str = ""
     #: A random text, which tells one approval of the job from the next.
     mark: str = ""
-    #: When it was made, and when an approval ends, in ISO format. Either may be empty.
-    made: str = ""
+    #: When an approval ends, in ISO format, if it does.
     expires: str = ""
     #: The keys in which a later offer may differ.
     allowed: tuple[str, ...] = ()
@@ -53,19 +55,28 @@ def parse_expiry(text: str) -> datetime:
     raise InputError(f"{text!r:.80} is no expiry. Give a span such as 30d or 12h, or a day such as 2030-06-30.")
 
 
-def add_to_index(site: Path, offer: Offer) -> None:
-    folder = site / _INDEX / family_of(offer)
+def add_to_index(site: Path, offer: Offer, allowed: Sequence[str]) -> None:
+    keys = json.dumps(allowed).encode()
+    folder = site / _INDEX / id_of(keys)
+    entry = folder / digest_without(offer, allowed) / offer.id
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    write_file(folder / offer.id, [])
+        entry.parent.mkdir(parents=True, exist_ok=True)
+    write_file(folder / "keys.json", [keys])
+    write_file(entry, [])
 
 
 def decided_relatives(site: Path, offer: Offer) -> list[str]:
-    """The ids of the offers of its family on which a person has decided."""
-    try:
-        return [id for id in os.listdir(site / _INDEX / family_of(offer)) if ID.fullmatch(id)]
-    except FileNotFoundError:
-        return []
+    """The ids of the offers whose decisions may hold for this one, the last decided first."""
+    entries: list[os.DirEntry[str]] = []
+    with suppress(FileNotFoundError):
+        for name in os.listdir(site / _INDEX):
+            folder = site / _INDEX / name
+            with suppress(OSError, ValueError, TypeError):  # no such offer, or a damaged list, which covers nothing
+                allowed = json.loads((folder / "keys.json").read_bytes())
+                entries += [
+                    one for one in os.scandir(folder / digest_without(offer, allowed)) if ID.fullmatch(one.name)
+                ]
+    return [entry.name for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime_ns, reverse=True)]
 
 
 def user_name() -> str:

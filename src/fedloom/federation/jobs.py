@@ -197,17 +197,14 @@ class SiteJob:
         own = self.decision()
         if own.verdict:
             return self, own
-        found = []
         with suppress(InputError):  # `why_forbidden` says so
             offer = self.offer()
             for id in decisions.decided_relatives(self.site.folder, offer):
                 with suppress(InputError):  # a damaged decision covers nothing
                     other = SiteJob(self.site, id)
-                    found.append((other, other.decision()))
-            minimum = self.own_settings(settings).policy.min_examples if found else 0
-            for other, decision in sorted(found, key=lambda pair: pair[1].made, reverse=True):
-                is_in_force = decision.verdict and not decision.has_expired
-                with suppress(InputError):
+                    decision = other.decision()
+                    minimum = self.own_settings(settings).policy.min_examples
+                    is_in_force = decision.verdict and not decision.has_expired
                     if is_in_force and tuning.covers(other.offer(), decision.allowed, offer, minimum):
                         return other, decision
         return self, own
@@ -261,10 +258,9 @@ class SiteJob:
     def _decide(self, verdict: str, **terms: Any) -> None:
         terms = {key: value for key, value in terms.items() if value}
         self.audit.note(verdict, by=decisions.user_name(), **terms)
-        made = datetime.now(UTC).isoformat(timespec="microseconds")
         with suppress(InputError):  # a malformed offer can be refused too
-            decisions.add_to_index(self.site.folder, self.offer())
-        decision = Decision(verdict, self._offer_hash(), secrets.token_hex(8), made, **terms)
+            decisions.add_to_index(self.site.folder, self.offer(), terms.get("allowed", []))
+        decision = Decision(verdict, self._offer_hash(), secrets.token_hex(8), **terms)
         write_sealed(self._decision, decision._asdict())
 
     # What running the job has shown

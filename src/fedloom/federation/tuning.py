@@ -61,10 +61,13 @@ def check_allowed(offer: Offer, keys: Iterable[str]) -> None:
             )
 
 
-def family_of(offer: Offer) -> str:
-    """Offers that one approval could cover have the same."""
-    fixed = [offer.settings["task"], offer.files, offer.members, offer.stats]
-    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:32]
+def digest_without(offer: Offer, allowed: Sequence[str]) -> str:
+    """Offers that differ only in these keys and in their labels have the same. It validates nothing, so it is quick."""
+    sections = tuple(f"{key}." for key in allowed)
+    values = flatten(offer.settings) | {PURPOSE: offer.purpose}
+    pinned = {key: value for key, value in values.items() if not f"{key}.".startswith(sections)}
+    parts = [pinned, offer.files, offer.members, offer.requires, offer.stats]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def covers(approved: Offer, allowed: Sequence[str], other: Offer, min_examples: int) -> bool:

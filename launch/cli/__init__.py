@@ -12,7 +12,7 @@ import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.launch.cli import cluster, data, federation, results, training
 from fedloom.launch.debugging import from_users_frame, under_debugger
-from fedloom.report.logs import show_messages
+from fedloom.report.logs import check_format, show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ def _stop(number: signal.Signals) -> NoReturn:
 def main() -> None:
     show_messages()
     try:
+        check_format()
         with handling(STOP_SIGNALS, _stop):
             app(prog_name="fedloom")
     except FedloomError as error:

@@ -1,14 +1,33 @@
 """Messages on standard error. Text from users and peers stays text."""
 
+import json
 import logging
+import os
 import sys
 from contextlib import suppress
 from datetime import datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
+from fedloom.errors import InputError
 from fedloom.system.files import writing
 from fedloom.system.text import printable
+
+#: `text` or `json`. It is a variable, so that it also holds in every process that a command starts.
+FORMAT_VARIABLE = "FEDLOOM_LOG_FORMAT"
+
+
+def check_format() -> None:
+    chosen = os.environ.get(FORMAT_VARIABLE) or "text"
+    if chosen not in ("text", "json"):
+        raise InputError(f"{FORMAT_VARIABLE} is {chosen!r:.40}. Set it to text or json.")
+
+
+def _line(record: logging.LogRecord, stamp: str) -> str:
+    if os.environ.get(FORMAT_VARIABLE) != "json":
+        return stamp + _text(record)
+    fields = {"time": _time(record).strip(), "level": record.levelname.lower(), "message": record.getMessage()}
+    return json.dumps(fields | {"pid": record.process})
 
 
 def _stamp(record: logging.LogRecord) -> str:
@@ -39,7 +58,7 @@ class _Handler(logging.Handler):
                 handler.addFilter(_not_ours)
         try:
             # sys.stderr is looked up each time, since the live display replaces it.
-            sys.stderr.write(_stamp(record) + _text(record) + "\n")
+            sys.stderr.write(_line(record, _stamp(record)) + "\n")
             sys.stderr.flush()
         except (OSError, ValueError):
             pass  # a closed pipe or a full log disk must not stop training
@@ -54,7 +73,7 @@ def show_messages(level: int = logging.INFO) -> None:
 
 class _Stamped(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return _time(record) + _text(record)
+        return _line(record, _time(record))
 
 
 class _FileHandler(WatchedFileHandler):

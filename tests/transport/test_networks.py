@@ -1,5 +1,6 @@
 """Masters and workers that find each other across hosts, interfaces, firewalls and proxies."""
 
+import base64
 import contextlib
 import os
 import select
@@ -75,8 +76,8 @@ def proxy():
     class Tunnel(socketserver.StreamRequestHandler):
         def handle(self):
             server.requests.append(self.rfile.readline().decode())
-            while self.rfile.readline().strip():
-                pass
+            while header := self.rfile.readline().strip():
+                server.headers.append(header.decode())
             with socket.create_connection(split_address(server.target)) as far, contextlib.suppress(ConnectionError):
                 self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
                 ends = {self.connection: far, far: self.connection}
@@ -85,6 +86,7 @@ def proxy():
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as server:
         server.daemon_threads, server.requests, server.target = True, [], free_address()
+        server.headers = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -116,6 +118,25 @@ def test_a_refused_certificate_is_named_behind_a_proxy(proxy, tmp_path, monkeypa
     finally:
         service.stop()
     assert len(proxy.requests) >= 2 and "no_grpc_proxy" not in os.environ
+
+
+def test_a_proxys_password_may_come_from_a_file(proxy, tmp_path, monkeypatch):
+    (tmp_path / "password").write_text("a:b/c#d%41 e\n")
+    monkeypatch.setenv("FEDLOOM_PROXY_PASSWORD_FILE", str(tmp_path / "password"))
+    cluster = ClusterSettings(proxy=f"me@127.0.0.1:{proxy.server_address[1]}")
+    service = Service(proxy.target, ClusterSettings(), Gate(""))
+    service.start(pytest.fail, dict)
+    try:
+        with open_grpc(proxy.target, cluster) as channel:
+            channel.unary_unary("/fedloom.Master/Status")(b"", timeout=60)
+        check_tls(proxy.target, cluster)
+    finally:
+        service.stop()
+    proofs = [header.split()[-1] for header in proxy.headers if header.startswith("Proxy-Authorization")]
+    assert len(proofs) >= 2 and {base64.b64decode(proof) for proof in proofs} == {b"me:a:b/c#d%41 e"}
+    monkeypatch.setenv("FEDLOOM_PROXY_PASSWORD", "p@ss")
+    with pytest.raises(InputError, match="has an @"):
+        open_grpc(proxy.target, cluster)
 
 
 @pytest.mark.parametrize("text", ["https://127.0.0.1:1", "socks5://127.0.0.1:1", "127.0.0.1:port", "http://"])

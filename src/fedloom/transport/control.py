@@ -6,7 +6,6 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
 
 import grpc
 
@@ -26,6 +25,7 @@ from fedloom.transport.addresses import host_of_peer, is_loopback, join_address,
 from fedloom.transport.channel import Disconnected, Ending, Faulty
 from fedloom.transport.environment import with_variables
 from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
+from fedloom.transport.proxy import proxy_of
 from fedloom.transport.tls import client_credentials, mismatch, probe, shown_certificate
 from fedloom.transport.token_keys import MASTER_NAME, authority_pem, is_from_a_token
 
@@ -62,17 +62,6 @@ def options(cluster: ClusterSettings) -> list[tuple[str, Any]]:
     ]
 
 
-def _proxy(cluster: ClusterSettings) -> SplitResult | None:
-    """gRPC would pass over a proxy that it cannot use, and connect without one."""
-    if not cluster.proxy:
-        return None
-    with contextlib.suppress(ValueError):
-        url = urlsplit(cluster.proxy if "://" in cluster.proxy else f"http://{cluster.proxy}")
-        if url.scheme == "http" and url.hostname and url.port != 0:
-            return url
-    raise InputError("cluster.proxy must be a plain HTTP proxy. Write HOST:PORT, or USER:PASSWORD@HOST:PORT.")
-
-
 def _open(
     address: str, cluster: ClusterSettings, credentials: grpc.ChannelCredentials | None, name: str | None
 ) -> grpc.Channel:
@@ -81,7 +70,7 @@ def _open(
     # Despite its name, this option limits an attempt to connect.
     connect_seconds = min(20, max(2, cluster.heartbeat_timeout))
     settings.append(("grpc.min_reconnect_backoff_ms", int(1000 * connect_seconds)))
-    proxy = _proxy(cluster)
+    proxy = proxy_of(cluster)
     if proxy:
         settings.append(("grpc.http_proxy", f"http://{proxy.netloc}"))
     else:
@@ -130,7 +119,7 @@ def check_tls(address: str, cluster: ClusterSettings, token: str = "") -> None:
     authorities, and may meet a master that has only just started, so gRPC has the last word.
     """
     tls = cluster.tls
-    proxy = _proxy(cluster)
+    proxy = proxy_of(cluster)
     name = tls.server_name if tls and tls.server_name else split_address(address)[0]
     shown = shown_certificate(address, name, proxy)
     if shown is None:

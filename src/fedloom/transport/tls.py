@@ -9,7 +9,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult
+from urllib.parse import SplitResult, unquote_to_bytes
 
 import grpc
 from cryptography import x509
@@ -101,7 +101,7 @@ def client_credentials(tls: Tls) -> grpc.ChannelCredentials:
 def _dial(address: str, proxy: SplitResult | None) -> socket.socket:
     if proxy is None:
         return socket.create_connection(split_address(address), _PROBE_SECONDS)
-    user = base64.b64encode(proxy.netloc.rpartition("@")[0].encode()).decode()
+    user = base64.b64encode(unquote_to_bytes(proxy.netloc.rpartition("@")[0])).decode()
     tunnel = http.client.HTTPConnection(proxy.hostname or "", proxy.port or 443, _PROBE_SECONDS)
     tunnel.set_tunnel(*split_address(address), {"Proxy-Authorization": f"Basic {user}"} if user else {})
     tunnel.connect()

@@ -48,11 +48,14 @@ class Evaluation:
     def on_workers(self, sites: Sites) -> None:
         reducer = self._plan.reducer
         absent: set[str] = set()
+        known = sites.gone  # the log has told of these
         for work in filter(None, self._work(sites)):
             section = SCORING[work[0].kind]
             total = reducer.collect_figures(self._plan.request(work), sites)
             self._add(section, total)
-            absent.update(client for piece in total.missing for client in piece.owners)
+            absent.update(
+                client for piece in total.missing if piece.site.digest not in known for client in piece.owners
+            )
         if absent:
             log.warning("round %d was evaluated without the site or sites of %s", self._round, some_of(sorted(absent)))
 

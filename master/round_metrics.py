@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedloom.aggregation.absences import Absences
 from fedloom.aggregation.work import Result, Sum
 from fedloom.algorithm import ClientResult
 from fedloom.errors import InputError
@@ -28,6 +29,7 @@ class RoundMetrics:
     def __init__(self, plan: Plan, metrics: Mapping[str, Any]) -> None:
         self._plan = plan
         self._metrics = metrics
+        self._absences = Absences()
         self._named_empty: set[str] = set()
 
     def line(self, round: int, total: Sum) -> Line:
@@ -95,8 +97,9 @@ class RoundMetrics:
                     left_out[report.client] = _REASONS[report.outcome]
                     why = report.error or "its update is not finite"
                     self._warn("round %d leaves out the client %r: %.4000s", round, report.client, why)
-        if absent := [client for work in total.missing for client in work.clients]:
-            self._warn("round %d closed without %s", round, some_of(absent))
+        if news := [client for work in self._absences.news(total) for client in work.clients]:
+            self._warn("round %d closed without %s", round, some_of(news))
+        absent = [client for work in total.missing for client in work.clients]
         return left_out | dict.fromkeys(absent, "no answer") | total.left_out
 
     def _uncounted(self, round: int, total: Sum) -> dict[str, int]:

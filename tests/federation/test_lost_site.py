@@ -37,6 +37,7 @@ def test_with_min_sites_the_others_finish_and_the_best_model_is_a_trained_one(si
 
     output = master.wait(0)
     assert "secure sums over 'a', 'b', 'c', 'va'" in output and "va did not fetch the model" in output
+    assert output.count("closed without") == 1 and output.count("evaluated without") <= 1
     history = lines(tmp_path / "run")
     assert [line["round"] for line in history] == list(range(ROUNDS + 1))
     assert (history[1]["examples"], history[-1]["examples"]) == (255, 135)

@@ -7,8 +7,9 @@ The master knows the cohort, so a sample makes no round cheaper. `worker/noisy_s
 import logging
 import secrets
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
+from fedloom.aggregation.absences import Absences
 from fedloom.aggregation.client_privacy import ClientPrivacy, unchanged_buffers
 from fedloom.aggregation.ledger import Mechanism
 from fedloom.aggregation.noise_in_shares import SLOTS, Clipping, RoundNoise
@@ -29,6 +30,10 @@ log = logging.getLogger("fedloom")
 
 class MaskedNoisyMean(ClientPrivacy, SecureMean):
     epsilon_of = staticmethod(skellam.epsilon)
+
+    @cached_property
+    def _absences(self) -> Absences:
+        return Absences()
 
     def compress_with(self, codec: Codec) -> None:
         """The noise needs all 32 bits, so only downloads can be compressed."""
@@ -61,7 +66,7 @@ class MaskedNoisyMean(ClientPrivacy, SecureMean):
                 f"round {round} has {len(sums.members)} sites, and {KEY} needs {self.min_sites}. Missing: the site "
                 f"or sites of {absent}. Bring them back or raise round.timeout, then run the job again to resume."
             )
-        if total.missing:
+        if self._absences.news(total):
             log.warning("round %d closed without the site or sites of %s", round, absent)
         mean, self._share = noise.read(unmasked, delta.dtype)
         self._tensors = {DELTA: mean}
@@ -70,7 +75,7 @@ class MaskedNoisyMean(ClientPrivacy, SecureMean):
 
     def _unmask(self, round: int, sums: SecureSums, noise: RoundNoise) -> Unmasked:
         if any(result.message.budget_spent for result in sums.total().results):
-            log.warning("a site has spent its privacy.epsilon, in this run and in earlier ones together")
+            log.warning("a site has spent its privacy.epsilon or its budget, in this run and in earlier ones together")
             raise Finished("privacy budget")
 
         def pay() -> None:

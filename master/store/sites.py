@@ -26,6 +26,8 @@ class SiteFiles:
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
         self._requests = run / RETIRED
+        #: It exists in a federation's run, where only the federation decides who takes part.
+        self.federation_mark = self._folder / "federation"
         #: Under client-level privacy, nothing that depends on a client's data goes to disk.
         self.hides_sizes = False
 
@@ -126,6 +128,11 @@ def retire(run: Path, client: str) -> tuple[Site, Path]:
     site = next((site for site in sites if client in site.ids), None)
     if site is None:
         raise InputError(f"no site of the run holds the client {client!r}. `fedloom status` names those it waits for.")
+    if files.federation_mark.exists():
+        raise InputError(
+            f"{run} is a federation's run, whose sites have approved its members. Shut the site out with "
+            f"`fedloom federation remove FED {site.party}`, or run the job again with the others as its `sites`."
+        )
     if len(sites) == 1:
         raise InputError(f"{client!r} is at the run's only site. Let another site join first.")
     files.ask(site, client=client)

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fedloom.errors import explain
@@ -13,11 +13,19 @@ from fedloom.federation.audit import Audit
 from fedloom.federation.connections import Connections
 from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
+from fedloom.system.files import write_file
+from fedloom.system.text import some_of
 
 _WATCH_SECONDS = 0.5
 _DAY = 86400.0
 
 log = logging.getLogger("fedloom")
+
+
+def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
+    log.warning("round %d is waiting for a worker that holds %s", round, some_of(clients))
+    if is_reminder:
+        log.warning("if that site is gone for good, `fedloom federation remove` lets the run go on without it")
 
 
 class MemberWatcher:
@@ -36,6 +44,8 @@ class MemberWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        write_file(self._roster.files.federation_mark, [])
+        self._master.sites.say_missed = _say_missed
         self._update()
         ended = threading.Event()
         thread = threading.Thread(target=self._watch, args=(ended,), name="fedloom-federation", daemon=True)

@@ -17,6 +17,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, in pl
 From = Annotated[
     str | None, typer.Option("--from", metavar="RUN@ROUND", help="Go on from this checkpoint of another run.")
 ]
+Samples = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="NAME=PATH", help="For --check: a sample that stands for site:NAME. Repeatable."),
+]
 MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")]
 
 

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from fedloom.errors import InputError, StoppedError
-from fedloom.launch.cli.arguments import From, JobFile, Lists, MasterAddress, Overrides, Overwrite, RunFolder, with_fork
+from fedloom.launch.cli.arguments import (
+    From,
+    JobFile,
+    Lists,
+    MasterAddress,
+    Overrides,
+    Overwrite,
+    RunFolder,
+    Samples,
+    with_fork,
+)
 from fedloom.launch.exit_file import recording_exit
 from fedloom.system.start import import_torch
 from fedloom.system.text import printable, some_of
@@ -43,15 +53,18 @@ def run(
     overrides: Overrides = None,
     overwrite: Overwrite = False,
     check: Annotated[bool, typer.Option("--check", help="Only try one batch, and print the job's sizes.")] = False,
+    data: Samples = None,
     source: From = None,
 ) -> None:
     """Run a job: a master and its workers. An unfinished run resumes."""
+    if data and not check:
+        raise InputError("--data is for --check. To train on those files, give their path as an override.")
     overrides = with_fork(overrides, source)
     import_torch()
     if check:
-        from fedloom.launch.check import check_job
+        from fedloom.launch.rehearsal import check_any_job, parse_samples
 
-        for row in check_job(job, overrides):
+        for row in check_any_job(job, overrides, parse_samples(data or [])):
             print(printable(row), flush=True)
     else:
         from fedloom.launch.commands import run_job

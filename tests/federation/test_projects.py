@@ -9,7 +9,9 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer, make_offer
 from fedloom.launch.load import load_program
-from support.federation import TABLE, audit, offered, poll, take_part
+from fedloom.launch.rehearsal import check_any_job
+from fedloom.master.store.sites import retire
+from support.federation import TABLE, audit, offered, poll, take_part, write_table
 from support.jobs import bits, write_job
 
 TASK = """
@@ -54,11 +56,28 @@ def test_a_project_runs_at_the_sites_that_it_names(consortium, project, cli, tmp
     job = take_part(va, master).result()
     assert "warning" not in master.wait(0)
     assert bits(job.run) == bits(tmp_path / "run")
+    with pytest.raises(InputError, match="fedloom federation remove FED va"):
+        retire(
+            tmp_path / "run",
+            json.loads(next(tmp_path.glob("run/checkpoints/sites/" + 16 * "?" + ".json")).read_text())[0],
+        )
     offer = job.offer()
     assert (offer.title, offer.purpose) == ("Heart risk", "Protocol 2027-14")
     assert sorted(offer.files) == ["configs/classes.json", "configs/columns.json", "configs/target.json", "src/risk.py"]
     assert str(tmp_path).encode() not in offer.content
     assert not [line for line in audit(tmp_path / "fed") if line.get("job") and line.get("site") == "zurich"]
+
+
+def test_a_check_tries_the_offer_in_an_empty_folder(project, tmp_path):
+    write_table(tmp_path / "sample.csv", 40)
+    said = "\n".join(check_any_job(project, [], {"heart": tmp_path / "sample.csv"}))
+    assert "with 4 files" in said and "one step:  loss" in said
+    with pytest.raises(FedloomError, match=r"(?s)fails in an empty folder.*target\.json.*`include`"):
+        list(check_any_job(project, ["include=[configs/c*.json]", "task.data=sample.csv"], {}))
+    with pytest.raises(InputError, match=r"task\.columns_file must be.*`include`"):
+        list(check_any_job(project, ["include=[configs/target.json]"], {}))
+    with pytest.raises(InputError, match="the job has no site:haert"):
+        list(check_any_job(project, [], {"haert": tmp_path / "sample.csv"}))
 
 
 def test_an_unknown_site_is_named(consortium):

@@ -1,4 +1,4 @@
-"""`--metrics`: a master's figures for Prometheus at /metrics, and its health at /healthz, over plain HTTP."""
+"""`--metrics`: figures for Prometheus at /metrics, and a process's health at /healthz, over plain HTTP."""
 
 import logging
 import socket
@@ -6,9 +6,9 @@ import socketserver
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
@@ -31,7 +31,18 @@ _SUMMED = ("seconds", "bytes_up", "bytes_down")
 log = logging.getLogger("fedloom")
 
 
-class Figures(Collector):
+class Monitored(Collector):
+    """What a master, a coordinator or a site tells of itself."""
+
+    def trouble(self) -> str:
+        """What /healthz answers if the process is not well. Anyone who reaches the port can read it."""
+        return ""
+
+
+M = TypeVar("M", bound=Monitored)
+
+
+class Figures(Monitored):
     """The figures come from the metrics lines, so none is shown that privacy has kept out of those.
 
     Counters start at 0 in each process, which Prometheus expects. Gauges go on from a resumed run's lines.
@@ -43,10 +54,8 @@ class Figures(Collector):
         self._latest: dict[str, Any] = {}
         self._totals: Counter[str] = Counter()
 
-    @property
-    def ready(self) -> bool:
-        """False while the master still loads its run."""
-        return self._status is not None
+    def trouble(self) -> str:
+        return "loading" if self._status is None else ""
 
     def follow(self, status: Callable[[], Mapping[str, Any]], earlier: Iterable[Line]) -> None:
         for line in earlier:
@@ -96,10 +105,10 @@ class _MetricsRequest(MetricsHandler):
             super().do_GET()
         elif path != "/healthz":
             self._answer(HTTPStatus.NOT_FOUND, "ask for /metrics or /healthz")
-        elif self.server.figures.ready:
-            self._answer(HTTPStatus.OK, "ok")
+        elif trouble := self.server.figures.trouble():
+            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, trouble)
         else:
-            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "loading")
+            self._answer(HTTPStatus.OK, "ok")
 
     def _answer(self, status: HTTPStatus, text: str) -> None:
         self.send_response(status)
@@ -114,9 +123,9 @@ class _MetricsServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, figures: Monitored) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.figures = Figures()
+        self.figures = figures
         registry = CollectorRegistry()
         registry.register(self.figures)
         ProcessCollector(registry=registry)
@@ -126,17 +135,22 @@ class _MetricsServer(socketserver.ThreadingTCPServer):
         log.debug("a request to --metrics failed", exc_info=True)  # a probe may hang up at any time
 
 
+def serving(address: str) -> AbstractContextManager[Figures]:
+    """For a master."""
+    return monitoring(address, Figures())
+
+
 @contextmanager
-def serving(address: str) -> Iterator[Figures]:
+def monitoring(address: str, figures: M) -> Iterator[M]:
     host, port = split_address(address)
     try:
-        server = _MetricsServer(host, port)
+        server = _MetricsServer(host, port, figures)
     except (OSError, TypeError) as error:  # the second: a host that cannot be a name
         raise InputError(f"--metrics: cannot listen on {address} ({error}). Choose another address or port.") from None
     with server:
         threading.Thread(target=server.serve_forever, name="fedloom-metrics", daemon=True).start()
         log.info("serving http://%s/metrics", join_address(host, server.server_address[1]))
         try:
-            yield server.figures
+            yield figures
         finally:
             server.shutdown()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.federation import calls, members, policy
+from fedloom.federation.client_budget import BudgetForClients
 from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.handover import take_model
 from fedloom.federation.jobs import SiteJob
@@ -80,7 +81,10 @@ def reading_problem(job: SiteJob, settings: SiteSettings) -> str:
 def _secagg_client(egress: EgressFilter, settings: SiteSettings) -> SecAggClient:
     advice = "The site's operator can allow it with `fedloom site approve`."
     job = egress.job
-    return PinnedClient(egress, job.site.key(), job.openings, advice, settings.policy.peers, egress.refuse)
+    client = PinnedClient(egress, job.site.key(), job.openings, advice, settings.policy.peers, egress.refuse)
+    if settings.policy.has_budget_for_clients:
+        client.budget = BudgetForClients(egress, settings)
+    return client
 
 
 def _reading_data(job: SiteJob) -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from fedloom.aggregation.work import trained_clients
 from fedloom.config.training import Privacy
 from fedloom.privacy import skellam
 from fedloom.protos import control_pb2 as pb
+from fedloom.secure.client import SumBudget
 from fedloom.secure.figures import Figure, Misfit, pack
 from fedloom.secure.messages import Terms
 from fedloom.system.files import writing
@@ -30,11 +31,12 @@ log = logging.getLogger("fedloom")
 class SpentSums:
     """A site's ledger of its uploads, over all runs. With `privacy.epsilon`, it is the site's own limit."""
 
-    def __init__(self, folder: Path, settings: Privacy) -> None:
+    def __init__(self, folder: Path, settings: Privacy, site_budget: SumBudget | None = None) -> None:
         with writing(folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self._ledger = RunLedger(folder)
         self._settings = settings
+        self._site_budget = site_budget
         self._terms = Mechanism(rate=1.0, noise=skellam.noise_of(settings))
 
     def _has_room(self) -> bool:
@@ -43,6 +45,8 @@ class SpentSums:
         return not budget or skellam.epsilon(history, self._settings.delta) <= budget
 
     def has_room(self) -> bool:
+        if self._site_budget and not self._site_budget.has_room(self._terms.noise):
+            return False
         with self._ledger.held():
             return self._has_room()
 
@@ -50,13 +54,15 @@ class SpentSums:
         with self._ledger.held():
             if not self._has_room():
                 raise Misfit("another upload would spend more than privacy.epsilon. Run the job again to end the run")
+            if self._site_budget:
+                self._site_budget.pay(self._terms.noise)
             self._ledger.record([NoisyRound(len(self._ledger.releases) + 1, self._terms, secrets.token_hex(32))])
 
 
 class NoisySum:
     """What a site adds to one round's sum."""
 
-    def __init__(self, reducer: MaskedNoisyMean, work: pb.Work, folder: Path) -> None:
+    def __init__(self, reducer: MaskedNoisyMean, work: pb.Work, folder: Path, budget: SumBudget | None = None) -> None:
         """`folder` is for the site's ledger. Raises `Misfit` for work that does not fit the job."""
         if work.kind != pb.Work.TRAIN or not work.clients:
             raise Misfit("under client-level privacy, the site gives nothing but the noisy sum of its clients' deltas")
@@ -73,7 +79,7 @@ class NoisySum:
         if isinstance(reducer.account, SimulatedAccount):
             self._simulated_key = reducer.account.key("share", work.round, *work.clients[:1])
         else:
-            self._ledger = SpentSums(folder, reducer.settings)
+            self._ledger = SpentSums(folder, reducer.settings, budget)
 
     def is_affordable(self) -> bool:
         return self._ledger is None or self._ledger.has_room()

@@ -205,7 +205,7 @@ class SecureSite:
         self, client: SecAggClient, reducer: MaskedNoisyMean, work: pb.Work, master: MasterProxy
     ) -> Released:
         try:
-            total = NoisySum(reducer, work, client.ledger_folder)
+            total = NoisySum(reducer, work, client.ledger_folder, client.budget)
         except Misfit as misfit:
             raise client.refusal(str(misfit)) from None
         told = pb.Result(clients=[pb.ClientReport(client=id) for id in work.clients])

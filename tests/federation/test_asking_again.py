@@ -14,7 +14,7 @@ from fedloom.secure import census
 from fedloom.secure.messages import DELTA, MASKED, SCALE, Answer, Slot, Terms
 from fedloom.secure.totals import WEIGHT
 from fedloom.transport.channel import Disconnected
-from support.federation import TABLE, offered
+from support.federation import TABLE, configure, offered
 from support.jobs import merged
 from support.site_master import Heard, Master
 from support.sums import open_sum
@@ -165,3 +165,18 @@ def test_the_names_of_a_sites_figures_show_that_all_its_clients_have_raised(cons
         monkeypatch.setattr(master._worker._executor.workload.task, "forward", None)
         after_an_error = answer(master, pb.Work.VALIDATION).slots
     assert usual.keys() - after_an_error.keys() == {"stats/__confusion__"}
+
+
+def test_a_budget_for_whole_clients_holds_over_all_jobs(three):
+    for site in three:
+        configure(site, max_epsilon=8, unit="client")
+    assert "budget is for whole clients" in offered(three[0], PRIVATE).status(three[0].settings()).reason
+    for seed in range(3):  # by the accountant, two sums cost 7.1 and three 9.0
+        with masters_of(three, privacy=NOISE | {"epsilon": 99}, seed=seed) as masters:
+            if seed == 2:
+                assert masters[0].ask(craft=HARMLESS, orders=ORDERS)[0].budget_spent
+                break
+            answers = [answer(master, craft=HARMLESS, orders=ORDERS) for master in masters]
+            opened(masters, answers, DELTA, slots=dict(noise_in_shares.SLOTS), values=7, settled={SCALE: [20]})
+    shown = describe(masters[0].egress.job, three[0].settings())
+    assert "heart: ε = 7.0" in shown and "of 8 for each client" in shown and "leaves out" not in shown

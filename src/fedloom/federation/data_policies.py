@@ -53,9 +53,11 @@ def _strictest(policies: Sequence[Policy]) -> Policy:
     persons = {rules.person for rules in policies if rules.person}
     lists_of_peers = [set(rules.peers) for rules in policies if rules.peers]
     peers = set.intersection(*lists_of_peers) if lists_of_peers else set()
-    if len(persons) > 1 or (lists_of_peers and not peers):
-        key = "person" if len(persons) > 1 else "peers"
-        raise PolicyRefusal(f"policy.{key}: the job's data sets disagree on it, so no job can use them together")
+    units = {rules.unit if rules.has_budget_for_clients else "example" for rules in policies if rules.privacy_key}
+    conflicts = {"person": len(persons) > 1, "peers": lists_of_peers and not peers, "unit": len(units) > 1}
+    for key, conflicts_on_it in conflicts.items():
+        if conflicts_on_it:
+            raise PolicyRefusal(f"policy.{key}: the job's data sets disagree on it, so no job can use them together")
     limit, delta = _tightest_budget(policies)
     return Policy(
         approve="each" if any(rules.approve == "each" for rules in policies) else "builtin",
@@ -65,6 +67,7 @@ def _strictest(policies: Sequence[Policy]) -> Policy:
         require=tuple(sorted({demand for rules in policies for demand in rules.require})),
         max_epsilon=limit,
         delta=delta,
+        unit="client" if "client" in units else "example",
         person=min(persons, default=None),
         peers=tuple(sorted(peers)),
     )

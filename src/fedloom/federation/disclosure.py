@@ -46,6 +46,8 @@ class Budget(NamedTuple):
     delta: float
     #: What the ε is for, such as each `example`.
     units: list[str]
+    #: The jobs with client-level privacy that it counts.
+    jobs_for_clients: frozenset[str] = frozenset()
 
 
 def headline(job: SiteJob) -> str:
@@ -157,10 +159,12 @@ def budgets(site: SiteFolder, settings: SiteSettings, names: list[str]) -> list[
     from fedloom.federation import site_ledger
 
     ledger = snapshot(site_ledger.ledger_folder(site))
+    jobs = frozenset(release.run for release in ledger.releases.values() if release.unit == site_ledger.WHOLE_CLIENTS)
     for at, budget in enumerate(found):
         account = site_ledger.account_of(ledger, DataSource(budget.name, budget.path))
         units = sorted(unit or "example" for unit in account.units)
-        found[at] = budget._replace(spent=site_ledger.spent(account, budget.limit, budget.delta), units=units)
+        spent = site_ledger.spent(account, budget.limit, budget.delta)
+        found[at] = budget._replace(spent=spent, units=units, jobs_for_clients=jobs)
     return found
 
 
@@ -178,10 +182,11 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[S
             rows.append("  The job's ε is more than what is left, so its run may end early, with a worse model.")
         if len(budget.units) > 1:
             rows.append("  This figure holds only if those units are the same.")
-        if left_out := without_dp_sgd[budget.name]:
+        if left_out := [id for id in without_dp_sgd[budget.name] if id not in budget.jobs_for_clients]:
             rows.append(f"  This ε leaves out what these jobs without DP-SGD have told of it: {some_of(left_out)}")
     for delta, rows in by_delta.items():
-        yield Section(f"Privacy spent so far by all jobs with DP-SGD, at δ = {delta:g}", rows)
+        noise = "client-level privacy" if settings.policy.has_budget_for_clients else "DP-SGD"
+        yield Section(f"Privacy spent so far by all jobs with {noise}, at δ = {delta:g}", rows)
 
 
 def _may_run_out(job: SiteJob, budget: Budget) -> bool:
@@ -198,11 +203,17 @@ def _may_run_out(job: SiteJob, budget: Budget) -> bool:
 def _ran_without_dp_sgd(site: SiteFolder) -> dict[str, list[str]]:
     """By data set, the jobs that ask for it, and whose uploads the audit has. For speed, none is validated."""
     found = defaultdict(list)
-    for id in dict.fromkeys(line.get("job", "") for line in site.audit.lines("upload")):
+    kinds = defaultdict(set)
+    for line in site.audit.lines("upload"):
+        kinds[line.get("job", "")].add(line.get("kind"))
+    for id, uploaded in kinds.items():
         with suppress(OSError, *folders.DAMAGE):  # its offer is damaged
             settings = json.loads((site.folder / "jobs" / id / "offer.json").read_bytes())["settings"]
-            guarantee = stored.guarantee(flatten(settings))
-            if guarantee is None or guarantee[0] == "client":  # noise in shares has an ε for whole clients
+            flat = flatten(settings)
+            has_dp_sgd = stored.guarantee(flat) and not stored.hides_clients(flat)
+            # Noise in shares has an ε for whole clients, and lets nothing out but sums.
+            has_no_sum = stored.hides_clients(flat) and stored.is_secure(flat) and "sum" not in uploaded
+            if not (has_dp_sgd or has_no_sum):
                 for name in set(policy.names_in(settings)):
                     found[name].append(id)
     return found

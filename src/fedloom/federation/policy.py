@@ -63,6 +63,8 @@ class Policy(Section):
     require: Annotated[tuple[Literal["secure_aggregation", "example_privacy"], ...], BeforeValidator(listed)] = ()
     max_epsilon: Positive | None = None
     delta: Annotated[float, Field(ge=LEAST_DELTA, lt=1)] = 1e-5
+    #: What `max_epsilon` is for: each example or person, or each whole client.
+    unit: Literal["example", "client"] = "example"
     person: Annotated[str, Field(min_length=1)] | None = None
     peers: Annotated[tuple[Annotated[str, AfterValidator(_fingerprint)], ...], BeforeValidator(listed)] = ()
 
@@ -77,9 +79,19 @@ class Policy(Section):
             object.__setattr__(self, "require", (*self.require, "secure_aggregation"))  # the section is frozen
         return self
 
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if self.unit == "client" and (self.person or "example_privacy" in self.require):
+            raise ValueError("unit: client takes no job with example-level privacy, which another key demands")
+        return self
+
+    @property
+    def has_budget_for_clients(self) -> bool:
+        return bool(self.max_epsilon) and self.unit == "client"
+
     @property
     def privacy_key(self) -> str:
-        """The key by which the site demands example-level privacy, if it does."""
+        """The key by which the site demands noise, if it does."""
         if self.max_epsilon:
             return "policy.max_epsilon"
         if self.person:
@@ -144,7 +156,9 @@ class SiteSettings(Section):
 
     def digest(self) -> str:
         """Of the data and the policies."""
-        text = self.with_policy(self.general_policy).model_dump_json(include={"data", "policy"})
+        general = self.with_policy(self.general_policy)
+        newer = {"policy": {"unit"}} if general.policy.unit == "example" else None  # stored digests lack it
+        text = general.model_dump_json(include={"data", "policy"}, exclude=newer)
         text += "".join(name + rules.model_dump_json() for name, rules in self.own_policies.items())
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -258,7 +272,13 @@ def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
         return
     if policy.person and (reason := persons.why_refused(job, policy.person)):
         raise PolicyRefusal(f"policy.person: {reason}")
-    if not protections.noise_at_site:
+    if policy.has_budget_for_clients:
+        if not protections.noise_in_shares or protections.noise_in_shares.is_simulated:
+            raise PolicyRefusal(
+                f"{key}: the site's budget is for whole clients. Set privacy.unit: client and server.aggregate: "
+                "secure, and no privacy.seed."
+            )
+    elif not protections.noise_at_site:
         raise PolicyRefusal(f"{key}: the site wants example-level privacy. Set privacy.unit: example.")
     is_limited = policy.max_epsilon and job.task.name in tasks.BUILT_IN
     if is_limited and (reason := free_questions.why_refused(job.task.name, job.task.options)):

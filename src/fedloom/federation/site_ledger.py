@@ -6,13 +6,16 @@ from pathlib import Path
 
 from fedloom.datasets.copies import find_shared
 from fedloom.dpsgd import filter
-from fedloom.dpsgd.account import Account
+from fedloom.dpsgd.account import Account, Exposure
 from fedloom.dpsgd.ledger import DataSource, Ledger, damaged
 from fedloom.federation import policy
 from fedloom.federation.site import SiteFolder
+from fedloom.privacy import skellam
 from fedloom.system.state_folder import LEDGER
 
 _EVENT = "ledger"
+#: The unit of a sum with noise in shares. It is also the name of its split, and of its client.
+WHOLE_CLIENTS = "client"
 
 
 def ledger_folder(site: SiteFolder) -> Path:
@@ -54,8 +57,15 @@ def account_of(ledger: Ledger, source: DataSource) -> Account:
     return ledger.account(lambda release: release.split if any(map(same_data, release.sources)) else None)
 
 
+def epsilon_of_sums(exposure: Exposure, delta: float) -> float:
+    """For noise in shares, which is not Gaussian. An account has all such sums in one history."""
+    return skellam.epsilon([steps for split in exposure.splits for history in split for steps in history], delta)
+
+
 def spent(account: Account, limit: float | None, delta: float) -> float:
     """A data set's ε over all jobs, as its budget counts it if it has one."""
+    if account.units == {WHOLE_CLIENTS}:
+        return max(epsilon_of_sums(exposure, delta) for exposure in account.worst_exposures())
     if not limit:
         return account.spent(delta)
     return max((filter.used(one, limit, delta) for one in account.worst_exposures()), default=0.0)

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -86,6 +87,14 @@ def _has_signed(identity: ec.EllipticCurvePublicKey, signature: str, content: by
     return True
 
 
+class SumBudget(Protocol):
+    def has_room(self, noise: float) -> bool:
+        """Whether one more sum with this noise in shares would stay within it."""
+
+    def pay(self, noise: float) -> None:
+        """Record that sum before it leaves, or raise."""
+
+
 class SecAggClient:
     def __init__(
         self,
@@ -104,6 +113,8 @@ class SecAggClient:
         #: Where the site keeps what it knows of its sums.
         self.folder = openings.folder.parent
         self.ledger_folder = openings.spent
+        #: A limit on noisy sums over all of the site's jobs, if it has one.
+        self.budget: SumBudget | None = None
         self._advice = advice
         self._refuse = refuse
         self._peers = {*peers, fingerprint(key.public_key())} if peers else None

@@ -72,7 +72,7 @@ def run(
 ) -> FinishedRun:
     """Run a job file, or a job as a dict, on this host. Overrides are "key=value" strings or a dict of dotted keys.
 
-    In a dict, `task` and `algorithm` may be classes, alone or as the `name`, and `task` may be an instance. What
+    In the job and its overrides, a class may stand wherever its name would, and `task` may be an instance. What
     workers cannot import, such as a class made in a notebook, runs in this process.
 
     Raises `InputError` for a bad job or input, and `FedloomError` when the run fails or is stopped.

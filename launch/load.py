@@ -2,36 +2,30 @@
 
 import copy
 import logging
-import os
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import nn
 
 from fedloom import algorithms, tasks
 from fedloom.algorithm import Algorithm
 from fedloom.config import defaults
 from fedloom.config.code import IN_MEMORY
-from fedloom.config.components import Component, load_component
+from fedloom.config.components import Component, by_worker, load_component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile, Overrides, load_job
 from fedloom.errors import InputError
+from fedloom.launch.objects import Source, check_object, take_objects
 from fedloom.model.devices import parse_device
 from fedloom.model.layout import LAST_LAYER
 from fedloom.program import Program
 from fedloom.refusals.check import check_job
-from fedloom.report.tracking import load_trackers
+from fedloom.report.tracking import load_trackers, remember_trackers
 from fedloom.system.forks import watching_imports
 from fedloom.task import Task
 
 T = TypeVar("T")
-Source = str | os.PathLike[str] | Mapping[str, Any]
-
-_KINDS: dict[str, type] = {"task": Task, "algorithm": Algorithm}
 
 log = logging.getLogger("fedloom")
 
@@ -52,62 +46,6 @@ class _Instance(Component[Any]):
         return twin
 
 
-def _name_of(given: Any) -> str:
-    """The name by which another process would find a class, if there is one."""
-    if not isinstance(given, type):
-        return f"{IN_MEMORY}{type(given).__name__}"
-    name = given.__name__
-    module = sys.modules.get(given.__module__)
-    file = getattr(module, "__file__", None)
-    # A worker that imported the main script would start the run again.
-    if not file or given.__module__ == "__main__" or getattr(module, name, None) is not given:
-        return f"{IN_MEMORY}{name}"
-    if file.endswith(".py") and not getattr(module, "__package__", None):
-        return f"{Path(file).absolute()}:{name}"
-    return f"{given.__module__}:{name}"
-
-
-def _check_object(section: str, given: Any, options: Mapping[str, Any]) -> None:
-    kind = _KINDS[section]
-    is_subclass = isinstance(given, type) and issubclass(given, kind)
-    is_task = kind is Task and isinstance(given, Task)
-    if not (is_subclass or is_task):
-        also = ", or an instance of one" if kind is Task else " (the class itself: each side makes its own instance)"
-        raise InputError(f"{section}: {given!r:.80} is not a name or a subclass of fedloom.{kind.__name__}{also}")
-    if options and not isinstance(given, type):
-        raise InputError(f"task.{next(iter(options))}: an instance takes no keys. Give its class, or drop the key.")
-
-
-def _check_plain(section: str, options: Mapping[str, Any]) -> None:
-    for key, value in options.items():
-        try:
-            to_jsonable_python(value)
-        except PydanticSerializationError:
-            advice = " Pass an instance of the task that holds it." if section == "task" else ""
-            raise InputError(f"{section}.{key}: a job cannot hold a {type(value).__name__}.{advice}") from None
-
-
-def take_objects(source: Source) -> tuple[Source, dict[str, Any]]:
-    """The job with names for its objects, and by section those objects that no name would find."""
-    if not isinstance(source, Mapping):
-        return source, {}
-    job = dict(source)
-    objects = {}
-    for section in _KINDS:
-        options = dict(job[section]) if isinstance(job.get(section), Mapping) else {"name": job.get(section)}
-        given = options.pop("name", None)
-        _check_plain(section, options)
-        if given is not None and not isinstance(given, str):
-            _check_object(section, given, options)
-            job[section] = {"name": _name_of(given), **options}
-            if job[section]["name"].startswith(IN_MEMORY):
-                objects[section] = given
-    cluster = job.get("cluster") or {}
-    if objects and isinstance(cluster, Mapping):
-        job["cluster"] = {"workers": 0, **cluster}
-    return job, objects
-
-
 def load(
     section: str, found: JobFile, kind: type[T], built_in: Mapping[str, str], objects: Mapping[str, Any]
 ) -> Component[T]:
@@ -117,16 +55,16 @@ def load(
     if not spec.name.startswith(IN_MEMORY):
         return load_component(section, spec, kind, built_in, found.base, written=written)
     name = spec.name.removeprefix(IN_MEMORY)
-    given = objects.get(section)
+    given = objects.get(spec.name)
     if given is None or found.job.cluster.workers:
         otherwise = "" if given is None else ", or set cluster.workers to 0"
         raise InputError(
             f"{section}: this {name} exists only in the Python process that made it, so no other can import it. "
             f"Move the class to a file and give {section}.name as my_{section}.py:{name}{otherwise}."
         )
+    check_object(section, given, spec.options)
     if isinstance(given, type):
         return load_component(section, spec, kind, built_in, found.base, given, written)
-    _check_object(section, given, spec.options)  # overrides may have added keys
     return _Instance(section, spec.name, type(given), {}, instance=given)
 
 
@@ -150,14 +88,32 @@ _SERVER_OPTIMIZERS = {
 }
 
 
-def load_program(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Program:
-    source, objects = take_objects(source)
-    return program_of(load_job(source, overrides), objects)
+def needs_workers(found: JobFile) -> bool:
+    """Whether a job must keep its workers. Any other has the same bits in one process."""
+    job = found.job
+    if "cluster.workers" in found.given and not {"cluster", "cluster.workers"}.isdisjoint(found.overridden):
+        return True  # the caller itself sets the key
+    return job.depends_on_real_time or by_worker(job) or not job.cluster.one_process_per_worker
+
+
+def in_one_process(found: JobFile) -> JobFile:
+    return replace(found, job=found.job.replace({"cluster.workers": 0}), given=found.given | {"cluster.workers"})
+
+
+def load_program(source: Source, overrides: Overrides = ()) -> Program:
+    source, overrides, objects = take_objects(source, overrides)
+    found = load_job(source, overrides)
+    # A file's number of workers was not chosen for this call's objects.
+    if objects and not isinstance(source, Mapping) and not needs_workers(found):
+        found = in_one_process(found)
+    return program_of(found, objects)
 
 
 @watching_imports()
 def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool = False) -> Program:
     """`federated` says that the job is about to be offered to a federation."""
+    if objects and "cluster.workers" not in found.given:
+        found = in_one_process(found)
     parse_device(found.job.cluster.device)
     name = found.job.algorithm.name.lower()
     if name in _SERVER_OPTIMIZERS:
@@ -165,6 +121,10 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
         raise InputError(f"algorithm: {name} is FedAvg with a server optimizer. Write server.optimizer: {optimizer}")
     task = load("task", found, Task, tasks.BUILT_IN, objects)  # type: ignore[type-abstract]
     algorithm = load("algorithm", found, Algorithm, algorithms.BUILT_IN, objects)
+    if objects and found.job.cluster.workers:
+        name = next(iter(objects)).removeprefix(IN_MEMORY)
+        raise InputError(f"{name} exists only in this process. Move the class to a file, or set cluster.workers to 0.")
+    remember_trackers(objects)
     trackers = [tracker.plain() for tracker in load_trackers(found)]
     job = found.job.replace({"task": task.plain(), "algorithm": algorithm.plain(), "log.trackers": trackers})
     if issubclass(algorithm.cls, algorithms.Local):

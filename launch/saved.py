@@ -68,8 +68,8 @@ class SavedRun:
         if not (folder / "job.yaml").is_file():
             raise InputError(f"{run} is not a run: it has no job.yaml. Name the folder that the job had as 'out'.")
         trained = read_model(run)
-        # Nothing is trained here, so the rules under `stop` must be no reason to refuse the job.
-        program = load_program(folder / "job.yaml", ["stop=null", *overrides])
+        # Nothing is trained here, so the rules under `stop` and the trackers must be no reason to refuse the job.
+        program = load_program(folder / "job.yaml", ["stop=null", "log.trackers=[]", *overrides])
         self.job = program.job
         self.task = program.build_task()
         configure_torch(self.job)

@@ -18,7 +18,7 @@ from fedloom.config.jobfile import Overrides, parse_overrides
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.evaluation.history import read_history
 from fedloom.launch.api import FinishedRun
-from fedloom.launch.load import Source, take_objects
+from fedloom.launch.objects import Source, take_objects
 from fedloom.launch.sweep.check import load_point
 from fedloom.launch.sweep.run import run_sweep
 from fedloom.model.devices import torch_settings_restored
@@ -54,7 +54,7 @@ def _plain(value: Any) -> Any:
     try:
         return to_jsonable_python(value, fallback=lambda odd: list(odd) if isinstance(odd, range) else odd.tolist())
     except (PydanticSerializationError, AttributeError):
-        raise InputError("a sweep's keys hold numbers, text, lists and dicts. Name a class as file.py:Class.") from None
+        raise InputError("a sweep's keys hold numbers, text, lists, dicts, and classes such as a Task.") from None
 
 
 def _be_sweep_process(_caller: Parent, plan: SweepPlan, overwrite: bool, parallel: int | None) -> None:
@@ -107,15 +107,15 @@ def sweep(
 ) -> Sweep:
     """Run a job, or a sweep file, for each combination of the values in `grid`. `overrides` hold for all points.
 
-    A task or an algorithm that exists only in this process runs here, one point after another.
+    A class may stand wherever its name would. If one exists only in this process, the points run here, one by one.
 
     Raises `InputError` before any point starts if one is wrong, and `FedloomError` when the sweep is stopped.
     """
     show_messages()
-    job, objects = take_objects(job)
+    job, changes, objects = take_objects(job, {"fixed": parse_overrides(overrides), "grid": grid})
     if parallel is not None and (parallel < 1 or (objects and parallel > 1)):
         raise InputError("parallel must be at least 1. Above 1, it needs a task that other processes can import.")
-    plain = _plain({"job": job, "fixed": parse_overrides(overrides), "grid": grid})
+    plain = _plain({"job": job} | changes)
     plan = load_plan(plain["job"], make_layer(plain["fixed"], plain["grid"], ""))
     if objects:
         run_sweep(plan, overwrite, objects=objects)

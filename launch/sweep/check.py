@@ -18,7 +18,7 @@ from fedloom.config.job import Job
 from fedloom.config.jobfile import JobFile
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.evaluation.further_tests import load_test_data
-from fedloom.launch.load import program_of
+from fedloom.launch.load import needs_workers, program_of
 from fedloom.launch.sweep.data import DataChecksums
 from fedloom.launch.sweep.earlier import find_earlier_run, refuse_mixing
 from fedloom.master.schedules.clock import check_seconds_file
@@ -57,14 +57,6 @@ class CheckedPoints:
     variables: dict[str, str]
 
 
-def _needs_workers(found: JobFile) -> bool:
-    """Whether a point keeps its workers. Any other has the same bits in one process, and so needs fewer cores."""
-    job = found.job
-    if "cluster.workers" in found.given and not {"cluster", "cluster.workers"}.isdisjoint(found.overridden):
-        return True  # the sweep itself sets the key
-    return job.depends_on_real_time or by_worker(job) or not job.cluster.one_process_per_worker
-
-
 @contextmanager
 def _naming(point: Point) -> Iterator[None]:
     try:
@@ -76,7 +68,7 @@ def _naming(point: Point) -> Iterator[None]:
 def _job_file(point: Point) -> JobFile:
     with _naming(point):
         found = point.load()
-        return found if _needs_workers(found) else replace(found, job=found.job.replace({"cluster.workers": 0}))
+        return found if needs_workers(found) else replace(found, job=found.job.replace({"cluster.workers": 0}))
 
 
 def load_point(point: Point, objects: Mapping[str, Any] = {}) -> Program:

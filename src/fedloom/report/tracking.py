@@ -17,13 +17,22 @@ from fedloom.tracker import Tracker
 
 _CALL_SECONDS = 1.0
 _CLOSE_SECONDS = 30.0
+_in_memory: dict[str, type[Tracker]] = {}
 
 log = logging.getLogger("fedloom")
 
 
+def remember_trackers(objects: Mapping[str, Any]) -> None:
+    """For the runs of this process, take note of the trackers that no name would find."""
+    for name, given in objects.items():
+        if isinstance(given, type) and issubclass(given, Tracker):
+            _in_memory[name] = given
+
+
 def load_trackers(found: JobFile) -> list[Component[Tracker]]:
+    kind: Any = Tracker
     return [
-        load_component("log.trackers", spec, Tracker, trackers.BUILT_IN, found.base)  # type: ignore[type-abstract]
+        load_component("log.trackers", spec, kind, trackers.BUILT_IN, found.base, _in_memory.get(spec.name))
         for spec in found.job.log.trackers
     ]
 

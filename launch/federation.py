@@ -1,23 +1,23 @@
 """Being the master of a federation."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from fedloom.aggregation.reducer import Reducer
 from fedloom.config import defaults
-from fedloom.config.job import Job
+from fedloom.config.job import ClusterSettings, Job
 from fedloom.config.jobfile import JobFile, load_job
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import Attendance, check_count
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator import Federation, Membership, everywhere
 from fedloom.federation.final_model import FinalModelService
-from fedloom.federation.gate import FederationGate
+from fedloom.federation.gate import FederationGate, MemberGate
 from fedloom.federation.offer import CODE, Offer, make_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
@@ -32,10 +32,11 @@ from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import some_of
-from fedloom.transport.addresses import join_address, split_address
 from fedloom.transport.channel import Channel
 
 _MAX_WORKERS = 1000
+#: Where the sites reach a master, and who lets them in.
+Port = tuple[MemberGate, Service]
 
 log = logging.getLogger("fedloom")
 
@@ -58,25 +59,15 @@ def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     return implied
 
 
-def _offer(job: Job, asked: Program, members: dict[str, str]) -> Offer:
+def _offer(job: Job, asked: Program, members: dict[str, str], submitter: str = "") -> Offer:
     """`job` is the run's, and `asked` still has the job file's `site:NAME`."""
     parts = {section: getattr(asked, section).plain() for section in CODE}
     if job.eval.where == "master" and "test" in asked.task.path_keys and asked.task.options["test"]:
         parts["task"]["test"] = None  # the coordinator's own
-    return make_offer(job.replace(parts), members)
+    return make_offer(job.replace(parts), members, submitter)
 
 
-def everywhere(address: str) -> str:
-    """Where to listen, so that sites which dial `address` get through. It may be a proxy's or a firewall's."""
-    host, port = split_address(address)
-    try:
-        local = ip_address(host).is_loopback
-    except ValueError:
-        local = host == "localhost"
-    return address if local else join_address("0.0.0.0", port)
-
-
-def _with_own_data(asked: Program, federation: Federation, folder: Path) -> Program:
+def _with_own_data(asked: Program, federation: Membership, folder: Path) -> Program:
     """The job as the master runs it, with the paths that federation.yaml gives for a `site:NAME`."""
     own = policy.resolve(asked.job, federation.settings.data, federation.folder)
     for key in policy.MODEL_PLACES:
@@ -90,7 +81,7 @@ def _with_own_data(asked: Program, federation: Federation, folder: Path) -> Prog
     return replace(load_program(asked.job.plain() | own), given=asked.given)
 
 
-def members_of_sums(federation: Federation, job: Job, enough: int | None, earlier: Path | None) -> dict[str, str]:
+def members_of_sums(federation: Membership, job: Job, enough: int | None, earlier: Path | None) -> dict[str, str]:
     """The sites that a secure job's offer names. `earlier` is the run that the job resumes, if there is one."""
     if reducer_class(job).sees_clients:
         return {}
@@ -119,7 +110,7 @@ class _OtherMembers(FedloomError):
 class _FederatedJob:
     """A job as the federation's present members get it."""
 
-    def __init__(self, federation: Federation, folder: Path, found: JobFile, overwrite: bool) -> None:
+    def __init__(self, federation: Membership, folder: Path, found: JobFile, overwrite: bool) -> None:
         self._federation = federation
         self._folder = folder
         self._everyone = federation.fingerprints()
@@ -170,19 +161,35 @@ class _FederatedJob:
 def be_coordinator(
     job: Path, overrides: list[str], folder: Path, listen: str | None, overwrite: bool, metrics: str | None = None
 ) -> None:
+    """`fedloom master --federation`: this process has the federation's key and its port, for one job."""
     found = load_job(job, overrides)
     federation = Federation(folder).only(found.job.sites)
+
+    def open_port(cluster: ClusterSettings) -> Port:
+        gate = FederationGate(federation)
+        return gate, Service(listen or everywhere(federation.settings.address), cluster, gate)
+
+    coordinate(federation, found, open_port, overwrite, metrics)
+
+
+def coordinate(
+    federation: Membership,
+    found: JobFile,
+    open_port: Callable[[ClusterSettings], Port],
+    overwrite: bool = False,
+    metrics: str | None = None,
+) -> None:
+    """Run a job with the federation's sites, and offer it anew whenever other members call for that."""
     defaults.warn_of_keys_left_to_sites(found.job)
     if found.job.log.every:
         log.warning("log.every prints in each site's own log, since a step's loss may come from a few examples")
     while True:
-        federated = _FederatedJob(federation, folder, found, overwrite)
+        federated = _FederatedJob(federation, federation.folder, found, overwrite)
         program = federated.program
-        gate = FederationGate(federation)
-        service = Service(listen or everywhere(federation.settings.address), program.job.cluster, gate)
+        gate, service = open_port(program.job.cluster)
         try:
             with open_master(program, overwrite, False, may_exit=True, metrics=metrics, federated=True) as master:
-                _coordinate(federation, gate, service, master, federated)
+                _offer_and_run(federation, gate, service, master, federated)
             return
         except _OtherMembers:
             log.warning("the federation's members have changed, so the job is offered anew")
@@ -191,12 +198,12 @@ def be_coordinator(
             service.stop()
 
 
-def _coordinate(
-    federation: Federation, gate: FederationGate, service: Service, master: Master, job: _FederatedJob
+def _offer_and_run(
+    federation: Membership, gate: MemberGate, service: Service, master: Master, job: _FederatedJob
 ) -> None:
     """Offer the job, run it with the sites that approve it, and hand them the model."""
     run = master.store
-    offer = _offer(run.job, job.asked, job.members)
+    offer = _offer(run.job, job.asked, job.members, federation.submitter)
     hold_to_members(run.plan.reducer, offer)
     job.announce()
     check_members = partial(job.check_members, master)

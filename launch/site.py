@@ -1,4 +1,4 @@
-"""`fedloom site serve`: it polls the master, and keeps a child process on the job that the site has approved.
+"""`fedloom site serve`: it polls the coordinator or a single master, and keeps a process on each job that is due.
 
 It imports no torch and nothing of any job, so no job can end it.
 """
@@ -12,33 +12,29 @@ import secrets
 import signal
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
 from fedloom.config.job import ClusterSettings
 from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError, Interrupted
-from fedloom.federation import calls, folders, identity
-from fedloom.federation.calls import Poll, PollReply, Software
-from fedloom.federation.jobs import JobStatus, SiteJob
-from fedloom.federation.policy import PolicyRefusal, SiteSettings
+from fedloom.federation import calls, folders
+from fedloom.federation.calls import JobReply, Poll, PollReply, Software
+from fedloom.federation.jobs import SiteJob
+from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site import NO_ROOM, SiteFolder
+from fedloom.launch.site_work import JobProcesses, OfferedJob
 from fedloom.report.logs import keep_messages
-from fedloom.system.child import Child, stop_children
-from fedloom.system.limits import ExitWatch
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
 from fedloom.transport.control import open_grpc
 
 OWN_KEYS = ("cluster.device", "cluster.parallel", "cluster.ranks", "cluster.proxy", "cluster.heartbeat_timeout")
 _POLL_SECONDS = 1.0
-_GRACE_SECONDS = 5.0
+_SHORTEST_POLL_SECONDS = 0.1
+#: In each step, so much time goes to the status of the jobs that are not due.
+_CHECK_SECONDS = 0.05
 _DAY = 86400.0
-#: While a job's process keeps ending, the pause before each start doubles, from the first to the second.
-_SHORTEST_PAUSE = 0.5
-_LONGEST_PAUSE = 60.0
-#: The master hears of a job's process that has died so often in a row, each time soon after its start.
-_MAX_DEATHS = 3
 _MAX_REMEMBERED_MESSAGES = 100
 
 log = logging.getLogger("fedloom")
@@ -54,27 +50,26 @@ def own_cluster(site: SiteFolder, overrides: list[str]) -> ClusterSettings:
 class _SiteServer:
     def __init__(self, site: SiteFolder, overrides: list[str]) -> None:
         self._site = site
-        self._overrides = overrides
         self._cluster = own_cluster(site, overrides)
-        #: What the next poll tells the master, and the replies to earlier ones.
-        self._poll = Poll()
-        self._answers = queue.SimpleQueue[PollReply | FedloomError]()
-        #: By these, the master and this site each notice that the other has been started again.
-        self._process_id = secrets.token_hex(8)
-        self._master_id = ""
+        self._processes = JobProcesses(site, overrides)
+        self._jobs: dict[str, OfferedJob] = {}
+        self._runs_at_once = 1
         #: Why no job can run here, in the words that the master may know. Empty if nothing is wrong.
         self._failure = ""
+        #: By these, the master and this site each notice that the other has been started again.
+        self._process_id = secrets.token_hex(8)
+        self._master_id: str | None = None
 
-        self._job: SiteJob | None = None
-        self._status: JobStatus | None = None
-        self._settings: SiteSettings | None = None
+        #: Whether the last answer was from a coordinator that stays, and not from a single master, and what it said.
+        self._stays = False
+        self._is_loading = False
+        self._digest = ""
 
-        self._child: Child | None = None
-        self._exits = ExitWatch()
-        self._deaths = 0
-        self._started_at = 0.0
-        self._pause = 0.0
-        self._next_start = 0.0
+        #: The last poll, and where its answer arrives.
+        self._sent = Poll()
+        self._answers = queue.SimpleQueue[PollReply | FedloomError]()
+        self._answer_due = False
+        self._sent_at = self._answered_at = -math.inf
 
         self._logged: set[str] = set()
         self._warn_at = -math.inf
@@ -84,22 +79,19 @@ class _SiteServer:
         open_grpc(address, self._cluster).close()  # refuses a bad proxy
 
     def run(self) -> NoReturn:
-        # On a thread, so that a master which is slow to answer cannot keep a job going that has been refused.
-        threading.Thread(target=self._keep_polling, name="fedloom-polls", daemon=True).start()
         try:
             while True:
-                answer = None
-                with suppress(queue.Empty):
-                    answer = self._answers.get(timeout=_POLL_SECONDS)
+                self._poll_if_due()
+                answer = self._await_answer()
                 try:
                     self._step(answer)
                     self._failure = ""
                 except Exception as error:  # such as a mistake in site.yaml, or a full disk
                     self._failure = self._public_reason(error)
-                    self._stop_child()
+                    self._stop_children()
                     self._log_once(logging.ERROR, f"no job runs until this is mended: {error}")
         finally:
-            self._stop_child()
+            self._stop_children()
 
     def _public_reason(self, error: Exception) -> str:
         """What the master may know of an error."""
@@ -109,14 +101,49 @@ class _SiteServer:
             return f"it {NO_ROOM}"
         return "it has trouble with its own files. Its site.log tells what."
 
-    def _keep_polling(self) -> None:
-        while True:
-            poll = self._poll.model_copy(update={"process": self._process_id, "trouble": self._failure})
+    def _next_poll(self) -> Poll:
+        jobs = [job.poll for job in self._jobs.values() if job.poll]
+        last_job = dict(jobs[-1]) if jobs else {}
+        return Poll(
+            **last_job,
+            jobs=jobs,
+            digest=self._digest,
+            runs_at_once=self._runs_at_once,
+            process=self._process_id,
+            trouble=self._failure,
+        )
+
+    def _poll_if_due(self) -> None:
+        """A coordinator holds a poll until it has news, so the site's own news needs another beside it."""
+        poll = self._next_poll()
+        if self._answer_due and not (self._stays and poll != self._sent):
+            return
+        if not self._stays and time.monotonic() < self._answered_at + _POLL_SECONDS:
+            return
+        self._sent = poll
+        self._answer_due = True
+        self._answers = answers = queue.SimpleQueue()  # so that an answer to an earlier poll is not read
+        pause = max(0.0, self._sent_at + _SHORTEST_POLL_SECONDS - time.monotonic())
+        self._sent_at = time.monotonic() + pause
+
+        def ask() -> None:
+            time.sleep(pause)
             try:
-                self._answers.put(calls.poll(self._site.address, self._cluster, poll))
+                answers.put(calls.poll(self._site.address, self._cluster, poll))
             except (FedloomError, OSError) as error:
-                self._answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
-            time.sleep(_POLL_SECONDS)
+                answers.put(error if isinstance(error, FedloomError) else FedloomError(str(error)))
+
+        # On a thread, so that a master which is slow to answer cannot keep a job going that has been refused.
+        threading.Thread(target=ask, name="fedloom-poll", daemon=True).start()
+
+    def _await_answer(self) -> PollReply | FedloomError | None:
+        try:
+            answer = self._answers.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        self._answer_due = False
+        self._answered_at = time.monotonic()
+        return answer
 
     def _log_once(self, level: int, text: str) -> bool:
         """Log a message unless it differs from an earlier one only in its numbers. True if it was logged."""
@@ -129,7 +156,7 @@ class _SiteServer:
 
     def _warn_of_expiry(self) -> None:
         if time.monotonic() >= self._warn_at:
-            warning = identity.expiry_warning(self._site.name, self._site.certificate.not_valid_after_utc)
+            warning = self._site.expiry_warning()
             self._warn_at = time.monotonic() + _DAY
             if warning:
                 log.warning("%s", warning)
@@ -141,23 +168,20 @@ class _SiteServer:
             site.check_writable()
         self._warn_of_expiry()
         reply = self._read(answer)
-        if self._job is None:
+        if not (self._jobs or self._stays):
             return
-        job = self._job
         settings = site.settings()
-        status = job.status(settings)
-        self._record_status(job, status)
-        reason = status.reason[: calls.MAX_REASON]
-        self._poll = Poll(job=job.id, state=status.state, reason=reason, model=job.received, start=self._master_id)
-        has_final_model = reply is not None and reply.model != "" and reply.model == job.received
-        wanted = status.state in ("approved", "done") and not has_final_model
-        if not wanted or settings != self._settings:
-            self._stop_child()
-            self._settings = settings
-            self._end_pause()
-        self._handle_exit(job)
-        if wanted and reply and self._child is None and time.monotonic() >= self._next_start:
-            self._start_child(job)
+        self._runs_at_once = settings.runs_at_once
+
+        def has_room() -> bool:
+            return sum(job.has_process for job in self._jobs.values()) < settings.runs_at_once
+
+        # The jobs that only wait take turns, so that a long queue does not keep the site from its work.
+        deadline = time.monotonic() + _CHECK_SECONDS
+        for job in sorted(self._jobs.values(), key=lambda job: (job.is_due, job.checked_at)):
+            if job.is_due or job.has_process or job.poll is None or time.monotonic() < deadline:
+                job.step(settings, may_start=lambda: reply is not None and has_room())
+        self._processes.expect(self._is_loading and has_room())
 
     def _read(self, answer: PollReply | FedloomError | None) -> PollReply | None:
         """Act on the answer to a poll. Gives the reply, if it is from a master that this site can work with."""
@@ -168,85 +192,49 @@ class _SiteServer:
             if problem:
                 answer = calls.Rejected(problem)
         if isinstance(answer, calls.Rejected):
-            self._stop_child()
+            self._stop_children()
             if self._log_once(logging.ERROR, str(answer)):
                 self._site.audit.note("refused", by="the master", reason=str(answer))
         elif isinstance(answer, FedloomError):
             self._log_once(logging.INFO, f"waiting: {answer}")
         if not isinstance(answer, PollReply):
-            self._master_id = ""
+            self._stays = self._is_loading = False
+            self._master_id = None
+            for job in self._jobs.values():
+                job.lose_master()
             return None
-        if answer.offer is not None:
-            job = SiteJob.receive(self._site, answer.offer.encode())
-            if self._job is None or job.id != self._job.id:
-                self._stop_child()
-                self._job = job
-                self._status = None
-        if self._job:
-            self._job.note_why_plain(answer.why_plain)
-        if answer.start != self._master_id:  # a new master, or one that is back
+        self._stays = answer.jobs is not None
+        self._is_loading = answer.is_loading
+        self._digest = answer.digest
+        self._follow(self._of_single_master(answer) if answer.jobs is None else answer.jobs)
+        if answer.start != self._master_id:
             self._master_id = answer.start
-            self._end_pause()
             self._logged.clear()
-            if self._job:
-                self._job.record_failure(None)  # that master hears only of new failures
         return answer
 
-    def _record_status(self, job: SiteJob, status: JobStatus) -> None:
-        before = self._status
-        self._status = status
-        if before and (status == before or status.state == before.state == "approved"):
-            return
-        if status.state == "pending":
-            log.warning("the job %s waits for approval. Read it with `fedloom site show`.", job.id)
-            if status.reason:
-                log.warning("%s", status.reason)
-                job.audit.note("held", reason=status.reason)
-        elif status.state == "refused":
-            log.warning("the job %s is refused: %s", job.id, status.reason)
-            job.audit.note("refused", reason=status.reason)
-        else:
-            log.info("the job %s is %s", job.id, status.state)
-            if not job.decided and (before is None or before.state in ("pending", "refused")):
-                job.audit.note("approved", by="policy.approve")
+    def _of_single_master(self, answer: PollReply) -> list[JobReply]:
+        id = self._sent.job if answer.offer is None else SiteJob.receive(self._site, answer.offer.encode()).id
+        return [JobReply(**answer.model_dump(), job=id, is_due=True)]
 
-    def _end_pause(self) -> None:
-        self._pause = 0.0
-        self._next_start = 0.0
+    def _follow(self, replies: list[JobReply]) -> None:
+        """From now on, these are the jobs on offer."""
+        listed = {reply.job for reply in replies}
+        for id, offered in list(self._jobs.items()):
+            # One that the site has forgotten is then offered again.
+            if id not in listed or not offered.job.is_kept:
+                self._jobs.pop(id).stop()
+        for reply in replies:
+            if reply.job not in self._jobs and reply.offer is not None:
+                job = SiteJob.receive(self._site, reply.offer.encode())
+                if job.id == reply.job:
+                    self._jobs[job.id] = OfferedJob(job, self._processes)
+            if reply.job in self._jobs:
+                self._jobs[reply.job].hear(reply)
 
-    def _start_child(self, job: SiteJob) -> None:
-        self._site.check_writable()  # or the child could not even say why it fails
-        # Given by name, since importing that module would import torch.
-        self._child = Child("fedloom.launch.site_job:main", self._site.folder, job.id, self._overrides, isolated=True)
-        self._started_at = time.monotonic()
-
-    def _handle_exit(self, job: SiteJob) -> None:
-        if self._child is None:
-            return
-        code = self._child.poll()
-        if code is None:
-            return
-        lasted = time.monotonic() - self._started_at > _LONGEST_PAUSE
-        self._deaths = self._deaths + 1 if code and not lasted else 0
-        if self._child.error:
-            log.error("%s", self._child.error)
-        if code:
-            ending = self._exits.describe(code)
-            log.warning("the job's process %s, and will be started again", ending)
-            if self._deaths >= _MAX_DEATHS:
-                cause = "runs out of memory" if "memory" in ending else "crashes"
-                job.record_failure(f"its process at the site {self._site.name} {cause} again and again")
-        if lasted or not self._pause:
-            self._pause = _SHORTEST_PAUSE
-        else:
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        self._next_start = time.monotonic() + self._pause
-        self._stop_child()
-
-    def _stop_child(self) -> None:
-        if self._child:
-            stop_children([self._child], _GRACE_SECONDS)
-            self._child = None
+    def _stop_children(self) -> None:
+        self._processes.close()
+        for job in self._jobs.values():
+            job.stop()
 
 
 def serve(folder: Path, overrides: list[str]) -> NoReturn:

@@ -213,3 +213,9 @@ def main(_server: Parent, folder: Path, id: str, overrides: list[str]) -> None:
         except Exception as error:
             with suppress(FedloomError):  # the disk is full, which `fedloom site serve` finds and tells by itself
                 _note_failure(egress, settings, explain(error, "the job"))
+
+
+def stand_by(server: Parent, folder: Path, overrides: list[str]) -> None:
+    """`main`, for the job that the server names later. By then torch has been imported."""
+    if id := server.receive():
+        main(server, folder, id.decode(), overrides)

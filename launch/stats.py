@@ -19,13 +19,13 @@ from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator import Federation, everywhere
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.offer import Offer, stats_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
 from fedloom.federation.stats import StatsRound
-from fedloom.launch.federation import count_of_sites, everywhere, hold_to_members, members_of_sums
+from fedloom.launch.federation import count_of_sites, hold_to_members, members_of_sums
 from fedloom.launch.load import load_program
 from fedloom.master.inquiry import Inquiry
 from fedloom.master.service import Service

@@ -1,4 +1,4 @@
-"""The master's gRPC server."""
+"""The gRPC server of a master, or of a federation's coordinator."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +20,8 @@ from fedloom.transport.channel import Channel
 _MAX_CALLS = 2048
 
 
-class Service:
-    """Takes its port when it is made, and answers once it is started."""
+class Server:
+    """Takes its port when it is made, and answers once it is told what to serve."""
 
     def __init__(self, address: str, cluster: ClusterSettings, gate: Gate) -> None:
         host, port = split_address(address)
@@ -35,13 +35,6 @@ class Service:
             options=[*control.options(cluster), ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        unary = grpc.unary_unary_rpc_method_handler
-        calls: dict[str, Any] = {
-            "Join": grpc.stream_stream_rpc_method_handler(self._join),  # its channel parses the messages
-            "Leave": unary(self._leave, pb.Leaving.FromString, pb.Leaving.SerializeToString),
-            "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
-        }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("fedloom.Master", calls)])
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         target = join_address(host, port)
@@ -55,8 +48,29 @@ class Service:
                 f"cannot listen on {address}: the port is in use, or the address is not this host's. Choose another."
             ) from None
         self.address = join_address(host, self.port)
-        self._cluster = cluster
         self._started = False
+
+    def serve(self, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
+        self._server.add_generic_rpc_handlers(handlers)
+        self._started = True
+        self._gate.refusals.start()
+        self._server.start()
+
+    def stop(self) -> None:
+        self._health.enter_graceful_shutdown()
+        if not self._started:
+            self._server.start()  # gRPC frees the port of a running server alone
+        self._server.stop(grace=1).wait()
+        self._gate.refusals.stop()
+        self._threads.shutdown(wait=False)
+
+
+class Service(Server):
+    """The server of one master."""
+
+    def __init__(self, address: str, cluster: ClusterSettings, gate: Gate) -> None:
+        super().__init__(address, cluster, gate)
+        self._cluster = cluster
         self._streams: set[control.ServedChannel] = set()
 
     def start(
@@ -65,12 +79,15 @@ class Service:
         status: Callable[[], dict[str, Any]],
         more_calls: Sequence[grpc.GenericRpcHandler] = (),
     ) -> None:
-        self._server.add_generic_rpc_handlers(more_calls)
         self._accept = accept
         self._status = status
-        self._started = True
-        self._gate.refusals.start()
-        self._server.start()
+        unary = grpc.unary_unary_rpc_method_handler
+        calls: dict[str, Any] = {
+            "Join": grpc.stream_stream_rpc_method_handler(self._join),  # its channel parses the messages
+            "Leave": unary(self._leave, pb.Leaving.FromString, pb.Leaving.SerializeToString),
+            "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
+        }
+        self.serve([grpc.method_handlers_generic_handler("fedloom.Master", calls), *more_calls])
 
     def _join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._gate.check(context, "Join")
@@ -91,11 +108,3 @@ class Service:
     def _report(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
         self._gate.check(context, "Status")
         return pb.StatusReply(json=json.dumps(strict(self._status())))
-
-    def stop(self) -> None:
-        self._health.enter_graceful_shutdown()
-        if not self._started:
-            self._server.start()  # gRPC frees the port of a running server alone
-        self._server.stop(grace=1).wait()
-        self._gate.refusals.stop()
-        self._threads.shutdown(wait=False)

@@ -40,7 +40,7 @@ MAY_IMPORT = {
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
-    "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker"},
+    "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker", "report"},
     "report": BASE | {"evaluation", "tracker", "privacy"},
 }
 

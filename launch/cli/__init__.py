@@ -10,7 +10,7 @@ import typer
 
 import fedloom.transport  # noqa: F401  (sets gRPC's environment before anything imports it)
 from fedloom.errors import FedloomError, Interrupted, StoppedError
-from fedloom.launch.cli import cluster, data, federation, results, training
+from fedloom.launch.cli import cluster, data, federation, results, training, user
 from fedloom.launch.debugging import from_users_frame, under_debugger
 from fedloom.report.logs import check_format, show_messages
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
@@ -31,6 +31,7 @@ for command in (cluster.slurm, cluster.kubernetes, cluster.certs):
     app.command()(command)
 app.add_typer(federation.federation, name="federation")
 app.add_typer(federation.site, name="site")
+app.add_typer(user.user, name="user")
 
 
 @unless_echo

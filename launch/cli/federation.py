@@ -12,12 +12,14 @@ import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import Overrides
-from fedloom.system.text import printable
+from fedloom.system.text import counted, printable
 
 if TYPE_CHECKING:
     from fedloom.federation.jobs import OfferRow
 
-federation = typer.Typer(help="Coordinate a federation: let sites in, and remove them.", no_args_is_help=True)
+federation = typer.Typer(
+    help="Coordinate a federation: let sites and users in, and serve their jobs.", no_args_is_help=True
+)
 site = typer.Typer(help="Take part in a federation, and decide which jobs run here.", no_args_is_help=True)
 
 FederationFolder = Annotated[Path, typer.Argument(metavar="FED", help="The federation's folder.")]
@@ -26,7 +28,7 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, from `fe
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _say(*rows: str) -> None:
+def say(*rows: str) -> None:
     for row in rows:
         print(printable(row).replace("\n", "\\n"))
 
@@ -38,7 +40,7 @@ def _warn_of_expiry(name: str, expires: datetime) -> None:
         logging.getLogger("fedloom").warning("%s", warning)
 
 
-def _confirm(expected: str | None, whose: str, fingerprint: str, known: bool) -> None:
+def confirm_fingerprint(expected: str | None, whose: str, fingerprint: str, known: bool) -> None:
     """Whoever can swap a request or an invitation on its way could otherwise take its sender's place."""
     if expected is not None:
         digits = expected.strip().lower().removeprefix("sha256:")
@@ -62,50 +64,78 @@ def init_federation(
     from fedloom.federation.coordinator import Federation
 
     made = Federation.create(folder, address)
-    _say(f"Made the federation in {folder}, at {address}.", f"Federation's fingerprint: {made.authority.fingerprint}")
+    say(f"Made the federation in {folder}, at {address}.", f"Federation's fingerprint: {made.authority.fingerprint}")
 
 
 @federation.command()
 def add(
     folder: FederationFolder,
-    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.pem.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The invitation to write, for the site.")],
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="A site's or a user's request.pem.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The invitation to write.")],
     fingerprint: Annotated[
-        str | None, typer.Option(metavar="SHA256", help="The site's, as you were told it. Else it asks.")
+        str | None, typer.Option(metavar="SHA256", help="The sender's, as you were told it. Else it asks.")
     ] = None,
 ) -> None:
-    """Let a site in, or renew its certificate. Under secure sums, all sites then approve the job anew."""
+    """Let a site or a user in, or renew a certificate. Under secure sums, a new site means new approvals."""
     from fedloom.federation.coordinator import Federation
 
     ours = Federation(folder)
-    name, member = ours.add(request, out, confirm=partial(_confirm, fingerprint))
-    _say(
-        f"The site {name} is a member until {member.expires:%F}. Send it {out}, and compare these by another way.",
-        f"Site's fingerprint:       {member.fingerprint}",
+    name, role, member = ours.add(request, out, confirm=partial(confirm_fingerprint, fingerprint))
+    say(
+        f"The {role} {name} is a member until {member.expires:%F}. Send it {out}, and compare these by another way.",
+        f"{role.title()}'s fingerprint:       {member.fingerprint}",
         f"Federation's fingerprint: {ours.authority.fingerprint}",
     )
 
 
 @federation.command()
-def remove(folder: FederationFolder, name: Annotated[str, typer.Argument(metavar="NAME", help="The site.")]) -> None:
-    """Shut a site out. A running master drops it within seconds."""
+def remove(
+    folder: FederationFolder, name: Annotated[str, typer.Argument(metavar="NAME", help="The site or user.")]
+) -> None:
+    """Shut a site or a user out, within seconds. A user's unfinished runs are cancelled."""
     from fedloom.federation.coordinator import Federation
 
-    Federation(folder).remove(name)
-    _say(f"The site {name} is removed.")
+    role = Federation(folder).remove(name)
+    say(f"The {role} {name} is removed.")
 
 
 @federation.command("list")
 def list_sites(folder: FederationFolder) -> None:
-    """List the sites, with their fingerprints and the days on which their certificates expire."""
+    """List the sites and users, with their fingerprints and the days on which their certificates expire."""
     from fedloom.federation.coordinator import Federation
 
     ours = Federation(folder)
-    _say(f"Federation at {ours.settings.address}: {ours.authority.fingerprint}")
-    for name, member in ours.members().items():
-        _say(f"{name:<12} {member.state:<8} {member.expires:%F}  {member.fingerprint}")
-        if not member.removed:
-            _warn_of_expiry(name, member.expires)
+    say(f"Federation at {ours.settings.address}: {ours.authority.fingerprint}")
+    for role, members in ours.everyone().items():
+        for name, member in members.items():
+            say(f"{name:<12} {member.state:<8} {member.expires:%F}  {member.fingerprint}  {role}")
+    for warning in ours.expiry_warnings():
+        logging.getLogger("fedloom").warning("%s", warning)
+
+
+@federation.command("serve")
+def serve_federation(
+    folder: FederationFolder,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. By default, on the federation's port.")
+    ] = None,
+) -> None:
+    """Be the coordinator: take the users' jobs, and run each when its sites have approved it and have room."""
+    from fedloom.launch import coordinator
+
+    coordinator.serve(folder, listen)
+
+
+@federation.command()
+def audit(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A federation's or a site's folder.")],
+    since: Annotated[str | None, typer.Option(metavar="SHA256", help="A hash that this printed earlier.")] = None,
+) -> None:
+    """Check the chain of hashes in a folder's audit, and print its last hash. Keep that on another host."""
+    from fedloom.federation.audit import Audit
+
+    chain = Audit(folder).verify(since)
+    say(f"The chain of {counted(chain.lines, 'line')} is whole. Its last hash is {chain.head}")
 
 
 @site.command("init")
@@ -114,7 +144,7 @@ def init_site(folder: Folder, name: Annotated[str, typer.Option(help="The site's
     from fedloom.federation.site import SiteFolder
 
     made = SiteFolder.create(folder, name)
-    _say(
+    say(
         f"Send {folder / 'request.pem'} to the coordinator, and name your data in {folder / 'site.yaml'}.",
         f"Site's fingerprint: {made.fingerprint}",
     )
@@ -133,8 +163,8 @@ def join(
     from fedloom.federation.site import SiteFolder
 
     ours = SiteFolder(folder)
-    theirs = ours.join(invitation, partial(_confirm, fingerprint))
-    _say(
+    theirs = ours.join(invitation, partial(confirm_fingerprint, fingerprint))
+    say(
         f"The site {ours.name} has joined the federation at {ours.address}, until "
         f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
         f"Site's fingerprint:       {ours.fingerprint}",
@@ -174,9 +204,9 @@ def jobs(
         print(json.dumps([row.plain() for row in rows]))
         return
     for row in rows:
-        _say(f"{row.id}  {row.state:<8}  {row.offered:%F}  {_about(row):.300}  {row.reason}".rstrip())
+        say(f"{row.id}  {row.state:<8}  {row.offered:%F}  {_about(row):.300}  {row.reason}".rstrip())
     if not rows:
-        _say("No job waits." if pending else "No job has been offered.")
+        say("No job waits." if pending else "No job has been offered.")
     ours = desk.site
     if (ours.folder / "address").exists():
         _warn_of_expiry(ours.name, ours.certificate.not_valid_after_utc)
@@ -198,9 +228,7 @@ def show(folder: Folder, id: JobId) -> None:
         from fedloom.launch.site_job import reading_problem  # it imports torch
 
         if problem := reading_problem(job, settings):
-            _say(
-                "", "The job may take what it cannot read for a gap, and will not tell its master. Mend this:", problem
-            )
+            say("", "The job may take what it cannot read for a gap, and will not tell its master. Mend this:", problem)
 
 
 @site.command()
@@ -220,9 +248,9 @@ def approve(
     keys = [key.strip() for listed in allow or [] for key in listed.split(",")]
     row = Desk(folder).approve(id, keys, None if expires is None else parse_expiry(expires))
     until = f" until {row.expires.astimezone():%F %R %Z}" if row.expires else ""
-    _say(f"The job {id} is approved{until}.")
+    say(f"The job {id} is approved{until}.")
     if row.allowed:
-        _say(f"So are jobs that differ from it only in {', '.join(row.allowed)}. They share its runs, sums and ε.")
+        say(f"So are jobs that differ from it only in {', '.join(row.allowed)}. They share its runs, sums and ε.")
 
 
 @site.command()
@@ -236,6 +264,6 @@ def refuse(
     desk = Desk(folder)
     holder = SiteJob(desk.site, id).holder
     desk.refuse(id, reason)
-    _say(f"The job {id} is refused.")
+    say(f"The job {id} is refused.")
     if holder.id != id and holder.decision().allowed:
-        _say(f"The approval of {holder.id} still covers others like it. To end that, refuse that job too.")
+        say(f"The approval of {holder.id} still covers others like it. To end that, refuse that job too.")

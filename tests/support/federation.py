@@ -15,6 +15,7 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import make_offer
 from fedloom.federation.site import SiteFolder
+from fedloom.federation.user import UserFolder
 from fedloom.launch import site_job
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
@@ -101,6 +102,20 @@ class Consortium:
         configure(site, **policy)
         self.invite(site)
         return site
+
+    def user(self, name):
+        user = UserFolder.create(self.folder / name, name)
+        self.invite(user)
+        return user
+
+    def configure(self, **settings):
+        (self.federation.folder / "federation.yaml").write_text(yaml.safe_dump({"address": self.address} | settings))
+
+    def serve(self, cli, *options):
+        """Start the coordinator, and wait until it answers."""
+        coordinator = cli.start("federation", "serve", self.federation.folder, *options)
+        coordinator.until("serving the federation")
+        return coordinator
 
     def invite(self, site, **life):
         self.federation.add(site.folder / "request.pem", self.folder / "invite", **life)

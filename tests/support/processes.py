@@ -112,7 +112,7 @@ def _main(arguments, folder, environment, log, host):
     if host:
         environment = _enter(host, environment)
     _settle(folder, environment, descriptor, descriptor)
-    if arguments[:2] == ["site", "serve"] and sys.platform == "linux":
+    if arguments[:2] in (["site", "serve"], ["federation", "serve"]) and sys.platform == "linux":
         spare.keep_spare()
     sys.argv = ["fedloom", *arguments]
     from fedloom.launch.cli import main

@@ -9,6 +9,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -24,6 +25,8 @@ from fedloom.system.processes import STOP_SIGNALS, die_with_parent
 _NAME = "test-spare"
 _PR_SET_CHILD_SUBREAPER = 36
 _OWN_NAME = Path("/proc/self/comm")
+#: A coordinator starts each master from a thread of its own.
+_one_at_a_time = threading.Lock()
 
 
 def keep_spare():
@@ -87,6 +90,11 @@ def _be_interpreter(connection, command):
 
 def _start(requests, connection, stderr):
     assert stderr is None
+    with _one_at_a_time:
+        return _adopt(requests, connection)
+
+
+def _adopt(requests, connection):
     umask = os.umask(0o077)
     os.umask(umask)
     prctl = ctypes.CDLL(None).prctl

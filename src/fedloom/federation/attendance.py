@@ -7,7 +7,7 @@ from fedloom.aggregation.reducers.secure import BRING_BACK, SET_MIN_SITES
 from fedloom.config.job import Job
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator import Membership
 from fedloom.federation.reports import SiteReports
 from fedloom.master.master import Master
 from fedloom.master.membership import RemoteWorker
@@ -17,7 +17,7 @@ from fedloom.system.text import some_of
 log = logging.getLogger("fedloom")
 
 
-def check_count(federation: Federation, count: int | None, min_sites: int) -> None:
+def check_count(federation: Membership, count: int | None, min_sites: int) -> None:
     """Raises if a new run, or `fedloom stats`, would wait for ever.
 
     `count` is `cluster.workers`, if it is given, and `min_sites` is the fewest that the job's sums can have.
@@ -64,7 +64,7 @@ class Attendance:
     """Without a `count`, round 1 waits for every member, also for one that is added meanwhile."""
 
     def __init__(
-        self, federation: Federation, reports: SiteReports, master: Master, count: int | None, check: Callable[[], None]
+        self, federation: Membership, reports: SiteReports, master: Master, count: int | None, check: Callable[[], None]
     ) -> None:
         """`check` raises if the job on offer no longer fits the members."""
         self._check = check

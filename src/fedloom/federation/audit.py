@@ -1,9 +1,13 @@
 """The audit log that each end keeps in `audit.jsonl`: a line of JSON for each event, only ever appended to.
 
-Each line has a `time` and an `event`, and where they apply a `job` and a `site`. The events are:
+Each line has a `time` and an `event`, and where they apply a `job`, a `site`, a `run` and a `user`. It ends with
+`previous`, the SHA-256 of all bytes from the start of the last line that has that key, or else of the file. So the
+chain also covers a line that a crash cut short, and the lines of an earlier release. The events are:
 
 - `created`, `added`, `renewed`, `removed`: the folder was made, or a site's membership changed.
 - `started`, `offered`, `approved`: a master started, a site got a job, or it approved one. At the site, `by` names who.
+- `submitted`, `queued`, `paused`, `finished`, `failed`, `cancelled`, `fetched`: the life of a user's run at the
+  coordinator. A line with `by: its master` is the word of a process that runs that user's code.
 - `held`: a job waits for a person although `policy.approve` is `builtin`, for this `reason`.
 - `allowed`: the operator allowed a secure `sum` that the site had refused.
 - `refused`, `error`: a site refused a job or failed at it, or the master refused a connection. Repeated connections
@@ -18,41 +22,107 @@ Each line has a `time` and an `event`, and where they apply a `job` and a `site`
 - `ledger`: the site began its record of spent privacy.
 """
 
+import copy
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, Self
 
+from fedloom.errors import InputError
 from fedloom.federation.identity import now
 from fedloom.system.files import writing
+from fedloom.system.locks import lock_if_possible
+
+_CHAINED_END = re.compile(rb', "previous": "([0-9a-f]{64})"}\n\Z')
+_TAIL_BYTES = 4096
+
+
+def _append(file: BinaryIO, make_line: Callable[[], dict[str, Any]]) -> None:
+    """Several processes may share the file."""
+    lock_if_possible(file)
+    size = os.fstat(file.fileno()).st_size
+    if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a crash or a full disk cut the last line short
+        file.write(b"\n")
+        file.flush()
+    file.write(json.dumps(make_line()).encode() + b"\n")
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def append_line(path: Path, line: dict[str, Any]) -> None:
-    """Append in one write, since several processes share the file."""
-    content = json.dumps(line).encode() + b"\n"
     with writing(path), path.open("ab+") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a crash or a full disk cut the last line short
-            content = b"\n" + content
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        _append(file, lambda: line)
+
+
+def _last_link(file: BinaryIO) -> bytes:
+    """The last line that has `previous`, with all after it. If none has, it is the whole file."""
+    size = os.fstat(file.fileno()).st_size
+    count = _TAIL_BYTES
+    while True:
+        start = max(0, size - count)
+        file.seek(start)
+        lines = file.readlines()
+        for index in reversed(range(1 if start else 0, len(lines))):  # the first may be the end of a longer one
+            if _CHAINED_END.search(lines[index]):
+                return b"".join(lines[index:])
+        if not start:
+            return b"".join(lines)
+        count *= 16
+
+
+class Chain(NamedTuple):
+    lines: int
+    #: The hash that the next line will have as `previous`. It vouches for all that is before it.
+    head: str
 
 
 class Audit:
-    def __init__(self, folder: Path, **always: Any) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._always = always
+        self._always: dict[str, Any] = {}
 
-    def about(self, **always: Any) -> "Audit":
+    def about(self, **always: Any) -> Self:
         """The same log, with these fields in each line."""
-        return Audit(self._folder, **self._always, **always)
+        marked = copy.copy(self)
+        marked._always = self._always | always
+        return marked
 
     def note(self, event: str, **fields: Any) -> None:
-        line = {"time": now().isoformat(timespec="milliseconds"), "event": event, **self._always, **fields}
-        append_line(self._folder / "audit.jsonl", line)
+        self._append(event, self._always | fields)
+
+    def _append(self, event: str, fields: dict[str, Any]) -> None:
+        def line() -> dict[str, Any]:
+            previous = hashlib.sha256(_last_link(file)).hexdigest()
+            return {"time": now().isoformat(timespec="milliseconds"), "event": event, **fields, "previous": previous}
+
+        path = self._folder / "audit.jsonl"
+        with writing(path), path.open("ab+") as file:
+            _append(file, line)
+
+    def verify(self, earlier_head: str | None = None) -> Chain:
+        """Raises if a line has been changed, added or taken out, or if the log does not go on from `earlier_head`."""
+        path = self._folder / "audit.jsonl"
+        link = hashlib.sha256()
+        has_passed = earlier_head is None
+        number = 0
+        try:
+            with path.open("rb") as file:
+                for number, text in enumerate(file, 1):
+                    if found := _CHAINED_END.search(text):
+                        if found[1].decode() != link.hexdigest():
+                            raise InputError(f"{path} has been changed, at or just before line {number:,}")
+                        link = hashlib.sha256()
+                    link.update(text)
+                    has_passed = has_passed or link.hexdigest() == earlier_head
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if not has_passed:
+            raise InputError(f"{path} never had the hash {earlier_head:.80}, so it was cut short or written anew")
+        return Chain(number, link.hexdigest())
 
     def lines(self, event: str) -> Iterator[dict[str, Any]]:
         """Those that a crash has cut short are left out."""

@@ -22,6 +22,8 @@ SERVICE = "fedloom.Federation"
 POLL = "Visit"
 FETCH = "Fetch"
 MAX_REASON = 1000
+#: A site hears of so many jobs at once.
+MAX_JOBS = 64
 _POLL_TIMEOUT_SECONDS = 60
 _Word = Annotated[str, Field(max_length=64, pattern=r"^[0-9A-Za-z.+!_-]*$")]
 _Reason = Annotated[str, Field(max_length=MAX_REASON)]
@@ -32,11 +34,10 @@ class Software(BaseModel):
     release: _Word = metadata.version("fedloom")
 
 
-class Poll(BaseModel):
-    """What a site says, once a second."""
+class JobPoll(BaseModel):
+    """What a site says of one job."""
 
-    version: Software = Software()
-    #: The id of the last offer that the site has had, and that job's status.
+    #: The id of an offer that the site has had, and that job's status.
     job: _Word = ""
     state: State = "pending"
     reason: _Reason = ""
@@ -44,16 +45,23 @@ class Poll(BaseModel):
     model: _Word = ""
     #: The `start` of the last reply that the site has had.
     start: _Word = ""
+
+
+class Poll(JobPoll):
+    """What a site says. To a single master it says so once a second, of the last job that it was offered."""
+
+    version: Software = Software()
     #: A random text that differs from one `fedloom site serve` to the next.
     process: _Word = ""
     #: Why the site can run no job at all, such as a full disk.
     trouble: _Reason = ""
+    #: For a coordinator: each job that the site has of its last reply, and that reply's `digest`.
+    jobs: Annotated[list[JobPoll], Field(max_length=MAX_JOBS)] | None = None
+    digest: _Word = ""
+    runs_at_once: Annotated[int, Field(ge=1, le=MAX_JOBS)] = 1
 
 
-class PollReply(BaseModel):
-    """What the master answers."""
-
-    version: Software = Software()
+class _OfOneJob(BaseModel):
     #: A random text that differs from one start of the master to the next.
     start: _Word = ""
     #: The job on offer. It is left out if the site has it.
@@ -64,6 +72,24 @@ class PollReply(BaseModel):
     run: _Word = ""
     #: Why the job has no secure sums. It may change while the offer stays the same, as when a run resumes.
     why_plain: _Reason = ""
+
+
+class JobReply(_OfOneJob):
+    """What a coordinator says of one job. Until the run has a master that answers, there is no `start`."""
+
+    job: _Word
+    #: Whether the site is to work on it now.
+    is_due: bool = False
+
+
+class PollReply(_OfOneJob):
+    """What a single master answers, or with `jobs` a coordinator. That holds the poll until it has news."""
+
+    version: Software = Software()
+    jobs: Annotated[list[JobReply], Field(max_length=MAX_JOBS)] | None = None
+    #: Whether a job for this site is being loaded, so that a process may soon be needed.
+    is_loading: bool = False
+    digest: _Word = ""
 
 
 class FetchRequest(BaseModel):

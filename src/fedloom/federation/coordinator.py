@@ -1,22 +1,26 @@
-"""The coordinator's folder: the authority's key, and the list of sites."""
+"""The coordinator's folder: the authority's key, and the lists of sites and users."""
 
 import copy
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from fedloom.config import yamlfile
-from fedloom.config.section import Section
+from fedloom.config.section import Count, Seconds, Section
 from fedloom.errors import InputError, suggest
 from fedloom.federation import folders, identity
 from fedloom.federation.audit import Audit
+from fedloom.federation.identity import Role
 from fedloom.federation.migrate import migrate_federation
 from fedloom.system import keys
 from fedloom.system.files import read_sealed, write_sealed
-from fedloom.transport.addresses import split_address
+from fedloom.transport.addresses import join_address, split_address
 
 
 class FederationSettings(Section):
@@ -24,9 +28,18 @@ class FederationSettings(Section):
     """Where the sites dial."""
     data: dict[str, Path] = Field(default_factory=dict)
     """The master's own copy of what a job calls `site:NAME`, where it needs one, as it does of a pretrained model."""
+    max_job_mb: Count = 256
+    """The most MiB of files in one submission."""
+    max_runs: Annotated[Count, Field(le=1000)] = 100
+    """The most runs that may wait or run."""
+    max_runs_per_user: Count = 50
+    heartbeat_timeout: Seconds = 30.0
+    """Stands for `cluster.heartbeat_timeout` in every submitted job."""
+    confine: bool = True
+    """Whether a submitted job's master is kept from the federation's key and from other runs."""
 
 
-class MemberSite(BaseModel):
+class Member(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     fingerprint: str
@@ -41,7 +54,12 @@ class MemberSite(BaseModel):
         return "expired" if self.expires < identity.now() else "member"
 
 
-_MEMBERS = TypeAdapter(dict[str, MemberSite])
+#: The file that lists the members of each role, and its key in that file.
+_LISTS: dict[Role, tuple[str, str]] = {
+    "site": (folders.MEMBERS, folders.MEMBERS_KEY),
+    "user": ("users.json", "all users"),
+}
+_MEMBERS = TypeAdapter(dict[str, Member])
 
 
 def _check_address(address: str) -> None:
@@ -51,45 +69,50 @@ def _check_address(address: str) -> None:
     identity.host_name(host)
 
 
-def _write_members(folder: Path, members: dict[str, MemberSite]) -> None:
-    content = _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")
-    write_sealed(folder / folders.MEMBERS, {folders.MEMBERS_KEY: content}, indent=1)
+def everywhere(address: str) -> str:
+    """Where to listen, so that sites which dial `address` get through. It may be a proxy's or a firewall's."""
+    host, port = split_address(address)
+    try:
+        local = ip_address(host).is_loopback
+    except ValueError:
+        local = host == "localhost"
+    return address if local else join_address("0.0.0.0", port)
 
 
-def _check_unique(name: str, fingerprint: str, present: Mapping[str, str]) -> None:
-    """`present` has the fingerprint of each site that has not been removed."""
-    for other, known in present.items():
-        if other == name and known == fingerprint:  # a renewal
-            continue
-        if known == fingerprint or other.lower() == name.lower():
-            shared = "key" if known == fingerprint else "name"
-            raise InputError(
-                f"the site {other} already has this {shared}. If the request is to take its place, first run "
-                f"`fedloom federation remove` on {other}."
-            )
+def _write_members(folder: Path, members: dict[str, Member], role: Role = "site") -> None:
+    file, key = _LISTS[role]
+    write_sealed(folder / file, {key: _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")}, indent=1)
 
 
-class Federation:
-    def __init__(self, folder: Path) -> None:
-        if not (folder / "federation.yaml").is_file():
-            raise InputError(f"{folder} is not a federation's folder. `fedloom federation init` makes one.")
-        self.folder = folder.absolute()
-        self.audit = Audit(self.folder)
-        self.settings = folders.read_settings(folder / "federation.yaml", FederationSettings)
-        certificate = folders.read_authority(folder / "authority.pem")
-        self.certificate = identity.pem(certificate)
-        with folders.intact(folder / "authority.key") as content:
-            self.authority = identity.Authority(keys.read_key(content))
-            if self.authority.fingerprint != keys.fingerprint(certificate.public_key()):
-                raise ValueError("it is not the key of authority.pem")
-        try:
-            _check_address(self.settings.address)
-        except InputError as error:
-            raise InputError(f"{folder / 'federation.yaml'}: address: {error}") from None
-        migrate_federation(self.folder)
+def _check_unique(name: str, fingerprint: str, role: Role, everyone: Mapping[Role, Mapping[str, Member]]) -> None:
+    for others_role, members in everyone.items():
+        for other, known in members.items():
+            is_renewal = (others_role, other, known.fingerprint) == (role, name, fingerprint)
+            if known.removed or is_renewal:
+                continue
+            if known.fingerprint == fingerprint or other.lower() == name.lower():
+                shared = "key" if known.fingerprint == fingerprint else "name"
+                raise InputError(
+                    f"the {others_role} {other} already has this {shared}. If the request is to take its place, first "
+                    f"run `fedloom federation remove` on {other}."
+                )
+
+
+class Membership(ABC):
+    """A federation as a master needs it: its sites, its settings and its audit, but not its key."""
+
+    def __init__(self, folder: Path, settings: FederationSettings, audit: Audit, submitter: str = "") -> None:
+        """`submitter` is the user whose job the master offers."""
+        self.folder = folder
+        self.settings = settings
+        self.audit = audit
+        self.submitter = submitter
         self._only: frozenset[str] = frozenset()
 
-    def only(self, sites: Collection[str]) -> "Federation":
+    @abstractmethod
+    def _all_members(self) -> dict[str, Member]: ...
+
+    def only(self, sites: Collection[str]) -> Self:
         """The federation as a job sees it that names these `sites`. If it names none, it has all."""
         known = self.members()
         for name in sites:
@@ -101,6 +124,43 @@ class Federation:
 
     def leaves_out(self, name: str) -> bool:
         return bool(self._only) and name not in self._only
+
+    def about(self, **always: Any) -> Self:
+        """The same federation, with these fields in each line that it adds to the audit."""
+        marked = copy.copy(self)
+        marked.audit = self.audit.about(**always)
+        return marked
+
+    def members(self) -> dict[str, Member]:
+        """The sites by name, with those that were removed."""
+        return {name: member for name, member in self._all_members().items() if not self.leaves_out(name)}
+
+    def names(self) -> list[str]:
+        """The names of the sites that have not been removed."""
+        return [name for name, member in self.members().items() if not member.removed]
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the sites that have not been removed, by name."""
+        return {name: member.fingerprint for name, member in self.members().items() if not member.removed}
+
+
+class Federation(Membership):
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "federation.yaml").is_file():
+            raise InputError(f"{folder} is not a federation's folder. `fedloom federation init` makes one.")
+        settings = folders.read_settings(folder / "federation.yaml", FederationSettings)
+        super().__init__(folder.absolute(), settings, Audit(folder.absolute()))
+        certificate = folders.read_authority(folder / "authority.pem")
+        self.certificate = identity.pem(certificate)
+        with folders.intact(folder / "authority.key") as content:
+            self.authority = identity.Authority(keys.read_key(content))
+            if self.authority.fingerprint != keys.fingerprint(certificate.public_key()):
+                raise ValueError("it is not the key of authority.pem")
+        try:
+            _check_address(self.settings.address)
+        except InputError as error:
+            raise InputError(f"{folder / 'federation.yaml'}: address: {error}") from None
+        migrate_federation(self.folder)
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Federation":
@@ -118,22 +178,34 @@ class Federation:
         made.audit.note("created", address=address, fingerprint=made.authority.fingerprint)
         return made
 
-    def members(self) -> dict[str, MemberSite]:
-        """The sites by name, with those that were removed."""
-        path = self.folder / folders.MEMBERS
+    def _read(self, role: Role) -> dict[str, Member]:
+        file, key = _LISTS[role]
+        path = self.folder / file
+        if role == "user" and not path.exists():  # it is made with the first user
+            return {}
         try:
-            members = _MEMBERS.validate_python(read_sealed(path)[folders.MEMBERS_KEY])
+            return _MEMBERS.validate_python(read_sealed(path)[key])
         except (OSError, *folders.DAMAGE):
             raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
-        return {name: member for name, member in members.items() if not self.leaves_out(name)}
 
-    def names(self) -> list[str]:
-        """The names of the sites that have not been removed."""
-        return [name for name, member in self.members().items() if not member.removed]
+    def _all_members(self) -> dict[str, Member]:
+        return self._read("site")
 
-    def fingerprints(self) -> dict[str, str]:
-        """Of the sites that have not been removed, by name."""
-        return {name: member.fingerprint for name, member in self.members().items() if not member.removed}
+    def users(self) -> dict[str, Member]:
+        """By name, with those that were removed."""
+        return self._read("user")
+
+    def everyone(self) -> dict[Role, dict[str, Member]]:
+        return {role: self._read(role) for role in _LISTS}
+
+    def expiry_warnings(self) -> list[str]:
+        warnings = [
+            identity.expiry_warning(name, member.expires, role)
+            for role, members in self.everyone().items()
+            for name, member in members.items()
+            if not member.removed
+        ]
+        return [warning for warning in warnings if warning]
 
     def add(
         self,
@@ -141,20 +213,20 @@ class Federation:
         invitation: Path,
         life: timedelta = identity.SITE_LIFE,
         confirm: Callable[[str, str, bool], None] = lambda whose, fingerprint, known: None,
-    ) -> tuple[str, MemberSite]:
-        """Let a site in, or renew its certificate. Gives its name. `confirm` may raise, before anything is written."""
-        name, key = identity.read_request(folders.read_small(request))
-        earlier = self.members().get(name)
+    ) -> tuple[str, Role, Member]:
+        """Let a site or a user in, or renew a certificate. `confirm` may raise, before anything is written."""
+        name, key, role = identity.read_request(folders.read_small(request))
+        earlier = self._read(role).get(name)
         renewal = earlier is not None and not earlier.removed and earlier.fingerprint == keys.fingerprint(key)
-        confirm(f"the site {name}", keys.fingerprint(key), renewal)
-        certificate = self.authority.for_site(name, key, life)
-        member = MemberSite(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
+        confirm(f"the {role} {name}", keys.fingerprint(key), renewal)
+        certificate = self.authority.for_member(name, role, key, life)
+        member = Member(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
         if invitation.exists() and b'"authority"' not in folders.read_small(invitation):
             raise InputError(f"{invitation} exists, and is no invitation. Choose another name for --out.")
         with folders.locked(self.folder / ".lock"):
-            members = self.members()
-            present = {other: known.fingerprint for other, known in members.items() if not known.removed}
-            _check_unique(name, member.fingerprint, present)
+            everyone = self.everyone()
+            _check_unique(name, member.fingerprint, role, everyone)
+            members = everyone[role]
             content = {
                 "address": self.settings.address,
                 "authority": self.certificate.decode(),
@@ -164,29 +236,37 @@ class Federation:
                 invitation.write_text(json.dumps(content, indent=1))
             except OSError as error:
                 raise InputError(f"cannot write {invitation}: {error.strerror}. Choose another --out.") from None
-            event = "renewed" if name in present else "added"
-            self.audit.note(event, site=name, fingerprint=member.fingerprint, expires=member.expires.isoformat())
-            _write_members(self.folder, members | {name: member})
-        return name, member
+            event = "renewed" if name in members and not members[name].removed else "added"
+            self.audit.note(event, **{role: name}, fingerprint=member.fingerprint, expires=member.expires.isoformat())
+            _write_members(self.folder, members | {name: member}, role)
+        return name, role, member
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str) -> Role:
         with folders.locked(self.folder / ".lock"):
-            members = self.members()
-            if name not in members:
-                raise InputError(f"the federation has no site named {name!r:.80}. {suggest(name, members)}")
-            if not members[name].removed:
-                members[name].removed = True
-                self.audit.note("removed", site=name, fingerprint=members[name].fingerprint)
-                _write_members(self.folder, members)
+            everyone = self.everyone()
+            # A name that one role has given up may be in use by the other.
+            roles = sorted(
+                (role for role in everyone if name in everyone[role]), key=lambda r: everyone[r][name].removed
+            )
+            if not roles:
+                known = [other for members in everyone.values() for other in members]
+                raise InputError(f"the federation has no site named {name!r:.80}, and no user. {suggest(name, known)}")
+            role = roles[0]
+            member = everyone[role][name]
+            if not member.removed:
+                member.removed = True
+                self.audit.note("removed", **{role: name}, fingerprint=member.fingerprint)
+                _write_members(self.folder, everyone[role], role)
+        return role
 
 
-def why_shut_out(members: Mapping[str, MemberSite], name: str, fingerprint: str) -> str | None:
+def why_shut_out(members: Mapping[str, Member], name: str, fingerprint: str, role: Role = "site") -> str | None:
     """Why the holder of a certificate that the authority has signed may not take part, if it may not."""
     member = members.get(name)
     if member is None or member.fingerprint != fingerprint:
-        return f"the federation knows no site {name} with this key. Ask the coordinator for an invitation."
+        return f"the federation knows no {role} {name} with this key. Ask the coordinator for an invitation."
     if member.removed:
-        return f"the site {name} has been removed from the federation"
+        return f"the {role} {name} has been removed from the federation"
     if member.state == "expired":
-        return identity.expiry_warning(name, member.expires)
+        return identity.expiry_warning(name, member.expires, role)
     return None

@@ -17,7 +17,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError
 from fedloom.federation import calls
 from fedloom.federation.calls import FetchRequest
-from fedloom.federation.gate import FederationGate
+from fedloom.federation.gate import MemberGate
 from fedloom.federation.reports import SiteReport, SiteReports
 from fedloom.master.master import Master
 from fedloom.master.store.model import read_broadcast
@@ -32,7 +32,7 @@ log = logging.getLogger("fedloom")
 
 
 class FinalModelService:
-    def __init__(self, gate: FederationGate, master: Master, job: str, reports: SiteReports) -> None:
+    def __init__(self, gate: MemberGate, master: Master, job: str, reports: SiteReports) -> None:
         self._gate = gate
         self._master = master
         self._job = job

@@ -1,5 +1,6 @@
 """Authentication at the coordinator: each caller is known by its certificate, and speaks only as itself."""
 
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,7 +11,8 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError
 from fedloom.federation import identity
 from fedloom.federation.channels import ChannelWrapper, client_reports
-from fedloom.federation.coordinator import Federation, why_shut_out
+from fedloom.federation.coordinator import Federation, Membership, why_shut_out
+from fedloom.federation.offer import Offer
 from fedloom.master.gate import Gate
 from fedloom.protos import control_pb2 as pb
 from fedloom.system import keys
@@ -27,6 +29,7 @@ _FAILED_HANDSHAKE = (
 class Caller(NamedTuple):
     name: str
     fingerprint: str
+    role: identity.Role = "site"
 
 
 class AuthenticatedChannel(ChannelWrapper):
@@ -47,14 +50,72 @@ class AuthenticatedChannel(ChannelWrapper):
         return message
 
 
-class FederationGate(Gate):
-    """Lets in the federation's members, as its folder lists them at the time of each call."""
+class MemberGate(Gate, ABC):
+    """Lets in the federation's members, as it lists them at the time of each call."""
+
+    def __init__(self, membership: Membership, token: str = "") -> None:
+        super().__init__(token)
+        self._membership = membership
+        self.refusals = Refusals(_FAILED_HANDSHAKE, self._audit_refusal)
+        #: What is offered to those who pass, and why that job has no secure sums.
+        self.on_offer: tuple[Offer, str] | None = None
+
+    @abstractmethod
+    def _caller(self, context: grpc.ServicerContext) -> Caller: ...
+
+    def check(self, context: grpc.ServicerContext, call: str) -> None:
+        self.identify(context)
+        if call == "Status":  # it tells of the other sites
+            context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "in a federation, only `fedloom status RUN` shows the status"
+            )
+
+    def authenticate(self, channel: Channel, context: grpc.ServicerContext) -> AuthenticatedChannel:
+        return AuthenticatedChannel(channel, self.identify(context))
+
+    def identify(self, context: grpc.ServicerContext) -> Caller:
+        """The site that calls. The call of anyone else is rejected."""
+        caller = self._caller(context)
+        if caller.role != "site":
+            self.reject(context, f"{caller.name} is a user, and only a site can take part in a run")
+        if self._membership.leaves_out(caller.name):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "its job is for other sites")
+        if reason := why_shut_out(self._membership.members(), caller.name, caller.fingerprint):
+            self.reject(context, reason)
+        return caller
+
+    def reject(self, context: grpc.ServicerContext, reason: str) -> NoReturn:
+        """End a call. The caller, the log and the audit get the reason."""
+        self.refusals.note_refusal(reason, host_of_peer(context.peer()))
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+    def _audit_refusal(self, reason: str, count: int, host: str | None) -> None:
+        with suppress(FedloomError):  # the log has it, and a full disk ends the run at the next upload
+            self._membership.audit.note("refused", reason=reason, connections=count, host=host)
+
+
+class FederationGate(MemberGate):
+    """Knows each caller by a certificate that the federation's authority has signed."""
 
     def __init__(self, federation: Federation) -> None:
-        super().__init__(token="")
+        super().__init__(federation)
         self._federation = federation
         self._renew_at = identity.now()
-        self.refusals = Refusals(_FAILED_HANDSHAKE, self._audit_refusal)
+
+    def _caller(self, context: grpc.ServicerContext) -> Caller:
+        shown: Any = context.auth_context()["x509_pem_cert"]  # a list, whatever the stubs say
+        certificate = x509.load_pem_x509_certificate(shown[0])
+        fingerprint = keys.fingerprint(certificate.public_key())
+        return Caller(identity.name_of(certificate), fingerprint, identity.role_of(certificate))
+
+    def identify_user(self, context: grpc.ServicerContext) -> str:
+        """The name of the user who calls. The call of anyone else is rejected."""
+        caller = self._caller(context)
+        if caller.role != "user":
+            self.reject(context, f"{caller.name} is a site, and only a user can submit or see runs")
+        if reason := why_shut_out(self._federation.users(), *caller):
+            self.reject(context, reason)
+        return caller.name
 
     def check_address(self, address: str) -> None:
         """Any address will do, since each caller needs a certificate."""
@@ -78,33 +139,3 @@ class FederationGate(Gate):
         self._renew_at = identity.now() + identity.MASTER_LIFE / 2
         pair = (keys.key_pem(key), identity.pem(certificate))
         return grpc.ssl_server_certificate_configuration([pair], federation.certificate)
-
-    def check(self, context: grpc.ServicerContext, call: str) -> None:
-        self.identify(context)
-        if call == "Status":  # it tells of the other sites
-            context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, "in a federation, only `fedloom status RUN` shows the status"
-            )
-
-    def authenticate(self, channel: Channel, context: grpc.ServicerContext) -> AuthenticatedChannel:
-        return AuthenticatedChannel(channel, self.identify(context))
-
-    def identify(self, context: grpc.ServicerContext) -> Caller:
-        """The member that calls. The call of anyone else is rejected."""
-        shown: Any = context.auth_context()["x509_pem_cert"]  # a list, whatever the stubs say
-        certificate = x509.load_pem_x509_certificate(shown[0])
-        caller = Caller(identity.name_of(certificate), keys.fingerprint(certificate.public_key()))
-        if self._federation.leaves_out(caller.name):
-            context.abort(grpc.StatusCode.UNAVAILABLE, "its job is for other sites")
-        if reason := why_shut_out(self._federation.members(), caller.name, caller.fingerprint):
-            self.reject(context, reason)
-        return caller
-
-    def reject(self, context: grpc.ServicerContext, reason: str) -> NoReturn:
-        """End a call. The caller, the log and the audit get the reason."""
-        self.refusals.note_refusal(reason, host_of_peer(context.peer()))
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
-
-    def _audit_refusal(self, reason: str, count: int, host: str | None) -> None:
-        with suppress(FedloomError):  # the log has it, and a full disk ends the run at the next upload
-            self._federation.audit.note("refused", reason=reason, connections=count, host=host)

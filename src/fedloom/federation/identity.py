@@ -1,8 +1,9 @@
-"""Certificates: a site's request, and what the federation's authority signs."""
+"""Certificates: a site's or a user's request, and what the federation's authority signs."""
 
 import ipaddress
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -13,6 +14,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from fedloom.errors import InputError
 from fedloom.system.keys import Key, PublicKey, fingerprint
 
+#: A site trains, and a user submits jobs. No key can do both.
+Role = Literal["site", "user"]
 SITE_LIFE = timedelta(days=365)
 MASTER_LIFE = timedelta(days=30)
 AUTHORITY_LIFE = timedelta(days=30 * 365)
@@ -42,9 +45,9 @@ def pem(signed: x509.Certificate | x509.CertificateSigningRequest) -> bytes:
     return signed.public_bytes(Encoding.PEM)
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, role: Role = "site") -> str:
     if not NAME.fullmatch(name):
-        raise InputError(f"{name!r:.80} cannot name a site. Use up to 40 ASCII letters, digits, - and _.")
+        raise InputError(f"{name!r:.80} cannot name a {role}. Use up to 40 ASCII letters, digits, - and _.")
     return name
 
 
@@ -52,26 +55,36 @@ def name_of(signed: x509.Certificate | x509.CertificateSigningRequest) -> str:
     return " ".join(str(part.value) for part in signed.subject.get_attributes_for_oid(x509.OID_COMMON_NAME))
 
 
-def _subject(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, name)])
+def role_of(signed: x509.Certificate | x509.CertificateSigningRequest) -> Role:
+    units = signed.subject.get_attributes_for_oid(x509.OID_ORGANIZATIONAL_UNIT_NAME)
+    return "user" if [unit.value for unit in units] == ["user"] else "site"
 
 
-def make_request(name: str, key: Key) -> bytes:
-    return pem(x509.CertificateSigningRequestBuilder(_subject(name)).sign(key, hashes.SHA256()))
+def _subject(name: str, role: Role | None = None) -> x509.Name:
+    """Only a user's names its role, so a site's is the same in every release."""
+    unit = [x509.NameAttribute(x509.OID_ORGANIZATIONAL_UNIT_NAME, role)] if role == "user" else []
+    return x509.Name([*unit, x509.NameAttribute(x509.OID_COMMON_NAME, name)])
 
 
-def read_request(data: bytes) -> tuple[str, PublicKey]:
-    """Gives the site's name and key. Nothing else that a request asks for goes into the certificate."""
+def make_request(name: str, key: Key, role: Role = "site") -> bytes:
+    return pem(x509.CertificateSigningRequestBuilder(_subject(name, role)).sign(key, hashes.SHA256()))
+
+
+def read_request(data: bytes) -> tuple[str, PublicKey, Role]:
+    """Gives the sender's name, key and role. Nothing else that a request asks for goes into the certificate."""
     try:
         request = x509.load_pem_x509_csr(data)
         name = name_of(request)
+        role = role_of(request)
         key = request.public_key()
         signed = request.is_signature_valid
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
         signed = False
     if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
-        raise InputError("this is not a site's request, or it has been changed. Ask for the site's request.pem.")
-    return check_name(name), key
+        raise InputError(
+            "this is not a site's request, or it has been changed. Ask for the site's or user's request.pem."
+        )
+    return check_name(name, role), key, role
 
 
 def host_name(host: str) -> x509.GeneralName:
@@ -91,21 +104,25 @@ class Authority:
 
     def own_certificate(self) -> x509.Certificate:
         authority = x509.BasicConstraints(ca=True, path_length=0)
-        return self._sign(self._name, self._key.public_key(), AUTHORITY_LIFE, authority, _ONLY_FOR_SIGNING_CERTIFICATES)
+        return self._sign(
+            _subject(self._name), self._key.public_key(), AUTHORITY_LIFE, authority, _ONLY_FOR_SIGNING_CERTIFICATES
+        )
 
-    def for_site(self, name: str, key: PublicKey, life: timedelta = SITE_LIFE) -> x509.Certificate:
-        """The certificate is good only for dialling, so no site can pose as the master."""
+    def for_member(self, name: str, role: Role, key: PublicKey, life: timedelta = SITE_LIFE) -> x509.Certificate:
+        """The certificate is good only for dialling, so no member can pose as the master."""
         use = x509.ExtendedKeyUsage([x509.OID_CLIENT_AUTH])
-        return self._sign(name, key, life, _NO_AUTHORITY, use)
+        return self._sign(_subject(name, role), key, life, _NO_AUTHORITY, use)
 
     def for_master(self, host: str, key: PublicKey) -> x509.Certificate:
         use = x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])
         names = x509.SubjectAlternativeName([host_name(host)])
-        return self._sign("fedloom master", key, MASTER_LIFE, _NO_AUTHORITY, use, names)
+        return self._sign(_subject("fedloom master"), key, MASTER_LIFE, _NO_AUTHORITY, use, names)
 
-    def _sign(self, name: str, key: PublicKey, life: timedelta, *extensions: x509.ExtensionType) -> x509.Certificate:
+    def _sign(
+        self, subject: x509.Name, key: PublicKey, life: timedelta, *extensions: x509.ExtensionType
+    ) -> x509.Certificate:
         builder = (
-            x509.CertificateBuilder(_subject(self._name), _subject(name), key, x509.random_serial_number())
+            x509.CertificateBuilder(_subject(self._name), subject, key, x509.random_serial_number())
             .not_valid_before(now() - timedelta(days=1))  # for hosts whose clocks are behind
             .not_valid_after(now() + life)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
@@ -117,11 +134,11 @@ class Authority:
         return builder.sign(self._key, hashes.SHA256())
 
 
-def expiry_warning(name: str, expires: datetime) -> str | None:
+def expiry_warning(name: str, expires: datetime, role: Role = "site") -> str | None:
     if expires - now() > WARNING:
         return None
     verb = "expired" if expires < now() else "expires"
     return (
-        f"the certificate of the site {name} {verb} on {expires:%F}. To renew "
-        "it, the coordinator runs `fedloom federation add` on its request again, and the site `fedloom site join`."
+        f"the certificate of the {role} {name} {verb} on {expires:%F}. To renew "
+        f"it, the coordinator runs `fedloom federation add` on its request again, and the {role} `fedloom {role} join`."
     )

@@ -136,6 +136,11 @@ class SiteJob:
         write_file(folder / "offer.json", [content])
         return cls(site, id)
 
+    @property
+    def is_kept(self) -> bool:
+        """False once the site has forgotten the offer."""
+        return self._offer.is_file()
+
     def _is_untouched(self) -> bool:
         return not (self._decision.exists() or self.run.exists() or self._shown.exists())
 

@@ -9,15 +9,36 @@ from fedloom.federation import calls
 from fedloom.federation.calls import Poll, PollReply, Software
 from fedloom.federation.connections import Connections
 from fedloom.federation.copies import Copies
-from fedloom.federation.gate import FederationGate
+from fedloom.federation.gate import MemberGate
 from fedloom.federation.offer import Offer
 from fedloom.federation.reports import SiteReport, SiteReports
+
+
+def read_poll(request: bytes, site: str, gate: MemberGate, context: grpc.ServicerContext) -> Poll:
+    try:
+        return Poll.model_validate_json(request)
+    except ValueError:
+        gate.reject(context, f"the poll of the site {site} makes no sense")
+
+
+def reject_a_copy(
+    copies: Copies, site: str, process: str, working: bool, gate: MemberGate, context: grpc.ServicerContext
+) -> None:
+    verdict = copies.judge(site, process, working)
+    if verdict == "undecided":
+        context.abort(grpc.StatusCode.UNAVAILABLE, f"it is checking that the site {site} is served only once")
+    if verdict == "copy":
+        gate.reject(
+            context,
+            f"the site {site} is served twice, as from a copy of its folder. The one that came first goes on. "
+            "Stop the `fedloom site serve` that is not wanted.",
+        )
 
 
 class PollService:
     def __init__(
         self,
-        gate: FederationGate,
+        gate: MemberGate,
         offer: Offer,
         reports: SiteReports,
         connections: Connections,
@@ -35,6 +56,7 @@ class PollService:
         self._why_plain = why_plain[: calls.MAX_REASON]
         self._start = secrets.token_hex(8)
         self._copies = Copies()
+        gate.on_offer = (offer, self._why_plain)
 
     def handler(self) -> grpc.GenericRpcHandler:
         method: grpc.RpcMethodHandler = grpc.unary_unary_rpc_method_handler(self._answer)
@@ -43,29 +65,15 @@ class PollService:
     def _answer(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         site = self._gate.identify(context).name
         self._reports.note_seen(site)
-        try:
-            poll = Poll.model_validate_json(request)
-        except ValueError:
-            self._gate.reject(context, f"the poll of the site {site} makes no sense")
+        poll = read_poll(request, site, self._gate, context)
         if poll.process:  # only `fedloom site serve` gives one, and not the job's own process
-            self._reject_a_copy(site, poll.process, context)
+            reject_a_copy(self._copies, site, poll.process, self._connections.is_open(site), self._gate, context)
         result = self._model_for(site)
         if report := self._report_in(poll, site, result):
             self._reports.note(site, report, result)
         offer = None if poll.job == self._offer.id else self._offer.content.decode()
         reply = PollReply(start=self._start, offer=offer, model=result, run=self._run, why_plain=self._why_plain)
         return reply.model_dump_json().encode()
-
-    def _reject_a_copy(self, site: str, process: str, context: grpc.ServicerContext) -> None:
-        verdict = self._copies.judge(site, process, working=self._connections.is_open(site))
-        if verdict == "undecided":
-            context.abort(grpc.StatusCode.UNAVAILABLE, f"it is checking that the site {site} is served only once")
-        if verdict == "copy":
-            self._gate.reject(
-                context,
-                f"the site {site} is served twice, as from a copy of its folder. The one that came first goes on. "
-                "Stop the `fedloom site serve` that is not wanted.",
-            )
 
     def _report_in(self, poll: Poll, site: str, result: str) -> SiteReport | None:
         """None if the site speaks of another job."""

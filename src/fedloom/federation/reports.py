@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator import Membership
 from fedloom.federation.jobs import State
-from fedloom.system.text import printable
+from fedloom.system.text import one_line
 
 _REMIND_SECONDS = 60.0
 _WHY_MISSING = {"absent": "it has not called", "pending": "it has yet to approve the job", "refused": "it refuses"}
@@ -24,7 +24,7 @@ class SiteReport(NamedTuple):
 
 
 class SiteReports:
-    def __init__(self, federation: Federation, job: str) -> None:
+    def __init__(self, federation: Membership, job: str) -> None:
         self._federation = federation
         self._job = job
         #: The federation's list of sites, as of the last `read_members`.
@@ -60,7 +60,7 @@ class SiteReports:
         if not (has_new_state or has_new_reason):
             return
         audit = self._federation.audit.about(job=self._job, site=site)
-        reason = _one_line(report.reason)
+        reason = one_line(report.reason)
         match report.state:
             case "pending" if reason:
                 log.info("the site %s has yet to approve the job %s: %s", site, self._job, reason)
@@ -87,7 +87,7 @@ class SiteReports:
         if member is not None and member.state == "expired":
             return "its certificate has expired"
         report = self.of(site)
-        return _one_line(report.reason) or _WHY_MISSING.get(report.state, "it has approved the job, but not joined")
+        return one_line(report.reason) or _WHY_MISSING.get(report.state, "it has approved the job, but not joined")
 
     def remind(self, missing: Sequence[str], advice: str = "") -> None:
         """Say for whom the command waits: when that changes, and then once a minute."""
@@ -103,10 +103,6 @@ class SiteReports:
         reports = self.of_members()
         return {
             "job": self._job,
-            "sites": {site: {"state": state, "reason": _one_line(reason)} for site, (state, reason) in reports.items()},
+            "sites": {site: {"state": state, "reason": one_line(reason)} for site, (state, reason) in reports.items()},
             "yet_to_approve": [site for site, report in reports.items() if report.state in ("absent", "pending")],
         }
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", " ")

@@ -29,7 +29,7 @@ from fedloom.transport.proxy import proxy_of
 from fedloom.transport.tls import client_credentials, mismatch, probe, shown_certificate
 from fedloom.transport.token_keys import MASTER_NAME, authority_pem, is_from_a_token
 
-_NAME_HEADER = "fedloom-stream"
+NAME_HEADER = "fedloom-stream"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
 _CHECK_SECONDS = 10
 _CODES = {
@@ -158,7 +158,7 @@ class DialedChannel(PacedChannel):
         self._metadata = proof_metadata(token, "worker")
         self._master_is_proven = False
         join: Any = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries bare frames
-        self._call = join(self._outbox, metadata=(*self._metadata, (_NAME_HEADER, self._name)))
+        self._call = join(self._outbox, metadata=(*self._metadata, (NAME_HEADER, self._name)))
         self._over = threading.Event()
         self.on_close(self._over.set)
         self._call.add_done_callback(lambda _: self._mark_closed())
@@ -202,7 +202,7 @@ class ServedChannel(PacedChannel):
     ) -> None:
         super().__init__(cluster.heartbeat_timeout, streams)
         self.peer_host = host_of_peer(context.peer())
-        self.name = dict(context.invocation_metadata()).get(_NAME_HEADER)
+        self.name = dict(context.invocation_metadata()).get(NAME_HEADER)
         self._requests = requests
         self._context = context
         self._why = (Ending.LOST, "")

@@ -17,7 +17,9 @@ from fedloom.aggregation.messages import MESSAGE
 from fedloom.algorithm import Server, message_for
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
+from fedloom.evaluation.further_tests import clients_test_data, holdout_data
 from fedloom.evaluation.metrics import metrics_of
+from fedloom.evaluation.sections import write_section
 from fedloom.launch.load import load_program
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broadcast, read_record, restore_server
@@ -59,17 +61,29 @@ class Generates(Protocol):
     def generation_metrics(self, model: nn.Module, batch_size: int) -> dict[str, float]: ...
 
 
+def job_file_of(run: Path) -> Path:
+    """`run` is the folder, or a model file in it."""
+    path = (run.parent if run.is_file() else run) / "job.yaml"
+    if not path.is_file():
+        raise InputError(f"{run} is not a run: it has no job.yaml. Name the folder that the job had as 'out'.")
+    return path
+
+
 class SavedRun:
     """A run's job and task, and its model with the trained weights."""
 
-    def __init__(self, run: Path, overrides: Sequence[str] = (), *, runs_model: bool = True) -> None:
-        """`run` is the folder, or a model file in it. Without `runs_model`, the task is not started."""
+    def __init__(
+        self, run: Path, overrides: Sequence[str] = (), *, runs_model: bool = True, settings: Mapping[str, Any] = {}
+    ) -> None:
+        """`run` is the folder, or a model file in it. Without `runs_model`, the task is not started.
+
+        `settings` stand in for the folder's job.yaml.
+        """
         folder = run.parent if run.is_file() else run
-        if not (folder / "job.yaml").is_file():
-            raise InputError(f"{run} is not a run: it has no job.yaml. Name the folder that the job had as 'out'.")
+        source = settings or job_file_of(run)
         trained = read_model(run)
         # Nothing is trained here, so the rules under `stop` and the trackers must be no reason to refuse the job.
-        program = load_program(folder / "job.yaml", ["stop=null", "log.trackers=[]", *overrides])
+        program = load_program(source, ["stop=null", "log.trackers=[]", *overrides])
         self.job = program.job
         self.task = program.build_task()
         configure_torch(self.job)
@@ -120,7 +134,7 @@ class SavedRun:
                     some_of(sorted(self.keys)),
                     len(roster),
                 )
-        return chosen_clients(self.job, sorted(self.keys))
+        return chosen_clients(self.job, self.plan.holdout.others(sorted(self.keys)))
 
     @cached_property
     def plan(self) -> Plan:
@@ -148,10 +162,10 @@ class SavedRun:
                 if self.plan.sends_messages:
                     stored |= self._on_device(prefixed(MESSAGE, message_for(self.plan.algorithm, server, client)))
                 self.plan.algorithm.load(self.model, broadcast)
-            personal.load(client, round, broadcast, stored, partial(self._data, client), lambda: None)
+            personal.load(client, round, broadcast, stored, partial(self.training_data, client), lambda: None)
         self.model.module.eval()
 
-    def _data(self, client: str) -> Any:
+    def training_data(self, client: str) -> Any:
         if client not in self.keys:
             raise InputError(f"the model of {client!r} follows from its data, and the task has no such client here")
         key = self.keys[client]
@@ -200,7 +214,7 @@ class SavedRun:
     @cached_property
     def _sizes(self) -> dict[str, int]:
         with draws_kept():
-            return {client: len(self._data(client)) for client in self.keys}
+            return {client: len(self.training_data(client)) for client in self.keys}
 
     def _state(self, client: str, sites: Path | None) -> Tensors:
         if not (self.plan.own_models and self.plan.keeps_client_state):
@@ -233,42 +247,66 @@ class SavedRun:
 
 
 def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
-    """The task's metrics on its test data or, if it has none, on validation data; and those of clients' own models."""
-    saved = SavedRun(run, overrides)
+    return score(SavedRun(run, overrides))
+
+
+def _validate(saved: SavedRun, evaluator: Evaluator, prepare: Callable[[str], None] = lambda _: None) -> Scores:
+    scores = Scores()
+    if replaces(saved.task, "validation_data"):
+        for client in saved.scored:
+            prepare(client)
+            scores.add(evaluator.validate(client, saved.keys[client]))
+    return scores
+
+
+def _score_global_model(saved: SavedRun, evaluator: Evaluator) -> dict[str, Scores]:
+    found = (
+        {"validation": _validate(saved, evaluator)} if evaluator.test_data is None else {"test": evaluator.test_all()}
+    )
+    found["tests"] = evaluator.test_all(named=True)
+    found["holdout"] = Scores()
+    for client in saved.plan.holdout.among(sorted(saved.keys)) if saved.plan.holdout.names else []:
+        parts = holdout_data(saved.job, saved.task, client, saved.keys[client], partial(saved.training_data, client))
+        found["holdout"].add(evaluator.score_client("holdout", client, parts))
+    return found
+
+
+def _score_own_models(saved: SavedRun, evaluator: Evaluator) -> dict[str, Scores]:
+    found = {"personal": _validate(saved, evaluator, saved.become), "personal_test": Scores()}
+    test_data = clients_test_data(saved.job, saved.task, saved.keys)
+    for client in filter(test_data.__contains__, saved.scored):
+        saved.become(client)
+        found["personal_test"].add(evaluator.score_client("test", client, test_data[client]()))
+    return found
+
+
+def score(saved: SavedRun) -> dict[str, Any]:
+    """The task's metrics on its test data or, if it has none, on validation data; and the other sections of a line."""
     job = saved.job
     task = saved.task
     evaluator = Evaluator(job, task, saved.model)
-
-    def on_clients(prepare: Callable[[str], None]) -> Scores:
-        scores = Scores()
-        if replaces(task, "validation_data"):
-            for client in saved.scored:
-                prepare(client)
-                scores.add(evaluator.validate(client, saved.keys[client]))
-        return scores
-
     # The global model's scores come first. Under client.local it is not a whole model, and has none.
     found: dict[str, Scores] = {}
     generated = {}
+    values: dict[str, Any] = {}
+    curves: dict[str, Any] = {}
     with user_code("evaluating"):
         if saved.model.layout.is_whole:
-            if evaluator.test_data is not None:
-                global_scores = found["test"] = evaluator.test_all()
-            else:
-                global_scores = found["validation"] = on_clients(lambda _: None)
-            if isinstance(task, Generates) and global_scores.totals.count:
+            found = _score_global_model(saved, evaluator)
+            if isinstance(task, Generates) and next(iter(found.values())).totals.count:
                 with torch.no_grad(), autocast(job, saved.model.device):
                     generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
         if saved.plan.personal:
-            found["personal"] = on_clients(saved.become)
-        values: dict[str, Any] = {kind: scores.totals.values(metrics_of(task)) for kind, scores in found.items()}
-    if not any(values.values()):
+            found |= _score_own_models(saved, evaluator)
+        for section, scores in found.items():
+            curves |= write_section(values, section, scores.totals, metrics_of(task))
+    if not values:
         raise InputError("the task has no test data and no validation data. Add some, as in task.test=PATH.")
-    first_kind = next(iter(found))
-    values[first_kind] |= generated
-    if found[first_kind].by_client:
-        values["per_client"] = found[first_kind].by_client
-    return values
+    first = next(section for section in found if section in values)
+    values[first] |= generated
+    if found[first].by_client:
+        values["per_client"] = found[first].by_client
+    return values | ({"curves": curves} if curves else {})
 
 
 @runtime_checkable

@@ -4,14 +4,15 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 from fedloom.aggregation.reducer import BySite
 from fedloom.aggregation.work import OWN_MODELS, SCORING, Sum, Version, Work
 from fedloom.errors import user_code
 from fedloom.evaluation.evaluator import Scores, chosen_clients
-from fedloom.evaluation.further_tests import split_sets
 from fedloom.evaluation.history import Line
 from fedloom.evaluation.metrics import CONFUSION, spread
+from fedloom.evaluation.sections import write_section
 from fedloom.master.answers import add_answers
 from fedloom.master.cancel import Cancel
 from fedloom.master.messages import with_messages
@@ -38,6 +39,7 @@ class Evaluation:
         self._round = round
         self._version = version
         self._scores: dict[str, Scores] = {}
+        self._curves: dict[str, Any] = {}
         #: The most that any client's held-out data has spent on figures with noise.
         self._epsilon = 0.0
         #: By section, each client that was not scored, or that stands for a site that was not, with the reason.
@@ -149,16 +151,16 @@ class Evaluation:
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
             line["unscored"] = unscored
         run.progress.confusion = self._confusion()
+        run.progress.curves = self._curves
 
     def _write(self, line: Line, section: str, scores: Scores) -> None:
         metrics = self._run.metrics
-        if section == "tests":
-            if by_name := split_sets(scores.totals):
-                line[section] = {name: totals.values(metrics) for name, totals in by_name.items()}
-            return
-        if values := scores.totals.values(metrics):
-            is_own = section == "test" and self.master_tests
-            line[section] = values if is_own else self._plan.budgets.shown(values, self._run.task, metrics)
+        is_own = section in ("test", "tests") and self.master_tests
+
+        def shown(values: dict[str, float]) -> dict[str, float]:
+            return values if is_own else self._plan.budgets.shown(values, self._run.task, metrics)
+
+        self._curves |= write_section(line, section, scores.totals, metrics, shown)
         for name in filter(scores.totals.is_estimate, metrics):
             _note_estimate(name)
         if scores.by_client:

@@ -48,6 +48,9 @@ def report(
     table: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Also write the table, as .csv, .tex or .md. Repeatable.")
     ] = None,
+    csv_folder: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write scores.csv, sites.csv and curves.csv there.")
+    ] = None,
     figure: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the curves, as .pdf or .svg.")] = None,
     by: Annotated[AxisOption | None, typer.Option(help="The figure's horizontal axis. By default the round.")] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A column and a panel. Repeatable.")] = None,
@@ -71,16 +74,39 @@ def report(
         "digits": digits,
     }
     asked = {key: value for key, value in options.items() if value is not None}
-    write_report(runs, out, asked, csv=csv, tables=table or [], figure=figure, by=by or AxisOption.ROUND)
-    written = [str(path) for path in (out, csv, *(table or []), figure) if path]
+    write_report(
+        runs, out, asked, csv=csv, tables=table or [], csv_folder=csv_folder, figure=figure, by=by or AxisOption.ROUND
+    )
+    written = [str(path) for path in (out, csv, *(table or []), csv_folder, figure) if path]
     print(printable(f"Wrote {', '.join(written)}"))
 
 
-def evaluate(run: RunFolder, overrides: Overrides = None) -> None:
-    """Print the task's metrics for a saved run, as JSON."""
+def evaluate(
+    run: RunFolder,
+    overrides: Overrides = None,
+    federation: Annotated[
+        Path | None, typer.Option(metavar="FED", help="Have this federation's sites score the model.")
+    ] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="With --federation: where to listen.")] = None,
+) -> None:
+    """Print the task's metrics for a saved run, as JSON. At a site, RUN is a folder in SITE/runs."""
+    from fedloom.federation.runs import site_run_of
     from fedloom.launch import saved
 
-    print(json.dumps(strict(saved.evaluate(run, overrides or []))))
+    overrides = overrides or []
+    if listen and not federation:
+        raise InputError("--listen is for the sites of a federation. Add --federation FED, or leave it out.")
+    if federation:
+        from fedloom.launch.eval_at_sites import evaluate_in_federation
+
+        figures = evaluate_in_federation(run, overrides, federation, listen)
+    elif folder := site_run_of(run):
+        from fedloom.launch.eval_at_sites import SiteRun
+
+        figures = saved.score(SiteRun(run, folder, overrides))
+    else:
+        figures = saved.evaluate(run, overrides)
+    print(json.dumps(strict(figures)))
 
 
 def export(

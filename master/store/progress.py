@@ -19,6 +19,8 @@ class Progress:
     files: dict[str, int]
     #: By dotted key, the values that the run took by default. A resume keeps them, even if a default has changed.
     defaults: dict[str, Any] = field(default_factory=dict)
+    #: By section and name, the curves of the latest evaluation.
+    curves: dict[str, Any] = field(default_factory=dict)
     #: The digests of the sites that are not worth waiting for.
     gone: list[str] = field(default_factory=list)
     #: The state of the rules under `stop`.

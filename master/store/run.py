@@ -164,6 +164,8 @@ class Run:
 
     def write_summary(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         summary = {"rounds": self.progress.round, **self.monitor.summary(), "confusion": self.progress.confusion}
+        if self.progress.curves:
+            summary["curves"] = self.progress.curves
         if self.spent:
             summary |= self.spent.figures()
         summary = strict({**summary, **(more or {})})

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fedloom.algorithm import Algorithm, Choice, Upload, sliceable
     from fedloom.correction import Correction
     from fedloom.errors import FedloomError, InputError
+    from fedloom.evaluation.curves import Curve
     from fedloom.launch.api import run
     from fedloom.launch.sweep.api import sweep
     from fedloom.task import Task
@@ -28,6 +29,7 @@ __all__ = [
     "Algorithm",
     "Choice",
     "Correction",
+    "Curve",
     "FedloomError",
     "InputError",
     "Task",
@@ -42,6 +44,7 @@ _HOMES = {
     "Algorithm": "algorithm",
     "Choice": "algorithm",
     "Correction": "correction",
+    "Curve": "evaluation.curves",
     "FedloomError": "errors",
     "InputError": "errors",
     "Task": "task",

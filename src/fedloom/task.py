@@ -13,11 +13,14 @@ from fedloom.model.tensors import tensors_in
 
 @runtime_checkable
 class SummedMetric(Protocol):
-    """A metric that is no mean, such as AUC: computed from statistics that add up over batches."""
+    """A metric that is no mean, such as AUC: computed from statistics that add up over batches.
+
+    `compute` gives a number, or a `fedloom.Curve`.
+    """
 
     def stats(self, output: Any, target: Any) -> Tensor: ...
 
-    def compute(self, total: Tensor) -> Tensor | float: ...
+    def compute(self, total: Tensor) -> Any: ...
 
 
 Metric = Callable[[Any, Any, nn.Module], Tensor | float] | SummedMetric

@@ -132,7 +132,7 @@ def test_fine_tuning_scores_a_copy(train, tmp_path, lr):
     models = {client: descend(copy.deepcopy(run.model), client, 3, lr or 0.1) for client in CLIENTS}
     assert run.history[-1]["personal"]["loss"] == pytest.approx(pooled_loss(models), rel=1e-5)
     torch.testing.assert_close(exported(run.out, "c02", tmp_path), models["c02"].state_dict())
-    assert evaluate(run.out, []).keys() == {"test", "personal"}
+    assert evaluate(run.out, []).keys() == {"test", "personal", "intervals"}
 
 
 def test_the_best_round_keeps_its_clients_models(train, tmp_path):

@@ -74,6 +74,14 @@ def test_each_own_model_is_scored_on_its_clients_test_data(train, tmp_path, chan
     assert line["personal_test"]["loss"] == pytest.approx(sum(one["loss"] for one in found.values()) / 3)
 
 
+@pytest.mark.parametrize("algorithm", ["ditto", {"name": "ifca", "clusters": 2}])
+def test_eval_gives_each_section_as_the_run_did(train, algorithm):
+    run = train(SCORED, algorithm=algorithm, eval={"holdout": "c01"})
+    found = saved.evaluate(run.out, [])
+    for section in ("test", "tests", "holdout", "personal", "personal_test"):
+        assert found[section] == run.history[-1][section]
+
+
 def test_own_models_are_tested_under_masks_too(train):
     job = merged(SCORED, {"algorithm": "ditto", "task": {"sizes": [5, 9, 3]}})
     masked = train(job, server={"aggregate": "secure"}).history[-1]["personal_test"]

@@ -61,7 +61,16 @@ def test_what_a_run_recorded_of_its_clients_reaches_no_report_and_no_fork(folder
     assert "examples" in lines(folder / "client")[1]
     fork = fedloom.run(folder / "client.yaml", {"fork": f"{folder}/client@2", "out": folder / "fork", "rounds": 3})
     for line in [*RunReader(folder / "client").lines(), *fork.history]:
-        assert set(line) <= {"round", "seconds", "test", "epsilon", "noise", "epsilon_total", "delta_total"}
+        assert set(line) <= {
+            "round",
+            "seconds",
+            "test",
+            "intervals",
+            "epsilon",
+            "noise",
+            "epsilon_total",
+            "delta_total",
+        }
     assert RunReader(folder / "client").client_sizes == {}
     assert not (fork.out / "checkpoints" / "clients").exists()
     roster = json.loads((fork.out / "checkpoints" / "roster.json").read_text())

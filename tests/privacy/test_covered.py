@@ -74,7 +74,9 @@ def test_lines_trackers_status_and_report_have_only_what_is_covered(train, tmp_p
     monkeypatch.setattr(Master, "_save", lambda self: statuses.append(self.status()) or run_master(self))
     monkeypatch.setattr(Collecting, "logged", [])
     run = train(JOB, task={"name": Silent}, log={"trackers": [f"{__name__}:Collecting"]})
-    assert [set(line) for line in run.history[1:]] == [{"round", "seconds", "test", "epsilon", "noise"}] * 5
+    covered = {"round", "seconds", "test", "intervals", "epsilon", "noise"}
+    assert [set(line) for line in run.history[1:]] == [covered] * 5
+    assert run.history[-1]["intervals"].keys() == {"test"}
     assert set(Collecting.logged[-1]) == {"seconds", "test/loss", "test/accuracy", "epsilon", "noise"}
     assert statuses[0]["workers"] and not re.search(r"c0\d|train|validation", json.dumps(statuses))
     write_report([run.out], tmp_path / "page.html")

@@ -65,6 +65,12 @@ def for_pooled_baseline(job: Job, given: frozenset[str]) -> Job:
     return job
 
 
+def for_evaluation(job: Job) -> Job:
+    """A run's job as one that only scores a model. Noise that follows from an ε then has one evaluation to cover."""
+    job = job.replace({"rounds": 0, "eval.every": 1, "eval.generate": None})
+    return job.replace({"privacy.rounds": 1}) if job.privacy and job.privacy.rounds else job
+
+
 def in_a_federation(job: Job, given: frozenset[str]) -> dict[str, Any]:
     """The overrides that hold in every federation. `given` are the keys that the user has set."""
     return {

@@ -1,7 +1,7 @@
 """Evaluation in fixed shards with ordered sums: the same numbers on the master and on any workers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from fedloom.config.job import Job
+from fedloom.errors import InputError, UnskippableError
 from fedloom.evaluation.further_tests import TestData, join_sets, load_test_data, load_test_sets
 from fedloom.evaluation.means import Loss
 from fedloom.evaluation.metrics import Meter, Totals, metrics_of
@@ -29,6 +30,8 @@ from fedloom.task import Task
 TEST_SHARDS = 16
 #: The most small clients whose batches are held in memory before they are scored.
 _MAX_WAITING = 128
+#: What the default `collate` and a task's own raise at examples of unequal size. Any other cause is met again.
+_UNSTACKABLE = (InputError, RuntimeError, ValueError)
 Tick = Callable[[], object]
 
 
@@ -65,6 +68,8 @@ def chosen_clients(job: Job, clients: Sequence[str]) -> Sequence[str]:
 
 class Evaluator:
     """Each method's `tick` is called before each batch, and may raise to give up."""
+
+    _may_go_one_by_one = True
 
     def __init__(self, job: Job, task: Task, model: FlatModel) -> None:
         self._job = job
@@ -152,8 +157,8 @@ class Evaluator:
             if dataset is None:
                 continue
             examples = size_of(dataset, f"the {kind} data of {client!r}")
-            if batching and 0 < examples <= size // 2:
-                (loaded,) = self._loader.load(dataset, [(torch.arange(examples), derive(seed, "load", 0))])
+            loaded = self._as_one_batch(dataset, seed) if batching and 0 < examples <= size // 2 else None
+            if loaded:
                 found[client] = Totals()  # it is filled later, and keeps the client's place in the order of the sum
                 waiting.append(_Small(dataset, seed, loaded, found[client]))
             else:
@@ -167,6 +172,13 @@ class Evaluator:
             scores.totals.add(totals)
             self._note_client(scores, client, totals)
         return scores
+
+    def _as_one_batch(self, dataset: Any, seed: int) -> Loaded | None:
+        try:
+            (loaded,) = self._loader.load(dataset, [(torch.arange(len(dataset)), derive(seed, "load", 0))])
+        except _UNSTACKABLE:
+            return None
+        return loaded
 
     def _measure_small(self, clients: list[_Small], tick: Tick) -> None:
         """Clients whose batches have one shape share a pass, of up to `eval.batch_size` examples."""
@@ -208,18 +220,37 @@ class Evaluator:
     @torch.no_grad()
     def _measure(self, dataset: Any, seed: int, starts: Sequence[int], tick: Tick) -> Totals:
         """The totals of the batches that begin at these `starts`."""
-        size = self._job.eval.batch_size
         meter = Meter(self._metrics, confusion=True)
         self._model.reset()
         self._model.set_training(False)
-        draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
-        batches = self._loader.load(dataset, draws)
+        batches = self._batches(dataset, seed, starts)
         with closing(batches), self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):
-            for start, batch in zip(starts, batches, strict=True):
+            for start, batch in batches:
                 tick()
                 seed_all(derive(seed, start), self._model.device)
                 self._read(batch, meter)
         return meter.totals()
+
+    def _batches(self, dataset: Any, seed: int, starts: Sequence[int]) -> Generator[tuple[int, Any], None, None]:
+        """Each batch with its start. From the first whose examples cannot be stacked on, they come one by one."""
+        size = self._job.eval.batch_size
+
+        def load(starts: Sequence[int], size: int) -> Generator[tuple[int, Any], None, None]:
+            draws = ((torch.arange(at, min(at + size, len(dataset))), derive(seed, "load", at)) for at in starts)
+            with closing(self._loader.load(dataset, draws)) as batches:
+                yield from zip(starts, batches, strict=True)
+
+        done = 0
+        try:
+            with closing(load(starts, size)) as batches:
+                for batch in batches:
+                    yield batch
+                    done += 1
+            return
+        except _UNSTACKABLE as error:
+            if size == 1 or not self._may_go_one_by_one or isinstance(error, UnskippableError):
+                raise
+        yield from load([at for start in starts[done:] for at in range(start, min(start + size, len(dataset)))], 1)
 
     def _read(self, batch: Any, meter: Meter) -> None:
         task = self._task

@@ -32,6 +32,7 @@ RESERVED = {
     "unscored",
     "per_client",
     "spread",
+    "intervals",
 }
 #: All the keys that fedloom itself writes.
 _OURS = RESERVED | {*SECTIONS, "bytes_up", "bytes_down", "client_bytes_up", "client_bytes_down", "memory", "counts"}

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from fedloom.errors import InputError
 from fedloom.evaluation.counting import plain_counting
+from fedloom.evaluation.curves import Curve
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.means import Count, Measured
 from fedloom.model.tensors import Tensors
-from fedloom.task import Metric, Task
+from fedloom.task import Metric, Task, is_built_in
 
 CONFUSION = "__confusion__"
 # A site may merge the small cells of a metric's counts before they leave. It then adds sums under these prefixes,
@@ -27,6 +28,8 @@ _OWN = "__own__"
 _WITHHELD = "__withheld__"
 #: What the merging has taken from the site's figure.
 _LOST = "__lost__"
+#: The examples whose counts a site has merged or withheld, so that a curve from those is an estimate.
+_CHANGED = "__changed__"
 _MAX_CLASSES = 256
 _FLUSH_EVERY = 256  # batches held as tensors before they are added up
 _MAX_HELD_STATS = 1 << 21  # values, since a histogram for each of so many batches would fill the memory
@@ -121,7 +124,10 @@ class Totals:
 
     def note_merged(self, name: str, exact: float, merged: float | None) -> None:
         """At a site: the metric's figure from its exact counts, and from those that leave, if any do."""
-        if exact == merged or not math.isfinite(exact):
+        if not math.isfinite(exact):  # as at a site with one class, or for a curve
+            self._add_sum(_CHANGED + name, 0.0, self.count)
+            return
+        if exact == merged:
             return
         self._add_sum(_OWN + name, exact * self.count, self.count)
         if merged is None:
@@ -147,15 +153,33 @@ class Totals:
         if not self.count:
             return {}
         # A task's own loop may report names that are not among its metrics.
-        reported = [name for name in sorted(self.sums) if not name.startswith((_OWN, _WITHHELD, _LOST))]
+        reported = [name for name in sorted(self.sums) if not name.startswith((_OWN, _WITHHELD, _LOST, _CHANGED))]
         names = ("loss", *metrics, *reported)
         values = {name: self.sums[name] / self.counts[name] for name in names if self.counts.get(name)}
         for name in metrics:
             if name in self.stats and _is_summed(metrics[name]):
-                values[name] = float(_number(name, metrics[name].compute(self.stats[name])))
+                value = metrics[name].compute(self.stats[name])
+                if isinstance(value, Curve):
+                    continue
+                values[name] = float(_number(name, value))
             if self.is_estimate(name):
                 values[name] = self._estimate(name, values.get(name, math.nan))
         return values
+
+    def curves(self, metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """As JSON data: the metrics that are curves, and the curves that a built-in metric's counts give."""
+        found = {}
+        for name, metric in metrics.items():
+            if not (self.count and name in self.stats and _is_summed(metric)):
+                continue
+            stats = self.stats[name]
+            brings_curves = is_built_in(type(metric)) and hasattr(metric, "curves")
+            given = metric.curves(stats) if brings_curves else {name: metric.compute(stats)}
+            estimate = self.is_estimate(name) or bool(self.counts.get(_CHANGED + name))
+            for title, curve in given.items():
+                if isinstance(curve, Curve):
+                    found[title] = curve.plain(title) | {"estimate": estimate}
+        return found
 
     def is_estimate(self, name: str) -> bool:
         return bool(self.counts.get(_OWN + name))

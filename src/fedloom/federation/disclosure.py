@@ -56,7 +56,11 @@ def headline(job: SiteJob) -> str:
     protections = Protections.of(offer.job)
     if protections.open_figures:
         return "The updates leave under masks, but the master will see each client's figures (eval.per_client)."
-    what = "statistics" if offer.stats else "update"
+    if offer.job.eval.holdout:
+        return "The master will see this site's own figures, and any update, since eval.holdout allows no masks."
+    what = "update" if offer.job.rounds else "figures"
+    if offer.stats:
+        what = "statistics"
     noise = ", with noise" if protections.noise_at_site or _has_noise_in_shares(offer) else ""
     if protections.masks:
         sites = offer.fewest_members or MIN_SITES

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from fedloom.privacy.releases import Kind, Subject, declare
+from fedloom.config.protections import Protections
 from fedloom.protos import control_pb2 as pb
 from fedloom.tasks.tabular import Csv
 from fedloom.worker.job import Workload
@@ -28,7 +28,7 @@ class RareValues(SiteRule):
     def __init__(self, workload: Workload, minimum: int) -> None:
         self._task = workload.task
         self._minimum = minimum
-        self._masks = Kind.MASKED in declare(workload.job)[Subject.UPDATE].kind
+        self._masks = Protections.of(workload.job).masks
         self._warned: set[tuple[str, str]] = set()
         #: By client, in how many columns its latest training has had values hidden.
         self._hidden: dict[str, int] = {}

@@ -57,6 +57,23 @@ def write_record(folder: Path, name: str, received: str = "", permanent: bool = 
     write_sealed(folder / RECORD, _RunRecord(name, received, checksum, permanent)._asdict())
 
 
+def name_of_run(folder: Path) -> str:
+    return _read_record(folder).name
+
+
+def site_run_of(path: Path) -> Path | None:
+    """The folder of a run at a site, if `path` is that folder or a model in it."""
+    candidates = [path, *path.resolve().parents[:2]] if path.is_file() else [path]
+    return next(
+        (
+            folder.resolve()
+            for folder in candidates
+            if (folder / RECORD).is_file() and not (folder / "job.yaml").exists()
+        ),
+        None,
+    )
+
+
 def _result_in(folder: Path) -> Path | None:
     for name in (MODEL, STATS):
         if (folder / name).exists():

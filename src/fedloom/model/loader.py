@@ -31,6 +31,8 @@ Draw = tuple[Tensor, int]
 #: The free shared memory that each loader process needs: two batches that it loads ahead, and as much again, since
 #: other workers may be measuring the same free memory.
 _ROOM_IN_BATCHES = 4
+_FIRST_FEW = 4
+_LARGE_BATCH = 128
 
 log = logging.getLogger("fedloom")
 
@@ -75,6 +77,13 @@ class _Batches(Dataset):
                 "Define collate(items) on the task, to pad or join them."
             ) from None
 
+    def _items(self, indices: list[int]) -> list[Any]:
+        """A large batch of volumes may not fit in memory, so the first few must show that they can be stacked."""
+        items = [self._dataset[index] for index in indices[:_FIRST_FEW]]
+        if len(indices) >= _LARGE_BATCH and not overrides(self._task, "collate"):
+            self._collate(items)
+        return items + [self._dataset[index] for index in indices[_FIRST_FEW:]]
+
     def __getitem__(self, draw: Draw) -> Any:
         indices, seed = draw
         seed_all(seed)
@@ -84,7 +93,7 @@ class _Batches(Dataset):
             torch.set_num_threads(1)
         try:
             with seeded(self._streams, seed) if self._streams else nullcontext():
-                return self._collate([self._dataset[index] for index in indices.tolist()])
+                return self._collate(self._items(indices.tolist()))
         except InputError as error:
             if get_worker_info() is None:
                 raise

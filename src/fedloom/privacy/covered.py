@@ -2,7 +2,7 @@
 
 from fedloom.evaluation.history import EPSILONS, Line, logged
 
-_COVERED = {"round", "seconds", "test", "tests", *EPSILONS, "delta_total", "noise"}
+_COVERED = {"round", "seconds", "test", "tests", "intervals", *EPSILONS, "delta_total", "noise"}
 #: The number of clients counts as public.
 _PUBLIC = {"new_clients", "retired_clients"}
 

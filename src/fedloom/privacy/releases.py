@@ -97,10 +97,11 @@ def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterato
     masks = _masks(protections)
     noise = _noise(protections)
     yield Declaration(Subject.SIZES, masks, _sizes(protections))
-    yield Declaration(Subject.UPDATE, masks | noise, " ".join(_update(job, protections)))
-    if not noise:
+    if job.rounds:  # else the job only scores a model
+        yield Declaration(Subject.UPDATE, masks | noise, " ".join(_update(job, protections)))
+    if job.rounds and not noise:
         yield Declaration(Subject.TRAINING, masks, " ".join(_training(job, protections)))
-    if not (protections.keeps_state or masks):
+    if job.rounds and not (protections.keeps_state or masks):
         text = "Each client's stored state, with any tensors of its own, since client.state_at is not site."
         yield Declaration(Subject.STATE, noise, text)
     if job.eval.every:
@@ -185,6 +186,8 @@ def _of_evaluation(job: Job, protections: Protections, may_shard: bool) -> Itera
     kind = Kind.PLAIN if protections.open_figures else _masks(protections)
     whose = " for each client" if job.eval.per_client else ""
     every = f"At the start, {_how_often(job.eval.every)} and at the end: metrics{whose}"
+    if not job.rounds:
+        every = f"Nothing is trained. Of a model that the master sends: metrics{whose}"
     behind = "with the counts behind them and a confusion matrix"
     if protections.noise_at_site:
         kind |= Kind.NOISY

@@ -12,7 +12,7 @@ import jinja2
 
 from fedloom.config.table import table_settings
 from fedloom.errors import InputError
-from fedloom.report import charts, export, wording
+from fedloom.report import charts, export, scores, wording
 from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
 from fedloom.report.figure import FIGURE_FORMATS, as_figure
@@ -62,7 +62,9 @@ class Clients:
 
 
 def clients(record: RunHistory) -> Clients | None:
-    section = next((name for name in ("personal", "validation", "test", "train") if record.by_client.get(name)), "")
+    section = next(
+        (name for name in ("personal", "validation", "test", "holdout", "train") if record.by_client.get(name)), ""
+    )
     results = {client: numbers_in(values) for client, values in record.by_client.get(section, {}).items()}
     sizes = record.run.client_sizes
     metrics = sorted({name for values in results.values() for name in values})
@@ -99,6 +101,7 @@ def templates() -> jinja2.Environment:
         "client_views": clients,
         "confusion_view": confusion,
         "folder_status": folder_status,
+        "scores": scores,
     }
     for function in (wording.number, wording.duration, wording.byte_size, wording.counted, setting_text):
         environment.filters[function.__name__] = function
@@ -128,6 +131,7 @@ def write_report(
     *,
     csv: Path | None = None,
     tables: Sequence[Path] = (),
+    csv_folder: Path | None = None,
     figure: Path | None = None,
     by: str = "round",
 ) -> None:
@@ -154,7 +158,14 @@ def write_report(
         export.save(csv, export.runs_as_csv(export.run_rows(comparison, table)))
     for path in tables:
         export.save(path, export.TABLE_FORMATS[path.suffix.lower()](table))
+    if csv_folder:
+        _write_csv_tables(comparison, csv_folder)
     write_page("page.html", out, comparison=comparison, table=table)
+
+
+def _write_csv_tables(comparison: Comparison, folder: Path) -> None:
+    for name, rows in scores.csv_tables(comparison.records).items():
+        export.save(folder / name, export.csv_text(rows))
 
 
 def _warn_of(table: Table) -> None:
@@ -170,6 +181,7 @@ def write_sweep_results(folder: Path) -> Table:
         export.save(folder / f"table{suffix}", export.TABLE_FORMATS[suffix](table))
     if comparison.records:
         _warn_of(table)
+        _write_csv_tables(comparison, folder)
         write_page("page.html", folder / "report.html", comparison=comparison, table=table)
     else:
         (folder / "report.html").unlink(missing_ok=True)

@@ -102,6 +102,11 @@ class RunHistory:
         metrics = {name.replace("/", ".", 1): value for name, value in self.latest.items()}
         return numbers_in(flatten(self._newest)) | metrics
 
+    @property
+    def intervals(self) -> Any:
+        """Those of the last evaluation, by section and metric."""
+        return self._newest.get("intervals")
+
     def series(self, metric: str) -> list[tuple[int, float]]:
         """The rounds that measured a metric, such as `test.loss`, with its values."""
         key = metric.replace(".", "/", 1)

@@ -15,7 +15,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedloom.evaluation.curves import Curve
 from fedloom.task import SummedMetric
+from fedloom.tasks import class_curves
 
 #: The counts grow with the classes, and travel with every result.
 MAX_CLASSES = 256
@@ -146,13 +148,16 @@ class _FromRanks(FromCounts):
     def compute(self, total: Tensor) -> float:
         if total.shape[2] == _COARSE_BINS:
             return self._of_noisy(total)
-        if total[..., -1].any():
-            return math.nan
-        if total.shape[1] == 4:  # It comes from `merged`.
-            total = _spread_out(*total.double().chunk(2, dim=1))
-        has_both_kinds = total.sum(2).all(1)
-        negatives, positives = total[has_both_kinds].flip(2).double().unbind(1)
-        return float(self._values(negatives, positives).mean())
+        kinds = _negatives_and_positives(total)
+        return float(self._values(*kinds).mean()) if kinds else math.nan
+
+    def curves(self, total: Tensor) -> dict[str, Curve]:
+        """They cost a site nothing more, since the same counts give them."""
+        kinds = _negatives_and_positives(total)
+        if not kinds:
+            return {}
+        probabilities = _probabilities(bins=total.shape[2] - 1, classes=max(2, len(total)))
+        return {"roc": class_curves.roc(*kinds), "calibration": class_curves.calibration(*kinds, probabilities)}
 
     def _of_noisy(self, total: Tensor) -> float:
         """Counts below zero stay, since the noise cancels only with them."""
@@ -192,11 +197,36 @@ class Auroc(_FromRanks):
         above = positives.cumsum(1) - positives / 2  # A tie counts half.
         return (negatives * above).sum(1) / (negatives.sum(1) * positives.sum(1))
 
+    def error_of_share(self, total: Tensor) -> float:
+        """The standard error. With over two classes it is an upper bound, since their covariances are not known."""
+        kinds = _negatives_and_positives(total)
+        return float(class_curves.delong_errors(*kinds).mean()) if kinds else math.nan
+
 
 class AveragePrecision(_FromRanks):
     def _values(self, negatives: Tensor, positives: Tensor) -> Tensor:
         precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clamp(min=1e-9)
         return (positives * precision.clamp(0, 1)).sum(1) / positives.sum(1)
+
+
+def _negatives_and_positives(total: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The histograms of the classes that have both kinds, highest scores first. None after NaN, or with noise."""
+    if total.shape[2] == _COARSE_BINS or total[..., -1].any():
+        return None
+    if total.shape[1] == 4:  # It comes from `merged`.
+        total = _spread_out(*total.double().chunk(2, dim=1))
+    has_both_kinds = total.sum(2).all(1)
+    if not has_both_kinds.any():
+        return None
+    negatives, positives = total[has_both_kinds, :, :-1].flip(2).double().unbind(1)
+    return negatives, positives
+
+
+def _probabilities(bins: int, classes: int) -> Tensor:
+    """The probability at the middle of each bin, the highest first."""
+    middles = 1 - (torch.arange(bins, dtype=torch.float64) + 0.5) / (bins / 2)
+    odds = _LINEAR * (middles * math.asinh(_LARGEST / _LINEAR)).sinh()
+    return (odds - math.log(classes - 1)).sigmoid()
 
 
 def _grouped(histogram: Tensor, least: int) -> tuple[Tensor, Tensor]:
@@ -234,7 +264,7 @@ def _log_odds(logits: Tensor) -> Tensor:
     return torch.where(top, of_top, log_p - (-log_p.exp()).log1p()) + math.log(logits.shape[1] - 1)
 
 
-MetricName = Literal["accuracy", "auroc", "average_precision", "balanced_accuracy", "f1"]
+MetricName = Literal["accuracy", "auroc", "average_precision", "balanced_accuracy", "brier", "f1"]
 BY_NAME: dict[str, SummedMetric] = {
     "auroc": Auroc(),
     "average_precision": AveragePrecision(),

@@ -18,6 +18,14 @@ def accuracy(output: Tensor, target: Tensor, model: nn.Module) -> Tensor:
     return (output.argmax(-1) == target).float().mean()
 
 
+def brier(output: Tensor, target: Tensor, model: nn.Module) -> Tensor:
+    """The squared error of the probabilities: of the positive class, or with more than two, summed over all."""
+    classes = output.shape[-1]
+    is_true = target[..., None] == torch.arange(classes, device=output.device)
+    errors = (output.float().softmax(-1) - is_true.float()).square().sum(-1)
+    return errors.mean() / (2 if classes == 2 else 1)
+
+
 class Classifier(Task):
     """A subclass sets `classes`, their number, before it calls this constructor."""
 
@@ -42,7 +50,8 @@ class Classifier(Task):
     @property
     def _bounds_of_means(self) -> dict[str, float]:
         """Under DP-SGD, an example's loss counts up to that of a guess a twentieth as good as chance."""
-        return {"loss": math.log(20 * self.classes) * max(self._class_weights, default=1)}
+        loss = math.log(20 * self.classes) * max(self._class_weights, default=1)
+        return {"loss": loss, "brier": 1.0 if self.classes == 2 else 2.0}
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if not self._class_weights:
@@ -52,7 +61,8 @@ class Classifier(Task):
         return (losses * _on_device(self._class_weights, target.device)[target]).mean()
 
     def metrics(self) -> Mapping[str, Metric]:
-        return {"accuracy": accuracy, **{name: BY_NAME[name] for name in self._metric_names}}
+        known: dict[str, Metric] = {"accuracy": accuracy, "brier": brier, **BY_NAME}
+        return {name: known[name] for name in ("accuracy", *self._metric_names)}
 
 
 @cache

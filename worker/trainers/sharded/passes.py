@@ -122,6 +122,7 @@ class ShardedClient(LocalClient):
 
 class ShardedEvaluator(Evaluator):
     _model: ShardedModel
+    _may_go_one_by_one = False  # all ranks must take the same number of passes
 
     def __init__(self, job: Job, task: Task, model: ShardedModel, ranks: Ranks, loader: PortionLoader) -> None:
         super().__init__(job, task, model)

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
 from fedloom.errors import FedloomError, InputError, explain
@@ -104,9 +106,9 @@ def site_worker(
     settings = egress.job.own_settings(settings)
     site = FederationSite(egress, settings)
 
-    def open_at_site(*arguments: Any) -> Executor:
+    def open_at_site(own: Program, agreed: str, index: int, device: torch.device, run: str) -> Executor:
         with _reading_data(egress.job):
-            return open_executor(*arguments, site=site, orders=orders)
+            return open_executor(own, agreed, index, device, run, site=site, orders=orders)
 
     def on_join() -> None:
         egress.job.folder_for(egress.run)  # so that the state which this run leaves is known, and can be pruned

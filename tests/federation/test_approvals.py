@@ -154,6 +154,7 @@ def test_an_approval_expires_for_all_that_it_covers(site, monkeypatch):
     later = identity.now() + timedelta(days=2, seconds=1)
     monkeypatch.setattr(identity, "now", lambda: later)
     assert (state(first), state(second)) == ("pending", "pending")
+    assert second.approval == first.approval  # until its process has stopped
     assert "expired on" in first.status(site.settings()).reason
     assert len(Desk(site.folder).offers(state="pending")) == 2
     with pytest.raises(InputError, match="would have expired"):

@@ -176,7 +176,7 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[S
     if not names or not (settings.policy.max_epsilon or _has_ledger(job.site)):
         return
     without_dp_sgd = _ran_without_dp_sgd(job.site)
-    by_delta = defaultdict(list)
+    by_delta: dict[float, list[str]] = defaultdict(list)
     for budget in budgets(job.site, settings, names):
         rows = by_delta[budget.delta]
         limit = f" of {budget.limit:g}" if budget.limit else ""

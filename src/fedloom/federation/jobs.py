@@ -105,6 +105,7 @@ class SiteJob:
         self.run = self.runs.last
         self.model = self.run / runs.MODEL
         self.stats = self.run / runs.STATS
+        self._last_cover: tuple[SiteJob, Decision] | None = None
         self._allowances: dict[str, Allowance] = {}
         if not (ID.fullmatch(id) and self._offer.is_file()):
             raise InputError(f"the site has no job {id!r:.80}. `fedloom site jobs` lists them.")
@@ -211,8 +212,14 @@ class SiteJob:
                     minimum = self.own_settings(settings).policy.min_examples
                     is_in_force = decision.verdict and not decision.has_expired
                     if is_in_force and tuning.covers(other.offer(), decision.allowed, offer, minimum):
+                        self._last_cover = other, decision
                         return other, decision
         return self, own
+
+    def _paying(self) -> tuple["SiteJob", Decision]:
+        """A job that loses its cover takes a moment to stop, and must not get counts of its own meanwhile."""
+        holder, decision = self._ruling()
+        return self._last_cover if self._last_cover and not decision.verdict else (holder, decision)
 
     @property
     def decided(self) -> bool:
@@ -222,13 +229,13 @@ class SiteJob:
     @property
     def approval(self) -> str:
         """Names the approval that is in force. Each `approve()` gives a new name."""
-        holder, decision = self._ruling()
+        holder, decision = self._paying()
         return f"{holder.id}:{decision.mark}" if decision.mark else holder.id
 
     @property
     def holder(self) -> "SiteJob":
         """The job whose approval pays for this one."""
-        return self if self._decision.exists() else self._ruling()[0]
+        return self if self._decision.exists() else self._paying()[0]
 
     @property
     def allowance(self) -> Allowance:

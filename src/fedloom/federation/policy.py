@@ -132,7 +132,7 @@ class SiteSettings(Section):
     #: A program and its arguments, which hears of each new offer.
     on_offer: Annotated[tuple[str, ...], BeforeValidator(_command)] = ()
     #: The same key `data`, with the policies.
-    entries: Annotated[dict[str, DataSet], BeforeValidator(_with_paths)] = Field({}, validation_alias="data")
+    entries: Annotated[dict[str, DataSet], BeforeValidator(_with_paths)] = Field(default={}, validation_alias="data")
     _general_policy: Policy | None = None
 
     @property

@@ -15,8 +15,15 @@ from fedloom.federation.offer import Offer, binding
 
 PURPOSE = "about.purpose"
 #: With all below them.
-_TUNING = ("client.optimizer", "client.schedule", "client.clip", "server.optimizer", "server.schedule")
-_TUNING += ("seed", "rounds")
+_TUNING = (
+    "client.optimizer",
+    "client.schedule",
+    "client.clip",
+    "server.optimizer",
+    "server.schedule",
+    "seed",
+    "rounds",
+)
 #: Under noise, these decide what a round costs, and so are among the terms of its privacy.
 _STEPS = ("client.batch_size", "client.accumulate", "client.epochs", "client.steps")
 _ABSENT = object()

@@ -9,7 +9,7 @@ from typing import Any
 from fedloom.config.components import Component
 from fedloom.config.jobfile import PATH_KEYS, JobFile, flatten
 from fedloom.errors import InputError
-from fedloom.federation.project_files import with_neighbours
+from fedloom.federation.project_files import included_files, with_neighbours
 from fedloom.program import Program
 from fedloom.report.tracking import load_trackers
 
@@ -24,21 +24,27 @@ class Shipment:
     files: dict[str, bytes]
     #: What makes the job name its code there.
     overrides: list[str] = field(default_factory=list)
+    #: The job's folder, if it has `include`. The code below it then keeps its place among those files.
+    root: Path | None = None
 
     def add_code(self, component: Component[Any]) -> str:
         """Add a component's files, and give the name under which the other hosts find its class."""
         if component.source is None:
             return component.name
+        home = component.source.parent
+        place = home.relative_to(self.root) if self.root and home.is_relative_to(self.root) else Path()
         for name in with_neighbours(component.source):
-            content = (component.source.parent / name).read_bytes()
-            if self.files.setdefault(name, content) != content:
+            content = (home / name).read_bytes()
+            if self.files.setdefault(str(place / name), content) != content:
                 raise InputError(f"the job's code has two files named {name}. Rename one.")
-        return f"{self.folder}/{component.source.name}:{component.name.rpartition(':')[2]}"
+        return f"{self.folder}/{place / component.source.name}:{component.name.rpartition(':')[2]}"
 
 
 def ship(job_file: Path, found: JobFile, program: Program, folder: str) -> Shipment:
-    """The job file as it is written, with the Python files that it names and those that they import. No data."""
-    shipment = Shipment(folder, {JOB_FILE: job_file.read_bytes()})
+    """The job file as it is written, with the files that it names or includes and those that they import. No data."""
+    root, included = included_files(found.job)
+    files = {name: text.encode() for name, text in included.items()}
+    shipment = Shipment(folder, files | {JOB_FILE: job_file.read_bytes()}, root=root)
     for component in (program.task, program.algorithm):
         if component.source:
             shipment.overrides.append(f"{component.section}.name={json.dumps(shipment.add_code(component))}")

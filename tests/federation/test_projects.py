@@ -10,6 +10,7 @@ from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer, make_offer
 from fedloom.launch.load import load_program
 from fedloom.launch.rehearsal import check_any_job
+from fedloom.launch.shipping import ship
 from fedloom.master.store.sites import retire
 from support.federation import TABLE, audit, offered, poll, take_part, write_table
 from support.jobs import bits, write_job
@@ -78,6 +79,12 @@ def test_a_check_tries_the_offer_in_an_empty_folder(project, tmp_path):
         list(check_any_job(project, ["include=[configs/target.json]"], {}))
     with pytest.raises(InputError, match="the job has no site:haert"):
         list(check_any_job(project, [], {"haert": tmp_path / "sample.csv"}))
+
+
+def test_the_files_keep_their_places_on_the_way_to_a_cluster(project):
+    shipment = ship(project, load_job(project), load_program(project), "/job")
+    assert {"job.yaml", "src/risk.py", "configs/target.json"} < shipment.files.keys()
+    assert shipment.overrides == ['task.name="/job/src/risk.py:Risk"']
 
 
 def test_an_unknown_site_is_named(consortium):

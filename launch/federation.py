@@ -48,7 +48,7 @@ def count_of_sites(job: Job, given: frozenset[str]) -> int | None:
     return job.cluster.workers or None
 
 
-def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
+def implied_overrides(found: JobFile, members: int) -> dict[str, Any]:
     """The overrides that a federation implies."""
     job = found.job
     everyone = max(members, reducer_class(job).min_sites, 1)
@@ -59,7 +59,7 @@ def _in_a_federation(found: JobFile, members: int) -> dict[str, Any]:
     return implied
 
 
-def _offer(job: Job, asked: Program, members: dict[str, str], submitter: str = "") -> Offer:
+def offer_of(job: Job, asked: Program, members: dict[str, str], submitter: str = "") -> Offer:
     """`job` is the run's, and `asked` still has the job file's `site:NAME`."""
     parts = {section: getattr(asked, section).plain() for section in CODE}
     if job.eval.where == "master" and "test" in asked.task.path_keys and asked.task.options["test"]:
@@ -115,7 +115,7 @@ class _FederatedJob:
         self._folder = folder
         self._everyone = federation.fingerprints()
         self.count = count_of_sites(found.job, found.given)
-        implied = _in_a_federation(found, len(self._everyone))
+        implied = implied_overrides(found, len(self._everyone))
         found = replace(found, job=found.job.replace(implied), given=found.given.union(implied))
         self._has_chosen = defaults.chooses_aggregate(found.given)
         found, why_plain = choose_sums(found, len(self._everyone), self.count, overwrite, self._for_master)
@@ -124,14 +124,14 @@ class _FederatedJob:
         job = self.program.job
         reducer = reducer_class(job)
         self.why_plain = why_plain if reducer.sees_clients else ""
-        _offer(self.asked.job, self.asked, {})  # refuses what it can before the run folder is touched
+        offer_of(self.asked.job, self.asked, {})  # refuses what it can before the run folder is touched
         earlier = earlier_run(job, overwrite)
         if overwrite or not job.out.exists():  # a run that resumes may have lost members
             check_count(federation, self.count, reducer.min_sites)
         elif not reducer.sees_clients:
             check_count(federation, None, reducer.min_sites)
         self.members = members_of_sums(federation, job, self.count, earlier)
-        _offer(self.asked.job, self.asked, self.members)
+        offer_of(self.asked.job, self.asked, self.members)
 
     def _for_master(self, found: JobFile) -> Program:
         return _with_own_data(program_of(found, federated=True), self._federation, self._folder)
@@ -203,7 +203,7 @@ def _offer_and_run(
 ) -> None:
     """Offer the job, run it with the sites that approve it, and hand them the model."""
     run = master.store
-    offer = _offer(run.job, job.asked, job.members, federation.submitter)
+    offer = offer_of(run.job, job.asked, job.members, federation.submitter)
     hold_to_members(run.plan.reducer, offer)
     job.announce()
     check_members = partial(job.check_members, master)

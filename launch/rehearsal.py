@@ -23,7 +23,7 @@ from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
 from fedloom.federation.unpacking import unpacked
 from fedloom.launch.check import check_job
-from fedloom.launch.federation import _in_a_federation, _offer
+from fedloom.launch.federation import implied_overrides, offer_of
 from fedloom.launch.load import load_program, program_of
 from fedloom.model.build import build_model
 from fedloom.program import Program
@@ -68,12 +68,12 @@ def rehearse(
     found = load_job(path, overrides)
     if lacking := packages.missing(found.job.requires):
         raise InputError(f"requires: this host lacks {', '.join(lacking)}, so it cannot try the job. Install that.")
-    implied = _in_a_federation(found, MIN_SITES)
+    implied = implied_overrides(found, MIN_SITES)
     found = replace(found, job=found.job.replace(implied), given=found.given.union(implied))
     asked = program_of(found, federated=True)
     if has_local_data:
         asked, samples = _with_named_data(asked)
-    offer = _offer(asked.job, asked, {})
+    offer = offer_of(asked.job, asked, {})
     names = policy.data_of(offer.job)
     if unused := sorted(samples.keys() - set(names)):
         raise InputError(f"--data: the job has no site:{unused[0]:.80}. {suggest(unused[0], names)}")

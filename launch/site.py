@@ -21,9 +21,12 @@ from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError, Interrupted
 from fedloom.federation import calls, folders
 from fedloom.federation.calls import JobReply, Poll, PollReply, Software
-from fedloom.federation.jobs import SiteJob
+from fedloom.federation.hook import OfferHook
+from fedloom.federation.jobs import SiteJob, State
 from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site import NO_ROOM, SiteFolder
+from fedloom.launch.prometheus import monitoring
+from fedloom.launch.site_metrics import SiteFigures
 from fedloom.launch.site_work import JobProcesses, OfferedJob
 from fedloom.report.logs import keep_messages
 from fedloom.system.processes import STOP_SIGNALS, handling, unless_echo
@@ -52,6 +55,8 @@ class _SiteServer:
         self._site = site
         self._cluster = own_cluster(site, overrides)
         self._processes = JobProcesses(site, overrides)
+        self._hook = OfferHook()
+        self.figures = SiteFigures(site)
         self._jobs: dict[str, OfferedJob] = {}
         self._runs_at_once = 1
         #: Why no job can run here, in the words that the master may know. Empty if nothing is wrong.
@@ -90,8 +95,13 @@ class _SiteServer:
                     self._failure = self._public_reason(error)
                     self._stop_children()
                     self._log_once(logging.ERROR, f"no job runs until this is mended: {error}")
+                running = sum(job.has_process for job in self._jobs.values())
+                self.figures.report(self._states(), running, bool(self._failure))
         finally:
             self._stop_children()
+
+    def _states(self) -> list[State]:
+        return [job.poll.state for job in self._jobs.values() if job.poll]
 
     def _public_reason(self, error: Exception) -> str:
         """What the master may know of an error."""
@@ -168,8 +178,6 @@ class _SiteServer:
             site.check_writable()
         self._warn_of_expiry()
         reply = self._read(answer)
-        if not (self._jobs or self._stays):
-            return
         settings = site.settings()
         self._runs_at_once = settings.runs_at_once
 
@@ -195,6 +203,8 @@ class _SiteServer:
             self._stop_children()
             if self._log_once(logging.ERROR, str(answer)):
                 self._site.audit.note("refused", by="the master", reason=str(answer))
+        elif isinstance(answer, FedloomError) and set(self._states()) == {"done"}:  # a single master ends with its run
+            self._log_once(logging.INFO, "waiting for the next job")
         elif isinstance(answer, FedloomError):
             self._log_once(logging.INFO, f"waiting: {answer}")
         if not isinstance(answer, PollReply):
@@ -203,6 +213,7 @@ class _SiteServer:
             for job in self._jobs.values():
                 job.lose_master()
             return None
+        self.figures.note_answer()
         self._stays = answer.jobs is not None
         self._is_loading = answer.is_loading
         self._digest = answer.digest
@@ -227,7 +238,7 @@ class _SiteServer:
             if reply.job not in self._jobs and reply.offer is not None:
                 job = SiteJob.receive(self._site, reply.offer.encode())
                 if job.id == reply.job:
-                    self._jobs[job.id] = OfferedJob(job, self._processes)
+                    self._jobs[job.id] = OfferedJob(job, self._processes, self._hook)
             if reply.job in self._jobs:
                 self._jobs[reply.job].hear(reply)
 
@@ -237,7 +248,7 @@ class _SiteServer:
             job.stop()
 
 
-def serve(folder: Path, overrides: list[str]) -> NoReturn:
+def serve(folder: Path, overrides: list[str], metrics: str | None = None) -> NoReturn:
     @unless_echo
     def stop(number: signal.Signals) -> NoReturn:
         log.info("stopped by %s", number.name)
@@ -255,6 +266,8 @@ def serve(folder: Path, overrides: list[str]) -> NoReturn:
         keep_messages(site.log)
         server = _SiteServer(site, overrides)
         cleanup.enter_context(handling(STOP_SIGNALS, stop))
+        if metrics:
+            cleanup.enter_context(monitoring(metrics, server.figures))
         log.info("serving as the site %s, for the master at %s", site.name, site.address)
         for name in settings.missing(site.folder):
             log.warning("site.yaml: data.%s is %s, which cannot be found from %s", name, settings.data[name], folder)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fedloom.federation import calls
 from fedloom.federation.calls import JobPoll, JobReply
+from fedloom.federation.hook import OfferHook
 from fedloom.federation.jobs import JobStatus, SiteJob
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.site import SiteFolder
@@ -59,13 +60,14 @@ class JobProcesses:
 
 
 class OfferedJob:
-    def __init__(self, job: SiteJob, processes: JobProcesses) -> None:
+    def __init__(self, job: SiteJob, processes: JobProcesses, hook: OfferHook) -> None:
         self.job = job
         #: What the next poll says of it. None until its status is known.
         self.poll: JobPoll | None = None
         self.is_due = False
         self.checked_at = 0.0
         self._processes = processes
+        self._hook = hook
         self._status: JobStatus | None = None
         self._settings: SiteSettings | None = None
         #: By this, the site notices that the run's master has been started again. It is empty while none answers.
@@ -100,6 +102,7 @@ class OfferedJob:
         status = job.status(settings)
         self.checked_at = time.monotonic()
         self._record_status(job, status)
+        self._hook.tell(job, status, settings)
         reason = status.reason[: calls.MAX_REASON]
         self.poll = JobPoll(job=job.id, state=status.state, reason=reason, model=job.received, start=self._master_id)
         has_final_model = self._final_model != "" and self._final_model == job.received
@@ -128,8 +131,11 @@ class OfferedJob:
             job.audit.note("refused", reason=status.reason)
         else:
             log.info("the job %s is %s", job.id, status.state)
-            if not job.decided and (before is None or before.state in ("pending", "refused")):
-                job.audit.note("approved", by="policy.approve")
+            if before is None or before.state in ("pending", "refused"):
+                if not job.decided:
+                    job.audit.note("approved", by="policy.approve")
+                elif job.holder is not job:
+                    job.audit.note("approved", by=f"the approval of {job.holder.id}")
 
     def _end_pause(self) -> None:
         self._pause = 0.0

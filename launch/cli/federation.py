@@ -173,11 +173,17 @@ def join(
 
 
 @site.command()
-def serve(folder: Folder, overrides: Overrides = None) -> None:
+def serve(
+    folder: Folder,
+    overrides: Overrides = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus /metrics and /healthz, over plain HTTP.")
+    ] = None,
+) -> None:
     """Keep dialling the master, and run each job that is approved."""
     from fedloom.launch import site as serving
 
-    serving.serve(folder, overrides or [])
+    serving.serve(folder, overrides or [], metrics)
 
 
 def _about(row: "OfferRow") -> str:

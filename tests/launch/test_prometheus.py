@@ -3,31 +3,14 @@
 import re
 import signal
 import socket
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from fedloom.evaluation.history import SECTIONS
 from fedloom.launch.prometheus import serving
 from support.faults import Rig
 from support.jobs import PLAIN, lines, write_job
-
-
-def get(url):
-    try:
-        with build_opener(ProxyHandler({})).open(url, timeout=60) as answer:
-            return answer.status, answer.read().decode()
-    except HTTPError as answer:
-        return answer.code, answer.read().decode()
-
-
-def scrape(root):
-    """Each of fedloom's samples, by its name and its labels' values."""
-    families = text_string_to_metric_families(get(f"{root}/metrics")[1])
-    samples = [sample for family in families if family.name.startswith("fedloom_") for sample in family.samples]
-    return {(sample.name, *(sample.labels[key] for key in sorted(sample.labels))): sample.value for sample in samples}
+from support.scraping import get, scrape
 
 
 def start_master(rig, *overrides):

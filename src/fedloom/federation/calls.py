@@ -124,7 +124,10 @@ def _calling(address: str, cluster: ClusterSettings) -> Iterator[Any]:
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.UNAUTHENTICATED:
             raise Rejected(f"the master at {address} refuses this site: {error.details():.300}") from None
-        raise FedloomError(f"no answer from a master at {address} ({error.details():.300})") from None
+        cause = error.details() or ""
+        if "Connection refused" in cause and not cluster.proxy:  # as between two jobs, so gRPC's words would alarm
+            cause = "nothing listens there now"
+        raise FedloomError(f"no answer from a master at {address} ({cause:.300})") from None
 
 
 def poll(address: str, cluster: ClusterSettings, request: Poll) -> PollReply:

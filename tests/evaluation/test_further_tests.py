@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.launch import saved
+from fedloom.launch.load import load_program
 from fedloom.report.comparison import Comparison
 from support.jobs import bits, merged
 from support.scored import SCORED, Scored, figures
@@ -120,3 +121,20 @@ def test_a_client_that_has_trained_cannot_be_held_out_later(train):
         train(SCORED, out=run.out, rounds=3, eval={"holdout": "c01"})
     with pytest.raises(fedloom.InputError, match=r"eval\.holdout was"):
         train(SCORED, fork=f"{run.out}@2", rounds=3, eval={"holdout": "c01"})
+
+
+def test_a_built_in_task_gives_each_client_test_data_that_it_neither_trains_nor_is_tuned_on(train):
+    keys = {"partition": {"name": "dirichlet", "clients": 4, "alpha": 0.5}, "validation": 0.2}
+    job = SCORED | {"task": {"name": "digits", "own_test": 0.25} | keys, "rounds": 1, "algorithm": "ditto", "eval": {}}
+    task = load_program(job).build_task()
+
+    def rows(data):
+        return [image.numpy().tobytes() for image, _ in data]
+
+    for client, training in task.clients().items():
+        test = rows(task.test_data()[client])
+        whole = rows(task.holdout_data(client))
+        assert sorted(rows(training) + rows(task.validation_data(client)) + test) == sorted(whole)
+        assert len(test) == round(len(whole) / 4)
+    line = train(job).history[0]  # each own model is still the global one
+    assert line["personal_test"] == pytest.approx(line["test"]) and line["personal_test"] != line["personal"]

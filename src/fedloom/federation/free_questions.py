@@ -6,7 +6,7 @@ Clients' sizes and a job's failure have no noise. So under a budget, no key may 
 from collections.abc import Mapping
 from typing import Any
 
-_CLASSIFIER = {"data", "metrics", "class_weights", "validation"}
+_CLASSIFIER = {"data", "metrics", "class_weights", "validation", "own_test"}
 _PICTURES = _CLASSIFIER | {"partition", "model"}
 _LANGUAGE = {"data", "test", "model", "partition", "validation", "max_length", "lora", "dtype", "attention"}
 _LANGUAGE |= {"gradient_checkpointing", "quantize", "person"}

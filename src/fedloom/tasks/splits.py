@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated
 
 from pydantic import Field
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.partition import Partition
@@ -17,21 +17,33 @@ from fedloom.task import overrides
 from fedloom.tasks.classifier import Classifier
 
 
+def _parted(dataset: Dataset, client: str, share: float) -> tuple[Mapping[str, Dataset], ...]:
+    return holdout(dataset, {client: range(len(dataset))}, share)  # type: ignore[arg-type]
+
+
 class SplitClassifier(Classifier):
-    """`validation` is a share of each client's examples. `holdout` names clients, or is a share of them."""
+    """`validation` and `own_test` are shares of each client's examples. `holdout` names clients, or is a share of them.
+
+    `own_test` is taken first, and then is the test data, as `holdout` would be.
+    """
 
     partition: Partition | None = None
     _validation: float = 0.0
+    _own_test: float = 0.0
     _holdout: float | list[str] = 0.0
 
     def __init__(
         self,
         validation: Annotated[float, Field(ge=0, lt=1)] = 0.0,
         holdout: float | str | list[int | str] | None = None,
+        own_test: Annotated[float, Field(gt=0, lt=1)] | None = None,
         **kwargs: ParentKeys,
     ):
         super().__init__(**kwargs)
         self._validation = validation
+        self._own_test = own_test or 0.0
+        if own_test and holdout:
+            raise InputError("task.own_test and task.holdout would both be the test data. Remove one.")
         if isinstance(holdout, int | float):  # A bare 3 could mean three clients, or the client "3".
             if not 0 <= holdout < 1:
                 raise InputError(f"task.holdout is {holdout:g}. Give a share below 1, or a list of ids, such as [3].")
@@ -55,7 +67,7 @@ class SplitClassifier(Classifier):
 
     def clients(self) -> Mapping[str, Dataset]:
         everyone = self._all_clients(training=True)
-        if not (self._validation or self._holdout):
+        if not (self._validation or self._holdout or self._own_test):
             return everyone
         held = set(self._held_out(everyone))
         ids = [client for client in everyone if client not in held]
@@ -64,6 +76,8 @@ class SplitClassifier(Classifier):
         return OnDemand(ids, lambda client: self._split(everyone, client)[0][client])
 
     def test_data(self) -> Dataset | Mapping[str, Dataset] | None:
+        if self._own_test:
+            return OnDemand(list(self._unaugmented_clients), self._own_test_data)
         if not self._holdout:
             return self._test_set()
         everyone = self._unaugmented_clients
@@ -83,6 +97,10 @@ class SplitClassifier(Classifier):
     def _validation_data(self, client: str) -> Dataset | None:
         return self._split(self._unaugmented_clients, client)[1].get(client)
 
+    def _own_test_data(self, client: str) -> Dataset:
+        dataset = self._unaugmented_clients[client]
+        return _parted(dataset, client, self._own_test)[1].get(client, Subset(dataset, []))
+
     @cached_property
     def _unaugmented_clients(self) -> Mapping[str, Dataset]:
         return self._all_clients(training=False)
@@ -90,7 +108,9 @@ class SplitClassifier(Classifier):
     def _split(self, everyone: Mapping[str, Dataset], client: str) -> tuple[Mapping[str, Dataset], ...]:
         """Two mappings, with the client's training data and with its validation data."""
         dataset = everyone[client]
-        return holdout(dataset, {client: range(len(dataset))}, self._validation)  # type: ignore[arg-type]
+        if self._own_test:
+            dataset = _parted(dataset, client, self._own_test)[0][client]
+        return _parted(dataset, client, self._validation)
 
     def _held_out(self, everyone: Mapping[str, Dataset]) -> list[str]:
         if isinstance(self._holdout, list):

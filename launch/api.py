@@ -21,6 +21,7 @@ from fedloom.launch.master import run_in_process
 from fedloom.model.build import build_model, read_model
 from fedloom.model.devices import torch_settings_restored
 from fedloom.program import Program
+from fedloom.report.analysis import AnalysisReport
 from fedloom.report.logs import show_messages
 from fedloom.report.wording import ending
 from fedloom.system.results import check_history
@@ -40,7 +41,8 @@ class FinishedRun:
     _history: list[Line] | InputError
 
     def __repr__(self) -> str:
-        return f"<the run in {self.out}, which {ending(self.summary)}; see .model, .history and .summary>"
+        parts = ".analysis" if self._program.analysis else ".model, .history and .summary"
+        return f"<the run in {self.out}, which {ending(self.summary)}; see {parts}>"
 
     @property
     def out(self) -> Path:
@@ -54,8 +56,17 @@ class FinishedRun:
         return self._history
 
     @cached_property
+    def analysis(self) -> dict[str, Any]:
+        """What `analysis.json` holds."""
+        if not self._program.analysis:
+            raise InputError("the job has no 'analysis'. Its results are .model, .history and .summary.")
+        return AnalysisReport.of_run(self.out).result
+
+    @cached_property
     def model(self) -> nn.Module:
         """The final model, on the CPU and in eval mode."""
+        if self._program.analysis:
+            raise InputError("an analysis trains no model. Its result is .analysis.")
         with torch_settings_restored():
             model = build_model(self._program.job, self._program.build_task(), torch.device("cpu"))
         if not model.layout.is_whole:

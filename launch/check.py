@@ -11,6 +11,7 @@ from pathlib import Path
 from fedloom.algorithm import check_load, message_for
 from fedloom.dpsgd.spending import DpSgd
 from fedloom.errors import FedloomError, InputError, user_code
+from fedloom.launch.check_analysis import check_analysis
 from fedloom.launch.check_scoring import NoMaster, check_scoring
 from fedloom.launch.check_traffic import describe_round
 from fedloom.launch.load import load_program
@@ -114,6 +115,9 @@ def check_job(path: Path, overrides: list[str]) -> Iterator[str]:
 def _check(program: Program, site: str) -> Iterator[str]:
     job = program.job
     build_trackers(job)
+    if program.analysis:
+        yield from check_analysis(program)
+        return
     if job.fork:
         check_fork(program)
     check_replay(job)

@@ -18,14 +18,14 @@ from fedloom.federation.connections import Connections
 from fedloom.federation.coordinator import Federation, Membership, everywhere
 from fedloom.federation.final_model import FinalModelService
 from fedloom.federation.gate import FederationGate, MemberGate
-from fedloom.federation.offer import CODE, Offer, make_offer
+from fedloom.federation.offer import Offer, make_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
 from fedloom.federation.watcher import MemberWatcher
 from fedloom.launch.load import load_program, program_of
 from fedloom.launch.master import open_master
 from fedloom.launch.secure_default import choose_sums, earlier_run
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.master.service import Service
 from fedloom.master.store.sites import SiteFiles
 from fedloom.plan import reducer_class
@@ -61,7 +61,7 @@ def implied_overrides(found: JobFile, members: int) -> dict[str, Any]:
 
 def offer_of(job: Job, asked: Program, members: dict[str, str], submitter: str = "") -> Offer:
     """`job` is the run's, and `asked` still has the job file's `site:NAME`."""
-    parts = {section: getattr(asked, section).plain() for section in CODE}
+    parts = {component.section: component.plain() for component in asked.components}
     if job.eval.where == "master" and "test" in asked.task.path_keys and asked.task.options["test"]:
         parts["task"]["test"] = None  # the coordinator's own
     return make_offer(job.replace(parts), members, submitter)
@@ -142,7 +142,7 @@ class _FederatedJob:
         elif not self._has_chosen:
             log.info("the job has no secure sums, so the master sees each site's own update: %s", self.why_plain)
 
-    def check_members(self, master: Master) -> None:
+    def check_members(self, master: AnyMaster) -> None:
         """Raises if the job must be offered anew."""
         now = self._federation.fingerprints()
         if now == self._everyone or master.summary:
@@ -199,7 +199,7 @@ def coordinate(
 
 
 def _offer_and_run(
-    federation: Membership, gate: MemberGate, service: Service, master: Master, job: _FederatedJob
+    federation: Membership, gate: MemberGate, service: Service, master: AnyMaster, job: _FederatedJob
 ) -> None:
     """Offer the job, run it with the sites that approve it, and hand them the model."""
     run = master.store

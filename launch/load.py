@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fedloom import algorithms, tasks
+from fedloom import algorithms, analyses, tasks
 from fedloom.algorithm import Algorithm
+from fedloom.analysis import Analysis
 from fedloom.config import defaults
 from fedloom.config.code import IN_MEMORY
 from fedloom.config.components import Component, by_worker, load_component
-from fedloom.config.job import Job
+from fedloom.config.job import Job, Named
 from fedloom.config.jobfile import JobFile, Overrides, load_job
-from fedloom.errors import InputError
+from fedloom.errors import InputError, user_code
 from fedloom.launch.objects import Source, check_object, take_objects
 from fedloom.model.devices import parse_device
 from fedloom.model.layout import LAST_LAYER
@@ -79,6 +80,31 @@ def warn_of_unseen_edits(job: Job) -> None:
         )
 
 
+def _load_analysis(found: JobFile, spec: Named, objects: Mapping[str, Any]) -> Component[Analysis]:
+    """Its `max_sums` goes into the job, where a site can read it without running any code."""
+    options = spec.options
+    given = options.pop("max_sums", None)
+    found = replace(found, job=found.job.replace({"analysis": {"name": spec.name, **options}}))
+    component = load("analysis", found, Analysis, analyses.BUILT_IN, objects)  # type: ignore[type-abstract]
+    declared = {"max_sums": component.build().max_sums}
+    if given not in (None, declared["max_sums"]):
+        raise InputError(f"analysis.max_sums is {declared['max_sums']}, as its class declares. Remove it from the job.")
+    # An option that has its default is not given to the constructor.
+    return replace(component, options=component.options | declared, defaults=component.defaults | declared)
+
+
+def _for_analysis(found: JobFile, analysis: Component[Analysis]) -> JobFile:
+    """The job with the columns that the analysis names. Its sums are small, so they need no link but the stream."""
+    changes = {"analysis": analysis.plain(), "cluster.transport": "grpc"}
+    words = dict(found.words)
+    if found.job.task.name.lower() == "csv" and isinstance(words.get("task"), Mapping):
+        with user_code("the analysis's task_keys()"):
+            task_keys = analysis.build().task_keys
+            changes["task"] = {"name": "csv", **task_keys(found.job.task.options)}
+            words["task"] = task_keys(words["task"])
+    return replace(found, job=found.job.replace(changes), words=words)
+
+
 #: Papers name these as algorithms. Here each is a value of `server.optimizer`.
 _SERVER_OPTIMIZERS = {
     "fedadam": "fedadam",
@@ -119,6 +145,10 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
     if name in _SERVER_OPTIMIZERS:
         optimizer = _SERVER_OPTIMIZERS[name]
         raise InputError(f"algorithm: {name} is FedAvg with a server optimizer. Write server.optimizer: {optimizer}")
+    analysis = None
+    if found.job.analysis:
+        analysis = _load_analysis(found, found.job.analysis, objects)
+        found = _for_analysis(found, analysis)
     task = load("task", found, Task, tasks.BUILT_IN, objects)  # type: ignore[type-abstract]
     algorithm = load("algorithm", found, Algorithm, algorithms.BUILT_IN, objects)
     if objects and found.job.cluster.workers:
@@ -135,4 +165,4 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
         job = defaults.for_pooled_baseline(job, found.given)
     job.require_extras()
     check_job(job, algorithm.build(), task.cls, federated)
-    return Program(job, task, algorithm, found.given, found.overridden)
+    return Program(job, task, algorithm, found.given, found.overridden, analysis=analysis)

@@ -18,7 +18,7 @@ from fedloom.launch.load import load_program
 from fedloom.launch.master import Summary, run_master
 from fedloom.launch.supervisor import MASTERS_SIGNALS, Supervisor
 from fedloom.launch.worker import Placement, run_worker, trusting_its_master
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.report.logs import show_messages
@@ -80,7 +80,7 @@ class LocalWorkers:
             _supervise, self._job, self._token, fork=fork, ignore=MASTERS_SIGNALS, orphan_signal=signal.SIGTERM
         )
 
-    def start(self, service: Service, master: Master) -> None:
+    def start(self, service: Service, master: AnyMaster) -> None:
         address = service.address.encode()
         with self._lock:
             self._supervisor.send(address)
@@ -91,7 +91,7 @@ class LocalWorkers:
         with self._lock:
             self._supervisor.send(str(pid).encode())
 
-    def _watch(self, master: Master, address: bytes) -> None:
+    def _watch(self, master: AnyMaster, address: bytes) -> None:
         restarts = 0
         round_of_last_restart = None
         while True:

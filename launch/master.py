@@ -11,17 +11,23 @@ from typing import Any
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.stop import stoppable
+from fedloom.master.analysis import AnalysisMaster
+from fedloom.master.base import AnyMaster
 from fedloom.master.cancel import Cancel
 from fedloom.master.gate import Gate
 from fedloom.master.master import Master
 from fedloom.master.service import Service
 from fedloom.master.sites import Sites
+from fedloom.master.store.analysis import AnalysisRun
+from fedloom.master.store.folder import RunFolder
 from fedloom.master.store.opening import open_run
 from fedloom.program import Program
+from fedloom.report.analysis import AnalysisReport, remove_report
 from fedloom.report.progress import summary_text
 from fedloom.report.reporter import Reporter
 from fedloom.system.processes import share_one_heap
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
+from fedloom.worker.analysis import AnalysisSite, AnalysisWorker
 from fedloom.worker.connection import MAX_BACKOFF_SECONDS, Worker
 
 Summary = dict[str, Any]
@@ -38,7 +44,7 @@ def open_master(
     on_lost: Callable[[int], None] = lambda pid: None,
     metrics: str | None = None,
     federated: bool = False,
-) -> Iterator[Master]:
+) -> Iterator[AnyMaster]:
     """A master that holds its run folder, and that signals stop.
 
     `launched` says that the workers were started together with the master. `may_exit` says that the process is
@@ -47,7 +53,7 @@ def open_master(
     """
     cancel = Cancel()
     reporter = Reporter(program.job)
-    master: Master | None = None
+    master: AnyMaster | None = None
 
     def is_saving() -> bool:
         return master is not None and master.status()["phase"] == "saving"
@@ -65,12 +71,15 @@ def open_master(
             prometheus = cleanup.enter_context(serving(metrics))
         cleanup.enter_context(stoppable(cancel, is_saving, may_exit))
         sites = Sites(cancel, on_lost)
-        run = open_run(program, overwrite, sites, cleanup, launched, federated)
-        master = Master(run, sites, cancel, launched, show)
+        if program.analysis:
+            master = _analysis_master(program, overwrite, sites, cancel, cleanup, launched, federated)
+        else:
+            run = open_run(program, overwrite, sites, cleanup, launched, federated)
+            master = Master(run, sites, cancel, launched, show)
         try:
             with reporter.follow(master.status, master.holds_folder):
                 if prometheus:
-                    prometheus.follow(master.status, read_history(run.folder.metrics))
+                    prometheus.follow(master.status, read_history(master.store.folder.metrics))
                 yield master
         except FedloomError as error:
             if overwrite and master.status()["round"] and master.holds_folder():
@@ -82,8 +91,21 @@ def open_master(
                 raise
             raise StoppedError("stopped at once by a second signal") from None
     assert master.summary is not None
+    if program.analysis:
+        log.info("%s", AnalysisReport.of_run(program.job.out).text())
     level = logging.WARNING if master.summary["reason"] == "diverged" else logging.INFO
     log.log(level, "%s", summary_text(master.summary, program.job.out))
+
+
+def _analysis_master(
+    program: Program, overwrite: bool, sites: Sites, cancel: Cancel, cleanup: ExitStack, launched: bool, federated: bool
+) -> AnalysisMaster:
+    folder = RunFolder(program.job.out, overwrite)
+    cleanup.callback(folder.close)
+    run = AnalysisRun(program, folder, overwrite, federated)
+    if not run.has_finished:
+        remove_report(folder.path)
+    return AnalysisMaster(run, sites, cancel, launched, lambda: AnalysisReport.of_run(folder.path).write(folder.path))
 
 
 def run_master(
@@ -92,7 +114,7 @@ def run_master(
     token: str,
     overwrite: bool,
     launched: bool = False,
-    on_listening: Callable[[Service, Master], None] | None = None,
+    on_listening: Callable[[Service, AnyMaster], None] | None = None,
     linger: bool = True,
     on_lost: Callable[[int], None] = lambda pid: None,
     may_exit: bool = True,
@@ -143,9 +165,10 @@ def run_in_process(program: Program, overwrite: bool, may_exit: bool = True) -> 
         return outcome.result()
 
 
-def _work_in_process(program: Program, master: Master, outcome: Future[Summary]) -> None:
+def _work_in_process(program: Program, master: AnyMaster, outcome: Future[Summary]) -> None:
     """Be the master's only worker, and connect again whenever the master drops the connection."""
-    worker = Worker(replace(program, overridden=()), name="0")
+    program = replace(program, overridden=())
+    worker = AnalysisWorker(program, AnalysisSite(), "0") if program.analysis else Worker(program, name="0")
     ending = Ending.LOST
     while ending is Ending.LOST and not outcome.done():
         workers_end, masters_end = MemoryChannel.pair()

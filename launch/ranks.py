@@ -22,7 +22,7 @@ from fedloom.launch.master import run_master
 from fedloom.launch.supervisor import RunWorker, Supervisor
 from fedloom.launch.worker import Placement, run_worker, trusting_its_master
 from fedloom.launch.world import World
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.master.service import Service
 from fedloom.program import Program
 from fedloom.system.processes import STOP_SIGNALS, handling
@@ -61,7 +61,7 @@ def _serve(world: World, program: Program, overwrite: bool) -> None:
     hosts = ["127.0.0.1"] if world.one_host else world.hosts()
     ended = threading.Event()
 
-    def announce(service: Service, master: Master) -> None:
+    def announce(service: Service, master: AnyMaster) -> None:
         if overwrite:
             world.mark_begun(out)
         note = {"hosts": hosts, "port": service.port, "token": ""}
@@ -82,7 +82,7 @@ def _serve(world: World, program: Program, overwrite: bool) -> None:
             ended.set()
 
 
-def _watch_the_start(world: World, master: Master, patience: float, ended: threading.Event) -> None:
+def _watch_the_start(world: World, master: AnyMaster, patience: float, ended: threading.Event) -> None:
     """Round 1 waits for every rank, so one that will never come has to end the run."""
     complete_at = time.monotonic()
     try:

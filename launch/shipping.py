@@ -45,7 +45,7 @@ def ship(job_file: Path, found: JobFile, program: Program, folder: str) -> Shipm
     root, included = included_files(found.job)
     files = {name: text.encode() for name, text in included.items()}
     shipment = Shipment(folder, files | {JOB_FILE: job_file.read_bytes()}, root=root)
-    for component in (program.task, program.algorithm):
+    for component in program.components:
         if component.source:
             shipment.overrides.append(f"{component.section}.name={json.dumps(shipment.add_code(component))}")
     trackers = load_trackers(found)
@@ -60,8 +60,8 @@ def relative_paths(found: JobFile, program: Program) -> Iterator[tuple[str, str]
     """Each key other than `out` that holds a relative path, with that path."""
     written = {key: value for key, value in flatten(found.words).items() if key in (*PATH_KEYS, "fork")}
     written.pop("out", None)
-    specs = (found.job.task, found.job.algorithm, *found.job.log.trackers)
-    components: list[Component[Any]] = [program.task, program.algorithm, *load_trackers(found)]
+    specs = (*(getattr(found.job, component.section) for component in program.components), *found.job.log.trackers)
+    components: list[Component[Any]] = [*program.components, *load_trackers(found)]
     for spec, component in zip(specs, components, strict=True):
         options = component.defaults | spec.options
         written |= {f"{component.section}.{key}": options.get(key) for key in sorted(component.path_keys)}

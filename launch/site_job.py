@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
+from fedloom.config.jobfile import flatten
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.federation import calls, members, policy
 from fedloom.federation.client_budget import BudgetForClients
 from fedloom.federation.egress import EgressFilter, FilteredChannel
-from fedloom.federation.handover import take_model
+from fedloom.federation.handover import take_analysis, take_model
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.new_rows import NewRows
 from fedloom.federation.noisy_stats import noisy_summing
@@ -23,6 +24,7 @@ from fedloom.federation.pinned import PinnedClient
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.quiet import for_site
 from fedloom.federation.site import SiteFolder
+from fedloom.federation.site_analysis import FederationAnalysisSite
 from fedloom.federation.site_setup import FederationSite, check_paths
 from fedloom.federation.site_stats import SiteStats
 from fedloom.federation.unpacking import unpacked
@@ -32,6 +34,7 @@ from fedloom.launch.stats import read_clients
 from fedloom.launch.worker import other_ranks
 from fedloom.plan import reducer_class
 from fedloom.program import Program
+from fedloom.report.analysis import AnalysisReport
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.client import SecAggClient
 from fedloom.system.child import Parent
@@ -39,6 +42,7 @@ from fedloom.system.locks import locked
 from fedloom.system.processes import handling, unless_echo
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
+from fedloom.worker.analysis import AnalysisWorker
 from fedloom.worker.connection import BaseWorker, Leave, Worker
 from fedloom.worker.executor import Executor
 from fedloom.worker.parts import open_executor
@@ -168,6 +172,27 @@ def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, 
         stats.finish()
 
 
+def _new_result(job: SiteJob, cluster: ClusterSettings) -> calls.PollReply | None:
+    """The master's word that it has a result which the site lacks."""
+    reply = calls.poll(job.site.address, cluster, calls.Poll(job=job.id, state="approved", model=job.received))
+    return reply if reply.offer is None and reply.model not in ("", job.received) else None
+
+
+def _analyse(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
+    job = egress.job
+    site = FederationAnalysisSite(egress, settings, _secagg_client(egress, settings), partial(_reading_data, job))
+    if not _serve_master(AnalysisWorker(program, site, egress.name, partial(_note_join, job)), egress, cluster):
+        return
+
+    def draw(content: bytes, folder: Path) -> None:
+        shown = flatten(program.job.plain()) | {"about.title": job.offer().title}
+        AnalysisReport.read(content, shown, "what the master has sent").write(folder)
+
+    if reply := _new_result(job, cluster):
+        take_analysis(job, reply, partial(calls.fetch, job.site.address, cluster), draw)
+        log.info("the result and its report are in %s", job.run)
+
+
 def _train(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
     job = egress.job
     site = job.site
@@ -176,8 +201,7 @@ def _train(egress: EgressFilter, program: Program, settings: SiteSettings, clust
     with other_ranks(program, 0, their_site) as (orders, _):
         if not _serve_master(site_worker(egress, program, settings, orders), egress, cluster):
             return
-    reply = calls.poll(site.address, cluster, calls.Poll(job=job.id, state="approved", model=job.received))
-    if reply.offer is None and reply.model not in ("", job.received):
+    if reply := _new_result(job, cluster):
         take_model(job, program, reply, partial(calls.fetch, site.address, cluster))
         log.info("the final model is in %s", job.model)
 
@@ -187,6 +211,8 @@ def _work(egress: EgressFilter, settings: SiteSettings, cluster: ClusterSettings
     settings = egress.job.own_settings(settings)
     if egress.job.offer().stats:
         _give_stats(egress, program, settings, cluster)
+    elif program.analysis:
+        _analyse(egress, program, settings, cluster)
     else:
         _train(egress, program, settings, cluster)
 

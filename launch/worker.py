@@ -14,7 +14,8 @@ from fedloom.program import Program
 from fedloom.system.processes import handling, note_stop, reuse_large_blocks
 from fedloom.transport.channel import Channel
 from fedloom.transport.control import DialedChannel
-from fedloom.worker.connection import Leave, Worker
+from fedloom.worker.analysis import AnalysisSite, AnalysisWorker
+from fedloom.worker.connection import BaseWorker, Leave, Worker
 from fedloom.worker.parts import PlainSite, SiteSetup, open_executor
 
 if TYPE_CHECKING:
@@ -70,7 +71,10 @@ def other_ranks(
 
 
 @contextmanager
-def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[Worker]:
+def _worker(program: Program, placement: Placement, on_join: Callable[[], None]) -> Iterator[BaseWorker]:
+    if program.analysis:
+        yield AnalysisWorker(program, AnalysisSite(placement.index, not placement.local), placement.name, on_join)
+        return
     with other_ranks(program, placement.local_index) as (orders, gpu):
         open_here = partial(open_executor, orders=orders)
         keeps_errors = not placement.local

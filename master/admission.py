@@ -28,6 +28,7 @@ from fedloom.transport.wire import MAX_CLIENTS, MAX_ID_LENGTH, describe, probed
 _OTHER_CODE = {
     "task": "other code in its task's file",
     "algorithm": "other code in its algorithm's file",
+    "analysis": "other code in its analysis's file",
     "model": "other layers in its model",
 }
 
@@ -76,7 +77,7 @@ class Admission:
         self._task = program.task.portable()
         self._task_class = program.task.cls
         self._code = program.code_digests()
-        components = {"task": self._task, "algorithm": program.algorithm.portable()}
+        components = {component.section: component.portable() for component in program.components}
         self._settings = json.dumps(program.job.for_workers() | components)
         self._sessions = itertools.count(1)
         self._gpu = gpu_id(model.device)

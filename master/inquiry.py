@@ -7,7 +7,6 @@ import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from fedloom.aggregation.reducer import RunAccess
 from fedloom.aggregation.work import Found, Query, Request, Work
@@ -17,6 +16,7 @@ from fedloom.master.membership import RemoteWorker, Roster
 from fedloom.master.reception import Reception
 from fedloom.master.session import MasterSession
 from fedloom.master.sites import Sites
+from fedloom.master.store.analysis import no_layout
 from fedloom.master.store.client_states import ClientStates
 from fedloom.plan import Plan
 from fedloom.program import Program
@@ -35,7 +35,7 @@ class Inquiry:
         self.cancel = Cancel()
         self.sites = Sites(self.cancel)
         self.sites.say_missed = _say_missed
-        self._plan = Plan(program.job, program.algorithm.build(), _no_layout)
+        self._plan = Plan(program.job, program.algorithm.build(), no_layout)
         self.reducer = self._plan.reducer
         self.reducer.open(RunAccess(self.name, folder, scratch=folder, rounds_done=0, state={}))
         self._states = ClientStates(folder, folder)  # they stay empty, since no work names a client
@@ -61,7 +61,3 @@ class Inquiry:
 def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
     """An inquiry has no rounds and no run to retire a site from. Each site has one client, which is named after it."""
     log.warning("waiting for %s to join again", some_of([client.partition("/")[0] for client in clients]))
-
-
-def _no_layout() -> NoReturn:
-    raise AssertionError("an inquiry has no model")

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker"]}
 BASE = {"errors", "system", "config", "model", "task"}
-ENGINE = BASE | {"correction"}
+ENGINE = BASE | {"correction", "analysis"}
 ENGINE |= {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
 ENGINE |= {"dpsgd", "privacy", "refusals", "plan", "site"}
 MAY_IMPORT = {
@@ -25,13 +25,16 @@ MAY_IMPORT = {
     "evaluation": BASE,
     "correction": BASE,
     "algorithm": BASE | {"correction"},
-    "program": BASE | {"algorithm"},
+    "analysis": BASE,
+    "analyses": BASE | {"analysis", "tasks"},
+    "program": BASE | {"algorithm", "analysis"},
     "algorithms": BASE | {"correction", "algorithm"},
     "secure": BASE | {"algorithm", "evaluation", "site"},
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "site": set(),
-    "aggregation": BASE | {"privacy", "dpsgd", "secure", "algorithm", "evaluation", "site", "protos", "transport"},
+    "aggregation": BASE
+    | {"analysis", "privacy", "dpsgd", "secure", "algorithm", "evaluation", "site", "protos", "transport"},
     "plan": BASE | {"aggregation", "algorithm", "algorithms", "dpsgd", "evaluation"},
     "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
@@ -40,7 +43,7 @@ MAY_IMPORT = {
     "transport": BASE | {"evaluation", "protos"},
     "master": ENGINE | {"datasets"},  # for the table of simulate.seconds
     "worker": ENGINE,
-    "federation": ENGINE | {"datasets", "tasks", "stats", "master", "worker", "report"},
+    "federation": ENGINE | {"analyses", "datasets", "tasks", "stats", "master", "worker", "report"},
     "report": BASE | {"evaluation", "tracker", "privacy"},
 }
 

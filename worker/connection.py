@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -261,8 +261,7 @@ class Worker(BaseWorker):
 
     def _announce(self, executor: Executor, channel: Channel, sizes: list[int]) -> None:
         workload = executor.workload
-        for at in range(0, len(workload.ids), _IDS_PER_MESSAGE):
-            channel.send(pb.Message(client_ids=pb.ClientIds(ids=workload.ids[at : at + _IDS_PER_MESSAGE])))
+        announce_clients(channel, workload.ids)
         ready = pb.Ready(
             fingerprint=[
                 pb.Ready.Described(name=name, description=text) for name, text in executor.fingerprint.items()
@@ -284,6 +283,11 @@ class Worker(BaseWorker):
                 self._data_digests[key] = data_digest(self._program, workload, executor.workload.run, self._index)
             ready.data_digest.extend(self._data_digests[key])
         channel.send(pb.Message(ready=ready))
+
+
+def announce_clients(channel: Channel, ids: Sequence[str]) -> None:
+    for at in range(0, len(ids), _IDS_PER_MESSAGE):
+        channel.send(pb.Message(client_ids=pb.ClientIds(ids=ids[at : at + _IDS_PER_MESSAGE])))
 
 
 def _released_sizes(executor: Executor) -> list[int]:

@@ -61,7 +61,9 @@ def report(
     digits: Annotated[int | None, typer.Option(metavar="N", help="Decimal places in the table.")] = None,
 ) -> None:
     """Write one HTML page that compares runs and needs no network, and tables and figures for a paper."""
-    from fedloom.report.page import write_report
+    from fedloom.report.analysis import AnalysisReport
+    from fedloom.report.page import check_name, write_report
+    from fedloom.system.results import ANALYSIS_FILE
 
     if by and not figure:
         raise InputError("--by is the axis of a figure. Add --figure FILE, or leave it out.")
@@ -74,9 +76,17 @@ def report(
         "digits": digits,
     }
     asked = {key: value for key, value in options.items() if value is not None}
-    write_report(
-        runs, out, asked, csv=csv, tables=table or [], csv_folder=csv_folder, figure=figure, by=by or AxisOption.ROUND
-    )
+    if analyses := [run for run in runs if (run / ANALYSIS_FILE).exists()]:
+        if len(runs) > 1 or asked or csv or table or figure:
+            raise InputError(f"{analyses[0]} is an analysis. Name it alone, with no options but --out and --csv-folder.")
+        check_name(out)
+        analysis = AnalysisReport.of_run(runs[0])
+        analysis.write_page(out)
+        if csv_folder:
+            analysis.write_tables(csv_folder)
+    else:
+        by = by or AxisOption.ROUND
+        write_report(runs, out, asked, csv=csv, tables=table or [], csv_folder=csv_folder, figure=figure, by=by)
     written = [str(path) for path in (out, csv, *(table or []), csv_folder, figure) if path]
     print(printable(f"Wrote {', '.join(written)}"))
 

@@ -14,7 +14,7 @@ from fedloom.model.build import MODEL_FILE
 from fedloom.privacy.totals import SPENT, Accounts
 from fedloom.system.files import write_file, writing
 from fedloom.system.locks import lock_if_possible
-from fedloom.system.results import CHECKSUMS
+from fedloom.system.results import ANALYSIS_FILE, CHECKSUMS
 from fedloom.system.state_folder import move_out
 
 #: What a run keeps in checkpoints/. Rounds come first, so that a crash in `clear` leaves none without its roster.
@@ -24,6 +24,7 @@ _STORED = (
     "clients",
     "best",
     "sites",
+    "sums",
     "versions",
     "broadcasts",
     "roster.json",
@@ -41,6 +42,7 @@ class RunFolder:
         self.job = path / "job.yaml"
         self.model = path / MODEL_FILE
         self.best = path / "best.safetensors"
+        self.analysis = path / ANALYSIS_FILE
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.clients = path / "clients.json"
@@ -50,7 +52,7 @@ class RunFolder:
         self.site_privacy = path / "site" / "privacy"
         self.scratch = path / ".scratch"
         others = (path / name for name in (RETIRED, ARRIVALS, *_OF_TRACKERS))
-        self._results = (self.metrics, self.model, self.best, self.summary, self.clients, *others)
+        self._results = (self.metrics, self.model, self.best, self.summary, self.clients, self.analysis, *others)
 
         in_the_way = [found for found in (self.job, *self._results, self.privacy) if os.path.exists(found)]
         signs_of_a_run = (path / ".lock", self.checkpoints / "model.json")

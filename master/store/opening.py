@@ -98,6 +98,8 @@ def open_run(
 
 def _find_stored(folder: RunFolder, checkpoints: Checkpoints) -> Progress | None:
     """The checkpoint to resume from. None if the run starts afresh."""
+    if folder.analysis.exists():
+        raise InputError(f"{folder.path} holds an analysis. Choose another 'out', or replace it with --overwrite.")
     stored = checkpoints.find()
     finished = folder.model.exists()
     if stored is None:

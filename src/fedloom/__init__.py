@@ -17,6 +17,7 @@ forbid_hub_kernels()
 
 if TYPE_CHECKING:
     from fedloom.algorithm import Algorithm, Choice, Upload, sliceable
+    from fedloom.analysis import Analysis
     from fedloom.correction import Correction
     from fedloom.errors import FedloomError, InputError
     from fedloom.evaluation.curves import Curve
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Algorithm",
+    "Analysis",
     "Choice",
     "Correction",
     "Curve",
@@ -42,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "Algorithm": "algorithm",
+    "Analysis": "analysis",
     "Choice": "algorithm",
     "Correction": "correction",
     "Curve": "evaluation.curves",

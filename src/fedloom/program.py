@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.algorithm import Algorithm
+from fedloom.analysis import Analysis
 from fedloom.config.components import WORKER, Component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
@@ -34,12 +35,20 @@ class Program:
     overridden: tuple[str, ...] = ()
     #: Whether any other worker with these clients is sure to read the same data, so that none need be compared.
     same_data: bool = False
+    analysis: Component[Analysis] | None = None
+
+    @property
+    def components(self) -> list[Component[Any]]:
+        """The sections that name code."""
+        return [self.task, self.algorithm, *([self.analysis] if self.analysis else [])]
 
     def build_task(self, worker: int = 0) -> Task:
         seed_job(self.job.seed)  # a constructor that draws numbers draws the same ones everywhere
         task = self.task.build(worker)
         for name in hidden_methods(task):  # not refused, since a job need not call every method
             log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
+        if self.job.analysis:
+            task._begin_analysis()
         return self.algorithm.cls.adapt_task(task, self.job)
 
     def check_default_workers(self) -> None:
@@ -61,7 +70,7 @@ class Program:
     def code_digests(self) -> dict[str, str]:
         """Digests of the files that hold the user's own classes. Comments, spacing and line ends do not count."""
         digests = {}
-        for component in (self.task, self.algorithm):
+        for component in self.components:
             with contextlib.suppress(OSError, TypeError, SyntaxError):  # it was typed at a prompt
                 if ":" in component.name:
                     digests[component.section] = _digest_of_code(Path(inspect.getfile(component.cls)).read_bytes())

@@ -149,6 +149,13 @@ class Task(ABC):
         `model` has the job's starting weights (after `init`), on their device. Leave its frozen weights as they are.
         """
 
+    def _begin_analysis(self) -> None:  # noqa: B027
+        """Called before any data is read, in a job that has an analysis."""
+
+    def _for_analysis(self, data: Dataset) -> Any:
+        """A client's data as `Analysis.prepare` gets it."""
+        return data
+
 
 def _may_be_a_pair(batch: Any) -> bool:
     if isinstance(batch, (list, tuple)):

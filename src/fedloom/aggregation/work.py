@@ -234,9 +234,17 @@ class Asker(Protocol):
 
 class Unmask(Protocol):
     def __call__(
-        self, purpose: str, slots: Mapping[str, Slot], *, settled: Mapping[str, list[float]] | None = None
+        self,
+        purpose: str,
+        slots: Mapping[str, Slot],
+        *,
+        settled: Mapping[str, list[float]] | None = None,
+        with_metrics: bool = False,
     ) -> Unmasked:
-        """One secure sum of what the sites hold. `settled` tells them what has followed from earlier sums."""
+        """One secure sum of what the sites hold. `settled` tells them what has followed from earlier sums.
+
+        `with_metrics` adds the slots that the sites have named themselves.
+        """
 
 
 class Query(Protocol[Found]):

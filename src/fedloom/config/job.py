@@ -2,9 +2,9 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from fedloom.config.fork import ForkPoint
 from fedloom.config.project import PROJECT_KEYS, About, Patterns, Requirements, SiteNames
@@ -36,8 +36,10 @@ def _count_or_fraction(value: Any) -> Any:
 class Job(Section):
     task: Named
     """The model, its data and its loss. The keys beside `name` are the task's constructor arguments."""
-    rounds: Index
+    rounds: Index = 0
     """Rounds to train. 0 writes the initial model. Raising it continues a finished run."""
+    analysis: Named | None = None
+    """In the place of `rounds`: `glm`, `cox`, `kaplan_meier` or your own, with its arguments. Nothing is trained."""
     seed: Index = 0
     """Decides the initial model, the cohorts, the batches and every other random choice."""
     init: Path | None = None
@@ -83,9 +85,17 @@ class Job(Section):
     requires: Requirements = ()
     """Packages that each site must have, such as `monai>=1.4`. Nothing is installed."""
 
+    @model_validator(mode="after")
+    def _trains_or_analyses(self) -> Self:
+        if self.analysis and self.rounds:
+            raise ValueError("it has 'rounds' or 'analysis', and not both. Remove one.")
+        if not self.analysis and "rounds" not in self.model_fields_set:
+            raise ValueError("the key 'rounds' is missing. Add it to the job, or add an 'analysis'.")
+        return self
+
     def plain(self) -> dict[str, Any]:
         """The job as JSON data."""
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", exclude=None if self.analysis else {"analysis"})
 
     def replace(self, changes: dict[str, Any]) -> "Job":
         """A copy with other values under these dotted keys."""

@@ -50,6 +50,7 @@ class Column:
     #: Values that stand for a gap in this column only.
     gaps: Sequence[str | float] = ()
     required: bool = False
+    is_target: bool = False
 
     @property
     def width(self) -> int:
@@ -76,7 +77,7 @@ class Column:
             if self.required:
                 raise ValueError("the target is missing. Fill it in, or remove the row")
             return math.nan
-        key = "classes" if self.required else "categories"
+        key = "classes" if self.is_target else "categories"
         if self.codes and trained:
             raise ValueError(f"the model knows no category {cell!r:.60}. Mend the cell, or list it in task.missing")
         if self.codes:
@@ -118,6 +119,8 @@ class Schema:
     takes_any_row: bool = False
     #: Whether a row that lacks its person is an error. Otherwise it is left out.
     needs_person: bool = True
+    #: Whether inputs and targets are float64, in which a class can be a gap too.
+    exact: bool = False
 
     def open(self, path: Path, *others: str) -> TableFile:
         names = [*(column.name for column in (*self.features, self.target)), *others]
@@ -131,7 +134,7 @@ class Schema:
         - `codes` and `names`, which give each row's cell in the column `group_by`;
         - `persons`, a number for each row's cell in the column `person`.
         """
-        examples = _Examples(self.features, self.target)
+        examples = _Examples(self.features, self.target, self.exact)
         clients = Labels()
         persons = Labels()
         groupings = [_Grouping(group_by, _client_id, clients)] if group_by else []
@@ -144,6 +147,15 @@ class Schema:
             ends.append(examples.count)
         arrays = {"x": examples.x(), "y": examples.y(), "ends": np.array(ends), "persons": persons.codes()}
         return arrays | clients.arrays()
+
+    def columns_of(self, x: np.ndarray, y: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column of the rows that `read` gave, as numbers or as the codes of its categories. A gap is NaN."""
+        columns = {}
+        starts = accumulate((column.width for column in self.features), initial=0)
+        for column, start in zip(self.features, starts, strict=False):
+            cells = x[:, start : start + column.width]
+            columns[column.name] = np.where(cells.any(1), cells.argmax(1), np.nan) if column.codes else cells[:, 0]
+        return columns | {self.target.name: y}
 
     def read_new(self, path: Path, columns: Sequence[str] | None) -> NewTable:
         """A table to be scored, which need not have the target. Warns of each line that gives no row."""
@@ -160,19 +172,19 @@ class Schema:
 class _Examples:
     """The inputs and targets so far. They grow in place, so that memory holds them only once."""
 
-    def __init__(self, features: Sequence[Column], target: Column | None):
+    def __init__(self, features: Sequence[Column], target: Column | None, exact: bool = False):
         self.features = features
         self.target = target
         self.count = 0
         bounds = list(accumulate((column.width for column in features), initial=0))
         self._starts = bounds[:-1]
         self._width = bounds[-1]
-        self._x = array("f")
-        self._y = array("q" if target and target.codes else "f")
+        self._x = array("d" if exact else "f")
+        self._y = array("q" if target and target.codes and not exact else self._x.typecode)
 
     def add(self, columns: Sequence[np.ndarray]) -> None:
         """`columns` has the codes or numbers of each feature, and then those of the target."""
-        x = np.empty((self._width, len(columns[0])), np.float32)
+        x = np.empty((self._width, len(columns[0])), self._x.typecode)
         for column, start, values in zip(self.features, self._starts, columns, strict=False):
             if column.codes:
                 x[start : start + column.width] = values == np.arange(column.width)[:, None]
@@ -184,10 +196,10 @@ class _Examples:
         self.count += x.shape[1]
 
     def x(self) -> np.ndarray:
-        return np.frombuffer(self._x, np.float32).reshape(-1, self._width)
+        return np.frombuffer(self._x, self._x.typecode).reshape(-1, self._width)
 
     def y(self) -> np.ndarray:
-        return np.frombuffer(self._y, np.int64 if self._y.typecode == "q" else np.float32)
+        return np.frombuffer(self._y, np.int64 if self._y.typecode == "q" else self._y.typecode)
 
     def column(self, at: int) -> np.ndarray:
         """A view of a column of numbers. No row can be added while it is held."""

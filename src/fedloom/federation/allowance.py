@@ -21,6 +21,7 @@ MONTH_DAYS = 30
 #: The kinds of sum that are no evaluation.
 TRAINING = "training"
 STATISTICS = "statistics"
+ANALYSIS = "analysis"
 _MONTH_SECONDS = MONTH_DAYS * 86400.0
 _AGAIN = "The site's operator can allow as much again with `fedloom site approve`."
 
@@ -29,6 +30,9 @@ def sums_allowed(job: Job, kind: str) -> int:
     """What a run needs, and a few more for rounds that come out another way after a crash, as on some GPUs."""
     if kind == STATISTICS:
         return 1
+    if job.analysis:  # a site runs it only if its class declares the same number
+        declared = job.analysis.options.get("max_sums")
+        return declared if kind == ANALYSIS and isinstance(declared, int) else 0
     if kind == TRAINING:
         needed = job.rounds
     elif job.eval.every:

@@ -9,7 +9,7 @@ from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation.coordinator import Membership
 from fedloom.federation.reports import SiteReports
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.master.membership import RemoteWorker
 from fedloom.secure.messages import MIN_SITES
 from fedloom.system.text import some_of
@@ -64,7 +64,7 @@ class Attendance:
     """Without a `count`, round 1 waits for every member, also for one that is added meanwhile."""
 
     def __init__(
-        self, federation: Membership, reports: SiteReports, master: Master, count: int | None, check: Callable[[], None]
+        self, federation: Membership, reports: SiteReports, master: AnyMaster, count: int | None, check: Callable[[], None]
     ) -> None:
         """`check` raises if the job on offer no longer fits the members."""
         self._check = check

@@ -26,7 +26,9 @@ def _names_of_models(job: Job) -> set[str]:
     keys = set(policy.MODEL_PLACES).intersection(policy.places_of(job.task.name))
     models = policy.names_in([job.task.options.get(key) for key in keys])
     others = [value for key, value in job.task.options.items() if key not in keys]
-    return set(models).difference(policy.names_in([others, job.algorithm.options]))
+    return set(models).difference(
+        policy.names_in([others, job.algorithm.options, job.analysis and job.analysis.options])
+    )
 
 
 def _policies(settings: SiteSettings, names: Iterable[str], folder: Path) -> list[Policy]:

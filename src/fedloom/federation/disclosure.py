@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from fedloom import tasks
+from fedloom import analyses, tasks
 from fedloom.config import stored
 from fedloom.config.jobfile import flatten
 from fedloom.config.protections import Protections, hides_data_from_master
@@ -59,7 +59,7 @@ def headline(job: SiteJob) -> str:
     if offer.job.eval.holdout:
         return "The master will see this site's own figures, and any update, since eval.holdout allows no masks."
     what = "update" if offer.job.rounds else "figures"
-    if offer.stats:
+    if not offer.has_model:
         what = "statistics"
     noise = ", with noise" if protections.noise_at_site or _has_noise_in_shares(offer) else ""
     if protections.masks:
@@ -75,9 +75,9 @@ def _leaving(offer: Offer, rules: Policy) -> Iterator[str]:
     kinds = {part for one in declarations for part in [*one.kind] or [Kind.PLAIN]}
     yield " ".join(meaning for kind, meaning in _MEANINGS.items() if kind in kinds)
     has_plain_counts = any(one.kind is Kind.PLAIN and one.subject is not Subject.SIZES for one in declarations)
-    if has_plain_counts and not offer.stats and rules.min_examples > 1:
+    if has_plain_counts and offer.has_model and rules.min_examples > 1:
         yield f"Counts of under {rules.min_examples} behind a metric are merged or withheld, but the metric is exact."
-    if not offer.stats:
+    if offer.has_model:
         ids = "a number for each client"
         if offer.job.task.name not in tasks.BUILT_IN:
             ids = "each client's id as the task's code gives it, or a number if that is like a file's name"
@@ -99,7 +99,9 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     minimum = rules.min_examples
     if not offer.built_in:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
-    if offer.stats and not protections.noise_at_site:
+    if job.analysis:
+        yield from _limits_of_analysis(job.analysis.name, protections.masks, minimum)
+    elif offer.stats and not protections.noise_at_site:
         yield f"Counts of under {minimum} examples are withheld, but a count can follow from the answers to two offers."
     elif _has_noise_in_shares(offer):
         yield "Clients' ids, their number, and how long the site takes have no noise."
@@ -127,12 +129,30 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
     yield "That a job fails or is refused can itself tell of one example."
 
 
+def _limits_of_analysis(name: str, masks: bool, minimum: int) -> Iterator[str]:
+    yield f"The sums are exact. The site wants {minimum} examples in them, which is no guarantee of privacy."
+    if name not in analyses.BUILT_IN:
+        return
+    if masks:
+        yield f"The master sees how many rows of all sites have each value, and an honest one stops below {minimum}."
+        yield "Two analyses whose columns have other gaps can differ in one row, which their difference would show."
+    else:
+        yield f"The site wants {minimum} rows for each category, and for each value of a column that has two."
+    if name == "kaplan_meier":
+        yield "A count on the grid can be 1, and then tells one person's group, outcome and time, to one analysis.step."
+    else:
+        yield (
+            "The product of two columns can come from one row. The site refuses coefficients at which a few rows "
+            "outweigh the rest, but from many sums a master that lies may still work out single rows."
+        )
+
+
 def _limits_of_masks(offer: Offer, rules: Policy) -> Iterator[str]:
     if rules.peers:
         yield f"The other sites of a sum must be among the {len(rules.peers)} of policy.peers."
     else:
         yield "policy.peers is empty, so unless you compare the fingerprints, a master could invent the other sites."
-    if offer.stats or _has_noise_in_shares(offer):
+    if not offer.has_model or _has_noise_in_shares(offer):
         return
     yield "The master learns the order of magnitude of the largest change to each tensor, and what one site alone adds."
     ways = "choose weights at which the other sites add nothing or some clients diverge"
@@ -303,7 +323,7 @@ def describe(job: SiteJob, settings: SiteSettings) -> str:
     for name, text in offer.files.items():
         rows += ["", f"{'Code' if name.endswith('.py') else 'File'}, {name}:", *_quoted(text)]
     if not offer.files:
-        rows += ["", "Code: none. The task and the algorithm are built in."]
+        rows += ["", f"Code: none. The task and the {'analysis' if offer.job.analysis else 'algorithm'} are built in."]
     return _plain(rows)
 
 

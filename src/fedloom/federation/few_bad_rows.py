@@ -63,7 +63,8 @@ def forgiving_csv(minimum: int) -> type[Csv]:
             self.schema = replace(_ForgivingSchema(**vars(self.schema)), takes_any_row=True, minimum=minimum)
             arrays, _ = super()._read(files, group_by, person)
             targets = arrays["y"]
-            arrays = only_rows(targets != _NO_CLASS if self.schema.target.codes else np.isfinite(targets), arrays)
+            if self.schema.target.required:
+                arrays = only_rows(targets != _NO_CLASS if self.schema.target.codes else np.isfinite(targets), arrays)
             dataset = TensorDataset(torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"]))
             return arrays, with_person_ids(dataset, arrays["persons"] if person else None)
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import BinaryIO
 
 import grpc
@@ -19,7 +20,7 @@ from fedloom.federation import calls
 from fedloom.federation.calls import FetchRequest
 from fedloom.federation.gate import MemberGate
 from fedloom.federation.reports import SiteReport, SiteReports
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.master.store.model import read_broadcast
 from fedloom.model.tensors import safetensors_pieces
 from fedloom.site import Site
@@ -32,7 +33,7 @@ log = logging.getLogger("fedloom")
 
 
 class FinalModelService:
-    def __init__(self, gate: MemberGate, master: Master, job: str, reports: SiteReports) -> None:
+    def __init__(self, gate: MemberGate, master: AnyMaster, job: str, reports: SiteReports) -> None:
         self._gate = gate
         self._master = master
         self._job = job
@@ -48,8 +49,14 @@ class FinalModelService:
 
     @cached_property
     def _digest(self) -> str:
-        with self._master.store.folder.model.open("rb") as file:
+        with self._result.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @property
+    def _result(self) -> Path:
+        """An analysis's result takes the model's place."""
+        run = self._master.store
+        return run.folder.analysis if run.job.analysis else run.folder.model
 
     def _entitled_site(self, name: str) -> Site | None:
         if self._master.summary is None:
@@ -67,7 +74,8 @@ class FinalModelService:
             self._gate.reject(context, f"the request of the site {name} makes no sense")
         site = self._entitled_site(name)
         is_foreign_state = request.part == "state" and not request.client.startswith(f"{name}/")
-        if site is None or request.job != self._job or is_foreign_state:
+        lacks_part = self._master.store.job.analysis and request.part != "model"
+        if site is None or request.job != self._job or is_foreign_state or lacks_part:
             self._gate.reject(context, f"the site {name} asks for a result that is not its own")
         for piece in self._pieces(request, site):
             self._reports.note_seen(name)
@@ -82,7 +90,7 @@ class FinalModelService:
             for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):
                 yield from _in_pieces(io.BytesIO(memory))
             return
-        path = run.folder.model if request.part == "model" else run.states.newest(request.client)
+        path = self._result if request.part == "model" else run.states.newest(request.client)
         if path:
             with path.open("rb") as file:
                 yield from _in_pieces(file)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import torch
 from safetensors.torch import load
 
+from fedloom.analysis import MAX_RESULT_BYTES
 from fedloom.errors import FedloomError, user_code
 from fedloom.federation.calls import FetchRequest, PollReply
 from fedloom.federation.jobs import SiteJob
@@ -23,6 +24,7 @@ from fedloom.model.tensors import Tensors, payload, safetensors_pieces, under
 from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.files import write_file, writing
+from fedloom.system.results import ANALYSIS_FILE
 from fedloom.task import Task
 from fedloom.tasks.description import describe
 from fedloom.worker.states import SiteStates, site_dir
@@ -63,6 +65,20 @@ def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -
         fetched.unlink(missing_ok=True)
         raise
     job.audit.note("model", sha256=reply.model)
+    job.record_failure(None)
+    job.runs.finish(folder, reply.model)
+
+
+def take_analysis(job: SiteJob, reply: PollReply, fetch: Fetch, draw: Callable[[bytes, Path], None]) -> None:
+    """`draw` writes the report of the result into a folder. So no page or table of the master's is opened here."""
+    pieces = fetch(FetchRequest(job=job.id, part="model"))
+    content = b"".join(_at_most(MAX_RESULT_BYTES, pieces, "the analysis's result"))
+    if hashlib.sha256(content).hexdigest() != reply.model:
+        raise FedloomError("the result that came is not the one that the master announced")
+    folder = job.folder_for(reply.run)
+    draw(content, folder)
+    write_file(folder / ANALYSIS_FILE, [content])
+    job.audit.note("result", sha256=reply.model)
     job.record_failure(None)
     job.runs.finish(folder, reply.model)
 

@@ -403,7 +403,7 @@ class SiteJob:
             return JobStatus("pending", reason)
         if rules.privacy_key and not rules.person and (reason := persons.why_approval_is_needed(offer.job)):
             return JobStatus("pending", reason)
-        if offer.stats:
+        if offer.stats or offer.job.analysis:
             return JobStatus("approved")
         reason = steps.why_approval_is_needed(offer.job, rules.min_examples)
         return JobStatus("pending" if reason else "approved", reason)
@@ -426,7 +426,7 @@ class SiteJob:
             return row
         return row._replace(
             task=job.task.name,
-            algorithm=None if offer.stats else job.algorithm.name,
+            algorithm=None if offer.stats else (job.analysis or job.algorithm).name,
             data=policy.data_of(job),
             stats=offer.stats,
             title=offer.title,

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fedloom import algorithms, tasks
+from fedloom import algorithms, analyses, tasks
 from fedloom.config import yamlfile
 from fedloom.config.job import WORKER_KEYS, Job
 from fedloom.config.jobfile import load_job
@@ -25,7 +25,7 @@ from fedloom.secure.messages import MIN_SITES
 
 ID = re.compile("[0-9a-f]{32}")
 #: The sections of a job that name code, each with what is built in.
-CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN}
+CODE = {"task": tasks.BUILT_IN, "algorithm": algorithms.BUILT_IN, "analysis": analyses.BUILT_IN}
 #: In an offer, `include:NAME` stands for the path of one of its files or folders.
 INCLUDED = "include:"
 _FILE_NAME = re.compile(r"(\w[\w.-]{0,63}/){0,6}\w[\w.-]{0,66}", re.ASCII)
@@ -51,6 +51,11 @@ _FREE = (
     *PROJECT_KEYS,  # an offer has what concerns a site in fields of its own
     *(f"cluster.{key}" for key in WORKER_KEYS),
 )
+
+
+def code_sections(job: Job) -> list[str]:
+    """Those of `CODE` that the job has."""
+    return [section for section in CODE if getattr(job, section)]
 
 
 def id_of(content: bytes) -> str:
@@ -107,6 +112,10 @@ class Offer:
     def built_in(self) -> bool:
         return not self.files
 
+    @property
+    def has_model(self) -> bool:
+        return not (self.stats or self.job.analysis)
+
     def names_own_files(self, value: Any) -> bool:
         """Whether a value is `include:NAME` for one of the offer's files or folders, or a list or mapping of those."""
         if isinstance(value, list | dict):
@@ -144,6 +153,7 @@ class Offer:
             named = all(NAME.fullmatch(name) and _FINGERPRINT.fullmatch(key) for name, key in offer.members.items())
             sound = texts and shallow and named and offer.content == content
             sound = sound and binding(offer.settings) == offer.settings
+            sound = sound and not (offer.stats and offer.settings.get("analysis"))
             _REQUIREMENTS.validate_python(offer.requires)
         except (ValueError, TypeError, AttributeError, RecursionError):
             sound = False
@@ -192,7 +202,7 @@ class Offer:
             first_two_lines = "\n".join(text.split("\n", 2)[:2])
             if any(found.lower() not in _UTF8 for found in _ENCODING.findall(first_two_lines)):
                 raise InputError(f"the offer's {name} declares another encoding than UTF-8. Remove that comment.")
-        names = {section: getattr(self.job, section).name for section in CODE}
+        names = {section: getattr(self.job, section).name for section in code_sections(self.job)}
         own = {section: name for section, name in names.items() if name not in CODE[section]}
         for section, name in own.items():
             place = name.rpartition(":")[0]
@@ -237,7 +247,7 @@ def _gather_files(job: Job, settings: dict[str, Any]) -> dict[str, str]:
     With `include`, the files keep their places relative to each other. Without it, each class's file is at the top.
     """
     sources = {}
-    for section in CODE:
+    for section in code_sections(job):
         place = settings[section]["name"].rpartition(":")[0]
         if place.endswith(".py"):
             sources[section] = Path(place)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedloom.aggregation.work import SCORING
 from fedloom.federation import members
-from fedloom.federation.allowance import STATISTICS, TRAINING
+from fedloom.federation.allowance import ANALYSIS, STATISTICS, TRAINING
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.policy import NeedsApproval
 from fedloom.model.tensors import Tensors
@@ -63,7 +63,7 @@ class PinnedClient(SecAggClient):
         self.forget(keep_buffered=not held.is_buffered)
         # A count of the clients that have examples depends on no model, so asking again shows nothing.
         if not self._offer.stats and "count" not in held.encoders:
-            kind = next((kind for kind in SCORING.values() if kind in held.encoders), TRAINING)
+            kind = next((kind for kind in (*SCORING.values(), ANALYSIS) if kind in held.encoders), TRAINING)
             self._meter.charge(kind, held.round, held.model)
         # Once enough new rows have come in, a sum on an earlier model is a new sum.
         return super().hold(replace(held, data=held.data + self._egress.data_edition))

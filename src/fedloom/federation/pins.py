@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation import intake, members, policy
-from fedloom.federation.allowance import MONTH_DAYS, TRAINING, rounds_pinned, sums_allowed
+from fedloom.federation.allowance import ANALYSIS, MONTH_DAYS, TRAINING, rounds_pinned, sums_allowed
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.offer import Offer
 from fedloom.federation.policy import Policy, SiteSettings
@@ -78,6 +78,8 @@ def _epsilon(offer: Offer, rules: Policy) -> str:
 def _sums(offer: Offer) -> str:
     if offer.stats:
         return "one answer in a run. Giving the same answer again is no new run."
+    if offer.job.analysis:
+        return f"a run may ask at most {sums_allowed(offer.job, ANALYSIS)} different questions."
     text = f"a run may ask for updates on at most {sums_allowed(offer.job, TRAINING)} models"
     if evaluations := sums_allowed(offer.job, "validation"):
         text += f", and for each kind of figures on at most {evaluations}"

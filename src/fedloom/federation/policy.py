@@ -30,7 +30,7 @@ from fedloom.config.section import Count, Positive, Section, listed, not_true_or
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
 from fedloom.federation import free_questions, persons
-from fedloom.federation.offer import CODE, children_of
+from fedloom.federation.offer import CODE, children_of, code_sections
 
 #: The keys in which a built-in task names something to read.
 _PLACES = ("data", "test")
@@ -184,7 +184,7 @@ def names_in(value: Any) -> list[str]:
 
 def data_of(job: Job) -> list[str]:
     """All the data sets that a job asks for."""
-    return sorted(set(names_in([job.task.options, job.algorithm.options])))
+    return sorted(set(names_in([getattr(job, section).options for section in code_sections(job)])))
 
 
 def is_named(value: Any) -> bool:
@@ -270,6 +270,8 @@ def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
     key = policy.privacy_key
     if not key:
         return
+    if job.analysis:
+        raise PolicyRefusal(f"{key}: the site wants example-level privacy, and an analysis gives exact sums.")
     if policy.person and (reason := persons.why_refused(job, policy.person)):
         raise PolicyRefusal(f"policy.person: {reason}")
     if policy.has_budget_for_clients:
@@ -288,7 +290,7 @@ def _check_privacy(job: Job, protections: Protections, policy: Policy) -> None:
 
 
 def _check_places(job: Job, settings: SiteSettings) -> None:
-    for section in CODE:
+    for section in code_sections(job):
         part = getattr(job, section)
         places = places_of(part.name) if section == "task" else ()
         for key, value in part.options.items():
@@ -307,7 +309,7 @@ def _check_places(job: Job, settings: SiteSettings) -> None:
 
 
 def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[str, Any]]:
-    """The task and the algorithm, with a path for each `site:NAME` that `data` has. Relative ones start in `folder`."""
+    """The sections with code, with a path for each `site:NAME` that `data` has. Relative ones start in `folder`."""
 
     def located(value: Any) -> Any:
         if isinstance(value, list):
@@ -320,7 +322,7 @@ def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[
         return str(folder / os.path.expanduser(path))
 
     parts = {}
-    for section in CODE:
+    for section in code_sections(job):
         part = getattr(job, section)
         parts[section] = {"name": part.name} | located(part.options)
     task = parts["task"]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedloom.system.files import crc_of, read_sealed, sync, write_sealed, writing
+from fedloom.system.results import ANALYSIS_FILE
 
 MODEL = "model.safetensors"
 STATS = "stats.json"
@@ -75,7 +76,7 @@ def site_run_of(path: Path) -> Path | None:
 
 
 def _result_in(folder: Path) -> Path | None:
-    for name in (MODEL, STATS):
+    for name in (MODEL, STATS, ANALYSIS_FILE):
         if (folder / name).exists():
             return folder / name
     return None

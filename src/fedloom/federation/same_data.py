@@ -8,7 +8,7 @@ from fedloom.config.job import Job
 from fedloom.datasets.copies import find_copies, find_shared
 from fedloom.federation import policy
 from fedloom.federation.egress import EgressFilter
-from fedloom.federation.offer import CODE
+from fedloom.federation.offer import code_sections
 
 #: What these keys of a task name is not trained on, so it may be what another key names.
 _NOT_TRAINED_ON = ("test", *policy.MODEL_PLACES)
@@ -24,7 +24,7 @@ def refuse_repeats(job: Job, egress: EgressFilter) -> None:
     site = egress.job.site
     settings = site.settings()
     trained_on = []
-    for section in CODE:
+    for section in code_sections(job):
         for key, value in getattr(job, section).options.items():
             places = [Path(settings.place(name, site.folder)) for name in policy.names_in(value)]
             shared = find_shared(places) if len(places) > 1 else None

@@ -11,7 +11,7 @@ from fedloom.federation import budget, policy
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.growth import sizes_of
 from fedloom.federation.new_rows import NewRows
-from fedloom.federation.offer import CODE, Offer, binding
+from fedloom.federation.offer import Offer, binding, code_sections
 from fedloom.federation.pinned import counting_rules
 from fedloom.federation.policy import SiteSettings
 from fedloom.federation.pseudonyms import Pseudonyms
@@ -30,7 +30,7 @@ from fedloom.worker.trainers.serial import Trainer
 
 def check_paths(program: Program, offer: Offer, egress: EgressFilter) -> None:
     """Now that the classes are imported, their annotations tell every key that is a path."""
-    for component in (program.task, program.algorithm):
+    for component in program.components:
         asked = getattr(offer.job, component.section).options
         built_in = component.source is None
         for key in sorted(component.path_keys):
@@ -47,9 +47,10 @@ def approved_settings(sent: str, own: Program, offer: Offer, egress: EgressFilte
     if not isinstance(theirs, dict):  # `load_job` would take a text for the path of a file here
         raise egress.refuse("approval: the master's settings are no job")
     both = (binding(job.plain()) for job in (load_job(theirs).job, offer.job))
-    found, approved = (flatten({key: value for key, value in one.items() if key not in CODE}) for one in both)
+    code = code_sections(offer.job)
+    found, approved = (flatten({key: value for key, value in one.items() if key not in code}) for one in both)
     changed = [key for key in found | approved if found.get(key) != approved.get(key)]
-    for section in CODE:
+    for section in code:
         offered = offer.settings[section] | {"name": getattr(own, section).portable()["name"]}
         differing = (key for key, value in theirs[section].items() if strict(offered.get(key)) != strict(value))
         changed += [f"{section}.{key}" for key in differing if not policy.names_in(offered.get(key))]

@@ -12,7 +12,7 @@ from fedloom.federation import identity
 from fedloom.federation.audit import Audit
 from fedloom.federation.connections import Connections
 from fedloom.federation.reports import SiteReports
-from fedloom.master.master import Master
+from fedloom.master.base import AnyMaster
 from fedloom.system.files import write_file
 from fedloom.system.text import some_of
 
@@ -30,7 +30,7 @@ def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
 
 class MemberWatcher:
     def __init__(
-        self, master: Master, reports: SiteReports, connections: Connections, audit: Audit, check: Callable[[], None]
+        self, master: AnyMaster, reports: SiteReports, connections: Connections, audit: Audit, check: Callable[[], None]
     ) -> None:
         """`check` raises if the job on offer no longer fits the members."""
         self._check = check

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from enum import Flag, StrEnum, auto
 from typing import NamedTuple
 
-from fedloom.config.job import Job
+from fedloom.config.job import Job, Named
 from fedloom.config.protections import Protections
 from fedloom.config.training import Privacy
 
@@ -55,6 +55,14 @@ _UPLOADS = {
     "local": "nothing of the model",
     "scaffold": "the change that training made to the model, and the change of the client's control variate",
 }
+_REGRESSION = "the numbers of rows with and without a gap, each column's sum and whether it has only 0 and 1"
+_AT_ESTIMATES = "At coefficients that the master chooses: the log-likelihood, its gradient and its second derivatives"
+#: What a built-in analysis adds up.
+_ANALYSES = {
+    "glm": f"{_REGRESSION}. {_AT_ESTIMATES}, which are weighted sums of the products of two columns",
+    "cox": f"{_REGRESSION}, and the number of events. {_AT_ESTIMATES}. No time leaves",
+    "kaplan_meier": "the number of rows with a gap, and each group's events and censorings in each analysis.step",
+}
 #: The built-in algorithms under which each client has a model of its own.
 _PERSONAL = ("ditto", "ifca", "local")
 
@@ -66,7 +74,10 @@ def declare(job: Job, stats: bool = False, may_shard: bool = False) -> Declarati
     the workers although the job does not say so.
     """
     protections = Protections.of(job)
-    found = _of_stats(protections) if stats else _of_training(job, protections, may_shard)
+    if job.analysis:
+        found = _of_analysis(job.analysis, protections)
+    else:
+        found = _of_stats(protections) if stats else _of_training(job, protections, may_shard)
     return {declaration.subject: declaration for declaration in found}
 
 
@@ -88,6 +99,12 @@ def _of_stats(protections: Protections) -> Iterator[Declaration]:
         cost = f"ε = {privacy.epsilon:.3g}" if privacy.epsilon else f"one step with the noise {privacy.noise:g}"
         text += f" All but the numbers of clients and of examples have noise, which costs {cost}."
     yield Declaration(Subject.STATISTICS, _masks(protections) | _noise(protections), text)
+
+
+def _of_analysis(analysis: Named, protections: Protections) -> Iterator[Declaration]:
+    what = _ANALYSES.get(analysis.name, "whatever the analysis's code adds up, for any question of the master")
+    text = f"Of all clients together: policy.min_examples, and {what}. Nothing is trained."
+    yield Declaration(Subject.STATISTICS, _masks(protections), text)
 
 
 def _of_training(job: Job, protections: Protections, may_shard: bool) -> Iterator[Declaration]:

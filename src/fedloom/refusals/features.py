@@ -296,6 +296,24 @@ WATCHED_EVALUATION = _when("watching an evaluation", _watches_an_evaluation)
 STOP_ON_GLOBAL_MODEL = _stops_on("stopping on `test.*` or `validation.*`", "test", "validation")
 
 
+# Analyses
+
+
+def _samples_clients(setup: Setup) -> bool:
+    cohort = setup.job.clients_per_round
+    return isinstance(cohort, int) or cohort < 1
+
+
+ANALYSIS = _given("analysis")
+SAMPLED_CLIENTS = _when("`clients_per_round`", _samples_clients)
+OTHER_AGGREGATE = _when(
+    "a robust `server.aggregate`", lambda setup: setup.job.server.aggregate.name not in ("mean", "secure")
+)
+OTHER_ALGORITHM = _when("`algorithm`", lambda setup: setup.job.algorithm.name != "fedavg")
+INIT = _given("init")
+FORK = _given("fork")
+
+
 # The cluster
 
 

@@ -553,8 +553,30 @@ _SHARDED = [
     ),
 ]
 
+_ANALYSES = [
+    Refusal(
+        f.ANALYSIS,
+        [f.PRIVACY],
+        "an analysis gives exact sums, so {other} would protect nobody.",
+        "Remove it. server.aggregate: secure hides each site's sums.",
+    ),
+    Refusal(
+        f.ANALYSIS,
+        [f.SAMPLED_CLIENTS, f.TIMEOUT, f.THRESHOLD, f.SKIP_ON_ERROR, f.BUFFERED, f.SIMULATE],
+        "each sum of an analysis needs the same rows, and with {other} it could lack some.",
+        "Remove that key.",
+    ),
+    Refusal(
+        f.ANALYSIS,
+        [f.OTHER_ALGORITHM, f.OTHER_AGGREGATE, f.SERVER_CLIP, f.COMPRESSION, f.SHARDED, f.INIT, f.FORK, f.HOLDOUT],
+        "an analysis trains no model, so it has no use for {other}.",
+        "Remove that key.",
+    ),
+]
+
 #: A job gets the message of the first row that fits it.
 TABLE = [
+    *_ANALYSES,
     *_OPTIMIZER_STATE,
     *_FEDERATION,
     *_CONNECTIONS,

@@ -103,7 +103,14 @@ def templates() -> jinja2.Environment:
         "folder_status": folder_status,
         "scores": scores,
     }
-    for function in (wording.number, wording.duration, wording.byte_size, wording.counted, setting_text):
+    for function in (
+        wording.number,
+        wording.duration,
+        wording.byte_size,
+        wording.counted,
+        wording.shortened,
+        setting_text,
+    ):
         environment.filters[function.__name__] = function
     return environment
 

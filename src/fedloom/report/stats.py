@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.report.page import write_page
+from fedloom.report.wording import shortened
 from fedloom.system.text import counted
 
 #: The page draws this many of a table's columns, and of the classes or a column's categories the most common.
@@ -15,7 +16,6 @@ MAX_BARS = 100
 WIDTH = 340
 LEFT = 112
 ROW = 30
-_NAME_LENGTH = 16
 
 Figures = Mapping[str, Any]
 
@@ -34,15 +34,6 @@ def rows_of(stats: Figures) -> list[SiteRow]:
         named.append((counted(others["clients"], "other client"), others))
     rows = [SiteRow(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]
     return [*rows, SiteRow("Pooled", stats["pooled"], "colour7")]
-
-
-def shortened(text: str, length: int = _NAME_LENGTH) -> str:
-    """Names often begin alike, so it keeps both ends."""
-    if len(text) <= length:
-        return text
-    head = length // 4
-    tail = length - head - 1
-    return f"{text[:head]}…{text[-tail:]}"
 
 
 class Plot:

@@ -22,6 +22,15 @@ def number(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else "nan"
 
 
+def shortened(text: str, length: int = 16) -> str:
+    """Names often begin alike, so it keeps both ends."""
+    if len(text) <= length:
+        return text
+    head = length // 4
+    tail = length - head - 1
+    return f"{text[:head]}…{text[-tail:]}"
+
+
 def byte_unit(size: float) -> tuple[str, int]:
     """The largest unit that `size` has one of."""
     units = [(name, 1000**power) for power, name in enumerate(("B", "kB", "MB", "GB", "TB"))]
@@ -89,4 +98,6 @@ def status_text(status: Mapping[str, Any]) -> str:
 
 
 def ending(summary: Mapping[str, Any]) -> str:
+    if "sums" in summary:
+        return f"finished its analysis after {counted(summary['sums'], 'sum')}"
     return f"{_REASONS.get(summary['reason'], summary['reason'])} after {counted(summary['rounds'], 'round')}"

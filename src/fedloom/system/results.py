@@ -12,7 +12,8 @@ from fedloom.system.files import crc_of, read_sealed, write_sealed
 from fedloom.system.state_files import versions
 
 CHECKSUMS = "checkpoints/results.json"
-_RESULTS = ("model.safetensors", "summary.json", "clients.json")
+ANALYSIS_FILE = "analysis.json"
+_RESULTS = ("model.safetensors", "summary.json", "clients.json", ANALYSIS_FILE)
 _BEST = "best.safetensors"
 
 log = logging.getLogger("fedloom")

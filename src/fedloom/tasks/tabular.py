@@ -132,7 +132,7 @@ class Csv(Classifier):
             Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
             for name in in_order
         ]
-        output = Column(target, _codes(classes, target), required=True)
+        output = Column(target, _codes(classes, target), required=True, is_target=True)
         self.schema = Schema(inputs, output, columns, decimal, encoding)
         #: The keys that make the model and read a row for it. They name no file.
         self.description: dict[str, Any] = {
@@ -151,6 +151,21 @@ class Csv(Classifier):
             self.description["scale"] = self.scale
         self.classes = self.schema.target.width
         super().__init__(**kwargs)
+
+    @property
+    def levels(self) -> dict[str, list[str]]:
+        """The names of the values of each column that has categories or classes."""
+        listed = self.description["categories"] | {self.schema.target.name: self.description["classes"]}
+        return {column: [_name_of(value) for value in values] for column, values in listed.items() if values}
+
+    def _begin_analysis(self) -> None:
+        """An analysis reads all rows in float64, and leaves out by itself those that have no target."""
+        self.validation = 0.0
+        self.schema = replace(self.schema, target=replace(self.schema.target, required=False), exact=True)
+
+    def _for_analysis(self, data: Dataset) -> dict[str, np.ndarray]:
+        assert isinstance(data, TensorDataset)
+        return self.schema.columns_of(*(tensor.numpy() for tensor in data.tensors))
 
     def model(self) -> nn.Module:
         inputs = self.schema.features
@@ -219,7 +234,7 @@ class Csv(Classifier):
         """The clients' training data, and their validation data."""
         files = self._files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by, self.person_column)
-        if not self.schema.target.codes:
+        if not (self.schema.target.codes or self.schema.exact):
             size = float(abs(arrays["y"]).mean())
             if size > 100 * self.target_scale:
                 log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)
@@ -310,6 +325,10 @@ def _codes(values: Sequence[Value | list[Value]] | None, column: str) -> dict[Ke
                     "If they differ in spelling, as 250.1 and 250.10 do, put each in quotes."
                 )
     return codes or None
+
+
+def _name_of(value: Value | list[Value]) -> str:
+    return " | ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _paths(given: Path | list[Path] | None) -> list[Path]:

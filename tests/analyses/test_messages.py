@@ -1,0 +1,66 @@
+"""What has no estimate gets a message, and never a number."""
+
+import numpy as np
+import pytest
+
+import fedloom
+from support.patients import ARMS, COX, KAPLAN_MEIER, patients
+
+TABLE = patients(200)
+ROW = np.arange(200)
+BINOMIAL = {"name": "glm", "family": "binomial"}
+POISSON = {"name": "glm", "family": "poisson"}
+GAUSSIAN = {"name": "glm", "family": "gaussian"}
+CASES = {
+    "complete separation": (BINOMIAL, {"ill": 1 * (TABLE["age"] > 60)}, "separation.* from 'age'"),
+    "a marker of the ill alone": (BINOMIAL, {"x": TABLE["ill"] * (ROW % 9 == 0)}, "separation.* from 'x', so"),
+    "a marker of zero counts": (POISSON, {"x": (1 - TABLE["ill"]) * (ROW % 9 == 0)}, "separation.* from 'x', so"),
+    "a marker of survivors": (COX, {"x": (1 - TABLE["died"]) * (ROW % 4 == 0)}, "separation.* from 'x', so"),
+    "the order of deaths": (COX, {"x": TABLE["days"], "died": ROW * 0 + 1}, "separation.* from 'x'"),
+    "a sum": (BINOMIAL, {"x": TABLE["age"] / 3 + 1e6 * TABLE["dose"]}, "collinear.*'x' follows from 'age', 'dose'"),
+    "a copy": (GAUSSIAN, {"x": TABLE["age"]}, "collinear.*'x' follows from 'age'"),
+    "a constant": (POISSON, {"x": ROW * 0 + 0.1}, "collinear.*'x' is constant"),
+    "a mark of the client": (COX, {"x": 0.1 * (ROW >= 120) + 0.7}, "'x' is constant within each client"),
+    "an exact fit": (GAUSSIAN, {"ill": TABLE["age"] * 0.3 + 1}, "follows exactly"),
+    "nobody ill": (BINOMIAL, {"ill": ROW * 0}, "no events"),
+    "everybody ill": (BINOMIAL, {"ill": ROW * 0 + 1}, "every row"),
+    "no deaths": (COX, {"died": ROW * 0}, "no events"),
+    "no deaths on a curve": (KAPLAN_MEIER, {"died": ROW * 0}, "no events"),
+    "two deaths": (COX, {"died": 1 * (ROW % 100 == 50)}, "too few events: 2 for 5 parameters"),
+    "few complete rows": (BINOMIAL, {"x": np.where(ROW < 9, ROW, np.nan)}, "too few rows: 9 have no gap"),
+    "no complete row": (COX, {"x": ROW * np.nan}, "too few rows: 0 have no gap"),
+    "no time": (KAPLAN_MEIER, {"days": ROW * np.nan}, "too few rows: 0 have no gap"),
+    "an unused category": (BINOMIAL, {"arm": np.array(["b", "c"])[ROW % 2]}, "the value 'a' of 'arm'"),
+    "three outcomes": (BINOMIAL, {"ill": ROW % 3}, "List them in task.classes"),
+    "a count below 0": (POISSON, {"ill": ROW - 1}, "below 0"),
+    "a time below 0": (COX, {"days": ROW - 1}, "a time below 0"),
+    "events of 1 and 2": (KAPLAN_MEIER, {"died": TABLE["died"] + 1}, r"as in \{died: \[1, 2\]\}"),
+    "groups of numbers": (KAPLAN_MEIER | {"by": "age"}, {}, "whole numbers from 0 to 99"),
+    "too fine a grid": (KAPLAN_MEIER | {"step": 1e-9}, {}, "too fine a grid"),
+    "one column twice": (COX | {"event": "days"}, {}, "name the same column"),
+}
+
+
+@pytest.mark.parametrize(("analysis", "columns", "message"), CASES.values(), ids=CASES)
+def test_a_message_and_no_number(analyse, tmp_path, analysis, columns, message):
+    task = {"features": ["age", "dose", "arm", "x"], "categories": {"arm": ARMS}, "target": "ill"}
+    with pytest.raises(fedloom.InputError, match=message):
+        analyse(TABLE | {"x": ROW % 7} | columns, analysis, **task)
+    assert not [*tmp_path.glob("*/analysis.json"), *tmp_path.glob("*/report.html")]
+
+
+def test_a_far_outlier_is_no_separation(analyse):
+    task = {"features": ["age"], "target": "ill"}
+    usual = analyse({name: column[1:] for name, column in TABLE.items()}, BINOMIAL, **task).analysis
+    outlier = {"age": np.where(ROW, TABLE["age"], 999_999), "ill": np.where(ROW, TABLE["ill"], 1)}
+    found = analyse(TABLE | outlier, BINOMIAL, **task).analysis
+    assert found["coefficients"]["age"] == pytest.approx(usual["coefficients"]["age"], rel=1e-6)
+
+
+def test_events_may_be_words_and_a_time_on_the_grid_stays_there(analyse):
+    table = {"days": [1.1, 1.11, 0, 1.2], "died": ["yes", "no", "yes", "yes"]}
+    analysis = {"name": "kaplan_meier", "time": "days", "event": "died", "step": 0.1}
+    result = analyse(table, analysis, cuts=[2], target="died", classes=["no", "yes"]).analysis
+    curve = result["curves"]["all"]
+    assert (curve["time"], curve["at_risk"]) == ([0, 1.1, 1.2], [4, 3, 2])
+    assert curve["survival"] == pytest.approx([0.75, 0.5, 0.25]) and result["log_rank"] is None

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedloom.algorithm import Algorithm
+from fedloom.analysis import Analysis
 from fedloom.config.code import IN_MEMORY
 from fedloom.errors import InputError
 from fedloom.task import Task
@@ -18,7 +19,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 #: What no other process could import, by the name that stands for it in the job.
 Objects = dict[str, Any]
 
-_KINDS: dict[str, type] = {"task": Task, "algorithm": Algorithm}
+_KINDS: dict[str, type] = {"task": Task, "algorithm": Algorithm, "analysis": Analysis}
 
 
 def _name_of(given: Any) -> str:
@@ -72,7 +73,7 @@ def _with_names(value: Any, objects: Objects) -> Any:
         return type(value)(_with_names(item, objects) for item in value)
     if isinstance(value, Algorithm):
         check_object("algorithm", value, {})
-    is_class = isinstance(value, type) and issubclass(value, Task | Algorithm | Tracker)
+    is_class = isinstance(value, type) and issubclass(value, Task | Algorithm | Analysis | Tracker)
     if not (is_class or isinstance(value, Task)):
         return value
     name = _name_of(value)

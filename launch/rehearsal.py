@@ -57,7 +57,7 @@ def check_any_job(path: Path, overrides: list[str], samples: Mapping[str, Path])
         return
     yield from check_job(path, overrides)
     is_project = job.include or job.requires or job.sites or job.about.title or job.about.purpose
-    if is_project and any(".py:" in part.name for part in (job.task, job.algorithm)):
+    if is_project and any(".py:" in part.name for part in (job.task, job.algorithm, job.analysis) if part):
         yield from rehearse(path, overrides, samples, has_local_data=True)
 
 

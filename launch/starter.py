@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from fedloom import algorithms, tasks
+from fedloom import algorithms, analyses, tasks
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.report import trackers
@@ -42,8 +42,9 @@ def job_schema() -> Schema:
     sections = schema["$defs"]
     keys = schema["properties"]
     general = sections.pop("Named")
-    for name, package in (("Task", tasks), ("Algorithm", algorithms), ("Tracker", trackers)):
+    for name, package in (("Task", tasks), ("Algorithm", algorithms), ("Analysis", analyses), ("Tracker", trackers)):
         sections[name] = _named(general, package.BUILT_IN)
+    keys["analysis"]["anyOf"][0]["$ref"] = "#/$defs/Analysis"
     keys["task"]["$ref"] = "#/$defs/Task"
     keys["algorithm"]["$ref"] = "#/$defs/Algorithm"
     tracker = {"$ref": "#/$defs/Tracker"}

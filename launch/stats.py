@@ -91,8 +91,14 @@ def _head(program: Program, pooled: dict[str, Any], outline: Outline) -> dict[st
     return {"task": program.job.task.name.rpartition(":")[2], "pooled": pooled}
 
 
-def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
+def _load(path: Path, overrides: list[str]) -> Program:
+    """Of a job's analysis, only the columns that it has added to the task count here."""
     program = load_program(path, overrides)
+    return replace(program, job=program.job.replace({"analysis": None}), analysis=None)
+
+
+def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
+    program = _load(path, overrides)
     program.check_default_workers()
     clients, outline = _all_clients(program)
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
@@ -113,7 +119,7 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
-    program = load_program(path, overrides)
+    program = _load(path, overrides)
     job = program.job
     federation = Federation(folder).only(job.sites)
     enough = count_of_sites(job, program.given)

@@ -123,6 +123,8 @@ def test_job_keys_in_the_text_exist(page):
 @pytest.mark.parametrize("block", on_every_page("yaml"))
 def test_a_job_fragment_is_valid(block):
     job = ANY_JOB | yamlfile.parse(block, "the manual")
+    if "analysis" in job:
+        del job["rounds"]
     if is_sweep_file(job):
         load_point(load_plan(yamlfile.parse(block, "") | {"job": ROOT / job["job"]}, {}).points[-1])
         return

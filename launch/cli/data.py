@@ -23,7 +23,7 @@ def stats(
     """Compare the clients' or the sites' data before training. Prints JSON, and writes a page with plots."""
     from fedloom.launch.stats import federation_stats, local_stats
     from fedloom.report.page import check_name
-    from fedloom.report.stats import write_stats
+    from fedloom.report.stats import baseline_file, write_stats
 
     check_name(out)
     if listen and not federation:
@@ -33,4 +33,4 @@ def stats(
         found = federation_stats(job, keys, federation, listen) if federation else local_stats(job, keys)
     print(json.dumps(found), flush=True)
     write_stats(found, out)
-    logging.getLogger("fedloom").info("wrote %s", out)
+    logging.getLogger("fedloom").info("wrote %s and %s", out, baseline_file(out))

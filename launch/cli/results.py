@@ -78,7 +78,7 @@ def report(
     asked = {key: value for key, value in options.items() if value is not None}
     if analyses := [run for run in runs if (run / ANALYSIS_FILE).exists()]:
         if len(runs) > 1 or asked or csv or table or figure:
-            raise InputError(f"{analyses[0]} is an analysis. Name it alone, with no options but --out and --csv-folder.")
+            raise InputError(f"{analyses[0]} is an analysis. Name it alone, with only --out or --csv-folder.")
         check_name(out)
         analysis = AnalysisReport.of_run(runs[0])
         analysis.write_page(out)

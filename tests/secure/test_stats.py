@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 
+from fedloom.report.baseline import baseline_table
 from fedloom.secure.figures import Unmasked, pack
 from fedloom.secure.masks import add_upload
 from fedloom.secure.messages import Member, Slot, Terms
 from fedloom.stats.pooling import REACH, Pooler
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.secure import HISTOGRAMS, STATISTICS, histograms, pooled, statistics
-from fedloom.stats.summing import sum_up
+from fedloom.stats.summing import sum_up, sum_up_for_masks
 
 OUTLINE = Outline(["no", "yes"], {"age": (), "time": (), "same": (), "empty": (), "rare": (), "ward": ["a", "b", "c"]})
 
@@ -34,10 +35,9 @@ def summed(everyone, purpose, slots, bins):
     return Unmasked(terms, total)
 
 
-@pytest.mark.parametrize("least", [1, 10])
-def test_they_are_the_pooled_figures(least):
+def test_they_are_the_pooled_figures():
     sites = [rows(40, 0), rows(300, 5), rows(900, -4)]
-    everyone = [sum_up(site, 1, OUTLINE, least) for site in sites]
+    everyone = [sum_up(site, 1, OUTLINE, 1) for site in sites]
     add_up = partial(summed, everyone)
     found, expected = pooled(OUTLINE, add_up), Pooler(everyone, OUTLINE).figures(everyone)
     for at, (name, column) in enumerate(found["columns"].items()):
@@ -54,6 +54,39 @@ def test_they_are_the_pooled_figures(least):
     assert found == expected
 
 
+def hospital(ill, well, marked=0, gaps=0):
+    """Its column `rare` is 1 in so many rows, and its ward is the last in the same rows."""
+    site = rows(ill + well, 0)
+    site.labels[:] = np.arange(ill + well) < ill
+    is_marked = np.arange(ill + well) < marked
+    site.cells[4] = is_marked
+    site.cells[5] = np.where(is_marked, 2, np.arange(ill + well) % 2)
+    site.cells[1, :gaps] = np.nan
+    return sum_up_for_masks(site, 1, OUTLINE, 10)
+
+
+def test_counts_that_are_small_at_each_site_are_whole_in_the_total():
+    everyone = [hospital(115, 8, 4, 3), hospital(149, 51, 4, 3), hospital(106, 188, 4, 5)]
+    found = pooled(OUTLINE, partial(summed, everyone))
+    assert found["classes"] == {"counts": {"no": 247, "yes": 370}, "withheld": 0}
+    columns = found["columns"]
+    assert (columns["ward"]["categories"]["counts"]["c"], columns["time"]["gaps"]) == (12, 11)
+    assert columns["rare"]["mean"] == pytest.approx(12 / 617)
+    assert ["Class: yes", "370 (60.0%)"] in baseline_table([("Pooled", found)], sums_lower_bounds=False)
+
+
+def test_counts_that_are_small_in_the_total_are_withheld():
+    everyone = [hospital(3, 80, 3, 1), hospital(3, 90, 3, 1), hospital(3, 100, 3, 1)]
+    found = pooled(OUTLINE, partial(summed, everyone))
+    assert found["classes"]["counts"] == {"no": None, "yes": None}
+    columns = found["columns"]
+    assert list(columns["ward"]["categories"]["counts"].values()).count(None) == 2
+    assert (columns["time"]["gaps"], columns["rare"]["mean"], columns["rare"]["mean_withheld"]) == (None, None, 1)
+    assert not any(columns["rare"]["histogram"]["counts"])
+    assert min(filter(None, columns["age"]["histogram"]["counts"])) >= 10
+    assert ["rare, mean (SD)", "withheld"] in baseline_table([("Pooled", found)], sums_lower_bounds=False)
+
+
 def test_the_sum_of_squares_has_no_trace_of_the_sites_sizes():
     """Exact, it would be a fraction over the product of the sizes, which a continued fraction finds."""
     everyone = [sum_up(rows(size, 0), 1, OUTLINE, 10) for size in (303, 123, 200)]
@@ -67,7 +100,7 @@ def test_the_sum_of_squares_has_no_trace_of_the_sites_sizes():
 def with_ages(deviation):
     site = rows(300, 0)
     site.cells[0] = np.random.default_rng(0).normal(50, deviation, 300)
-    return sum_up(site, 1, OUTLINE, 10)
+    return sum_up_for_masks(site, 1, OUTLINE, 10)
 
 
 def test_bins_that_are_too_fine_for_some_sites_do_not_leave_another_alone_in_the_sum():

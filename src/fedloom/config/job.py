@@ -39,7 +39,7 @@ class Job(Section):
     rounds: Index = 0
     """Rounds to train. 0 writes the initial model. Raising it continues a finished run."""
     analysis: Named | None = None
-    """In the place of `rounds`: `glm`, `cox`, `kaplan_meier` or your own, with its arguments. Nothing is trained."""
+    """Statistics in the place of `rounds`. The keys beside `name` are its constructor arguments."""
     seed: Index = 0
     """Decides the initial model, the cohorts, the batches and every other random choice."""
     init: Path | None = None
@@ -95,7 +95,7 @@ class Job(Section):
 
     def plain(self) -> dict[str, Any]:
         """The job as JSON data."""
-        return self.model_dump(mode="json", exclude=None if self.analysis else {"analysis"})
+        return self.model_dump(mode="json")
 
     def replace(self, changes: dict[str, Any]) -> "Job":
         """A copy with other values under these dotted keys."""

@@ -64,7 +64,12 @@ class Attendance:
     """Without a `count`, round 1 waits for every member, also for one that is added meanwhile."""
 
     def __init__(
-        self, federation: Membership, reports: SiteReports, master: AnyMaster, count: int | None, check: Callable[[], None]
+        self,
+        federation: Membership,
+        reports: SiteReports,
+        master: AnyMaster,
+        count: int | None,
+        check: Callable[[], None],
     ) -> None:
         """`check` raises if the job on offer no longer fits the members."""
         self._check = check

@@ -101,6 +101,8 @@ def _limits(offer: Offer, rules: Policy) -> Iterator[str]:
         yield "The code below could read and send all that this user can read. Approve it only if you trust it."
     if job.analysis:
         yield from _limits_of_analysis(job.analysis.name, protections.masks, minimum)
+    elif offer.stats and protections.masks and not protections.noise_at_site:
+        yield f"The master sees the counts of all sites together, and an honest one withholds those under {minimum}."
     elif offer.stats and not protections.noise_at_site:
         yield f"Counts of under {minimum} examples are withheld, but a count can follow from the answers to two offers."
     elif _has_noise_in_shares(offer):

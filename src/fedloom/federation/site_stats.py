@@ -13,13 +13,13 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pinned import Meter
 from fedloom.federation.site_rules import ReleaseAudit
-from fedloom.privacy.releases import declare
+from fedloom.privacy.releases import Subject, declare
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import Input, SecAggClient
 from fedloom.secure.messages import Answer
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.secure import encoders
-from fedloom.stats.summing import sum_up
+from fedloom.stats.summing import sum_up, sum_up_for_masks
 from fedloom.stats.sums import Sums
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
 from fedloom.worker.door import Door, Released
@@ -59,6 +59,8 @@ class SiteStats:
         self._is_noisy = with_noise is not None
         if with_noise:
             self._sums = with_noise(rows, len(clients), outline)
+        elif self._door.masks(Subject.STATISTICS):
+            self._sums = sum_up_for_masks(rows, len(clients), outline, minimum)
         else:
             self._sums = sum_up(rows, len(clients), outline, minimum)
         self._content = self._sums.model_dump_json().encode()

@@ -20,6 +20,7 @@ from fedloom.report.charts import CurvePoint, LineChart
 from fedloom.report.forest import Forest
 from fedloom.report.page import write_page
 from fedloom.report.run import RunReader
+from fedloom.report.wording import figure
 from fedloom.system.files import writing
 from fedloom.system.results import ANALYSIS_FILE, check_result
 from fedloom.system.text import printable
@@ -95,13 +96,6 @@ class Survival(NamedTuple):
     chart: LineChart
     #: For each curve: its name, and where on the chart how many are at risk.
     at_risk: list[tuple[str, list[tuple[float, int]]]]
-
-
-def figure(value: float | None) -> str:
-    """Four digits, or all that are before the point."""
-    if value is None:
-        return "–"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def p_value(p: float) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedloom.report import export
+from fedloom.report.baseline import baseline_table
 from fedloom.report.page import write_page
 from fedloom.report.wording import shortened
 from fedloom.system.text import counted
@@ -12,6 +14,7 @@ from fedloom.system.text import counted
 #: The page draws this many of a table's columns, and of the classes or a column's categories the most common.
 MAX_COLUMNS = 100
 MAX_BARS = 100
+MAX_BASELINE_ROWS = 300
 #: A plot has a row of bars for each site. These are its width, where the bars begin, and a row's height.
 WIDTH = 340
 LEFT = 112
@@ -85,10 +88,25 @@ def distance(column: Figures, pooled: Figures) -> float:
     return abs(column["mean"] - pooled["mean"]) / pooled["deviation"] if pooled["deviation"] else 0
 
 
+def baseline_file(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-baseline.csv")
+
+
 def write_stats(stats: Figures, out: Path) -> None:
     rows = rows_of(stats)
+    baseline = baseline_table([(row.name, row.figures) for row in rows], sums_lower_bounds=len(rows) > 1)
     columns = stats["pooled"]["columns"]
     classes = Plot(rows, [row.figures["classes"] for row in rows]) if stats["pooled"]["classes"] else None
     plots = {name: column_plot(rows, name) for name in list(columns)[:MAX_COLUMNS]}
     helpers = {"shortened": shortened, "distance": distance, "WIDTH": WIDTH, "LEFT": LEFT}
-    write_page("stats.html", out, stats=stats, rows=rows, classes=classes, plots=plots, **helpers)
+    write_page(
+        "stats.html",
+        out,
+        stats=stats,
+        rows=rows,
+        classes=classes,
+        plots=plots,
+        baseline=baseline[:MAX_BASELINE_ROWS],
+        **helpers,
+    )
+    export.save(baseline_file(out), export.csv_text(baseline))

@@ -22,6 +22,13 @@ def number(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else "nan"
 
 
+def figure(value: float | None) -> str:
+    """Four digits, or all that are before the point."""
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
 def shortened(text: str, length: int = 16) -> str:
     """Names often begin alike, so it keeps both ends."""
     if len(text) <= length:

@@ -1,6 +1,6 @@
 """Statistics as two secure sums: the counts and moments first, and then the histograms, on bins that those settle.
 
-A site adds just what it could have shown alone, so whatever bins a master chooses, they tell of no fewer examples.
+The sites add whole counts, and the master withholds those of the total that are below their largest `min_examples`.
 The first sum also shows the widest bins that any site has. Finer ones would show the site with the narrowest alone.
 """
 
@@ -17,6 +17,7 @@ from fedloom.secure.messages import Slot, Terms
 from fedloom.stats.pooling import REACH, Pooler, bin_width, known_count
 from fedloom.stats.rows import Outline
 from fedloom.stats.sums import ColumnSums, Counts, Moments, Sums
+from fedloom.stats.totals import judged_column, judged_counts
 
 #: The purposes of the two sums.
 STATISTICS = "statistics"
@@ -47,6 +48,7 @@ def statistics(sums: Sums, outline: Outline) -> dict[str, Figure]:
     """A site's figures in the first sum."""
     figures = {
         "sizes": Figure("whole", [sums.clients, sums.examples, int(sums.classes is None)]),
+        "min_examples": Figure("largest", min(sums.min_examples, LEVELS - 1)),
         "classes": Figure("whole", _coded(sums.classes or Counts(), outline.class_limit)),
     }
     for name, categories in outline.columns.items():
@@ -163,20 +165,27 @@ def pooled(
     nothing = statistics(Sums(clients=0, examples=0, min_examples=0), outline)
     first = unmask(STATISTICS, {name: figure.slot for name, figure in nothing.items()}, {})
     whole = _as_one_site(first, outline)
-    figures = Pooler([whole], outline).figures([whole])
-    for name, column in figures["columns"].items():
-        _, column["gaps_withheld"], means_withheld = first.wholes(f"gaps/{name}")
-        if not outline.columns[name]:
-            column["mean_withheld"] = means_withheld
-
+    columns = dict(whole.columns)
     edges = {}
     for name in _numeric(outline):
         [level] = first.largest(f"width/{name}")
-        edges[name] = _edges(whole.columns[name].moments, _width(level))
-    if not edges:
-        return figures
-    second = unmask(HISTOGRAMS, {f"bins/{name}": Slot(format="whole", shape=(1 + _BINS,)) for name in edges}, edges)
-    for name in edges:
-        withheld, *bins = second.wholes(f"bins/{name}")
-        figures["columns"][name]["histogram"] = _histogram(edges[name], withheld, bins)
+        edges[name] = _edges(columns[name].moments, _width(level))
+    if edges:
+        slots = {f"bins/{name}": Slot(format="whole", shape=(1 + _BINS,)) for name in edges}
+        second = unmask(HISTOGRAMS, slots, edges)
+        for name in edges:
+            columns[name] = columns[name].model_copy(update={"counts": _counts(second.wholes(f"bins/{name}"))})
+
+    [least] = first.largest("min_examples")
+    judged = {name: judged_column(column, least) for name, column in columns.items()}
+    classes = whole.classes and judged_counts(whole.classes, least)
+    whole = whole.model_copy(update={"classes": classes, "columns": judged})
+    figures = Pooler([whole], outline).figures([whole])
+    for name, column in figures["columns"].items():
+        _, gaps_withheld, means_withheld = first.wholes(f"gaps/{name}")
+        column["gaps_withheld"] = max(column["gaps_withheld"], gaps_withheld)
+        if name in edges:
+            column["mean_withheld"] = max(column["mean_withheld"], means_withheld)
+            withheld, *bins = _coded(judged[name].counts, _BINS)
+            column["histogram"] = _histogram(edges[name], withheld, bins)
     return figures

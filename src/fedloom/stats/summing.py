@@ -13,10 +13,12 @@ A site sends no minimum and no maximum, and withholds:
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from fedloom.errors import InputError
+from fedloom.secure.figures import LEVELS
 from fedloom.stats.pooling import bin_width
 from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.sums import ColumnSums, Counts, Moments, Sums
@@ -33,11 +35,22 @@ def sum_up(rows: Rows, clients: int, outline: Outline, min_examples: int) -> Sum
     return Sums(clients=clients, examples=rows.examples, min_examples=min_examples, classes=classes, columns=columns)
 
 
+def sum_up_for_masks(rows: Rows, clients: int, outline: Outline, min_examples: int) -> Sums:
+    """Nothing is withheld, and the master judges the total. A secure sum can tell it only of a minimum below 256."""
+    if min_examples >= LEVELS:
+        return sum_up(rows, clients, outline, min_examples)
+    return sum_up(rows, clients, outline, 1).model_copy(update={"min_examples": min_examples})
+
+
 def _counted(cells: np.ndarray, least: int, withheld: int = 0) -> Counts:
+    keys, counts = np.unique(cells, return_counts=True)
+    return without_small_counts(zip(keys.tolist(), counts.tolist(), strict=True), least, withheld)
+
+
+def without_small_counts(counts: Iterable[tuple[float, int]], least: int, withheld: int) -> Counts:
     """Withholds the small cells, and then the next smallest, until the total does not give them away."""
     shown = []
-    keys, counts = np.unique(cells, return_counts=True)
-    for count, key in sorted(zip(counts.tolist(), keys.tolist(), strict=True)):
+    for count, key in sorted((count, key) for key, count in counts):
         if count < least or 0 < withheld < least:
             withheld += count
         else:

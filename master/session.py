@@ -18,7 +18,7 @@ from fedloom.master.relay import transfers
 from fedloom.master.relay.planner import Gather
 from fedloom.master.sites import Batches, Sites
 from fedloom.master.store.client_states import ClientStates, opened
-from fedloom.model.tensors import payload
+from fedloom.model.tensors import Recycler, payload
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Faulty
@@ -38,6 +38,7 @@ class MasterSession:
         self._version = NO_MODEL.number
         #: Whether the states of its present work may travel in bundles.
         self._bundles = False
+        self._message_memory = Recycler()
 
     def serve(self, batches: Batches, sites: Sites) -> None:
         while batch := batches.get():
@@ -174,11 +175,10 @@ class MasterSession:
     def _send_own_message(self, client: str, result: Result) -> None:
         if result.work.messages is None:
             return
-        specs, data = result.work.messages.read(client)
-        self._worker.channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(specs))))
-        if len(data):
-            self._link.send({"message": data})
-        result.bytes_down += len(data)
+        tensors = result.work.messages.read(client, self._message_memory)
+        self._worker.channel.send(pb.Message(client_state=pb.ClientState(client=client, tensors=describe(tensors))))
+        self._link.send(tensors)
+        result.bytes_down += payload(tensors)
 
     def _send_bundle(self, first: str, result: Result) -> bool:
         """The states of this client and the next ones. False, with nothing sent, unless there are several."""

@@ -21,7 +21,7 @@ from fedloom.system.fault_points import fault_point
 from fedloom.task import is_built_in
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.link import Link
-from fedloom.transport.wire import describe, joined, pack_totals, read_specs, receive_joined
+from fedloom.transport.wire import describe, joined, pack_totals, read_specs
 from fedloom.worker.bundles import StateBundles
 from fedloom.worker.door import Released
 from fedloom.worker.downloads import rebuilt
@@ -73,6 +73,7 @@ class WorkerSession:
         self._stored: dict[str, Tensors] = {}
         self._bundles = StateBundles(channel, link, states)
         self._model_memory = Recycler()
+        self._message_memory = Recycler()
         self._staging = Staging()
         self._reported_at = time.monotonic()
 
@@ -215,7 +216,12 @@ class WorkerSession:
         if not self._executor.plan.sends_messages:
             raise Faulty("the master has a message for each client, which this job's algorithm does not")
         specs = read_specs(self._channel.expect("client_state").tensors)
-        return stored | prefixed(MESSAGE, receive_joined(specs, self._link.receive, self._executor.device))
+        message = {
+            name: self._message_memory.empty(name, spec.shape, spec.dtype, self._executor.device)
+            for name, spec in specs.items()
+        }
+        self._link.receive(message)
+        return stored | prefixed(MESSAGE, message)
 
     def _fetch_state(self, client: str) -> Tensors:
         device = self._executor.device

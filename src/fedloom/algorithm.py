@@ -434,8 +434,8 @@ class Algorithm:
     def choose(self, client: Client) -> Choice:
         """The model that the client trains and is scored with, given its message, its state and its data.
 
-        `client.model` is the global model when it is called. After a round, a client is scored with its choice for the
-        next one. What that call does to `client.state` is not kept.
+        `client.model` is the global model at first, and any other may be loaded into it to try. After a round, a client
+        is scored with its choice for the next one. What that call does to `client.state` is not kept.
         """
         return Choice()
 

@@ -14,6 +14,7 @@ from fedloom.algorithms import IFCA
 from fedloom.launch.check import check_job
 from fedloom.launch.saved import evaluate, export
 from support.jobs import FRAGILE, PLAIN, bits, forget_rounds_after, merged, write_job
+from support.own_algorithms import Crashing
 from support.personal import Validated
 from support.reference import assert_weights, backward, cohorts, flat, gradient, mean, seeded, setting, with_weights
 from support.tasks import make_data
@@ -125,21 +126,24 @@ class Noted(IFCA):
     """Each client's message is random, and moves its start."""
 
     def message(self, server, client):
-        return {"shift": torch.randn(1) / 100, "round": torch.tensor(server.round)}
+        odd = {"empty": torch.zeros(0, 2), "turned": torch.arange(6).view(2, 3).T.bfloat16()}
+        return odd | {"shift": torch.randn(1) / 100, "round": torch.tensor(server.round)}
 
     def choose(self, client):
-        assert client.message["round"] == client.round
+        assert client.message["round"] == client.round and client.message["turned"][0].tolist() == [0, 3]
         weights, model = super().choose(client)
         return fedloom.Choice(weights | {"parameters": weights["parameters"] + client.message["shift"]}, model)
 
 
-def test_workers_and_a_resume_change_no_bit_under_compression(train):
+def test_workers_a_crash_and_a_resume_change_no_bit_under_compression(train, tmp_path):
     compression = {"name": "int8", "error_feedback": True, "download": True}
     job = merged(FRAGILE, {"algorithm": f"{__file__}:Noted", "compression": compression, "checkpoint": {"every": 2}})
     alone = train(job, cluster={"workers": 0})
     assert any(min(line["clusters"]) for line in alone.history[1:])
+    (tmp_path / "crashed").touch()
+    job["task"] = {"name": Crashing, "marker": tmp_path / "crashed"}
     several = train(job, cluster={"workers": 2})
-    assert bits(several.out) == bits(alone.out)
+    assert bits(several.out) == bits(alone.out) and any("lost_workers" in line for line in several.history)
     forget_rounds_after(several.out, 2)
     resumed = train(job, cluster={"workers": 0}, out=several.out)
     assert bits(resumed.out) == bits(alone.out)
@@ -190,9 +194,36 @@ def test_a_message_takes_the_place_of_the_broadcast(train, monkeypatch, changes)
     assert evaluate(run.out, [])["personal"] == pytest.approx(run.history[-1]["personal"])
 
 
+class Silent(fedloom.Algorithm):
+    def message(self, server, client):
+        return {"unused": torch.ones(2)} if client == "c01" else {}
+
+
+class Content(fedloom.Algorithm):
+    def choose(self, client):
+        client.evaluate()
+        return fedloom.Choice()
+
+
+SIMULATED = {"privacy": {"clip": 1, "noise": 1, "delta": 1e-5, "seed": 7}}
+SECURE = {"server": {"aggregate": "secure"}}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes"),
+    [(Silent, SIMULATED), (Silent, {"server": {"aggregate": "median"}}), (Content, SIMULATED), (Content, SECURE)],
+)
+def test_a_message_or_a_choice_that_changes_nothing_gives_fedavg_under_other_reducers(train, algorithm, changes):
+    assert_weights(train(JOB, algorithm=algorithm, **changes), flat(train(JOB, **changes).model))
+
+
+def test_fedrep_works_with_secure_sums(train):
+    assert_weights(train(JOB, algorithm="fedrep", **SECURE), flat(train(JOB, algorithm="fedrep").model))
+
+
 def test_the_check_tries_messages_and_choices(tmp_path):
     said = list(check_job(write_job(tmp_path, PLAIN, algorithm=f"{__file__}:Noted"), []))
-    assert any("4 clients, at most 816 B up and 456 B down" in line for line in said)
+    assert any("4 clients, at most 816 B up and 504 B down" in line for line in said)
 
 
 @pytest.mark.parametrize(

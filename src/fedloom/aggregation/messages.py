@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedloom.model.tensors import Tensors, aligned, memory_of, payload
+from fedloom.model.tensors import Recycler, Tensors, memory_of, payload
 from fedloom.system.files import writing
 from fedloom.transport.wire import Spec
 
@@ -18,6 +18,7 @@ from fedloom.transport.wire import Spec
 MESSAGE = "message"
 #: Past so many bytes, the messages wait in a scratch file, so that memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 48 << 20
+_CPU = torch.device("cpu")
 
 
 class _Entry(NamedTuple):
@@ -34,26 +35,25 @@ class Messages:
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         # It lasts as long as any work refers to it, even work that has been taken back.
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=scratch)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(scratch))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, client: str, message: Tensors) -> None:
         """Takes a copy."""
-        message = aligned(message)
         specs = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in message.items()}
         self._entries[client] = _Entry(self._file.tell(), specs)
         with writing(self._scratch):
             for tensor in message.values():
                 self._file.write(memory_of(tensor))
 
-    def read(self, client: str) -> tuple[dict[str, Spec], Tensor]:
-        """The tensors of a client's message, and their bytes end to end."""
+    def read(self, client: str, memory: Recycler) -> Tensors:
         offset, specs = self._entries[client]
-        data = torch.empty(payload(specs), dtype=torch.uint8)
+        message = {name: memory.empty(name, spec.shape, spec.dtype, _CPU) for name, spec in specs.items()}
         with self._lock:
             self._file.seek(offset)
-            self._file.readinto(data.numpy().data)
-        return specs, data
+            for tensor in message.values():
+                self._file.readinto(memory_of(tensor))
+        return message
 
     def device_bytes(self, client: str, saved: int) -> int:
         """What the client would download as a device: its message, and what that leaves of the broadcast.

@@ -66,8 +66,12 @@ class IFCA(Algorithm):
 
     def choose(self, client: Client) -> Choice:
         models = [self.weights_of(client.message, model) for model in range(self.clusters)]
-        losses = torch.tensor([client.evaluate(one).get("loss", math.nan) for one in models], dtype=torch.float64)
-        best = int(losses.nan_to_num(math.inf).argmin())
+        losses = []
+        for weights in models:
+            client.model.load(weights)
+            loss = client.evaluate().get("loss", math.nan)
+            losses.append(math.inf if math.isnan(loss) else loss)
+        best = losses.index(min(losses))
         return Choice(models[best], best)
 
     def update(self, server: Server, updates: Updates) -> None:

@@ -150,3 +150,12 @@ class HalfStep(fedloom.Algorithm):
     def update(self, server, updates):
         updates["parameters"].div_(2)
         super().update(server, updates)
+
+
+class Backwards(fedloom.Algorithm):
+    """It keeps its batches, and hands them on in lists of its own."""
+
+    @fedloom.sliceable
+    def train(self, client):
+        for inputs, labels in reversed(list(client.batches())):
+            self.step(client, [inputs, labels])

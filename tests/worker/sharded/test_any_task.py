@@ -27,6 +27,7 @@ TOP_HALF = {"name": "topk", "fraction": 0.5, "error_feedback": True, "download":
         (2, {"compression": TOP_HALF, "cluster": {"group_size": 1}}, 2e-6),
         (2, {"compression": TOP_HALF, "client": {"state_at": "master"}, "rounds": 3}, 2e-6),
         (2, {"algorithm": f"{corrections.__file__}:Momentum"}, 2e-6),
+        (3, {"algorithm": f"{TASKS}:Backwards", "client": {"batch_size": 2, "accumulate": 2}}, 2e-6),
     ],
     ids=[
         "scaffold-keep",
@@ -36,6 +37,7 @@ TOP_HALF = {"name": "topk", "fraction": 0.5, "error_feedback": True, "download":
         "topk-both-ways",
         "error-feedback-in-groups",
         "own-correction",
+        "own-batches",
     ],
 )
 def test_several_ranks_match_one(run, odd_job, assert_alike, ranks, changes, tolerance):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fedloom.config.job import Job
 from fedloom.errors import UnskippableError
@@ -16,7 +17,7 @@ from fedloom.evaluation.means import Measured
 from fedloom.evaluation.metrics import Meter, Reading, Totals
 from fedloom.model.loader import Draw, Loaded, Loader
 from fedloom.model.seeding import derive
-from fedloom.model.tensors import Tensors
+from fedloom.model.tensors import Tensors, tensors_in
 from fedloom.task import Task
 from fedloom.worker.trainers.client import LocalClient
 from fedloom.worker.trainers.sharded.model import ShardedModel
@@ -62,6 +63,9 @@ class ShardedClient(LocalClient):
         self._ranks = ranks
         self._pooled: Totals | None = None
         self._shared_unit: float | None = None
+        #: Whether this rank's portion counts: in the latest batch, and in each that the algorithm still holds.
+        self._latest_counts = True
+        self._counts_of = WeakIdKeyDictionary()
 
     def pool_totals(self) -> None:
         """Add up the ranks' metrics after training. Until then, progress reports show rank 0's part."""
@@ -74,11 +78,15 @@ class ShardedClient(LocalClient):
         raise UnskippableError("client.evaluate() needs a whole model. Use client.loss(), or remove cluster.parallel.")
 
     def _loaded(self, part: Portion) -> Loaded:
+        self._latest_counts = part.counts
+        for tensor in tensors_in(part.batch.batch):
+            self._counts_of[tensor] = part.counts
         return part.batch
 
     def _new_part(self, batch: Any) -> Portion:
-        counts = self._step is None or any(part.counts for part in self._step.parts)
-        return Portion(super()._new_part(batch), counts)
+        """A batch with no tensor of an earlier one is taken to be made from the latest."""
+        known = (self._counts_of[tensor] for tensor in tensors_in(batch) if tensor in self._counts_of)
+        return Portion(super()._new_part(batch), next(known, self._latest_counts))
 
     def _weighs(self, batch: list[Any]) -> bool:
         return True

@@ -247,6 +247,7 @@ TABLE = {"name": "csv", "data": "heart.csv", "features": ["age"], "target": "ill
         ({"task": task("OwnLoop")}, "Remove the task's train_client"),
         ({"algorithm": task("Prying", how="twice")}, "two gradients in one step"),
         ({"algorithm": task("Prying", how="loss")}, "asks for a batch's loss"),
+        ({"algorithm": task("Prying", how="score")}, "scores a model"),
         ({"algorithm": task("Prying", how="data")}, "reads the examples"),
         ({"algorithm": task("Prying", how="batch")}, "reads the examples"),
         ({"algorithm": task("Prying", how="again")}, "goes through the batches twice"),

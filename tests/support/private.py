@@ -173,6 +173,7 @@ class Prying(fedloom.Algorithm):
         ways = {
             "twice": lambda: client.backward(batch),
             "loss": lambda: client.loss(batch),
+            "score": lambda: client.evaluate(),
             "data": lambda: client.data[0],
             "batch": lambda: list(batch),
             "again": lambda: next(client.batches()),

@@ -15,9 +15,11 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.system.text import strict
 from fedloom.transport import control
 from fedloom.transport.addresses import join_address, split_address
-from fedloom.transport.channel import Channel
+from fedloom.transport.channel import Channel, Ending
 
 _MAX_CALLS = 2048
+#: Lanes only make streams faster, so they must leave room for every worker.
+_MAX_LANES = 512
 
 
 class Server:
@@ -72,6 +74,7 @@ class Service(Server):
         super().__init__(address, cluster, gate)
         self._cluster = cluster
         self._streams: set[control.ServedChannel] = set()
+        self._lanes: set[control.ServedChannel] = set()
 
     def start(
         self,
@@ -84,6 +87,7 @@ class Service(Server):
         unary = grpc.unary_unary_rpc_method_handler
         calls: dict[str, Any] = {
             "Join": grpc.stream_stream_rpc_method_handler(self._join),  # its channel parses the messages
+            "Lane": grpc.stream_stream_rpc_method_handler(self._add_lane),
             "Leave": unary(self._leave, pb.Leaving.FromString, pb.Leaving.SerializeToString),
             "Status": unary(self._report, pb.StatusRequest.FromString, pb.StatusReply.SerializeToString),
         }
@@ -96,6 +100,16 @@ class Service(Server):
         channel.on_close(lambda: self._streams.discard(channel))
         self._accept(self._gate.authenticate(channel, context))
         return channel.responses()
+
+    def _add_lane(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._gate.check(context, "Join")
+        lane = control.ServedChannel(requests, context, self._cluster, lambda: len(self._lanes), is_lane=True)
+        if len(self._lanes) < _MAX_LANES and any(stream.add_lane(lane) for stream in self._streams.copy()):
+            self._lanes.add(lane)
+            lane.on_close(lambda: self._lanes.discard(lane))
+        else:
+            lane.close(Ending.REFUSED, "the master has no such stream, or no room for more connections")
+        return lane.responses()
 
     def _leave(self, request: pb.Leaving, context: grpc.ServicerContext) -> pb.Leaving:
         self._gate.check(context, "Leave")

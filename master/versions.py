@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedloom.aggregation.work import NO_MODEL, Version
-from fedloom.algorithm import Server
+from fedloom.algorithm import Server, replaces
 from fedloom.errors import user_code
 from fedloom.master.stepping import StreamedStep
 from fedloom.model.seeding import derive, seed_all
@@ -63,7 +63,8 @@ class Versions:
         """Make the version that is evaluated now and trained on next, so that a worker fetches it once for both."""
         plan = self._plan
         server = self._server
-        seed_all(derive(plan.job.seed, "broadcast", server.round))
+        if replaces(plan.algorithm, "broadcast"):  # the usual one draws nothing
+            seed_all(derive(plan.job.seed, "broadcast", server.round))
         with user_code("the algorithm's broadcast()"):
             tensors = plan.algorithm.broadcast(server) | plan.optimizer_state.broadcast(server)
         checksum = plan.download.publish(server, tensors) if plan.download else ""

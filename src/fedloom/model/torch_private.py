@@ -232,12 +232,15 @@ def compiling_at_most(times: int, refusal: Callable[[], Exception]) -> Iterator[
         raise refusal() from None
 
 
-def group_options(backend: Any, timeout: timedelta, gloo_device: Any = None) -> Any:
-    """Options for a process group that is no part of a world. gloo gets one thread, on the given device."""
+def group_options(backend: Any, timeout: timedelta, gloo_device: Any = None, connections: int = 1) -> Any:
+    """Options for a process group that is no part of a world. gloo gets one thread, on the given device.
+
+    A message takes the connection whose number is its tag modulo `connections`.
+    """
     options = backend.Options() if gloo_device is None else backend._Options()
     options._timeout = timeout
     if gloo_device is not None:
-        options._devices = [gloo_device]
+        options._devices = [gloo_device] * connections
         options._threads = 1
     return options
 

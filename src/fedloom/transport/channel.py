@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from fedloom.protos.control_pb2 import Message
 
-PROTOCOL = 4
+PROTOCOL = 5
 PIECE_BYTES = 1 << 20  # of a tensor in one message; larger messages are slower
 Item = TypeVar("Item")
 

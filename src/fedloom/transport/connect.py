@@ -2,8 +2,11 @@
 
 import hmac
 import logging
+import math
 import os
 import re
+import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -15,10 +18,15 @@ from fedloom.transport.addresses import address_towards, interface_addresses, is
 from fedloom.transport.channel import Channel, Disconnected, Faulty
 from fedloom.transport.group_link import GroupLink
 from fedloom.transport.link import Link, PinnedLink, StreamLink
+from fedloom.transport.pacing import PacedChannel
 from fedloom.transport.rendezvous import ChannelStore, Rendezvous
 from fedloom.transport.sealed_link import SealedLink
+from fedloom.transport.shortcut import meeting
 
 _EXTRA_SECONDS = 5
+#: A gloo link gets a connection for each such part of its round trip. At 1 Gbit/s, that is 2 MB on the way in each.
+_SECONDS_PER_CONNECTION = 0.016
+_MAX_CONNECTIONS = 8
 _NCCL_ADVICE = "NCCL picks its own interface, whatever these addresses: name the right one in NCCL_SOCKET_IFNAME. "
 
 log = logging.getLogger("fedloom")
@@ -77,6 +85,23 @@ def _exchange_addresses(transport: str, channel: Channel, store: ChannelStore, r
     return ours, may_be_one_host and their_place == own_place
 
 
+def _agree_on_connections(store: ChannelStore, rank: int) -> int:
+    """One TCP connection cannot fill a long link. The master times two round trips, since an end may be busy."""
+    seconds = math.inf
+    for turn in range(2):
+        began = time.monotonic()
+        if rank == 0:
+            store.set(f"ping {turn}", "")
+            store.get(f"pong {turn}")
+        else:
+            store.get(f"ping {turn}")
+            store.set(f"pong {turn}", "")
+        seconds = min(seconds, time.monotonic() - began)
+    if rank == 0:
+        store.set("connections", bytes([min(math.ceil(seconds / _SECONDS_PER_CONNECTION), _MAX_CONNECTIONS)]))
+    return max(1, min(int.from_bytes(store.get("connections")), _MAX_CONNECTIONS))
+
+
 def _place(address: str) -> str:
     """Equal for two ends only if they are on one host."""
     return "loopback" if is_loopback(address) else address
@@ -126,7 +151,8 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
     try:
         try:
             ours.address, one_host = _exchange_addresses(admit.transport, channel, store, rank)
-            rendezvous = Rendezvous(channel, store, rank, admit.session, ours.address, device, timeout)
+            connections = _agree_on_connections(store, rank) if admit.transport == "gloo" and not one_host else 1
+            rendezvous = Rendezvous(channel, store, rank, admit.session, ours.address, device, timeout, connections)
             link = _build(admit, rendezvous, one_host)
         except (Disconnected, OSError, RuntimeError) as error:
             ours.error = re.sub(r"\[\S+:\d+\] ", "", str(error))  # without gloo's source file and line
@@ -134,7 +160,12 @@ def _connect(admit: pb.Admit, channel: Channel, rank: int, device: torch.device,
         if link is None or theirs.error:
             master, worker = (ours, theirs) if rank == 0 else (theirs, ours)
             raise Faulty(_why_not_open(admit.transport, master, worker))
-        _prove(link, admit.link_key, rank, channel.peer_host)
+        if one_host and admit.transport == "gloo" and sys.platform == "linux" and isinstance(channel, PacedChannel):
+            with meeting(channel, rank, admit.link_key, timeout.total_seconds()) as connect:
+                _prove(link, admit.link_key, rank, channel.peer_host)
+                channel.take_shortcut(connect())
+        else:
+            _prove(link, admit.link_key, rank, channel.peer_host)
     except BaseException:
         if link is not None:
             link.release()

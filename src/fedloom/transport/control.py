@@ -24,12 +24,13 @@ from fedloom.transport.access import (
 from fedloom.transport.addresses import host_of_peer, is_loopback, join_address, split_address
 from fedloom.transport.channel import Disconnected, Ending, Faulty
 from fedloom.transport.environment import with_variables
-from fedloom.transport.pacing import MAX_MESSAGE_BYTES, PacedChannel
+from fedloom.transport.pacing import LANES, MAX_MESSAGE_BYTES, PacedChannel
 from fedloom.transport.proxy import proxy_of
 from fedloom.transport.tls import client_credentials, mismatch, probe, shown_certificate
 from fedloom.transport.token_keys import MASTER_NAME, authority_pem, is_from_a_token
 
 NAME_HEADER = "fedloom-stream"
+LANE_HEADER = "fedloom-lane"
 _MAX_DETAILS = 2000  # characters; a status must fit gRPC's 8 KB of metadata once percent-encoded
 _CHECK_SECONDS = 10
 _CODES = {
@@ -145,8 +146,9 @@ def _check_protected(address: str, cluster: ClusterSettings, token: str) -> None
 class DialedChannel(PacedChannel):
     """A worker's end."""
 
-    def __init__(self, address: str, cluster: ClusterSettings, token: str) -> None:
-        super().__init__(cluster.heartbeat_timeout)
+    def __init__(self, address: str, cluster: ClusterSettings, token: str, lane: tuple[str, int] | None = None) -> None:
+        """A `lane` has its stream's name, which is secret, and its own number."""
+        super().__init__(cluster.heartbeat_timeout, is_lane=lane is not None)
         self.peer_host = split_address(address)[0]
         _check_protected(address, cluster, token)
         self._grpc = open_grpc(address, cluster, token)
@@ -154,11 +156,13 @@ class DialedChannel(PacedChannel):
         self._cluster = cluster
         self._token = token
         self._stub = MasterStub(self._grpc)
-        self._name = secrets.token_hex(16)
+        self._name, number = lane or (secrets.token_hex(16), 0)
         self._metadata = proof_metadata(token, "worker")
         self._master_is_proven = False
-        join: Any = self._grpc.stream_stream("/fedloom.Master/Join")  # unlike the stub's, it carries bare frames
-        self._call = join(self._outbox, metadata=(*self._metadata, (NAME_HEADER, self._name)))
+        # Unlike the stub's, this call carries bare frames.
+        join: Any = self._grpc.stream_stream("/fedloom.Master/Lane" if lane else "/fedloom.Master/Join")
+        headers = (NAME_HEADER, self._name), (LANE_HEADER, str(number))
+        self._call = join(self._outbox, metadata=(*self._metadata, *headers))
         self._over = threading.Event()
         self.on_close(self._over.set)
         self._call.add_done_callback(lambda _: self._mark_closed())
@@ -174,6 +178,11 @@ class DialedChannel(PacedChannel):
             self._master_is_proven = True
         return frame
 
+    def _want_lanes(self) -> None:
+        """One that fails to connect is never announced, and so never used."""
+        for number in LANES:
+            self._lanes[number] = DialedChannel(self._address, self._cluster, self._token, (self._name, number))
+
     def leave(self) -> None:
         if not self.closed:
             with contextlib.suppress(grpc.RpcError):
@@ -188,6 +197,9 @@ class DialedChannel(PacedChannel):
         self._over.wait(0.2)  # lets the last messages out; the master then ends the call
         self._grpc.close()
         self._mark_closed()
+        for lane in list(self._lanes.values()):
+            lane._mark_closed()  # it has no last messages to wait for
+            lane.close()
 
 
 class ServedChannel(PacedChannel):
@@ -199,15 +211,32 @@ class ServedChannel(PacedChannel):
         context: grpc.ServicerContext,
         cluster: ClusterSettings,
         streams: Callable[[], int],
+        is_lane: bool = False,
     ) -> None:
-        super().__init__(cluster.heartbeat_timeout, streams)
+        super().__init__(cluster.heartbeat_timeout, streams, is_lane)
         self.peer_host = host_of_peer(context.peer())
-        self.name = dict(context.invocation_metadata()).get(NAME_HEADER)
+        headers = dict(context.invocation_metadata())
+        self.name = headers.get(NAME_HEADER)
+        self._number = headers.get(LANE_HEADER)
         self._requests = requests
         self._context = context
         self._why = (Ending.LOST, "")
         if not context.add_callback(self._mark_closed):
             self._mark_closed()
+
+    def add_lane(self, lane: "ServedChannel") -> bool:
+        """False if it is not one of this stream's. Each then ends with the other."""
+        number = next((number for number in LANES if str(number) == lane._number), None)
+        if not (self.name and lane.name == self.name and number and self._lanes.setdefault(number, lane) is lane):
+            return False
+        self.on_close(lambda: lane.close(*self._why))
+        lane.on_close(self.close)
+        return True
+
+    def _announce_lanes(self) -> None:
+        if len(self._turns) <= len(self._lanes):
+            for number in self._lanes.copy().keys() - self._turns:
+                self._use_lane(number)
 
     def responses(self) -> Iterator[bytes]:
         yield from self._outbox

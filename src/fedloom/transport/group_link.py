@@ -1,6 +1,7 @@
 """The `gloo` and `nccl` transports: a two-rank process group for each worker, thrown away with it."""
 
 import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -21,6 +22,7 @@ from fedloom.transport.rendezvous import Rendezvous
 #: A transfer can stall while heartbeats still pass. A link on which no chunk moves for this long is dropped.
 _CHUNK_TIMEOUT = timedelta(seconds=120)
 _ABORT_SECONDS = 10.0
+#: Chunks, for each connection.
 _IN_FLIGHT = 4
 _DATA_TAG = 0
 _WAKE_TAG = 1
@@ -75,6 +77,9 @@ class GroupLink(Link):
         """`wire` is where the chunks must be: the CPU for gloo, a GPU for NCCL."""
         self._wire = wire
         self._peer = 1 - rendezvous.rank
+        self._connections = rendezvous.connections
+        #: By whether they are sent: the connections of the chunks to come. Both ends count alike.
+        self._turns = {sending: itertools.cycle(range(self._connections)) for sending in (False, True)}
         self._group: Any = None
         self._store = rendezvous.store  # C++ holds no reference to the Python half
         self._staging: Tensor | None = None
@@ -99,7 +104,8 @@ class GroupLink(Link):
             with _batch_scheduling():
                 device = c10d.ProcessGroupGloo.create_device(**where)
             # gloo waits five times as long for a peer to connect.
-            options = torch_private.group_options(c10d.ProcessGroupGloo, rendezvous.timeout / 5, device)
+            timeout = rendezvous.timeout / 5
+            options = torch_private.group_options(c10d.ProcessGroupGloo, timeout, device, self._connections)
             self._group = c10d.ProcessGroupGloo(self._store, rendezvous.rank, 2, options)
         else:
             torch.cuda.set_device(self._wire)
@@ -137,23 +143,26 @@ class GroupLink(Link):
         """
         group = self._group
         peer = self._peer
+        connection = next(self._turns[sending])
+        data_tag = _DATA_TAG * self._connections + connection
+        ack_tag = _ACK_TAG * self._connections + connection
         guarded = chunk.is_cpu and len(chunk) > _UNGUARDED_BYTES
         # The order of the list is the order in which the operations are awaited.
         if not guarded:
             move = group.send if sending else group.recv
-            works = [move([chunk], peer, _DATA_TAG)]
+            works = [move([chunk], peer, data_tag)]
         elif sending:
-            acknowledged = group.recv([_byte()], peer, _ACK_TAG)
-            works = [acknowledged, group.send([chunk], peer, _DATA_TAG), group.send([_byte()], peer, _DATA_TAG)]
+            acknowledged = group.recv([_byte()], peer, ack_tag)
+            works = [acknowledged, group.send([chunk], peer, data_tag), group.send([_byte()], peer, data_tag)]
         else:
-            received = group.recv([chunk], peer, _DATA_TAG)
-            works = [group.recv([_byte()], peer, _DATA_TAG), received]
+            received = group.recv([chunk], peer, data_tag)
+            works = [group.recv([_byte()], peer, data_tag), received]
 
         def wait(timeout: timedelta) -> None:
             for work in works:
                 work.wait(timeout)
             if guarded and not sending:
-                group.send([_byte()], peer, _ACK_TAG).wait(timeout)
+                group.send([_byte()], peer, ack_tag).wait(timeout)
 
         return wait
 
@@ -170,7 +179,7 @@ class GroupLink(Link):
         for chunk in chunks:
             if chunk.device == self._wire:
                 pending.append((chunk, self._post(chunk, sending)))
-                if len(pending) == _IN_FLIGHT:
+                if len(pending) == _IN_FLIGHT * self._connections:
                     finish_oldest()
                 continue
             if self._staging is None:  # for NCCL, which cannot reach a chunk in host memory
@@ -203,10 +212,12 @@ class GroupLink(Link):
         group = self._group
         if group is not None:
             if self._wire.type == "cpu":
-                with contextlib.suppress(RuntimeError):
-                    # abort() leaves gloo waiting, but on Linux any operation that times out closes the connection.
-                    # Nothing wakes the libuv transport of macOS, so there the thread ends with its own timeout.
-                    group.recv([torch.empty(1)], self._peer, _WAKE_TAG).wait(timedelta(milliseconds=1))
+                # abort() leaves gloo waiting, but on Linux any operation that times out closes its connection.
+                # Nothing wakes the libuv transport of macOS, so there the thread ends with its own timeout.
+                for connection in range(self._connections):
+                    tag = _WAKE_TAG * self._connections + connection
+                    with contextlib.suppress(RuntimeError):
+                        group.recv([torch.empty(1)], self._peer, tag).wait(timedelta(milliseconds=1))
             else:
                 aborting = threading.Thread(target=_abort, args=(group,), name="fedloom-link", daemon=True)
                 aborting.start()

@@ -76,3 +76,5 @@ class Rendezvous:
     address: str
     device: torch.device
     timeout: timedelta
+    #: How many TCP connections a gloo link has.
+    connections: int = 1

@@ -22,7 +22,7 @@ from fedloom.federation.service.masters import Endpoint
 from fedloom.federation.service.scheduler import Assignment, Scheduler
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.addresses import host_of_peer
-from fedloom.transport.control import NAME_HEADER
+from fedloom.transport.control import LANE_HEADER, NAME_HEADER
 
 _WORKERS = "fedloom.Master"
 #: A poll that finds no news is held for so long, which saves an idle site's handshakes. The second is while it works.
@@ -55,6 +55,7 @@ class SiteService:
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         of_workers: dict[str, Any] = {
             "Join": grpc.stream_stream_rpc_method_handler(self._join),
+            "Lane": grpc.stream_stream_rpc_method_handler(self._add_lane),
             "Leave": grpc.unary_unary_rpc_method_handler(self._leave),
         }
         of_sites: dict[str, Any] = {
@@ -157,6 +158,20 @@ class SiteService:
         metadata = (*endpoint.metadata(caller, host_of_peer(context.peer())), (NAME_HEADER, name))
         call = endpoint.channel.stream_stream(f"/{_WORKERS}/Join")(itertools.chain([first], rest), metadata=metadata)
         return self._relay(_Stream(caller, endpoint, name, call), context)
+
+    def _add_lane(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """A further connection for one of the caller's own streams."""
+        caller = self._gate.identify(context)
+        said = dict(context.invocation_metadata())
+        headers = {key: str(said.get(key, "")) for key in (NAME_HEADER, LANE_HEADER)}
+        name = headers[NAME_HEADER]
+        with self._lock:
+            endpoint = next((one.endpoint for one in self._streams if (one.caller, one.name) == (caller, name)), None)
+        if not name or endpoint is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, _NO_MASTER)
+        metadata = (*endpoint.metadata(caller, host_of_peer(context.peer())), *headers.items())
+        call = endpoint.channel.stream_stream(f"/{_WORKERS}/Lane")(_until_lost(frames), metadata=metadata)
+        return self._relay(_Stream(caller, endpoint, "", call), context)
 
     def _fetch(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         caller = self._gate.identify(context)

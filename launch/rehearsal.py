@@ -137,11 +137,11 @@ def _try_offer(parent: Parent, content: bytes, samples: dict[str, Path], empty: 
 
 def _without_data(program: Program, lacking: list[str]) -> Iterator[str]:
     yield "code:      it imports"
-    if not _needs_a_sites_model(program.job):
+    if not (program.analysis or _needs_a_sites_model(program.job)):
         with user_code("building the model"):  # as the master does, which has no data either
             build_model(program.job, program.build_task(), torch.device("cpu"), outline=True)
         yield "model:     it builds"
-    yield f"data:      not tried. To train a step, give a sample as --data {lacking[0]}=PATH"
+    yield f"data:      not tried. To try it, give a sample as --data {lacking[0]}=PATH"
 
 
 def _needs_a_sites_model(job: Job) -> bool:

@@ -47,7 +47,8 @@ def choose_sums(
     if found.job.round.min_sites:  # it asks for them, so what is in their way is an error
         return Choice(secure)
     if members < MIN_SITES:
-        return Choice(found, f"a secure sum needs {MIN_SITES} sites, and the federation has {members}")
+        whole = "the job names" if found.job.sites else "the federation has"
+        return Choice(found, f"a secure sum needs {MIN_SITES} sites, and {whole} {members}")
     try:
         program = load(secure)
         _check_uploads(program)

@@ -229,12 +229,20 @@ def _leave(_: signal.Signals) -> NoReturn:
     raise Leave
 
 
+def _name_job(id: str, record: logging.LogRecord) -> bool:
+    """Jobs that run at once share the site's log."""
+    record.msg = f"job {id:.8}: {record.msg}"
+    return True
+
+
 def main(_server: Parent, folder: Path, id: str, overrides: list[str]) -> None:
     site = SiteFolder(folder)
     show_messages()
     keep_messages(site.log)
     egress = EgressFilter(SiteJob(site, id))
     settings = site.settings()
+    if settings.runs_at_once > 1:
+        log.addFilter(partial(_name_job, id))
     with suppress(Leave), handling([signal.SIGTERM], _leave):
         try:
             _work(egress, settings, own_cluster(site, overrides))

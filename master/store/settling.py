@@ -17,6 +17,7 @@ from fedloom.config.changes import free_keys_that_decide
 from fedloom.config.code import code_checksum, edited_files
 from fedloom.config.job import FREE_KEYS, Job
 from fedloom.config.jobfile import flatten
+from fedloom.config.project import included_checksum
 from fedloom.config.section import Named, Section
 from fedloom.master.store import migrate
 from fedloom.master.store.progress import Progress
@@ -160,7 +161,7 @@ def file_checksums(program: Program) -> dict[str, int]:
         "simulate.seconds": job.seconds_file,
     }
     checksums = {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
-    return checksums | code_checksum([program.task, program.algorithm])
+    return checksums | included_checksum(job.include) | code_checksum([program.task, program.algorithm])
 
 
 def warn_of_edits(stored: Progress, files: dict[str, int]) -> None:

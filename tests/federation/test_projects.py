@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fedloom.config.code import edited_files
 from fedloom.config.jobfile import load_job
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation.jobs import SiteJob
@@ -11,6 +12,7 @@ from fedloom.federation.offer import Offer, make_offer
 from fedloom.launch.load import load_program
 from fedloom.launch.rehearsal import check_any_job
 from fedloom.launch.shipping import ship
+from fedloom.master.store.settling import file_checksums
 from fedloom.master.store.sites import retire
 from support.federation import TABLE, audit, offered, poll, take_part, write_table
 from support.jobs import bits, write_job
@@ -85,6 +87,12 @@ def test_the_files_keep_their_places_on_the_way_to_a_cluster(project):
     shipment = ship(project, load_job(project), load_program(project), "/job")
     assert {"job.yaml", "src/risk.py", "configs/target.json"} < shipment.files.keys()
     assert shipment.overrides == ['task.name="/job/src/risk.py:Risk"']
+
+
+def test_a_resume_would_notice_an_edit_to_an_included_file(project, tmp_path):
+    before = file_checksums(load_program(project))
+    (tmp_path / "configs/columns.json").write_text('["chol", "age"]')
+    assert edited_files(before, file_checksums(load_program(project))) == ["the included file"]
 
 
 def test_an_unknown_site_is_named(consortium):

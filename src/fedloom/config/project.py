@@ -1,5 +1,9 @@
 """The keys that make a project of a job: what it is for, which sites it goes to, and what its code needs there."""
 
+import glob
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedloom.config.section import Section, listed
+from fedloom.system.files import crc_of
 
 #: The job's keys of this file. They change no result, and a master sends none of them to its workers.
 PROJECT_KEYS = ("about", "sites", "include", "requires")
@@ -43,6 +48,25 @@ def split_pattern(pattern: str) -> tuple[Path, str]:
     """The folder that a rooted pattern starts from, and the rest. One that was written as an absolute path has `/`."""
     folder, marker, rest = pattern.partition(_START)
     return (Path(folder or "/"), rest) if marker else (Path("/"), pattern.lstrip("/"))
+
+
+def matches(root: Path, pattern: str) -> Iterator[str]:
+    """A folder stands for all that is in it, apart from hidden files and Python's caches."""
+    if (root / pattern).is_dir():
+        pattern = f"{glob.escape(pattern)}/**"
+    for match in glob.iglob(pattern, root_dir=root, recursive=True):
+        path = Path(match)
+        if (root / path).is_file() and "__pycache__" not in path.parts:
+            yield path.as_posix()
+
+
+def included_checksum(patterns: Sequence[str]) -> dict[str, int]:
+    """Among a run's checksums of files, so that a resume notices an edit. Empty without `include`."""
+    checksums = []
+    for root, pattern in map(split_pattern, patterns):
+        names = sorted(islice(matches(root, pattern), _MAX_ENTRIES))
+        checksums += [(name, crc_of(root / name)) for name in names]
+    return {"included": zlib.crc32(repr(checksums).encode())} if patterns else {}
 
 
 _Text = Annotated[str, Field(min_length=1, max_length=4096, coerce_numbers_to_str=True)]

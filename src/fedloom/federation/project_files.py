@@ -1,13 +1,12 @@
 """The files that go with a job: the code that its imports reach, and those that `include` names."""
 
 import ast
-import glob
 from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
 
 from fedloom.config.job import Job
-from fedloom.config.project import split_pattern
+from fedloom.config.project import matches, split_pattern
 from fedloom.errors import InputError
 from fedloom.system.files import read_start
 
@@ -26,7 +25,7 @@ def included_files(job: Job) -> tuple[Path | None, dict[str, str]]:
             raise InputError(f"include: {pattern!r:.80} leaves the job's folder. Give a pattern below that folder.")
         root = folder
         has_matched = False
-        for name in _matches(root, pattern):
+        for name in matches(root, pattern):
             has_matched = True
             files[name] = _read_text(root, name)
             if len(files) > MAX_FILES:
@@ -34,16 +33,6 @@ def included_files(job: Job) -> tuple[Path | None, dict[str, str]]:
         if not has_matched:
             raise InputError(f"include: no file in {root} matches {pattern!r:.80}. Mend the pattern, or remove it.")
     return root, dict(sorted(files.items()))
-
-
-def _matches(root: Path, pattern: str) -> Iterator[str]:
-    """A folder stands for all that is in it, apart from hidden files and Python's caches."""
-    if (root / pattern).is_dir():
-        pattern = f"{glob.escape(pattern)}/**"
-    for match in glob.iglob(pattern, root_dir=root, recursive=True):
-        path = Path(match)
-        if (root / path).is_file() and "__pycache__" not in path.parts:
-            yield path.as_posix()
 
 
 def _read_text(root: Path, name: str) -> str:

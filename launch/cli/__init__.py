@@ -22,7 +22,7 @@ app = typer.Typer(
 command: Callable[..., None]
 for command in (training.init, training.run, training.sweep, training.master, training.worker):
     app.command()(command)
-for command in (results.status, results.report):
+for command in (results.status, results.report, results.ui):
     app.command()(command)
 app.command("eval")(results.evaluate)
 for command in (results.export, results.predict, data.stats, training.retire):

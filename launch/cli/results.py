@@ -1,4 +1,4 @@
-"""The commands that read a run: `status`, `report`, `eval`, `export` and `predict`."""
+"""The commands that read a run: `status`, `report`, `ui`, `eval`, `export` and `predict`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require
 from fedloom.launch.cli.arguments import Overrides, RunFolder
 from fedloom.system.text import printable, strict
 
@@ -89,6 +89,18 @@ def report(
         write_report(runs, out, asked, csv=csv, tables=table or [], csv_folder=csv_folder, figure=figure, by=by)
     written = [str(path) for path in (out, csv, *(table or []), csv_folder, figure) if path]
     print(printable(f"Wrote {', '.join(written)}"))
+
+
+def ui(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A folder of runs, a user's folder or a site's.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On this host's loopback. By default a free one.")] = 0,
+) -> None:
+    """Serve a live page for a folder, and print its address."""
+    for module in ("flask", "waitress"):
+        require(module, "ui")
+    from fedloom.launch.ui.server import serve
+
+    serve(folder, port)
 
 
 def evaluate(

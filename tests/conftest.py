@@ -3,6 +3,7 @@ import itertools
 import os
 import random
 import re
+import secrets
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,9 +69,14 @@ def own_state(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def same_noise_each_time(request, monkeypatch):
     """Privacy's noise follows from a secret. With a new one in each run, any bound on a noisy figure fails some day."""
-    seeded = SimpleNamespace(token_bytes=random.Random(request.node.name).randbytes)
+    draw = random.Random(request.node.name).randbytes
+
+    def token_bytes(size):
+        is_fixed_by_the_test = secrets.token_bytes.__module__ != "secrets"
+        return secrets.token_bytes(size) if is_fixed_by_the_test else draw(size)
+
     for module in ("fedloom.system.state_folder", "fedloom.dpsgd.ledger"):
-        monkeypatch.setattr(f"{module}.secrets", seeded)
+        monkeypatch.setattr(f"{module}.secrets", SimpleNamespace(token_bytes=token_bytes))
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import fedloom
 from fedloom.config.job import Job
 from fedloom.plan import Plan
-from fedloom.worker.trainers.lockstep import choice, trainer
+from fedloom.worker.trainers.lockstep import rehearsal, trainer
 from support.jobs import PLAIN, bits, merged, results, weights
 from support.tasks import Augmented, make_data
 from support.zoo import Aliased, Altered, Net
@@ -60,7 +60,15 @@ def no_nagging(caplog):
     assert not [text for text in said if "lockstep" in text or "one by one" in text]
 
 
+def with_dropout():
+    images = [nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 5, 2, padding=1), nn.Dropout2d(0.3), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*images, nn.Linear(45, 8), nn.Dropout(inplace=True), nn.Dropout(0), nn.Linear(8, 3))
+
+
 BATCHED = {
+    "dropout": {"task": Many(with_dropout)},
+    "dropout_in_one_step": {"task": Many(with_dropout), "client": {"batch_size": 8}},
+    "dropout_with_adam": {"task": Many(with_dropout), "client": {"optimizer": {"name": "adam", "eps": 1e-3}}},
     "fedavg": {},
     "one_step": {"client": {"batch_size": 8}},
     "adam": {"client": {"optimizer": {"name": "adam", "lr": 0.01}, "state": "keep"}},
@@ -147,7 +155,7 @@ PLAINLY = {
     "own_upload": {"algorithm": Uploading},
     "large": {"task": {"hidden": 40_000}, "rounds": 1},
     "unequal": {"task": {"sizes": list(range(1, 21))}, "client": {"batch_size": 32}},
-    "dropout": {"task": net(lambda m, x: m.layer(functional.dropout(x, 0.5)))},
+    "noise_beside_dropout": {"task": net(lambda m, x: m.layer(functional.dropout(x) + torch.randn_like(x)))},
     "numpy": {"task": net(lambda m, x: m.layer(x) * np.random.rand())},
     "random_loss": {"task": Many(loss=lambda *pair: functional.cross_entropy(*pair) * random.random())},
     "counter": {"task": Many(WarmingUp)},
@@ -207,13 +215,14 @@ def test_a_faulty_client_is_named_or_skipped(train, bad):
 
 
 def test_under_privacy_no_clients_values_enter_the_trial(train, stacks, monkeypatch):
-    monkeypatch.setattr(choice, "_first_batches", None)
+    monkeypatch.setattr(rehearsal, "first_batches", None)
     run = train(JOB, task=mislabelled("c00"), privacy=PRIVACY, round={"on_error": "skip"})
     assert chosen(run) == 64 and stacks == [10, 10]
 
 
-def test_under_privacy_a_model_that_batches_wrongly_is_found_all_the_same(train, stacks):
-    job = merged(JOB, {"task": Many(Aliased), "privacy": PRIVACY})
+@pytest.mark.parametrize("task", [Many(Aliased), net(lambda m, x: m.layer(functional.dropout(x)))])
+def test_under_privacy_a_model_that_batches_wrongly_is_found_all_the_same(train, stacks, task):
+    job = merged(JOB, {"task": task, "privacy": PRIVACY})
     assert bits(train(job).out) == bits(train(job, client=OFF).out)
     assert not stacks
 

@@ -19,6 +19,8 @@ from fedloom.model.cpu_linear import SharedLinear, StackedLinear
 Batched = tuple[Tensor, int] | None
 _FEW_CLASSES = 16
 _COLOURS = 3
+#: The order in memory that `_on_channels` gives to the dimensions of stacked images.
+_SIDE_BY_SIDE = (1, 3, 4, 0, 2)
 
 
 def _linear(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Batched:
@@ -68,6 +70,30 @@ def _pool(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Batched:
     return _on_channels(lambda merged: function(merged, *args, **kwargs), input)
 
 
+class _Flattened(torch.autograd.Function):
+    """Its gradient is laid out as the images are. A kernel that meets both layouts works value by value."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor) -> Tensor:
+        context.shape = images.shape
+        flat = images.new_empty(*images.shape[:2], images.shape[2:].numel())
+        flat.view(images.shape).copy_(images)
+        return flat
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        channels_last = gradient.reshape(context.shape).permute(_SIDE_BY_SIDE).contiguous()
+        return channels_last.permute(3, 0, 4, 1, 2)
+
+
+def _flatten(_: Any, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Batched:
+    if input.ndim != 5 or (start_dim, end_dim) != (1, -1):
+        return None
+    if input.is_contiguous() or not input.permute(_SIDE_BY_SIDE).is_contiguous():
+        return None
+    return _Flattened.apply(input), 0
+
+
 def _cross_entropy(function: Any, input: Tensor, target: Tensor, **options: Any) -> Batched:
     """With few classes, a softmax is quicker across the examples. The options are those that torch passes on."""
     if options["reduction"] != "mean" or options["weight"] is not None:
@@ -86,6 +112,8 @@ CPU_RULES: dict[Any, Callable[..., Batched]] = {
     functional.max_pool2d: _pool,
     functional.avg_pool2d: _pool,
     functional.adaptive_avg_pool2d: _pool,
+    torch.flatten: _flatten,
+    Tensor.flatten: _flatten,
     functional.cross_entropy: _cross_entropy,
 }
 #: For calls in which only the first tensor is stacked, and all rows share the others.

@@ -130,7 +130,7 @@ class Recorder(torch_private.DispatchMode):
                 raise _UnrecordableError
             self._read.append((self._graph.call_function(aten.clone.default, (self._node_of(args[0]),)), result))
             return
-        if not is_plain or operator.namespace != "aten":
+        if not is_plain or operator.namespace not in ("aten", "fedloom"):
             raise _UnrecordableError
         if kwargs.get("generator") is not None or _shape_follows_values(operator, args):
             raise _UnrecordableError
@@ -162,15 +162,17 @@ class Recorder(torch_private.DispatchMode):
         if self.obstacle:
             return None
         self._graph.erase_node(self._first)
-        conditions, _ = _function_of(self._conditions())
+        leading = self._leading_to_truths()
+        conditions, _ = _function_of(self._graph_of(leading))
         self._graph.output(tuple(outputs))
+        self._drop_idle_kernels(leading)
         kernels, source = _function_of(self._graph)
         placeholder = torch.empty(0)
         form = map_tensors(lambda _: placeholder, result)
         truths = [truth for _, truth in self._read]
         return Recording(kernels, source, self._constants, form, truths, conditions, changed)
 
-    def _conditions(self) -> fx.Graph:
+    def _leading_to_truths(self) -> set[fx.Node]:
         """The few kernels that lead to the truth values. A replay runs them first, since it cannot take a step back."""
         needed = {node for node, _ in self._read}
         memory: set[StorageWeakRef] = set()
@@ -178,12 +180,25 @@ class Recorder(torch_private.DispatchMode):
             if node in needed or node.op == "placeholder" or self._written.get(node, set()) & memory:
                 needed.update((node, *node.all_input_nodes))
                 memory.update(self._held[one] for one in node.all_input_nodes if one in self._held)
+        return needed
+
+    def _graph_of(self, needed: set[fx.Node]) -> fx.Graph:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in filter(needed.__contains__, self._graph.nodes):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node, _ in self._read))
         return graph
+
+    def _drop_idle_kernels(self, leading: set[fx.Node]) -> None:
+        """Those that only serve the conditions, and autograd's aliases. A small model's kernel is mostly its call."""
+        reshapes_in_place = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in self._written)
+        for node in reversed(self._graph.nodes):
+            if node.target is aten.detach.default and not reshapes_in_place:
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                self._graph.erase_node(node)
+            elif node in leading and node.op != "placeholder" and not (node.users or self._written.get(node)):
+                self._graph.erase_node(node)
 
 
 def _function_of(graph: fx.Graph) -> tuple[Kernels, str]:

@@ -22,7 +22,7 @@ def setup_of(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated:
     return Setup(job, algorithm, task, Plan(job, algorithm, _no_model_yet), federated)
 
 
-def message_of(row: Refusal, setup: Setup) -> str | None:
+def _filled(text: str, row: Refusal, setup: Setup) -> str | None:
     """None unless the job has the row's feature together with one of the row's others."""
     feature = row.feature.find(setup)
     if feature is None:
@@ -31,16 +31,21 @@ def message_of(row: Refusal, setup: Setup) -> str | None:
         other = candidate.find(setup)
         if other is not None:
             algorithm = setup.job.algorithm.name.rpartition(":")[2]
-            return f"{row.reason} {row.fix}".format(feature=feature, other=other, job=setup.job, algorithm=algorithm)
+            return text.format(feature=feature, other=other, job=setup.job, algorithm=algorithm)
     return None
 
 
 def first_refusal(setup: Setup) -> str | None:
     """The message of the first row that fits the job, or None if its features combine."""
     for row in TABLE:
-        if message := message_of(row, setup):
+        if message := _filled(f"{row.opening}{row.reason} {row.fix}", row, setup):
             return message
     return None
+
+
+def first_reason(setup: Setup) -> str | None:
+    """As `first_refusal`, but only the reason."""
+    return next(filter(None, (_filled(row.reason, row, setup) for row in TABLE)), None)
 
 
 def check_job(job: Job, algorithm: Algorithm, task: type[Task] | Task, federated: bool = False) -> None:

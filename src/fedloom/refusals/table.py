@@ -24,6 +24,8 @@ class Refusal:
     others: Sequence[f.Feature]
     reason: str
     fix: str = "Drop one."
+    #: The message's words before `reason`, if the reason must also be able to stand without them.
+    opening: str = ""
 
 
 _OPTIMIZER_STATE = [
@@ -493,27 +495,22 @@ _EVALUATION = [
     ),
 ]
 
-_CANNOT_BATCH = "client.lockstep cannot batch this job, since "
-_CHANGE_THAT = "Change that, or remove the key."
+
+def _cannot_batch(others: Sequence[f.Feature], reason: str) -> Refusal:
+    opening = "client.lockstep cannot batch this job, since "
+    return Refusal(f.LOCKSTEP, others, reason, "Change that, or remove the key.", opening)
+
+
 _LOCKSTEP = [
-    Refusal(f.LOCKSTEP, [f.OWN_LOOP], _CANNOT_BATCH + "the task's train_client() takes its own steps.", _CHANGE_THAT),
-    Refusal(
-        f.LOCKSTEP,
+    _cannot_batch([f.OWN_LOOP], "the task's train_client() takes its own steps."),
+    _cannot_batch(
         [f.UNBATCHABLE_STEPS, f.MODEL_BY_CLIENT],
-        _CANNOT_BATCH + "the algorithm {other} has a {other.value}() of its own, which takes one client at a time.",
-        _CHANGE_THAT,
+        "the algorithm {other} has a {other.value}() of its own, which takes one client at a time.",
     ),
-    Refusal(
-        f.LOCKSTEP,
-        [f.LBFGS, f.SPARSE_ADAM],
-        _CANNOT_BATCH + "{other} is {other.value}, which does not step on one dense gradient.",
-        _CHANGE_THAT,
-    ),
-    Refusal(
-        f.LOCKSTEP,
+    _cannot_batch([f.LBFGS, f.SPARSE_ADAM], "{other} is {other.value}, which does not step on one dense gradient."),
+    _cannot_batch(
         [f.DP_SGD, f.ACCUMULATE, f.FP16, f.CUDA_GRAPHS, f.LOADER_WORKERS, f.SHARDED],
-        _CANNOT_BATCH + "{other} works on one client at a time.",
-        _CHANGE_THAT,
+        "{other} works on one client at a time.",
     ),
 ]
 

@@ -35,6 +35,7 @@ class AutoTrainer(LockstepTrainer):
         self.found = choice.choose(self.workload, self.plan, self.context)
         self.group_width = self.found.width
         self._may_share = self.found.may_share
+        self._own_dropout = self.found.own_dropout
         if self.found.reason:
             self._warn_once(self.found.reason)
         elif self.plan.private:

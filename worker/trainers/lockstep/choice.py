@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from fedloom.model import torch_private
 from fedloom.model.batched import signature
 from fedloom.model.loader import Loaded
+from fedloom.model.own_dropout import OwnDropout, generators_of
 from fedloom.model.seeding import draws_kept
 from fedloom.model.tensors import is_finite, map_tensors, tensors_in
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.plan import LOCKSTEP_GROUP, Plan
-from fedloom.refusals.check import first_refusal, setup_of
+from fedloom.refusals.check import first_reason, setup_of
 from fedloom.task import is_built_in, overrides
 from fedloom.worker.job import Workload
 from fedloom.worker.trainers.context import TrainingContext
@@ -41,8 +42,6 @@ _WEIGHTS_SHARE = 1 / 32
 _HEAVY_GROUP = 32
 #: The most bytes of examples in a group, whose clients are all in memory at once.
 _DATA_BYTES = 512 << 20
-#: How many clients are searched for batches to try.
-_TRIED = 20
 #: Layers that draw random numbers or that vmap cannot run, and layers whose activations may dwarf their weights.
 _UNBATCHABLE_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.RNNBase)
 _HEAVY_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, nn.Embedding)
@@ -58,6 +57,8 @@ class Choice(NamedTuple):
     #: Whether they may be batched with weights of their own, and on the shared global weights.
     may_stack: bool = False
     may_share: bool = False
+    #: Whether a pass has dropout, for which each client needs a generator of its own.
+    own_dropout: bool = False
 
 
 def clients_in_a_pass(sizes: Sequence[int], batch_size: int) -> float:
@@ -81,8 +82,8 @@ def choose(workload: Workload, plan: Plan, context: TrainingContext) -> Choice:
 def _check_job(workload: Workload, plan: Plan, context: TrainingContext) -> None:
     # The master has weighed the loader's processes. A resumed run may have gained them, and must go on as it was.
     insisting = plan.job.replace({"client.lockstep": True, "cluster.loader_workers": 0})
-    if refusal := first_refusal(setup_of(insisting, plan.algorithm, workload.task)):
-        raise UnbatchableError(refusal.partition("since ")[2].partition(". ")[0] or "the job's settings rule it out")
+    if reason := first_reason(setup_of(insisting, plan.algorithm, workload.task)):
+        raise UnbatchableError(reason.removesuffix("."))
     for method in ("load", "upload"):
         if not is_built_in(getattr(plan.algorithm, method)):
             raise UnbatchableError(f"the algorithm's own {method}() may count on one client at a time")
@@ -126,7 +127,7 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
         raise UnbatchableError(_TOO_LARGE)
 
     with _leaving_no_trace(context):
-        candidates = _first_batches(workload, context)
+        candidates = rehearsal.first_batches(workload, context)
         first = next(candidates, None)
         if first is None:
             raise UnbatchableError("no client has a batch to try")
@@ -139,32 +140,23 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
         if width < NARROWEST_STACK:
             raise UnbatchableError(_TOO_LARGE)
 
-        alone = _gradient_alone(context, first)
+        alone, own_dropout = _gradient_alone(context, first)
         batches = [first, *(loaded for _, loaded in zip(range(rehearsal.ROWS - 1), candidates, strict=False))]
         if len({form_of(loaded) for loaded in batches}) > 1:
             raise UnbatchableError("the clients' batches differ in shape")
-        if rehearsal.differ(context, _gradient_alone(context, first), alone):
+        if rehearsal.differ(context, _gradient_alone(context, first)[0], alone):
             raise UnbatchableError("loading one client's data changes another's gradient")
         del alone
 
         batches = rehearsal.alike(batches)
         with _watching_state(context):
-            may_share = could_share and rehearsal.agrees_when_shared(context, batches)
-            agrees = rehearsal.agrees_when_stacked(context, batches) if may_stack else may_share
+            may_share = could_share and rehearsal.agrees_when_shared(context, batches, own_dropout=own_dropout)
+            agrees = (
+                rehearsal.agrees_when_stacked(context, batches, own_dropout=own_dropout) if may_stack else may_share
+            )
         if not agrees:
             raise UnbatchableError(rehearsal.DIFFERENT)
-    return Choice(width, may_stack=may_stack, may_share=may_share)
-
-
-def _first_batches(workload: Workload, context: TrainingContext) -> Iterator[Loaded]:
-    for id in workload.ids[:_TRIED]:
-        loaded = None
-        with contextlib.suppress(Exception):  # its training will report that, or skip the client
-            data = workload.data(id)
-            if len(data):
-                loaded = limits.first_batch(context, data, context.batch_plan(1, id, data))
-        if loaded and all(map(is_finite, tensors_in(loaded.batch))):
-            yield loaded
+    return Choice(width, may_stack=may_stack, may_share=may_share, own_dropout=own_dropout)
 
 
 def form_of(loaded: Loaded) -> str:
@@ -183,7 +175,9 @@ def passes_blind_trial(context: TrainingContext, like: Loaded) -> bool:
 
     batches = [Loaded(map_tensors(made_up, like.batch), examples) for _ in range(rehearsal.ROWS)]
     with contextlib.suppress(UnbatchableError), _leaving_no_trace(context):
-        _gradient_alone(context, batches[0])
+        _, has_dropout = _gradient_alone(context, batches[0])
+        if has_dropout:
+            return False
         with _watching_state(context):
             agrees = rehearsal.agrees_when_stacked(context, batches)
         if not agrees:
@@ -201,17 +195,19 @@ class _WithoutHooks(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _gradient_alone(context: TrainingContext, loaded: Loaded) -> rehearsal.Gradient:
-    """Raises unless the plain pass is a function of the weights and the batch, and changes nothing but buffers."""
+def _gradient_alone(context: TrainingContext, loaded: Loaded) -> tuple[rehearsal.Gradient, bool]:
+    """With whether the pass has dropout. Raises if it draws other random numbers, or changes more than buffers."""
     before = rehearsal.checksum(context.model.trained)
-    with _watching_state(context), limits.trial(context), without_draws(context), _WithoutHooks():
+    dropout = OwnDropout(generators_of([0]))
+    dropping = dropout if context.model.device.type == "cpu" else contextlib.nullcontext()
+    with _watching_state(context), limits.trial(context), without_draws(context), dropping, _WithoutHooks():
         limits.plain_loss(context, loaded).backward()
         gradient = rehearsal.gradient_in_model(context)
     if rehearsal.checksum(context.model.trained) != before:
         raise UnbatchableError("its forward pass changes a parameter")
     if not all(map(is_finite, gradient)):
         raise UnbatchableError("the trial's gradient is not finite")
-    return gradient
+    return gradient, dropout.has_drawn
 
 
 @contextlib.contextmanager

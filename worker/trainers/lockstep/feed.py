@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedloom.model.batched import signature, stacked
 from fedloom.model.loader import Loaded, Loader
+from fedloom.model.own_dropout import generators_of
+from fedloom.model.seeding import derive
 from fedloom.model.tensors import tensors_in, to_device
 from fedloom.worker.trainers.batch_plan import BatchPlan
 from fedloom.worker.work import PreparedClient
@@ -27,10 +30,18 @@ class StackedBatch(NamedTuple):
     examples: int
     #: Whether it is rows of tensors, so that none of the user's code has run to load it.
     is_sliced: bool = False
+    #: For `OwnDropout`, if each client must drop what it would drop alone.
+    generators: Tensor | None = None
+
+    @property
+    def inputs(self) -> tuple[Any, Tensor | None]:
+        """All that a pass reads, beside the weights."""
+        return self.batch, self.generators
 
 
 class Feed:
-    def __init__(self, loader: Loader, device: torch.device) -> None:
+    def __init__(self, loader: Loader, device: torch.device, own_dropout: bool = False) -> None:
+        self._own_dropout = own_dropout
         self._loader = loader
         self._device = device
         self._loaded_ahead: dict[str, Iterator[Loaded]] = {}
@@ -55,9 +66,8 @@ class Feed:
     def steps(self, clients: Sequence[PreparedClient]) -> Iterator[list[StackedBatch]]:
         """Each step's batches, for the clients that have yet to finish. Clients with more steps must come first."""
         sets = [prepared.client.data for prepared in clients]
-        if self._can_join(sets):
-            return self._from_tensors(clients, sets)
-        return self._from_batches(clients)
+        steps = self._from_tensors(clients, sets) if self._can_join(sets) else self._from_batches(clients)
+        return _with_generators(steps, clients) if self._own_dropout else steps
 
     def _can_join(self, sets: Sequence[Any]) -> bool:
         """Whether the data sets are small, and made of tensors of one form."""
@@ -96,6 +106,14 @@ class Feed:
                 parts.append(StackedBatch(slice(start, start + rows), batch, examples, is_sliced=True))
                 start += rows
             yield parts
+
+
+def _with_generators(
+    steps: Iterator[list[StackedBatch]], clients: Sequence[PreparedClient]
+) -> Iterator[list[StackedBatch]]:
+    for step, parts in enumerate(steps):
+        seeds = [derive(prepared.batch_plan.seed, step) for prepared in clients[: parts[-1].rows.stop]]
+        yield [part._replace(generators=generators_of(seeds[part.rows])) for part in parts]
 
 
 def _side_by_side(sources: Sequence[Iterator[Any]]) -> Iterator[list[Any]]:

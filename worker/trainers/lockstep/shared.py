@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Together
+from fedloom.model.own_dropout import dropping_with
 from fedloom.model.seeding import derive, seed_all
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.context import TrainingContext
@@ -55,7 +56,7 @@ def mean_gradient(
     sums: list[Tensor | None] = []
     for part in parts:
         seed_all(derive(clients[part.rows.start].batch_plan.seed, 0), model.device)
-        with around_pass():
+        with around_pass(), dropping_with(part.generators):
             losses = together.forward(part.batch, part.examples, totals[part.rows]).loss.flatten()
             found = torch.autograd.grad((losses * factors[part.rows]).sum(), learning, allow_unused=True)
         sums = _added(sums, found) if sums else list(found)

@@ -13,6 +13,7 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.evaluation.together import Computed, Together
 from fedloom.model import torch_private
 from fedloom.model.batched import Slots
+from fedloom.model.own_dropout import dropping_with
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.lockstep.feed import StackedBatch
@@ -95,7 +96,8 @@ class Stack:
         """The gradients of the part's rows. Each client's metrics are added to its `totals`."""
         weights = self._weights(part)
         learning = [weights[index].requires_grad_() for index in self._learning]
-        passed = self._together.forward(part.batch, part.examples, totals[part.rows], weights)
+        with dropping_with(part.generators):
+            passed = self._together.forward(part.batch, part.examples, totals[part.rows], weights)
         gradients = self._backward(passed.loss, learning)
         self._assign(passed.assigned, weights)
         return gradients
@@ -103,12 +105,14 @@ class Stack:
     def _weights(self, part: StackedBatch) -> list[Tensor]:
         return [tensor[part.rows] for tensor in self.tensors]
 
-    def pure_pass(self, batch: Any, examples: int, weights: Sequence[Tensor]) -> PureResult:
+    def pure_pass(self, inputs: tuple[Any, Tensor | None], examples: int, weights: Sequence[Tensor]) -> PureResult:
         """It changes no argument. It probes the loss anew, so as to have no past."""
         parameters = [tensor.detach() for tensor in weights[: len(self.parameters)]]
         buffers = [tensor.clone() for tensor in weights[len(self.parameters) :]]
         learning = [parameters[index].requires_grad_() for index in self._learning]
-        computed = self._new_together().compute(batch, examples, parameters + buffers)
+        batch, generators = inputs
+        with dropping_with(generators):
+            computed = self._new_together().compute(batch, examples, parameters + buffers)
         return PureResult(self._backward(computed.measured.loss, learning), buffers, computed)
 
     def settle(

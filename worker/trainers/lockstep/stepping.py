@@ -75,9 +75,9 @@ class Stepper:
             self._update(sgd, state, gradients, products)
 
     def _descend_traced(self, sgd: Sgd, part: StackedBatch, state: StepState, untraced: Untraced) -> None:
-        def step(batch: Any, examples: int, state: StepState) -> Reading | _Unfinished:
+        def step(inputs: Any, examples: int, state: StepState) -> Reading | _Unfinished:
             with self._deferring(sgd, state) as products:
-                result = self._stack.pure_pass(batch, examples, state.weights)
+                result = self._stack.pure_pass(inputs, examples, state.weights)
             reading = result.computed.reading
             if reading is None or self._adjustment.reads_values(result.gradients, state):
                 return _Unfinished(result, products)

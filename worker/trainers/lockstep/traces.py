@@ -32,7 +32,7 @@ from fedloom.worker.trainers.lockstep.python_state import PythonState
 
 log = logging.getLogger("fedloom")
 
-#: Takes a batch, the number of its examples and the weights. Gives a nest of tensors, and changes no argument.
+#: Takes a part's inputs, the number of its examples and the weights. Gives a nest of tensors, and changes no argument.
 PurePass = Callable[[Any, int, Sequence[Tensor]], Any]
 #: As a `PurePass`, with any nest of tensors in place of the weights.
 Traced = Callable[[Any, int, Any], Any]
@@ -86,7 +86,7 @@ class Traces:
         is_full = part.examples == self._context.job.client.batch_size and part.rows.start == 0 and part.rows.stop > 1
         if not (is_full and (part.is_sliced or compiles)):
             return False
-        kind = signature(part.batch, skipped_dimensions=1)
+        kind = signature(part.inputs, skipped_dimensions=1)
         if kind not in self._obstacles:
             self._obstacles[kind] = self._find_obstacle(function, part, weights)
             if self._obstacles[kind]:
@@ -103,7 +103,7 @@ class Traces:
         """A trial on copies of two rows. A recording must give the very bits of a pass on other values."""
         if self._has_own_algorithm:
             return "the algorithm is not built in"
-        inputs = map_tensors(lambda tensor: tensor[:2].clone(), (part.batch, weights))
+        inputs = map_tensors(lambda tensor: tensor[:2].clone(), (part.inputs, weights))
         batch, others = map_tensors(lambda tensor: torch.empty_like(tensor).copy_(tensor.flip(0)), inputs)
         for tensor in others[: len(self._context.model.trained)]:
             tensor.mul_(0.9).add_(0.01)
@@ -154,10 +154,10 @@ class Traces:
         """
         if not part.is_sliced:  # a data set's code has run
             self.forget_outdated()
-        tensors = flattened(part.batch)
+        tensors = flattened(part.inputs)
         compiles = self._compiles(is_whole)
         layouts = [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
-        key = compiles, variant, signature(part.batch), *layouts
+        key = compiles, variant, signature(part.inputs), *layouts
         tensors += flattened(state)
         for known in self._recordings.get(key, ()):
             if known.fits(tensors):
@@ -167,7 +167,7 @@ class Traces:
             recording = self._compiled(function, part, state, tensors, is_step=variant is not None)
             self._keep(key, recording)
             return recording.replay(tensors)
-        recorded = self._record(function, part.examples, (part.batch, state), is_step=variant is not None)
+        recorded = self._record(function, part.examples, (part.inputs, state), is_step=variant is not None)
         self._keep(key, recorded.recording)
         return recorded.result
 
@@ -175,7 +175,7 @@ class Traces:
         self, function: Traced, part: StackedBatch, state: Any, inputs: Sequence[Tensor], is_step: bool
     ) -> Recording:
         def on_copies() -> _Recorded:
-            return self._record(function, part.examples, (part.batch, map_tensors(Tensor.clone, state)), is_step)
+            return self._record(function, part.examples, (part.inputs, map_tensors(Tensor.clone, state)), is_step)
 
         recorded = on_copies()
         if recorded.recording is None:  # it may have filled a cache

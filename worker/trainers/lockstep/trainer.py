@@ -56,6 +56,8 @@ class LockstepTrainer(Trainer):
     validates_together = True
     #: Whether a small client's batches are all loaded before the next client's, even if the master does not ask.
     loads_ahead = False
+    #: Whether each client drops what it would drop alone.
+    _own_dropout = False
 
     @contextmanager
     def starting(self, tensors: Tensors) -> Iterator[Tensors]:
@@ -94,7 +96,7 @@ class LockstepTrainer(Trainer):
 
     def train(self, group: ClientGroup) -> Iterator[Trained]:
         ids = group.work.clients
-        feed = Feed(self._loader, self.model.device)
+        feed = Feed(self._loader, self.model.device, self._own_dropout)
         may_share = self._may_share and shared.may_share(self.context, group.work.round)
         # Two stacks fill side by side. The key says whether a stack's clients share the global weights.
         waiting: dict[bool, list[PreparedClient]] = {False: [], True: []}

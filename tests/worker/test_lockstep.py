@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import fedloom
 from fedloom.algorithms import FedProx
 from fedloom.launch.check import check_job
-from fedloom.model import torch_private, vmap_rules
+from fedloom.model import cpu_linear, torch_private, vmap_rules
 from fedloom.model.devices import torch_settings_restored
 from fedloom.worker.trainers.lockstep import limits, trainer
 from support.jobs import FRAGILE, PLAIN, bits, merged, results, weights, write_job
@@ -169,6 +169,19 @@ def test_bf16(compare, device):
 def test_clients_of_one_step_share_the_global_weights(compare, monkeypatch):
     monkeypatch.setattr(trainer, "Stack", type("Unusable", (), {}))
     assert compare(Unequal(convolutional), client={"batch_size": 22}).history[1]["train"]["together"] == 42 / 75
+
+
+def test_large_shared_layers_go_through_onednn(compare, monkeypatch):
+    shapes, linear = [], torch_private.onednn_linear
+    monkeypatch.setattr(torch_private, "onednn_linear", lambda *given: shapes.append(given[0].shape) or linear(*given))
+    monkeypatch.setattr(cpu_linear, "_LARGE_PRODUCT", 1)
+
+    def build():
+        rows = [nn.Unflatten(1, (2, 2)), nn.Linear(2, 5), nn.ReLU(inplace=True), nn.Flatten()]
+        return nn.Sequential(*rows, nn.Linear(10, 1, bias=False), nn.Linear(1, 3))
+
+    compare(Unequal(build), client={"batch_size": 22})
+    assert bool(shapes) == torch.backends.mkldnn.is_available()
 
 
 def test_small_clients_are_evaluated_together(compare):

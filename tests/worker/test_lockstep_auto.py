@@ -233,6 +233,12 @@ def test_groups_follow_from_the_cohort(train, stacks, clients, groups):
     assert stacks == groups
 
 
+@pytest.mark.parametrize(("sizes", "width"), [([8] * 100, 11), ([5, 6, 7, 9, 10, 11] * 17, 15)])
+def test_a_heavier_model_gets_more_groups_while_its_clients_share_their_passes(train, stacks, sizes, width):
+    assert chosen(train(JOB, task={"sizes": sizes, "hidden": 4000}, rounds=1)) == width
+    assert sum(stacks) == len(sizes) and len(stacks) >= 8
+
+
 def test_same_bits_for_any_number_of_workers(train):
     alone, apart = (train(JOB, cluster={"workers": workers}) for workers in (0, 2))
     assert chosen(apart) == 64

@@ -4,7 +4,6 @@ The serial trainer is the reference.
 """
 
 import random
-import secrets
 
 import numpy as np
 import pytest
@@ -26,10 +25,9 @@ FEEDBACK = {"compression": {"name": "topk", "fraction": 0.3, "error_feedback": T
 
 
 @pytest.fixture(autouse=True)
-def one_secret(monkeypatch):
+def one_secret(monkeypatch, same_noise_each_time):
     """Two private runs then have the same cohorts and the same noise."""
-    token_bytes = secrets.token_bytes
-    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(size) if size == 32 else token_bytes(size))
+    monkeypatch.setattr("fedloom.system.state_folder.secrets.token_bytes", bytes)
     monkeypatch.setattr(noisy_mean, "digest", lambda _: "")  # else the noise would follow from the sum's last bits
 
 

@@ -71,8 +71,25 @@ def coloured(model, x):
     return model.layer(functional.max_pool2d(model.first(images), 3).flatten(1))
 
 
+def with_unused_layer():
+    return Net(lambda m, x: m.layer(x), layer=nn.Linear(4, 3), idle=nn.Linear(4, 3))
+
+
+def querying(model, x):
+    """One weight is used twice as a layer's, and each is another layer's input."""
+    return (
+        model.layer(model.first(model.first(x)))
+        + x @ model.layer(model.first.weight) @ model.first(model.layer.weight)[:, :3]
+    )
+
+
+MOMENTUM = {"name": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 TRACED = {
     "schedule": {"client": {"optimizer": {"name": "adam", "lr": 0.01}, "schedule": "cosine", "clip": 0.5}},
+    "momentum": {"client": {"optimizer": MOMENTUM, "schedule": "cosine", "clip": 0.5}, "algorithm": "fedprox"},
+    "another_sgd": {"rounds": 3, "client": {"switch": {"round": 2, "optimizer": MOMENTUM}}},
+    "unused": {"task": Few(with_unused_layer), "algorithm": "scaffold"},
+    "weights_as_inputs": {"task": Few(lambda: Net(querying, first=nn.Linear(4, 4), layer=nn.Linear(4, 3)))},
     "scaffold": {"algorithm": "scaffold", "client": {"local": "2.bias"}},
     "batch_norm": {"task": Few(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))},
     "assigned_buffer": {"task": Few(Observing)},
@@ -97,6 +114,22 @@ def test_replays_give_the_bits_of_new_recordings_and_the_plain_result(train, rep
     forgetful = train(job)
     assert not replays
     assert (bits(forgetful.out), results(forgetful.out)) == (bits(run.out), results(run.out))
+
+
+def dropping():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("optimizer", [{"name": "sgd", "lr": 0.05}, {"name": "adam", "eps": 1e-2}])
+def test_a_long_run_replays_its_short_batches_too_and_resumes_exactly(train, replays, optimizer):
+    task = type("Uneven", (Altered,), {"client_sizes": [12, 13, 14, 15] * 4 + [17, 9]})(dropping)
+    job = merged(JOB, {"task": task, "client": {"lockstep": "auto", "optimizer": optimizer}, "rounds": 6})
+    begun = train(job, rounds=5)
+    replays.clear()
+    run = train(job)
+    assert len(replays) > 6 * 2 * 3 + 4  # each round has two groups, and each of those about three full steps
+    assert bits(train(job, out=begun.out).out) == bits(run.out)
+    torch.testing.assert_close(weights(run.out), weights(train(job, client={"lockstep": False}).out), atol=1e-4, rtol=0)
 
 
 class Counting(nn.Linear):
@@ -203,12 +236,33 @@ def test_a_replay_knows_when_the_function_would_branch_otherwise():
     assert recording.fits([torch.tensor([4.0])]) and not recording.fits([torch.tensor([-4.0])])
 
 
+def test_a_replay_knows_that_before_it_changes_its_state():
+    def step(x, total):
+        sign = x.clone()
+        sign[:1].neg_()
+        total.add_(x if sign.sum() > 0 else 100 * x)
+
+    x, total = torch.ones(1), torch.zeros(1)
+    with Recorder([x], [total]) as recorder:
+        step(x, total)
+    recording = recorder.finish(None)
+    assert recording.changed == [1]
+    assert not recording.fits([-x, total]) and recording.fits([2 * x, total]) and total == 100
+    recording.replay([2 * x, total])
+    assert total == 300
+
+    with Recorder([x], [total]) as recorder:
+        bool(total.add_(x) > 0)
+    assert recorder.finish(None) is None
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: x * x.sum().item(),
         lambda x: x[x > 0],
         lambda x: x.to_sparse(),
+        lambda x: x.as_strided((1,), (1,), 1),
         lambda x: x + torch.rand(2, generator=torch.Generator()),
     ],
 )

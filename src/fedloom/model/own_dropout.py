@@ -51,23 +51,27 @@ class OwnDropout(TorchFunctionMode):
         super().__init__()
         self.has_drawn = False
         self._generators = generators
-        #: The level of the vmap over the rows. A single row runs without one.
-        self._level = 1 if len(generators) > 1 else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_dropout = function is functional.dropout or (function is functional.dropout2d and args[0].ndim == 4)
-        if is_dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and torch_private.transform_level() == self._level:
+        if is_dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and self._sees_all_rows():
             (input,) = args
             shape = input.shape if function is functional.dropout else (*input.shape[:2], 1, 1)
             mask = self._mask(shape, 1 - kwargs["p"], input.dtype)
             return input.mul_(mask) if kwargs["inplace"] else input * mask
         return function(*args, **kwargs or {})
 
+    def _sees_all_rows(self) -> bool:
+        """In the vmap over the rows, which is the outermost one. A single row may run without it."""
+        level = torch_private.transform_level()
+        return level == 1 or (level is None and len(self._generators) == 1)
+
     def _mask(self, shape: Sequence[int], keep: float, dtype: torch.dtype) -> Tensor:
         self.has_drawn = True
-        with torch_private.outside_transform() if self._level else nullcontext():
+        level = torch_private.transform_level()
+        with torch_private.outside_transform() if level else nullcontext():
             masks, self._generators = torch.ops.fedloom.dropout_masks(self._generators, shape, keep, dtype)
-        return torch_private.as_batched(masks, 0, self._level) if self._level else masks[0]
+        return torch_private.as_batched(masks, 0, level) if level else masks[0]
 
 
 def dropping_with(generators: Tensor | None) -> AbstractContextManager[Any]:

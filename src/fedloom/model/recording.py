@@ -85,7 +85,8 @@ class Recorder(torch_private.DispatchMode):
         self._versions: list[tuple[Tensor, int]] = []
         self._constants: list[Tensor] = []
         self._read: list[tuple[fx.Node, bool]] = []
-        self._memory = set(map(_memory_of, (*inputs, *state)))
+        self._input_memory = set(map(_memory_of, (*inputs, *state)))
+        self._memory = set(self._input_memory)
         self._state = range(len(inputs), len(inputs) + len(state))
         self._state_memory = set(map(_memory_of, state))
         self._has_changed_state = False
@@ -134,6 +135,8 @@ class Recorder(torch_private.DispatchMode):
             raise _UnrecordableError
         if kwargs.get("generator") is not None or _shape_follows_values(operator, args):
             raise _UnrecordableError
+        if operator is aten.as_strided.default and _memory_of(args[0]) in self._input_memory:
+            raise _UnrecordableError  # its offset would not hold for an input that lies elsewhere in its memory
         if operator is aten.lift_fresh.default:  # `torch.tensor` has made it, and the function may yet change it
             operator, args = aten.clone.default, (result.clone(),)
         nodes = fx.node.map_aggregate((args, kwargs), self._node_of)

@@ -40,6 +40,10 @@ FEWEST_IN_A_PASS = 3
 _WEIGHTS_SHARE = 1 / 32
 #: The widest group of a model whose arithmetic outweighs Python. It gains less, so more workers must share the round.
 _HEAVY_GROUP = 32
+#: A stack gains no more once it fills this share of its room, and has so many clients. Narrower groups then keep more
+#: workers busy at no cost.
+_AMPLE_SHARE = 1 / 10
+_AMPLE_STACK = 10
 #: The most bytes of examples in a group, whose clients are all in memory at once.
 _DATA_BYTES = 512 << 20
 #: Layers that draw random numbers or that vmap cannot run, and layers whose activations may dwarf their weights.
@@ -139,6 +143,8 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
         width = min(width, LOCKSTEP_GROUP, int(_DATA_BYTES / max(1, example_bytes * max(sizes))))
         if width < NARROWEST_STACK:
             raise UnbatchableError(_TOO_LARGE)
+        if not all_share:
+            width = _ample_width(width, widths.stacked, sizes, settings.batch_size)
 
         alone, own_dropout = _gradient_alone(context, first)
         batches = [first, *(loaded for _, loaded in zip(range(rehearsal.ROWS - 1), candidates, strict=False))]
@@ -157,6 +163,13 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
         if not agrees:
             raise UnbatchableError(rehearsal.DIFFERENT)
     return Choice(width, may_stack=may_stack, may_share=may_share, own_dropout=own_dropout)
+
+
+def _ample_width(widest: int, fitting: int, sizes: Sequence[int], batch_size: int) -> int:
+    """The narrowest group that gains about as much as the `widest`. Unequal clients share fewer passes in it."""
+    wanted = 1.5 * FEWEST_IN_A_PASS  # `sizes` are only a sample
+    candidates = range(max(_AMPLE_STACK, int(_AMPLE_SHARE * fitting)), widest)
+    return next((width for width in candidates if clients_in_a_pass(sizes[:width], batch_size) >= wanted), widest)
 
 
 def form_of(loaded: Loaded) -> str:

@@ -1,7 +1,7 @@
 """A stack's pass or step, as a function of tensors alone. It is recorded once for each shape, and then replayed.
 
-Whether a pass is traced follows from the job and the batch's shape. A traced pass runs either under the recorder or
-as a replay, which have the same bits. So it does not matter which worker has recorded what, or when.
+Whether a pass is traced follows from the job, the round and the batch's shape. A traced pass runs either under the
+recorder or as a replay, which have the same bits. So it does not matter which worker has recorded what, or when.
 
 Under vmap, a task's code can read neither the batch nor the weights. So a trial on one batch holds for its shape.
 """
@@ -37,7 +37,9 @@ PurePass = Callable[[Any, int, Sequence[Tensor]], Any]
 #: As a `PurePass`, with any nest of tensors in place of the weights.
 Traced = Callable[[Any, int, Any], Any]
 
-_MAX_SHAPES = 256
+_MAX_SHAPES = 512
+#: A larger batch has too many shorter ones to keep a recording of each.
+_LARGEST_WITH_SHORT_ONES = 64
 #: The recordings kept for one shape. A loss branches on whether its batch has an ignored label.
 _MAX_BRANCHES = 4
 
@@ -65,6 +67,12 @@ class Traces:
         #: The signatures for which a pass has called nothing with an effect, with the Python values of `_state`.
         self._effectless: set[str] = set()
         self._state: PythonState | None = None
+        self._covers_rare_shapes = False
+
+    def begin_stack(self, round: int) -> None:
+        """A batch has about as many rare shapes as it has examples. Only a long run wins their recordings back."""
+        self._covers_rare_shapes = self._context.job.client.batch_size < min(round, _LARGEST_WITH_SHORT_ONES + 1)
+        self._forget_outdated()
 
     def _python_state(self) -> PythonState:
         task, module = self._context.task, self._context.model.module
@@ -72,7 +80,7 @@ class Traces:
         owners = [*methods, *module.modules(), *self._context.metrics.values()]
         return PythonState(owners, own=[*module.parameters(), *module.buffers()])
 
-    def forget_outdated(self) -> None:
+    def _forget_outdated(self) -> None:
         """Call it after the user's code has run, since a recording holds the Python values that its pass has read."""
         if self._state is None or self._state.has_changed():
             self._recordings.clear()
@@ -81,10 +89,8 @@ class Traces:
 
     def covers(self, function: PurePass, part: StackedBatch, weights: Sequence[Tensor], is_whole: bool) -> bool:
         """Whether this pass is traced. `is_whole` says that it has all the rows of its stack."""
-        compiles = self._compiles(is_whole)
-        # Other parts come in too many shapes to win their recordings back.
-        is_full = part.examples == self._context.job.client.batch_size and part.rows.start == 0 and part.rows.stop > 1
-        if not (is_full and (part.is_sliced or compiles)):
+        compiles = self._compiles(part, is_whole)
+        if not (compiles or (part.is_sliced and (self._covers_rare_shapes or self._is_common(part)))):
             return False
         kind = signature(part.inputs, skipped_dimensions=1)
         if kind not in self._obstacles:
@@ -95,15 +101,18 @@ class Traces:
             raise UnbatchableError(f"client.compile cannot compile their batched pass: {self._obstacles[kind]}")
         return not self._obstacles[kind]
 
-    def _compiles(self, is_whole: bool) -> bool:
+    def _is_common(self, part: StackedBatch) -> bool:
+        return part.examples == self._context.job.client.batch_size and part.rows.start == 0 and part.rows.stop > 1
+
+    def _compiles(self, part: StackedBatch, is_whole: bool) -> bool:
         """A compilation takes seconds, which only the commonest shapes win back."""
-        return is_whole and self._context.compiled is not None
+        return is_whole and self._context.compiled is not None and self._is_common(part)
 
     def _find_obstacle(self, function: PurePass, part: StackedBatch, weights: Sequence[Tensor]) -> str:
         """A trial on copies of two rows. A recording must give the very bits of a pass on other values."""
         if self._has_own_algorithm:
             return "the algorithm is not built in"
-        inputs = map_tensors(lambda tensor: tensor[:2].clone(), (part.inputs, weights))
+        inputs = map_tensors(lambda tensor: tensor[:2].expand(2, *tensor.shape[1:]).clone(), (part.inputs, weights))
         batch, others = map_tensors(lambda tensor: torch.empty_like(tensor).copy_(tensor.flip(0)), inputs)
         for tensor in others[: len(self._context.model.trained)]:
             tensor.mul_(0.9).add_(0.01)
@@ -153,9 +162,9 @@ class Traces:
         A step may change its `state`, and has a `variant`: all else that its kernels depend on.
         """
         if not part.is_sliced:  # a data set's code has run
-            self.forget_outdated()
+            self._forget_outdated()
         tensors = flattened(part.inputs)
-        compiles = self._compiles(is_whole)
+        compiles = self._compiles(part, is_whole)
         layouts = [(tensor.stride(), tensor.storage_offset()) for tensor in tensors]
         key = compiles, variant, signature(part.inputs), *layouts
         tensors += flattened(state)

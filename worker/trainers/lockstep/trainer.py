@@ -216,7 +216,7 @@ class LockstepTrainer(Trainer):
         for prepared, own in zip(rows, totals, strict=True):
             prepared.client.reported = own
             prepared.client.watch_message()
-        self._traces.forget_outdated()
+        self._traces.begin_stack(rows[0].client.round)
         has_single = any(prepared.batch_plan.has_single() for prepared in rows)
         trained: _TrainedStack | Tensor
         with tolerate_single_values(model.module, has_single), seeded(self.context.streams, seed):

@@ -56,7 +56,6 @@ def _environment() -> jinja2.Environment:
     environment.filters = report.filters | {
         "from_now": _from_now,
         "latest": _latest,
-        "moment": datetime.fromisoformat,
         "lines": lines_of,
     }
     environment.globals = report.globals | {"url_for": url_for, "request": request}

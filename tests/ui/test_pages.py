@@ -190,6 +190,7 @@ def test_a_researcher_follows_a_run_from_its_approval_to_its_model(page, look, a
     expect(page.locator("#budget")).to_contain_text(re.compile(r"(1\.9\d+|2) of 3"))
     look("budget")
     page.get_by_role("link", name="What has left").click()
-    expect(page.locator("#sent")).to_contain_text("noisy")
+    expect(page.locator("#sent")).to_contain_text("update (noisy)")
+    expect(page.locator("#sent tbody tr")).to_have_count(4)
     expect(page.locator("#sent")).to_contain_text("SHA-256")
     look("sent")

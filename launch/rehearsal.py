@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fedloom.analysis import start_analysis
 from fedloom.config import yamlfile
 from fedloom.config.components import SITE
 from fedloom.config.job import Job
@@ -137,7 +138,10 @@ def _try_offer(parent: Parent, content: bytes, samples: dict[str, Path], empty: 
 
 def _without_data(program: Program, lacking: list[str]) -> Iterator[str]:
     yield "code:      it imports"
-    if not (program.analysis or _needs_a_sites_model(program.job)):
+    if program.analysis:
+        with user_code("the analysis's start()"):
+            start_analysis(program.analysis.build(), program.build_task())
+    elif not _needs_a_sites_model(program.job):
         with user_code("building the model"):  # as the master does, which has no data either
             build_model(program.job, program.build_task(), torch.device("cpu"), outline=True)
         yield "model:     it builds"

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from fedloom.config.job import WORKER_KEYS, ClusterSettings
-from fedloom.config.jobfile import flatten
 from fedloom.errors import FedloomError, InputError, explain
 from fedloom.federation import calls, members, policy
 from fedloom.federation.client_budget import BudgetForClients
 from fedloom.federation.egress import EgressFilter, FilteredChannel
-from fedloom.federation.handover import take_analysis, take_model
+from fedloom.federation.handover import take_analysis, take_model, take_report
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.new_rows import NewRows
 from fedloom.federation.noisy_stats import noisy_summing
@@ -34,7 +33,6 @@ from fedloom.launch.stats import read_clients
 from fedloom.launch.worker import other_ranks
 from fedloom.plan import reducer_class
 from fedloom.program import Program
-from fedloom.report.analysis import AnalysisReport
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.client import SecAggClient
 from fedloom.system.child import Parent
@@ -183,13 +181,8 @@ def _analyse(egress: EgressFilter, program: Program, settings: SiteSettings, clu
     site = FederationAnalysisSite(egress, settings, _secagg_client(egress, settings), partial(_reading_data, job))
     if not _serve_master(AnalysisWorker(program, site, egress.name, partial(_note_join, job)), egress, cluster):
         return
-
-    def draw(content: bytes, folder: Path) -> None:
-        shown = flatten(program.job.plain()) | {"about.title": job.offer().title}
-        AnalysisReport.read(content, shown, "what the master has sent").write(folder)
-
     if reply := _new_result(job, cluster):
-        take_analysis(job, reply, partial(calls.fetch, job.site.address, cluster), draw)
+        take_analysis(job, reply, partial(calls.fetch, job.site.address, cluster))
         log.info("the result and its report are in %s", job.run)
 
 
@@ -202,7 +195,9 @@ def _train(egress: EgressFilter, program: Program, settings: SiteSettings, clust
         if not _serve_master(site_worker(egress, program, settings, orders), egress, cluster):
             return
     if reply := _new_result(job, cluster):
-        take_model(job, program, reply, partial(calls.fetch, site.address, cluster))
+        fetch = partial(calls.fetch, site.address, cluster)
+        take_report(job, reply, fetch)
+        take_model(job, program, reply, fetch)
         log.info("the final model is in %s", job.model)
 
 

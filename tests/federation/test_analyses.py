@@ -12,14 +12,17 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import jobs_of
 from fedloom.federation.policy import NeedsApproval, PolicyRefusal
 from fedloom.federation.site_analysis import FederationAnalysisSite
+from fedloom.federation.site_report import draw_report, pooled_figures
+from fedloom.federation.submission import pack
 from fedloom.launch import site_job
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.protos import control_pb2 as pb
+from fedloom.system import confinement
 from fedloom.transport.channel import Faulty
 from fedloom.worker.analysis import Answers
 from support import patients as own
-from support.federation import IMPLIED, audit, offered, states, take_part
+from support.federation import IMPLIED, TABLE, audit, offered, states, take_part
 from support.jobs import merged, write_job
 from support.patients import COX, KAPLAN_MEIER, LOGISTIC, patients, write_columns
 from support.processes import wait_until
@@ -150,6 +153,39 @@ def test_open_analyses_that_differ_in_a_few_rows_need_a_person(consortium):
         asking(site, further)
     offered(site, further).approve()
     assert asking(site, further)()["left_out"] == [[], [1]]
+
+
+def test_a_submitted_cox_model_comes_back_with_its_report(consortium, cli, tmp_path):
+    if confinement.landlock_version() < confinement.OLDEST_VERSION:
+        pytest.skip("needs Linux 6.2 with Landlock")
+    site = hospital(consortium, "va", approve="builtin")
+    user = consortium.user("ana")
+    consortium.serve(cli)
+    cli.start("site", "serve", site.folder)
+    job = {"task": {"name": "csv", "data": "site:heart", "features": ["age"]}, "analysis": COX}
+    [run] = user.submit(pack(write_job(tmp_path, job), []))
+    wait_until(lambda: user.run(run).state in ("finished", "failed"))
+    assert user.run(run).state == "finished", user.run(run).error
+    user.fetch(run, tmp_path / "fetched")
+    assert json.loads((tmp_path / "fetched/analysis.json").read_text())["events"] == patients(100)["died"].sum()
+    assert "Hazard ratio" in (tmp_path / "fetched/report.html").read_text()
+
+
+def test_the_sites_of_a_trained_run_get_its_report_with_pooled_figures_alone(consortium, cli, tmp_path):
+    sites = [consortium.site(name, 100) for name in ("va", "zurich")]
+    job = write_job(tmp_path, TABLE, rounds=1, task={"validation": 0.4}, eval={"per_client": True})
+    master = cli.start("master", job, "--federation", "fed")
+    va, _ = [done.result(60) for done in [take_part(site, master) for site in sites]]
+    master.wait()
+    assert "zurich" in (tmp_path / "run/metrics.jsonl").read_text()
+    assert b"zurich" not in pooled_figures(tmp_path / "run")
+    assert "validation accuracy" in (va.run / "report.html").read_text() and list(va.run.glob("*.csv"))
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"lines": [3], "summary": {}}', b"[" * 100_000], ids=len)
+def test_figures_that_make_no_sense_cost_only_the_report(tmp_path, caplog, content):
+    draw_report(content, load_program(TABLE).job, "run", tmp_path)
+    assert "give no report" in caplog.text and not (tmp_path / "report.html").exists()
 
 
 def test_a_site_that_wants_noise_refuses_an_analysis(consortium):

@@ -93,10 +93,10 @@ class PollReply(_OfOneJob):
 
 
 class FetchRequest(BaseModel):
-    """What a site fetches at the end: the model, or what its clients' own models are made from."""
+    """What a site fetches at the end: the result, the report's figures, or what its clients' models are made from."""
 
     job: _Word
-    part: Literal["model", "clients", "state", "broadcast"]
+    part: Literal["model", "clients", "state", "broadcast", "figures"]
     client: str = ""
 
 

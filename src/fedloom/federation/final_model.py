@@ -20,6 +20,7 @@ from fedloom.federation import calls
 from fedloom.federation.calls import FetchRequest
 from fedloom.federation.gate import MemberGate
 from fedloom.federation.reports import SiteReport, SiteReports
+from fedloom.federation.site_report import pooled_figures
 from fedloom.master.base import AnyMaster
 from fedloom.master.store.model import read_broadcast
 from fedloom.model.tensors import safetensors_pieces
@@ -51,6 +52,10 @@ class FinalModelService:
     def _digest(self) -> str:
         with self._result.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @cached_property
+    def _figures(self) -> bytes:
+        return pooled_figures(self._master.store.folder.path)
 
     @property
     def _result(self) -> Path:
@@ -85,6 +90,9 @@ class FinalModelService:
         run = self._master.store
         if request.part == "clients":
             yield json.dumps(site.ids if run.plan.own_models else []).encode()
+            return
+        if request.part == "figures":
+            yield from _in_pieces(io.BytesIO(self._figures))
             return
         if request.part == "broadcast":
             for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,9 @@ import torch
 from safetensors.torch import load
 
 from fedloom.analysis import MAX_RESULT_BYTES
+from fedloom.config.jobfile import flatten
 from fedloom.errors import FedloomError, user_code
+from fedloom.federation import site_report
 from fedloom.federation.calls import FetchRequest, PollReply
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pseudonyms import file_names
@@ -23,6 +26,7 @@ from fedloom.model.layout import SEGMENTS
 from fedloom.model.tensors import Tensors, payload, safetensors_pieces, under
 from fedloom.plan import Plan
 from fedloom.program import Program
+from fedloom.report.analysis import AnalysisReport
 from fedloom.system.files import write_file, writing
 from fedloom.system.results import ANALYSIS_FILE
 from fedloom.task import Task
@@ -69,14 +73,24 @@ def take_model(job: SiteJob, program: Program, reply: PollReply, fetch: Fetch) -
     job.runs.finish(folder, reply.model)
 
 
-def take_analysis(job: SiteJob, reply: PollReply, fetch: Fetch, draw: Callable[[bytes, Path], None]) -> None:
-    """`draw` writes the report of the result into a folder. So no page or table of the master's is opened here."""
+def take_report(job: SiteJob, reply: PollReply, fetch: Fetch) -> None:
+    """Call it before `take_model`, after which the master need not stay."""
+    content = b""
+    with suppress(FedloomError):  # whatever keeps the model away is told when that is fetched
+        content = b"".join(_at_most(site_report.MAX_BYTES, fetch(FetchRequest(job=job.id, part="figures")), "figures"))
+    site_report.draw_report(content, job.offer().job, job.id, job.folder_for(reply.run))
+
+
+def take_analysis(job: SiteJob, reply: PollReply, fetch: Fetch) -> None:
+    """The site draws the report itself, so that it opens no page or table that the master has made."""
     pieces = fetch(FetchRequest(job=job.id, part="model"))
     content = b"".join(_at_most(MAX_RESULT_BYTES, pieces, "the analysis's result"))
     if hashlib.sha256(content).hexdigest() != reply.model:
         raise FedloomError("the result that came is not the one that the master announced")
     folder = job.folder_for(reply.run)
-    draw(content, folder)
+    offer = job.offer()
+    settings = flatten(offer.job.plain()) | {"about.title": offer.title}
+    AnalysisReport.read(content, settings, "what the master has sent").write(folder)
     write_file(folder / ANALYSIS_FILE, [content])
     job.audit.note("result", sha256=reply.model)
     job.record_failure(None)

@@ -152,7 +152,7 @@ class AnalysisReport:
         return rows
 
     def _ratios(self, name: str, one: Coefficient) -> list[float]:
-        """None for the intercept, which compares nothing."""
+        """Empty for the intercept, which compares nothing."""
         return (
             [_exp(value) for value in (one.estimate, one.low, one.high)] if self.ratio and name != "intercept" else []
         )
@@ -190,8 +190,8 @@ class AnalysisReport:
             ratio = ["ratio", "ratio_low", "ratio_high"] if self.ratio else []
             tables["coefficients"] = [["term", *Coefficient.model_fields, *ratio]]
             for name, one in coefficients.items():
-                ratios = self._ratios(name, one) or [None] * len(ratio)
-                tables["coefficients"].append([name, *one.model_dump().values(), *ratios])
+                row = [name, *one.model_dump().values()]
+                tables["coefficients"].append([*row, *(self._ratios(name, one) or [""] * len(ratio))])
         for name, curve in self.known.curves.items():
             rows = tables.setdefault("survival", [["group", *curve.columns]])
             rows += [[name, *row] for row in zip(*curve.columns.values(), strict=True)]

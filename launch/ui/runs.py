@@ -8,8 +8,10 @@ from fedloom.errors import InputError
 from fedloom.launch.ui.render import PAGE_ROWS, Frame, render
 from fedloom.launch.ui.run_list import MAX_DEPTH, FoundRun, listed, runs_under
 from fedloom.report import wording
+from fedloom.report.analysis import AnalysisReport
 from fedloom.report.comparison import Comparison
 from fedloom.report.page import report_page
+from fedloom.system.results import ANALYSIS_FILE
 
 
 def _chosen(root: Path) -> dict[str, FoundRun]:
@@ -49,6 +51,9 @@ def add_pages(app: Flask, root: Path) -> Frame:
 
     @app.get("/report")
     def report() -> str:
-        return report_page([run.folder for run in _chosen(root).values()])
+        folders = [run.folder for run in _chosen(root).values()]
+        if len(folders) == 1 and (folders[0] / ANALYSIS_FILE).exists():
+            return render("analysis.html", report=AnalysisReport.of_run(folders[0]))
+        return report_page(folders)
 
     return Frame(root.name, {"home": "Runs"})

@@ -6,8 +6,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-import waitress
 from flask import Flask
+from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from fedloom.errors import FedloomError, InputError
@@ -51,6 +51,6 @@ def serve(folder: Path, port: int) -> None:
     except OSError as error:
         raise InputError(f"cannot listen on port {port} ({error.strerror}). Choose another with --port.") from None
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request waits for a thread
-    server = waitress.create_server(app, sockets=[listener], max_request_body_size=app.config["MAX_CONTENT_LENGTH"])
+    server = create_server(app, sockets=[listener], max_request_body_size=app.config["MAX_CONTENT_LENGTH"])
     print(f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}", flush=True)
     server.run()

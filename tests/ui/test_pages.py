@@ -11,7 +11,7 @@ from fedloom.federation.submission import pack
 from fedloom.launch.ui.render import PAGE_ROWS
 from fedloom.launch.ui.server import make_app
 from fedloom.system import confinement
-from support.federation import TABLE, Consortium, offered, states
+from support.federation import TABLE, Consortium, offered, states, write_table
 from support.gate import IMPORTABLE, Gate
 from support.jobs import PLAIN, bits, write_job
 
@@ -79,6 +79,15 @@ def test_a_long_list_has_pages_and_outlasts_a_damaged_run(tmp_path):
     assert both.count("3 of 9") == both.count("test loss 0.25") == PAGE_ROWS and both.count(">damaged<") == 1
     assert browser.get("/?token=t&name=RUN7").text.count("3 of 9") == 1
     assert "Tick from 1 to" in browser.get("/compare?token=t").text
+
+
+def test_an_analysis_is_listed_and_has_its_report(train, tmp_path):
+    write_table(tmp_path / "heart.csv", 100)
+    task = {"name": "csv", "data": str(tmp_path / "heart.csv"), "features": ["age"], "target": "chol"}
+    train({"task": task, "analysis": {"name": "glm", "family": "gaussian"}, "cluster": {"workers": 0}})
+    browser = make_app(tmp_path, "t").test_client()
+    assert ">finished<" in browser.get("/compare?token=t&run=run0").text
+    assert "intercept" in browser.get("/report?token=t&run=run0").text
 
 
 def test_an_officer_reads_compares_approves_and_refuses(page, look, address_of, tmp_path):

@@ -7,6 +7,8 @@ from typing import Any
 
 def printable(text: str) -> str:
     """`text` with its control characters, other than newlines, spelt out."""
+    if text.isprintable():  # many times as fast, and a page has thousands of texts
+        return text
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -93,7 +93,7 @@ class HostPrefix(list):
     """The words before a command that give it other namespaces and variables, and do nothing else."""
 
 
-def _enter(host, environment):
+def enter_host(host, environment):
     """Move this process to where the words `host` would run a command. Gives the variables that it would have there."""
     command = [*host, "sh", "-c", "env -0; exec cat >/dev/null"]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -110,7 +110,7 @@ def _main(arguments, folder, environment, log, host):
     os.setsid()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     if host:
-        environment = _enter(host, environment)
+        environment = enter_host(host, environment)
     _settle(folder, environment, descriptor, descriptor)
     if arguments[:2] in (["site", "serve"], ["federation", "serve"]) and sys.platform == "linux":
         spare.keep_spare()

@@ -49,6 +49,7 @@ def report(name, workers, seconds):
 def time_rounds(workers, overrides):
     keys = [f"task.parameters={PARAMETERS}", f"task.clients={workers}", f"rounds={ROUNDS}", "cluster.device=cpu"]
     job = [CONTENDERS / "ballast.yaml", *keys, f"cluster.workers={workers}", *overrides]
+    job.append("client.lockstep=false")  # or two workers would take all these tiny clients
     with shaped_hosts(workers) as (nodes, folder), contextlib.closing(Launcher(folder)) as launcher:
 
         def start(host, command, *options):
@@ -59,7 +60,10 @@ def time_rounds(workers, overrides):
         for node in nodes:
             start(node, "worker", "--master", "head:5000")
         print(master.wait(), file=sys.stderr)
-        seconds = [line["seconds"] for line in lines(folder / "run") if line["round"]]
+        rounds = [line for line in lines(folder / "run") if line["round"]]
+    if any(len(line["memory"]) < workers for line in rounds):
+        sys.exit("Not every worker has trained in every round.")
+    seconds = [line["seconds"] for line in rounds]
     report(" ".join(["fedloom", *overrides]), workers, seconds)
 
 

@@ -1,10 +1,10 @@
 """Schedules of lost, late and restarted parties, through the real dispatcher, reducers and secure protocol.
 
-    python benchmarks/simulation.py [--schedules 10000] [--first 0]
-    python benchmarks/simulation.py --seed N
+    python benchmarks/simulation.py [--schedules 10000] [--first 0] [--relay]
+    python benchmarks/simulation.py --seed N [--relay]
 
 The second form repeats one schedule and prints its events. tests/simulation/ says what is simulated and what is
-checked. Needs the `dev` extra. Exits with 1 if any schedule fails.
+checked. With `--relay`, up to 256 workers relay to each other. Needs the `dev` extra. Exits with 1 if any fails.
 """
 
 import argparse
@@ -16,9 +16,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from simulation.checks import Failure, simulate
+from simulation.relay import simulate_relay
 
 
-def repeat(seed):
+def repeat(simulate, seed):
     try:
         world = simulate(seed)
     except Failure as failure:
@@ -27,7 +28,7 @@ def repeat(seed):
     print(*world.trace, "It passes.", sep="\n")
 
 
-def run_many(seeds):
+def run_many(simulate, seeds):
     events = Counter()
     failures = 0
     began = time.process_time()
@@ -51,8 +52,10 @@ if __name__ == "__main__":
     parser.add_argument("--schedules", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--relay", action="store_true")
     given = parser.parse_args()
+    chosen = simulate_relay if given.relay else simulate
     if given.seed is None:
-        run_many(range(given.first, given.first + given.schedules))
+        run_many(chosen, range(given.first, given.first + given.schedules))
     else:
-        repeat(given.seed)
+        repeat(chosen, given.seed)

@@ -25,17 +25,20 @@ from simulation.world import World
 
 
 class Failure(AssertionError):
-    def __init__(self, seed, cause, trace):
-        super().__init__(f"seed {seed}: {cause!r}. `python benchmarks/simulation.py --seed {seed}` repeats it.")
+    def __init__(self, seed, cause, trace, option):
+        super().__init__(f"seed {seed}: {cause!r}. `python benchmarks/simulation.py {option} {seed}` repeats it.")
         self.trace = trace
 
 
 def simulate(seed, death=None):
     """Gives the world after its run, or raises `Failure`."""
-    scenario = Scenario(seed, death)
+    return run_checked(Scenario(seed, death), World, seed)
+
+
+def run_checked(scenario, kind_of_world, seed, option="--seed"):
     with tempfile.TemporaryDirectory() as name, _quiet(), pytest.MonkeyPatch.context() as patch:
         folder = Path(name)
-        world = World(scenario, seed, folder)
+        world = kind_of_world(scenario, seed, folder)
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(staging, "_SMALL_BYTES", scenario.staging_bytes)
         try:
@@ -54,7 +57,7 @@ def simulate(seed, death=None):
                         undisturbed, _in_float64(scenario, round), 0, 1e-6 if scenario.secure else 1e-5
                     ), "the sum is wrong"
         except Exception as error:
-            raise Failure(seed, error, world.trace) from error
+            raise Failure(seed, error, world.trace, option) from error
     return world
 
 

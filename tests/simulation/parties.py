@@ -136,7 +136,11 @@ class Connection:
         self._share_that_arrives = share_that_arrives
         delivered = []
         orders = SimpleNamespace(get=iter([batch, None]).__next__)
-        sites = SimpleNamespace(deliver=lambda worker, results: delivered.extend(results))
+        sites = SimpleNamespace(
+            deliver=lambda worker, results: delivered.extend(results),
+            deliver_sum=lambda gather, outcome: delivered.append(outcome),
+            note_download=lambda download, outcome: self.on_download(download, outcome),
+        )
         try:
             self._master.serve(orders, sites)
         except Disconnected:
@@ -147,9 +151,12 @@ class Connection:
         try:
             self._worker.serve()
         except Disconnected:  # it has done all that it was sent
-            answer = self.channel.inbox
-            for _ in range(len(answer) - int(len(answer) * self._share_that_arrives)):
-                answer.pop()
+            self._lose_the_rest()
+
+    def _lose_the_rest(self):
+        answer = self.channel.inbox
+        for _ in range(len(answer) - int(len(answer) * self._share_that_arrives)):
+            answer.pop()
 
     def _run_securely(self, work, master):
         try:

@@ -72,10 +72,13 @@ class Scenario:
         if death:
             site_count = 4
         most_clients = 2 if self.secure else draw.choice([3, 12, 40]) // site_count
+        self._draw_clients(draw, site_count, 1, most_clients)
+
+    def _draw_clients(self, draw, site_count, fewest_clients, most_clients):
         self.sites = []
         self.examples = {}
         for number in range(site_count):
-            ids = [f"{number}-{at:02}" for at in range(draw.randint(1, most_clients))]
+            ids = [f"{number}-{at:02}" for at in range(draw.randint(fewest_clients, most_clients))]
             self.sites.append(Site(f"site {number}", ids, {}))
             self.examples |= {client: draw.randint(1, 99) for client in ids}
         self._directions = {client: torch.tensor([draw.gauss(0, 1) for _ in range(VALUES)]) for client in self.examples}

@@ -115,13 +115,16 @@ class World:
 
         self._replicas = []
         for site in scenario.sites:
-            for number in range(draw.choice([1, 1, 2, 3])):
+            for number in range(self._count_replicas()):
                 # A site whose input changes is right to refuse a secure sum, so there errors are the clients' own.
                 is_flaky = scenario.skips and not scenario.secure and draw.random() < 0.3
                 raising = {client for client in site.ids if is_flaky and draw.random() < 0.8}
                 self.raised |= raising
                 seconds = draw.choice([0.01, 0.1, 1, 5]) * draw.uniform(0.5, 1)
                 self._replicas.append(Replica(site, f"{site.digest}/{number}", seconds, raising))
+
+    def _count_replicas(self):
+        return self._draw.choice([1, 1, 2, 3])
 
     # Time
 
@@ -205,15 +208,18 @@ class World:
     def _join(self, replica):
         if replica.site is self.dead or replica.connection:
             return
-        connection = Connection(
-            self._scenario, replica.site, replica.name, self._plan, self._worker_plan, self._folder, self._note_answer
-        )
+        connection = self._connect(replica)
         connection.executor.raising = self._scenario.broken | replica.raising
         replica.connection = connection
         replica.orders = self._sites.connect(connection.remote)
         connection.channel.on_close(partial(self._come_back_later, replica))
         self._note("joins", replica.name)
         self._sites.admit(connection.remote)
+
+    def _connect(self, replica):
+        return Connection(
+            self._scenario, replica.site, replica.name, self._plan, self._worker_plan, self._folder, self._note_answer
+        )
 
     def _come_back_later(self, replica):
         replica.connection = None
@@ -233,7 +239,10 @@ class World:
         if connection is None or replica.orders.empty():
             return
         assert replica.batch is None, f"{replica.name} gets work while it has some"
-        batch = replica.batch = replica.orders.get()
+        replica.batch = replica.orders.get()
+        self._begin(replica, connection, replica.batch)
+
+    def _begin(self, replica, connection, batch):
         first = batch.work[0]
         assert all(work.site is replica.site for work in batch.work), f"{replica.name} gets another site's work"
         connection.remote.phase = "training"
@@ -354,6 +363,7 @@ class World:
         self._plan.reducer.open(access)
         self.staging = self._plan.reducer.staging
         self._sites = Sites(SimulatedCancel(self._wait), clock=lambda: self._now)
+        self._sites.relay_under(self._plan)
         self._sites.must_abandon = lambda: self._must_abandon
         self._server = SimpleNamespace(clients=list(scenario.examples), round=0, state={})
         roster = SimpleNamespace(by_site=self._by_site)

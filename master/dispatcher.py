@@ -252,6 +252,7 @@ class Dispatcher:
         if replica is None or not replica.held:
             self._actions += map(Discard, results)
             return
+        self._hear_from(worker)
         tickets = replica.held
         replica.held = []
         replica.pace[results[0].work.kind] = results[0].seconds["training"] / len(results)
@@ -276,12 +277,13 @@ class Dispatcher:
                 self._answer(ticket, result)
 
     def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> None:
-        self._warn(self.relay.note_download(download, outcome, now))
+        self.relay.note_download(download, outcome, now)
 
     def deliver_sum(self, gather: Gather, outcome: Staged | BrokenLink, now: float) -> None:
         if replica := self._replicas.get(gather.worker):
             replica.is_gathering = False
-        self._warn(self.relay.note_gather(gather, outcome, now))
+        self.relay.note_gather(gather, outcome, now)
+        self._hear_from(gather.worker)
 
     # What follows from the events
 
@@ -336,9 +338,9 @@ class Dispatcher:
         if result is not None:
             self._actions.append(Discard(result))
 
-    def _warn(self, text: str | None) -> None:
-        if text:
-            self._actions.append(Warn(text))
+    def _hear_from(self, worker: RemoteWorker) -> None:
+        if warning := self.relay.take_warning(worker):
+            self._actions.append(Warn(warning))
 
     def _settle_held_sums(self, now: float) -> None:
         for request, results, arrived in self.relay.advance(now, lambda request: self._open[request].unanswered):

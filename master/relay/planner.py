@@ -74,7 +74,8 @@ class RelayPlanner:
         self._requests: dict[Request, _Holdings | None] = {}
         self._gathers: list[Gather] = []
         self._settled: list[Settled] = []
-        self._has_warned = False
+        #: By a failed link's sender: what to say once it has shown that it is not lost. None after the first time.
+        self._warnings: dict[RemoteWorker, str] | None = {}
 
     def open(self, plan: Plan) -> None:
         """Call it before a worker that relays is admitted."""
@@ -89,6 +90,8 @@ class RelayPlanner:
     def remove(self, worker: RemoteWorker) -> None:
         """A gather that is under way may have had the worker's sum already, so its own outcome decides."""
         self._routes.remove(worker)
+        if self._warnings:
+            self._warnings.pop(worker, None)
         for gather in list(self._gathers):
             is_needed = any(one.worker is worker for one in gather.branch.held)
             if gather.worker is worker or (is_needed and gather.sent_at is None):
@@ -148,47 +151,51 @@ class RelayPlanner:
         holdings.held.append(held)
         holdings.unplanned.append(held)
 
-    def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> str | None:
-        """`outcome` is its seconds if all went well. Gives a warning, the first time that a link fails."""
+    def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> None:
+        """`outcome` is its seconds if all went well."""
         source = download.source
-        if isinstance(outcome, BrokenLink):
-            return self._detach(download.worker, source.worker if source else None, outcome.cause, now)
-        download.seconds = outcome
-        if source and self._routes.is_slow(download):
-            cause = f"the model took {outcome:.1f} s there, and {source.seconds:.1f} s on the link before"
-            return self._detach(download.worker, source.worker, cause, now)
-        return None
+        if not isinstance(outcome, BrokenLink):
+            download.seconds = outcome
+        if source and isinstance(outcome, BrokenLink):
+            self._detach(download.worker, source.worker, outcome.cause, now)
+        elif source and self._routes.is_slow(download):
+            cause = f"the model took {download.seconds:.1f} s there, and {source.seconds:.1f} s on the link before"
+            self._detach(download.worker, source.worker, cause, now)
 
-    def note_gather(self, gather: Gather, outcome: Staged | BrokenLink, now: float) -> str | None:
-        """Takes over the sum. Gives a warning, the first time that a link fails."""
+    def note_gather(self, gather: Gather, outcome: Staged | BrokenLink, now: float) -> None:
+        """Takes over the sum."""
         if gather not in self._gathers:
             if isinstance(outcome, Staged):
                 outcome.release()
-            return None
-        if isinstance(outcome, Staged):
+        elif isinstance(outcome, Staged):
             self._gathers.remove(gather)
             for result in {one.worker: one.results[0] for one in gather.branch.held}.values():
                 result.seconds["upload"] += now - (gather.sent_at or now)
             self._arrive(gather.request, gather.branch, outcome)
-            return None
-        self._give_up(gather)
-        workers = {one.worker.contact.address: one.worker for one in gather.branch.held}
-        # A report that names no link of this gather is the reporter's own fault. So each failure changes the next plan.
-        receiver = workers.get(outcome.receiver, gather.worker)
-        return self._detach(receiver, workers.get(outcome.sender, gather.worker), outcome.cause, now)
+        else:
+            self._give_up(gather)
+            workers = {one.worker.contact.address: one.worker for one in gather.branch.held}
+            # A report that names no link of this gather counts against the reporter, so that the next plan differs.
+            receiver = workers.get(outcome.receiver, gather.worker)
+            self._detach(receiver, workers.get(outcome.sender, gather.worker), outcome.cause, now)
 
-    def _detach(self, receiver: RemoteWorker, sender: RemoteWorker | None, cause: str, now: float) -> str | None:
-        if sender is None or not (self._routes.relays(receiver) and self._routes.relays(sender)):
-            return None  # a lost worker is no fault of the network
+    def _detach(self, receiver: RemoteWorker, sender: RemoteWorker, cause: str, now: float) -> None:
+        if not (self._routes.relays(receiver) and self._routes.relays(sender)):
+            return  # a lost worker is no fault of the network
         self._routes.detach(receiver, sender, now)
-        if self._has_warned:
-            return None
-        self._has_warned = True
-        return (
-            f"the link from worker {sender.name} to worker {receiver.name} is of no use ({cause}). Workers whose "
-            "links fail send and receive through the master, which gives the same model. If workers cannot reach "
-            "each other here, set cluster.relay: false"
-        )
+        if self._warnings is not None:
+            self._warnings[sender] = (
+                f"the link from worker {sender.name} to worker {receiver.name} is of no use ({cause}). Workers whose "
+                "links fail send and receive through the master, which gives the same model. If workers cannot reach "
+                "each other here, set cluster.relay: false"
+            )
+
+    def take_warning(self, worker: RemoteWorker) -> str | None:
+        """For a worker that has just been heard from. There is at most one warning in a run."""
+        warning = self._warnings.get(worker) if self._warnings else None
+        if warning:
+            self._warnings = None
+        return warning
 
     def withdraw(self, request: Request) -> None:
         if holdings := self._requests.pop(request, None):

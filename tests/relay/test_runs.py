@@ -62,6 +62,22 @@ def test_state_buffers_and_compression_keep_their_bits(cli, train, tmp_path, cha
     assert lines(tmp_path / "run")[-1]["train"] == lines(alone.out)[-1]["train"]
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"server": {"aggregate": "secure"}},
+        {"privacy": {"unit": "client", "clip": 1, "noise": 1, "delta": 1e-5, "seed": 1}},
+        {"asynchronous": {"buffer": 2, "concurrency": 4}, "simulate": {"seconds": {"name": "lognormal"}}},
+        {"client": {"lockstep": True}},
+    ],
+)
+def test_other_features_give_the_same_bits_with_and_without_it(cli, tmp_path, changes):
+    job = write_job(tmp_path, merged(PLAIN, changes), task=WIDE | {"first": "{worker}"}, cluster={"workers": 3})
+    for relay in ("true", "false"):
+        assert FALLS_BACK not in cli("run", job, f"cluster.relay={relay}", f"out=run-{relay}")
+    assert bits(tmp_path / "run-true") == bits(tmp_path / "run-false")
+
+
 def test_by_default_workers_on_the_masters_host_do_not_relay(cli, tmp_path):
     cli("run", write_job(tmp_path, PLAIN, task={"hidden": 40_000}, cluster={"workers": 2}))
     assert traffic(tmp_path / "run")[-1][1] == 4
@@ -86,7 +102,8 @@ def test_a_kill_or_a_cut_link_at_each_place_changes_no_bit_and_trains_nobody_els
 
     assert [(hit["phase"], int(hit["client"][1:])) for hit in rig.hits()] == places
     assert bits(rig.out) == bits(train(job).out)
-    assert output.count(FALLS_BACK) <= 1 and "Traceback" not in output
+    assert output.count(FALLS_BACK) == 1 or action == "SIGKILL"
+    assert "Traceback" not in output
     trained = Counter((rig.cli.folder / "faults" / "trained").read_text().splitlines())
     again = {line for line, times in trained.items() if times > 1}
     struck = {f"{hit['round']} {hit['client']}" for hit in rig.hits() if hit["phase"] == "adding"}
@@ -94,3 +111,12 @@ def test_a_kill_or_a_cut_link_at_each_place_changes_no_bit_and_trains_nobody_els
     # A cut link loses a sum only if it is the one to the master.
     assert action == "SIGKILL" or len(again) <= 1
     assert traffic(rig.out)[-1] == (1, 1)
+
+
+def test_workers_that_freeze_in_mid_transfer_change_no_bit(cli, train):
+    job, rig = eight_sites(cli, rounds=2)
+    rig.plan("SIGSTOP", "passing", 1, "c03")
+    rig.plan("SIGSTOP", "adding", 2, "c04")
+    rig.run("cluster.heartbeat_timeout=3").wait()
+    assert len(rig.hits()) == 2
+    assert bits(rig.out) == bits(train(job).out)

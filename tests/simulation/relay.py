@@ -58,7 +58,7 @@ class RelayScenario(Scenario):
         clients = self.replicas * (1 if calm or site_count * self.replicas > 32 else draw.choice([1, 1, 3, 6]))
         self._draw_clients(draw, site_count, clients, clients)
         if calm:
-            self.cohorts = dict.fromkeys(self.cohorts, list(self.examples))
+            self.cohorts = {round: list(self.examples) for round in self.cohorts}
             self.empty = set()
 
 
@@ -93,7 +93,7 @@ class RelayConnection(Connection):
             self._turns["worker"].release()
             self._turns["master"].acquire()
         if self._error:
-            raise AssertionError(f"{self.remote.name} has failed") from self._error
+            raise AssertionError(f"{self.remote.name} has failed: {self._error}") from self._error
         self._lose_the_rest()
 
     def end(self):
@@ -193,7 +193,7 @@ class RelayWorld(World):
                 sender.channel.close()
                 raise failure
             is_spoilt = is_stranger and self._strikes(0.05, "model changed on its way", sender.name)
-            yield piece + 1 if is_spoilt else piece.clone()
+            yield piece + 64 if is_spoilt else piece.clone()
 
     def _may_cross_sites(self):
         """Under "nearly", they may in a plan that was made while the wary worker was away."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from fedloom.master.relay import sum_tree
+from fedloom.master.relay import planner
 from fedloom.master.relay.planner import RelayPlanner
 from fedloom.master.relay.routes import Routes
 from fedloom.master.relay.transfers import _Digests
@@ -39,7 +39,7 @@ def test_schedules_with_every_kind_of_fault_pass():
 
 
 def test_a_seed_repeats_its_schedule():
-    for seed in range(3):
+    for seed in (2, 3, 4):
         assert simulate_relay(seed).trace == simulate_relay(seed).trace
 
 
@@ -69,20 +69,16 @@ def test_sites_add_up_together_only_in_one_launch_or_if_every_job_says_so(trust,
     assert busiest(world, "sum")[1] == sums
 
 
-def join_from_right_to_left(left, right, traffic, join=sum_tree._join):
-    return join(left._replace(root=right.root), right._replace(root=left.root), traffic)
-
-
-def forget_all_sums(planner, gather):
-    planner._gathers.remove(gather)
-    planner._requests[gather.request].unplanned += gather.branch.held
+def forget_all_sums(relay, gather):
+    relay._gathers.remove(gather)
+    relay._requests[gather.request].unplanned += gather.branch.held
     for one in gather.branch.held:
         one.worker = type(one.worker)(one.worker.channel)
 
 
 PLANTED = {
-    "other order": (sum_tree, "_join", join_from_right_to_left, "other bits"),
-    "no circles": (Routes, "_trusted", lambda routes, worker: 0, "a delta passes through another site|other bits"),
+    "wrong weight": (planner, "subtree_weight", lambda weights: weights[0], "other bits"),
+    "no circles": (Routes, "circle", lambda routes, worker: 0, "through another site"),
     "no digest": (_Digests, "of", lambda digests, key, tensors: b"", "other bits"),
     "all train again": (RelayPlanner, "_give_up", forget_all_sums, "a group trains again"),
 }

@@ -10,7 +10,7 @@ from fedloom.errors import InputError
 from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.sft import Sft
 from fedloom.worker.trainers.sharded.trainer import check_not_quantized
-from support.jobs import lines, write_job
+from support.jobs import bits, lines, write_job
 from support.tiny_llama import instructions, preferences, save_tiny_llama, tiny_tokenizer, write_jsonl
 
 LORA = {"lora": {"r": 3}}
@@ -54,6 +54,15 @@ def test_two_ranks_match_one(run, assert_alike, tmp_path, name, config, task, ch
         assert_alike("one", mode)
         if name == "dpo":
             assert lines(tmp_path / mode)[0]["test"]["loss"] == pytest.approx(math.log(2), abs=1e-7)
+
+
+def test_sharded_workers_relay_their_adapters_with_the_bits_of_one(run, tmp_path):
+    job = job_for(tmp_path, "sft", save_tiny_llama(tmp_path / "llama"), LORA)
+    sharded = ("cluster.parallel=fsdp", "cluster.ranks=2")
+    run(job, "one", *sharded, "cluster.workers=1")
+    run(job, "two", *sharded, "cluster.workers=2", "cluster.relay=true")
+    assert bits(tmp_path / "two") == bits(tmp_path / "one")
+    assert 2 * lines(tmp_path / "two")[-1]["bytes_up"] == lines(tmp_path / "one")[-1]["bytes_up"]
 
 
 def job_on(folder, architecture, **config):

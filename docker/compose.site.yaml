@@ -6,9 +6,10 @@ services:
     extends: {file: image.yaml, service: image}
     image: ${FEDLOOM_IMAGE:-fedloom}
     pull_policy: never
-    command: [site, serve, /site]
+    command: [site, serve, /site, --metrics, "0.0.0.0:9464"]
     environment:
       HOME: /site
+      FEDLOOM_LOG_FORMAT: ${FEDLOOM_LOG_FORMAT:-}
     volumes:
       - type: bind
         source: ${SITE:?name the folder of the site}
@@ -19,6 +20,8 @@ services:
         target: /data
         read_only: true
         bind: {create_host_path: false}
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:9464/healthz')"]
     init: true
     restart: unless-stopped
     read_only: true

@@ -61,14 +61,23 @@ def test_a_bases_own_build_of_torch_is_kept_unless_it_is_too_old(tmp_path, versi
         assert "dp-accounting" in others and "torch" not in others
 
 
-def test_the_systemd_unit_is_sound(tmp_path):
+@pytest.mark.parametrize(("role", "folder"), [("site", "site's"), ("coordinator", "federation's")])
+def test_the_systemd_unit_is_sound(tmp_path, role, folder):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze on the path")
-    unit = (FOLDER / "fedloom-site.service").read_text().replace("/opt/fedloom/bin", str(Path(sys.executable).parent))
-    (tmp_path / "site.service").write_text(unit)
+    unit = (FOLDER / f"fedloom-{role}.service").read_text().replace("#Load", "Load").replace("#Env", "Env")
+    unit = unit.replace("/opt/fedloom/bin", str(Path(sys.executable).parent))
+    (tmp_path / "own.service").write_text(unit)
     checked = subprocess.run(
-        ["systemd-analyze", "verify", "./site.service"], cwd=tmp_path, capture_output=True, text=True
+        ["systemd-analyze", "verify", "./own.service"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert checked.returncode == 0 and "site.service" not in checked.stderr, checked.stderr
-    *command, _ = re.search("(?m)^ExecStart=(.*)", unit)[1].split()
-    assert "is not a site's folder" in subprocess.run([*command, tmp_path], capture_output=True, text=True).stderr
+    assert checked.returncode == 0 and "own.service" not in checked.stderr, checked.stderr
+    command = re.sub(r"/var/lib/\S+", str(tmp_path), re.search("(?m)^ExecStart=(.*)", unit)[1]).split()
+    assert f"is not a {folder} folder" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_the_coordinator_publishes_only_its_own_port(compose, tmp_path):
+    project = Project(tmp_path, None)
+    project.environment |= {"FEDERATION": str(tmp_path), "PORT": "7000"}
+    [service] = project.services("compose.coordinator.yaml").values()
+    assert [(port["published"], port["target"]) for port in service["ports"]] == [("7000", 7000)]

@@ -3,12 +3,15 @@
 import re
 
 import pytest
+import typer
 import yaml
 
 from fedloom.errors import InputError
+from fedloom.launch.cli import app
 from fedloom.launch.kubernetes import KubernetesOptions, manifests
 from support.jobs import PLAIN, write_job
 from support.kubernetes import control_plane
+from support.pages import ROOT
 from support.processes import wait_until
 
 DIGITS = {"task": "digits", "rounds": 2}
@@ -142,3 +145,12 @@ def test_code_that_kubectl_could_not_apply_is_refused(printed, tmp_path):
     (tmp_path / "large.py").write_text("from fedloom.tasks.digits import Digits\n" + "# a long comment\n" * 20_000)
     with pytest.raises(InputError, match="Install the code in the image"):
         printed("task=" + str(tmp_path / "large.py:Digits"))
+
+
+@pytest.mark.parametrize("role", ["coordinator", "site"])
+def test_the_files_for_a_federation_are_accepted_and_their_commands_parse(api, role):
+    text = (ROOT / "docker" / f"kubernetes.{role}.yaml").read_text()
+    apply(api, text)
+    [container] = api.get("StatefulSet", f"fedloom-{role}")["spec"]["template"]["spec"]["containers"]
+    group, name, *words = container["args"]
+    assert typer.main.get_command(app).commands[group].commands[name].make_context(name, words).params["metrics"]

@@ -22,6 +22,7 @@ _PATHS = {
     "Pod": "api/v1/namespaces/test/pods",
     "Secret": "api/v1/namespaces/test/secrets",
     "Service": "api/v1/namespaces/test/services",
+    "StatefulSet": "apis/apps/v1/namespaces/test/statefulsets",
 }
 
 

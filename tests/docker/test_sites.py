@@ -1,5 +1,6 @@
 """The trial federation, and a site's own compose file."""
 
+import json
 import os
 
 import pyarrow as pa
@@ -70,6 +71,7 @@ def test_a_site_serves_a_job_from_its_compose_file(project, as_root, tmp_path):
 
     site = project.container("site")
     site.until(lambda: "serving as the site va" in site.output, "its start")
+    site.execute(*site.inspect()["Config"]["Healthcheck"]["Test"][1:])
     site.crash()
     options = [*own, "--network-alias=head"]
     command = ["master", "/job/job.yaml", "--federation=runs/fed", "--metrics=127.0.0.1:9090"]
@@ -82,3 +84,16 @@ def test_a_site_serves_a_job_from_its_compose_file(project, as_root, tmp_path):
     assert not site.inspect()["HostConfig"]["PortBindings"]
     for path in ("/data/new", "/app/runs/new"):
         assert "Read-only file system" in site.execute("touch", path, code=1)
+
+
+def test_a_coordinator_serves_from_its_compose_file(project, as_root, tmp_path):
+    project.environment |= {"FEDERATION": str(tmp_path / "site"), "SITE": str(tmp_path), "DATA": str(tmp_path)}
+    (tmp_path / "unpublished.yaml").write_text("services: {coordinator: {ports: !reset []}}")
+    files = ["--file=compose.coordinator.yaml", f"--file={tmp_path / 'unpublished.yaml'}"]
+    project.compose(*files, "run", "--rm", "coordinator", "federation", "init", "/federation", "--address=head:50051")
+    project.compose(*files, "up", "--detach")
+    coordinator = project.container("coordinator")
+    coordinator.until(lambda: "serving the federation" in coordinator.output, "its start")
+    coordinator.execute(*coordinator.inspect()["Config"]["Healthcheck"]["Test"][1:])
+    assert {json.loads(line)["level"] for line in coordinator.output.splitlines()} == {"info"}
+    project.compose(*files, "down", "--volumes")

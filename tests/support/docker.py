@@ -30,7 +30,7 @@ HELD = {
     "checkpoint": {"every": 1},
     "cluster": {"workers": 2},
 }
-_OF_COMPOSE_FILES = ("COMPOSE_", "DATA", "FEDLOOM_TOKEN", "JOB", "OVERRIDES", "RUN", "SITE")
+_OF_COMPOSE_FILES = ("COMPOSE_", "DATA", "FEDERATION", "FEDLOOM_TOKEN", "JOB", "OVERRIDES", "PORT", "RUN", "SITE")
 #: Waits a while for lines in a page of the container's own server. Starting this for each look would cost much more.
 _AWAIT_LINES = """
 import contextlib, http.client, sys, time
@@ -160,7 +160,7 @@ class Project:
             shutil.copy(path, self.folder)
         build = self.folder / "image.yaml"
         build.write_text(build.read_text().replace("context: ..", f"context: {json.dumps(str(ROOT))}"))
-        for name in ("compose.yaml", "compose.site.yaml"):
+        for name in ("compose.yaml", "compose.site.yaml", "compose.coordinator.yaml"):
             with (self.folder / name).open("a") as file:
                 yaml.safe_dump({"networks": {"default": {"internal": True}}}, file)
 

@@ -271,7 +271,7 @@ def test_what_follows_from_values_is_not_recorded(function):
     assert recording is None and "cannot be recorded" in obstacle
 
 
-def test_compiled_passes_give_the_plain_result_and_resume_exactly(train, monkeypatch):
+def test_compiled_steps_give_the_plain_result_and_resume_exactly(train, monkeypatch):
     shapes = []
     compile_kernels = torch_private.compile_kernels
 
@@ -281,9 +281,11 @@ def test_compiled_passes_give_the_plain_result_and_resume_exactly(train, monkeyp
         return compile_kernels(kernels, arguments, options, changed)
 
     monkeypatch.setattr(torch_private, "compile_kernels", noting)
-    job = merged(JOB, TRACED["batch_norm"])
+    task = type("Sixteen", (Altered,), {"client_sizes": [8, 9] * 8})(dropping)
+    client = {"lockstep": "auto", "optimizer": MOMENTUM, "schedule": {"name": "cosine", "rounds": 3}, "clip": 0.5}
+    job = merged(JOB, {"task": task, "algorithm": "scaffold", "client": client})
     run = train(job, client={"compile": True})
-    assert shapes == [(6, 4, 4)]
+    assert shapes == [(8, 4, 4)]  # once, whatever the rate
     plain = train(job, client={"lockstep": False})
     torch.testing.assert_close(weights(run.out), weights(plain.out), atol=2e-5, rtol=0)
     begun = train(job, client={"compile": True}, rounds=1)

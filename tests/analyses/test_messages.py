@@ -49,6 +49,14 @@ def test_a_message_and_no_number(analyse, tmp_path, analysis, columns, message):
     assert not [*tmp_path.glob("*/analysis.json"), *tmp_path.glob("*/report.html")]
 
 
+def test_joining_an_unused_category_with_another_mends_the_fit(analyse):
+    table = TABLE | {"arm": np.array(["a", "b"])[ROW % 2]}
+    joined = analyse(table, BINOMIAL, features=["arm"], categories={"arm": ["a", ["b", "c"]]}, target="ill").analysis
+    first, second = (TABLE["ill"][start::2].mean() for start in (0, 1))
+    odds_ratio = second / (1 - second) / (first / (1 - first))
+    assert joined["coefficients"]["arm=b | c"]["estimate"] == pytest.approx(np.log(odds_ratio))
+
+
 def test_a_far_outlier_is_no_separation(analyse):
     task = {"features": ["age"], "target": "ill"}
     usual = analyse({name: column[1:] for name, column in TABLE.items()}, BINOMIAL, **task).analysis

@@ -51,10 +51,10 @@ class Rows:
 
 def outline_of(task: Task) -> Outline:
     if isinstance(task, Csv) and not _makes_its_own_data(task):
-        names = {column: _names(values) for column, values in task.description["categories"].items()}
+        names = task.levels
         columns = {column.name: names.get(column.name, ()) for column in task.schema.features}
-        if classes := task.description["classes"]:
-            return Outline(_names(classes), columns)
+        if classes := names.get(task.schema.target.name):
+            return Outline(classes, columns)
         return Outline(None, columns | {task.schema.target.name: ()})
     if isinstance(task, ImageFolder):
         return Outline(list(task.labels))
@@ -66,10 +66,6 @@ def outline_of(task: Task) -> Outline:
 def _makes_its_own_data(task: Csv) -> bool:
     """Such a subclass may lay out its data sets in any way."""
     return any(getattr(type(task), name) is not getattr(Csv, name) for name in ("clients", "validation_data"))
-
-
-def _names(values: Iterable[Any]) -> list[str]:
-    return [" | ".join(map(str, value)) if isinstance(value, list) else str(value) for value in values]
 
 
 def rows_of(dataset: Any, outline: Outline) -> Rows:

@@ -24,7 +24,7 @@ def describe(task: Task, folder: Path) -> None:
         inputs = []
         for column in task.schema.features:
             if column.codes:
-                inputs += [f"{column.name}={value}" for value in task.description["categories"][column.name]]
+                inputs += [f"{column.name}={value}" for value in task.levels[column.name]]
             else:
                 inputs.append(column.name)
         content = {"format": _FORMAT, "task": task.description, "inputs": inputs}

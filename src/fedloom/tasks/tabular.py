@@ -32,6 +32,8 @@ from fedloom.tasks.classifier import Classifier
 from fedloom.tasks.models import FillGaps, Scale, Standardize, dense
 
 Value = bool | int | float | str
+#: Values that count as one category.
+_Joined = Annotated[list[Value], Field(min_length=1)]
 _CentreAndSpread = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 #: Under DP-SGD, an example's error counts in the figures up to so many times `target_scale`.
 _LARGEST_ERROR = 4.0
@@ -77,7 +79,7 @@ class Csv(Classifier):
         target: str,
         features: list[str] | None = None,
         classes: Annotated[list[Value | list[Value]], Field(min_length=2)] | None = None,
-        categories: dict[str, Annotated[list[Value], Field(min_length=1)]] | None = None,
+        categories: dict[str, Annotated[list[Value | _Joined], Field(min_length=1)]] | None = None,
         missing: dict[str, list[Value]] | None = None,
         columns: list[str] | None = None,
         decimal: Literal[".", ","] | None = None,

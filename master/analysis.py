@@ -35,7 +35,7 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         self.min_examples = 1
         self._on_result = on_result
         self._phase = "waiting for workers"
-        #: How many workers have joined, and how many had when the data was last found to be that of the first sum.
+        #: How many workers have joined, and how many had when the data was last found to be that of the earlier sums.
         self._joins = 0
         self._joins_checked = 0
         sites.must_abandon = run.roster.leaving
@@ -88,10 +88,16 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         run.forget_sums()
 
     def _has_same_data(self) -> bool:
-        """Sums of different rows must not meet in one fit. Asking the first question again shows nothing new."""
+        """Sums of different rows must not meet in one fit. Asking a question again shows nothing new.
+
+        A first question often only counts, so the second is asked too.
+        """
         self._joins_checked = self._joins
-        first = self.store.recall(1)
-        return first is None or self._ask(1, first[0]).is_like(first[1])
+        for number in (1, 2):
+            recalled = self.store.recall(number)
+            if recalled and not self._ask(number, recalled[0]).is_like(recalled[1]):
+                return False
+        return True
 
     def sum(self, **question: Any) -> Sums:
         run = self.store
@@ -132,7 +138,7 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         return figures
 
     def status(self) -> dict[str, Any]:
-        return self._status(self._phase, self.store.analysis.max_sums, {})
+        return self._status(self._phase, self.store.analysis.max_sums, {}) | {"sums": self.store.progress.round}
 
 
 def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:

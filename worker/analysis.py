@@ -186,6 +186,8 @@ class AnalysisWorker(BaseWorker):
             self._welcome = welcome
         workload = self._clients.workload
         maskers = site.maskers(own, workload, channel) if Protections.of(workload.job).masks else []
+        if len(maskers) == 1 and not self._clients.count_examples():
+            raise InputError("the site has no row that the analysis can use, so it would hide no other in a sum.")
         answers = Answers(own, self._clients, site, maskers, welcome.settings)
         ids, digests = site.announced(own, workload, channel)
         ready = pb.Ready(task=json.dumps(own.task.portable()), code=own.code_digests(), data_digest=digests)

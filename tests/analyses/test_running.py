@@ -9,9 +9,10 @@ import pytest
 import fedloom
 from fedloom.config.jobfile import load_job
 from fedloom.launch.check import check_job
+from fedloom.worker.analysis import Answers
 from support import patients as own
 from support.jobs import PLAIN, merged, write_job
-from support.patients import KAPLAN_MEIER, LOGISTIC, patients, write_columns
+from support.patients import COX, KAPLAN_MEIER, LOGISTIC, patients, write_columns
 from support.processes import free_address
 
 
@@ -35,7 +36,7 @@ def test_open_and_secure_sums_of_three_workers_give_the_same_bits(job, cli, tmp_
     cli("run", path, "server.aggregate=secure", "out=secure")
     assert "Odds ratio" in printed and result_of(tmp_path / "run")["examples"] == 180
     assert (tmp_path / "run/analysis.json").read_bytes() == (tmp_path / "secure/analysis.json").read_bytes()
-    assert "finished" in cli("status", "run")
+    assert "finished: 6 sums done" in cli("status", "run")
     cli("report", "run")
     assert (tmp_path / "report.html").read_bytes() == (tmp_path / "run/report.html").read_bytes()
 
@@ -62,9 +63,34 @@ def test_a_killed_master_resumes_with_its_workers(job, cli, tmp_path):
     ages = np.concatenate([patients(60, site)["age"] for site in range(3)])
     assert result_of(tmp_path / "run") == pytest.approx({"mean": ages.mean(), "deviation": ages.std()})
 
-    (tmp_path / "asked").unlink()
-    fedloom.run(path, {"cluster.workers": 0})
-    assert (tmp_path / "asked").read_text().split() == ["0.0"] * 3  # only to see that the data is the same
+
+def test_a_resume_asks_only_for_what_it_lacks_and_to_compare_the_data(job, tmp_path, monkeypatch):
+    first = fedloom.run(job).analysis
+    (tmp_path / "run/analysis.json").unlink()
+    (tmp_path / "run/checkpoints/sums/4.json").write_text("damaged")
+    asked = []
+    run = Answers.run
+    monkeypatch.setattr(Answers, "run", lambda self, work: asked.append(work.round) or run(self, work))
+    assert fedloom.run(job).analysis == first and asked == [1, 2, 4]
+
+
+def test_other_times_are_noticed_although_no_count_has_changed(job, tmp_path):
+    fedloom.run(job | {"analysis": COX})
+    write_columns(tmp_path / "site0/ward0.csv", patients(60, 0) | {"days": patients(60, 1)["days"]})
+    with pytest.raises(fedloom.InputError, match="the data has changed"):
+        fedloom.run(job | {"analysis": COX})
+
+
+def test_under_masks_a_killed_worker_comes_back_and_a_site_with_no_rows_is_refused(job, cli, tmp_path):
+    analysis = {"name": f"{own.__file__}:Spread", "column": "age", "notes": str(tmp_path)}
+    changes = {"task": {"data": "site{worker}"}, "cluster": {"workers": 3}, "server": {"aggregate": "secure"}}
+    (tmp_path / "worker-fuse").touch()
+    assert "lost worker" in cli("run", write_job(tmp_path, job | {"analysis": analysis}, **changes))
+    ages = np.concatenate([patients(60, site)["age"] for site in range(3)])
+    assert result_of(tmp_path / "run") == pytest.approx({"mean": ages.mean(), "deviation": ages.std()})
+
+    write_columns(tmp_path / "site0/ward0.csv", patients(60) | {"age": np.full(60, np.nan)})
+    assert "would hide no other" in cli("run", write_job(tmp_path, job, **changes), "out=other", code=2)
 
 
 def test_a_worker_refuses_another_analysis(job, cli, tmp_path):

@@ -5,8 +5,12 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
 
 import fedloom
+from fedloom.analyses.cox import Stratum
+from fedloom.analyses.design import CompleteRows, objection_to_weights
+from fedloom.analysis import SiteLimits
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import jobs_of
@@ -132,6 +136,13 @@ def test_a_site_refuses_coefficients_that_single_out_a_row(consortium, analysis)
     for slope in (20, -20, 1e6, float("nan")):
         with pytest.raises(PolicyRefusal, match="a few rows would outweigh"):
             with_slope(slope)
+
+
+def test_a_few_late_events_are_no_reason_to_refuse_a_cox_model():
+    days = ROW + 1.0
+    rows = CompleteRows(patients(100)["age"][:, None], {}, 0)
+    sums = Stratum(rows, days, np.isin(days, [5, 99, 100])).sums(torch.zeros(1, dtype=torch.float64))
+    assert objection_to_weights({name: part.numpy() for name, part in sums.items()}, SiteLimits(10, True)) is None
 
 
 def test_a_site_counts_the_questions_of_a_run(consortium):

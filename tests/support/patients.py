@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,25 +47,28 @@ def write_columns(path, columns):
 
 
 class Spread(fedloom.Analysis):
-    """It dies once before its second sum if the file `fuse` exists, and notes each question in the file `asked`."""
+    """The master or a worker dies once, in the second sum, if the folder `notes` has its fuse."""
 
     max_sums = 2
 
     def __init__(self, column: str, again: bool = False, notes: str = ""):
         self.column, self.again, self.notes = column, again, notes
 
+    def _blow(self, fuse):
+        with suppress(FileNotFoundError):
+            if self.notes:
+                Path(self.notes, fuse).unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+
     def sums(self, data, mean=0.0):
-        if self.notes:
-            with Path(self.notes, "asked").open("a") as file:
-                file.write(f"{mean}\n")
+        if mean:
+            self._blow("worker-fuse")
         values = data[self.column]
         return {"count": len(values), "total": values.sum(), "squares": ((values - mean) ** 2).sum()}
 
     def run(self, sites):
         first = sites.sum()
-        if self.notes and Path(self.notes, "fuse").exists():
-            Path(self.notes, "fuse").unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+        self._blow("fuse")
         mean = first["total"] / first["count"]
         second = sites.sum(mean=mean)
         if self.again:

@@ -67,10 +67,14 @@ class Figures(NamedTuple):
 
     def is_like(self, other: "Figures") -> bool:
         """Whether the same rows may have given both. Another processor may round otherwise."""
-        return self.sums.keys() == other.sums.keys() and all(
-            array.shape == other.sums[name].shape and np.allclose(array, other.sums[name], 1e-12, 0, equal_nan=True)
-            for name, array in self.sums.items()
-        )
+        if self.sums.keys() != other.sums.keys():
+            return False
+        return all(_is_close(array, other.sums[name]) for name, array in self.sums.items())
+
+
+def _is_close(one: np.ndarray, other: np.ndarray) -> bool:
+    rounding = 1e-12 * np.abs(np.nan_to_num(one)).max(initial=0)
+    return one.shape == other.shape and np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True)
 
 
 def _exact_sum(values: Sequence[float]) -> float:

@@ -72,11 +72,13 @@ class Stratum:
         hazard = self._by_time(self._ties, 1 / total_risk).flip(0).cumsum(0).flip(0)[self._entries]
         hazard[self._failing] -= self._by_time(self._ties, self._gone / total_risk)[self._ties]
         expected = risk * hazard
+        # The weights that the master chooses. Those in `expected` are uneven in any fit, if a few rows fail late.
+        shares = risk * (len(self._failing) / risk.sum())
         return {
             "log_likelihood": (predictor[self._failing] - total_risk.log()).sum(),
             "score": (x[self._failing] - means).sum(0),
             "information": x.T @ (x * expected[:, None]) - means.T @ means,
-            "_weights": torch.stack([expected.sum(), expected.square().sum()]),
+            "_weights": torch.stack([shares.sum(), shares.square().sum()]),
         }
 
 

@@ -11,7 +11,8 @@ _WITHHELD = "withheld"
 
 def baseline_table(sites: Sequence[tuple[str, Figures]], sums_lower_bounds: bool) -> list[list[str]]:
     """The last of `sites` is the pooled one. With `sums_lower_bounds`, it lacks what any site has withheld."""
-    pooled = sites[-1][1]
+    sites = [sites[-1], *sites[:-1]]  # it comes first, so that a wide table shows it
+    pooled = sites[0][1]
     everyone = [figures for _, figures in sites]
     rows = [["", *(name for name, _ in sites)], ["Examples", *(f"{figures['examples']:,}" for figures in everyone)]]
 
@@ -22,7 +23,7 @@ def baseline_table(sites: Sequence[tuple[str, Figures]], sums_lower_bounds: bool
         return f"{bound}{number:,} ({bound}{number / (figures['examples'] or 1):.1%})"
 
     def add_counts(title: str, counted: Sequence[Figures]) -> None:
-        for value in counted[-1]["counts"]:
+        for value in counted[0]["counts"]:
             pairs = zip(everyone, counted, strict=True)
             cells = [count(one, own["counts"][value], own["withheld"]) for one, own in pairs]
             rows.append([f"{title}: {value}", *cells])

@@ -73,4 +73,6 @@ def folder_status(run: RunReader, lines: Iterable[Line] | None = None) -> dict[s
     status |= {"workers": [], "waiting_for": [], "choices": []}
     if run.summary:
         status["reason"] = run.summary.get("reason")
+    if "analysis.name" in run.settings:
+        status["sums"] = len(list(run.folder.glob("checkpoints/sums/[0-9]*.json")))
     return status

@@ -98,6 +98,8 @@ def workers_rows(status: Mapping[str, Any]) -> list[str]:
 
 def status_text(status: Mapping[str, Any]) -> str:
     head = f"{status['phase']}: {status['round']} of {status['rounds']} rounds done"
+    if "sums" in status:
+        head = f"{status['phase']}: {counted(status['sums'], 'sum')} done"
     if status.get("seconds_left") and not status["waiting_for"]:
         head += f", about {duration(status['seconds_left'])} left"
     advice = ["Run its job again to resume it."] if status["phase"] == "stopped" else []

@@ -152,7 +152,7 @@ class Loop:
         if plan.private:  # the reducer is about to write down what the round spends
             run.folder.check()
         self._finish_step()
-        self._detach_checkpoint()
+        run.checkpoints.snapshot.detach()  # its writer may still be reading the state
         mean = plan.reducer.mean_in_chunks() if total.clients and can_stream(plan, server) else None
         updates = Updates(total.clients, mean.others) if mean else plan.reducer.updates(total, server)
 
@@ -189,13 +189,6 @@ class Loop:
             self._step.wait()
             self._step = None
 
-    def _detach_checkpoint(self) -> None:
-        """Before the server's state changes, which the checkpoint's writer may still be reading."""
-        snapshot = self._run.checkpoints.snapshot
-        if snapshot.shares_memory:
-            self._plan.reducer.release_memory()  # the copy takes the place of an upload
-            snapshot.detach()
-
     def _publish(self) -> None:
         server = self._run.server
         roster = self._run.roster
@@ -204,7 +197,7 @@ class Loop:
         clients = roster.clients(server.round)
         server.clients = clients
         if clients is not self._clients:
-            self._detach_checkpoint()
+            self._run.checkpoints.snapshot.detach()
             self._run.recount(clients_left=roster.replaces_clients(server.round))
         self.versions.publish(self._step)
         self._clients = clients

@@ -93,11 +93,11 @@ class Master(BaseMaster[Run]):
     def _save(self) -> dict[str, Any]:
         run = self.store
         self._loop.phase = "saving"
-        run.plan.reducer.release_memory()
         has_trained = self._loop.recorder.last_line.get("clients")
         if has_trained and not run.server._stepped and self._job.server.optimizer.name != "sgd":
             log.warning("server.optimizer had no effect, since the algorithm never calls server.step()")
         self._loop.checkpoint(wait=True)
+        run.plan.reducer.release_memory()
         with self._loop.versions.newest.open() as model:
             run.save_model(model, run.folder.model)
         return run.write_summary(self.more_summary())

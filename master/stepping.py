@@ -42,7 +42,8 @@ class StreamedStep:
         #: How many of the parameters are final.
         self._done = 0
         self._error: Exception | None = None
-        threading.Thread(target=self._step, args=(mean,), name="fedloom-step").start()
+        self._thread = threading.Thread(target=self._step, args=(mean,), name="fedloom-step")
+        self._thread.start()
 
     def _step(self, mean: Iterable[tuple[slice, Tensor]]) -> None:
         try:
@@ -65,7 +66,9 @@ class StreamedStep:
             return self._done
 
     def wait(self) -> None:
-        self._wait_for(len(self._parameters))
+        self._thread.join()
+        if self._error:
+            raise self._error
 
     def pieces(self, tensors: Tensors) -> Iterator[Tensors]:
         """A broadcast in its order, each piece as soon as it is final. A link sends them as it would the whole."""

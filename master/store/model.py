@@ -33,6 +33,7 @@ from fedloom.model.layout import SEGMENTS, Layout, Role
 from fedloom.model.tensors import Tensors, memory_of, prefixed, safetensors_pieces, under
 from fedloom.plan import Plan
 from fedloom.system.files import crc_of, write_file, write_sealed, writing
+from fedloom.system.processes import return_freed_memory
 from fedloom.system.state_files import file_name, is_whole, versions
 from fedloom.task import Task, overrides
 
@@ -235,6 +236,7 @@ class MasterModel:
     def release_memory(self) -> None:
         if not self.evaluates:
             self._model = None
+        return_freed_memory()  # the module's own tensors were freed when it was made flat, and glibc keeps such blocks
 
     def evaluator(self) -> Evaluator:
         evaluator = Evaluator(self._job, self._task, self.get())

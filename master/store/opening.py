@@ -175,7 +175,6 @@ def _open_reducer(run: Run) -> None:
         run.folder.check,
         lambda: checkpoints.rounds,
         checkpoints.wait,
-        lambda: checkpoints.snapshot.holds_copy,
     )
     run.plan.reducer.open(access)
 

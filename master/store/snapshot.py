@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from fedloom.model.tensors import Tensors, aligned, as_bytes, memory_of, safetensors_header
+from fedloom.system.processes import return_freed_memory
 
 _PIECE_BYTES = 1 << 20
 
@@ -24,16 +25,6 @@ class Snapshot:
             for flat in map(as_bytes, ordered.values())
         )
         self._has_copied = False
-
-    @property
-    def shares_memory(self) -> bool:
-        with self._lock:
-            return any(is_shared for _, is_shared in self._unread)
-
-    @property
-    def holds_copy(self) -> bool:
-        """Whether `detach` has taken memory that is still in use."""
-        return self._has_copied and bool(self._unread)
 
     def detach(self) -> None:
         """Afterwards the server's tensors may change."""
@@ -63,3 +54,5 @@ class Snapshot:
     def close(self) -> None:
         with self._lock:
             self._unread.clear()
+        if self._has_copied:
+            return_freed_memory()

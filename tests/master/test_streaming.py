@@ -89,13 +89,11 @@ def test_a_snapshot_copies_only_what_is_unread():
     snapshot = Snapshot(state)
     pieces = snapshot.pieces()
     read = [next(pieces) for _ in range(3)]
-    assert snapshot.shares_memory and not snapshot.holds_copy
     snapshot.detach()
-    assert snapshot.holds_copy and snapshot._unread[0][0].untyped_storage().nbytes() == 4_000_000 - (2 << 20)
+    assert snapshot._unread[0][0].untyped_storage().nbytes() == 4_000_000 - (2 << 20)
     for tensor in state.values():
         tensor.zero_()
     torch.testing.assert_close(load(b"".join([*read, *pieces])), expected)
-    assert not snapshot.holds_copy
 
 
 def test_a_chunk_is_sent_once_it_is_final_and_before_the_next_is():
@@ -129,7 +127,7 @@ def upload(place, leaf, breaks=False):
 
 
 def test_an_upload_waits_at_its_worker_for_memory_and_siblings_go_first(place):
-    with ThreadPoolExecutor() as sessions, place.draining({leaf: leaf for leaf in range(8)}, more_room=0):
+    with ThreadPoolExecutor() as sessions, place.draining({leaf: leaf for leaf in range(8)}):
         held = [upload(place, 0), upload(place, 5)]
         waiting = {leaf: sessions.submit(upload, place, leaf) for leaf in (1, 6, 4)}
         while len(place._queued) < 3:
@@ -142,7 +140,7 @@ def test_an_upload_waits_at_its_worker_for_memory_and_siblings_go_first(place):
 
 def test_behind_slow_uploads_it_takes_the_disk(place, monkeypatch):
     monkeypatch.setattr(staging, "_DISK_RATE", 1e6)
-    with place.draining({leaf: leaf for leaf in range(3)}, more_room=0):
+    with place.draining({leaf: leaf for leaf in range(3)}):
         assert [upload(place, leaf).in_memory for leaf in range(3)] == [True, True, False]
 
 

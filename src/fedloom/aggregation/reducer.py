@@ -193,8 +193,6 @@ class RunAccess(NamedTuple):
     #: The rounds that have a checkpoint, and a wait for the one that is being written.
     checkpointed_rounds: Callable[[], Sequence[int]] = tuple
     wait_for_checkpoint: Callable[[], None] = lambda: None
-    #: Whether that one holds a copy of the model.
-    checkpoint_holds_copy: Callable[[], bool] = lambda: False
 
 
 class Reducer(Part):
@@ -340,8 +338,7 @@ class Reducer(Part):
     def _draining(self, request: Request, leaves: Mapping[Work, list[int]]) -> AbstractContextManager[None]:
         # Under a time limit, no upload may be late because it has waited for another.
         waiting = [] if request.timeout else request.work
-        more_room = 0 if self.run.checkpoint_holds_copy() else 1
-        return self.staging.draining({work: leaves[work][0] for work in waiting}, more_room)
+        return self.staging.draining({work: leaves[work][0] for work in waiting})
 
     def _leaves(self, work: Sequence[Work]) -> dict[Work, list[int]]:
         """Each piece of work is a leaf of the tree, or each of its clients if the master must see those."""

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fedloom.model.tensors import Recycler, Tensors, is_finite, memory_of, part_of, payload
 from fedloom.system.files import writing
+from fedloom.system.processes import return_freed_memory
 from fedloom.transport.link import CHUNK_BYTES, Link
 from fedloom.transport.wire import Spec
 
@@ -49,9 +50,8 @@ class Staging:
         self._room = room
         self._folder = folder
         self._lock = threading.Condition(threading.Lock())
-        #: While uploads are added as they come: each owner's leaf in the tree, and the room beyond `room`.
+        #: While uploads are added as they come: each owner's leaf in the tree.
         self._leaves: Mapping[Hashable, int] = {}
-        self._more_room = 0
         #: The leaves of the uploads that wait at their workers, and of the one that was last given memory.
         self._queued: list[int] = []
         self._last_leaf = 0
@@ -66,17 +66,15 @@ class Staging:
         self._disk_in_use = 0
 
     @contextmanager
-    def draining(self, leaves: Mapping[Hashable, int], more_room: int) -> Iterator[None]:
+    def draining(self, leaves: Mapping[Hashable, int]) -> Iterator[None]:
         """The block adds the uploads of these owners as they come, and so keeps freeing memory."""
         with self._lock:
             self._leaves = leaves
-            self._more_room = more_room
         try:
             yield
         finally:
             with self._lock:
                 self._leaves = {}
-                self._more_room = 0
                 self._lock.notify_all()
 
     def room_for(self, size: int) -> int:
@@ -109,6 +107,7 @@ class Staging:
     def release_memory(self) -> None:
         with self._lock:
             self._free_memory.clear()
+        return_freed_memory()
 
     def _allocate(self, specs: Mapping[str, Spec], device: torch.device, owner: Hashable = None) -> "Staged":
         staged = Staged(specs, self)
@@ -123,7 +122,7 @@ class Staging:
         return staged
 
     def _budget(self) -> int:
-        return max(_SMALL_BYTES, (self._room + self._more_room) * self._largest)
+        return max(_SMALL_BYTES, self._room * self._largest)
 
     def _fits(self, size: int) -> bool:
         return self._memory_in_use + size <= self._budget()
@@ -189,6 +188,8 @@ class Staging:
                 self._file = None
                 self._file_end = 0
                 self._free_offsets.clear()
+        if offset is not None and size > CHUNK_BYTES:
+            return_freed_memory()  # the chunks that were read have left holes in the heap
 
     def _read(self, offset: int, into: memoryview) -> None:
         assert self._file is not None

@@ -96,7 +96,7 @@ TARGETS = [
         for peer, title in (("flower", "Flower"), ("flwr-run", "`flwr run`"), ("nvflare", "NVFlare"))
     ),
     Target("Latency: largest gap to a peer's loss", partial(_loss_gap, "latency"), 1e-4),
-    Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 5.5),
+    Target("Master memory: model sizes above a tiny model's", lambda results: max(model_sizes(results).values()), 4),
     Target("Master memory: highest peak over lowest", _growth, 1.1),
     Target("Start: speed over pfl's", _start, 1, at_least=True),
     Target("Start: imports of torch by `fedloom --help`", _help, 0),

@@ -190,8 +190,8 @@ class AnalysisReport:
             ratio = ["ratio", "ratio_low", "ratio_high"] if self.ratio else []
             tables["coefficients"] = [["term", *Coefficient.model_fields, *ratio]]
             for name, one in coefficients.items():
-                row = [name, *one.model_dump().values()]
-                tables["coefficients"].append([*row, *(self._ratios(name, one) or [""] * len(ratio))])
+                row = [name, *one.model_dump().values(), *self._ratios(name, one)]
+                tables["coefficients"].append(row + [None] * (len(tables["coefficients"][0]) - len(row)))
         for name, curve in self.known.curves.items():
             rows = tables.setdefault("survival", [["group", *curve.columns]])
             rows += [[name, *row] for row in zip(*curve.columns.values(), strict=True)]

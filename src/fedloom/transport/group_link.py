@@ -169,7 +169,7 @@ class GroupLink(Link):
     def _transfer(
         self, chunks: Iterable[Tensor], sending: bool, timeout: timedelta, moved: OnMoved = lambda chunk: None
     ) -> None:
-        pending = []
+        pending: list[tuple[Tensor, Callable[[timedelta], None]]] = []
 
         def finish_oldest() -> None:
             chunk, wait = pending.pop(0)

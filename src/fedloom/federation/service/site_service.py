@@ -170,7 +170,8 @@ class SiteService:
         if not name or endpoint is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, _NO_MASTER)
         metadata = (*endpoint.metadata(caller, host_of_peer(context.peer())), *headers.items())
-        call = endpoint.channel.stream_stream(f"/{_WORKERS}/Lane")(_until_lost(frames), metadata=metadata)
+        method: Any = endpoint.channel.stream_stream(f"/{_WORKERS}/Lane")
+        call = method(_until_lost(frames), metadata=metadata)
         return self._relay(_Stream(caller, endpoint, "", call), context)
 
     def _fetch(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
-from fedloom.federation import folders
 from fedloom.federation.coordinator import Federation, everywhere
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.service.scheduler import Scheduler
 from fedloom.federation.service.site_service import SiteService
 from fedloom.federation.service.store import Store
 from fedloom.federation.service.user_service import UserService
+from fedloom.launch.coordinator_metrics import CoordinatorFigures
+from fedloom.launch.prometheus import monitoring
 from fedloom.master.service import Server
 from fedloom.system import confinement
 from fedloom.system.processes import STOP_SIGNALS, handling, share_one_heap
@@ -47,7 +48,7 @@ def serve(folder: Path, listen: str | None = None, metrics: str | None = None) -
     share_one_heap()  # each site's poll has a thread
     with ExitStack() as cleanup:
         try:
-            cleanup.enter_context(folders.locked(federation.folder / ".serve.lock", wait=False))
+            cleanup.enter_context(federation.serving())
         except BlockingIOError:
             raise InputError(f"another `fedloom federation serve` is using {folder}. Stop that one first.") from None
         store = Store(federation.folder)
@@ -59,6 +60,8 @@ def serve(folder: Path, listen: str | None = None, metrics: str | None = None) -
         server = Server(listen or everywhere(federation.settings.address), cluster, gate)
         cleanup.callback(server.stop)
         cleanup.callback(sites.close)
+        if metrics is not None:
+            cleanup.enter_context(monitoring(metrics, CoordinatorFigures(scheduler, store)))
         stopping = threading.Event()
 
         def stop(number: signal.Signals) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import yaml
 
 from fedloom.config import defaults
-from fedloom.config.components import SITE
 from fedloom.config.job import Job
 from fedloom.config.jobfile import load_job
 from fedloom.config.protections import Protections
@@ -25,7 +24,10 @@ from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pseudonyms import Pseudonyms
 from fedloom.federation.runs import name_of_run
 from fedloom.federation.site import SiteFolder
+from fedloom.federation.submission import pack_one
+from fedloom.federation.user import UserFolder
 from fedloom.launch.federation import be_coordinator
+from fedloom.launch.following import submit_and_fetch
 from fedloom.launch.load import program_of
 from fedloom.launch.saved import SavedRun, job_file_of
 from fedloom.launch.site import own_cluster
@@ -55,13 +57,12 @@ def _with_site_names(value: Any, names: dict[str, str]) -> Any:
     return names.get(os.path.realpath(value), value) if is_path else value
 
 
-def _evaluation_job(trained: Job, run: Path, federation: Federation) -> dict[str, Any]:
+def _evaluation_job(trained: Job, run: Path, federation: Federation | None) -> dict[str, Any]:
     """A job of no rounds, in a new folder beside the run."""
     settings = defaults.for_evaluation(trained).plain()
     job = {key: value for key, value in settings.items() if key in _KEPT}
-    places = federation.settings.data.items()
-    names = {os.path.realpath(federation.folder / os.path.expanduser(path)): SITE + name for name, path in places}
-    job["task"] = _with_site_names(job["task"], names)
+    if federation:  # a run that a user has fetched has the names already
+        job["task"] = _with_site_names(job["task"], federation.site_names())
     if Protections.of(trained).masks:
         job["round"] = {"min_sites": settings["round"]["min_sites"]}
     folder = job_file_of(run).parent.resolve()
@@ -71,10 +72,14 @@ def _evaluation_job(trained: Job, run: Path, federation: Federation) -> dict[str
 
 
 def evaluate_in_federation(run: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
-    """Have the sites score a run's model, and give their figures. The evaluation is a run of its own."""
-    job = _evaluation_job(load_job(job_file_of(run)).job, run, Federation(folder))
+    """Have the sites score a run's model, and give their figures. The evaluation is a run of its own.
+
+    `folder` is the federation's, or that of a user who submits the run.
+    """
+    federation = None if UserFolder.is_one(folder) else Federation(folder)
+    job = _evaluation_job(load_job(job_file_of(run)).job, run, federation)
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "job.yaml"
+        path = Path(scratch) / "evaluation.yaml"
         path.write_text(yaml.safe_dump(job))
         program = program_of(load_job(path, overrides))
         if program.job.rounds:
@@ -84,7 +89,10 @@ def evaluate_in_federation(run: Path, overrides: list[str], folder: Path, listen
                 "this run's clients have models of their own, which stay at their sites. Each site can score its "
                 "own with `fedloom eval SITE/runs/ID`. If the global model is whole, add algorithm=fedavg to score it."
             )
-        be_coordinator(path, overrides, folder, listen, overwrite=False)
+        if federation:
+            be_coordinator(path, overrides, folder, listen, overwrite=False)
+        else:
+            submit_and_fetch(UserFolder(folder), pack_one(path, overrides), program.job.out)
     result = RunReader(program.job.out)
     line = next(result.lines())
     keys = (*SECTIONS, "intervals", "per_client", "unscored", "epsilon")

@@ -158,18 +158,23 @@ class _FederatedJob:
             raise _OtherMembers("the federation's members have changed, so the job is offered anew")
 
 
+def own_port(federation: Federation, listen: str | None, cluster: ClusterSettings) -> Port:
+    if federation.is_served():
+        raise InputError(
+            f"`fedloom federation serve` has the port of {federation.folder}. Submit the job to it, as a user: "
+            "`fedloom user submit`, or name the user's folder after --federation in `fedloom stats` and `fedloom eval`."
+        )
+    gate = FederationGate(federation)
+    return gate, Service(listen or everywhere(federation.settings.address), cluster, gate)
+
+
 def be_coordinator(
     job: Path, overrides: list[str], folder: Path, listen: str | None, overwrite: bool, metrics: str | None = None
 ) -> None:
     """`fedloom master --federation`: this process has the federation's key and its port, for one job."""
     found = load_job(job, overrides)
     federation = Federation(folder).only(found.job.sites)
-
-    def open_port(cluster: ClusterSettings) -> Port:
-        gate = FederationGate(federation)
-        return gate, Service(listen or everywhere(federation.settings.address), cluster, gate)
-
-    coordinate(federation, found, open_port, overwrite, metrics)
+    coordinate(federation, found, partial(own_port, federation, listen), overwrite, metrics)
 
 
 def coordinate(

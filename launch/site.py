@@ -132,7 +132,8 @@ class _SiteServer:
             return
         self._sent = poll
         self._answer_due = True
-        self._answers = answers = queue.SimpleQueue()  # so that an answer to an earlier poll is not read
+        # A new queue, so that an answer to an earlier poll is not read.
+        self._answers = answers = queue.SimpleQueue[PollReply | FedloomError]()
         pause = max(0.0, self._sent_at + _SHORTEST_POLL_SECONDS - time.monotonic())
         self._sent_at = time.monotonic() + pause
 

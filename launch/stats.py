@@ -5,30 +5,30 @@ import json
 import logging
 import statistics
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedloom.config.components import WORKER
-from fedloom.config.job import Job
+from fedloom.config.job import ClusterSettings, Job
 from fedloom.config.protections import Protections
 from fedloom.dpsgd.persons import Persons, all_rows
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation, everywhere
-from fedloom.federation.gate import FederationGate
+from fedloom.federation.coordinator import Federation, Membership
 from fedloom.federation.offer import Offer, stats_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
 from fedloom.federation.stats import StatsRound
-from fedloom.launch.federation import count_of_sites, hold_to_members, members_of_sums
+from fedloom.launch.federation import Port, count_of_sites, hold_to_members, members_of_sums, own_port
 from fedloom.launch.load import load_program
 from fedloom.master.inquiry import Inquiry
-from fedloom.master.service import Service
 from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.stats.pooling import Pooler
@@ -91,14 +91,13 @@ def _head(program: Program, pooled: dict[str, Any], outline: Outline) -> dict[st
     return {"task": program.job.task.name.rpartition(":")[2], "pooled": pooled}
 
 
-def _load(path: Path, overrides: list[str]) -> Program:
+def _without_analysis(program: Program) -> Program:
     """Of a job's analysis, only the columns that it has added to the task count here."""
-    program = load_program(path, overrides)
     return replace(program, job=program.job.replace({"analysis": None}), analysis=None)
 
 
 def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
-    program = _load(path, overrides)
+    program = _without_analysis(load_program(path, overrides))
     program.check_default_workers()
     clients, outline = _all_clients(program)
     largest = sorted(heapq.nlargest(MAX_SHOWN, clients, key=lambda client: clients[client].examples))
@@ -119,9 +118,14 @@ def local_stats(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str | None) -> dict[str, Any]:
-    program = _load(path, overrides)
+    program = load_program(path, overrides)
+    federation = Federation(folder).only(program.job.sites)
+    return ask_sites(federation, program, partial(own_port, federation, listen))
+
+
+def ask_sites(federation: Membership, program: Program, open_port: Callable[[ClusterSettings], Port]) -> dict[str, Any]:
+    program = _without_analysis(program)
     job = program.job
-    federation = Federation(folder).only(job.sites)
     enough = count_of_sites(job, program.given)
     reducer = reducer_class(job)
     check_count(federation, enough, reducer.min_sites)
@@ -133,12 +137,13 @@ def federation_stats(path: Path, overrides: list[str], folder: Path, listen: str
     secure = not reducer.sees_clients
     members = members_of_sums(federation, job, enough, earlier=None)
     noise = _terms_of_noise(job)
-    offer = stats_offer(task, job.seed, secure, noise, members, job.round.min_sites, project=job)
+    offer = stats_offer(
+        task, job.seed, secure, noise, members, job.round.min_sites, project=job, submitter=federation.submitter
+    )
     # The sites hear only what the offer has, and none of the job's keys for training.
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 
-    gate = FederationGate(federation)
-    service = Service(listen or everywhere(federation.settings.address), job.cluster, gate)
+    gate, service = open_port(job.cluster)
     try:
         with tempfile.TemporaryDirectory(prefix="fedloom-stats-") as scratch:
             inquiry = Inquiry(offered, Path(scratch))
@@ -169,7 +174,7 @@ def _terms_of_noise(job: Job) -> dict[str, Any] | None:
     return {"unit": terms.unit, "clip": 1.0, "epsilon": epsilon, "delta": terms.delta, "rounds": 1}
 
 
-def _announce(federation: Federation, offer: Offer, address: str, enough: int | None) -> None:
+def _announce(federation: Membership, offer: Offer, address: str, enough: int | None) -> None:
     names = federation.names()
     whom = some_of(names)
     if enough and enough < len(names):

@@ -21,6 +21,9 @@ Samples = Annotated[
     list[str] | None,
     typer.Option("--data", metavar="NAME=PATH", help="For --check: a sample that stands for site:NAME. Repeatable."),
 ]
+Metrics = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus /metrics and /healthz, over plain HTTP.")
+]
 MasterAddress = Annotated[str, typer.Option("--master", metavar="HOST:PORT", help="Where the master listens.")]
 
 

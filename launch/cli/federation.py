@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedloom.errors import InputError
-from fedloom.launch.cli.arguments import Overrides
+from fedloom.launch.cli.arguments import Metrics, Overrides
 from fedloom.system.text import counted, printable
 
 if TYPE_CHECKING:
@@ -119,11 +119,12 @@ def serve_federation(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. By default, on the federation's port.")
     ] = None,
+    metrics: Metrics = None,
 ) -> None:
     """Be the coordinator: take the users' jobs, and run each when its sites have approved it and have room."""
     from fedloom.launch import coordinator
 
-    coordinator.serve(folder, listen)
+    coordinator.serve(folder, listen, metrics)
 
 
 @federation.command()
@@ -176,9 +177,7 @@ def join(
 def serve(
     folder: Folder,
     overrides: Overrides = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus /metrics and /healthz, over plain HTTP.")
-    ] = None,
+    metrics: Metrics = None,
 ) -> None:
     """Keep dialling the master, and run each job that is approved."""
     from fedloom.launch import site as serving

@@ -12,6 +12,7 @@ from fedloom.launch.cli.arguments import (
     JobFile,
     Lists,
     MasterAddress,
+    Metrics,
     Overrides,
     Overwrite,
     RunFolder,
@@ -102,9 +103,7 @@ def master(
     ] = None,
     overwrite: Overwrite = False,
     source: From = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus /metrics and /healthz, over plain HTTP.")
-    ] = None,
+    metrics: Metrics = None,
     exit_file: ExitFile = None,
 ) -> None:
     """Be the master alone. Round 1 starts when cluster.workers workers have joined."""

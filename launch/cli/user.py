@@ -2,26 +2,25 @@
 
 import json
 import logging
-import time
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedloom.errors import FedloomError
-from fedloom.launch.cli.arguments import Lists
+from fedloom.errors import InputError
+from fedloom.launch.cli.arguments import Lists, Samples
 from fedloom.launch.cli.federation import AsJson, confirm_fingerprint, say
+from fedloom.system.start import import_torch
 
 if TYPE_CHECKING:
     from fedloom.federation.user import UserFolder
-    from fedloom.federation.user_calls import RunRow
 
 user = typer.Typer(help="Submit jobs to a federation, follow them, and fetch their results.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Argument(metavar="USER", help="The user's folder.")]
 RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id, from `fedloom user runs`.")]
-_FOLLOW_SECONDS = 0.5
 
 log = logging.getLogger("fedloom")
 
@@ -71,50 +70,39 @@ def submit(
     job: Annotated[Path, typer.Argument(metavar="JOB", help="A job file or a sweep file.")],
     overrides: Lists = None,
     wait: Annotated[bool, typer.Option("--wait", help="Follow it to its end. Ctrl-C does not cancel it.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only rehearse the offer here, in an empty folder.")] = False,
+    data: Samples = None,
 ) -> None:
     """Queue a job with its code, and print the run's id. A sweep gets a run and a line for each point."""
     from fedloom.federation.submission import pack
+    from fedloom.launch.following import wait_for
 
     ours = _open(folder)
+    if check:
+        _rehearse(job, overrides or [], data or [])
+        return
+    if data:
+        raise InputError("--data gives samples for --check. Add that, or leave it out.")
     ids = ours.submit(pack(job, overrides or []))
     print("\n".join(ids), flush=True)
-    if not wait:
-        return
-    ended = [_follow(ours, id) for id in ids]
-    if problems := [f"run {run.id} {_ending(run)}" for run in ended if run.state != "finished"]:
-        raise FedloomError("\n".join(problems))
+    if wait:
+        wait_for(ours, ids)
 
 
-def _ending(run: "RunRow") -> str:
-    verb = "has failed" if run.state == "failed" else "was cancelled"
-    return f"{verb}: {run.error}" if run.error else verb
+def _rehearse(job: Path, overrides: list[str], data: list[str]) -> None:
+    from fedloom.federation.submission import pack
 
+    packed = pack(job, overrides)
+    import_torch()
+    from fedloom.launch.rehearsal import parse_samples, rehearse
 
-def _doing(run: "RunRow") -> str:
-    if run.waiting_for:
-        return "it waits for " + "; ".join(f"{site} ({why})" for site, why in run.waiting_for.items())
-    return run.note or (f"round {run.round} of {run.rounds}" if run.rounds and run.started else "")
-
-
-def _follow(ours: "UserFolder", id: str) -> "RunRow":
-    """Log each change until the run has ended, also through a restart of the coordinator."""
-    from fedloom.federation.user import Unreachable
-
-    said = ""
-    while True:
-        try:
-            run = ours.run(id)
-        except Unreachable:
-            news = f"waiting for the coordinator at {ours.address}"
-        else:
-            if run.has_ended:
-                log.info("run %s is %s", id, run.state)
-                return run
-            news = f"run {id} is {run.state}: {_doing(run)}".removesuffix(": ")
-        if news != said:
-            log.info("%s", news)
-            said = news
-        time.sleep(_FOLLOW_SECONDS)
+    samples = parse_samples(data)
+    with packed.unpacked() as folder, chdir(folder):  # as at the coordinator
+        for run in packed.runs:
+            if run.point:
+                say(f"point:     {run.point}")
+            for line in rehearse(folder / run.file, run.overrides, samples):
+                say(line)
 
 
 @user.command()
@@ -126,7 +114,7 @@ def runs(folder: Folder, as_json: AsJson = False) -> None:
         return
     for row in rows:
         title = f"{row.title} {row.point}".strip()
-        detail = row.error.strip().rpartition("\n")[2] or _doing(row)
+        detail = row.error.strip().rpartition("\n")[2] or row.doing
         say(f"{row.id:>4}  {row.state:<9}  {row.submitted:%F}  {row.submitter:<10}  {title}  {detail}".rstrip())
     if not rows:
         say("No job has been submitted.")

@@ -12,13 +12,12 @@ from fedloom.federation.audit import Audit
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.submission import pack
 from fedloom.system import confinement
-from support.federation import TABLE, audit
+from support.federation import TABLE, audit, needs_landlock
 from support.jobs import bits, lines, write_job
-from support.processes import is_running, wait_until
+from support.processes import free_address, is_running, wait_until
+from support.scraping import scrape
 
-pytestmark = pytest.mark.skipif(
-    confinement.landlock_version() < confinement.OLDEST_VERSION, reason="needs Linux 6.2 with Landlock"
-)
+pytestmark = needs_landlock
 
 #: At a site, each step adds a byte to `steps`, and waits while that file has as many as `limit` says.
 GATED = """
@@ -110,7 +109,8 @@ def test_runs_keep_their_bits_while_one_waits_and_the_coordinator_is_killed_twic
     table = write_job(tmp_path, TABLE, "table.yaml", about={"title": "Heart risk"})
     gated = gated_job(tmp_path, checkpoint={"every": 2})
     servers = [cli.start("site", "serve", site.folder) for site in sites]
-    coordinator = consortium.serve(cli)
+    metrics = free_address()
+    coordinator = consortium.serve(cli, "--metrics", metrics)
 
     # The older run waits for its approvals, and the newer one passes it.
     calm = submit(ana, gated)
@@ -129,6 +129,8 @@ def test_runs_keep_their_bits_while_one_waits_and_the_coordinator_is_killed_twic
     assert settings["task"]["name"] == f"{tmp_path}/calm/job/code/gated.py:Gated"
     assert settings["server"]["aggregate"]["name"] == "secure"
     assert alarms(coordinator, *servers) == [] and "warning" not in (tmp_path / "calm" / "log.txt").read_text()
+    figures = scrape(f"http://{metrics}")
+    assert (figures["fedloom_runs", "finished"], figures["fedloom_site_online", "va"]) == (2, 1)
 
     (tmp_path / "limit").write_text("8")
     disturbed, disturbed_table, unapproved = submit(ana, gated), submit(ben, table), submit(ben, gated, "rounds=7")
@@ -197,18 +199,35 @@ def test_runs_go_side_by_side_where_their_sites_allow(consortium, cli, tmp_path)
     ana.fetch(held, tmp_path / "held")
     assert lines(tmp_path / "held")[-1]["round"] == 2
 
-    # A fetched run is the start of the next, and a job that fails says why.
-    ana.fetch(at_zurich, tmp_path / "first")
-    second = submit(ana, table, "sites=[zurich]", f"init={tmp_path / 'first'}", "rounds=0")
-    until(coordinator, ana, second, lambda run: run.has_ended or run.job)
-    assert "sites: the federation has no site named 'vaa'" in cli(
-        "user", "submit", ana.folder, table, "sites=[vaa]", "--wait", code=1
-    )
-    until(coordinator, ana, second, finished)
-    ana.fetch(second, tmp_path / "second")
-    assert bits(tmp_path / "second") == bits(tmp_path / "first")
+    failed = cli("user", "submit", ana.folder, table, "sites=[vaa]", "--wait", code=1)
+    assert "has failed: sites: the federation has no site named 'vaa'" in failed
     coordinator.signal(signal.SIGTERM)
     coordinator.wait(0)
+
+
+def test_evaluations_statistics_and_analyses_go_through_the_queue(consortium, cli, tmp_path):
+    site, ana = consortium.site("va", approve="builtin"), consortium.user("ana")
+    cli.start("site", "serve", site.folder)
+    coordinator = consortium.serve(cli)
+    job = write_job(tmp_path, TABLE, task={"validation": 0.4})
+    assert "Submit the job to it" in cli("master", job, "--federation", "fed", code=2)
+    id = submit(ana, job)
+    until(coordinator, ana, id, finished)
+    ana.fetch(id, tmp_path / "run")
+
+    def printed(*command):
+        [line] = re.findall(r"(?m)^\{.*", cli(*command, "--federation", ana.folder))
+        return json.loads(line)
+
+    assert printed("eval", "run")["validation"]["loss"] == lines(tmp_path / "run")[-1]["validation"]["loss"]
+    assert printed("stats", job)["sites"]["va"]["examples"] == 60
+
+    task = {"name": "csv", "data": "site:heart", "features": ["age"], "target": "chol"}
+    id = submit(ana, write_job(tmp_path, {"task": task, "analysis": {"name": "glm", "family": "gaussian"}}))
+    until(coordinator, ana, id, finished)
+    ana.fetch(id, tmp_path / "glm")
+    assert json.loads((tmp_path / "glm" / "analysis.json").read_text())["examples"] == 60
+    assert (tmp_path / "glm" / "report.html").is_file()
 
 
 #: It tries each thing on the test's own coordinator, and leaves what it has found among its results.
@@ -232,6 +251,9 @@ attempts = {{
     "own code": lambda: Path(__file__).open("ab"),
     "dial": lambda: socket.create_connection(("127.0.0.1", port)),
     "signal": lambda: os.kill(parent, 0),
+    "environment": lambda: os.environ["PATH"],
+    "udp": lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"", ("127.0.0.1", port)),
+    "modes": lambda: (fed / "authority.key").chmod(0o600),
     "own folder": lambda: (out / "kept").write_text("mine"),
 }}
 allowed = []
@@ -263,7 +285,13 @@ def test_a_jobs_code_reaches_neither_the_key_nor_another_run(consortium, cli, tm
     ana.fetch(id, tmp_path / "fetched")
     version = confinement.landlock_version()
     beyond_this_kernel = [name for name, since in (("dial", 4), ("signal", 6)) if version < since]
-    assert json.loads((tmp_path / "fetched" / "allowed.json").read_text()) == [*beyond_this_kernel, "own folder"]
+    assert json.loads((tmp_path / "fetched" / "allowed.json").read_text()) == [
+        *beyond_this_kernel,
+        "environment",
+        "udp",
+        "modes",
+        "own folder",
+    ]
     assert {path.name for path in (tmp_path / "fetched").iterdir()} == {"allowed.json", "kept", "job", "log.txt"}
     assert ana.metrics(id) == ([], 0)
     for call in (ben.cancel, ben.metrics, lambda id: ben.fetch(id, tmp_path / "stolen")):

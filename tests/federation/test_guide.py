@@ -4,7 +4,7 @@ import json
 import shutil
 import signal
 
-from support.federation import audit, write_table
+from support.federation import audit, needs_landlock, write_table
 from support.jobs import bits, lines
 from support.lab import NODES
 from support.pages import blocks_on, commands_on
@@ -14,14 +14,15 @@ NO_WAY_IN = """table inet wall {
 }"""
 HOSTS = {"coordinator": "head", **dict(zip(("va", "cleveland", "zurich"), NODES, strict=True))}
 SITES = list(HOSTS)[1:]
+HOSTS["ana"] = NODES[0]
 
 
+@needs_landlock
 def test_from_nothing_to_a_monthly_job(lab, tmp_path):
-    found, init, add, join, serve, january, status, approve, february, stats, remove, renew, rejoin = commands_on(
-        "federation.md"
-    )
+    found, init, add, join, serve, init_user, join_user, *of_a_study = commands_on("federation.md")
+    january, approve, fetch, february, stats, remove, renew, rejoin, verify = of_a_study
     home = {party: tmp_path / party for party in HOSTS}
-    coordinator = home["coordinator"]
+    coordinator, ana = home["coordinator"], home["ana"]
     for folder in home.values():
         folder.mkdir()
 
@@ -32,10 +33,12 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
         return lab.start(*host, "bash", "-ec", block, folder=home[party], env=variables)
 
     def invite(site, adding, joining):
-        shutil.copy(home[site] / "site" / "request.pem", coordinator)
+        shutil.copy(home[site] / ("ana" if site == "ana" else "site") / "request.pem", coordinator)
         printed = start("coordinator", adding, site).wait(0)
         shutil.copy(coordinator / f"{site}.invite", home[site])
-        assert start(site, joining).wait(0).splitlines()[-2:] == printed.splitlines()[-2:]  # the fingerprints
+        joined = start(site, joining).wait(0)
+        assert joined.splitlines()[1:3] == printed.splitlines()[1:]  # the fingerprints
+        return joined
 
     def set_up(site):
         lab.hosts("run", HOSTS[site], "nft", NO_WAY_IN)
@@ -44,25 +47,36 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
         invite(site, add, join)
         return start(site, serve)
 
-    start("coordinator", found).wait(0)
+    def offered_to_all():
+        """The id of the newest offer, once each site has it."""
+
+        def newest():
+            id = audit(coordinator / "fed", "queued")[-1]["job"]
+            return all(f"the site {site} has yet to approve the job {id}" in served.output for site in SITES) and id
+
+        return served.until(newest)
+
+    served = start("coordinator", found)
+    served.until("serving the federation")
     servers = {site: set_up(site) for site in SITES[:2]}
+    start("ana", init_user).wait(0)
+    assert [row.split()[0] for row in invite("ana", add, join_user).splitlines()[3:]] == ["cleveland", "va"]
     [job] = blocks_on("federation.md", "yaml")
-    (coordinator / "job.yaml").write_text(job)
-    master = start("coordinator", january)
-    master.until("listening")
-    servers["zurich"] = set_up("zurich")  # added to a master that is running
-    master.until(lambda: master.output.count("listening") == 2)  # with three members, the job has secure sums
-    id = audit(coordinator / "fed", "started")[-1]["job"]
-    for site in SITES:
-        master.until(f"the site {site} has yet to approve the job {id}")
-    assert f"yet to approve the job {id}: cleveland, va, zurich" in start("coordinator", status).wait(0)
+    (ana / "job.yaml").write_text(job)
+    run, row = start("ana", january).wait(0).splitlines()
+    assert run == "1" and "waiting" in row and "Heart risk" in row
+    served.until("the site va has yet to approve")
+    servers["zurich"] = set_up("zurich")  # with three members, the job is offered anew, with secure sums
+    served.until(lambda: len(audit(coordinator / "fed", "queued")) == 2)
+    id = offered_to_all()
     for site in SITES:
         shown = start(site, approve, ID=id).wait(0)
         assert f"{id}  pending" in shown and "every sum has exactly these 3 sites" in shown
-    master.wait(0)
-    last = lines(coordinator / "runs" / "january")[-1]
+    served.until("run 1 has finished")
+    start("ana", fetch).wait(0)
+    last = lines(ana / "runs" / "january")[-1]
     assert (last["round"], last["clients"], last["examples"]) == (20, 3, 135) and last["validation"]["accuracy"] > 0.8
-    assert {bits(home[site] / "site" / "runs" / id) for site in SITES} == {bits(coordinator / "runs" / "january")}
+    assert {bits(home[site] / "site" / "runs" / id) for site in SITES} == {bits(ana / "runs" / "january")}
 
     # One site renews while it is served, and one is started again, as after an upgrade.
     before = (home["va"] / "site" / "certificate.pem").read_bytes()
@@ -73,27 +87,30 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
     servers["cleveland"] = start("cleveland", serve)
     write_table(home["va"] / "heart.csv", 80, "va")
     write_table(home["zurich"] / "heart.csv", 61, "zurich")  # its one new patient waits
-    start("coordinator", february).wait(0)
-    assert lines(coordinator / "runs" / "february")[-1]["examples"] == 150
+    start("ana", february).wait(0)
+    assert lines(ana / "runs" / "february")[-1]["examples"] == 150
     for site in SITES:
         runs = home[site] / "site" / "runs"
         assert [bits(runs / name) for name in (f"{id}.1", id)] == [
-            bits(coordinator / "runs" / month) for month in ("january", "february")
+            bits(ana / "runs" / month) for month in ("january", "february")
         ]
         assert len(audit(home[site] / "site", "approved")) == 1
         assert not {"refused", "held", "error"} & {line["event"] for line in audit(home[site] / "site")}
 
-    asking = start("coordinator", stats)
+    asking = start("ana", stats)
+    asking.until(lambda: audit(coordinator / "fed", "queued")[-1]["run"] == "3")
+    id = offered_to_all()
     for site in SITES:
-        asking.until(f"the site {site} has yet to approve")
-        start(site, approve, ID=audit(coordinator / "fed", "started")[-1]["job"]).wait(0)
+        start(site, approve, ID=id).wait(0)
     asking.wait(0)
-    sites = json.loads((coordinator / "stats.json").read_text())["sites"]
+    sites = json.loads((ana / "stats.json").read_text())["sites"]
     assert {site: sites[site]["examples"] for site in sites} == {"cleveland": 60, "va": 80, "zurich": 60}
 
     listed = start("coordinator", remove).wait(0)
-    assert [row.split()[:2] for row in listed.splitlines()[-3:]] == [
+    assert [row.split()[:2] for row in listed.splitlines()[-4:]] == [
         ["cleveland", "member"],
         ["va", "member"],
         ["zurich", "removed"],
+        ["ana", "member"],
     ]
+    assert "is whole" in start("coordinator", verify).wait(0)

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
+import pytest
 import yaml
 
 from fedloom.federation import calls, intake
@@ -19,9 +20,13 @@ from fedloom.federation.user import UserFolder
 from fedloom.launch import site_job
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
+from fedloom.system import confinement
 from support.jobs import merged
 from support.processes import free_address
 
+needs_landlock = pytest.mark.skipif(
+    confinement.landlock_version() < confinement.OLDEST_VERSION, reason="a coordinator needs Linux 6.2 with Landlock"
+)
 TABLE = {
     "task": {"name": "csv", "data": "site:heart", "features": ["age", "chol"], "target": "ill", "classes": [0, 1]},
     "rounds": 3,

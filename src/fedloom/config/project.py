@@ -41,7 +41,9 @@ def check_requirement(text: str) -> str:
 
 def rooted(pattern: str, folder: Path) -> str:
     """A pattern of `include` that holds wherever the job is loaded again."""
-    return pattern if pattern.startswith("/") else f"{folder.resolve()}{_START}{pattern}"
+    if pattern.startswith("/"):
+        return pattern
+    return f"{folder.resolve()}{'/' if _START in pattern else _START}{pattern}"
 
 
 def split_pattern(pattern: str) -> tuple[Path, str]:

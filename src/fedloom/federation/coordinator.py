@@ -4,6 +4,7 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from fedloom.config import yamlfile
+from fedloom.config.components import SITE
 from fedloom.config.section import Count, Seconds, Section
 from fedloom.errors import InputError, suggest
 from fedloom.federation import folders, identity
@@ -20,6 +22,7 @@ from fedloom.federation.identity import Role
 from fedloom.federation.migrate import migrate_federation
 from fedloom.system import keys
 from fedloom.system.files import read_sealed, write_sealed
+from fedloom.system.locks import lock_open_file
 from fedloom.transport.addresses import join_address, split_address
 
 
@@ -59,6 +62,7 @@ _LISTS: dict[Role, tuple[str, str]] = {
     "site": (folders.MEMBERS, folders.MEMBERS_KEY),
     "user": ("users.json", "all users"),
 }
+_SERVING = ".serve.lock"
 _MEMBERS = TypeAdapter(dict[str, Member])
 
 
@@ -194,6 +198,26 @@ class Federation(Membership):
     def users(self) -> dict[str, Member]:
         """By name, with those that were removed."""
         return self._read("user")
+
+    def own_data(self) -> dict[str, Path]:
+        """The setting `data`, with real paths."""
+        return {name: (self.folder / path.expanduser()).resolve() for name, path in self.settings.data.items()}
+
+    def site_names(self) -> dict[str, str]:
+        """The `site:NAME` for which each path under `data` stands, as a run's job has that path."""
+        return {str(path): SITE + name for name, path in self.own_data().items()}
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Held by `fedloom federation serve`. Raises BlockingIOError if another process has it."""
+        return folders.locked(self.folder / _SERVING, wait=False)
+
+    def is_served(self) -> bool:
+        try:
+            with (self.folder / _SERVING).open("rb") as file:
+                lock_open_file(file, shared=True, wait=False)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def everyone(self) -> dict[Role, dict[str, Member]]:
         return {role: self._read(role) for role in _LISTS}

@@ -130,7 +130,7 @@ class Offer:
         def locate(text: str) -> str:
             return f"{code}/{text.removeprefix(INCLUDED)}" if self.names_own_files(text) else text
 
-        found: dict[str, Any] = _map_texts(locate, dict(parts))
+        found: dict[str, Any] = map_texts(locate, dict(parts))
         for part in found.values():
             if ":" in part["name"]:
                 part["name"] = f"{code}/{part['name']}"
@@ -228,11 +228,11 @@ def children_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _map_texts(function: Callable[[str], str], value: Any) -> Any:
+def map_texts(function: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _map_texts(function, item) for key, item in value.items()}
+        return {key: map_texts(function, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_texts(function, item) for item in value]
+        return [map_texts(function, item) for item in value]
     return function(value) if isinstance(value, str) else value
 
 
@@ -268,7 +268,7 @@ def _gather_files(job: Job, settings: dict[str, Any]) -> dict[str, str]:
     for section, source in sources.items():
         folder = source.parent.relative_to(root or source.parent)
         class_name = settings[section]["name"].rpartition(":")[2]
-        settings[section] = _map_texts(by_name, settings[section])
+        settings[section] = map_texts(by_name, settings[section])
         settings[section]["name"] = f"{(folder / source.name).as_posix()}:{class_name}"
         for relative, text in with_neighbours(source).items():
             name = (folder / relative).as_posix()

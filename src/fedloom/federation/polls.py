@@ -2,16 +2,19 @@
 
 import secrets
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import grpc
 
 from fedloom.federation import calls
 from fedloom.federation.calls import Poll, PollReply, Software
-from fedloom.federation.connections import Connections
 from fedloom.federation.copies import Copies
 from fedloom.federation.gate import MemberGate
 from fedloom.federation.offer import Offer
 from fedloom.federation.reports import SiteReport, SiteReports
+
+if TYPE_CHECKING:  # it imports torch, which a coordinator must not
+    from fedloom.federation.connections import Connections
 
 
 def read_poll(request: bytes, site: str, gate: MemberGate, context: grpc.ServicerContext) -> Poll:
@@ -41,7 +44,7 @@ class PollService:
         gate: MemberGate,
         offer: Offer,
         reports: SiteReports,
-        connections: Connections,
+        connections: "Connections",
         run: str,
         model_for: Callable[[str], str] = lambda site: "",
         why_plain: str = "",

@@ -75,7 +75,7 @@ class SiteReports:
                 audit.note("model", sha256=result)
             case "approved" | "unable":
                 if report.state == "approved" and has_new_state:
-                    log.info("the site %s has approved the job", site)
+                    log.info("the site %s has approved the job %s", site, self._job)
                     audit.note("approved")
                 if reason:
                     log.warning("the site %s cannot run the job: %s", site, reason)

@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from fedloom.config.grid import Choices, command_line_layer, is_sweep_file, load
 from fedloom.config.jobfile import JobFile, absolute, flatten, load_job, parse_overrides
 from fedloom.config.project import split_pattern
 from fedloom.errors import InputError
+from fedloom.federation.file_stream import messages_of, receive_files
 from fedloom.federation.project_files import included_files, with_neighbours
 from fedloom.federation.user_calls import INPUTS, MAX_ROWS, MAX_TITLE, NewRun
 from fedloom.system.results import check_result
@@ -48,15 +50,23 @@ class PackedJob:
         return sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in self.files.values())
 
     @contextmanager
-    def opened(self) -> Iterator[dict[str, BinaryIO]]:
+    def stream(self) -> Iterator[Iterator[bytes]]:
+        """The files as messages. All are opened first, so that none fails halfway."""
         with ExitStack() as stack:
             opened: dict[str, BinaryIO] = {}
             for name, file in self.files.items():
                 try:
-                    opened[name] = stack.enter_context(io.BytesIO(file) if isinstance(file, bytes) else file.open("rb"))
+                    opened[name] = io.BytesIO(file) if isinstance(file, bytes) else stack.enter_context(file.open("rb"))
                 except OSError as error:
                     raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-            yield opened
+            yield (message for name, file in opened.items() for message in messages_of(name, file))
+
+    @contextmanager
+    def unpacked(self) -> Iterator[Path]:
+        """A folder with just what the coordinator would get."""
+        with tempfile.TemporaryDirectory(prefix="fedloom-job-") as folder, self.stream() as messages:
+            receive_files(messages, Path(folder))
+            yield Path(folder)
 
 
 class _Point(NamedTuple):
@@ -79,6 +89,15 @@ def pack(path: Path, overrides: Sequence[str]) -> PackedJob:
     for point in points:
         packer.add(point, default_title=path.stem)
     return packer.packed
+
+
+def pack_one(path: Path, overrides: Sequence[str], stats: bool = False) -> PackedJob:
+    """For a command that takes no sweep."""
+    packed = pack(path, overrides)
+    if len(packed.runs) > 1:
+        raise InputError("this command takes one job, and no sweep. Give each key a single value.")
+    packed.runs[0].stats = stats
+    return packed
 
 
 def _override(key: str, value: Any) -> str:
@@ -194,8 +213,8 @@ class _Packer:
             stays = found.base(key) == found.folder and key not in found.overridden
             if (new := moved(value, Path("/") if stays else found.base(key))) != value:
                 changes[key] = new
-        if "include" in found.overridden:
-            changes["include"] = [self._name(start / split_pattern(pattern)[1]) for pattern in found.job.include]
+        folder = "" if start == self._root else f"{self._name(start)}/./"
+        changes["include"] = [folder + split_pattern(pattern)[1] for pattern in found.job.include]
         return changes
 
     def _add_inputs(self, found: JobFile) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A user's folder, and all that its key lets one do at the coordinator. It imports no torch."""
 
+import itertools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from fedloom.config import yamlfile
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import user_calls as calls
-from fedloom.federation.file_stream import messages_of, receive_files
+from fedloom.federation.file_stream import receive_files
+from fedloom.federation.offer import map_texts
 from fedloom.federation.party import PartyFolder
 from fedloom.federation.submission import PackedJob
 from fedloom.federation.user_calls import RunRequest, RunRow, RunsRequest, SiteRow
@@ -39,14 +41,9 @@ class UserFolder(PartyFolder):
 
     def submit(self, job: PackedJob) -> list[str]:
         """Queue all of its runs or none, and give their ids."""
-        with self._method("stream_unary", calls.SUBMIT) as method, job.opened() as files:
-
-            def messages() -> Iterator[bytes]:
-                yield calls.Submission(runs=job.runs, size=job.size).model_dump_json().encode()
-                for name, file in files.items():
-                    yield from messages_of(name, file)
-
-            return calls.Submitted.model_validate_json(method(messages())).ids
+        with self._method("stream_unary", calls.SUBMIT) as method, job.stream() as files:
+            first = calls.Submission(runs=job.runs, size=job.size).model_dump_json().encode()
+            return calls.Submitted.model_validate_json(method(itertools.chain([first], files))).ids
 
     def runs(self, limit: int = 50, before: str | None = None) -> list[RunRow]:
         """Everyone's runs, the newest first. With `before`, those that are older than the run with that id."""
@@ -94,7 +91,7 @@ class UserFolder(PartyFolder):
                     receive_files(messages, Path(partial))
                     for path in Path(partial).iterdir():
                         path.rename(folder / path.name)
-        _settle(folder, results.job_folder)
+        _settle(folder, results)
 
     def _ask(self, name: str, request: BaseModel, kind: type[Answer]) -> Answer:
         with self._method("unary_unary", name) as method:
@@ -122,23 +119,23 @@ class UserFolder(PartyFolder):
         return Unreachable(f"{problem} {self.expiry_warning() or 'Is `fedloom federation serve` running there?'}")
 
 
-def _settle(run: Path, job_folder: str) -> None:
+def _settle(run: Path, results: calls.Results) -> None:
     """Have a fetched run name its own copy of the job's files, and give it a report."""
     from fedloom.report.page import write_report
+    from fedloom.report.stats import write_stats
 
+    if (run / calls.STATS_FILE).is_file():
+        write_stats(json.loads((run / calls.STATS_FILE).read_bytes()), run / _REPORT)
     job = run / "job.yaml"
     if not job.is_file():  # it ended before its master had opened it
         return
-    moved = _with_prefix(yamlfile.read(job), f"{job_folder}/", f"{run / calls.JOB_FOLDER}/")
-    write_file(job, [yamlfile.dump(moved).encode()])
+
+    def here(text: str) -> str:
+        if text.startswith(f"{results.job_folder}/"):
+            return f"{run / calls.JOB_FOLDER}{text.removeprefix(results.job_folder)}"
+        return results.names.get(text, text)
+
+    write_file(job, [yamlfile.dump(map_texts(here, yamlfile.read(job))).encode()])
     metrics = run / "metrics.jsonl"
     if metrics.is_file() and metrics.stat().st_size and not (run / _REPORT).exists():
         write_report([run], run / _REPORT)
-
-
-def _with_prefix(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_prefix(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_prefix(item, old, new) for item in value]
-    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value

@@ -20,6 +20,8 @@ MAX_TITLE = 200
 INPUTS = ".inputs"
 #: In a fetched run: the folder with the submission's files.
 JOB_FOLDER = "job"
+#: The result of a run that asks for statistics.
+STATS_FILE = "stats.json"
 
 RunState = Literal["waiting", "running", "finished", "failed", "cancelled"]
 _Title = Annotated[str, Field(max_length=MAX_TITLE)]
@@ -31,6 +33,8 @@ class NewRun(BaseModel):
     title: _Title
     #: In a sweep, the values that tell this run from the others.
     point: _Title = ""
+    #: Whether it asks for `fedloom stats`, and not for what the job says.
+    stats: bool = False
     #: The job's `sites`.
     named_sites: Annotated[list[_Title], Field(max_length=MAX_ROWS)] = []
     #: Each is `key=value`. A relative path starts in the submission's folder.
@@ -72,6 +76,13 @@ class RunRow(BaseModel):
     @property
     def has_ended(self) -> bool:
         return self.state not in ("waiting", "running")
+
+    @property
+    def doing(self) -> str:
+        """What it waits for, or else how far it has come."""
+        if self.waiting_for:
+            return "it waits for " + "; ".join(f"{site} ({why})" for site, why in self.waiting_for.items())
+        return self.note or (f"round {self.round} of {self.rounds}" if self.rounds and self.started else "")
 
 
 class RunsRequest(BaseModel):
@@ -121,3 +132,5 @@ class Results(BaseModel):
 
     #: Where the coordinator has the submission's files, as the run's `job.yaml` names them.
     job_folder: str
+    #: The `site:NAME` for which each of the coordinator's own paths stands there.
+    names: dict[str, str] = {}

@@ -12,7 +12,7 @@ from fedloom.federation.coordinator import Member
 from fedloom.federation.service.store import Terms
 
 #: With each call that it passes on, the coordinator says whose certificate it has seen, and from where.
-NAME_HEADER = "fedloom-site"
+SITE_HEADER = "fedloom-site"
 FINGERPRINT_HEADER = "fedloom-fingerprint"
 HOST_HEADER = "fedloom-host"
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]

@@ -64,7 +64,7 @@ class RelayedGate(MemberGate):
 
     def _caller(self, context: grpc.ServicerContext) -> Caller:
         said = _headers(context)
-        return Caller(said[link.NAME_HEADER], said[link.FINGERPRINT_HEADER])
+        return Caller(said[link.SITE_HEADER], said[link.FINGERPRINT_HEADER])
 
     def authenticate(self, channel: Channel, context: grpc.ServicerContext) -> AuthenticatedChannel:
         channel.peer_host = _headers(context)[link.HOST_HEADER]

@@ -5,7 +5,7 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +19,14 @@ from fedloom.federation.coordinator import Federation
 from fedloom.federation.gate import Caller
 from fedloom.federation.offer import MAX_BYTES, id_of
 from fedloom.federation.service import master_link as link
+from fedloom.federation.service.entry import Places, enter
 from fedloom.federation.service.store import RunPaths, StoredRun, Terms
 from fedloom.system.child import Child
 from fedloom.system.files import write_file, writing
 from fedloom.system.limits import ExitWatch
 from fedloom.transport.access import proof_metadata
-from fedloom.transport.control import open_grpc
+from fedloom.transport.addresses import host_of_peer
+from fedloom.transport.control import LANE_HEADER, NAME_HEADER, open_grpc
 
 #: A master that is told to stop has so long for its checkpoint.
 _GRACE_SECONDS = 60.0
@@ -44,9 +46,29 @@ class Endpoint:
     job: str
     terms: Terms
 
-    def metadata(self, caller: Caller, host: str) -> tuple[tuple[str, Any], ...]:
-        named = {link.NAME_HEADER: caller.name, link.FINGERPRINT_HEADER: caller.fingerprint, link.HOST_HEADER: host}
-        return (*proof_metadata(self.token, "worker"), *named.items())
+    def pass_on(
+        self,
+        shape: str,
+        method: str,
+        request: bytes | Iterator[bytes],
+        caller: Caller,
+        context: grpc.ServicerContext,
+        timeout: float | None = None,
+    ) -> Any:
+        """Make a site's call to the master. `shape` is such as `unary_stream`."""
+        headers = {
+            link.SITE_HEADER: caller.name,
+            link.FINGERPRINT_HEADER: caller.fingerprint,
+            link.HOST_HEADER: host_of_peer(context.peer()),
+            NAME_HEADER: header(context, NAME_HEADER),
+            LANE_HEADER: header(context, LANE_HEADER),
+        }
+        metadata = (*proof_metadata(self.token, "worker"), *headers.items())
+        return getattr(self.channel, shape)(method)(request, timeout=timeout, metadata=metadata)
+
+
+def header(context: grpc.ServicerContext, key: str) -> str:
+    return str(dict(context.invocation_metadata()).get(key, ""))
 
 
 @dataclass(frozen=True)
@@ -65,6 +87,7 @@ class MasterProcess:
         self.progress = link.Progress(round=run.round, rounds=run.rounds)
         self.exit: Exit | None = None
         self.stopping = False
+        self.has_loaded = False
         #: When it started, or else when it began to listen.
         self.since = time.monotonic()
         self._federation = federation
@@ -92,13 +115,20 @@ class MasterProcess:
         self.exit = ending
         self._on_change()
 
-    def _serve(self) -> Exit:
+    def _start(self) -> Child:
         paths = self._paths
+        folder = self._federation.folder
         with writing(paths.work):
             paths.work.mkdir(parents=True, exist_ok=True)
+        data = self._federation.own_data()
+        settings = self._federation.settings.model_copy(update={"data": data})
+        places = Places(folder, paths.job, list(data.values()), paths.work, paths.log)
+        arguments = (folder, settings.model_dump_json(), self._run.model_dump_json(), self._token)
+        return Child(enter, places, settings.confine, "fedloom.launch.served_master:main", *arguments, isolated=True)
+
+    def _serve(self) -> Exit:
         exits = ExitWatch()
-        arguments = (self._federation.folder, self._federation.settings, self._run, self._token)
-        with Child("fedloom.launch.served_master:main", *arguments, isolated=True) as child:
+        with self._start() as child:
             kill_at = None
             while (code := child.poll()) is None:
                 if self.stopping and kill_at is None:
@@ -134,6 +164,7 @@ class MasterProcess:
         write_file(self._paths.offer, [content])
         cluster = ClusterSettings(heartbeat_timeout=self._federation.settings.heartbeat_timeout)
         channel = open_grpc(f"127.0.0.1:{request.port}", cluster, self._token)
+        self.has_loaded = True
         self.since = time.monotonic()
         self._listen_at(Endpoint(channel, self._token, id_of(content), request.terms))
         self._on_change()

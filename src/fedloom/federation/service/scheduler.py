@@ -28,7 +28,7 @@ from fedloom.system.text import one_line, some_of
 
 #: So many masters may live whose runs have no sites yet.
 _MAX_LOADING = 2
-_LOAD_SECONDS = 600.0
+_LOAD_SECONDS = 1800.0
 #: A master that has made its offer waits so long for the sites, or the second while other runs need its place.
 _LINGER_SECONDS = 10.0
 _SHORT_LINGER_SECONDS = 1.0
@@ -40,8 +40,9 @@ _MAX_DEATHS = 3
 _MAX_ERROR = 20_000
 _WAITING_PHASE = "waiting"
 _LAST_PHASES = ("saving", "ending")
-_WHY_NOT = {"absent": "it is not connected", "pending": "it has yet to approve the job"}
+_WILLING = SiteReport("approved")
 _BUSY = "it is busy with other runs"
+_WHY_NOT = {"absent": "it is not connected", "pending": "it has yet to approve the job", "approved": _BUSY}
 
 log = logging.getLogger("fedloom")
 
@@ -84,6 +85,7 @@ class Scheduler:
         self.due = threading.Event()
         #: The sites for which a master is loading a job, so that they may soon need a process.
         self.loading_for: set[str] = set()
+        self.stepped_at = time.monotonic()
         self._federation = federation
         self._store = store
         self._entries = {run.id: _Entry(run) for run in store.unfinished()}
@@ -164,6 +166,7 @@ class Scheduler:
     # Its own thread
 
     def step(self) -> None:
+        self.stepped_at = time.monotonic()
         if not self._entries:
             return
         members = self._federation.fingerprints()
@@ -208,7 +211,7 @@ class Scheduler:
         if state == "failed":
             log.warning("run %s has failed: %s", run.id, one_line(run.error))
         else:
-            log.info("run %s is %s", run.id, state)
+            log.info("run %s %s", run.id, "has finished" if state == "finished" else "is cancelled")
         self._audit(run, state, job=run.job, **({"reason": run.error[-1000:]} if error else {}))
 
     def _make_way(self, entry: _Entry, why: str) -> None:
@@ -241,7 +244,7 @@ class Scheduler:
                 self._note_exit(entry, ending, master.stopping)
             if run.state != "running":
                 entry.seats.clear()
-        elif not (endpoint or run.has_ended) and time.monotonic() - master.since > _LOAD_SECONDS and not run.round:
+        elif not (master.has_loaded or run.has_ended) and time.monotonic() - master.since > _LOAD_SECONDS:
             self._end(entry, "failed", f"its master has not loaded the job within {_LOAD_SECONDS:g} s")
 
     def _note_progress(self, entry: _Entry, master: MasterProcess) -> None:
@@ -315,7 +318,7 @@ class Scheduler:
         heard = {site: self.presence(site).report_on(run.job) for site in self._sites_of(run)}
         for site, report in heard.items():
             if report.state == "approved":
-                entry.reports.note(site, SiteReport("approved"))  # its master records how it fails
+                entry.reports.note(site, _WILLING)  # its master records how it fails
             elif report.state == "pending" or (report.state == "refused" and site not in entry.seats):
                 entry.reports.note(site, report)
         return heard
@@ -338,9 +341,10 @@ class Scheduler:
                 if taken[site] < self.presence(site).runs_at_once and (site, run.job) not in at_work
             ]
             if run.state == "running":
-                self._watch_for_stall(entry, heard)
-                claimed = free if run.state == "running" else []
+                claimed = free
                 self._seat(entry, claimed)
+                entry.seats -= {site for site, report in heard.items() if report.state == "refused"}
+                self._watch_for_stall(entry, heard)
             else:
                 claimed = self._try_to_start(entry, heard, approving, free)
             taken.update(claimed)
@@ -381,7 +385,7 @@ class Scheduler:
     def _watch_for_stall(self, entry: _Entry, heard: dict[str, SiteReport]) -> None:
         run = entry.run
         sites, needed = self._needs(run)
-        lacking = {site: heard[site] for site in sites if heard[site] != SiteReport("approved")}
+        lacking = {site: heard[site] for site in sites if heard[site] != _WILLING or site not in entry.seats}
         is_working = entry.master and entry.endpoint and entry.master.progress.phase not in _LAST_PHASES
         if not is_working or len(sites) - len(lacking) >= needed:
             entry.stalled_at = math.inf
@@ -393,7 +397,7 @@ class Scheduler:
         entry.stalled_at = min(entry.stalled_at, time.monotonic())
         if time.monotonic() - entry.stalled_at < _STALL_SECONDS:
             return
-        failures = [site for site, report in lacking.items() if report.state == "approved"]
+        failures = [site for site, report in lacking.items() if report.state == "approved" and report.reason]
         if failures and not run.round:  # nothing is lost
             self._end(entry, "failed", f"the site {failures[0]} cannot run the job: {run.waiting_for[failures[0]]}")
             return

@@ -18,11 +18,10 @@ from fedloom.federation.copies import Copies
 from fedloom.federation.gate import Caller, FederationGate
 from fedloom.federation.offer import id_of
 from fedloom.federation.polls import read_poll, reject_a_copy
-from fedloom.federation.service.masters import Endpoint
+from fedloom.federation.service.masters import Endpoint, header
 from fedloom.federation.service.scheduler import Assignment, Scheduler
 from fedloom.protos import control_pb2 as pb
-from fedloom.transport.addresses import host_of_peer
-from fedloom.transport.control import LANE_HEADER, NAME_HEADER
+from fedloom.transport.control import NAME_HEADER
 
 _WORKERS = "fedloom.Master"
 #: A poll that finds no news is held for so long, which saves an idle site's handshakes. The second is while it works.
@@ -154,24 +153,18 @@ class SiteService:
         except DecodeError:
             self._gate.reject(context, f"the worker of the site {caller.name} makes no sense")
         endpoint = self._endpoint(caller, job, context)
-        name = str(dict(context.invocation_metadata()).get(NAME_HEADER, ""))
-        metadata = (*endpoint.metadata(caller, host_of_peer(context.peer())), (NAME_HEADER, name))
-        call = endpoint.channel.stream_stream(f"/{_WORKERS}/Join")(itertools.chain([first], rest), metadata=metadata)
-        return self._relay(_Stream(caller, endpoint, name, call), context)
+        call = endpoint.pass_on("stream_stream", f"/{_WORKERS}/Join", itertools.chain([first], rest), caller, context)
+        return self._relay(_Stream(caller, endpoint, header(context, NAME_HEADER), call), context)
 
     def _add_lane(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """A further connection for one of the caller's own streams."""
         caller = self._gate.identify(context)
-        said = dict(context.invocation_metadata())
-        headers = {key: str(said.get(key, "")) for key in (NAME_HEADER, LANE_HEADER)}
-        name = headers[NAME_HEADER]
+        name = header(context, NAME_HEADER)
         with self._lock:
             endpoint = next((one.endpoint for one in self._streams if (one.caller, one.name) == (caller, name)), None)
         if not name or endpoint is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, _NO_MASTER)
-        metadata = (*endpoint.metadata(caller, host_of_peer(context.peer())), *headers.items())
-        method: Any = endpoint.channel.stream_stream(f"/{_WORKERS}/Lane")
-        call = method(_until_lost(frames), metadata=metadata)
+        call = endpoint.pass_on("stream_stream", f"/{_WORKERS}/Lane", _until_lost(frames), caller, context)
         return self._relay(_Stream(caller, endpoint, "", call), context)
 
     def _fetch(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -181,8 +174,7 @@ class SiteService:
         except ValueError:
             self._gate.reject(context, f"the request of the site {caller.name} makes no sense")
         endpoint = self._endpoint(caller, job, context)
-        method = endpoint.channel.unary_stream(f"/{calls.SERVICE}/{calls.FETCH}")
-        call = method(request, metadata=endpoint.metadata(caller, host_of_peer(context.peer())))
+        call = endpoint.pass_on("unary_stream", f"/{calls.SERVICE}/{calls.FETCH}", request, caller, context)
         return self._relay(_Stream(caller, endpoint, "", call), context)
 
     def _endpoint(self, caller: Caller, job: str, context: grpc.ServicerContext) -> Endpoint:
@@ -218,9 +210,8 @@ class SiteService:
         with suppress(DecodeError, grpc.RpcError):
             for stream in own:
                 if stream.name == pb.Leaving.FromString(request).stream:
-                    metadata = stream.endpoint.metadata(caller, host_of_peer(context.peer()))
-                    method = stream.endpoint.channel.unary_unary(f"/{_WORKERS}/Leave")
-                    method(request, timeout=_MASTER_SECONDS, metadata=metadata)
+                    method = f"/{_WORKERS}/Leave"
+                    stream.endpoint.pass_on("unary_unary", method, request, caller, context, _MASTER_SECONDS)
         return request
 
 
@@ -231,10 +222,11 @@ def _until_lost(frames: Iterator[bytes]) -> Iterator[bytes]:
 
 def _ask_master(endpoint: Endpoint, caller: Caller, poll: Poll, context: grpc.ServicerContext) -> PollReply | None:
     """None if it does not answer in time. Only the coordinator hands out offers."""
-    method = endpoint.channel.unary_unary(f"/{calls.SERVICE}/{calls.POLL}")
-    metadata = endpoint.metadata(caller, host_of_peer(context.peer()))
+    method = f"/{calls.SERVICE}/{calls.POLL}"
     try:
-        answer = method(poll.model_dump_json().encode(), timeout=_MASTER_SECONDS, metadata=metadata)
+        answer = endpoint.pass_on(
+            "unary_unary", method, poll.model_dump_json().encode(), caller, context, _MASTER_SECONDS
+        )
         reply = PollReply.model_validate_json(answer)
     except (grpc.RpcError, ValueError):
         return None

@@ -35,6 +35,7 @@ class StoredRun(RunRow):
     submission: str
     #: As in `NewRun`.
     file: str
+    stats: bool = False
     overrides: list[str] = Field(default_factory=list)
     named_sites: list[str] = Field(default_factory=list)
     terms: Terms | None = None

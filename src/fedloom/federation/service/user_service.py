@@ -145,6 +145,7 @@ class UserService:
             if not paths.folder.is_dir():
                 raise InputError(f"the coordinator has no files of run {run.id}. It never began, or they were deleted.")
             self._federation.audit.note("fetched", run=run.id, user=user)
-            yield calls.Results(job_folder=str(paths.job.resolve())).model_dump_json().encode()
+            names = self._federation.site_names()
+            yield calls.Results(job_folder=str(paths.job.resolve()), names=names).model_dump_json().encode()
             for name, file in results.files_of(paths):
                 yield from messages_of(name, file)

@@ -6,7 +6,7 @@ services:
     extends: {file: image.yaml, service: image}
     image: ${FEDLOOM_IMAGE:-fedloom}
     pull_policy: never
-    command: [federation, serve, /federation]
+    command: [federation, serve, /federation, --metrics, "0.0.0.0:9464"]
     environment:
       HOME: /tmp
       FEDLOOM_LOG_FORMAT: ${FEDLOOM_LOG_FORMAT:-json}
@@ -17,6 +17,8 @@ services:
         target: /federation
         bind: {create_host_path: false}
       - secrets:/app/state
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:9464/healthz')"]
     init: true
     restart: unless-stopped
     # Each master writes a checkpoint.

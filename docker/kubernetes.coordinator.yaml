@@ -13,6 +13,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: fedloom, app.kubernetes.io/component: coordinator}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -42,13 +43,17 @@ spec:
       containers:
         - name: coordinator
           image: example.org/team/fedloom:1
-          args: [federation, serve, /state/federation]
+          args: [federation, serve, /state/federation, --metrics, "0.0.0.0:9464"]
           env:
             - {name: HOME, value: /tmp}
             - {name: FEDLOOM_STATE, value: /state/privacy}
             - {name: FEDLOOM_LOG_FORMAT, value: json}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9464}
+          readinessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 10
           resources:
             requests: {cpu: "1", memory: 2Gi}
           volumeMounts: *mounts

@@ -94,5 +94,6 @@ def test_a_coordinator_serves_from_its_compose_file(project, as_root, tmp_path):
     project.compose(*files, "up", "--detach")
     coordinator = project.container("coordinator")
     coordinator.until(lambda: "serving the federation" in coordinator.output, "its start")
+    coordinator.execute(*coordinator.inspect()["Config"]["Healthcheck"]["Test"][1:])
     assert {json.loads(line)["level"] for line in coordinator.output.splitlines()} == {"info"}
     project.compose(*files, "down", "--volumes")

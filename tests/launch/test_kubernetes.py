@@ -153,4 +153,4 @@ def test_the_files_for_a_federation_are_accepted_and_their_commands_parse(api, r
     apply(api, text)
     [container] = api.get("StatefulSet", f"fedloom-{role}")["spec"]["template"]["spec"]["containers"]
     group, name, *words = container["args"]
-    assert typer.main.get_command(app).commands[group].commands[name].make_context(name, words).params["folder"]
+    assert typer.main.get_command(app).commands[group].commands[name].make_context(name, words).params["metrics"]

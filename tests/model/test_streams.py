@@ -41,6 +41,26 @@ def test_a_data_sets_own_generators_follow_the_batchs_seed_alone():
     assert data.dataset.datasets[0].old.rand() == np.random.RandomState(0).rand()
 
 
+class Transform:
+    """As in MONAI, the class has a generator, and each object hides it with one of its own."""
+
+    generator = np.random.RandomState()
+
+    def __init__(self, *inner):
+        self.generator = np.random.RandomState()
+        self.inner = inner
+
+
+def test_generators_are_found_in_nested_transforms_and_where_they_hide_their_classs():
+    transforms = [Transform()]
+    for _ in range(5):
+        transforms.append(Transform(transforms[-1]))
+    data = Dataset()
+    data.transform = transforms[-1]
+    found = streams_of({"data": ConcatDataset([Subset(data, [0])])})
+    assert set(found.values()) == {Transform.generator, *(transform.generator for transform in transforms)}
+
+
 def test_the_global_generators_and_other_clients_data_are_left_alone():
     task = Case(data={"other": Noisy()}, draws=[random.choice, np.random.rand, torch.default_generator])
     assert streams_of({"task": task}) == {}

@@ -5,6 +5,7 @@ depend on what the worker did before. A generator that is made later, or that li
 """
 
 import random
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -21,6 +22,7 @@ from fedloom.task import Task
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 _LEAVES = (torch.Tensor, np.ndarray, str, bytes, int, float, type(None), type, ModuleType, random.SystemRandom)
 _SEEDED_ANYWAY = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+#: How many objects deep a generator may lie. Data sets and lists do not count, since libraries nest those freely.
 _MAX_DEPTH = 8
 #: A longer container is taken for data, unless it begins with a data set or a generator.
 _MAX_ITEMS = 64
@@ -73,21 +75,24 @@ def streams_of(owners: Mapping[str, Any]) -> Streams:
     """The generators within reach of these objects' attributes."""
     found: Streams = {}
     seen = set(map(id, _SEEDED_ANYWAY))
-    level = [(path, value, False) for path, value in owners.items()]
-    for _ in range(_MAX_DEPTH):
-        deeper = []
-        for path, value, in_task in level:
-            if id(value) in seen:
-                continue
-            if in_task and isinstance(value, Dataset):  # a task may hold every client's data, which is too much
-                continue
-            seen.add(id(value))
-            if isinstance(value, _GENERATORS):
-                found[path] = value
-                continue
-            in_task = in_task or isinstance(value, Task)
-            deeper += [(f"{path}.{key}", part, in_task) for key, part in _parts(value) if not isinstance(part, _LEAVES)]
-        level = deeper
+    waiting = deque((path, value, False, 0) for path, value in owners.items())
+    while waiting:
+        path, value, in_task, depth = waiting.popleft()
+        if id(value) in seen or depth == _MAX_DEPTH:
+            continue
+        if in_task and isinstance(value, Dataset):  # a task may hold every client's data, which is too much
+            continue
+        seen.add(id(value))
+        if isinstance(value, _GENERATORS):
+            while path in found:  # an object's generator may hide its class's, as in MONAI's transforms
+                path += "'"
+            found[path] = value
+            continue
+        in_task = in_task or isinstance(value, Task)
+        if not isinstance(value, Dataset | list | tuple):
+            depth += 1
+        parts = [(key, part) for key, part in _parts(value) if not isinstance(part, _LEAVES)]
+        waiting.extend((f"{path}.{key}", part, in_task, depth) for key, part in parts)
     return found
 
 

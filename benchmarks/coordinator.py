@@ -84,11 +84,15 @@ def enrol(folder, sites, users, address=None):
 
 @contextlib.contextmanager
 def running(*arguments):
-    with subprocess.Popen([*FEDLOOM, *arguments], stderr=subprocess.DEVNULL) as process:
+    """Its log is shown only if it fails."""
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen([*FEDLOOM, *arguments], stderr=log) as process:
         try:
             yield psutil.Process(process.pid)
         finally:
             process.terminate()
+            if process.wait():
+                log.seek(0)
+                print(log.read(), file=sys.stderr)
 
 
 def seconds_of(call):
@@ -105,7 +109,7 @@ def idle(folder, options):
     with running("federation", "serve", folder / "fed") as coordinator:
         for site in sites:
             threading.Thread(target=_SiteServer(site, []).run, daemon=True).start()
-        until(lambda: all(site.online for site in user.sites()), pause=1)
+        until(lambda: all(site.online for site in user.sites()), patience=60, pause=1)
         time.sleep(2)
         share = coordinator.cpu_percent(options.seconds)
         assert all(site.online for site in user.sites())

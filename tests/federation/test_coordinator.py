@@ -205,6 +205,21 @@ def test_runs_go_side_by_side_where_their_sites_allow(consortium, cli, tmp_path)
     coordinator.wait(0)
 
 
+def test_a_sweep_waits_when_its_approval_is_spent_and_goes_on_under_the_next(consortium, cli, tmp_path):
+    site, ana = consortium.site("va", monthly_runs=1), consortium.user("ana")
+    cli.start("site", "serve", site.folder)
+    coordinator = consortium.serve(cli)
+    first, second = ana.submit(pack(write_job(tmp_path, TABLE), ["seed=1,2"]))
+    for id in (second, first):
+        job = until(coordinator, ana, id, lambda run: "yet to approve" in run.waiting_for.get("va", "")).job
+    SiteJob(site, job).approve(allow=["seed"])
+    held = coordinator.until(lambda: next((run for run in ana.runs() if "monthly_runs" in run.doing), None))
+    until(coordinator, ana, held.id, lambda run: run.state == "waiting")
+    assert sorted(run.state for run in ana.runs()) == ["finished", "waiting"]
+    SiteJob(site, job).approve(allow=["seed"])
+    until(coordinator, ana, held.id, finished)
+
+
 def test_evaluations_statistics_and_analyses_go_through_the_queue(consortium, cli, tmp_path):
     site, ana = consortium.site("va", approve="builtin"), consortium.user("ana")
     cli.start("site", "serve", site.folder)

@@ -10,7 +10,7 @@ from fedloom.config.protections import hides_data_from_master
 from fedloom.errors import InputError
 from fedloom.federation.channels import ChannelWrapper, client_reports
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.policy import NeedsApproval, PolicyRefusal
+from fedloom.federation.policy import HELD, NeedsApproval, PolicyRefusal
 from fedloom.federation.site import NO_ROOM
 from fedloom.federation.uploads import UploadAudit
 from fedloom.protos import control_pb2 as pb
@@ -52,7 +52,7 @@ class EgressFilter:
     def redact_error(self, error: str, bad_input: bool = False) -> str:
         """Put an error in the site's log, and give what the master may know of it: its kind, and a reference."""
         if isinstance(self.refusal, NeedsApproval):
-            return f"the site {self.name} has yet to approve the job: {self.refusal}"
+            return f"the site {self.name} {HELD}{self.refusal}"
         if self.refusal:
             return f"the site {self.name} refuses the job: {self.refusal}"
         kind, reference = log_error(error, bad_input)

@@ -44,6 +44,10 @@ class PolicyRefusal(UnskippableError):
     """A job breaks the rule that the message begins with. The master hears it, so it has no data and no path."""
 
 
+#: In the error that a master gets for a `NeedsApproval`. A coordinator then lets the run wait.
+HELD = "has yet to approve the job: "
+
+
 class NeedsApproval(PolicyRefusal):
     """The policy does not approve this job by itself, but a person may."""
 

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 from fedloom.errors import InputError, StoppedError
 from fedloom.federation import identity
-from fedloom.federation.calls import MAX_JOBS
+from fedloom.federation.calls import MAX_JOBS, MAX_REASON
 from fedloom.federation.coordinator import Federation
+from fedloom.federation.policy import HELD
 from fedloom.federation.reports import SiteReport, SiteReports
 from fedloom.federation.service.masters import Endpoint, Exit, MasterProcess
 from fedloom.federation.service.presence import Presence
@@ -35,6 +36,8 @@ _SHORT_LINGER_SECONDS = 1.0
 #: A run makes way when a site has held it up for so long. If the site has failed at it, it rests for the second.
 _STALL_SECONDS = 30.0
 _REST_SECONDS = 300.0
+#: A site that has stopped a run for a new approval has so long to say so in a poll.
+_HOLD_SECONDS = 5.0
 #: A run fails when its master has died so often in a row without finishing a round.
 _MAX_DEATHS = 3
 _MAX_ERROR = 20_000
@@ -281,6 +284,9 @@ class Scheduler:
                 self._end(entry, "finished")
         elif was_told:
             return
+        elif ending.error and HELD in str(ending.error):  # as when an approval's runs are spent
+            entry.rests_until = time.monotonic() + _HOLD_SECONDS
+            self._make_way(entry, one_line(str(ending.error))[:MAX_REASON])
         elif ending.error and not isinstance(ending.error, StoppedError):
             self._end(entry, "failed", str(ending.error))
         else:
@@ -362,7 +368,7 @@ class Scheduler:
             return []
         if time.monotonic() < entry.rests_until:
             run.waiting_for = {site: one_line(report.reason) for site, report in heard.items() if report.reason}
-            run.note = "a site has failed at it, so it is tried again in a few minutes"
+            run.note = "a site has stopped it, so it is tried again later"
             return []
         if sum(site in free for site in sites) < needed or (entry.master and entry.master.stopping):
             run.waiting_for |= {site: _BUSY for site in approving if site not in free}

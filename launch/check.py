@@ -39,7 +39,7 @@ _MEASURED = 200
 
 def _one_step_executor(program: Program, site: str) -> Executor:
     job = program.job
-    changes = {"client.epochs": None, "client.steps": 1, "round.on_error": "stop"}
+    changes = {"client.epochs": None, "client.min_epochs": None, "client.steps": 1, "round.on_error": "stop"}
     named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
     device = claim_device(job.cluster.device_for_whole_model, 0)
     own = replace(program, job=job.replace({"cluster.site_dir": site}), overridden=())

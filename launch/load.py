@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fedloom import algorithms, analyses, tasks
+from fedloom.aggregation.rules import remember_aggregators
 from fedloom.algorithm import Algorithm
 from fedloom.analysis import Analysis
 from fedloom.config import defaults
@@ -20,6 +21,7 @@ from fedloom.errors import InputError, user_code
 from fedloom.launch.objects import Source, check_object, take_objects
 from fedloom.model.devices import parse_device
 from fedloom.model.layout import LAST_LAYER
+from fedloom.plan import own_aggregator
 from fedloom.program import Program
 from fedloom.refusals.check import check_job
 from fedloom.report.tracking import load_trackers, remember_trackers
@@ -165,4 +167,8 @@ def program_of(found: JobFile, objects: Mapping[str, Any] = {}, federated: bool 
         job = defaults.for_pooled_baseline(job, found.given)
     job.require_extras()
     check_job(job, algorithm.build(), task.cls, federated)
-    return Program(job, task, algorithm, found.given, found.overridden, analysis=analysis)
+    remember_aggregators(objects)
+    aggregator = own_aggregator(job, found.base("server.aggregate.name"))
+    if aggregator:
+        job = job.replace({"server.aggregate": aggregator.plain()})
+    return Program(job, task, algorithm, found.given, found.overridden, analysis=analysis, aggregator=aggregator)

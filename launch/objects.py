@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from fedloom.aggregator import Aggregator
 from fedloom.algorithm import Algorithm
 from fedloom.analysis import Analysis
 from fedloom.config.code import IN_MEMORY
@@ -73,7 +74,9 @@ def _with_names(value: Any, objects: Objects) -> Any:
         return type(value)(_with_names(item, objects) for item in value)
     if isinstance(value, Algorithm):
         check_object("algorithm", value, {})
-    is_class = isinstance(value, type) and issubclass(value, Task | Algorithm | Analysis | Tracker)
+    if isinstance(value, Aggregator):
+        raise InputError("server.aggregate: give the class itself, with its arguments as keys beside 'name'")
+    is_class = isinstance(value, type) and issubclass(value, Task | Algorithm | Analysis | Tracker | Aggregator)
     if not (is_class or isinstance(value, Task)):
         return value
     name = _name_of(value)

@@ -45,7 +45,7 @@ def ship(job_file: Path, found: JobFile, program: Program, folder: str) -> Shipm
     root, included = included_files(found.job)
     files = {name: text.encode() for name, text in included.items()}
     shipment = Shipment(folder, files | {JOB_FILE: job_file.read_bytes()}, root=root)
-    for component in program.components:
+    for component in filter(None, [*program.components, program.aggregator]):
         if component.source:
             shipment.overrides.append(f"{component.section}.name={json.dumps(shipment.add_code(component))}")
     trackers = load_trackers(found)

@@ -62,12 +62,21 @@ class RoundMetrics:
             "empty": self._empty(results),
             "uncounted": self._uncounted(round, total),
             "counts": dict(total.counts),
+            "attackers": self._attackers(total),
             "memory": memory,
         }
         line |= {key: value for key, value in extras.items() if value}
         if self._plan.records_each_client and self._plan.reducer.sees_clients and total.clients:
             line["per_client"] = {"train": {client.id: self._of_client(client) for client in total.clients}}
         return line
+
+    def _attackers(self, total: Sum) -> list[str]:
+        """Those that count in the round, unless its cohort is hidden."""
+        attack = self._plan.adversary
+        if attack is None or self._plan.private or not self._plan.reducer.sees_clients:
+            return []
+        sites = {result.work.site for result in total.results}
+        return [client.id for client in total.clients if any(client.id in attack.at_site(site) for site in sites)]
 
     def _of_client(self, client: ClientResult) -> dict[str, float]:
         return client.metrics | {"model": client.model} if self._plan.has_several_models else client.metrics

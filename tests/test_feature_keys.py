@@ -15,6 +15,7 @@ from fedloom.config.job import Job
 LIMIT = 3
 KEYS = [
     "asynchronous",
+    "attack",
     "client.autocast",
     "client.compile",
     "client.cuda_graphs",

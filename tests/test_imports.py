@@ -13,7 +13,7 @@ HOMES = {ROOT / "src": ["fedloom"], ROOT: ["launch", "master", "protos", "worker
 BASE = {"errors", "system", "config", "model", "task"}
 ENGINE = BASE | {"correction", "analysis"}
 ENGINE |= {"evaluation", "algorithm", "program", "algorithms", "aggregation", "secure", "protos", "transport"}
-ENGINE |= {"dpsgd", "privacy", "refusals", "plan", "site"}
+ENGINE |= {"attacks", "aggregator", "dpsgd", "privacy", "refusals", "plan", "site"}
 MAY_IMPORT = {
     "errors": set(),
     "tracker": set(),
@@ -27,15 +27,29 @@ MAY_IMPORT = {
     "algorithm": BASE | {"correction"},
     "analysis": BASE,
     "analyses": BASE | {"analysis", "tasks"},
-    "program": BASE | {"algorithm", "analysis"},
+    "program": BASE | {"algorithm", "analysis", "aggregator", "attacks"},
+    "aggregator": BASE | {"algorithm", "aggregation"},
+    "aggregators": {"aggregation"},
+    "attacks": BASE | {"aggregation", "datasets", "site"},
     "algorithms": BASE | {"correction", "algorithm"},
     "secure": BASE | {"algorithm", "evaluation", "site"},
     "dpsgd": BASE | {"algorithm", "algorithms", "datasets"},
     "privacy": BASE | {"dpsgd", "evaluation"},
     "site": set(),
     "aggregation": BASE
-    | {"analysis", "privacy", "dpsgd", "secure", "algorithm", "evaluation", "site", "protos", "transport"},
-    "plan": BASE | {"aggregation", "algorithm", "algorithms", "dpsgd", "evaluation"},
+    | {
+        "aggregator",
+        "analysis",
+        "privacy",
+        "dpsgd",
+        "secure",
+        "algorithm",
+        "evaluation",
+        "site",
+        "protos",
+        "transport",
+    },
+    "plan": BASE | {"aggregation", "aggregator", "attacks", "algorithm", "algorithms", "dpsgd", "evaluation"},
     "refusals": ENGINE - {"program", "protos", "transport"},
     "datasets": BASE,
     "tasks": BASE | {"datasets", "evaluation"},

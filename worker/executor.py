@@ -78,6 +78,9 @@ class Executor:
         self.broadcast: Tensors = {}
         self.started = False
         self._memory = Recycler()
+        attack = plan.adversary
+        #: In a study of robustness, the clients whose deltas are changed here. Poisoned data comes with the task.
+        self._attackers = attack.chosen_from(workload.ids) if attack and attack.needs else frozenset()
         self._checks_user_code = plan.has_room_for_second_model
         self._saved_check: SavedCheck | None = None
         self._checked_round = 0
@@ -283,6 +286,8 @@ class Executor:
         problem = mismatch(self.plan.format.of_model(client.chosen_model).uploads(client.round), upload)
         if problem:
             raise InputError(f"the algorithm's upload() does not fit its uploads(): {problem}")
+        if self.plan.adversary and client.id in self._attackers:
+            upload = self.plan.adversary.tamper(upload)
         numbers = output.score / self.plan.weighting.temperature + totals.sums.get("loss", 0)
         tensors = (*upload.values(), *state.values())
         if not math.isfinite(numbers) or not all(map(is_finite, tensors)):

@@ -9,6 +9,7 @@ from fedloom.config.job import Job
 from fedloom.config.timing import Simulate
 from fedloom.datasets.client_seconds import read_seconds
 from fedloom.errors import InputError
+from fedloom.model.epochs import epochs_of
 from fedloom.model.seeding import derive
 from fedloom.plan import Plan
 
@@ -85,7 +86,7 @@ class Clock:
         if settings.steps:
             return settings.steps
         in_a_pass = math.ceil(self._examples.get(client, 1) / (settings.batch_size * settings.accumulate))
-        return max(1, (settings.epochs or 1) * in_a_pass)
+        return max(1, epochs_of(self._job, client) * in_a_pass)
 
     def _uniform(self, *identity: int | str) -> float:
         """Strictly between 0 and 1."""

@@ -147,6 +147,9 @@ def _deciding(job: Job, program: Program) -> dict[str, Any]:
         section = component.defaults | data[component.section]
         section["name"] = section["name"].rpartition(":")[2]
         data[component.section] = {key: value for key, value in section.items() if key not in component.path_keys}
+    if rule := program.aggregator:
+        section = {key: value for key, value in data["server"]["aggregate"].items() if key not in rule.path_keys}
+        data["server"]["aggregate"] = section | {"name": section["name"].rpartition(":")[2]}
     exceptions = free_keys_that_decide(job)
     return {key: value for key, value in flatten(data).items() if _decides(key) or key in exceptions}
 
@@ -161,7 +164,8 @@ def file_checksums(program: Program) -> dict[str, int]:
         "simulate.seconds": job.seconds_file,
     }
     checksums = {key: crc_of(path) for key, path in files.items() if path and path.is_file()}
-    return checksums | included_checksum(job.include) | code_checksum([program.task, program.algorithm])
+    code = filter(None, [program.task, program.algorithm, program.aggregator])
+    return checksums | included_checksum(job.include) | code_checksum(code)
 
 
 def warn_of_edits(stored: Progress, files: dict[str, int]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import fedloom
 from fedloom.datasets.partition import Partition
 from fedloom.datasets.subsets import Subsets
 from fedloom.tasks.mnist import FashionMnist
@@ -51,10 +52,60 @@ class NiidBench(FashionMnist):
     def clients(self):
         if self.split == "iid":
             return super().clients()
-        images, random = self._read(self.train_prefix), np.random.default_rng(self.seed)
+        images, random = self.read(train=True), np.random.default_rng(self.seed)
         labels = images.tensors[1].numpy()
         if self.split == "dirichlet":
             owners = dirichlet_owners(labels, random)
         else:
             owners = label_owners(labels, random, int(self.split[0]))
         return Subsets(images, {str(client): np.flatnonzero(owners == client) for client in range(CLIENTS)})
+
+
+class FlowerScaffold(fedloom.Algorithm):
+    """SCAFFOLD as Flower's baseline has it. Each line's `correction_gap` tells how far ours would be from it."""
+
+    keeps_client_state = True
+
+    def uploads(self):
+        size = self.layout.sizes["parameters"]
+        compared = {name: fedloom.Upload(size, "each") for name in ("shortcut", "mean gradient")}
+        return super().uploads() | {"change": fedloom.Upload(size)} | compared
+
+    def start(self, server):
+        super().start(server)
+        server.state["variate"] = server.state["parameters"].clone()
+
+    def broadcast(self, server):
+        return super().broadcast(server) | {"variate": server.state["variate"]}
+
+    def train(self, client):
+        own = client.state.setdefault("variate", client.message["parameters"].clone())
+        shifts = self.layout.split(client.message["variate"] - own)
+        client.scratch["gradients"] = torch.zeros_like(own)
+        sums = self.layout.split(client.scratch["gradients"])
+        for batch in client.batches():
+            self.step(client, batch)
+            for parameter, shift, total in zip(client.model.parameters, shifts, sums, strict=True):
+                total += parameter.grad
+                parameter.detach().add_(shift, alpha=-client.lr)  # outside the momentum
+
+    def upload(self, client):
+        upload = super().upload(client)
+        change = upload["parameters"] / (client.lr * client.steps) - client.message["variate"]
+        client.state["variate"] = client.state["variate"] + change
+        compared = {"shortcut": client.state["variate"], "mean gradient": client.scratch["gradients"] / client.steps}
+        return upload | {"change": change} | compared
+
+    def update(self, server, updates):
+        super().update(server, updates)
+        server.state["variate"] += updates["change"]
+        theirs = corrections(updates.clients, "shortcut")
+        # Inside the momentum, a correction takes effect 1 / (1 - momentum) times over.
+        ours = corrections(updates.clients, "mean gradient") / (1 - self.job.client.optimizer.options["momentum"])
+        server.log["correction_gap"] = float((ours - theirs).norm() / theirs.norm())
+
+
+def corrections(clients, name):
+    """The mean variate less each client's own."""
+    variates = torch.stack([client.tensors[name] for client in clients])
+    return torch.tensor([client.weight for client in clients]) @ variates - variates

@@ -16,6 +16,7 @@ if sys.platform == "win32":
 forbid_hub_kernels()
 
 if TYPE_CHECKING:
+    from fedloom.aggregator import Aggregator
     from fedloom.algorithm import Algorithm, Choice, Upload, sliceable
     from fedloom.analysis import Analysis
     from fedloom.correction import Correction
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from fedloom.tracker import Tracker
 
 __all__ = [
+    "Aggregator",
     "Algorithm",
     "Analysis",
     "Choice",
@@ -43,6 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Aggregator": "aggregator",
     "Algorithm": "algorithm",
     "Analysis": "analysis",
     "Choice": "algorithm",

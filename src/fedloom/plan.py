@@ -3,11 +3,11 @@
 The master and each worker make the same plan from the same job. `refusals/` turns away jobs whose parts do not combine.
 """
 
-import importlib
 import logging
 import math
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from fedloom.aggregation.budgets import Budgets, SiteBudgets
 from fedloom.aggregation.by_model import FormatByModel, GroupSumByModel, MeanByModel
@@ -19,15 +19,19 @@ from fedloom.aggregation.noisy_mean import NoisyMean
 from fedloom.aggregation.part import Need, Part, Transform, Uploads
 from fedloom.aggregation.reducer import GroupSum, Reducer
 from fedloom.aggregation.relay_policy import RelayPolicy
-from fedloom.aggregation.robust import ClippedMean
+from fedloom.aggregation.robust import ClippedMean, RobustRule
+from fedloom.aggregation.rules import built_in_rule, load_aggregator
 from fedloom.aggregation.transforms.clip import Clip
 from fedloom.aggregation.transforms.codec import Codec, ErrorFeedback
 from fedloom.aggregation.transforms.discount import Discount
 from fedloom.aggregation.tree import Group, subtrees_from
 from fedloom.aggregation.work import Request, Work
+from fedloom.aggregator import Aggregator
 from fedloom.algorithm import Algorithm, Server, replaces, starts_clients_apart
 from fedloom.algorithms.optimizer_state import MODES
+from fedloom.attacks import attack_of
 from fedloom.config import defaults
+from fedloom.config.components import Component
 from fedloom.config.holdout import Holdout
 from fedloom.config.job import Job
 from fedloom.config.protections import hides_data_from_master
@@ -84,23 +88,26 @@ class Plan:
         self.has_several_models = bool(replaces(algorithm, "models"))
 
         # An update's way to the algorithm.
+        #: In a study of robustness, the job's attack.
+        self.adversary = attack_of(job)
+        forger = self.adversary.forger if self.adversary else None
         codec = _codec(job)
         self.transforms = _transforms(job, codec if reducer.sees_clients else None)
         self.download = Download(codec) if codec and codec.settings.download else None
         self.weighting = defaults.weighting(job, algorithm.weighting)
         needs = [reducer.needs, *(transform.needs for transform in self.transforms)]
-        single_updates = any(Need.SINGLE_DELTAS in need for need in needs)
+        single_updates = forger is not None or any(Need.SINGLE_DELTAS in need for need in needs)
         self.format = UploadFormat(self._declare_uploads, layout, self.transforms, self.weighting, single_updates)
         if self.has_several_models and reducer is Reducer:  # any other is refused
             self.format = FormatByModel(self.format, algorithm.models)
             reducer = MeanByModel
         self.reducer = _reducer(reducer, job, self.format)
+        self.reducer.forger = forger
         if codec and not reducer.sees_clients:
             self.reducer.compress_with(codec)
         self.relay = RelayPolicy(job, has_time_limit=self.time_limit is not None)
         self.parts: list[Part] = [self.reducer, *self.transforms]
-        if self.download:
-            self.parts.append(self.download)
+        self.parts += [part for part in (self.download, self.adversary) if part]
         #: Whether nobody may learn who was sampled, and clients' metrics and sizes must have no effect on the model.
         self.private = bool(self.needs(Need.NO_OTHER_UPLOADS))
         #: The guarantee that the run keeps an account of, whichever part gives it. A simulation gives none.
@@ -283,8 +290,15 @@ def reducer_class(job: Job) -> type[Reducer]:
         return MaskedNoisyMean if job.secure else NoisyMean
     if job.server.clip and name == "mean":
         return ClippedMean
-    reducer: type[Reducer] = importlib.import_module(f"fedloom.aggregation.reducers.{name}").REDUCER
-    return reducer
+    if job.server.aggregate.is_own:
+        return RobustRule
+    rule = built_in_rule(name)
+    return rule if issubclass(rule, Reducer) else RobustRule
+
+
+def own_aggregator(job: Job, folder: Path) -> Component[Aggregator] | None:
+    """The user's own rule, imported and with its keys checked. Their relative paths start in `folder`."""
+    return load_aggregator(job.server.aggregate, folder) if job.server.aggregate.is_own else None
 
 
 def _dp_sgd(job: Job, hides_sizes: bool) -> DpSgd | None:

@@ -12,8 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from fedloom.aggregator import Aggregator
 from fedloom.algorithm import Algorithm
 from fedloom.analysis import Analysis
+from fedloom.attacks import attack_of
 from fedloom.config.components import WORKER, Component
 from fedloom.config.job import Job
 from fedloom.config.jobfile import flatten
@@ -36,6 +38,8 @@ class Program:
     #: Whether any other worker with these clients is sure to read the same data, so that none need be compared.
     same_data: bool = False
     analysis: Component[Analysis] | None = None
+    #: The user's own `server.aggregate`, which only the master runs.
+    aggregator: Component[Aggregator] | None = None
 
     @property
     def components(self) -> list[Component[Any]]:
@@ -49,6 +53,8 @@ class Program:
             log.warning("The task sets self.%s, which hides its method %s(). Rename the attribute.", name, name)
         if self.job.analysis:
             task._begin_analysis()
+        if attack := attack_of(self.job):
+            task = attack.adapt_task(task)
         return self.algorithm.cls.adapt_task(task, self.job)
 
     def check_default_workers(self) -> None:

@@ -1,5 +1,6 @@
 """The only code that a user must write: a model, its data and its loss."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -178,6 +179,13 @@ def hidden_methods(task: Task) -> list[str]:
         if is_the_model_itself or not callable(value):
             hidden.append(name)
     return hidden
+
+
+def with_methods(task: Task, **methods: Callable[..., Any]) -> Task:
+    """A copy with these methods replaced, so that the task's own methods still see its own clients."""
+    adapted = copy.copy(task)
+    vars(adapted).update(methods)
+    return adapted
 
 
 def overrides(task: type[Task] | Task, method: str) -> bool:

@@ -6,7 +6,7 @@ import scipy.optimize
 import torch
 
 import fedloom
-from fedloom.aggregation import robust
+from fedloom.aggregation import deltas as on_disk
 from support.jobs import FRAGILE, PLAIN, bits
 from support.reference import ODD, assert_weights, gradient, setting
 from support.sums import reduced
@@ -37,7 +37,7 @@ def noise(*shape):
 @pytest.fixture
 def combine(tmp_path, monkeypatch):
     """Takes clients' uploads through a job's transforms and reducer, in many blocks."""
-    monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 64)
+    monkeypatch.setattr(on_disk, "_VALUES_AT_ONCE", 64)
     monkeypatch.setattr("fedloom.aggregation.reducers.krum._DISTANCES_AT_ONCE", 30)
 
     def combine(aggregate, parameters, repeats=None, clip=None, compression=None, **others):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fedloom
-from fedloom.aggregation import robust
+from fedloom.aggregation import deltas as on_disk
 from fedloom.aggregation.reducer import Reducer
 from fedloom.aggregation.transforms.clip import clip_norm
 from support.federation import TABLE, write_table
@@ -25,7 +25,7 @@ SHOUTING = f"{Path(__file__).parents[1]}/support/own_algorithms.py:Shouting"
 @pytest.mark.parametrize("cohort", [1, 2, 5, 10, 11])
 @pytest.mark.parametrize("fraction", [None, 0.0, 0.1, 0.25, 0.49])
 def test_equals_numpy_and_scipy_slice_by_slice(tmp_path, monkeypatch, cohort, fraction):
-    monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 64)
+    monkeypatch.setattr(on_disk, "_VALUES_AT_ONCE", 64)
     deltas = torch.randn(cohort, 201, generator=torch.Generator().manual_seed(cohort))
     rule = {"name": "median" if fraction is None else "trimmed_mean", "fraction": fraction}
     found = reduced(tmp_path, {"parameters": deltas}, server={"aggregate": rule})
@@ -37,7 +37,7 @@ def test_equals_numpy_and_scipy_slice_by_slice(tmp_path, monkeypatch, cohort, fr
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
 def test_a_disk_that_cannot_hold_the_deltas_is_named_and_the_algorithm_is_not_blamed(train, monkeypatch):
     with contextlib.suppress(OSError), open("/dev/full", "r+b") as full:
-        monkeypatch.setattr(robust, "tempfile", SimpleNamespace(TemporaryFile=lambda dir: full))
+        monkeypatch.setattr(on_disk, "tempfile", SimpleNamespace(TemporaryFile=lambda dir: full))
         with pytest.raises(fedloom.FedloomError) as raised:
             train(PLAIN, server={"aggregate": "median"})
     assert "No space left on device. Make room" in str(raised.value) and "Traceback" not in str(raised.value)

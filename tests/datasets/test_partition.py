@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,3 +128,35 @@ def test_refusals():
     with pytest.raises(ValidationError, match="'alpha' has no meaning for 'iid'"):
         Partition(alpha=0.1)
     assert Partition.model_validate("shards").name == "shards"
+
+
+@pytest.mark.parametrize("name", ["dirichlet_by_class", "dirichlet_balanced"])
+def test_a_split_by_class_has_the_distribution_of_a_plain_loop(name):
+    labels = np.repeat(np.arange(5), 400)
+
+    def by_hand(random):
+        counts = np.zeros((5, 8), int)
+        while counts.sum(0).min() < 10:
+            counts[:] = 0
+            for label in range(5):
+                shares = random.dirichlet([0.3] * 8)
+                if name == "dirichlet_balanced":
+                    shares *= counts.sum(0) < 250
+                cuts = ((shares / shares.sum()).cumsum() * 400).astype(int)[:-1]
+                counts[label] = np.diff([0, *cuts, 400])
+        return counts
+
+    def ours(seed):
+        parts = Partition(name=name, clients=8, alpha=0.3, seed=seed).indices(2000, labels).values()
+        assert sorted(np.concatenate(list(parts))) == list(range(2000)) and min(map(len, parts)) >= 10
+        return np.array([np.bincount(labels[rows], minlength=5) for rows in parts]).T
+
+    found = np.array([ours(seed) for seed in range(300)])
+    expected = np.array([by_hand(np.random.default_rng(seed)) for seed in range(300)])
+    for figure in (lambda counts: counts.sum(1).max(1), lambda counts: counts[:, -1].max(1)):
+        assert scipy.stats.ks_2samp(figure(found), figure(expected)).pvalue > 0.01
+
+
+def test_a_split_by_class_that_starves_a_client_says_what_to_change():
+    with pytest.raises(InputError, match=r"Raise partition\.alpha"):
+        Partition(name="dirichlet_by_class", clients=50, alpha=1e-6).indices(1000, np.arange(1000) % 2)

@@ -38,7 +38,7 @@ def reduced(folder, rows, repeats=None, **keys):
         return []
 
     total = plan.reducer.collect(1, [Request(work)], SimpleNamespace(collect=collect))
-    updates = plan.reducer.updates(total, SimpleNamespace(round=1))
+    updates = plan.reducer.updates(total, SimpleNamespace(round=1, state={}, log={}))
     return updates and updates.tensors
 
 

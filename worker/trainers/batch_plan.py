@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedloom.config.job import Job
 from fedloom.errors import InputError
+from fedloom.model.epochs import epochs_of
 from fedloom.model.loader import Draw
 from fedloom.model.seeding import derive, permutation, seed_all, series
 
@@ -40,7 +41,7 @@ class BatchPlan:
 
         self._first = position if settings.steps else 0
         steps_per_pass = math.ceil(self._batches_per_pass / settings.accumulate)
-        steps = settings.steps or (settings.epochs or 1) * steps_per_pass
+        steps = settings.steps or epochs_of(job, client) * steps_per_pass
         #: How many batches each step accumulates. A step does not span two passes over the data.
         self.steps = [1] * steps if settings.accumulate == 1 else list(islice(self._step_sizes(), steps))
         #: The position at which the client's next round begins.

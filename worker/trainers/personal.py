@@ -24,6 +24,7 @@ def _fine_tuning_context(context: TrainingContext) -> TrainingContext | None:
         return None
     changes: dict[str, Any] = {
         "client.epochs": None,
+        "client.min_epochs": None,
         "client.steps": finetune.steps,
         "client.schedule": {},
         "client.switch": None,

@@ -44,7 +44,7 @@ def needs_only_delta(plan: Plan, model: FlatModel) -> bool:
         return False
     if plan.keeps_client_state or plan.optimizer_state.lasts:
         return False
-    if plan.weighting.metric:
+    if plan.weighting.metric or (plan.adversary and plan.adversary.scales_deltas):
         return False
     layout = model.layout
     if layout.entries["buffers"] or layout.entries["counters"]:

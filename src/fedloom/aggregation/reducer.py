@@ -8,10 +8,10 @@ and `finish` gives the result. One that needs further steps with the sites overr
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from fedloom.aggregation.formats import UploadFormat
 from fedloom.aggregation.part import DELTA, Forking, Need, Part, Sender, Uploads
 from fedloom.aggregation.staging import Staged, Staging, room_in_memory
 from fedloom.aggregation.sums import ChunkedSum, RunningMean, TreeSum, Update, Weight, subtree_weight, total_weight
+from fedloom.aggregation.transforms.clip import clip_norm
 from fedloom.aggregation.transforms.codec import Codec
 from fedloom.aggregation.tree import Group, Subtree, cut, number_leaves, width_for
 from fedloom.aggregation.work import Asker, Found, Query, Request, Result, Sum, Work, trained_clients
@@ -195,6 +196,18 @@ class RunAccess(NamedTuple):
     wait_for_checkpoint: Callable[[], None] = lambda: None
 
 
+class Forger(Protocol):
+    """In a study of robustness, it stands for attackers that know the other updates of their round."""
+
+    def begin(self, staging: Staging) -> None: ...
+
+    def holds_back(self, leaf: int, update: Update, site: Site) -> bool:
+        """It sees each client's update, in a fixed order."""
+
+    def forged(self) -> Iterator[tuple[int, Update]]:
+        """Each leaf that it has held back, with the update to put there."""
+
+
 class Reducer(Part):
     key = "server.aggregate"
     needs = Need.NOTHING
@@ -208,6 +221,7 @@ class Reducer(Part):
     choices_while_waiting: Sequence[str] = ()
     #: Whether a round must never run again once it has counted.
     checkpoints_each_round = False
+    forger: Forger | None = None
 
     def __init_subclass__(cls) -> None:
         if "add" in vars(cls) and Need.SINGLE_DELTAS not in cls.needs:  # the run would silently take the plain mean
@@ -329,8 +343,15 @@ class Reducer(Part):
         except BaseException:  # the run may go on with the round given up, as when a site is retired
             total.drop_states()
             raise
+        self._add_forged()
         total.examples = sum(total.sizes.values())
         return total
+
+    def _add_forged(self) -> None:
+        for leaf, update in self.forger.forged() if self.forger else ():
+            if self.bound:
+                clip_norm(update.tensors[DELTA], self.bound)
+            self._add_leaves([leaf], [update])
 
     def _adds_as_they_come(self, largest_upload: int) -> bool:
         return not self.format.single_updates and room_in_memory(largest_upload) <= _FEW_UPLOADS
@@ -354,6 +375,8 @@ class Reducer(Part):
         self._drop_open_sum()
         self._tree = TreeSum(self.format.uploads(round), [n for own in leaves.values() for n in own], self.staging)
         self.begin(self.format.uploads(round))
+        if self.forger:
+            self.forger.begin(self.staging)
 
     def _drop_open_sum(self) -> None:
         """Of a round that was given up."""
@@ -374,6 +397,11 @@ class Reducer(Part):
         updates = self._decode(result, clients, age) if clients else []
         if not self._are_finite(updates, clients):
             return False
+        if self.forger and updates:
+            pairs = zip(leaves, updates, strict=False)
+            passed = {leaf: one for leaf, one in pairs if not self.forger.holds_back(leaf, one, result.work.site)}
+            leaves = [*passed, *leaves[len(updates) :]]
+            updates = list(passed.values())
         if any(update.staged is result.upload for update in updates):
             result.upload = None  # the sum grows in its memory
         self._add_leaves(leaves, updates)
@@ -402,7 +430,8 @@ class Reducer(Part):
             for transform in reversed(self.format.transforms):
                 if transform.linear:
                     tensors = transform.decode(tensors, self.format.uploads(round), age)
-            updates.append(Update(Staged.borrow(tensors), self.format.group_weight(owner) * repeats, repeats))
+            client = owner[0].id if self.format.single_updates else ""
+            updates.append(Update(Staged.borrow(tensors), self.format.group_weight(owner) * repeats, repeats, client))
         return updates
 
     def _add_subtree(self, result: Result, subtree: Subtree, weight: Weight) -> bool:

@@ -1,105 +1,30 @@
-"""What the reducers that look at each client share. The updates wait on disk, so memory does not grow with a cohort."""
+"""The reducers that look at each client."""
 
 import logging
-import tempfile
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
+from functools import cached_property, reduce
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fedloom.aggregation.deltas import Deltas
 from fedloom.aggregation.part import DELTA, Need, Uploads
 from fedloom.aggregation.reducer import Reducer
+from fedloom.aggregation.rules import load_aggregator
 from fedloom.aggregation.sums import RunningMean, Update, Weight
-from fedloom.aggregation.transforms.clip import clip_buffers, draw_in_outliers
-from fedloom.algorithm import Server, Upload
-from fedloom.errors import InputError
+from fedloom.aggregator import Aggregator
+from fedloom.algorithm import Algorithm, Server, Upload, check_tensors, replaces
+from fedloom.errors import InputError, user_code
 from fedloom.model.layout import SEGMENTS
-from fedloom.model.tensors import Recycler, Tensors, memory_of
-from fedloom.system.files import writing
+from fedloom.model.seeding import derive, seed_all
+from fedloom.model.tensors import Recycler, Tensors, is_finite, prefixed, under
 from fedloom.system.text import some_of
 
-_VALUES_AT_ONCE = 1 << 21
 _BUFFERS: tuple[str, ...] = SEGMENTS[1:]
+#: In the server's state, this comes before the names of the aggregator's.
+_STATE = "aggregator"
 
 log = logging.getLogger("fedloom")
-
-
-class Deltas:
-    """A matrix on disk, with a row for each client."""
-
-    def __init__(self, upload: Upload, folder: Path) -> None:
-        self._size = upload.size
-        self._dtype = upload.dtype
-        self._rows = 0
-        self._folder = folder
-        with writing(folder):
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-
-    def append(self, row: Tensor) -> None:
-        self._write(self._rows, 0, row)
-        self._rows += 1
-
-    def _seek(self, row: int, column: int) -> None:
-        self._file.seek((row * self._size + column) * self._dtype.itemsize)
-
-    def _write(self, row: int, column: int, values: Tensor) -> None:
-        with writing(self._folder):
-            self._seek(row, column)
-            self._file.write(memory_of(values))
-            self._file.flush()  # or a full disk would show only at some later read
-
-    def close(self) -> None:
-        with suppress(OSError):  # it tries again what `_write` could not flush, and has reported
-            self._file.close()
-
-    def rows(self) -> Iterator[Tensor]:
-        for index in range(self._rows):
-            row = torch.empty(self._size, dtype=self._dtype)
-            self._seek(index, 0)
-            self._file.readinto(memory_of(row))
-            yield row
-
-    def clip(self, before: Tensor, bound: float) -> None:
-        """Bound how far each row moves a buffer from its values `before`."""
-        if self._rows >= 3:  # of two, either may be the outlier
-            for place, block in self.blocks():
-                for index, part in enumerate(draw_in_outliers(block, bound)):
-                    self._write(index, place.start, part)
-        for index, row in enumerate(clip_buffers(self.rows, before, bound)):
-            self._write(index, 0, row)
-
-    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        """A few columns at a time, of all rows."""
-        width = max(1, _VALUES_AT_ONCE // self._rows)
-        for start in range(0, self._size, width):
-            block = torch.empty(self._rows, min(width, self._size - start), dtype=self._dtype)
-            # Whole rows lie end to end, and take one read.
-            for row, part in enumerate([block] if width >= self._size else block):
-                self._seek(row, start)
-                self._file.readinto(memory_of(part))
-            yield slice(start, start + width), block
-
-    def trimmed_mean(self, cut: int) -> Tensor:
-        """The mean of each column, without its `cut` lowest and highest values."""
-        result = torch.empty(self._size, dtype=self._dtype)
-        for place, block in self.blocks():
-            columns = block.T.contiguous()
-            columns.numpy().sort()  # several times faster than torch's sort, which also makes indices
-            result[place] = columns[:, cut : self._rows - cut].mean(1, dtype=torch.float64)
-        return result
-
-    def lower_median(self) -> Tensor:
-        """The lower median of each column. It is a value that some client has sent, as integers need."""
-        return torch.cat([block.median(0).values for _, block in self.blocks()])
-
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        result = torch.empty(self._size, dtype=self._dtype)
-        for place, block in self.blocks():
-            result[place] = (weights[:, None] * block).sum(0)
-        return result
 
 
 def _append(matrices: dict[str, Deltas], update: Update) -> None:
@@ -107,7 +32,7 @@ def _append(matrices: dict[str, Deltas], update: Update) -> None:
     tensors = update.tensors
     for name, matrix in matrices.items():
         for _ in range(1 if name == "counters" else update.repeats):
-            matrix.append(tensors[name])
+            matrix.append(update.client, tensors[name])
 
 
 def _clip(buffers: Deltas, name: str, server: Server, bound: float | None) -> None:
@@ -143,71 +68,101 @@ class ClippedMean(Reducer):
         return mean
 
 
-class RobustRule(Reducer, ABC):
-    """Each client has one vote on whatever would have been averaged. A subclass says how the votes are combined."""
+class RobustRule(Reducer):
+    """Each client has one vote on whatever would have been averaged. The job's `Aggregator` combines the votes."""
 
     needs = Need.DELTAS | Need.SINGLE_DELTAS | Need.EQUAL_WEIGHTS
-    #: How many votes the round has.
-    votes = 0
+
+    @cached_property
+    def _aggregator(self) -> Aggregator:
+        """Only the master builds it."""
+        return load_aggregator(self.rule, Path.cwd()).build()
 
     def check_uploads(self, uploads: Uploads) -> None:
         own = {name: upload.reduce for name, upload in uploads.items() if name not in _BUFFERS}
         if own.get(DELTA, "mean") != "mean" or "mean" not in own.values():
             raise InputError(
-                f"server.aggregate: {self.rule.name} ranks the uploads that have reduce='mean', and "
+                f"server.aggregate: {self.rule.short_name} ranks the uploads that have reduce='mean', and "
                 "this algorithm's delta is not one. Upload it so, or remove the key and combine in update()."
             )
         if others := [name for name, reduce in own.items() if reduce != "mean"]:
             log.warning("server.aggregate does not cover the algorithm's uploads %s", some_of(others))
 
+    def select(self, server: Server, algorithm: Algorithm) -> list[str]:
+        cohort = super().select(server, algorithm)
+        needed = self._aggregator.fewest_clients()
+        is_usual_size = server.round == 1 or not replaces(algorithm, "select")
+        if is_usual_size and needed > max(1, len(cohort)):  # so no round would ever count
+            keys = " and ".join(f"{key}: {value}" for key, value in self.rule.options.items())
+            raise InputError(
+                f"server.aggregate: {self.rule.short_name} with {keys or 'its defaults'} needs a cohort of {needed}, "
+                f"and has {len(cohort)}. Raise clients_per_round, or lower those keys. A run that has begun can do so "
+                "in a fork."
+            )
+        return cohort
+
     def begin(self, uploads: Uploads) -> None:
-        self.votes = 0
-        ranked = [name for name, upload in uploads.items() if upload.reduce == "mean" or name == "counters"]
-        self._deltas = {name: Deltas(uploads[name], self.run.scratch) for name in ranked}
+        means = [name for name, upload in uploads.items() if upload.reduce == "mean" and name not in _BUFFERS]
+        #: What a client's row is made of, with its delta first.
+        self._ranked = {name: uploads[name] for name in sorted(means, key=lambda name: name != DELTA)}
+        size = sum(upload.size for upload in self._ranked.values())
+        dtype = reduce(torch.promote_types, (upload.dtype for upload in self._ranked.values()))
+        self._deltas = Deltas(Upload(size, dtype=dtype), self.run.scratch)
+        self._buffers = {name: Deltas(uploads[name], self.run.scratch) for name in _BUFFERS if name in uploads}
+        self._uploads = uploads
 
     def add(self, update: Update) -> Update | None:
-        self.votes += update.repeats
-        _append(self._deltas, update)
-        has_more = update.staged.specs.keys() - self._deltas.keys()
-        return update.without(self._deltas) if has_more else None
+        tensors = update.tensors
+        for _ in range(update.repeats):
+            self._deltas.append(update.client, *(tensors[name] for name in self._ranked))
+        _append(self._buffers, update)
+        taken = {*self._ranked, *self._buffers}
+        return update.without(taken) if tensors.keys() - taken else None
 
     def finish(self, mean: Tensors, server: Server) -> Tensors | None:
         try:
-            if not self.votes:
+            votes = len(self._deltas)
+            if not votes:
                 return mean
-            if not self.has_enough(server):
+            needed = self._aggregator.fewest_clients()
+            if votes < needed:  # no error, or one client could end the run by not answering
+                name = self.rule.short_name
+                log.warning("%s needs %d clients, and only %d count in round %d", name, needed, votes, server.round)
                 return None
-            deltas = dict(self._deltas)
-            for name in deltas.keys() & _BUFFERS:
-                _clip(deltas[name], name, server, self.bound)
-            if "counters" in deltas:
-                mean["counters"] = deltas.pop("counters").lower_median()
-            return mean | self.combine(deltas)
+            for name, buffers in self._buffers.items():
+                _clip(buffers, name, server, self.bound)
+            with user_code(f"server.aggregate, in round {server.round},"):
+                return mean | self._combined(server)
         finally:
-            for matrix in self._deltas.values():
+            for matrix in (self._deltas, *self._buffers.values()):
                 matrix.close()
 
-    def has_enough(self, server: Server) -> bool:
-        """Whether so many clients count that the rule holds."""
-        return True
+    def _combined(self, server: Server) -> Tensors:
+        aggregator = self._aggregator
+        seed_all(derive(self.job.seed, "aggregate", server.round))
+        # A rule that raises must leave the server's state as it was.
+        aggregator.state = {name: tensor.clone() for name, tensor in under(_STATE, server.state).items()}
+        sizes = [upload.size for upload in self._ranked.values()]
+        row = _checked(aggregator.combine(self._deltas, server), sum(sizes), "combine")
+        combined = dict(zip(self._ranked, row.split(sizes), strict=True))
+        if "buffers" in self._buffers:
+            values = aggregator.combine_buffers(self._buffers["buffers"])
+            combined["buffers"] = _checked(values, self._uploads["buffers"].size, "combine_buffers")
+        if "counters" in self._buffers:
+            combined["counters"] = self._buffers["counters"].lower_median()
 
-    @abstractmethod
-    def combine(self, deltas: dict[str, Deltas]) -> Tensors:
-        """Make one tensor of each upload's matrix."""
+        check_tensors(aggregator.state, "the aggregator's state")
+        for name in prefixed(_STATE, under(_STATE, server.state)):
+            del server.state[name]
+        # The algorithm may change the result in place, and the rule may have kept it.
+        server.state |= prefixed(_STATE, {name: one.detach().cpu().clone() for name, one in aggregator.state.items()})
+        return {name: tensor.to(self._uploads[name].dtype) for name, tensor in combined.items()}
 
 
-class ByDistance(RobustRule):
-    """A rule that judges each client's delta as a whole, and gives it a share in the result."""
-
-    def combine(self, deltas: dict[str, Deltas]) -> Tensors:
-        """Buffers are judged apart: their scale is another, and would hide a bad delta or be hidden by a good one."""
-        buffers = {"buffers": deltas.pop("buffers")} if "buffers" in deltas else {}
-        combined: Tensors = {}
-        for together in filter(None, (deltas, buffers)):
-            shares = self.shares(list(together.values()))
-            combined |= {name: part.weighted_sum(shares) for name, part in together.items()}
-        return combined
-
-    @abstractmethod
-    def shares(self, parts: list[Deltas]) -> Tensor:
-        """Each client's share in the result. The `parts`, end to end, are the clients' vectors."""
+def _checked(result: object, size: int, method: str) -> Tensor:
+    if not (isinstance(result, Tensor) and result.shape == (size,)):
+        found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise InputError(f"the aggregator's {method}() gave {found}. Give a flat tensor of {size} values.")
+    if not is_finite(result):
+        raise InputError(f"the aggregator's {method}() gave values that are not finite")
+    return result.detach().cpu().contiguous()

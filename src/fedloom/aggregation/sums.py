@@ -163,6 +163,8 @@ class Update:
     weight: Weight
     #: How often the algorithm's `select` has named its client. The weight includes that.
     repeats: int = 1
+    #: Its client, if the master must see each client's own update.
+    client: str = ""
 
     @property
     def tensors(self) -> Tensors:
@@ -172,7 +174,7 @@ class Update:
         """The other tensors, for as long as this update lasts."""
         dropped = set(names)
         rest = {name: tensor for name, tensor in self.tensors.items() if name not in dropped}
-        return Update(Staged.borrow(rest), self.weight, self.repeats)
+        return Update(Staged.borrow(rest), self.weight, self.repeats, self.client)
 
 
 class ChunkedSum(NamedTuple):

@@ -1,6 +1,5 @@
 """What a federated result is compared with: all data in one place, and each client alone."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -16,7 +15,7 @@ from fedloom.errors import InputError
 from fedloom.model.loader import size_of
 from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.tensors import Tensors
-from fedloom.task import Task, overrides
+from fedloom.task import Task, overrides, with_methods
 
 POOLED = "pooled"
 
@@ -53,13 +52,6 @@ def _of_each(clients: Iterable[Any], data_of: Callable[[Any], Dataset | None], j
             yield data
 
 
-def _with_methods(task: Task, **methods: Callable[..., Any]) -> Task:
-    """A copy with these methods replaced, so that the task's own methods still see its own clients."""
-    adapted = copy.copy(task)
-    vars(adapted).update(methods)
-    return adapted
-
-
 class Pooled(Algorithm):
     """One client holds the data of all that train. Loading its job sets `clients_per_round` to that one."""
 
@@ -89,7 +81,7 @@ class Pooled(Algorithm):
             methods["validation_data"] = validation_data
         for name in ("test_data", "test_sets", "holdout_data"):  # they may ask for the task's own clients
             methods[name] = getattr(task, name)
-        return _with_methods(task, **methods)
+        return with_methods(task, **methods)
 
     def update(self, server: Server, updates: Updates) -> None:
         if len(server.clients) > 1:
@@ -127,7 +119,7 @@ class Local(Algorithm):
                 return task.validation_data(client)
             return sets[str(client)] if str(client) in sets else whole()
 
-        return _with_methods(task, validation_data=held_out) if overrides(task, "test_data") else task
+        return with_methods(task, validation_data=held_out) if overrides(task, "test_data") else task
 
     def uploads(self) -> dict[str, Upload]:
         return {}

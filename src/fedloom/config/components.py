@@ -17,6 +17,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedloom.config.job import Job, Named
 from fedloom.config.jobfile import absolute
+from fedloom.config.own_model import split_name, with_own_model
 from fedloom.config.section import input_error
 from fedloom.errors import InputError, suggest, user_code
 
@@ -246,6 +247,8 @@ def load_component(
     if cls is None:
         name, cls, source = find_class(section, name, kind, built_in, base(f"{section}.name"))
     parameters, takes_any = _parameters(cls)
+    if split_name(name)[0]:
+        parameters.pop("model", None)
     for key in spec.options:
         if key not in parameters and not takes_any:
             raise InputError(f"unknown key '{section}.{key}'. {suggest(key, parameters)}")
@@ -295,20 +298,44 @@ def _import_module(section: str, name: str, base: Path) -> ModuleType:
         raise
 
 
+def _import(section: str, place: str, base: Path) -> tuple[ModuleType, Path | None]:
+    """The module, and its file if `place` names one."""
+    source = absolute(Path(place), base) if place.endswith(".py") else None
+    if source and not source.is_file():
+        raise InputError(f"{section}: the file {source} does not exist")
+    with user_code(f"importing {place}"):
+        return _import_file(source) if source else _import_module(section, place, base), source
+
+
+def _find_own_model(model: str, task: tuple[str, type[T], Path | None], base: Path) -> tuple[str, type[T], Path | None]:
+    """As `find_class`, for what that has found of a built-in task."""
+    task_name, task_class, _ = task
+    if not hasattr(task_class, "network"):
+        raise InputError(f"task.model: the task {task_name} takes no model of your own. Subclass it instead.")
+    place, _, function = model.rpartition(":")
+    module, source = _import("task.model", place, base)
+    makers = {key: value for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)}
+    if function not in makers:
+        raise InputError(
+            f"task.model: {place} has no function or class named '{function}'. {suggest(function, makers)}"
+        )
+    cls = with_own_model(task_class, makers[function], f"{function}@{task_name}", module.__name__)
+    return f"{source or place}:{cls.__name__}", cls, source
+
+
 def find_class(
     section: str, name: str, kind: type[T], built_in: Mapping[str, str], base: Path
 ) -> tuple[str, type[T], Path | None]:
     """The name in its usual form, the class, and the file that it is in if the name gave one."""
+    model, task = split_name(name)
+    if model:
+        return _find_own_model(model, find_class(section, task, kind, built_in, base), base)
     if ":" not in name and name.lower() not in built_in:
         hint = f"Write {name}:ClassName." if name.endswith(".py") else suggest(name, built_in)
         raise InputError(f"unknown {section} '{name}'. {hint} Your own is named as file.py:Class.")
     name = name if ":" in name else name.lower()
     place, _, class_name = built_in.get(name, name).rpartition(":")
-    source = absolute(Path(place), base) if place.endswith(".py") else None
-    if source and not source.is_file():
-        raise InputError(f"{section}: the file {source} does not exist")
-    with user_code(f"importing {place}"):
-        module = _import_file(source) if source else _import_module(section, place, base)
+    module, source = _import(section, place, base)
     classes = {
         key: value
         for key, value in vars(module).items()

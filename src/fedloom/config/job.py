@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from fedloom.config.attack import AttackSettings
 from fedloom.config.fork import ForkPoint
 from fedloom.config.project import PROJECT_KEYS, About, Patterns, Requirements, SiteNames
 from fedloom.config.run import (
@@ -62,6 +63,8 @@ class Job(Section):
     """Buffered rounds (FedBuff), which do not wait for the slowest client."""
     simulate: Simulate | None = None
     """Gives each client a speed on a simulated clock, and lets it drop out."""
+    attack: AttackSettings | None = None
+    """[Bad clients](robustness.md), in simulations alone."""
     eval: EvalSettings = EvalSettings()
     """Evaluation of the global model, on test data and on the clients' validation data."""
     stop: StopSettings = StopSettings()
@@ -111,6 +114,10 @@ class Job(Section):
     @property
     def secure(self) -> bool:
         return bool(self.server.aggregate.name == "secure")
+
+    @property
+    def names_own_aggregator(self) -> bool:
+        return self.server.aggregate.is_own
 
     def tests_on_workers(self, sharded: bool = False) -> bool:
         """By default the master tests, unless the model is so large that workers are `sharded`."""
@@ -178,6 +185,8 @@ class Job(Section):
         for key in WORKER_KEYS:
             del data["cluster"][key]
         del data["log"]["trackers"]  # they may name code to import
+        if self.server.aggregate.is_own:  # workers need to know only that there is such a rule
+            data["server"]["aggregate"] = {"name": f":{self.server.aggregate.short_name}"}
         data["simulate"] = None  # it may name a file, as a replay does
         if self.asynchronous:
             data["asynchronous"]["replay"] = None

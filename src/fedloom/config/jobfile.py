@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from fedloom.config import yamlfile
 from fedloom.config.job import Job
+from fedloom.config.own_model import renamed_task
 from fedloom.config.project import rooted
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
@@ -149,6 +150,8 @@ def load_job(
         _set(data, key, value)
         if key in EXCLUDES and value is not None and f"client.{EXCLUDES[key]}" not in changes:
             data["client"].pop(EXCLUDES[key], None)
+            if key == "client.steps" and "client.min_epochs" not in changes:
+                data["client"].pop("min_epochs", None)
     for key, value in parse_overrides(overrides, words=True).items():
         _set(words, key, value)
     try:
@@ -160,4 +163,24 @@ def load_job(
     values = flatten(found.job.model_dump(exclude={"task", "algorithm"}))
     paths: dict[str, Any] = {key: absolute(values[key], found.base(key)) for key in PATH_KEYS if values.get(key)}
     paths["include"] = [rooted(pattern, found.base("include")) for pattern in found.job.include]
+    paths |= _own_code(found)
     return JobFile(found.job.replace(paths), folder, found.overridden, given, origins, words)
+
+
+def _located(name: str, base: Path) -> str:
+    place, _, rest = name.rpartition(":")
+    return f"{absolute(Path(place), base)}:{rest}" if place.endswith(".py") else name
+
+
+def _own_code(found: JobFile) -> dict[str, Any]:
+    """The changes that name the user's own model and rule in a way that holds in any folder."""
+    job = found.job
+    changes: dict[str, Any] = {}
+    if job.server.aggregate.is_own:
+        changes["server.aggregate.name"] = _located(job.server.aggregate.name, found.base("server.aggregate.name"))
+    latest = [key for key in found.overridden if key in ("task.name", "task.model")][-1:]
+    if task := renamed_task(job.plain()["task"], name_wins=latest == ["task.name"]):
+        if task["name"] != job.task.name:
+            task["name"] = _located(task["name"], found.base("task.model"))
+        changes["task"] = task
+    return changes

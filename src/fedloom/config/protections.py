@@ -74,6 +74,11 @@ def check_protections(own: Job, agreed: Job) -> None:
             "this worker's job has server.aggregate: secure, but under the master's eval.per_client, each client's "
             "figures would leave with no mask. Remove it there, or accept that by setting it here too."
         )
+    if agreed.attack and not own.attack:
+        raise InputError(
+            "the master's job has an attack, which would corrupt this worker's data or updates. If this is a "
+            "simulation, set attack here too."
+        )
     shared = set(own.client.local) - set(agreed.client.local)
     if shared:
         raise InputError(

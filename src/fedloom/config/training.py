@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
 from fedloom.config.section import Count, Index, Named, Positive, Section, listed, not_true_or_false
-from fedloom.errors import InputError
+from fedloom.errors import InputError, suggest
 
 #: The values of `compression`, each with its codec.
 COMPRESSIONS = {
@@ -94,6 +94,8 @@ class ClientSettings(Section):
     """A factor on the local learning rate, by round."""
     epochs: Count | None = None
     """Passes over a client's data in a round. The default is 1, unless `steps` is given."""
+    min_epochs: Count | None = None
+    """Gives each client its own number of epochs, drawn once, from this up to `epochs`."""
     steps: Count | None = None
     """Local steps in a round, in place of `epochs`. A client goes on through its data where it last stopped."""
     batch_size: Count = 32
@@ -133,6 +135,8 @@ class ClientSettings(Section):
             raise ValueError("give epochs or steps, not both")
         if not self.steps and not self.epochs:
             self.__dict__["epochs"] = 1
+        if self.min_epochs and self.min_epochs > (self.epochs or 0):
+            raise ValueError(f"min_epochs is {self.min_epochs}, so give epochs of at least that, and no steps")
         return self
 
     def has_switched(self, round: int) -> bool:
@@ -171,8 +175,17 @@ class Weighting(Section):
         return self
 
 
+def krum_cohort(bad_clients: int, keep: int) -> int:
+    """The smallest cohort for which Krum is defined."""
+    return max(2 * bad_clients + 3, bad_clients + keep)
+
+
 class Aggregate(Section):
-    name: Literal[*REDUCERS] = "mean"  # type: ignore[valid-type]
+    model_config = ConfigDict(extra="allow")  # for the keys of a user's own rule
+
+    name: Annotated[str, Field(examples=REDUCERS, json_schema_extra={"pattern": f"^({'|'.join(REDUCERS)})$|:"})] = (
+        "mean"
+    )
     """`median` and `trimmed_mean` work coordinate by coordinate, and `krum` and `geometric_median` on whole deltas.
     All four count every client alike. `secure` is the mean, of which the master sees no site's part."""
     fraction: Annotated[float, Field(ge=0, lt=0.5)] | None = None
@@ -182,9 +195,35 @@ class Aggregate(Section):
     keep: Count | None = None
     """For `krum`: how many of the best deltas are averaged, 1 by default. More is known as multi-Krum."""
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it names a `fedloom.Aggregator` of the user's."""
+        return ":" in self.name
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(":")[2]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of the rule's constructor."""
+        given = {key: getattr(self, key) for key in ("fraction", "bad_clients", "keep")}
+        return {key: value for key, value in given.items() if value is not None} | (self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if self.is_own:
+            return self
+        if self.name not in REDUCERS:
+            hint = suggest(self.name, REDUCERS)
+            raise ValueError(f"unknown rule {self.name!r:.80}. {hint} Your own is named as file.py:Class.")
+        for key in self.model_extra or ():
+            raise ValueError(f"unknown key {key!r:.80}. {suggest(key, type(self).model_fields)}")
+        return self
+
     @model_validator(mode="after")
     def _fraction_is_for_trimming(self) -> Self:
-        if self.name != "trimmed_mean" and self.fraction is not None:
+        if self.name != "trimmed_mean" and not self.is_own and self.fraction is not None:
             raise ValueError("only trimmed_mean takes a fraction")
         if self.name == "trimmed_mean" and self.fraction is None:
             self.__dict__["fraction"] = 0.1
@@ -192,7 +231,7 @@ class Aggregate(Section):
 
     @model_validator(mode="after")
     def _counts_are_for_krum(self) -> Self:
-        if self.name != "krum" and (self.bad_clients is not None or self.keep is not None):
+        if self.name != "krum" and not self.is_own and (self.bad_clients is not None or self.keep is not None):
             raise ValueError("only krum takes bad_clients and keep")
         if self.name == "krum":
             if self.bad_clients is None:
@@ -203,10 +242,7 @@ class Aggregate(Section):
     @property
     def fewest_clients(self) -> int:
         """The smallest cohort for which the rule is defined."""
-        if self.name != "krum":
-            return 1
-        bad = self.bad_clients or 0
-        return max(2 * bad + 3, bad + (self.keep or 1))
+        return krum_cohort(self.bad_clients or 0, self.keep or 1) if self.name == "krum" else 1
 
 
 class ServerSettings(Section):

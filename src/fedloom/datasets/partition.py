@@ -17,10 +17,14 @@ from fedloom.datasets.subsets import Subsets
 from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import split_seed
 
+_BY_CLASS = ("dirichlet_by_class", "dirichlet_balanced")
+#: A split by class is drawn again, up to so often, until each client has this many examples.
+_MOST_DRAWS = 1000
+_FEWEST_EXAMPLES = 10
 #: The partitions for which each key has a meaning.
 _OWN_KEYS = {
-    "clients": ("iid", "dirichlet", "shards", "quantity"),
-    "alpha": ("dirichlet", "quantity"),
+    "clients": ("iid", "dirichlet", *_BY_CLASS, "shards", "quantity"),
+    "alpha": ("dirichlet", *_BY_CLASS, "quantity"),
     "shards_per_client": ("shards",),
 }
 
@@ -58,6 +62,8 @@ class Partition(BaseModel):
 
     - `iid`: equal sizes, at random.
     - `dirichlet`: equal sizes; a client's mix of labels is drawn from Dir(alpha).
+    - `dirichlet_by_class`: each class is shared out among the clients by Dir(alpha), so their sizes differ.
+    - `dirichlet_balanced`: the same, but a client that has reached the mean size gets no further class.
     - `shards`: examples are sorted by label and cut into shards; a client gets `shards_per_client`.
     - `quantity`: sizes are drawn from Dir(alpha); labels are at random.
     - `column`: a client for each distinct label, named after it.
@@ -65,7 +71,9 @@ class Partition(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    name: Literal["iid", "dirichlet", "shards", "quantity", "column"] = "iid"
+    name: Literal["iid", "dirichlet", "dirichlet_by_class", "dirichlet_balanced", "shards", "quantity", "column"] = (
+        "iid"
+    )
     clients: PositiveInt = 10
     alpha: float = Field(default=0.5, ge=1e-12, le=1e12)
     shards_per_client: PositiveInt = 2
@@ -88,7 +96,7 @@ class Partition(BaseModel):
 
     @property
     def needs_labels(self) -> bool:
-        return self.name in ("dirichlet", "shards", "column")
+        return self.name in ("dirichlet", *_BY_CLASS, "shards", "column")
 
     def split(self, dataset: Dataset, labels: Any = None, persons: Any = None) -> Mapping[str, Dataset]:
         """Each client's part of `dataset`, made on demand. A `TensorDataset` gives `TensorDataset`s.
@@ -155,6 +163,12 @@ class Partition(BaseModel):
             shards = np.array_split(np.concatenate(_rows_by_class(classes, order)), pieces)
             shards_of_clients = random.permutation(pieces).reshape(self.clients, -1)
             parts = [np.concatenate([shards[shard] for shard in own]) for own in shards_of_clients]
+        elif self.name in _BY_CLASS:
+            pools = _rows_by_class(classes, order)
+            counts = _counts_by_class([len(pool) for pool in pools], self, random)
+            owners = np.concatenate([np.repeat(np.arange(self.clients), of_class) for of_class in counts])
+            rows = np.concatenate(pools)
+            parts = [rows[places] for places in _rows_by_class(owners)]
         else:
             parts = _dirichlet(_rows_by_class(classes, order), self.clients, self.alpha, random)
         return {str(client): np.sort(rows) for client, rows in enumerate(parts)}
@@ -180,6 +194,30 @@ def _dirichlet(pools: list[np.ndarray], clients: int, alpha: float, random: np.r
         parts.append(np.concatenate([pools[c][left[c] : left[c] + taken[c]] for c in np.flatnonzero(taken)]))
     # The last clients got what was left over, which their ids should not tell.
     return [parts[client] for client in random.permutation(clients)]
+
+
+def _counts_by_class(sizes: list[int], rule: Partition, random: np.random.Generator) -> np.ndarray:
+    """How many examples of each class each client gets (Yurochkin et al. 2019)."""
+    mean = sum(sizes) / rule.clients
+    fewest = max(1, min(_FEWEST_EXAMPLES, int(mean / 2)))
+    # With many clients and classes a draw is slow, and would rarely do better than the one before.
+    draws = max(10, min(_MOST_DRAWS, 20_000_000 // (rule.clients * len(sizes))))
+    for _ in range(draws):
+        counts = np.zeros((len(sizes), rule.clients), np.int64)
+        totals = np.zeros(rule.clients, np.int64)
+        for label, size in enumerate(sizes):
+            logs = _log_gamma(random, rule.alpha, rule.clients)
+            if rule.name == "dirichlet_balanced":
+                logs[totals >= mean] = -np.inf
+            shares = _softmax(logs).cumsum()
+            counts[label] = np.diff((shares / shares[-1] * size).astype(np.int64), prepend=0)
+            totals += counts[label]
+        if totals.min() >= fewest:
+            return counts
+    raise InputError(
+        f"in {draws} draws of {rule.name}, some client always got under {fewest} examples. Raise partition.alpha, "
+        "lower partition.clients, or use dirichlet, whose clients have equal sizes."
+    )
 
 
 def _log_gamma(random: np.random.Generator, alpha: float, size: int) -> np.ndarray:

@@ -18,6 +18,8 @@ _SCHEDULE = {"name": "constant", "warmup": 0, "gamma": None, "every": None, "rou
 #: A section is compared once its own keys have been left out.
 LEFT_OUT: dict[str, Any] = {
     "seed": 0,
+    "analysis": None,
+    "attack": None,
     "clients_per_round": 1.0,
     "client": {"epochs": 1},
     "client.optimizer": {"lr": 0.01},
@@ -25,6 +27,7 @@ LEFT_OUT: dict[str, Any] = {
     "client.schedule": {},
     **{f"client.schedule.{key}": value for key, value in _SCHEDULE.items()},
     "client.epochs": None,
+    "client.min_epochs": None,
     "client.steps": None,
     "client.batch_size": 32,
     "client.accumulate": 1,

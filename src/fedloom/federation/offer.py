@@ -160,6 +160,7 @@ class Offer:
         if not sound:
             raise InputError("the offer is malformed")
         offer._check_code()
+        offer._check_is_no_simulation()
         offer._check_members()
         return offer
 
@@ -172,6 +173,12 @@ class Offer:
     def fewest_members(self) -> int:
         """How many of its members each secure sum must have."""
         return self.job.round.min_sites or len(self.members)
+
+    def _check_is_no_simulation(self) -> None:
+        if self.job.attack:
+            raise InputError("the offer has an attack, which is for simulations alone. Remove that key.")
+        if self.job.names_own_aggregator:  # a site must import nothing that is not among the offer's files
+            raise InputError("the offer names a server.aggregate that is not built in. Name one that is.")
 
     def _check_members(self) -> None:
         count = len(self.members)

@@ -130,6 +130,7 @@ def _momentum_lasts(setup: Setup) -> bool:
 
 
 ACCUMULATE = _when("`client.accumulate`", lambda setup: setup.job.client.accumulate > 1)
+UNEQUAL_EPOCHS = _given("client.min_epochs")
 AUTOCAST = _given("client.autocast")
 FP16 = _set_to("client.autocast", "fp16")
 COMPILE = _given("client.compile")
@@ -208,6 +209,9 @@ TINY_DELTA = _when(
 SECURE = _set_to("server.aggregate.name", "secure")
 KRUM = _set_to("server.aggregate.name", "krum")
 NOT_THE_MEAN = _when("`server.aggregate`", lambda setup: setup.job.server.aggregate.name != "mean")
+OWN_AGGREGATOR = _when("your own `server.aggregate`", lambda setup: setup.job.server.aggregate.is_own)
+ATTACK = _given("attack")
+ALIE = _set_to("attack.name", "alie")
 SERVER_CLIP = _given("server.clip")
 SERVER_SETTINGS = _when("`server`", lambda setup: setup.job.server != ServerSettings())
 SOFTMAX = _set_to("server.weighting.name", "softmax")

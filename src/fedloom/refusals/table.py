@@ -52,6 +52,13 @@ _FEDERATION = [
     ),
     Refusal(f.FEDERATION, [f.TLS], "a federation brings its own certificates.", "Remove {other}."),
     Refusal(f.FEDERATION, [f.RELAY], "in a federation, sites talk to the master alone.", "Remove cluster.relay."),
+    Refusal(f.FEDERATION, [f.ATTACK], "attack is for simulations, and a federation's sites are real.", "Remove it."),
+    Refusal(
+        f.FEDERATION,
+        [f.OWN_AGGREGATOR],
+        "a federation runs only the built-in rules of server.aggregate.",
+        "Name one, or combine the uploads in your algorithm's update().",
+    ),
 ]
 
 _CONNECTIONS = [
@@ -76,6 +83,9 @@ _DP_SGD = [
         [f.DITTO],
         "with {feature}, ditto's second model would double the cost in privacy.",
         "Use client.local for personal models.",
+    ),
+    Refusal(
+        f.DP_SGD, [f.UNEQUAL_EPOCHS], "with {feature}, the noise is derived for one number of epochs, not {other}."
     ),
     Refusal(f.DP_SGD, [f.TINY_DELTA], "with {feature}, the accountant cannot resolve a {other}.", "Raise it."),
     Refusal(
@@ -363,6 +373,15 @@ _ROUNDS = [
     ),
 ]
 
+_ATTACKS = [
+    Refusal(
+        f.ALIE,
+        [f.SECURE, f.CLIENT_PRIVACY, f.SEVERAL_MODELS],
+        "attack: alie reads all honest deltas of one model, which {other} rules out.",
+        "Use another attack.",
+    ),
+]
+
 _ALGORITHMS = [
     Refusal(
         f.CORRECTED,
@@ -565,7 +584,17 @@ _ANALYSES = [
     ),
     Refusal(
         f.ANALYSIS,
-        [f.OTHER_ALGORITHM, f.OTHER_AGGREGATE, f.SERVER_CLIP, f.COMPRESSION, f.SHARDED, f.INIT, f.FORK, f.HOLDOUT],
+        [
+            f.OTHER_ALGORITHM,
+            f.OTHER_AGGREGATE,
+            f.SERVER_CLIP,
+            f.COMPRESSION,
+            f.SHARDED,
+            f.INIT,
+            f.FORK,
+            f.HOLDOUT,
+            f.ATTACK,
+        ],
         "an analysis trains no model, so it has no use for {other}.",
         "Remove that key.",
     ),
@@ -584,6 +613,7 @@ TABLE = [
     *_CLIENT_PRIVACY,
     *_SECURE_SUMS,
     *_ROUNDS,
+    *_ATTACKS,
     *_ALGORITHMS,
     *_CUDA_GRAPHS,
     *_OWN_LOOP,

@@ -1,4 +1,7 @@
-"""Built-in tasks, imported only when a job names them."""
+"""Built-in tasks, imported only when a job names them or a program asks for their class."""
+
+import pkgutil
+from typing import Any
 
 BUILT_IN = {
     "cifar10": "fedloom.tasks.cifar:Cifar10",
@@ -15,3 +18,10 @@ BUILT_IN = {
     "shakespeare": "fedloom.tasks.shakespeare:Shakespeare",
     "text": "fedloom.tasks.llm.text:Text",
 }
+
+
+def __getattr__(name: str) -> Any:
+    for place in BUILT_IN.values():
+        if place.endswith(f":{name}"):
+            return pkgutil.resolve_name(place)
+    raise AttributeError(f"module 'fedloom.tasks' has no attribute {name!r}")

@@ -15,11 +15,11 @@ from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError
 from fedloom.tasks.classifier import crop_and_flip, scale
-from fedloom.tasks.models import ImageModel, image_model
-from fedloom.tasks.splits import SplitClassifier
+from fedloom.tasks.models import ImageModel
+from fedloom.tasks.splits import ImageClassifier
 
 
-class Cifar10(SplitClassifier):
+class Cifar10(ImageClassifier):
     """`data` is a torchvision root, or the unpacked archive in it. Without it, torchvision downloads it."""
 
     partition: Partition
@@ -41,12 +41,12 @@ class Cifar10(SplitClassifier):
         self.augment = augment
 
     def model(self) -> nn.Module:
-        return image_model(self.model_name, 3, 32, self.classes)
+        return self.network(channels=3, side=32, classes=self.classes)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self.partition.split(_Images(self._read(train=True), self.augment and training))
 
-    def _test_set(self) -> Dataset:
+    def default_test_data(self) -> Dataset:
         return _Images(self._read(train=False), augment=False)
 
     def _read(self, *, train: bool) -> Arrays:

@@ -12,16 +12,16 @@ from torch.utils.data import Dataset, TensorDataset
 from fedloom.config.components import ParentKeys
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import require
-from fedloom.tasks.models import image_model
-from fedloom.tasks.splits import SplitClassifier
+from fedloom.tasks.splits import ImageClassifier
 
 _FILE = "datasets/data/digits.csv.gz"
 
 
-class Digits(SplitClassifier):
+class Digits(ImageClassifier):
     """Every fifth image is kept for testing."""
 
     partition: Partition
+    model_name = "mlp"
     classes = 10
 
     def __init__(self, partition: Partition = IID, **kwargs: ParentKeys):
@@ -29,12 +29,12 @@ class Digits(SplitClassifier):
         self.partition = partition
 
     def model(self) -> nn.Module:
-        return image_model("mlp", 1, 8, self.classes)
+        return self.network(channels=1, side=8, classes=self.classes)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self.partition.split(_digits(test=False))
 
-    def _test_set(self) -> Dataset:
+    def default_test_data(self) -> Dataset:
         return _digits(test=True)
 
 

@@ -14,11 +14,11 @@ from fedloom.datasets.folders import subfolder
 from fedloom.datasets.mapped import parse_once
 from fedloom.datasets.users import leaf_files, read_leaf, read_tff, stack_users, tff_files, user_datasets
 from fedloom.errors import InputError
-from fedloom.tasks.models import ImageModel, image_model
-from fedloom.tasks.splits import SplitClassifier
+from fedloom.tasks.models import ImageModel
+from fedloom.tasks.splits import ImageClassifier
 
 
-class Femnist(SplitClassifier):
+class Femnist(ImageClassifier):
     """`data` holds LEAF's `train/` and `test/`, or TensorFlow Federated's HDF5 files."""
 
     def __init__(
@@ -37,12 +37,12 @@ class Femnist(SplitClassifier):
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
-        return image_model(self.model_name, 1, 28, self.classes)
+        return self.network(channels=1, side=28, classes=self.classes)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self._writers("train")
 
-    def _test_set(self) -> Mapping[str, Dataset] | None:
+    def default_test_data(self) -> Mapping[str, Dataset] | None:
         return self._writers("test") or None
 
     def _writers(self, part: str) -> Mapping[str, Dataset]:

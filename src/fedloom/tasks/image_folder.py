@@ -20,8 +20,8 @@ from fedloom.datasets.partition import Partition
 from fedloom.datasets.pictures import is_picture, read_picture
 from fedloom.errors import InputError, suggest
 from fedloom.tasks.classifier import crop_and_flip, scale
-from fedloom.tasks.models import ImageModel, image_model
-from fedloom.tasks.splits import SplitClassifier
+from fedloom.tasks.models import ImageModel
+from fedloom.tasks.splits import ImageClassifier
 
 _RULE = "Only pictures that Pillow opens are read, in the class folders under train/ and test/."
 
@@ -56,7 +56,7 @@ class Pictures(Dataset):
         return torch.zeros(3, self.size, self.size)
 
 
-class ImageFolder(SplitClassifier):
+class ImageFolder(ImageClassifier):
     """`data` holds `train/CLIENT/CLASS/`, or `train/CLASS/` with a `partition`; and perhaps `test/CLASS/`."""
 
     _meaning_keys = ("classes", "size")
@@ -86,14 +86,14 @@ class ImageFolder(SplitClassifier):
         super().__init__(**kwargs)
 
     def model(self) -> nn.Module:
-        return image_model(self.model_name, 3, self.size, self.classes)
+        return self.network(channels=3, side=self.size, classes=self.classes)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         augment = self.augment and training
         clients = {name: self.pictures(*listing, self.size, augment) for name, listing in self._training_files.items()}
         return self.partition.split(clients["train"]) if self.partition else clients
 
-    def _test_set(self) -> Dataset | None:
+    def default_test_data(self) -> Dataset | None:
         test = subfolder(self.data, "test")
         if not test:
             return None

@@ -16,11 +16,11 @@ from fedloom.datasets.idx import read_idx
 from fedloom.datasets.mapped import Arrays, parse_once
 from fedloom.datasets.partition import IID, Partition
 from fedloom.errors import InputError
-from fedloom.tasks.models import ImageModel, image_model
-from fedloom.tasks.splits import SplitClassifier
+from fedloom.tasks.models import ImageModel
+from fedloom.tasks.splits import ImageClassifier
 
 
-class Mnist(SplitClassifier):
+class Mnist(ImageClassifier):
     """`data` holds the IDX files, or is a torchvision root. Without it, torchvision downloads them."""
 
     partition: Partition
@@ -38,16 +38,18 @@ class Mnist(SplitClassifier):
         self.model_name = model
 
     def model(self) -> nn.Module:
-        return image_model(self.model_name, 1, 28, self.classes)
+        return self.network(channels=1, side=28, classes=self.classes)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
-        return self.partition.split(self._read(self.train_prefix))
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+        return self.partition.split(self.read(train=True))
 
-    def _test_set(self) -> Dataset | None:
+    def default_test_data(self) -> Dataset | None:
         only_training_data = self._find(self.train_prefix) and not self._find(self.test_prefix)
-        return None if only_training_data else self._read(self.test_prefix)
+        return None if only_training_data else self.read(train=False)
 
-    def _read(self, prefix: str) -> TensorDataset:
+    def read(self, *, train: bool) -> TensorDataset:
+        """All training or test images, from 0 to 1, with their labels."""
+        prefix = self.train_prefix if train else self.test_prefix
         files = self._find(prefix)
         for name in _file_names(prefix):
             if name not in files:

@@ -39,12 +39,15 @@ class Shakespeare(SplitClassifier):
         self.layers = layers
 
     def model(self) -> nn.Module:
+        return self.network(classes=VOCABULARY)
+
+    def network(self, classes: int) -> nn.Module:
         return CharLstm(self.hidden, self.layers)
 
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         return self._roles("train")
 
-    def _test_set(self) -> Mapping[str, Dataset] | None:
+    def default_test_data(self) -> Mapping[str, Dataset] | None:
         return self._roles("test") or None
 
     def _roles(self, part: str) -> Mapping[str, Dataset]:

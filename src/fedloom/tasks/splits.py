@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Annotated
 
 from pydantic import Field
+from torch import nn
 from torch.utils.data import Dataset, Subset
 
 from fedloom.config.components import ParentKeys
@@ -15,6 +16,7 @@ from fedloom.errors import InputError, suggest
 from fedloom.model.seeding import derive
 from fedloom.task import overrides
 from fedloom.tasks.classifier import Classifier
+from fedloom.tasks.models import ImageModel, image_model
 
 
 def _parted(dataset: Dataset, client: str, share: float) -> tuple[Mapping[str, Dataset], ...]:
@@ -58,15 +60,15 @@ class SplitClassifier(Classifier):
             self.validation_data = self._validation_data  # type: ignore[method-assign]
 
     @abstractmethod
-    def _all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
+    def all_clients(self, *, training: bool) -> Mapping[str, Dataset]:
         """Every client with all of its examples, which may be augmented only for `training`."""
 
     @abstractmethod
-    def _test_set(self) -> Dataset | Mapping[str, Dataset] | None:
+    def default_test_data(self) -> Dataset | Mapping[str, Dataset] | None:
         """The test set that comes with the data."""
 
     def clients(self) -> Mapping[str, Dataset]:
-        everyone = self._all_clients(training=True)
+        everyone = self.all_clients(training=True)
         if not (self._validation or self._holdout or self._own_test):
             return everyone
         held = set(self._held_out(everyone))
@@ -79,7 +81,7 @@ class SplitClassifier(Classifier):
         if self._own_test:
             return OnDemand(list(self._unaugmented_clients), self._own_test_data)
         if not self._holdout:
-            return self._test_set()
+            return self.default_test_data()
         everyone = self._unaugmented_clients
         names = self._holdout if isinstance(self._holdout, list) else []
         for name in names:
@@ -103,7 +105,7 @@ class SplitClassifier(Classifier):
 
     @cached_property
     def _unaugmented_clients(self) -> Mapping[str, Dataset]:
-        return self._all_clients(training=False)
+        return self.all_clients(training=False)
 
     def _split(self, everyone: Mapping[str, Dataset], client: str) -> tuple[Mapping[str, Dataset], ...]:
         """Two mappings, with the client's training data and with its validation data."""
@@ -119,3 +121,11 @@ class SplitClassifier(Classifier):
             return list(everyone)[len(everyone) - round(self._holdout * len(everyone)) :]
         # By the id alone, so that hosts which have different clients agree about each.
         return [client for client in everyone if derive("test client", client) < self._holdout * 2**63]
+
+
+class ImageClassifier(SplitClassifier):
+    model_name: ImageModel
+
+    def network(self, channels: int, side: int, classes: int) -> nn.Module:
+        """A job's `task.model: file.py:function` replaces this method."""
+        return image_model(self.model_name, channels, side, classes)

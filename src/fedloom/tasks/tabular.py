@@ -171,11 +171,17 @@ class Csv(Classifier):
 
     def model(self) -> nn.Module:
         inputs = self.schema.features
-        widths = [sum(column.width for column in inputs), *self.hidden, self.schema.target.width]
-        layers = [self._first_layer(), *dense(widths)]
+        first = self._first_layer()
+        network = self.network(inputs=sum(column.width for column in inputs), outputs=self.schema.target.width)
+        # A Sequential's own layers keep their numbers, by which stored runs and client.local name them.
+        layers = [first, *network] if type(network) is nn.Sequential else [first, network]
         if not self.schema.target.codes:
             layers.append(_InUnits(self.target_scale))
         return nn.Sequential(*layers)
+
+    def network(self, inputs: int, outputs: int) -> nn.Module:
+        """What follows the scaling of the columns."""
+        return nn.Sequential(*dense([inputs, *self.hidden, outputs]))
 
     def _first_layer(self) -> nn.Module:
         numbers = [column.name for column in self.schema.features if not column.codes]

@@ -1,1 +1,1 @@
-"""The values of `server.aggregate`. Each is a module here, which names its class as `REDUCER`."""
+"""The values of `server.aggregate`. Each is a module here, which names its `Reducer` or `Aggregator` as `REDUCER`."""

@@ -1,53 +1,52 @@
 """Krum (Blanchard et al. 2017): the mean of the `keep` deltas that lie nearest to their neighbours."""
 
-import logging
-
 import torch
 from torch import Tensor
 
-from fedloom.aggregation.robust import ByDistance, Deltas
-from fedloom.algorithm import Algorithm, Server, replaces
-from fedloom.errors import InputError
+from fedloom.aggregation.deltas import Deltas
+from fedloom.aggregator import Aggregator
+from fedloom.algorithm import Server
+from fedloom.config.training import krum_cohort
 
 _DISTANCES_AT_ONCE = 1 << 21
 
-log = logging.getLogger("fedloom")
 
+class Krum(Aggregator):
+    def __init__(self, bad_clients: int, keep: int = 1) -> None:
+        self.bad_clients = bad_clients
+        self.keep = keep
 
-class Krum(ByDistance):
-    def select(self, server: Server, algorithm: Algorithm) -> list[str]:
-        cohort = super().select(server, algorithm)
-        rule = self.rule
-        is_usual_size = server.round == 1 or not replaces(algorithm, "select")
-        if is_usual_size and len(cohort) < rule.fewest_clients:  # so no round would ever count
-            raise InputError(
-                f"server.aggregate: krum with bad_clients: {rule.bad_clients} and keep: {rule.keep} needs a cohort of "
-                f"{rule.fewest_clients}, and has {len(cohort)}. Raise clients_per_round, or lower those keys. A run "
-                "that has begun can do so in a fork."
-            )
-        return cohort
+    def fewest_clients(self) -> int:
+        return krum_cohort(self.bad_clients, self.keep)
 
-    def has_enough(self, server: Server) -> bool:
-        """A short round is no error, or one client could end the run by not answering."""
-        needed = self.rule.fewest_clients
-        if self.votes < needed:
-            log.warning("krum needs %d clients, and only %d count in round %d", needed, self.votes, server.round)
-        return self.votes >= needed
+    def combine(self, deltas: Deltas, server: Server) -> Tensor:
+        kept = self._best(deltas)
+        server.log["kept"] = [deltas.clients[row] for row in kept.tolist()]
+        return _mean_of(deltas, kept)
 
-    def shares(self, parts: list[Deltas]) -> Tensor:
-        clients = self.votes
-        bad = self.rule.bad_clients or 0
-        keep = self.rule.keep or 1
+    def combine_buffers(self, buffers: Deltas) -> Tensor:
+        """They are judged apart: their scale is another, and would hide a bad delta or be hidden by a good one."""
+        return _mean_of(buffers, self._best(buffers))
+
+    def _best(self, deltas: Deltas) -> Tensor:
+        return self.scores(deltas).argsort(stable=True)[: self.keep]
+
+    def scores(self, deltas: Deltas) -> Tensor:
+        """For each row, the sum of squared distances to its nearest neighbours. The lowest are kept."""
+        clients = len(deltas)
         scores = []
         for band in torch.arange(clients).split(max(1, _DISTANCES_AT_ONCE // clients)):
             squares = torch.zeros(len(band), clients, dtype=torch.float64)
-            for block in (block.double() for part in parts for _, block in part.blocks()):
+            for block in (block.double() for _, block in deltas.blocks()):
                 # A matrix product is quicker, but its rounding would break ties and lose small differences.
                 squares += torch.cdist(block[band], block, compute_mode="donot_use_mm_for_euclid_dist").square()
-            neighbours = squares.sort().values[:, 1 : clients - bad - 1]  # the nearest is the delta itself
+            neighbours = squares.sort().values[:, 1 : clients - self.bad_clients - 1]  # the nearest is the delta itself
             scores.append(neighbours.sum(1))
-        chosen = torch.cat(scores).argsort(stable=True)[:keep]
-        return torch.zeros(clients, dtype=torch.float64).index_fill_(0, chosen, 1 / keep)
+        return torch.cat(scores)
+
+
+def _mean_of(deltas: Deltas, rows: Tensor) -> Tensor:
+    return deltas.weighted_sum(torch.zeros(len(deltas), dtype=torch.float64).index_fill_(0, rows, 1 / len(rows)))
 
 
 REDUCER = Krum

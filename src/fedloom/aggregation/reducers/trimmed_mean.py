@@ -1,13 +1,21 @@
 """The coordinate-wise trimmed mean (Yin et al. 2018)."""
 
-from fedloom.aggregation.robust import Deltas, RobustRule
-from fedloom.model.tensors import Tensors
+from torch import Tensor
+
+from fedloom.aggregation.deltas import Deltas
+from fedloom.aggregator import Aggregator
+from fedloom.algorithm import Server
 
 
-class TrimmedMean(RobustRule):
-    def combine(self, deltas: dict[str, Deltas]) -> Tensors:
-        cut = int((self.rule.fraction or 0) * self.votes)
-        return {name: matrix.trimmed_mean(cut) for name, matrix in deltas.items()}
+class TrimmedMean(Aggregator):
+    def __init__(self, fraction: float = 0.1) -> None:
+        self.fraction = fraction
+
+    def combine(self, deltas: Deltas, server: Server) -> Tensor:
+        return deltas.trimmed_mean(int(self.fraction * len(deltas)))
+
+    def combine_buffers(self, buffers: Deltas) -> Tensor:
+        return buffers.trimmed_mean(int(self.fraction * len(buffers)))
 
 
 REDUCER = TrimmedMean

@@ -13,6 +13,7 @@ grid:
 variants:
   FedAvg:
   SCAFFOLD: {algorithm: scaffold, server.weighting: examples}
+  Flower's SCAFFOLD: {algorithm: task.py:FlowerScaffold}
   FedProx: {algorithm: fedprox, grid: {algorithm.mu: [0.001, 0.01, 0.1, 1.0]}}
   FedNova: {algorithm: fednova}
 table: {metrics: [best.test.accuracy], select: best.test.accuracy, digits: 4}

@@ -1,13 +1,16 @@
 """The commands of docs/federation.md as written, on hosts that take no connection and see only their own files."""
 
 import json
+import shlex
 import shutil
 import signal
+from string import Template
 
 from support.federation import audit, needs_landlock, write_table
 from support.jobs import bits, lines
 from support.lab import NODES
 from support.pages import blocks_on, commands_on
+from support.processes import Process
 
 NO_WAY_IN = """table inet wall {
     chain in { type filter hook input priority 0; policy drop; ct state established accept; }
@@ -18,7 +21,7 @@ HOSTS["ana"] = NODES[0]
 
 
 @needs_landlock
-def test_from_nothing_to_a_monthly_job(lab, tmp_path):
+def test_from_nothing_to_a_monthly_job(lab, cli, tmp_path):
     found, init, add, join, serve, init_user, join_user, *of_a_study = commands_on("federation.md")
     january, approve, fetch, february, stats, remove, renew, rejoin, verify = of_a_study
     home = {party: tmp_path / party for party in HOSTS}
@@ -30,7 +33,18 @@ def test_from_nothing_to_a_monthly_job(lab, tmp_path):
         name = site or party
         block = block.replace("--name va", f"--name {name}").replace("va.invite", f"{name}.invite")
         host = lab.on(HOSTS[party], hide=[folder for other, folder in home.items() if other != party])
-        return lab.start(*host, "bash", "-ec", block, folder=home[party], env=variables)
+        if ">" in block:
+            return lab.start(*host, "bash", "-ec", block, folder=home[party], env=variables)
+        # Without a redirection it needs no shell, and a warm process saves importing torch.
+        log, process = tmp_path / f"block-{len(cli.started)}.log", None
+        for line in Template(block).substitute(variables).splitlines()[1:]:
+            program, *arguments = shlex.split(line)
+            assert program == "fedloom"
+            if process:
+                process.wait(0)
+            process = Process(arguments, home[party], log, prefix=host)
+            cli.started.append(process)
+        return process
 
     def invite(site, adding, joining):
         shutil.copy(home[site] / ("ana" if site == "ana" else "site") / "request.pem", coordinator)

@@ -187,6 +187,9 @@ def test_the_audits_chain_shows_any_change(cli, tmp_path):
             path.write_bytes(b"".join([*whole[:index], *instead, *whole[index + 1 :]]))
             with pytest.raises(InputError, match="has been changed"):
                 log.verify()
+    path.write_bytes(b"".join(whole).replace(b"\n", b"\r\n"))
+    with pytest.raises(InputError, match="has no chain"):
+        log.verify()
     path.write_bytes(b"".join(whole[:-2]))
     with pytest.raises(InputError, match="cut short or written anew"):
         log.verify(earlier)

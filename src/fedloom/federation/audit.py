@@ -108,6 +108,7 @@ class Audit:
         path = self._folder / "audit.jsonl"
         link = hashlib.sha256()
         has_passed = earlier_head is None
+        has_chain = False
         number = 0
         try:
             with path.open("rb") as file:
@@ -115,11 +116,14 @@ class Audit:
                     if found := _CHAINED_END.search(text):
                         if found[1].decode() != link.hexdigest():
                             raise InputError(f"{path} has been changed, at or just before line {number:,}")
+                        has_chain = True
                         link = hashlib.sha256()
                     link.update(text)
                     has_passed = has_passed or link.hexdigest() == earlier_head
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if not has_chain:
+            raise InputError(f"{path} has no chain. An earlier release wrote all of it, or it has been converted.")
         if not has_passed:
             raise InputError(f"{path} never had the hash {earlier_head:.80}, so it was cut short or written anew")
         return Chain(number, link.hexdigest())

@@ -26,6 +26,9 @@ SUBJECTS = {
     pb.Work.STATS: Subject.STATISTICS,
 }
 
+#: The fields of a client's report that may leave.
+_REPORTED = {"client", "outcome", "examples", "steps", "score", "metrics", "error", "model"}
+
 #: Keeps an output for the secure sums that follow, and gives the result that says so. That tells nothing of the data.
 Mask = Callable[[WorkOutput], pb.Result]
 
@@ -99,15 +102,9 @@ def _unmasked(output: WorkOutput) -> Released:
     result = pb.Result(
         counts=given.counts, figures=given.figures, epsilon=given.epsilon, budget_spent=given.budget_spent
     )
-    for report in given.clients:
-        result.clients.add(
-            client=report.client,
-            outcome=report.outcome,
-            examples=report.examples,
-            steps=report.steps,
-            score=report.score,
-            metrics=report.metrics,
-            error=report.error,
-            model=report.model,
-        )
+    result.clients.extend(given.clients)  # it copies them, in a tenth of the time that field by field takes
+    for field in pb.ClientReport.DESCRIPTOR.fields:
+        if field.name not in _REPORTED:
+            for report in result.clients:
+                report.ClearField(field.name)
     return Released(result, output.totals, output.upload)

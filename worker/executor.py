@@ -305,7 +305,9 @@ class Executor:
         report.steps = client.steps
         report.score = score
         report.model = client.chosen_model
-        report.metrics.update(self.evaluator.values_of_client(totals))
+        metrics = report.metrics
+        for name, value in self.evaluator.values_of_client(totals).items():  # its `update` is twice as slow
+            metrics[name] = value
         return ClientResult(client.id, client.examples, client.steps, score=score, model=client.chosen_model)
 
     def _score(self, client: str, master: MasterProxy) -> float:

@@ -1,6 +1,7 @@
 """The values of keys that a job leaves open, where they follow from its other keys, its algorithm or its federation."""
 
 import logging
+from functools import cache
 from typing import Any, Literal
 
 from fedloom.config.job import Job
@@ -27,8 +28,13 @@ def weighting(job: Job, of_algorithm: str) -> Weighting:
     if job.server.weighting:
         return job.server.weighting
     if job.server.clip:
-        return Weighting(name="uniform")  # or a client could outweigh all others by claiming examples
-    return Weighting.model_validate({"name": of_algorithm})
+        return _named_weighting("uniform")  # or a client could outweigh all others by claiming examples
+    return _named_weighting(of_algorithm)
+
+
+@cache  # an algorithm may ask for each client
+def _named_weighting(name: str) -> Weighting:
+    return Weighting.model_validate({"name": name})
 
 
 def resolved(job: Job, own_models: bool, algorithm_weighting: str) -> dict[str, Any]:

@@ -95,6 +95,8 @@ def map_tensors(
         return function(value)
     if type(value) in _LEAVES:  # the tests below are slow
         return other(value)
+    if type(value) is list:
+        return [map_tensors(function, item, other) for item in value]
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
         data, sizes, *indices = value
         return PackedSequence(function(data), sizes, *map_tensors(function, indices))

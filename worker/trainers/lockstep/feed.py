@@ -73,7 +73,7 @@ class Feed:
         """Whether the data sets are small, and made of tensors of one form."""
         if not all(map(self._loader.slices, sets)) or len(set(map(_form, sets))) != 1:
             return False
-        return all(sum(tensor.nbytes for tensor in data.tensors) <= _HELD_BYTES for data in sets)
+        return sum(tensor.nbytes for tensor in max(sets, key=len).tensors) <= _HELD_BYTES
 
     def _from_batches(self, clients: Sequence[PreparedClient]) -> Iterator[list[StackedBatch]]:
         sources = [self._loaded_ahead.pop(prepared.client.id, self._load(prepared)) for prepared in clients]

@@ -17,7 +17,7 @@ from fedloom.master.membership import RemoteWorker
 from fedloom.master.relay import transfers
 from fedloom.master.relay.planner import Gather
 from fedloom.master.sites import Batches, Sites
-from fedloom.master.store.client_states import ClientStates, opened
+from fedloom.master.store.client_states import ClientStates
 from fedloom.model.tensors import Recycler, payload
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
@@ -161,8 +161,7 @@ class MasterSession:
         self._worker.begin(client)
         if self._bundles and self._send_bundle(client, result):
             return
-        path = self._states.newest(client) if result.work.stateful else None
-        with opened(path) as (specs, file):
+        with self._states.opened(client if result.work.stateful else None) as (specs, file):
             state = pb.ClientState(client=client, tensors=describe(specs))
             if self._plan.state_stays_at_site and result.work.kind == pb.Work.TRAIN:
                 state.kept.extend(self._states.kept_at_site(client))

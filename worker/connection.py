@@ -236,6 +236,8 @@ class Worker(BaseWorker):
         finally:
             relay.close()
             link.release()
+            if states:
+                states.close()
 
     def _site_states(self, executor: Executor, welcome: pb.Welcome) -> SiteStates | None:
         own = self._program.job

@@ -4,18 +4,17 @@ The master commits and checkpoints receipts as it would the state itself. So a v
 does, and the site needs to hear of no commit and no crash.
 
 The site keeps the versions that a checkpoint can go back to, and those of the best round. That is usually at most
-`checkpoint.keep` + 4 files for each client. It drops the others when the client next trains.
+`checkpoint.keep` + 4 files for each client. It drops the others when the client next trains. Small states also
+lie in a journal for a few rounds.
 """
 
 import hashlib
 import os
 import secrets
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load, load_file
@@ -23,6 +22,7 @@ from safetensors.torch import load, load_file
 from fedloom.config.job import Job
 from fedloom.errors import InputError
 from fedloom.model.tensors import Tensors, safetensors_pieces
+from fedloom.system import state_journal
 from fedloom.system.files import sync, write_file, writing
 from fedloom.system.state_files import (
     RECEIPT,
@@ -31,13 +31,13 @@ from fedloom.system.state_files import (
     names_in,
     read_small,
     receipt_name,
-    site_file,
+    site_file_name,
     write_small,
 )
 from fedloom.transport.wire import SMALL_STATE_BYTES
 
-#: So many files are flushed or deleted at once, since each waits for the disk.
-_DISK_THREADS = 8
+#: A larger state takes longer to write a second time, into a journal, than to flush.
+_JOURNALED_BYTES = 64 << 10
 _MOVE_OR_RESTORE = (
     "Point cluster.site_dir (for export, --site-dir) at the site's folder, which its replicas must share, or restore "
     "that. Else go on without the site by `fedloom retire`, or start again with --overwrite."
@@ -53,18 +53,8 @@ def home_of_site(folder: Path, first_client: str) -> Path:
     return folder / hashlib.sha256(first_client.encode()).hexdigest()[:16]
 
 
-def _side_by_side(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
-    def each(share: Sequence[Path | str]) -> None:
-        for path in share:
-            action(path)
-
-    with ThreadPoolExecutor(_DISK_THREADS) as threads:
-        list(threads.map(each, [paths[at::_DISK_THREADS] for at in range(min(_DISK_THREADS, len(paths)))]))
-
-
-def _unlink(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+def _round_of(name: str) -> str:
+    return name.lstrip(".").partition("-")[0]
 
 
 class SiteStates:
@@ -76,28 +66,30 @@ class SiteStates:
         self._run = run
         self._advice = _RESTORE if federated else _MOVE_OR_RESTORE  # a federation's site cannot choose the folder
         self._own = home_of_site(folder, first_client) / run
+        self._journals = state_journal.Journals(self._own)
+        #: The latest round of which this worker has written a journal.
+        self._journaled_round: int | None = None
 
     def read(self, client: str, receipt: Tensors) -> Tensors:
         if not receipt:  # the client has not counted in any round yet
             return {}
         round, number = receipt[RECEIPT].tolist()
-        path = self._find(client, round, number)
-        state = f"the state of the client {client!r} after round {round}"
-        if path is None:
-            raise InputError(f"{state} is missing in {self._folder}. {self._advice}")
-        if content := read_small(path.parent, path.name, SMALL_STATE_BYTES):
-            return load(content)
-        if not is_whole(path):
-            raise InputError(f"{state} is damaged in {path}. {self._advice}")
-        return load_file(path)
+        problem = f"missing in {self._folder}"
+        for home in self._homes(client):
+            if name := site_file_name(home, round, number):
+                if content := read_small(home, name, SMALL_STATE_BYTES):
+                    return load(content)
+                if is_whole(home / name):
+                    return load_file(home / name)
+                problem = f"damaged in {home / name}"
+            if found := state_journal.from_journal(home, round, number):
+                return load(found[1])
+        raise InputError(f"the state of the client {client!r} after round {round} is {problem}. {self._advice}")
 
-    def _find(self, client: str, round: int, number: int) -> Path | None:
-        if path := site_file(home_of(self._own, client), round, number):
-            return path
+    def _homes(self, client: str) -> Iterator[Path]:
+        yield home_of(self._own, client)
         for folder in self._folder.glob(f"*/{self._run}"):  # the site may have had other clients then
-            if path := site_file(home_of(folder, client), round, number):
-                return path
-        return None
+            yield home_of(folder, client)
 
     def write(self, client: str, round: int, state: Tensors) -> Tensors:
         """Gives the receipt, once the file is safe on disk."""
@@ -120,17 +112,23 @@ class SiteStates:
         They need no drafts: no receipt names a file before all are safe, and what none names is `outdated` later.
         """
         receipts = []
-        unsynced: dict[Path | str, None] = {}
+        entries = {}
+        changed_folders: set[str] = set()
         with writing(self._own):
             for client, content in contents.items():
                 home = home_of(self._own, client)
                 number = secrets.randbits(63)
-                path = f"{home}/{round}-{number:08x}-{zlib.crc32(content):08x}.safetensors"
-                changed_folders = [*self._make(home), home]
-                write_small(path, content)
-                unsynced |= dict.fromkeys([path, *changed_folders])
+                entry = "/".join([*home.parts[-2:], f"{round}-{number:08x}-{zlib.crc32(content):08x}.safetensors"])
+                changed_folders.update(map(str, self._make(home)))
+                write_small(f"{self._own}/{entry}", content)
+                entries[entry] = content
                 receipts.append((round, number))
-            _side_by_side(sync, list(unsynced))
+            state_journal.side_by_side(sync, list(changed_folders))
+            if max(map(len, entries.values())) <= _JOURNALED_BYTES:
+                self._journals.write(round, entries)
+                self._journaled_round = round
+            else:
+                state_journal.flush(self._own, entries)
         return receipts
 
     def _make(self, folder: Path) -> list[Path]:
@@ -151,7 +149,7 @@ class SiteStates:
             names = names_in(home)
         paths = []
         for name in names:
-            since = name.lstrip(".").partition("-")[0]
+            since = _round_of(name)
             is_draft = name.startswith(".")  # a crash has left it
             is_kept = not is_draft and (since in kept or receipt_name(name) in kept)
             if since.isdigit() and int(since) < round and not is_kept:
@@ -159,9 +157,21 @@ class SiteStates:
         return paths
 
     def drop(self, paths: Sequence[str]) -> None:
+        flushed = []
         with writing(self._own):
-            if len(paths) > _DISK_THREADS:
-                _side_by_side(_unlink, paths)
-            else:
-                for path in paths:
-                    _unlink(path)
+            for path in paths:
+                if self._is_unflushed(path):  # deleting it does not wait for the disk, so threads would only cost
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                else:
+                    flushed.append(path)
+            state_journal.side_by_side(os.unlink, flushed)
+
+    def _is_unflushed(self, path: str) -> bool:
+        """A guess, by its round."""
+        since = int(_round_of(path.rpartition("/")[2]))
+        return self._journaled_round is not None and since > self._journaled_round - state_journal.ROUNDS
+
+    def close(self) -> None:
+        with suppress(OSError):  # the journals then stay, and still serve
+            self._journals.close()

@@ -141,6 +141,7 @@ class Checkpoints:
         """With `wait`, the checkpoint is on disk on return."""
         self.wait()
         began = time.monotonic()
+        unsynced = [*self._states.take_unsynced(), *also_sync]
         self.snapshot = Snapshot(tensors)
         manifest = {
             "format": FORMAT,
@@ -149,7 +150,6 @@ class Checkpoints:
             "previous": max((round for round in self.rounds if round < progress.round), default=-1),
         }
         self.rounds = sorted({*self._kept(self.rounds), progress.round})
-        unsynced = [*self._states.take_unsynced(), *also_sync]
         self._writing = self._writer.submit(self._write, progress.round, manifest, self.snapshot, unsynced, began)
         if wait:
             self.wait()

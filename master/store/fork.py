@@ -36,6 +36,7 @@ from fedloom.program import Program
 from fedloom.system.files import writing
 from fedloom.system.results import begins_with
 from fedloom.system.state_files import RECEIPT, is_whole, site_file, versions
+from fedloom.system.state_journal import from_journal
 
 #: What is copied from `checkpoints/` as it is.
 _COPIED = ("model.json", "start.safetensors", "roster.json", "sites/*", "versions/*", "broadcasts/*")
@@ -294,6 +295,12 @@ class Fork:
             path = site_file(source / home, round, number)
             if path and is_whole(path):
                 self._copy(path, target / home / path.name)
+                return True
+            if found := from_journal(source / home, round, number):
+                name, content = found
+                (target / home).mkdir(parents=True, exist_ok=True)
+                (target / home / name).write_bytes(content)
+                self._written += [target / home / name, target / home, target / home.parent, target]
                 return True
         return False
 

@@ -31,6 +31,7 @@ from fedloom.privacy.covered import keep_covered
 from fedloom.program import Program
 from fedloom.system.files import write_file
 from fedloom.system.results import note_results
+from fedloom.system.state_files import NewState
 from fedloom.system.text import strict
 from fedloom.task import Task
 
@@ -87,7 +88,7 @@ class Run:
         with user_code("the algorithm"):
             self.plan.algorithm.recount_states(self.server, states, clients_left)
 
-    def commit(self, round: int, states: Mapping[str, Path], line: Line) -> None:
+    def commit(self, round: int, states: Mapping[str, NewState], line: Line) -> None:
         """Make the round count: the server has stepped, and these are its clients' new states.
 
         It survives a crash from the next checkpoint on. Until its evaluation is recorded, its line is `unfinished`.
@@ -119,6 +120,8 @@ class Run:
 
     def save_best(self, message: Tensors) -> None:
         self.folder.check()
+        if self.plan.own_models:  # the best model's clients can be exported even after a kill
+            self.states.write_held()
         write = partial(self.save_model, message)
         self.progress.best = self.best.save(self.progress.round, write, self.checkpoints.rounds)
 

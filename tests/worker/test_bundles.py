@@ -5,11 +5,17 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import save
 
 import fedloom
 from fedloom.master.session import MasterSession
+from fedloom.master.store import client_states
+from fedloom.master.store.best import BestModel
 from fedloom.plan import Plan
+from fedloom.system import state_journal
 from fedloom.worker import bundles
+from fedloom.worker.states import SiteStates
+from support.faults import TROUBLED, Rig
 from support.jobs import PLAIN, bits, merged, results, weights
 
 JOB = merged(PLAIN, {"task": {"sizes": [8] * 22 + [0, 5]}, "client": {"batch_size": 4}, "eval": {"every": 0}})
@@ -73,6 +79,101 @@ def test_a_damaged_state_in_a_bundle_is_named(train):
         path.write_bytes(path.read_bytes()[:-1] + b"\x01")
     with pytest.raises(fedloom.InputError, match="after round 2 is damaged"):
         train(job, out=out, rounds=3)
+
+
+def state_files(out):
+    return {path.relative_to(out): path.read_bytes() for path in out.glob("checkpoints/clients/*/*/*")}
+
+
+@pytest.mark.parametrize("room", [0, 15_000])
+def test_a_master_with_no_room_to_hold_states_stores_the_same_files(train, monkeypatch, room):
+    job = merged(SOME, STATEFUL["scaffold"]) | {"rounds": 6, "checkpoint": {"every": 3}}
+    held = train(job)
+    monkeypatch.setattr(client_states, "_HELD_BYTES", room)
+    written = train(job)
+    assert bits(held.out) == bits(written.out)
+    assert state_files(held.out) == state_files(written.out) != {}
+
+
+def test_a_held_state_is_written_only_for_a_checkpoint(train, monkeypatch):
+    paths = []
+    write = client_states.write_small
+    monkeypatch.setattr(client_states, "write_small", lambda path, **rest: (paths.append(path), write(path, **rest)))
+    train(JOB, algorithm="scaffold", rounds=5, checkpoint={"every": 3})
+    assert Counter(path.rpartition("/")[2].partition("-")[0] for path in paths) == {"3": 23, "5": 23}
+
+
+def test_the_journals_make_up_for_files_that_a_crash_of_the_host_has_lost(train, monkeypatch):
+    job = merged(SOME, STATEFUL["at_site"])
+    with monkeypatch.context() as crash:
+        crash.setattr(SiteStates, "close", lambda _: None)
+        out = train(job, rounds=2).out
+    for index, path in enumerate(list((out / "site").rglob("*.safetensors"))):
+        if index % 2:
+            path.unlink()
+        else:
+            path.write_bytes(b"")
+    (home,) = {path.parent for path in (out / "site").rglob("*.journal")}
+    (home / "2-cut.journal").write_bytes(next(home.glob("2-*.journal")).read_bytes()[:-1])
+    whole = bits(train(job).out)
+    assert bits(train(job, fork=f"{out}@2").out) == whole
+    assert bits(train(job, out=out).out) == whole
+    assert [path.name for path in home.glob("*.journal")] == ["2-cut.journal"]
+
+
+def test_kills_change_no_bit_while_states_are_held_and_in_journals(cli, train):
+    job = merged(SOME, STATEFUL["at_site"]) | {"rounds": 6, "checkpoint": {"every": 3}}
+    rig = Rig(cli, job, troubled=False, cluster={"workers": 2})
+    task = f"task.name={TROUBLED}Plain"
+    rig.plan("SIGKILL", "downloading", round=2)
+    rig.plan("SIGKILL", "committing", round=5)
+    rig.run(task).wait(-9)
+    assert not list(rig.out.glob("checkpoints/clients/*/*/4-*"))
+    rig.run(task).wait()
+    assert len(rig.hits()) == 2
+    rig.assert_undisturbed(train)
+
+
+def test_the_states_of_the_best_round_are_on_disk_before_its_model(train, monkeypatch):
+    found = []
+    save_best = BestModel.save
+
+    def noting(self, round, *rest):
+        found.append(len(list(self.folder.parent.glob(f"clients/*/*/{round}-*"))))
+        return save_best(self, round, *rest)
+
+    monkeypatch.setattr(BestModel, "save", noting)
+    train(merged(JOB, STATEFUL["at_site"]), rounds=3, stop={"metric": "train.loss"}, checkpoint={"every": 100})
+    assert set(found) == {23}
+
+
+def test_a_journal_goes_only_once_the_files_that_remain_are_flushed(tmp_path, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr(state_journal, "sync", lambda path: flushed.add(str(path)))
+    site = SiteStates(tmp_path, "run")
+    content = save({"x": torch.ones(1)})
+    site.write_several(1, {"once": content, "always": content})
+    (first,) = tmp_path.rglob("*.journal")
+    for round in range(2, state_journal.ROUNDS + 2):
+        assert first.exists()
+        site.drop(site.outdated("always", round, kept=()))
+        site.write_several(round, {"always": content})
+    (remaining,) = tmp_path.rglob("1-*.safetensors")
+    assert not first.exists()
+    assert {path for path in flushed if path.endswith(".safetensors")} == {str(remaining)}
+    assert str(remaining.parent) in flushed
+    assert len(list(tmp_path.rglob("*.journal"))) == state_journal.ROUNDS
+
+
+def test_a_journal_restores_nothing_outside_its_folder(tmp_path):
+    site = SiteStates(tmp_path, "run")
+    content = save({"x": torch.ones(1)})
+    site.write_several(1, {"a": content})
+    (path,) = tmp_path.rglob("*.safetensors")
+    stray = {f"../{path.name}": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
+    (path.parents[2] / "1-stray.journal").write_bytes(save(stray))
+    SiteStates(tmp_path, "run").write_several(2, {"a": content})
+    assert list(tmp_path.rglob(path.name)) == [path]
 
 
 LIES = {

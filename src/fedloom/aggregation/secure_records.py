@@ -34,8 +34,8 @@ class StoredResult(BaseModel):
         result = Result(work, message=pb.Result.FromString(bytes.fromhex(self.message)))
         with writing(scratch):
             for client, (name, content) in self.states.items():
-                result.states[client] = scratch / Path(name).name
-                result.states[client].write_bytes(bytes.fromhex(content))
+                result.states[client] = path = scratch / Path(name).name
+                path.write_bytes(bytes.fromhex(content))
         return result
 
 

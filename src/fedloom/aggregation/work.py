@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 from fedloom.aggregation.messages import Messages
@@ -21,6 +20,7 @@ from fedloom.secure.census import RAISED, Census
 from fedloom.secure.figures import Unmasked
 from fedloom.secure.messages import Slot
 from fedloom.site import Site
+from fedloom.system.state_files import NewState
 
 Found = TypeVar("Found", covariant=True)
 
@@ -113,7 +113,7 @@ class Result:
     totals: Totals = field(default_factory=Totals)
     upload: Staged | None = None
     #: The files of its clients' new states.
-    states: dict[str, Path] = field(default_factory=dict)
+    states: dict[str, NewState] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
     #: Spent on download, training and upload. The first result of a batch has those of the whole batch.
@@ -178,7 +178,7 @@ class Sum:
     clients: list[ClientResult] = field(default_factory=list)
     examples: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
-    states: dict[str, Path] = field(default_factory=dict)
+    states: dict[str, NewState] = field(default_factory=dict)
     #: If the reducer could not add up the clients that answered: why, and those clients with the reason in short.
     shortfall: str = ""
     left_out: dict[str, str] = field(default_factory=dict)

@@ -5,11 +5,32 @@ import os
 import zlib
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from fedloom.system.files import crc_of
 
 #: What the master keeps for a state that stays at the site: a tensor of its round and its file's number.
 RECEIPT = "receipt"
+
+
+class FileInMemory(NamedTuple):
+    """It has those methods of a `Path` that a new state needs."""
+
+    content: bytes
+
+    @property
+    def name(self) -> str:
+        return f"{zlib.crc32(self.content):08x}"
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        pass
+
+
+#: A client's state that the master has received, and has yet to commit. Its name ends in its checksum.
+NewState = Path | FileInMemory
 
 
 @lru_cache(4096)  # it is needed several times in each of a client's rounds, and a new path is slow to make
@@ -28,10 +49,16 @@ def receipt_name(name: str) -> str:
     return "-".join(stem.split("-")[:2]) + dot + suffix
 
 
-def site_file(home: Path, round: int, number: int) -> Path | None:
+def site_file_name(home: Path, round: int, number: int) -> str | None:
     """The file in a site's folder that a receipt names, whole or not."""
     wanted = file_name(round, number)
-    return next((home / name for _, name in version_names(home) if receipt_name(name) == wanted), None)
+    stem = wanted.partition(".")[0]
+    return next((name for name in names_in(home) if name.startswith(stem) and receipt_name(name) == wanted), None)
+
+
+def site_file(home: Path, round: int, number: int) -> Path | None:
+    name = site_file_name(home, round, number)
+    return home / name if name else None
 
 
 def names_in(home: Path) -> list[str]:
@@ -73,6 +100,9 @@ def write_small(path: str, content: bytes, mode: int = 0o666) -> None:
         rest = memoryview(content)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
+    except OSError:
+        os.unlink(path)
+        raise
     finally:
         os.close(descriptor)
 

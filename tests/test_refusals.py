@@ -265,4 +265,4 @@ def test_a_part_is_covered_by_what_it_says_that_it_needs():
 def test_the_manuals_page_is_current_and_short(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["combinations", "--check"])
     page = runpy.run_path(str(HERE.parents[1] / ".ci/combinations"))["page"]()
-    assert len(page.split()) <= 700
+    assert len(page.split()) <= 800

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from fedloom.aggregation.analysis_sums import pack_question
@@ -13,7 +12,6 @@ from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.text import counted, some_of
 from fedloom.worker.analysis import PreparedClients
-from fedloom.worker.job import Workload
 
 
 class _Asked(BaseException):
@@ -32,12 +30,11 @@ class _FirstQuestion:
 def check_analysis(program: Program) -> Iterator[str]:
     """It goes no further, since one worker's rows alone may well have no estimate."""
     job = program.job
-    assert job.analysis is not None
+    assert job.analysis is not None and program.analysis is not None
     yield f"job:       {job.task.name.rpartition(':')[2]} with the analysis {job.analysis.name.rpartition(':')[2]}"
     Plan(job, program.algorithm.build(), no_layout).reducer.check_new_run()
-    named = {component.section: component.portable() for component in program.components}
-    workload = Workload(replace(program, overridden=()), json.dumps(job.plain() | named), 0)
-    clients = PreparedClients(program, workload)
+    clients = PreparedClients(program.analysis.build(), program)
+    workload = clients.workload
     yield f"clients:   {len(workload.ids):,}: {some_of(workload.ids)}"
     first = _FirstQuestion()
     try:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from fedloom.analysis import start_analysis
 from fedloom.errors import FedloomError, Interrupted, StoppedError
 from fedloom.evaluation.history import Line, read_history
 from fedloom.launch.stop import stoppable
@@ -21,6 +22,7 @@ from fedloom.master.sites import Sites
 from fedloom.master.store.analysis import AnalysisRun
 from fedloom.master.store.folder import RunFolder
 from fedloom.master.store.opening import open_run
+from fedloom.model.devices import configure_torch
 from fedloom.program import Program
 from fedloom.report.analysis import AnalysisReport, remove_report
 from fedloom.report.progress import summary_text
@@ -102,7 +104,11 @@ def _analysis_master(
 ) -> AnalysisMaster:
     folder = RunFolder(program.job.out, overwrite)
     cleanup.callback(folder.close)
-    run = AnalysisRun(program, folder, overwrite, federated)
+    configure_torch(program.job)
+    assert program.analysis is not None
+    analysis = program.analysis.build()
+    start_analysis(analysis, program.build_task())
+    run = AnalysisRun(program, analysis, folder, overwrite, federated)
     if not run.has_finished:
         remove_report(folder.path)
     return AnalysisMaster(run, sites, cancel, launched, lambda: AnalysisReport.of_run(folder.path).write(folder.path))

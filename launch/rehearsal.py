@@ -139,8 +139,7 @@ def _try_offer(parent: Parent, content: bytes, samples: dict[str, Path], empty: 
 def _without_data(program: Program, lacking: list[str]) -> Iterator[str]:
     yield "code:      it imports"
     if program.analysis:
-        with user_code("the analysis's start()"):
-            start_analysis(program.analysis.build(), program.build_task())
+        start_analysis(program.analysis.build(), program.build_task())
     elif not _needs_a_sites_model(program.job):
         with user_code("building the model"):  # as the master does, which has no data either
             build_model(program.job, program.build_task(), torch.device("cpu"), outline=True)

@@ -17,21 +17,16 @@ from fedloom.federation.client_budget import BudgetForClients
 from fedloom.federation.egress import EgressFilter, FilteredChannel
 from fedloom.federation.handover import take_analysis, take_model, take_report
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.new_rows import NewRows
-from fedloom.federation.noisy_stats import noisy_summing
 from fedloom.federation.pinned import PinnedClient
 from fedloom.federation.policy import SiteSettings
-from fedloom.federation.quiet import for_site
 from fedloom.federation.site import SiteFolder
 from fedloom.federation.site_analysis import FederationAnalysisSite
 from fedloom.federation.site_setup import FederationSite, check_paths
-from fedloom.federation.site_stats import SiteStats
+from fedloom.federation.site_stats import StatsSite
 from fedloom.federation.unpacking import unpacked
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
-from fedloom.launch.stats import read_clients
 from fedloom.launch.worker import other_ranks
-from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.report.logs import keep_messages, show_messages
 from fedloom.secure.client import SecAggClient
@@ -44,8 +39,6 @@ from fedloom.worker.analysis import AnalysisWorker
 from fedloom.worker.connection import BaseWorker, Leave, Worker
 from fedloom.worker.executor import Executor
 from fedloom.worker.parts import open_executor
-from fedloom.worker.secure import data_of
-from fedloom.worker.without_model import RunWork, WorkerWithoutModel
 
 if TYPE_CHECKING:
     from fedloom.worker.trainers.sharded.orders import Orders
@@ -147,27 +140,10 @@ def _serve_master(worker: BaseWorker, egress: EgressFilter, cluster: ClusterSett
 
 
 def _give_stats(egress: EgressFilter, program: Program, settings: SiteSettings, cluster: ClusterSettings) -> None:
-    stats: SiteStats | None = None
-
-    def open_data() -> RunWork:
-        nonlocal stats
-        new_rows = NewRows(egress, settings)
-        clients, outline = read_clients(new_rows.applied_to(for_site(program, settings.policy)), by_unit=True)
-        stats = SiteStats(
-            egress, clients, outline, settings.policy.min_examples, noisy_summing(program, egress, settings)
-        )
-        new_rows.commit(lambda: {client: rows.examples for client, rows in clients.items()})
-        if not reducer_class(program.job).sees_clients:
-            return partial(stats.answer_under_masks, _secagg_client(egress, settings), data_of(program))
-        return stats.answer_openly
-
-    def open_in_turn() -> RunWork:
-        with _reading_data(egress.job):
-            return open_data()
-
-    worker = WorkerWithoutModel(program, egress.name, open_in_turn, on_join=partial(_note_join, egress.job))
-    if _serve_master(worker, egress, cluster) and stats:
-        stats.finish()
+    job = egress.job
+    site = StatsSite(egress, settings, _secagg_client(egress, settings), partial(_reading_data, job))
+    if _serve_master(AnalysisWorker(program, site, egress.name, partial(_note_join, job)), egress, cluster):
+        site.finish()
 
 
 def _new_result(job: SiteJob, cluster: ClusterSettings) -> calls.PollReply | None:

@@ -6,6 +6,7 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.analysis import start_analysis
 from fedloom.config.components import WORKER
 from fedloom.config.job import ClusterSettings, Job
 from fedloom.config.protections import Protections
-from fedloom.dpsgd.persons import Persons, all_rows
-from fedloom.errors import FedloomError, InputError, user_code
+from fedloom.errors import FedloomError, InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
 from fedloom.federation.connections import Connections
@@ -25,19 +26,22 @@ from fedloom.federation.coordinator import Federation, Membership
 from fedloom.federation.offer import Offer, stats_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports
-from fedloom.federation.stats import StatsRound
+from fedloom.federation.stats import Statistics, StatsAttendance
 from fedloom.launch.federation import Port, count_of_sites, hold_to_members, members_of_sums, own_port
 from fedloom.launch.load import load_program
-from fedloom.master.inquiry import Inquiry
+from fedloom.master.analysis import AnalysisMaster
+from fedloom.master.cancel import Cancel
+from fedloom.master.sites import Sites
+from fedloom.master.store.analysis import AnalysisRun
+from fedloom.master.store.folder import RunFolder
 from fedloom.plan import reducer_class
 from fedloom.program import Program
 from fedloom.stats.pooling import Pooler
-from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
+from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.summing import sum_up
 from fedloom.system.text import some_of
 from fedloom.tasks.classifier import Classifier
-from fedloom.transport.channel import Ending
-from fedloom.worker.job import Workload
+from fedloom.worker.analysis import PreparedClients
 
 #: A local job's largest clients are shown one by one, and the others together.
 MAX_SHOWN = 20
@@ -46,25 +50,9 @@ _WHY_PLAIN = "the statistics compare the sites, unless the job sets server.aggre
 log = logging.getLogger("fedloom")
 
 
-def read_clients(program: Program, worker: int = 0, by_unit: bool = False) -> tuple[dict[str, Rows], Outline]:
-    """Training and validation data together. Apart, two jobs with close shares would differ by one example.
-
-    With `by_unit`, a job that protects persons gives one example of each.
-    """
-    named = {"task": program.task.portable(), "algorithm": program.algorithm.portable()}
-    workload = Workload(replace(program, overridden=()), json.dumps(program.job.plain() | named), worker)
-    outline = outline_of(workload.task)
-    clients = {}
-    for client in workload.ids:
-        with user_code(f"reading the client {client!r}"):
-            parts = [workload.data(client), workload.validation_data(client)]
-            clients[client] = joined(_rows(part, outline, by_unit) for part in parts if part is not None)
-    return clients, outline
-
-
-def _rows(data: Any, outline: Outline, by_unit: bool) -> Rows:
-    rows = rows_of(all_rows(data), outline)
-    return rows.only(data.first_rows().numpy()) if by_unit and isinstance(data, Persons) else rows
+def _read_clients(program: Program, worker: int = 0) -> tuple[dict[str, Rows], Outline]:
+    analysis = Statistics()
+    return PreparedClients(analysis, program, index=worker).by_id, analysis.outline
 
 
 def _same_rows(one: Rows, other: Rows) -> bool:
@@ -75,11 +63,11 @@ def _same_rows(one: Rows, other: Rows) -> bool:
 
 
 def _all_clients(program: Program) -> tuple[dict[str, Rows], Outline]:
-    clients, outline = read_clients(program)
+    clients, outline = _read_clients(program)
     if WORKER not in json.dumps(program.task.options):  # every worker has the same data
         return clients, outline
     for worker in range(1, program.job.cluster.workers):
-        for client, rows in read_clients(program, worker)[0].items():
+        for client, rows in _read_clients(program, worker)[0].items():
             if not _same_rows(clients.setdefault(client, rows), rows):
                 raise InputError(f"two workers have a client {client!r}, with different data. Give each its own id.")
     return clients, outline
@@ -132,8 +120,10 @@ def ask_sites(federation: Membership, program: Program, open_port: Callable[[Clu
     task = program.task.plain()
     if "test" in program.task.path_keys and task["test"] and not policy.is_named(task["test"]):
         task["test"] = None  # the coordinator's own
+    analysis = Statistics()
     # Other tasks name no classes or columns, and may need the sites' files to be built.
-    outline = outline_of(program.build_task()) if issubclass(program.task.cls, Classifier) else Outline()
+    if issubclass(program.task.cls, Classifier):
+        start_analysis(analysis, program.build_task())
     secure = not reducer.sees_clients
     members = members_of_sums(federation, job, enough, earlier=None)
     noise = _terms_of_noise(job)
@@ -144,24 +134,32 @@ def ask_sites(federation: Membership, program: Program, open_port: Callable[[Clu
     offered = load_program(offer.settings | {"task": task}, {"cluster.workers": len(federation.names())})
 
     gate, service = open_port(job.cluster)
-    try:
-        with tempfile.TemporaryDirectory(prefix="fedloom-stats-") as scratch:
-            inquiry = Inquiry(offered, Path(scratch))
-            hold_to_members(inquiry.reducer, offer)
-            reports = SiteReports(federation, offer.id)
-            connections = Connections(offer.id, federation.audit)
-            polls = PollService(gate, offer, reports, connections, inquiry.name, why_plain="" if secure else _WHY_PLAIN)
-            service.start(lambda channel: inquiry.accept(connections.add(channel)), dict, [polls.handler()])
-            _announce(federation, offer, service.address, enough)
-            round = StatsRound(inquiry, reports, connections, enough, job.cluster.heartbeat_timeout)
-            figures = _run_to_its_end(round, outline, inquiry)
-    finally:
-        service.stop()
+    with ExitStack() as cleanup:
+        cleanup.callback(service.stop)
+        scratch = RunFolder(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fedloom-stats-"))), False)
+        cleanup.callback(scratch.close)
+        run = AnalysisRun(offered, analysis, scratch, overwrite=False, federated=True)
+        hold_to_members(run.plan.reducer, offer)
+        cancel = Cancel()
+        master = AnalysisMaster(run, Sites(cancel), cancel, launched=False)
+        reports = SiteReports(federation, offer.id)
+        connections = Connections(offer.id, federation.audit)
+        attendance = StatsAttendance(master, reports, connections, enough, job.cluster.heartbeat_timeout)
+        polls = PollService(
+            gate, offer, reports, connections, run.progress.name, why_plain="" if secure else _WHY_PLAIN
+        )
+        service.start(lambda channel: master.accept(connections.add(channel)), dict, [polls.handler()])
+        _announce(federation, offer, service.address, enough)
+        try:
+            master.run()
+        except InputError as error:  # a site's refusal is no mistake in this command's input
+            raise FedloomError(str(error)) from None
+        figures = attendance.with_sites(json.loads(scratch.analysis.read_bytes()))
     if figures["missing_sites"]:
         log.warning("the figures leave out %s. The JSON and the page say why.", some_of(list(figures["missing_sites"])))
     if noise:
         figures |= {"epsilon": noise["epsilon"], "delta": noise["delta"]}
-    return _head(program, figures["pooled"], outline) | figures
+    return _head(program, figures["pooled"], analysis.outline) | figures
 
 
 def _terms_of_noise(job: Job) -> dict[str, Any] | None:
@@ -181,17 +179,3 @@ def _announce(federation: Membership, offer: Offer, address: str, enough: int | 
         whom = f"{enough} of {whom}"
     log.info("listening on %s, offering the job %s, and waiting for %s", address, offer.id, whom)
     federation.audit.note("started", job=offer.id, kind="stats")
-
-
-def _run_to_its_end(round: StatsRound, outline: Outline, inquiry: Inquiry) -> dict[str, Any]:
-    """The sites' workers are told how it ended."""
-    try:
-        figures = round.run(outline)
-    except FedloomError as error:
-        inquiry.say_goodbye(Ending.FAILED, str(error))
-        raise FedloomError(str(error)) from None  # a site's refusal is no mistake in this command's input
-    except BaseException:
-        inquiry.say_goodbye(Ending.FAILED, "`fedloom stats` was stopped")
-        raise
-    inquiry.say_goodbye(Ending.FINISHED)
-    return figures

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedloom.aggregation.analysis_sums import AnalysisQuery, Figures, pack_question
-from fedloom.aggregation.work import Request, Work
+from fedloom.aggregation.analysis_sums import AnalysisQuery, pack_question
+from fedloom.aggregation.work import Found, Query, Request, Work
 from fedloom.analysis import Sums
 from fedloom.errors import FedloomError, InputError, user_code
 from fedloom.master.admission import Admission, NoModel
@@ -16,6 +16,7 @@ from fedloom.master.session import MasterSession
 from fedloom.master.sites import RoundAbandoned, Sites
 from fedloom.master.store.analysis import AnalysisRun
 from fedloom.model.seeding import derive, seed_all
+from fedloom.site import Site
 from fedloom.system.fault_points import fault_point
 from fedloom.system.text import some_of
 from fedloom.transport.channel import Ending
@@ -28,7 +29,12 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
     """It is also the `PooledSites` that the analysis asks."""
 
     def __init__(
-        self, run: AnalysisRun, sites: Sites, cancel: Cancel, launched: bool, on_result: Callable[[], None]
+        self,
+        run: AnalysisRun,
+        sites: Sites,
+        cancel: Cancel,
+        launched: bool,
+        on_result: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_result` is called once `analysis.json` is written, and before the run counts as finished."""
         super().__init__(run, sites, cancel, launched, Admission(run.program, NoModel(), run.roster, run.progress.name))
@@ -38,7 +44,10 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         #: How many workers have joined, and how many had when the data was last found to be that of the earlier sums.
         self._joins = 0
         self._joins_checked = 0
-        sites.must_abandon = run.roster.leaving
+        #: Waits for the sites of a question. An analysis that can do without a lost site replaces this, and also
+        #: `sites.must_abandon`, after which the question is asked anew.
+        self.wait_for_sites: Callable[[], Sequence[Site]] = self._whole_roster
+        sites.must_abandon = self._check_none_retired
         sites.say_missed = _say_missed
 
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
@@ -50,7 +59,7 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         try:
             # A finished run needs no site. Workers that were launched for it can at least tell of changed data.
             if self._launched or not run.has_finished:
-                self._begin()
+                self.wait_for_sites()
             seed_all(derive(run.job.seed, "analysis"))
             with user_code("the analysis's run()"):
                 result = run.analysis.run(self)
@@ -65,6 +74,15 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
             self._phase = "ending"
         self._reception.say_goodbye(Ending.FINISHED, "")
         return self.summary
+
+    def _whole_roster(self) -> Sequence[Site]:
+        if not self.begun:
+            self._begin()
+        return self.store.roster.sites(1)
+
+    def _check_none_retired(self) -> None:
+        if self.store.roster.leaving():
+            raise FedloomError("a site has been retired. Run the job again, which starts anew without it.")
 
     def _begin(self) -> None:
         run = self.store
@@ -95,7 +113,7 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         self._joins_checked = self._joins
         for number in (1, 2):
             recalled = self.store.recall(number)
-            if recalled and not self._ask(number, recalled[0]).is_like(recalled[1]):
+            if recalled and not self.ask(AnalysisQuery(), number, recalled[0]).is_like(recalled[1]):
                 return False
         return True
 
@@ -109,9 +127,7 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         if recalled and recalled[0] == asked:
             figures = recalled[1]
         else:
-            if not self.begun:
-                self._begin()
-            figures = self._ask(number, asked)
+            figures = self.ask(AnalysisQuery(), number, asked)
             if self._joins != self._joins_checked and not self._has_same_data():
                 raise FedloomError("a worker has come back with other data. Run the job again, which starts anew.")
             run.record(number, asked, figures)
@@ -120,26 +136,27 @@ class AnalysisMaster(BaseMaster[AnalysisRun]):
         self.min_examples = figures.min_examples
         return figures.sums
 
-    def _ask(self, number: int, question: str) -> Figures:
+    def ask(self, query: Query[Found], number: int = 0, question: str = "") -> Found:
+        """With no question, each site gives the reply that it has made before it joined."""
         reducer = self.store.plan.reducer
-        sites = self.store.roster.sites(1)
-        shards = range(1) if reducer.sees_clients else reducer.test_shards()
-        query = AnalysisQuery()
-        work = [Work(query.kind, number, site, shard=at, step=question.encode()) for site in sites for at in shards]
-        try:
-            figures = reducer.ask(query, Request(work), self.sites)
-        except RoundAbandoned:
-            raise FedloomError("a site has been retired. Run the job again, which starts anew without it.") from None
-        if figures is None:
-            raise InputError(
-                f"a secure sum needs {reducer.min_sites} sites, and the run has {len(sites)}. Workers that hold the "
-                "same clients are one site. Let another site join or, to rehearse, set cluster.workers to 0."
-            )
-        return figures
+        while True:
+            sites = self.wait_for_sites()
+            shards = range(1) if reducer.sees_clients else reducer.test_shards()
+            work = [Work(query.kind, number, site, shard=at, step=question.encode()) for site in sites for at in shards]
+            try:
+                found = reducer.ask(query, Request(work), self.sites)
+            except RoundAbandoned:
+                continue
+            if found is None:
+                raise InputError(
+                    f"a secure sum needs {reducer.min_sites} sites, and the run has {len(sites)}. Workers that hold "
+                    "the same clients are one site. Let another site join or, to rehearse, set cluster.workers to 0."
+                )
+            return found
 
     def status(self) -> dict[str, Any]:
         return self._status(self._phase, self.store.analysis.max_sums, {}) | {"sums": self.store.progress.round}
 
 
 def _say_missed(round: int, clients: Sequence[str], is_reminder: bool) -> None:
-    log.warning("sum %d is waiting for a worker that holds %s", round, some_of(clients))
+    log.warning("waiting for a worker that holds %s to join again", some_of(clients))

@@ -57,7 +57,10 @@ class BaseMaster(ABC, Generic[Store]):
     def _open_session(self, worker: RemoteWorker, link: Link) -> MasterSession:
         assert worker.site is not None
         level = logging.DEBUG if self._reception.launching else logging.INFO
-        log.log(level, "worker %s joined with %s", worker.name, counted(len(worker.site.ids), "client"))
+        if not self._job.rounds and worker.site.party:  # such a site may announce all its clients as one
+            log.log(level, "the site %s has joined", worker.site_name)
+        else:
+            log.log(level, "worker %s joined with %s", worker.name, counted(len(worker.site.ids), "client"))
         return MasterSession(worker, link, self.store.plan, self.store.states)
 
     def _has_its_count(self, workers: Sequence[RemoteWorker]) -> bool:

@@ -5,14 +5,16 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from fedloom.aggregation.analysis_sums import ANALYSIS, Figures, check_shapes
-from fedloom.analysis import MAX_QUESTION_BYTES, MAX_VALUES, Analysis, Sums, start_analysis
+from fedloom.analysis import MAX_QUESTION_BYTES, MAX_VALUES, Analysis, Sums
+from fedloom.config.job import Job
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError, user_code
 from fedloom.evaluation.evaluator import shard
@@ -20,35 +22,61 @@ from fedloom.evaluation.metrics import Totals
 from fedloom.privacy.releases import declare
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
-from fedloom.secure.client import Input, SecAggClient
+from fedloom.secure.client import Encoder, Input, SecAggClient
 from fedloom.secure.figures import pack
 from fedloom.secure.masks import digest
-from fedloom.secure.messages import MIN_SITES, Answer
+from fedloom.secure.messages import MIN_SITES, Answer, Slot
 from fedloom.transport.channel import Channel, Faulty
 from fedloom.worker.connection import BaseWorker
 from fedloom.worker.data_digest import data_digest
 from fedloom.worker.door import Door, Released
 from fedloom.worker.job import Workload, agreed_job
 from fedloom.worker.peers import FirstPeersClient
-from fedloom.worker.rules import SiteRule
 from fedloom.worker.secure import answer_step, client_with_own_key, data_of
 from fedloom.worker.states import home_of_site, site_dir
 from fedloom.worker.without_model import serve_without_model
 from fedloom.worker.work import WorkOutput
 
 
+class Reply(NamedTuple):
+    """A site's answer as it leaves openly, and what the site adds to each secure sum in its place."""
+
+    content: bytes
+    encoders: Mapping[str, Encoder]
+    #: Those of the secure sum that the master cannot name by itself.
+    slots: Mapping[str, Slot] = {}
+    is_noisy: bool = False
+
+
+class SumLabels(NamedTuple):
+    """How a site's record of secure sums knows a reply. It opens its reply to one question with one set of sites."""
+
+    settings: bytes
+    job: bytes
+    question: bytes
+    content: bytes
+
+
 class PreparedClients:
     """A worker's clients, as the analysis has prepared them."""
 
-    def __init__(self, own: Program, workload: Workload) -> None:
-        assert own.analysis is not None
-        self.workload = workload
+    def __init__(self, analysis: Analysis, own: Program, settings: str = "", index: int = 0, run: str = "") -> None:
+        """With no `settings` of a master, those of `own` hold."""
+        if not settings:
+            own = replace(own, overridden=())
+            settings = json.dumps(own.job.plain() | {part.section: part.portable() for part in own.components})
+        self.analysis = analysis
+        self.workload = Workload(own, settings, index, run, analysis)
         self.by_id = {}
-        with user_code("the analysis's start()"):
-            self.analysis = start_analysis(own.analysis.build(), workload.task)
-        for client in workload.ids:
+        for client in self.workload.ids:
             with user_code(f"the analysis's prepare(), on the client {client!r},"):
-                self.by_id[client] = self.analysis.prepare(workload.task._for_analysis(workload.data(client)))
+                self.by_id[client] = analysis.prepare(self._data_of(client))
+
+    def _data_of(self, client: str) -> Any:
+        data = self.workload.data(client)
+        if self.analysis.takes_data_sets:
+            return [part for part in (data, self.workload.validation_data(client)) if part is not None]
+        return self.workload.task._for_analysis(data)
 
     def count_examples(self) -> int:
         with user_code("the analysis's examples()"):
@@ -83,13 +111,32 @@ class AnalysisSite:
         self.keeps_errors = keeps_errors
 
     def prepare(self, own: Program, welcome: pb.Welcome) -> PreparedClients:
-        return PreparedClients(own, Workload(own, welcome.settings, self.index, welcome.run))
+        assert own.analysis is not None
+        return PreparedClients(own.analysis.build(), own, welcome.settings, self.index, welcome.run)
+
+    def reply(self, clients: PreparedClients, ids: Sequence[str], work: pb.Work) -> Reply:
+        """For the clients with these ids."""
+        if work.kind != pb.Work.STATS or work.clients or not 0 < work.round <= clients.analysis.max_sums:
+            raise Faulty("the master asks for work that the analysis does not have")
+        sums = clients.sums(ids, _question_in(work))
+        self.check_sums(clients.analysis, work, sums)
+        figures = Figures({name: part for name, part in sums.items() if not name.startswith("_")}, self.min_examples)
+        masked = figures.for_masks()
+        slots = {name: figure.slot for name, figure in masked.items()}
+        return Reply(figures.pack().encode(), {ANALYSIS: partial(pack, figures=masked)}, slots)
+
+    def labels(self, settings: str, work: pb.Work, reply: Reply) -> SumLabels:
+        agreed = json.loads(settings)
+        deciding = [agreed[key] for key in ("seed", "task", "analysis")]
+        job = digest([json.dumps(deciding, sort_keys=True).encode()])
+        question = json.dumps(_question_in(work), sort_keys=True).encode()
+        return SumLabels(digest([settings.encode()]), job, digest([job, question]), reply.content)
 
     def check_sums(self, analysis: Analysis, work: pb.Work, sums: Sums) -> None:
         """Raise if this answer must not leave."""
 
-    def rules(self) -> list[SiteRule]:
-        return []
+    def door(self, job: Job) -> Door:
+        return Door(declare(job))
 
     def announced(self, own: Program, workload: Workload, channel: Channel) -> tuple[list[str], list[str]]:
         """The clients' ids, and the digest by which the master tells replicas from namesakes."""
@@ -112,15 +159,12 @@ class Answers:
     def __init__(
         self, own: Program, clients: PreparedClients, site: AnalysisSite, maskers: list[SecAggClient], settings: str
     ) -> None:
-        job = clients.workload.job
         self._clients = clients
         self._site = site
         self._maskers = maskers
-        self._door = Door(declare(job), site.rules())
+        self._door = site.door(clients.workload.job)
         self._data = data_of(own)
-        self._settings = digest([settings.encode()])
-        deciding = [job.seed, *(json.loads(settings)[section] for section in ("task", "analysis"))]
-        self._job = digest([json.dumps(deciding, sort_keys=True).encode()])
+        self._settings = settings
 
     def run(self, work: pb.Work) -> Released:
         shards = max(1, len(self._maskers))
@@ -129,33 +173,24 @@ class Answers:
         if work.kind == pb.Work.SUM and self._maskers:
             return answer_step(self._maskers[work.shard], work.step)
 
-        analysis = self._clients.analysis
-        if work.kind != pb.Work.STATS or work.clients or not 0 < work.round <= analysis.max_sums:
-            raise Faulty("the master asks for work that the analysis does not have")
-        sums = self._clients.sums(shard(self._clients.workload.ids, work.shard, shards), _question_in(work))
-        self._site.check_sums(analysis, work, sums)
-        leaving = {name: part for name, part in sums.items() if not name.startswith("_")}
-        figures = Figures(leaving, self._site.min_examples)
-        output = WorkOutput(pb.Result(figures=figures.pack().encode()), Totals(), {})
-        return self._door.release(work, output, partial(self._hold, work, figures) if self._maskers else None)
+        reply = self._site.reply(self._clients, shard(self._clients.workload.ids, work.shard, shards), work)
+        output = WorkOutput(pb.Result(figures=reply.content), Totals(), {}, noisy=reply.is_noisy)
+        return self._door.release(work, output, partial(self._hold, work, reply) if self._maskers else None)
 
-    def _hold(self, work: pb.Work, figures: Figures, output: WorkOutput) -> pb.Result:
-        """The question takes the model's place: a site opens its answer to one question with one set of sites."""
-        masked = figures.for_masks()
-        question = json.dumps(_question_in(work), sort_keys=True).encode()
+    def _hold(self, work: pb.Work, reply: Reply, _: WorkOutput) -> pb.Result:
+        labels = self._site.labels(self._settings, work, reply)
         held = Input(
             run=self._clients.workload.run,
             round=work.round,
             cohort=(),
             data=self._data,
-            model=digest([self._job, question]),
-            settings=self._settings,
-            content=[output.result.figures],
-            encoders={ANALYSIS: partial(pack, figures=masked)},
-            job=self._job,
+            model=labels.question,
+            settings=labels.settings,
+            content=[labels.content],
+            encoders=reply.encoders,
+            job=labels.job,
         )
-        slots = {name: figure.slot for name, figure in masked.items()}
-        return pb.Result(answer=Answer(member=self._maskers[work.shard].hold(held), slots=slots).pack())
+        return pb.Result(answer=Answer(member=self._maskers[work.shard].hold(held), slots=dict(reply.slots)).pack())
 
 
 def _question_in(work: pb.Work) -> dict[str, Any]:
@@ -195,9 +230,8 @@ class AnalysisWorker(BaseWorker):
 
     def _open(self, welcome: pb.Welcome) -> PreparedClients:
         own = self._program
-        assert own.analysis is not None
         self._discreet = False  # a refusal of the settings quotes no data
-        if json.loads(welcome.settings).get("analysis") != own.analysis.portable():
+        if json.loads(welcome.settings).get("analysis") != (own.analysis and own.analysis.portable()):
             raise InputError("this worker's job has another 'analysis' than the master's. Set the same on both.")
         self._discreet = self._site.keeps_errors and Protections.of(agreed_job(own, welcome.settings)).masks
         return self._site.prepare(own, welcome)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedloom import algorithms
 from fedloom.algorithm import Algorithm
+from fedloom.analysis import Analysis, start_analysis
 from fedloom.config.components import Component, load_component
 from fedloom.config.job import WORKER_KEYS, Job, Named
 from fedloom.config.jobfile import flatten, load_job
@@ -120,7 +121,9 @@ def _is_utf8(text: str) -> bool:
 class Workload:
     """The agreed job, with its task, its algorithm and its clients. It builds no model."""
 
-    def __init__(self, own: Program, settings: str, index: int, run: str = "") -> None:
+    def __init__(
+        self, own: Program, settings: str, index: int, run: str = "", analysis: Analysis | None = None
+    ) -> None:
         """`own` is from the worker's job file. `settings` are the master's, and `run` is its name for the run."""
         self.run = run
         program = _agreed_program(own, settings)
@@ -128,6 +131,8 @@ class Workload:
         self.job = job
         configure_torch(job)
         self.task = program.build_task(index)
+        if analysis:
+            start_analysis(analysis, self.task)
         with user_code("the task's clients()"):
             self.metrics = metrics_of(self.task)
             seed_all(job.seed)

@@ -1,38 +1,17 @@
-"""A worker that builds no model, and only gives sums of its data."""
+"""The session of a worker that builds no model, and only gives sums of its data."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Channel, Faulty
 from fedloom.transport.link import StreamLink
 from fedloom.transport.wire import describe, probed
-from fedloom.worker.connection import BaseWorker, announce_clients
+from fedloom.worker.connection import announce_clients
 from fedloom.worker.door import Released
 
 RunWork = Callable[[pb.Work], Released]
 _UNKNOWN_SIZE = -1
-
-
-class WorkerWithoutModel(BaseWorker):
-    def __init__(
-        self, program: Program, name: str, open_data: Callable[[], RunWork], on_join: Callable[[], None]
-    ) -> None:
-        """`open_data` is called anew for each connection, and gives what does the work.
-
-        The worker speaks of all its clients together. It announces them as one, so it tells no id and no size.
-        """
-        super().__init__(program, name)
-        self._open_data = open_data
-        self._on_join = on_join
-
-    def _serve(self, channel: Channel, welcome: pb.Welcome) -> NoReturn:
-        run = self._open_data()
-        self._welcome = welcome
-        ready = pb.Ready(task=json.dumps(self._program.task.portable()))
-        serve_without_model(channel, [f"{self._name}/all"], ready, run, self._on_join)
 
 
 def serve_without_model(

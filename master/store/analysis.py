@@ -12,14 +12,13 @@ from typing import Any, NoReturn
 
 from fedloom.aggregation.analysis_sums import Figures, as_json
 from fedloom.aggregation.reducer import RunAccess
-from fedloom.analysis import MAX_RESULT_BYTES, start_analysis
+from fedloom.analysis import MAX_RESULT_BYTES, Analysis
 from fedloom.config import yamlfile
 from fedloom.config.jobfile import flatten
-from fedloom.errors import InputError, user_code
+from fedloom.errors import InputError
 from fedloom.master.membership import Roster
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.folder import RunFolder
-from fedloom.model.devices import configure_torch
 from fedloom.plan import Plan
 from fedloom.program import Program
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
@@ -42,16 +41,14 @@ class AnalysisProgress:
 
 
 class AnalysisRun:
-    def __init__(self, program: Program, folder: RunFolder, overwrite: bool, federated: bool) -> None:
-        """Checks all that it can before it changes a stored run."""
-        assert program.analysis is not None
+    def __init__(
+        self, program: Program, analysis: Analysis, folder: RunFolder, overwrite: bool, federated: bool
+    ) -> None:
+        """`analysis` has been started. Checks all that it can before it changes a stored run."""
         self.job = program.job
         self.program = program
         self.folder = folder
-        configure_torch(self.job)
-        task = program.build_task()
-        with user_code("the analysis's start()"):
-            self.analysis = start_analysis(program.analysis.build(), task)
+        self.analysis = analysis
         self.plan = Plan(self.job, program.algorithm.build(), no_layout)
         self.plan.reducer.check_new_run()
         self.roster = Roster(folder.path)
@@ -136,11 +133,10 @@ class AnalysisRun:
 
 def _deciding(program: Program) -> dict[str, Any]:
     """The keys that decide the result, and the user's code."""
-    assert program.analysis is not None
     sections = {
         "seed": program.job.seed,
         "task": program.task.plain() | program.task.portable(),
-        "analysis": program.analysis.portable(),
+        "analysis": program.analysis and program.analysis.portable(),
         "code": program.code_digests(),
     }
     return dict(json.loads(json.dumps(flatten(sections))))

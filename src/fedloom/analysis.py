@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedloom.errors import InputError, user_code
 from fedloom.task import Task
 
 #: The most numbers in one sum, and the most bytes of a question and of the result, as JSON.
@@ -43,6 +44,8 @@ class Analysis(ABC):
     max_sums = 20
     #: Set before `start` is called.
     task: Task
+    #: With True, `prepare` gets a list of the client's data sets as training has them, validation data included.
+    takes_data_sets = False
 
     def task_keys(self, keys: Mapping[str, Any]) -> Mapping[str, Any]:
         """The keys of a `csv` task, with any columns that this analysis names. It may be given its own result."""
@@ -59,12 +62,12 @@ class Analysis(ABC):
         """
         return data
 
-    @abstractmethod
     def sums(self, data: Any, **question: Any) -> Mapping[str, ArrayLike]:
         """One client's part of a sum, at its site. Names and shapes must not depend on the data.
 
         A name that begins with an underscore stays at the site, for `objection_to_sums`.
         """
+        raise NotImplementedError
 
     @abstractmethod
     def run(self, sites: PooledSites) -> Mapping[str, Any]:
@@ -86,7 +89,9 @@ class Analysis(ABC):
         return None
 
 
-def start_analysis(analysis: Analysis, task: Task) -> Analysis:
+def start_analysis(analysis: Analysis, task: Task) -> None:
+    if analysis.max_sums and type(analysis).sums is Analysis.sums:
+        raise InputError(f"the analysis {type(analysis).__name__} has no sums(). Define what each client adds up.")
     analysis.task = task
-    analysis.start()
-    return analysis
+    with user_code("the analysis's start()"):
+        analysis.start()

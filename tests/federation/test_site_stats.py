@@ -3,32 +3,33 @@
 import json
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
+from contextlib import nullcontext, suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from fedloom.errors import InputError
 from fedloom.evaluation.metrics import Totals
+from fedloom.federation import site_stats
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.migrate import migrate_site
 from fedloom.federation.offer import stats_offer
 from fedloom.federation.policy import PolicyRefusal
-from fedloom.federation.site_stats import SiteStats
+from fedloom.federation.site_stats import StatsSite
 from fedloom.launch import site_job
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.protos import control_pb2 as pb
-from fedloom.stats.rows import Outline, Rows
 from fedloom.stats.sums import Sums
 from fedloom.transport.channel import PROTOCOL, Disconnected
 from fedloom.transport.control import DialedChannel
-from fedloom.worker.connection import Leave
+from fedloom.worker.analysis import Answers
+from fedloom.worker.connection import BaseWorker, Leave
 from fedloom.worker.door import Released
-from fedloom.worker.without_model import WorkerWithoutModel
+from fedloom.worker.without_model import serve_without_model
 from support.federation import TABLE, audit, offered, poll, states, take_part
 from support.jobs import write_job
 from support.processes import wait_until
@@ -92,11 +93,21 @@ def test_sites_answer_once_they_approve_and_within_their_policy(consortium, cli,
     assert output.count("task.data must be site:NAME") == 3 and "no site has given statistics" in output
 
 
+class Scripted(BaseWorker):
+    def __init__(self, name, run):
+        super().__init__(load_program(DIGITS), name)
+        self._run = run
+
+    def _serve(self, channel, welcome):
+        self._welcome = welcome
+        serve_without_model(channel, [f"{self._name}/all"], pb.Ready(), self._run, on_join=lambda: None)
+
+
 def join(site, asking, run):
     """Join as the site's worker on a thread, and do the work with `run`. Gives the worker's future."""
     asking.until("listening")
     egress = EgressFilter(SiteJob.receive(site, poll(site).offer.encode()))
-    worker = WorkerWithoutModel(load_program(DIGITS), site.name, lambda: run, on_join=lambda: None)
+    worker = Scripted(site.name, run)
     return in_background(site_job._serve_master, worker, egress, own_cluster(site, []))
 
 
@@ -198,14 +209,22 @@ def test_an_approval_of_statistics_is_none_of_training(consortium):
     assert [job.status(site.settings()).state for job in (asking, training)] == ["approved", "pending"]
 
 
-def stats_of(job, values):
-    rows = Rows(len(values), None, np.array([values], np.float32))
-    return SiteStats(EgressFilter(job), {"all": rows}, Outline(None, {"x": ()}), 10)
+def stats_of(job, values, masked=False):
+    """The site with these rows, and its answers to a master."""
+    (job.site.folder / "heart.csv").write_text("age,chol,ill\n" + "".join(f"{value},200,0\n" for value in values))
+    egress, settings = EgressFilter(job), job.site.settings()
+    program = site_job.load_approved(egress, settings, own_cluster(job.site, []))
+    site = StatsSite(egress, settings, None, nullcontext)
+    return site, Answers(program, site.prepare(program, pb.Welcome()), site, [None] * masked, "{}")
 
 
 @pytest.fixture
-def job(consortium):
-    return SiteJob.receive(consortium.site("va"), stats_offer(TABLE["task"], 0).content)
+def job(consortium, monkeypatch):
+    """No new row waits, as with data that is no table."""
+    monkeypatch.setattr(site_stats, "NewRows", lambda *_: Mock(applied_to=lambda program: program))
+    job = SiteJob.receive(consortium.site("va"), stats_offer(TABLE["task"], 0).content)
+    job.approve()
+    return job
 
 
 @pytest.mark.parametrize(
@@ -215,14 +234,15 @@ def job(consortium):
         pb.Work(kind=pb.Work.COUNT),
         pb.Work(kind=pb.Work.STATS, clients=["va/all"]),
         pb.Work(kind=pb.Work.STATS, more=[STATS]),
+        pb.Work(kind=pb.Work.STATS, round=1, step=b"{}"),
     ],
-    ids=["train", "count", "clients", "more"],
+    ids=["train", "count", "clients", "more", "question"],
 )
 def test_no_other_work_is_done_under_their_approval(job, work):
-    stats = stats_of(job, range(100))
-    for answer in (stats.answer_openly, partial(stats.answer_under_masks, None, "")):
+    for masked in (False, True):
+        _, answers = stats_of(job, range(100), masked)
         with pytest.raises(PolicyRefusal, match="work that the approved job does not have"):
-            answer(work)
+            answers.run(work)
     assert not job.stats.exists()
 
 
@@ -230,9 +250,9 @@ def test_two_answers_never_differ_by_a_few_examples(job):
     sent = []
 
     def answer(values):
-        stats = stats_of(job, values)
-        sent.append(stats.answer_openly(STATS).result.figures)
-        stats.finish()
+        site, answers = stats_of(job, values)
+        sent.append(answers.run(STATS).result.figures)
+        site.finish()
 
     first = list(range(100))
     stats_of(job, first[3:])  # these never leave, so they do not count
@@ -249,7 +269,7 @@ def test_two_answers_never_differ_by_a_few_examples(job):
 
 @pytest.mark.parametrize("first_format", [False, True])
 def test_the_record_of_the_last_answer_is_not_trusted_after_damage(job, first_format):
-    stats_of(job, range(100)).answer_openly(STATS)
+    stats_of(job, range(100))[1].run(STATS)
     [record] = job.run.parent.glob("*.json")
     if first_format:
         digests = bytes.fromhex(json.loads(record.read_text())["digests"])

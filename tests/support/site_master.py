@@ -15,6 +15,7 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.transport.channel import Disconnected, Ending, MemoryChannel
 from fedloom.transport.link import StreamLink
 from fedloom.transport.wire import allocate, describe, read_specs, read_totals
+from fedloom.worker.analysis import Answers
 from support.federation import TABLE
 from support.jobs import merged
 
@@ -92,6 +93,12 @@ class Master:
         return message.result, upload, read_totals(message.result.totals, self._link.receive)
 
 
+def answers_of(worker):
+    """What the worker of a site's statistics does a master's work with."""
+    clients = worker._open(pb.Welcome(settings="{}"))
+    return Answers(worker._program, clients, worker._site, [], "{}")
+
+
 def statistics(site, monkeypatch, task=TABLE["task"], privacy=None):
     """The sums that the site gives for `fedloom stats`."""
     job = SiteJob.receive(site, stats_offer(task, 0, privacy=privacy).content)
@@ -99,7 +106,7 @@ def statistics(site, monkeypatch, task=TABLE["task"], privacy=None):
     answers = []
 
     def ask(worker, *_):
-        answers.append(worker._open_data()(pb.Work(kind=pb.Work.STATS)).result.figures)
+        answers.append(answers_of(worker).run(pb.Work(kind=pb.Work.STATS)).result.figures)
 
     monkeypatch.setattr(site_job, "_serve_master", ask)
     site_job._work(EgressFilter(job), site.settings(), own_cluster(site, []))

@@ -1,8 +1,6 @@
 """`fedloom stats` of a job with example-level privacy: the site's sums get noise, and its ledger pays for them."""
 
 import json
-from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -26,14 +24,7 @@ from fedloom.worker.payment import Overdrawn, pay_for
 _STATISTICS = "statistics"
 
 
-def noisy_summing(
-    own: Program, egress: EgressFilter, settings: SiteSettings
-) -> Callable[[Rows, int, Outline], Sums] | None:
-    """None for a job whose statistics are exact."""
-    return partial(_paid_sums, own, egress, settings) if Protections.of(own.job).noise_at_site else None
-
-
-def _paid_sums(
+def paid_sums(
     own: Program, egress: EgressFilter, settings: SiteSettings, rows: Rows, clients: int, outline: Outline
 ) -> Sums:
     """Raises the site's refusal if a budget does not allow them. The same question of the same data is free."""

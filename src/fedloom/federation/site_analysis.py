@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from fedloom.analysis import Analysis, SiteLimits, Sums
+from fedloom.config.job import Job
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError, user_code
 from fedloom.federation import intake, policy
@@ -21,6 +22,7 @@ from fedloom.federation.policy import NeedsApproval, SiteSettings
 from fedloom.federation.quiet import for_site
 from fedloom.federation.site_rules import ReleaseAudit
 from fedloom.federation.site_setup import approved_settings
+from fedloom.privacy.releases import declare
 from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import SecAggClient
@@ -28,8 +30,8 @@ from fedloom.secure.figures import LEVELS
 from fedloom.system.files import read_sealed, write_sealed, writing
 from fedloom.transport.channel import Channel
 from fedloom.worker.analysis import AnalysisSite, PreparedClients
+from fedloom.worker.door import Door
 from fedloom.worker.job import Workload
-from fedloom.worker.rules import SiteRule
 
 
 class FederationAnalysisSite(AnalysisSite):
@@ -53,15 +55,17 @@ class FederationAnalysisSite(AnalysisSite):
         self._limits = SiteLimits(self.min_examples, self._has_masks and self.min_examples < LEVELS)
 
     def prepare(self, own: Program, welcome: pb.Welcome) -> PreparedClients:
+        assert own.analysis is not None
+        analysis = own.analysis.build()
         egress = self._egress
         own = for_site(own, self._settings.policy)
         settings = approved_settings(welcome.settings, own, egress.job.offer(), egress)
         with self._reading():
             new_rows = NewRows(egress, self._settings)
-            workload = Workload(new_rows.applied_to(own), settings, 0, welcome.run)
-            clients = PreparedClients(own, workload)
+            clients = PreparedClients(analysis, new_rows.applied_to(own), settings, run=welcome.run)
+            workload = clients.workload
             with user_code("the analysis's objection_to_data()"):
-                self._refuse_for(clients.analysis.objection_to_data(list(clients.by_id.values()), self._limits))
+                self._refuse_for(analysis.objection_to_data(list(clients.by_id.values()), self._limits))
             examples = clients.count_examples()
             if examples < self.min_examples:
                 self._refuse_for(f"the sums would come from fewer than {self.min_examples} examples")
@@ -105,8 +109,8 @@ class FederationAnalysisSite(AnalysisSite):
             request = json.dumps([work.step.hex(), self._egress.data_edition])
             self._meter.charge(ANALYSIS, work.round, hashlib.sha256(request.encode()).digest())
 
-    def rules(self) -> list[SiteRule]:
-        return [ReleaseAudit(self._egress)]
+    def door(self, job: Job) -> Door:
+        return Door(declare(job, self._egress.job.offer().stats), [ReleaseAudit(self._egress)])
 
     def announced(self, own: Program, workload: Workload, channel: Channel) -> tuple[list[str], list[str]]:
         """All clients as one, so that the site tells no id."""

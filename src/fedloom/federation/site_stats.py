@@ -1,118 +1,97 @@
-"""A site's half of `fedloom stats`: its answer to the work `STATS`, within `policy.min_examples`."""
+"""`fedloom stats` at a federation's site: its one reply, within `policy.min_examples`."""
 
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
+from fedloom.config.protections import Protections
 from fedloom.errors import InputError
-from fedloom.evaluation.metrics import Totals
-from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
-from fedloom.federation.pinned import Meter
-from fedloom.federation.site_rules import ReleaseAudit
-from fedloom.privacy.releases import Subject, declare
+from fedloom.federation.new_rows import NewRows
+from fedloom.federation.noisy_stats import paid_sums
+from fedloom.federation.quiet import for_site
+from fedloom.federation.site_analysis import FederationAnalysisSite
+from fedloom.federation.stats import Statistics
+from fedloom.program import Program
 from fedloom.protos import control_pb2 as pb
-from fedloom.secure.client import Input, SecAggClient
-from fedloom.secure.messages import Answer
 from fedloom.stats.rows import Outline, Rows, joined
 from fedloom.stats.secure import encoders
 from fedloom.stats.summing import sum_up, sum_up_for_masks
-from fedloom.stats.sums import Sums
 from fedloom.system.files import read_sealed, write_file, write_sealed, writing
-from fedloom.worker.door import Door, Released
-from fedloom.worker.secure import answer_step
-from fedloom.worker.work import WorkOutput
+from fedloom.worker.analysis import PreparedClients, Reply, SumLabels
 
 _DIGEST_BYTES = 8
 
 log = logging.getLogger("fedloom")
 
 
-class SiteStats:
-    """The statistics of all the site's clients together. Making them refuses data that the policy does not release."""
+class StatsSite(FederationAnalysisSite):
+    """It makes its reply before it joins, so that a refusal leaves out this site alone."""
 
-    def __init__(
-        self,
-        egress: EgressFilter,
-        clients: Mapping[str, Rows],
-        outline: Outline,
-        minimum: int,
-        with_noise: Callable[[Rows, int, Outline], Sums] | None = None,
-    ) -> None:
-        """`with_noise` pays for noisy sums of the rows of so many clients, and gives those."""
-        self._egress = egress
-        self._job = egress.job
-        self._outline = outline
-        self._door = Door(declare(egress.job.offer().job, stats=True), [ReleaseAudit(egress)])
-        rows = joined(clients.values())
+    _reply: Reply
+    _examples: "_ExampleRecord"
+    #: The hash of the reply that has left.
+    _answered = ""
+
+    def prepare(self, own: Program, welcome: pb.Welcome) -> PreparedClients:
+        """No setting of the master counts."""
+        with self._reading():
+            new_rows = NewRows(self._egress, self._settings)
+            statistics = Statistics(by_unit=True)
+            program = new_rows.applied_to(for_site(own, self._settings.policy))
+            clients = PreparedClients(statistics, program, run=welcome.run)
+            self._reply = self._sum_up(own, list(clients.by_id.values()), statistics.outline)
+            new_rows.commit(lambda: {client: rows.examples for client, rows in clients.by_id.items()})
+        return clients
+
+    def _sum_up(self, own: Program, clients: Sequence[Rows], outline: Outline) -> Reply:
+        minimum = self.min_examples
+        rows = joined(clients)
         if rows.examples < minimum:
-            raise egress.refuse(f"policy.min_examples: the statistics would come from fewer than {minimum} examples")
-        self._examples = _ExampleRecord(egress.job, rows)
-        if not with_noise and 0 < self._examples.count_changed() < minimum:
-            raise egress.refuse(
-                f"policy.min_examples: fewer than {minimum} examples have changed since the site's last answer, and "
-                "the difference of the two would tell of them"
+            self._refuse_for(f"the statistics would come from fewer than {minimum} examples")
+        self._examples = _ExampleRecord(self._egress.job, rows)
+        is_noisy = Protections.of(own.job).noise_at_site is not None
+        if not is_noisy and 0 < self._examples.count_changed() < minimum:
+            self._refuse_for(
+                f"fewer than {minimum} examples have changed since the site's last answer, and the difference of the "
+                "two would tell of them"
             )
-        self._is_noisy = with_noise is not None
-        if with_noise:
-            self._sums = with_noise(rows, len(clients), outline)
-        elif self._door.masks(Subject.STATISTICS):
-            self._sums = sum_up_for_masks(rows, len(clients), outline, minimum)
+        if is_noisy:
+            sums = paid_sums(own, self._egress, self._settings, rows, len(clients), outline)
+        elif self._has_masks:
+            sums = sum_up_for_masks(rows, len(clients), outline, minimum)
         else:
-            self._sums = sum_up(rows, len(clients), outline, minimum)
-        self._content = self._sums.model_dump_json().encode()
-        self._digest = hashlib.sha256(self._content).hexdigest()
-        self._has_answered = False
+            sums = sum_up(rows, len(clients), outline, minimum)
+        return Reply(sums.model_dump_json().encode(), encoders(sums, outline), is_noisy=is_noisy)
 
-    def answer_openly(self, work: pb.Work) -> Released:
-        Meter(self._egress).charge_statistics(bytes.fromhex(self._digest))
-        self._begin_answer(work)
-        return self._door.release(work, self._output())
-
-    def _output(self) -> WorkOutput:
-        return WorkOutput(pb.Result(figures=self._content), Totals(), {}, noisy=self._is_noisy)
-
-    def answer_under_masks(self, client: SecAggClient, data: str, work: pb.Work) -> Released:
-        """The site holds its statistics, and adds them to the sums that follow. `data` says where the data lies."""
-        if work.kind == pb.Work.SUM:
-            return answer_step(client, work.step)
-        self._begin_answer(work)
-        held = Input(
-            run=self._egress.run,
-            round=0,
-            cohort=(),
-            data=data,
-            model=b"",
-            settings=self._job.id.encode(),
-            content=[self._digest.encode()],
-            encoders=encoders(self._sums, self._outline),
-            job=self._job.id.encode(),
-        )
-
-        def mask(_: WorkOutput) -> pb.Result:
-            return pb.Result(answer=Answer(member=client.hold(held)).pack())
-
-        return self._door.release(work, self._output(), mask)
-
-    def _begin_answer(self, work: pb.Work) -> None:
-        """Refuse any other work. Before anything leaves, record the examples, and keep a copy of the statistics."""
+    def reply(self, clients: PreparedClients, ids: Sequence[str], work: pb.Work) -> Reply:
+        """Before anything leaves, record the examples, and keep a copy of the statistics."""
         if work != pb.Work(kind=pb.Work.STATS, announce=work.announce):
             raise self._egress.refuse("approval: the master asks for work that the approved job does not have")
-        job = self._job
+        job = self._egress.job
+        digest = hashlib.sha256(self._reply.content)
+        if not self._has_masks:  # `PinnedClient` counts what it holds
+            self._meter.charge_statistics(digest.digest())
         self._examples.write()
-        if self._digest != job.received:
-            job.runs.open(job.run, self._digest)  # puts earlier statistics aside
-        write_file(job.stats, [self._content])
-        self._has_answered = True
+        if digest.hexdigest() != job.received:
+            job.runs.open(job.run, digest.hexdigest())  # puts earlier statistics aside
+        write_file(job.stats, [self._reply.content])
+        self._answered = digest.hexdigest()
+        return self._reply
+
+    def labels(self, settings: str, work: pb.Work, reply: Reply) -> SumLabels:
+        offer = self._egress.job.id.encode()
+        return SumLabels(settings=offer, job=offer, question=b"", content=self._answered.encode())
 
     def finish(self) -> None:
         """The master has all that it asked for."""
-        if self._has_answered:
-            self._job.runs.finish(self._job.run, self._digest)
-            log.info("the master has finished. The site's part of its statistics is in %s", self._job.stats)
+        job = self._egress.job
+        if self._answered:
+            job.runs.finish(job.run, self._answered)
+            log.info("the master has finished. The site's part of its statistics is in %s", job.stats)
 
 
 class _ExampleRecord:

@@ -1,19 +1,20 @@
-"""The coordinator's half of `fedloom stats`: which sites it asks, and what it makes of their answers."""
+"""`fedloom stats` as an analysis: the rows that it reads, which sites it asks, and what it makes of their replies."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fedloom.aggregation.work import Result, Unmask
+from fedloom.analysis import Analysis, PooledSites
+from fedloom.dpsgd.persons import Persons, all_rows
 from fedloom.errors import FedloomError
 from fedloom.federation.connections import Connections
 from fedloom.federation.reports import SiteReports
-from fedloom.master.inquiry import Inquiry
-from fedloom.master.sites import RoundAbandoned
+from fedloom.master.analysis import AnalysisMaster
 from fedloom.protos import control_pb2 as pb
 from fedloom.site import Site
 from fedloom.stats.pooling import Pooler, fits
-from fedloom.stats.rows import Outline
+from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.secure import pooled
 from fedloom.stats.sums import Sums
 from fedloom.system.text import some_of
@@ -24,14 +25,37 @@ _UNFIT = "its statistics are not those of the job on offer"
 log = logging.getLogger("fedloom")
 
 
-class StatsQuery:
-    """Gives the figures of the JSON, with the sites that they leave out under `missing_sites`."""
+class Statistics(Analysis):
+    """A master that could choose the bins could subtract two answers. So it has no question, and gets one reply."""
 
+    max_sums = 0
+    takes_data_sets = True
     kind = pb.Work.STATS
+    #: This one is for a master that cannot build the task.
+    outline = Outline()
 
-    def __init__(self, outline: Outline, sites: Sequence[str]) -> None:
-        self._outline = outline
-        self._sites = sites
+    def __init__(self, by_unit: bool = False) -> None:
+        """With `by_unit`, a job that protects persons gives one example of each."""
+        self._by_unit = by_unit
+
+    def start(self) -> None:
+        self.outline = outline_of(self.task)
+
+    def prepare(self, data: Sequence[Any]) -> Rows:
+        """Training and validation data together. Apart, two jobs with close shares would differ by one example."""
+        return joined(map(self._rows, data))
+
+    def _rows(self, data: Any) -> Rows:
+        rows = rows_of(all_rows(data), self.outline)
+        return rows.only(data.first_rows().numpy()) if self._by_unit and isinstance(data, Persons) else rows
+
+    def examples(self, data: Rows) -> int:
+        return data.examples
+
+    def run(self, sites: PooledSites) -> dict[str, Any]:
+        """The figures of the JSON. Its `missing_sites` has only those whose replies make no sense."""
+        assert isinstance(sites, AnalysisMaster)
+        return sites.ask(self)
 
     def from_results(self, results: Sequence[Result]) -> dict[str, Any]:
         answers = {}
@@ -46,7 +70,7 @@ class StatsQuery:
         if not answers:
             raise FedloomError(_NO_ANSWER)
         everyone = list(answers.values())
-        pooler = Pooler(everyone, self._outline)
+        pooler = Pooler(everyone, self.outline)
         sites = {name: pooler.figures([sums]) | {"min_examples": sums.min_examples} for name, sums in answers.items()}
         return {"pooled": pooler.figures(everyone), "sites": sites, "missing_sites": unfit}
 
@@ -55,11 +79,11 @@ class StatsQuery:
             sums = Sums.model_validate_json(content)
         except ValueError:
             return None
-        return sums if fits(sums, self._outline) else None
+        return sums if fits(sums, self.outline) else None
 
     def from_sums(self, unmask: Unmask) -> dict[str, Any]:
-        figures = pooled(self._outline, lambda purpose, slots, bins: unmask(purpose, slots, settled=bins))
-        return {"pooled": figures, "sites": {}, "summed_sites": list(self._sites), "missing_sites": {}}
+        figures = pooled(self.outline, lambda purpose, slots, bins: unmask(purpose, slots, settled=bins))
+        return {"pooled": figures, "sites": {}, "missing_sites": {}}
 
 
 class _Turnout(NamedTuple):
@@ -71,38 +95,44 @@ class _Turnout(NamedTuple):
     awaited: list[str]
 
 
-class StatsRound:
-    """Waits until each member has joined, refused or failed, and asks those that have joined.
+class StatsAttendance:
+    """Has the master wait until each member has joined, refused or failed, and ask those that have joined.
 
     If `enough` have joined, it waits only for sites that have approved the job, and that have been heard from in the
     last `patience` seconds.
     """
 
     def __init__(
-        self, inquiry: Inquiry, reports: SiteReports, connections: Connections, enough: int | None, patience: float
+        self,
+        master: AnalysisMaster,
+        reports: SiteReports,
+        connections: Connections,
+        enough: int | None,
+        patience: float,
     ) -> None:
-        self._inquiry = inquiry
+        self._master = master
+        self._reducer = master.store.plan.reducer
         self._reports = reports
         self._connections = connections
         self._enough = enough
         self._patience = patience
+        self._asked = _Turnout({}, {}, [])
+        master.wait_for_sites = self._wait_for_sites
+        master.sites.must_abandon = self._must_ask_anew
+        master.more_summary = dict
 
-    def run(self, outline: Outline) -> dict[str, Any]:
-        while True:
-            turnout = self._wait_for_sites()
-            try:
-                figures = self._ask(turnout.joined, outline)
-            except RoundAbandoned:
-                continue
-            missing = turnout.failed | dict.fromkeys(turnout.awaited, "it has not answered yet")
-            missing |= figures["missing_sites"]
-            return figures | {"missing_sites": dict(sorted(missing.items()))}
+    def with_sites(self, figures: dict[str, Any]) -> dict[str, Any]:
+        """Adds whom the figures are of, and why they leave out the others."""
+        asked = self._asked
+        missing = asked.failed | dict.fromkeys(asked.awaited, "it has not answered yet") | figures["missing_sites"]
+        summed = {} if self._reducer.sees_clients else {"summed_sites": list(asked.joined)}
+        return figures | summed | {"missing_sites": dict(sorted(missing.items()))}
 
     def _turnout(self) -> _Turnout:
         reports = self._reports
         reports.read_members()
         self._connections.close_former_members(reports.members)
-        connected = {worker.site_name: worker.site for worker in self._inquiry.sites.workers}
+        connected = {worker.site_name: worker.site for worker in self._master.sites.workers}
         turnout = _Turnout({}, {}, [])
         for name, report in sorted(reports.of_members().items()):
             if site := connected.get(name):
@@ -123,35 +153,27 @@ class StatsRound:
     def _is_coming(self, name: str) -> bool:
         return self._reports.of(name).state == "approved" and self._reports.seconds_of_silence(name) < self._patience
 
-    def _wait_for_sites(self) -> _Turnout:
-        while True:
-            turnout = self._turnout()
-            if self._is_complete(turnout):
-                return turnout
+    def _wait_for_sites(self) -> list[Site]:
+        while not self._is_complete(turnout := self._turnout()):
             self._reports.remind(turnout.awaited)
-            self._inquiry.cancel.wait()
-
-    def _ask(self, sites: dict[str, Site], outline: Outline) -> dict[str, Any]:
-        if not sites:
+            self._master.cancel.wait()
+        if not turnout.joined:
             raise FedloomError(_NO_ANSWER)
-        needed = self._inquiry.reducer.min_sites
-        figures = None
-        if len(sites) >= needed:
-            self._inquiry.sites.must_abandon = lambda: self._must_ask_anew(sites)
-            figures = self._inquiry.ask(StatsQuery(outline, list(sites)), sites.values())
-        if figures is None:
+        if len(turnout.joined) < self._reducer.min_sites:
             raise FedloomError(
-                f"a secure sum needs {needed} sites, and only {some_of(list(sites))} can give statistics"
+                f"a secure sum needs {self._reducer.min_sites} sites, and only {some_of(list(turnout.joined))} can "
+                "give statistics"
             )
-        return figures
+        self._asked = turnout
+        return list(turnout.joined.values())
 
-    def _must_ask_anew(self, asked: dict[str, Site]) -> bool:
+    def _must_ask_anew(self) -> bool:
         """Whether to go on without a site that has been lost. One that may come back is waited for."""
         turnout = self._turnout()
-        lost = [name for name, site in asked.items() if turnout.joined.get(name) is not site]
+        lost = [name for name, site in self._asked.joined.items() if turnout.joined.get(name) is not site]
         if not lost:
             return False
-        if self._inquiry.reducer.sees_clients:
+        if self._reducer.sees_clients:
             return self._is_complete(turnout)
         # The others may have begun to unmask a secure sum, and would then refuse it with any other set of sites.
         for name in lost:

@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "correction": BASE,
     "algorithm": BASE | {"correction"},
     "analysis": BASE,
-    "analyses": BASE | {"analysis", "tasks"},
+    "analyses": BASE | {"analysis", "datasets", "tasks"},
     "program": BASE | {"algorithm", "analysis", "aggregator", "attacks"},
     "aggregator": BASE | {"algorithm", "aggregation"},
     "aggregators": {"aggregation"},

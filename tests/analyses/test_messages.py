@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import fedloom
+from fedloom.launch.stats import local_stats
+from fedloom.report.analysis import AnalysisReport
 from support.patients import ARMS, COX, KAPLAN_MEIER, patients
 
 TABLE = patients(200)
@@ -37,6 +39,10 @@ CASES = {
     "events of 1 and 2": (KAPLAN_MEIER, {"died": TABLE["died"] + 1}, r"as in \{died: \[1, 2\]\}"),
     "groups of numbers": (KAPLAN_MEIER | {"by": "age"}, {}, "whole numbers from 0 to 99"),
     "too fine a grid": (KAPLAN_MEIER | {"step": 1e-9}, {}, "too fine a grid"),
+    "a grid that ends too early": (KAPLAN_MEIER | {"step": 1}, {"days": ROW * 50}, "too fine a grid"),
+    "an endless step": (KAPLAN_MEIER | {"step": np.inf}, {}, "analysis.step.*finite"),
+    "one column in two spellings": (COX | {"event": "Days"}, {}, "name the same column"),
+    "an event that is a feature too": (COX | {"event": "X"}, {"x": ROW % 2}, "Spell them alike"),
     "one column twice": (COX | {"event": "days"}, {}, "name the same column"),
 }
 
@@ -72,3 +78,34 @@ def test_events_may_be_words_and_a_time_on_the_grid_stays_there(analyse):
     curve = result["curves"]["all"]
     assert (curve["time"], curve["at_risk"]) == ([0, 1.1, 1.2], [4, 3, 2])
     assert curve["survival"] == pytest.approx([0.75, 0.5, 0.25]) and result["log_rank"] is None
+
+
+def test_a_category_of_one_value_is_not_dropped_in_silence(analyse):
+    with pytest.raises(fedloom.InputError, match="'arm' has one value"):
+        analyse(TABLE, BINOMIAL, features=["age", "arm"], categories={"arm": [ARMS]}, target="ill")
+
+
+def test_a_grid_may_be_as_long_as_its_limit_says(analyse):
+    table = TABLE | {"days": np.where(ROW, TABLE["days"], 8300)}
+    curves = analyse(table, KAPLAN_MEIER | {"step": 1}, categories={"arm": ARMS}).analysis["curves"]
+    assert max(curve["time"][-1] for curve in curves.values()) == 8300
+
+
+@pytest.mark.parametrize("analysis", [GAUSSIAN, COX])
+def test_a_code_may_stand_for_a_gap_in_the_target_or_the_time(analyse, analysis):
+    table = TABLE | {name: np.where(ROW < 4, 9999, TABLE[name]) for name in ("days", "weight")}
+    missing = {"weight": [9999], **({"days": [9999]} if analysis is COX else {})}
+    run = analyse(table, analysis, features=["age"], target="weight", missing=missing)
+    complete = {name: column[4:] for name, column in TABLE.items()}
+    expected = analyse(complete, analysis, cuts=(3, 116), features=["age"], target="weight").analysis
+    assert run.analysis["left_out"] == 4
+    assert run.analysis["coefficients"]["age"] == pytest.approx(expected["coefficients"]["age"])
+
+    outcome = local_stats(run.out / "job.yaml", [])["pooled"]["columns"]["days" if analysis is COX else "weight"]
+    assert outcome["gaps"] == 4 and outcome["mean"] < 999
+
+
+def test_the_ratio_of_a_column_in_the_millions_keeps_its_digits():
+    cost = {"estimate": 3e-7, "error": 1.2e-7, "low": 6e-8, "high": 5.4e-7, "p": 0.01}
+    report = AnalysisReport({"coefficients": {"cost": cost}}, {"analysis.name": "cox"})
+    assert report.coefficients[1][4:6] == ["1.00000030", "1.00000006 to 1.00000054"]

@@ -41,9 +41,9 @@ def hospital(consortium, name, seed=0, changes=(), **policy):
     return site
 
 
-def asking(site, job=JOB):
+def asking(site, job=JOB, members=()):
     """The site's answer to a question, as a master that has made this offer gets it."""
-    egress = EgressFilter(offered(site, job))
+    egress = EgressFilter(offered(site, job, members))
     program = site_job.load_approved(egress, site.settings(), own_cluster(site, []))
     master = load_program(merged(job, IMPLIED))
     settings = json.dumps(master.job.for_workers() | {part.section: part.portable() for part in master.components})
@@ -156,14 +156,17 @@ def test_a_site_counts_the_questions_of_a_run(consortium):
         ask(round=4)
 
 
-def test_open_analyses_that_differ_in_a_few_rows_need_a_person(consortium):
+@pytest.mark.parametrize("aggregate", ["mean", "secure"])
+def test_analyses_that_differ_in_a_few_rows_need_a_person(consortium, aggregate):
     site = hospital(consortium, "va", 0, {"weight": np.where(ROW, ROW, np.nan)}, approve="builtin")
     asking(site)
-    further = merged(JOB, {"task": {"features": ["age", "arm", "weight"]}})
+    further = merged(JOB, {"task": {"features": ["age", "arm", "weight"]}, "server": {"aggregate": aggregate}})
+    members = [site, consortium.site("b"), consortium.site("c")] if aggregate == "secure" else []
     with pytest.raises(NeedsApproval, match="differ from an earlier one"):
-        asking(site, further)
-    offered(site, further).approve()
-    assert asking(site, further)()["left_out"] == [[], [1]]
+        asking(site, further, members)
+    offered(site, further, members).approve()
+    ask = asking(site, further, members)
+    assert members or ask()["left_out"] == [[], [1]]
 
 
 def test_a_submitted_cox_model_comes_back_with_its_report(consortium, cli, tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.datasets.table import column_key
 from fedloom.errors import InputError
 from fedloom.task import Task
 from fedloom.tasks.tabular import Csv
@@ -20,7 +21,8 @@ def table_of(task: Task) -> Csv:
 
 def survival_keys(keys: Mapping[str, Any], time: str, others: Sequence[str]) -> dict[str, Any]:
     """A `csv` task's keys, with the time as its target and the other columns among its features."""
-    if len({time, *others}) <= len(others):
+    named = {column_key(name): name for name in (time, *others)}
+    if len(named) <= len(others):
         raise InputError("two keys under 'analysis' name the same column. Give each a column of its own.")
     features = keys.get("features")
     if features is None:
@@ -29,8 +31,14 @@ def survival_keys(keys: Mapping[str, Any], time: str, others: Sequence[str]) -> 
         features = [name for name in keys.get("columns") or [] if name not in (keys.get("target"), *labels)]
     if not isinstance(features, list):  # the task says what is wrong
         return dict(keys)
+    for name in map(str, features):
+        # The table's reader takes both for one column, which would then be its own covariate.
+        if (spelt := named.get(column_key(name), name)) != name:
+            raise InputError(f"task.features has '{name}', and 'analysis' has '{spelt}'. Spell them alike.")
     features = [name for name in features if name != time] + [name for name in others if name not in features]
     found = {**keys, "target": time, "features": features, "classes": None}
+    if isinstance(missing := keys.get("missing"), dict) and keys.get("target") not in (time, *features):
+        found["missing"] = {name: gaps for name, gaps in missing.items() if name != keys.get("target")}
     if keys.get("classes") and keys.get("target") in others:
         found["categories"] = {**(keys.get("categories") or {}), keys["target"]: keys["classes"]}
     return found

@@ -59,6 +59,8 @@ class Design:
     def _terms_of(self, column: str) -> list[Term]:
         if column not in self._levels:
             return [Term(column, column)]
+        if len(self._levels[column]) == 1:
+            raise InputError(f"task.categories: '{column}' has one value, so it is constant. Remove it, or list more.")
         return [Term(f"{column}={level}", column, code) for code, level in enumerate(self._levels[column]) if code]
 
     def complete_rows(self, columns: Columns) -> CompleteRows:

@@ -1,11 +1,11 @@
 """Kaplan-Meier curves and the log-rank test, from counts of events and censorings on a public grid of times."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, FiniteFloat
 
 from fedloom.analyses.columns import (
     Columns,
@@ -40,7 +40,7 @@ class _Rows(NamedTuple):
 class KaplanMeier(Analysis):
     max_sums = 2
 
-    def __init__(self, time: str, event: str, step: PositiveFloat, by: str | None = None) -> None:
+    def __init__(self, time: str, event: str, step: Annotated[FiniteFloat, Field(gt=0)], by: str | None = None) -> None:
         self.time = time
         self.event = event
         self.step = step
@@ -83,7 +83,8 @@ class KaplanMeier(Analysis):
             }
         groups = question["groups"]
         cells = question["cells"]
-        self._check_grid(len(groups), cells)
+        if 2 * len(groups) * cells > MAX_VALUES:
+            raise self._too_fine()
         counts = np.zeros((2, len(groups), cells))
         for at, group in enumerate(groups):
             for event in (0, 1):
@@ -91,12 +92,11 @@ class KaplanMeier(Analysis):
                 counts[event, at] = np.bincount(own, minlength=cells)[:cells]
         return {"censored": counts[0], "events": counts[1]}
 
-    def _check_grid(self, groups: int, cells: int) -> None:
-        if 2 * groups * cells > MAX_VALUES:
-            raise InputError(
-                f"analysis.step: {self.step:g} makes too fine a grid for the longest time, since groups times steps "
-                f"can be at most {MAX_VALUES // 2:,}. Raise it."
-            )
+    def _too_fine(self) -> InputError:
+        return InputError(
+            f"analysis.step: {self.step:g} makes too fine a grid for the longest time, since groups times steps "
+            f"must be under {MAX_VALUES // 2:,}. Raise it."
+        )
 
     def examples(self, data: _Rows) -> int:
         return len(data.cells)
@@ -126,13 +126,17 @@ class KaplanMeier(Analysis):
         check_events(float(totals["events"]), self.event)
         check_pooled_counts(totals["events"], self.event, sites.min_examples)
         check_pooled_counts(totals["groups"], self.by or self.time, sites.min_examples)
-        cells = 2 ** int(np.flatnonzero(totals["powers"])[-1])
-        self._check_grid(len(groups), cells)
+        above_longest = 2 ** int(np.flatnonzero(totals["powers"])[-1])
+        cells = min(above_longest, MAX_VALUES // (2 * len(groups)))
+        if cells <= above_longest // 2:
+            raise self._too_fine()
 
         counts = sites.sum(groups=groups, cells=cells)
         events = counts["events"]
         censored = counts["censored"]
         at_risk = (events + censored)[:, ::-1].cumsum(1)[:, ::-1]
+        if at_risk[:, 0].sum() < examples:
+            raise self._too_fine()
         curves = map(self._curve, at_risk, events, censored)
         return {
             "examples": examples,

@@ -79,7 +79,10 @@ class FederationAnalysisSite(AnalysisSite):
             raise self._egress.refuse(f"policy.min_examples: {objection}")
 
     def _check_difference(self, name: str, examples: int) -> None:
-        """A further column with a few gaps would leave those rows out, and two analyses' difference would show them."""
+        """A further column with a few gaps would leave those rows out, and two analyses' difference would show them.
+
+        Masks are no help, since the other sites' parts may cancel.
+        """
         job = self._egress.job
         path = intake.record_path(job.site.folder, self._settings, name, "analysed")
         try:
@@ -91,11 +94,10 @@ class FederationAnalysisSite(AnalysisSite):
         if examples in earlier:
             return
         is_close = any(abs(examples - other) < self.min_examples for other in earlier)
-        if is_close and not (self._has_masks or job.decided):
+        if is_close and not job.decided:
             raise self._egress.refuse(
                 f"policy.min_examples: the analysis may differ from an earlier one in fewer than {self.min_examples} "
-                "rows, which the difference of their sums would show. Use secure sums, or a person at the site must "
-                "approve this job.",
+                "rows, which the difference of their sums would show. A person at the site must approve this job.",
                 NeedsApproval,
             )
         with writing(path.parent):

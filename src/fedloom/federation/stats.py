@@ -18,6 +18,7 @@ from fedloom.stats.rows import Outline, Rows, joined, outline_of, rows_of
 from fedloom.stats.secure import pooled
 from fedloom.stats.sums import Sums
 from fedloom.system.text import some_of
+from fedloom.tasks.tabular import Csv
 
 _NO_ANSWER = "no site has given statistics, for the reasons above"
 _UNFIT = "its statistics are not those of the job on offer"
@@ -40,6 +41,8 @@ class Statistics(Analysis):
 
     def start(self) -> None:
         self.outline = outline_of(self.task)
+        if isinstance(self.task, Csv) and self.outline.columns:
+            self.task._allow_gaps_in_target()  # a study's outcome or time may have some
 
     def prepare(self, data: Sequence[Any]) -> Rows:
         """Training and validation data together. Apart, two jobs with close shares would differ by one example."""

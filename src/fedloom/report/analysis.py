@@ -106,6 +106,15 @@ def _exp(value: float) -> float:
     return math.exp(value) if value < 709 else math.inf
 
 
+def _told_apart(ratios: list[float]) -> list[str]:
+    """The ratio for one unit of a column in the millions is 1 to many digits."""
+    width = max(ratios, default=0) - min(ratios, default=0)
+    if not (0 < width < 0.01 and 0.5 < ratios[0] < 2):
+        return [figure(ratio) for ratio in ratios]
+    decimals = 1 - math.floor(math.log10(width))
+    return [f"{ratio:.{decimals}f}" for ratio in ratios]
+
+
 class AnalysisReport:
     def __init__(self, result: dict[str, Any], settings: Mapping[str, Any]) -> None:
         """`settings` are the job's, under dotted keys."""
@@ -153,9 +162,9 @@ class AnalysisReport:
 
     def _ratios(self, name: str, one: Coefficient) -> list[float]:
         """Empty for the intercept, which compares nothing."""
-        return (
-            [_exp(value) for value in (one.estimate, one.low, one.high)] if self.ratio and name != "intercept" else []
-        )
+        if not self.ratio or name == "intercept":
+            return []
+        return [_exp(value) for value in (one.estimate, one.low, one.high)]
 
     @cached_property
     def coefficients(self) -> Rows:
@@ -163,7 +172,7 @@ class AnalysisReport:
         rows = [["Term", "Estimate", "Error", "95% interval", *ratio, "p"]]
         for name, one in self.known.coefficients.items():
             row = [name, figure(one.estimate), figure(one.error), f"{figure(one.low)} to {figure(one.high)}"]
-            if ratios := [figure(value) for value in self._ratios(name, one)]:
+            if ratios := _told_apart(self._ratios(name, one)):
                 row += [ratios[0], " to ".join(ratios[1:])]
             rows.append([*row, *[""] * (len(rows[0]) - len(row) - 1), p_value(one.p)])
         return rows

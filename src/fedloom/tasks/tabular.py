@@ -119,7 +119,7 @@ class Csv(Classifier):
         categories = categories or {}
         missing = missing or {}
         _check_names("task.categories", categories, features)
-        _check_names("task.missing", missing, features)
+        _check_names("task.missing", missing, [*features, target])
         self.scale = scale or {}
         _check_scale(self.scale, features, categories)
         if columns:
@@ -130,11 +130,9 @@ class Csv(Classifier):
             raise InputError(f"the model would learn the persons' ids. Remove '{person}' from task.features or target.")
         # Numbers with no public scale come first, for Standardize.
         in_order = sorted(features, key=lambda name: (name in categories, name in self.scale))
-        inputs = [
-            Column(name, _codes(categories.get(name), name), [category(gap) for gap in missing.get(name, [])])
-            for name in in_order
-        ]
-        output = Column(target, _codes(classes, target), required=True, is_target=True)
+        gaps = {name: [category(gap) for gap in values] for name, values in missing.items()}
+        inputs = [Column(name, _codes(categories.get(name), name), gaps.get(name, [])) for name in in_order]
+        output = Column(target, _codes(classes, target), gaps.get(target, ()), required=True, is_target=True)
         self.schema = Schema(inputs, output, columns, decimal, encoding)
         #: The keys that make the model and read a row for it. They name no file.
         self.description: dict[str, Any] = {
@@ -163,7 +161,13 @@ class Csv(Classifier):
     def _begin_analysis(self) -> None:
         """An analysis reads all rows in float64, and leaves out by itself those that have no target."""
         self.validation = 0.0
-        self.schema = replace(self.schema, target=replace(self.schema.target, required=False), exact=True)
+        self.schema = replace(self.schema, exact=True)
+        self._allow_gaps_in_target()
+
+    def _allow_gaps_in_target(self) -> None:
+        """A class can be a gap only in float64."""
+        if self.schema.exact or not self.schema.target.codes:
+            self.schema = replace(self.schema, target=replace(self.schema.target, required=False))
 
     def _for_analysis(self, data: Dataset) -> dict[str, np.ndarray]:
         assert isinstance(data, TensorDataset)
@@ -242,7 +246,7 @@ class Csv(Classifier):
         """The clients' training data, and their validation data."""
         files = self._files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by, self.person_column)
-        if not (self.schema.target.codes or self.schema.exact):
+        if self.schema.target.required and not self.schema.target.codes:
             size = float(abs(arrays["y"]).mean())
             if size > 100 * self.target_scale:
                 log.warning("the target is about %.1g, which trains badly. Set task.target_scale near that.", size)

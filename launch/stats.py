@@ -136,7 +136,8 @@ def ask_sites(federation: Membership, program: Program, open_port: Callable[[Clu
     gate, service = open_port(job.cluster)
     with ExitStack() as cleanup:
         cleanup.callback(service.stop)
-        scratch = RunFolder(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fedloom-stats-"))), False)
+        temporary = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fedloom-stats-"))
+        scratch = RunFolder(Path(temporary), overwrite=False)
         cleanup.callback(scratch.close)
         run = AnalysisRun(offered, analysis, scratch, overwrite=False, federated=True)
         hold_to_members(run.plan.reducer, offer)

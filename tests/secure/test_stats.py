@@ -72,7 +72,9 @@ def test_counts_that_are_small_at_each_site_are_whole_in_the_total():
     columns = found["columns"]
     assert (columns["ward"]["categories"]["counts"]["c"], columns["time"]["gaps"]) == (12, 11)
     assert columns["rare"]["mean"] == pytest.approx(12 / 617)
-    assert ["Class: yes", "370 (60.0%)"] in baseline_table([("Pooled", found)], sums_lower_bounds=False)
+    table = baseline_table([("Pooled", found)], sums_lower_bounds=False)
+    assert ["Class: yes", "370 (60.0%)"] in table
+    assert ["rare, mean (SD)", f"{12 / 617:.4g} ({np.std(np.arange(617) < 12, ddof=1):.4g})"] in table
 
 
 def test_counts_that_are_small_in_the_total_are_withheld():

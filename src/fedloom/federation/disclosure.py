@@ -137,9 +137,9 @@ def _limits_of_analysis(name: str, masks: bool, minimum: int) -> Iterator[str]:
         return
     if masks:
         yield f"The master sees how many rows of all sites have each value, and an honest one stops below {minimum}."
-        yield "Two analyses whose columns have other gaps can differ in one row, which their difference would show."
     else:
         yield f"The site wants {minimum} rows for each category, and for each value of a column that has two."
+    yield "Two analyses whose columns have other gaps can differ in one row, which their difference would show."
     if name == "kaplan_meier":
         yield "A count on the grid can be 1, and then tells one person's group, outcome and time, to one analysis.step."
     else:

@@ -31,6 +31,7 @@ class Statistics(Analysis):
 
     max_sums = 0
     takes_data_sets = True
+    #: It is also the `Query` that reads the replies.
     kind = pb.Work.STATS
     #: This one is for a master that cannot build the task.
     outline = Outline()

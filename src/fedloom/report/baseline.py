@@ -1,5 +1,6 @@
 """The baseline table of `fedloom stats`: a paper's first table, with a column for each site and one for all."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,14 +36,19 @@ def baseline_table(sites: Sequence[tuple[str, Figures]], sums_lower_bounds: bool
         if "categories" in whole:
             add_counts(name, [column["categories"] for column in columns])
         else:
-            rows.append([f"{name}, mean (SD)", *map(_mean, columns)])
+            rows.append([f"{name}, mean (SD)", *(_mean(one, name) for one in everyone)])
         if any(column["gaps"] != 0 for column in columns):
             pairs = zip(everyone, columns, strict=True)
             rows.append([f"{name}: missing", *(count(one, own["gaps"], own["gaps_withheld"]) for one, own in pairs)])
     return rows
 
 
-def _mean(column: Figures) -> str:
+def _mean(figures: Figures, name: str) -> str:
+    """A paper gives the sample's deviation, whose divisor is one less than that in the JSON."""
+    column = figures["columns"][name]
     if column["mean"] is None:
         return _WITHHELD if column["mean_withheld"] else "no values"
-    return f"{figure(column['mean'])} ({figure(column['deviation'])}){', in part' if column['mean_withheld'] else ''}"
+    values = figures["examples"] - (column["gaps"] or 0)
+    deviation = column["deviation"] * math.sqrt(values / (values - 1)) if values > 1 else None
+    text = f"{figure(column['mean'])} ({figure(deviation)})"
+    return f"{text}, in part" if column["mean_withheld"] else text

@@ -48,8 +48,9 @@ def _time_left(status: Mapping[str, Any]) -> str:
 
 def _frame(status: Mapping[str, Any]) -> Group:
     head = Table.grid(padding=(0, 2))
+    done = f"sum {status['sums']}" if "sums" in status else f"round {status['round']}/{status['rounds']}"
     head.add_row(
-        Text(f"round {status['round']}/{status['rounds']}", style="bold", no_wrap=True),
+        Text(done, style="bold", no_wrap=True),
         ProgressBar(max(1, status["rounds"]), status["round"], width=30),
         Text(_time_left(status), no_wrap=True),
         Text(status["phase"], style="dim", no_wrap=True),

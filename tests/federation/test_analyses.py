@@ -180,6 +180,7 @@ def test_a_submitted_cox_model_comes_back_with_its_report(consortium, cli, tmp_p
     [run] = user.submit(pack(write_job(tmp_path, job), []))
     wait_until(lambda: user.run(run).state in ("finished", "failed"))
     assert user.run(run).state == "finished", user.run(run).error
+    assert not user.run(run).rounds
     user.fetch(run, tmp_path / "fetched")
     assert json.loads((tmp_path / "fetched/analysis.json").read_text())["events"] == patients(100)["died"].sum()
     assert "Hazard ratio" in (tmp_path / "fetched/report.html").read_text()

@@ -106,7 +106,10 @@ class RelayedService(Service):
         with suppress(FedloomError):
             while not is_last:
                 is_last = self._stopped.wait(_PROGRESS_SECONDS if told else 0)
-                progress = link.Progress.model_validate(self._status())
+                status = self._status()
+                if "sums" in status:  # an analysis has no rounds, and needs far fewer sums than it may ask for
+                    status = {"phase": status["phase"]}
+                progress = link.Progress.model_validate(status)
                 if progress != told:
                     self._coordinator.ask(progress)
                     told = progress

@@ -3,7 +3,7 @@
     python benchmarks/relay_containers.py IMAGE tinyshakespeare.txt
 
 IMAGE is fedloom's, built with `--build-arg EXTRAS=llm`. The model comes from the Hugging Face Hub, and the containers
-get it read-only, on a network that nothing leaves. It takes about 14 GB of memory. Needs the `dev` extra.
+get it read-only, on a network that nothing leaves. It takes about 15 GB of memory. Needs the `dev` extra.
 """
 
 import contextlib
@@ -29,9 +29,11 @@ JOB = {
         "data": "text.txt",
         "partition": {"name": "iid", "clients": WORKERS},
         "max_length": 32,
+        "holdout": 0.03,
     },
     "rounds": 2,
-    "client": {"optimizer": {"name": "sgd", "lr": 0.003}, "steps": 2, "batch_size": 1},
+    "client": {"optimizer": {"name": "sgd", "lr": 0.003}, "clip": 1.0, "steps": 2, "batch_size": 1},
+    "eval": {"every": 2, "batch_size": 4},
     "cluster": {"device": "cpu"},
     "out": "/app/runs/run",
 }
@@ -67,9 +69,9 @@ def containers(image, job_folder):
 def describe(name, container, target):
     print(container.wait(), file=sys.stderr)
     run = container.copy(JOB["out"], target)
-    rounds = [line for line in lines(run) if line["round"]]
-    losses = " and ".join(f"{line['train']['loss']:.4f}" for line in rounds)
-    moved = " | ".join(f"{rounds[-1][key] / 1e6:,.0f} MB" for key in ("bytes_down", "bytes_up"))
+    first, *_, last = lines(run)
+    losses = f"{first['test']['loss']:.4f} to {last['test']['loss']:.4f}"
+    moved = " | ".join(f"{last[key] / 1e6:,.0f} MB" for key in ("bytes_down", "bytes_up"))
     digest = hashlib.sha256(bits(run)).hexdigest()[:16]
     print(f"| {name} | {losses} | {moved} | `{digest}` |", flush=True)
     return digest

@@ -1,4 +1,4 @@
-"""How many workers one master can feed, computed from the master's measured CPU time."""
+"""How many workers one master can feed without the relay, computed from the master's measured CPU time."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -183,7 +183,7 @@ def _undisturbed(scenario, world, round, folder):
     asked = [work for work in round.request.work if present.intersection(work.clients) or not scenario.secure]
     request = Request([replace(work, stateful=False) for work in asked])
     total = plan.reducer.collect(round.number, [request], _Undisturbed(connections, in_scale_only))
-    return plan.reducer.updates(total, SimpleNamespace(state={}))["parameters"].numpy()
+    return plan.reducer.updates(total, SimpleNamespace(state={}, round=round.number))["parameters"].numpy()
 
 
 def _in_float64(scenario, round):

@@ -41,6 +41,16 @@ class AxisOption(StrEnum):
     SIMULATED = "simulated"
 
 
+def _pairs(option: str, given: list[str] | None, example: str) -> dict[str, str] | None:
+    pairs = {}
+    for text in given or []:
+        key, _, value = text.partition("=")
+        if not (key and value):
+            raise InputError(f"{option} is {text!r:.80}. Write it as in {option} {example}.")
+        pairs[key] = value
+    return pairs or None
+
+
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, finished or not.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
@@ -58,6 +68,10 @@ def report(
     tune: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key that is tuned. Repeatable.")] = None,
     target: Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Adds the rounds and bytes to it.")] = None,
     against: Annotated[str | None, typer.Option(metavar="METHOD", help="Adds differences from this one.")] = None,
+    pivot: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Its values become columns.")] = None,
+    name: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Renames a key, value or metric.")] = None,
+    unit: Annotated[list[str] | None, typer.Option(metavar="NAME=UNIT", help="Shows a column in % or MB.")] = None,
+    bold: Annotated[bool | None, typer.Option(help="Marks each column's best figure, as by default.")] = None,
     digits: Annotated[int | None, typer.Option(metavar="N", help="Decimal places in the table.")] = None,
 ) -> None:
     """Write one HTML page that compares runs and needs no network, and tables and figures for a paper."""
@@ -73,6 +87,10 @@ def report(
         "tune": tune or None,
         "target": target,
         "against": against,
+        "pivot": pivot or None,
+        "names": _pairs("--name", name, "fedavg=FedAvg"),
+        "units": _pairs("--unit", unit, "test.accuracy=%"),
+        "bold": bold,
         "digits": digits,
     }
     asked = {key: value for key, value in options.items() if value is not None}

@@ -62,7 +62,7 @@ def test_points_lie_at_their_ticks(tmp_path):
     for by, label, last in (("round", "round", "2"), ("time", "seconds", "4"), ("bytes", "kB up and down", "3")):
         chart = comparison.charts(by)["test/loss"]
         x, y = ({text: at for at, text in axis.ticks} for axis in (chart.x, chart.y))
-        assert (chart.x_label, chart.curves[0]["end"]) == (label, (x[last], y["2"]))
+        assert (chart.x_label, chart.curves[0]["marks"]) == (label, [(x[last], y["2"])])
         assert y["4"] < y["2"]
 
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from fedloom.config.section import Section, input_error, listed
 
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+Unit = Literal["%", "B", "kB", "MB", "GB", "TB"]
 
 _TARGET = re.compile(r"([^<>=]*[^<>= ]) *([<>]?)= *([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?)")
 
@@ -36,7 +37,16 @@ class TableSettings(Section):
     """Adds the rounds and bytes until a metric first reaches a value."""
     against: str | None = None
     """A method whose value under the same seed is taken from each, in a second set of columns."""
-    digits: Annotated[int, Field(ge=0, le=17)] = 3
+    pivot: Names = ()
+    """Keys whose values become columns."""
+    names: dict[str, Annotated[str, Field(min_length=1, max_length=200)]] = Field(default={})
+    """What to print in the place of a key, a value, a `key=value` or a metric."""
+    units: dict[str, Unit] = Field(default={})
+    """By a column's title or metric, its unit."""
+    bold: bool = True
+    """Whether each column's best figure is bold."""
+    digits: Annotated[int, Field(ge=0, le=17)] | None = None
+    """Decimal places. The default is 3, and 1 for rounds, seconds and figures with a unit."""
 
     @field_validator("target")
     @classmethod
@@ -53,6 +63,11 @@ class TableSettings(Section):
         metric, sign, value = found.groups()
         mode = {"<": "min", ">": "max"}.get(sign)
         return Target(metric, mode, float(value))
+
+    def overridden(self, asked: Mapping[str, Any]) -> "TableSettings":
+        """Names and units are added to those that it has, and anything else is replaced."""
+        own = self.model_dump()
+        return table_settings(own | dict(asked) | {key: own[key] | asked.get(key, {}) for key in ("names", "units")})
 
 
 def table_settings(given: Any) -> TableSettings:

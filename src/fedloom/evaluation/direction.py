@@ -26,10 +26,14 @@ def lower_is_better(name: str, mode: str | None = None) -> bool:
     return mode == "min" if mode else _has(_LOWER, name)
 
 
+def is_clear(name: str) -> bool:
+    """Whether the name's words point one way, and only one."""
+    return _has(_LOWER, name) != _has(_HIGHER, name)
+
+
 def say_guess(name: str, key: str) -> None:
     """Log which direction is taken as better, and that `key` sets it. It warns unless the name is well known."""
     lower = _has(_LOWER, name)
-    is_clear = lower != _has(_HIGHER, name)  # its words point one way, and only one
-    level = logging.INFO if is_clear else logging.WARNING
+    level = logging.INFO if is_clear(name) else logging.WARNING
     better, other = ("lower", "max") if lower else ("higher", "min")
     log.log(level, "taking a %s %s as better. If that is wrong, set %s: %s", better, name, key, other)

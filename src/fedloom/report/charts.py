@@ -15,6 +15,7 @@ TOP = 8
 BOTTOM = 184
 _MAX_POINTS = 300
 _BINS = 20
+_MARKS = 4
 #: Larger values are drawn as this, so that differences between them stay finite.
 _HUGE = 1e100
 
@@ -106,18 +107,22 @@ class LineChart:
         self.y = ChartAxis([*unit, *y_covers, *heights], BOTTOM, TOP)
         self.diagonal = " ".join(f"{self.x.place(end)},{self.y.place(end)}" for end in unit)
         shown = {colour: _thinned(curve) for colour, curve in curves.items() if curve}
+        # On a survival curve, a reader would take marks for censored cases.
+        self._marks_along = len(shown) > 1 and not steps
         self.curves = [self._drawn(colour, _in_steps(curve) if steps else curve) for colour, curve in shown.items()]
 
     def _drawn(self, colour: int, points: Sequence[CurvePoint]) -> dict[str, object]:
         def path(pairs: list[tuple[float, float]]) -> str:
             return " ".join(f"{self.x.place(x)},{self.y.place(y)}" for x, y in pairs)
 
+        stride = math.ceil(len(points) / _MARKS)
+        along = points[colour % stride : -1 : stride] if self._marks_along else []
         outline = [(point.x, point.high) for point in points] + [(point.x, point.low) for point in reversed(points)]
         return {
             "colour": colour,
             "line": path([(point.x, point.y) for point in points]),
             "band": path(outline) if any(point.low < point.high for point in points) else "",
-            "end": (self.x.place(points[-1].x), self.y.place(points[-1].y)),
+            "marks": [(self.x.place(point.x), self.y.place(point.y)) for point in (*along, points[-1])],
         }
 
 

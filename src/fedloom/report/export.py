@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from fedloom.config.grid import value_text
 from fedloom.errors import FedloomError, InputError
 from fedloom.report.comparison import Comparison
+from fedloom.report.layout import Layout, TableText
 from fedloom.report.table import Table
 from fedloom.system.text import printable
 
@@ -24,9 +26,17 @@ _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     # After the \\ that ends a row, these two would be read as its options.
     "[": "{[}",
     "*": "{*}",
-    "±": r"$\pm$",
+    # The default font has no straight quotes of its own.
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
     "–": "--",
+    "−": "$-$",
 }
+#: pdflatex knows these signs, and Greek letters, only as commands for formulas.
+_MATHS = {"±": "pm", "≤": "le", "≥": "ge", "≈": "approx", "∞": "infty", "↑": "uparrow", "↓": "downarrow"}
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_MATHS |= {letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda") for letter in _GREEK}
+_LATEX |= {sign: f"$\\{name.title() if sign.isupper() else name}$" for sign, name in _MATHS.items()}
 
 
 def run_rows(comparison: Comparison, table: Table) -> list[dict[str, Any]]:
@@ -70,11 +80,13 @@ def runs_as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def as_csv(table: Table) -> str:
+    """For programs: it has the job's own keys, and no units."""
     head = [f"{title} {part}" for title in table.titles for part in ("mean", "deviation", "n")]
-    rows: list[list[Any]] = [["method", "setting", "seeds", *head]]
+    labels = ["method", "setting", "pivot"] if table.settings.pivot else ["method", "setting"]
+    rows: list[list[Any]] = [[*labels, "seeds", *head]]
     for row in (row for row in table.rows if row.picked):
         numbers = [part for cell in table.cells(row) for part in (cell.mean, cell.deviation, len(cell.values))]
-        rows.append([row.method, row.setting, len(row.entries), *numbers])
+        rows.append([*(getattr(row, label).plain for label in labels), len(row.entries), *numbers])
     return csv_text(rows)
 
 
@@ -82,24 +94,57 @@ def _one_line(text: str) -> str:
     return printable(text.replace("\n", " "))
 
 
-def as_latex(table: Table) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(sign, sign) for sign in _one_line(text))
+def _latex_text(text: str) -> str:
+    apart = re.findall(r"--+|''+|.", _one_line(text))  # TeX would join these into dashes and quotes
+    return "".join(_LATEX.get(signs, "{}".join(signs)) for signs in apart)
 
-    lines = table.text()
-    head, *rows = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
-    numbers = len(table.titles) + 1  # and the seeds
-    alignment = "l" * (len(lines[0]) - numbers) + "r" * numbers
-    comments = [f"% {_one_line(note)}" for note in [r"Needs \usepackage{booktabs}.", *table.notes]]
-    body = [r"\toprule", head, r"\midrule", *rows, r"\bottomrule"]
+
+def _latex_line(line: list[TableText], words: int) -> str:
+    cells = []
+    for place, (text, bold) in enumerate(line):
+        cell = _latex_text(text if place < words else text.replace("-", "−"))
+        cells.append(rf"\textbf{{{cell}}}" if bold else cell)
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_head(layout: Layout) -> list[str]:
+    """With a pivot, each metric's title spans the columns of its values."""
+    if not layout.pivots:
+        return [" & ".join(map(_latex_text, layout.head)) + r" \\"]
+    width = len(layout.pivots)
+    spans = [rf"\multicolumn{{{width}}}{{c}}{{{_latex_text(title)}}}" for title in layout.titles]
+    starts = range(len(layout.labels) + 1, len(layout.head) + 1, width)
+    return [
+        " & ".join([""] * len(layout.labels) + spans) + r" \\",
+        " ".join(rf"\cmidrule(lr){{{start}-{start + width - 1}}}" for start in starts),
+        " & ".join(map(_latex_text, layout.labels + layout.pivots * len(layout.titles))) + r" \\",
+    ]
+
+
+def as_latex(table: Table) -> str:
+    layout = Layout(table)
+    alignment = "l" * layout.words + "r" * (len(layout.head) - layout.words)
+    rows = [_latex_line(line, layout.words) for line in layout.lines]
+    body = [r"\toprule", *_latex_head(layout), r"\midrule", *rows, r"\bottomrule"]
+    needs = r"Needs \usepackage{booktabs}."
+    if letters := sorted({sign for line in body for sign in line if not sign.isascii()}):
+        needs += f" It also needs a font with {' '.join(letters)}."
+    comments = [f"% {_one_line(note)}" for note in [needs, *layout.notes]]
     return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
 
 
+def _markdown_text(text: str, bold: bool = False) -> str:
+    # An underscore within a word is no markup.
+    escaped = re.sub(r"[\\|<\[`*~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    return f"**{escaped}**" if bold else escaped
+
+
 def as_markdown(table: Table) -> str:
-    lines = [[re.sub(r"[\\|<\[`*]", r"\\\g<0>", _one_line(cell)) for cell in line] for line in table.text()]
-    head, *rows = (f"| {' | '.join(line)} |" for line in lines)
-    notes = ["", *map(_one_line, table.notes)] if table.notes else []
-    return "\n".join([head, "|" + "---|" * len(lines[0]), *rows, *notes, ""])
+    layout = Layout(table)
+    head = f"| {' | '.join(map(_markdown_text, layout.head))} |"
+    rows = [f"| {' | '.join(_markdown_text(*cell) for cell in line)} |" for line in layout.lines]
+    notes = ["", *map(_markdown_text, layout.notes)] if layout.notes else []
+    return "\n".join([head, "|" + "---|" * len(layout.head), *rows, *notes, ""])
 
 
 TABLE_FORMATS: dict[str, Callable[[Table], str]] = {".csv": as_csv, ".tex": as_latex, ".md": as_markdown}

@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from fedloom.config.table import table_settings
 from fedloom.errors import InputError
 from fedloom.report import charts, export, scores, wording
 from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
 from fedloom.report.figure import FIGURE_FORMATS, as_figure
+from fedloom.report.layout import Layout
 from fedloom.report.record import RunHistory
 from fedloom.report.run import numbers_in
 from fedloom.report.status_file import folder_status
@@ -101,6 +101,7 @@ def templates() -> jinja2.Environment:
         "client_views": clients,
         "confusion_view": confusion,
         "folder_status": folder_status,
+        "layout": Layout,
         "scores": scores,
     }
     for function in (
@@ -155,7 +156,7 @@ def write_report(
     comparison = Comparison(runs)
     if not comparison.records:
         raise InputError(f"no point of {runs[0]} has begun, so there is nothing to report. Run the sweep.")
-    table = Table(comparison, table_settings(comparison.table_settings.model_dump() | dict(asked)))
+    table = Table(comparison, comparison.table_settings.overridden(asked))
     if table.mistakes and asked:
         raise InputError(table.mistakes[0])
     _warn_of(table)
@@ -178,6 +179,8 @@ def _write_csv_tables(comparison: Comparison, folder: Path) -> None:
 def _warn_of(table: Table) -> None:
     for mistake in table.mistakes:
         log.warning("the sweep's table: %s", mistake)
+    for unused in table.unused:
+        log.warning("%s", unused)
 
 
 def write_sweep_results(folder: Path) -> Table:

@@ -1,19 +1,18 @@
 """A paper's table: a row for each method at its best setting, with the mean and the deviation over seeds."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedloom.config.grid import VARIANT, value_text
 from fedloom.config.jobfile import flatten
 from fedloom.config.table import TableSettings, Target
 from fedloom.errors import suggest
-from fedloom.evaluation.direction import lower_is_better
-from fedloom.evaluation.history import SECTIONS
+from fedloom.evaluation.direction import is_clear, lower_is_better
+from fedloom.evaluation.history import EPSILONS, SECTIONS
 from fedloom.privacy.totals import describe_total
 from fedloom.report.comparison import ComparedRun, Comparison
 from fedloom.report.record import RunHistory
@@ -48,12 +47,20 @@ class Cell:
         return len(self.values) == self.seeds
 
 
+class Label(NamedTuple):
+    #: In the job's own keys and values.
+    plain: str
+    #: With the table's `names` in their place.
+    named: str
+
+
 @dataclass
 class Row:
-    """One setting of one method."""
+    """One setting of one method, at one value of the pivot."""
 
-    method: str
-    setting: str
+    method: Label
+    setting: Label
+    pivot: Label
     entries: list[ComparedRun]
     picked: bool = True
 
@@ -77,12 +84,25 @@ def to_target(record: RunHistory, target: Target, cost: str) -> float | None:
     return None if record.run.protects_clients else getattr(record.moments[round], cost)  # privacy hides the costs
 
 
-def _words(values: dict[str, Any]) -> str:
-    def word(key: str, value: Any) -> str:
-        alone = key in (VARIANT, "algorithm", "algorithm.name")
-        return value_text(value) if alone else f"{key.removesuffix('.name')}={value_text(value)}"
+def is_in_bytes(name: str) -> bool:
+    return "bytes" in name.split("_")
 
-    return ", ".join(word(key, value) for key, value in values.items())
+
+def _is_cost(name: str) -> bool:
+    return name in TO_TARGET or name in EPSILONS or is_in_bytes(name)
+
+
+def best_of(name: str) -> Callable[..., Any] | None:
+    """`min` or `max`, or None if the metric's name does not tell which is better."""
+    if _is_cost(name):
+        return min
+    if not is_clear(name):
+        return None
+    return min if lower_is_better(name) else max
+
+
+def _is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def _with_sweeps(entries: list[ComparedRun]) -> list[Path]:
@@ -100,6 +120,8 @@ class Table:
         self._records = comparison.records
         #: What a reader must know of the rows.
         self.notes: list[str] = []
+        #: All that `names` could give another name.
+        self._nameable: set[str] = set()
         self.rows = [row for group in comparison.groups for row in self._rows(group)]
         self._known = sorted({name for record in self._records for name in record.last})
         scores = [name for name in comparison.dotted_metrics if name.startswith(_SCORES)]
@@ -110,9 +132,11 @@ class Table:
         self.columns |= {name.replace("_", " "): (name,) for name in self.costs}
         #: What the user should mend.
         self.mistakes = self._unknown_names(comparison)
-        methods: dict[str, list[Row]] = {}
+        #: What has no effect, perhaps because only a part of a sweep has run.
+        self.unused = self._unused_names()
+        methods: dict[tuple[Label, Label], list[Row]] = {}
         for row in self.rows:
-            methods.setdefault(row.method, []).append(row)
+            methods.setdefault((row.method, row.pivot), []).append(row)
         for rows in methods.values():
             if len(rows) > 1 and settings.select != "none":
                 self._pick(rows)
@@ -120,16 +144,20 @@ class Table:
         self.spent = [f"{text[0].upper()}{text[1:]}." for text in describe_total(_with_sweeps(comparison.entries))]
         self.notes += self.spent
         self.titles = list(self.columns)
-        #: The row that `against` names.
-        self._rival: Row | None = None
+        #: By the pivot's value, the row that `against` names.
+        self._rivals: dict[Label, Row] = {}
         if settings.against is not None:
-            rivals = [row for row in methods.get(settings.against, []) if row.picked]
-            if len(rivals) == 1:
-                self._rival = rivals[0]
-                self.titles += [f"{title}, less {settings.against}" for title in self.columns]
-            else:
-                hint = "" if rivals else suggest(settings.against, methods)[:300]
-                self.mistakes.append(f"against: {len(rivals)} rows have the method '{settings.against:.80}'. {hint}")
+            self._find_rivals(settings.against)
+
+    def _find_rivals(self, method: str) -> None:
+        rivals = [row for row in self.rows if row.picked and method in row.method]
+        by_pivot = {row.pivot: row for row in rivals}
+        if rivals and len(by_pivot) == len(rivals):
+            self._rivals = by_pivot
+            self.titles += [f"{title}, less {method}" for title in self.columns]
+        else:
+            hint = "" if rivals else suggest(method, {row.method.plain for row in self.rows})[:300]
+            self.mistakes.append(f"against: {len(rivals)} rows have the method '{method:.80}'. {hint}")
 
     def _rows(self, entries: list[ComparedRun]) -> list[Row]:
         """One row for a setting, or one for each version of the user's code if that was edited between the seeds."""
@@ -143,7 +171,8 @@ class Table:
         rows = []
         for code, part in by_code.items():
             row = self._row(part)
-            row.method += ", code unknown" if code is None else f", code {code:08x}"
+            version = ", code unknown" if code is None else f", code {code:08x}"
+            row.method = Label(row.method.plain + version, row.method.named + version)
             rows.append(row)
         return rows
 
@@ -151,35 +180,63 @@ class Table:
         def tuned(key: str) -> bool:
             if self.settings.tune is None:
                 return key.startswith(_TUNED) and not key.endswith(".name")
-            return any(f"{key}.".startswith(f"{given}.") for given in self.settings.tune)
+            return _is_under(key, self.settings.tune)
 
+        def pivoted(key: str) -> bool:
+            return _is_under(key, self.settings.pivot)
+
+        job = next((entry.record.run.settings for entry in entries if entry.record), {})
         values = {key: value for key, value in flatten(entries[0].setting).items() if key != "seed"}
-        method = _words({key: value for key, value in values.items() if not tuned(key)})
-        algorithm = next((entry.record.run.settings.get("algorithm.name") for entry in entries if entry.record), "")
-        setting = _words({key: value for key, value in values.items() if tuned(key)})
+        pivot = {key: values.pop(key) for key in list(values) if pivoted(key)}
+        # A variant may fix a key that the others sweep.
+        pivot = pivot or {key: value for key, value in job.items() if pivoted(key) and value is not None}
+        method = {key: value for key, value in values.items() if not tuned(key)}
+        setting = {key: value for key, value in values.items() if tuned(key)}
         if not method:
-            method = "any" if tuned("algorithm.name") else str(algorithm).rpartition(":")[2]
-        return Row(method, setting, entries)
+            is_any = tuned("algorithm.name") or pivoted("algorithm.name") or pivoted(VARIANT)
+            method = {"algorithm": "any" if is_any else str(job.get("algorithm.name", "")).rpartition(":")[2]}
+        return Row(self._label(method), self._label(setting), self._label(pivot), entries)
+
+    def _label(self, values: dict[str, Any]) -> Label:
+        words = [self._word(key.removesuffix(".name"), value_text(value)) for key, value in values.items()]
+        return Label(", ".join(word.plain for word in words), ", ".join(word.named for word in words))
+
+    def _word(self, key: str, value: str) -> Label:
+        if key in (VARIANT, "algorithm"):
+            return Label(value, self.name_of(value))
+        plain = f"{key}={value}"
+        self._nameable.add(plain)
+        return Label(plain, self.settings.names.get(plain, f"{self.name_of(key)}={self.name_of(value)}"))
+
+    def name_of(self, text: str) -> str:
+        self._nameable.add(text)
+        return self.settings.names.get(text, text)
 
     def measure(self, names: Sequence[str], record: RunHistory) -> float | None:
         """The run's value of the first of these metrics that it has."""
         goal = self.settings.goal
         for name in names:
-            value = to_target(record, goal, TO_TARGET[name]) if goal and name in TO_TARGET else record.value(name)
+            if goal and name in TO_TARGET:
+                value = to_target(record, goal, TO_TARGET[name])
+            elif name == "bytes":
+                value = None if record.run.protects_clients else record.bytes
+            else:
+                value = record.value(name)
             if value is not None:
                 return value
         return None
 
     def cells(self, row: Row) -> list[Cell]:
         """One for each of the `titles`."""
-        measures = [self.measure, self._lead] if self._rival else [self.measure]
+        measures: list[Callable[..., float | None]]
+        measures = [self.measure, partial(self._lead, row.pivot)] if self._rivals else [self.measure]
         return [row.cell(partial(measure, names)) for measure in measures for names in self.columns.values()]
 
-    def _lead(self, names: Sequence[str], record: RunHistory) -> float | None:
+    def _lead(self, pivot: Label, names: Sequence[str], record: RunHistory) -> float | None:
         """How far the run is above the rival's run of the same seed."""
-        assert self._rival is not None
+        others = self._rivals[pivot].finished if pivot in self._rivals else []
         seed = record.run.settings.get("seed")
-        rival = next((other for other in self._rival.finished if other.run.settings.get("seed") == seed), None)
+        rival = next((other for other in others if other.run.settings.get("seed") == seed), None)
         ours = self.measure(names, record)
         theirs = self.measure(names, rival) if rival else None
         return None if ours is None or theirs is None else ours - theirs
@@ -195,7 +252,7 @@ class Table:
             # A setting that lacks a value for some seed, as after diverging, cannot be the best.
             means = {at: cell.mean or 0 for at, cell in enumerate(cells) if cell.whole}
             if means:
-                lowest = name in TO_TARGET or lower_is_better(name)
+                lowest = _is_cost(name) or lower_is_better(name)
                 choose = min if lowest else max
                 best = choose(means, key=means.__getitem__)
                 for at, row in enumerate(rows):
@@ -226,8 +283,8 @@ class Table:
             wanted.append((select,))
         mistakes = []
         for names in wanted:
-            is_cost = goal and names[0] in TO_TARGET
-            if not is_cost and all(self.measure(names, record) is None for record in self._records):
+            is_to_target = goal and names[0] in TO_TARGET
+            if not is_to_target and all(self.measure(names, record) is None for record in self._records):
                 mistakes.append(f"no run has the metric '{names[0]:.80}'. {suggest(names[0], self._known)[:300]}")
         if goal and not any(record.series(goal.metric) for record in self._records):
             hint = suggest(goal.metric, comparison.dotted_metrics)[:300]
@@ -235,38 +292,20 @@ class Table:
         keys = {key for entry in comparison.entries for key in flatten(entry.values)}
         keys |= {key for record in self._records for key in record.run.settings}
         for key in self.settings.tune or ():
-            if not any(f"{known}.".startswith(f"{key}.") for known in keys):
+            if not any(_is_under(known, [key]) for known in keys):
                 mistakes.append(f"tune: no run has the key '{key:.80}'. {suggest(key, keys)[:300]}")
+        varied = {key for entry in comparison.entries for key in flatten(entry.setting)}
+        for key in self.settings.pivot:
+            if not any(_is_under(known, [key]) for known in varied):
+                hint = suggest(key, varied)[:300] if varied else ""
+                mistakes.append(f"pivot: the rows do not differ in the key '{key:.80}'. {hint}")
         return mistakes
 
-    def text(self, all_rows: bool = False) -> list[list[str]]:
-        """A head and rows, as people read them."""
-        rows = [row for row in self.rows if all_rows or row.picked]
-        digits = [1 if names[0] in TO_TARGET else self.settings.digits for names in self.columns.values()]
-        lines = [["Method", "Setting", "Seeds", *self.titles]]
-        for row in rows:
-            done = len(row.finished)
-            seeds = len(row.entries)
-            cells = [_cell_text(cell, places, done) for cell, places in zip(self.cells(row), cycle(digits))]
-            lines.append([row.method, row.setting, str(seeds) if done == seeds else f"{done} of {seeds}", *cells])
-        if not any(row.setting for row in rows):
-            for line in lines:
-                del line[1]
-        return lines
-
-
-def _cell_text(cell: Cell, digits: int, finished: int) -> str:
-    if cell.mean is None:
-        return "–"
-    if abs(cell.mean) >= 1e15:
-        form = ".3g"
-    elif abs(cell.mean) >= 1000:
-        form = ",.0f"
-    else:
-        form = f",.{digits}f"
-    text = f"{cell.mean:{form}}"
-    if cell.deviation is not None:
-        text += f" ± {cell.deviation:{form}}"
-    if len(cell.values) < finished:
-        text += f" ({len(cell.values)} of {finished})"
-    return text
+    def _unused_names(self) -> list[str]:
+        columns = {*self.columns, *(name for names in self.columns.values() for name in names)}
+        return [
+            f"{option}: the table has no '{key:.80}'. {suggest(key, known)[:300]}"
+            for option, known in (("names", self._nameable | columns), ("units", columns))
+            for key in getattr(self.settings, option)
+            if key not in known
+        ]

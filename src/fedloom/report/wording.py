@@ -7,6 +7,7 @@ from fedloom.config.jobfile import flatten
 from fedloom.evaluation.history import SECTIONS
 from fedloom.system.text import counted, printable, some_of
 
+BYTE_UNITS = {name: 1000**power for power, name in enumerate(("B", "kB", "MB", "GB", "TB"))}
 _WORKERS_SHOWN = 16
 _REASONS = {
     "rounds": "finished",
@@ -40,7 +41,7 @@ def shortened(text: str, length: int = 16) -> str:
 
 def byte_unit(size: float) -> tuple[str, int]:
     """The largest unit that `size` has one of."""
-    units = [(name, 1000**power) for power, name in enumerate(("B", "kB", "MB", "GB", "TB"))]
+    units = list(BYTE_UNITS.items())
     return next((unit for unit in reversed(units) if size >= unit[1]), units[0])
 
 

@@ -69,10 +69,14 @@ class _WarmServer(forkserver.ForkServer):
         self._has_started = True
 
 
+def language_server_with(*modules):
+    return _WarmServer([*_COMMON_MODULES, *_LANGUAGE_MODULES, *modules])
+
+
 _forks = multiprocessing.get_context("forkserver")
 forkserver.connect_to_new_process = _WarmServer(_COMMON_MODULES).connect_to_new_process
 #: For the fixture `warm_transformers`.
-language_server = _WarmServer(_COMMON_MODULES + _LANGUAGE_MODULES)
+language_server = language_server_with()
 
 
 def unsynced(descriptor):

@@ -106,8 +106,9 @@ def test_no_import_circle():
 
 @pytest.mark.parametrize("folder", ["master", "worker"])
 def test_the_engine_names_no_algorithm(folder):
+    names = "fedavg|scaffold|kseed|fedprox|fednova|feddyn|ditto|fedrep|ifca|krum|glm|kaplan|backdoor|sign_flip"
     for path in (ROOT / folder).rglob("*.py"):
-        assert not re.findall("fedavg|scaffold|kseed|fedprox|fednova|feddyn|ditto", path.read_text().lower()), path
+        assert not re.findall(names, path.read_text().lower()), path
 
 
 def test_every_package_is_installed():

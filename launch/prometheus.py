@@ -42,7 +42,7 @@ class Monitored(Collector):
 M = TypeVar("M", bound=Monitored)
 
 
-class Figures(Monitored):
+class MasterFigures(Monitored):
     """The figures come from the metrics lines, so none is shown that privacy has kept out of those.
 
     Counters start at 0 in each process, which Prometheus expects. Gauges go on from a resumed run's lines.
@@ -135,9 +135,9 @@ class _MetricsServer(socketserver.ThreadingTCPServer):
         log.debug("a request to --metrics failed", exc_info=True)  # a probe may hang up at any time
 
 
-def serving(address: str) -> AbstractContextManager[Figures]:
+def serving(address: str) -> AbstractContextManager[MasterFigures]:
     """For a master."""
-    return monitoring(address, Figures())
+    return monitoring(address, MasterFigures())
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from fedloom.secure.messages import MIN_SITES
 _LOSE_SITES = (features.TIMEOUT, features.SKIP_ON_ERROR, features.DROPOUT, features.BUFFERED)
 
 
-class Choice(NamedTuple):
+class SecureChoice(NamedTuple):
     found: JobFile
     #: Why the job has no secure sums, if it has none.
     why_plain: str = ""
@@ -35,32 +35,32 @@ class Choice(NamedTuple):
 
 def choose_sums(
     found: JobFile, members: int, enough: int | None, overwrite: bool, load: Callable[[JobFile], Program]
-) -> Choice:
+) -> SecureChoice:
     """`found` has all else that a federation implies. `enough` sites may start the run, if that is not all of them."""
     if defaults.chooses_aggregate(found.given):
-        return Choice(found, "the job sets server.aggregate")
+        return SecureChoice(found, "the job sets server.aggregate")
     secure = replace(found, job=found.job.replace(defaults.SECURE_SUMS), given=found.given.union(defaults.SECURE_SUMS))
     if earlier := earlier_run(found.job, overwrite):
         if stored.is_secure(flatten(yamlfile.read(earlier / "job.yaml"))):
-            return Choice(secure)
-        return Choice(found, "the run began without them")
+            return SecureChoice(secure)
+        return SecureChoice(found, "the run began without them")
     if found.job.round.min_sites:  # it asks for them, so what is in their way is an error
-        return Choice(secure)
+        return SecureChoice(secure)
     if members < MIN_SITES:
         whole = "the job names" if found.job.sites else "the federation has"
-        return Choice(found, f"a secure sum needs {MIN_SITES} sites, and {whole} {members}")
+        return SecureChoice(found, f"a secure sum needs {MIN_SITES} sites, and {whole} {members}")
     try:
         program = load(secure)
         _check_uploads(program)
     except InputError as refusal:  # if secure sums are not its cause, the plain job raises it too
-        return Choice(found, str(refusal))
+        return SecureChoice(found, str(refusal))
     algorithm = program.algorithm.build()
     # Some parts work under masks only in another way, which is for the user to choose.
     if part := setup_of(found.job, algorithm, program.task.cls).plan.needs(Need.SINGLE_DELTAS):
-        return Choice(found, f"{part} needs each client's own update")
+        return SecureChoice(found, f"{part} needs each client's own update")
     if reason := _why_sites_may_lack(setup_of(program.job, algorithm, program.task.cls), members, enough):
-        return Choice(found, reason)
-    return Choice(secure)
+        return SecureChoice(found, reason)
+    return SecureChoice(secure)
 
 
 def earlier_run(job: Job, overwrite: bool) -> Path | None:

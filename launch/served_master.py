@@ -6,7 +6,7 @@ from pathlib import Path
 from fedloom.config.job import ClusterSettings
 from fedloom.config.jobfile import JobFile, load_job
 from fedloom.federation.coordinator import FederationSettings
-from fedloom.federation.service.master_side import CoordinatorLink, RelayedGate, RelayedMembership, RelayedService
+from fedloom.federation.service.master_side import CoordinatorLink, ServedGate, ServedMembership, ServedService
 from fedloom.federation.service.store import RunPaths, StoredRun, Terms
 from fedloom.federation.user_calls import STATS_FILE
 from fedloom.launch.federation import Port, coordinate, count_of_sites
@@ -46,11 +46,11 @@ def main(parent: Parent, folder: Path, settings_json: str, run_json: str, token:
     paths = RunPaths(folder, run)
     found = _load(run, paths, settings)
     coordinator = CoordinatorLink(parent)
-    federation = RelayedMembership(folder, settings, run.submitter, coordinator).only(found.job.sites)
+    federation = ServedMembership(folder, settings, run.submitter, coordinator).only(found.job.sites)
 
     def open_port(cluster: ClusterSettings) -> Port:
-        gate = RelayedGate(federation, token)
-        return gate, RelayedService(cluster, gate, coordinator, _terms(found))
+        gate = ServedGate(federation, token)
+        return gate, ServedService(cluster, gate, coordinator, _terms(found))
 
     if not run.stats:
         coordinate(federation, found, open_port)

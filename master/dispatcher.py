@@ -19,7 +19,7 @@ from fedloom.errors import FedloomError
 from fedloom.master import batching
 from fedloom.master.membership import RemoteWorker
 from fedloom.master.relay.planner import Gather, RelayOrders, RelayPlanner
-from fedloom.master.relay.routes import BrokenLink, Download
+from fedloom.master.relay.routes import BrokenLink, RelayedDownload
 from fedloom.master.retries import Failures, RetryPolicy
 from fedloom.site import Site
 
@@ -276,7 +276,7 @@ class Dispatcher:
             else:
                 self._answer(ticket, result)
 
-    def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> None:
+    def note_download(self, download: RelayedDownload, outcome: float | BrokenLink, now: float) -> None:
         self.relay.note_download(download, outcome, now)
 
     def deliver_sum(self, gather: Gather, outcome: Staged | BrokenLink, now: float) -> None:

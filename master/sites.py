@@ -20,7 +20,7 @@ from fedloom.master.cancel import Cancel
 from fedloom.master.dispatcher import Action, Assign, Batch, Discard, Dispatcher, Fail, Recall, Suspend, Warn
 from fedloom.master.membership import RemoteWorker
 from fedloom.master.relay.planner import Gather
-from fedloom.master.relay.routes import BrokenLink, Download
+from fedloom.master.relay.routes import BrokenLink, RelayedDownload
 from fedloom.plan import Plan
 from fedloom.system.fault_points import fault_point
 from fedloom.system.text import some_of
@@ -218,7 +218,7 @@ class Sites:
             dispatcher.deliver(worker, results)
         self._cancel.wake()
 
-    def note_download(self, download: Download, outcome: float | BrokenLink) -> None:
+    def note_download(self, download: RelayedDownload, outcome: float | BrokenLink) -> None:
         with self._event() as dispatcher:
             dispatcher.note_download(download, outcome, self._clock())
 

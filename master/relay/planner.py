@@ -19,7 +19,7 @@ from fedloom.aggregation.sums import Weight, subtree_weight
 from fedloom.aggregation.tree import Subtree, number_leaves, width_for
 from fedloom.aggregation.work import Request, Result, Version, Work, trained_clients
 from fedloom.master.membership import RemoteWorker
-from fedloom.master.relay.routes import BrokenLink, Download, Routes
+from fedloom.master.relay.routes import BrokenLink, RelayedDownload, Routes
 from fedloom.master.relay.sum_tree import Branch, HeldSum, plan_branches
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
@@ -31,7 +31,7 @@ _MOST_HELD = 4
 class RelayOrders(NamedTuple):
     """What the relay adds to a batch."""
 
-    download: Download | None = None
+    download: RelayedDownload | None = None
     #: The name under which the worker is to hold the batch's sum. Empty if it uploads that.
     hold_as: str = ""
     #: The sums that it must go on holding.
@@ -48,7 +48,7 @@ class Gather:
     sent_at: float | None = None
 
 
-class Settled(NamedTuple):
+class SettledResults(NamedTuple):
     """Results whose sum is no longer held. Unless it has `arrived`, they will never count."""
 
     request: Request
@@ -73,7 +73,7 @@ class RelayPlanner:
         #: By open request, None if its sums are not relayed.
         self._requests: dict[Request, _Holdings | None] = {}
         self._gathers: list[Gather] = []
-        self._settled: list[Settled] = []
+        self._settled: list[SettledResults] = []
         #: By a failed link's sender: what to say once it has shown that it is not lost. None after the first time.
         self._warnings: dict[RemoteWorker, str] | None = {}
 
@@ -151,7 +151,7 @@ class RelayPlanner:
         holdings.held.append(held)
         holdings.unplanned.append(held)
 
-    def note_download(self, download: Download, outcome: float | BrokenLink, now: float) -> None:
+    def note_download(self, download: RelayedDownload, outcome: float | BrokenLink, now: float) -> None:
         """`outcome` is its seconds if all went well."""
         source = download.source
         if not isinstance(outcome, BrokenLink):
@@ -200,11 +200,11 @@ class RelayPlanner:
     def withdraw(self, request: Request) -> None:
         if holdings := self._requests.pop(request, None):
             self._gathers = [gather for gather in self._gathers if gather.request is not request]
-            self._settled += [Settled(request, one.results, arrived=False) for one in holdings.held]
+            self._settled += [SettledResults(request, one.results, arrived=False) for one in holdings.held]
 
     # What follows from the events
 
-    def advance(self, now: float, unanswered: Callable[[Request], int]) -> list[Settled]:
+    def advance(self, now: float, unanswered: Callable[[Request], int]) -> list[SettledResults]:
         """`unanswered` counts a request's pieces of work that have no result yet, with those whose sums are held."""
         self._routes.advance(now)
         for request, holdings in self._requests.items():
@@ -219,7 +219,7 @@ class RelayPlanner:
             if one.weight.size and not self._routes.relays(one.worker):
                 holdings.unplanned.remove(one)
                 holdings.held.remove(one)
-                self._settled.append(Settled(request, one.results, arrived=False))
+                self._settled.append(SettledResults(request, one.results, arrived=False))
         has_arrived = sum(len(one.results) for one in self._settled if one.request is request and one.arrived)
         is_trained = unanswered - has_arrived == sum(len(one.results) for one in holdings.held)
         most = max(Counter(one.worker for one in holdings.unplanned).values(), default=0)
@@ -250,4 +250,4 @@ class RelayPlanner:
         first.gathered = branch.subtree, branch.root.weight if branch.root else Weight()
         for result in others:
             result.is_summed = True
-        self._settled.append(Settled(request, [first, *others], arrived=True))
+        self._settled.append(SettledResults(request, [first, *others], arrived=True))

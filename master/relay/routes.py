@@ -24,14 +24,14 @@ _EVERYONE = "everyone"
 
 
 @dataclass(eq=False)
-class Download:
+class RelayedDownload:
     """One worker's copy of a version, which others may fetch from it while it arrives."""
 
     worker: RemoteWorker
     #: Only those who are told this can ask for the copy.
     name: str
     #: None for the master.
-    source: "Download | None"
+    source: "RelayedDownload | None"
     #: Whether it passes a worker that this one need not trust, so that it must be compared with the master's digest.
     needs_digest: bool
     #: From its first byte to its last. Unknown until then, and if the master had to step in.
@@ -56,7 +56,7 @@ class Routes:
         #: The version that each has or is getting.
         self._versions: dict[RemoteWorker, int] = {}
         #: Each worker's copy, with what tells its chain from others. The newest is last.
-        self._downloads: dict[RemoteWorker, tuple[Hashable, Download]] = {}
+        self._downloads: dict[RemoteWorker, tuple[Hashable, RelayedDownload]] = {}
         #: The ends of each link that has failed, and the time until which both use the master alone.
         self._detached: dict[frozenset[RemoteWorker], float] = {}
         self._failures: Counter[RemoteWorker] = Counter()
@@ -109,11 +109,11 @@ class Routes:
         self._detached[ends] = now + _DETACHED_SECONDS * 2 ** min(earlier, 10)
         self._failures.update(ends)
 
-    def is_slow(self, download: Download) -> bool:
+    def is_slow(self, download: RelayedDownload) -> bool:
         source = download.source
         return source is not None and math.inf > download.seconds > _SLOW_FACTOR * source.seconds + _SLOW_SECONDS
 
-    def route(self, worker: RemoteWorker, version: Version, is_worth_it: bool) -> Download | None:
+    def route(self, worker: RemoteWorker, version: Version, is_worth_it: bool) -> RelayedDownload | None:
         """Call it for all work that a worker gets. None if it has the version, or is to get it in the usual way."""
         if version is NO_MODEL or self._versions.get(worker) == version.number:
             return None
@@ -129,13 +129,13 @@ class Routes:
         needs_digest = source is not None and (
             source.needs_digest or self._trusted(source.worker) != self._trusted(worker)
         )
-        download = Download(worker, secrets.token_hex(16), source, needs_digest)
+        download = RelayedDownload(worker, secrets.token_hex(16), source, needs_digest)
         self._downloads[worker] = chain, download
         return download
 
-    def _source(self, worker: RemoteWorker, chain: Hashable) -> Download | None:
+    def _source(self, worker: RemoteWorker, chain: Hashable) -> RelayedDownload | None:
         """The newest copy on the worker's own host, or else the first copy on the newest host."""
-        first_on: dict[str, Download] = {}
+        first_on: dict[str, RelayedDownload] = {}
         nearby = None
         for its_chain, download in self._downloads.values():
             if its_chain != chain or not self.is_attached(download.worker):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from fedloom.aggregation.staging import Staged
 from fedloom.master.membership import RemoteWorker
 from fedloom.master.relay.planner import Gather
-from fedloom.master.relay.routes import BrokenLink, Download
+from fedloom.master.relay.routes import BrokenLink, RelayedDownload
 from fedloom.master.relay.sum_tree import Addition, HeldSum
 from fedloom.model.tensors import Tensors, memory_of
 from fedloom.plan import Plan
@@ -19,7 +19,7 @@ from fedloom.transport.channel import Channel, Faulty
 from fedloom.transport.link import Link
 from fedloom.transport.wire import Spec, describe
 
-OnDownload = Callable[[Download, float | BrokenLink], None]
+OnDownload = Callable[[RelayedDownload, float | BrokenLink], None]
 
 
 class _Digests:
@@ -51,7 +51,13 @@ def _broken_link(report: pb.Relayed) -> BrokenLink:
 
 
 def send_model(
-    channel: Channel, link: Link, work: pb.Work, version: int, tensors: Tensors, download: Download, note: OnDownload
+    channel: Channel,
+    link: Link,
+    work: pb.Work,
+    version: int,
+    tensors: Tensors,
+    download: RelayedDownload,
+    note: OnDownload,
 ) -> int:
     """Send the work, and whatever of its model the worker does not get from another. Gives the bytes that were sent."""
     broadcast = work.broadcast

@@ -8,7 +8,7 @@ from fedloom.errors import InputError
 from fedloom.federation import identity
 from fedloom.federation.calls import JobPoll, Poll
 from fedloom.federation.service import presence, scheduler
-from fedloom.federation.service.master_link import Progress
+from fedloom.federation.service.master_link import ProgressReport
 from fedloom.federation.service.masters import Endpoint, Exit
 from fedloom.federation.service.store import Store, StoredRun, Terms
 
@@ -31,7 +31,7 @@ class Rig:
 
     def _start_master(self, federation, run, on_change):
         master = SimpleNamespace(endpoint=None, exit=None, stopping=False, has_loaded=True, since=self.now)
-        master.progress = Progress(round=run.round)
+        master.progress = ProgressReport(round=run.round)
         master.stop = lambda: setattr(master, "stopping", True)
         self.masters[run.id] = master
         return master
@@ -67,7 +67,7 @@ class Rig:
         self.settle()
 
     def train(self, id, round):
-        self.masters[id].progress = Progress(round=round, phase="training")
+        self.masters[id].progress = ProgressReport(round=round, phase="training")
         self.settle()
 
     def states(self):

@@ -1,13 +1,13 @@
 """Simulated bad clients, against which a robust rule is measured."""
 
 from fedloom.attacks.attack import Attack
-from fedloom.attacks.deltas import Alie, Scale, SignFlip
+from fedloom.attacks.deltas import Alie, ScaleDelta, SignFlip
 from fedloom.attacks.poisoning import Backdoor, LabelFlip
 from fedloom.config.job import Job
 
 _KINDS: dict[str, type[Attack]] = {
     "sign_flip": SignFlip,
-    "scale": Scale,
+    "scale": ScaleDelta,
     "alie": Alie,
     "label_flip": LabelFlip,
     "backdoor": Backdoor,

@@ -16,7 +16,7 @@ from fedloom.config.job import Job
 from fedloom.site import Site
 
 
-class Scale(Attack):
+class ScaleDelta(Attack):
     pass
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fedloom.federation.audit import Audit
 from fedloom.federation.calls import MAX_REASON
 from fedloom.federation.channels import ChannelWrapper
-from fedloom.federation.coordinator import Member, why_shut_out
+from fedloom.federation.coordinator import MemberRecord, why_shut_out
 from fedloom.federation.gate import AuthenticatedChannel
 from fedloom.federation.uploads import UploadAudit
 from fedloom.protos import control_pb2 as pb
@@ -71,7 +71,7 @@ class Connections:
         channel = self._by_site.get(site)
         return channel is not None and not channel.closed
 
-    def close_former_members(self, members: Mapping[str, Member]) -> None:
+    def close_former_members(self, members: Mapping[str, MemberRecord]) -> None:
         """Close the streams of sites that have been removed, or whose certificates have expired."""
         for site, channel in self._by_site.copy().items():
             reason = why_shut_out(members, site, channel.fingerprint)

@@ -42,7 +42,7 @@ class FederationSettings(Section):
     """Whether a submitted job's master is kept from the federation's key and from other runs."""
 
 
-class Member(BaseModel):
+class MemberRecord(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     fingerprint: str
@@ -63,7 +63,7 @@ _LISTS: dict[Role, tuple[str, str]] = {
     "user": ("users.json", "all users"),
 }
 _SERVING = ".serve.lock"
-_MEMBERS = TypeAdapter(dict[str, Member])
+_MEMBERS = TypeAdapter(dict[str, MemberRecord])
 
 
 def _check_address(address: str) -> None:
@@ -83,12 +83,12 @@ def everywhere(address: str) -> str:
     return address if local else join_address("0.0.0.0", port)
 
 
-def _write_members(folder: Path, members: dict[str, Member], role: Role = "site") -> None:
+def _write_members(folder: Path, members: dict[str, MemberRecord], role: Role = "site") -> None:
     file, key = _LISTS[role]
     write_sealed(folder / file, {key: _MEMBERS.dump_python(dict(sorted(members.items())), mode="json")}, indent=1)
 
 
-def _check_unique(name: str, fingerprint: str, role: Role, everyone: Mapping[Role, Mapping[str, Member]]) -> None:
+def _check_unique(name: str, fingerprint: str, role: Role, everyone: Mapping[Role, Mapping[str, MemberRecord]]) -> None:
     for others_role, members in everyone.items():
         for other, known in members.items():
             is_renewal = (others_role, other, known.fingerprint) == (role, name, fingerprint)
@@ -114,7 +114,7 @@ class Membership(ABC):
         self._only: frozenset[str] = frozenset()
 
     @abstractmethod
-    def _all_members(self) -> dict[str, Member]: ...
+    def _all_members(self) -> dict[str, MemberRecord]: ...
 
     def only(self, sites: Collection[str]) -> Self:
         """The federation as a job sees it that names these `sites`. If it names none, it has all."""
@@ -135,7 +135,7 @@ class Membership(ABC):
         marked.audit = self.audit.about(**always)
         return marked
 
-    def members(self) -> dict[str, Member]:
+    def members(self) -> dict[str, MemberRecord]:
         """The sites by name, with those that were removed."""
         return {name: member for name, member in self._all_members().items() if not self.leaves_out(name)}
 
@@ -182,7 +182,7 @@ class Federation(Membership):
         made.audit.note("created", address=address, fingerprint=made.authority.fingerprint)
         return made
 
-    def _read(self, role: Role) -> dict[str, Member]:
+    def _read(self, role: Role) -> dict[str, MemberRecord]:
         file, key = _LISTS[role]
         path = self.folder / file
         if role == "user" and not path.exists():  # it is made with the first user
@@ -192,10 +192,10 @@ class Federation(Membership):
         except (OSError, *folders.DAMAGE):
             raise InputError(f"{path} is damaged or cannot be read. Restore it from a backup.") from None
 
-    def _all_members(self) -> dict[str, Member]:
+    def _all_members(self) -> dict[str, MemberRecord]:
         return self._read("site")
 
-    def users(self) -> dict[str, Member]:
+    def users(self) -> dict[str, MemberRecord]:
         """By name, with those that were removed."""
         return self._read("user")
 
@@ -219,7 +219,7 @@ class Federation(Membership):
             return isinstance(error, BlockingIOError)
         return False
 
-    def everyone(self) -> dict[Role, dict[str, Member]]:
+    def everyone(self) -> dict[Role, dict[str, MemberRecord]]:
         return {role: self._read(role) for role in _LISTS}
 
     def expiry_warnings(self) -> list[str]:
@@ -237,14 +237,14 @@ class Federation(Membership):
         invitation: Path,
         life: timedelta = identity.SITE_LIFE,
         confirm: Callable[[str, str, bool], None] = lambda whose, fingerprint, known: None,
-    ) -> tuple[str, Role, Member]:
+    ) -> tuple[str, Role, MemberRecord]:
         """Let a site or a user in, or renew a certificate. `confirm` may raise, before anything is written."""
         name, key, role = identity.read_request(folders.read_small(request))
         earlier = self._read(role).get(name)
         renewal = earlier is not None and not earlier.removed and earlier.fingerprint == keys.fingerprint(key)
         confirm(f"the {role} {name}", keys.fingerprint(key), renewal)
         certificate = self.authority.for_member(name, role, key, life)
-        member = Member(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
+        member = MemberRecord(fingerprint=keys.fingerprint(key), expires=certificate.not_valid_after_utc)
         if invitation.exists() and b'"authority"' not in folders.read_small(invitation):
             raise InputError(f"{invitation} exists, and is no invitation. Choose another name for --out.")
         with folders.locked(self.folder / ".lock"):
@@ -284,7 +284,7 @@ class Federation(Membership):
         return role
 
 
-def why_shut_out(members: Mapping[str, Member], name: str, fingerprint: str, role: Role = "site") -> str | None:
+def why_shut_out(members: Mapping[str, MemberRecord], name: str, fingerprint: str, role: Role = "site") -> str | None:
     """Why the holder of a certificate that the authority has signed may not take part, if it may not."""
     member = members.get(name)
     if member is None or member.fingerprint != fingerprint:

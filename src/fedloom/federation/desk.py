@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fedloom.errors import InputError
 from fedloom.federation import disclosure, tuning
 from fedloom.federation.difference import Difference, from_last_approved
-from fedloom.federation.disclosure import Budget, Section
+from fedloom.federation.disclosure import BudgetRow, OfferSection
 from fedloom.federation.jobs import OfferRow, SiteJob, newest_first
 from fedloom.federation.shown_settings import without_defaults
 from fedloom.federation.site import SiteFolder
@@ -32,7 +32,7 @@ class OfferView(NamedTuple):
     blocked: str
     #: What the master will see, in one sentence.
     headline: str = ""
-    sections: Sequence[Section] = ()
+    sections: Sequence[OfferSection] = ()
     #: As YAML, apart from those that have their default.
     settings: str = ""
     files: dict[str, str] = {}  # noqa: RUF012
@@ -101,7 +101,7 @@ class Desk:
         job.refuse(reason)
         return job.row(self.site.settings())
 
-    def budgets(self) -> list[Budget]:
+    def budgets(self) -> list[BudgetRow]:
         settings = self.site.settings()
         return disclosure.budgets(self.site, settings, list(settings.data))
 

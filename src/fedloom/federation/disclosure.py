@@ -31,12 +31,12 @@ _MEANINGS = {
 }
 
 
-class Section(NamedTuple):
+class OfferSection(NamedTuple):
     heading: str
     lines: list[str]
 
 
-class Budget(NamedTuple):
+class BudgetRow(NamedTuple):
     """What all private jobs have spent of a data set."""
 
     name: str
@@ -173,12 +173,12 @@ def _has_ledger(site: SiteFolder) -> bool:
     return any(site.folder.glob(f"{policy.LEDGER}*"))
 
 
-def budgets(site: SiteFolder, settings: SiteSettings, names: list[str]) -> list[Budget]:
+def budgets(site: SiteFolder, settings: SiteSettings, names: list[str]) -> list[BudgetRow]:
     """It reads the ledger once, and changes nothing."""
     found = []
     for name in names:
         limit, delta = data_policies.budget_of(settings, name, site.folder)
-        found.append(Budget(name, settings.place(name, site.folder), 0.0, limit, delta, []))
+        found.append(BudgetRow(name, settings.place(name, site.folder), 0.0, limit, delta, []))
     if not (_has_ledger(site) or any(budget.limit for budget in found)):
         return found
     from fedloom.dpsgd.ledger import DataSource, snapshot  # these import torch
@@ -194,7 +194,7 @@ def budgets(site: SiteFolder, settings: SiteSettings, names: list[str]) -> list[
     return found
 
 
-def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[Section]:
+def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[OfferSection]:
     if not names or not (settings.policy.max_epsilon or _has_ledger(job.site)):
         return
     without_dp_sgd = _ran_without_dp_sgd(job.site)
@@ -212,10 +212,10 @@ def _spent(job: SiteJob, settings: SiteSettings, names: list[str]) -> Iterator[S
             rows.append(f"  This ε leaves out what these jobs without DP-SGD have told of it: {some_of(left_out)}")
     for delta, rows in by_delta.items():
         noise = "client-level privacy" if settings.policy.has_budget_for_clients else "DP-SGD"
-        yield Section(f"Privacy spent so far by all jobs with {noise}, at δ = {delta:g}", rows)
+        yield OfferSection(f"Privacy spent so far by all jobs with {noise}, at δ = {delta:g}", rows)
 
 
-def _may_run_out(job: SiteJob, budget: Budget) -> bool:
+def _may_run_out(job: SiteJob, budget: BudgetRow) -> bool:
     """For a job that is not under way, since that would be part of what is spent itself."""
     offer = job.offer()
     privacy = Protections.of(offer.job).noise_at_site
@@ -267,22 +267,22 @@ def _data(job: SiteJob, settings: SiteSettings) -> Iterator[str]:
         yield f"{name}: {settings.data.get(name, '(not in site.yaml)')}{note}"
 
 
-def sections(job: SiteJob, settings: SiteSettings) -> list[Section]:
+def sections(job: SiteJob, settings: SiteSettings) -> list[OfferSection]:
     """In plain words, for a sound offer. A line that begins with spaces belongs to the one before."""
     offer = job.offer()
     with suppress(policy.PolicyRefusal):  # the job's status says so
         settings = job.own_settings(settings)
-    found = [Section("Data that it asks for", list(_data(job, settings)) or ["none"])]
+    found = [OfferSection("Data that it asks for", list(_data(job, settings)) or ["none"])]
     if offer.requires:
         lacking = packages.missing(offer.requires)
         rows = [f"{text} (missing)" if text in lacking else text for text in offer.requires]
-        found.append(Section("Packages that it needs", rows))
+        found.append(OfferSection("Packages that it needs", rows))
     found += _spent(job, settings, [name for name in policy.data_of(offer.job) if name in settings.data])
-    found.append(Section("What an approval pins", pins.describe(job, settings)))
+    found.append(OfferSection("What an approval pins", pins.describe(job, settings)))
     if rows := list(pins.rows_in_use(job, settings)):
-        found.append(Section("Rows, when a job last read them", rows))
-    found.append(Section(_LEAVING, list(_leaving(offer, settings.policy))))
-    found.append(Section(_UNPROTECTED, list(_limits(offer, settings.policy))))
+        found.append(OfferSection("Rows, when a job last read them", rows))
+    found.append(OfferSection(_LEAVING, list(_leaving(offer, settings.policy))))
+    found.append(OfferSection(_UNPROTECTED, list(_limits(offer, settings.policy))))
     return found
 
 

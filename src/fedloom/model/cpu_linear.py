@@ -14,7 +14,7 @@ from fedloom.model import torch_private
 _LARGE_PRODUCT = 1 << 22
 
 
-class Product(NamedTuple):
+class GradientTerm(NamedTuple):
     """A term of a stacked weight's gradient, `left @ right`, that has not been multiplied out."""
 
     #: The weight's place among those given to `deferred_products`.
@@ -25,7 +25,7 @@ class Product(NamedTuple):
 
 class _Deferring:
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.products: list[Product] = []
+        self.products: list[GradientTerm] = []
         self._places = {weight.data_ptr(): place for place, weight in enumerate(weights)}
         self._memory = {weight.untyped_storage().data_ptr() for weight in weights}
 
@@ -35,7 +35,7 @@ class _Deferring:
             return False
         if any(factor.untyped_storage().data_ptr() in self._memory for factor in (left, right)):
             return False  # the step would change it before its use
-        self.products.append(Product(place, left, right.detach()))
+        self.products.append(GradientTerm(place, left, right.detach()))
         return True
 
 
@@ -43,7 +43,7 @@ _deferring: ContextVar[_Deferring | None] = ContextVar("deferring", default=None
 
 
 @contextmanager
-def deferred_products(weights: Sequence[Tensor]) -> Iterator[list[Product]]:
+def deferred_products(weights: Sequence[Tensor]) -> Iterator[list[GradientTerm]]:
     """Inside, a backward pass leaves linear layers out of these weights' gradients, and lists their products.
 
     Plain SGD can add a product straight to its weight. That spares it writing and reading the largest gradients.

@@ -52,7 +52,7 @@ class Coefficient(_Finite):
     p: float
 
 
-class Curve(_Finite):
+class SurvivalCurve(_Finite):
     examples: int
     median: float | None
     time: list[float] = Field(min_length=1)
@@ -88,7 +88,7 @@ class _Known(_Finite):
     """The parts of a result that have a table or a chart of their own."""
 
     coefficients: dict[str, Coefficient] = {}
-    curves: dict[str, Curve] = {}
+    curves: dict[str, SurvivalCurve] = {}
     log_rank: LogRank | None = None
 
 

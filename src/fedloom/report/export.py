@@ -12,7 +12,7 @@ from typing import Any
 from fedloom.config.grid import value_text
 from fedloom.errors import FedloomError, InputError
 from fedloom.report.comparison import Comparison
-from fedloom.report.layout import Layout, TableText
+from fedloom.report.layout import TableLayout, TableText
 from fedloom.report.table import Table
 from fedloom.system.text import printable
 
@@ -107,7 +107,7 @@ def _latex_line(line: list[TableText], words: int) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _latex_head(layout: Layout) -> list[str]:
+def _latex_head(layout: TableLayout) -> list[str]:
     """With a pivot, each metric's title spans the columns of its values."""
     if not layout.pivots:
         return [" & ".join(map(_latex_text, layout.head)) + r" \\"]
@@ -122,7 +122,7 @@ def _latex_head(layout: Layout) -> list[str]:
 
 
 def as_latex(table: Table) -> str:
-    layout = Layout(table)
+    layout = TableLayout(table)
     alignment = "l" * layout.words + "r" * (len(layout.head) - layout.words)
     rows = [_latex_line(line, layout.words) for line in layout.lines]
     body = [r"\toprule", *_latex_head(layout), r"\midrule", *rows, r"\bottomrule"]
@@ -140,7 +140,7 @@ def _markdown_text(text: str, bold: bool = False) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    layout = Layout(table)
+    layout = TableLayout(table)
     head = f"| {' | '.join(map(_markdown_text, layout.head))} |"
     rows = [f"| {' | '.join(_markdown_text(*cell) for cell in line)} |" for line in layout.lines]
     notes = ["", *map(_markdown_text, layout.notes)] if layout.notes else []

@@ -11,7 +11,7 @@ from typing import Any
 from fedloom.errors import InputError, require
 from fedloom.report.charts import CurvePoint
 from fedloom.report.comparison import Comparison, curve
-from fedloom.report.layout import Column, columns_of, lines_of, pivots_of
+from fedloom.report.layout import TableColumn, columns_of, lines_of, pivots_of
 from fedloom.report.record import Moment
 from fedloom.report.table import Label, Row, Table
 from fedloom.system.text import printable
@@ -44,7 +44,7 @@ class _Panel:
     curves: list[list[CurvePoint]]
 
 
-def _curve(row: Row | None, column: Column, x: Callable[[int, Moment], float]) -> list[CurvePoint]:
+def _curve(row: Row | None, column: TableColumn, x: Callable[[int, Moment], float]) -> list[CurvePoint]:
     records = [entry.record for entry in row.entries if entry.record] if row else []
     candidates = (curve(records, name.removeprefix("best.").replace(".", "/", 1), x) for name in column.metrics)
     points: list[CurvePoint] = next(filter(None, candidates), [])

@@ -19,7 +19,7 @@ class TableText(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     name: str
     metrics: tuple[str, ...]
     unit: str | None
@@ -61,7 +61,7 @@ def _large_byte_unit(table: Table, metrics: Sequence[str]) -> str | None:
     return unit if scale >= BYTE_UNITS["MB"] else None
 
 
-def columns_of(table: Table) -> list[Column]:
+def columns_of(table: Table) -> list[TableColumn]:
     """One for each of the table's `columns`."""
     settings = table.settings
     columns = []
@@ -74,7 +74,7 @@ def columns_of(table: Table) -> list[Column]:
             digits = 1 if unit or metrics[0] in TO_TARGET else 3
         elif metrics[0] in TO_TARGET and not unit:
             digits = 1
-        columns.append(Column(name, metrics, unit, digits))
+        columns.append(TableColumn(name, metrics, unit, digits))
     return columns
 
 
@@ -102,7 +102,7 @@ def _seeds(row: Row) -> str:
     return str(done) if done == len(row.entries) else f"{done} of {len(row.entries)}"
 
 
-class Layout:
+class TableLayout:
     def __init__(self, table: Table, all_rows: bool = False) -> None:
         self.notes = list(table.notes)
         self._bold = table.settings.bold
@@ -153,7 +153,7 @@ class Layout:
             return f"{key}=" + " / ".join(text.rpartition("=")[2] for text in texts)
         return " / ".join(text or _ABSENT for text in texts)
 
-    def _figures(self, column: Column, found: list[tuple[Row, Cell] | None]) -> list[TableText]:
+    def _figures(self, column: TableColumn, found: list[tuple[Row, Cell] | None]) -> list[TableText]:
         texts = [column.text(one[1], len(one[0].finished)) if one else _ABSENT for one in found]
         means = {at: one[1].mean for at, one in enumerate(found) if one and one[1].whole}
         choose = best_of(column.metrics[0])

@@ -15,7 +15,7 @@ from fedloom.report import charts, export, scores, wording
 from fedloom.report.charts import Histogram
 from fedloom.report.comparison import Comparison, setting_text
 from fedloom.report.figure import FIGURE_FORMATS, as_figure
-from fedloom.report.layout import Layout
+from fedloom.report.layout import TableLayout
 from fedloom.report.record import RunHistory
 from fedloom.report.run import numbers_in
 from fedloom.report.status_file import folder_status
@@ -101,7 +101,7 @@ def templates() -> jinja2.Environment:
         "client_views": clients,
         "confusion_view": confusion,
         "folder_status": folder_status,
-        "layout": Layout,
+        "layout": TableLayout,
         "scores": scores,
     }
     for function in (

@@ -24,25 +24,25 @@ Figures = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class SiteRow:
+class StatsRow:
     name: str
     figures: Figures
     #: A CSS class.
     look: str
 
 
-def rows_of(stats: Figures) -> list[SiteRow]:
+def rows_of(stats: Figures) -> list[StatsRow]:
     named = list(stats["sites" if "sites" in stats else "clients"].items())
     if others := stats.get("other_clients"):
         named.append((counted(others["clients"], "other client"), others))
-    rows = [SiteRow(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]
-    return [*rows, SiteRow("Pooled", stats["pooled"], "colour7")]
+    rows = [StatsRow(name, figures, f"colour{at % 7}") for at, (name, figures) in enumerate(named)]
+    return [*rows, StatsRow("Pooled", stats["pooled"], "colour7")]
 
 
 class Plot:
     """A row's bars are shares of its examples, on one scale for all rows."""
 
-    def __init__(self, rows: Sequence[SiteRow], cells: Sequence[Figures]) -> None:
+    def __init__(self, rows: Sequence[StatsRow], cells: Sequence[Figures]) -> None:
         """`cells` has each row's classes, categories or histogram."""
         pooled = cells[-1]
         if "edges" in pooled:
@@ -78,7 +78,7 @@ class Plot:
             self.rows.append({"of": row, "base": number * ROW, "bars": bars, "withheld": whole["withheld"]})
 
 
-def column_plot(rows: Sequence[SiteRow], name: str) -> Plot:
+def column_plot(rows: Sequence[StatsRow], name: str) -> Plot:
     columns = [row.figures["columns"][name] for row in rows]
     return Plot(rows, [column.get("categories") or column["histogram"] for column in columns])
 

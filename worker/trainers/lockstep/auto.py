@@ -22,7 +22,7 @@ log = logging.getLogger("fedloom")
 class AutoTrainer(LockstepTrainer):
     validates_together = False  # no trial has covered evaluation
     loads_ahead = True  # a data set may keep one client's file open, or in a cache
-    found = choice.Choice(0)
+    found = choice.LockstepChoice(0)
 
     @property
     def _forbids_draws(self) -> bool:

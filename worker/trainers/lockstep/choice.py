@@ -53,7 +53,7 @@ _HOOKED = "a hook would not be called for each client"
 _TOO_LARGE = "the model and its batches are too large to gain"
 
 
-class Choice(NamedTuple):
+class LockstepChoice(NamedTuple):
     #: The most clients in a group. It is 1 for plain training, and 0 if this site has too few clients to care.
     width: int
     #: Why the clients train plainly.
@@ -71,16 +71,16 @@ def clients_in_a_pass(sizes: Sequence[int], batch_size: int) -> float:
     return sum(math.ceil(size / batch_size) for size in sizes) / passes
 
 
-def choose(workload: Workload, plan: Plan, context: TrainingContext) -> Choice:
+def choose(workload: Workload, plan: Plan, context: TrainingContext) -> LockstepChoice:
     """The resident model must hold the starting weights, and keeps them."""
     job = plan.job
     if min(job.cohort_size(len(workload.ids)), len(workload.ids)) < SMALLEST_COHORT:
-        return Choice(0, f"fewer than {SMALLEST_COHORT} clients train in a round")
+        return LockstepChoice(0, f"fewer than {SMALLEST_COHORT} clients train in a round")
     try:
         _check_job(workload, plan, context)
         return _by_model(context) if plan.private else _by_trial(workload, plan, context)
     except UnbatchableError as error:
-        return Choice(1, str(error))
+        return LockstepChoice(1, str(error))
 
 
 def _check_job(workload: Workload, plan: Plan, context: TrainingContext) -> None:
@@ -99,7 +99,7 @@ def _check_job(workload: Workload, plan: Plan, context: TrainingContext) -> None
         raise UnbatchableError(_TOO_LARGE)
 
 
-def _by_model(context: TrainingContext) -> Choice:
+def _by_model(context: TrainingContext) -> LockstepChoice:
     """Under client-level privacy, no client's data may decide how another trains. `passes_blind_trial` comes later."""
     layers = list(context.model.module.modules())
     if any(isinstance(layer, _UNBATCHABLE_LAYERS) and getattr(layer, "p", 1) for layer in layers):
@@ -110,14 +110,16 @@ def _by_model(context: TrainingContext) -> Choice:
     if not _has_small_weights(context):
         raise UnbatchableError(_TOO_LARGE)
     widest = _HEAVY_GROUP // 2 if is_heavy else LOCKSTEP_GROUP
-    return Choice(min(widest, limits.room(context) // (3 * max(1, limits.weight_bytes(context)))), may_stack=True)
+    return LockstepChoice(
+        min(widest, limits.room(context) // (3 * max(1, limits.weight_bytes(context)))), may_stack=True
+    )
 
 
 def _has_small_weights(context: TrainingContext) -> bool:
     return limits.weight_bytes(context) <= _WEIGHTS_SHARE * limits.room(context)
 
 
-def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choice:
+def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> LockstepChoice:
     settings = plan.job.client
     sizes = [size for size in workload.sizes if size > 0]
     if not sizes:
@@ -162,7 +164,7 @@ def _by_trial(workload: Workload, plan: Plan, context: TrainingContext) -> Choic
             )
         if not agrees:
             raise UnbatchableError(rehearsal.DIFFERENT)
-    return Choice(width, may_stack=may_stack, may_share=may_share, own_dropout=own_dropout)
+    return LockstepChoice(width, may_stack=may_stack, may_share=may_share, own_dropout=own_dropout)
 
 
 def _ample_width(widest: int, fitting: int, sizes: Sequence[int], batch_size: int) -> int:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from fedloom.evaluation.metrics import Reading, Totals
-from fedloom.model.cpu_linear import Product, deferred_products
+from fedloom.model.cpu_linear import GradientTerm, deferred_products
 from fedloom.worker.trainers.lockstep.feed import StackedBatch
 from fedloom.worker.trainers.lockstep.stack import PureResult, Stack
 from fedloom.worker.trainers.lockstep.steps import Adjustment, OneOptimizer, OwnOptimizers, Sgd, StepState
@@ -19,7 +19,7 @@ class _Unfinished(NamedTuple):
     """A step whose pass is done."""
 
     result: PureResult
-    products: list[Product]
+    products: list[GradientTerm]
 
 
 class Stepper:
@@ -94,11 +94,11 @@ class Stepper:
             gradients = self._stack.settle(done.result, state.weights, totals, untraced(part))
             self._update(sgd, state, gradients, done.products)
 
-    def _deferring(self, sgd: Sgd, state: StepState) -> AbstractContextManager[list[Product]]:
+    def _deferring(self, sgd: Sgd, state: StepState) -> AbstractContextManager[list[GradientTerm]]:
         is_linear = sgd.is_plain and self._adjustment == Adjustment()
         return deferred_products(state.weights) if is_linear else nullcontext([])
 
-    def _update(self, sgd: Sgd, state: StepState, gradients: Any, products: Sequence[Product]) -> None:
+    def _update(self, sgd: Sgd, state: StepState, gradients: Any, products: Sequence[GradientTerm]) -> None:
         gradients = self._stack.joined([gradients])
         self._adjustment.apply(gradients, state)
         sgd.step(gradients, products, state)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from fedloom.config.training import ClientOptimizer
 from fedloom.correction import Correction
 from fedloom.model import optimizers, torch_private
-from fedloom.model.cpu_linear import Product
+from fedloom.model.cpu_linear import GradientTerm
 from fedloom.model.layout import Layout
 from fedloom.model.vmap_rules import UnbatchableError
 from fedloom.worker.trainers.lockstep.stack import Gradients, Stack
@@ -132,7 +132,7 @@ class Sgd(NamedTuple):
     def is_plain(self) -> bool:
         return not (self.momentum or self.weight_decay)
 
-    def step(self, gradients: Gradients, products: Sequence[Product], state: StepState) -> None:
+    def step(self, gradients: Gradients, products: Sequence[GradientTerm], state: StepState) -> None:
         """Only a plain one takes `products`."""
         for index, gradient in enumerate(gradients):
             if gradient is None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from fedloom.federation.coordinator import Member
+from fedloom.federation.coordinator import MemberRecord
 from fedloom.federation.service.store import Terms
 
 #: With each call that it passes on, the coordinator says whose certificate it has seen, and from where.
@@ -37,13 +37,13 @@ class Listening(BaseModel):
     terms: Terms
 
 
-class Progress(BaseModel):
+class ProgressReport(BaseModel):
     kind: Literal["progress"] = "progress"
     round: _Count = 0
     rounds: _Count | None = None
     phase: Annotated[str, Field(max_length=40)] = "waiting"
 
 
-Request = AskForMembers | AuditLine | Listening | Progress
+Request = AskForMembers | AuditLine | Listening | ProgressReport
 REQUEST = TypeAdapter[Request](Annotated[Request, Field(discriminator="kind")])
-MEMBERS = TypeAdapter(dict[str, Member])
+MEMBERS = TypeAdapter(dict[str, MemberRecord])

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, StoppedError
 from fedloom.federation.audit import Audit
-from fedloom.federation.coordinator import FederationSettings, Member, Membership
+from fedloom.federation.coordinator import FederationSettings, MemberRecord, Membership
 from fedloom.federation.gate import AuthenticatedChannel, Caller, MemberGate
 from fedloom.federation.service import master_link as link
 from fedloom.federation.service.store import Terms
@@ -39,7 +39,7 @@ class CoordinatorLink:
         return answer
 
 
-class _RelayedAudit(Audit):
+class _ForwardedAudit(Audit):
     def __init__(self, folder: Path, coordinator: CoordinatorLink) -> None:
         super().__init__(folder)
         self._coordinator = coordinator
@@ -48,18 +48,18 @@ class _RelayedAudit(Audit):
         self._coordinator.ask(link.AuditLine(event=event, fields=fields))
 
 
-class RelayedMembership(Membership):
+class ServedMembership(Membership):
     def __init__(
         self, folder: Path, settings: FederationSettings, submitter: str, coordinator: CoordinatorLink
     ) -> None:
-        super().__init__(folder, settings, _RelayedAudit(folder, coordinator), submitter)
+        super().__init__(folder, settings, _ForwardedAudit(folder, coordinator), submitter)
         self._coordinator = coordinator
 
-    def _all_members(self) -> dict[str, Member]:
+    def _all_members(self) -> dict[str, MemberRecord]:
         return link.MEMBERS.validate_json(self._coordinator.ask(link.AskForMembers()))
 
 
-class RelayedGate(MemberGate):
+class ServedGate(MemberGate):
     """Only the coordinator has the token, and it says whose call it passes on."""
 
     def _caller(self, context: grpc.ServicerContext) -> Caller:
@@ -75,10 +75,10 @@ def _headers(context: grpc.ServicerContext) -> dict[str, str]:
     return {key: str(value) for key, value in context.invocation_metadata()}
 
 
-class RelayedService(Service):
+class ServedService(Service):
     """Once it is started, the coordinator hears of its port, of the offer, and of the run's progress."""
 
-    def __init__(self, cluster: ClusterSettings, gate: RelayedGate, coordinator: CoordinatorLink, terms: Terms) -> None:
+    def __init__(self, cluster: ClusterSettings, gate: ServedGate, coordinator: CoordinatorLink, terms: Terms) -> None:
         super().__init__("127.0.0.1:0", cluster, gate)
         self._member_gate = gate
         self._coordinator = coordinator
@@ -109,7 +109,7 @@ class RelayedService(Service):
                 status = self._status()
                 if "sums" in status:  # an analysis has no rounds, and needs far fewer sums than it may ask for
                     status = {"phase": status["phase"]}
-                progress = link.Progress.model_validate(status)
+                progress = link.ProgressReport.model_validate(status)
                 if progress != told:
                     self._coordinator.ask(progress)
                     told = progress

@@ -84,7 +84,7 @@ class MasterProcess:
 
     def __init__(self, federation: Federation, run: StoredRun, on_change: Callable[[], None]) -> None:
         self.endpoint: Endpoint | None = None
-        self.progress = link.Progress(round=run.round, rounds=run.rounds)
+        self.progress = link.ProgressReport(round=run.round, rounds=run.rounds)
         self.exit: Exit | None = None
         self.stopping = False
         self.has_loaded = False
@@ -151,7 +151,7 @@ class MasterProcess:
             case link.AuditLine() if request.event in _EVENTS and len(content) <= _MAX_AUDIT_BYTES:
                 fields = {key: value for key, value in request.fields.items() if key not in _RESERVED_FIELDS}
                 self._audit.note(request.event, **fields)
-            case link.Progress():
+            case link.ProgressReport():
                 self.progress = request
             case link.Listening():
                 self._take_offer(request)

@@ -154,7 +154,7 @@ class SiteService:
             self._gate.reject(context, f"the worker of the site {caller.name} makes no sense")
         endpoint = self._endpoint(caller, job, context)
         call = endpoint.pass_on("stream_stream", f"/{_WORKERS}/Join", itertools.chain([first], rest), caller, context)
-        return self._relay(_Stream(caller, endpoint, header(context, NAME_HEADER), call), context)
+        return self._forward(_Stream(caller, endpoint, header(context, NAME_HEADER), call), context)
 
     def _add_lane(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """A further connection for one of the caller's own streams."""
@@ -165,7 +165,7 @@ class SiteService:
         if not name or endpoint is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, _NO_MASTER)
         call = endpoint.pass_on("stream_stream", f"/{_WORKERS}/Lane", _until_lost(frames), caller, context)
-        return self._relay(_Stream(caller, endpoint, "", call), context)
+        return self._forward(_Stream(caller, endpoint, "", call), context)
 
     def _fetch(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         caller = self._gate.identify(context)
@@ -175,7 +175,7 @@ class SiteService:
             self._gate.reject(context, f"the request of the site {caller.name} makes no sense")
         endpoint = self._endpoint(caller, job, context)
         call = endpoint.pass_on("unary_stream", f"/{calls.SERVICE}/{calls.FETCH}", request, caller, context)
-        return self._relay(_Stream(caller, endpoint, "", call), context)
+        return self._forward(_Stream(caller, endpoint, "", call), context)
 
     def _endpoint(self, caller: Caller, job: str, context: grpc.ServicerContext) -> Endpoint:
         endpoint = self._scheduler.endpoint_for(caller.name, job)
@@ -183,7 +183,7 @@ class SiteService:
             context.abort(grpc.StatusCode.UNAVAILABLE, _NO_MASTER)
         return endpoint
 
-    def _relay(self, stream: _Stream, context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _forward(self, stream: _Stream, context: grpc.ServicerContext) -> Iterator[bytes]:
         """The site gets what the master sends, and then the status with which the master has ended the call."""
 
         def forget() -> None:

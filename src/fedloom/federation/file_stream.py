@@ -17,9 +17,14 @@ _MAX_DEPTH = 16
 _MAX_PART_BYTES = 255
 
 
+def pieces_of(file: BinaryIO) -> Iterator[bytes]:
+    while piece := file.read(_PIECE_BYTES):
+        yield piece
+
+
 def messages_of(name: str, file: BinaryIO) -> Iterator[bytes]:
     yield _NAME + os.fsencode(name)
-    while piece := file.read(_PIECE_BYTES):
+    for piece in pieces_of(file):
         yield _CONTENT + piece
 
 

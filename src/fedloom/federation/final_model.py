@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
 import grpc
 
@@ -18,6 +17,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError
 from fedloom.federation import calls
 from fedloom.federation.calls import FetchRequest
+from fedloom.federation.file_stream import pieces_of
 from fedloom.federation.gate import MemberGate
 from fedloom.federation.reports import SiteReport, SiteReports
 from fedloom.federation.site_report import pooled_figures
@@ -25,10 +25,6 @@ from fedloom.master.base import AnyMaster
 from fedloom.master.store.model import read_broadcast
 from fedloom.model.tensors import safetensors_pieces
 from fedloom.site import Site
-from fedloom.transport.channel import PIECE_BYTES
-
-#: Small pieces let gRPC's pings through on a slow link.
-_PIECE_BYTES = PIECE_BYTES // 16
 
 log = logging.getLogger("fedloom")
 
@@ -92,16 +88,16 @@ class FinalModelService:
             yield json.dumps(site.ids if run.plan.own_models else []).encode()
             return
         if request.part == "figures":
-            yield from _in_pieces(io.BytesIO(self._figures))
+            yield from pieces_of(io.BytesIO(self._figures))
             return
         if request.part == "broadcast":
             for memory in safetensors_pieces(read_broadcast(run.folder.checkpoints, run.progress.round)):
-                yield from _in_pieces(io.BytesIO(memory))
+                yield from pieces_of(io.BytesIO(memory))
             return
         path = self._result if request.part == "model" else run.states.newest(request.client)
         if path:
             with path.open("rb") as file:
-                yield from _in_pieces(file)
+                yield from pieces_of(file)
 
     def wait_until_fetched(self, cluster: ClusterSettings) -> None:
         """After the last round, stay until each site has the model, for as long as the site is heard from."""
@@ -126,8 +122,3 @@ class FinalModelService:
         reports = self._reports.of_members()
         names = [site.party for site in self._sites()]
         return [name for name in names if name in reports and reports[name].state not in ("done", "refused")]
-
-
-def _in_pieces(file: BinaryIO) -> Iterator[bytes]:
-    while piece := file.read(_PIECE_BYTES):
-        yield piece

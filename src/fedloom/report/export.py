@@ -14,7 +14,7 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.report.comparison import Comparison
 from fedloom.report.layout import TableLayout, TableText
 from fedloom.report.table import Table
-from fedloom.system.text import printable
+from fedloom.system.text import one_line
 
 _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -90,12 +90,8 @@ def as_csv(table: Table) -> str:
     return csv_text(rows)
 
 
-def _one_line(text: str) -> str:
-    return printable(text.replace("\n", " "))
-
-
 def _latex_text(text: str) -> str:
-    apart = re.findall(r"--+|''+|.", _one_line(text))  # TeX would join these into dashes and quotes
+    apart = re.findall(r"--+|''+|.", one_line(text))  # TeX would join these into dashes and quotes
     return "".join(_LATEX.get(signs, "{}".join(signs)) for signs in apart)
 
 
@@ -129,13 +125,13 @@ def as_latex(table: Table) -> str:
     needs = r"Needs \usepackage{booktabs}."
     if letters := sorted({sign for line in body for sign in line if not sign.isascii()}):
         needs += f" It also needs a font with {' '.join(letters)}."
-    comments = [f"% {_one_line(note)}" for note in [needs, *layout.notes]]
+    comments = [f"% {one_line(note)}" for note in [needs, *layout.notes]]
     return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
 
 
 def _markdown_text(text: str, bold: bool = False) -> str:
     # An underscore within a word is no markup.
-    escaped = re.sub(r"[\\|<\[`*~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    escaped = re.sub(r"[\\|<\[`*~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
     return f"**{escaped}**" if bold else escaped
 
 

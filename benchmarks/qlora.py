@@ -17,8 +17,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fedloom
+from fedloom.launch.export import export
 from fedloom.launch.load import load_program
-from fedloom.launch.saved import export
 
 JOB = Path(__file__).resolve().parents[1] / "examples" / "sft.yaml"
 NF4 = "task.quantize=nf4"

@@ -1,25 +1,19 @@
-"""A saved run's model: loading it, scoring it for `fedloom eval`, and writing it out for `fedloom export`."""
+"""A saved run's model, and its clients' own models, loaded again."""
 
 import contextlib
 import logging
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import nn
+from safetensors.torch import load_file
 
 from fedloom.aggregation.messages import MESSAGE
 from fedloom.algorithm import Server, message_for
 from fedloom.errors import InputError, user_code
-from fedloom.evaluation.evaluator import Evaluator, Scores, chosen_clients
-from fedloom.evaluation.further_tests import clients_test_data, holdout_data
+from fedloom.evaluation.evaluator import chosen_clients
 from fedloom.evaluation.metrics import metrics_of
-from fedloom.evaluation.sections import write_section
 from fedloom.launch.load import load_program
 from fedloom.master.store.client_states import ClientStates
 from fedloom.master.store.model import RECORD, START, needs_broadcast, read_broadcast, read_record, restore_server
@@ -32,10 +26,8 @@ from fedloom.model.build import (
     model_file,
     read_model,
     saved_roles,
-    warn_of_unsaved,
 )
-from fedloom.model.devices import autocast, claim_device, configure_torch
-from fedloom.model.load_check import Unsaved
+from fedloom.model.devices import claim_device, configure_torch
 from fedloom.model.loader import Loader
 from fedloom.model.seeding import derive, draws_kept, seed_all
 from fedloom.model.tensors import Tensors, prefixed
@@ -43,22 +35,12 @@ from fedloom.plan import Plan
 from fedloom.system.files import crc_of, read_sealed
 from fedloom.system.state_files import versions
 from fedloom.system.text import some_of
-from fedloom.task import is_built_in
 from fedloom.task import overrides as replaces
-from fedloom.tasks.description import describe
-from fedloom.tasks.llm.own import save_own
 from fedloom.worker.states import SiteStates, site_dir
 from fedloom.worker.trainers.context import TrainingContext
 from fedloom.worker.trainers.personal import PersonalModels
 
 log = logging.getLogger(__name__)
-
-
-@runtime_checkable
-class Generates(Protocol):
-    """A task with metrics too slow for every round."""
-
-    def generation_metrics(self, model: nn.Module, batch_size: int) -> dict[str, float]: ...
 
 
 def job_file_of(run: Path) -> Path:
@@ -244,138 +226,3 @@ class SavedRun:
             if not intended:
                 raise InputError(f"{problem}. Put the earlier one back, or give its place in the run's job.yaml.")
             log.warning("%s", problem)
-
-
-def evaluate(run: Path, overrides: list[str]) -> dict[str, Any]:
-    return score(SavedRun(run, overrides))
-
-
-def _validate(saved: SavedRun, evaluator: Evaluator, prepare: Callable[[str], None] = lambda _: None) -> Scores:
-    scores = Scores()
-    if replaces(saved.task, "validation_data"):
-        for client in saved.scored:
-            prepare(client)
-            scores.add(evaluator.validate(client, saved.keys[client]))
-    return scores
-
-
-def _score_global_model(saved: SavedRun, evaluator: Evaluator) -> dict[str, Scores]:
-    found = (
-        {"validation": _validate(saved, evaluator)} if evaluator.test_data is None else {"test": evaluator.test_all()}
-    )
-    found["tests"] = evaluator.test_all(named=True)
-    found["holdout"] = Scores()
-    for client in saved.plan.holdout.among(sorted(saved.keys)) if saved.plan.holdout.names else []:
-        parts = holdout_data(saved.job, saved.task, client, saved.keys[client], partial(saved.training_data, client))
-        found["holdout"].add(evaluator.score_client("holdout", client, parts))
-    return found
-
-
-def _score_own_models(saved: SavedRun, evaluator: Evaluator) -> dict[str, Scores]:
-    found = {"personal": _validate(saved, evaluator, saved.become), "personal_test": Scores()}
-    test_data = clients_test_data(saved.job, saved.task, saved.keys)
-    for client in filter(test_data.__contains__, saved.scored):
-        saved.become(client)
-        found["personal_test"].add(evaluator.score_client("test", client, test_data[client]()))
-    return found
-
-
-def score(saved: SavedRun) -> dict[str, Any]:
-    """The task's metrics on its test data or, if it has none, on validation data; and the other sections of a line."""
-    job = saved.job
-    task = saved.task
-    evaluator = Evaluator(job, task, saved.model)
-    # The global model's scores come first. Under client.local it is not a whole model, and has none.
-    found: dict[str, Scores] = {}
-    generated = {}
-    values: dict[str, Any] = {}
-    curves: dict[str, Any] = {}
-    with user_code("evaluating"):
-        if saved.model.layout.is_whole:
-            found = _score_global_model(saved, evaluator)
-            if isinstance(task, Generates) and next(iter(found.values())).totals.count:
-                with torch.no_grad(), autocast(job, saved.model.device):
-                    generated = task.generation_metrics(saved.model.module, job.eval.batch_size)
-        if saved.plan.personal:
-            found |= _score_own_models(saved, evaluator)
-        for section, scores in found.items():
-            curves |= write_section(values, section, scores.totals, metrics_of(task))
-    if not values:
-        raise InputError("the task has no test data and no validation data. Add some, as in task.test=PATH.")
-    first = next(section for section in found if section in values)
-    values[first] |= generated
-    if found[first].by_client:
-        values["per_client"] = found[first].by_client
-    return values | ({"curves": curves} if curves else {})
-
-
-@runtime_checkable
-class SavesPretrained(Protocol):
-    """A task whose models have a format of their own."""
-
-    def save_pretrained(self, model: nn.Module, folder: Path, merge: bool) -> None: ...
-
-
-def _become_for_export(saved: SavedRun, client: str, sites: Path | None) -> None:
-    algorithm = saved.plan.algorithm
-    # A layer may note anything as it runs.
-    if is_built_in(type(algorithm).personalize) or saved.plan.own_models_need_data:
-        saved.become(client, sites)
-        return
-    before = Unsaved(saved.model)
-    saved.become(client, sites)
-    after = Unsaved(saved.model)
-    lost = after.attributes_since(before) + (after.frozen_since(before) if saved.task.frozen_base else [])
-    if lost:
-        raise InputError(
-            f"the algorithm's personalize() changes {some_of(lost)} of the model, which an export may lack, so it "
-            "would not be the model that was scored. Have it change only trainable parameters and buffers."
-        )
-
-
-def export(run: Path, folder: Path, merge: bool, client: str | None = None, sites: Path | None = None) -> None:
-    """Write the global model, or a client's own, in the task's format or else as its whole `state_dict`."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use. Name a new or an empty folder.")
-    saved = SavedRun(run, runs_model=False)
-    if client is not None:
-        if not any(client in site.ids for site in SiteFiles(saved.folder).read()[0]):
-            raise InputError(f"--client: the run has no client {client!r}. Its clients.json names those that trained.")
-        if not saved.plan.personal:
-            log.warning("in this run, every client has the global model")
-        if saved.plan.own_models_need_data:
-            saved = SavedRun(run)
-        _become_for_export(saved, client, sites)
-        saved.model.module.cpu()
-    elif sites:
-        raise InputError("--site-dir is where a client's own model lies. Add --client ID, or remove it.")
-    elif not saved.model.layout.is_whole:
-        log.warning("the tensors of client.local are untrained in the global model. For a whole one, add --client ID")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Files appear once all are written, so a full disk leaves no half model to be loaded.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-            _write(saved, Path(staging), merge)
-            if client is not None or saved.model.layout.is_whole:
-                describe(saved.task, Path(staging))
-            for file in Path(staging).iterdir():
-                file.rename(folder / file.name)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder} cannot be written: {error}. Name another folder.") from None
-
-
-def _write(saved: SavedRun, folder: Path, merge: bool) -> None:
-    for parameter in saved.model.parameters:
-        parameter.data = parameter.data.clone()  # Views of one buffer would pass for tied weights.
-    if isinstance(saved.task, SavesPretrained):
-        saved.task.save_pretrained(saved.model.module, folder, merge)
-        return
-    # Tied tensors go under each of their names, so that load_state_dict takes the file as it is.
-    state = save_own(saved.task, saved.model.module, folder, merge).state_dict()
-    warn_of_unsaved(state)
-    tensors = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in state.items()
-        if torch.is_tensor(tensor)
-    }
-    save_file(tensors, folder / MODEL_FILE)

@@ -131,7 +131,7 @@ def evaluate(
 ) -> None:
     """Print the task's metrics for a saved run, as JSON. At a site, RUN is a folder in SITE/runs."""
     from fedloom.federation.runs import site_run_of
-    from fedloom.launch import saved
+    from fedloom.launch import evaluate as evaluation
 
     overrides = overrides or []
     if listen and not federation:
@@ -143,9 +143,9 @@ def evaluate(
     elif folder := site_run_of(run):
         from fedloom.launch.eval_at_sites import SiteRun
 
-        figures = saved.score(SiteRun(run, folder, overrides))
+        figures = evaluation.score(SiteRun(run, folder, overrides))
     else:
-        figures = saved.evaluate(run, overrides)
+        figures = evaluation.evaluate(run, overrides)
     print(json.dumps(strict(figures)))
 
 
@@ -157,9 +157,9 @@ def export(
     site_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="The client's cluster.site_dir.")] = None,
 ) -> None:
     """Write a saved run's model for use elsewhere."""
-    from fedloom.launch import saved
+    from fedloom.launch import export as exporting
 
-    saved.export(run, folder, merge, client, site_dir)
+    exporting.export(run, folder, merge, client, site_dir)
     print(printable(f"Wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}"))
 
 

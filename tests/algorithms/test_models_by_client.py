@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 import fedloom
 from fedloom.algorithms import IFCA
 from fedloom.launch.check import check_job
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from support.jobs import FRAGILE, PLAIN, bits, forget_rounds_after, merged, write_job
 from support.own_algorithms import Crashing
 from support.personal import Validated

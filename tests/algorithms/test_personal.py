@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy
 
 import fedloom
 from fedloom.algorithms import FedProx
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from fedloom.report.comparison import Comparison
 from fedloom.report.page import write_report
 from support.jobs import PLAIN, bits, merged, weights

@@ -12,7 +12,7 @@ import fedloom
 from fedloom.evaluation.intervals import intervals_of, wilson
 from fedloom.evaluation.metrics import Totals
 from fedloom.federation.small_cells import without_small_cells
-from fedloom.launch.saved import evaluate
+from fedloom.launch.evaluate import evaluate
 from fedloom.tasks.class_metrics import BY_NAME
 from fedloom.tasks.classifier import brier
 from support.federation import TABLE, write_table

@@ -4,7 +4,8 @@ import pytest
 from safetensors.torch import load_file
 
 import fedloom
-from fedloom.launch import saved
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from fedloom.launch.load import load_program
 from fedloom.report.comparison import Comparison
 from support.jobs import bits, merged
@@ -68,7 +69,7 @@ def test_each_own_model_is_scored_on_its_clients_test_data(train, tmp_path, chan
     line = run.history[-1]
     found = line["per_client"]["personal_test"]
     assert list(found) == ["c00", "c01", "c02"]
-    saved.export(run.out, tmp_path / "own", merge=False, client="c01")
+    export(run.out, tmp_path / "own", merge=False, client="c01")
     model = task.model()
     model.load_state_dict(load_file(tmp_path / "own" / "model.safetensors"))
     assert found["c01"] == figures(model, [task.test_data()["c01"]])
@@ -78,7 +79,7 @@ def test_each_own_model_is_scored_on_its_clients_test_data(train, tmp_path, chan
 @pytest.mark.parametrize("algorithm", ["ditto", {"name": "ifca", "clusters": 2}])
 def test_eval_gives_each_section_as_the_run_did(train, algorithm):
     run = train(SCORED, algorithm=algorithm, eval={"holdout": "c01"})
-    found = saved.evaluate(run.out, [])
+    found = evaluate(run.out, [])
     for section in ("test", "tests", "holdout", "personal", "personal_test"):
         assert found[section] == run.history[-1][section]
 

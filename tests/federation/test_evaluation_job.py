@@ -17,8 +17,8 @@ from fedloom.federation.egress import EgressFilter
 from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site_rules import ApprovedWork
 from fedloom.launch.eval_at_sites import SiteRun, _evaluation_job, evaluate_in_federation
+from fedloom.launch.evaluate import score
 from fedloom.launch.load import load_program
-from fedloom.launch.saved import score
 from fedloom.plan import Plan
 from fedloom.protos import control_pb2 as pb
 from support.federation import TABLE, audit, configure, offered, take_part, write_table

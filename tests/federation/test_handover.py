@@ -14,9 +14,9 @@ from fedloom.federation import runs
 from fedloom.federation.calls import PollReply
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.handover import take_model
+from fedloom.launch.export import export
 from fedloom.launch.load import load_program
 from fedloom.launch.predict import predict
-from fedloom.launch.saved import export
 from fedloom.launch.site import own_cluster
 from fedloom.launch.site_job import load_approved
 from fedloom.master.store.client_states import ClientStates

@@ -4,7 +4,7 @@ import pytest
 
 import fedloom
 from fedloom.algorithms import FedProx
-from fedloom.launch.saved import evaluate
+from fedloom.launch.evaluate import evaluate
 from fedloom.report import tracking
 from support.jobs import PLAIN, bits, merged, write_job
 from support.tasks import Plain

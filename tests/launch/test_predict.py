@@ -16,7 +16,7 @@ import fedloom
 from fedloom.datasets.cells import number_values
 from fedloom.datasets.features import _TableReader
 from fedloom.errors import InputError
-from fedloom.launch import saved
+from fedloom.launch.export import export
 from fedloom.launch.predict import as_csv, predict
 from support.jobs import PLAIN
 
@@ -66,7 +66,7 @@ def assert_probabilities(rows, model):
 
 
 def test_an_exported_model_scores_a_table_with_no_target(run, cli, tmp_path):
-    saved.export(run.out, tmp_path / "export", merge=False)
+    export(run.out, tmp_path / "export", merge=False)
     text = (tmp_path / "export/description.json").read_text()
     assert json.loads(text)["inputs"] == ["x", "kind=u", "kind=v"]
     assert "site.csv" not in text
@@ -116,11 +116,11 @@ def test_a_number_is_predicted_in_its_own_unit(score, tmp_path):
 
 def test_with_local_layers_only_a_clients_model_predicts(score, tmp_path):
     run = fedloom.run(job(tmp_path) | {"client": {"local": ["3.*"], "optimizer": {"lr": 0.5}}})
-    saved.export(run.out, tmp_path / "global", merge=False)
+    export(run.out, tmp_path / "global", merge=False)
     for folder in (run.out, tmp_path / "global"):
         with pytest.raises(fedloom.InputError, match="--client ID"):
             score(folder, "u,2\n")
-    saved.export(run.out, tmp_path / "own", merge=False, client="site")
+    export(run.out, tmp_path / "own", merge=False, client="site")
     assert [row[3] for row in score(tmp_path / "own", "u,2\nv,-1\n")[1:]] == ["ill|worse", "'=well"]
 
 
@@ -144,7 +144,7 @@ def test_a_table_that_does_not_fit(run, score, text, overrides, message):
 def test_a_model_that_does_not_fit(run, train, score, tmp_path):
     with pytest.raises(fedloom.InputError, match="is for the task csv"):
         score((other := train(PLAIN)).out, "u,1\n")
-    saved.export(run.out, folder := tmp_path / "export", merge=False)
+    export(run.out, folder := tmp_path / "export", merge=False)
     shutil.copy(other.out / "model.safetensors", folder)
     whole = (folder / "description.json").read_text()
     for text, message in [

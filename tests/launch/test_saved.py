@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.errors import InputError
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 
 TASK = """
 import torch

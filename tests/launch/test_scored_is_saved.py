@@ -9,7 +9,8 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.launch.check import check_job
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from fedloom.model.devices import torch_settings_restored
 from support.jobs import PLAIN, merged, weights, write_job
 from support.tasks import Plain, make_data

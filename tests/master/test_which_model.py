@@ -11,7 +11,8 @@ import fedloom
 from fedloom.config.job import Job
 from fedloom.evaluation.direction import lower_is_better
 from fedloom.evaluation.stopping import Monitor
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from fedloom.system.state_folder import find_privacy_folder
 from support.faults import Rig
 from support.jobs import PLAIN, bits, lines, merged, write_job

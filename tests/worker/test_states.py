@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import fedloom
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from support.faults import Rig
 from support.jobs import FRAGILE, PLAIN, bits, lines, merged, write_job
 from support.processes import free_address

@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import fedloom
 from fedloom.errors import InputError
-from fedloom.launch.saved import SavedRun, evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
+from fedloom.launch.saved import SavedRun
 from fedloom.model.build import build_module
 from fedloom.tasks.llm.adapters import Lora
 from fedloom.tasks.llm.sft import Sft

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.errors import InputError
-from fedloom.launch.saved import evaluate
+from fedloom.launch.evaluate import evaluate
 from fedloom.report.page import write_report
 from support.tiny_llama import instructions, write_jsonl
 

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fedloom
-from fedloom.launch.saved import SavedRun, evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
+from fedloom.launch.saved import SavedRun
 from support.tiny_llama import instructions, preferences, save_tiny_llama, write_jsonl
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

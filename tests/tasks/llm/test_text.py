@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 import fedloom
 from fedloom.datasets.partition import Partition
 from fedloom.errors import InputError
-from fedloom.launch.saved import evaluate, export
+from fedloom.launch.evaluate import evaluate
+from fedloom.launch.export import export
 from fedloom.tasks.llm import packing
 from fedloom.tasks.llm.pretrained import Lora
 from fedloom.tasks.llm.text import Text

@@ -73,6 +73,11 @@ JOBS = {
     "subtrees": merged(
         JOB, {"task": {"clients": 44, "hidden": 700}, "clients_per_round": 40, "cluster": {"group_size": None}}
     ),
+    "relay": merged(JOB, {"clients_per_round": 5, "cluster": {"workers": 4, "relay": True}}),
+    "journals": merged(LOCKSTEP_JOB, {"algorithm": "scaffold", "client": {"state_at": "site"}}),
+    "streamed-step": merged(
+        PLAIN_JOB, {"task": {"sizes": [2, 3, 1, 2], "hidden": 400_000}, "rounds": 12, "cluster": {"relay": True}}
+    ),
     "federation": {
         "task": tiny_federation.TASK,
         "rounds": 150,
@@ -85,7 +90,7 @@ JOBS = {
     },
 }
 #: In these jobs, the workers decide which subtrees they add up, or a secure sum's steps are sent again.
-BYTES_UP_VARY = {"subtrees", "secure"}
+BYTES_UP_VARY = {"subtrees", "secure", "relay", "streamed-step"}
 TRANSPORTS = ["gloo", "grpc", "rpc"]
 #: How often each signal is drawn. A stopped process goes on after up to one and a half heartbeat timeouts.
 SIGNALS = {signal.SIGKILL: 3, signal.SIGSTOP: 2, signal.SIGTERM: 1}
@@ -114,7 +119,7 @@ class Cluster:
         self._rig.env["FEDLOOM_STATE"] = str(cli.folder / "state")  # no run may find another's records
         self.out = self._rig.out
         self.workers = job["cluster"].get("workers", 2)
-        self._is_one_site = "workers" not in job["cluster"]
+        self._is_one_site = "first" not in job["task"]
 
     def master(self):
         return self._rig.master()

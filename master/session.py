@@ -103,7 +103,10 @@ class MasterSession:
             return 0
 
         download = batch.relay.download
-        with (version.open if download else version.open_early or version.open)() as tensors:
+        open_version = version.open
+        if version.open_early and not (download and download.needs_digest):  # a digest is of the whole model
+            open_version = version.open_early
+        with open_version() as tensors:
             steps = None
             if self._plan.download:
                 tensors, steps = self._plan.download.shorten(tensors, self._worker.holds, version.checksum)
@@ -112,13 +115,13 @@ class MasterSession:
             if download:
                 channel = self._worker.channel
                 sent = transfers.send_model(
-                    channel, self._link, message, version.number, tensors, download, sites.note_download
+                    channel, self._link, message, version, tensors, download, sites.note_download
                 )
             else:
                 rest = self._link.enclose(tensors, message)
                 self._worker.channel.send(pb.Message(work=message))
-                for piece in version.pieces(dict(rest)):
-                    self._link.send(piece)
+                for part in version.parts(dict(rest)):
+                    self._link.send(part)
                 sent = payload(tensors)
         self._version = version.number
         self._worker.holds = version.checksum

@@ -70,8 +70,8 @@ class StreamedStep:
         if self._error:
             raise self._error
 
-    def pieces(self, tensors: Tensors) -> Iterator[Tensors]:
-        """A broadcast in its order, each piece as soon as it is final. A link sends them as it would the whole."""
+    def parts(self, tensors: Tensors) -> Iterator[Tensors]:
+        """A broadcast in its order, each part as soon as it is final. A link sends them as it would the whole."""
         for name, tensor in tensors.items():
             if name != DELTA:
                 yield {name: tensor}

@@ -72,7 +72,7 @@ class Versions:
         self.newest = Version(self._shared.open, payload(tensors), checksum)
         if step:
             when_whole = partial(_open_after, step, self._shared)
-            self.newest = replace(self.newest, open=when_whole, open_early=self._shared.open, pieces=step.pieces)
+            self.newest = replace(self.newest, open=when_whole, open_early=self._shared.open, parts=step.parts)
 
     def close_newest(self) -> None:
         """Call it before anything changes the server's state."""

@@ -1,11 +1,13 @@
 """A session's part in the relay: say where the model comes from, step in if that fails, and receive a gathered sum."""
 
 import hashlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable
 
 from fedloom.aggregation.staging import Staged
+from fedloom.aggregation.work import Version
 from fedloom.master.membership import RemoteWorker
 from fedloom.master.relay.planner import Gather
 from fedloom.master.relay.routes import BrokenLink, RelayedDownload
@@ -54,7 +56,7 @@ def send_model(
     channel: Channel,
     link: Link,
     work: pb.Work,
-    version: int,
+    version: Version,
     tensors: Tensors,
     download: RelayedDownload,
     note: OnDownload,
@@ -67,23 +69,25 @@ def send_model(
         broadcast.source.CopyFrom(_peer(source.worker))
         broadcast.source_name = source.name
     if download.needs_digest:
-        broadcast.digest = _digests.of((version, broadcast.HasField("steps"), broadcast.steps), tensors)
+        broadcast.digest = _digests.of((version.number, broadcast.HasField("steps"), broadcast.steps), tensors)
     channel.send(pb.Message(work=work))
 
-    rest = pieces.cut(tensors)
+    sizes = list(pieces.sizes(tensors))
+    arrived = 0
     if source:
         report = channel.expect("relayed")
-        rest = rest[report.pieces :]
+        arrived = report.pieces
         if report.error:
             note(download, _broken_link(report))
-        elif not rest:
+        elif arrived >= len(sizes):
             note(download, report.seconds)
     began = time.monotonic()
-    if rest:
-        link.send_pieces(piece.cpu() for piece in rest)
+    if arrived < len(sizes):
+        final = pieces.cut_parts(version.parts(tensors), pieces.piece_bytes(tensors))
+        link.send_pieces(piece.cpu() for piece in itertools.islice(final, arrived, None))
     if not source:
         note(download, time.monotonic() - began)
-    return sum(map(len, rest))
+    return sum(sizes[arrived:])
 
 
 def _expression(node: Addition | HeldSum, asker: RemoteWorker) -> pb.Sum:

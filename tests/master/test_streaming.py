@@ -59,6 +59,25 @@ def test_a_streamed_run_has_the_bits_of_one_that_steps_whole(train, steps, monke
     assert len(steps) == 6
 
 
+def test_the_relay_begins_while_the_step_goes_on_and_sends_only_what_is_final(train, monkeypatch):
+    is_awaited = threading.Event()
+
+    class Halting(StreamedStep):
+        """It goes on after its first chunk only once a session waits for the second."""
+
+        def _step(self, mean):
+            super()._step(chunk for chunk in mean if chunk[0].start == 0 or is_awaited.wait(60))
+
+        def _wait_for(self, count):
+            if count > 1:
+                is_awaited.set()
+            return super()._wait_for(count)
+
+    whole = train(LARGE, algorithm=f"{__file__}:Whole").out
+    monkeypatch.setattr(loop, "StreamedStep", Halting)
+    assert bits(train(LARGE, eval={"every": 0}, cluster={"workers": 2, "relay": True}).out) == bits(whole)
+
+
 def test_a_step_with_momentum_is_taken_whole(train, steps):
     train(LARGE, rounds=1, server={"optimizer": {"name": "sgd", "lr": 1.0, "momentum": 0.9}})
     assert not steps
@@ -99,12 +118,12 @@ def test_a_snapshot_copies_only_what_is_unread():
 def test_a_chunk_is_sent_once_it_is_final_and_before_the_next_is():
     parameters, chunks = torch.ones(4), queue.SimpleQueue()
     step = StreamedStep(parameters, iter(chunks.get, None))
-    pieces = step.pieces({"parameters": parameters})
+    parts = step.parts({"parameters": parameters})
     for at in (0, 2):
         chunks.put((slice(at, at + 2), torch.full((2,), 3.0 + at)))
-        assert next(pieces)["parameters"].tolist() == [-2 - at] * 2
+        assert next(parts)["parameters"].tolist() == [-2 - at] * 2
     chunks.put(None)
-    assert next(pieces, None) is None
+    assert next(parts, None) is None
 
 
 SPECS = {"delta": Spec(torch.float32, (50,))}

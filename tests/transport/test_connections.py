@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
@@ -154,13 +155,19 @@ def test_on_one_host_messages_pass_the_stream_by_and_it_still_says_why_it_ends(e
 
 
 @on_linux
-def test_the_shortcut_takes_only_the_end_that_has_the_key(monkeypatch):
+@pytest.mark.parametrize("impostor", [0, 1])
+def test_the_shortcut_takes_only_an_end_that_has_the_key(monkeypatch, impostor):
     key, send = os.urandom(32), Shortcut.send
-    monkeypatch.setattr(Shortcut, "send", lambda shortcut, proof: send(shortcut, proof[::-1]))
-    with meeting(MemoryChannel(), 0, key, 60) as accept, meeting(MemoryChannel(), 1, key, 60) as dial:
-        dial()
+
+    def spoil_on_other_threads(shortcut, proof):
+        send(shortcut, proof if threading.current_thread() is threading.main_thread() else proof[::-1])
+
+    monkeypatch.setattr(Shortcut, "send", spoil_on_other_threads)
+    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        connects = [stack.enter_context(meeting(MemoryChannel(), rank, key, 60)) for rank in (0, 1)]
+        thread.submit(connects[impostor])
         with pytest.raises(Disconnected, match="something else"):
-            accept()
+            connects[1 - impostor]()
 
 
 @on_linux

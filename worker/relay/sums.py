@@ -5,6 +5,7 @@ A held sum never changes, and a sum of sums is never whole in memory. So any req
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
@@ -29,21 +30,23 @@ _IN_MEMORY = 2
 class SumRelay:
     def __init__(self, network: PeerNetwork) -> None:
         self._network = network
-        #: The worker's own thread replaces it whole, and those of its links read it.
-        self._held: Mapping[str, Staged] = {}
+        #: A link's thread may still be reading a sum that the worker's own thread drops.
+        self._lock = threading.Lock()
+        self._held: dict[str, Staged] = {}
         self._overflow = Staging(room=0)
 
     def hold(self, name: str, tensors: Tensors) -> None:
         """Takes over the tensors."""
-        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
         staged = Staged.borrow(tensors) if len(self._held) < _IN_MEMORY else self._overflow.copy(tensors)
-        self._held = {**self._held, name: staged}
+        with self._lock:
+            self._held[name] = staged
 
     def keep_only(self, names: Collection[str]) -> None:
-        before = self._held
-        self._held = {name: staged for name, staged in before.items() if name in names}
-        for name in before.keys() - self._held.keys():
-            before[name].release()
+        with self._lock:
+            dropped = [self._held.pop(name) for name in self._held.keys() - set(names)]
+        for staged in dropped:
+            staged.release()
 
     def send_to_master(self, fetch: pb.Fetch, channel: Channel, link: Link) -> None:
         """With a report before the sum and one after it. The link must stay in step even if the sum breaks off."""
@@ -100,12 +103,14 @@ class SumRelay:
         return _add(left, right, sum.share, (uploads[name] for name, _ in pieces.places(specs)))
 
     def _read(self, held: str, specs: Mapping[str, Spec]) -> Iterator[Tensor]:
-        staged = self._held.get(held)
-        if staged is None or staged.specs != specs:
-            raise NotOffered
         for name, place in pieces.places(specs):
             width = specs[name].dtype.itemsize
-            yield as_bytes(staged.read(name, slice(place.start // width, place.stop // width)))
+            with self._lock:
+                staged = self._held.get(held)
+                if staged is None or staged.specs != specs:
+                    raise NotOffered
+                piece = staged.read(name, slice(place.start // width, place.stop // width))
+            yield as_bytes(piece)
 
 
 def _add(left: Iterator[Tensor], right: Iterator[Tensor], share: float, uploads: Iterator[Upload]) -> Iterator[Tensor]:

@@ -48,9 +48,9 @@ class Version:
     #: Of its parameters, with `compression.download`.
     checksum: str = ""
     number: int = field(default_factory=itertools.count(1).__next__)
-    #: If `open` must wait for the server's step, this does not. The values are then final only as `pieces` gives them.
+    #: If `open` must wait for the server's step, this does not. The values are then final only as `parts` gives them.
     open_early: Callable[[], AbstractContextManager[Tensors]] | None = None
-    pieces: Callable[[Tensors], Iterable[Tensors]] = lambda tensors: [tensors]
+    parts: Callable[[Tensors], Iterable[Tensors]] = lambda tensors: [tensors]
 
 
 #: For work that needs no model.

@@ -4,7 +4,7 @@ Each worker on a piece's way delays it by the piece's own time on the wire. So p
 but not so small that their handling costs more than their bytes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -36,8 +36,15 @@ def sizes(tensors: Mapping[str, Any]) -> Iterator[int]:
 
 
 def cut(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    flats = {name: as_bytes(tensor) for name, tensor in tensors.items()}
-    return [flats[name][place] for name, place in places(tensors)]
+    return list(cut_parts([tensors], piece_bytes(tensors)))
+
+
+def cut_parts(parts: Iterable[Mapping[str, Tensor]], step: int) -> Iterator[Tensor]:
+    """As `cut`, for tensors that come in parts. A part must end where a tensor or one of a link's chunks does."""
+    for part in parts:
+        for flat in map(as_bytes, part.values()):
+            for start in range(0, len(flat), step):
+                yield flat[start : start + step]
 
 
 class PieceLink(Link):

@@ -66,25 +66,22 @@ def meeting(channel: Channel, rank: int, key: bytes, seconds: float) -> Iterator
     """Gives the call that connects, for when rank 0 is known to have entered this block too.
 
     The socket's name follows from the secret `key`, so no other process can take it first. It lies in Linux's abstract
-    namespace, where any process can connect, so rank 1 proves the key.
+    namespace, where any process can see it, connect, or take it once it is closed. So both ends prove the key.
     """
     name = b"\0fedloom-" + hmac.digest(key, b"name of the shortcut", "sha256")[:16].hex().encode()
-    proof = hmac.digest(key, b"proof on the shortcut", "sha256")
+    proofs = [hmac.digest(key, f"proof of rank {end} on the shortcut".encode(), "sha256") for end in (0, 1)]
 
-    def dial() -> Shortcut:
-        own.connect(name)
-        connection = own.dup()
-        connection.settimeout(None)
-        shortcut = Shortcut(connection)
-        shortcut.send(proof)
-        return shortcut
-
-    def accept() -> Shortcut:
-        connection, _ = own.accept()
-        shortcut = Shortcut(connection)
+    def connect() -> Shortcut:
+        if rank == 0:
+            connection, _ = own.accept()
+        else:
+            own.connect(name)
+            connection = own.dup()
         connection.settimeout(seconds)
-        if not hmac.compare_digest(shortcut.receive() or b"", proof):
-            raise Disconnected("something else has connected in the worker's place")
+        shortcut = Shortcut(connection)
+        shortcut.send(proofs[rank])
+        if not hmac.compare_digest(shortcut.receive() or b"", proofs[1 - rank]):
+            raise Disconnected("something else is at the other end of the local connection")
         connection.settimeout(None)
         return shortcut
 
@@ -95,6 +92,6 @@ def meeting(channel: Channel, rank: int, key: bytes, seconds: float) -> Iterator
                 own.bind(name)
                 own.listen()
                 channel.on_close(lambda: _shut(own))
-            yield dial if rank else accept
+            yield connect
     except OSError as error:
         raise Disconnected(f"no local connection: {error}") from None

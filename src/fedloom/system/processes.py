@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 _PR_SET_PDEATHSIG = 1
 # The options of glibc's mallopt.
@@ -31,6 +31,8 @@ def die_with_parent(parent: int, number: signal.Signals = signal.SIGKILL) -> Non
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 #: Launchers and terminals may deliver one signal twice. One that follows another this soon is an echo.
 ECHO_SECONDS = 2.0
+#: By then, a finalizer that a signal has cut short is over.
+_REMIND_SECONDS = 0.2
 _stopping_since = -math.inf
 
 
@@ -51,17 +53,63 @@ def unless_echo(handler: Callable[[signal.Signals], None]) -> Callable[[signal.S
     return handle
 
 
+class _Handler:
+    """What a handler raises inside a finalizer, Python only prints. This one raises it again a moment later."""
+
+    def __init__(self, handle: Callable[[signal.Signals], None]) -> None:
+        self._handle = handle
+        self._number = 0
+        self._raised: BaseException | None = None
+        self._reminder: threading.Timer | None = None
+        self._usual_hook = sys.unraisablehook
+
+    def __call__(self, number: int, frame: object) -> None:
+        if self._reminder and self._raised:
+            self._stop_reminder()
+            raise self._raised
+        try:
+            self._handle(signal.Signals(number))
+        except BaseException as error:
+            self._number = number
+            self._raised = error
+            raise
+
+    def note_unraisable(self, report: "sys.UnraisableHookArgs") -> None:
+        if self._raised is None or report.exc_value is not self._raised:
+            self._usual_hook(report)
+            return
+        self._reminder = threading.Timer(_REMIND_SECONDS, _signal_main_thread, [self._number])
+        self._reminder.start()
+
+    def close(self) -> None:
+        self._stop_reminder()
+        self._raised = None  # its traceback may hold a model
+
+    def _stop_reminder(self) -> None:
+        reminder = self._reminder
+        self._reminder = None
+        if reminder:
+            reminder.cancel()
+            reminder.join()
+
+
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
 @contextmanager
 def handling(signals: Iterable[signal.Signals], handler: Callable[[signal.Signals], None]) -> Iterator[None]:
     """Handle the signals for one block. Python takes signals only on the main thread, so elsewhere it does nothing."""
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, lambda got, _: handler(signal.Signals(got))) for number in signals}
-    try:
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            own = _Handler(handler)
+            undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+            sys.unraisablehook = own.note_unraisable
+            for number in signals:
+                old = signal.signal(number, own)  # None if it was set outside Python
+                undo.callback(signal.signal, number, signal.SIG_DFL if old is None else old)
+            undo.callback(own.close)
         yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set outside Python
 
 
 def freeze_objects() -> None:
@@ -108,4 +156,4 @@ def interruptible() -> AbstractContextManager[None]:
 def call_in_main_thread(call: Callable[[], None]) -> None:
     """Have the main thread make a call that may raise, even while it sleeps or waits."""
     _interruptions.append(call)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+    _signal_main_thread(signal.SIGURG)

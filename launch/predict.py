@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -107,9 +107,11 @@ def _layout(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.
 
 def _load(task: Csv, run: Path) -> nn.Module:
     tensors = read_model(run)
-    with torch.device("meta"):  # so that a description cannot ask for more memory than the file fills
-        model = task.model()
-    if _layout(model.state_dict()) != _layout(tensors):
+    # A description must not ask for more memory than the file fills. Building on the meta device would import sympy.
+    widths = [sum(column.width for column in task.schema.features), *task.hidden, task.classes]
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    model = task.model() if weights <= sum(tensor.numel() for tensor in tensors.values()) else None
+    if model is None or _layout(model.state_dict()) != _layout(tensors):
         raise InputError(f"{model_file(run)} is not the model that its folder describes. Export it again.")
     model.load_state_dict(tensors, assign=True)
     return model.eval()

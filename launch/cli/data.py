@@ -11,6 +11,7 @@ import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import JobFile, Overrides
+from fedloom.system.start import import_torch
 
 
 def _figures(job: Path, overrides: list[str], federation: Path | None, listen: str | None) -> Any:
@@ -20,6 +21,7 @@ def _figures(job: Path, overrides: list[str], federation: Path | None, listen: s
         from fedloom.launch.following import submitted_stats
 
         return submitted_stats(UserFolder(federation), job, overrides)
+    import_torch()
     from fedloom.launch.stats import federation_stats, local_stats
 
     return federation_stats(job, overrides, federation, listen) if federation else local_stats(job, overrides)

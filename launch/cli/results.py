@@ -10,6 +10,7 @@ import typer
 
 from fedloom.errors import InputError, require
 from fedloom.launch.cli.arguments import Overrides, RunFolder
+from fedloom.system.start import import_torch
 from fedloom.system.text import printable, strict
 
 
@@ -130,6 +131,7 @@ def evaluate(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="With --federation: where to listen.")] = None,
 ) -> None:
     """Print the task's metrics for a saved run, as JSON. At a site, RUN is a folder in SITE/runs."""
+    import_torch()
     from fedloom.federation.runs import site_run_of
     from fedloom.launch import evaluate as evaluation
 
@@ -157,6 +159,7 @@ def export(
     site_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="The client's cluster.site_dir.")] = None,
 ) -> None:
     """Write a saved run's model for use elsewhere."""
+    import_torch()
     from fedloom.launch import export as exporting
 
     exporting.export(run, folder, merge, client, site_dir)
@@ -169,6 +172,7 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Print a table with a csv model's answer for each row, as CSV."""
+    import_torch()
     from fedloom.launch.predict import as_csv, predict
 
     text = as_csv(predict(run, file, overrides or []))

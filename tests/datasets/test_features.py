@@ -12,7 +12,7 @@ X = [[63, 1234.5, 1, 0], [41, math.nan, 0, 1]]
 def read(tmp_path, content, columns=None, decimal=None, encoding="utf-8"):
     (tmp_path / "site.csv").write_bytes(content.encode(encoding))
     features = [Column("age"), Column("net_pay"), Column("city", {"zürich": 0, "long beach": 1})]
-    schema = Schema(features, Column("y", {0.0: 0, 1.0: 1}, required=True), columns, decimal)
+    schema = Schema(features, Column("y", {0.0: 0, 1.0: 1}, required=True, is_target=True), columns, decimal)
     return schema.read([tmp_path / "site.csv"])
 
 

@@ -149,6 +149,7 @@ def test_a_model_that_does_not_fit(run, train, score, tmp_path):
     whole = (folder / "description.json").read_text()
     for text, message in [
         (whole, "not the model that its folder describes"),
+        (whole.replace('"hidden": [', '"hidden": [10000000, 10000000,'), "not the model that its folder describes"),
         (whole[:50], "not a model's description"),
         ('{"format": 2}', "newer fedloom"),
         (whole.replace("true", "[]"), r"task\.standardize"),

@@ -2,9 +2,13 @@
 
 It takes only regular rows. For anything unusual a function here returns None, and the caller converts those rows one
 by one, so that a message can name the line.
+
+pyarrow imports pandas as soon as it converts a Python value or calls `to_numpy`, which takes as long as reading half a
+million rows. So this module does neither.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -23,7 +27,7 @@ _SUMMARY = rf"((grand )?({'|'.join(WORDS)})[ :.]*(\(.*)?|#+\s.*)"
 _DOUBTFUL = r"[1-9]\d{0,2}[.,]\d{3}"
 #: A cell in quotes that has no line break.
 _QUOTED_CELL = r'"(?:[^"\n]|"")*"'
-_GAPS = pa.array(sorted(GAPS))
+_GAP = "|".join(map(re.escape, sorted(GAPS)))
 _GAP_SPELLINGS = [spelling for gap in GAPS for spelling in (gap, gap.upper())]
 
 
@@ -41,7 +45,7 @@ def text_columns(
     """The picked columns of some lines. Those in `floats` may come as numbers, which is quicker than as text."""
     if separator == " ":
         lines = lines.replace("\t", " ")
-    text = pa.array([lines], pa.large_string())
+    text = _as_one_cell(lines)
     # A search for one character is much quicker than one for two.
     if separator != " " and " " in lines and ' "' in lines:
         # pyarrow takes a quote after a space for text. Every quoted cell is matched, so that none is changed inside.
@@ -84,7 +88,7 @@ def by_value(column: Any, read: Callable[[str], float | None]) -> np.ndarray | N
         return None
     if None in values:
         return None
-    return np.array(values, np.float64)[encoded.indices.to_numpy()]
+    return np.array(values, np.float64)[np.from_dlpack(encoded.indices)]
 
 
 def plain_numbers(column: Any, name: str, numbers: Numbers, gaps: Sequence[float]) -> np.ndarray | None:
@@ -111,15 +115,14 @@ def plain_numbers(column: Any, name: str, numbers: Numbers, gaps: Sequence[float
 
 
 def _typed_numbers(column: Any) -> np.ndarray | None:
-    values = column.to_numpy(zero_copy_only=False)
-    if values.dtype.kind != "f":
-        values = values.astype(np.float64)
+    values = _floats(column.cast(pa.float64(), safe=False) if pa.types.is_integer(column.type) else column)
     return None if (abs(values) >= LARGEST).any() else values
 
 
 def _with_gaps_as_nulls(column: Any) -> Any:
     trimmed = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.is_in(pc.ascii_lower(trimmed), _GAPS), None, trimmed)
+    is_gap = pc.match_substring_regex(pc.ascii_lower(trimmed), f"^({_GAP})$")
+    return pc.if_else(is_gap, pa.nulls(len(trimmed), trimmed.type), trimmed)
 
 
 def _parse_numbers(column: Any, name: str, numbers: Numbers) -> np.ndarray | None:
@@ -129,17 +132,27 @@ def _parse_numbers(column: Any, name: str, numbers: Numbers) -> np.ndarray | Non
     texts = pc.replace_substring(column, ",", ".") if mark == "," else column
     try:
         texts[:64].cast(pa.float64())  # A cast goes on to the end after its first failure, so try a few cells first.
-        values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        values = _floats(texts.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
     if np.count_nonzero(abs(values) < LARGEST) + column.null_count < len(values):
         return None
     if mark and numbers.awaits_doubtful_cell:
-        short = column.filter(pc.less_equal(pc.binary_length(column), 8))
-        doubtful = short.filter(pc.match_substring_regex(short, f"^[-+]?{_DOUBTFUL}$"))
+        doubtful = column.filter(pc.match_substring_regex(column, f"^[-+]?{_DOUBTFUL}$"))
         if len(doubtful):
             numbers.first_doubtful = DoubtfulCell(None, name, doubtful[0].as_py())
     return values
+
+
+def _as_one_cell(text: str) -> Any:
+    content = text.encode()
+    bounds = np.array([0, len(content)], np.int64)
+    return pa.LargeStringArray.from_buffers(1, pa.py_buffer(bounds), pa.py_buffer(content))
+
+
+def _floats(column: Any) -> np.ndarray:
+    """With NaN for null."""
+    return pa.RecordBatch.from_arrays([column], [""]).to_tensor(null_to_nan=True).to_numpy()[:, 0]
 
 
 def _plain(column: Any) -> Any:

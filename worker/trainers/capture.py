@@ -1,9 +1,7 @@
 """Faster passes through a model: `client.compile`, and `client.cuda_graphs`, which makes a pass one launch."""
 
-import gc
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +15,7 @@ from fedloom.model.advice import cure_of
 from fedloom.model.flat import FlatModel
 from fedloom.model.recording import Kernels, Recording
 from fedloom.model.tensors import map_tensors, moves_itself, tensors_in
+from fedloom.system.start import no_collection
 
 Output = TypeVar("Output")
 _MAX_SHAPES = 32
@@ -107,18 +106,6 @@ def _host_streams() -> object:
     """The state of the CPU's random generators."""
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Pause the garbage collector."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Graph:

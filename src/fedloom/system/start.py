@@ -4,6 +4,20 @@ import atexit
 import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Pause the garbage collector. An import makes many objects and no garbage, so it is quicker meanwhile."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def import_torch() -> None:
@@ -14,13 +28,10 @@ def import_torch() -> None:
     """
     if "torch" in sys.modules or not gc.isenabled():
         return
-    gc.disable()
-    try:
+    with no_collection():
         import torch  # noqa: F401
 
         gc.freeze()
-    finally:
-        gc.enable()
     atexit.register(_unfreeze_if_needed)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fedloom.worker.trainers.capture import no_collection
+from fedloom.system.start import no_collection
 
 _TRUSTED = ("torch", "fedloom")
 #: The parts of the standard library that only compute, or that a call passes through on its way.

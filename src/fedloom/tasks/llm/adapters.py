@@ -11,6 +11,7 @@ from torch import nn
 
 from fedloom.errors import InputError, require
 from fedloom.model.tensors import map_tensors
+from fedloom.system.start import no_collection
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Lora(BaseModel):
         return self.use_dora or bool(self.modules_to_save)
 
 
+@no_collection()  # The first call imports peft, and each library of quantizers that is installed.
 def adapted(base: Any, lora: Lora, seed: int) -> nn.Module:
     """The model with adapters, whose first values depend on `seed` alone."""
     peft = require("peft", "llm")

@@ -1,5 +1,6 @@
 """A Hugging Face causal language model and its tokenizer, with or without LoRA."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from fedloom.errors import InputError, require
+from fedloom.system.start import no_collection
 from fedloom.tasks.llm import nf4
 from fedloom.tasks.llm.adapters import Lora, adapted, merged
 from fedloom.tasks.llm.routers import balancing_weight
@@ -43,7 +45,12 @@ class Pretrained:
             raise InputError("task.quantize freezes the weights, so it needs an adapter to train. Add task.lora: {}.")
 
     def stored_config(self) -> Any:
-        with _loading("model", self.source) as transformers:
+        return copy.deepcopy(self._loaded_config)
+
+    @cached_property
+    def _loaded_config(self) -> Any:
+        """Each load asks the hub again, and the first imports much of transformers."""
+        with no_collection(), _loading("model", self.source) as transformers:
             config = transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
         if self._is_encoder(config):
             raise InputError(f"task.model: {self.source} is an encoder. Name a causal language model.")
@@ -108,6 +115,7 @@ class Pretrained:
         """`model()` with the frozen weights on the meta device. Only the config is fetched."""
         if self.lora and not (self.quantize or self.lora.starts_from_weights):
             with (
+                no_collection(),
                 torch.random.fork_rng(devices=[]),
                 _loading("model", self.source) as transformers,
                 require("accelerate", "llm").init_empty_weights(include_buffers=False),

@@ -27,6 +27,7 @@ _STYLES = {
     mark: re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([ {group}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, group in (".,", ",.")
 }
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]+)?")
 _START_OF_NUMBER = re.compile(r"[-+]?[.,]?\d")
 _CURRENCY = "[A-Z]{0,2}[$¢-¥₠-⃀￠￡￥]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
 _UNIT_FIRST = re.compile(rf"(?P<sign>[-+−]?)(?P<unit>{_CURRENCY})\s?(?P<digits>.+)")
@@ -94,7 +95,7 @@ def amount_values(cell: str) -> dict[str, float]:
 @lru_cache(maxsize=2**16)
 def category(value: str | float) -> str | float:
     """One form for a value, be it in a cell or in the job: 1, "1.0" and "yes" are equal, and so are "A" and "a"."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or _PLAIN_NUMBER.fullmatch(value):  # The general way is much slower.
         return float(value)
     if values := number_values(value.strip()):
         return next(iter(values.values()))

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from fedloom.federation.policy import SiteSettings
 from fedloom.federation.readings import BY_FILE, LackingColumn, Reading
 from fedloom.program import Program
 from fedloom.system.keys import key_pem
+from fedloom.system.start import no_collection
 from fedloom.tasks.tabular import Csv, LabelColumns
 
 log = logging.getLogger("fedloom")
@@ -122,24 +124,29 @@ class NewRows:
                     break
         return found
 
+    @no_collection()  # It makes several objects for each row, and none of them is garbage.
     def _admit(self, name: str, files: list[Path], reading: Reading) -> dict[Path, _FileRows]:
         path = intake.record_path(self._site.folder, self._settings, name, reading.kind)
         earlier = self._records[path][1] if path in self._records else intake.read_record(path)
         known = earlier or Record()
         columns = _extended(known.columns, reading.columns)
         record = Record(columns=columns, groupings=_extended(known.groupings, reading.grouping))
+        # The earlier record's digests are of fewer columns, if this job reads further ones.
+        reads_more = bool(earlier) and columns != known.columns
+        group_places = [None if column == BY_FILE else columns.index(column) for column in record.groupings]
+        groups_of = cache(lambda *names: tuple(_hash([name]) for name in names))
         as_known = []
         rows = []
         has_person = []
         ends = []
         try:
             for file in files:
-                place = {BY_FILE: reading.clients.get(file) or os.path.relpath(file, self._root(name))}
+                client = reading.clients.get(file) or os.path.relpath(file, self._root(name))
                 for cells, person in reading.rows(file, columns):
-                    named = dict(zip(columns, cells, strict=True)) | place
-                    groups = tuple(_hash([named[column]]) for column in record.groupings)
-                    rows.append(Row(_hash(cells), groups, self._counted_as(person)))
-                    as_known.append(rows[-1]._replace(digest=_hash(cells[: len(known.columns)])))
+                    groups = groups_of(*(client if at is None else cells[at] for at in group_places))
+                    row = Row(_hash(cells), groups, self._counted_as(person))
+                    rows.append(row)
+                    as_known.append(row._replace(digest=_hash(cells[: len(known.columns)])) if reads_more else row)
                     has_person.append(person != NOBODY)
                 ends.append(len(rows))
         except LackingColumn as lack:

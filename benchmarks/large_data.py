@@ -15,6 +15,8 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +64,16 @@ def write_conversations(folder: Path, megabytes: int) -> Path:
     return folder / "chats.jsonl"
 
 
+def tokenise_plainly(tokenizer, path: Path) -> list[np.ndarray]:
+    """In batches on all cores, with no template and no marks on the answers."""
+    rows = []
+    with path.open() as file:
+        while lines := list(islice(file, 100)):
+            texts = [" ".join(turn["content"] for turn in json.loads(line)["messages"]) for line in lines]
+            rows += [np.array(ids, np.int32) for ids in tokenizer(texts, return_attention_mask=False)["input_ids"]]
+    return rows
+
+
 def memory(field: str) -> int:
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
@@ -74,6 +86,10 @@ def load(reader: str, path: Path) -> dict[str, float]:
         from pandas import read_csv as read
     elif reader == "pyarrow":
         from pyarrow.csv import read_csv as read
+    elif reader == "transformers":
+        from transformers import AutoTokenizer
+
+        read = partial(tokenise_plainly, AutoTokenizer.from_pretrained(path.parent))
     elif path.suffix == ".csv":
         import fedloom.datasets.bulk  # noqa: F401
         from fedloom.tasks.tabular import Csv
@@ -100,7 +116,8 @@ def main(kind: str, *sizes: str) -> None:
     for size in map(int, sizes):
         with tempfile.TemporaryDirectory() as name:
             path = {"table": write_table, "conversations": write_conversations}[kind](Path(name), size)
-            for reader in ["fedloom", "fedloom, from the cache", *(["pandas", "pyarrow"] if kind == "table" else [])]:
+            plain = ["pandas", "pyarrow"] if kind == "table" else ["transformers"]
+            for reader in ["fedloom", "fedloom, from the cache", *plain]:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     figures = process.submit(load, reader, path).result()
                 parsed = sum(file.stat().st_size for file in Path(name).rglob("*.npy"))

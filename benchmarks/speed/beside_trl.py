@@ -1,8 +1,6 @@
 """Tokenising, SFT and DPO beside TRL, on SmolLM2-135M-Instruct with LoRA.
 
-    python benchmarks/speed/beside_trl.py DOLLY.jsonl tokens 1000 15000      examples
-    python benchmarks/speed/beside_trl.py DOLLY.jsonl sft 4 16
-    python benchmarks/speed/beside_trl.py DOLLY.jsonl dpo 2 8
+    python benchmarks/speed/beside_trl.py DOLLY.jsonl tokens=1000,15000 sft=4,16 dpo=2,8      examples
 
 A figure is the whole call after the imports, with an empty cache. Training loads the model, runs one epoch in batches
 of two on one thread, and saves the adapter. It takes Dolly's short examples, so that neither side cuts any. A pair's
@@ -21,11 +19,11 @@ from pathlib import Path
 import datasets
 import isolation
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-import fedloom
+import fedloom.launch.api
 from fedloom.datasets.records import read_records
 from fedloom.tasks.llm.sft import Sft
 
@@ -51,16 +49,20 @@ def loaded(path: Path) -> datasets.Dataset:
     return datasets.Dataset.from_json(str(path), cache_dir=str(path.parent / "datasets"))
 
 
+def tiny_model() -> LlamaForCausalLM:
+    tiny = LlamaConfig(vocab_size=49152, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    return LlamaForCausalLM(tiny)
+
+
 def tokens_by_fedloom(path: Path) -> None:
     Sft(MODEL, path).clients()
 
 
 def tokens_by_trl(path: Path) -> None:
     """Its trainer tokenises as it is made. A tiny model keeps the loading of weights out of the figure."""
-    tiny = LlamaConfig(vocab_size=49152, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     settings = SFTConfig(str(path.parent / "trl"), **SETTINGS)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    SFTTrainer(LlamaForCausalLM(tiny), settings, train_dataset=loaded(path), processing_class=tokenizer)
+    SFTTrainer(tiny_model(), settings, train_dataset=loaded(path), processing_class=tokenizer)
 
 
 def tokens_by_transformers(path: Path) -> None:
@@ -95,7 +97,21 @@ def train_by_trl(kind: str, path: Path) -> None:
     ).train()
 
 
-def main(source: str, kind: str, *sizes: str) -> None:
+def compare(source: Path, kind: str, size: int) -> None:
+    contenders = {"fedloom": partial(train_by_fedloom, kind), "TRL": partial(train_by_trl, kind)}
+    if kind == "tokens":
+        contenders = {"fedloom": tokens_by_fedloom, "TRL": tokens_by_trl, "transformers": tokens_by_transformers}
+    for name, contender in contenders.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["FEDLOOM_CACHE"] = scratch
+            write_examples(source, kind, size, path := Path(scratch, "examples.jsonl"))
+            began, cpu = time.perf_counter(), time.process_time()
+            contender(path)
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+        print(f"{kind}, {size:,} examples, {name}: {seconds:.1f} s, {cpu:.1f} CPU s", flush=True)
+
+
+def main(source: str, *workloads: str) -> None:
     # The model is fetched first. The libraries read these settings when `enter` starts this program again.
     AutoTokenizer.from_pretrained(MODEL)
     AutoModelForCausalLM.from_pretrained(MODEL)
@@ -104,18 +120,12 @@ def main(source: str, kind: str, *sizes: str) -> None:
     logging.disable(logging.WARNING)
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
-    contenders = {"fedloom": partial(train_by_fedloom, kind), "TRL": partial(train_by_trl, kind)}
-    if kind == "tokens":
-        contenders = {"fedloom": tokens_by_fedloom, "TRL": tokens_by_trl, "transformers": tokens_by_transformers}
-    for size in map(int, sizes):
-        for name, contender in contenders.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                os.environ["FEDLOOM_CACHE"] = scratch
-                write_examples(Path(source), kind, size, path := Path(scratch, "examples.jsonl"))
-                began, cpu = time.perf_counter(), time.process_time()
-                contender(path)
-                seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-            print(f"{kind}, {size:,} examples, {name}: {seconds:.1f} s, {cpu:.1f} CPU s", flush=True)
+    # peft imports further libraries at its first use, which would count against the first contender.
+    get_peft_model(tiny_model(), LoraConfig(target_modules=TARGETS))
+    for workload in workloads:
+        kind, sizes = workload.split("=")
+        for size in sizes.split(","):
+            compare(Path(source), kind, int(size))
 
 
 if __name__ == "__main__":

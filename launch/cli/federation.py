@@ -247,15 +247,20 @@ def approve(
     expires: Annotated[str | None, typer.Option(metavar="WHEN", help="Such as 30d, 12h or 2030-06-30.")] = None,
 ) -> None:
     """Let a job run here, within what `fedloom site show` says an approval pins. Its code is then trusted."""
+    from fedloom.federation import tuning
     from fedloom.federation.decisions import parse_expiry
     from fedloom.federation.desk import Desk
+    from fedloom.federation.jobs import SiteJob
 
     keys = [key.strip() for listed in allow or [] for key in listed.split(",")]
-    row = Desk(folder).approve(id, keys, None if expires is None else parse_expiry(expires))
+    desk = Desk(folder)
+    row = desk.approve(id, keys, None if expires is None else parse_expiry(expires))
     until = f" until {row.expires.astimezone():%F %R %Z}" if row.expires else ""
     say(f"The job {id} is approved{until}.")
     if row.allowed:
         say(f"So are jobs that differ from it only in {', '.join(row.allowed)}. They share its runs, sums and ε.")
+    for key in tuning.unset(SiteJob(desk.site, id).offer(), row.allowed):
+        say(f"The job does not set {key}. If that is a typo, approve the job again.")
 
 
 @site.command()

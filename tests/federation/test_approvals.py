@@ -76,6 +76,25 @@ def test_other_code_or_members_are_never_covered(consortium, site, tmp_path):
     assert state(offered(site, secure, [site, *others[1:]], seed=5)) == "pending"
 
 
+@pytest.mark.parametrize("shape", [{"a": {"b": 2}, "a.b": 1}, {"a.b": 1}, {"a": {"b": 1}, "c": {}}])
+def test_no_spelling_of_keys_hides_a_change_from_an_approval(site, shape):
+    own = merged(PLAIN, {"task": {"name": f"{TASKS}:Plain"}})
+    plain = offered(site, own).offer()
+
+    def with_shape(value):
+        settings = merged(plain.settings, {"task": {"shape": value}})
+        return SiteJob.receive(site, Offer(settings, plain.files).content)
+
+    with_shape({"a": {"b": 1}}).approve([RATE])
+    other = with_shape(shape)
+    assert state(other) == "pending" and Desk(site.folder).offer(other.id).difference.keys
+
+
+def test_an_allowed_key_that_the_job_lacks_is_pointed_out(site):
+    said = command("approve", site.folder, with_rate(site, 0.1).id, "--allow", f"{RATE},client.optimizer.rate,seed")
+    assert said.count("does not set") == 1 and "does not set client.optimizer.rate" in said
+
+
 @pytest.mark.parametrize(
     "key",
     [

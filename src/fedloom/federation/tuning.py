@@ -5,10 +5,10 @@ A key can be allowed only if it is listed here, so one that a later release adds
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fedloom.config.jobfile import flatten
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation.offer import Offer, binding
@@ -29,10 +29,22 @@ _STEPS = ("client.batch_size", "client.accumulate", "client.epochs", "client.ste
 _ABSENT = object()
 
 
+def _by_key(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Unlike `flatten` it loses nothing. Otherwise a key "a.b" could hide a change of `a: {b: ...}`."""
+    values = {}
+    for key, value in section.items():
+        dotted = prefix + (key if re.fullmatch(r"\w+", key) else json.dumps(key, ensure_ascii=False))
+        if isinstance(value, dict) and value:
+            values |= _by_key(value, f"{dotted}.")
+        else:
+            values[dotted] = value
+    return values
+
+
 def values_of(offer: Offer) -> dict[str, Any]:
     """All that an approval is for, by dotted key, apart from the files. Labels are left out."""
     beside = {"members": sorted(offer.members.items()), "requires": offer.requires, PURPOSE: offer.purpose}
-    return flatten(binding(offer.job.plain())) | beside | {"statistics": offer.stats}
+    return _by_key(binding(offer.job.plain())) | beside | {"statistics": offer.stats}
 
 
 def changed_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -68,10 +80,16 @@ def check_allowed(offer: Offer, keys: Iterable[str]) -> None:
             )
 
 
+def unset(offer: Offer, keys: Iterable[str]) -> list[str]:
+    """Those that the job lacks. Each is a typo, or an optimizer's argument that has its default."""
+    present = values_of(offer)
+    return [key for key in keys if not any(_is_under(other, [key]) for other in present)]
+
+
 def digest_without(offer: Offer, allowed: Sequence[str]) -> str:
     """Offers that differ only in these keys and in their labels have the same. It validates nothing, so it is quick."""
     sections = tuple(f"{key}." for key in allowed)
-    values = flatten(offer.settings) | {PURPOSE: offer.purpose}
+    values = _by_key(offer.settings) | {PURPOSE: offer.purpose}
     pinned = {key: value for key, value in values.items() if not f"{key}.".startswith(sections)}
     parts = [pinned, offer.files, offer.members, offer.requires, offer.stats]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

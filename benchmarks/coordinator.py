@@ -105,7 +105,7 @@ def idle(folder, options):
     """The sites are the real serving loop, each on a thread of this process."""
     sites, [user] = enrol(folder, [f"site{number}" for number in range(options.sites)], ["ana"])
     past = {"title": "Heart risk", "submitter": "ana", "submitted": identity.now(), "submission": "", "file": ""}
-    Store(folder / "fed").add([StoredRun(id="", state="finished", **past) for _ in range(options.runs)])
+    Store(folder / "fed").save(*(StoredRun(id=str(id + 1), state="finished", **past) for id in range(options.runs)))
     with running("federation", "serve", folder / "fed") as coordinator:
         for site in sites:
             threading.Thread(target=_SiteServer(site, []).run, daemon=True).start()

@@ -32,13 +32,17 @@ log = logging.getLogger("fedloom")
 
 
 def _check_confinement(federation: Federation) -> None:
+    version = confinement.landlock_version()
     if not federation.settings.confine:
         log.warning("with confine: false, any user's job can read the federation's key and every other run")
-    elif confinement.landlock_version() < confinement.OLDEST_VERSION:
+    elif version < confinement.OLDEST_VERSION:
         raise InputError(
-            "this system cannot keep a job's code from the federation's key, which needs Linux 6.2 or later with "
-            "Landlock. If you trust every user with that key, set confine: false in federation.yaml."
+            f"this system cannot keep a job's code from the federation's key, which needs {confinement.NEEDS}. A "
+            "container must also allow Landlock's system calls. If you trust every user with that key, set "
+            f"confine: false in {federation.folder / 'federation.yaml'}."
         )
+    elif version < confinement.TRUNCATE_VERSION:
+        log.warning("before Linux 6.2, a job's code cannot read the federation's files, but it could empty them")
 
 
 def serve(folder: Path, listen: str | None = None, metrics: str | None = None) -> None:

@@ -42,10 +42,9 @@ def wait_for(user: UserFolder, ids: Sequence[str]) -> None:
     for id in ids:
         run = _follow(user, id)
         if run.state == "finished":
-            log.info("run %s has finished", id)
+            log.info("%s", run.outcome)
         else:
-            verb = "has failed" if run.state == "failed" else "was cancelled"
-            problems.append(f"run {id} {verb}: {run.error}".removesuffix(": "))
+            problems.append(run.outcome)
     if problems:
         raise FedloomError("\n".join(problems))
 

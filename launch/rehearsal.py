@@ -21,7 +21,6 @@ from fedloom.config.jobfile import absolute, load_job
 from fedloom.errors import FedloomError, InputError, suggest, user_code
 from fedloom.federation import packages, policy
 from fedloom.federation.offer import Offer
-from fedloom.federation.policy import Policy, SiteSettings
 from fedloom.federation.unpacking import unpacked
 from fedloom.launch.check import check_job
 from fedloom.launch.federation import implied_overrides, offer_of
@@ -34,8 +33,6 @@ from fedloom.secure.messages import MIN_SITES
 from fedloom.system.child import Child, Parent
 from fedloom.system.text import counted, some_of
 
-#: A site that names the job's data, and asks for nothing else.
-_LENIENT = Policy(min_examples=1)
 _ADVICE = "If it needs a file of the project, name that file under `include`."
 
 
@@ -79,7 +76,7 @@ def rehearse(
     if unused := sorted(samples.keys() - set(names)):
         raise InputError(f"--data: the job has no site:{unused[0]:.80}. {suggest(unused[0], names)}")
     try:
-        policy.check(offer.job, SiteSettings(data={name: Path(name) for name in names}, policy=_LENIENT))
+        policy.check_for_any_site(offer.job)
     except policy.PolicyRefusal as refusal:
         advice = f" {_ADVICE}" if str(refusal).startswith("data:") and offer.files else ""
         raise InputError(f"no site would take this job: {refusal}{advice}") from None

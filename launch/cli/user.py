@@ -113,9 +113,8 @@ def runs(folder: Folder, as_json: AsJson = False) -> None:
         print(json.dumps([row.model_dump(mode="json") for row in rows]))
         return
     for row in rows:
-        title = f"{row.title} {row.point}".strip()
         detail = row.error.strip().rpartition("\n")[2] or row.doing
-        say(f"{row.id:>4}  {row.state:<9}  {row.submitted:%F}  {row.submitter:<10}  {title}  {detail}".rstrip())
+        say(f"{row.id:>4}  {row.state:<9}  {row.submitted:%F}  {row.submitter:<10}  {row.label}  {detail}".rstrip())
     if not rows:
         say("No job has been submitted.")
 
@@ -142,12 +141,16 @@ def fetch(
     folder: Folder, id: RunId, to: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]
 ) -> None:
     """Copy a run of yours that has ended: its model, metrics, report, job and log."""
-    _open(folder).fetch(id, to)
+    ours = _open(folder)
+    ours.fetch(id, to)
+    run = ours.run(id)
     say(f"Run {id} is in {to}.")
+    if run.state != "finished":
+        log.warning("it has no final result, since %s", run.outcome)
 
 
 @user.command()
 def cancel(folder: Folder, id: RunId) -> None:
-    """End a run of yours. What it has done so far can still be fetched."""
+    """End a run of yours. Its metrics, best model and log can still be fetched."""
     _open(folder).cancel(id)
     say(f"Run {id} is cancelled.")

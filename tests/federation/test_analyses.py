@@ -171,7 +171,7 @@ def test_analyses_that_differ_in_a_few_rows_need_a_person(consortium, aggregate)
 
 def test_a_submitted_cox_model_comes_back_with_its_report(consortium, cli, tmp_path):
     if confinement.landlock_version() < confinement.OLDEST_VERSION:
-        pytest.skip("needs Linux 6.2 with Landlock")
+        pytest.skip(f"needs {confinement.NEEDS}")
     site = hospital(consortium, "va", approve="builtin")
     user = consortium.user("ana")
     consortium.serve(cli)

@@ -195,12 +195,13 @@ def test_runs_go_side_by_side_where_their_sites_allow(consortium, cli, tmp_path)
     assert len(list(zurich.folder.glob("jobs/*"))) == 2  # it never heard of the jobs for va alone
 
     ana.cancel(held)
-    until(coordinator, ana, at_zurich, finished)
     ana.fetch(held, tmp_path / "held")
+    until(coordinator, ana, at_zurich, finished)
     assert lines(tmp_path / "held")[-1]["round"] == 2
+    assert "got SIGTERM" in (tmp_path / "held" / "log.txt").read_text()
 
-    failed = cli("user", "submit", ana.folder, table, "sites=[vaa]", "--wait", code=1)
-    assert "has failed: sites: the federation has no site named 'vaa'" in failed
+    failed = cli("user", "submit", ana.folder, table, "task.data=heart.csv", "--wait", code=1)
+    assert "has failed: no site would take this job: data: task.data must be site:NAME" in failed
     coordinator.signal(signal.SIGTERM)
     coordinator.wait(0)
 
@@ -299,7 +300,7 @@ def test_a_jobs_code_reaches_neither_the_key_nor_another_run(consortium, cli, tm
 
     ana.fetch(id, tmp_path / "fetched")
     version = confinement.landlock_version()
-    beyond_this_kernel = [name for name, since in (("dial", 4), ("signal", 6)) if version < since]
+    beyond_this_kernel = [name for name, since in (("truncate", 3), ("dial", 4), ("signal", 6)) if version < since]
     assert json.loads((tmp_path / "fetched" / "allowed.json").read_text()) == [
         *beyond_this_kernel,
         "environment",

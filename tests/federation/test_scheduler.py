@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedloom.errors import InputError
+from fedloom.errors import FedloomError, InputError
 from fedloom.federation import identity
+from fedloom.federation.audit import Audit
 from fedloom.federation.calls import JobPoll, Poll
 from fedloom.federation.service import presence, scheduler
 from fedloom.federation.service.master_link import ProgressReport
 from fedloom.federation.service.masters import Endpoint, Exit
 from fedloom.federation.service.store import Store, StoredRun, Terms
+from support.federation import audit
 
 
 class Rig:
@@ -36,8 +38,8 @@ class Rig:
         self.masters[run.id] = master
         return master
 
-    def submit(self, sites, job=None, **terms):
-        run = StoredRun(id="", title="", submitter="ana", submitted=identity.now(), submission="", file="")
+    def submit(self, sites, job=None, user="ana", **terms):
+        run = StoredRun(id="", title="", submitter=user, submitted=identity.now(), submission="", file="")
         self.queue.add([run], "")
         self.terms[run.id] = (job or f"job{run.id}", Terms(sites=list(sites) or None, **terms))
         self.settle()
@@ -98,6 +100,46 @@ def test_runs_that_wait_have_no_master_and_hold_nobody_up(rig):
     assert list(rig.masters) == [other] and rig.states() == [*5 * ["waiting"], "running"]
     reasons = {"a": "it has yet to approve the job", "b": "it refuses the job: no\\x1b"}
     assert [rig.queue.run(id).waiting_for for id in held] == 5 * [reasons]
+    rig.away = {"a", "c"}
+    rig.settle(11)
+    assert rig.queue.run(held[0]).doing == f"it waits for a, c (it is not connected); b ({reasons['b']})"
+
+
+def test_nobody_waits_behind_the_loading_of_anothers_jobs(rig):
+    rig.verdicts = {("a", "held"): {"state": "pending"}}
+    for name in ("ben", "cy", "di"):
+        rig.consortium.user(name)
+    for user in ("ana", "ana", "ana", "ben", "ben", "cy", "di"):
+        rig.submit("a", job="held", user=user)
+    assert list(rig.masters) == ["1", "2", "4", "6"]
+
+
+def test_no_change_is_stored_that_the_audit_lacks(rig, monkeypatch):
+    def fail(*arguments, **fields):
+        raise FedloomError("the disk is full")
+
+    id = rig.submit("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(Audit, "note", fail)
+        for change in (lambda: rig.submit("b"), lambda: rig.queue.cancel(id)):
+            with pytest.raises(FedloomError, match="the disk is full"):
+                change()
+    rig.start_again()
+    assert rig.states() == ["running"]
+    with monkeypatch.context() as patch, pytest.raises(FedloomError, match="the disk is full"):
+        patch.setattr(Store, "save", fail)
+        rig.submit("b")
+    rig.start_again()
+    rig.submit("b")
+    assert [line["run"] for line in audit(rig.consortium.federation.folder, "submitted")] == ["1", "3", "4"]
+
+
+def test_a_queue_from_a_backup_gives_no_run_the_folder_of_another(rig):
+    rig.submit("a")
+    for name in ("1", "12", "notes"):
+        (rig.consortium.federation.folder / "runs" / name).mkdir(parents=True)
+    rig.start_again()
+    assert [rig.submit("b"), rig.submit("c")] == ["13", "14"]
 
 
 def test_a_run_makes_way_while_a_site_is_away_unless_it_can_do_without(rig):

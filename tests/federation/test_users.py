@@ -19,6 +19,7 @@ from fedloom.federation.audit import Audit
 from fedloom.federation.coordinator import Federation
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.project_files import included_files
+from fedloom.federation.service import inbox
 from fedloom.federation.service.scheduler import Scheduler
 from fedloom.federation.service.site_service import SiteService
 from fedloom.federation.service.store import Store
@@ -77,6 +78,8 @@ def test_the_queue_and_a_jobs_size_have_limits(consortium, ana, tmp_path):
         ana.submit(understated)
     with pytest.raises(InputError, match="max_runs_per_user of 3"):
         ana.submit(pack(job, ["seed=1,2,3,4"]))
+    with pytest.raises(InputError, match="sites: the federation has no site named 'vaa'"):
+        ana.submit(pack(job, ["sites=[vaa]"]))
     assert ana.runs() == [] and not list(tmp_path.glob("fed/submissions/*"))
 
     assert ana.submit(pack(job, ["seed=1,2,3", "about.title=Heart, again"])) == ["1", "2", "3"]
@@ -94,6 +97,28 @@ def test_the_queue_and_a_jobs_size_have_limits(consortium, ana, tmp_path):
             ana.cancel(id)
     with pytest.raises(InputError, match="is no empty folder"):
         ana.fetch("1", tmp_path)
+
+
+def test_a_job_of_the_most_files_can_be_fetched(ana, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(inbox, "MAX_FILES", 2)
+    packed = pack(write_job(tmp_path, TABLE), [])
+    packed.files["a"] = b""
+    [id] = ana.submit(packed)
+    packed.files["b"] = b""
+    with pytest.raises(InputError, match="over 2 files"):
+        ana.submit(packed)
+    ana.cancel(id)
+    (tmp_path / "fed" / "runs" / id).mkdir(parents=True)
+    (tmp_path / "fed" / "runs" / id / "log.txt").touch()
+    assert "no final result, since run 1 was cancelled" in cli("user", "fetch", ana.folder, id, "run")
+    assert sorted(path.name for path in (tmp_path / "run").rglob("*")) == ["a", "job", "job.yaml", "log.txt"]
+
+
+def test_a_submission_that_a_kill_has_cut_short_is_cleared_away(consortium, tmp_path):
+    for name in ("whole", "cut.partial"):
+        (tmp_path / "fed" / "submissions" / name).mkdir(parents=True)
+    inbox.Inbox(consortium.federation)
+    assert [path.name for path in tmp_path.glob("fed/submissions/*")] == ["whole"]
 
 
 @pytest.mark.parametrize("name", ["../../authority.key", "{folder}/stray", "a//b", "job.yaml/below", "a\0"])
@@ -146,6 +171,26 @@ def test_without_landlock_the_coordinator_does_not_start(consortium, monkeypatch
     monkeypatch.setattr(confinement, "landlock_version", lambda: 0)
     with pytest.raises(InputError, match=r"cannot keep a job's code from the federation's key.*confine: false"):
         coordinator.serve(consortium.federation.folder)
+
+
+@needs_landlock
+def test_the_oldest_landlock_keeps_a_file_secret_but_not_whole(consortium, tmp_path, monkeypatch, caplog):
+    (tmp_path / "key").write_text("secret")
+    program = f"""
+import os
+from fedloom.system import confinement
+confinement.landlock_version = lambda: {confinement.OLDEST_VERSION}
+confinement.confine([], [])
+try:
+    open("key")
+except PermissionError:
+    os.truncate("key", 3)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+    assert (tmp_path / "key").read_text() == "sec"
+    monkeypatch.setattr(confinement, "landlock_version", lambda: confinement.OLDEST_VERSION)
+    coordinator._check_confinement(consortium.federation)
+    assert "it could empty them" in caplog.text
 
 
 def test_a_readable_folder_above_the_federations_is_split_up(tmp_path):

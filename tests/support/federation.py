@@ -25,7 +25,7 @@ from support.jobs import merged
 from support.processes import free_address
 
 needs_landlock = pytest.mark.skipif(
-    confinement.landlock_version() < confinement.OLDEST_VERSION, reason="a coordinator needs Linux 6.2 with Landlock"
+    confinement.landlock_version() < confinement.OLDEST_VERSION, reason=f"a coordinator needs {confinement.NEEDS}"
 )
 TABLE = {
     "task": {"name": "csv", "data": "site:heart", "features": ["age", "chol"], "target": "ill", "classes": [0, 1]},

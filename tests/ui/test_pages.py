@@ -4,14 +4,12 @@ import json
 import re
 import zipfile
 
-import pytest
 from playwright.sync_api import expect
 
 from fedloom.federation.submission import pack
 from fedloom.launch.ui.render import PAGE_ROWS
 from fedloom.launch.ui.server import make_app
-from fedloom.system import confinement
-from support.federation import TABLE, Consortium, offered, states, write_table
+from support.federation import TABLE, Consortium, needs_landlock, offered, states, write_table
 from support.gate import IMPORTABLE, Gate
 from support.jobs import PLAIN, bits, write_job
 
@@ -132,7 +130,7 @@ def test_an_officer_reads_compares_approves_and_refuses(page, look, address_of, 
     look("nothing-sent")
 
 
-@pytest.mark.skipif(confinement.landlock_version() < confinement.OLDEST_VERSION, reason="needs Linux 6.2 with Landlock")
+@needs_landlock
 def test_a_researcher_follows_a_run_from_its_approval_to_its_model(page, look, address_of, cli, tmp_path):
     consortium = Consortium(tmp_path)
     ana, ben = consortium.user("ana"), consortium.user("ben")

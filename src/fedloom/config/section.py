@@ -89,7 +89,7 @@ def input_error(error: ValidationError, annotation: Any, prefix: str = "") -> In
     if first["type"] == "extra_forbidden":
         return InputError(f"unknown key '{key}'. {_unknown_key_hint(annotation, location)}")
     if first["type"] == "missing":
-        return InputError(f"the key '{key}' is missing. Add it to the job.")
+        return InputError(f"the key '{key}' is missing. Add it.")
     if first["type"] == "value_error":
         return InputError(f"{key}: {first['msg'].removeprefix('Value error, '):.1000}")
     wanted = first["msg"]

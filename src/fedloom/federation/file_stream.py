@@ -1,7 +1,7 @@
 """Files as a stream of messages: each file's name, and then its content in pieces."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -9,7 +9,6 @@ from typing import BinaryIO
 from fedloom.errors import InputError
 from fedloom.system.files import writing
 
-MAX_FILES = 1000
 _NAME, _CONTENT = b"n", b"c"
 #: Small pieces let gRPC's pings through on a slow link.
 _PIECE_BYTES = 64 << 10
@@ -44,27 +43,23 @@ def _create(path: Path) -> BinaryIO:
         raise InputError(f"two files have the name {path.name!r:.80}. Rename one.") from None
 
 
-def too_large(max_bytes: int) -> InputError:
-    return InputError(f"the job's files have over {max_bytes >> 20:,} MiB, which is this federation's max_job_mb")
-
-
-def receive_files(messages: Iterable[bytes], folder: Path, max_bytes: int | None = None) -> None:
-    """Write them durably below `folder`, which holds no link."""
+def receive_files(
+    messages: Iterable[bytes], folder: Path, check: Callable[[int, int], None] = lambda files, size: None
+) -> None:
+    """Write them durably below `folder`, which holds no link. `check` gets the totals before each write."""
     files = size = 0
     file: BinaryIO | None = None
     with writing(folder), ExitStack() as last_file:
         for message in messages:
             if message.startswith(_NAME):
                 files += 1
-                if files > MAX_FILES:
-                    raise InputError(f"there are over {MAX_FILES:,} files")
+                check(files, size)
                 last_file.close()
                 file = last_file.enter_context(_create(_place(message[1:], folder)))
                 last_file.callback(_flush, file)
             elif file and message.startswith(_CONTENT):
                 size += len(message) - 1
-                if max_bytes is not None and size > max_bytes:
-                    raise too_large(max_bytes)
+                check(files, size)
                 file.write(message[1:])
             else:
                 raise InputError("the stream of files makes no sense. Use the same release of fedloom at both ends.")

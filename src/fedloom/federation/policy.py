@@ -253,6 +253,11 @@ def check(job: Job, settings: SiteSettings, stats: bool = False) -> None:
     _check_steps(job.client, protections, policy)
 
 
+def check_for_any_site(job: Job, stats: bool = False) -> None:
+    """Raises `PolicyRefusal` if even a site that names the job's data, and asks for nothing else, would refuse it."""
+    check(job, SiteSettings(data={name: Path(name) for name in data_of(job)}, policy=Policy(min_examples=1)), stats)
+
+
 def _check_steps(client: ClientSettings, protections: Protections, policy: Policy) -> None:
     if not client.steps:
         return

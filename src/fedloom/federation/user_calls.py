@@ -78,11 +78,26 @@ class RunRow(BaseModel):
         return self.state not in ("waiting", "running")
 
     @property
+    def label(self) -> str:
+        return f"{self.title} {self.point}".strip()
+
+    @property
+    def outcome(self) -> str:
+        """How it has ended, and why."""
+        verb = "was cancelled" if self.state == "cancelled" else f"has {self.state}"
+        return f"run {self.id} {verb}: {self.error}".removesuffix(": ")
+
+    @property
     def doing(self) -> str:
         """What it waits for, or else how far it has come."""
-        if self.waiting_for:
-            return "it waits for " + "; ".join(f"{site} ({why})" for site, why in self.waiting_for.items())
-        return self.note or (f"round {self.round} of {self.rounds}" if self.rounds and self.started else "")
+        sites_by_reason: dict[str, list[str]] = {}
+        for site, why in self.waiting_for.items():
+            sites_by_reason.setdefault(why, []).append(site)
+        if sites_by_reason:
+            return "it waits for " + "; ".join(f"{', '.join(sites)} ({why})" for why, sites in sites_by_reason.items())
+        if self.note:
+            return self.note
+        return f"round {self.round} of {self.rounds}" if self.rounds and self.started else ""
 
 
 class RunsRequest(BaseModel):

@@ -14,8 +14,11 @@ from pathlib import Path
 
 from fedloom.errors import FedloomError
 
-#: Before this version of Landlock, which came with Linux 6.2, any file could still be truncated.
-OLDEST_VERSION = 3
+#: This version of Landlock came with Linux 5.19. The first lets no file be moved or linked to another folder.
+OLDEST_VERSION = 2
+#: Before this one, which came with Linux 6.2, any file can still be truncated.
+TRUNCATE_VERSION = 3
+NEEDS = "Linux 5.19 or later with Landlock"
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_FOR_VERSION = 1
@@ -31,7 +34,7 @@ _OF_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _USE_DEVICE
 _BIND_TCP, _CONNECT_TCP = 1, 2
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2
 #: By the version that brought them: how many rights on files there are. The last is to connect to a Unix socket.
-_FILE_RIGHTS = {3: 15, 5: 16, 9: 17}
+_FILE_RIGHTS = {2: 14, 3: 15, 5: 16, 9: 17}
 _TCP_VERSION = 4
 _SCOPE_VERSION = 6
 
@@ -92,14 +95,14 @@ def _drop_privileges() -> None:
 def confine(readable: Iterable[Path], writable: Iterable[Path]) -> None:
     """From now on, only these paths can be opened, and no process outside can be traced or have its memory read.
 
-    As far as the kernel can, it also forbids dialling over TCP, listening on a chosen port, and reaching another
-    process by a signal or a Unix socket.
+    As far as the kernel can, it also forbids truncating other files, dialling over TCP, listening on a chosen port,
+    and reaching another process by a signal or a Unix socket.
     """
     if len(os.listdir("/proc/self/task")) > 1:
         raise FedloomError("cannot confine a process that has threads, since those would stay free")
     version = landlock_version()
     if version < OLDEST_VERSION:
-        raise FedloomError("cannot confine a process, since that needs Linux 6.2 or later with Landlock")
+        raise FedloomError(f"cannot confine a process, since that needs {NEEDS}")
     on_files = (1 << max(count for since, count in _FILE_RIGHTS.items() if since <= version)) - 1
     on_ports = _BIND_TCP | _CONNECT_TCP if version >= _TCP_VERSION else 0
     scopes = _ABSTRACT_SOCKETS | _SIGNALS if version >= _SCOPE_VERSION else 0

@@ -10,7 +10,8 @@ import grpc
 from pydantic import BaseModel
 
 from fedloom.config.job import ClusterSettings
-from fedloom.errors import FedloomError, StoppedError
+from fedloom.errors import FedloomError, InputError, StoppedError
+from fedloom.federation import policy
 from fedloom.federation.audit import Audit
 from fedloom.federation.coordinator import FederationSettings, MemberRecord, Membership
 from fedloom.federation.gate import AuthenticatedChannel, Caller, MemberGate
@@ -92,9 +93,13 @@ class ServedService(Service):
         status: Callable[[], dict[str, Any]],
         more_calls: Sequence[grpc.GenericRpcHandler] = (),
     ) -> None:
-        super().start(accept, status, more_calls)
         assert self._member_gate.on_offer
         offer, why_plain = self._member_gate.on_offer
+        try:
+            policy.check_for_any_site(offer.job, offer.stats)
+        except policy.PolicyRefusal as refusal:  # the run would wait for ever
+            raise InputError(f"no site would take this job: {refusal}") from None
+        super().start(accept, status, more_calls)
         sites = list(offer.members) or self._terms.sites
         terms = self._terms.model_copy(update={"sites": sites, "why_plain": why_plain})
         self._coordinator.ask(link.Listening(port=self.port, offer=offer.content.decode(), terms=terms))

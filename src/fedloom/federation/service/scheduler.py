@@ -3,6 +3,8 @@
 A new run gets a master, which imports the job and makes the offer. If the sites are ready, that master goes on.
 If not, it is stopped, so that a run which waits costs no memory, and another starts when they are. The oldest run
 whose sites have approved goes first, and holds its place at each of them. A run that a site holds up makes way.
+
+The audit hears of each change before the store does. So a kill may leave a line too many, but never one too few.
 """
 
 import logging
@@ -27,8 +29,10 @@ from fedloom.federation.service.store import RunPaths, Store, StoredRun
 from fedloom.federation.user_calls import RunRow, RunState, SiteRow
 from fedloom.system.text import one_line, some_of
 
-#: So many masters may live whose runs have no sites yet.
+#: So many masters may live whose runs have no sites yet. Up to the second, a user who has none of them may start one,
+#: so that nobody waits behind another's long sweep, or behind code that hangs.
 _MAX_LOADING = 2
+_MAX_LOADING_USERS = 4
 _LOAD_SECONDS = 1800.0
 #: A master that has made its offer waits so long for the sites, or the second while other runs need its place.
 _LINGER_SECONDS = 10.0
@@ -41,6 +45,7 @@ _HOLD_SECONDS = 5.0
 #: A run fails when its master has died so often in a row without finishing a round.
 _MAX_DEATHS = 3
 _MAX_ERROR = 20_000
+_MAX_AUDITED_ERROR = 1000
 _WAITING_PHASE = "waiting"
 _LAST_PHASES = ("saving", "ending")
 _WILLING = SiteReport("approved")
@@ -130,16 +135,17 @@ class Scheduler:
                 )
 
     def add(self, runs: Sequence[StoredRun], files: str) -> None:
-        """All are one user's. `files` is the hash of what they have sent."""
+        """Queue all or none, and give each its id. All are one user's. `files` is the hash of what they have sent."""
         with self.changed:
             self.check_room(runs[0].submitter, len(runs))
-            self._store.add(runs)
+            for run, id in zip(runs, self._store.new_ids(len(runs)), strict=True):
+                run.id = id
+                self._audit(run, "submitted", title=run.title, overrides=run.overrides, sha256=files)
+            self._store.save(*runs)
             for run in runs:
                 self._entries[run.id] = _Entry(run)
+                log.info("%s has submitted run %s: %s", run.submitter, run.id, one_line(run.label))
             self.due.set()
-            for run in runs:
-                log.info("%s has submitted run %s: %s", run.submitter, run.id, one_line(f"{run.title} {run.point}"))
-                self._audit(run, "submitted", title=run.title, overrides=run.overrides, sha256=files)
 
     def run(self, id: str) -> StoredRun:
         with self.changed:
@@ -158,6 +164,14 @@ class Scheduler:
                 raise InputError(f"run {id} has ended already: it is {self.run(id).state}")
             self._end(entry, "cancelled")
             self.due.set()
+
+    def await_master(self, id: str) -> None:
+        """For a run that has ended. After a cancel, its master takes a moment to write its last files."""
+        with self.changed:
+            entry = self._entries.get(id)
+            master = entry.master if entry else None
+        if master:
+            master.join()
 
     def site_rows(self) -> list[SiteRow]:
         members = self._federation.members()
@@ -203,26 +217,27 @@ class Scheduler:
 
     def _end(self, entry: _Entry, state: RunState, error: str = "") -> None:
         run = entry.run
+        reason = {"reason": error[-_MAX_AUDITED_ERROR:]} if error else {}
+        self._audit(run, state, job=run.job, **reason)
+        if entry.master:
+            entry.master.stop()
         run.state = state
         run.ended = identity.now()
         run.error = error[-_MAX_ERROR:]
         run.note = ""
         run.waiting_for = {}
         self._store.save(run)
-        if entry.master:
-            entry.master.stop()
         if state == "failed":
             log.warning("run %s has failed: %s", run.id, one_line(run.error))
         else:
             log.info("run %s %s", run.id, "has finished" if state == "finished" else "is cancelled")
-        self._audit(run, state, job=run.job, **({"reason": run.error[-1000:]} if error else {}))
 
     def _make_way(self, entry: _Entry, why: str) -> None:
         """Back to waiting. It keeps its seats until its master has ended."""
+        self._audit(entry.run, "paused", job=entry.run.job, reason=why)
         entry.run.state = "waiting"
         self._store.save(entry.run)
         log.info("run %s waits again, since %s", entry.run.id, why)
-        self._audit(entry.run, "paused", job=entry.run.job, reason=why)
 
     # What the masters have done
 
@@ -269,7 +284,6 @@ class Scheduler:
         run.job = endpoint.job
         run.terms = endpoint.terms
         run.members = self._members
-        self._store.save(run)
         if is_new:
             entry.reports = None
             entry.seats.clear()
@@ -277,6 +291,7 @@ class Scheduler:
             self._audit(run, "queued", job=run.job, sites=self._sites_of(run))
             if run.state == "running":
                 self._make_way(entry, "its job is offered anew")
+        self._store.save(run)
 
     def _note_exit(self, entry: _Entry, ending: Exit, was_told: bool) -> None:
         if not (ending.error or ending.crash):
@@ -416,13 +431,24 @@ class Scheduler:
     def _start_and_stop_masters(self) -> None:
         unloaded = [entry for entry in self._live() if entry.run.terms is None and entry.master is None]
         linger = _SHORT_LINGER_SECONDS if unloaded else _LINGER_SECONDS
-        seatless = [entry.master for entry in self._live() if entry.master and entry.run.state == "waiting"]
-        for master in seatless:
-            if master.endpoint and time.monotonic() - master.since > linger:
-                master.stop()
-        seated = [entry for entry in self._live() if entry.run.state == "running" and entry.master is None]
-        for entry in seated + unloaded[: max(0, _MAX_LOADING - len(seatless))]:
-            entry.master = MasterProcess(self._federation, entry.run, self.due.set)
+        seatless: Counter[str] = Counter()
+        for entry in self._live():
+            master = entry.master
+            if master is None and entry.run.state == "running":
+                self._start_master(entry)
+            elif master and entry.run.state == "waiting":
+                seatless[entry.run.submitter] += 1
+                if master.endpoint and time.monotonic() - master.since > linger:
+                    master.stop()
+        for entry in unloaded:
+            user = entry.run.submitter
+            limit = _MAX_LOADING if seatless[user] else _MAX_LOADING_USERS
+            if seatless.total() < limit:
+                self._start_master(entry)
+                seatless[user] += 1
+
+    def _start_master(self, entry: _Entry) -> None:
+        entry.master = MasterProcess(self._federation, entry.run, self.due.set)
 
     def _publish(self) -> None:
         by_site: dict[str, dict[str, Assignment]] = {}

@@ -103,7 +103,7 @@ class SiteService:
         reply = self._reply(caller, poll, *known, context)
         if reply.digest == poll.digest and not any(job.offer for job in reply.jobs or ()):
             news = self._hold(caller.name, poll.process, number, known, context)
-            if news != known:
+            if news != known and presence.polls == number:  # or a master would hear what the site has since taken back
                 reply = self._reply(caller, poll, *news, context)
         return reply.model_dump_json().encode()
 

@@ -1,9 +1,10 @@
 """What outlasts a coordinator: every run and the sites' last calls in `queue.sqlite`, and each run's folder."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
@@ -52,12 +53,16 @@ class StoredRun(RunRow):
 class RunPaths:
     def __init__(self, federation: Path, run: StoredRun) -> None:
         self.job = submissions_in(federation) / run.submission
-        self.folder = federation / "runs" / run.id
+        self.folder = _runs_in(federation) / run.id
         self.offer = self.folder / "offer.json"
         self.log = self.folder / "log.txt"
         #: All that the run's master can write. Whatever is read from here may be a trap, such as a link to a key.
         self.work = self.folder / "work"
         self.out = self.work / "run"
+
+
+def _runs_in(federation: Path) -> Path:
+    return federation / "runs"
 
 
 def submissions_in(federation: Path) -> Path:
@@ -75,6 +80,10 @@ class Store:
     def __init__(self, federation: Path) -> None:
         self._path = federation / "queue.sqlite"
         self._lock = threading.Lock()
+        #: A queue from a backup lacks the newest runs. A run with the id of one would get its folder, and its results.
+        self._last_folder = 0
+        with suppress(FileNotFoundError):
+            self._last_folder = max(map(_number, os.listdir(_runs_in(federation))), default=0)
         with self._reporting():
             self._database = sqlite3.connect(self._path, check_same_thread=False)
             self._database.executescript(_TABLES)
@@ -97,16 +106,20 @@ class Store:
         with self._lock:
             self._database.close()
 
-    def add(self, runs: Sequence[StoredRun]) -> None:
-        """Store all or none, and give each its id."""
+    def new_ids(self, count: int) -> list[str]:
+        """None is given twice, even if its run is never saved."""
         with self._transaction() as database:
-            for run in runs:
-                run.id = str(database.execute("INSERT INTO runs (state, record) VALUES ('', '')").lastrowid)
-                _update(database, run)
+            [last] = database.execute("SELECT COALESCE(MAX(seq), 0) FROM sqlite_sequence").fetchone()
+            last = max(last, self._last_folder)
+            database.execute("DELETE FROM sqlite_sequence")
+            database.execute("INSERT INTO sqlite_sequence VALUES ('runs', ?)", (last + count,))
+        return [str(last + 1 + index) for index in range(count)]
 
-    def save(self, run: StoredRun) -> None:
+    def save(self, *runs: StoredRun) -> None:
+        """All or none."""
         with self._transaction() as database:
-            _update(database, run)
+            rows = [(run.id, run.state, run.model_dump_json()) for run in runs]
+            database.executemany("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", rows)
 
     def _select(self, clause: str, *values: int) -> list[StoredRun]:
         with self._transaction() as database:
@@ -138,7 +151,3 @@ class Store:
         with self._transaction() as database:
             rows = [(site.name, site.model_dump_json()) for site in sites]
             database.executemany("INSERT OR REPLACE INTO sites VALUES (?, ?)", rows)
-
-
-def _update(database: sqlite3.Connection, run: StoredRun) -> None:
-    database.execute("UPDATE runs SET state = ?, record = ? WHERE id = ?", (run.state, run.model_dump_json(), run.id))

@@ -1,8 +1,5 @@
 """The coordinator's answers to the users. Each sees the whole queue, and the inside of their own runs alone."""
 
-import hashlib
-import secrets
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,13 +11,13 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.federation import identity
 from fedloom.federation import user_calls as calls
 from fedloom.federation.coordinator import Federation
-from fedloom.federation.file_stream import messages_of, receive_files, too_large
+from fedloom.federation.file_stream import messages_of
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.service import results
+from fedloom.federation.service.inbox import Inbox
 from fedloom.federation.service.scheduler import Scheduler
-from fedloom.federation.service.store import RunPaths, StoredRun, submissions_in
+from fedloom.federation.service.store import RunPaths, StoredRun
 from fedloom.federation.user_calls import RunRequest, RunRow, RunsRequest
-from fedloom.system.files import sync, writing
 
 Request = TypeVar("Request", bound=BaseModel)
 _MAX_DETAILS = 1500  # characters; a status must fit gRPC's 8 KB of metadata
@@ -43,6 +40,7 @@ class UserService:
         self._federation = federation
         self._gate = gate
         self._scheduler = scheduler
+        self._inbox = Inbox(federation)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Any] = {
@@ -84,35 +82,12 @@ class UserService:
     def _submit(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         with self._serving(context) as user:
             submission = _read(calls.Submission, next(messages, b""))
-            max_bytes = self._federation.settings.max_job_mb << 20
-            if submission.size > max_bytes:
-                raise too_large(max_bytes)
+            self._federation.only({site for run in submission.runs for site in run.named_sites})  # raises for a typo
             self._scheduler.check_room(user, len(submission.runs))
-            digest = hashlib.sha256()
-
-            def hashed() -> Iterator[bytes]:
-                for message in messages:
-                    digest.update(message)
-                    yield message
-
-            folder = submissions_in(self._federation.folder) / secrets.token_hex(8)
-            shared: dict[str, Any] = {"submitter": user, "submitted": identity.now(), "submission": folder.name}
-            runs = [StoredRun(id="", **dict(run), **shared) for run in submission.runs]
-            try:
-                receive_files(hashed(), folder, max_bytes)
-                sent = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
-                if sum(path.stat().st_size for path in sent.values() if path.is_file()) != submission.size:
-                    raise InputError("the job's files did not arrive whole, or changed meanwhile. Submit it again.")
-                if not all(run.file in sent for run in runs):
-                    raise InputError("the job's file is not among those that were sent")
-                with writing(folder):
-                    for path in (*sent.values(), folder, folder.parent):
-                        sync(path)
-                self._scheduler.add(runs, digest.hexdigest())
-            except BaseException:
-                if not runs[-1].id:
-                    shutil.rmtree(folder, ignore_errors=True)
-                raise
+            with self._inbox.receiving(submission, messages) as received:
+                shared: dict[str, Any] = {"submitter": user, "submitted": identity.now(), "submission": received.name}
+                runs = [StoredRun(id="", **dict(run), **shared) for run in submission.runs]
+                self._scheduler.add(runs, received.sha256)
             return calls.Submitted(ids=[run.id for run in runs]).model_dump_json().encode()
 
     def _runs(self, user: str, request: RunsRequest) -> calls.Runs:
@@ -142,6 +117,7 @@ class UserService:
             paths = RunPaths(self._federation.folder, run)
             if not run.has_ended:
                 raise InputError(f"run {run.id} is still {run.state}. Fetch it when it has ended.")
+            self._scheduler.await_master(run.id)
             if not paths.folder.is_dir():
                 raise InputError(f"the coordinator has no files of run {run.id}. It never began, or they were deleted.")
             self._federation.audit.note("fetched", run=run.id, user=user)

@@ -31,7 +31,7 @@ _ABSENT = object()
 
 def _by_key(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Unlike `flatten` it loses nothing. Otherwise a key "a.b" could hide a change of `a: {b: ...}`."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in section.items():
         dotted = prefix + (key if re.fullmatch(r"\w+", key) else json.dumps(key, ensure_ascii=False))
         if isinstance(value, dict) and value:

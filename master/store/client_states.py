@@ -227,10 +227,14 @@ class ClientStates:
             self._received_bytes = 0
             for client, state in received.items():
                 self._commit(round, client, state)
-            for client in list(self._held) if self._held_bytes > _HELD_BYTES else ():
-                self._write(client)
-                if self._held_bytes <= _HELD_BYTES:
-                    break
+            if self._held_bytes > _HELD_BYTES:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        for client in list(self._held):
+            self._write(client)
+            if self._held_bytes <= _HELD_BYTES:
+                return
 
     def _commit(self, round: int, client: str, state: NewState) -> None:
         home = home_of(self._folder, client)

@@ -165,6 +165,16 @@ def test_a_journal_goes_only_once_the_files_that_remain_are_flushed(tmp_path, mo
     assert len(list(tmp_path.rglob("*.journal"))) == state_journal.ROUNDS
 
 
+def test_a_journal_that_a_crash_cut_short_goes_once_no_replica_can_be_writing_it(tmp_path):
+    contents = {"a": save({"x": torch.ones(1)})}
+    SiteStates(tmp_path, "run").write_several(1, contents)
+    (journal,) = tmp_path.rglob("*.journal")
+    journal.write_bytes(journal.read_bytes()[:-1])
+    for round, stays in ((state_journal.ROUNDS, True), (state_journal.ROUNDS + 1, False)):
+        SiteStates(tmp_path, "run").write_several(round, contents)
+        assert journal.exists() == stays
+
+
 def test_a_journal_restores_nothing_outside_its_folder(tmp_path):
     site = SiteStates(tmp_path, "run")
     content = save({"x": torch.ones(1)})

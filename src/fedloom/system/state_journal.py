@@ -90,7 +90,7 @@ class Journals:
     def write(self, round: int, entries: Mapping[str, bytes]) -> None:
         """Make these files safe, which have been written but not flushed."""
         if not self._has_recovered:
-            self._recover()
+            self._recover(round)
         journal = self._folder / f"{round}-{secrets.token_hex(8)}.journal"
         with journal.open("xb") as file:
             file.write(save({entry: np.frombuffer(content, np.uint8) for entry, content in entries.items()}))
@@ -110,13 +110,15 @@ class Journals:
             journal.unlink(missing_ok=True)
             del self._open[journal]
 
-    def _recover(self) -> None:
+    def _recover(self, round: int) -> None:
         """Restore the files of others' journals. One that was deleted on purpose goes again when its client trains."""
         for journal in list(self._folder.glob("*.journal")):
             entries = _entries(journal)
             for entry, content in entries.items():
                 self._restore(self._folder / entry, content)
-            if entries:
+            # A recent one without entries may be a replica's, which is still writing it.
+            since = journal.name.partition("-")[0]
+            if entries or (since.isdigit() and abs(round - int(since)) >= ROUNDS):
                 flush(self._folder, entries)
                 journal.unlink(missing_ok=True)
         self._has_recovered = True

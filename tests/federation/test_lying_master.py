@@ -275,13 +275,13 @@ def test_the_egress_filter_knows_every_field_that_a_worker_can_send():
     known = {
         pb.Hello: "protocol name pid offer",
         pb.ClientIds: "ids",
-        pb.Ready: "fingerprint sizes platform gpu validates started task sharded code data_digest",
-        pb.Started: "holds group_width",
+        pb.Ready: "fingerprint sizes platform gpu validates started task sharded code data_digest tests_own_models",
+        pb.Started: "holds group_width contact",
         pb.Begin: "client",
         pb.ClientState: "client tensors kept more none",
         pb.Result: "clients totals counts tensors peak_allocated peak_reserved more enclosed answer "
         "figures epsilon budget_spent",
-        pb.ClientReport: "client outcome examples steps score metrics error",
+        pb.ClientReport: "client outcome examples steps score metrics error model",
         pb.Totals: "count sums stats counts",
         pb.Failure: "text bad_input",
     }

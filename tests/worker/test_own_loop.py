@@ -90,7 +90,7 @@ class OwnClosure(fedloom.Algorithm):
     def step(self, client, batch):
         def closure():
             client.optimizer.zero_grad()
-            inputs, labels = batch[0].batch
+            inputs, labels = batch
             cross_entropy(client.model.module(inputs), labels).backward()
 
         client.optimizer.step(closure)

@@ -225,14 +225,19 @@ class Evaluator:
         self._model.set_training(False)
         batches = self._batches(dataset, seed, starts)
         with closing(batches), self._model.buffers_kept(), seeded(self._streams, derive(seed, *starts[:1])):
-            for start, batch in batches:
+            for start, batch, why_alone in batches:
                 tick()
                 seed_all(derive(seed, start), self._model.device)
-                self._read(batch, meter)
+                try:
+                    self._read(batch, meter)
+                except RuntimeError as error:
+                    if why_alone:
+                        raise InputError(f"{why_alone} One by one, they fail too: {error}") from error
+                    raise
         return meter.totals()
 
-    def _batches(self, dataset: Any, seed: int, starts: Sequence[int]) -> Generator[tuple[int, Any], None, None]:
-        """Each batch with its start. From the first whose examples cannot be stacked on, they come one by one."""
+    def _batches(self, dataset: Any, seed: int, starts: Sequence[int]) -> Generator[tuple[int, Any, str], None, None]:
+        """Each batch with its start. From the first that cannot be stacked, examples come alone, with the reason."""
         size = self._job.eval.batch_size
 
         def load(starts: Sequence[int], size: int) -> Generator[tuple[int, Any], None, None]:
@@ -243,14 +248,18 @@ class Evaluator:
         done = 0
         try:
             with closing(load(starts, size)) as batches:
-                for batch in batches:
-                    yield batch
+                for start, batch in batches:
+                    yield start, batch, ""
                     done += 1
             return
         except _UNSTACKABLE as error:
             if size == 1 or not self._may_go_one_by_one or isinstance(error, UnskippableError):
                 raise
-        yield from load([at for start in starts[done:] for at in range(start, min(start + size, len(dataset)))], 1)
+            why_alone = str(error)
+        singles = [at for start in starts[done:] for at in range(start, min(start + size, len(dataset)))]
+        with closing(load(singles, 1)) as batches:
+            for start, batch in batches:
+                yield start, batch, why_alone
 
     def _read(self, batch: Any, meter: Meter) -> None:
         task = self._task

@@ -24,6 +24,7 @@ chain also covers a line that a crash cut short, and the lines of an earlier rel
 
 import copy
 import hashlib
+import io
 import json
 import os
 import re
@@ -64,8 +65,7 @@ def _last_link(file: BinaryIO) -> bytes:
     count = _TAIL_BYTES
     while True:
         start = max(0, size - count)
-        file.seek(start)
-        lines = file.readlines()
+        lines = io.BytesIO(os.pread(file.fileno(), size - start, start)).readlines()
         for index in reversed(range(1 if start else 0, len(lines))):  # the first may be the end of a longer one
             if _CHAINED_END.search(lines[index]):
                 return b"".join(lines[index:])

@@ -22,6 +22,18 @@ def call(*command, **options):
     return done.stdout
 
 
+def data_files():
+    """Pages, styles, templates and the like, by their places in the package."""
+    homes = {ROOT / "src" / "fedloom": ROOT / "src" / "fedloom"}
+    homes |= {ROOT / folder: ROOT for folder in ("launch", "master", "protos", "worker")}
+    return [
+        path.relative_to(home)
+        for folder, home in homes.items()
+        for path in folder.rglob("[!.]*")
+        if path.is_file() and path.suffix != ".py" and "__pycache__" not in path.parts
+    ]
+
+
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_installs_and_works_from_an_empty_folder(tmp_path, way):
     source, home, folder = (
@@ -48,6 +60,7 @@ def test_it_installs_and_works_from_an_empty_folder(tmp_path, way):
     options = {"cwd": folder, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}
     assert call(python, "-c", "import fedloom; print(fedloom.__file__)", **options).startswith(str(packages))
     assert not (packages / "master").exists()
+    assert [name for name in data_files() if not (packages / "fedloom" / name).is_file()] == []
     command = home / "bin" / "fedloom"
     call(command, "init", **options)
     call(command, "run", "job.yaml", "rounds=2", "out=run", **options)

@@ -16,6 +16,7 @@ from fedloom.system.text import counted, printable
 
 if TYPE_CHECKING:
     from fedloom.federation.jobs import OfferRow
+    from fedloom.federation.party import PartyFolder
 
 federation = typer.Typer(
     help="Coordinate a federation: let sites and users in, and serve their jobs.", no_args_is_help=True
@@ -53,6 +54,16 @@ def confirm_fingerprint(expected: str | None, whose: str, fingerprint: str, know
         print(printable(f"The file gives {whose} this fingerprint:\n  {fingerprint}"), file=sys.stderr)
         if not typer.confirm("Has its sender told you the same by another way, such as a call?", err=True):
             raise InputError("the fingerprint is not confirmed, so nothing has changed. Compare it, and try again.")
+
+
+def join_federation(ours: "PartyFolder", invitation: Path, fingerprint: str | None) -> None:
+    theirs = ours.join(invitation, partial(confirm_fingerprint, fingerprint))
+    say(
+        f"The {ours.role} {ours.name} has joined the federation at {ours.address}, until "
+        f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
+        f"{ours.role.title()}'s fingerprint:       {ours.fingerprint}",
+        f"Federation's fingerprint: {theirs}",
+    )
 
 
 @federation.command("init")
@@ -163,14 +174,7 @@ def join(
     """Join a federation, or take a renewed certificate. A site that is being served needs no restart."""
     from fedloom.federation.site import SiteFolder
 
-    ours = SiteFolder(folder)
-    theirs = ours.join(invitation, partial(confirm_fingerprint, fingerprint))
-    say(
-        f"The site {ours.name} has joined the federation at {ours.address}, until "
-        f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
-        f"Site's fingerprint:       {ours.fingerprint}",
-        f"Federation's fingerprint: {theirs}",
-    )
+    join_federation(SiteFolder(folder), invitation, fingerprint)
 
 
 @site.command()

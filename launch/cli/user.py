@@ -3,7 +3,6 @@
 import json
 import logging
 from contextlib import chdir
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import Lists, Samples
-from fedloom.launch.cli.federation import AsJson, confirm_fingerprint, say
+from fedloom.launch.cli.federation import AsJson, join_federation, say
 from fedloom.system.start import import_torch
 
 if TYPE_CHECKING:
@@ -54,14 +53,7 @@ def join(
     """Join a federation, or take a renewed certificate."""
     from fedloom.federation.user import UserFolder
 
-    ours = UserFolder(folder)
-    theirs = ours.join(invitation, partial(confirm_fingerprint, fingerprint))
-    say(
-        f"The user {ours.name} has joined the federation at {ours.address}, until "
-        f"{ours.certificate.not_valid_after_utc:%F}. Compare these with the coordinator's.",
-        f"User's fingerprint:       {ours.fingerprint}",
-        f"Federation's fingerprint: {theirs}",
-    )
+    join_federation(UserFolder(folder), invitation, fingerprint)
 
 
 @user.command()

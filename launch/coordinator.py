@@ -19,7 +19,7 @@ from fedloom.federation.service.store import Store
 from fedloom.federation.service.user_service import UserService
 from fedloom.launch.coordinator_metrics import CoordinatorFigures
 from fedloom.launch.prometheus import monitoring
-from fedloom.master.service import Server
+from fedloom.master.service import GrpcServer
 from fedloom.system import confinement
 from fedloom.system.processes import STOP_SIGNALS, handling, share_one_heap
 
@@ -61,7 +61,7 @@ def serve(folder: Path, listen: str | None = None, metrics: str | None = None) -
         gate = FederationGate(federation)
         sites = SiteService(federation, gate, scheduler)
         cluster = ClusterSettings(heartbeat_timeout=federation.settings.heartbeat_timeout)
-        server = Server(listen or everywhere(federation.settings.address), cluster, gate)
+        server = GrpcServer(listen or everywhere(federation.settings.address), cluster, gate)
         cleanup.callback(server.stop)
         cleanup.callback(sites.close)
         if metrics is not None:

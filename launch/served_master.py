@@ -7,7 +7,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.config.jobfile import JobFile, load_job
 from fedloom.federation.coordinator import FederationSettings
 from fedloom.federation.service.master_side import CoordinatorLink, ServedGate, ServedMembership, ServedService
-from fedloom.federation.service.store import RunPaths, StoredRun, Terms
+from fedloom.federation.service.store import RunPaths, RunTerms, StoredRun
 from fedloom.federation.user_calls import STATS_FILE
 from fedloom.launch.federation import Port, coordinate, count_of_sites
 from fedloom.launch.load import program_of
@@ -29,9 +29,9 @@ def _load(run: StoredRun, paths: RunPaths, settings: FederationSettings) -> JobF
     return load_job(paths.job / run.file, overrides)
 
 
-def _terms(found: JobFile) -> Terms:
+def _terms(found: JobFile) -> RunTerms:
     job = found.job
-    return Terms(
+    return RunTerms(
         sites=list(job.sites) or None,
         to_begin=count_of_sites(job, found.given),
         to_go_on=job.round.min_sites or (1 if job.depends_on_real_time else None),

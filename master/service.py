@@ -22,7 +22,7 @@ _MAX_CALLS = 2048
 _MAX_LANES = 512
 
 
-class Server:
+class GrpcServer:
     """Takes its port when it is made, and answers once it is told what to serve."""
 
     def __init__(self, address: str, cluster: ClusterSettings, gate: Gate) -> None:
@@ -67,7 +67,7 @@ class Server:
         self._threads.shutdown(wait=False)
 
 
-class Service(Server):
+class Service(GrpcServer):
     """The server of one master."""
 
     def __init__(self, address: str, cluster: ClusterSettings, gate: Gate) -> None:

@@ -11,7 +11,7 @@ from fedloom.federation.calls import JobPoll, Poll
 from fedloom.federation.service import presence, scheduler
 from fedloom.federation.service.master_link import ProgressReport
 from fedloom.federation.service.masters import Endpoint, Exit
-from fedloom.federation.service.store import Store, StoredRun, Terms
+from fedloom.federation.service.store import RunTerms, Store, StoredRun
 from support.federation import audit
 
 
@@ -41,7 +41,7 @@ class Rig:
     def submit(self, sites, job=None, user="ana", **terms):
         run = StoredRun(id="", title="", submitter=user, submitted=identity.now(), submission="", file="")
         self.queue.add([run], "")
-        self.terms[run.id] = (job or f"job{run.id}", Terms(sites=list(sites) or None, **terms))
+        self.terms[run.id] = (job or f"job{run.id}", RunTerms(sites=list(sites) or None, **terms))
         self.settle()
         return run.id
 
@@ -217,7 +217,7 @@ def test_other_members_mean_a_new_offer_and_a_removed_users_runs_end(rig):
     id = rig.submit("abc")
     rig.settle(11)
     assert not rig.masters
-    rig.terms[id] = ("anew", Terms())
+    rig.terms[id] = ("anew", RunTerms())
     rig.consortium.federation.remove("c")
     rig.settle()
     assert (rig.queue.run(id).job, rig.states(), rig.queue.assignments("c")) == ("anew", ["running"], [])

@@ -27,7 +27,7 @@ from fedloom.federation.service.user_service import UserService
 from fedloom.federation.submission import pack
 from fedloom.federation.user import Unreachable, UserFolder
 from fedloom.launch import coordinator
-from fedloom.master.service import Server
+from fedloom.master.service import GrpcServer
 from fedloom.system import confinement
 from fedloom.transport.control import open_grpc
 from support.federation import TABLE, audit, needs_landlock
@@ -40,7 +40,7 @@ def ana(consortium):
     consortium.configure(max_job_mb=1, max_runs=5, max_runs_per_user=3)
     federation = Federation(consortium.federation.folder)
     gate, queue = FederationGate(federation), Scheduler(federation, Store(federation.folder))
-    server = Server(consortium.address, ClusterSettings(), gate)
+    server = GrpcServer(consortium.address, ClusterSettings(), gate)
     server.serve([*SiteService(federation, gate, queue).handlers(), UserService(federation, gate, queue).handler()])
     yield consortium.user("ana")
     server.stop()

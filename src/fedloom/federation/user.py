@@ -47,7 +47,7 @@ class UserFolder(PartyFolder):
 
     def runs(self, limit: int = 50, before: str | None = None) -> list[RunRow]:
         """Everyone's runs, the newest first. With `before`, those that are older than the run with that id."""
-        return self._ask(calls.RUNS, RunsRequest(limit=min(limit, calls.MAX_ROWS), before=before), calls.Runs).runs
+        return self._ask(calls.RUNS, RunsRequest(limit=min(limit, calls.MAX_ROWS), before=before), calls.RunRows).runs
 
     def all_runs(self) -> Iterator[RunRow]:
         before = None
@@ -56,10 +56,10 @@ class UserFolder(PartyFolder):
             before = page[-1].id
 
     def run(self, id: str) -> RunRow:
-        return self._ask(calls.RUNS, RunsRequest(id=id), calls.Runs).runs[0]
+        return self._ask(calls.RUNS, RunsRequest(id=id), calls.RunRows).runs[0]
 
     def sites(self) -> list[SiteRow]:
-        return self._ask(calls.SITES, RunsRequest(), calls.Sites).sites
+        return self._ask(calls.SITES, RunsRequest(), calls.SiteRows).sites
 
     def metrics(self, id: str, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
         """The next lines of one's own run, and the offset to ask with next time.

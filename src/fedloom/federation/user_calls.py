@@ -108,7 +108,7 @@ class RunsRequest(BaseModel):
     id: str | None = None
 
 
-class Runs(BaseModel):
+class RunRows(BaseModel):
     runs: list[RunRow]
 
 
@@ -126,7 +126,7 @@ class SiteRow(BaseModel):
     trouble: str = ""
 
 
-class Sites(BaseModel):
+class SiteRows(BaseModel):
     sites: list[SiteRow]
 
 

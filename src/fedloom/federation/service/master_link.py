@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from fedloom.federation.coordinator import MemberRecord
-from fedloom.federation.service.store import Terms
+from fedloom.federation.service.store import RunTerms
 
 #: With each call that it passes on, the coordinator says whose certificate it has seen, and from where.
 SITE_HEADER = "fedloom-site"
@@ -34,7 +34,7 @@ class Listening(BaseModel):
     kind: Literal["listening"] = "listening"
     port: Annotated[int, Field(ge=1, le=65535)]
     offer: str
-    terms: Terms
+    terms: RunTerms
 
 
 class ProgressReport(BaseModel):

@@ -16,7 +16,7 @@ from fedloom.federation.audit import Audit
 from fedloom.federation.coordinator import FederationSettings, MemberRecord, Membership
 from fedloom.federation.gate import AuthenticatedChannel, Caller, MemberGate
 from fedloom.federation.service import master_link as link
-from fedloom.federation.service.store import Terms
+from fedloom.federation.service.store import RunTerms
 from fedloom.master.service import Service
 from fedloom.system.child import Parent
 from fedloom.transport.channel import Channel
@@ -79,7 +79,9 @@ def _headers(context: grpc.ServicerContext) -> dict[str, str]:
 class ServedService(Service):
     """Once it is started, the coordinator hears of its port, of the offer, and of the run's progress."""
 
-    def __init__(self, cluster: ClusterSettings, gate: ServedGate, coordinator: CoordinatorLink, terms: Terms) -> None:
+    def __init__(
+        self, cluster: ClusterSettings, gate: ServedGate, coordinator: CoordinatorLink, terms: RunTerms
+    ) -> None:
         super().__init__("127.0.0.1:0", cluster, gate)
         self._member_gate = gate
         self._coordinator = coordinator

@@ -20,7 +20,7 @@ from fedloom.federation.gate import Caller
 from fedloom.federation.offer import MAX_BYTES, id_of
 from fedloom.federation.service import master_link as link
 from fedloom.federation.service.entry import Places, enter
-from fedloom.federation.service.store import RunPaths, StoredRun, Terms
+from fedloom.federation.service.store import RunPaths, RunTerms, StoredRun
 from fedloom.system.child import Child
 from fedloom.system.files import write_file, writing
 from fedloom.system.limits import ExitWatch
@@ -44,7 +44,7 @@ class Endpoint:
     channel: grpc.Channel
     token: str
     job: str
-    terms: Terms
+    terms: RunTerms
 
     def pass_on(
         self,

@@ -55,7 +55,7 @@ _WHY_NOT = {"absent": "it is not connected", "pending": "it has yet to approve t
 log = logging.getLogger("fedloom")
 
 
-class Assignment(NamedTuple):
+class SiteAssignment(NamedTuple):
     """A job that a site is to know of."""
 
     job: str
@@ -99,7 +99,7 @@ class Scheduler:
         self._entries = {run.id: _Entry(run) for run in store.unfinished()}
         self._sites = {row.name: Presence.of(row) for row in store.sites()}
         self._members: dict[str, str] = {}
-        self._assignments: dict[str, list[Assignment]] = {}
+        self._assignments: dict[str, list[SiteAssignment]] = {}
         for entry in self._entries.values():
             if entry.run.state == "running":
                 entry.seats = set(entry.run.sites)
@@ -111,7 +111,7 @@ class Scheduler:
         with self.changed:
             return self._sites.setdefault(site, Presence(site))
 
-    def assignments(self, site: str) -> list[Assignment]:
+    def assignments(self, site: str) -> list[SiteAssignment]:
         return self._assignments.get(site, [])
 
     def endpoint_for(self, site: str, job: str) -> Endpoint | None:
@@ -451,12 +451,12 @@ class Scheduler:
         entry.master = MasterProcess(self._federation, entry.run, self.due.set)
 
     def _publish(self) -> None:
-        by_site: dict[str, dict[str, Assignment]] = {}
+        by_site: dict[str, dict[str, SiteAssignment]] = {}
         for entry in sorted(self._live(), key=lambda entry: entry.run.state != "running"):
             run = entry.run
             if run.terms is None:
                 continue
-            offered = Assignment(run.job, RunPaths(self._federation.folder, run).offer, run.terms.why_plain)
+            offered = SiteAssignment(run.job, RunPaths(self._federation.folder, run).offer, run.terms.why_plain)
             for site in self._sites_of(run):
                 jobs = by_site.setdefault(site, {})
                 if run.state == "running" and site in entry.seats:

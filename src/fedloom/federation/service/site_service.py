@@ -19,7 +19,7 @@ from fedloom.federation.gate import Caller, FederationGate
 from fedloom.federation.offer import id_of
 from fedloom.federation.polls import read_poll, reject_a_copy
 from fedloom.federation.service.masters import Endpoint, header
-from fedloom.federation.service.scheduler import Assignment, Scheduler
+from fedloom.federation.service.scheduler import Scheduler, SiteAssignment
 from fedloom.protos import control_pb2 as pb
 from fedloom.transport.control import NAME_HEADER
 
@@ -107,12 +107,17 @@ class SiteService:
                 reply = self._reply(caller, poll, *news, context)
         return reply.model_dump_json().encode()
 
-    def _news(self, site: str) -> tuple[list[Assignment], bool]:
+    def _news(self, site: str) -> tuple[list[SiteAssignment], bool]:
         return self._scheduler.assignments(site), site in self._scheduler.loading_for
 
     def _hold(
-        self, site: str, process: str, number: int, known: tuple[list[Assignment], bool], context: grpc.ServicerContext
-    ) -> tuple[list[Assignment], bool]:
+        self,
+        site: str,
+        process: str,
+        number: int,
+        known: tuple[list[SiteAssignment], bool],
+        context: grpc.ServicerContext,
+    ) -> tuple[list[SiteAssignment], bool]:
         """Wait until there is news for the site, or it has polled again or hung up."""
         presence = self._scheduler.presence(site)
         is_working = any(given.is_due for given in known[0])
@@ -127,7 +132,12 @@ class SiteService:
             return self._news(site)
 
     def _reply(
-        self, caller: Caller, poll: Poll, given: Sequence[Assignment], is_loading: bool, context: grpc.ServicerContext
+        self,
+        caller: Caller,
+        poll: Poll,
+        given: Sequence[SiteAssignment],
+        is_loading: bool,
+        context: grpc.ServicerContext,
     ) -> PollReply:
         said = {job.job: job for job in poll.jobs or ()}
         jobs = [_job_reply(assignment, caller, said.get(assignment.job), context) for assignment in given]
@@ -233,7 +243,7 @@ def _ask_master(endpoint: Endpoint, caller: Caller, poll: Poll, context: grpc.Se
     return PollReply(start=reply.start, model=reply.model, run=reply.run)
 
 
-def _job_reply(given: Assignment, caller: Caller, said: JobPoll | None, context: grpc.ServicerContext) -> JobReply:
+def _job_reply(given: SiteAssignment, caller: Caller, said: JobPoll | None, context: grpc.ServicerContext) -> JobReply:
     reply = JobReply(job=given.job, is_due=given.is_due, why_plain=given.why_plain[: calls.MAX_REASON])
     if given.endpoint and said and (answer := _ask_master(given.endpoint, caller, Poll(**dict(said)), context)):
         reply.start = answer.start

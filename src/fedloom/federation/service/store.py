@@ -20,7 +20,7 @@ CREATE TABLE IF NOT EXISTS sites (name TEXT PRIMARY KEY, record TEXT NOT NULL);
 _MAX_ID_DIGITS = 18
 
 
-class Terms(BaseModel):
+class RunTerms(BaseModel):
     """What a run needs of the sites. Its master works this out, and so a run can wait without one."""
 
     #: The sites that get the offer. None stands for every member.
@@ -39,7 +39,7 @@ class StoredRun(RunRow):
     stats: bool = False
     overrides: list[str] = Field(default_factory=list)
     named_sites: list[str] = Field(default_factory=list)
-    terms: Terms | None = None
+    terms: RunTerms | None = None
     #: The federation's members when it was offered. With others, its master may make another offer.
     members: dict[str, str] = Field(default_factory=dict)
     #: The sites that have been told to work on it.

@@ -90,17 +90,17 @@ class UserService:
                 self._scheduler.add(runs, received.sha256)
             return calls.Submitted(ids=[run.id for run in runs]).model_dump_json().encode()
 
-    def _runs(self, user: str, request: RunsRequest) -> calls.Runs:
+    def _runs(self, user: str, request: RunsRequest) -> calls.RunRows:
         if request.id is None:
             # A page has the end of each error, where a traceback names its cause.
             rows = self._scheduler.rows(request.limit, request.before)
             rows = [row.model_copy(update={"error": row.error[-_MAX_DETAILS:]}) for row in rows]
         else:
             rows = [self._scheduler.run(request.id).row()]
-        return calls.Runs(runs=[_as_seen_by(user, row) for row in rows])
+        return calls.RunRows(runs=[_as_seen_by(user, row) for row in rows])
 
-    def _sites(self, user: str, request: RunsRequest) -> calls.Sites:
-        return calls.Sites(sites=self._scheduler.site_rows())
+    def _sites(self, user: str, request: RunsRequest) -> calls.SiteRows:
+        return calls.SiteRows(sites=self._scheduler.site_rows())
 
     def _metrics(self, user: str, request: RunRequest) -> calls.Metrics:
         run = self._own_run(user, request.id, "follow")

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.algorithms import IFCA
+from fedloom.algorithms.ifca import _spare
 from fedloom.launch.check import check_job
 from fedloom.launch.evaluate import evaluate
 from fedloom.launch.export import export
@@ -22,6 +23,8 @@ from support.tasks import make_data
 
 JOB = merged(PLAIN, {"task": {"name": Validated}, "rounds": 3, "eval": {"per_client": True}})
 MODEL_BYTES = 51 * 4
+#: A delta and two losses.
+IFCA_BYTES = MODEL_BYTES + 8
 
 
 class Planted(Validated):
@@ -85,8 +88,8 @@ def test_ifca_matches_a_plain_loop(train, tmp_path, group_size):
             speeds[j] = 0.5 * speeds[j] + mean(deltas, list(map(len, members)))
             models[j] = models[j] - speeds[j]
         idle += line["clusters"].count(0)
-        assert (line["client_bytes_down"], line["client_bytes_up"]) == (4 * 3 * MODEL_BYTES, 4 * MODEL_BYTES)
-        assert line["bytes_up"] == MODEL_BYTES * (4 if group_size == 1 else len(set(chosen.values())))
+        assert (line["client_bytes_down"], line["client_bytes_up"]) == (4 * 3 * MODEL_BYTES, 4 * IFCA_BYTES)
+        assert line["bytes_up"] == IFCA_BYTES * (4 if group_size == 1 else len(set(chosen.values())))
     assert idle and len(set(map(best, clients))) > 1
     assert_weights(run, models[0])
     for client, scores in run.history[-1]["per_client"]["personal"].items():
@@ -116,6 +119,48 @@ def test_ifca_finds_planted_clusters(train, clusters, seed):
     pairs = {(int(client[1:]) % clusters, own["model"]) for client, own in last["per_client"]["train"].items()}
     assert len(pairs) == len({model for _, model in pairs}) == clusters
     assert last["personal"]["accuracy"] > 0.75 > last["validation"]["accuracy"]
+
+
+class BadStarts(IFCA):
+    """Until round 5, the first two models share one planted cluster, and the third has the other two."""
+
+    def choose(self, client):
+        choice = super().choose(client)
+        if client.round > 5:
+            return choice
+        number = int(client.id[1:])
+        model = 2 if number % 3 else number % 2
+        return fedloom.Choice(self.weights_of(client.message, model), model)
+
+
+@pytest.mark.parametrize(("search_rounds", "is_found"), [(30, True), (0, False)])
+def test_ifca_leaves_a_wrong_grouping(train, search_rounds, is_found):
+    run = train(
+        JOB,
+        task={"name": Planted, "clusters": 3},
+        algorithm={"name": BadStarts, "clusters": 3, "search_rounds": search_rounds},
+        rounds=15,
+        client={"optimizer": {"name": "sgd", "lr": 0.5}, "epochs": 3},
+        eval={"every": 15},
+    )
+    chosen = run.history[-1]["per_client"]["train"]
+    pairs = {(int(client[1:]) % 3, own["model"]) for client, own in chosen.items()}
+    assert (len(pairs) == len({model for _, model in pairs}) == 3) == is_found
+
+
+@pytest.mark.parametrize(
+    ("fit", "spare"),
+    [
+        ([[4, 1, 8], [0, 0, 0]], 1),
+        ([[4, 1, 1.1], [4, 5, 8]], None),
+        ([[4, 1, 1.5], [4, 1, 1.2], [4, 5, 8]], 1),
+        ([[4, 1, 3], [4, 1, 3], [4, 5, 8]], None),
+        ([[4, 1, 1.5], [4, 1, 1.5], [4, 1.1, 1.1]], None),
+    ],
+    ids=["idle", "two models", "redundant", "a hard cluster", "all alike"],
+)
+def test_ifca_spares_only_an_idle_or_redundant_model(fit, spare):
+    assert _spare(torch.tensor(fit)) == spare
 
 
 def test_ifca_with_one_cluster_is_fedavg_even_with_buffers_and_dropout(train):
@@ -154,7 +199,7 @@ def test_workers_a_crash_and_a_resume_change_no_bit_under_compression(train, tmp
 
 def test_compression_packs_the_chosen_model_alone(train):
     line = train(JOB, algorithm="ifca", rounds=1, compression={"name": "int8", "download": True}).history[1]
-    assert line["bytes_up"] == line["client_bytes_up"] == 4 * (51 + 4)
+    assert line["bytes_up"] == line["client_bytes_up"] == 4 * (51 + 4 + 8)
     assert line["client_bytes_down"] == 4 * (2 * 51 + 4)
 
 
@@ -224,7 +269,7 @@ def test_fedrep_works_with_secure_sums(train):
 
 def test_the_check_tries_messages_and_choices(tmp_path):
     said = list(check_job(write_job(tmp_path, PLAIN, algorithm=f"{__file__}:Noted"), []))
-    assert any("4 clients, at most 816 B up and 504 B down" in line for line in said)
+    assert any("4 clients, at most 848 B up and 504 B down" in line for line in said)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ Declarations = dict[Subject, Declaration]
 #: What a built-in algorithm uploads, where that is not the plain delta.
 _UPLOADS = {
     "fedkseed": "a number for each random direction, from the losses of the batches that tried it",
-    "ifca": "the cluster that each client has chosen, and the change that training made to that cluster's model",
+    "ifca": "each client's cluster, its two lowest losses, and the change that training made to that cluster's model",
     "local": "nothing of the model",
     "scaffold": "the change that training made to the model, and the change of the client's control variate",
 }

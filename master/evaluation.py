@@ -148,6 +148,8 @@ class Evaluation:
         has_own_scores = "personal" in line or "personal_test" in line
         if self._plan.personal and not self._plan.private and not self._round and not has_own_scores:
             log.warning("clients' own models are scored on validation data, and the task has none. Set task.validation")
+        if not (self._round or self._plan.global_model_is_whole) and overrides(run.task, "test_sets"):
+            log.warning("the figures under `tests` are left out, since with client.local the global model is not whole")
         if unscored := {section: clients for section, clients in sorted(self._unscored.items()) if clients}:
             line["unscored"] = unscored
         run.progress.confusion = self._confusion()

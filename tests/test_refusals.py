@@ -76,6 +76,7 @@ KEYS = {
     f.INIT: {"init": "earlier"},
     f.FORK: {"fork": "earlier@1"},
     f.ATTACK: {"attack": {"name": "sign_flip", "fraction": 0.25}},
+    f.ATTACK_ON_DELTAS: {"attack": {"name": "sign_flip", "fraction": 0.25}},
     f.ALIE: {"attack": {"name": "alie", "fraction": 0.25}},
     f.OWN_AGGREGATOR: {"server.aggregate": "fedloom.aggregators:Median"},
     f.UNEQUAL_EPOCHS: {"client.epochs": 3, "client.min_epochs": 1},

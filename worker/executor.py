@@ -248,6 +248,8 @@ class Executor:
     def _take_output(self, prepared: PreparedClient, master: MasterProxy) -> ClientOutput:
         client, trainer = prepared.client, self.trainer
         optimizer = trainer.optimizer_state.export(client)
+        if self.plan.adversary and client.id in self._attackers:
+            self.plan.adversary.tamper_with_model(self.model, client.message, self.plan.uploads(client.round))
         # A user's upload() may run the model on the client's batches.
         with tolerate_single_values(self.model.module, prepared.batch_plan.has_single()):
             upload = {name: tensor.detach() for name, tensor in trainer.algorithm.upload(client).items()}
@@ -287,7 +289,7 @@ class Executor:
         if problem:
             raise InputError(f"the algorithm's upload() does not fit its uploads(): {problem}")
         if self.plan.adversary and client.id in self._attackers:
-            upload = self.plan.adversary.tamper(upload)
+            upload = self.plan.adversary.tamper(upload, self.plan.uploads(client.round))
         numbers = output.score / self.plan.weighting.temperature + totals.sums.get("loss", 0)
         tensors = (*upload.values(), *state.values())
         if not math.isfinite(numbers) or not all(map(is_finite, tensors)):

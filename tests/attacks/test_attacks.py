@@ -71,6 +71,42 @@ def test_an_attack_equals_a_plain_loop(train, attack, loop, lockstep):
     assert_weights(run, by_hand(run, **loop))
 
 
+class Whole(fedloom.Algorithm):
+    """FedAvg, from uploads of weights."""
+
+    def uploads(self):
+        return {"weights": fedloom.Upload(len(self.layout.zeros()))}
+
+    def upload(self, client):
+        return {"weights": client.model.weights()["parameters"]}
+
+    def update(self, server, updates):
+        server.state["parameters"] = updates["weights"]
+
+
+class Apart(fedloom.Algorithm):
+    """FedAvg, from each client's own delta."""
+
+    def uploads(self):
+        return {"parameters": fedloom.Upload(len(self.layout.zeros()), "each")}
+
+    def update(self, server, updates):
+        server.step(sum(client.weight * client.tensors["parameters"] for client in updates.clients))
+
+
+@pytest.mark.parametrize(("algorithm", "lockstep"), [(Whole, False), (Whole, True), (Apart, False)])
+def test_deltas_are_scaled_in_whatever_form_they_are_uploaded(train, algorithm, lockstep):
+    attack = {"name": "scale", "factor": -4, "fraction": 0.3}
+    run = train(JOB, attack=attack, algorithm=algorithm, client={"lockstep": lockstep})
+    assert_weights(run, by_hand(run, lambda own, honest: -4 * own))
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("backdoor", True), ("label_flip", False)])
+def test_a_backdoor_that_cannot_be_measured_is_warned_of(train, caplog, name, is_said):
+    train(JOB, rounds=1, attack={"name": name, "fraction": 0.3}, algorithm="fedrep")
+    assert ("`tests` are left out" in caplog.text) == is_said
+
+
 def test_a_forged_delta_is_clipped_and_ranked_like_any_other(train):
     def combine(rows):
         return torch.stack([row * min(1, 0.05 / row.norm()) for row in rows]).sort(0).values[1:-1].mean(0)
@@ -168,7 +204,10 @@ class Regression(Plain):
         ({"attack": "alie"}, "'attack.fraction' is missing"),
         ({"attack": {"name": "backdoor", "fraction": 1, "target": 3}}, "a class from 0 to 2"),
         ({"attack": {"name": "label_flip", "fraction": 1}, "task": {"name": Regression}}, "labels that are classes"),
-        ({"attack": {"name": "scale", "fraction": 1}, "algorithm": "local"}, "attack acts on"),
+        ({"attack": {"name": "scale", "fraction": 1}, "algorithm": "local"}, "clients send none"),
+        ({"attack": {"name": "scale", "fraction": 0.3}, "algorithm": "pooled"}, "clients send none"),
+        ({"attack": {"name": "scale", "fraction": 1}, "algorithm": Whole, "client": {"local": ["*"]}}, "leaves none"),
+        ({"attack": {"name": "alie", "fraction": 0.3}, "algorithm": Whole}, "attack acts on"),
     ],
 )
 def test_an_attack_that_would_do_nothing_is_an_error(train, changes, said):

@@ -1,18 +1,23 @@
-"""Who attacks, and the three places at which an attack can act: the data, a worker's upload, and the round's sum."""
+"""Who attacks, and where an attack can act: on the data, on a client's model or upload, and on the round's sum."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
-from fedloom.aggregation.part import DELTA, Need, Part
+from fedloom.aggregation.part import DELTA, Need, Part, Uploads
 from fedloom.aggregation.reducer import Forger
 from fedloom.config.attack import AttackSettings
 from fedloom.config.holdout import Holdout
 from fedloom.config.job import Job
 from fedloom.errors import InputError
+from fedloom.model.flat import FlatModel
 from fedloom.model.seeding import derive
 from fedloom.model.tensors import Tensors
 from fedloom.site import Site
 from fedloom.task import Task
+
+
+def _has_delta(uploads: Uploads) -> bool:
+    return DELTA in uploads and uploads[DELTA].dtype.is_floating_point
 
 
 class Attack(Part):
@@ -55,10 +60,29 @@ class Attack(Part):
             )
         return attackers
 
+    def check_uploads(self, uploads: Uploads) -> None:
+        if self.forger:
+            super().check_uploads(uploads)
+
+    def check_model(self, model: Callable[[], FlatModel]) -> None:
+        if self.needs and not model().parameters:
+            raise InputError(
+                f"attack: {self.settings.name} acts on the weights that clients share, and client.local leaves none. "
+                "Use label_flip."
+            )
+
     def adapt_task(self, task: Task) -> Task:
         """The task with the attackers' data."""
         return task
 
-    def tamper(self, upload: Tensors) -> Tensors:
+    def tamper_with_model(self, model: FlatModel, start: Tensors, uploads: Uploads) -> None:
+        """If the algorithm uploads no delta, it makes its uploads from weights that have moved by the scaled one."""
+        if self.scales_deltas and not _has_delta(uploads):
+            delta = model.changes(start)[DELTA]
+            model.load({DELTA: start[DELTA] - self.factor * delta})
+
+    def tamper(self, upload: Tensors, uploads: Uploads) -> Tensors:
         """What an attacker uploads, before any compression, bound or mask."""
-        return upload | {DELTA: upload[DELTA] * self.factor} if self.scales_deltas else upload
+        if self.scales_deltas and _has_delta(uploads):
+            return upload | {DELTA: upload[DELTA] * self.factor}
+        return upload

@@ -380,6 +380,12 @@ _ATTACKS = [
         "attack: alie reads all honest deltas of one model, which {other} rules out.",
         "Use another attack.",
     ),
+    Refusal(
+        f.ATTACK_ON_DELTAS,
+        [f.LOCAL_BASELINE, f.POOLED_BASELINE],
+        "attack: {job.attack.name} acts on each client's delta, and with {algorithm} clients send none.",
+        "Remove attack from this baseline, or use label_flip.",
+    ),
 ]
 
 _ALGORITHMS = [

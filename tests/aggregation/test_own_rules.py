@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import fedloom
-from fedloom.aggregators import Krum
+from fedloom.aggregators import Krum, TrimmedMean
 from fedloom.config.jobfile import load_job
 from fedloom.federation.offer import Offer, make_offer
 from support.jobs import FRAGILE, PLAIN, bits, merged, write_job
-from support.reference import assert_weights, gradient, setting
+from support.reference import assert_weights, flat, gradient, setting
 
 CENTRED = """
 import torch
@@ -81,6 +81,21 @@ class Infinite(fedloom.Aggregator):
         return deltas.median() / 0
 
 
+class Shrunk(fedloom.Aggregator):
+    def __init__(self, fraction: float, keep: float):
+        self.factor = fraction * keep
+
+    def combine(self, deltas, server):
+        return self.factor * deltas.median()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_rule_may_use_the_names_of_the_built_in_rules_keys_in_its_own_sense(train):
+    run = train(PLAIN, server={"aggregate": {"name": Shrunk, "fraction": 0.8, "keep": 0.5}})
+    expected = train(PLAIN, server={"aggregate": "median", "optimizer": {"name": "sgd", "lr": 0.4}})
+    assert_weights(run, flat(expected.model))
+
+
 @pytest.mark.parametrize(
     ("rule", "said"),
     [
@@ -88,6 +103,8 @@ class Infinite(fedloom.Aggregator):
         (Infinite, "not finite"),
         ({"name": Infinite, "radius": 1}, "unknown key 'server.aggregate.radius'"),
         ({"name": "median", "radius": 1}, "unknown key 'radius'"),
+        ({"name": TrimmedMean, "fraction": 0.5}, "less than 0.5"),
+        ({"name": Krum, "bad_clients": 0, "keep": 0}, "server.aggregate.keep"),
         ("medain", "Did you mean 'median'"),
         ("missing.py:Mine", "does not exist"),
     ],

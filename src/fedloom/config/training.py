@@ -2,11 +2,21 @@
 
 import math
 import pkgutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from fedloom.config.section import Count, Index, Named, Positive, Section, listed, not_true_or_false
 from fedloom.errors import InputError, suggest
@@ -194,6 +204,16 @@ class Aggregate(Section):
     """For `krum`, which needs it: how many bad clients a round must withstand."""
     keep: Count | None = None
     """For `krum`: how many of the best deltas are averaged, 1 by default. More is known as multi-Krum."""
+
+    @field_validator("fraction", "bad_clients", "keep", mode="wrap")
+    @classmethod
+    def _own_rule_checks_its_keys(cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        """A user's rule may mean something else by these names."""
+        return value if ":" in info.data.get("name", "") else check(value)
+
+    @field_serializer("fraction", "bad_clients", "keep")
+    def _as_given(self, value: Any) -> Any:
+        return value
 
     @property
     def is_own(self) -> bool:

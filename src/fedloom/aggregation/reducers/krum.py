@@ -6,13 +6,14 @@ from torch import Tensor
 from fedloom.aggregation.deltas import Deltas
 from fedloom.aggregator import Aggregator
 from fedloom.algorithm import Server
+from fedloom.config.section import Count, Index
 from fedloom.config.training import krum_cohort
 
 _DISTANCES_AT_ONCE = 1 << 21
 
 
 class Krum(Aggregator):
-    def __init__(self, bad_clients: int, keep: int = 1) -> None:
+    def __init__(self, bad_clients: Index, keep: Count = 1) -> None:
         self.bad_clients = bad_clients
         self.keep = keep
 

@@ -1,5 +1,8 @@
 """The coordinate-wise trimmed mean (Yin et al. 2018)."""
 
+from typing import Annotated
+
+from pydantic import Field
 from torch import Tensor
 
 from fedloom.aggregation.deltas import Deltas
@@ -8,7 +11,7 @@ from fedloom.algorithm import Server
 
 
 class TrimmedMean(Aggregator):
-    def __init__(self, fraction: float = 0.1) -> None:
+    def __init__(self, fraction: Annotated[float, Field(ge=0, lt=0.5)] = 0.1) -> None:
         self.fraction = fraction
 
     def combine(self, deltas: Deltas, server: Server) -> Tensor:

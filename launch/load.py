@@ -14,9 +14,10 @@ from fedloom.algorithm import Algorithm
 from fedloom.analysis import Analysis
 from fedloom.config import defaults
 from fedloom.config.code import IN_MEMORY
-from fedloom.config.components import Component, by_worker, load_component
+from fedloom.config.components import Component, by_worker, find_class, load_component
 from fedloom.config.job import Job, Named
 from fedloom.config.jobfile import JobFile, Overrides, load_job
+from fedloom.config.own_model import split_name, with_own_model
 from fedloom.errors import InputError, user_code
 from fedloom.launch.objects import Source, check_object, take_objects
 from fedloom.model.devices import parse_device
@@ -55,16 +56,23 @@ def load(
     """`load_component`, also for what `take_objects` took."""
     spec = getattr(found.job, section)
     written = found.words[section] if isinstance(found.words.get(section), Mapping) else {}
+    if str(spec.options.get("model")).startswith(IN_MEMORY):
+        raise InputError("task.model: this task takes no function or class. Override its model() in a subclass.")
     if not spec.name.startswith(IN_MEMORY):
         return load_component(section, spec, kind, built_in, found.base, written=written)
-    name = spec.name.removeprefix(IN_MEMORY)
-    given = objects.get(spec.name)
+    model, task = split_name(spec.name)
+    name = (model or spec.name).removeprefix(IN_MEMORY)
+    given = objects.get(model or spec.name)
     if given is None or found.job.cluster.workers:
         otherwise = "" if given is None else ", or set cluster.workers to 0"
+        key = "task.model" if model else f"{section}.name"
         raise InputError(
             f"{section}: this {name} exists only in the Python process that made it, so no other can import it. "
-            f"Move the class to a file and give {section}.name as my_{section}.py:{name}{otherwise}."
+            f"Move the class to a file and give {key} as my_{section}.py:{name}{otherwise}."
         )
+    if model:
+        _, task_class, _ = find_class(section, task, kind, built_in, found.base("task.name"))
+        given = with_own_model(task_class, given, f"{name}@{task}", given.__module__)
     check_object(section, given, spec.options)
     if isinstance(given, type):
         return load_component(section, spec, kind, built_in, found.base, given, written)

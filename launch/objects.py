@@ -1,5 +1,6 @@
-"""Classes and tasks that a Python program gives in place of names: in a job, its overrides or a sweep's grid."""
+"""What a Python program gives in place of names, such as classes: in a job, its overrides or a sweep's grid."""
 
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
+from torch import nn
 
 from fedloom.aggregator import Aggregator
 from fedloom.algorithm import Algorithm
@@ -24,8 +26,8 @@ _KINDS: dict[str, type] = {"task": Task, "algorithm": Algorithm, "analysis": Ana
 
 
 def _name_of(given: Any) -> str:
-    """The name by which another process would find a class, if there is one."""
-    if not isinstance(given, type):
+    """The name by which another process would find a class or a function, if there is one."""
+    if not (isinstance(given, type) or inspect.isfunction(given)):
         return f"{IN_MEMORY}{type(given).__name__}"
     name = given.__name__
     module = sys.modules.get(given.__module__)
@@ -36,6 +38,11 @@ def _name_of(given: Any) -> str:
     if file.endswith(".py") and not getattr(module, "__package__", None):
         return f"{Path(file).absolute()}:{name}"
     return f"{given.__module__}:{name}"
+
+
+def _makes_model(key: str, value: Any) -> bool:
+    is_module = isinstance(value, type) and issubclass(value, nn.Module)
+    return f".{key}".endswith(".task.model") and (is_module or inspect.isfunction(value))
 
 
 def check_object(section: str, given: Any, options: Mapping[str, Any]) -> None:
@@ -51,6 +58,8 @@ def check_object(section: str, given: Any, options: Mapping[str, Any]) -> None:
 
 def _check_plain(section: str, options: Mapping[str, Any]) -> None:
     for key, value in options.items():
+        if _makes_model(f"{section}.{key}", value):
+            continue
         try:
             to_jsonable_python(value)
         except PydanticSerializationError:
@@ -67,17 +76,17 @@ def _check_sections(job: Mapping[str, Any]) -> None:
             check_object(section, given, options)
 
 
-def _with_names(value: Any, objects: Objects) -> Any:
+def _with_names(value: Any, objects: Objects, path: str = "") -> Any:
     if isinstance(value, Mapping):
-        return {key: _with_names(item, objects) for key, item in value.items()}
+        return {key: _with_names(item, objects, f"{path}.{key}") for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_with_names(item, objects) for item in value)
+        return type(value)(_with_names(item, objects, path) for item in value)
     if isinstance(value, Algorithm):
         check_object("algorithm", value, {})
     if isinstance(value, Aggregator):
         raise InputError("server.aggregate: give the class itself, with its arguments as keys beside 'name'")
     is_class = isinstance(value, type) and issubclass(value, Task | Algorithm | Analysis | Tracker | Aggregator)
-    if not (is_class or isinstance(value, Task)):
+    if not (is_class or isinstance(value, Task) or _makes_model(path, value)):
         return value
     name = _name_of(value)
     if name.startswith(IN_MEMORY) and objects.setdefault(name, value) is not value:

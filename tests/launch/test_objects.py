@@ -1,6 +1,7 @@
 """A class that no other process can import works wherever a name does."""
 
 import pytest
+from torch import nn
 
 import fedloom
 from fedloom.algorithms import FedProx
@@ -55,3 +56,29 @@ def test_a_tracker_is_called_and_its_run_opens_without_it(train):
 def test_what_cannot_stand_for_an_algorithm_is_refused(tmp_path, values, said):
     with pytest.raises(fedloom.InputError, match=said):
         fedloom.sweep(JOB | {"out": tmp_path}, {"algorithm": values})
+
+
+def test_a_notebooks_function_or_module_is_a_built_in_tasks_model(tmp_path, caplog):
+    def linear(side, classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(side * side, classes))
+
+    class Linear(nn.Sequential):
+        def __init__(self, classes):
+            super().__init__(nn.Flatten(), nn.Linear(64, classes))
+
+    job = {"task": "digits", "rounds": 1, "cluster": {"device": "cpu"}, "out": tmp_path / "sweep"}
+    result = fedloom.sweep(job, {"task.model": [linear, Linear]})
+    alone = fedloom.run(job | {"task": {"name": "digits", "model": linear}, "out": tmp_path / "run"})
+    assert [bits(run.out) for run in result.runs.values()] == [bits(alone.out)] * 2
+    assert alone.model[1].out_features == 10
+    assert "task.model=Linear" in (result.out / "table.csv").read_text()
+
+    def linear(side, classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(side * side, classes), nn.Tanh())
+
+    fedloom.sweep(job, {"task.model": [linear, Linear]})
+    assert "changed after the point task.model=-memory-linear" in caplog.text
+    with pytest.raises(fedloom.InputError, match=r"give task\.model as my_task\.py:linear"):
+        evaluate(alone.out, [])
+    with pytest.raises(fedloom.InputError, match="takes no function or class"):
+        fedloom.run(JOB, {"task.model": linear})

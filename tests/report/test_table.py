@@ -237,6 +237,14 @@ def test_bold_follows_a_metrics_direction_and_large_counts_of_bytes_get_a_unit(t
     assert table(runs, metrics=["bytes"], units={"bytes": "kB"})[3] == "| b | 1 | 8,400 |"
 
 
+def test_no_backdoors_success_is_the_best(table, tmp_path):
+    runs = [make_run(tmp_path / name, {"algorithm": name}, [0.5]) for name in "ab"]
+    for success, run in enumerate(runs):
+        line = {"round": 1, "tests": {"backdoor": {"accuracy": success}, "other": {"accuracy": success}}}
+        (run / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    assert table(runs)[3] == "| b | 1 | 1.000 | **1.000** |"
+
+
 def test_methods_with_one_name_stay_apart_and_an_unused_name_is_told(runs, table, caplog):
     lines = table(runs, names={"fedavg": "Ours", "fedprox": "Ours", "fedprx": "Typo"})
     assert sum(line.startswith("| Ours |") for line in lines) == 2

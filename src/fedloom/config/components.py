@@ -310,8 +310,6 @@ def _import(section: str, place: str, base: Path) -> tuple[ModuleType, Path | No
 def _find_own_model(model: str, task: tuple[str, type[T], Path | None], base: Path) -> tuple[str, type[T], Path | None]:
     """As `find_class`, for what that has found of a built-in task."""
     task_name, task_class, _ = task
-    if not hasattr(task_class, "network"):
-        raise InputError(f"task.model: the task {task_name} takes no model of your own. Subclass it instead.")
     place, _, function = model.rpartition(":")
     module, source = _import("task.model", place, base)
     makers = {key: value for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)}

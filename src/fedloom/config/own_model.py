@@ -41,6 +41,9 @@ def renamed_task(task: Mapping[str, Any], name_wins: bool) -> dict[str, Any] | N
 
 def with_own_model(task: type, make: Callable[..., Any], name: str, module: str) -> type:
     """A subclass of the task. `make` gets those arguments of its `network` that it has a parameter for."""
+    if not hasattr(task, "network"):
+        task_name = name.rpartition("@")[2]
+        raise InputError(f"task.model: the task {task_name} takes no model of your own. Subclass it instead.")
 
     def network(self: Any, **offered: int) -> Any:
         parameters = inspect.signature(make).parameters
@@ -51,4 +54,5 @@ def with_own_model(task: type, make: Callable[..., Any], name: str, module: str)
         with user_code("task.model"):
             return make(**{key: value for key, value in offered.items() if key in parameters})
 
-    return type(name, (task,), {"network": network, "__module__": module})
+    # As a member, a notebook's `make` is reached by the checksum of the class's code.
+    return type(name, (task,), {"network": network, "_make": staticmethod(make), "__module__": module})

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedloom.config.code import IN_MEMORY
 from fedloom.config.grid import VARIANT, value_text
 from fedloom.config.jobfile import flatten
 from fedloom.config.table import TableSettings, Target
@@ -96,7 +97,7 @@ def best_of(name: str) -> Callable[..., Any] | None:
     """`min` or `max`, or None if the metric's name does not tell which is better."""
     if _is_cost(name):
         return min
-    if not is_clear(name):
+    if not is_clear(name) or "backdoor" in name.split("."):  # an attack wants what a defence does not
         return None
     return min if lower_is_better(name) else max
 
@@ -202,6 +203,7 @@ class Table:
         return Label(", ".join(word.plain for word in words), ", ".join(word.named for word in words))
 
     def _word(self, key: str, value: str) -> Label:
+        value = value.removeprefix(IN_MEMORY)
         if key in (VARIANT, "algorithm"):
             return Label(value, self.name_of(value))
         plain = f"{key}={value}"

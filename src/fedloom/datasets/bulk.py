@@ -88,7 +88,8 @@ def by_value(column: Any, read: Callable[[str], float | None]) -> np.ndarray | N
         return None
     if None in values:
         return None
-    return np.array(values, np.float64)[np.from_dlpack(encoded.indices)]
+    indices: np.ndarray = np.from_dlpack(encoded.indices)
+    return np.array(values, np.float64)[indices]
 
 
 def plain_numbers(column: Any, name: str, numbers: Numbers, gaps: Sequence[float]) -> np.ndarray | None:

@@ -27,6 +27,10 @@ FederationFolder = Annotated[Path, typer.Argument(metavar="FED", help="The feder
 Folder = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder.")]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, from `fedloom site jobs`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Invitation = Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")]
+Fingerprint = Annotated[
+    str | None, typer.Option(metavar="SHA256", help="The federation's, as you were told it. Else it asks.")
+]
 
 
 def say(*rows: str) -> None:
@@ -163,14 +167,7 @@ def init_site(folder: Folder, name: Annotated[str, typer.Option(help="The site's
 
 
 @site.command()
-def join(
-    folder: Folder,
-    invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")],
-    fingerprint: Annotated[
-        str | None,
-        typer.Option(metavar="SHA256", help="The federation's, as you were told it. Else it asks."),
-    ] = None,
-) -> None:
+def join(folder: Folder, invitation: Invitation, fingerprint: Fingerprint = None) -> None:
     """Join a federation, or take a renewed certificate. A site that is being served needs no restart."""
     from fedloom.federation.site import SiteFolder
 

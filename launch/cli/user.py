@@ -10,7 +10,7 @@ import typer
 
 from fedloom.errors import InputError
 from fedloom.launch.cli.arguments import Lists, Samples
-from fedloom.launch.cli.federation import AsJson, join_federation, say
+from fedloom.launch.cli.federation import AsJson, Fingerprint, Invitation, join_federation, say
 from fedloom.system.start import import_torch
 
 if TYPE_CHECKING:
@@ -43,13 +43,7 @@ def init_user(folder: Folder, name: Annotated[str, typer.Option(help="Your name 
 
 
 @user.command()
-def join(
-    folder: Folder,
-    invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From the coordinator.")],
-    fingerprint: Annotated[
-        str | None, typer.Option(metavar="SHA256", help="The federation's, as you were told it. Else it asks.")
-    ] = None,
-) -> None:
+def join(folder: Folder, invitation: Invitation, fingerprint: Fingerprint = None) -> None:
     """Join a federation, or take a renewed certificate."""
     from fedloom.federation.user import UserFolder
 

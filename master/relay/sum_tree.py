@@ -5,7 +5,6 @@ worker stops at two incoming sums, and a worker below it that has received nothi
 leaf on each host, no link then carries more than two sums either way, for any number of hosts.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -66,16 +65,12 @@ def plan_branches(
             if sibling and _may_join(branch, sibling, circle):
                 del open_branches[subtree.sibling]
                 open_branches[subtree.parent] = _join(branch, sibling, traffic)
-            elif _has_leaves(subtree.sibling, leaves):
+            elif subtree.sibling.has_any(leaves):
                 finished.append(branch)
             else:
                 open_branches[subtree.parent] = branch._replace(subtree=subtree.parent)
         width *= 2
     return finished + list(open_branches.values())
-
-
-def _has_leaves(subtree: Subtree, leaves: Sequence[int]) -> bool:
-    return bisect_left(leaves, subtree.first) < bisect_left(leaves, subtree.first + subtree.width)
 
 
 def _may_join(one: Branch, other: Branch, circle: Callable[[RemoteWorker], Hashable]) -> bool:

@@ -22,11 +22,10 @@ from fedloom.launch import site_job
 from fedloom.launch.load import load_program
 from fedloom.launch.site import own_cluster
 from fedloom.protos import control_pb2 as pb
-from fedloom.system import confinement
 from fedloom.transport.channel import Faulty
 from fedloom.worker.analysis import Answers
 from support import patients as own
-from support.federation import IMPLIED, TABLE, audit, offered, states, take_part
+from support.federation import IMPLIED, TABLE, audit, needs_landlock, offered, states, take_part
 from support.jobs import merged, write_job
 from support.patients import COX, KAPLAN_MEIER, LOGISTIC, patients, write_columns
 from support.processes import wait_until
@@ -169,9 +168,8 @@ def test_analyses_that_differ_in_a_few_rows_need_a_person(consortium, aggregate)
     assert members or ask()["left_out"] == [[], [1]]
 
 
+@needs_landlock
 def test_a_submitted_cox_model_comes_back_with_its_report(consortium, cli, tmp_path):
-    if confinement.landlock_version() < confinement.OLDEST_VERSION:
-        pytest.skip(f"needs {confinement.NEEDS}")
     site = hospital(consortium, "va", approve="builtin")
     user = consortium.user("ana")
     consortium.serve(cli)

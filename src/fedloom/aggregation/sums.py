@@ -5,7 +5,6 @@ client's delta exactly as it was.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -209,7 +208,7 @@ class TreeSum:
                     self._halves = [left, right]
                     return
                 update = self._combine(left, right)
-            elif self._has_leaves(sibling):
+            elif sibling.has_any(self._leaves):
                 break
             subtree = subtree.parent
         if update and update.staged.borrowed:
@@ -265,10 +264,6 @@ class TreeSum:
         while self._waiting and self._root not in self._waiting:
             narrowest = min(self._waiting, key=lambda subtree: subtree.width)
             self.add(narrowest.sibling, None)
-
-    def _has_leaves(self, subtree: Subtree) -> bool:
-        at = bisect_left(self._leaves, subtree.first)
-        return at < len(self._leaves) and self._leaves[at] < subtree.first + subtree.width
 
     def _combine(self, left: Update | None, right: Update | None) -> Update | None:
         if left is None or right is None:

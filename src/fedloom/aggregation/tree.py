@@ -6,6 +6,7 @@ any subtree of its site. Whoever does so, the same pairs are added, and no bit c
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -41,6 +42,10 @@ class Subtree(NamedTuple):
     @property
     def parent(self) -> "Subtree":
         return Subtree(self.first & ~self.width, 2 * self.width)
+
+    def has_any(self, leaves: Sequence[int]) -> bool:
+        """`leaves` are sorted."""
+        return bisect_left(leaves, self.first) < bisect_left(leaves, self.first + self.width)
 
 
 def width_for(leaves: int) -> int:

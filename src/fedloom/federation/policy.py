@@ -30,7 +30,7 @@ from fedloom.config.section import Count, Positive, Section, listed, not_true_or
 from fedloom.dpsgd.accountant import LEAST_DELTA
 from fedloom.errors import InputError, UnskippableError
 from fedloom.federation import free_questions, persons
-from fedloom.federation.offer import CODE, children_of, code_sections
+from fedloom.federation.offer import CODE, children_of, code_sections, map_texts
 
 #: The keys in which a built-in task names something to read.
 _PLACES = ("data", "test")
@@ -320,11 +320,7 @@ def _check_places(job: Job, settings: SiteSettings) -> None:
 def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[str, Any]]:
     """The sections with code, with a path for each `site:NAME` that `data` has. Relative ones start in `folder`."""
 
-    def located(value: Any) -> Any:
-        if isinstance(value, list):
-            return [located(item) for item in value]
-        if isinstance(value, dict):
-            return {key: located(item) for key, item in value.items()}
+    def located(value: str) -> str:
         path = data.get(value.removeprefix(SITE)) if is_named(value) else None
         if path is None:
             return value
@@ -333,7 +329,7 @@ def resolve(job: Job, data: Mapping[str, Path], folder: Path) -> dict[str, dict[
     parts = {}
     for section in code_sections(job):
         part = getattr(job, section)
-        parts[section] = {"name": part.name} | located(part.options)
+        parts[section] = {"name": part.name} | map_texts(located, part.options)
     task = parts["task"]
     asked = job.task.options.get("chat_template")
     if "chat_template" in places_of(job.task.name) and isinstance(asked, str) and task["chat_template"] != asked:

@@ -12,6 +12,7 @@ from typing import Any
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.federation.offer import Offer, binding
+from fedloom.system.text import is_under
 
 PURPOSE = "about.purpose"
 #: With all below them.
@@ -52,10 +53,6 @@ def changed_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [key for key in before | after if repr(before.get(key, _ABSENT)) != repr(after.get(key, _ABSENT))]
 
 
-def _is_under(key: str, sections: Iterable[str]) -> bool:
-    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
-
-
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
@@ -73,7 +70,7 @@ def allowable(offer: Offer) -> list[str]:
 def check_allowed(offer: Offer, keys: Iterable[str]) -> None:
     possible = allowable(offer)
     for key in keys:
-        if not (_is_under(key, possible) and all(key.split("."))):
+        if not (is_under(key, possible) and all(key.split("."))):
             raise InputError(
                 f"{key!r:.80} cannot be allowed, since only tuning keys can: never the data, the code, the privacy or "
                 f"the members. For this job, choose among {', '.join(possible)}."
@@ -83,7 +80,7 @@ def check_allowed(offer: Offer, keys: Iterable[str]) -> None:
 def unset(offer: Offer, keys: Iterable[str]) -> list[str]:
     """Those that the job lacks. Each is a typo, or an optimizer's argument that has its default."""
     present = values_of(offer)
-    return [key for key in keys if not any(_is_under(other, [key]) for other in present)]
+    return [key for key in keys if not any(is_under(other, [key]) for other in present)]
 
 
 def digest_without(offer: Offer, allowed: Sequence[str]) -> str:
@@ -103,7 +100,7 @@ def covers(approved: Offer, allowed: Sequence[str], other: Offer, min_examples: 
     after = values_of(other)
     possible = allowable(approved)
     for key in changed_keys(before, after):
-        if not (_is_under(key, allowed) and _is_under(key, possible)):
+        if not (is_under(key, allowed) and is_under(key, possible)):
             return False
         if key.startswith("algorithm.") and not _is_number(after.get(key)):
             return False

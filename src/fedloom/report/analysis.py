@@ -23,7 +23,7 @@ from fedloom.report.run import RunReader
 from fedloom.report.wording import figure
 from fedloom.system.files import writing
 from fedloom.system.results import ANALYSIS_FILE, check_result
-from fedloom.system.text import printable
+from fedloom.system.text import one_line, printable
 
 PAGE = "report.html"
 _TABLES = ("coefficients", "survival", "groups")
@@ -212,7 +212,7 @@ class AnalysisReport:
         """For a terminal."""
         lines = []
         for table in (self.coefficients, self.groups):
-            rows = [[printable(cell).replace("\n", " ") for cell in row] for row in table]
+            rows = [[one_line(cell) for cell in row] for row in table]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             for first, *cells in rows if len(rows) > 1 else ():
                 lines.append("  ".join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))

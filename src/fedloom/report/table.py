@@ -1,7 +1,7 @@
 """A paper's table: a row for each method at its best setting, with the mean and the deviation over seeds."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from fedloom.privacy.totals import describe_total
 from fedloom.report.comparison import ComparedRun, Comparison
 from fedloom.report.record import RunHistory
 from fedloom.report.sweep_folder import MANIFEST
+from fedloom.system.text import is_under
 
 #: Unless `tune` says otherwise, a method's settings differ in these sections, though not in their names.
 _TUNED = ("algorithm.", "client.optimizer.", "server.optimizer.", "client.schedule.", "server.schedule.")
@@ -102,10 +103,6 @@ def best_of(name: str) -> Callable[..., Any] | None:
     return min if lower_is_better(name) else max
 
 
-def _is_under(key: str, sections: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
-
-
 def _with_sweeps(entries: list[ComparedRun]) -> list[Path]:
     """Their folders, and those of their sweeps' other points, which earlier commands may have run."""
     folders = {entry.folder for entry in entries}
@@ -181,10 +178,10 @@ class Table:
         def tuned(key: str) -> bool:
             if self.settings.tune is None:
                 return key.startswith(_TUNED) and not key.endswith(".name")
-            return _is_under(key, self.settings.tune)
+            return is_under(key, self.settings.tune)
 
         def pivoted(key: str) -> bool:
-            return _is_under(key, self.settings.pivot)
+            return is_under(key, self.settings.pivot)
 
         job = next((entry.record.run.settings for entry in entries if entry.record), {})
         values = {key: value for key, value in flatten(entries[0].setting).items() if key != "seed"}
@@ -294,11 +291,11 @@ class Table:
         keys = {key for entry in comparison.entries for key in flatten(entry.values)}
         keys |= {key for record in self._records for key in record.run.settings}
         for key in self.settings.tune or ():
-            if not any(_is_under(known, [key]) for known in keys):
+            if not any(is_under(known, [key]) for known in keys):
                 mistakes.append(f"tune: no run has the key '{key:.80}'. {suggest(key, keys)[:300]}")
         varied = {key for entry in comparison.entries for key in flatten(entry.setting)}
         for key in self.settings.pivot:
-            if not any(_is_under(known, [key]) for known in varied):
+            if not any(is_under(known, [key]) for known in varied):
                 hint = suggest(key, varied)[:300] if varied else ""
                 mistakes.append(f"pivot: the rows do not differ in the key '{key:.80}'. {hint}")
         return mistakes

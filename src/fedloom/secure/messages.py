@@ -1,10 +1,11 @@
 """What the master and the sites say to each other about a secure sum. It travels as JSON."""
 
-import hashlib
 import math
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fedloom.system.keys import fingerprint_of_der
 
 #: With two, each site could take its own part from the sum and have the other's.
 MIN_SITES = 3
@@ -88,7 +89,7 @@ class Terms(_Message):
     @property
     def fingerprints(self) -> set[str]:
         """The members'. Another encoding of a key has another hash, and so counts as a stranger."""
-        return {f"sha256:{hashlib.sha256(bytes.fromhex(member.identity)).hexdigest()}" for member in self.members}
+        return {fingerprint_of_der(bytes.fromhex(member.identity)) for member in self.members}
 
     @property
     def head(self) -> int:

@@ -37,4 +37,8 @@ def public_der(key: PublicKey) -> bytes:
 
 def fingerprint(key: PublicKey) -> str:
     """A hash of the key and not of its certificate, so that it outlasts a renewal."""
-    return "sha256:" + hashlib.sha256(public_der(key)).hexdigest()
+    return fingerprint_of_der(public_der(key))
+
+
+def fingerprint_of_der(der: bytes) -> str:
+    return "sha256:" + hashlib.sha256(der).hexdigest()

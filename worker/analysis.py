@@ -79,9 +79,16 @@ class PreparedClients:
         return self.workload.task._for_analysis(data)
 
     def count_examples(self) -> int:
+        return sum(map(self._examples_of, self.by_id))
+
+    def _examples_of(self, client: str) -> int:
         with user_code("the analysis's examples()"):
-            counts = {client: self.analysis.examples(data) for client, data in self.by_id.items()}
-            return sum(len(self.workload.data(client)) if count is None else count for client, count in counts.items())
+            count = self.analysis.examples(self.by_id[client])
+        return len(self.workload.data(client)) - len(self.left_out(client)) if count is None else count
+
+    def left_out(self, client: str) -> list[int]:
+        with user_code("the analysis's left_out()"):
+            return np.unique(self.analysis.left_out(self.by_id[client])).tolist()
 
     def sums(self, clients: Sequence[str], question: Mapping[str, Any]) -> Sums:
         total: Sums = {}

@@ -76,8 +76,12 @@ class Analysis(ABC):
         A resume calls it again, and answers from the run folder for as long as it asks the same questions.
         """
 
+    def left_out(self, data: Any) -> np.ndarray:
+        """The places of a prepared client's examples that are in none of its sums, for `policy.min_examples`."""
+        return np.empty(0, int)
+
     def examples(self, data: Any) -> int | None:
-        """How many of a prepared client's examples are in its sums, for `policy.min_examples`. None stands for all."""
+        """How many of them count for that policy. None stands for all that are not left out."""
         return None
 
     def objection_to_data(self, clients: Sequence[Any], limits: SiteLimits) -> str | None:

@@ -139,7 +139,7 @@ def test_a_site_refuses_coefficients_that_single_out_a_row(consortium, analysis)
 
 def test_a_few_late_events_are_no_reason_to_refuse_a_cox_model():
     days = ROW + 1.0
-    rows = CompleteRows(patients(100)["age"][:, None], {}, 0)
+    rows = CompleteRows(patients(100)["age"][:, None], {}, ROW[:0])
     sums = Stratum(rows, days, np.isin(days, [5, 99, 100])).sums(torch.zeros(1, dtype=torch.float64))
     assert objection_to_weights({name: part.numpy() for name, part in sums.items()}, SiteLimits(10, True)) is None
 
@@ -166,6 +166,37 @@ def test_analyses_that_differ_in_a_few_rows_need_a_person(consortium, aggregate)
     offered(site, further, members).approve()
     ask = asking(site, further, members)
     assert members or ask()["left_out"] == [[], [1]]
+
+
+@pytest.mark.parametrize("analysis", [LOGISTIC["analysis"], COX, KAPLAN_MEIER], ids=lambda analysis: analysis["name"])
+def test_analyses_that_leave_out_as_many_rows_need_a_person_unless_those_are_the_same(consortium, analysis):
+    marks = {name: np.where(gap == ROW, np.nan, ROW % 2) for name, gap in {"first": 3, "same": 3, "other": 4}.items()}
+    site = hospital(consortium, "va", 0, marks, approve="builtin")
+
+    def using(column):
+        grouping = {"by": column} if analysis is KAPLAN_MEIER else {}
+        return merged(JOB, {"task": {"features": ["age", "arm", column]}}) | {"analysis": analysis | grouping}
+
+    for column in ("first", "same"):
+        assert asking(site, using(column))()["left_out"] == [[], [1]]
+    with pytest.raises(NeedsApproval, match="differ from an earlier one"):
+        asking(site, using("other"))
+
+
+def test_a_value_that_is_declared_a_gap_cannot_be_swapped_for_another(consortium):
+    site = hospital(consortium, "va", 0, {"age": ROW + 20}, approve="builtin")
+    asking(site, merged(JOB, {"task": {"missing": {"age": [119]}}}))
+    with pytest.raises(NeedsApproval, match="differ from an earlier one"):
+        asking(site, merged(JOB, {"task": {"missing": {"age": [118]}}}))
+
+
+def test_rows_that_another_seed_deals_out_are_not_taken_for_the_same(consortium):
+    site = hospital(consortium, "va", approve="builtin")
+    dealt = merged(JOB, {"task": {"partition": {"name": "iid", "clients": 2}}})
+    asking(site, dealt)
+    assert asking(site, merged(dealt, {"task": {"features": ["age", "arm"]}}))()["examples"] == [[], [100]]
+    with pytest.raises(NeedsApproval, match="differ from an earlier one"):
+        asking(site, dealt | {"seed": 1})
 
 
 @needs_landlock

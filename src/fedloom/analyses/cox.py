@@ -111,8 +111,8 @@ class Cox(Analysis):
             return self._design.totals(data.rows) | {"events": data.rows.outcomes[self.event].sum()}
         return data.sums(torch.tensor(question["estimates"], dtype=torch.float64))
 
-    def examples(self, data: Stratum) -> int:
-        return len(data.rows.x)
+    def left_out(self, data: Stratum) -> np.ndarray:
+        return data.rows.left_out
 
     def objection_to_data(self, clients: Sequence[Stratum], limits: SiteLimits) -> str | None:
         return self._design.objection([stratum.rows for stratum in clients], limits)

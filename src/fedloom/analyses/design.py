@@ -32,7 +32,8 @@ class CompleteRows(NamedTuple):
 
     x: np.ndarray
     outcomes: dict[str, np.ndarray]
-    left_out: int
+    #: The places of the other rows.
+    left_out: np.ndarray
 
 
 class Design:
@@ -76,7 +77,8 @@ class Design:
             rows = np.array(terms, np.float64).T[keep]
             x[kept : kept + len(rows)] = rows
             kept += len(rows)
-        return CompleteRows(x[:kept], {name: columns[name][complete] for name in self._outcomes}, size - kept)
+        outcomes = {name: columns[name][complete] for name in self._outcomes}
+        return CompleteRows(x[:kept], outcomes, np.flatnonzero(~complete))
 
     def totals(self, rows: CompleteRows) -> dict[str, Any]:
         """A client's part of the first sum."""
@@ -84,7 +86,7 @@ class Design:
         binary = [at for at in candidates if is_binary(rows.x[:, at])]
         return {
             "examples": len(rows.x),
-            "left_out": rows.left_out,
+            "left_out": len(rows.left_out),
             "columns": rows.x.sum(0),
             "not_binary": ~np.isin(np.arange(len(self._terms)), binary),
         }

@@ -108,8 +108,8 @@ class Glm(Analysis):
             sums["_weights"] += torch.stack([parts.weight.sum(), parts.weight.square().sum()])
         return sums
 
-    def examples(self, data: CompleteRows) -> int:
-        return len(data.x)
+    def left_out(self, data: CompleteRows) -> np.ndarray:
+        return data.left_out
 
     def objection_to_data(self, clients: Sequence[CompleteRows], limits: SiteLimits) -> str | None:
         return self._design.objection(clients, limits)

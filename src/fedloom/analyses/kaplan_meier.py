@@ -34,7 +34,8 @@ class _Rows(NamedTuple):
     #: The times, in steps of the grid.
     cells: np.ndarray
     events: np.ndarray
-    left_out: int
+    #: The places of the rows with a gap.
+    left_out: np.ndarray
 
 
 class KaplanMeier(Analysis):
@@ -71,12 +72,12 @@ class KaplanMeier(Analysis):
             )
         # The factor keeps 1.1 in the eleventh step of 0.1, although the quotient is a little more.
         cells = np.ceil(times / self.step * (1 - 1e-14)).clip(max=2 ** (_POWERS - 2))
-        return _Rows(groups.astype(int), cells.astype(int), events.astype(int), len(complete) - len(times))
+        return _Rows(groups.astype(int), cells.astype(int), events.astype(int), np.flatnonzero(~complete))
 
     def sums(self, data: _Rows, **question: Any) -> dict[str, Any]:
         if not question:
             return {
-                "left_out": data.left_out,
+                "left_out": len(data.left_out),
                 "events": data.events.sum(),
                 "groups": np.bincount(data.groups, minlength=len(self._names)),
                 "powers": np.bincount(np.frexp(data.cells)[1], minlength=_POWERS),
@@ -98,8 +99,8 @@ class KaplanMeier(Analysis):
             f"must be under {MAX_VALUES // 2:,}. Raise it."
         )
 
-    def examples(self, data: _Rows) -> int:
-        return len(data.cells)
+    def left_out(self, data: _Rows) -> np.ndarray:
+        return data.left_out
 
     def objection_to_data(self, clients: Sequence[_Rows], limits: SiteLimits) -> str | None:
         groups = np.concatenate([rows.groups for rows in clients])

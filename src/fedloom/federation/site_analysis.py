@@ -32,6 +32,16 @@ from fedloom.transport.channel import Channel
 from fedloom.worker.analysis import AnalysisSite, PreparedClients
 from fedloom.worker.door import Door
 from fedloom.worker.job import Workload
+from fedloom.worker.secure import data_of
+
+
+def _selection_of(clients: PreparedClients, examples: int, own: Program) -> str:
+    """A digest of which rows are in the sums. The same rows get another one if they are dealt out otherwise."""
+    job = clients.workload.job
+    partition = job.task.options.get("partition")
+    dealing = partition and [partition, job.seed]
+    rows = {client: [len(clients.workload.data(client)), clients.left_out(client)] for client in clients.by_id}
+    return hashlib.sha256(json.dumps([data_of(own), dealing, rows, examples], sort_keys=True).encode()).hexdigest()
 
 
 class FederationAnalysisSite(AnalysisSite):
@@ -69,8 +79,9 @@ class FederationAnalysisSite(AnalysisSite):
             examples = clients.count_examples()
             if examples < self.min_examples:
                 self._refuse_for(f"the sums would come from fewer than {self.min_examples} examples")
+            selection = _selection_of(clients, examples, own)
             for name in policy.data_of(egress.job.offer().job):
-                self._check_difference(name, examples)
+                self._check_difference(name, selection, examples)
             new_rows.commit(lambda: {client: len(workload.data(client)) for client in workload.ids})
         return clients
 
@@ -78,22 +89,23 @@ class FederationAnalysisSite(AnalysisSite):
         if objection:
             raise self._egress.refuse(f"policy.min_examples: {objection}")
 
-    def _check_difference(self, name: str, examples: int) -> None:
+    def _check_difference(self, name: str, selection: str, examples: int) -> None:
         """A further column with a few gaps would leave those rows out, and two analyses' difference would show them.
 
-        Masks are no help, since the other sites' parts may cancel.
+        Masks are no help, since the other sites' parts may cancel. Equal counts are none either, since each of two
+        columns may have its gap in another row.
         """
         job = self._egress.job
         path = intake.record_path(job.site.folder, self._settings, name, "analysed")
         try:
-            earlier = set(read_sealed(path)["examples"])
+            earlier = dict(read_sealed(path)["examples"])
         except FileNotFoundError:
-            earlier = set()
+            earlier = {}
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path}, the record of the site's analyses, is damaged. Restore or delete it.") from None
-        if examples in earlier:
+        if selection in earlier:
             return
-        is_close = any(abs(examples - other) < self.min_examples for other in earlier)
+        is_close = any(max(abs(examples - other), 1) < self.min_examples for other in earlier.values())
         if is_close and not job.decided:
             raise self._egress.refuse(
                 f"policy.min_examples: the analysis may differ from an earlier one in fewer than {self.min_examples} "
@@ -102,7 +114,7 @@ class FederationAnalysisSite(AnalysisSite):
             )
         with writing(path.parent):
             path.parent.mkdir(mode=0o700, exist_ok=True)
-        write_sealed(path, {"examples": sorted({*earlier, examples})})
+        write_sealed(path, {"examples": earlier | {selection: examples}})
 
     def check_sums(self, analysis: Analysis, work: pb.Work, sums: Sums) -> None:
         with user_code("the analysis's objection_to_sums()"):

@@ -30,7 +30,7 @@ from tiny_federation import FEDLOOM, TASK, write_patients
 
 from fedloom.federation import identity
 from fedloom.federation.audit import Audit
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.service.store import Store, StoredRun
 from fedloom.federation.site import SiteFolder

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import InputError
-from fedloom.federation.coordinator import Federation, everywhere
+from fedloom.federation.coordinator_folder import Federation, everywhere
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.service.scheduler import Scheduler
 from fedloom.federation.service.site_service import SiteService

@@ -18,7 +18,7 @@ from fedloom.config.protections import Protections
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import chosen_clients
 from fedloom.evaluation.history import SECTIONS
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob
 from fedloom.federation.pseudonyms import Pseudonyms

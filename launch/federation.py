@@ -15,7 +15,7 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import Attendance, check_count
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation, Membership, everywhere
+from fedloom.federation.coordinator_folder import Federation, Membership, everywhere
 from fedloom.federation.final_model import FinalModelService
 from fedloom.federation.gate import FederationGate, MemberGate
 from fedloom.federation.offer import Offer, make_offer
@@ -116,7 +116,7 @@ class _FederatedJob:
         self._everyone = federation.fingerprints()
         self.count = count_of_sites(found.job, found.given)
         implied = implied_overrides(found, len(self._everyone))
-        found = replace(found, job=found.job.replace(implied), given=found.given.union(implied))
+        found = found.giving(implied)
         self._has_chosen = defaults.chooses_aggregate(found.given)
         found, why_plain = choose_sums(found, len(self._everyone), self.count, overwrite, self._for_master)
         self.asked = program_of(found, federated=True)

@@ -133,7 +133,7 @@ def needs_workers(found: JobFile) -> bool:
 
 
 def in_one_process(found: JobFile) -> JobFile:
-    return replace(found, job=found.job.replace({"cluster.workers": 0}), given=found.given | {"cluster.workers"})
+    return found.giving({"cluster.workers": 0})
 
 
 def load_program(source: Source, overrides: Overrides = ()) -> Program:

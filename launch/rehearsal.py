@@ -67,7 +67,7 @@ def rehearse(
     if lacking := packages.missing(found.job.requires):
         raise InputError(f"requires: this host lacks {', '.join(lacking)}, so it cannot try the job. Install that.")
     implied = implied_overrides(found, MIN_SITES)
-    found = replace(found, job=found.job.replace(implied), given=found.given.union(implied))
+    found = found.giving(implied)
     asked = program_of(found, federated=True)
     if has_local_data:
         asked, samples = _with_named_data(asked)

@@ -1,7 +1,6 @@
 """Whether a federation's job gets secure sums that it has not asked for."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +38,7 @@ def choose_sums(
     """`found` has all else that a federation implies. `enough` sites may start the run, if that is not all of them."""
     if defaults.chooses_aggregate(found.given):
         return SecureChoice(found, "the job sets server.aggregate")
-    secure = replace(found, job=found.job.replace(defaults.SECURE_SUMS), given=found.given.union(defaults.SECURE_SUMS))
+    secure = found.giving(defaults.SECURE_SUMS)
     if earlier := earlier_run(found.job, overwrite):
         if stored.is_secure(flatten(yamlfile.read(earlier / "job.yaml"))):
             return SecureChoice(secure)

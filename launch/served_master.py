@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedloom.config.job import ClusterSettings
 from fedloom.config.jobfile import JobFile, load_job
-from fedloom.federation.coordinator import FederationSettings
+from fedloom.federation.coordinator_folder import FederationSettings
 from fedloom.federation.service.master_side import CoordinatorLink, ServedGate, ServedMembership, ServedService
 from fedloom.federation.service.store import RunPaths, RunTerms, StoredRun
 from fedloom.federation.user_calls import STATS_FILE

@@ -22,7 +22,7 @@ from fedloom.errors import FedloomError, InputError
 from fedloom.federation import policy
 from fedloom.federation.attendance import check_count
 from fedloom.federation.connections import Connections
-from fedloom.federation.coordinator import Federation, Membership
+from fedloom.federation.coordinator_folder import Federation, Membership
 from fedloom.federation.offer import Offer, stats_offer
 from fedloom.federation.polls import PollService
 from fedloom.federation.reports import SiteReports

@@ -1,8 +1,6 @@
 """A worker of a job that has an analysis. It prepares its clients once, and adds up their answers to each question."""
 
 import json
-import os
-import socket
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -214,7 +212,7 @@ class AnalysisWorker(BaseWorker):
     def __init__(
         self, program: Program, site: AnalysisSite, name: str | None = None, on_join: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(program, name or f"{socket.gethostname()}:{os.getpid()}")
+        super().__init__(program, name)
         self._site = site
         self._on_join = on_join
         self._clients: PreparedClients | None = None

@@ -57,9 +57,9 @@ class _Overdue(BaseException):
 class BaseWorker(ABC):
     """Connects again and again, and tells the master of this worker's errors. `_serve` does all the rest."""
 
-    def __init__(self, program: Program, name: str) -> None:
+    def __init__(self, program: Program, name: str | None) -> None:
         self._program = program
-        self._name = name
+        self._name = name or f"{socket.gethostname()}:{os.getpid()}"
         #: The last welcome under which this worker could open its job.
         self._welcome: pb.Welcome | None = None
         #: Whether the text of errors must stay here.
@@ -164,7 +164,7 @@ class Worker(BaseWorker):
         In a federation, `site_client` signs for the site in secure sums. With `keeps_errors`, the master is another
         party: in a job that hides the data from it, the text of errors stays here, and the first peers are remembered.
         """
-        super().__init__(program, name or f"{socket.gethostname()}:{os.getpid()}")
+        super().__init__(program, name)
         if site_client is None:  # a federation's site can set neither
             self._advice_without_answer = " Check its address, or raise cluster.reconnect_timeout."
         self._index = index

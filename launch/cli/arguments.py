@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
+JobPath = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of the job's keys.")]
 Lists = Annotated[

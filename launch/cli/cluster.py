@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from fedloom.errors import FedloomError, InputError
-from fedloom.launch.cli.arguments import JobFile, Overrides
+from fedloom.launch.cli.arguments import JobPath, Overrides
 from fedloom.launch.slurm import array_script, batch_script, is_sweep
 from fedloom.system.text import printable
 
 
 def slurm(
-    job: JobFile,
+    job: JobPath,
     overrides: Overrides = None,
     nodes: Annotated[
         int | None, typer.Option(min=1, help="How many nodes to ask for. In a sweep: points at once.")
@@ -45,7 +45,7 @@ def slurm(
 
 
 def kubernetes(
-    job: JobFile,
+    job: JobPath,
     image: Annotated[str, typer.Option(help="An image with fedloom, which the cluster can pull.")],
     overrides: Overrides = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, cluster.workers.")] = None,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from fedloom.errors import InputError
-from fedloom.launch.cli.arguments import JobFile, Overrides
+from fedloom.launch.cli.arguments import JobPath, Overrides
 from fedloom.system.start import import_torch
 
 
@@ -28,7 +28,7 @@ def _figures(job: Path, overrides: list[str], federation: Path | None, listen: s
 
 
 def stats(
-    job: JobFile,
+    job: JobPath,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = Path("stats.html"),
     federation: Annotated[

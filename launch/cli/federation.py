@@ -76,7 +76,7 @@ def init_federation(
     address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites reach the master.")],
 ) -> None:
     """Make a federation's authority. Keep its folder private, and back it up."""
-    from fedloom.federation.coordinator import Federation
+    from fedloom.federation.coordinator_folder import Federation
 
     made = Federation.create(folder, address)
     say(f"Made the federation in {folder}, at {address}.", f"Federation's fingerprint: {made.authority.fingerprint}")
@@ -92,7 +92,7 @@ def add(
     ] = None,
 ) -> None:
     """Let a site or a user in, or renew a certificate. Under secure sums, a new site means new approvals."""
-    from fedloom.federation.coordinator import Federation
+    from fedloom.federation.coordinator_folder import Federation
 
     ours = Federation(folder)
     name, role, member = ours.add(request, out, confirm=partial(confirm_fingerprint, fingerprint))
@@ -108,7 +108,7 @@ def remove(
     folder: FederationFolder, name: Annotated[str, typer.Argument(metavar="NAME", help="The site or user.")]
 ) -> None:
     """Shut a site or a user out, within seconds. A user's unfinished runs are cancelled."""
-    from fedloom.federation.coordinator import Federation
+    from fedloom.federation.coordinator_folder import Federation
 
     role = Federation(folder).remove(name)
     say(f"The {role} {name} is removed.")
@@ -117,7 +117,7 @@ def remove(
 @federation.command("list")
 def list_sites(folder: FederationFolder) -> None:
     """List the sites and users, with their fingerprints and the days on which their certificates expire."""
-    from fedloom.federation.coordinator import Federation
+    from fedloom.federation.coordinator_folder import Federation
 
     ours = Federation(folder)
     say(f"Federation at {ours.settings.address}: {ours.authority.fingerprint}")

@@ -9,7 +9,7 @@ import typer
 from fedloom.errors import InputError, StoppedError
 from fedloom.launch.cli.arguments import (
     From,
-    JobFile,
+    JobPath,
     Lists,
     MasterAddress,
     Metrics,
@@ -50,7 +50,7 @@ def init(
 
 
 def run(
-    job: JobFile,
+    job: JobPath,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
     check: Annotated[bool, typer.Option("--check", help="Only try one batch, and print the job's sizes.")] = False,
@@ -95,7 +95,7 @@ def sweep(
 
 
 def master(
-    job: JobFile,
+    job: JobPath,
     overrides: Overrides = None,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where workers connect.")] = None,
     federation: Annotated[
@@ -126,7 +126,7 @@ def master(
 
 
 def worker(
-    job: JobFile,
+    job: JobPath,
     master: MasterAddress,
     overrides: Overrides = None,
     index: Annotated[

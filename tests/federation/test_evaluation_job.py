@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fedloom import Algorithm, InputError
 from fedloom.config.jobfile import load_job
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.policy import PolicyRefusal

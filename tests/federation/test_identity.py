@@ -14,7 +14,7 @@ from fedloom.config.run import Tls
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import calls, identity
 from fedloom.federation.calls import FetchRequest, Poll, Rejected, Software
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.offer import id_of
 from fedloom.federation.site import SiteFolder

@@ -13,7 +13,7 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.federation import jobs
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.policy import PolicyRefusal

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from safetensors.torch import load_file
 
 from fedloom.federation import offer, runs
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.policy import PolicyRefusal
 from fedloom.federation.site import SiteFolder

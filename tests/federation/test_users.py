@@ -16,7 +16,7 @@ from fedloom.config.jobfile import load_job
 from fedloom.errors import InputError
 from fedloom.federation import calls
 from fedloom.federation.audit import Audit
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.project_files import included_files
 from fedloom.federation.service import inbox

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from fedloom.federation import calls, intake
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import SiteJob, jobs_of
 from fedloom.federation.offer import make_offer

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,10 @@ class JobFile:
         """The folder that a relative path under `key` starts from."""
         given = [other for other in self.overridden if key == other or key.startswith(f"{other}.")]
         return self.origins.get(given[-1], Path.cwd()) if given else self.folder
+
+    def giving(self, overrides: dict[str, Any]) -> "JobFile":
+        """With these values, which count as given, so that no stored default takes their place."""
+        return replace(self, job=self.job.replace(overrides), given=self.given.union(overrides))
 
 
 def absolute(path: Path, base: Path) -> Path:

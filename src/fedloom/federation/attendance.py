@@ -7,7 +7,7 @@ from fedloom.aggregation.reducers.secure import BRING_BACK, SET_MIN_SITES
 from fedloom.config.job import Job
 from fedloom.config.protections import Protections
 from fedloom.errors import InputError
-from fedloom.federation.coordinator import Membership
+from fedloom.federation.coordinator_folder import Membership
 from fedloom.federation.reports import SiteReports
 from fedloom.master.base import AnyMaster
 from fedloom.master.membership import RemoteWorker

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fedloom.federation.audit import Audit
 from fedloom.federation.calls import MAX_REASON
 from fedloom.federation.channels import ChannelWrapper
-from fedloom.federation.coordinator import MemberRecord, why_shut_out
+from fedloom.federation.coordinator_folder import MemberRecord, why_shut_out
 from fedloom.federation.gate import AuthenticatedChannel
 from fedloom.federation.uploads import UploadAudit
 from fedloom.protos import control_pb2 as pb

@@ -11,7 +11,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError
 from fedloom.federation import identity
 from fedloom.federation.channels import ChannelWrapper, client_reports
-from fedloom.federation.coordinator import Federation, Membership, why_shut_out
+from fedloom.federation.coordinator_folder import Federation, Membership, why_shut_out
 from fedloom.federation.offer import Offer
 from fedloom.master.gate import Gate
 from fedloom.protos import control_pb2 as pb

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from fedloom.federation.coordinator import Membership
+from fedloom.federation.coordinator_folder import Membership
 from fedloom.federation.jobs import State
 from fedloom.system.text import one_line
 

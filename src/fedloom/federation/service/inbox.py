@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedloom.errors import InputError
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.file_stream import receive_files
 from fedloom.federation.service.store import submissions_in
 from fedloom.federation.user_calls import Submission

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from fedloom.federation.coordinator import MemberRecord
+from fedloom.federation.coordinator_folder import MemberRecord
 from fedloom.federation.service.store import RunTerms
 
 #: With each call that it passes on, the coordinator says whose certificate it has seen, and from where.

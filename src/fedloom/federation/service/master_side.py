@@ -13,7 +13,7 @@ from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, InputError, StoppedError
 from fedloom.federation import policy
 from fedloom.federation.audit import Audit
-from fedloom.federation.coordinator import FederationSettings, MemberRecord, Membership
+from fedloom.federation.coordinator_folder import FederationSettings, MemberRecord, Membership
 from fedloom.federation.gate import AuthenticatedChannel, Caller, MemberGate
 from fedloom.federation.service import master_link as link
 from fedloom.federation.service.store import RunTerms

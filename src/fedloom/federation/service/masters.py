@@ -15,7 +15,7 @@ import grpc
 from fedloom.config.job import ClusterSettings
 from fedloom.errors import FedloomError, explain
 from fedloom.federation.audit import Audit
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.gate import Caller
 from fedloom.federation.offer import MAX_BYTES, id_of
 from fedloom.federation.service import master_link as link

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from fedloom.errors import InputError, StoppedError
 from fedloom.federation import identity
 from fedloom.federation.calls import MAX_JOBS, MAX_REASON
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.policy import HELD
 from fedloom.federation.reports import SiteReport, SiteReports
 from fedloom.federation.service.masters import Endpoint, Exit, MasterProcess

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from fedloom.federation import calls
 from fedloom.federation.calls import FetchRequest, JobPoll, JobReply, Poll, PollReply
-from fedloom.federation.coordinator import Federation, why_shut_out
+from fedloom.federation.coordinator_folder import Federation, why_shut_out
 from fedloom.federation.copies import Copies
 from fedloom.federation.gate import Caller, FederationGate
 from fedloom.federation.offer import id_of

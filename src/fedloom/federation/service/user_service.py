@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedloom.errors import FedloomError, InputError
 from fedloom.federation import identity
 from fedloom.federation import user_calls as calls
-from fedloom.federation.coordinator import Federation
+from fedloom.federation.coordinator_folder import Federation
 from fedloom.federation.file_stream import messages_of
 from fedloom.federation.gate import FederationGate
 from fedloom.federation.service import results

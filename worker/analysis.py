@@ -82,11 +82,14 @@ class PreparedClients:
     def _examples_of(self, client: str) -> int:
         with user_code("the analysis's examples()"):
             count = self.analysis.examples(self.by_id[client])
-        return len(self.workload.data(client)) - len(self.left_out(client)) if count is None else count
+        return int(self.used(client).sum()) if count is None else count
 
-    def left_out(self, client: str) -> list[int]:
+    def used(self, client: str) -> np.ndarray:
+        """Whether each of the client's examples is in the sums."""
+        used = np.ones(len(self.workload.data(client)), bool)
         with user_code("the analysis's left_out()"):
-            return np.unique(self.analysis.left_out(self.by_id[client])).tolist()
+            used[self.analysis.left_out(self.by_id[client])] = False
+        return used
 
     def sums(self, clients: Sequence[str], question: Mapping[str, Any]) -> Sums:
         total: Sums = {}

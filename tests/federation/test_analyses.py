@@ -11,6 +11,7 @@ import fedloom
 from fedloom.analyses.cox import Stratum
 from fedloom.analyses.design import CompleteRows, objection_to_weights
 from fedloom.analysis import SiteLimits
+from fedloom.datasets.partition import Partition
 from fedloom.federation.disclosure import describe
 from fedloom.federation.egress import EgressFilter
 from fedloom.federation.jobs import jobs_of
@@ -190,13 +191,26 @@ def test_a_value_that_is_declared_a_gap_cannot_be_swapped_for_another(consortium
         asking(site, merged(JOB, {"task": {"missing": {"age": [118]}}}))
 
 
-def test_rows_that_another_seed_deals_out_are_not_taken_for_the_same(consortium):
-    site = hospital(consortium, "va", approve="builtin")
-    dealt = merged(JOB, {"task": {"partition": {"name": "iid", "clients": 2}}})
-    asking(site, dealt)
-    assert asking(site, merged(dealt, {"task": {"features": ["age", "arm"]}}))()["examples"] == [[], [100]]
+def test_the_same_rows_need_no_person_however_they_are_dealt_out(consortium):
+    changes = {"dose": np.where(ROW == 7, np.nan, ROW), "ward": ROW % 2}
+    site = hospital(consortium, "va", 0, changes, approve="builtin")
+    for seed, partition in enumerate([None, {"name": "iid", "clients": 2}, {"name": "column", "column": "ward"}]):
+        job = merged(JOB, {"task": {"partition": partition}, "seed": seed})
+        assert asking(site, job)()["examples"] == [[], [99]]
+
+
+def test_two_rows_are_told_apart_although_two_targets_deal_them_to_one_place(consortium):
+    targets = {"odd": ROW % 2, "late": ROW // 50}
+    site = hospital(consortium, "va", 0, {"age": ROW + 20, **targets}, approve="builtin")
+    shards = {"name": "shards", "clients": 2, "shards_per_client": 1, "seed": 0}
+
+    def without_its_sixth_row(target):
+        row = int(Partition(**shards).indices(100, targets[target])["0"][5])
+        return merged(JOB, {"task": {"partition": shards, "target": target, "missing": {"age": [row + 20]}}})
+
+    asking(site, without_its_sixth_row("odd"))
     with pytest.raises(NeedsApproval, match="differ from an earlier one"):
-        asking(site, dealt | {"seed": 1})
+        asking(site, without_its_sixth_row("late"))
 
 
 @needs_landlock

@@ -6,8 +6,11 @@ notices when two analyses would differ in a few rows.
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
 
 from fedloom.analysis import Analysis, SiteLimits, Sums
 from fedloom.config.job import Job
@@ -28,20 +31,23 @@ from fedloom.protos import control_pb2 as pb
 from fedloom.secure.client import SecAggClient
 from fedloom.secure.figures import LEVELS
 from fedloom.system.files import read_sealed, write_sealed, writing
+from fedloom.tasks.tabular import Csv
 from fedloom.transport.channel import Channel
 from fedloom.worker.analysis import AnalysisSite, PreparedClients
 from fedloom.worker.door import Door
 from fedloom.worker.job import Workload
-from fedloom.worker.secure import data_of
 
 
-def _selection_of(clients: PreparedClients, examples: int, own: Program) -> str:
-    """A digest of which rows are in the sums. The same rows get another one if they are dealt out otherwise."""
-    job = clients.workload.job
-    partition = job.task.options.get("partition")
-    dealing = partition and [partition, job.seed]
-    rows = {client: [len(clients.workload.data(client)), clients.left_out(client)] for client in clients.by_id}
-    return hashlib.sha256(json.dumps([data_of(own), dealing, rows, examples], sort_keys=True).encode()).hexdigest()
+def _selection_of(clients: PreparedClients) -> str:
+    """A digest of which rows are in the sums. A table's are named by their files, however a job deals them out."""
+    task = clients.workload.task
+    masks: Mapping[Any, np.ndarray] = {client: clients.used(client) for client in clients.by_id}
+    person = None
+    if isinstance(task, Csv) and not task.makes_its_own_data:
+        masks = task.rows_by_file(masks)
+        person = task.person_column  # rows of nobody are dropped before they get a place
+    rows = {str(part): [len(mask), np.flatnonzero(~mask).tolist()] for part, mask in masks.items()}
+    return hashlib.sha256(json.dumps([rows, person], sort_keys=True).encode()).hexdigest()
 
 
 class FederationAnalysisSite(AnalysisSite):
@@ -79,7 +85,7 @@ class FederationAnalysisSite(AnalysisSite):
             examples = clients.count_examples()
             if examples < self.min_examples:
                 self._refuse_for(f"the sums would come from fewer than {self.min_examples} examples")
-            selection = _selection_of(clients, examples, own)
+            selection = _selection_of(clients)
             for name in policy.data_of(egress.job.offer().job):
                 self._check_difference(name, selection, examples)
             new_rows.commit(lambda: {client: len(workload.data(client)) for client in workload.ids})
@@ -98,14 +104,17 @@ class FederationAnalysisSite(AnalysisSite):
         job = self._egress.job
         path = intake.record_path(job.site.folder, self._settings, name, "analysed")
         try:
-            earlier = dict(read_sealed(path)["examples"])
+            record = read_sealed(path)
+            counts = set(record["examples"])
+            selections = set(record.get("selections", ()))
         except FileNotFoundError:
-            earlier = {}
+            counts = set()
+            selections = set()
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path}, the record of the site's analyses, is damaged. Restore or delete it.") from None
-        if selection in earlier:
+        if selection in selections and examples in counts:
             return
-        is_close = any(max(abs(examples - other), 1) < self.min_examples for other in earlier.values())
+        is_close = any(max(abs(examples - other), 1) < self.min_examples for other in counts)
         if is_close and not job.decided:
             raise self._egress.refuse(
                 f"policy.min_examples: the analysis may differ from an earlier one in fewer than {self.min_examples} "
@@ -114,7 +123,7 @@ class FederationAnalysisSite(AnalysisSite):
             )
         with writing(path.parent):
             path.parent.mkdir(mode=0o700, exist_ok=True)
-        write_sealed(path, {"examples": earlier | {selection: examples}})
+        write_sealed(path, {"examples": sorted({*counts, examples}), "selections": sorted({*selections, selection})})
 
     def check_sums(self, analysis: Analysis, work: pb.Work, sums: Sums) -> None:
         with user_code("the analysis's objection_to_sums()"):

@@ -50,7 +50,7 @@ class Rows:
 
 
 def outline_of(task: Task) -> Outline:
-    if isinstance(task, Csv) and not _makes_its_own_data(task):
+    if isinstance(task, Csv) and not task.makes_its_own_data:
         names = task.levels
         columns = {column.name: names.get(column.name, ()) for column in task.schema.features}
         if classes := names.get(task.schema.target.name):
@@ -61,11 +61,6 @@ def outline_of(task: Task) -> Outline:
     if isinstance(task, Classifier):
         return Outline([str(code) for code in range(task.classes)])
     return Outline()
-
-
-def _makes_its_own_data(task: Csv) -> bool:
-    """Such a subclass may lay out its data sets in any way."""
-    return any(getattr(type(task), name) is not getattr(Csv, name) for name in ("clients", "validation_data"))
 
 
 def rows_of(dataset: Any, outline: Outline) -> Rows:

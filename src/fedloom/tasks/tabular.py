@@ -55,6 +55,15 @@ class LabelColumns(NamedTuple):
 RowChoice = Callable[["Csv", list[Path], LabelColumns, list[int]], np.ndarray]
 
 
+class _DealtTable(NamedTuple):
+    files: list[Path]
+    #: The number of rows up to the end of each file.
+    ends: np.ndarray
+    dataset: TensorDataset
+    #: The places of each client's rows.
+    rows: Mapping[str, np.ndarray | range]
+
+
 class _InUnits(nn.Module):
     """Scales the network's output to the target's units."""
 
@@ -158,6 +167,19 @@ class Csv(Classifier):
         listed = self.description["categories"] | {self.schema.target.name: self.description["classes"]}
         return {column: [_name_of(value) for value in values] for column, values in listed.items() if values}
 
+    @property
+    def makes_its_own_data(self) -> bool:
+        """Such a subclass may lay out its data sets in any way."""
+        return any(getattr(type(self), name) is not getattr(Csv, name) for name in ("clients", "validation_data"))
+
+    def rows_by_file(self, masks: Mapping[str, np.ndarray]) -> dict[Path, np.ndarray]:
+        """Turns a mask of each client's rows, validation data included, into one of each file's rows."""
+        table = self._table
+        marked = np.zeros(len(table.dataset), bool)
+        for client, mask in masks.items():
+            marked[table.rows[client]] = mask
+        return dict(zip(table.files, np.split(marked, table.ends[:-1]), strict=True))
+
     def _begin_analysis(self) -> None:
         """An analysis reads all rows in float64, and leaves out by itself those that have no target."""
         self.validation = 0.0
@@ -244,6 +266,10 @@ class Csv(Classifier):
     @cached_property
     def _parts(self) -> tuple[Subsets, Subsets]:
         """The clients' training data, and their validation data."""
+        return holdout(self._table.dataset, self._table.rows, self.validation)
+
+    @cached_property
+    def _table(self) -> _DealtTable:
         files = self._files(self.data, apart_from=self.test)
         arrays, dataset = self._read(files, self.group_by, self.person_column)
         if self.schema.target.required and not self.schema.target.codes:
@@ -257,7 +283,7 @@ class Csv(Classifier):
             rows = self.partition.by_names(arrays["names"], arrays["codes"], person_ids(dataset))
         else:
             rows = self.partition.indices(len(dataset), arrays["y"], person_ids(dataset))
-        return holdout(dataset, rows, self.validation)
+        return _DealtTable(files, arrays["ends"], dataset, rows)
 
     def _read(self, files: list[Path], group_by: str | None, person: str | None = None) -> tuple[Arrays, TensorDataset]:
         arrays = parse_once(files, (self.schema, group_by, person), lambda: self.schema.read(files, group_by, person))

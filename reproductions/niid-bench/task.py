@@ -16,32 +16,47 @@ CLIENTS = CLASSES = 10
 Split = Literal["iid", "dirichlet", "1-label", "2-labels", "3-labels"]
 
 
+def iid_owners(labels, random):
+    owners = np.empty(len(labels), int)
+    owners[random.choice(len(labels), len(labels), replace=False)] = np.arange(len(labels)) * CLIENTS // len(labels)
+    return owners
+
+
 def dirichlet_owners(labels, random):
     """Each class is shared out by Dir(0.5), among the clients that have less than a tenth of the data so far."""
     owners = np.full(len(labels), -1)
     for label in range(CLASSES):
         rows = random.permutation(np.flatnonzero(labels == label))
-        hungry = [client for client in range(CLIENTS) if (owners == client).sum() * CLIENTS < len(labels)]
-        owners[rows] = random.choice(hungry, len(rows), p=random.dirichlet([0.5] * len(hungry)))
+        hungry = np.bincount(owners[owners >= 0], minlength=CLIENTS) * CLIENTS < len(labels)
+        shares = random.dirichlet([0.5] * CLIENTS) * hungry
+        ends = ((shares / shares.sum()).cumsum() * len(rows)).astype(int)
+        owners[rows] = np.searchsorted(ends[:-1], np.arange(len(rows)), side="right")
     return owners
 
 
 def label_owners(labels, random, count):
     """Client k has the class k and `count` - 1 others. Those who have a class get equal parts of it."""
-    has = [{k, *(k + 1 + random.permutation(CLASSES - 1)[: count - 1]) % CLASSES} for k in range(CLIENTS)]
+    has = [{client} for client in range(CLIENTS)]
+    for classes in has:
+        while len(classes) < count:
+            classes.add(random.integers(CLASSES))
     owners = np.full(len(labels), -1)
     for label in range(CLASSES):
         rows = random.permutation(np.flatnonzero(labels == label))
-        owners[rows] = np.resize([client for client in range(CLIENTS) if label in has[client]], len(rows))
+        holders = [client for client in range(CLIENTS) if label in has[client]]
+        owners[rows] = np.sort(np.resize(holders, len(rows)))
     return owners
 
 
 class NiidBench(FashionMnist):
-    """MNIST's files have the same names, so `data` may hold those too."""
+    """Flower draws its splits from the seed 42 in every run, and that `split_seed` gives each client the same images.
 
-    def __init__(self, split: Split, data: Path | None = None):
+    MNIST's files have the same names, so `data` may hold those too.
+    """
+
+    def __init__(self, split: Split, data: Path | None = None, split_seed: int = 42):
         super().__init__(data, Partition(name="iid", clients=CLIENTS))
-        self.split, self.seed = split, torch.initial_seed()  # the job's
+        self.split, self.split_seed = split, split_seed
 
     def model(self):
         # Pooling before the ReLU gives the same values, and is quicker.
@@ -50,11 +65,12 @@ class NiidBench(FashionMnist):
         return nn.Sequential(*first, *second, nn.Flatten(), *head).to(memory_format=torch.channels_last)
 
     def clients(self):
-        if self.split == "iid":
-            return super().clients()
-        images, random = self.read(train=True), np.random.default_rng(self.seed)
+        images = self.read(train=True)
         labels = images.tensors[1].numpy()
-        if self.split == "dirichlet":
+        random = np.random.default_rng(self.split_seed)
+        if self.split == "iid":
+            owners = iid_owners(labels, random)
+        elif self.split == "dirichlet":
             owners = dirichlet_owners(labels, random)
         else:
             owners = label_owners(labels, random, int(self.split[0]))

@@ -4,8 +4,9 @@ import os
 import socket
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from queue import SimpleQueue
 
 import pytest
@@ -37,6 +38,27 @@ def ends():
         yield master, worker
         master.close()
     service.stop()
+
+
+@pytest.mark.parametrize("link_broke_first", [False, True])
+def test_a_lost_stream_holds_on_to_nothing_of_its_session(ends, link_broke_first):
+    master, worker = ends
+    master.close(Ending.FAILED)
+    models = weakref.WeakSet()
+
+    def session():
+        model = torch.zeros(1)
+        models.add(model)
+        if link_broke_first:
+            raise Disconnected
+        worker.receive()
+
+    try:
+        session()
+    except Disconnected:
+        with suppress(Disconnected):
+            worker.receive()
+    assert not models
 
 
 def carry(sender, receiver):

@@ -170,7 +170,9 @@ class DialedChannel(PacedChannel):
     def _read(self) -> bytes:
         try:
             frame = next(self._call)
-        except (StopIteration, grpc.RpcError):
+        except (StopIteration, grpc.RpcError) as error:
+            # gRPC raises the call itself, which would then hold the session's frames, and so its copy of the model.
+            error.__traceback__ = error.__context__ = None
             raise Disconnected(self._call.details(), _ENDINGS.get(self._call.code(), Ending.LOST)) from None
         if not self._master_is_proven:  # a certificate from cluster.tls says nothing of the token
             if not is_proven(self._call.initial_metadata(), self._token, "master"):

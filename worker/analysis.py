@@ -66,12 +66,15 @@ class PreparedClients:
         self.analysis = analysis
         self.workload = Workload(own, settings, index, run, analysis)
         self.by_id = {}
+        #: Asking the workload again would copy a client's rows.
+        self._sizes: dict[str, int] = {}
         for client in self.workload.ids:
             with user_code(f"the analysis's prepare(), on the client {client!r},"):
                 self.by_id[client] = analysis.prepare(self._data_of(client))
 
     def _data_of(self, client: str) -> Any:
         data = self.workload.data(client)
+        self._sizes[client] = len(data)
         if self.analysis.takes_data_sets:
             return [part for part in (data, self.workload.validation_data(client)) if part is not None]
         return self.workload.task._for_analysis(data)
@@ -86,7 +89,7 @@ class PreparedClients:
 
     def used(self, client: str) -> np.ndarray:
         """Whether each of the client's examples is in the sums."""
-        used = np.ones(len(self.workload.data(client)), bool)
+        used = np.ones(self._sizes[client], bool)
         with user_code("the analysis's left_out()"):
             used[self.analysis.left_out(self.by_id[client])] = False
         return used

@@ -16,6 +16,7 @@ from fedloom.config.own_model import renamed_task
 from fedloom.config.project import rooted
 from fedloom.config.section import input_error
 from fedloom.errors import InputError
+from fedloom.system.text import is_under
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -53,7 +54,7 @@ class JobFile:
 
     def base(self, key: str) -> Path:
         """The folder that a relative path under `key` starts from."""
-        given = [other for other in self.overridden if key == other or key.startswith(f"{other}.")]
+        given = [other for other in self.overridden if is_under(key, [other])]
         return self.origins.get(given[-1], Path.cwd()) if given else self.folder
 
     def giving(self, overrides: dict[str, Any]) -> "JobFile":
